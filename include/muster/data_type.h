@@ -53,10 +53,8 @@ constexpr const char* NameOf(DataType type) {
   return SizeOf(type) != 0 ? kDataTypes[static_cast<std::size_t>(type)].name : "unknown type";
 }
 
-// Whether Allreduce() takes it.
-constexpr bool CanReduce(DataType type) {
-  return type == DataType::kFloat32 || type == DataType::kFloat64 || type == DataType::kInt64;
-}
+// Whether the reductions take it.
+constexpr bool CanReduce(DataType type) { return SizeOf(type) != 0 && type != DataType::kBool; }
 
 constexpr DataType DataTypeOf(const std::uint8_t* /*element*/) { return DataType::kUint8; }
 constexpr DataType DataTypeOf(const float* /*element*/) { return DataType::kFloat32; }
@@ -88,6 +86,27 @@ struct Array {
     }
   Array(Range&& range)  // NOLINT(google-explicit-constructor, *-missing-std-forward)
       : Array(range.data(), static_cast<std::size_t>(range.size()), DataTypeOf(range.data())) {}
+
+  std::size_t bytes() const { return count * SizeOf(type); }
+};
+
+// The same, for elements that are only read.
+struct ConstArray {
+  const void* data = nullptr;
+  std::size_t count = 0;
+  DataType type = DataType::kUint8;
+
+  ConstArray() = default;
+  ConstArray(const void* first, std::size_t length, DataType element)
+      : data(first), count(length), type(element) {}
+  ConstArray(Array array)  // NOLINT(google-explicit-constructor)
+      : ConstArray(array.data, array.count, array.type) {}
+
+  template <typename Range>
+    requires requires(const Range& range) { DataTypeOf(range.data()); }
+  ConstArray(const Range& range)  // NOLINT(google-explicit-constructor)
+      : ConstArray(range.data(), static_cast<std::size_t>(range.size()), DataTypeOf(range.data())) {
+  }
 
   std::size_t bytes() const { return count * SizeOf(type); }
 };

@@ -11,7 +11,10 @@ namespace muster {
 class Acceptor;
 
 // The TCP port on which a rank's peers reach it. One listener can serve any number of
-// communicators, one after another. It has no thread, and is not thread-safe.
+// communicators, which connect one after another. It has no thread, and is not thread-safe.
+//
+// The port stays open until its communicators are gone too, as they open links when they need them.
+// Meanwhile this process can bind it again.
 class Listener {
  public:
   struct Options {
@@ -33,11 +36,13 @@ class Listener {
   const std::string& address() const;
 
   // For Muster's own use.
-  Acceptor& acceptor() { return *acceptor_; }
+  Acceptor& acceptor() { return *shared_acceptor(); }
+  const std::shared_ptr<Acceptor>& shared_acceptor();
 
  private:
-  explicit Listener(std::unique_ptr<Acceptor> acceptor);
-  std::unique_ptr<Acceptor> acceptor_;
+  struct Port;
+  explicit Listener(std::unique_ptr<Port> port);
+  std::unique_ptr<Port> port_;
 };
 
 }  // namespace muster

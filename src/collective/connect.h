@@ -5,16 +5,19 @@
 #include <absl/status/statusor.h>
 
 #include "collective/peer.h"
-#include "muster/communicator.h"
+#include "collective/settings.h"
 #include "muster/listener.h"
 
 namespace muster {
 
-// The rank that errors show for a position.
-int RankName(const Communicator::Options& options, int position);
+struct FirstLinks {
+  int revision = kCollectiveRevision;   // The lowest of any rank.
+  std::vector<Connection> connections;  // By position.
+};
 
-// Checks the options, then makes a control channel and a link to every other rank, by position.
-absl::StatusOr<std::vector<Peer>> ConnectLinks(Listener* listener,
-                                               const Communicator::Options& options);
+// Links this rank with its neighbours, or with all ranks if any is of revision 0. Tests pass a
+// lower `revision`.
+absl::StatusOr<FirstLinks> ConnectLinks(Listener* listener, const Settings& settings,
+                                        int revision = kCollectiveRevision);
 
 }  // namespace muster

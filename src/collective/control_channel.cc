@@ -3,10 +3,8 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
-#include <span>
+#include <cstring>
 
-#include "base/limits.h"
 #include "base/text.h"
 #include "net/byte_order.h"
 #include "net/socket.h"
@@ -14,10 +12,13 @@
 namespace muster {
 namespace {
 
+// A message's first byte.
 constexpr std::byte kWake{0};
 constexpr std::byte kRollCall{1};
 constexpr std::byte kPresent{2};
-constexpr std::byte kFarewell{3};  // The only message of more than one byte.
+constexpr std::byte kFarewell{3};
+constexpr std::byte kStance{4};
+constexpr std::byte kInquiry{5};
 
 // Offsets in a farewell.
 constexpr std::size_t kCode = 1;
@@ -26,59 +27,128 @@ constexpr std::size_t kBlamed = 4;
 constexpr std::size_t kNextCall = 8;
 constexpr std::size_t kCause = 16;
 
-using Buffer = std::array<std::byte, kCause + kMaxReasonBytes>;
+// Offsets in a stance.
+constexpr std::size_t kCall = 1;
+constexpr std::size_t kCollectives = kCall + FrameHeader::kBytes;
+constexpr std::size_t kSends = kCollectives + 8;
+constexpr std::size_t kReceives = kSends + 8;
+constexpr std::size_t kStanceBytes = kReceives + 8;
+
+constexpr std::size_t kInquiryBytes = 9;
 
 }  // namespace
 
-void ControlChannel::Signal(std::byte signal) const { send(fd(), &signal, 1, MSG_NOSIGNAL); }
-void ControlChannel::Wake() const { Signal(kWake); }
-void ControlChannel::CallRoll() const { Signal(kRollCall); }
+void ControlChannel::Write(std::span<const std::byte> message) const {
+  send(fd(), message.data(), message.size(), MSG_NOSIGNAL);
+}
+
+void ControlChannel::Wake() const { Write({&kWake, 1}); }
+
+void ControlChannel::CallRoll() {
+  asked_ = answered_ = false;
+  roll_call_queued_ = std::exchange(roll_call_out_, true);
+  if (!roll_call_queued_) Write({&kRollCall, 1});
+}
+
+void ControlChannel::NoteAnswer() {
+  roll_call_out_ = false;
+  answered_ = true;
+  if (roll_call_queued_) CallRoll();
+}
+
+void ControlChannel::Answer(const Stance& own) const {
+  if (revision_ == 0) return Write({&kPresent, 1});
+  std::array<std::byte, kStanceBytes> bytes = {kStance};
+  std::memcpy(&bytes[kCall], FrameHeader(own.call, 0).data(), FrameHeader::kBytes);
+  StoreLittleEndian(&bytes[kCollectives], own.collectives);
+  StoreLittleEndian(&bytes[kSends], own.sends);
+  StoreLittleEndian(&bytes[kReceives], own.receives);
+  Write(bytes);
+}
+
+void ControlChannel::Inquire(absl::Duration timeout) const {
+  if (revision_ == 0) return;
+  std::array<std::byte, kInquiryBytes> bytes = {kInquiry};
+  StoreLittleEndian(&bytes[1], static_cast<std::uint64_t>(absl::ToInt64Microseconds(timeout)));
+  Write(bytes);
+}
 
 void ControlChannel::Close(const Farewell& farewell) const {
-  Buffer bytes = {kFarewell};
+  std::array<std::byte, kLongestMessage> bytes = {kFarewell};
   const std::size_t length =
       farewell.cause.copy(reinterpret_cast<char*>(&bytes[kCause]), kMaxReasonBytes);
   bytes[kCode] = static_cast<std::byte>(farewell.code);
   StoreLittleEndian(&bytes[kCauseBytes], static_cast<std::uint16_t>(length));
   StoreLittleEndian(&bytes[kBlamed], static_cast<std::uint32_t>(farewell.blamed));
   StoreLittleEndian(&bytes[kNextCall], farewell.next_call);
-  send(fd(), bytes.data(), kCause + length, MSG_NOSIGNAL);
+  Write(std::span(bytes).first(kCause + length));
   shutdown(fd(), SHUT_WR);
 }
 
-void ControlChannel::Read() {
-  Buffer bytes;
-  const ssize_t count = recv(fd(), bytes.data(), bytes.size(), 0);
+void ControlChannel::Read(const Stance& own) {
+  const ssize_t count = recv(fd(), &unread_[filled_], unread_.size() - filled_, 0);
   if (count <= 0) {
     ended_ = ended_ || count == 0 || !ShouldRetry(errno);
     return;
   }
-  std::span<const std::byte> fresh(bytes.data(), static_cast<std::size_t>(count));
-  while (message_.empty() && !fresh.empty() && fresh.front() < kFarewell) {
-    if (fresh.front() == kRollCall) Signal(kPresent);
-    if (fresh.front() == kPresent) answered_ = true;
-    fresh = fresh.subspan(1);
+  heard_ = true;
+  std::span<const std::byte> rest(unread_.data(), filled_ + static_cast<std::size_t>(count));
+  while (!rest.empty() && !ended_) {
+    const std::size_t length = Parse(rest, own);
+    if (length == 0) break;
+    rest = rest.subspan(length);
   }
-  if (fresh.empty()) return;
-  message_.insert(message_.end(), fresh.begin(), fresh.end());
-  Parse();
+  filled_ = ended_ ? 0 : rest.size();
+  std::memmove(unread_.data(), rest.data(), filled_);
 }
 
-void ControlChannel::Parse() {
-  ended_ = message_.front() != kFarewell;
-  if (ended_ || message_.size() < kCause) return;
-  const std::size_t length = LoadLittleEndian<std::uint16_t>(&message_[kCauseBytes]);
-  const auto blamed = LoadLittleEndian<std::uint32_t>(&message_[kBlamed]);
-  const auto code = static_cast<absl::StatusCode>(message_[kCode]);
+std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const Stance& own) {
+  const std::byte kind = bytes.front();
+  if (kind == kFarewell) return ParseFarewell(bytes);
+  if (kind == kStance) return ParseStance(bytes);
+  if (kind == kInquiry) {
+    if (bytes.size() < kInquiryBytes) return 0;
+    const auto microseconds = LoadLittleEndian<std::uint64_t>(&bytes[1]);
+    inquiry_ = absl::Microseconds(static_cast<std::int64_t>(microseconds & INT64_MAX));
+    return kInquiryBytes;
+  }
+  if (kind == kRollCall) {
+    asked_ = true;
+    Answer(own);
+  }
+  if (kind == kPresent) NoteAnswer();
+  ended_ = kind > kPresent;
+  return 1;
+}
+
+std::size_t ControlChannel::ParseStance(std::span<const std::byte> bytes) {
+  if (bytes.size() < kStanceBytes) return 0;
+  FrameHeader header;
+  std::memcpy(header.data(), &bytes[kCall], FrameHeader::kBytes);
+  ended_ = !header.plausible();
+  if (ended_) return 0;
+  stance_ = {.call = header.call(),
+             .collectives = LoadLittleEndian<std::uint64_t>(&bytes[kCollectives]),
+             .sends = LoadLittleEndian<std::uint64_t>(&bytes[kSends]),
+             .receives = LoadLittleEndian<std::uint64_t>(&bytes[kReceives])};
+  NoteAnswer();
+  return kStanceBytes;
+}
+
+std::size_t ControlChannel::ParseFarewell(std::span<const std::byte> bytes) {
+  if (bytes.size() < kCause) return 0;
+  const std::size_t length = LoadLittleEndian<std::uint16_t>(&bytes[kCauseBytes]);
+  const auto blamed = LoadLittleEndian<std::uint32_t>(&bytes[kBlamed]);
+  const auto code = static_cast<absl::StatusCode>(bytes[kCode]);
   ended_ =
       length > kMaxReasonBytes || blamed >= kMaxRanks || code > absl::StatusCode::kUnauthenticated;
-  if (ended_ || message_.size() < kCause + length) return;
+  if (ended_ || bytes.size() < kCause + length) return 0;
   ended_ = true;
-  farewell_ = {
-      .next_call = LoadLittleEndian<std::uint64_t>(&message_[kNextCall]),
-      .code = code,
-      .blamed = static_cast<int>(blamed),
-      .cause = Printable({reinterpret_cast<const char*>(message_.data()) + kCause, length})};
+  farewell_ = {.next_call = LoadLittleEndian<std::uint64_t>(&bytes[kNextCall]),
+               .code = code,
+               .blamed = static_cast<int>(blamed),
+               .cause = Printable({reinterpret_cast<const char*>(bytes.data()) + kCause, length})};
+  return kCause + length;
 }
 
 }  // namespace muster

@@ -1,14 +1,19 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
+#include "collective/control_channel.h"
 #include "collective/frame.h"
 #include "collective/peer.h"
+#include "collective/settings.h"
 
+// What each way of failing is called, and whom it blames. Nothing here waits.
 namespace muster {
 
 // What the caller is told, and what the peers are.
@@ -19,25 +24,41 @@ struct Failure {
   int blamed = 0;
 };
 
-// Where a failure was met.
+// Where this rank is.
 struct Scene {
-  int name = 0;  // This rank's.
-  Call call;
+  int name = 0;
+  Call call;                      // Of a SendReceive(), the receive.
+  Call send;                      // The last that was begun.
+  std::uint64_t collectives = 0;  // How many were begun.
+
+  Stance Toward(const Peer& peer) const;
 };
+
+absl::Status CannotConnect(const Settings& settings, int position, absl::StatusCode code,
+                           absl::string_view why);
 
 // An abort, a cancellation or a wrong argument. The caller gets `reason` as it is. Peers blame this
 // rank, unless the reason blames another.
 Failure LocalFailure(int name, const absl::Status& reason);
 
-Failure WrongFrame(const Scene& scene, const Peer& peer, const FrameHeader& arrived);
-Failure BrokenProtocol(const Scene& scene, const Peer& peer, absl::string_view what);
-Failure Stalled(const Scene& scene, const Peer& peer, absl::Duration timeout, bool heard_from);
+// A link could not be opened.
+Failure Unreachable(const Scene& scene, const absl::Status& error);
 
-// Whether the peer has left, and is not known to have completed `call` first.
-bool HasQuitCall(const Peer& peer, const Call& call);
+// The lane's last frame was not the one that was due.
+Failure WrongFrame(const Scene& scene, const Peer& peer);
+
+// If the peer's stance shows that neither its call nor this rank's can ever end.
+std::optional<Failure> Deadlock(const Scene& scene, const Peer& peer);
+
+Failure BrokenProtocol(const Scene& scene, const Peer& peer, absl::string_view what);
+Failure Stalled(const Scene& scene, const Peer& peer, absl::Duration timeout);
+
+// How well a peer's departure explains why the current call cannot end, from least to best.
+enum class Evidence : std::uint8_t { kNone, kVanished, kLeft, kGaveUp, kAccuses, kDied };
+Evidence Weigh(const Scene& scene, const Peer& peer);
 
 // `gone` has left or closed its link. That may be only a consequence, so this names whichever of
 // `peers` best explains it.
-Failure Departure(const Scene& scene, const Peer& gone, std::span<const Peer> peers);
+Failure Departure(const Scene& scene, const Peer& gone, std::span<Peer* const> peers);
 
 }  // namespace muster

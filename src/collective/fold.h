@@ -3,17 +3,48 @@
 #include <cstddef>
 #include <span>
 
-#include "muster/communicator.h"
 #include "muster/data_type.h"
+#include "muster/reduction.h"
 
+// The arithmetic of reductions. Its bits depend neither on the processor nor on the caller's
+// rounding and flush-to-zero modes, and every NaN comes out canonical. Only for types that
+// CanReduce().
 namespace muster {
 
+struct Folding {
+  DataType type = DataType::kFloat32;
+  ReduceOp op = ReduceOp::kSum;  // Never kAverage: that is a sum with a divisor.
+  int divisor = 1;
+
+  static Folding Of(DataType type, ReduceOp op, int ranks) {
+    return op == ReduceOp::kAverage ? Folding{type, ReduceOp::kSum, ranks} : Folding{type, op};
+  }
+
+  // For a part of the operands.
+  Folding Partial() const { return {type, op}; }
+
+  bool rounds() const {
+    return IsFloat(type) && (op == ReduceOp::kSum || op == ReduceOp::kProduct);
+  }
+
+  // Whether partial results must be kept as float32, to be rounded only once.
+  bool widens() const { return rounds() && SizeOf(type) == 2; }
+  Folding Widened() const { return {DataType::kFloat32, op, divisor}; }
+
+  static constexpr bool IsFloat(DataType type) {
+    return type == DataType::kFloat32 || type == DataType::kFloat64 || type == DataType::kFloat16 ||
+           type == DataType::kBFloat16;
+  }
+};
+
 // For each element i from `begin` to `end`:
-//   result[i] = (operands[0][i] op operands[1][i]) op operands[2][i] ...
-// `result` may be one of the operands. The bits depend neither on the processor nor on the caller's
-// rounding and flush-to-zero modes, and every NaN comes out canonical. Only for a type that
-// CanReduce().
-void Fold(DataType type, ReduceOp op, std::span<const std::byte* const> operands, std::byte* result,
+//   result[i] = ((operands[0][i] op operands[1][i]) op operands[2][i] ...) / divisor
+// `result` may be one of the operands. 16-bit floats are folded as float32, and rounded at the end.
+void Fold(const Folding& folding, std::span<const std::byte* const> operands, std::byte* result,
           std::size_t begin, std::size_t end);
+
+// From f16 or bf16 to float32, and back to the nearest value, or the even one of two.
+void Widen(DataType type, const std::byte* from, std::byte* to, std::size_t count);
+void Narrow(DataType type, const std::byte* from, std::byte* to, std::size_t count);
 
 }  // namespace muster

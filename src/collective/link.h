@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "collective/frame.h"
 #include "muster/communicator.h"
@@ -27,11 +28,15 @@ struct OutgoingFrame {
 struct IncomingFrame {
   FrameHeader due;
   std::size_t bytes = 0;
-  std::byte* destination = nullptr;  // If null, the link lends its own memory until Release().
+  std::byte* destination = nullptr;
+  bool lend = false;  // The link lends its own memory until Release(), and has no destination.
 
   FrameHeader arrived;                 // Set with kDone and kMismatch.
   const std::byte* payload = nullptr;  // Set with kDone.
 };
+
+// The longest payload that a link can lend.
+inline constexpr std::size_t kLinkCapacity = std::size_t{512} << 10;
 
 // Carries frames, in order, between this rank and one peer. No call blocks or allocates: Send() and
 // Receive() are repeated with the same frame until they are done.
@@ -44,13 +49,16 @@ class Link {
 
   virtual Transport transport() const = 0;
 
+  // The length of the frames into which both ends cut a long message.
+  virtual std::size_t stride() const = 0;
+
   virtual Io Send(const OutgoingFrame& frame) = 0;
   virtual Io Receive(IncomingFrame& frame) = 0;
   virtual void Release() {}
 
-  // Until StopWatching(), whatever unblocks the link makes the returned entry, or the peer's
+  // Until StopWatching(), whatever unblocks the link makes an appended entry, or the peer's
   // control channel, ready. What came before may not: try the link once more before sleeping.
-  virtual pollfd Watch(bool sending, bool receiving) = 0;
+  virtual void Watch(bool sending, bool receiving, std::vector<pollfd>& fds) = 0;
   virtual void StopWatching() {}
 };
 

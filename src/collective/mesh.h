@@ -1,13 +1,9 @@
 #pragma once
 
-#include <poll.h>
-
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <vector>
 
@@ -17,59 +13,75 @@
 #include "collective/backoff.h"
 #include "collective/failure.h"
 #include "collective/frame.h"
-#include "collective/link.h"
+#include "collective/link_opener.h"
 #include "collective/peer.h"
+#include "collective/recorder.h"
+#include "collective/roster.h"
+#include "collective/settings.h"
 #include "muster/cancellation.h"
 
 namespace muster {
 
-// Moves the frames of one call after another between this rank and all of its peers, and handles
-// every way in which that can fail. Algorithms see only positions, payloads and Await().
+// Moves the frames of one call after another between this rank and its peers, and makes the first
+// failure stick. Algorithms see only positions, payloads and Await().
 //
-// Every call must send each peer a frame and expect one from each: that is how all ranks find out
-// that they disagree. Not thread-safe, except for Abort().
+// Every frame names its call. So an algorithm must let no rank finish before it has heard, at first
+// or second hand, from every other: then no collective succeeds unless all ranks agree on it. Not
+// thread-safe, except for Abort(), the timeout and the recorder.
 class Mesh {
  public:
-  // How many frames to one peer may be posted and not yet sent.
-  static constexpr std::size_t kMaxUnsent = 8;
+  // How many messages to one peer may be posted and not yet sent.
+  static constexpr std::size_t kMaxUnsent = Lane::kMaxUnsent;
 
-  struct Options {
-    int position = 0;
-    int name = 0;
-    absl::Duration timeout;
-    std::shared_ptr<Cancellation> abort;         // The mesh's own.
-    std::shared_ptr<Cancellation> cancellation;  // Optional.
-  };
-
-  // `peers` are all other ranks, by position.
-  Mesh(Options options, std::vector<Peer> peers);
+  Mesh(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
+       std::vector<Connection> connections);
   Mesh(const Mesh&) = delete;
   Mesh& operator=(const Mesh&) = delete;
   ~Mesh();
 
-  int position() const { return options_.position; }
-  int size() const { return static_cast<int>(peers_.size()) + 1; }
-  const Peer& peer(int position) const { return peers_[IndexOf(position)]; }
-  void set_timeout(absl::Duration timeout) { options_.timeout = timeout; }
+  Roster& roster() { return roster_; }
+  const Roster& roster() const { return roster_; }
+  const Recorder& recorder() const { return recorder_; }
+  const Call& call() const { return scene_.call; }
+  absl::Duration timeout() const { return absl::Nanoseconds(timeout_nanoseconds_.load()); }
+  void set_timeout(absl::Duration timeout) {
+    timeout_nanoseconds_ = absl::ToInt64Nanoseconds(timeout);
+  }
 
-  // The other positions, starting after this one so that ranks do not all turn to the same peer.
-  std::span<const int> others() const { return others_; }
+  // After an error from any method, every later call fails with that error.
+  absl::Status Check();
 
-  // Numbers the call. After an error from any method, every later Begin() returns that error.
-  absl::Status Begin(Call call);
+  // Numbers a collective, and labels what is posted or expected from now on.
+  absl::Status Begin(Call call, Algorithm algorithm);
+  void Relabel(const Call& call) { label_ = FrameHeader(call, 0); }
 
-  // `payload` must stay as it is until it has been sent. A call may post up to kMaxUnsent frames to
-  // each peer, less what the last Await() left unsent.
-  void Post(int to, std::span<const std::byte> payload);
+  // These begin a message, after Check(). A call may have one of each.
+  void BeginSend(int to, ConstArray array);
+  void BeginReceive(int from, Array array);
 
-  // The next frame from a peer, one for each Await(). With no destination, its payload is lent.
-  void Expect(int from, std::size_t bytes, std::byte* destination = nullptr);
+  // One frame, of up to the link's capacity. `payload` must stay as it is until it has been sent.
+  void Post(int to, std::span<const std::byte> payload) { Queue(to, payload, false); }
 
-  // Returns when all that is expected has come and no peer has more than `unsent` frames to go.
+  // What a peer posts, one for each Await(). With no destination, the payload is lent.
+  void Expect(int from, std::size_t bytes) { Use(from).lane.Borrow(label_, bytes); }
+  void Expect(int from, std::span<std::byte> payload) {
+    Use(from).lane.Expect(label_, payload, false);
+  }
+
+  // The same two, for any length.
+  void Send(int to, std::span<const std::byte> payload) { Queue(to, payload, true); }
+  void Receive(int from, std::span<std::byte> payload) {
+    Use(from).lane.Expect(label_, payload, true);
+  }
+
+  // Returns when all that is expected has come and no peer has more than `unsent` messages to go.
   absl::Status Await(std::size_t unsent = 0);
 
-  const std::byte* payload(int from) const { return lanes_[IndexOf(from)].incoming.payload; }
+  const std::byte* payload(int from) const { return roster_.Find(from)->lane.incoming().payload; }
   void Release();  // Gives back every lent payload.
+
+  // Returns when another communicator's links are open, and fails like Await().
+  absl::Status AwaitLinks(LinkOpener& opener);
 
   // Sends what is left, and counts the call as completed.
   absl::Status Finish();
@@ -81,58 +93,39 @@ class Mesh {
   void Abort(absl::Status reason);
 
  private:
-  // The traffic of the current call with one peer.
-  struct Lane {
-    Link* link = nullptr;
-    std::size_t posted = 0;
-    std::size_t sent = 0;
-    std::size_t received = 0;
-    bool expecting = false;
-    bool lent = false;
-    IncomingFrame incoming;
-    std::array<OutgoingFrame, kMaxUnsent> outgoing;
-  };
-
   // What one pass over the lanes came to.
   struct Pass {
     bool moved = false;
     bool complete = true;
-    Io fault = Io::kDone;  // Or kClosed or kMismatch, in lane `faulty`.
-    std::size_t faulty = 0;
+    Io fault = Io::kDone;  // Or kClosed or kMismatch, with `faulty`.
+    const Peer* faulty = nullptr;
   };
 
-  std::size_t IndexOf(int position) const {
-    return static_cast<std::size_t>(position < options_.position ? position : position - 1);
+  Peer& Use(int position) {
+    Peer& peer = roster_.At(position);
+    if (!peer.in_call) {
+      peer.in_call = true;
+      in_call_.push_back(&peer);
+    }
+    return peer;
   }
-  Scene scene() const { return {.name = options_.name, .call = call_}; }
-  const Cancellation* Cancelled() const;
 
+  void Queue(int to, std::span<const std::byte> payload, bool cut);
   Pass Pump(std::size_t unsent);
-  static Io PumpLane(Lane& lane, bool& moved);
   absl::Status Sleep(std::size_t unsent, Pass& pass);
-  absl::Status CheckPatience(absl::Duration idle, absl::Duration& patience);
-  void Poll(absl::Time deadline);
-  void PollControls(absl::Time deadline);
-
-  absl::Status FailOnFault(const Pass& pass);
-  absl::Status FailOnDeparture(const Peer& gone);
-  absl::Status FailOnTimeout();
-  std::size_t Laggard() const;
+  absl::Status Doze(absl::Time deadline);
   absl::Status Fail(const Failure& failure);
   void SayFarewell(const Failure* failure);
 
-  Options options_;
-  std::vector<Peer> peers_;
-  std::vector<Lane> lanes_;  // As `peers_`.
-  std::vector<int> others_;
-  std::vector<pollfd> fds_;  // Each peer's link, each one's control channel, both cancellations.
+  Roster roster_;
+  Scene scene_;
+  FrameHeader label_;
+  std::vector<Peer*> in_call_;
   Backoff backoff_;
-  Call call_;
+  std::atomic<std::int64_t> timeout_nanoseconds_ = 0;
   absl::Status failure_;
-
-  std::atomic<std::uint64_t> next_call_ = 0;
-  std::mutex farewell_mutex_;
-  bool farewell_said_ = false;
+  std::atomic<std::uint64_t> next_call_ = 0;  // The first collective that is not completed.
+  Recorder recorder_;
 };
 
 }  // namespace muster

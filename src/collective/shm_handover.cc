@@ -13,6 +13,7 @@
 #include <openssl/crypto.h>
 
 #include "base/random.h"
+#include "base/status.h"
 #include "net/byte_order.h"
 #include "net/fork_guard.h"
 
@@ -23,6 +24,14 @@ constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 // The start of a ticket names the socket, which any process can list. The rest is secret.
 constexpr std::size_t kNameBytes = 16;
+
+// Peers that are between connecting and delivering, and strangers.
+constexpr std::size_t kMaxSilent = 256;
+
+bool IsSilent(const UniqueFd& socket) {
+  pollfd entry = {.fd = socket.get(), .events = POLLIN};
+  return poll(&entry, 1, 0) <= 0;
+}
 
 UniqueFd OpenUnixSocket() {
   return OpenUninherited([] { return socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0); });
@@ -102,8 +111,23 @@ absl::StatusOr<Mailbox> Mailbox::Open() {
   return mailbox;
 }
 
+void Mailbox::Watch(std::vector<pollfd>& fds) const {
+  fds.push_back({.fd = socket_.get(), .events = POLLIN});
+  for (const UniqueFd& socket : silent_) fds.push_back({.fd = socket.get(), .events = POLLIN});
+}
+
 absl::StatusOr<std::vector<Delivery>> Mailbox::Collect() {
   std::vector<Delivery> deliveries;
+  const auto examine = [&](UniqueFd socket) {
+    if (IsSilent(socket)) {
+      if (silent_.size() == kMaxSilent) silent_.erase(silent_.begin());
+      silent_.push_back(std::move(socket));
+    } else if (std::optional<Delivery> delivery = Envelope().Receive(std::move(socket), ticket_)) {
+      deliveries.push_back(*std::move(delivery));
+    }
+  };
+  for (UniqueFd& socket : std::exchange(silent_, {})) examine(std::move(socket));
+
   // The queue is no longer than this, so whatever keeps arriving behind it is not a peer's.
   for (int i = 0; i <= SOMAXCONN; ++i) {
     UniqueFd socket =
@@ -112,11 +136,18 @@ absl::StatusOr<std::vector<Delivery>> Mailbox::Collect() {
       if (errno == EAGAIN) break;
       return ErrnoError("cannot accept on a unix socket");
     }
-    if (std::optional<Delivery> delivery = Envelope().Receive(std::move(socket), ticket_)) {
-      deliveries.push_back(*std::move(delivery));
-    }
+    examine(std::move(socket));
   }
   return deliveries;
+}
+
+absl::StatusOr<SentSegment> SendSegment(const Ticket& ticket, int from, std::size_t bytes) {
+  SentSegment sent;
+  MUSTER_ASSIGN_OR_RETURN(sent.socket, ReachMailbox(ticket));
+  MUSTER_ASSIGN_OR_RETURN(const UniqueFd file, CreateSegmentFile(bytes));
+  MUSTER_ASSIGN_OR_RETURN(sent.segment, MapSegment(file, bytes));
+  MUSTER_RETURN_IF_ERROR(Deliver(sent.socket, ticket, from, file));
+  return sent;
 }
 
 absl::StatusOr<UniqueFd> ReachMailbox(const Ticket& ticket) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <poll.h>
+
 #include <array>
 #include <cstddef>
 #include <vector>
@@ -7,6 +9,7 @@
 #include <absl/status/statusor.h>
 
 #include "base/posix.h"
+#include "collective/shm_segment.h"
 
 namespace muster {
 
@@ -29,7 +32,11 @@ class Mailbox {
 
   const Ticket& ticket() const { return ticket_; }
 
-  // Everything for which Deliver() has returned. Other connections are dropped.
+  // Appends what to wait for before the next Collect().
+  void Watch(std::vector<pollfd>& fds) const;
+
+  // Everything for which Deliver() has returned. A few connections that have sent nothing yet are
+  // kept, and the others are dropped.
   absl::StatusOr<std::vector<Delivery>> Collect();
 
  private:
@@ -37,7 +44,16 @@ class Mailbox {
 
   UniqueFd socket_;
   Ticket ticket_ = {};
+  std::vector<UniqueFd> silent_;  // Oldest first.
 };
+
+struct SentSegment {
+  UniqueFd socket;  // Still connected to the mailbox.
+  Segment segment;
+};
+
+// Makes a segment, and delivers it.
+absl::StatusOr<SentSegment> SendSegment(const Ticket& ticket, int from, std::size_t bytes);
 
 // A connection to the mailbox, or an error if it is out of this process's reach.
 absl::StatusOr<UniqueFd> ReachMailbox(const Ticket& ticket);

@@ -14,6 +14,9 @@ namespace {
 // only compared.
 constexpr std::uint32_t kSlots = 4;
 
+// Short enough that a ring stays in the cache, and the reader starts soon after the writer.
+constexpr std::size_t kStride = std::size_t{64} << 10;
+
 // Processors fetch cache lines in pairs.
 constexpr std::size_t kApart = 128;
 
@@ -73,6 +76,7 @@ class ShmLink final : public Link {
         control_(control) {}
 
   Transport transport() const override { return Transport::kSharedMemory; }
+  std::size_t stride() const override { return kStride; }
 
   Io Send(const OutgoingFrame& frame) override {
     if (!HasRoom()) NoteReleased(peer_.state().released.load());
@@ -97,8 +101,8 @@ class ShmLink final : public Link {
     if (frame.arrived != frame.due) return Io::kMismatch;
     NoteReleased(head.released.load(std::memory_order_acquire));
     frame.payload = peer_.payload(next, frame.bytes);
-    if (frame.destination != nullptr) {
-      std::memcpy(frame.destination, frame.payload, frame.bytes);
+    if (!frame.lend) {
+      if (frame.bytes != 0) std::memcpy(frame.destination, frame.payload, frame.bytes);
       frame.payload = frame.destination;
       Release();
     }
@@ -110,9 +114,8 @@ class ShmLink final : public Link {
     WakePeer(kWakeOnRoom);
   }
 
-  pollfd Watch(bool sending, bool receiving) override {
+  void Watch(bool sending, bool receiving, std::vector<pollfd>& /*fds*/) override {
     own_.state().wake_on.store((sending ? kWakeOnRoom : 0) | (receiving ? kWakeOnFrame : 0));
-    return {.fd = -1};
   }
 
   void StopWatching() override { own_.state().wake_on.store(0, std::memory_order_relaxed); }

@@ -1,14 +1,15 @@
 #pragma once
 
-#include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "base/posix.h"
 #include "collective/link.h"
 
 namespace muster {
 
-// Payloads may be up to `capacity` bytes long.
-std::unique_ptr<Link> NewTcpLink(UniqueFd socket, std::size_t capacity);
+// Both ends must list the connections in one order. The first carries every header, and a long
+// payload is shared out among all.
+std::unique_ptr<Link> NewTcpLink(std::vector<UniqueFd> sockets);
 
 }  // namespace muster

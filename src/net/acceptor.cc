@@ -1,9 +1,12 @@
 #include "net/acceptor.h"
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
 #include <optional>
 #include <utility>
 
+#include "base/status.h"
 #include "base/time.h"
 #include "net/fork_guard.h"
 #include "net/socket.h"
@@ -19,10 +22,12 @@ constexpr absl::Duration kMaxAge = absl::Minutes(10);
 
 }  // namespace
 
-Acceptor::Acceptor(UniqueFd socket, std::string address)
-    : socket_(std::move(socket)), address_(std::move(address)) {}
+Acceptor::Acceptor(UniqueFd socket) : socket_(std::move(socket)) {}
 
-void Acceptor::KeepFromChildren() const { MarkUninherited(socket_.get()); }
+void Acceptor::KeepFromChildren() {
+  MarkUninherited(socket_.get());
+  fork_generation_ = ForkGeneration();
+}
 
 void Acceptor::Watch(std::vector<pollfd>& fds) const {
   for (const Connection& connection : connections_) {
@@ -31,29 +36,36 @@ void Acceptor::Watch(std::vector<pollfd>& fds) const {
   fds.push_back({.fd = socket_.get(), .events = POLLIN});
 }
 
-absl::Status Acceptor::Serve(std::span<const pollfd> fds, const Rendezvous& rendezvous) {
+absl::Status Acceptor::Serve(const Admission& admission, bool& changed) {
+  // The usher's own poll may be of connections that another has taken since.
+  std::vector<pollfd> fds;
+  Watch(fds);
+  changed = poll(fds.data(), fds.size(), 0) > 0;
   const absl::Time now = MonotonicNow();
   for (std::size_t i = 0; i < connections_.size(); ++i) {
     Connection& connection = connections_[i];
     if (now - connection.accepted > kMaxAge ||
-        (fds[i].revents != 0 && !Advance(connection, rendezvous))) {
+        (connection.stage == Stage::kOtherToken && !CheckProof(connection, admission)) ||
+        (fds[i].revents != 0 && !Advance(connection, admission))) {
       connection.socket.Reset();
+      changed = true;
     }
   }
   std::erase_if(connections_, [](const Connection& each) { return !each.socket.valid(); });
-  absl::Status status = fds.back().revents != 0 ? AcceptSome(rendezvous) : absl::OkStatus();
-  Evict(rendezvous.peers.size());
+  absl::Status status = fds.back().revents != 0 ? AcceptSome(admission) : absl::OkStatus();
+  if (changed) Evict(admission.peers);
   return status;
 }
 
-std::vector<Caller> Acceptor::Claim(const Rendezvous& rendezvous) {
+std::vector<Caller> Acceptor::Claim(const Admission& admission,
+                                    absl::FunctionRef<bool(const Hello&)> wanted) {
   std::vector<Caller> callers;
   for (Connection& connection : connections_) {
     if (connection.stage != Stage::kParked) continue;
     Hello hello = DecodeHello(connection.transcript.hello);
-    if (hello.purpose != rendezvous.purpose || hello.generation != rendezvous.generation) continue;
+    if (!wanted(hello)) continue;
     // It may have been parked by a rendezvous that had another token.
-    if (!IsProof(connection.proof, rendezvous.token, connection.transcript)) {
+    if (!IsProof(connection.proof, admission.token, connection.transcript)) {
       connection.socket.Reset();
       continue;
     }
@@ -65,16 +77,12 @@ std::vector<Caller> Acceptor::Claim(const Rendezvous& rendezvous) {
   return callers;
 }
 
-bool Acceptor::Advance(Connection& connection, const Rendezvous& rendezvous) {
-  switch (connection.stage) {
-    case Stage::kAwaitingHello:
-      return ReadHello(connection);
-    case Stage::kAwaitingProof:
-      return ReadProof(connection, rendezvous);
-    case Stage::kParked:
-      break;  // Its dialler sends nothing before the answer, so it has hung up.
-  }
-  return false;
+bool Acceptor::Advance(Connection& connection, const Admission& admission) {
+  if (connection.stage == Stage::kAwaitingHello) return ReadHello(connection);
+  // After its proof a dialler sends nothing before the answer, so it has hung up.
+  if (connection.stage != Stage::kAwaitingProof) return false;
+  if (!ReceiveSome(connection.socket.get(), connection.proof, connection.filled)) return false;
+  return connection.filled < connection.proof.size() || CheckProof(connection, admission);
 }
 
 bool Acceptor::ReadHello(Connection& connection) {
@@ -93,20 +101,17 @@ bool Acceptor::ReadHello(Connection& connection) {
   return SendWhole(connection.socket.get(), transcript.challenge) && understood;
 }
 
-bool Acceptor::ReadProof(Connection& connection, const Rendezvous& rendezvous) {
-  if (!ReceiveSome(connection.socket.get(), connection.proof, connection.filled)) return false;
-  if (connection.filled < connection.proof.size()) return true;
-  if (!IsProof(connection.proof, rendezvous.token, connection.transcript)) {
-    ++wrong_tokens_;
-    SendWhole(connection.socket.get(),
-              EncodeAnswer({.verdict = HandshakeVerdict::kWrongToken}, "", {}));
-    return false;
-  }
-  connection.stage = Stage::kParked;
-  return true;
+bool Acceptor::CheckProof(Connection& connection, const Admission& admission) {
+  const bool proved = IsProof(connection.proof, admission.token, connection.transcript);
+  connection.stage = proved ? Stage::kParked : Stage::kOtherToken;
+  if (proved || !admission.refuse_other_tokens) return true;
+  ++wrong_tokens_;
+  SendWhole(connection.socket.get(),
+            EncodeAnswer({.verdict = HandshakeVerdict::kWrongToken}, "", {}));
+  return false;
 }
 
-absl::Status Acceptor::AcceptSome(const Rendezvous& rendezvous) {
+absl::Status Acceptor::AcceptSome(const Admission& admission) {
   for (int i = 0; i < kAcceptBatch; ++i) {
     absl::StatusOr<UniqueFd> socket = AcceptTcp(socket_.get());
     if (!socket.ok()) {
@@ -115,7 +120,7 @@ absl::Status Acceptor::AcceptSome(const Rendezvous& rendezvous) {
     }
     if (!socket->valid()) break;
     Connection connection = {.socket = *std::move(socket), .accepted = MonotonicNow()};
-    if (Advance(connection, rendezvous)) connections_.push_back(std::move(connection));
+    if (Advance(connection, admission)) connections_.push_back(std::move(connection));
   }
   return absl::OkStatus();
 }
@@ -126,7 +131,9 @@ void Acceptor::Evict(std::size_t peers) {
   for (; parked > kMaxParked + peers; --parked) DropOldest(Stage::kParked);
   while (connections_.size() - parked > kMaxUnproven + peers) {
     // A peer says hello as soon as it connects, so those that have not go first.
-    if (!DropOldest(Stage::kAwaitingHello)) DropOldest(Stage::kAwaitingProof);
+    if (!DropOldest(Stage::kAwaitingHello) && !DropOldest(Stage::kOtherToken)) {
+      DropOldest(Stage::kAwaitingProof);
+    }
   }
 }
 
@@ -135,6 +142,46 @@ bool Acceptor::DropOldest(Stage stage) {
   if (oldest == connections_.end()) return false;
   connections_.erase(oldest);
   return true;
+}
+
+absl::StatusOr<std::unique_ptr<Usher>> Usher::Create(std::shared_ptr<Acceptor> acceptor,
+                                                     Admission admission) {
+  UniqueFd bell(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!bell.valid()) return ErrnoError("cannot wait for peers");
+  return std::unique_ptr<Usher>(
+      new Usher(std::move(acceptor), std::move(admission), std::move(bell)));
+}
+
+Usher::Usher(std::shared_ptr<Acceptor> acceptor, Admission admission, UniqueFd bell)
+    : acceptor_(std::move(acceptor)), admission_(std::move(admission)), bell_(std::move(bell)) {
+  const std::lock_guard lock(acceptor_->mutex_);
+  acceptor_->bells_.push_back(bell_.get());
+  // A caller that is parked already has nothing more to say.
+  if (!acceptor_->connections_.empty()) eventfd_write(bell_.get(), 1);
+}
+
+Usher::~Usher() {
+  const std::lock_guard lock(acceptor_->mutex_);
+  std::erase(acceptor_->bells_, bell_.get());
+}
+
+void Usher::Watch(std::vector<pollfd>& fds) const {
+  fds.push_back({.fd = bell_.get(), .events = POLLIN});
+  const std::lock_guard lock(acceptor_->mutex_);
+  acceptor_->Watch(fds);
+}
+
+absl::StatusOr<std::vector<Caller>> Usher::Serve(absl::FunctionRef<bool(const Hello&)> wanted) {
+  const std::lock_guard lock(acceptor_->mutex_);
+  eventfd_t rings = 0;
+  eventfd_read(bell_.get(), &rings);
+  bool changed = false;
+  MUSTER_RETURN_IF_ERROR(acceptor_->Serve(admission_, changed));
+  std::vector<Caller> callers = acceptor_->Claim(admission_, wanted);
+  for (const int bell : acceptor_->bells_) {
+    if (bell != bell_.get() && (changed || !callers.empty())) eventfd_write(bell, 1);
+  }
+  return callers;
 }
 
 }  // namespace muster

@@ -2,17 +2,21 @@
 
 #include <poll.h>
 
+#include <atomic>
 #include <cstddef>
-#include <span>
+#include <cstdint>
+#include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
 #include "base/posix.h"
 #include "net/handshake.h"
-#include "net/rendezvous.h"
 
 namespace muster {
 
@@ -23,33 +27,38 @@ struct Caller {
   Transcript transcript;
 };
 
-// The listening side of the handshake. It never blocks, and keeps its connections from one
-// rendezvous to the next. Dropping one is always safe: its dialler has no answer yet, and dials
-// again.
+// On what terms callers are taken through the handshake.
+struct Admission {
+  std::string token;
+  std::size_t peers = 0;  // How many may call at once.
+
+  // Cleared by those who serve the port only in passing: the token may be a later rendezvous's.
+  bool refuse_other_tokens = true;
+};
+
+// The listening side of the handshake, served through Ushers. It never blocks, and keeps its
+// connections from one rendezvous to the next. Dropping one is always safe: its dialler has no
+// answer yet, and dials again. Thread-safe.
 class Acceptor {
  public:
-  // Both are in addition to the number of peers in the rendezvous.
+  // Both are in addition to the number of peers.
   static constexpr std::size_t kMaxUnproven = 64;
   static constexpr std::size_t kMaxParked = 256;
 
-  Acceptor(UniqueFd socket, std::string address);
+  explicit Acceptor(UniqueFd socket);
 
-  const std::string& address() const { return address_; }
+  int fd() const { return socket_.get(); }
   std::size_t wrong_tokens() const { return wrong_tokens_; }  // Connections refused so far.
 
   // Until this is called a forked child may use the listener, as a program may bind its ranks'
   // listeners before it forks them.
-  void KeepFromChildren() const;
-
-  // Appends what to wait for. Serve() takes those same entries back from poll(2).
-  void Watch(std::vector<pollfd>& fds) const;
-  absl::Status Serve(std::span<const pollfd> fds, const Rendezvous& rendezvous);
-
-  // Hands over the callers for this purpose and generation.
-  std::vector<Caller> Claim(const Rendezvous& rendezvous);
+  void KeepFromChildren();
+  std::uint32_t fork_generation() const { return fork_generation_; }  // When that was called.
 
  private:
-  enum class Stage : std::uint8_t { kAwaitingHello, kAwaitingProof, kParked };
+  friend class Usher;
+
+  enum class Stage : std::uint8_t { kAwaitingHello, kAwaitingProof, kOtherToken, kParked };
   struct Connection {
     UniqueFd socket;
     absl::Time accepted;
@@ -59,19 +68,51 @@ class Acceptor {
     ProofBytes proof = {};
   };
 
-  // Each returns whether the connection is worth keeping.
-  bool Advance(Connection& connection, const Rendezvous& rendezvous);
-  static bool ReadHello(Connection& connection);
-  bool ReadProof(Connection& connection, const Rendezvous& rendezvous);
+  // All of these need the mutex.
+  void Watch(std::vector<pollfd>& fds) const;
+  absl::Status Serve(const Admission& admission, bool& changed);
+  std::vector<Caller> Claim(const Admission& admission,
+                            absl::FunctionRef<bool(const Hello&)> wanted);
 
-  absl::Status AcceptSome(const Rendezvous& rendezvous);
+  // Each returns whether the connection is worth keeping.
+  bool Advance(Connection& connection, const Admission& admission);
+  static bool ReadHello(Connection& connection);
+  bool CheckProof(Connection& connection, const Admission& admission);
+
+  absl::Status AcceptSome(const Admission& admission);
   void Evict(std::size_t peers);
   bool DropOldest(Stage stage);
 
-  UniqueFd socket_;
-  std::string address_;
+  const UniqueFd socket_;
+  std::atomic<std::size_t> wrong_tokens_ = 0;
+  std::atomic<std::uint32_t> fork_generation_ = 0;
+  std::mutex mutex_;
   std::vector<Connection> connections_;  // Oldest first.
-  std::size_t wrong_tokens_ = 0;
+  std::vector<int> bells_;               // Each usher's.
+};
+
+// One thread's service of an acceptor. Several may serve it at once, as a communicator and one that
+// was split from it do, so each has a bell that the others ring when they change anything.
+class Usher {
+ public:
+  static absl::StatusOr<std::unique_ptr<Usher>> Create(std::shared_ptr<Acceptor> acceptor,
+                                                       Admission admission);
+  Usher(const Usher&) = delete;
+  Usher& operator=(const Usher&) = delete;
+  ~Usher();
+
+  // Appends what to wait for before the next Serve().
+  void Watch(std::vector<pollfd>& fds) const;
+
+  // Moves every handshake on, and hands over the callers that are wanted.
+  absl::StatusOr<std::vector<Caller>> Serve(absl::FunctionRef<bool(const Hello&)> wanted);
+
+ private:
+  Usher(std::shared_ptr<Acceptor> acceptor, Admission admission, UniqueFd bell);
+
+  const std::shared_ptr<Acceptor> acceptor_;
+  const Admission admission_;
+  const UniqueFd bell_;
 };
 
 }  // namespace muster

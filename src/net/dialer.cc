@@ -74,7 +74,8 @@ absl::Status Dialer::SendHello() {
                                    .generation = rendezvous_->generation,
                                    .from = rendezvous_->rank,
                                    .to = peer_->rank,
-                                   .terms = rendezvous_->terms});
+                                   .terms = rendezvous_->terms,
+                                   .revision = rendezvous_->revision});
   stage_ = Stage::kAwaitingChallenge;
   return SendWhole(socket_.get(), transcript_.hello) ? absl::OkStatus() : Redial();
 }
@@ -104,6 +105,7 @@ absl::Status Dialer::ReadAnswer() {
   switch (answer.verdict) {
     case HandshakeVerdict::kWelcome:
       stage_ = Stage::kWelcomed;
+      peer_revision_ = answer.revision;
       return absl::OkStatus();
     case HandshakeVerdict::kWrongToken:
       return Error(absl::StatusCode::kPermissionDenied,

@@ -32,6 +32,7 @@ class Dialer {
   absl::StatusOr<UniqueFd> Advance();
 
   bool connected() const { return stage_ != Stage::kConnecting; }
+  std::uint8_t peer_revision() const { return peer_revision_; }  // Once welcomed.
 
  private:
   enum class Stage : std::uint8_t { kConnecting, kAwaitingChallenge, kAwaitingAnswer, kWelcomed };
@@ -54,6 +55,7 @@ class Dialer {
   std::size_t filled_ = 0;
   Transcript transcript_;
   AnswerBytes answer_ = {};
+  std::uint8_t peer_revision_ = 0;
 };
 
 }  // namespace muster

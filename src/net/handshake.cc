@@ -43,13 +43,21 @@ void StorePreamble(std::byte* to) {
   std::memcpy(to + 1, kMagic.data(), kMagic.size());
 }
 
-void StoreTerms(std::byte* to, const std::string& terms) {
+// The revision lies past the zero that ends the terms, where revision 0 does not look.
+constexpr std::size_t kRevision = kMaxTermsBytes - 1;
+
+void StoreTerms(std::byte* to, const std::string& terms, std::uint8_t revision) {
   terms.copy(reinterpret_cast<char*>(to), kMaxTermsBytes);
+  if (terms.size() < kRevision) to[kRevision] = std::byte{revision};
 }
 
 std::string LoadTerms(const std::byte* from) {
   const auto* text = reinterpret_cast<const char*>(from);
   return {text, strnlen(text, kMaxTermsBytes)};
+}
+
+std::uint8_t LoadRevision(const std::byte* terms) {
+  return LoadTerms(terms).size() < kRevision ? static_cast<std::uint8_t>(terms[kRevision]) : 0;
 }
 
 void StoreRank(std::byte* to, int rank) { StoreLittleEndian(to, static_cast<std::uint32_t>(rank)); }
@@ -88,7 +96,7 @@ HelloBytes EncodeHello(const Hello& hello) {
   StoreRank(&bytes[kHelloFrom], hello.from);
   StoreRank(&bytes[kHelloTo], hello.to);
   FillRandom(std::span(bytes).subspan(kHelloNonce, kNonceBytes));
-  StoreTerms(&bytes[kHelloTerms], hello.terms);
+  StoreTerms(&bytes[kHelloTerms], hello.terms, hello.revision);
   return bytes;
 }
 
@@ -97,7 +105,8 @@ Hello DecodeHello(const HelloBytes& bytes) {
           .generation = LoadLittleEndian<std::uint64_t>(&bytes[kHelloGeneration]),
           .from = LoadRank(&bytes[kHelloFrom]),
           .to = LoadRank(&bytes[kHelloTo]),
-          .terms = LoadTerms(&bytes[kHelloTerms])};
+          .terms = LoadTerms(&bytes[kHelloTerms]),
+          .revision = LoadRevision(&bytes[kHelloTerms])};
 }
 
 ChallengeBytes NewChallenge() {
@@ -125,7 +134,7 @@ AnswerBytes EncodeAnswer(const Answer& answer, absl::string_view token,
   AnswerBytes bytes = {static_cast<std::byte>(answer.verdict)};
   if (answer.verdict == HandshakeVerdict::kWrongToken) return bytes;
   StoreRank(&bytes[kAnswerRank], answer.rank);
-  StoreTerms(&bytes[kAnswerTerms], answer.terms);
+  StoreTerms(&bytes[kAnswerTerms], answer.terms, answer.revision);
   std::ranges::copy(Mac(token, Role::kAcceptor, transcript, std::span(bytes).first(kAnswerProof)),
                     &bytes[kAnswerProof]);
   return bytes;
@@ -139,7 +148,8 @@ Answer DecodeAnswer(const AnswerBytes& bytes, absl::string_view token,
   }
   return {.verdict = static_cast<HandshakeVerdict>(bytes[0]),
           .rank = LoadRank(&bytes[kAnswerRank]),
-          .terms = LoadTerms(&bytes[kAnswerTerms])};
+          .terms = LoadTerms(&bytes[kAnswerTerms]),
+          .revision = LoadRevision(&bytes[kAnswerTerms])};
 }
 
 absl::Status OtherTermsError(const Rendezvous& rendezvous, int peer, absl::string_view peer_terms) {

@@ -14,7 +14,7 @@
 
 namespace muster {
 
-// The four messages that open a connection. docs/collectives.md has their layout.
+// The four messages that open a connection. docs/collective-protocol.md has their layout.
 //
 //   dialler -> hello      who calls whom, and for what
 //           <- challenge
@@ -38,6 +38,7 @@ struct Hello {
   int from = 0;
   int to = 0;
   std::string terms;
+  std::uint8_t revision = 0;
 };
 
 enum class HandshakeVerdict : std::uint8_t {
@@ -52,6 +53,7 @@ struct Answer {
   HandshakeVerdict verdict = HandshakeVerdict::kWelcome;
   int rank = 0;
   std::string terms;
+  std::uint8_t revision = 0;
 };
 
 // What both proofs cover. Each end contributes a fresh nonce, so neither can be replayed.

@@ -1,7 +1,10 @@
 #include "muster/listener.h"
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 #include <utility>
+#include <vector>
 
 #include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
@@ -10,6 +13,7 @@
 #include "base/text.h"
 #include "net/acceptor.h"
 #include "net/address.h"
+#include "net/fork_guard.h"
 #include "net/socket.h"
 
 namespace muster {
@@ -45,21 +49,69 @@ absl::StatusOr<std::string> AdvertisedAddress(const Listener::Options& options,
   return text;
 }
 
-}  // namespace
+// The ports that only communicators keep open, by bound address.
+class KeptPorts {
+ public:
+  static KeptPorts& Get() {
+    static auto* const ports = new KeptPorts;
+    return *ports;
+  }
 
-absl::StatusOr<Listener> Listener::Bind(const Options& options) {
-  MUSTER_ASSIGN_OR_RETURN(UniqueFd socket,
-                          ListenTcp({.host = BareHost(options.host), .port = options.port}));
-  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(socket.get()));
-  MUSTER_ASSIGN_OR_RETURN(std::string address, AdvertisedAddress(options, bound));
-  return Listener(std::make_unique<Acceptor>(std::move(socket), std::move(address)));
+  void Add(const std::string& bound, const std::shared_ptr<Acceptor>& acceptor) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(ports_, [](const auto& port) { return port.second.expired(); });
+    ports_[bound] = acceptor;
+  }
+
+  std::shared_ptr<Acceptor> Take(const std::string& bound) {
+    const std::lock_guard lock(mutex_);
+    const auto port = ports_.extract(bound);
+    return port ? port.mapped().lock() : nullptr;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::weak_ptr<Acceptor>> ports_;
+};
+
+absl::StatusOr<std::shared_ptr<Acceptor>> OpenPort(const HostPort& wanted) {
+  absl::StatusOr<UniqueFd> socket = ListenTcp(wanted);
+  if (socket.ok()) return std::make_shared<Acceptor>(*std::move(socket));
+  for (const SocketAddress& candidate : Resolve(wanted).value_or(std::vector<SocketAddress>())) {
+    std::shared_ptr<Acceptor> kept = KeptPorts::Get().Take(candidate.host_port().ToString());
+    if (kept && kept->fork_generation() == ForkGeneration()) return kept;
+  }
+  return socket.status();
 }
 
-Listener::Listener(std::unique_ptr<Acceptor> acceptor) : acceptor_(std::move(acceptor)) {}
+}  // namespace
+
+struct Listener::Port {
+  std::shared_ptr<Acceptor> acceptor;
+  std::string bound;
+  std::string advertised;
+
+  ~Port() {
+    if (acceptor.use_count() > 1) KeptPorts::Get().Add(bound, acceptor);
+  }
+};
+
+absl::StatusOr<Listener> Listener::Bind(const Options& options) {
+  auto port = std::make_unique<Port>();
+  MUSTER_ASSIGN_OR_RETURN(port->acceptor,
+                          OpenPort({.host = BareHost(options.host), .port = options.port}));
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(port->acceptor->fd()));
+  port->bound = bound.host_port().ToString();
+  MUSTER_ASSIGN_OR_RETURN(port->advertised, AdvertisedAddress(options, bound));
+  return Listener(std::move(port));
+}
+
+Listener::Listener(std::unique_ptr<Port> port) : port_(std::move(port)) {}
 Listener::Listener(Listener&&) noexcept = default;
 Listener& Listener::operator=(Listener&&) noexcept = default;
 Listener::~Listener() = default;
 
-const std::string& Listener::address() const { return acceptor_->address(); }
+const std::string& Listener::address() const { return port_->advertised; }
+const std::shared_ptr<Acceptor>& Listener::shared_acceptor() { return port_->acceptor; }
 
 }  // namespace muster

@@ -3,7 +3,7 @@
 #include <poll.h>
 
 #include <algorithm>
-#include <span>
+#include <memory>
 #include <utility>
 
 #include <absl/strings/cord.h>
@@ -30,15 +30,15 @@ constexpr absl::string_view kBlameKey = "muster/blamed-rank";
 // serves.
 constexpr absl::Duration kLinger = absl::Seconds(1);
 
-// One call of ConnectPeers().
+// One call of MeetPeers().
 class Meeting {
  public:
-  Meeting(Acceptor& acceptor, const Rendezvous& rendezvous)
-      : acceptor_(acceptor),
+  Meeting(Listener& listener, const Rendezvous& rendezvous)
+      : listener_(listener),
         rendezvous_(rendezvous),
-        wrong_tokens_before_(acceptor.wrong_tokens()) {}
+        wrong_tokens_before_(listener.acceptor().wrong_tokens()) {}
 
-  absl::StatusOr<std::vector<UniqueFd>> Run() {
+  absl::StatusOr<std::vector<PeerSocket>> Run() {
     MUSTER_RETURN_IF_ERROR(Start());
     while (!std::ranges::all_of(seats_, &Seat::settled)) {
       if (absl::Status status = Step(); !status.ok()) {
@@ -46,9 +46,9 @@ class Meeting {
       }
     }
     MUSTER_RETURN_IF_ERROR(disagreement_);
-    std::vector<UniqueFd> sockets;
+    std::vector<PeerSocket> sockets;
     sockets.reserve(seats_.size());
-    for (Seat& seat : seats_) sockets.push_back(std::move(seat.socket));
+    for (Seat& seat : seats_) sockets.push_back({std::move(seat.socket), seat.revision});
     return sockets;
   }
 
@@ -57,6 +57,7 @@ class Meeting {
     const Rendezvous::Peer* peer = nullptr;
     std::optional<Dialer> dialer;  // While this rank dials.
     UniqueFd socket;
+    std::uint8_t revision = 0;
     bool settled = false;  // Connected, or known to disagree.
     bool left = false;     // Its lifeline has closed.
   };
@@ -65,11 +66,13 @@ class Meeting {
     if (rendezvous_.terms.size() > kMaxTermsBytes) {
       return absl::InvalidArgumentError("the terms of a rendezvous are too long");
     }
+    MUSTER_ASSIGN_OR_RETURN(
+        usher_, Usher::Create(listener_.shared_acceptor(),
+                              {.token = rendezvous_.token, .peers = rendezvous_.peers.size()}));
     for (const Rendezvous::Peer& peer : rendezvous_.peers) {
       Seat& seat = seats_.emplace_back(Seat{.peer = &peer});
       if (peer.dial) MUSTER_RETURN_IF_ERROR(seat.dialer.emplace(rendezvous_, peer).Start());
     }
-    // Callers that an earlier rendezvous parked have nothing more to say, so look before waiting.
     NoteActivity();
     return Serve(0);
   }
@@ -92,7 +95,7 @@ class Meeting {
       fds_.push_back({.fd = Lifeline(seat), .events = POLLRDHUP});
     }
     fds_.push_back({.fd = cancellation != nullptr ? cancellation->fd() : -1, .events = POLLIN});
-    acceptor_.Watch(fds_);
+    usher_->Watch(fds_);
     if (poll(fds_.data(), fds_.size(), timeout_ms) < 0 && errno != EINTR) {
       return ErrnoError("cannot wait for peers");
     }
@@ -102,10 +105,19 @@ class Meeting {
       if (fds_[2 * i].revents != 0) MUSTER_RETURN_IF_ERROR(Advance(seats_[i]));
       seats_[i].left |= fds_[(2 * i) + 1].revents != 0;
     }
-    MUSTER_RETURN_IF_ERROR(
-        acceptor_.Serve(std::span(fds_).subspan((2 * seats_.size()) + 1), rendezvous_));
-    for (Caller& caller : acceptor_.Claim(rendezvous_)) Admit(std::move(caller));
+    MUSTER_ASSIGN_OR_RETURN(std::vector<Caller> callers,
+                            usher_->Serve([this](const Hello& hello) { return Concerns(hello); }));
+    for (Caller& caller : callers) Admit(std::move(caller));
     return absl::OkStatus();
+  }
+
+  bool Concerns(const Hello& hello) const {
+    if (hello.purpose != rendezvous_.purpose || hello.generation != rendezvous_.generation) {
+      return false;
+    }
+    return !rendezvous_.more_to_come || hello.to != rendezvous_.rank ||
+           hello.terms != rendezvous_.terms ||
+           std::ranges::count(rendezvous_.peers, hello.from, &Rendezvous::Peer::rank) != 0;
   }
 
   int Lifeline(const Seat& seat) const {
@@ -130,6 +142,7 @@ class Meeting {
     } else if (!socket.ok()) {
       return socket.status();
     } else if (socket->valid()) {
+      seat.revision = seat.dialer->peer_revision();
       Settle(seat, *std::move(socket));
     }
     return absl::OkStatus();
@@ -140,7 +153,8 @@ class Meeting {
     const auto seat = std::ranges::find_if(seats_, [&hello](const Seat& each) {
       return each.peer->rank == hello.from && !each.peer->dial && !each.settled;
     });
-    Answer answer = {.rank = rendezvous_.rank, .terms = rendezvous_.terms};
+    Answer answer = {
+        .rank = rendezvous_.rank, .terms = rendezvous_.terms, .revision = rendezvous_.revision};
     if (hello.to != rendezvous_.rank) {
       answer.verdict = HandshakeVerdict::kWrongRank;
     } else if (hello.terms != rendezvous_.terms) {
@@ -154,6 +168,7 @@ class Meeting {
     if (answer.verdict == HandshakeVerdict::kOtherTerms) {
       Disagree(*seat, OtherTermsError(rendezvous_, hello.from, hello.terms));
     } else if (answer.verdict == HandshakeVerdict::kWelcome && sent) {
+      seat->revision = hello.revision;
       Settle(*seat, std::move(caller.socket));
     }
   }
@@ -187,12 +202,13 @@ class Meeting {
     const Seat* deserter = Deserter();
     const Seat& first = *std::ranges::find(seats_, false, &Seat::settled);
     std::string message = absl::StrFormat(
-        "rank %d (%s) waited for %s %s: rank %d (%s) %s", rendezvous_.rank, acceptor_.address(),
+        "rank %d (%s) waited for %s %s: rank %d (%s) %s", rendezvous_.rank, listener_.address(),
         HumanRanks(missing),
         deserter != nullptr ? absl::StrCat("until rank ", deserter->peer->rank, " left")
                             : absl::StrCat("for ", HumanDuration(rendezvous_.timeout)),
         first.peer->rank, Printable(first.peer->address), Symptom(first));
-    if (const std::size_t refused = acceptor_.wrong_tokens() - wrong_tokens_before_; refused > 0) {
+    const std::size_t refused = listener_.acceptor().wrong_tokens() - wrong_tokens_before_;
+    if (refused > 0) {
       absl::StrAppend(&message, "; connections refused for a wrong token: ", refused);
     }
     return Blame(deserter != nullptr ? absl::UnavailableError(message)
@@ -200,9 +216,10 @@ class Meeting {
                  first.peer->rank);
   }
 
-  Acceptor& acceptor_;
+  Listener& listener_;
   const Rendezvous& rendezvous_;
   const std::size_t wrong_tokens_before_;
+  std::unique_ptr<Usher> usher_;
   std::vector<Seat> seats_;
   std::vector<pollfd> fds_;
   absl::Time idle_deadline_;
@@ -212,10 +229,19 @@ class Meeting {
 
 }  // namespace
 
+absl::StatusOr<std::vector<PeerSocket>> MeetPeers(Listener& listener,
+                                                  const Rendezvous& rendezvous) {
+  listener.acceptor().KeepFromChildren();
+  return Meeting(listener, rendezvous).Run();
+}
+
 absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,
                                                    const Rendezvous& rendezvous) {
-  listener.acceptor().KeepFromChildren();
-  return Meeting(listener.acceptor(), rendezvous).Run();
+  MUSTER_ASSIGN_OR_RETURN(std::vector<PeerSocket> met, MeetPeers(listener, rendezvous));
+  std::vector<UniqueFd> sockets;
+  sockets.reserve(met.size());
+  for (PeerSocket& peer : met) sockets.push_back(std::move(peer.socket));
+  return sockets;
 }
 
 absl::Status Blame(absl::Status error, int rank) {

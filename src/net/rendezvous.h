@@ -16,7 +16,12 @@
 namespace muster {
 
 // What a connection is for. The numbers travel in the handshake.
-enum class Purpose : std::uint8_t { kCollective = 1, kHealing = 2, kCollectiveData = 3 };
+enum class Purpose : std::uint8_t {
+  kCollective = 1,
+  kHealing = 2,
+  kCollectiveData = 3,
+  kMoreCollectiveData = 16,  // Plus the connection's index in its link, from one.
+};
 
 // Authenticated TCP connections to make with a set of peers.
 struct Rendezvous {
@@ -41,6 +46,18 @@ struct Rendezvous {
   // Set if no peer can be done with its socket before this call returns. A socket that closes then
   // means that its peer has given up, and the wait for the others is cut short.
   bool all_or_nothing = false;
+
+  // Set if a later rendezvous may want the callers that are not among `peers`: they are kept for
+  // it.
+  bool more_to_come = false;
+
+  // What this end can do beyond the protocol's version. Unlike the terms, it may differ.
+  std::uint8_t revision = 0;
+};
+
+struct PeerSocket {
+  UniqueFd socket;
+  std::uint8_t revision = 0;
 };
 
 // Dials and accepts all at once, and returns one non-blocking socket for each peer, in order.
@@ -52,6 +69,9 @@ struct Rendezvous {
 //   DeadlineExceeded:   the message lists the ranks that are missing.
 absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,
                                                    const Rendezvous& rendezvous);
+
+// The same, with each peer's revision.
+absl::StatusOr<std::vector<PeerSocket>> MeetPeers(Listener& listener, const Rendezvous& rendezvous);
 
 // Records in an error which rank it blames, and reads that back.
 absl::Status Blame(absl::Status error, int rank);

@@ -1,7 +1,8 @@
-add_library(collective_world STATIC world.cc)
-target_link_libraries(collective_world PUBLIC muster_collective muster_test_support)
+add_library(collective_world STATIC oracle.cc trial.cc world.cc)
+target_link_libraries(collective_world PUBLIC muster_collective muster_test_support rapidcheck)
 
-muster_test(allreduce_test SOURCES allreduce_test.cc LINKS collective_world hwy::hwy rapidcheck)
+muster_test(contract_test SOURCES allreduce_test.cc contract_test.cc kernel_test.cc
+  LINKS collective_world hwy::hwy)
 muster_test(communicator_test SOURCES communicator_test.cc connect_test.cc hostile_peer_test.cc
   LINKS collective_world)
 

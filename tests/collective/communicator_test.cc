@@ -41,7 +41,7 @@ class CommunicatorTest : public testing::TestWithParam<Links> {};
 INSTANTIATE_TEST_SUITE_P(, CommunicatorTest, AllLinks(), LinksName);
 
 TEST_P(CommunicatorTest, AllgatherReturnsEveryRanksBytesWhateverTheirLengths) {
-  const std::size_t piece = Tuning::For(6, GetParam() == Links::kShm).piece_bytes;
+  const std::size_t piece = Tuning::For(6, MediumOf(GetParam())).piece_bytes;
   std::vector<std::vector<std::byte>> parts;
   for (const std::size_t length : {piece + 1, 0UL, (11 * piece) + 7, 1UL, piece, piece - 1}) {
     std::vector<std::byte>& part = parts.emplace_back(length);
@@ -131,15 +131,15 @@ TEST_P(CommunicatorTest, ATimeoutCanBeChangedAndLeadsEveryRankToTheAbsentOne) {
 
 TEST_P(CommunicatorTest, TheFirstFailureSticksAndFailsEveryOtherRankAtOnce) {
   World world = Connected(4, GetParam());
-  const absl::Status refusal = world.communicator(2).Allreduce(std::vector<std::uint8_t>(3));
-  EXPECT_THAT(refusal, StatusIs(StatusCode::kInvalidArgument, HasSubstr("f32, f64 or i64")));
+  const absl::Status refusal = world.communicator(2).Allreduce(std::array<bool, 3>());
+  EXPECT_THAT(refusal, StatusIs(StatusCode::kInvalidArgument, HasSubstr("must be a number's")));
 
   std::vector<absl::Status> errors =
       world.Run([](Communicator& comm) { return SumOnes(comm, kLarge); });
   EXPECT_EQ(world.Run([](Communicator& comm) { return comm.Barrier(); }), errors);
   EXPECT_EQ(errors[2], refusal);
   errors.erase(errors.begin() + 2);
-  EXPECT_THAT(errors, Each(StatusIs(StatusCode::kUnavailable, HasSubstr("f32, f64 or i64"))));
+  EXPECT_THAT(errors, Each(StatusIs(StatusCode::kUnavailable, HasSubstr("must be a number's"))));
   EXPECT_THAT(errors, Each(Blames(2)));
 }
 

@@ -1,6 +1,5 @@
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -99,16 +98,6 @@ TEST(ConnectTest, OneCommunicatorMixesSharedMemoryAndTcp) {
   World world = Connected(4, Links::kMixed);
   EXPECT_EQ(world.communicator(2).transport_to(3), Transport::kSharedMemory);
   EXPECT_EQ(world.communicator(2).transport_to(1), Transport::kTcp);
-}
-
-TEST(ConnectTest, ThirtyTwoRanksConnectAndAgree) {
-  World world(32, Links::kShm);
-  rlimit files = {};
-  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &files), 0);
-  files.rlim_cur = files.rlim_max;  // All of their sockets are in this one process.
-  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &files), 0);
-  ASSERT_ALL_OK(world.Connect());
-  EXPECT_ALL_OK(world.Run([](Communicator& comm) { return SumOnes(comm, 300'001); }));
 }
 
 TEST(ConnectTest, SegmentsHaveNoFileAndGoWithTheirCommunicator) {

@@ -32,13 +32,24 @@ using absl::StatusCode;
 using testing::AllOf;
 using testing::HasSubstr;
 
+// Connects as `rank`, and takes part in the first call.
+std::vector<Connection> Impersonate(World& world, int rank) {
+  const Settings settings = Settings::From(world.options(rank)).value();
+  std::vector<Connection> peers = ConnectLinks(&world.listener(rank), settings).value().connections;
+  std::array<std::byte, 24> card = {};
+  card[16] = static_cast<std::byte>(world.options(rank).transport == Transport::kTcp ? rank : 0);
+  card[22] = static_cast<std::byte>(world.options(rank).algorithm);
+  for (const Connection& peer : peers) {
+    EXPECT_EQ(peer.link->Send({{Call(), card.size()}, card}), Io::kDone);
+  }
+  return peers;
+}
+
 class HostilePeerTest : public testing::TestWithParam<Links> {
  protected:
   void SetUp() override {
     Pending connecting([this] { return world_.Connect(0); });
-    ASSERT_OK_AND_ASSIGN(peers_, ConnectLinks(&world_.listener(1), world_.options(1)));
-    const std::array has_tcp = {static_cast<std::byte>(GetParam() == Links::kTcp)};
-    Send({Call(), has_tcp.size()}, has_tcp);
+    peers_ = Impersonate(world_, 1);
     ASSERT_OK(connecting.Get());
   }
 
@@ -51,7 +62,7 @@ class HostilePeerTest : public testing::TestWithParam<Links> {
 
  private:
   World world_{2, GetParam()};
-  std::vector<Peer> peers_;
+  std::vector<Connection> peers_;
 };
 INSTANTIATE_TEST_SUITE_P(, HostilePeerTest, testing::Values(Links::kTcp, Links::kShm), LinksName);
 
@@ -79,7 +90,7 @@ TEST_P(HostilePeerTest, APayloadLengthThatIsNotDueIsMalformed) {
 TEST_P(HostilePeerTest, AnAllgatherAboveTheLimitIsRefused) {
   std::array<std::byte, 8> length = {};
   StoreLittleEndian<std::uint64_t>(length.data(), Communicator::kMaxAllgatherBytes + 1);
-  Send({{.number = 1, .operation = Operation::kAllgather}, length.size()}, length);
+  Send({{.number = 1, .operation = Operation::kAllgatherBytes}, length.size()}, length);
   EXPECT_THAT(honest().AllgatherBytes({}),
               StatusIs(StatusCode::kDataLoss, HasSubstr("the limit is 1 GiB")));
 }
@@ -93,8 +104,8 @@ TEST_P(HostilePeerTest, GarbageOnTheControlChannelCountsAsADeath) {
 TEST_P(HostilePeerTest, TheTimeoutMeasuresInactivityNotTheWholeCall) {
   constexpr absl::Duration kTimeout = absl::Seconds(1);
   constexpr int kPieces = 30;
-  const Call call = {.number = 1, .operation = Operation::kAllgather};
-  const std::vector<std::byte> piece(Tuning::For(2, GetParam() == Links::kShm).piece_bytes);
+  const Call call = {.number = 1, .operation = Operation::kAllgatherBytes};
+  const std::vector<std::byte> piece(Tuning::For(2, MediumOf(GetParam())).piece_bytes);
   std::array<std::byte, 8> length = {};
   StoreLittleEndian<std::uint64_t>(length.data(), kPieces * piece.size());
   Send({call, length.size()}, length);
@@ -110,11 +121,10 @@ TEST_P(HostilePeerTest, TheTimeoutMeasuresInactivityNotTheWholeCall) {
 
 TEST(HalfSentCallTest, ATimeoutNamesTheFrozenRankAndNotOneThatIsWaitingForItToo) {
   World world(3, Links::kShm);
+  for (int rank = 0; rank < 3; ++rank) world.options(rank).algorithm = Algorithm::kDirect;
   Pending first([&world] { return world.Connect(0); });
   Pending second([&world] { return world.Connect(1); });
-  ASSERT_OK_AND_ASSIGN(const std::vector<Peer> peers,
-                       ConnectLinks(&world.listener(2), world.options(2)));
-  for (const Peer& peer : peers) peer.link->Send({{Call(), 1}, std::array{std::byte{0}}});
+  const std::vector<Connection> peers = Impersonate(world, 2);
   ASSERT_OK(first.Get());
   ASSERT_OK(second.Get());
 

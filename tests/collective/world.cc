@@ -8,6 +8,7 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
+#include "base/posix.h"
 #include "base/status.h"
 #include "support/temp_dir.h"
 #include "support/wait.h"
@@ -44,6 +45,7 @@ std::vector<absl::Status> OnThreads(int ranks, const std::function<absl::Status(
 }
 
 World::World(int size, Links links) : communicators_(size) {
+  RaiseOpenFileLimit();  // All ranks' sockets are in this one process.
   std::vector<std::string> addresses;
   for (int rank = 0; rank < size; ++rank) {
     listeners_.push_back(Listener::Bind({}).value());

@@ -14,6 +14,7 @@
 #include <absl/status/status.h>
 #include <gmock/gmock.h>
 
+#include "collective/tuning.h"
 #include "muster/communicator.h"
 #include "muster/listener.h"
 
@@ -21,6 +22,10 @@ namespace muster::test {
 
 // With kMixed, ranks 0 and 1 share memory, as do 2 and 3, and so on; all other pairs use TCP.
 enum class Links : std::uint8_t { kTcp, kShm, kMixed };
+
+inline Medium MediumOf(Links links) {
+  return links == Links::kShm ? Medium::kSharedMemory : Medium::kLoopback;
+}
 
 // For suites that run on each kind of link.
 inline auto AllLinks() { return testing::Values(Links::kTcp, Links::kShm, Links::kMixed); }

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <absl/status/status.h>
+#include <absl/status/statusor.h>
+
+#include "collective/connect.h"
+#include "collective/mesh.h"
+#include "collective/reduction.h"
+#include "collective/settings.h"
+#include "collective/team.h"
+#include "collective/topology.h"
+#include "muster/listener.h"
+#include "net/acceptor.h"
+
+namespace muster {
+
+// A communicator's ranks: their links, where each one runs, and the teams that this one is in.
+class Group {
+ public:
+  static absl::StatusOr<std::unique_ptr<Group>> Connect(Listener* listener, Settings settings,
+                                                        int revision = kCollectiveRevision);
+
+  // Within a call of this group's.
+  absl::StatusOr<std::unique_ptr<Group>> Split(int color, int key);
+
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group() = default;
+
+  const Settings& settings() const { return *settings_; }
+  Mesh& mesh() { return mesh_; }
+  Team& all() { return all_; }
+  int revision() const { return all_.fabric().revision; }
+  Transport transport_to(int position) const;
+
+  // An algorithm for allgathers and barriers that needs only the first links.
+  Algorithm Spreading() const;
+
+  // Reduces within each host, then among the hosts' first ranks, and broadcasts within each host.
+  absl::Status AllreducePerHost(const Reduction& reduction);
+
+ private:
+  Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
+        std::shared_ptr<Acceptor> acceptor, FirstLinks links);
+
+  // The last step of connecting: a rank knows its own links, but algorithms depend on everyone's.
+  absl::Status Introduce();
+  absl::Status IntroduceInFirstRevision();
+  absl::StatusOr<int> FindHost(std::optional<Mailbox>& mailbox, std::vector<Ticket>& tickets);
+  void FormTeams(std::vector<Place> places);
+
+  absl::Status OpenFirstLinks(Group& part, std::optional<Mailbox> mailbox,
+                              std::span<const Ticket> tickets);
+
+  // Every rank's `own`.
+  template <typename Card>
+  absl::StatusOr<std::vector<Card>> Exchange(const Card& own);
+
+  // `tickets` has every rank's.
+  absl::StatusOr<std::unique_ptr<LinkOpener>> NewOpener(std::optional<Mailbox> mailbox,
+                                                        std::span<const Ticket> tickets) const;
+
+  const std::shared_ptr<const Settings> settings_;
+  const std::shared_ptr<Acceptor> acceptor_;
+  std::uint64_t id_ = 0;
+  std::vector<Place> places_;
+  std::vector<Transport> transports_;
+  Mesh mesh_;
+  Scratch scratch_;
+  Scratch widened_;
+  Team all_;
+  std::optional<Team> host_;
+  std::optional<Team> leaders_;  // If this rank is its host's first.
+};
+
+}  // namespace muster

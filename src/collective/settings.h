@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "muster/communicator.h"
+#include "net/rendezvous.h"
+
+namespace muster {
+
+// Revision 0 links every pair of ranks, and has three calls with fixed algorithms. A communicator
+// speaks the lowest revision of its ranks.
+inline constexpr std::uint8_t kCollectiveRevision = 1;
+
+// A communicator's options, checked, and with the environment's defaults filled in.
+struct Settings : Communicator::Options {
+  static absl::StatusOr<Settings> From(const Communicator::Options& options);
+
+  int size() const { return static_cast<int>(addresses.size()); }
+
+  // The rank that errors show for a position.
+  int NameOf(int position) const { return rank_names.empty() ? position : rank_names[position]; }
+
+  // For a communicator of the ranks at `positions`, this one among them.
+  Settings Among(std::span<const int> positions) const;
+
+  // With no peers yet. A link's connection 0 is for control, and those from 1 on are for data.
+  Rendezvous PlanFor(int connection) const;
+};
+
+// Whether two positions are linked from the start: all pairs in a small world, and otherwise those
+// that are a power of two apart around the ring. Failures spread along these links.
+bool AreNeighbours(int size, int one, int other);
+bool IsFullMesh(int size);
+
+}  // namespace muster

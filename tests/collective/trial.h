@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include <gtest/gtest.h>
+
+#include "collective/frame.h"
+#include "muster/communicator.h"
+#include "world.h"
+
+namespace muster::test {
+
+inline constexpr std::array kAlgorithms = {
+    Algorithm::kDirect, Algorithm::kStar,       Algorithm::kScatter, Algorithm::kRing,
+    Algorithm::kLog,    Algorithm::kLogScatter, Algorithm::kTree,    Algorithm::kPerHost};
+
+// With kSend, every rank sends to the one `root` + 1 steps on.
+inline constexpr std::array kOperations = {Operation::kAllreduce,
+                                           Operation::kReduce,
+                                           Operation::kReduceScatter,
+                                           Operation::kAllgather,
+                                           Operation::kVariableAllgather,
+                                           Operation::kAllgatherBytes,
+                                           Operation::kBroadcast,
+                                           Operation::kGather,
+                                           Operation::kScatter,
+                                           Operation::kAllToAll,
+                                           Operation::kVariableAllToAll,
+                                           Operation::kSend,
+                                           Operation::kBarrier};
+
+// One call on random values.
+struct Trial {
+  Operation operation = Operation::kAllreduce;
+  std::size_t count = 0;  // Of the longer array, roughly.
+  DataType type = DataType::kFloat32;
+  ReduceOp op = ReduceOp::kSum;
+  ReduceOrder order = ReduceOrder::kFixed;
+  int root = 0;
+  bool in_place = false;  // Where the call allows it.
+  std::uint64_t seed = 0;
+
+  std::string ToString() const;
+};
+
+// Makes the call on every rank, and compares every rank's arrays with the oracle's.
+testing::AssertionResult KeepsTheContract(World& world, const Trial& trial);
+
+// What rank 0's last call used.
+Algorithm LastAlgorithm(World& world);
+
+}  // namespace muster::test
