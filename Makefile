@@ -66,7 +66,9 @@ format: ## Reformat the C++ and Python code
 bench: ## Measure speed and recovery, beside the peers
 	@scripts/install-packages build python test bench interop
 	@$(build_everything)
-	python3 bench/allreduce.py
+	python3 bench/collectives/compare.py
+	python3 bench/collectives/resources.py
+	python3 bench/collectives/slow_network.py
 	python3 bench/recovery.py
 	python3 bench/coordination.py
 	python3 bench/lighthouse.py

@@ -4,8 +4,8 @@ file(MAKE_DIRECTORY "${view}")
 file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${view}/cli" SYMBOLIC)
 
 add_executable(muster_cli
-  bench_allreduce.cc
   bench_command.cc
+  bench_ranks.cc
   command.cc
   env.cc
   lighthouse.cc

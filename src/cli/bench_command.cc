@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <absl/strings/ascii.h>
@@ -14,7 +15,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "cli/bench_allreduce.h"
+#include "cli/bench_ranks.h"
 #include "cli/command.h"
 #include "cli/commands.h"
 
@@ -26,11 +27,11 @@ constexpr int kMostRanks = 256;
 
 constexpr const char* kDefaultSizes = "8,4KiB,256KiB,4MiB,64MiB";
 
-constexpr const char* kFooter = R"(Example:
-  muster bench allreduce -n 4 --bytes 4KiB,64MiB --transport tcp
+constexpr absl::string_view kFooter = R"(Example:
+  muster bench %s -n 4 --bytes 4KiB,64MiB --transport tcp
 
-Each rank is a process of this host, bound to a processor if there are enough. The result is checked
-before and after the timing.
+Each rank is a process of this host, bound to a processor if there are enough. A size is the longer
+of a rank's input and output. The result is checked before and after the timing.
 )";
 
 struct Unit {
@@ -83,30 +84,44 @@ absl::StatusOr<Transport> ParseTransport(absl::string_view text) {
   return absl::InvalidArgumentError(absl::StrFormat("%s is neither tcp nor shm", Quoted(text)));
 }
 
-Command AllreduceCommand() {
-  auto bench = std::make_shared<AllreduceBench>();
+Command OperationCommand(Operation operation, const std::string& summary) {
+  auto bench = std::make_shared<Bench>();
+  bench->what.operation = operation;
   bench->sizes = *ParseSizes(kDefaultSizes);
-  return {.name = "allreduce",
-          .summary = "Time a float32 sum in place",
-          .footer = kFooter,
-          .flags = {IntFlag("-n,--ranks", "N", "How many processes (default 2)", bench->ranks, 1,
-                            kMostRanks),
-                    ParsedFlag("--bytes", "B[,B...]",
-                               absl::StrFormat("Buffer sizes (default %s)", kDefaultSizes),
-                               bench->sizes, ParseSizes),
-                    ParsedFlag("--transport", "tcp|shm",
-                               "The kind of link (default MUSTER_TRANSPORT, or shm)",
-                               bench->transport, ParseTransport),
-                    SwitchFlag("--json", "Print one JSON object for each size", bench->json)},
+  std::vector<Flag> flags = {
+      IntFlag("-n,--ranks", "N", "How many processes (default 2)", bench->ranks, 1, kMostRanks),
+      ParsedFlag("--bytes", "B[,B...]", absl::StrFormat("Buffer sizes (default %s)", kDefaultSizes),
+                 bench->sizes, ParseSizes),
+      ParsedFlag("--transport", "tcp|shm", "The kind of link (default MUSTER_TRANSPORT, or shm)",
+                 bench->transport, ParseTransport),
+      SwitchFlag("--json", "Print one JSON object for each size", bench->json)};
+  if (operation == Operation::kAllreduce) {
+    flags.push_back(SwitchFlag("--quantized", "Time an average that sends 8 bits for each element",
+                               bench->what.quantized));
+  } else if (operation == Operation::kBroadcast) {
+    flags.push_back(SwitchFlag("--fixed-root", "Send from rank 0, not from each rank in turn",
+                               bench->what.fixed_root));
+  }
+  return {.name = NameOf(operation),
+          .summary = summary,
+          .footer = absl::StrFormat(kFooter, NameOf(operation)),
+          .flags = std::move(flags),
           .run = [bench] { return ExitStatus(Run(*bench)); }};
 }
 
 }  // namespace
 
 Command BenchCommand() {
-  return {.name = "bench",
-          .summary = "Measure the collectives on this host",
-          .subcommands = {AllreduceCommand()}};
+  return {
+      .name = "bench",
+      .summary = "Measure the collectives on this host",
+      .subcommands = {
+          OperationCommand(Operation::kAllreduce, "Time a float32 sum in place"),
+          OperationCommand(Operation::kBroadcast, "Time a copy from one rank to all"),
+          OperationCommand(Operation::kAllgather, "Time the gathering of all ranks' parts on each"),
+          OperationCommand(Operation::kReduceScatter,
+                           "Time a float32 sum of which each rank gets a part"),
+          OperationCommand(Operation::kAllToAll, "Time an exchange of parts among all ranks")}};
 }
 
 }  // namespace muster::cli

@@ -3,17 +3,23 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <vector>
 
-// How an allreduce is timed. The programs in bench/ include this too, so that every library is
+#include "bench_workload.h"
+
+// How a collective is timed. The programs in bench/ include this too, so that every library is
 // measured by the same code.
 namespace muster::cli {
+
+// How many the calling thread may run on.
+inline int ProcessorCount() {
+  cpu_set_t allowed;
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+}
 
 // Gives the calling thread a processor of its own, if there is one for every rank.
 inline void BindToProcessor(int rank, int ranks) {
@@ -29,68 +35,46 @@ inline void BindToProcessor(int rank, int ranks) {
   }
 }
 
-// `Group` has rank() and size(), and two allreduces in place that return whether they succeeded:
-// Sum(std::span<float>) and Max(double&).
-template <typename Group>
-class AllreduceTimer {
- public:
-  AllreduceTimer(Group& group, std::size_t bytes) : group_(group), data_(bytes / sizeof(float)) {}
-
-  // Microseconds for each call of the median batch. Empty if a call failed or a sum was wrong.
-  std::optional<double> MedianMicroseconds() {
-    if (!SumsCorrectly()) return std::nullopt;
-
-    // Finding the size of a batch is also the warm-up.
-    std::int64_t calls = 1;
-    for (;; calls *= 2) {
-      const std::optional<double> seconds = TimeBatch(calls);
-      if (!seconds) return std::nullopt;
-      if (*seconds >= kBatchSeconds) break;
-    }
-    std::array<double, kBatches> batches = {};
-    for (double& batch : batches) {
-      const std::optional<double> seconds = TimeBatch(calls);
-      if (!seconds) return std::nullopt;
-      batch = *seconds * 1e6 / static_cast<double>(calls);
-    }
-    if (!SumsCorrectly()) return std::nullopt;
-    std::ranges::sort(batches);
-    return batches[kBatches / 2];
+// The slowest rank's seconds, so that all ranks take the same decisions from it.
+inline std::optional<double> TimeBatch(BenchGroup& group, Workload& workload, std::int64_t calls) {
+  double seconds = 0;
+  if (!group.Max(seconds)) return std::nullopt;
+  const auto began = std::chrono::steady_clock::now();
+  for (std::int64_t call = 0; call < calls; ++call) {
+    if (!workload.Call(group)) return std::nullopt;
   }
+  seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  if (!group.Max(seconds)) return std::nullopt;
+  return seconds;
+}
 
- private:
-  static constexpr double kBatchSeconds = 0.015;
-  static constexpr std::size_t kBatches = 5;
+// For each call of the median batch. Empty if a call failed, or a result before or after was wrong.
+inline std::optional<double> MedianMicroseconds(BenchGroup& group, Workload& workload) {
+  constexpr double kBatchSeconds = 0.01;
+  constexpr std::size_t kBatches = 5;
+  constexpr std::size_t kLongBatches = 3;  // Enough once they have taken kLongSeconds.
+  constexpr double kLongSeconds = 0.06;
 
-  // Small whole numbers, whose sum is exact in any order.
-  bool SumsCorrectly() {
-    const auto base = [](std::size_t i) { return static_cast<int>(1 + (i % 251)); };
-    for (std::size_t i = 0; i < data_.size(); ++i) {
-      data_[i] = static_cast<float>(base(i) * (group_.rank() + 1));
+  if (!workload.CallAndCheck(group)) return std::nullopt;
+  std::vector<double> batches;
+  double total = 0;
+  std::int64_t calls = 1;
+  while (batches.size() != kBatches && (batches.size() != kLongBatches || total < kLongSeconds)) {
+    const std::optional<double> seconds = TimeBatch(group, workload, calls);
+    if (!seconds) return std::nullopt;
+    if (*seconds >= kBatchSeconds / 2) {
+      batches.push_back(*seconds);
+      total += *seconds;
+      continue;
     }
-    if (!group_.Sum(data_)) return false;
-    const int weight = group_.size() * (group_.size() + 1) / 2;
-    for (std::size_t i = 0; i < data_.size(); ++i) {
-      if (data_[i] != static_cast<float>(base(i) * weight)) return false;
-    }
-    return true;
+    // Growing the batch is also the warm-up. Earlier batches were long only by accident.
+    calls *= static_cast<std::int64_t>(std::min(kBatchSeconds / *seconds, 8.0));
+    batches.clear();
+    total = 0;
   }
-
-  // The slowest rank's time, so that all ranks take the same decisions from it.
-  std::optional<double> TimeBatch(std::int64_t calls) {
-    double seconds = 0;
-    if (!group_.Max(seconds)) return std::nullopt;
-    const auto began = std::chrono::steady_clock::now();
-    for (std::int64_t call = 0; call < calls; ++call) {
-      if (!group_.Sum(data_)) return std::nullopt;
-    }
-    seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
-    if (!group_.Max(seconds)) return std::nullopt;
-    return seconds;
-  }
-
-  Group& group_;
-  std::vector<float> data_;
-};
+  if (!workload.CallAndCheck(group)) return std::nullopt;
+  std::ranges::sort(batches);
+  return batches[batches.size() / 2] * 1e6 / static_cast<double>(calls);
+}
 
 }  // namespace muster::cli

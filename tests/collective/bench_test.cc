@@ -1,6 +1,6 @@
 #include <csignal>
 #include <cstddef>
-#include <span>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,8 +22,9 @@ namespace {
 
 using testing::HasSubstr;
 
-std::vector<std::string> Bench(std::vector<std::string> flags) {
-  flags.insert(flags.begin(), {MUSTER_CLI_PATH, "bench", "allreduce"});
+std::vector<std::string> Bench(std::vector<std::string> flags,
+                               const std::string& operation = "allreduce") {
+  flags.insert(flags.begin(), {MUSTER_CLI_PATH, "bench", operation});
   return flags;
 }
 
@@ -74,6 +75,34 @@ TEST(BenchTest, PrintsOneJsonLineForEachSize) {
   }
 }
 
+TEST(BenchTest, RoundsASizeUpWhereEachRankHasAPart) {
+  for (const std::string operation : {"allgather", "reduce-scatter", "all-to-all"}) {
+    Process bench(Bench({"-n", "3", "--bytes", "4KiB", "--json"}, operation));
+    ASSERT_EQ(bench.Wait(), 0) << bench.err();
+    const nlohmann::json line = nlohmann::json::parse(bench.out());
+    EXPECT_EQ(line["operation"], operation);
+    EXPECT_EQ(line["bytes"], 4104);
+  }
+}
+
+TEST(BenchTest, BroadcastsFromEachRankOrFromOne) {
+  Process rotating(Bench({"-n", "3", "--bytes", "4KiB"}, "broadcast"));
+  EXPECT_EQ(rotating.Wait(), 0) << rotating.err();
+  Process fixed(Bench({"-n", "3", "--bytes", "4KiB", "--fixed-root"}, "broadcast"));
+  EXPECT_EQ(fixed.Wait(), 0) << fixed.err();
+}
+
+TEST(BenchTest, AcceptsTheErrorOfAQuantizedAllreduce) {
+  Process bench(Bench({"-n", "3", "--bytes", "8,64KiB", "--quantized"}));
+  EXPECT_EQ(bench.Wait(), 0) << bench.err();
+}
+
+TEST(BenchTest, NamesTheAlgorithmThatRan) {
+  Process bench(Bench({"-n", "3", "--bytes", "64KiB", "--json"}), {{"MUSTER_ALGORITHM", "ring"}});
+  ASSERT_EQ(bench.Wait(), 0) << bench.err();
+  EXPECT_EQ(nlohmann::json::parse(bench.out())["algorithm"], "ring");
+}
+
 TEST(BenchTest, PrintsATableForPeople) {
   Process bench(Bench({"--bytes", "4096"}), {{"MUSTER_TRANSPORT", "tcp"}});
   EXPECT_EQ(bench.Wait(), 0);
@@ -92,14 +121,23 @@ TEST(BenchTest, WrongUsageNamesTheCause) {
   EXPECT_THAT(complaint("--transport", "udp"), HasSubstr("neither tcp nor shm"));
 }
 
-TEST(BenchTest, AnAllreduceThatDoesNothingGetsNoTime) {
-  struct Idle {
-    static int rank() { return 0; }
-    static int size() { return 2; }
-    static bool Sum(std::span<float> /*data*/) { return true; }
-    static bool Max(double& /*value*/) { return true; }
+TEST(BenchTest, ALibraryThatDoesNothingGetsNoTime) {
+  struct Idle : cli::BenchGroup {
+    bool Max(double& /*value*/) override { return true; }
+    bool Sum(Floats /*data*/) override { return true; }
+    bool QuantizedAverage(Floats /*data*/) override { return true; }
+    bool Broadcast(Floats /*data*/, int /*root*/) override { return true; }
+    bool Allgather(Floats /*input*/, Floats /*output*/) override { return true; }
+    bool ReduceScatter(Floats /*input*/, Floats /*output*/) override { return true; }
+    bool AllToAll(Floats /*input*/, Floats /*output*/) override { return true; }
   } idle;
-  EXPECT_EQ(cli::AllreduceTimer(idle, 64).MedianMicroseconds(), std::nullopt);
+  for (std::size_t number = 0; number < cli::kOperationNames.size(); ++number) {
+    for (const bool quantized : {false, true}) {
+      const auto operation = static_cast<cli::Operation>(number);
+      cli::Workload workload({.operation = operation, .bytes = 64, .quantized = quantized}, 0, 2);
+      EXPECT_EQ(cli::MedianMicroseconds(idle, workload), std::nullopt) << NameOf(operation);
+    }
+  }
 }
 
 }  // namespace

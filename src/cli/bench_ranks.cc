@@ -1,4 +1,4 @@
-#include "cli/bench_allreduce.h"
+#include "cli/bench_ranks.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -7,8 +7,6 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
-#include <optional>
-#include <span>
 #include <string>
 #include <utility>
 
@@ -18,63 +16,47 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "cli/bench_method.h"
+#include "cli/bench_group.h"
 #include "cli/command.h"
 #include "muster/listener.h"
 
 namespace muster::cli {
 namespace {
 
-// A communicator as AllreduceTimer wants it.
-class Group {
- public:
-  explicit Group(Communicator& communicator) : communicator_(communicator) {}
-
-  int rank() const { return communicator_.rank(); }
-  int size() const { return communicator_.world_size(); }
-  bool Sum(std::span<float> data) { return communicator_.Allreduce(data).ok(); }
-  bool Max(double& value) {
-    return communicator_.Allreduce(std::span(&value, 1), ReduceOp::kMax).ok();
-  }
-
- private:
-  Communicator& communicator_;
-};
-
-const char* NameOf(Transport transport) {
+const char* LinkName(Transport transport) {
   if (transport == Transport::kAuto) return "none";
   return transport == Transport::kTcp ? "tcp" : "shm";
 }
 
-absl::Status Report(const AllreduceBench& bench, Transport transport, std::size_t bytes,
-                    double microseconds) {
+absl::Status Report(const Bench& bench, Transport transport, const Timing& timing) {
   if (bench.json) {
-    absl::PrintF("{\"bytes\":%d,\"ranks\":%d,\"transport\":\"%s\",\"median_us\":%.4f}\n", bytes,
-                 bench.ranks, NameOf(transport), microseconds);
+    absl::PrintF(R"({"bytes":%d,"ranks":%d,"transport":"%s","median_us":%.4f,)"
+                 R"("operation":"%s","algorithm":"%s"})"
+                 "\n",
+                 timing.bytes, bench.ranks, LinkName(transport), timing.microseconds,
+                 NameOf(bench.what.operation), NameOf(timing.algorithm));
   } else {
-    absl::PrintF("%10s %6d %10s %12.2f %8.2f\n", HumanBytes(bytes), bench.ranks, NameOf(transport),
-                 microseconds, static_cast<double>(bytes) / microseconds / 1e3);
+    const double gigabytes = static_cast<double>(timing.bytes) / timing.microseconds / 1e3;
+    absl::PrintF("%10s %6d %10s %12.2f %8.2f  %s\n", HumanBytes(timing.bytes), bench.ranks,
+                 LinkName(transport), timing.microseconds, gigabytes, NameOf(timing.algorithm));
   }
   return std::fflush(stdout) == 0 ? absl::OkStatus() : ErrnoError("cannot write the results");
 }
 
-absl::Status RunRank(const AllreduceBench& bench, Listener& listener,
-                     const Communicator::Options& options) {
+absl::Status RunRank(const Bench& bench, Listener& listener, const Communicator::Options& options) {
   BindToProcessor(options.rank, bench.ranks);
   MUSTER_ASSIGN_OR_RETURN(Communicator communicator, Communicator::Connect(&listener, options));
   const Transport transport = bench.ranks > 1 ? communicator.transport_to(1) : bench.transport;
   if (options.rank == 0 && !bench.json) {
-    absl::PrintF("%10s %6s %10s %12s %8s\n", "size", "ranks", "transport", "median us", "GB/s");
+    absl::PrintF("%10s %6s %10s %12s %8s  %s\n", "size", "ranks", "transport", "median us", "GB/s",
+                 "algorithm");
   }
-  Group group(communicator);
+  MusterGroup group(communicator);
+  BenchCase what = bench.what;
   for (const std::size_t bytes : bench.sizes) {
-    const std::optional<double> median = AllreduceTimer(group, bytes).MedianMicroseconds();
-    if (!median) {
-      // A failure sticks, so if a call failed, this one tells why.
-      MUSTER_RETURN_IF_ERROR(communicator.Barrier());
-      return absl::DataLossError(absl::StrFormat("the sum of %d bytes is wrong", bytes));
-    }
-    if (options.rank == 0) MUSTER_RETURN_IF_ERROR(Report(bench, transport, bytes, *median));
+    what.bytes = bytes;
+    MUSTER_ASSIGN_OR_RETURN(const Timing timing, group.Time(what));
+    if (options.rank == 0) MUSTER_RETURN_IF_ERROR(Report(bench, transport, timing));
   }
   return absl::OkStatus();
 }
@@ -124,18 +106,19 @@ class Children {
   std::vector<pid_t> pids_;
 };
 
-absl::Status CheckMemory(const AllreduceBench& bench) {
+absl::Status CheckMemory(const Bench& bench) {
   const auto memory = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   const std::size_t largest = std::ranges::max(bench.sizes);
-  if (largest <= memory / static_cast<std::size_t>(bench.ranks)) return absl::OkStatus();
+  const int buffers = bench.ranks * (Workload::InPlace(bench.what.operation) ? 1 : 2);
+  if (largest <= memory / static_cast<std::size_t>(buffers)) return absl::OkStatus();
   return absl::InvalidArgumentError(
-      absl::StrFormat("%d buffers of %s do not fit in this host's %s of memory", bench.ranks,
+      absl::StrFormat("%d buffers of %s do not fit in this host's %s of memory", buffers,
                       HumanBytes(largest), HumanBytes(memory)));
 }
 
 }  // namespace
 
-absl::Status Run(const AllreduceBench& bench) {
+absl::Status Run(const Bench& bench) {
   MUSTER_RETURN_IF_ERROR(CheckMemory(bench));
   Communicator::Options options = {.token = RandomToken(), .transport = bench.transport};
   std::vector<Listener> listeners;

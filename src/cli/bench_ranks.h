@@ -5,11 +5,13 @@
 
 #include <absl/status/status.h>
 
+#include "cli/bench_workload.h"
 #include "muster/communicator.h"
 
 namespace muster::cli {
 
-struct AllreduceBench {
+struct Bench {
+  BenchCase what;  // Its size is each of `sizes` in turn.
   int ranks = 2;
   std::vector<std::size_t> sizes;  // In bytes.
   Transport transport = Transport::kAuto;
@@ -17,6 +19,6 @@ struct AllreduceBench {
 };
 
 // Forks the ranks, so the process must have no other thread. Prints a line for each size.
-absl::Status Run(const AllreduceBench& bench);
+absl::Status Run(const Bench& bench);
 
 }  // namespace muster::cli

@@ -1,0 +1,177 @@
+#!/usr/bin/env python3
+"""Times Muster's collectives beside Open MPI's, MPICH's, Gloo's and a bare loop on this host.
+
+A heat tries every setting of the peers. Then each round starts Muster and the settings that are
+still in afresh, in a new order. The result is a Markdown table for each operation, and a plot.
+"""
+
+import argparse
+import dataclasses
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import contenders
+from cases import (
+    OPERATIONS,
+    TRANSPORTS,
+    Case,
+    add_list,
+    new_parser,
+    one_of,
+    parse_size,
+    whole_number,
+)
+from contenders import MPICH, Contender, Field
+from programs import CORES, PROGRAMS, ROOT, BenchError, build, log, output_of, run_script
+from report import OTHER_SIZES, SIZES, Row, print_rows, row_of
+from tournament import Tournament
+
+HERE = Path(__file__).resolve().parent
+TARGET_OF = {
+    "muster": "muster_cli",
+    "openmpi": "openmpi_peer",
+    "mpich": "mpich_peer",
+    "gloo": "gloo_peer",
+    "bare": "bare_loop",
+}
+SETTINGS_OF = {
+    "openmpi": contenders.open_mpi,
+    "mpich": contenders.mpich,
+    "gloo": contenders.gloo,
+    "bare": contenders.bare_loop,
+}
+
+
+def parse_variable(text: str) -> dict[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return {name: value}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = new_parser(__doc__, rounds=10)
+    add_list(parser, "--operations", one_of(OPERATIONS), ",".join(OPERATIONS))
+    parser.add_argument(
+        "--bytes",
+        type=lambda text: sorted(set(map(parse_size, text.split(",")))),
+        metavar="LIST",
+        help="default: 8,4KiB,256KiB,4MiB,64MiB for allreduce, and 4KiB,4MiB for the others",
+    )
+    add_list(parser, "-n --ranks", whole_number(2, 256), "2,4")
+    add_list(parser, "--transport", one_of(TRANSPORTS), ",".join(TRANSPORTS))
+    add_list(parser, "--contenders", one_of(TARGET_OF), ",".join(TARGET_OF))
+    parser.add_argument(
+        "--basic", action="store_true", help="no heat: only the peers' usual best settings"
+    )
+    parser.add_argument("--fixed-root", action="store_true", help="broadcast from rank 0 only")
+    parser.add_argument(
+        "--also",
+        type=parse_variable,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="one more column: Muster with this in its environment",
+    )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        default=PROGRAMS / "collectives.svg",
+        metavar="FILE",
+        help="SVG or PNG; default: %(default)s",
+    )
+    parser.add_argument("--no-plot", action="store_true", help="print the tables only")
+    return parser.parse_args()
+
+
+def prepare(names: Sequence[str], must_build: bool) -> list[str]:
+    """Those of the contenders that can run."""
+    if "mpich" in names and must_build:
+        try:
+            output_of(ROOT / "scripts" / "install-peers", "mpich")
+        except BenchError as error:
+            log(str(error))
+    if "mpich" in names and not (MPICH / "installed").exists():
+        print("MPICH is left out, as `scripts/install-peers mpich` has not installed it.\n")
+        names = [name for name in names if name != "mpich"]
+    if must_build:
+        build([TARGET_OF[name] for name in names], f"-DMUSTER_MPICH={MPICH}")
+    for name in names:
+        if name != "muster" and not (PROGRAMS / TARGET_OF[name]).exists():
+            raise BenchError(f"{TARGET_OF[name]} is not built yet; leave out --no-build")
+    return list(names)
+
+
+def entrants(where: Field, names: Sequence[str], arguments: argparse.Namespace) -> list[Contender]:
+    variants: list[dict[str, str]] = [{}, *arguments.also]
+    ours = [contenders.muster(each) for each in variants if "muster" in names]
+    others = [each for name in names if name != "muster" for each in SETTINGS_OF[name](where)]
+    return [each for each in ours + others if each.basic or not arguments.basic]
+
+
+def print_heading(names: Sequence[str], arguments: argparse.Namespace) -> None:
+    print(
+        f"Float32 on {CORES} cores. Times are microseconds for a call, each library's with its best"
+        " setting. A ratio is\nthe best peer's time over Muster's in one round; the bare loop is no"
+        f" peer. Medians of {arguments.rounds} rounds."
+    )
+    if "openmpi" in names:
+        print(f"Open MPI is {output_of('mpirun', '--version').splitlines()[0].split()[-1]}.")
+    if "mpich" in names:
+        print(f"MPICH is {output_of(MPICH / 'bin' / 'mpichversion', '--version').split()[-1]}.")
+    if "broadcast" in arguments.operations:
+        print(f"A broadcast's root {'is rank 0' if arguments.fixed_root else 'rotates'}.")
+    print()
+
+
+def save(rows: Sequence[Row], plot: Path | None) -> None:
+    results = PROGRAMS / "collectives.json"
+    results.write_text(json.dumps([dataclasses.asdict(row) for row in rows], indent=1))
+    log(f"The figures are in {results}")
+    if plot:
+        python = output_of(ROOT / "scripts" / "python-env", HERE / "requirements.txt").strip()
+        output_of(python, HERE / "plot.py", results, plot)
+        log(f"The plot is in {plot}")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    names = prepare(arguments.contenders, not arguments.no_build)
+    cases = [
+        Case(operation, size)
+        for operation in arguments.operations
+        for size in arguments.bytes or (SIZES if operation == "allreduce" else OTHER_SIZES)
+    ]
+    fields = [
+        Field(ranks, transport, arguments.fixed_root)
+        for ranks in arguments.ranks
+        for transport in arguments.transport
+    ]
+    tournaments = [Tournament(each, cases, entrants(each, names, arguments)) for each in fields]
+
+    began = time.monotonic()
+    if not arguments.basic:
+        log("heat")
+        for tournament in tournaments:
+            tournament.run_heat()
+    for number in range(1, arguments.rounds + 1):
+        log(f"round {number} of {arguments.rounds}, at {time.monotonic() - began:.0f} s")
+        for tournament in tournaments:
+            tournament.run_round()
+
+    rows = [row_of(each, case) for each in tournaments for case in cases if each.times[case]]
+    print_heading(names, arguments)
+    print_rows(rows)
+    for each in tournaments:
+        for failure in each.failures:
+            place = f"{each.where.ranks} ranks on {TRANSPORTS[each.where.transport]}"
+            print(f"{failure} failed at {place}, and is left out there.\n")
+    if not rows:
+        raise BenchError("none of these contenders ran any of these cases")
+    save(rows, None if arguments.no_plot else arguments.plot)
+
+
+if __name__ == "__main__":
+    run_script(main)

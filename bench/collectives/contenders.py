@@ -1,0 +1,210 @@
+"""The libraries, the settings that each is tried with, and how each is started."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cases import GIB, KIB, MIB, OPERATIONS, Case
+from programs import (
+    CORES,
+    MUSTER,
+    PROGRAMS,
+    BenchError,
+    Command,
+    Result,
+    loopback,
+    results_in,
+    run_ranks,
+    run_together,
+)
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+MPICH = CACHE / "muster" / "peers" / "mpich"  # Where scripts/install-peers puts it.
+
+OURS, OPEN_MPI, BARE = "Muster", "Open MPI", "Bare loop"
+PEERS = (OPEN_MPI, "MPICH", "Gloo")
+
+# The peers allocate a buffer for each large call. This keeps glibc from giving it back.
+HEAP_KEPT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 * GIB)}
+
+
+@dataclass(frozen=True)
+class Field:
+    """Where the contenders meet."""
+
+    ranks: int
+    transport: str
+    fixed_root: bool = False
+
+    @property
+    def crowded(self) -> bool:
+        return self.ranks > CORES
+
+
+@dataclass(frozen=True, eq=False)
+class Contender:
+    """A library with one setting."""
+
+    library: str
+    settings: Mapping[str, str]  # The setting's name, for each operation that it is tried on.
+    command: Command
+    environment: Mapping[str, str] = field(default_factory=dict)
+    basic: bool = False  # A default, or a setting that is known to do well.
+    largest: int = 4 * GIB  # The largest allreduce at which it has a chance.
+
+    def enters(self, case: Case) -> bool:
+        too_large = case.operation == "allreduce" and case.size > self.largest
+        return case.operation in self.settings and not too_large
+
+    def measure(self, where: Field, cases: Sequence[Case]) -> list[Result]:
+        """One for each case, whose operations must not alternate."""
+        limit = 30 + sum(case.size for case in cases) * where.ranks / (4 * MIB)
+        if self.library.startswith(OURS):
+            return list(self._measure_ours(where, cases, limit))
+        command = [*self.command, *["--fixed-root"] * where.fixed_root, *map(str, cases)]
+        if self.library == "Gloo":
+            results = run_ranks(command, loopback(where.ranks), self.environment, limit)
+        else:
+            results = results_in(run_together([command], self.environment, limit))
+        if len(results) != len(cases):
+            raise BenchError(f"{self.library} gave {len(results)} of {len(cases)} results")
+        return results
+
+    def _measure_ours(self, where: Field, cases: Sequence[Case], limit: float) -> Iterator[Result]:
+        for operation, group in itertools.groupby(cases, lambda case: case.operation):
+            sizes = ",".join(str(case.size) for case in group)
+            command = [*self.command, operation, f"-n{where.ranks}", f"--bytes={sizes}", "--json"]
+            command += [f"--transport={where.transport}"]
+            command += ["--fixed-root"] * (where.fixed_root and operation == "broadcast")
+            yield from results_in(run_together([command], self.environment, limit))
+
+
+def everywhere(setting: str) -> dict[str, str]:
+    return dict.fromkeys(OPERATIONS, setting)
+
+
+def muster(variables: Mapping[str, str]) -> Contender:
+    name = ", ".join([OURS, *(f"{name}={value}" for name, value in variables.items())])
+    return Contender(name, everywhere("default"), [MUSTER, "bench"], variables, basic=True)
+
+
+def bare_loop(where: Field) -> Iterator[Contender]:
+    if where.ranks.bit_count() == 1:
+        flags = [f"--ranks={where.ranks}", f"--transport={where.transport}"]
+        yield Contender(
+            BARE, {"allreduce": "default"}, [PROGRAMS / "bare_loop", *flags], basic=True
+        )
+
+
+def mca(**parameters: object) -> dict[str, str]:
+    return {f"OMPI_MCA_{name}": str(value) for name, value in parameters.items()}
+
+
+# Algorithms of Open MPI's coll_tuned, a row for each start of the program. The two last are
+# MPI_Reduce_scatter's, which does the same work as the _block form with other code.
+TUNED = (
+    ("allreduce", "bcast", "allgather", "alltoall", "reduce_scatter_block", "reduce_scatter"),
+    ("basic_linear", "basic_linear", "linear", "linear", "basic_linear", None),
+    ("recursive_doubling", "binomial", "bruck", "modified_bruck", "recursive_halving", None),
+    ("ring", "pipeline", "ring", "pairwise", None, "ring"),
+    ("rabenseifner", "scatter_allgather", "recursive_doubling", "linear_sync", None, "butterfly"),
+)
+OPERATION_OF = {
+    "bcast": "broadcast",
+    "alltoall": "all-to-all",
+    "reduce_scatter_block": "reduce-scatter",
+    "reduce_scatter": "reduce-scatter",
+}
+
+
+def open_mpi_algorithms(command: Command, base: dict[str, str], note: str) -> Iterator[Contender]:
+    for row in TUNED[1:]:
+        chosen = {call: name for call, name in zip(TUNED[0], row, strict=True) if name}
+        forced = mca(**{f"coll_tuned_{call}_algorithm": name for call, name in chosen.items()})
+        if chosen["bcast"] == "pipeline":
+            forced |= mca(coll_tuned_bcast_algorithm_segmentsize=256 * KIB)
+        yield Contender(
+            OPEN_MPI,
+            {OPERATION_OF.get(call, call): name + note for call, name in chosen.items()},
+            [*command, *["--counted"] * ("reduce_scatter" in chosen)],
+            base | mca(coll_tuned_use_dynamic_rules=1) | forced,
+            largest=4 * GIB if chosen["allreduce"] in ("ring", "rabenseifner") else 4 * MIB,
+        )
+
+
+def open_mpi(where: Field) -> Iterator[Contender]:
+    """Every setting but the default keeps the heap."""
+    tcp = where.transport == "tcp"
+    # The ranks bind themselves, by the same code as Muster's.
+    command: Command = [
+        *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+        *("-n", str(where.ranks), PROGRAMS / "openmpi_peer"),
+    ]
+    default = mca(
+        pml="ob1",
+        btl="tcp,self" if tcp else "vader,self",
+        btl_tcp_if_include="lo",
+        oob_tcp_if_include="lo",
+        mpi_yield_when_idle=int(where.crowded),
+    )
+    kept = default | HEAP_KEPT
+    ring = kept | mca(
+        coll_tuned_use_dynamic_rules=1,
+        coll_tuned_allreduce_algorithm="segmented_ring",
+        coll_tuned_allreduce_algorithm_segmentsize=MIB if tcp else 256 * KIB,
+    )
+    yield Contender(OPEN_MPI, everywhere("default"), command, default, basic=True)
+    yield Contender(OPEN_MPI, everywhere("heap kept"), command, kept, basic=True)
+    yield Contender(OPEN_MPI, {"allreduce": "segmented_ring"}, command, ring, basic=True)
+    yield from open_mpi_algorithms(command, kept, "")
+    if tcp:
+        return
+    # By default a large message is read straight from the sender, with a system call.
+    copied, note = mca(btl_vader_single_copy_mechanism="none"), ", no single copy"
+    yield Contender(OPEN_MPI, everywhere("heap kept" + note), command, kept | copied)
+    yield Contender(OPEN_MPI, {"allreduce": "segmented_ring" + note}, command, ring | copied)
+    yield from open_mpi_algorithms(command, kept | copied, note)
+    eager = mca(btl_vader_eager_limit=32 * KIB)
+    yield Contender(OPEN_MPI, everywhere("eager to 32 KiB"), command, kept | eager, largest=MIB)
+
+
+def mpich(where: Field) -> Iterator[Contender]:
+    command: Command = [
+        *(MPICH / "bin" / "mpiexec.hydra", "-launcher", "fork"),
+        *("-hosts", "127.0.0.1", "-localhost", "127.0.0.1"),
+        *("-n", str(where.ranks), PROGRAMS / "mpich_peer"),
+    ]
+    base = HEAP_KEPT | {"MPIR_CVAR_ENABLE_HEAVY_YIELD": str(int(where.crowded))}
+    # MPICH then leaves even the ranks of one host to its network library.
+    remote = base | {"MPIR_CVAR_NOLOCAL": "1"}
+    if where.transport == "tcp":
+        ucx = {"UCX_TLS": "self,tcp", "UCX_NET_DEVICES": "lo"}
+        ofi = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+        yield Contender("MPICH", everywhere("UCX"), command, remote | ucx, basic=True)
+        yield Contender("MPICH", everywhere("libfabric"), command, remote | ofi)
+        return
+    local = {"UCX_TLS": "self,sm"}
+    yield Contender("MPICH", everywhere("UCX"), command, remote | local, basic=where.crowded)
+    # MPICH's own shared memory never yields: with too few cores, 4 MiB takes seconds.
+    if not where.crowded:
+        yield Contender("MPICH", everywhere("heap kept"), command, base | local, basic=True)
+        calls = ("ALLREDUCE", "BCAST")
+        forced = {f"MPIR_CVAR_{call}_POSIX_INTRA_ALGORITHM": "release_gather" for call in calls}
+        settings = dict.fromkeys(("allreduce", "broadcast"), "release_gather")
+        yield Contender("MPICH", settings, command, base | local | forced)
+
+
+def gloo(where: Field) -> Iterator[Contender]:
+    if where.transport != "tcp":
+        return
+    program = PROGRAMS / "gloo_peer"
+    # A caller that its I/O thread wakes then does not preempt it.
+    batch: Command = ["chrt", "--batch", "0", program]
+    yield Contender("Gloo", everywhere("default"), [program], basic=True)
+    yield Contender("Gloo", everywhere("SCHED_BATCH"), batch, HEAP_KEPT, basic=True)
+    bcube = {"allreduce": "SCHED_BATCH, bcube"}
+    yield Contender("Gloo", bcube, [*batch, "--bcube"], HEAP_KEPT)
+    if not where.crowded:
+        yield Contender("Gloo", everywhere("SCHED_BATCH, bound"), [*batch, "--bind"], HEAP_KEPT)

@@ -1,0 +1,138 @@
+// One rank of Muster, for what `muster bench` cannot measure: ranks on other hosts, memory and CPU
+// time. Start it once for each rank, with an empty folder to meet in.
+//
+//   muster_rank --rank=R --ranks=N --folder=DIR --host=IP --transport=tcp|shm [--quantized] CASE...
+//   muster_rank ... --memory CASE
+//   muster_rank ... --wait-seconds=S
+
+#include <array>
+#include <ctime>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+#include <absl/time/clock.h>
+
+#include "cli/bench_group.h"
+#include "muster/communicator.h"
+#include "rank_program.h"
+
+namespace muster::bench {
+namespace {
+
+void Check(const absl::Status& status) {
+  if (!status.ok()) Fail(status.ToString());
+}
+
+std::string AwaitAddress(const std::filesystem::path& file) {
+  const absl::Time deadline = absl::Now() + absl::Minutes(1);
+  std::string address;
+  while (!(std::ifstream(file) >> address)) {
+    if (absl::Now() > deadline) Fail("no rank wrote " + file.string());
+    absl::SleepFor(absl::Milliseconds(5));
+  }
+  return address;
+}
+
+Communicator Connect(const Arguments& arguments) {
+  absl::StatusOr<Listener> listener = Listener::Bind({.host = arguments.Text("--host")});
+  Check(listener.status());
+  const std::filesystem::path folder = arguments.Text("--folder");
+  const std::filesystem::path draft = folder / (arguments.Text("--rank") + ".draft");
+  std::ofstream(draft) << listener->address();
+  std::filesystem::rename(draft, folder / arguments.Text("--rank"));
+
+  const bool tcp = arguments.Text("--transport") == "tcp";
+  Communicator::Options options = {.rank = arguments.Number("--rank"),
+                                   .token = folder.string(),
+                                   .transport = tcp ? Transport::kTcp : Transport::kSharedMemory};
+  for (int rank = 0; rank < arguments.Number("--ranks"); ++rank) {
+    options.addresses.push_back(AwaitAddress(folder / std::to_string(rank)));
+  }
+  absl::StatusOr<Communicator> communicator = Communicator::Connect(&*listener, options);
+  Check(communicator.status());
+  return *std::move(communicator);
+}
+
+// `field` is one of /proc/self/status, such as "VmRSS:".
+double BytesOf(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  double kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == field && status >> kibibytes) return kibibytes * 1024;
+  }
+  Fail("/proc/self/status has no " + field);
+}
+
+void MeasureMemory(const Arguments& arguments, int rank, int ranks) {
+  // A page is resident once it is touched, so small calls are repeated to go round every ring.
+  constexpr std::size_t kBytesToMove = 64 << 20;
+  cli::Workload workload(arguments.cases().at(0), rank, ranks);
+  const double before = BytesOf("VmRSS:");
+  Communicator communicator = Connect(arguments);
+  cli::MusterGroup group(communicator);
+  const std::size_t calls = std::min<std::size_t>(kBytesToMove / workload.bytes(), 1 << 14);
+  bool right = true;
+  for (std::size_t call = 0; right && call < calls + ranks; ++call) right = workload.Call(group);
+  if (!right || !workload.CallAndCheck(group)) Fail(group.Failure().ToString());
+  std::array extra = {BytesOf("VmHWM:") - before};
+  Check(communicator.Allreduce(extra, ReduceOp::kMax));
+  if (rank == 0) absl::PrintF("{\"extra_bytes\":%.0f}\n", extra[0]);
+}
+
+// Of all threads.
+double CpuSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+void MeasureWaiting(const Arguments& arguments) {
+  const absl::Duration wait = absl::Seconds(arguments.Number("--wait-seconds"));
+  Communicator communicator = Connect(arguments);
+  std::array<float, 1024> data = {};
+  // So that the communicator's own thread exists, and is measured too.
+  Check(communicator.AllreduceAsync(data).Wait());
+
+  const double began = CpuSeconds();
+  absl::SleepFor(wait);
+  const double idle = CpuSeconds() - began;
+
+  Check(communicator.Barrier());
+  const double met = CpuSeconds();
+  if (communicator.rank() == 0) absl::SleepFor(wait);
+  Check(communicator.Allreduce(data));
+  std::array seconds = {idle, CpuSeconds() - met};
+
+  Check(communicator.Allreduce(seconds, ReduceOp::kMax));
+  if (communicator.rank() != 0) return;
+  absl::PrintF("{\"idle_seconds\":%f,\"waiting_seconds\":%f}\n", seconds[0], seconds[1]);
+}
+
+void MeasureTime(const Arguments& arguments, int rank, int ranks) {
+  Communicator communicator = Connect(arguments);
+  cli::MusterGroup group(communicator);
+  for (const cli::BenchCase& what : arguments.cases()) {
+    const absl::StatusOr<cli::Timing> timing = group.Time(what);
+    Check(timing.status());
+    if (rank != 0) continue;
+    absl::PrintF("{\"bytes\":%d,\"ranks\":%d,\"median_us\":%f,\"algorithm\":\"%s\"}\n",
+                 timing->bytes, ranks, timing->microseconds, NameOf(timing->algorithm));
+  }
+}
+
+void Run(const Arguments& arguments) {
+  const int rank = arguments.Number("--rank");
+  const int ranks = arguments.Number("--ranks");
+  cli::BindToProcessor(rank, ranks);
+  if (arguments.Has("--memory")) {
+    MeasureMemory(arguments, rank, ranks);
+  } else if (arguments.Has("--wait-seconds")) {
+    MeasureWaiting(arguments);
+  } else {
+    MeasureTime(arguments, rank, ranks);
+  }
+}
+
+}  // namespace
+}  // namespace muster::bench
+
+int main(int argc, char** argv) { muster::bench::Run({argc, argv}); }
