@@ -1,9 +1,14 @@
 add_library(collective_world STATIC oracle.cc trial.cc world.cc)
 target_link_libraries(collective_world PUBLIC muster_collective muster_test_support rapidcheck)
+# Unlike other test code it is optimized, as the oracle visits every element.
+set_target_properties(collective_world PROPERTIES MUSTER_OWN_HEADERS ON)
 
-muster_test(contract_test SOURCES allreduce_test.cc contract_test.cc kernel_test.cc
+muster_test(contract_test SOURCES allreduce_test.cc contract_test.cc kernel_test.cc quantized_test.cc
   LINKS collective_world hwy::hwy)
-muster_test(communicator_test SOURCES communicator_test.cc connect_test.cc hostile_peer_test.cc
+muster_test(communicator_test
+  SOURCES arguments_test.cc communicator_test.cc connect_test.cc cost_model_test.cc
+          diagnosis_test.cc first_revision_test.cc hostile_peer_test.cc late_link_test.cc
+          message_test.cc split_test.cc work_test.cc
   LINKS collective_world)
 
 # Alone in its program, because it replaces operator new.

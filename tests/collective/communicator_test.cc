@@ -32,11 +32,6 @@ using testing::HasSubstr;
 // Far more than a link holds, so that a failure finds frames half sent.
 constexpr std::size_t kLarge = 4'000'000;
 
-auto OutOfStep(const std::string& one, const std::string& other) {
-  return StatusIs(StatusCode::kFailedPrecondition,
-                  AllOf(HasSubstr("out of step"), HasSubstr(one), HasSubstr(other)));
-}
-
 class CommunicatorTest : public testing::TestWithParam<Links> {};
 INSTANTIATE_TEST_SUITE_P(, CommunicatorTest, AllLinks(), LinksName);
 
@@ -238,19 +233,6 @@ TEST_P(CommunicatorTest, ARankThatLeavesInsteadOfCallingFailsTheOthersAtOnce) {
       OnThreads(3, [&world](int rank) { return SumOnes(world.communicator(rank), kLarge); });
   EXPECT_THAT(errors, Each(StatusIs(StatusCode::kUnavailable, HasSubstr("without making this"))));
   EXPECT_THAT(errors, Each(Blames(3)));
-}
-
-TEST(CommunicatorArgumentsTest, AnUnusableArrayIsRefusedWithItsFlaw) {
-  const auto reduce = [](Array array) {
-    return Connected(1, Links::kTcp).communicator(0).Allreduce(array);
-  };
-  std::array<double, 2> values = {};
-  EXPECT_THAT(reduce({nullptr, 1, DataType::kFloat32}),
-              StatusIs(StatusCode::kInvalidArgument, HasSubstr("null")));
-  EXPECT_THAT(reduce({reinterpret_cast<char*>(values.data()) + 4, 1, DataType::kFloat64}),
-              StatusIs(StatusCode::kInvalidArgument, HasSubstr("not aligned")));
-  EXPECT_THAT(reduce({values.data(), SIZE_MAX, DataType::kFloat64}),
-              StatusIs(StatusCode::kInvalidArgument, HasSubstr("too large")));
 }
 
 }  // namespace

@@ -3,10 +3,9 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <filesystem>
 #include <map>
 #include <string>
-#include <system_error>
+#include <utility>
 #include <vector>
 
 #include <absl/strings/match.h>
@@ -18,6 +17,7 @@
 #include "support/status.h"
 #include "support/strangers.h"
 #include "support/temp_dir.h"
+#include "trial.h"
 #include "world.h"
 
 namespace muster::test {
@@ -29,32 +29,25 @@ using testing::Each;
 using testing::HasSubstr;
 using testing::Not;
 
-// What each open descriptor of this process refers to.
-std::map<int, std::string> OpenFiles() {
-  std::map<int, std::string> files;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    std::error_code ignored;
-    const std::string target = std::filesystem::read_symlink(entry, ignored);
-    if (!absl::StartsWith(target, "/proc/")) files[std::stoi(entry.path().filename())] = target;
-  }
-  return files;
-}
-
 // NOLINTBEGIN(concurrency-mt-unsafe): no rank is running.
-class TransportVariableTest : public testing::Test {
+class LinkVariableTest : public testing::Test {
  protected:
   static void Set(const char* value) { setenv("MUSTER_TRANSPORT", value, 1); }
-  void TearDown() override { unsetenv("MUSTER_TRANSPORT"); }
+  static void Set(const char* variable, const char* value) { setenv(variable, value, 1); }
+  void TearDown() override {
+    for (const char* name : {"MUSTER_TRANSPORT", "MUSTER_ALGORITHM", "MUSTER_CONNECTIONS"})
+      unsetenv(name);
+  }
 };
 // NOLINTEND(concurrency-mt-unsafe)
 
-TEST_F(TransportVariableTest, OverridesOnlyTheAutomaticChoiceInAnyCase) {
+TEST_F(LinkVariableTest, OverridesOnlyTheAutomaticChoiceInAnyCase) {
   Set(" TCP\r\n");
   EXPECT_EQ(Connected(2, Links::kMixed).communicator(0).transport_to(1), Transport::kTcp);
   EXPECT_EQ(Connected(2, Links::kShm).communicator(0).transport_to(1), Transport::kSharedMemory);
 }
 
-TEST_F(TransportVariableTest, SharedMemoryThatCannotBeHadIsAnErrorNotAFallback) {
+TEST_F(LinkVariableTest, SharedMemoryThatCannotBeHadIsAnErrorNotAFallback) {
   Set("Shm");
   World world(2, Links::kMixed);
   world.options(1).memory_domain = 1;
@@ -62,11 +55,60 @@ TEST_F(TransportVariableTest, SharedMemoryThatCannotBeHadIsAnErrorNotAFallback) 
               Each(StatusIs(StatusCode::kFailedPrecondition, HasSubstr("cannot share memory"))));
 }
 
-TEST_F(TransportVariableTest, AnUnknownValueIsShownWithTheKnownOnes) {
+TEST_F(LinkVariableTest, AnUnknownValueIsShownWithTheKnownOnes) {
   Set("rdma");
   EXPECT_THAT(World(1, Links::kMixed).Connect(0),
               StatusIs(StatusCode::kInvalidArgument,
                        HasSubstr("MUSTER_TRANSPORT is \"rdma\"; set it to tcp, shm")));
+}
+
+TEST_F(LinkVariableTest, ChooseTheAlgorithmAndTheNumberOfConnections) {
+  const std::size_t before = OpenFiles().size();
+  const auto descriptors = [before] {
+    World world = Connected(2, Links::kTcp);
+    EXPECT_ALL_OK(world.Run([](Communicator& comm) { return SumOnes(comm, 100'000); }));
+    return std::pair(OpenFiles().size() - before, LastAlgorithm(world));
+  };
+  const std::size_t with_one = descriptors().first;
+  Set("MUSTER_ALGORITHM", " Log-Scatter\r\n");
+  Set("MUSTER_CONNECTIONS", " 4 ");
+  EXPECT_EQ(descriptors(), std::pair(with_one + 6, Algorithm::kLogScatter));
+}
+
+TEST_F(LinkVariableTest, AnUnknownAlgorithmOrNumberOfConnectionsIsShownWithTheKnownOnes) {
+  Set("MUSTER_CONNECTIONS", "17");
+  EXPECT_THAT(
+      World(1, Links::kTcp).Connect(0),
+      StatusIs(StatusCode::kInvalidArgument, HasSubstr("\"17\"; set it to a number from 1 to 16")));
+  Set("MUSTER_ALGORITHM", "rung");
+  EXPECT_THAT(World(1, Links::kTcp).Connect(0),
+              StatusIs(StatusCode::kInvalidArgument, HasSubstr("scatter, ring, log")));
+}
+
+TEST(ConnectTest, RanksThatDisagreeOnTheAlgorithmOrTheConnectionsAreShownBoth) {
+  World algorithms(3, Links::kMixed);
+  algorithms.options(2).algorithm = Algorithm::kRing;
+  for (const absl::Status& error : algorithms.Connect()) {
+    EXPECT_THAT(error.message(), HasSubstr("auto, but rank 2 expects ring"));
+  }
+  World connections(2, Links::kTcp);
+  connections.options(1).connections = 2;
+  EXPECT_THAT(connections.Connect(),
+              Each(StatusIs(StatusCode::kFailedPrecondition, HasSubstr("tcp with 2 connections"))));
+}
+
+TEST(ConnectTest, APortThatOnlyACommunicatorKeepsOpenCanBeBoundAgain) {
+  World world = Connected(2, Links::kTcp);
+  const Listener::Options same = {.port = PortOf(world.address(0))};
+  EXPECT_THAT(Listener::Bind(same).status().message(), HasSubstr("in use"));
+  world.listener(0) = Listener::Bind({}).value();
+
+  World next(2, Links::kTcp);
+  ASSERT_OK_AND_ASSIGN(next.listener(0), Listener::Bind(same));
+  EXPECT_THAT(Listener::Bind(same).status().message(), HasSubstr("in use"));
+  for (int rank = 0; rank < 2; ++rank) next.options(rank).addresses[0] = next.address(0);
+  EXPECT_ALL_OK(next.Connect());
+  EXPECT_ALL_OK(world.Run([](Communicator& comm) { return comm.Split(0).status(); }));
 }
 
 TEST(ConnectTest, AWorldOfOneOpensNoSocket) {

@@ -1,9 +1,16 @@
 // Every call gives what the oracle does, whatever its algorithm and links.
 
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <numeric>
 #include <set>
+#include <span>
 #include <tuple>
 #include <vector>
 
@@ -11,6 +18,9 @@
 #include <gmock/gmock.h>
 #include <rapidcheck.h>
 
+#include "base/status.h"
+#include "collective/group.h"
+#include "collective/shm_segment.h"
 #include "collective/tuning.h"
 #include "oracle.h"
 #include "trial.h"
@@ -38,13 +48,6 @@ Trial DrawTrial(int ranks) {
                  .seed = Below<std::uint64_t>(1'000'000)};
   if (trial.operation == Operation::kAllreduce && Below(2) == 0) trial.order = ReduceOrder::kFast;
   return trial;
-}
-
-World Forced(int size, Links links, Algorithm algorithm) {
-  World world(size, links);
-  for (int rank = 0; rank < size; ++rank) world.options(rank).algorithm = algorithm;
-  EXPECT_ALL_OK(world.Connect());
-  return world;
 }
 
 // What the manual says each algorithm serves.
@@ -172,6 +175,83 @@ TEST_P(ContractTest, HoldsForSixtyFourRanks) {
   EXPECT_TRUE(
       KeepsTheContract(world, {.count = 2, .type = DataType::kInt64, .op = ReduceOp::kMax}));
   EXPECT_ALL_OK(world.Run([](Communicator& comm) { return SumOnes(comm, 1'100'001); }));
+}
+
+// Only another machine is taken for one across a network, so this tells the team that it is.
+TEST_P(ContractTest, HoldsInTheDeepPipelinesOfANetwork) {
+  constexpr int kRanks = 3;
+  constexpr std::size_t kCount = 5'000'001;
+  World world(kRanks, GetParam());
+  EXPECT_ALL_OK(OnThreads(kRanks, [&world](int rank) {
+    MUSTER_ASSIGN_OR_RETURN(const std::unique_ptr<Group> group, world.ConnectGroup(rank));
+    Team& team = group->all();
+    team.set_fabric({.ranks = kRanks, .medium = Medium::kNetwork});
+    EXPECT_GT(kCount * 4 / kRanks, team.tuning().ring_window * team.tuning().ring_piece_bytes);
+    std::vector<std::int32_t> values(kCount);
+    for (const int receiver : {Reduction::kEveryRank, 1}) {
+      for (const Algorithm algorithm : {Algorithm::kScatter, Algorithm::kRing}) {
+        std::iota(values.begin(), values.end(), rank);
+        MUSTER_RETURN_IF_ERROR(group->mesh().Begin({.operation = Operation::kReduce}, algorithm));
+        MUSTER_RETURN_IF_ERROR(
+            Reduce(team, algorithm,
+                   Reduction::InPlace({DataType::kInt32}, kCount,
+                                      reinterpret_cast<std::byte*>(values.data()), receiver)));
+        MUSTER_RETURN_IF_ERROR(group->mesh().Finish());
+        const bool summed = receiver == Reduction::kEveryRank || receiver == rank;
+        EXPECT_TRUE(std::ranges::all_of(values, [&, i = 0](std::int32_t value) mutable {
+          ++i;
+          return value == (summed ? 3 * i : i - 1 + rank);
+        }));
+      }
+    }
+    return absl::OkStatus();
+  }));
+}
+
+// All but its last bytes are the same few pages over and over, so it takes little memory.
+class Mirage {
+ public:
+  static constexpr std::size_t kPeriod = std::size_t{16} << 20;
+  static constexpr std::size_t kBytes = (std::size_t{1} << 31) + 5;
+
+  Mirage()
+      : bytes_(static_cast<std::uint8_t*>(
+            mmap(nullptr, kBytes, kAccess, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
+    const UniqueFd file = CreateSegmentFile(kPeriod).value();
+    for (std::size_t offset = 0; offset + kPeriod < kBytes; offset += kPeriod) {
+      EXPECT_NE(mmap(bytes_ + offset, kPeriod, kAccess, MAP_SHARED | MAP_FIXED | MAP_POPULATE,
+                     file.get(), 0),
+                MAP_FAILED);
+    }
+  }
+  Mirage(const Mirage&) = delete;
+  Mirage& operator=(const Mirage&) = delete;
+  ~Mirage() { munmap(bytes_, kBytes); }
+
+  std::span<std::uint8_t> bytes() const { return {bytes_, kBytes}; }
+
+ private:
+  static constexpr int kAccess = PROT_READ | PROT_WRITE;
+  std::uint8_t* bytes_;
+};
+
+TEST(HugeCountTest, ElementsPastTwoToTheThirtyOneAreReducedAndBroadcast) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "the sanitizer's shadow of each page would be real";
+#endif
+  World world = Connected(2, Links::kTcp);
+  EXPECT_ALL_OK(world.Run([](Communicator& comm) {
+    const Mirage mirage;
+    const std::span<std::uint8_t> bytes = mirage.bytes();
+    bytes[comm.rank()] = 1;
+    bytes.back() = static_cast<std::uint8_t>(7 + comm.rank());
+    MUSTER_RETURN_IF_ERROR(comm.Allreduce(bytes, ReduceOp::kMax));
+    EXPECT_EQ(std::tuple(bytes[0], bytes[1], bytes[2], bytes.back()), std::tuple(1, 1, 0, 8));
+    bytes.back() = static_cast<std::uint8_t>(20 + comm.rank());
+    MUSTER_RETURN_IF_ERROR(comm.Broadcast(bytes, 1));
+    EXPECT_EQ(bytes.back(), 21);
+    return absl::OkStatus();
+  }));
 }
 
 TEST(PerHostTest, HoldsThroughSeveralSegmentsAndHostsOfUnequalSize) {

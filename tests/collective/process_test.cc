@@ -3,16 +3,20 @@
 #include <atomic>
 #include <csignal>
 #include <cstddef>
+#include <functional>
 #include <future>
 #include <optional>
+#include <random>
 #include <string>
 #include <vector>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
 #include <gmock/gmock.h>
 
 #include "support/status.h"
 #include "support/wait.h"
+#include "trial.h"
 #include "world.h"
 
 namespace muster::test {
@@ -22,36 +26,51 @@ using absl::StatusCode;
 using testing::Each;
 using testing::HasSubstr;
 
-// Ranks 0 to 2 are threads, and rank 3 is a process.
+// One rank is a process, and the others are threads.
 class PeerProcessTest : public testing::TestWithParam<Links> {
  protected:
-  static constexpr int kVictim = 3;
-
-  void Start(const std::string& mode) {
-    world_.emplace(4, GetParam());
+  // With no trial, the victim passes a barrier and exits.
+  void Start(std::optional<Trial> trial, int size = 4, int victim = 3,
+             Algorithm algorithm = Algorithm::kAuto) {
+    world_.emplace(size, GetParam());
+    victim_rank_ = victim;
+    const std::string mode =
+        trial ? absl::StrJoin({static_cast<int>(trial->operation), static_cast<int>(trial->count),
+                               trial->root, static_cast<int>(algorithm)},
+                              ",")
+              : "barrier";
     std::vector<std::string> command = {COLLECTIVE_RANK_PATH, mode,
                                         absl::StrCat(static_cast<int>(GetParam())),
-                                        absl::StrCat(kVictim)};
-    for (int rank = 0; rank < 4; ++rank) command.push_back(world_->address(rank));
+                                        absl::StrCat(victim)};
+    for (int rank = 0; rank < size; ++rank) command.push_back(world_->address(rank));
     victim_.emplace(command);
     address_ = victim_->AwaitOut("127.0.0.1").value();
-    ASSERT_ALL_OK(OnThreads(kVictim, [this](int rank) {
-      world_->options(rank).addresses[kVictim] = address_;
+    ASSERT_ALL_OK(OnSurvivors([&](int rank) {
+      world_->options(rank).addresses[victim] = address_;
+      world_->options(rank).algorithm = algorithm;
       return world_->Connect(rank);
     }));
     ASSERT_TRUE(victim_->AwaitOut("connected"));
+    if (trial) call_ = Prepare(*trial, size);
   }
 
-  // Signals the victim while all four are summing, and returns how that ends for the others.
-  std::vector<absl::Status> SignalInMidCall(int signal, std::size_t count) {
-    std::atomic<int> calls = 0;
-    auto survivors = std::async(std::launch::async, OnThreads, kVictim, [&](int rank) {
-      while (true) {
-        MUSTER_RETURN_IF_ERROR(SumOnes(survivor(rank), count));
-        ++calls;
-      }
+  std::vector<absl::Status> OnSurvivors(const std::function<absl::Status(int)>& body) {
+    return OnThreads(world_->size() - 1, [&](int i) { return body(i < victim_rank_ ? i : i + 1); });
+  }
+
+  // Signals the victim once the others have made that many calls each, and so in the middle of a
+  // later one. Returns how that ends for the others.
+  std::vector<absl::Status> SignalAfter(int calls, int signal) {
+    std::atomic<int> made = 0;
+    auto survivors = std::async(std::launch::async, [&] {
+      return OnSurvivors([&](int rank) {
+        while (true) {
+          MUSTER_RETURN_IF_ERROR(call_(survivor(rank)));
+          ++made;
+        }
+      });
     });
-    EXPECT_TRUE(Eventually([&calls] { return calls > 6; }));
+    EXPECT_TRUE(Eventually([&] { return made >= calls * (world_->size() - 1); }));
     victim_->Signal(signal);
     return survivors.get();
   }
@@ -60,45 +79,58 @@ class PeerProcessTest : public testing::TestWithParam<Links> {
 
   std::optional<World> world_;
   std::optional<Process> victim_;
+  int victim_rank_ = 0;
   std::string address_;
+  std::function<absl::Status(Communicator&)> call_;
 };
 INSTANTIATE_TEST_SUITE_P(, PeerProcessTest, AllLinks(), LinksName);
 
-TEST_P(PeerProcessTest, EveryRankSeesAKillAtOnceAndBlamesTheDeadRank) {
-  for (const std::size_t count : {2, 2, 100'000, 100'000, 2'000'000}) {
-    Start(absl::StrCat(count));
-    const std::vector<absl::Status> errors = SignalInMidCall(SIGKILL, count);
-    EXPECT_THAT(errors, Each(StatusIs(StatusCode::kUnavailable, HasSubstr(address_ + ") died"))));
-    EXPECT_THAT(errors, Each(Blames(kVictim)));
+// The timeout is longer than the test's own, so only seeing the death can end these calls.
+TEST_P(PeerProcessTest, EveryRankSeesAKillAtARandomPointOfAnyCallAndBlamesTheDeadRank) {
+  std::mt19937 random(static_cast<unsigned>(GetParam()));
+  const auto below = [&random](int end) { return static_cast<int>(random() % end); };
+  for (const int size : {4, 4, 11}) {
+    for (const Operation operation : kOperations) {
+      const Trial trial = {.operation = operation,
+                           .count = below(2) == 0 ? 30UL : 400'000UL / size,
+                           .root = below(size - 1)};
+      const Algorithm algorithm = kAlgorithms[below(kAlgorithms.size())];
+      SCOPED_TRACE(absl::StrCat(trial.ToString(), " by ", NameOf(algorithm), " among ", size));
+      Start(trial, size, below(size), algorithm);
+      // With no call made, links are still being opened.
+      const std::vector<absl::Status> errors = SignalAfter(below(3), SIGKILL);
+      EXPECT_THAT(errors, Each(StatusIs(StatusCode::kUnavailable, HasSubstr(address_))));
+      EXPECT_THAT(errors, Each(Blames(victim_rank_)));
+    }
   }
 }
 
 TEST_P(PeerProcessTest, AKillIsSeenByARankThatIsWaitingForSomeoneElse) {
-  Start("barrier");
+  Start(std::nullopt);
   Pending first([this] { return survivor(0).Barrier(); });
   first.AwaitSleep();
   ASSERT_TRUE(Eventually([this] { return IsAsleep(victim_->pid()); }));
   victim_->Signal(SIGKILL);
-  EXPECT_THAT(first.Get(), Blames(kVictim));
+  EXPECT_THAT(first.Get(), Blames(victim_rank_));
 }
 
 TEST_P(PeerProcessTest, AStoppedRankIsNamedByEveryRanksTimeout) {
-  Start("300000");
-  for (int rank = 0; rank < kVictim; ++rank) survivor(rank).set_timeout(absl::Seconds(1));
-  const std::vector<absl::Status> errors = SignalInMidCall(SIGSTOP, 300'000);
+  Start(Trial{.count = 300'000});
+  for (int rank = 0; rank < victim_rank_; ++rank) survivor(rank).set_timeout(absl::Seconds(1));
+  const std::vector<absl::Status> errors = SignalAfter(2, SIGSTOP);
   EXPECT_THAT(errors, Each(StatusIs(StatusCode::kDeadlineExceeded, HasSubstr(address_))));
-  EXPECT_THAT(errors, Each(Blames(kVictim)));
+  EXPECT_THAT(errors, Each(Blames(victim_rank_)));
 
   victim_->Signal(SIGCONT);
   EXPECT_EQ(victim_->Wait(), 1) << "it should fail too, and not by SIGPIPE";
 }
 
 TEST_P(PeerProcessTest, ARankThatExitsWithStatusZeroCompletesItsCallAndFailsTheNext) {
-  Start("barrier");
+  Start(std::nullopt);
   const auto barrier = [this](int rank) { return survivor(rank).Barrier(); };
-  EXPECT_ALL_OK(OnThreads(kVictim, barrier));
+  EXPECT_ALL_OK(OnSurvivors(barrier));
   EXPECT_EQ(victim_->Wait(), 0);
-  EXPECT_THAT(OnThreads(kVictim, barrier), Each(Blames(kVictim)));
+  EXPECT_THAT(OnSurvivors(barrier), Each(Blames(victim_rank_)));
 }
 
 }  // namespace

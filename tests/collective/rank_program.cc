@@ -1,8 +1,8 @@
 // A rank in a process of its own, for tests to kill and stop. It prints its address, connects,
-// prints "connected", and then either passes a barrier and exits or sums COUNT ones until that
+// prints "connected", and then either passes a barrier and exits or repeats a call until that
 // fails.
 //
-//   collective_rank barrier|COUNT LINKS RANK ADDRESS...
+//   collective_rank barrier|OPERATION,COUNT,ROOT,ALGORITHM LINKS RANK ADDRESS...
 
 #include <unistd.h>
 
@@ -10,13 +10,20 @@
 #include <string>
 #include <vector>
 
+#include <absl/strings/str_split.h>
+
 #include "muster/communicator.h"
+#include "trial.h"
 #include "world.h"
 
 int main(int argc, char** argv) {
   using muster::Communicator;
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   const std::string& mode = arguments.at(0);
+  const std::vector<std::string> fields = absl::StrSplit(mode, ',');
+  const auto number = [&](std::size_t i) {
+    return fields.size() > 1 ? std::stoi(fields.at(i)) : 0;
+  };
   const auto links = static_cast<muster::test::Links>(std::stoi(arguments.at(1)));
   const int rank = std::stoi(arguments.at(2));
   std::vector<std::string> addresses(arguments.begin() + 3, arguments.end());
@@ -24,12 +31,17 @@ int main(int argc, char** argv) {
   muster::Listener listener = muster::Listener::Bind({}).value();
   addresses.at(rank) = listener.address();
   std::cout << listener.address() << '\n' << std::flush;
-  Communicator comm =
-      Communicator::Connect(&listener, muster::test::OptionsFor(rank, addresses, links)).value();
+  Communicator::Options options = muster::test::OptionsFor(rank, addresses, links);
+  options.algorithm = static_cast<muster::Algorithm>(number(3));
+  Communicator comm = Communicator::Connect(&listener, options).value();
   std::cout << "connected\n" << std::flush;
 
   if (mode == "barrier") _exit(comm.Barrier().ok() ? 0 : 1);  // Without the destructor.
-  while (muster::test::SumOnes(comm, std::stoul(mode)).ok()) {
+  const auto call = muster::test::Prepare({.operation = static_cast<muster::Operation>(number(0)),
+                                           .count = static_cast<std::size_t>(number(1)),
+                                           .root = number(2)},
+                                          comm.world_size());
+  while (call(comm).ok()) {
   }
   return 1;
 }

@@ -70,6 +70,8 @@ class Player {
         return AllToAll(comm);
       case Operation::kSend:
         return Shift(comm);
+      case Operation::kSplit:
+        return comm.Split(comm.rank() % (root_ + 1)).status();
       default:
         return comm.Barrier();
     }
@@ -192,10 +194,19 @@ std::string Trial::ToString() const {
                          static_cast<int>(order), root, in_place, seed);
 }
 
+std::function<absl::Status(Communicator&)> Prepare(const Trial& trial, int ranks) {
+  return [player = Player(trial, ranks)](Communicator& comm) { return player.Play(comm); };
+}
+
+World Forced(int size, Links links, Algorithm algorithm) {
+  World world(size, links);
+  for (int rank = 0; rank < size; ++rank) world.options(rank).algorithm = algorithm;
+  EXPECT_ALL_OK(world.Connect());
+  return world;
+}
+
 testing::AssertionResult KeepsTheContract(World& world, const Trial& trial) {
-  const Player player(trial, world.size());
-  const std::vector<absl::Status> statuses =
-      world.Run([&player](Communicator& comm) { return player.Play(comm); });
+  const std::vector<absl::Status> statuses = world.Run(Prepare(trial, world.size()));
   const auto failure = std::ranges::find_if_not(statuses, &absl::Status::ok);
   if (failure == statuses.end()) return testing::AssertionSuccess();
   return testing::AssertionFailure()

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include <gtest/gtest.h>
@@ -18,19 +19,14 @@ inline constexpr std::array kAlgorithms = {
     Algorithm::kLog,    Algorithm::kLogScatter, Algorithm::kTree,    Algorithm::kPerHost};
 
 // With kSend, every rank sends to the one `root` + 1 steps on.
-inline constexpr std::array kOperations = {Operation::kAllreduce,
-                                           Operation::kReduce,
-                                           Operation::kReduceScatter,
-                                           Operation::kAllgather,
-                                           Operation::kVariableAllgather,
-                                           Operation::kAllgatherBytes,
-                                           Operation::kBroadcast,
-                                           Operation::kGather,
-                                           Operation::kScatter,
-                                           Operation::kAllToAll,
-                                           Operation::kVariableAllToAll,
-                                           Operation::kSend,
-                                           Operation::kBarrier};
+inline constexpr std::array kOperations = {
+    Operation::kAllreduce,         Operation::kReduce,
+    Operation::kReduceScatter,     Operation::kAllgather,
+    Operation::kVariableAllgather, Operation::kAllgatherBytes,
+    Operation::kBroadcast,         Operation::kGather,
+    Operation::kScatter,           Operation::kAllToAll,
+    Operation::kVariableAllToAll,  Operation::kSend,
+    Operation::kBarrier,           Operation::kSplit};
 
 // One call on random values.
 struct Trial {
@@ -46,8 +42,15 @@ struct Trial {
   std::string ToString() const;
 };
 
+// One rank's call, which also fails if its arrays end up other than the oracle's. It may be
+// repeated.
+std::function<absl::Status(Communicator&)> Prepare(const Trial& trial, int ranks);
+
 // Makes the call on every rank, and compares every rank's arrays with the oracle's.
 testing::AssertionResult KeepsTheContract(World& world, const Trial& trial);
+
+// A connected world whose ranks ask for one algorithm.
+World Forced(int size, Links links, Algorithm algorithm);
 
 // What rank 0's last call used.
 Algorithm LastAlgorithm(World& world);

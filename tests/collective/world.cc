@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <filesystem>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -60,6 +62,11 @@ absl::Status World::Connect(int rank) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::unique_ptr<Group>> World::ConnectGroup(int rank, int revision) {
+  MUSTER_ASSIGN_OR_RETURN(Settings settings, Settings::From(options(rank)));
+  return Group::Connect(&listener(rank), std::move(settings), revision);
+}
+
 std::vector<absl::Status> World::Connect() {
   return OnThreads(size(), [this](int rank) { return Connect(rank); });
 }
@@ -79,6 +86,16 @@ absl::Status SumOnes(Communicator& communicator, std::size_t count) {
   MUSTER_RETURN_IF_ERROR(communicator.Allreduce(values));
   const bool right = values == std::vector(count, static_cast<float>(communicator.world_size()));
   return right ? absl::OkStatus() : absl::InternalError("the sum is wrong");
+}
+
+std::map<int, std::string> OpenFiles() {
+  std::map<int, std::string> files;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code ignored;
+    const std::string target = std::filesystem::read_symlink(entry, ignored);
+    if (!absl::StartsWith(target, "/proc/")) files[std::stoi(entry.path().filename())] = target;
+  }
+  return files;
 }
 
 bool IsAsleep(pid_t thread) {

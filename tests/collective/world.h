@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <functional>
 #include <future>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,9 +16,11 @@
 #include <absl/status/status.h>
 #include <gmock/gmock.h>
 
+#include "collective/group.h"
 #include "collective/tuning.h"
 #include "muster/communicator.h"
 #include "muster/listener.h"
+#include "support/status.h"
 
 namespace muster::test {
 
@@ -51,6 +55,10 @@ class World {
 
   absl::Status Connect(int rank);
   std::vector<absl::Status> Connect();
+
+  // What a communicator is made of, for a test that plays a rank in a way of its own.
+  absl::StatusOr<std::unique_ptr<Group>> ConnectGroup(int rank, int revision = kCollectiveRevision);
+
   void Destroy(int rank) { communicators_.at(rank).reset(); }
 
   std::vector<absl::Status> Run(const std::function<absl::Status(Communicator&)>& body);
@@ -66,6 +74,9 @@ World Connected(int size, Links links);
 
 // Allreduces `count` ones, and fails unless each comes back as the world's size.
 absl::Status SumOnes(Communicator& communicator, std::size_t count);
+
+// What each open descriptor of this process refers to.
+std::map<int, std::string> OpenFiles();
 
 // Whether a thread, of any process, is blocked in the kernel.
 bool IsAsleep(pid_t thread);
@@ -84,6 +95,12 @@ class Pending {
 };
 
 MATCHER_P(Blames, rank, "") { return BlamedRank(arg) == rank; }
+
+inline auto OutOfStep(const std::string& one, const std::string& other) {
+  using testing::HasSubstr;
+  return StatusIs(absl::StatusCode::kFailedPrecondition,
+                  testing::AllOf(HasSubstr("out of step"), HasSubstr(one), HasSubstr(other)));
+}
 
 }  // namespace muster::test
 

@@ -1,0 +1,78 @@
+#include "collective/cost_model.h"
+
+#include <cstddef>
+#include <tuple>
+#include <vector>
+
+#include <gmock/gmock.h>
+
+#include "collective/topology.h"
+
+namespace muster {
+namespace {
+
+constexpr std::size_t kMiB = std::size_t{1} << 20;
+
+Fabric Cluster(int hosts, int ranks_per_host) {
+  return {.ranks = hosts * ranks_per_host,
+          .medium = Medium::kNetwork,
+          .hosts = hosts,
+          .largest_host = ranks_per_host};
+}
+
+Algorithm ForAllreduce(const Fabric& fabric, std::size_t bytes, bool any_order = false) {
+  return Choose(fabric, {Operation::kAllreduce, bytes, any_order}, Algorithm::kAuto);
+}
+
+TEST(CostModelTest, AFewRanksTakeOneRoundForLittleAndScatterMuch) {
+  EXPECT_EQ(ForAllreduce({.ranks = 4}, 8), Algorithm::kDirect);
+  EXPECT_EQ(ForAllreduce({.ranks = 4}, 64 * kMiB), Algorithm::kScatter);
+  EXPECT_EQ(ForAllreduce(Cluster(4, 1), 64 * kMiB), Algorithm::kScatter);
+}
+
+TEST(CostModelTest, RanksThatShareProcessorsSendTheFewestFrames) {
+  EXPECT_EQ(ForAllreduce({.ranks = 4, .medium = Medium::kLoopback, .hosts = 4, .crowding = 2}, 8),
+            Algorithm::kStar);
+}
+
+TEST(CostModelTest, ManyRanksTakeLogarithmicRoundsForLittleAndARingForMuch) {
+  EXPECT_EQ(ForAllreduce(Cluster(1024, 1), 8), Algorithm::kLog);
+  EXPECT_EQ(ForAllreduce(Cluster(1024, 1), 64 << 10), Algorithm::kLogScatter);
+  EXPECT_EQ(ForAllreduce(Cluster(1024, 1), 1024 * kMiB), Algorithm::kRing);
+}
+
+TEST(CostModelTest, TreesAndHostsAreUsedOnlyWhereAnyOrderWillDo) {
+  EXPECT_EQ(ForAllreduce(Cluster(100'000, 1), 48, true), Algorithm::kTree);
+  EXPECT_EQ(ForAllreduce(Cluster(128, 8), kMiB, true), Algorithm::kPerHost);
+  for (const Algorithm algorithm : {Algorithm::kTree, Algorithm::kPerHost}) {
+    EXPECT_NE(Choose(Cluster(128, 8), {Operation::kAllreduce, 48}, algorithm), algorithm);
+  }
+}
+
+TEST(CostModelTest, EveryTaskHasAnAlgorithmAndOnlyThreeEverLinkOneRankWithAllOfMany) {
+  using enum Operation;
+  for (const int ranks : {17, 1000, 1 << 20}) {
+    for (const Operation operation : {kAllreduce, kReduce, kReduceScatter, kAllgather, kBroadcast,
+                                      kGather, kScatter, kAllToAll}) {
+      for (std::size_t bytes = 1; bytes < (std::size_t{1} << 42); bytes *= 8) {
+        const Task task = {operation, bytes};
+        const Algorithm algorithm = Choose(Cluster(ranks, 1), task, Algorithm::kAuto);
+        ASSERT_TRUE(Cost(Cluster(ranks, 1), task, algorithm));
+        const bool may = bytes > 4 * kMiB && operation >= kGather;
+        EXPECT_TRUE(may || algorithm > Algorithm::kScatter) << NameOf(operation) << " " << bytes;
+      }
+    }
+  }
+}
+
+TEST(FabricTest, TellsSharedMemoryLoopbackAndANetworkApart) {
+  const std::vector<Place> places = {{1, 2, 0}, {1, 2, 0}, {1, 2, 2}, {9, 64, 3}};
+  EXPECT_EQ(FabricOf(places, std::vector{0, 1}).medium, Medium::kSharedMemory);
+  EXPECT_EQ(FabricOf(places, std::vector{0, 2}).medium, Medium::kLoopback);
+  const Fabric all = FabricOf(places, std::vector{0, 1, 2, 3});
+  EXPECT_EQ(std::tuple(all.medium, all.hosts, all.largest_host, all.crowding),
+            std::tuple(Medium::kNetwork, 3, 2, 1.5));
+}
+
+}  // namespace
+}  // namespace muster

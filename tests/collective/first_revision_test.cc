@@ -1,0 +1,95 @@
+// Ranks of the first release know revision 0 of the protocol, and newer ones must speak it to them.
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include <absl/strings/escaping.h>
+#include <gmock/gmock.h>
+
+#include "base/status.h"
+#include "collective/cost_model.h"
+#include "collective/frame.h"
+#include "collective/group.h"
+#include "collective/tuning.h"
+#include "world.h"
+
+namespace muster::test {
+namespace {
+
+using testing::HasSubstr;
+
+absl::Status SumOnesAsGroup(Group& group, std::size_t count) {
+  std::vector<float> values(count, 1);
+  const Reduction sum = Reduction::InPlace({}, count, reinterpret_cast<std::byte*>(values.data()));
+  const Algorithm algorithm = group.all().Choose(sum.AsTask(false));
+  MUSTER_RETURN_IF_ERROR(group.mesh().Begin(
+      {.operation = Operation::kAllreduce, .type = DataType::kFloat32, .count = count}, algorithm));
+  MUSTER_RETURN_IF_ERROR(Reduce(group.all(), algorithm, sum));
+  return group.mesh().Finish();
+}
+
+class FirstRevisionTest : public testing::TestWithParam<Links> {};
+INSTANTIATE_TEST_SUITE_P(, FirstRevisionTest, AllLinks(), LinksName);
+
+TEST_P(FirstRevisionTest, OneSuchRankHasAllLinkWithAllAndRefuseTheNewerCalls) {
+  for (const int size : {3, 13}) {
+    World world(size, GetParam());
+    std::unique_ptr<Group> old;
+    ASSERT_ALL_OK(OnThreads(size, [&](int rank) {
+      if (rank != 1) {
+        MUSTER_RETURN_IF_ERROR(world.Connect(rank));
+      } else {
+        MUSTER_ASSIGN_OR_RETURN(old, world.ConnectGroup(rank, 0));
+      }
+      for (const std::size_t count : {3, 300'000}) {
+        MUSTER_RETURN_IF_ERROR(rank == 1 ? SumOnesAsGroup(*old, count)
+                                         : SumOnes(world.communicator(rank), count));
+      }
+      return absl::OkStatus();
+    }));
+    EXPECT_EQ(std::ssize(old->mesh().roster().peers()), size - 1);
+    EXPECT_THAT(world.communicator(0).Broadcast(std::vector<float>(1), 0),
+                StatusIs(absl::StatusCode::kFailedPrecondition,
+                         HasSubstr("a release of Muster that cannot make this broadcast")));
+  }
+}
+
+TEST(FirstRevisionFormatTest, AHeaderHasTheReleasedBytes) {
+  const FrameHeader header({.number = 0x0102,
+                            .operation = Operation::kAllreduce,
+                            .type = DataType::kInt64,
+                            .op = ReduceOp::kMax,
+                            .count = 0x0304050607},
+                           0x0809);
+  EXPECT_EQ(
+      absl::BytesToHexString({reinterpret_cast<const char*>(header.data()), FrameHeader::kBytes}),
+      "020100000000000007060504030000000103010009080000");
+}
+
+TEST(FirstRevisionFormatTest, MessagesAreCutAtTheReleasedSizes) {
+  struct Sizes {
+    int ranks;
+    Medium medium;
+    std::size_t direct;
+    std::size_t piece;
+  };
+  for (const Sizes& sizes :
+       {Sizes{2, Medium::kSharedMemory, 131'072, 131'072},
+        Sizes{4, Medium::kSharedMemory, 21'845, 65'536},
+        Sizes{8, Medium::kSharedMemory, 9'362, 16'384},
+        Sizes{2, Medium::kLoopback, 524'288, 524'288}, Sizes{3, Medium::kLoopback, 98'304, 524'288},
+        Sizes{8, Medium::kLoopback, 28'086, 131'072}}) {
+    const Fabric fabric = {.ranks = sizes.ranks, .medium = sizes.medium, .revision = 0};
+    const auto chosen = [&fabric](std::size_t bytes) {
+      return Choose(fabric, {Operation::kAllreduce, bytes}, Algorithm::kRing);
+    };
+    EXPECT_EQ(chosen(sizes.direct), Algorithm::kDirect);
+    EXPECT_EQ(chosen(sizes.direct + 1), Algorithm::kScatter);
+    EXPECT_EQ(Tuning::For(sizes.ranks, sizes.medium).piece_bytes, sizes.piece);
+    EXPECT_EQ(Tuning::For(sizes.ranks, sizes.medium).depth, 1);
+  }
+}
+
+}  // namespace
+}  // namespace muster::test
