@@ -17,7 +17,7 @@ Roster::Roster(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancell
     Connection& known = Add(connection.position);
     known = std::move(connection);
   }
-  fds_.reserve((peers_.size() * static_cast<std::size_t>(1 + settings_->connections)) + 2);
+  fds_.reserve((3 * peers_.size()) + 2);
 }
 
 Peer& Roster::Add(int position) {

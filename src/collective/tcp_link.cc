@@ -16,10 +16,39 @@ namespace muster {
 namespace {
 
 // A frame's length has 32 bits.
-constexpr std::size_t kStride = std::size_t{1} << 30;
+constexpr std::size_t kLongestFrame = std::size_t{1} << 30;
 
-// A shorter share of a payload is not worth a system call of its own.
-constexpr std::size_t kLeastShare = std::size_t{16} << 10;
+// Connections take turns of this much, and so of whole frames. Were each frame shared among all, each
+// connection would be fed at the pace of the slowest, which BBR takes for that of the network.
+constexpr std::size_t kTurnBytes = std::size_t{256} << 10;
+
+// What is left of a frame after its first `done` bytes.
+std::array<iovec, 2> Remainder(const FrameHeader& header, std::span<const std::byte> payload,
+                               std::size_t done) {
+  const std::size_t of_header = std::min(done, FrameHeader::kBytes);
+  payload = payload.subspan(done - of_header);
+  // NOLINTBEGIN(*-const-cast): iovec serves both directions.
+  return {{{const_cast<std::byte*>(header.data()) + of_header, FrameHeader::kBytes - of_header},
+           {const_cast<std::byte*>(payload.data()), payload.size()}}};
+  // NOLINTEND(*-const-cast)
+}
+
+// Where one direction of a link has come to.
+struct Cursor {
+  std::size_t connection = 0;
+  std::size_t of_turn = 0;   // Bytes in whole frames.
+  std::size_t of_frame = 0;
+
+  // Takes in a system call's result.
+  Io Advance(ssize_t count, std::size_t payload_bytes, std::size_t connections) {
+    if (count <= 0) return count < 0 && ShouldRetry(errno) ? Io::kBlocked : Io::kClosed;
+    of_frame += static_cast<std::size_t>(count);
+    if (of_frame < FrameHeader::kBytes + payload_bytes) return Io::kPartial;
+    of_turn += std::exchange(of_frame, 0);
+    if (of_turn >= kTurnBytes) *this = {.connection = (connection + 1) % connections};
+    return Io::kDone;
+  }
+};
 
 // Within a host there is no congestion to control, and pacing (BBR's) only adds timers.
 void StopPacingWithinHost(int socket) {
@@ -30,65 +59,6 @@ void StopPacingWithinHost(int socket) {
   setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
 }
 
-// One direction of a link: how far the current frame has come on each connection.
-class Progress {
- public:
-  // Offers each connection the rest of its share through `move`, which is sendmsg() or recvmsg().
-  template <typename Move>
-  Io Advance(std::span<const UniqueFd> sockets, const FrameHeader& header,
-             std::span<const std::byte> payload, const Move& move) {
-    const std::size_t shares = std::clamp(payload.size() / kLeastShare, 1UL, sockets.size());
-    bool moved = false;
-    for (std::size_t i = 0; i < shares; ++i) {
-      if (finished(i)) continue;
-      const Chunk share =
-          shares == 1 ? Chunk{.end = payload.size()}
-                      : ChunkOf(payload.size(), static_cast<int>(shares), static_cast<int>(i));
-      const std::span<const std::byte> head(header.data(), i == 0 ? FrameHeader::kBytes : 0);
-      std::array<iovec, 2> parts =
-          Remainder(head, payload.subspan(share.begin, share.size()), done_[i]);
-      msghdr message = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-      const ssize_t count = move(sockets[i].get(), message);
-      if (count < 0 && ShouldRetry(errno)) continue;
-      if (count <= 0) return Io::kClosed;
-      moved = true;
-      done_[i] += static_cast<std::size_t>(count);
-      if (done_[i] == head.size() + share.size()) finished_ |= 1U << i;
-    }
-    shares_ = shares;
-    if (finished_ != (1U << shares) - 1) return moved ? Io::kPartial : Io::kBlocked;
-    std::fill_n(done_.begin(), shares, 0);
-    finished_ = 0;
-    shares_ = kUnknown;
-    return Io::kDone;
-  }
-
-  bool has_header() const { return done_[0] >= FrameHeader::kBytes; }
-
-  // Whether the frame that was last tried still needs connection `i`.
-  bool needs(std::size_t i) const { return i < shares_ && !finished(i); }
-
- private:
-  static constexpr std::size_t kUnknown = Communicator::kMaxConnections;
-
-  bool finished(std::size_t i) const { return (finished_ & (1U << i)) != 0; }
-
-  // What is left of `head` and `body` after their first `done` bytes.
-  static std::array<iovec, 2> Remainder(std::span<const std::byte> head,
-                                        std::span<const std::byte> body, std::size_t done) {
-    body = body.subspan(done - std::min(done, head.size()));
-    head = head.subspan(std::min(done, head.size()));
-    // NOLINTBEGIN(*-const-cast): iovec serves both directions.
-    return {{{const_cast<std::byte*>(head.data()), head.size()},
-             {const_cast<std::byte*>(body.data()), body.size()}}};
-    // NOLINTEND(*-const-cast)
-  }
-
-  std::array<std::size_t, Communicator::kMaxConnections> done_ = {};
-  std::uint32_t finished_ = 0;
-  std::size_t shares_ = kUnknown;
-};
-
 class TcpLink final : public Link {
  public:
   explicit TcpLink(std::vector<UniqueFd> sockets)
@@ -97,39 +67,39 @@ class TcpLink final : public Link {
   }
 
   Transport transport() const override { return Transport::kTcp; }
-  std::size_t stride() const override { return kStride; }
+  std::size_t stride() const override { return sockets_.size() == 1 ? kLongestFrame : kTurnBytes; }
 
   Io Send(const OutgoingFrame& frame) override {
-    return sent_.Advance(sockets_, frame.header, frame.payload, [](int socket, msghdr& message) {
-      return sendmsg(socket, &message, MSG_NOSIGNAL);
-    });
+    std::array<iovec, 2> parts = Remainder(frame.header, frame.payload, sent_.of_frame);
+    const msghdr message = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+    const ssize_t count = sendmsg(SocketAt(sent_), &message, MSG_NOSIGNAL);
+    return sent_.Advance(count, frame.payload.size(), sockets_.size());
   }
 
   Io Receive(IncomingFrame& frame) override {
     frame.payload = frame.lend ? scratch_.get() : frame.destination;
-    const Io io =
-        received_.Advance(sockets_, frame.arrived, {frame.payload, frame.bytes},
-                          [](int socket, msghdr& message) { return recvmsg(socket, &message, 0); });
+    std::array<iovec, 2> parts =
+        Remainder(frame.arrived, {frame.payload, frame.bytes}, received_.of_frame);
+    msghdr message = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+    const ssize_t count = recvmsg(SocketAt(received_), &message, 0);
+    const Io io = received_.Advance(count, frame.bytes, sockets_.size());
     // A peer in another call may never send as much as is due, so compare as soon as possible.
-    const bool has_header = io == Io::kDone || received_.has_header();
+    const bool has_header = io == Io::kDone || received_.of_frame >= FrameHeader::kBytes;
     return has_header && frame.arrived != frame.due ? Io::kMismatch : io;
   }
 
   void Watch(bool sending, bool receiving, std::vector<pollfd>& fds) override {
-    for (std::size_t i = 0; i < sockets_.size(); ++i) {
-      const int events = (sending && sent_.needs(i) ? POLLOUT : 0) |
-                         (receiving && received_.needs(i) ? POLLIN : 0);
-      if (events == 0) continue;
-      fds.push_back(
-          {.fd = sockets_[i].get(), .events = static_cast<decltype(pollfd::events)>(events)});
-    }
+    if (sending) fds.push_back({.fd = SocketAt(sent_), .events = POLLOUT});
+    if (receiving) fds.push_back({.fd = SocketAt(received_), .events = POLLIN});
   }
 
  private:
+  int SocketAt(const Cursor& cursor) const { return sockets_[cursor.connection].get(); }
+
   std::vector<UniqueFd> sockets_;
   AlignedBytes scratch_;
-  Progress sent_;
-  Progress received_;
+  Cursor sent_;
+  Cursor received_;
 };
 
 }  // namespace

@@ -8,8 +8,7 @@
 
 namespace muster {
 
-// Both ends must list the connections in one order. The first carries every header, and a long
-// payload is shared out among all.
+// Both ends must list the connections in one order. They carry the frames by turns.
 std::unique_ptr<Link> NewTcpLink(std::vector<UniqueFd> sockets);
 
 }  // namespace muster
