@@ -29,6 +29,9 @@ constexpr std::array<Prices, 3> kPrices = {
 // A round among ranks that share processors waits for a switch between them.
 constexpr double kCrowdedRound = 1500;
 
+// How much longer a byte takes on a network link that several flows share.
+constexpr double kCompetingFlows = 1.05;
+
 struct Traffic {
   double frames = 0;
   double bytes = 0;
@@ -175,9 +178,9 @@ std::optional<double> Cost(const Fabric& fabric, const Task& task, Algorithm alg
 
   Prices prices = kPrices[static_cast<std::size_t>(fabric.medium)];
   if (fabric.crowding > 1) prices.round = std::max(prices.round, kCrowdedRound);
-  // A host's ranks share its network card. A ring leaves each host once.
+  // A host's ranks share its network card, and their flows compete. A ring leaves each host once.
   if (fabric.medium == Medium::kNetwork && algorithm != Algorithm::kRing) {
-    prices.byte *= fabric.largest_host;
+    prices.byte *= fabric.largest_host * (fabric.ranks > 2 ? kCompetingFlows : 1);
   }
   const auto time = [&prices](Traffic traffic) {
     return (traffic.frames * prices.frame) + (traffic.bytes * prices.byte);

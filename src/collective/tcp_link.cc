@@ -50,11 +50,19 @@ struct Cursor {
   }
 };
 
-// Within a host there is no congestion to control, and pacing (BBR's) only adds timers.
-void StopPacingWithinHost(int socket) {
+// Linux grows a receive buffer with the pace of reading. A rank reads its connections in turn, so
+// each would wait for the others, and BBR takes a closed window for a slow network. Raising the low
+// water mark for a moment grows the buffer at once, and unlike SO_RCVBUF lets it grow further.
+void OpenReceiveWindow(int socket) {
+  for (const int bytes : {2 << 20, 1}) setsockopt(socket, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
+}
+
+void Tune(int socket) {
   const absl::StatusOr<SocketAddress> local = LocalAddress(socket);
   const absl::StatusOr<SocketAddress> peer = PeerAddress(socket);
-  if (!local.ok() || !peer.ok() || local->host_port().host != peer->host_port().host) return;
+  if (!local.ok() || !peer.ok()) return;
+  if (local->host_port().host != peer->host_port().host) return OpenReceiveWindow(socket);
+  // Within a host there is no congestion to control, and pacing (BBR's) only adds timers.
   constexpr absl::string_view kReno = "reno";
   setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
 }
@@ -63,7 +71,7 @@ class TcpLink final : public Link {
  public:
   explicit TcpLink(std::vector<UniqueFd> sockets)
       : sockets_(std::move(sockets)), scratch_(AllocateAligned(kLinkCapacity)) {
-    for (const UniqueFd& socket : sockets_) StopPacingWithinHost(socket.get());
+    for (const UniqueFd& socket : sockets_) Tune(socket.get());
   }
 
   Transport transport() const override { return Transport::kTcp; }

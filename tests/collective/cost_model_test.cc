@@ -27,7 +27,11 @@ Algorithm ForAllreduce(const Fabric& fabric, std::size_t bytes, bool any_order =
 TEST(CostModelTest, AFewRanksTakeOneRoundForLittleAndScatterMuch) {
   EXPECT_EQ(ForAllreduce({.ranks = 4}, 8), Algorithm::kDirect);
   EXPECT_EQ(ForAllreduce({.ranks = 4}, 64 * kMiB), Algorithm::kScatter);
-  EXPECT_EQ(ForAllreduce(Cluster(4, 1), 64 * kMiB), Algorithm::kScatter);
+  EXPECT_EQ(ForAllreduce(Cluster(4, 1), kMiB), Algorithm::kScatter);
+}
+
+TEST(CostModelTest, ARingFillsANetwork) {
+  EXPECT_EQ(ForAllreduce(Cluster(4, 1), 64 * kMiB), Algorithm::kRing);
 }
 
 TEST(CostModelTest, RanksThatShareProcessorsSendTheFewestFrames) {
