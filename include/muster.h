@@ -171,7 +171,7 @@ typedef struct muster_listener muster_listener;
 typedef struct muster_communicator muster_communicator;
 typedef struct muster_exact_sum muster_exact_sum;
 
-// Allreduce takes FLOAT32, FLOAT64 and INT64. A replica's state may have any.
+// Reductions take all but MUSTER_BOOL.
 enum muster_type {
   MUSTER_UINT8 = 0,
   MUSTER_FLOAT32 = 1,
@@ -187,7 +187,13 @@ enum muster_type {
   MUSTER_UINT16 = 11,
   MUSTER_BOOL = 12,
 };
-enum muster_op { MUSTER_SUM = 0, MUSTER_MAX = 1 };
+enum muster_op {
+  MUSTER_SUM = 0,
+  MUSTER_MAX = 1,
+  MUSTER_MIN = 2,
+  MUSTER_PRODUCT = 3,
+  MUSTER_AVERAGE = 4,
+};
 enum muster_transport {
   MUSTER_TRANSPORT_AUTO = 0,
   MUSTER_TRANSPORT_TCP = 1,

@@ -3,6 +3,7 @@ const TYPES = (
     UInt8, Float32, Float64, Int64, Float16, Union{}, Int8, Int32, UInt32, UInt64, Int16, UInt16,
     Bool,
 )
+const OPS = ((+, :sum), (max, :max), (min, :min), (*, :product), (:average,))
 const TRANSPORTS = (:auto, :tcp, :shm)
 
 "Muster's number for the elements of an array that it can use in place."
@@ -16,12 +17,10 @@ end
 
 function reduction(array::AbstractArray, op)::Tuple{Int32,Int32}
     type = type_number(array, "the array")
-    if !(eltype(array) in (Float32, Float64, Int64))
-        throw(ArgumentError("allreduce! takes Float32, Float64 and Int64, not $(eltype(array))"))
-    end
-    op in (+, :sum) && return (type, 0)
-    op in (max, :max) && return (type, 1)
-    throw(ArgumentError("op is $(repr(op)); use + or max"))
+    eltype(array) == Bool && throw(ArgumentError("a reduction takes floats and integers, not Bool"))
+    number = findfirst(names -> op in names, OPS)
+    isnothing(number) && throw(ArgumentError("op is $(repr(op)); use +, *, min, max or :average"))
+    return (type, number - 1)
 end
 
 """
@@ -114,8 +113,8 @@ describe(communicator::Communicator) = "rank $(communicator.rank) of $(communica
     allreduce!(communicator, array, op=+)
     allreduce!(step, array, op=+)
 
-Reduces in place with `+` or `max`, to the same bits on every rank, and returns `array`. It must be
-contiguous, and of `Float32`, `Float64` or `Int64`; or be an [`ExactSum`](@ref).
+Reduces in place with `+`, `*`, `min`, `max` or `:average`, to the same bits on every rank, and
+returns `array`. It must be contiguous, and of floats or integers; or be an [`ExactSum`](@ref).
 """
 function allreduce!(communicator::Communicator, array::AbstractArray{T}, op=+) where {T}
     type, number = reduction(array, op)

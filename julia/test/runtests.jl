@@ -104,8 +104,8 @@ Muster.get_local_process_id(::SiteDetector) = parse(Int, ENV["SITE_SLOT"])
 
         @test_throws "contiguous" allreduce!(ranks[1], view(zeros(4), 1:2:4))
         @test_throws "contiguous" allreduce!(ranks[1], 1:3)
-        @test_throws "not Int32" allreduce!(ranks[1], Int32[1])
-        @test_throws "use + or max" allreduce!(ranks[1], [1], *)
+        @test_throws "not Bool" allreduce!(ranks[1], [true])
+        @test_throws "max or :average" allreduce!(ranks[1], [1], -)
         close(ranks[2])
         @test failure_of(() -> barrier(ranks[1])).rank == 1
         @test_throws "is closed" barrier(ranks[2])

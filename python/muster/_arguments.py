@@ -8,12 +8,12 @@ from typing import Literal, TypeAlias, overload
 from muster._errors import InvalidArgumentError
 
 Duration: TypeAlias = float | datetime.timedelta
-Op: TypeAlias = Literal["sum"] | Literal["max"]
+Op: TypeAlias = Literal["sum", "average", "product", "min", "max"]
 Transport: TypeAlias = Literal["auto"] | Literal["tcp"] | Literal["shm"]
 Hosting: TypeAlias = Literal["auto"] | Literal["hosted"] | Literal["provided"]
 
 # The numbers are those of the C++ enumerations.
-OPS: Mapping[str, int] = {"sum": 0, "max": 1}
+OPS: Mapping[str, int] = {"sum": 0, "max": 1, "min": 2, "product": 3, "average": 4}
 TRANSPORTS: Mapping[str, int] = {"auto": 0, "tcp": 1, "shm": 2}
 HOSTINGS: Mapping[str, int] = {"auto": 0, "hosted": 1, "provided": 2}
 

@@ -122,7 +122,7 @@ class Communicator(Resource["_core.Communicator"]):
     def allreduce(self, array: object, op: Op = "sum") -> None:
         """Reduces in place, to the same bits on every rank.
 
-        `array` is float32, float64 or int64, writable, contiguous and in host memory: NumPy's,
+        `array` is of floats or integers, writable, contiguous and in host memory: NumPy's,
         torch's, or any with DLPack or the buffer protocol. A failure leaves it unspecified.
         """
         self._handle.allreduce(array, choice("op", op, OPS))

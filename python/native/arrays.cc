@@ -159,7 +159,7 @@ std::string ArrayView::ReadDlpack(Access access) {
 ReducedView::ReducedView(nb::handle object) : ArrayView(object, Access::kWrite, "the array") {
   if (CanReduce(array().type)) return;
   Raise(absl::InvalidArgumentError(absl::StrFormat(
-      "the array has elements of type %s; allreduce takes float32, float64 and int64",
+      "the array has elements of type %s; a reduction takes floats and integers",
       NameOf(array().type))));
 }
 

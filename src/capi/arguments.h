@@ -66,6 +66,10 @@ absl::StatusOr<Array> ArrayOf(void* data, std::size_t count, std::int32_t type);
 absl::StatusOr<Communicator::Options> ReadCommunicatorOptions(
     const muster_communicator_options* given);
 
+inline absl::StatusOr<ReduceOp> OpOf(std::int32_t op) {
+  return EnumOf("op", op, ReduceOp::kAverage);
+}
+
 inline std::optional<std::string> TextIfSet(const char* text) {
   return text != nullptr ? std::optional<std::string>(text) : std::nullopt;
 }

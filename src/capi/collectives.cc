@@ -83,7 +83,7 @@ muster_code muster_communicator_allreduce(muster_communicator* communicator, voi
                                           size_t count, int32_t type, int32_t op) {
   return capi::On(communicator, [&](Communicator& own) -> absl::Status {
     MUSTER_ASSIGN_OR_RETURN(const muster::Array array, capi::ArrayOf(data, count, type));
-    MUSTER_ASSIGN_OR_RETURN(const auto known, capi::EnumOf("op", op, muster::ReduceOp::kMax));
+    MUSTER_ASSIGN_OR_RETURN(const auto known, capi::OpOf(op));
     return own.Allreduce(array, known);
   });
 }

@@ -148,9 +148,8 @@ muster_code muster_step_allreduce(muster_replica* replica, void* data, size_t co
                                   int32_t op) {
   return OnStep(replica, [&](Step& step) -> absl::Status {
     MUSTER_ASSIGN_OR_RETURN(const muster::Array array, capi::ArrayOf(data, count, type));
-    MUSTER_ASSIGN_OR_RETURN(const auto known, capi::EnumOf("op", op, muster::ReduceOp::kMax));
-    if (!CanReduce(array.type))
-      return absl::InvalidArgumentError("the type must be f32, f64 or i64");
+    MUSTER_ASSIGN_OR_RETURN(const auto known, capi::OpOf(op));
+    if (!CanReduce(array.type)) return absl::InvalidArgumentError("the type must be a number's");
     step.Allreduce(array, known);
     return absl::OkStatus();
   });

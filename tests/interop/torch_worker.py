@@ -14,7 +14,7 @@ communicator.allreduce(parameter)
 assert parameter.sum() == 12
 for bad, text in [
     (torch.ones(2, 3).T, "contiguous"),
-    (torch.ones(1, dtype=torch.bfloat16), "bf16"),
+    (torch.ones(1, dtype=torch.bool), "bool"),
 ]:
     try:
         communicator.allreduce(bad)

@@ -67,7 +67,7 @@ def test_other_buffers_scalars_and_empty_arrays(ranks, at_once):
         (b"12345678", ValueError, "read-only"),
         (np.zeros(4)[::2], ValueError, "not contiguous"),
         (OnlyDlpack(np.zeros((2, 2)).T), ValueError, "not contiguous"),
-        (np.zeros(2, "int32"), ValueError, "i32; allreduce takes"),
+        (np.zeros(2, "bool"), ValueError, "bool; a reduction takes"),
         (np.zeros(2, ">f4"), ValueError, "byte order"),
         (np.zeros(2, "complex64"), ValueError, "format 'Zf'"),
         (np.zeros(9, "u1")[1:].view("f8"), ValueError, "aligned"),
