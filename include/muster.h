@@ -4,12 +4,13 @@
 //   muster_error_message() says why, and an object that the call was to make is NULL.
 // Ownership. What a call stores in a `muster_x** out` is the caller's, to be given to
 //   muster_x_free(), which also takes NULL. Objects may be freed in any order, but not during a
-//   call on them. Muster copies strings and bytes; it keeps only a replica's buffers.
+//   call on them. Muster copies strings and bytes; it keeps only a replica's buffers, and the
+//   arrays of a muster_work.
 // Options. Fill a struct with its muster_x_options_init(&options, sizeof options), and then change
 //   what you need. The size lets a program and a library of different releases work together.
 // Durations are seconds. INFINITY means no limit.
-// Threads. Jobs, services, clients and stores may be shared by threads. The other objects take one
-//   call at a time.
+// Threads. Jobs, services, clients, stores and work may be shared by threads. The other objects
+//   take one call at a time.
 // A forked child cannot use its parent's objects, and freeing them there does nothing.
 //
 // The calls mean what the C++ ones of the same names do, in the headers of muster/.
@@ -169,6 +170,7 @@ void muster_client_free(muster_client* client);
 
 typedef struct muster_listener muster_listener;
 typedef struct muster_communicator muster_communicator;
+typedef struct muster_work muster_work;
 typedef struct muster_exact_sum muster_exact_sum;
 
 // Reductions take all but MUSTER_BOOL.
@@ -194,11 +196,35 @@ enum muster_op {
   MUSTER_PRODUCT = 3,
   MUSTER_AVERAGE = 4,
 };
+enum muster_allreduce_flag { MUSTER_FAST_ORDER = 1, MUSTER_QUANTIZED = 2 };
 enum muster_transport {
   MUSTER_TRANSPORT_AUTO = 0,
   MUSTER_TRANSPORT_TCP = 1,
   MUSTER_TRANSPORT_SHM = 2
 };
+enum muster_algorithm {
+  MUSTER_ALGORITHM_AUTO = 0,
+  MUSTER_ALGORITHM_DIRECT = 1,
+  MUSTER_ALGORITHM_STAR = 2,
+  MUSTER_ALGORITHM_SCATTER = 3,
+  MUSTER_ALGORITHM_RING = 4,
+  MUSTER_ALGORITHM_LOG = 5,
+  MUSTER_ALGORITHM_LOG_SCATTER = 6,
+  MUSTER_ALGORITHM_TREE = 7,
+  MUSTER_ALGORITHM_PER_HOST = 8,
+};
+enum muster_call_state {
+  MUSTER_CALL_RUNNING = 0,
+  MUSTER_CALL_COMPLETED = 1,
+  MUSTER_CALL_FAILED = 2
+};
+
+typedef struct muster_call_record {
+  double began;       // Seconds since the Unix epoch.
+  int32_t algorithm;  // A muster_algorithm.
+  int32_t state;      // A muster_call_state.
+  char call[240];     // "allreduce #7 (sum of 1024 f32)".
+} muster_call_record;
 
 // `advertised_host` may be NULL, and the ports zero.
 muster_code muster_listener_bind(const char* host, uint16_t port, const char* advertised_host,
@@ -216,6 +242,8 @@ typedef struct muster_communicator_options {
   size_t world_size;
   const char* token;
   uint64_t generation;
+  int32_t connections;  // For each TCP link's data. Zero: MUSTER_CONNECTIONS if set, else one.
+  int32_t algorithm;    // A muster_algorithm.
 } muster_communicator_options;
 
 void muster_communicator_options_init(muster_communicator_options* options, size_t size);
@@ -225,17 +253,71 @@ muster_code muster_communicator_connect(muster_listener* listener,
                                         muster_communicator** out);
 int32_t muster_communicator_rank(const muster_communicator* communicator);
 int32_t muster_communicator_world_size(const muster_communicator* communicator);
-// In place, on `count` elements. `type` is a muster_type, and `op` a muster_op.
-muster_code muster_communicator_allreduce(muster_communicator* communicator, void* data,
-                                          size_t count, int32_t type, int32_t op);
 // Gives one item for each rank.
 muster_code muster_communicator_allgather_bytes(muster_communicator* communicator, const void* data,
                                                 size_t size, muster_list** out);
 muster_code muster_communicator_barrier(muster_communicator* communicator);
+muster_code muster_communicator_split(muster_communicator* communicator, int32_t color, int32_t key,
+                                      muster_communicator** out);
 muster_code muster_communicator_set_timeout(muster_communicator* communicator, double timeout);
 // From any thread: the pending call and all later ones fail.
 muster_code muster_communicator_abort(muster_communicator* communicator, const char* reason);
-void muster_communicator_free(muster_communicator* communicator);
+// From any thread. Each item is a muster_call_record, the oldest first.
+muster_code muster_communicator_recent_calls(const muster_communicator* communicator,
+                                             muster_list** out);
+void muster_communicator_free(muster_communicator* communicator);  // Aborts unfinished work.
+
+// The calls on arrays. Counts are of elements, `type` is a muster_type, and `op` a muster_op. A
+// call blocks if `work` is NULL. Otherwise it goes on in the background, and uses its arrays until
+// the work is done.
+muster_code muster_communicator_allreduce(muster_communicator* communicator, void* data,
+                                          size_t count, int32_t type, int32_t op);
+// `flags` is any of muster_allreduce_flag, joined with |.
+muster_code muster_communicator_allreduce_with(muster_communicator* communicator, void* data,
+                                               size_t count, int32_t type, int32_t op,
+                                               uint32_t flags, muster_work** work);
+muster_code muster_communicator_reduce(muster_communicator* communicator, void* data, size_t count,
+                                       int32_t type, int32_t op, int32_t root, muster_work** work);
+muster_code muster_communicator_reduce_scatter(muster_communicator* communicator, const void* input,
+                                               size_t input_count, void* output,
+                                               size_t output_count, int32_t type, int32_t op,
+                                               muster_work** work);
+// The elements that a reduce-scatter of `count` gives to `rank`, with `end` left out.
+muster_code muster_chunk_of(size_t count, int32_t ranks, int32_t rank, size_t* begin, size_t* end);
+// A list of counts has one for each rank, and is copied. NULL means equal parts.
+muster_code muster_communicator_allgather(muster_communicator* communicator, const void* input,
+                                          size_t input_count, void* output, size_t output_count,
+                                          int32_t type, const size_t* counts, muster_work** work);
+muster_code muster_communicator_all_to_all(muster_communicator* communicator, const void* input,
+                                           size_t input_count, void* output, size_t output_count,
+                                           int32_t type, const size_t* input_counts,
+                                           const size_t* output_counts, muster_work** work);
+muster_code muster_communicator_broadcast(muster_communicator* communicator, void* data,
+                                          size_t count, int32_t type, int32_t root,
+                                          muster_work** work);
+// Away from the root, a gather's `output` and a scatter's `input` may be NULL.
+muster_code muster_communicator_gather(muster_communicator* communicator, const void* input,
+                                       size_t input_count, void* output, size_t output_count,
+                                       int32_t type, int32_t root, muster_work** work);
+muster_code muster_communicator_scatter(muster_communicator* communicator, const void* input,
+                                        size_t input_count, void* output, size_t output_count,
+                                        int32_t type, int32_t root, muster_work** work);
+muster_code muster_communicator_send(muster_communicator* communicator, const void* input,
+                                     size_t count, int32_t type, int32_t to, muster_work** work);
+muster_code muster_communicator_receive(muster_communicator* communicator, void* output,
+                                        size_t count, int32_t type, int32_t from,
+                                        muster_work** work);
+muster_code muster_communicator_send_receive(muster_communicator* communicator, const void* input,
+                                             size_t input_count, int32_t input_type, int32_t to,
+                                             void* output, size_t output_count, int32_t output_type,
+                                             int32_t from, muster_work** work);
+
+int muster_work_done(const muster_work* work);
+// The call's result. An interrupt aborts the communicator.
+muster_code muster_work_wait(const muster_work* work);
+// The same if `done` is not zero. Otherwise the call goes on, also after an interrupt.
+muster_code muster_work_wait_for(const muster_work* work, double timeout, int* done);
+void muster_work_free(muster_work* work);  // Waits until it is done.
 
 muster_code muster_exact_sum_create(size_t size, int64_t max_terms, int32_t fraction_bits,
                                     muster_exact_sum** out);

@@ -112,3 +112,19 @@ def coordinator():
     yield call
     for service in services:
         service.close()
+
+
+@pytest.fixture
+def world(at_once):
+    """Connects a communicator for each rank, all in this process."""
+    import muster
+
+    def call(size, **options):
+        listeners = [muster.Listener() for _ in range(size)]
+        addresses = [listener.address for listener in listeners]
+        return at_once(
+            lambda rank: muster.Communicator.connect(listeners[rank], rank, addresses, **options),
+            range(size),
+        )
+
+    return call

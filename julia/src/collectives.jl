@@ -1,17 +1,22 @@
-# In the order of muster.h's numbers. Julia has no BFloat16 of its own.
+# In the order of muster.h's numbers. BFloat16 is known by its name, as packages define it.
 const TYPES = (
     UInt8, Float32, Float64, Int64, Float16, Union{}, Int8, Int32, UInt32, UInt64, Int16, UInt16,
     Bool,
 )
 const OPS = ((+, :sum), (max, :max), (min, :min), (*, :product), (:average,))
 const TRANSPORTS = (:auto, :tcp, :shm)
+const ALGORITHMS = (:auto, :direct, :star, :scatter, :ring, :log, :log_scatter, :tree, :per_host)
+const CALL_STATES = (:running, :completed, :failed)
+
+is_bfloat16(T::Type) = isprimitivetype(T) && nameof(T) == :BFloat16 && sizeof(T) == 2
 
 "Muster's number for the elements of an array that it can use in place."
 function type_number(array::AbstractArray, what::AbstractString)::Int32
     if !(array isa StridedArray && strides(array) == Base.size_to_strides(1, size(array)...))
         throw(ArgumentError("$what is a $(typeof(array)); Muster needs contiguous host memory"))
     end
-    eltype(array) in TYPES && return findfirst(==(eltype(array)), TYPES) - 1
+    number = findfirst(==(is_bfloat16(eltype(array)) ? Union{} : eltype(array)), TYPES)
+    isnothing(number) || return number - 1
     throw(ArgumentError("$what has elements of type $(eltype(array)), which Muster does not take"))
 end
 
@@ -60,15 +65,19 @@ mutable struct CommunicatorOptions
     world_size::Csize_t
     token::Cstring
     generation::UInt64
+    connections::Int32
+    algorithm::Int32
     CommunicatorOptions() = new()
 end
 
 """
     Communicator(; timeout=300, transport=:auto)
-    Communicator(listener, rank, addresses; token="", generation=0, timeout=300, transport=:auto)
+    Communicator(listener, rank, addresses; token="", generation=0, timeout=300, transport=:auto,
+                 connections=nothing, algorithm=:auto)
 
 Deterministic collectives among all ranks of this process's job, or among those with the given
 listeners. Every rank must make the same calls in the same order. The first failure sticks.
+`connections` carry each TCP link's data, and `algorithm` serves every call that it can.
 """
 struct Communicator <: Resource
     handle::Handle
@@ -76,29 +85,35 @@ struct Communicator <: Resource
     world_size::Int
 end
 
-function link(connect; transport::Symbol, fields...)
-    handle = with_options(
-        CommunicatorOptions, :muster_communicator_options_init;
-        transport=choice("transport", transport, TRANSPORTS), fields...,
-    ) do options
-        Handle(out -> connect(options, out), :communicator)
-    end
+function new_communicator(make)
+    handle = Handle(make, :communicator; state=Started())
     return use(handle) do own
         rank = @direct muster_communicator_rank(own::Ptr{Cvoid})::Int32
         Communicator(handle, rank, @direct muster_communicator_world_size(own::Ptr{Cvoid})::Int32)
     end
 end
 
+function link(connect; transport::Symbol, fields...)
+    return with_options(
+        CommunicatorOptions, :muster_communicator_options_init;
+        transport=choice("transport", transport, TRANSPORTS), fields...,
+    ) do options
+        new_communicator(out -> connect(options, out))
+    end
+end
+
 function Communicator(
     listener::Listener, rank::Integer, addresses::AbstractVector{<:AbstractString};
     token::AbstractString="", generation::Integer=0, timeout::Real=300, transport::Symbol=:auto,
+    connections::Union{Nothing,Integer}=nothing, algorithm::Symbol=:auto,
 )
     texts = String[address for address in addresses]
     pointers = Base.unsafe_convert.(Cstring, texts)
     return GC.@preserve texts pointers use(listener; alone=true) do own
         link(;
             rank, token, generation, timeout, transport, addresses=pointer(pointers),
-            world_size=length(pointers),
+            world_size=length(pointers), connections,
+            algorithm=choice("algorithm", algorithm, ALGORITHMS),
         ) do options, out
             @checked muster_communicator_connect(
                 own::Ptr{Cvoid}, options::Ref{CommunicatorOptions}, out::Ref{Ptr{Cvoid}}
@@ -108,24 +123,6 @@ function Communicator(
 end
 
 describe(communicator::Communicator) = "rank $(communicator.rank) of $(communicator.world_size)"
-
-"""
-    allreduce!(communicator, array, op=+)
-    allreduce!(step, array, op=+)
-
-Reduces in place with `+`, `*`, `min`, `max` or `:average`, to the same bits on every rank, and
-returns `array`. It must be contiguous, and of floats or integers; or be an [`ExactSum`](@ref).
-"""
-function allreduce!(communicator::Communicator, array::AbstractArray{T}, op=+) where {T}
-    type, number = reduction(array, op)
-    use(communicator; alone=true) do own
-        @checked muster_communicator_allreduce(
-            own::Ptr{Cvoid}, array::Ptr{T}, length(array)::Csize_t, type::Int32,
-            number::Int32,
-        )
-    end
-    return array
-end
 
 "Every rank's bytes, in the order of the ranks. Their lengths may differ."
 function allgather_bytes(communicator::Communicator, data::Bytes)
@@ -139,6 +136,34 @@ end
 
 function barrier(communicator::Communicator)
     use(own -> @checked(muster_communicator_barrier(own::Ptr{Cvoid})), communicator; alone=true)
+end
+
+"A communicator of the ranks that give the same `color`, ordered by `key` and then by rank."
+function Base.split(communicator::Communicator, color::Integer; key::Integer=0)
+    return use(communicator; alone=true) do own
+        new_communicator() do out
+            @checked muster_communicator_split(
+                own::Ptr{Cvoid}, color::Int32, key::Int32, out::Ref{Ptr{Cvoid}}
+            )
+        end
+    end
+end
+
+"""
+From any thread: this rank's last calls, the oldest first. Each has a `call`, an `algorithm`, the
+`time()` at which it `began`, and a `state` of `:running`, `:completed` or `:failed`.
+"""
+function recent_calls(communicator::Communicator)
+    records = items_of(communicator) do own, out
+        @checked muster_communicator_recent_calls(own::Ptr{Cvoid}, out::Ref{Ptr{Cvoid}})
+    end
+    return map(records) do bytes
+        record = IOBuffer(bytes)
+        began = read(record, Cdouble)
+        algorithm = get(ALGORITHMS, read(record, Int32) + 1, :unknown)
+        state = CALL_STATES[read(record, Int32)+1]
+        (; call=readuntil(record, '\0'), algorithm, began, state)
+    end
 end
 
 "Sets for how many seconds a peer may be inactive."

@@ -5,6 +5,7 @@ mutable struct Handle
     const state::Any    # Memory that the object uses.
     const lock::Threads.SpinLock
     users::Int
+    busy::Bool  # In a call that must be alone.
     closed::Bool
 end
 
@@ -12,11 +13,12 @@ end
 const EXIT_ORDER = (:communicator, :replica, :job, :client, :service)
 const HANDLES = WeakKeyDict{Handle,Nothing}()
 
-"Calls `make` with the place for a new object."
-function Handle(make, kind::Symbol; state=nothing)
+"Calls `make` with the place for a new object. If it is `held`, it gets no finalizer yet."
+function Handle(make, kind::Symbol; state=nothing, held::Bool=false)
     out = Ref(C_NULL)
     make(out)
-    handle = finalizer(free, Handle(out[], kind, state, Threads.SpinLock(), 0, false))
+    handle = Handle(out[], kind, state, Threads.SpinLock(), 0, false, false)
+    held || finalizer(free, handle)
     kind in EXIT_ORDER && (HANDLES[handle] = nothing)
     return handle
 end
@@ -33,17 +35,24 @@ function free(handle::Handle)
             @ccall $destroy(pointer::Ptr{Cvoid})::Cvoid
         end
     end
+    return after_free(handle.state)
 end
 
-"Calls `body` with the pointer. With `alone`, a second call meanwhile is an error."
+after_free(state) = nothing
+
+"Whether a thread of the library may be using this memory."
+is_in_use(state) = false
+
+"Calls `body` with the pointer. With `alone`, a second such call meanwhile is an error."
 function use(body, handle::Handle; alone::Bool=false)
     problem = @lock handle.lock begin
         if handle.closed
             "is closed"
-        elseif alone && handle.users > 0
+        elseif alone && handle.busy
             "is in a call already; it takes one at a time"
         else
             handle.users += 1
+            handle.busy |= alone
             nothing
         end
     end
@@ -51,7 +60,11 @@ function use(body, handle::Handle; alone::Bool=false)
     try
         return body(handle.pointer)
     finally
-        (@lock handle.lock (handle.users -= 1) == 0 && handle.closed) && free(handle)
+        was_last = @lock handle.lock begin
+            handle.busy &= !alone
+            (handle.users -= 1) == 0 && handle.closed
+        end
+        was_last && free(handle)
     end
 end
 
@@ -68,8 +81,9 @@ function close_at_exit(status::Integer)
     handles = collect(keys(HANDLES))
     for kind in EXIT_ORDER, handle in handles
         handle.kind == kind || continue
-        # After a failure nothing waits: the end of the process tells the peers.
-        status == 0 && close(handle)
+        # After a failure nothing waits: the end of the process tells the peers. Work is aborted
+        # all the same, as finalizers may yet unmap its arrays.
+        (status == 0 || is_in_use(handle.state)) && close(handle)
         handle.closed, handle.pointer = true, C_NULL
     end
 end

@@ -111,6 +111,8 @@ Muster.get_local_process_id(::SiteDetector) = parse(Int, ENV["SITE_SLOT"])
         @test_throws "is closed" barrier(ranks[2])
     end
 
+    include("calls_on_arrays.jl")
+
     @testset "replicas" begin
         service = DistributedRuntimeService("127.0.0.1:0", 2)
         results = at_once(0:1) do rank

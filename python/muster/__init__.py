@@ -4,7 +4,8 @@
 `Replica` is the step loop that survives failures.
 """
 
-from muster._collectives import Communicator, ExactSum, Listener
+from muster._calls import Work
+from muster._collectives import CallRecord, Communicator, ExactSum, Listener
 from muster._coordination import CoordinationClient, CoordinationService
 from muster._detection import Detector, Placement, Reading, default_detectors, detect
 from muster._errors import (
@@ -25,6 +26,7 @@ __version__: str = _core_module.version
 
 __all__ = [
     "AlreadyExistsError",
+    "CallRecord",
     "Communicator",
     "CoordinationClient",
     "CoordinationService",
@@ -43,6 +45,7 @@ __all__ = [
     "Replica",
     "Step",
     "Store",
+    "Work",
     "default_detectors",
     "detect",
     "init",

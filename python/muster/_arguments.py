@@ -2,18 +2,36 @@
 
 import datetime
 import numbers
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Literal, TypeAlias, overload
 
 from muster._errors import InvalidArgumentError
 
 Duration: TypeAlias = float | datetime.timedelta
-Op: TypeAlias = Literal["sum", "average", "product", "min", "max"]
+Op: TypeAlias = Literal["sum", "average", "product"] | Literal["min", "max"]
+Order: TypeAlias = Literal["fixed"] | Literal["fast"]
+Algorithm: TypeAlias = (
+    Literal["auto"]
+    | Literal["direct", "star", "scatter", "ring", "log", "log-scatter", "tree", "per-host"]
+)
 Transport: TypeAlias = Literal["auto"] | Literal["tcp"] | Literal["shm"]
 Hosting: TypeAlias = Literal["auto"] | Literal["hosted"] | Literal["provided"]
 
 # The numbers are those of the C++ enumerations.
 OPS: Mapping[str, int] = {"sum": 0, "max": 1, "min": 2, "product": 3, "average": 4}
+ORDERS: Mapping[str, int] = {"fixed": 0, "fast": 1}
+ALGORITHMS: Mapping[str, int] = {
+    "auto": 0,
+    "direct": 1,
+    "star": 2,
+    "scatter": 3,
+    "ring": 4,
+    "log": 5,
+    "log-scatter": 6,
+    "tree": 7,
+    "per-host": 8,
+}
 TRANSPORTS: Mapping[str, int] = {"auto": 0, "tcp": 1, "shm": 2}
 HOSTINGS: Mapping[str, int] = {"auto": 0, "hosted": 1, "provided": 2}
 
@@ -51,6 +69,16 @@ def texts(name: str, values: Iterable[str]) -> list[str]:
     if isinstance(values, str | bytes):
         raise TypeError(f"{name} is {values!r}; give a list of strings")
     return list(values)
+
+
+def lengths(name: str, counts: Iterable[int] | None) -> list[int] | None:
+    if counts is None:
+        return None
+    checked = [operator.index(count) for count in counts]
+    for count in checked:
+        if not 0 <= count < 2**63:
+            raise InvalidArgumentError(f"{name} has {count}, which cannot be a length")
+    return checked
 
 
 def subset(name: str, ids: Iterable[int] | None) -> list[int]:

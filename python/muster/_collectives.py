@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from muster import _events
-from muster._arguments import OPS, TRANSPORTS, Duration, Op, Transport, choice, seconds, texts
+from muster._arguments import (
+    ALGORITHMS,
+    TRANSPORTS,
+    Algorithm,
+    Duration,
+    Transport,
+    choice,
+    seconds,
+    texts,
+)
+from muster._calls import Background, Calls, Work
 from muster._errors import InvalidArgumentError
 from muster._lifetime import Resource
 from muster._native import core
@@ -48,7 +58,20 @@ class Listener(Resource["_core.Listener"]):
         return self._address
 
 
-class Communicator(Resource["_core.Communicator"]):
+_CallState = Literal["running"] | Literal["completed"] | Literal["failed"]
+_CALL_STATES: tuple[_CallState, ...] = ("running", "completed", "failed")
+
+
+class CallRecord(NamedTuple):
+    """An entry of the flight recorder. `began` is on the clock of `time.time`."""
+
+    call: str
+    algorithm: Algorithm
+    began: float
+    state: _CallState
+
+
+class Communicator(Resource["_core.Communicator"], Calls[None]):
     """Deterministic collectives, from `Job.communicator` or `Communicator.connect`.
 
     Every rank must make the same calls in the same order, one at a time. The first failure sticks,
@@ -57,6 +80,7 @@ class Communicator(Resource["_core.Communicator"]):
 
     def __init__(self, handle: _core.Communicator, timeout: float) -> None:
         super().__init__(handle)
+        self._wrap = None
         self._rank = handle.rank
         self._world_size = handle.world_size
         self._timeout = timeout
@@ -72,10 +96,13 @@ class Communicator(Resource["_core.Communicator"]):
         timeout: Duration = 300.0,
         transport: Transport = "auto",
         generation: int = 0,
+        connections: int | None = None,
+        algorithm: Algorithm = "auto",
     ) -> Communicator:
         """Links up with no coordinator, given every rank's `Listener.address` in order.
 
         `token` is the job's secret. `generation` tells apart communicators that share listeners.
+        `connections` carry each TCP link's data, and `algorithm` serves every call that it can.
         """
         limit = seconds("timeout", timeout)
         options = {
@@ -85,6 +112,8 @@ class Communicator(Resource["_core.Communicator"]):
             "timeout": limit,
             "transport": choice("transport", transport, TRANSPORTS),
             "generation": generation,
+            "connections": connections,
+            "algorithm": choice("algorithm", algorithm, ALGORITHMS),
         }
         _events.start()
         return cls(core.connect(listener._handle if listener else None, options), limit)
@@ -119,13 +148,20 @@ class Communicator(Resource["_core.Communicator"]):
             raise InvalidArgumentError(f"{peer} is not another rank of {self!r}")
         return "tcp" if number == TRANSPORTS["tcp"] else "shm"
 
-    def allreduce(self, array: object, op: Op = "sum") -> None:
-        """Reduces in place, to the same bits on every rank.
+    @property
+    def start(self) -> Calls[Work]:
+        """The calls on arrays, made in the background: `work = comm.start.allreduce(array)`.
 
-        `array` is of floats or integers, writable, contiguous and in host memory: NumPy's,
-        torch's, or any with DLPack or the buffer protocol. A failure leaves it unspecified.
+        They run in the order in which they were started, and a blocking call waits for them first.
         """
-        self._handle.allreduce(array, choice("op", op, OPS))
+        return Background(self._handle, self)
+
+    def chunk(self, count: int, rank: int | None = None) -> slice:
+        """The elements that a `reduce_scatter` of `count` gives to `rank`, or else to this one."""
+        rank = self._rank if rank is None else rank
+        if count < 0 or not 0 <= rank < self._world_size:
+            raise InvalidArgumentError(f"{self!r} has no chunk {rank} of {count} elements")
+        return slice(*core.chunk_of(count, self._world_size, rank))
 
     def allgather_bytes(self, data: Value) -> list[bytes]:
         """Every rank's bytes, by rank. Their lengths may differ."""
@@ -134,6 +170,17 @@ class Communicator(Resource["_core.Communicator"]):
     def barrier(self) -> None:
         """Waits until every rank has called it."""
         self._handle.barrier()
+
+    def split(self, color: int, key: int = 0) -> Communicator:
+        """A communicator of the ranks that give the same `color`, in order of `key`, then rank."""
+        return Communicator(self._handle.split(color, key), self._timeout)
+
+    def recent_calls(self) -> list[CallRecord]:
+        """From any thread: this rank's last calls, the oldest first."""
+        return [
+            CallRecord(call, algorithm, began, _CALL_STATES[state])
+            for call, algorithm, began, state in self._handle.recent_calls()
+        ]
 
     def abort(self, reason: str = "the program aborted the communicator") -> None:
         """From any thread: the pending call and all later ones fail, on every rank."""

@@ -3,14 +3,18 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, type_check_only
+from typing import Any, TypeAlias, TypeVar, type_check_only
 
 from typing_extensions import Never, disjoint_base
 
+from muster._arguments import Algorithm
 from muster._errors import MusterError
 from muster._state import Callbacks
 
 _Options: TypeAlias = Mapping[str, object]
+_Result = TypeVar("_Result")
+_Wrap: TypeAlias = Callable[[Work], _Result] | None  # None blocks, and returns None.
+_Counts: TypeAlias = list[int] | None
 
 version: str
 
@@ -26,12 +30,15 @@ class _Native(metaclass=_NativeType):
     def __init__(self, *args: Never, **kwargs: Never) -> None: ...
 
 @type_check_only
-class _Handle(_Native):
+class _Closable(_Native):
     @property
     def open(self) -> bool: ...
     def close(self) -> None: ...
-    def close_at_once(self) -> None: ...
     def leak(self) -> None: ...
+
+@type_check_only
+class _Handle(_Closable):
+    def close_at_once(self) -> None: ...
 
 @disjoint_base
 class Listener(_Handle):
@@ -41,19 +48,57 @@ class Listener(_Handle):
 bind: Callable[[_Options], Listener]
 
 @disjoint_base
-class Communicator(_Handle):
+class Work(_Native):
+    def done(self) -> bool: ...
+    def wait(self, seconds: float | None, /) -> bool: ...
+
+@disjoint_base
+class Communicator(_Closable):
     @property
     def rank(self) -> int: ...
     @property
     def world_size(self) -> int: ...
     def transport_to(self, peer: int, /) -> int: ...
-    def allreduce(self, array: object, op: int, /) -> None: ...
+    def allreduce(
+        self, wrap: _Wrap[_Result], array: object, op: int, order: int, quantized: bool, /
+    ) -> _Result: ...
+    def reduce(self, wrap: _Wrap[_Result], array: object, root: int, op: int, /) -> _Result: ...
+    def reduce_scatter(
+        self, wrap: _Wrap[_Result], input: object, output: object, op: int, /
+    ) -> _Result: ...
+    def allgather(
+        self, wrap: _Wrap[_Result], input: object, output: object, counts: _Counts, /
+    ) -> _Result: ...
+    def broadcast(self, wrap: _Wrap[_Result], array: object, root: int, /) -> _Result: ...
+    def gather(
+        self, wrap: _Wrap[_Result], input: object, output: object, root: int, /
+    ) -> _Result: ...
+    def scatter(
+        self, wrap: _Wrap[_Result], input: object, output: object, root: int, /
+    ) -> _Result: ...
+    def all_to_all(
+        self,
+        wrap: _Wrap[_Result],
+        input: object,
+        output: object,
+        sent: _Counts,
+        received: _Counts,
+        /,
+    ) -> _Result: ...
+    def send(self, wrap: _Wrap[_Result], array: object, to: int, /) -> _Result: ...
+    def receive(self, wrap: _Wrap[_Result], array: object, source: int, /) -> _Result: ...
+    def send_receive(
+        self, wrap: _Wrap[_Result], input: object, to: int, output: object, source: int, /
+    ) -> _Result: ...
     def allgather_bytes(self, data: object, /) -> list[bytes]: ...
     def barrier(self) -> None: ...
+    def split(self, color: int, key: int, /) -> Communicator: ...
+    def recent_calls(self) -> list[tuple[str, Algorithm, float, int]]: ...
     def set_timeout(self, seconds: float, /) -> None: ...
     def abort(self, reason: str, /) -> None: ...
 
 connect: Callable[[Listener | None, _Options], Communicator]
+chunk_of: Callable[[int, int, int], tuple[int, int]]
 
 @disjoint_base
 class ExactSum(_Native):

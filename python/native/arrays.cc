@@ -94,7 +94,7 @@ ArrayView::ArrayView(nb::handle object, Access access, absl::string_view what) {
   } else {
     PyErr_Clear();
     capsule_ = ExportDlpack(object, what, access == Access::kWrite);
-    flaw = ReadDlpack(access);
+    flaw = PyMemoryView_Check(capsule_.ptr()) ? ReadBFloat16(access) : ReadDlpack(access);
   }
   if (flaw.empty() && array_.count != 0 &&
       reinterpret_cast<std::uintptr_t>(array_.data) % SizeOf(array_.type) != 0) {
@@ -118,6 +118,13 @@ std::string ArrayView::ReadBuffer(Access access) {
   array_ = {buffer_.buf, static_cast<std::size_t>(buffer_.len / buffer_.itemsize), *type};
   shape_ = {buffer_.shape, static_cast<std::size_t>(buffer_.ndim)};
   return "";
+}
+
+std::string ArrayView::ReadBFloat16(Access access) {
+  if (PyObject_GetBuffer(capsule_.ptr(), &buffer_, PyBUF_RECORDS_RO) != 0) throw nb::python_error();
+  std::string flaw = ReadBuffer(access);
+  if (array_.type == DataType::kUint16) array_.type = DataType::kBFloat16;
+  return flaw;
 }
 
 std::string ArrayView::ReadDlpack(Access access) {
@@ -156,11 +163,11 @@ std::string ArrayView::ReadDlpack(Access access) {
   return "";
 }
 
-ReducedView::ReducedView(nb::handle object) : ArrayView(object, Access::kWrite, "the array") {
-  if (CanReduce(array().type)) return;
-  Raise(absl::InvalidArgumentError(absl::StrFormat(
-      "the array has elements of type %s; a reduction takes floats and integers",
-      NameOf(array().type))));
+void CheckReducible(const ArrayView& view, absl::string_view what) {
+  if (CanReduce(view.array().type)) return;
+  Raise(absl::InvalidArgumentError(
+      absl::StrFormat("%s has elements of type %s; a reduction takes floats and integers", what,
+                      NameOf(view.array().type))));
 }
 
 std::string CopyBytes(nb::handle object) {

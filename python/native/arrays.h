@@ -36,6 +36,7 @@ class ArrayView {
 
   // Each returns what is wrong, if anything.
   std::string ReadBuffer(Access access);
+  std::string ReadBFloat16(Access access);  // From the memoryview that stands in for a capsule.
   std::string ReadDlpack(Access access);
 
   Buffer buffer_;
@@ -44,11 +45,8 @@ class ArrayView {
   std::span<const std::int64_t> shape_;
 };
 
-// As ArrayView, for a reduction: it also refuses the types that cannot be reduced.
-class ReducedView : public ArrayView {
- public:
-  explicit ReducedView(nb::handle object);
-};
+// Raises if a reduction does not take the view's type.
+void CheckReducible(const ArrayView& view, absl::string_view what);
 
 // A copy of a bytes-like object, or of a str as UTF-8.
 std::string CopyBytes(nb::handle object);

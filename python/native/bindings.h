@@ -7,8 +7,11 @@
 // The parts of muster._core. python/muster/_core.pyi describes them.
 namespace muster::python {
 
+class PythonCommunicator;
+
 void BindEvents(nb::module_& module);
 void BindCollectives(nb::module_& module);
+void BindCallsOnArrays(nb::module_& module, nb::class_<PythonCommunicator>& communicator);
 void BindCoordination(nb::module_& module);
 void BindJob(nb::module_& module);
 void BindReplica(nb::module_& module);

@@ -4,6 +4,7 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "communicator.h"
 #include "handle.h"
 #include "muster/communicator.h"
 #include "muster/exact_sum.h"
@@ -24,55 +25,68 @@ Handle<Listener> Bind(const nb::dict& given) {
   return {"listener", std::move(listener)};
 }
 
-Handle<Communicator> Connect(Handle<Listener>* listener, const nb::dict& given) {
+PythonCommunicator Connect(Handle<Listener>* listener, const nb::dict& given) {
   Communicator::Options options;
   const OptionReader read(given);
   read("rank", options.rank)("addresses", options.addresses)("token", options.token);
   read("generation", options.generation)("timeout", options.timeout);
-  read("transport", options.transport);
+  read("transport", options.transport)("connections", options.connections);
+  read("algorithm", options.algorithm);
   if (listener == nullptr) {
-    return {"communicator", Blocking([&] { return Communicator::Connect(nullptr, options); })};
+    return PythonCommunicator(Blocking([&] { return Communicator::Connect(nullptr, options); }));
   }
-  return {"communicator", listener->CallAlone([&](Listener& bound) {
-            return Communicator::Connect(&bound, options);
-          })};
+  return PythonCommunicator(
+      listener->CallAlone([&](Listener& bound) { return Communicator::Connect(&bound, options); }));
 }
 
-void Allreduce(Handle<Communicator>& self, nb::handle array, std::uint8_t op) {
-  const ReducedView view(array);
-  self.CallAlone([&](Communicator& comm) { return comm.Allreduce(view.array(), ReduceOp{op}); });
-}
-
-nb::list AllgatherBytes(Handle<Communicator>& self, nb::handle data) {
+nb::list AllgatherBytes(PythonCommunicator& self, nb::handle data) {
   const std::string own = CopyBytes(data);
-  const auto parts = self.CallAlone(
+  const auto parts = self.Call(
       [&](Communicator& comm) { return comm.AllgatherBytes(std::as_bytes(std::span(own))); });
   nb::list gathered;
   for (const auto& part : parts) gathered.append(nb::bytes(part.data(), part.size()));
   return gathered;
 }
 
+PythonCommunicator Split(PythonCommunicator& self, int color, int key) {
+  return PythonCommunicator(self.Call([&](Communicator& comm) { return comm.Split(color, key); }));
+}
+
+nb::list RecentCalls(PythonCommunicator& self) {
+  nb::list records;
+  for (const CallRecord& record : self.handle().Get().RecentCalls()) {
+    records.append(nb::make_tuple(record.call, NameOf(record.algorithm),
+                                  absl::ToDoubleSeconds(record.began - absl::UnixEpoch()),
+                                  static_cast<int>(record.state)));
+  }
+  return records;
+}
+
 void BindCommunicator(nb::module_& module) {
-  using Self = Handle<Communicator>;
-  BindHandle<Communicator>(module, "Communicator")
-      .def_prop_ro("rank", [](const Self& self) { return self.Get().rank(); })
-      .def_prop_ro("world_size", [](const Self& self) { return self.Get().world_size(); })
-      .def("transport_to", [](const Self& self,
-                              int peer) { return static_cast<int>(self.Get().transport_to(peer)); })
-      .def("allreduce", Allreduce, nb::arg().none(), nb::arg())
+  using Self = PythonCommunicator;
+  nb::class_<Self> bound(module, "Communicator");
+  bound.def_prop_ro("open", [](Self& self) { return self.handle().open(); })
+      .def_prop_ro("rank", [](Self& self) { return self.handle().Get().rank(); })
+      .def_prop_ro("world_size", [](Self& self) { return self.handle().Get().world_size(); })
+      .def("close", &Self::Close)
+      .def("leak", &Self::Leak)
+      .def("transport_to",
+           [](Self& self, int peer) {
+             return static_cast<int>(self.handle().Get().transport_to(peer));
+           })
       .def("allgather_bytes", AllgatherBytes, nb::arg().none())
       .def("barrier",
-           [](Self& self) { self.CallAlone([](Communicator& comm) { return comm.Barrier(); }); })
+           [](Self& self) { self.Call([](Communicator& comm) { return comm.Barrier(); }); })
+      .def("split", Split)
+      .def("recent_calls", RecentCalls)
       .def("set_timeout",
            [](Self& self, double seconds) {
-             self.CallAlone([&](Communicator& comm) {
-               comm.set_timeout(absl::Seconds(seconds));
-               return absl::OkStatus();
-             });
+             self.handle().GetAlone().set_timeout(absl::Seconds(seconds));
            })
-      .def("abort", [](const Self& self, nb::handle reason) {
-        self.Get().Abort(absl::AbortedError(BytesOfText(reason)));
+      .def("abort", [](Self& self, nb::handle reason) {
+        self.handle().Get().Abort(absl::AbortedError(BytesOfText(reason)));
       });
+  BindCallsOnArrays(module, bound);
   module.def("connect", Connect, nb::arg().none(), nb::arg());
 }
 

@@ -41,6 +41,13 @@ class Handle {
     return *object_;
   }
 
+  // The same, for what must not happen during a CallAlone().
+  T& GetAlone() const {
+    T& object = Get();
+    if (busy_) Fail("is in a call already; it takes one at a time");
+    return object;
+  }
+
   // For the methods of a thread-safe class.
   template <typename Body>
   auto Call(const Body& body) const {
@@ -53,8 +60,8 @@ class Handle {
   // For the methods of any other.
   template <typename Body>
   auto CallAlone(const Body& body) {
-    Get();
-    if (std::exchange(busy_, true)) Fail("is in a call already; it takes one at a time");
+    GetAlone();
+    busy_ = true;
     const absl::Cleanup done = [this] { busy_ = false; };
     return Call(body);
   }

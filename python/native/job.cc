@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bindings.h"
+#include "communicator.h"
 #include "handle.h"
 #include "member.h"
 #include "muster/placement.h"
@@ -85,11 +86,12 @@ Handle<Job> Initialize(const nb::dict& given) {
   return {"job", Blocking([&] { return Job::Initialize(options); })};
 }
 
-Handle<Communicator> NewCommunicator(const Handle<Job>& self, const nb::dict& given) {
+PythonCommunicator NewCommunicator(const Handle<Job>& self, const nb::dict& given) {
   Job::CommunicatorOptions options;
   const OptionReader read(given);
   read("timeout", options.timeout)("transport", options.transport);
-  return {"communicator", self.Call([&](const Job& job) { return job.NewCommunicator(options); })};
+  return PythonCommunicator(
+      self.Call([&](const Job& job) { return job.NewCommunicator(options); }));
 }
 
 }  // namespace

@@ -142,7 +142,8 @@ nb::object Next(PythonReplica& self, std::int64_t total_steps, nb::handle callba
 }
 
 void Allreduce(PythonReplica& self, nb::handle array, std::uint8_t op) {
-  const ReducedView view(array);
+  const ArrayView view(array, Access::kWrite, "the array");
+  CheckReducible(view, "the array");
   self.CallStep(nb::none(), [&](Step& step) { step.Allreduce(view.array(), ReduceOp{op}); });
 }
 

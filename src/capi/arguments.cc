@@ -28,8 +28,8 @@ absl::StatusOr<Items> TextsOf(const char* name, const char* const* texts, std::s
   return Items(given.begin(), given.end());
 }
 
-absl::StatusOr<Array> ArrayOf(void* data, std::size_t count, std::int32_t type) {
-  MUSTER_RETURN_IF_ERROR(CheckNotNull(data != nullptr || count == 0, "data"));
+absl::StatusOr<Array> ArrayOf(void* data, std::size_t count, std::int32_t type, const char* name) {
+  MUSTER_RETURN_IF_ERROR(CheckNotNull(data != nullptr || count == 0, name));
   MUSTER_ASSIGN_OR_RETURN(const DataType known, EnumOf("type", type, DataType::kBool));
   return Array(data, count, known);
 }

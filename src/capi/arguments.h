@@ -62,7 +62,8 @@ absl::StatusOr<std::span<T>> SpanOf(const char* name, T* data, std::size_t count
 
 absl::StatusOr<std::string> BytesOf(const char* name, const void* data, std::size_t size);
 absl::StatusOr<Items> TextsOf(const char* name, const char* const* texts, std::size_t count);
-absl::StatusOr<Array> ArrayOf(void* data, std::size_t count, std::int32_t type);
+absl::StatusOr<Array> ArrayOf(void* data, std::size_t count, std::int32_t type,
+                              const char* name = "data");
 absl::StatusOr<Communicator::Options> ReadCommunicatorOptions(
     const muster_communicator_options* given);
 

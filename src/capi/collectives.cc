@@ -29,12 +29,15 @@ absl::StatusOr<Communicator::Options> ReadCommunicatorOptions(
   MUSTER_ASSIGN_OR_RETURN(const auto options, ReadStruct(given, CommunicatorDefaults()));
   Communicator::Options own = {.rank = options.rank,
                                .token = TextIfSet(options.token).value_or(""),
-                               .generation = options.generation};
+                               .generation = options.generation,
+                               .connections = options.connections};
   MUSTER_ASSIGN_OR_RETURN(own.addresses,
                           TextsOf("addresses", options.addresses, options.world_size));
   MUSTER_ASSIGN_OR_RETURN(own.timeout, DurationOf("timeout", options.timeout));
   MUSTER_ASSIGN_OR_RETURN(own.transport,
                           EnumOf("transport", options.transport, Transport::kSharedMemory));
+  MUSTER_ASSIGN_OR_RETURN(own.algorithm,
+                          EnumOf("algorithm", options.algorithm, Algorithm::kPerHost));
   return own;
 }
 
@@ -79,15 +82,6 @@ int32_t muster_communicator_world_size(const muster_communicator* communicator) 
   return communicator != nullptr ? communicator->object.world_size() : -1;
 }
 
-muster_code muster_communicator_allreduce(muster_communicator* communicator, void* data,
-                                          size_t count, int32_t type, int32_t op) {
-  return capi::On(communicator, [&](Communicator& own) -> absl::Status {
-    MUSTER_ASSIGN_OR_RETURN(const muster::Array array, capi::ArrayOf(data, count, type));
-    MUSTER_ASSIGN_OR_RETURN(const auto known, capi::OpOf(op));
-    return own.Allreduce(array, known);
-  });
-}
-
 muster_code muster_communicator_allgather_bytes(muster_communicator* communicator, const void* data,
                                                 size_t size, muster_list** out) {
   return capi::MakeFrom(communicator, out, [&](Communicator& own) -> absl::StatusOr<capi::Items> {
@@ -107,6 +101,12 @@ muster_code muster_communicator_barrier(muster_communicator* communicator) {
   return capi::On(communicator, [](Communicator& own) { return own.Barrier(); });
 }
 
+muster_code muster_communicator_split(muster_communicator* communicator, int32_t color, int32_t key,
+                                      muster_communicator** out) {
+  return capi::MakeFrom(communicator, out,
+                        [&](Communicator& own) { return own.Split(color, key); });
+}
+
 muster_code muster_communicator_set_timeout(muster_communicator* communicator, double timeout) {
   return capi::On(communicator, [&](Communicator& own) {
     if (!(timeout > 0)) return absl::InvalidArgumentError("timeout must be above zero");
@@ -120,6 +120,21 @@ muster_code muster_communicator_abort(muster_communicator* communicator, const c
     MUSTER_REQUIRE(reason);
     own.Abort(absl::AbortedError(reason));
     return absl::OkStatus();
+  });
+}
+
+muster_code muster_communicator_recent_calls(const muster_communicator* communicator,
+                                             muster_list** out) {
+  return capi::MakeFrom(communicator, out, [](const Communicator& own) {
+    capi::Items items;
+    for (const muster::CallRecord& each : own.RecentCalls()) {
+      muster_call_record record = {.began = absl::ToDoubleSeconds(each.began - absl::UnixEpoch()),
+                                   .algorithm = static_cast<int32_t>(each.algorithm),
+                                   .state = static_cast<int32_t>(each.state)};
+      each.call.copy(record.call, sizeof record.call - 1);
+      items.emplace_back(reinterpret_cast<const char*>(&record), sizeof record);
+    }
+    return items;
   });
 }
 

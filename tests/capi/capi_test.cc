@@ -12,6 +12,7 @@
 
 #include <gmock/gmock.h>
 
+#include "helpers.h"
 #include "muster.h"
 
 namespace {
@@ -19,29 +20,17 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-#define EXPECT_FAILS(call, code, text) \
-  EXPECT_EQ(call, code);               \
-  EXPECT_THAT(muster_error_message(), HasSubstr(text))
-
 // Programs that are already compiled depend on these.
 static_assert(offsetof(muster_service_options, shutdown_timeout) == 56);
 static_assert(offsetof(muster_client_options, on_failure_context) == 96);
 static_assert(offsetof(muster_communicator_options, generation) == 48);
+static_assert(offsetof(muster_communicator_options, algorithm) == 60);
+static_assert(offsetof(muster_call_record, call) == 16 && sizeof(muster_call_record) == 256);
 static_assert(offsetof(muster_job_options, recoverable) == 80);
 static_assert(offsetof(muster_replica_options, shutdown_timeout) == 96);
 static_assert(offsetof(muster_placement, coordinator) == 56);
 static_assert(sizeof(muster_buffer) == 48 && sizeof(muster_entry) == 24 &&
               sizeof(muster_node) == 16);
-
-std::vector<std::string> Take(muster_list* list) {
-  std::vector<std::string> items;
-  std::size_t size = 0;
-  while (const char* item = muster_list_item(list, items.size(), &size))
-    items.emplace_back(item, size);
-  EXPECT_EQ(items.size(), muster_list_count(list));
-  muster_list_free(list);
-  return items;
-}
 
 template <typename Body>
 void OnTwoThreads(const Body& body) {
@@ -219,35 +208,6 @@ TEST_F(ServiceTest, ReplicasAgreeOnWhatAStepChangesAndALatecomerIsTold) {
   };
   OnTwoThreads([&](int rank) { EXPECT_EQ(train(rank), std::pair(MUSTER_OK, 2)); });
   EXPECT_EQ(train(1).first, MUSTER_JOB_FINISHED);
-}
-
-TEST(CommunicatorTest, LinksWithoutACoordinatorAndBlamesTheRankThatAborts) {
-  std::array<muster_listener*, 2> listeners = {};
-  std::array<const char*, 2> addresses = {};
-  for (int rank = 0; rank < 2; ++rank) {
-    ASSERT_EQ(muster_listener_bind("127.0.0.1", 0, nullptr, 0, &listeners[rank]), MUSTER_OK);
-    addresses[rank] = muster_listener_address(listeners[rank]);
-  }
-  OnTwoThreads([&](int rank) {
-    muster_communicator_options options;
-    muster_communicator_options_init(&options, sizeof options);
-    options.rank = rank;
-    options.addresses = addresses.data();
-    options.world_size = 2;
-    muster_communicator* own = nullptr;
-    muster_list* parts = nullptr;
-    ASSERT_EQ(muster_communicator_connect(listeners[rank], &options, &own), MUSTER_OK);
-    ASSERT_EQ(muster_communicator_allgather_bytes(own, "x", rank, &parts), MUSTER_OK);
-    EXPECT_THAT(Take(parts), ElementsAre("", "x"));
-    if (rank == 1) {
-      EXPECT_EQ(muster_communicator_abort(own, "tired"), MUSTER_OK);
-    } else {
-      EXPECT_FAILS(muster_communicator_barrier(own), MUSTER_UNAVAILABLE, "tired");
-      EXPECT_EQ(muster_error_rank(), 1);
-    }
-    muster_communicator_free(own);
-  });
-  for (muster_listener* listener : listeners) muster_listener_free(listener);
 }
 
 }  // namespace

@@ -1,6 +1,10 @@
 """Run by test_wheel.py, in the environment that has torch and JAX."""
 
+import weakref
+
 import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 
@@ -47,3 +51,35 @@ def test_callbacks_carry_jax_arrays_of_bfloat16(at_once):
 
     with muster.CoordinationService(node_count=2) as service:
         assert at_once(train, range(2)) == [("bfloat16", [1.5, 1.5])] * 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda values: torch.tensor(values, dtype=torch.bfloat16),
+        lambda values: np.array(values, ml_dtypes.bfloat16),
+    ],
+    ids=["torch", "ml_dtypes"],
+)
+def test_bfloat16_is_summed_in_float32_and_rounded_once(world, at_once, make):
+    def check(own):
+        total, gathered = make([1 if own.rank else 256]), make([0] * 3)
+        own.start.allreduce(total)
+        own.allgather(jnp.full(1, own.rank, jnp.bfloat16), gathered)
+        with pytest.raises(ValueError, match="contiguous"):
+            own.allreduce(gathered[::2])
+        return total.tolist(), gathered.tolist()
+
+    assert at_once(check, world(3)) == [([258], [0, 1, 2])] * 3
+
+
+def test_a_work_keeps_the_memory_of_a_tensor_that_is_given_other_memory(world):
+    first, second = world(2)
+    memory = np.ones(4)
+    tensor, alive = torch.from_numpy(memory), weakref.ref(memory)
+    work = first.start.allreduce(tensor)
+    tensor.data = torch.zeros(1, dtype=tensor.dtype)
+    del memory
+    assert alive() is not None
+    second.allreduce(np.ones(4))
+    assert work.wait() and alive() is None

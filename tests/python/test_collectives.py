@@ -26,13 +26,8 @@ def read_only(values):
 
 
 @pytest.fixture(params=["tcp", "shm"])
-def ranks(request, at_once):
-    listeners = [muster.Listener() for _ in range(3)]
-    addresses = [listener.address for listener in listeners]
-    ranks = at_once(
-        lambda i: muster.Communicator.connect(listeners[i], i, addresses, transport=request.param),
-        range(3),
-    )
+def ranks(request, world):
+    ranks = world(3, transport=request.param)
     assert ranks[0].transport_to(1) == request.param
     return ranks
 

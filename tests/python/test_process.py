@@ -19,6 +19,8 @@ WAITS = {
     "communicator": ("job = muster.init()", "job.communicator()"),
     "shutdown": ("job = muster.init()", "job.shutdown()"),
     "allreduce": ("comm = muster.init().communicator()", "comm.barrier()"),
+    "work": ("comm = muster.init().communicator()", "comm.start.receive(bytearray(1), 1).wait()"),
+    "timed": ("comm = muster.init().communicator()", "comm.start.broadcast(b'', 0).wait(600)"),
     "quorum": ("replica = muster.Replica({})", "next(replica.steps(1))"),
     "commit": ("steps = muster.Replica({}).steps(1); step = next(steps)", "step.commit()"),
 }
