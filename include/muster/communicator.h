@@ -127,6 +127,7 @@ class Communicator {
   absl::StatusOr<std::vector<std::vector<std::byte>>> AllgatherBytes(
       std::span<const std::byte> bytes);
 
+  // The root's array is only read.
   absl::Status Broadcast(Array array, int root);
 
   // The root's `output` gets every rank's input, by rank. The others' is ignored.

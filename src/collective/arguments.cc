@@ -11,9 +11,11 @@
 namespace muster {
 namespace {
 
-std::uintptr_t AddressOf(ConstArray array) { return reinterpret_cast<std::uintptr_t>(array.data); }
+std::uintptr_t AddressOf(const ConstArray& array) {
+  return reinterpret_cast<std::uintptr_t>(array.data);
+}
 
-const char* FlawOf(ConstArray array) {
+const char* FlawOf(const ConstArray& array) {
   const std::size_t width = SizeOf(array.type);
   if (width == 0) return "has an unknown type";
   if (array.count == 0) return nullptr;
@@ -29,7 +31,7 @@ Arguments& Arguments::Require(bool holds, const char* flaw) {
   return *this;
 }
 
-Arguments& Arguments::Elements(const char* what, ConstArray array) {
+Arguments& Arguments::Elements(const char* what, const ConstArray& array) {
   const char* flaw = FlawOf(array);
   if (flaw != nullptr && sound()) flaw_ = absl::StrFormat("the %s %s", what, flaw);
   return *this;
@@ -43,7 +45,7 @@ Arguments& Arguments::Rank(const char* what, int rank) {
   return *this;
 }
 
-Arguments& Arguments::Reducible(ConstArray array, const ReduceOptions& options) {
+Arguments& Arguments::Reducible(const ConstArray& array, const ReduceOptions& options) {
   Require(options.op <= ReduceOp::kAverage,
           "the operation is not sum, average, product, min or max");
   Require(options.order <= ReduceOrder::kFast, "the order is neither fixed nor fast");
@@ -55,7 +57,7 @@ Arguments& Arguments::Reducible(ConstArray array, const ReduceOptions& options) 
                  "only f32, f16 and bf16 can be quantized");
 }
 
-Arguments& Arguments::Length(const char* what, ConstArray array, std::size_t count,
+Arguments& Arguments::Length(const char* what, const ConstArray& array, std::size_t count,
                              const char* rule) {
   if (array.count != count && sound()) {
     flaw_ = absl::StrFormat("the %s has %d elements, and must have %d: %s", what, array.count,
@@ -64,7 +66,7 @@ Arguments& Arguments::Length(const char* what, ConstArray array, std::size_t cou
   return *this;
 }
 
-Arguments& Arguments::Divisible(const char* what, ConstArray array) {
+Arguments& Arguments::Divisible(const char* what, const ConstArray& array) {
   if (array.count % static_cast<std::size_t>(ranks_) != 0 && sound()) {
     flaw_ = absl::StrFormat("the %s has %d elements, which %d ranks cannot share equally", what,
                             array.count, ranks_);
@@ -73,7 +75,7 @@ Arguments& Arguments::Divisible(const char* what, ConstArray array) {
 }
 
 Arguments& Arguments::Counts(const char* what, std::span<const std::size_t> counts,
-                             ConstArray array) {
+                             const ConstArray& array) {
   if (std::cmp_not_equal(counts.size(), ranks_) && sound()) {
     flaw_ = absl::StrFormat("the %s has %d counts, and must have one for each of %d ranks", what,
                             counts.size(), ranks_);
@@ -86,7 +88,8 @@ Arguments& Arguments::Counts(const char* what, std::span<const std::size_t> coun
   return Length(what, array, sum, "the sum of its counts");
 }
 
-Arguments& Arguments::Pair(ConstArray input, ConstArray output, std::optional<std::size_t> place) {
+Arguments& Arguments::Pair(const ConstArray& input, const ConstArray& output,
+                           std::optional<std::size_t> place) {
   Elements("input", input).Elements("output", output);
   if (input.type != output.type && sound()) {
     flaw_ = absl::StrFormat("the input is %s, but the output is %s", NameOf(input.type),
@@ -95,7 +98,8 @@ Arguments& Arguments::Pair(ConstArray input, ConstArray output, std::optional<st
   return Apart(input, output, place);
 }
 
-Arguments& Arguments::Apart(ConstArray input, ConstArray output, std::optional<std::size_t> place) {
+Arguments& Arguments::Apart(const ConstArray& input, const ConstArray& output,
+                            std::optional<std::size_t> place) {
   const auto& [shorter, longer] =
       input.bytes() <= output.bytes() ? std::pair(input, output) : std::pair(output, input);
   const bool apart = shorter.count == 0 ||

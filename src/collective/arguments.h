@@ -19,20 +19,22 @@ class Arguments {
   const std::string& flaw() const { return flaw_; }
 
   // `what` is the argument's name.
-  Arguments& Elements(const char* what, ConstArray array);
+  Arguments& Elements(const char* what, const ConstArray& array);
   Arguments& Rank(const char* what, int rank);
-  Arguments& Reducible(ConstArray array, const ReduceOptions& options);
+  Arguments& Reducible(const ConstArray& array, const ReduceOptions& options);
 
   // The array has `count` elements, which is `rule`.
-  Arguments& Length(const char* what, ConstArray array, std::size_t count, const char* rule);
-  Arguments& Divisible(const char* what, ConstArray array);
+  Arguments& Length(const char* what, const ConstArray& array, std::size_t count, const char* rule);
+  Arguments& Divisible(const char* what, const ConstArray& array);
 
   // One count for each rank, and together the array's length.
-  Arguments& Counts(const char* what, std::span<const std::size_t> counts, ConstArray array);
+  Arguments& Counts(const char* what, std::span<const std::size_t> counts, const ConstArray& array);
 
   // Both are sound and of one type. They lie apart, or the shorter is at `place` in the longer.
-  Arguments& Pair(ConstArray input, ConstArray output, std::optional<std::size_t> place);
-  Arguments& Apart(ConstArray input, ConstArray output, std::optional<std::size_t> place);
+  Arguments& Pair(const ConstArray& input, const ConstArray& output,
+                  std::optional<std::size_t> place);
+  Arguments& Apart(const ConstArray& input, const ConstArray& output,
+                   std::optional<std::size_t> place);
 
   Arguments& Require(bool holds, const char* flaw);
 

@@ -25,7 +25,7 @@ ConstBytes BytesOf(ConstArray array) {
 }
 Bytes BytesOf(Array array) { return {static_cast<std::byte*>(array.data), array.bytes()}; }
 
-Call CallOn(ConstArray array, Operation operation, int root = 0) {
+Call CallOn(const ConstArray& array, Operation operation, int root = 0) {
   return {.operation = operation,
           .type = array.type,
           .detail = static_cast<std::uint32_t>(root) & Call::kMaxDetail,
@@ -47,6 +47,17 @@ bool IsInFirstRevision(const Call& call) {
              : call.operation <= Operation::kBarrier;
 }
 
+[[gnu::noinline]] absl::Status Refusal(Operation operation, std::size_t count, DataType type,
+                                       const Arguments& arguments) {
+  if (!arguments.sound()) {
+    return absl::InvalidArgumentError(absl::StrFormat("cannot %s %d %s: %s", NameOf(operation),
+                                                      count, NameOf(type), arguments.flaw()));
+  }
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "some rank runs a release of Muster that cannot make this %s; run one release on every rank",
+      NameOf(operation)));
+}
+
 }  // namespace
 
 class Communicator::Impl {
@@ -59,16 +70,9 @@ class Communicator::Impl {
   std::size_t rank() const { return static_cast<std::size_t>(team.rank()); }
 
   absl::Status Admit(const Call& call, const Arguments& arguments) {
-    if (!arguments.sound()) {
-      return mesh.GiveUp(absl::InvalidArgumentError(
-          absl::StrFormat("cannot %s %d %s: %s", NameOf(call.operation), call.count,
-                          NameOf(call.type), arguments.flaw())));
-    }
-    if (group->revision() != 0 || IsInFirstRevision(call)) return absl::OkStatus();
-    return mesh.GiveUp(absl::FailedPreconditionError(
-        absl::StrFormat("some rank runs a release of Muster that cannot make this %s; run one "
-                        "release on every rank",
-                        NameOf(call.operation))));
+    if (arguments.sound() && (group->revision() != 0 || IsInFirstRevision(call)))
+      return absl::OkStatus();
+    return mesh.GiveUp(Refusal(call.operation, call.count, call.type, arguments));
   }
 
   // One whole collective. `body` may rely on sound arguments.
@@ -81,7 +85,7 @@ class Communicator::Impl {
     return mesh.Finish();
   }
 
-  absl::Status Reduce(Call call, const Arguments& arguments, const Reduction& reduction) {
+  absl::Status Reduce(const Call& call, const Arguments& arguments, const Reduction& reduction) {
     const bool quantized = call.mode == Mode::kQuantized && team.size() > 1;
     const Algorithm chosen =
         quantized ? Algorithm::kScatter : team.Choose(reduction.AsTask(call.mode == Mode::kFast));
@@ -90,6 +94,19 @@ class Communicator::Impl {
       if (algorithm == Algorithm::kPerHost) return group->AllreducePerHost(reduction);
       return muster::Reduce(team, algorithm, reduction);
     });
+  }
+
+  // Flattened: copying freshly built arguments from call to call stalls the processor for a tenth
+  // of the shortest allreduce.
+  [[gnu::flatten]] absl::Status Allreduce(const Array& array, const ReduceOptions& options) {
+    Call call = CallOn(array, Operation::kAllreduce);
+    call.op = options.op;
+    // Revision 0 has only the fixed order, which is as good as any.
+    if (options.order == ReduceOrder::kFast && group->revision() != 0) call.mode = Mode::kFast;
+    if (options.quantized) call.mode = Mode::kQuantized;
+    return Reduce(call, Check().Elements("data", array).Reducible(array, options),
+                  Reduction::InPlace(Folding::Of(array.type, options.op, team.size()), array.count,
+                                     static_cast<std::byte*>(array.data)));
   }
 
   // `send` and `receive` are null for a half that the call does not have.
@@ -149,19 +166,11 @@ int Communicator::world_size() const { return impl_->team.size(); }
 Transport Communicator::transport_to(int peer) const { return impl_->group->transport_to(peer); }
 
 absl::Status Communicator::Allreduce(Array array, ReduceOp op) {
-  return Allreduce(array, ReduceOptions{.op = op});
+  return Settled().Allreduce(array, {.op = op});
 }
 
 absl::Status Communicator::Allreduce(Array array, const ReduceOptions& options) {
-  Impl& impl = Settled();
-  Call call = CallOn(array, Operation::kAllreduce);
-  call.op = options.op;
-  // Revision 0 has only the fixed order, which is as good as any.
-  if (options.order == ReduceOrder::kFast && impl.group->revision() != 0) call.mode = Mode::kFast;
-  if (options.quantized) call.mode = Mode::kQuantized;
-  return impl.Reduce(call, impl.Check().Elements("data", array).Reducible(array, options),
-                     Reduction::InPlace(Folding::Of(array.type, options.op, world_size()),
-                                        array.count, BytesOf(array).data()));
+  return Settled().Allreduce(array, options);
 }
 
 absl::Status Communicator::Reduce(Array array, int root, ReduceOp op) {

@@ -50,9 +50,7 @@ class Connector {
     FirstLinks links = {.revision = revision_};
     for (auto& [position, pair] : pairs_) {
       auto control = std::make_unique<ControlChannel>(std::move(pair.control), revision_);
-      std::unique_ptr<Link> link = pair.segment ? NewShmLink(std::move(pair.segment), capacity(),
-                                                             settings_.rank < position, *control)
-                                                : NewTcpLink(std::move(pair.data));
+      std::unique_ptr<Link> link = NewLink(pair, settings_.rank < position, *control);
       links.connections.push_back({position, std::move(control), std::move(link)});
     }
     return links;
@@ -79,6 +77,12 @@ class Connector {
 
   std::size_t capacity() const {
     return revision_ == 0 ? Tuning::FirstRevisionCapacity(settings_.size()) : kLinkCapacity;
+  }
+
+  std::unique_ptr<Link> NewLink(Pair& pair, bool first, const ControlChannel& control) const {
+    if (!pair.segment) return NewTcpLink(std::move(pair.data));
+    if (revision_ != 0) return NewShmLink(std::move(pair.segment), first, control);
+    return NewFirstRevisionShmLink(std::move(pair.segment), capacity(), first, control);
   }
 
   absl::StatusOr<std::vector<PeerSocket>> Meet(int connection, std::span<const int> positions) {

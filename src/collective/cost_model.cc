@@ -97,10 +97,10 @@ std::optional<Load> ReductionLoad(const Shape& s, const Task& task, Algorithm al
     }
     case Algorithm::kLog:
       if (!Shape::FitsStage(s.n * s.bytes)) return std::nullopt;
-      return Load{s.log, {s.log, s.peers * s.bytes}};
+      return Load{s.log, {s.log, (s.n + 1) * s.bytes}};
     case Algorithm::kLogScatter:
       if (!Shape::FitsStage(s.bytes + (8 * s.n))) return std::nullopt;
-      return Load{phases * s.log, {phases * s.log, (s.log + phases - 1) * s.bytes}};
+      return Load{phases * s.log, {phases * s.log, (s.log + phases) * s.bytes}};
     case Algorithm::kTree: {
       const double bytes = widening * s.bytes;
       if (!task.any_order || bytes > kLinkCapacity) return std::nullopt;
@@ -190,7 +190,8 @@ std::optional<double> Cost(const Fabric& fabric, const Task& task, Algorithm alg
 }
 
 Algorithm Choose(const Fabric& fabric, const Task& task, Algorithm preferred) {
-  if (fabric.revision == 0 || fabric.ranks == 1) {
+  if (fabric.ranks == 1) return Algorithm::kDirect;
+  if (fabric.revision == 0) {
     const bool scatters =
         IsReduction(task.operation) &&
         task.bytes > Tuning::FirstRevisionDirectBytes(fabric.ranks, fabric.medium);

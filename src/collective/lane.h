@@ -54,7 +54,7 @@ class Lane {
       Message& message = outgoing_[sent_ % kMaxUnsent];
       const std::size_t bytes =
           message.cut ? std::min(message.rest.size(), link.stride()) : message.rest.size();
-      const Io step = link.Send({message.label.WithLength(bytes), message.rest.first(bytes)});
+      const Io step = link.Send(message.label, message.rest.first(bytes));
       if (step != Io::kDone) return step == Io::kBlocked ? io : step;
       io = Io::kDone;
       message.rest = message.rest.subspan(bytes);

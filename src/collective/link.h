@@ -20,11 +20,6 @@ enum class Io : std::uint8_t {
   kMismatch,  // The header that arrived is not the one that was due.
 };
 
-struct OutgoingFrame {
-  FrameHeader header;
-  std::span<const std::byte> payload;
-};
-
 struct IncomingFrame {
   FrameHeader due;
   std::size_t bytes = 0;
@@ -52,7 +47,8 @@ class Link {
   // The length of the frames into which both ends cut a long message.
   virtual std::size_t stride() const = 0;
 
-  virtual Io Send(const OutgoingFrame& frame) = 0;
+  // The frame's header is `label` with the payload's length.
+  virtual Io Send(const FrameHeader& label, std::span<const std::byte> payload) = 0;
   virtual Io Receive(IncomingFrame& frame) = 0;
   virtual void Release() {}
 

@@ -178,8 +178,7 @@ absl::Status LinkOpener::Complete(int position, Attempt& attempt) {
                               MapSegment(attempt.received->file, ShmSegmentBytes(kLinkCapacity)));
     }
     connection.control = control_on(first ? attempt.received->socket : attempt.sent.socket);
-    connection.link =
-        NewShmLink(std::move(attempt.sent.segment), kLinkCapacity, first, *connection.control);
+    connection.link = NewShmLink(std::move(attempt.sent.segment), first, *connection.control);
   } else {
     connection.control = control_on(attempt.sockets.front());
     attempt.sockets.erase(attempt.sockets.begin());

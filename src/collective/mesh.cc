@@ -36,15 +36,6 @@ absl::Status Mesh::Check() {
   return cancelled != nullptr ? GiveUp(cancelled->reason()) : absl::OkStatus();
 }
 
-absl::Status Mesh::Begin(Call call, Algorithm algorithm) {
-  MUSTER_RETURN_IF_ERROR(Check());
-  call.number = scene_.collectives++;
-  scene_.call = call;
-  Relabel(call);
-  recorder_.Begin(call, algorithm);
-  return absl::OkStatus();
-}
-
 void Mesh::BeginSend(int to, ConstArray array) {
   Peer& peer = Use(to);
   scene_.call = scene_.send = {.number = peer.sends++,
@@ -52,7 +43,7 @@ void Mesh::BeginSend(int to, ConstArray array) {
                                .type = array.type,
                                .detail = static_cast<std::uint32_t>(peer.name),
                                .count = array.count};
-  recorder_.Begin(scene_.call, Algorithm::kDirect);
+  recorder_.Begin({scene_.call, 0}, Algorithm::kDirect);
   Relabel(scene_.call);
   Send(to, {static_cast<const std::byte*>(array.data), array.bytes()});
 }
@@ -67,16 +58,19 @@ void Mesh::BeginReceive(int from, Array array) {
   scene_.call = send;
   scene_.call.operation = Operation::kReceive;
   scene_.call.detail = static_cast<std::uint32_t>(peer.name);
-  recorder_.Begin(scene_.call, Algorithm::kDirect);
+  recorder_.Begin({scene_.call, 0}, Algorithm::kDirect);
   Relabel(send);
   Receive(from, {static_cast<std::byte*>(array.data), array.bytes()});
 }
 
 void Mesh::Queue(int to, std::span<const std::byte> payload, bool cut) {
   Peer& peer = Use(to);
-  peer.lane.Post(label_, payload, cut);
-  // The peer can start on it now. A closed link stays so, and Await() finds it.
-  if (peer.link != nullptr && peer.lane.unsent() == 1) peer.lane.PumpOut(*peer.link);
+  // Most frames go at once. Await() repeats one that does not, and so finds a closed link too.
+  Link* link = peer.link.get();
+  const bool sent = link != nullptr && peer.lane.unsent() == 0 &&
+                    (!cut || payload.size() <= link->stride()) &&
+                    link->Send(label_, payload) == Io::kDone;
+  if (!sent) peer.lane.Post(label_, payload, cut);
 }
 
 absl::Status Mesh::Await(std::size_t unsent) {

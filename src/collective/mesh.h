@@ -52,7 +52,15 @@ class Mesh {
   absl::Status Check();
 
   // Numbers a collective, and labels what is posted or expected from now on.
-  absl::Status Begin(Call call, Algorithm algorithm);
+  absl::Status Begin(const Call& call, Algorithm algorithm) {
+    if (!failure_.ok() || roster_.Cancelled() != nullptr) return Check();
+    Call numbered = call;
+    numbered.number = scene_.collectives++;
+    Relabel(numbered);
+    recorder_.Begin(label_, algorithm);
+    scene_.call = numbered;
+    return absl::OkStatus();
+  }
   void Relabel(const Call& call) { label_ = FrameHeader(call, 0); }
 
   // These begin a message, after Check(). A call may have one of each.

@@ -1,13 +1,10 @@
 #include "collective/recorder.h"
 
 #include <algorithm>
-#include <bit>
 #include <ctime>
 
 namespace muster {
 namespace {
-
-using HeaderWords = std::array<std::uint64_t, FrameHeader::kBytes / 8>;
 
 // The last word holds the algorithm in its low byte, and above it the time in microseconds.
 constexpr int kTimeShift = 8;
@@ -21,12 +18,12 @@ std::uint64_t CoarseMicroseconds() {
 
 }  // namespace
 
-void Recorder::Begin(const Call& call, Algorithm algorithm) {
+void Recorder::Begin(const FrameHeader& label, Algorithm algorithm) {
   const std::uint64_t index = begun_.load(std::memory_order_relaxed);
   Entry& entry = entries_[index % kEntries];
-  const auto words = std::bit_cast<HeaderWords>(FrameHeader(call, 0));
   for (std::size_t i = 0; i < kHeaderWords; ++i)
-    entry[i].store(words[i], std::memory_order_release);
+    entry[i].store(LoadLittleEndian<std::uint64_t>(label.data() + (8 * i)),
+                   std::memory_order_release);
   entry.back().store((CoarseMicroseconds() << kTimeShift) | static_cast<std::uint64_t>(algorithm),
                      std::memory_order_release);
   begun_.store(index + 1, std::memory_order_release);
@@ -34,7 +31,7 @@ void Recorder::Begin(const Call& call, Algorithm algorithm) {
 
 std::vector<CallRecord> Recorder::Read() const {
   struct Copy {
-    HeaderWords header;
+    FrameHeader header;
     std::uint64_t stamp;
   };
   std::array<Copy, Communicator::kRecordedCalls> copies = {};
@@ -47,7 +44,8 @@ std::vector<CallRecord> Recorder::Read() const {
     for (std::uint64_t index = first; index < end; ++index) {
       const Entry& entry = entries_[index % kEntries];
       Copy& copy = copies[index - first];
-      for (std::size_t i = 0; i < kHeaderWords; ++i) copy.header[i] = entry[i].load();
+      for (std::size_t i = 0; i < kHeaderWords; ++i)
+        StoreLittleEndian(copy.header.data() + (8 * i), entry[i].load());
       copy.stamp = entry.back().load();
     }
   } while (begun_.load() - first >= kEntries);
@@ -58,7 +56,7 @@ std::vector<CallRecord> Recorder::Read() const {
   for (std::uint64_t index = first; index < end; ++index) {
     const Copy& copy = copies[index - first];
     records.push_back(
-        {.call = std::bit_cast<FrameHeader>(copy.header).call().ToString(),
+        {.call = copy.header.call().ToString(),
          .algorithm = static_cast<Algorithm>(copy.stamp & UINT8_MAX),
          .began = absl::FromUnixMicros(static_cast<std::int64_t>(copy.stamp >> kTimeShift)),
          .state = index < completed ? CallRecord::State::kCompleted : unfinished});

@@ -14,7 +14,7 @@ namespace muster {
 // The flight recorder. One thread writes, without a lock, and any may read.
 class Recorder {
  public:
-  void Begin(const Call& call, Algorithm algorithm);
+  void Begin(const FrameHeader& label, Algorithm algorithm);
 
   // For all that has begun.
   void Complete() {

@@ -18,9 +18,13 @@ namespace {
 // A frame's length has 32 bits.
 constexpr std::size_t kLongestFrame = std::size_t{1} << 30;
 
-// Connections take turns of this much, and so of whole frames. Were each frame shared among all, each
-// connection would be fed at the pace of the slowest, which BBR takes for that of the network.
-constexpr std::size_t kTurnBytes = std::size_t{256} << 10;
+// Two of loopback's packets. A rank that writes more before it reads leaves its peer's data to go
+// cold.
+constexpr std::size_t kLongestWrite = 130'944;
+
+// Connections take turns of this much, and so of whole frames. Were each frame shared among all,
+// each connection would be fed at the pace of the slowest, which BBR takes for that of the network.
+constexpr std::size_t kTurnBytes = std::size_t{255} << 10;
 
 // What is left of a frame after its first `done` bytes.
 std::array<iovec, 2> Remainder(const FrameHeader& header, std::span<const std::byte> payload,
@@ -36,7 +40,7 @@ std::array<iovec, 2> Remainder(const FrameHeader& header, std::span<const std::b
 // Where one direction of a link has come to.
 struct Cursor {
   std::size_t connection = 0;
-  std::size_t of_turn = 0;   // Bytes in whole frames.
+  std::size_t of_turn = 0;  // Bytes in whole frames.
   std::size_t of_frame = 0;
 
   // Takes in a system call's result.
@@ -54,7 +58,8 @@ struct Cursor {
 // each would wait for the others, and BBR takes a closed window for a slow network. Raising the low
 // water mark for a moment grows the buffer at once, and unlike SO_RCVBUF lets it grow further.
 void OpenReceiveWindow(int socket) {
-  for (const int bytes : {2 << 20, 1}) setsockopt(socket, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
+  for (const int bytes : {2 << 20, 1})
+    setsockopt(socket, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
 }
 
 void Tune(int socket) {
@@ -77,11 +82,13 @@ class TcpLink final : public Link {
   Transport transport() const override { return Transport::kTcp; }
   std::size_t stride() const override { return sockets_.size() == 1 ? kLongestFrame : kTurnBytes; }
 
-  Io Send(const OutgoingFrame& frame) override {
-    std::array<iovec, 2> parts = Remainder(frame.header, frame.payload, sent_.of_frame);
+  Io Send(const FrameHeader& label, std::span<const std::byte> payload) override {
+    const FrameHeader header = label.WithLength(payload.size());
+    std::array<iovec, 2> parts = Remainder(header, payload, sent_.of_frame);
+    parts[1].iov_len = std::min(parts[1].iov_len, kLongestWrite - parts[0].iov_len);
     const msghdr message = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
     const ssize_t count = sendmsg(SocketAt(sent_), &message, MSG_NOSIGNAL);
-    return sent_.Advance(count, frame.payload.size(), sockets_.size());
+    return sent_.Advance(count, payload.size(), sockets_.size());
   }
 
   Io Receive(IncomingFrame& frame) override {

@@ -64,7 +64,7 @@ class Team {
 
   void set_fabric(const Fabric& fabric) {
     fabric_ = fabric;
-    tuning_ = Tuning::For(size_, fabric.medium);
+    tuning_ = (fabric.revision == 0 ? Tuning::ForFirstRevision : Tuning::For)(size_, fabric.medium);
     last_choice_ = Algorithm::kAuto;
   }
 

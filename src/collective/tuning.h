@@ -24,33 +24,40 @@ struct Tuning {
   std::size_t ring_piece_bytes = 0;
   std::size_t ring_window = 0;  // How many pieces each rank has on their way around the ring.
 
+  // A network must be kept full for a round trip. Within a host, more would only miss the cache.
   static Tuning For(int ranks, Medium medium) {
-    const bool shared = medium == Medium::kSharedMemory;
-    const bool far = medium == Medium::kNetwork;
-
-    // The pieces from all peers should fit in a core's cache together. TCP wants them as long as
-    // that allows, as each costs system calls; a shared ring also has to be faulted in.
-    const std::size_t all_pieces = (shared ? 192 : 1024) * kKiB;
-    // A network must be kept full for a round trip. Within a host, more would only miss the cache.
-    return {
-        .piece_bytes = std::clamp(std::bit_floor(all_pieces / Peers(ranks)), 16 * kKiB, 512 * kKiB),
-        .depth = far ? 8UL : 1UL,
-        .ring_piece_bytes = (shared ? 64 : 256) * kKiB,
-        .ring_window = far ? 24UL : 2UL};
+    if (medium == Medium::kNetwork) return {PieceWithin(1024 * kKiB, ranks), 8, 4 * kPacket, 24};
+    if (medium == Medium::kLoopback) {
+      return {std::min(PieceWithin(1024 * kKiB, ranks), kPacket), 1, 4 * kPacket, 2};
+    }
+    return {PieceWithin(384 * kKiB, ranks), 1, 128 * kKiB, 2};
   }
 
-  // Revision 0 has no cost model. An allreduce is direct up to this size, and scatters above it.
+  // Revision 0 has only pieces, and no cost model. An allreduce of up to the direct size takes one
+  // round, and a larger one scatters.
+  static Tuning ForFirstRevision(int ranks, Medium medium) {
+    return {PieceWithin((medium == Medium::kSharedMemory ? 192 : 1024) * kKiB, ranks)};
+  }
+
   static std::size_t FirstRevisionDirectBytes(int ranks, Medium medium) {
-    const std::size_t piece = For(ranks, medium).piece_bytes;
+    const std::size_t piece = ForFirstRevision(ranks, medium).piece_bytes;
     const std::size_t all = (medium == Medium::kSharedMemory ? 64 : 192) * kKiB;
     return Peers(ranks) == 1 ? piece : std::min(all / Peers(ranks), piece);
   }
 
   static std::size_t FirstRevisionCapacity(int ranks) {
-    return For(ranks, Medium::kLoopback).piece_bytes;
+    return ForFirstRevision(ranks, Medium::kLoopback).piece_bytes;
   }
 
  private:
+  // With its header, a payload this long just fits one of loopback's packets.
+  static constexpr std::size_t kPacket = 65'408;
+
+  // The pieces from all peers should fit in a core's cache together.
+  static std::size_t PieceWithin(std::size_t all, int ranks) {
+    return std::clamp(std::bit_floor(all / Peers(ranks)), 16 * kKiB, 512 * kKiB);
+  }
+
   static std::size_t Peers(int ranks) { return static_cast<std::size_t>(std::max(ranks - 1, 1)); }
 };
 

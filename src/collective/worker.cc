@@ -3,7 +3,10 @@
 #include <pthread.h>
 
 #include <optional>
+#include <system_error>
 #include <utility>
+
+#include <absl/strings/str_cat.h>
 
 #include "base/interrupt.h"
 #include "base/time.h"
@@ -80,13 +83,18 @@ Worker::~Worker() {
 }
 
 Work Worker::Start(std::function<absl::Status()> calls) {
+  try {
+    if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
+  } catch (const std::system_error& error) {
+    return Done(mesh_.GiveUp(absl::ResourceExhaustedError(
+        absl::StrCat("cannot start a thread for asynchronous calls: ", error.what()))));
+  }
   last_ = std::make_shared<Work::State>(mesh_);
-  ++unfinished_;
   {
     const std::lock_guard lock(mutex_);
     tasks_.push_back({std::move(calls), last_});
+    ++unfinished_;
   }
-  if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
   changed_.notify_one();
   return Work(last_);
 }

@@ -86,8 +86,8 @@ TEST(FirstRevisionFormatTest, MessagesAreCutAtTheReleasedSizes) {
     };
     EXPECT_EQ(chosen(sizes.direct), Algorithm::kDirect);
     EXPECT_EQ(chosen(sizes.direct + 1), Algorithm::kScatter);
-    EXPECT_EQ(Tuning::For(sizes.ranks, sizes.medium).piece_bytes, sizes.piece);
-    EXPECT_EQ(Tuning::For(sizes.ranks, sizes.medium).depth, 1);
+    EXPECT_EQ(Tuning::ForFirstRevision(sizes.ranks, sizes.medium).piece_bytes, sizes.piece);
+    EXPECT_EQ(Tuning::ForFirstRevision(sizes.ranks, sizes.medium).depth, 1);
   }
 }
 

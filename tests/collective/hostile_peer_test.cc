@@ -18,6 +18,7 @@
 
 #include "collective/connect.h"
 #include "collective/frame.h"
+#include "collective/topology.h"
 #include "collective/tuning.h"
 #include "net/byte_order.h"
 #include "support/status.h"
@@ -37,10 +38,11 @@ std::vector<Connection> Impersonate(World& world, int rank) {
   const Settings settings = Settings::From(world.options(rank)).value();
   std::vector<Connection> peers = ConnectLinks(&world.listener(rank), settings).value().connections;
   std::array<std::byte, 24> card = {};
+  StoreLittleEndian(card.data(), OwnPlace().machine);
   card[16] = static_cast<std::byte>(world.options(rank).transport == Transport::kTcp ? rank : 0);
   card[22] = static_cast<std::byte>(world.options(rank).algorithm);
   for (const Connection& peer : peers) {
-    EXPECT_EQ(peer.link->Send({{Call(), card.size()}, card}), Io::kDone);
+    EXPECT_EQ(peer.link->Send({Call(), 0}, card), Io::kDone);
   }
   return peers;
 }
@@ -54,7 +56,7 @@ class HostilePeerTest : public testing::TestWithParam<Links> {
   }
 
   void Send(const FrameHeader& header, std::span<const std::byte> payload = {}) {
-    ASSERT_TRUE(Eventually([&] { return peers_[0].link->Send({header, payload}) == Io::kDone; }));
+    ASSERT_TRUE(Eventually([&] { return peers_[0].link->Send(header, payload) == Io::kDone; }));
   }
 
   Communicator& honest() { return world_.communicator(0); }
@@ -83,7 +85,7 @@ TEST_P(HostilePeerTest, AHeaderOfGarbageIsMalformed) {
 }
 
 TEST_P(HostilePeerTest, APayloadLengthThatIsNotDueIsMalformed) {
-  Send({{.number = 1, .operation = Operation::kBarrier}, UINT32_MAX});
+  Send({{.number = 1, .operation = Operation::kBarrier}, 0}, std::array<std::byte, 100>());
   EXPECT_THAT(honest().Barrier(), StatusIs(StatusCode::kDataLoss, HasSubstr("malformed frame")));
 }
 
@@ -129,7 +131,7 @@ TEST(HalfSentCallTest, ATimeoutNamesTheFrozenRankAndNotOneThatIsWaitingForItToo)
   ASSERT_OK(second.Get());
 
   // Rank 2 freezes between its two frames. To rank 1, ranks 0 and 2 then look equally late.
-  peers[1].link->Send({{{.number = 1, .operation = Operation::kBarrier}, 0}, {}});
+  peers[1].link->Send({{.number = 1, .operation = Operation::kBarrier}, 0}, {});
   Pending held_up([&world] { return world.communicator(0).Barrier(); });
   ASSERT_OK(world.communicator(1).Barrier());
   held_up.AwaitSleep();

@@ -246,11 +246,11 @@ TEST(StepTest, MisuseOfAStepIsAnErrorThatNamesIt) {
               }),
               StatusIs(StatusCode::kFailedPrecondition, HasSubstr("Commit() was called after")));
   EXPECT_THAT(result_of([](Step& step) {
-                std::array<std::uint8_t, 1> bytes = {};
+                std::array<bool, 1> bytes = {};
                 step.Allreduce(bytes);
                 EXPECT_FALSE(step.Commit());
               }),
-              StatusIs(StatusCode::kAborted, HasSubstr("u8")));
+              StatusIs(StatusCode::kAborted, HasSubstr("bool")));
 }
 
 TEST(StepTest, BadOptionsAreNamed) {
