@@ -131,7 +131,7 @@ class Communicator::Impl {
       Copy(BytesOf(*send), BytesOf(*receive).data());
       return absl::OkStatus();
     }
-    if (send != nullptr) mesh.BeginSend(to, *send);
+    if (send != nullptr) MUSTER_RETURN_IF_ERROR(mesh.BeginSend(to, *send));
     if (receive != nullptr) mesh.BeginReceive(from, *receive);
     return mesh.Finish();
   }

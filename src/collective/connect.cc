@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <ranges>
 #include <span>
 #include <string>
@@ -18,17 +19,19 @@
 #include "base/status.h"
 #include "base/time.h"
 #include "collective/failure.h"
+#include "collective/setup_channel.h"
 #include "collective/shm_handover.h"
 #include "collective/shm_link.h"
 #include "collective/shm_segment.h"
 #include "collective/tcp_link.h"
 #include "collective/tuning.h"
 #include "net/byte_order.h"
-#include "net/handshake.h"
 #include "net/rendezvous.h"
 
 namespace muster {
 namespace {
+
+constexpr absl::Duration kLongestPulseInterval = absl::Seconds(1);
 
 // Of each pair of ranks, the later one dials. Unless TCP is asked for, the earlier one then offers
 // its mailbox, and the later one delivers a segment there if it can and replies whether it did.
@@ -39,17 +42,10 @@ class Connector {
       : listener_(listener), settings_(settings), own_revision_(revision), revision_(revision) {}
 
   absl::StatusOr<FirstLinks> Run() && {
-    MUSTER_RETURN_IF_ERROR(ConnectControlChannels());
-    if (own_revision_ != 0 && !IsFullMesh(settings_.size())) {
-      MUSTER_RETURN_IF_ERROR(AgreeOnRevision());
-    }
-    if (revision_ == 0) MUSTER_RETURN_IF_ERROR(ConnectControlChannels());
-    if (settings_.transport != Transport::kTcp) MUSTER_RETURN_IF_ERROR(ShareMemory());
-    for (int i = 1; i <= settings_.connections; ++i) MUSTER_RETURN_IF_ERROR(ConnectData(i));
-
+    if (const absl::Status error = Connect(); !error.ok()) return GiveUp(error);
     FirstLinks links = {.revision = revision_};
     for (auto& [position, pair] : pairs_) {
-      auto control = std::make_unique<ControlChannel>(std::move(pair.control), revision_);
+      auto control = std::make_unique<ControlChannel>(pair.control.Take(), revision_);
       std::unique_ptr<Link> link = NewLink(pair, settings_.rank < position, *control);
       links.connections.push_back({position, std::move(control), std::move(link)});
     }
@@ -58,8 +54,7 @@ class Connector {
 
  private:
   struct Pair {
-    int revision = 0;
-    UniqueFd control;
+    SetupChannel control;
     Segment segment;
     std::vector<UniqueFd> data;
   };
@@ -85,19 +80,73 @@ class Connector {
     return NewFirstRevisionShmLink(std::move(pair.segment), capacity(), first, control);
   }
 
-  absl::StatusOr<std::vector<PeerSocket>> Meet(int connection, std::span<const int> positions) {
-    if (positions.empty()) return std::vector<PeerSocket>();
+  absl::Status Connect() {
+    if (own_revision_ != 0 && !IsFullMesh(settings_.size())) unsent_distance_ = 1;
+    MUSTER_RETURN_IF_ERROR(ConnectControlChannels());
+    MUSTER_RETURN_IF_ERROR(AgreeOnRevision());
+    if (revision_ == 0) MUSTER_RETURN_IF_ERROR(ConnectControlChannels());
+    if (settings_.transport != Transport::kTcp) MUSTER_RETURN_IF_ERROR(ShareMemory());
+    for (int i = 1; i <= settings_.connections; ++i) MUSTER_RETURN_IF_ERROR(ConnectData(i));
+    return absl::OkStatus();
+  }
+
+  // A rank that left may have said why. For one that was never met, any other may have.
+  std::optional<Farewell> FindCause(const absl::Status& error) {
+    if (!absl::IsUnavailable(error) || !Blamed(error)) return std::nullopt;
+    const auto is_blamed = [&](const auto& entry) {
+      return settings_.NameOf(entry.first) == Blamed(error);
+    };
+    const bool met = std::ranges::any_of(pairs_, is_blamed);
+    for (auto& entry : pairs_) {
+      if (met && !is_blamed(entry)) continue;
+      std::optional<Farewell> farewell = entry.second.control.FindFarewell();
+      if (farewell && farewell->code != absl::StatusCode::kOk) return farewell;
+    }
+    return std::nullopt;
+  }
+
+  absl::Status GiveUp(const absl::Status& error) {
+    const int name = settings_.NameOf(settings_.rank);
+    Failure failure = LocalFailure(name, error);
+    if (Blamed(error)) {
+      failure.code_for_peers = error.code();
+      failure.cause_for_peers = std::string(error.message());
+    }
+    if (const std::optional<Farewell> cause = FindCause(error)) {
+      failure = Relayed(absl::StrFormat("rank %d cannot connect: %s", name, cause->cause), *cause);
+    }
+    for (const auto& [position, pair] : pairs_) pair.control.Close(failure.AsFarewell(0));
+    return failure.error;
+  }
+
+  // Tells the ranks that are yet to hear from this one that it only waits for others.
+  void Pulse() const {
+    for (int distance = unsent_distance_; distance < settings_.size(); distance *= 2) {
+      const auto next = pairs_.find((settings_.rank + distance) % settings_.size());
+      if (next != pairs_.end()) next->second.control.Pulse();
+    }
+  }
+
+  absl::Duration pulse_interval() const {
+    if (unsent_distance_ >= settings_.size()) return absl::InfiniteDuration();
+    return std::min(settings_.timeout / 4, kLongestPulseInterval);
+  }
+
+  absl::Status Meet(int connection, std::span<const int> positions, Met met) {
+    if (positions.empty()) return absl::OkStatus();
     Rendezvous plan = settings_.PlanFor(connection);
     plan.revision = static_cast<std::uint8_t>(own_revision_);
     plan.all_or_nothing = connection == 0;
-    plan.more_to_come = connection == 0 && revision_ != 0 && !IsFullMesh(settings_.size());
+    plan.partial = connection == 0 && revision_ != 0 && !IsFullMesh(settings_.size());
+    plan.pulse = [this] { Pulse(); };
+    plan.pulse_interval = pulse_interval();
     for (const int position : positions) {
       plan.peers.push_back({.rank = settings_.NameOf(position),
                             .address = settings_.addresses[position],
                             .dial = position < settings_.rank,
-                            .lifeline = connection == 0 ? -1 : pairs_[position].control.get()});
+                            .lifeline = connection == 0 ? -1 : pairs_[position].control.fd()});
     }
-    return MeetPeers(listener_, plan);
+    return MeetPeers(listener_, plan, met);
   }
 
   absl::Status ConnectControlChannels() {
@@ -109,25 +158,24 @@ class Connector {
         positions.push_back(position);
       }
     }
-    MUSTER_ASSIGN_OR_RETURN(std::vector<PeerSocket> sockets, Meet(0, positions));
-    for (std::size_t i = 0; i < positions.size(); ++i) {
-      pairs_[positions[i]] = {.revision = sockets[i].revision,
-                              .control = std::move(sockets[i].socket)};
-      if (sockets[i].revision == 0) revision_ = 0;
-    }
-    return absl::OkStatus();
+    return Meet(0, positions, [&](std::size_t i, PeerSocket peer) {
+      pairs_[positions[i]].control = {std::move(peer.socket),
+                                      std::min<int>(peer.revision, own_revision_)};
+      if (peer.revision == 0) revision_ = 0;
+    });
   }
 
   // Spreads, by doubling distances, the news that some rank is of revision 0. Such a rank takes no
   // part: whoever would have heard from it knows already.
   absl::Status AgreeOnRevision() {
     const int size = settings_.size();
-    for (int distance = 1; distance < size; distance *= 2) {
-      const Pair& next = pairs_[(settings_.rank + distance) % size];
-      if (next.revision != 0) SendWhole(next.control.get(), revision_ == 0 ? kYes : kNo);
+    while (unsent_distance_ < size) {
+      const int distance = std::exchange(unsent_distance_, 2 * unsent_distance_);
+      const SetupChannel& next = pairs_[(settings_.rank + distance) % size].control;
+      if (next.revision() != 0) next.Send(revision_ == 0 ? kYes : kNo);
       const int previous = (settings_.rank + size - distance) % size;
       Flag news = kYes;
-      if (pairs_[previous].revision != 0) MUSTER_RETURN_IF_ERROR(Receive(previous, news));
+      if (pairs_[previous].control.revision() != 0) MUSTER_RETURN_IF_ERROR(Receive(previous, news));
       if (news != kNo) revision_ = 0;
     }
     return absl::OkStatus();
@@ -138,11 +186,9 @@ class Connector {
     for (const auto& [position, pair] : pairs_) {
       if (!pair.segment) positions.push_back(position);
     }
-    MUSTER_ASSIGN_OR_RETURN(std::vector<PeerSocket> sockets, Meet(connection, positions));
-    for (std::size_t i = 0; i < positions.size(); ++i) {
-      pairs_[positions[i]].data.push_back(std::move(sockets[i].socket));
-    }
-    return absl::OkStatus();
+    return Meet(connection, positions, [&](std::size_t i, PeerSocket peer) {
+      pairs_[positions[i]].data.push_back(std::move(peer.socket));
+    });
   }
 
   absl::Status ShareMemory() {
@@ -152,8 +198,7 @@ class Connector {
     Offer offer = {};
     if (mailbox.ok()) std::ranges::copy(mailbox->ticket(), offer.begin());
     StoreLittleEndian(&offer[sizeof(Ticket)], settings_.memory_domain);
-    // A connection that has ended shows when its reply is read.
-    for (const auto& [position, pair] : later()) SendWhole(pair.control.get(), offer);
+    for (const auto& [position, pair] : later()) pair.control.Send(offer);
     for (auto& [position, pair] : earlier()) MUSTER_RETURN_IF_ERROR(AnswerOffer(position, pair));
 
     std::vector<int> senders;
@@ -176,9 +221,9 @@ class Connector {
     Offer offer = {};
     MUSTER_RETURN_IF_ERROR(Receive(position, offer));
     absl::StatusOr<SentSegment> sent = DeliverSegment(offer);
-    SendWhole(pair.control.get(), sent.ok() ? kYes : kNo);
+    pair.control.Send(sent.ok() ? kYes : kNo);
     if (sent.ok()) {
-      pair.control = std::move(sent->socket);
+      pair.control = {std::move(sent->socket), pair.control.revision()};
       pair.segment = std::move(sent->segment);
     } else if (settings_.transport == Transport::kSharedMemory) {
       return CannotShare(position, sent.status().message());
@@ -203,29 +248,38 @@ class Connector {
       if (delivery == deliveries.end()) return CannotShare(position, "its segment did not arrive");
       absl::StatusOr<Segment> segment = MapSegment(delivery->file, ShmSegmentBytes(capacity()));
       if (!segment.ok()) return CannotShare(position, segment.status().message());
-      pairs_[position].control = std::move(delivery->socket);
-      pairs_[position].segment = *std::move(segment);
+      Pair& pair = pairs_[position];
+      pair.control = {std::move(delivery->socket), pair.control.revision()};
+      pair.segment = *std::move(segment);
     }
     return absl::OkStatus();
   }
 
-  absl::Status Receive(int position, std::span<std::byte> message) const {
-    const int socket = pairs_.at(position).control.get();
+  absl::Status Receive(int position, std::span<std::byte> message) {
+    using enum SetupChannel::Progress;
+    SetupChannel& channel = pairs_.at(position).control;
     const Cancellation* cancellation = settings_.cancellation.get();
-    const absl::Time deadline = MonotonicNow() + settings_.timeout;
-    std::size_t filled = 0;
-    while (ReceiveSome(socket, message, filled)) {
-      if (filled == message.size()) return absl::OkStatus();
-      if (MonotonicNow() >= deadline) {
+    absl::Time heard = MonotonicNow();
+    for (auto progress = channel.Receive(message); progress != kEnded;
+         progress = channel.Receive(message)) {
+      if (progress == kWhole) return absl::OkStatus();
+      const absl::Time now = MonotonicNow();
+      if (progress == kPulse) heard = now;
+      if (now >= heard + settings_.timeout) {
         return CannotConnect(
             settings_, position, absl::StatusCode::kDeadlineExceeded,
             absl::StrCat("it has been inactive for ", HumanDuration(settings_.timeout)));
       }
+      if (now >= pulsed_ + pulse_interval()) {
+        pulsed_ = now;
+        Pulse();
+      }
       std::array<pollfd, 2> fds = {
-          {{.fd = socket, .events = POLLIN},
+          {{.fd = channel.fd(), .events = POLLIN},
            {.fd = cancellation != nullptr ? cancellation->fd() : -1, .events = POLLIN}}};
       MUSTER_RETURN_IF_ERROR(CheckInterrupt());
-      poll(fds.data(), fds.size(), PollTimeout(WakeBy(deadline)));
+      const absl::Time wake = std::min(heard + settings_.timeout, pulsed_ + pulse_interval());
+      poll(fds.data(), fds.size(), PollTimeout(WakeBy(wake)));
       if (cancellation != nullptr && cancellation->cancelled()) return cancellation->reason();
     }
     return CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
@@ -244,6 +298,10 @@ class Connector {
   const int own_revision_;
   int revision_;               // The lowest that this rank knows of.
   std::map<int, Pair> pairs_;  // By position.
+
+  // How far away the next rank is that waits for this one's news of revisions, if any does.
+  int unsent_distance_ = settings_.size();
+  absl::Time pulsed_ = MonotonicNow();
 };
 
 }  // namespace

@@ -5,27 +5,18 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/text.h"
 #include "net/byte_order.h"
 #include "net/socket.h"
 
 namespace muster {
 namespace {
 
-// A message's first byte.
+// A message's first byte, unless it is a farewell.
 constexpr std::byte kWake{0};
 constexpr std::byte kRollCall{1};
 constexpr std::byte kPresent{2};
-constexpr std::byte kFarewell{3};
 constexpr std::byte kStance{4};
 constexpr std::byte kInquiry{5};
-
-// Offsets in a farewell.
-constexpr std::size_t kCode = 1;
-constexpr std::size_t kCauseBytes = 2;
-constexpr std::size_t kBlamed = 4;
-constexpr std::size_t kNextCall = 8;
-constexpr std::size_t kCause = 16;
 
 // Offsets in a stance.
 constexpr std::size_t kCall = 1;
@@ -73,18 +64,6 @@ void ControlChannel::Inquire(absl::Duration timeout) const {
   Write(bytes);
 }
 
-void ControlChannel::Close(const Farewell& farewell) const {
-  std::array<std::byte, kLongestMessage> bytes = {kFarewell};
-  const std::size_t length =
-      farewell.cause.copy(reinterpret_cast<char*>(&bytes[kCause]), kMaxReasonBytes);
-  bytes[kCode] = static_cast<std::byte>(farewell.code);
-  StoreLittleEndian(&bytes[kCauseBytes], static_cast<std::uint16_t>(length));
-  StoreLittleEndian(&bytes[kBlamed], static_cast<std::uint32_t>(farewell.blamed));
-  StoreLittleEndian(&bytes[kNextCall], farewell.next_call);
-  Write(std::span(bytes).first(kCause + length));
-  shutdown(fd(), SHUT_WR);
-}
-
 void ControlChannel::Read(const Stance& own) {
   const ssize_t count = recv(fd(), &unread_[filled_], unread_.size() - filled_, 0);
   if (count <= 0) {
@@ -104,7 +83,12 @@ void ControlChannel::Read(const Stance& own) {
 
 std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const Stance& own) {
   const std::byte kind = bytes.front();
-  if (kind == kFarewell) return ParseFarewell(bytes);
+  if (kind == Farewell::kFirstByte) {
+    ParsedFarewell parsed = ParseFarewell(bytes);
+    farewell_ = std::move(parsed.farewell);
+    ended_ = parsed.malformed || farewell_;
+    return 0;
+  }
   if (kind == kStance) return ParseStance(bytes);
   if (kind == kInquiry) {
     if (bytes.size() < kInquiryBytes) return 0;
@@ -133,22 +117,6 @@ std::size_t ControlChannel::ParseStance(std::span<const std::byte> bytes) {
              .receives = LoadLittleEndian<std::uint64_t>(&bytes[kReceives])};
   NoteAnswer();
   return kStanceBytes;
-}
-
-std::size_t ControlChannel::ParseFarewell(std::span<const std::byte> bytes) {
-  if (bytes.size() < kCause) return 0;
-  const std::size_t length = LoadLittleEndian<std::uint16_t>(&bytes[kCauseBytes]);
-  const auto blamed = LoadLittleEndian<std::uint32_t>(&bytes[kBlamed]);
-  const auto code = static_cast<absl::StatusCode>(bytes[kCode]);
-  ended_ =
-      length > kMaxReasonBytes || blamed >= kMaxRanks || code > absl::StatusCode::kUnauthenticated;
-  if (ended_ || bytes.size() < kCause + length) return 0;
-  ended_ = true;
-  farewell_ = {.next_call = LoadLittleEndian<std::uint64_t>(&bytes[kNextCall]),
-               .code = code,
-               .blamed = static_cast<int>(blamed),
-               .cause = Printable({reinterpret_cast<const char*>(bytes.data()) + kCause, length})};
-  return kCause + length;
 }
 
 }  // namespace muster

@@ -5,25 +5,15 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 #include <utility>
 
-#include <absl/status/status.h>
 #include <absl/time/time.h>
 
-#include "base/limits.h"
 #include "base/posix.h"
+#include "collective/farewell.h"
 #include "collective/frame.h"
 
 namespace muster {
-
-// A rank's last message to each peer.
-struct Farewell {
-  std::uint64_t next_call = 0;                    // It completed every collective before this one.
-  absl::StatusCode code = absl::StatusCode::kOk;  // kOk: it left without a failure.
-  int blamed = 0;
-  std::string cause;  // In the words of the rank that failed first.
-};
 
 // Where a waiting rank stands toward one peer: the call that it waits in, and how many calls of
 // each kind it has begun.
@@ -45,7 +35,7 @@ class ControlChannel {
 
   // These two may be called from any thread.
   void Wake() const;
-  void Close(const Farewell& farewell) const;
+  void Close(const Farewell& farewell) const { SendFarewell(fd(), farewell); }
 
   // Takes in what has arrived, without blocking, and answers a roll call with `own`.
   void Read(const Stance& own);
@@ -66,16 +56,13 @@ class ControlChannel {
   const std::optional<Farewell>& farewell() const { return farewell_; }
 
  private:
-  static constexpr std::size_t kLongestMessage = 16 + kMaxReasonBytes;
-
   void Write(std::span<const std::byte> message) const;
   void Answer(const Stance& own) const;
   void NoteAnswer();
 
-  // Each returns the length of the first message, or zero if it is not whole.
+  // Each returns the length of the first message, or zero if it is not whole or is the last.
   std::size_t Parse(std::span<const std::byte> bytes, const Stance& own);
   std::size_t ParseStance(std::span<const std::byte> bytes);
-  std::size_t ParseFarewell(std::span<const std::byte> bytes);
 
   UniqueFd socket_;
   const int revision_;
@@ -92,7 +79,7 @@ class ControlChannel {
   std::optional<absl::Duration> inquiry_;
   std::optional<Farewell> farewell_;
   std::size_t filled_ = 0;
-  std::array<std::byte, kLongestMessage> unread_ = {};
+  std::array<std::byte, Farewell::kLongest> unread_ = {};
 };
 
 }  // namespace muster

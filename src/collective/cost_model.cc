@@ -8,12 +8,13 @@
 #include <utility>
 
 #include "collective/link.h"
+#include "collective/settings.h"
 
 namespace muster {
 namespace {
 
-// Above this many ranks, an algorithm that links one rank with all others is the last resort.
-constexpr int kMostFullyLinked = 16;
+// Within a machine, links among this many ranks are cheap to open.
+constexpr int kMostLinkedLocally = 16;
 
 // In nanoseconds. A frame's and a byte's price covers both its sending and its receiving.
 struct Prices {
@@ -166,6 +167,12 @@ bool IsReduction(Operation operation) {
 
 bool LinksOneWithAll(Algorithm algorithm) { return algorithm <= Algorithm::kScatter; }
 
+// If not, an algorithm that does is the last resort.
+bool MayLinkOneWithAll(const Fabric& fabric) {
+  return fabric.medium == Medium::kNetwork ? IsFullMesh(fabric.ranks)
+                                           : fabric.ranks <= kMostLinkedLocally;
+}
+
 }  // namespace
 
 std::optional<double> Cost(const Fabric& fabric, const Task& task, Algorithm algorithm) {
@@ -206,8 +213,7 @@ Algorithm Choose(const Fabric& fabric, const Task& task, Algorithm preferred) {
     const std::optional<double> cost = Cost(fabric, task, each);
     if (!cost) continue;
     // Whole nanoseconds, so that a tie goes to the earlier algorithm.
-    const std::pair rating(fabric.ranks > kMostFullyLinked && LinksOneWithAll(each),
-                           std::round(*cost));
+    const std::pair rating(LinksOneWithAll(each) && !MayLinkOneWithAll(fabric), std::round(*cost));
     if (rating < least) {
       least = rating;
       best = each;

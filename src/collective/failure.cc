@@ -69,6 +69,13 @@ Failure LocalFailure(int name, const absl::Status& reason) {
           .blamed = Blamed(reason).value_or(name)};
 }
 
+Failure Relayed(const std::string& message, const Farewell& farewell) {
+  return {.error = Blame({farewell.code, message}, farewell.blamed),
+          .code_for_peers = farewell.code,
+          .cause_for_peers = farewell.cause,
+          .blamed = farewell.blamed};
+}
+
 Failure Unreachable(const Scene& scene, const absl::Status& error) {
   const std::optional<int> culprit = Blamed(error);
   if (!culprit) return LocalFailure(scene.name, {error.code(), InScene(scene, error.message())});
@@ -138,10 +145,7 @@ Failure Departure(const Scene& scene, const Peer& gone, std::span<Peer* const> p
     return Observed(absl::StatusCode::kUnavailable,
                     InScene(scene, absl::StrCat(Describe(*witness), what)), witness->name);
   }
-  return {.error = Blame({farewell->code, InScene(scene, farewell->cause)}, farewell->blamed),
-          .code_for_peers = farewell->code,
-          .cause_for_peers = farewell->cause,
-          .blamed = farewell->blamed};
+  return Relayed(InScene(scene, farewell->cause), *farewell);
 }
 
 }  // namespace muster

@@ -22,6 +22,10 @@ struct Failure {
   absl::StatusCode code_for_peers = absl::StatusCode::kUnavailable;
   std::string cause_for_peers;
   int blamed = 0;
+
+  Farewell AsFarewell(std::uint64_t next_call) const {
+    return {next_call, code_for_peers, blamed, cause_for_peers};
+  }
 };
 
 // Where this rank is.
@@ -40,6 +44,9 @@ absl::Status CannotConnect(const Settings& settings, int position, absl::StatusC
 // An abort, a cancellation or a wrong argument. The caller gets `reason` as it is. Peers blame this
 // rank, unless the reason blames another.
 Failure LocalFailure(int name, const absl::Status& reason);
+
+// Passes on what another rank's farewell says. The caller gets `message`.
+Failure Relayed(const std::string& message, const Farewell& farewell);
 
 // A link could not be opened.
 Failure Unreachable(const Scene& scene, const absl::Status& error);

@@ -48,7 +48,7 @@ std::vector<int> Positions(int size) {
 }
 
 std::optional<Mailbox> OpenMailbox(const Settings& settings) {
-  if (settings.transport == Transport::kTcp) return std::nullopt;
+  if (settings.transport == Transport::kTcp || settings.size() == 1) return std::nullopt;
   absl::StatusOr<Mailbox> mailbox = Mailbox::Open();
   return mailbox.ok() ? std::optional(*std::move(mailbox)) : std::nullopt;
 }

@@ -36,7 +36,7 @@ absl::Status Mesh::Check() {
   return cancelled != nullptr ? GiveUp(cancelled->reason()) : absl::OkStatus();
 }
 
-void Mesh::BeginSend(int to, ConstArray array) {
+absl::Status Mesh::BeginSend(int to, ConstArray array) {
   Peer& peer = Use(to);
   scene_.call = scene_.send = {.number = peer.sends++,
                                .operation = Operation::kSend,
@@ -44,8 +44,10 @@ void Mesh::BeginSend(int to, ConstArray array) {
                                .detail = static_cast<std::uint32_t>(peer.name),
                                .count = array.count};
   recorder_.Begin({scene_.call, 0}, Algorithm::kDirect);
+  if (peer.ended()) return Fail(Departure(scene_, peer, roster_.peers()));
   Relabel(scene_.call);
   Send(to, {static_cast<const std::byte*>(array.data), array.bytes()});
+  return absl::OkStatus();
 }
 
 void Mesh::BeginReceive(int from, Array array) {
@@ -191,13 +193,8 @@ absl::Status Mesh::Fail(const Failure& failure) {
 }
 
 void Mesh::SayFarewell(const Failure* failure) {
-  Farewell farewell = {.next_call = next_call_.load(std::memory_order_relaxed)};
-  if (failure != nullptr) {
-    farewell.code = failure->code_for_peers;
-    farewell.blamed = failure->blamed;
-    farewell.cause = failure->cause_for_peers;
-  }
-  roster_.SayFarewell(std::move(farewell));
+  const std::uint64_t next_call = next_call_.load(std::memory_order_relaxed);
+  roster_.SayFarewell(failure != nullptr ? failure->AsFarewell(next_call) : Farewell{next_call});
 }
 
 }  // namespace muster

@@ -64,7 +64,7 @@ class Mesh {
   void Relabel(const Call& call) { label_ = FrameHeader(call, 0); }
 
   // These begin a message, after Check(). A call may have one of each.
-  void BeginSend(int to, ConstArray array);
+  absl::Status BeginSend(int to, ConstArray array);
   void BeginReceive(int from, Array array);
 
   // One frame, of up to the link's capacity. `payload` must stay as it is until it has been sent.

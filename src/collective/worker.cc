@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <exception>
+#include <new>
 #include <optional>
 #include <system_error>
 #include <utility>
@@ -105,7 +107,19 @@ Work Worker::Done(absl::Status result) {
   return Work(std::move(state));
 }
 
-void Worker::AwaitLast() { last_->Wait().IgnoreError(); }
+void Worker::AwaitLast() { std::exchange(last_, nullptr)->Wait().IgnoreError(); }
+
+// On this thread nobody else could catch it.
+absl::Status Worker::Perform(const std::function<absl::Status()>& calls) {
+  try {
+    return calls();
+  } catch (const std::bad_alloc&) {
+    return mesh_.GiveUp(absl::ResourceExhaustedError("out of memory"));
+  } catch (const std::exception& error) {
+    return mesh_.GiveUp(
+        absl::UnknownError(absl::StrCat("an asynchronous call threw: ", error.what())));
+  }
+}
 
 void Worker::Run() {
   pthread_setname_np(pthread_self(), "muster-work");
@@ -116,7 +130,7 @@ void Worker::Run() {
     Task task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();
-    absl::Status result = std::exchange(task.calls, nullptr)();
+    absl::Status result = Perform(std::exchange(task.calls, nullptr));
     // First, or a communicator that is destroyed right after Wait() would count as aborted.
     --unfinished_;
     task.state->Finish(std::move(result));

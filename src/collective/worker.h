@@ -29,7 +29,7 @@ class Worker {
 
   // Waits until all Work is done, so that the mesh is the caller's. An interrupt aborts the mesh.
   void Settle() {
-    if (unfinished_.load(std::memory_order_acquire) != 0) AwaitLast();
+    if (last_ != nullptr) AwaitLast();
   }
 
  private:
@@ -39,6 +39,7 @@ class Worker {
   };
 
   void Run();
+  absl::Status Perform(const std::function<absl::Status()>& calls);
   void AwaitLast();
 
   Mesh& mesh_;
@@ -46,7 +47,8 @@ class Worker {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Task> tasks_;
-  std::shared_ptr<Work::State> last_;
+  std::shared_ptr<Work::State>
+      last_;  // Until it has been waited for. Only the owner's thread uses it.
   bool stopping_ = false;
   std::thread thread_;
 };

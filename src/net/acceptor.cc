@@ -64,9 +64,9 @@ std::vector<Caller> Acceptor::Claim(const Admission& admission,
     if (connection.stage != Stage::kParked) continue;
     Hello hello = DecodeHello(connection.transcript.hello);
     if (!wanted(hello)) continue;
-    // It may have been parked by a rendezvous that had another token.
+    // It may have been parked for an usher that has another token.
     if (!IsProof(connection.proof, admission.token, connection.transcript)) {
-      connection.socket.Reset();
+      RefuseToken(connection);
       continue;
     }
     callers.push_back({.socket = std::move(connection.socket),
@@ -102,13 +102,20 @@ bool Acceptor::ReadHello(Connection& connection) {
 }
 
 bool Acceptor::CheckProof(Connection& connection, const Admission& admission) {
-  const bool proved = IsProof(connection.proof, admission.token, connection.transcript);
+  const bool proved = std::ranges::any_of(ushers_, [&connection](const Usher* usher) {
+    return IsProof(connection.proof, usher->admission_.token, connection.transcript);
+  });
   connection.stage = proved ? Stage::kParked : Stage::kOtherToken;
   if (proved || !admission.refuse_other_tokens) return true;
+  RefuseToken(connection);
+  return false;
+}
+
+void Acceptor::RefuseToken(Connection& connection) {
   ++wrong_tokens_;
   SendWhole(connection.socket.get(),
             EncodeAnswer({.verdict = HandshakeVerdict::kWrongToken}, "", {}));
-  return false;
+  connection.socket.Reset();
 }
 
 absl::Status Acceptor::AcceptSome(const Admission& admission) {
@@ -155,14 +162,14 @@ absl::StatusOr<std::unique_ptr<Usher>> Usher::Create(std::shared_ptr<Acceptor> a
 Usher::Usher(std::shared_ptr<Acceptor> acceptor, Admission admission, UniqueFd bell)
     : acceptor_(std::move(acceptor)), admission_(std::move(admission)), bell_(std::move(bell)) {
   const std::lock_guard lock(acceptor_->mutex_);
-  acceptor_->bells_.push_back(bell_.get());
+  acceptor_->ushers_.push_back(this);
   // A caller that is parked already has nothing more to say.
   if (!acceptor_->connections_.empty()) eventfd_write(bell_.get(), 1);
 }
 
 Usher::~Usher() {
   const std::lock_guard lock(acceptor_->mutex_);
-  std::erase(acceptor_->bells_, bell_.get());
+  std::erase(acceptor_->ushers_, this);
 }
 
 void Usher::Watch(std::vector<pollfd>& fds) const {
@@ -178,8 +185,8 @@ absl::StatusOr<std::vector<Caller>> Usher::Serve(absl::FunctionRef<bool(const He
   bool changed = false;
   MUSTER_RETURN_IF_ERROR(acceptor_->Serve(admission_, changed));
   std::vector<Caller> callers = acceptor_->Claim(admission_, wanted);
-  for (const int bell : acceptor_->bells_) {
-    if (bell != bell_.get() && (changed || !callers.empty())) eventfd_write(bell, 1);
+  for (const Usher* other : acceptor_->ushers_) {
+    if (other != this && (changed || !callers.empty())) eventfd_write(other->bell_.get(), 1);
   }
   return callers;
 }

@@ -36,6 +36,8 @@ struct Admission {
   bool refuse_other_tokens = true;
 };
 
+class Usher;
+
 // The listening side of the handshake, served through Ushers. It never blocks, and keeps its
 // connections from one rendezvous to the next. Dropping one is always safe: its dialler has no
 // answer yet, and dials again. Thread-safe.
@@ -78,6 +80,7 @@ class Acceptor {
   bool Advance(Connection& connection, const Admission& admission);
   static bool ReadHello(Connection& connection);
   bool CheckProof(Connection& connection, const Admission& admission);
+  void RefuseToken(Connection& connection);
 
   absl::Status AcceptSome(const Admission& admission);
   void Evict(std::size_t peers);
@@ -88,7 +91,7 @@ class Acceptor {
   std::atomic<std::uint32_t> fork_generation_ = 0;
   std::mutex mutex_;
   std::vector<Connection> connections_;  // Oldest first.
-  std::vector<int> bells_;               // Each usher's.
+  std::vector<const Usher*> ushers_;
 };
 
 // One thread's service of an acceptor. Several may serve it at once, as a communicator and one that
@@ -108,6 +111,8 @@ class Usher {
   absl::StatusOr<std::vector<Caller>> Serve(absl::FunctionRef<bool(const Hello&)> wanted);
 
  private:
+  friend class Acceptor;
+
   Usher(std::shared_ptr<Acceptor> acceptor, Admission admission, UniqueFd bell);
 
   const std::shared_ptr<Acceptor> acceptor_;

@@ -33,31 +33,27 @@ constexpr absl::Duration kLinger = absl::Seconds(1);
 // One call of MeetPeers().
 class Meeting {
  public:
-  Meeting(Listener& listener, const Rendezvous& rendezvous)
+  Meeting(Listener& listener, const Rendezvous& rendezvous, Met met)
       : listener_(listener),
         rendezvous_(rendezvous),
+        met_(met),
         wrong_tokens_before_(listener.acceptor().wrong_tokens()) {}
 
-  absl::StatusOr<std::vector<PeerSocket>> Run() {
+  absl::Status Run() {
     MUSTER_RETURN_IF_ERROR(Start());
     while (!std::ranges::all_of(seats_, &Seat::settled)) {
       if (absl::Status status = Step(); !status.ok()) {
         return disagreement_.ok() ? status : disagreement_;
       }
     }
-    MUSTER_RETURN_IF_ERROR(disagreement_);
-    std::vector<PeerSocket> sockets;
-    sockets.reserve(seats_.size());
-    for (Seat& seat : seats_) sockets.push_back({std::move(seat.socket), seat.revision});
-    return sockets;
+    return disagreement_;
   }
 
  private:
   struct Seat {
     const Rendezvous::Peer* peer = nullptr;
     std::optional<Dialer> dialer;  // While this rank dials.
-    UniqueFd socket;
-    std::uint8_t revision = 0;
+    int socket = -1;
     bool settled = false;  // Connected, or known to disagree.
     bool left = false;     // Its lifeline has closed.
   };
@@ -71,7 +67,8 @@ class Meeting {
                               {.token = rendezvous_.token, .peers = rendezvous_.peers.size()}));
     for (const Rendezvous::Peer& peer : rendezvous_.peers) {
       Seat& seat = seats_.emplace_back(Seat{.peer = &peer});
-      if (peer.dial) MUSTER_RETURN_IF_ERROR(seat.dialer.emplace(rendezvous_, peer).Start());
+      if (peer.dial)
+        MUSTER_RETURN_IF_ERROR(Bear(seat, seat.dialer.emplace(rendezvous_, peer).Start()));
     }
     NoteActivity();
     return Serve(0);
@@ -84,7 +81,11 @@ class Meeting {
     const absl::Time deadline = std::min(idle_deadline_, linger_deadline_);
     if (now >= deadline) return MissingError();
     MUSTER_RETURN_IF_ERROR(CheckInterrupt());
-    return Serve(PollTimeout(WakeBy(deadline)));
+    if (rendezvous_.pulse && now >= pulsed_ + rendezvous_.pulse_interval) {
+      pulsed_ = now;
+      rendezvous_.pulse();
+    }
+    return Serve(PollTimeout(WakeBy(std::min(deadline, pulsed_ + rendezvous_.pulse_interval))));
   }
 
   absl::Status Serve(int timeout_ms) {
@@ -115,7 +116,7 @@ class Meeting {
     if (hello.purpose != rendezvous_.purpose || hello.generation != rendezvous_.generation) {
       return false;
     }
-    return !rendezvous_.more_to_come || hello.to != rendezvous_.rank ||
+    return !rendezvous_.partial || hello.to != rendezvous_.rank ||
            hello.terms != rendezvous_.terms ||
            std::ranges::count(rendezvous_.peers, hello.from, &Rendezvous::Peer::rank) != 0;
   }
@@ -123,7 +124,7 @@ class Meeting {
   int Lifeline(const Seat& seat) const {
     if (seat.left) return -1;
     if (!seat.settled) return seat.peer->lifeline;
-    return rendezvous_.all_or_nothing ? seat.socket.get() : -1;
+    return rendezvous_.all_or_nothing ? seat.socket : -1;
   }
 
   // A peer that has left, and that this rank cannot do without.
@@ -137,14 +138,15 @@ class Meeting {
   absl::Status Advance(Seat& seat) {
     NoteActivity();
     absl::StatusOr<UniqueFd> socket = seat.dialer->Advance();
-    if (absl::IsFailedPrecondition(socket.status())) {
-      Disagree(seat, socket.status());
-    } else if (!socket.ok()) {
-      return socket.status();
-    } else if (socket->valid()) {
-      seat.revision = seat.dialer->peer_revision();
-      Settle(seat, *std::move(socket));
-    }
+    if (socket.ok() && socket->valid())
+      Settle(seat, {*std::move(socket), seat.dialer->peer_revision()});
+    return Bear(seat, socket.status());
+  }
+
+  // Returns a dialler's error, unless the other peers could not find it out for themselves.
+  absl::Status Bear(Seat& seat, const absl::Status& error) {
+    if (error.ok() || !(absl::IsFailedPrecondition(error) || rendezvous_.partial)) return error;
+    Disagree(seat, error);
     return absl::OkStatus();
   }
 
@@ -168,20 +170,20 @@ class Meeting {
     if (answer.verdict == HandshakeVerdict::kOtherTerms) {
       Disagree(*seat, OtherTermsError(rendezvous_, hello.from, hello.terms));
     } else if (answer.verdict == HandshakeVerdict::kWelcome && sent) {
-      seat->revision = hello.revision;
-      Settle(*seat, std::move(caller.socket));
+      Settle(*seat, {std::move(caller.socket), hello.revision});
     }
   }
 
-  void Settle(Seat& seat, UniqueFd socket) {
+  void Settle(Seat& seat, PeerSocket peer) {
     seat.dialer.reset();
-    seat.socket = std::move(socket);
+    seat.socket = peer.socket.get();
+    if (peer.socket.valid()) met_(static_cast<std::size_t>(&seat - seats_.data()), std::move(peer));
     seat.settled = true;
     NoteActivity();
   }
 
   void Disagree(Seat& seat, const absl::Status& error) {
-    Settle(seat, UniqueFd());
+    Settle(seat, {});
     disagreement_.Update(error);
   }
 
@@ -218,10 +220,12 @@ class Meeting {
 
   Listener& listener_;
   const Rendezvous& rendezvous_;
+  const Met met_;
   const std::size_t wrong_tokens_before_;
   std::unique_ptr<Usher> usher_;
   std::vector<Seat> seats_;
   std::vector<pollfd> fds_;
+  absl::Time pulsed_ = MonotonicNow();
   absl::Time idle_deadline_;
   absl::Time linger_deadline_ = absl::InfiniteFuture();
   absl::Status disagreement_;
@@ -229,18 +233,17 @@ class Meeting {
 
 }  // namespace
 
-absl::StatusOr<std::vector<PeerSocket>> MeetPeers(Listener& listener,
-                                                  const Rendezvous& rendezvous) {
+absl::Status MeetPeers(Listener& listener, const Rendezvous& rendezvous, Met met) {
   listener.acceptor().KeepFromChildren();
-  return Meeting(listener, rendezvous).Run();
+  return Meeting(listener, rendezvous, met).Run();
 }
 
 absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,
                                                    const Rendezvous& rendezvous) {
-  MUSTER_ASSIGN_OR_RETURN(std::vector<PeerSocket> met, MeetPeers(listener, rendezvous));
-  std::vector<UniqueFd> sockets;
-  sockets.reserve(met.size());
-  for (PeerSocket& peer : met) sockets.push_back(std::move(peer.socket));
+  std::vector<UniqueFd> sockets(rendezvous.peers.size());
+  MUSTER_RETURN_IF_ERROR(MeetPeers(
+      listener, rendezvous,
+      [&sockets](std::size_t i, PeerSocket peer) { sockets[i] = std::move(peer.socket); }));
   return sockets;
 }
 

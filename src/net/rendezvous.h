@@ -1,10 +1,13 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
@@ -47,12 +50,16 @@ struct Rendezvous {
   // means that its peer has given up, and the wait for the others is cut short.
   bool all_or_nothing = false;
 
-  // Set if a later rendezvous may want the callers that are not among `peers`: they are kept for
-  // it.
-  bool more_to_come = false;
+  // Set if `peers` are only some of the ranks. Other callers are then kept for a later rendezvous.
+  // And after a failed dial the other peers are still met, so that they can be told of it.
+  bool partial = false;
 
   // What this end can do beyond the protocol's version. Unlike the terms, it may differ.
   std::uint8_t revision = 0;
+
+  // Optional: is called at least this often while the wait goes on.
+  std::function<void()> pulse;
+  absl::Duration pulse_interval = absl::InfiniteDuration();
 };
 
 struct PeerSocket {
@@ -70,8 +77,10 @@ struct PeerSocket {
 absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,
                                                    const Rendezvous& rendezvous);
 
-// The same, with each peer's revision.
-absl::StatusOr<std::vector<PeerSocket>> MeetPeers(Listener& listener, const Rendezvous& rendezvous);
+// The same, but gives each socket to `met` as soon as it is up, with its peer's index. They must
+// stay open until this returns.
+using Met = absl::FunctionRef<void(std::size_t, PeerSocket)>;
+absl::Status MeetPeers(Listener& listener, const Rendezvous& rendezvous, Met met);
 
 // Records in an error which rank it blames, and reads that back.
 absl::Status Blame(absl::Status error, int rank);

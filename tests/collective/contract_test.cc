@@ -212,7 +212,7 @@ TEST_P(ContractTest, HoldsInTheDeepPipelinesOfANetwork) {
 class Mirage {
  public:
   static constexpr std::size_t kPeriod = std::size_t{16} << 20;
-  static constexpr std::size_t kBytes = (std::size_t{1} << 31) + 5;
+  static constexpr std::size_t kBytes = (std::size_t{1} << 32) + 5;
 
   Mirage()
       : bytes_(static_cast<std::uint8_t*>(
@@ -235,7 +235,7 @@ class Mirage {
   std::uint8_t* bytes_;
 };
 
-TEST(HugeCountTest, ElementsPastTwoToTheThirtyOneAreReducedAndBroadcast) {
+TEST(HugeCountTest, ElementsPastTwoToTheThirtyTwoAreReducedAndBroadcast) {
 #if defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "the sanitizer's shadow of each page would be real";
 #endif

@@ -55,7 +55,7 @@ TEST(CostModelTest, TreesAndHostsAreUsedOnlyWhereAnyOrderWillDo) {
 
 TEST(CostModelTest, EveryTaskHasAnAlgorithmAndOnlyThreeEverLinkOneRankWithAllOfMany) {
   using enum Operation;
-  for (const int ranks : {17, 1000, 1 << 20}) {
+  for (const int ranks : {9, 1000, 1 << 20}) {
     for (const Operation operation : {kAllreduce, kReduce, kReduceScatter, kAllgather, kBroadcast,
                                       kGather, kScatter, kAllToAll}) {
       for (std::size_t bytes = 1; bytes < (std::size_t{1} << 42); bytes *= 8) {

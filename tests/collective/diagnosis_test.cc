@@ -72,6 +72,18 @@ TEST_P(DiagnosisTest, NoRankCompletesACollectiveThatAnotherMakesDifferently) {
   }
 }
 
+TEST(AnyOrderDiagnosisTest, NoRankCompletesATreeOrPerHostAllreduceOfAnotherLength) {
+  for (const Algorithm algorithm : {Algorithm::kTree, Algorithm::kPerHost}) {
+    for (const int odd_rank : {0, 3, 4}) {
+      World world = Forced(5, Links::kMixed, algorithm);
+      EXPECT_THAT(WithOneOdd(world, odd_rank, {.count = 40, .type = DataType::kInt32},
+                             {.count = 41, .type = DataType::kInt32}),
+                  Each(OutOfStep("40 i32", "41 i32")));
+      EXPECT_EQ(LastAlgorithm(world), algorithm);
+    }
+  }
+}
+
 TEST_P(DiagnosisTest, RanksThatEachTakeAnotherForTheRootAreShownBothRoots) {
   for (const Algorithm algorithm : {Algorithm::kStar, Algorithm::kRing}) {
     for (const int shift : {0, 1}) {

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <random>
 #include <span>
 #include <vector>
@@ -97,6 +98,12 @@ TEST_P(KernelTest, QuantizesAsTheManualStates) {
   std::vector<std::byte> blocks(QuantizedBytes(kCount));
   Quantize(values.data(), kCount, blocks.data());
   Dequantize(blocks.data(), kCount, nullptr, values.data());
+  EXPECT_EQ(values, expected);
+
+  // A fused multiply-add would round these sums differently.
+  std::ranges::transform(values, values.begin(), [](float value) { return value / 3; });
+  std::ranges::transform(values, expected, expected.begin(), std::plus());
+  Dequantize(blocks.data(), kCount, values.data(), values.data());
   EXPECT_EQ(values, expected);
 }
 

@@ -68,6 +68,42 @@ TEST_P(LateLinkTest, EitherEndSeesThatTheOtherIsGoneBeforeThereWasALink) {
   }
 }
 
+TEST_P(LateLinkTest, RanksThatAreNoNeighboursOfOneThatNeverConnectsNameItToo) {
+  World world(16, GetParam());
+  // Those who cannot see rank 15 would time out first, if they did not hear that others still wait.
+  for (int rank = 0; rank < 15; ++rank) {
+    world.options(rank).timeout = absl::Seconds(AreNeighbours(16, rank, 15) ? 2 : 1.5);
+  }
+  EXPECT_THAT(OnThreads(15, [&world](int rank) { return world.Connect(rank); }), Each(Blames(15)));
+}
+
+TEST_P(LateLinkTest, EveryRankNamesOneThatHasAnotherToken) {
+  World world(12, GetParam());
+  world.options(0).token = "another";
+  world.options(0).cancellation = Cancellation::Create().value();
+  Pending stranger([&world] { return world.Connect(0); });
+  EXPECT_THAT(OnThreads(11, [&world](int i) { return world.Connect(i + 1); }), Each(Blames(0)));
+  world.options(0).cancellation->Cancel(absl::CancelledError());
+  EXPECT_THAT(stranger.Get(), testing::Not(absl::OkStatus()));
+}
+
+TEST(SharedListenerTest, ConnectingWithAnotherTokenTurnsAwayNoCallerOfALiveCommunicator) {
+  World world = Connected(12, Links::kTcp);
+  const auto connect_pair = [&world](int rank) {
+    Communicator::Options options =
+        OptionsFor(rank, {world.address(0), world.address(1)}, Links::kTcp);
+    options.token = "another";
+    return Communicator::Connect(&world.listener(rank), options).status();
+  };
+  Pending first([&] { return connect_pair(0); });
+  first.AwaitSleep();
+  Pending send([&] { return world.communicator(5).Send(std::vector<float>(1), 0); });
+  for (int look = 0; look < 20; ++look) send.AwaitSleep();
+  EXPECT_THAT((std::vector{connect_pair(1), first.Get()}), Each(absl::OkStatus()));
+  EXPECT_OK(world.communicator(0).Receive(std::vector<float>(1), 5));
+  EXPECT_OK(send.Get());
+}
+
 TEST(SharedListenerTest, TwoCommunicatorsOfOneGenerationOnOneListenerKeepTheirLinksApart) {
   World world = Connected(10, Links::kTcp);
   EXPECT_ALL_OK(OnThreads(world.size(), [&world](int rank) {

@@ -119,5 +119,15 @@ TEST_P(MessageTest, ATimeoutFollowsAChainOfReceivesToTheSilentRank) {
   EXPECT_THAT((std::vector{receive(1), second.Get(), third.Get()}), Each(Blames(4)));
 }
 
+TEST_P(MessageTest, ASendToARankThatIsKnownToHaveLeftFails) {
+  World world = Connected(3, GetParam());
+  world.Destroy(1);
+  Pending receive([&world] { return world.communicator(0).Receive(std::vector<float>(1), 2); });
+  receive.AwaitSleep();
+  ASSERT_OK(world.communicator(2).Send(std::vector<float>(1), 0));
+  ASSERT_OK(receive.Get());
+  EXPECT_THAT(world.communicator(0).Send(std::vector<float>(1), 1), Blames(1));
+}
+
 }  // namespace
 }  // namespace muster::test

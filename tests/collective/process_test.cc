@@ -36,7 +36,8 @@ class PeerProcessTest : public testing::TestWithParam<Links> {
     victim_rank_ = victim;
     const std::string mode =
         trial ? absl::StrJoin({static_cast<int>(trial->operation), static_cast<int>(trial->count),
-                               trial->root, static_cast<int>(algorithm)},
+                               trial->root, static_cast<int>(algorithm),
+                               static_cast<int>(trial->type), static_cast<int>(trial->quantized)},
                               ",")
               : "barrier";
     std::vector<std::string> command = {COLLECTIVE_RANK_PATH, mode,
@@ -102,6 +103,23 @@ TEST_P(PeerProcessTest, EveryRankSeesAKillAtARandomPointOfAnyCallAndBlamesTheDea
       EXPECT_THAT(errors, Each(StatusIs(StatusCode::kUnavailable, HasSubstr(address_))));
       EXPECT_THAT(errors, Each(Blames(victim_rank_)));
     }
+  }
+}
+
+TEST_P(PeerProcessTest, EveryRankSeesAKillInEachKindOfAllreduce) {
+  std::mt19937 random(static_cast<unsigned>(GetParam()));
+  const auto kill_during = [&](const Trial& trial, int size, Algorithm algorithm) {
+    SCOPED_TRACE(absl::StrCat(NameOf(algorithm), " among ", size));
+    Start(trial, size, static_cast<int>(random() % size), algorithm);
+    EXPECT_THAT(SignalAfter(1, SIGKILL), Each(Blames(victim_rank_)));
+    EXPECT_EQ(survivor((victim_rank_ + 1) % size).RecentCalls().back().algorithm, algorithm);
+  };
+  for (const int size : {5, 11}) {
+    for (const Algorithm algorithm : kAlgorithms) {
+      if (algorithm == Algorithm::kPerHost && GetParam() != Links::kMixed) continue;
+      kill_during({.count = 4'000, .type = DataType::kInt32}, size, algorithm);
+    }
+    kill_during({.count = 200'000, .quantized = true}, size, Algorithm::kScatter);
   }
 }
 

@@ -2,7 +2,7 @@
 // prints "connected", and then either passes a barrier and exits or repeats a call until that
 // fails.
 //
-//   collective_rank barrier|OPERATION,COUNT,ROOT,ALGORITHM LINKS RANK ADDRESS...
+//   collective_rank barrier|OPERATION,COUNT,ROOT,ALGORITHM,TYPE,QUANTIZED LINKS RANK ADDRESS...
 
 #include <unistd.h>
 
@@ -39,7 +39,9 @@ int main(int argc, char** argv) {
   if (mode == "barrier") _exit(comm.Barrier().ok() ? 0 : 1);  // Without the destructor.
   const auto call = muster::test::Prepare({.operation = static_cast<muster::Operation>(number(0)),
                                            .count = static_cast<std::size_t>(number(1)),
-                                           .root = number(2)},
+                                           .type = static_cast<muster::DataType>(number(4)),
+                                           .root = number(2),
+                                           .quantized = number(5) != 0},
                                           comm.world_size());
   while (call(comm).ok()) {
   }

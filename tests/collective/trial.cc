@@ -93,6 +93,7 @@ class Player {
       MUSTER_RETURN_IF_ERROR(comm.Reduce(data.array(), root_, trial_.op));
       return Compare(data, comm.rank() == root_ ? reduced_ : inputs_[comm.rank()]);
     }
+    if (trial_.quantized) return comm.Allreduce(data.array(), {.op = trial_.op, .quantized = true});
     MUSTER_RETURN_IF_ERROR(comm.Allreduce(data.array(), {.op = trial_.op, .order = trial_.order}));
     return Compare(data, reduced_);
   }

@@ -38,6 +38,7 @@ struct Trial {
   int root = 0;
   bool in_place = false;  // Where the call allows it.
   std::uint64_t seed = 0;
+  bool quantized = false;  // Its result is not compared.
 
   std::string ToString() const;
 };

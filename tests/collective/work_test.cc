@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <new>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -117,6 +118,14 @@ TEST(WorkThreadTest, DroppingAHandleWaitsAndMovingTheCommunicatorDoesNot) {
   dropping.AwaitSleep();
   EXPECT_OK(SumOnes(world.communicator(1), 10));
   EXPECT_OK(dropping.Get());
+}
+
+TEST_P(WorkTest, AnExceptionInWorkFailsEveryRankAndNotTheProcess) {
+  World world = Connected(2, GetParam());
+  const Work work =
+      world.communicator(0).Async([](Communicator&) -> absl::Status { throw std::bad_alloc(); });
+  EXPECT_THAT(work.Wait(), StatusIs(StatusCode::kResourceExhausted, HasSubstr("out of memory")));
+  EXPECT_THAT(world.communicator(1).Barrier(), Blames(0));
 }
 
 }  // namespace
