@@ -43,6 +43,9 @@ after_free(state) = nothing
 "Whether a thread of the library may be using this memory."
 is_in_use(state) = false
 
+"Called by `close` when the object cannot be freed yet, because another task is using it."
+abort_unfinished(state, pointer::Ptr{Cvoid}) = nothing
+
 "Calls `body` with the pointer. With `alone`, a second such call meanwhile is an error."
 function use(body, handle::Handle; alone::Bool=false)
     problem = @lock handle.lock begin
@@ -60,20 +63,31 @@ function use(body, handle::Handle; alone::Bool=false)
     try
         return body(handle.pointer)
     finally
-        was_last = @lock handle.lock begin
-            handle.busy &= !alone
-            (handle.users -= 1) == 0 && handle.closed
-        end
-        was_last && free(handle)
+        end_use(handle, alone)
     end
 end
 
-function Base.close(handle::Handle)
-    is_ours_to_free = @lock handle.lock begin
-        was_closed, handle.closed = handle.closed, true
-        !was_closed && handle.users == 0
+function end_use(handle::Handle, alone::Bool)
+    was_last = @lock handle.lock begin
+        handle.busy &= !alone
+        (handle.users -= 1) == 0 && handle.closed
     end
-    is_ours_to_free && free(handle)
+    was_last && free(handle)
+    return nothing
+end
+
+function Base.close(handle::Handle)
+    # As one more user, so that no other task frees the object meanwhile.
+    is_shared = @lock handle.lock begin
+        handle.closed && return nothing
+        handle.closed = true
+        (handle.users += 1) > 1
+    end
+    try
+        is_shared && abort_unfinished(handle.state, handle.pointer)
+    finally
+        end_use(handle, false)
+    end
     return nothing
 end
 

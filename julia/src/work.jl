@@ -10,19 +10,58 @@ Started() = Started(Handle[])
 
 is_done(work::Handle) = use(own -> @direct(muster_work_done(own::Ptr{Cvoid})::Cint) != 0, work)
 
+# Those that hold a call. Without this root, a dropped communicator's arrays could be finalized, and
+# so unmapped, before its own finalizer has stopped its thread. They do not keep the communicator.
+const IN_FLIGHT = Base.IdSet{Started}()
+# Guards their `handles` too. A finalizer may take it, as none runs on a thread that holds it.
+const IN_FLIGHT_LOCK = Threads.SpinLock()
+
+function hold!(started::Started, work::Handle)
+    @lock IN_FLIGHT_LOCK begin
+        push!(started.handles, work)
+        push!(IN_FLIGHT, started)
+    end
+    return work
+end
+
 function drop_finished!(started::Started)
-    while !isempty(started.handles) && is_done(first(started.handles))
-        finalizer(free, popfirst!(started.handles))
+    isempty(started.handles) && return nothing  # Only the caller could add one.
+    @lock IN_FLIGHT_LOCK begin
+        while !isempty(started.handles) && is_done(first(started.handles))
+            finalizer(free, popfirst!(started.handles))
+        end
+        isempty(started.handles) && delete!(IN_FLIGHT, started)
+    end
+    return nothing
+end
+
+function last_unfinished(started::Started)
+    return @lock IN_FLIGHT_LOCK begin
+        isempty(started.handles) || is_done(last(started.handles)) ? nothing : last(started.handles)
     end
 end
 
 after_free(started::Started) = drop_finished!(started)
-is_in_use(started::Started) = !isempty(started.handles) && !is_done(last(started.handles))
+is_in_use(started::Started) = !isnothing(last_unfinished(started))
+
+# The other task's call may be waiting behind these, and would put off the abort that freeing makes.
+function abort_unfinished(started::Started, communicator::Ptr{Cvoid})
+    work = last_unfinished(started)
+    isnothing(work) && return nothing
+    reason = "the communicator was closed before its calls were done"
+    @checked muster_communicator_abort(communicator::Ptr{Cvoid}, reason::Cstring)
+    try
+        use(own -> @checked(muster_work_wait(own::Ptr{Cvoid})), work)
+    catch error
+        error isa MusterError || rethrow()
+    end
+    return nothing
+end
 
 """
 A call in the background, which `async=true` gives. Leave its arrays alone until it is done. It has
 `isready`, `wait`, and `fetch` for what the blocking call returns. It may be dropped: the call goes
-on, and a failure shows in the communicator's next call.
+on unless the communicator is dropped too, and a failure shows in the communicator's next call.
 """
 struct Work{T}
     handle::Handle
@@ -72,9 +111,9 @@ function perform(call, communicator::Communicator, async::Bool, arrays...)
         # What `ccall` would keep: the memory itself, which a resized vector lets go of.
         state = (arrays, map(array -> Base.cconvert(Ptr{eltype(array)}, array), arrays))
         # Ctrl-C must not come between the call's start and the holding of its arrays.
-        Base.disable_sigint() do
-            push!(started.handles, Handle(out -> call(own, out), :work; state, held=true))
+        handle = Base.disable_sigint() do
+            hold!(started, Handle(out -> call(own, out), :work; state, held=true))
         end
-        Work(last(started.handles), communicator, last(arrays))
+        Work(handle, communicator, last(arrays))
     end
 end

@@ -106,6 +106,39 @@ end
     @test_throws "closed before" wait(work)
 end
 
+@testset "a dropped communicator is collected, and stops before its arrays are finalized" begin
+    listeners = [Listener(), Listener()]
+    link(rank) = Communicator(listeners[rank+1], rank, [each.address for each in listeners])
+    peer = Threads.@spawn link(1)
+    was_stopped = Ref{Union{Nothing,Bool}}(nothing)
+    @noinline function start_and_drop()
+        own = link(0)
+        started = own.handle.state.handles
+        # The newest finalizer runs first, so this one is ahead of the communicator's.
+        array = finalizer(_ -> was_stopped[] = isempty(started), ones(10^5))
+        allreduce!(own, array; async=true)
+        return nothing
+    end
+    start_and_drop()
+    foreach(_ -> GC.gc(), 1:4)
+    @test was_stopped[] === true
+    @test_throws "closed before" allreduce!(fetch(peer), ones(10^5))
+end
+
+@testset "closing aborts the work that another thread's call waits behind" begin
+    ranks = world(2; timeout=3600)
+    work = receive!(ranks[1], [0]; from=1, async=true)
+    blocked = Threads.@spawn failure_of(() -> barrier(ranks[1]))
+    while !(@lock ranks[1].handle.lock ranks[1].handle.busy)
+        yield()
+    end
+    close(ranks[1])
+    @test isready(work)
+    close(ranks[2])
+    @test occursin("closed before", fetch(blocked).message)
+    @test_throws "closed before" wait(work)
+end
+
 @testset "exit with status $status aborts unfinished work" for status in (0, 3)
     script = """
     using Muster
