@@ -36,6 +36,10 @@ StartedCall::~StartedCall() {
 
 bool StartedCall::finished() const { return generation_ != ForkGeneration() || work_->done(); }
 
+void StartedCall::AwaitEnd() const {
+  if (!finished()) RunUnlocked([&] { work_->Wait().IgnoreError(); });
+}
+
 bool StartedCall::Done() {
   if (generation_ != ForkGeneration()) {
     Raise(absl::FailedPreconditionError("this work belongs to the process that forked this one"));
@@ -81,7 +85,15 @@ void PythonCommunicator::DropFinished() {
 }
 
 void PythonCommunicator::Close() {
+  std::shared_ptr<StartedCall> aborted;
+  if (handle_.open() && !started_.empty() && !started_.back()->finished()) {
+    // Another thread's call may be waiting behind these, and would put off the destructor's abort.
+    aborted = started_.back();
+    handle_.Get().Abort(
+        absl::CancelledError("the communicator was closed before its calls were done"));
+  }
   handle_.Close();
+  if (aborted) aborted->AwaitEnd();
   DropFinished();
 }
 

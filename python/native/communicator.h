@@ -45,6 +45,7 @@ class StartedCall {
 
   // In a forked child too, where the call has no thread.
   bool finished() const;
+  void AwaitEnd() const;
 
   // These let go of the arrays once the call is done. Wait() then raises its error, if any.
   bool Done();

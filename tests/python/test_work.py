@@ -17,6 +17,14 @@ def await_running(own):
         os.sched_yield()
 
 
+def await_busy(own):
+    """A call that waits behind started ones is not in the flight recorder yet."""
+    with pytest.raises(muster.FailureError, match="one at a time"):
+        while True:
+            own.timeout = own.timeout
+            os.sched_yield()
+
+
 def test_calls_run_in_order_while_the_caller_goes_on(world):
     first, second = world(2)
     buckets = np.ones((2, 4, 1000))
@@ -73,6 +81,32 @@ def test_closing_aborts_unfinished_work(world):
     assert work.done()
     with pytest.raises(muster.FailureError, match="closed before"):
         work.wait()
+
+
+def test_closing_aborts_the_work_that_another_threads_call_waits_behind(world):
+    first, second = world(2, timeout=3600)
+    work = first.start.receive(np.ones(1), 1)
+    with ThreadPoolExecutor(1) as pool, second:
+        blocked = pool.submit(first.barrier)
+        await_busy(first)
+        first.close()
+        assert work.done()
+        for call in (work.wait, blocked.result):
+            with pytest.raises(muster.FailureError, match="closed before"):
+                call()
+
+
+def test_closing_lets_a_blocking_call_finish_if_no_work_is_unfinished(world):
+    first, second = world(2)
+    work = first.start.allreduce(np.ones(1))
+    second.allreduce(np.ones(1))
+    work.wait()
+    with ThreadPoolExecutor(1) as pool:
+        blocked = pool.submit(first.barrier)
+        await_running(first)
+        first.close()
+        second.barrier()
+        blocked.result()
 
 
 @pytest.mark.parametrize(
