@@ -65,6 +65,13 @@ def choice(name: str, value: str, choices: Mapping[str, int]) -> int:
     return number
 
 
+def flag(name: str, value: object) -> bool:
+    """Not `bool(value)`, which would take "no" for True."""
+    if value not in (False, True):
+        raise TypeError(f"{name} is {value!r}; give True or False")
+    return bool(value)
+
+
 def texts(name: str, values: Iterable[str]) -> list[str]:
     if isinstance(values, str | bytes):
         raise TypeError(f"{name} is {values!r}; give a list of strings")

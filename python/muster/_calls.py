@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
-from muster._arguments import OPS, ORDERS, Duration, Op, Order, choice, lengths, seconds
+from muster._arguments import OPS, ORDERS, Duration, Op, Order, choice, flag, lengths, seconds
 
 if TYPE_CHECKING:
     from muster import _core
@@ -52,13 +52,13 @@ class Calls(Generic[_Result]):
         With `order="fast"` the bits may depend on the hosts. `quantized` sends 8 bits for each
         element of a sum or average of float32, float16 or bfloat16.
         """
-        # The usual values skip `choice`, which is a good part of what Python adds to a short call.
+        # The usual values skip the checks, a good part of what Python adds to a short call.
         return self._handle.allreduce(
             self._wrap,
             array,
             0 if op == "sum" else choice("op", op, OPS),
             0 if order == "fixed" else choice("order", order, ORDERS),
-            quantized,
+            False if quantized is False else flag("quantized", quantized),
         )
 
     def reduce(self, array: object, root: int, op: Op = "sum") -> _Result:

@@ -7,6 +7,7 @@
 #include <exception>
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
 
 #include "muster/communicator.h"
 #include "muster/interrupt.h"
@@ -89,6 +90,16 @@ void Raise(const absl::Status& error) {
   const nb::object exception = ExceptionOf(error);
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
   throw nb::python_error();
+}
+
+int IntOf(nb::handle value, const char* name) {
+  if (int number = 0; nb::try_cast(value, number)) return number;
+  if (PyIndex_Check(value.ptr()) == 0) {
+    PyErr_Format(PyExc_TypeError, "%s is %R; give an integer", name, value.ptr());
+    throw nb::python_error();
+  }
+  Raise(absl::InvalidArgumentError(
+      absl::StrCat(name, " is ", BytesOfText(nb::repr(value)), "; give an integer of 32 bits")));
 }
 
 nb::str TextOf(absl::string_view bytes) {

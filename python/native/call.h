@@ -47,6 +47,9 @@ auto Blocking(const Body& body) {
   return Unwrap(*std::move(result));
 }
 
+// An argument that must be an int. Unlike nanobind's own error, this one has its `name`.
+int IntOf(nb::handle value, const char* name);
+
 // Bytes that need not be UTF-8, as a str from which BytesOfText() gets them back.
 nb::str TextOf(absl::string_view bytes);
 std::string BytesOfText(nb::handle text);

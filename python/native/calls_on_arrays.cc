@@ -33,7 +33,9 @@ nb::object Allreduce(Self& self, nb::handle wrap, nb::handle array, std::uint8_t
                       });
 }
 
-nb::object Reduce(Self& self, nb::handle wrap, nb::handle array, int root, std::uint8_t op) {
+nb::object Reduce(Self& self, nb::handle wrap, nb::handle array, nb::handle given_root,
+                  std::uint8_t op) {
+  const int root = IntOf(given_root, "root");
   const bool written = IsRoot(self, root);
   return self.Perform(wrap, OneArray(array, written, /*reduced=*/true),
                       [=](Communicator& own, Array input, Array output) {
@@ -57,7 +59,8 @@ nb::object Allgather(Self& self, nb::handle wrap, nb::handle input, nb::handle o
                       });
 }
 
-nb::object Broadcast(Self& self, nb::handle wrap, nb::handle array, int root) {
+nb::object Broadcast(Self& self, nb::handle wrap, nb::handle array, nb::handle given_root) {
+  const int root = IntOf(given_root, "root");
   const bool written = !IsRoot(self, root);
   return self.Perform(wrap, OneArray(array, written, /*reduced=*/false),
                       [=](Communicator& own, Array input, Array output) {
@@ -65,13 +68,17 @@ nb::object Broadcast(Self& self, nb::handle wrap, nb::handle array, int root) {
                       });
 }
 
-nb::object Gather(Self& self, nb::handle wrap, nb::handle input, nb::handle output, int root) {
+nb::object Gather(Self& self, nb::handle wrap, nb::handle input, nb::handle output,
+                  nb::handle given_root) {
+  const int root = IntOf(given_root, "root");
   return self.Perform(
       wrap, {input, IsRoot(self, root) ? output : nb::handle()},
       [root](Communicator& own, Array in, Array out) { return own.Gather(in, out, root); });
 }
 
-nb::object Scatter(Self& self, nb::handle wrap, nb::handle input, nb::handle output, int root) {
+nb::object Scatter(Self& self, nb::handle wrap, nb::handle input, nb::handle output,
+                   nb::handle given_root) {
+  const int root = IntOf(given_root, "root");
   return self.Perform(
       wrap, {IsRoot(self, root) ? input : nb::handle(), output},
       [root](Communicator& own, Array in, Array out) { return own.Scatter(in, out, root); });
@@ -90,20 +97,24 @@ nb::object AllToAll(Self& self, nb::handle wrap, nb::handle input, nb::handle ou
                       });
 }
 
-nb::object Send(Self& self, nb::handle wrap, nb::handle array, int to) {
+nb::object Send(Self& self, nb::handle wrap, nb::handle array, nb::handle given_to) {
+  const int to = IntOf(given_to, "to");
   return self.Perform(wrap, {.input = array}, [to](Communicator& own, Array in, Array /*out*/) {
     return own.Send(in, to);
   });
 }
 
-nb::object Receive(Self& self, nb::handle wrap, nb::handle array, int from) {
+nb::object Receive(Self& self, nb::handle wrap, nb::handle array, nb::handle given_from) {
+  const int from = IntOf(given_from, "source");
   return self.Perform(wrap, {.output = array}, [from](Communicator& own, Array /*in*/, Array out) {
     return own.Receive(out, from);
   });
 }
 
-nb::object SendReceive(Self& self, nb::handle wrap, nb::handle input, int to, nb::handle output,
-                       int from) {
+nb::object SendReceive(Self& self, nb::handle wrap, nb::handle input, nb::handle given_to,
+                       nb::handle output, nb::handle given_from) {
+  const int to = IntOf(given_to, "to");
+  const int from = IntOf(given_from, "source");
   return self.Perform(wrap, {input, output}, [to, from](Communicator& own, Array in, Array out) {
     return own.SendReceive(in, to, out, from);
   });
@@ -115,16 +126,16 @@ void BindCallsOnArrays(nb::module_& module, nb::class_<PythonCommunicator>& comm
   const auto any = nb::arg().none();
   const auto value = nb::arg();
   communicator.def("allreduce", Allreduce, any, any, value, value, value)
-      .def("reduce", Reduce, any, any, value, value)
+      .def("reduce", Reduce, any, any, any, value)
       .def("reduce_scatter", ReduceScatter, any, any, any, value)
       .def("allgather", Allgather, any, any, any, any)
-      .def("broadcast", Broadcast, any, any, value)
-      .def("gather", Gather, any, any, any, value)
-      .def("scatter", Scatter, any, any, any, value)
+      .def("broadcast", Broadcast, any, any, any)
+      .def("gather", Gather, any, any, any, any)
+      .def("scatter", Scatter, any, any, any, any)
       .def("all_to_all", AllToAll, any, any, any, any, any)
-      .def("send", Send, any, any, value)
-      .def("receive", Receive, any, any, value)
-      .def("send_receive", SendReceive, any, any, value, any, value);
+      .def("send", Send, any, any, any)
+      .def("receive", Receive, any, any, any)
+      .def("send_receive", SendReceive, any, any, any, any, any);
   nb::class_<PythonWork>(module, "Work")
       .def("done", [](const PythonWork& self) { return self.call->Done(); })
       .def(

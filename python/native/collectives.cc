@@ -48,7 +48,9 @@ nb::list AllgatherBytes(PythonCommunicator& self, nb::handle data) {
   return gathered;
 }
 
-PythonCommunicator Split(PythonCommunicator& self, int color, int key) {
+PythonCommunicator Split(PythonCommunicator& self, nb::handle given_color, nb::handle given_key) {
+  const int color = IntOf(given_color, "color");
+  const int key = IntOf(given_key, "key");
   return PythonCommunicator(self.Call([&](Communicator& comm) { return comm.Split(color, key); }));
 }
 
@@ -70,14 +72,16 @@ void BindCommunicator(nb::module_& module) {
       .def_prop_ro("world_size", [](Self& self) { return self.handle().Get().world_size(); })
       .def("close", &Self::Close)
       .def("leak", &Self::Leak)
-      .def("transport_to",
-           [](Self& self, int peer) {
-             return static_cast<int>(self.handle().Get().transport_to(peer));
-           })
+      .def(
+          "transport_to",
+          [](Self& self, nb::handle peer) {
+            return static_cast<int>(self.handle().Get().transport_to(IntOf(peer, "peer")));
+          },
+          nb::arg().none())
       .def("allgather_bytes", AllgatherBytes, nb::arg().none())
       .def("barrier",
            [](Self& self) { self.Call([](Communicator& comm) { return comm.Barrier(); }); })
-      .def("split", Split)
+      .def("split", Split, nb::arg().none(), nb::arg().none())
       .def("recent_calls", RecentCalls)
       .def("set_timeout",
            [](Self& self, double seconds) {

@@ -196,10 +196,53 @@ def test_a_refused_argument_starts_no_call(on_all):
             ("counts has -1", lambda: calls.allgather(fixed, fine, [-1, 2, 2])),
             ("or neither", lambda: calls.all_to_all(fixed, fine, [1, 1, 1])),
             ("order is 'any'", lambda: calls.allreduce(fine, order="any")),
+            ("root is 2147483648", lambda: calls.broadcast(fine, 2**31)),
+            ("source is -2147483649", lambda: calls.receive(fine, -(2**31) - 1)),
         ]:
             with pytest.raises(ValueError, match=text):
                 call()
         calls.allreduce(fine)
+
+    on_all(check)
+
+
+def test_an_argument_of_the_wrong_type_is_named_and_starts_no_call(on_all):
+    def check(calls, rank):
+        fine = np.zeros(SIZE)
+        for text, call in [
+            ("root is 1.0", lambda: calls.reduce(fine, 1.0)),
+            ("root is None", lambda: calls.broadcast(fine, None)),
+            ("root is '0'", lambda: calls.gather(fine, fine, "0")),
+            ("root is 1.0", lambda: calls.scatter(fine, fine, 1.0)),
+            ("to is 1.0", lambda: calls.send(fine, 1.0)),
+            ("source is 1.0", lambda: calls.send_receive(fine, 1, fine, 1.0)),
+            ("quantized is 'no'", lambda: calls.allreduce(fine, quantized="no")),
+            ("the output", lambda: calls.gather(fine, None, rank)),
+        ]:
+            with pytest.raises(TypeError, match=text):
+                call()
+        calls.broadcast(fine, np.int64(1))
+
+    on_all(check)
+
+
+def test_a_wrong_color_key_or_peer_is_named():
+    with muster.Communicator.connect(None, 0, [""]) as alone:
+        with pytest.raises(TypeError, match="color is None"):
+            alone.split(None)
+        with pytest.raises(ValueError, match="key is 2147483648"):
+            alone.split(0, 2**31)
+        with pytest.raises(TypeError, match="peer is '1'"):
+            alone.transport_to("1")
+
+
+@pytest.mark.parametrize("quantized", [0, 1, np.False_, np.True_])
+def test_quantized_may_be_anything_that_equals_a_bool(on_all, quantized):
+    def check(calls, _):
+        given, plain = np.sin(np.arange(2000, dtype="f4") % 1000).reshape(2, -1)
+        calls.allreduce(given, quantized=quantized)
+        calls.allreduce(plain)
+        assert (given != plain).any() == quantized
 
     on_all(check)
 
