@@ -10,6 +10,7 @@ import dataclasses
 import json
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import contenders
@@ -18,6 +19,7 @@ from cases import (
     TRANSPORTS,
     Case,
     add_list,
+    human_size,
     new_parser,
     one_of,
     parse_size,
@@ -25,6 +27,7 @@ from cases import (
 )
 from contenders import MPICH, Contender, Field
 from programs import CORES, PROGRAMS, ROOT, BenchError, build, log, output_of, run_script
+from reno import reno_by_default
 from report import OTHER_SIZES, SIZES, Row, print_rows, row_of
 from tournament import Tournament
 
@@ -111,7 +114,19 @@ def entrants(where: Field, names: Sequence[str], arguments: argparse.Namespace) 
     return [each for each in ours + others if each.basic or not arguments.basic]
 
 
-def print_heading(names: Sequence[str], arguments: argparse.Namespace) -> None:
+def play(tournaments: Sequence[Tournament], arguments: argparse.Namespace) -> None:
+    began = time.monotonic()
+    if not arguments.basic:
+        log("heat")
+        for tournament in tournaments:
+            tournament.run_heat()
+    for number in range(1, arguments.rounds + 1):
+        log(f"round {number} of {arguments.rounds}, at {time.monotonic() - began:.0f} s")
+        for tournament in tournaments:
+            tournament.run_round()
+
+
+def print_heading(names: Sequence[str], arguments: argparse.Namespace, network: str) -> None:
     print(
         f"Float32 on {CORES} cores. Times are microseconds for a call, each library's with its best"
         " setting. A ratio is\nthe best peer's time over Muster's in one round; the bare loop is no"
@@ -121,6 +136,8 @@ def print_heading(names: Sequence[str], arguments: argparse.Namespace) -> None:
         print(f"Open MPI is {output_of('mpirun', '--version').splitlines()[0].split()[-1]}.")
     if "mpich" in names:
         print(f"MPICH is {output_of(MPICH / 'bin' / 'mpichversion', '--version').split()[-1]}.")
+    if network:
+        print(network)
     if "broadcast" in arguments.operations:
         print(f"A broadcast's root {'is rank 0' if arguments.fixed_root else 'rotates'}.")
     print()
@@ -151,23 +168,21 @@ def main() -> None:
     ]
     tournaments = [Tournament(each, cases, entrants(each, names, arguments)) for each in fields]
 
-    began = time.monotonic()
-    if not arguments.basic:
-        log("heat")
-        for tournament in tournaments:
-            tournament.run_heat()
-    for number in range(1, arguments.rounds + 1):
-        log(f"round {number} of {arguments.rounds}, at {time.monotonic() - began:.0f} s")
-        for tournament in tournaments:
-            tournament.run_round()
+    with reno_by_default() if "tcp" in arguments.transport else nullcontext("") as network:
+        if network:
+            log(network)
+        play(tournaments, arguments)
 
     rows = [row_of(each, case) for each in tournaments for case in cases if each.times[case]]
-    print_heading(names, arguments)
+    print_heading(names, arguments, network)
     print_rows(rows)
     for each in tournaments:
-        for failure in each.failures:
+        for case, contender in each.failures:
             place = f"{each.where.ranks} ranks on {TRANSPORTS[each.where.transport]}"
-            print(f"{failure} failed at {place}, and is left out there.\n")
+            call = f"{case.operation} of {human_size(case.size)}"
+            print(
+                f"{contender.name_in(case)} failed the {call} at {place}, and is left out there.\n"
+            )
     if not rows:
         raise BenchError("none of these contenders ran any of these cases")
     save(rows, None if arguments.no_plot else arguments.plot)

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cases import GIB, KIB, MIB, OPERATIONS, Case
@@ -57,6 +57,9 @@ class Contender:
     def enters(self, case: Case) -> bool:
         too_large = case.operation == "allreduce" and case.size > self.largest
         return case.operation in self.settings and not too_large
+
+    def name_in(self, case: Case) -> str:
+        return f"{self.library}: {self.settings[case.operation]}"
 
     def measure(self, where: Field, cases: Sequence[Case]) -> list[Result]:
         """One for each case, whose operations must not alternate."""
@@ -160,14 +163,23 @@ def open_mpi(where: Field) -> Iterator[Contender]:
     yield Contender(OPEN_MPI, {"allreduce": "segmented_ring"}, command, ring, basic=True)
     yield from open_mpi_algorithms(command, kept, "")
     if tcp:
+        # Above 64 KiB a sender would wait for the receiver's answer, and then send in fragments.
+        limits = ("eager_limit", "rndv_eager_limit", "max_send_size")
+        eager = kept | mca(**{f"btl_tcp_{limit}": 512 * KIB for limit in limits})
+        name = "eager to 512 KiB"
+        yield Contender(OPEN_MPI, everywhere(name), command, eager, basic=True, largest=4 * MIB)
+        for each in open_mpi_algorithms(command, eager, f", {name}"):
+            yield replace(each, settings={"allreduce": each.settings["allreduce"]}, largest=MIB)
         return
     # By default a large message is read straight from the sender, with a system call.
     copied, note = mca(btl_vader_single_copy_mechanism="none"), ", no single copy"
     yield Contender(OPEN_MPI, everywhere("heap kept" + note), command, kept | copied)
     yield Contender(OPEN_MPI, {"allreduce": "segmented_ring" + note}, command, ring | copied)
     yield from open_mpi_algorithms(command, kept | copied, note)
-    eager = mca(btl_vader_eager_limit=32 * KIB)
-    yield Contender(OPEN_MPI, everywhere("eager to 32 KiB"), command, kept | eager, largest=MIB)
+    eager = kept | mca(btl_vader_eager_limit=32 * KIB)
+    yield Contender(
+        OPEN_MPI, everywhere("eager to 32 KiB"), command, eager, basic=True, largest=MIB
+    )
 
 
 def mpich(where: Field) -> Iterator[Contender]:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cases import KIB, MIB, TRANSPORTS, Case, human_number, human_size, print_table
 from contenders import BARE, OPEN_MPI, OURS, PEERS, Field
@@ -34,6 +34,7 @@ class Row:
     best_peer: str
     ratios: list[float]  # The best peer's time over Muster's, in each round.
     target: float | None
+    withdrawn: list[str] = field(default_factory=list)  # Settings that led the peers, and failed.
 
 
 def target_of(where: Field, case: Case) -> float | None:
@@ -63,9 +64,10 @@ def row_of(tournament: Tournament, case: Case) -> Row:
         crowded=where.crowded,
         algorithm=tournament.algorithms[case, ours] if ours else "",
         microseconds=microseconds,
-        best_peer=f"{best.library}: {best.settings[case.operation]}" if best else "",
+        best_peer=best.name_in(case) if best else "",
         ratios=[theirs / own for theirs, own in pairs],
         target=target_of(where, case),
+        withdrawn=[each.name_in(case) for each in tournament.withdrawn_leaders(case)],
     )
 
 
@@ -81,9 +83,9 @@ def cells_of(row: Row, libraries: Sequence[str]) -> list[str]:
         TRANSPORTS[row.transport],
         human_size(row.size),
         row.algorithm,
-        row.best_peer,
+        row.best_peer + "".join(f" (‡ {each})" for each in row.withdrawn),
         *(human_number(times[each]) if each in times else "" for each in libraries),
-        f"**{statistics.median(ratios):.2f}**" if ratios else "",
+        f"**{statistics.median(ratios):.2f}**{' ‡' * bool(row.withdrawn)}" if ratios else "",
         f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios else "",
         f"{row.target:.1f}{', missed' * misses(row)}" if row.target else "",
     ]
@@ -103,5 +105,7 @@ def print_rows(rows: Sequence[Row]) -> None:
         )
     if any(row.crowded for row in rows):
         print(f"† The ranks outnumber the cores ({CORES}), so this measures scheduling as well.\n")
+    if any(row.withdrawn for row in rows):
+        print("‡ This setting led the peers until it failed, so the ratio may be too high.\n")
     if judged := [row for row in rows if row.ratios and row.target]:
         print(f"Targets met: {sum(not misses(row) for row in judged)} of {len(judged)}.\n")

@@ -1,5 +1,6 @@
 """Runs the contenders in turns, and narrows the peers' settings down to the best for each case."""
 
+import math
 import random
 import statistics
 from collections.abc import Sequence
@@ -8,8 +9,9 @@ from cases import Case
 from contenders import OPEN_MPI, PEERS, Contender, Field
 from programs import BenchError, log
 
-# How many of the peers' settings go on from the heat, the first round, and each later one.
-PLACES = (4, 3, 2)
+# How many of the peers' settings go on, by the number of rounds that have been run: none for the
+# heat. Identical runs can differ by 2x, so no later cut rests on fewer than three samples.
+PLACES = {0: 4, 3: 3, 4: 2}
 
 
 class Tournament:
@@ -17,7 +19,9 @@ class Tournament:
         self.where = where
         self.cases = cases
         self.algorithms: dict[tuple[Case, Contender], str] = {}  # Of Muster's.
-        self.failures: list[str] = []
+        self.failures: list[tuple[Case, Contender]] = []
+        self._latest: dict[tuple[Case, Contender], float] = {}  # Medians, or else the heat's times.
+        self._led_when_withdrawn: set[tuple[Case, Contender]] = set()
         self._contenders = contenders
         self._order = random.Random(0)
         self._rounds = 0
@@ -35,8 +39,8 @@ class Tournament:
                 times.clear()
 
     def run_round(self) -> None:
-        if self._rounds > 0:
-            self._eliminate(PLACES[min(self._rounds, len(PLACES) - 1)])
+        if self._rounds > 0 and self._rounds in PLACES:
+            self._eliminate(PLACES[self._rounds])
         self._run(self._contenders)
         self._rounds += 1
 
@@ -52,28 +56,49 @@ class Tournament:
         entrants = self.ranking(case, [OPEN_MPI])
         return [each for each in entrants if each.settings[case.operation] == "default"]
 
+    def withdrawn_leaders(self, case: Case) -> list[Contender]:
+        """The settings that failed while they led the peers, or that the rest end up behind."""
+        return [
+            each
+            for failed, each in self.failures
+            if failed == case
+            and ((case, each) in self._led_when_withdrawn or self._leads(case, each))
+        ]
+
+    def _leads(self, case: Case, contender: Contender) -> bool:
+        rivals = [each for each in self.times[case] if each.library in PEERS]
+        best = min((self._latest.get((case, each), math.inf) for each in rivals), default=math.inf)
+        return self._latest.get((case, contender), math.inf) < best
+
     def _run(self, contenders: Sequence[Contender]) -> None:
         for contender in self._order.sample(contenders, len(contenders)):
             cases = [case for case in self.cases if contender in self.times[case]]
-            if not cases:
-                continue
-            try:
-                results = contender.measure(self.where, cases)
-            except BenchError as error:
-                if contender.library not in PEERS:
-                    raise
-                self._withdraw(contender, cases, error)
-                continue
-            for case, result in zip(cases, results, strict=True):
-                self.times[case][contender].append(result["median_us"])
-                self.algorithms[case, contender] = result.get("algorithm", "")
+            if cases and not self._measure(contender, cases):
+                # The failure does not say which case is to blame, if any is.
+                for case in cases:
+                    if not self._measure(contender, [case]):
+                        self._withdraw(contender, case)
 
-    def _withdraw(self, contender: Contender, cases: Sequence[Case], error: BenchError) -> None:
-        log(str(error))
-        settings = dict.fromkeys(contender.settings[case.operation] for case in cases)
-        self.failures.append(f"{contender.library} ({'; '.join(settings)})")
-        for case in cases:
-            del self.times[case][contender]
+    def _measure(self, contender: Contender, cases: Sequence[Case]) -> bool:
+        """False if a peer failed."""
+        try:
+            results = contender.measure(self.where, cases)
+        except BenchError as error:
+            if contender.library not in PEERS:
+                raise
+            log(str(error))
+            return False
+        for case, result in zip(cases, results, strict=True):
+            self.times[case][contender].append(result["median_us"])
+            self._latest[case, contender] = self.median(case, contender)
+            self.algorithms[case, contender] = result.get("algorithm", "")
+        return True
+
+    def _withdraw(self, contender: Contender, case: Case) -> None:
+        del self.times[case][contender]
+        self.failures.append((case, contender))
+        if self._leads(case, contender):
+            self._led_when_withdrawn.add((case, contender))
 
     def _eliminate(self, places: int) -> None:
         for case, entrants in self.times.items():

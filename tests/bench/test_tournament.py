@@ -9,12 +9,13 @@ import pytest
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench" / "collectives"))
 
 from cases import Case
-from contenders import BARE, OPEN_MPI, OURS, Contender, Field
+from contenders import BARE, OPEN_MPI, OURS, Contender, Field, open_mpi
 from programs import BenchError
-from report import DEFAULT, misses, row_of
+from report import DEFAULT, misses, print_rows, row_of
 from tournament import Tournament
 
 CASE = Case("allreduce", 4096)
+LARGE = Case("allreduce", 256 * 1024)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +33,15 @@ def entrant(library, setting, *times, basic=False):
     return Scripted(library, {CASE.operation: setting}, list(times), basic=basic)
 
 
-def play(*contenders):
-    tournament = Tournament(Field(2, "shm"), [CASE], contenders)
+class FailsWhenLarge(Scripted):
+    def measure(self, where, cases):
+        if LARGE in cases:
+            raise BenchError("it took too long")
+        return super().measure(where, cases)
+
+
+def play(*contenders, cases=(CASE,)):
+    tournament = Tournament(Field(2, "shm"), cases, contenders)
     tournament.run_heat()
     for _ in range(5):
         tournament.run_round()
@@ -63,10 +71,55 @@ def test_a_usual_best_setting_survives_a_slow_heat():
     assert row_of(play(*others, usual), CASE).best_peer == "Open MPI: heap kept"
 
 
-def test_a_peer_that_fails_is_named_and_left_out():
-    tournament = play(entrant("MPICH", "UCX", 1, 1, None), entrant("Gloo", "default", 5))
-    assert tournament.failures == ["MPICH (UCX)"]
-    assert row_of(tournament, CASE).best_peer == "Gloo: default"
+def test_one_slow_round_puts_no_setting_out():
+    others = [entrant(OPEN_MPI, f"other {number}", 10) for number in range(3)]
+    for times in [(20, 8, 8), (8, 20, 8), (8, 8, 20, 8)]:
+        tournament = play(*others, entrant(OPEN_MPI, "best", 8, *times))
+        assert row_of(tournament, CASE).best_peer == "Open MPI: best"
+        assert len(tournament.times[CASE]) == 2
+
+
+def test_a_setting_is_withdrawn_only_from_the_case_that_it_fails():
+    fragile = FailsWhenLarge("MPICH", {"allreduce": "UCX"}, [1])
+    tournament = play(fragile, entrant("Gloo", "default", 5), cases=[CASE, LARGE])
+    assert tournament.failures == [(LARGE, fragile)]
+    assert row_of(tournament, CASE).best_peer == "MPICH: UCX"
+    assert row_of(tournament, LARGE).best_peer == "Gloo: default"
+
+
+def test_a_setting_that_fails_once_stays_in():
+    flaky = entrant("MPICH", "UCX", 1, 1, None, 1)
+    tournament = play(entrant(OURS, "default", 2), flaky, cases=[CASE, LARGE])
+    assert not tournament.failures
+    assert row_of(tournament, LARGE).ratios == [0.5] * 5
+
+
+@pytest.mark.parametrize(
+    ("times", "rival", "marked"),
+    [
+        ((1, None), (5,), True),
+        ((1, 1, None), (5,), True),
+        ((4, 4, 4, None), (5, 5, 5, 3), True),
+        ((4, 4, None), (3, 3, 3, 5), True),
+        ((9, 9, None), (5,), False),
+    ],
+)
+def test_a_cell_is_marked_if_its_leader_was_withdrawn(capsys, times, rival, marked):
+    peers = entrant("MPICH", "UCX", *times), entrant("Gloo", "default", *rival)
+    row = row_of(play(entrant(OURS, "default", 2), *peers), CASE)
+    assert row.best_peer == "Gloo: default"
+    print_rows([row])
+    table = capsys.readouterr().out
+    assert [text in table for text in ("(‡ MPICH: UCX)", "** ‡", "\n‡ ")] == [marked] * 3
+
+
+@pytest.mark.parametrize(
+    ("transport", "btl", "case"), [("shm", "vader", CASE), ("tcp", "tcp", LARGE)]
+)
+def test_a_basic_setting_of_open_mpi_sends_eagerly(transport, btl, case):
+    basic = [each for each in open_mpi(Field(2, transport)) if each.basic and each.enters(case)]
+    limits = [int(each.environment.get(f"OMPI_MCA_btl_{btl}_eager_limit", 0)) for each in basic]
+    assert max(limits) > case.size
 
 
 def test_a_failure_of_ours_ends_the_run():
