@@ -75,7 +75,7 @@ class Connector {
   }
 
   std::unique_ptr<Link> NewLink(Pair& pair, bool first, const ControlChannel& control) const {
-    if (!pair.segment) return NewTcpLink(std::move(pair.data));
+    if (!pair.segment) return NewTcpLink(std::move(pair.data), revision_);
     if (revision_ != 0) return NewShmLink(std::move(pair.segment), first, control);
     return NewFirstRevisionShmLink(std::move(pair.segment), capacity(), first, control);
   }

@@ -219,7 +219,10 @@ Algorithm Choose(const Fabric& fabric, const Task& task, Algorithm preferred) {
       best = each;
     }
   }
-  return best;
+  // Between two ranks these are one exchange, but the ring's order lets them trade every buffer.
+  const bool trades = fabric.ranks == 2 && fabric.medium == Medium::kSharedMemory &&
+                      task.operation == Operation::kAllreduce && !task.widens;
+  return best == Algorithm::kScatter && trades ? Algorithm::kRing : best;
 }
 
 }  // namespace muster

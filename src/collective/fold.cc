@@ -156,22 +156,60 @@ struct Job {
   int divisor = 1;
 };
 
-// Folds whole vectors from `i` on, and returns where it stopped.
-template <ReduceOp kOp, typename Format, typename D, typename Range>
-HWY_INLINE std::size_t FoldVectors(D d, const Range operands, const Job job, std::size_t i) {
+template <ReduceOp kOp, typename D>
+HWY_INLINE hn::Vec<D> Finished(D d, hn::Vec<D> folded, int divisor) {
   using T = hn::TFromD<D>;
+  if constexpr (std::is_floating_point_v<T>) {
+    if (kOp == ReduceOp::kSum && divisor != 1) {
+      folded = hn::Div(folded, hn::Set(d, static_cast<T>(divisor)));
+    }
+    folded = Canonical(d, folded);
+  }
+  return folded;
+}
+
+// Folds whole vectors from `i` on, and returns where it stopped.
+template <ReduceOp kOp, typename Format, typename D>
+HWY_INLINE std::size_t FoldVectors(D d, const Job job, std::size_t i) {
   for (; i + hn::Lanes(d) <= job.end; i += hn::Lanes(d)) {
-    auto folded = Format::Load(d, operands[0], i);
+    auto folded = Format::Load(d, job.operands[0], i);
+    for (const std::byte* operand : job.operands.subspan(1)) {
+      folded = Combine<kOp>(folded, Format::Load(d, operand, i));
+    }
+    Format::Store(d, Finished<kOp>(d, folded, job.divisor), job.result, i);
+  }
+  return i;
+}
+
+// The same for sums, four vectors at a time. Operands mostly lie in another core's cache, and with
+// fewer instructions for each line the processor fetches more lines at once.
+template <typename Format, typename D, typename Range>
+HWY_INLINE std::size_t SumByFours(D d, const Range operands, const Job job, std::size_t i) {
+  const std::size_t n = hn::Lanes(d);
+  for (; i + (4 * n) <= job.end; i += 4 * n) {
+    auto v0 = Format::Load(d, operands[0], i);
+    auto v1 = Format::Load(d, operands[0], i + n);
+    auto v2 = Format::Load(d, operands[0], i + (2 * n));
+    auto v3 = Format::Load(d, operands[0], i + (3 * n));
     for (std::size_t k = 1; k < operands.size(); ++k) {
-      folded = Combine<kOp>(folded, Format::Load(d, operands[k], i));
+      v0 = hn::Add(v0, Format::Load(d, operands[k], i));
+      v1 = hn::Add(v1, Format::Load(d, operands[k], i + n));
+      v2 = hn::Add(v2, Format::Load(d, operands[k], i + (2 * n)));
+      v3 = hn::Add(v3, Format::Load(d, operands[k], i + (3 * n)));
     }
-    if constexpr (std::is_floating_point_v<T>) {
-      if (kOp == ReduceOp::kSum && job.divisor != 1) {
-        folded = hn::Div(folded, hn::Set(d, static_cast<T>(job.divisor)));
+    if constexpr (std::is_floating_point_v<hn::TFromD<D>>) {
+      const auto all = hn::Add(hn::Add(v0, v1), hn::Add(v2, v3));
+      if (job.divisor != 1 || !hn::AllFalse(d, hn::IsNaN(all))) {
+        v0 = Finished<ReduceOp::kSum>(d, v0, job.divisor);
+        v1 = Finished<ReduceOp::kSum>(d, v1, job.divisor);
+        v2 = Finished<ReduceOp::kSum>(d, v2, job.divisor);
+        v3 = Finished<ReduceOp::kSum>(d, v3, job.divisor);
       }
-      folded = Canonical(d, folded);
     }
-    Format::Store(d, folded, job.result, i);
+    Format::Store(d, v0, job.result, i);
+    Format::Store(d, v1, job.result, i + n);
+    Format::Store(d, v2, job.result, i + (2 * n));
+    Format::Store(d, v3, job.result, i + (3 * n));
   }
   return i;
 }
@@ -181,14 +219,14 @@ HWY_NOINLINE void FoldAs(const Job& job) {
   using T = typename Format::Lane;
   const hn::ScalableTag<T> wide;
   std::size_t i = job.begin;
-  // A copy of known length stays in registers. Only sums are common enough to be worth the code.
+  // Only sums are common enough to be worth the code. A copy of known length stays in registers.
   if constexpr (kOp == ReduceOp::kSum) {
-    if (job.operands.size() == 2) {
-      i = FoldVectors<kOp, Format>(wide, std::array{job.operands[0], job.operands[1]}, job, i);
-    }
+    const Operands all = job.operands;
+    i = all.size() == 2 ? SumByFours<Format>(wide, std::array{all[0], all[1]}, job, i)
+                        : SumByFours<Format>(wide, all, job, i);
   }
-  i = FoldVectors<kOp, Format>(wide, job.operands, job, i);
-  FoldVectors<kOp, Format>(hn::CappedTag<T, 1>(), job.operands, job, i);
+  i = FoldVectors<kOp, Format>(wide, job, i);
+  FoldVectors<kOp, Format>(hn::CappedTag<T, 1>(), job, i);
 }
 
 template <typename Format>

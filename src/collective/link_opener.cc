@@ -182,7 +182,7 @@ absl::Status LinkOpener::Complete(int position, Attempt& attempt) {
   } else {
     connection.control = control_on(attempt.sockets.front());
     attempt.sockets.erase(attempt.sockets.begin());
-    connection.link = NewTcpLink(std::move(attempt.sockets));
+    connection.link = NewTcpLink(std::move(attempt.sockets), kCollectiveRevision);
   }
   opened_.push_back(std::move(connection));
   return absl::OkStatus();

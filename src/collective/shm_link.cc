@@ -1,6 +1,5 @@
 #include "collective/shm_link.h"
 
-#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdint>
@@ -19,11 +18,7 @@ constexpr std::uint32_t kBuffers = 2 * kSlots;
 constexpr std::size_t kStride = std::size_t{64} << 10;
 
 // Processors fetch cache lines in pairs.
-constexpr std::size_t kLine = 64;
-constexpr std::size_t kApart = 2 * kLine;
-
-// Past this much of a payload, the processor has seen the pattern.
-constexpr std::size_t kPrefetched = 4096;
+constexpr std::size_t kApart = 128;
 
 using Word = std::atomic<std::uint32_t>;
 static_assert(Word::is_always_lock_free);
@@ -145,12 +140,7 @@ class ShmLink final : public Link {
     held_ = (word >> kBufferShift) % kBuffers;
     held_is_warm_ = frame.bytes > kTiny;
     frame.payload = head.tiny_payload.data();
-    if (held_is_warm_) {
-      frame.payload = kTrades ? buffers_[held_] : peer_.buffer(next);
-      for (std::size_t at = 0; at < std::min(frame.bytes, kPrefetched); at += kLine) {
-        __builtin_prefetch(frame.payload + at);
-      }
-    }
+    if (held_is_warm_) frame.payload = kTrades ? buffers_[held_] : peer_.buffer(next);
     frame.arrived = head.header;
     if (frame.arrived != frame.due) return Io::kMismatch;
     // A frame may have waited for so long that the count in it has wrapped.

@@ -26,10 +26,8 @@ struct Tuning {
 
   // A network must be kept full for a round trip. Within a host, more would only miss the cache.
   static Tuning For(int ranks, Medium medium) {
-    if (medium == Medium::kNetwork) return {PieceWithin(1024 * kKiB, ranks), 8, 4 * kPacket, 24};
-    if (medium == Medium::kLoopback) {
-      return {std::min(PieceWithin(1024 * kKiB, ranks), kPacket), 1, 4 * kPacket, 2};
-    }
+    if (medium == Medium::kNetwork) return {PieceWithin(1024 * kKiB, ranks), 8, 256 * kKiB, 24};
+    if (medium == Medium::kLoopback) return {PieceWithin(1024 * kKiB, ranks), 1, 512 * kKiB, 1};
     return {PieceWithin(384 * kKiB, ranks), 1, 128 * kKiB, 2};
   }
 
@@ -50,9 +48,6 @@ struct Tuning {
   }
 
  private:
-  // With its header, a payload this long just fits one of loopback's packets.
-  static constexpr std::size_t kPacket = 65'408;
-
   // The pieces from all peers should fit in a core's cache together.
   static std::size_t PieceWithin(std::size_t all, int ranks) {
     return std::clamp(std::bit_floor(all / Peers(ranks)), 16 * kKiB, 512 * kKiB);

@@ -1,7 +1,11 @@
 // Ranks of the first release know revision 0 of the protocol, and newer ones must speak it to them.
 
+#include <sys/socket.h>
+
+#include <array>
 #include <cstddef>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include <absl/strings/escaping.h>
@@ -11,6 +15,7 @@
 #include "collective/cost_model.h"
 #include "collective/frame.h"
 #include "collective/group.h"
+#include "collective/tcp_link.h"
 #include "collective/tuning.h"
 #include "world.h"
 
@@ -88,6 +93,22 @@ TEST(FirstRevisionFormatTest, MessagesAreCutAtTheReleasedSizes) {
     EXPECT_EQ(chosen(sizes.direct + 1), Algorithm::kScatter);
     EXPECT_EQ(Tuning::ForFirstRevision(sizes.ranks, sizes.medium).piece_bytes, sizes.piece);
     EXPECT_EQ(Tuning::ForFirstRevision(sizes.ranks, sizes.medium).depth, 1);
+  }
+}
+
+TEST(FirstRevisionFrameTest, OnlyLaterRevisionsPadALongPayloadsHeader) {
+  for (const auto& [revision, payload, header] :
+       {std::array{0, 5000, 24}, {1, 1024, 24}, {1, 1025, 64}}) {
+    std::array<int, 2> ends = {};
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+    const UniqueFd reader(ends[0]);
+    std::vector<UniqueFd> sockets;
+    sockets.emplace_back(ends[1]);
+    ASSERT_EQ(NewTcpLink(std::move(sockets), revision)
+                  ->Send({Call(), 0}, std::vector<std::byte>(payload)),
+              Io::kDone);
+    std::vector<std::byte> bytes(10'000);
+    EXPECT_EQ(recv(reader.get(), bytes.data(), bytes.size(), MSG_WAITALL), header + payload);
   }
 }
 
