@@ -5,6 +5,9 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <system_error>
+
+#include <absl/strings/str_cat.h>
 
 #include "base/text.h"
 
@@ -16,7 +19,9 @@ void UniqueFd::Reset(int fd) {
 }
 
 absl::Status ErrnoError(absl::string_view what, int error) {
-  return absl::ErrnoToStatus(error, what);
+  // ErrnoToStatus() builds a table on first use, behind a guard that ThreadSanitizer cannot see.
+  return {absl::ErrnoToStatusCode(error),
+          absl::StrCat(what, ": ", std::generic_category().message(error))};
 }
 
 void RaiseOpenFileLimit(std::uint64_t wanted) {
