@@ -27,9 +27,10 @@ if(SKBUILD)
 endif()
 
 # With PYTHONPATH=build/python, the package is used from the checkout.
-file(MAKE_DIRECTORY "${package}")
+file(MAKE_DIRECTORY "${package}/torch")
 file(CREATE_LINK "${PROJECT_BINARY_DIR}/bin" "${package}/bin" SYMBOLIC)
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/muster" muster/*.py* muster/py.typed)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/muster"
+  muster/*.py* muster/py.typed muster/torch/*.py)
 foreach(name IN LISTS sources)
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/muster/${name}" "${package}/${name}" SYMBOLIC)
 endforeach()
