@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,9 +24,13 @@ def wheel(root):
 
 
 @pytest.fixture(scope="session")
-def frameworks(peer, wheel, tmp_path_factory):
-    """The variables with which the returned Python has torch, JAX, grpcio and the wheel."""
-    folder = tmp_path_factory.mktemp("site")
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    subprocess.run([*pip, "--target", folder, wheel], check=True)
+def frameworks(peer, request, tmp_path_factory):
+    """The variables with which the returned Python has torch, JAX, grpcio and the wheel.
+
+    PACKAGE_FOLDER=$PWD/build/python takes the package from there, and saves building the wheel.
+    """
+    if not (folder := os.environ.get("PACKAGE_FOLDER")):
+        folder = tmp_path_factory.mktemp("site")
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        subprocess.run([*pip, "--target", folder, request.getfixturevalue("wheel")], check=True)
     return peer("frameworks") / "bin/python", {"PYTHONPATH": folder}
