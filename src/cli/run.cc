@@ -21,6 +21,7 @@ namespace {
 constexpr const char* kFooter = R"(Examples:
   muster run -n 4 -- ./train --steps 3000
   muster run -n 4 --drill kill --drill-interval 2s -- ./train --steps 3000
+  muster run -n 4 --ranks-per-replica 2 -- python train_sharded.py
   muster run -n 2 --max-restarts 0 -- sh -c 'echo rank $MUSTER_RANK of $MUSTER_WORLD_SIZE'
 
 A worker that exits with status 0 is done. Any other is restarted, until it has failed 5 times in
@@ -75,6 +76,9 @@ Command RunCommand() {
   std::vector<Flag> flags = {
       Required(IntFlag("-n,--workers", "N", "How many workers to start",
                        options.quorum.expected_replicas, 1, launch::kMaxWorkers)),
+      IntFlag("--ranks-per-replica", "R",
+              "How many workers share one copy of the state (default 1)", options.ranks_per_replica,
+              1, launch::kMaxWorkers),
       ParsedFlag("--max-restarts", "K", "The most restarts of any one worker, in total",
                  options.max_restarts, ParseRestarts)};
   AddQuorumFlags(flags, options.quorum);

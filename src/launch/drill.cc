@@ -22,17 +22,21 @@ bool InTheJob(const Worker& worker) { return worker.phase != Worker::Phase::kDon
 
 }  // namespace
 
-Drill::Drill(const DrillOptions& options, int workers, Host& host)
-    : options_(options), host_(host), random_(options.seed), immunity_(workers) {
-  if (options.kind == DrillKind::kNone) return;
-  if (workers == 1) {
+Drill::Drill(const RunOptions& options, Host& host)
+    : options_(options.drill),
+      ranks_per_replica_(options.ranks_per_replica),
+      host_(host),
+      random_(options_.seed),
+      immunity_(options.replicas()) {
+  if (options_.kind == DrillKind::kNone) return;
+  if (options.replicas() == 1) {
     GiveUp();
     return;
   }
   host_.Log(LogInfo,
             absl::StrFormat("drill: %s for one worker every %s, with --drill-seed %d",
-                            SignalName(signal()), HumanDuration(options.interval), options.seed));
-  wake_at_ = host_.Now() + options.interval;
+                            SignalName(signal()), HumanDuration(options_.interval), options_.seed));
+  wake_at_ = host_.Now() + options_.interval;
 }
 
 int Drill::signal() const { return options_.kind == DrillKind::kStop ? SIGSTOP : SIGKILL; }
@@ -53,21 +57,21 @@ std::optional<ReplicaId> Drill::Tick(std::span<const Worker> workers) {
     GiveUp();
     return std::nullopt;
   }
-  if (!victim_ || !InTheJob(workers[Raw(*victim_)]) || now > drawn_at_ + kMaxWaitForVictim) {
+  if (!victim_ || !InTheJob(workers[ReplicaOf(*victim_)]) || now > drawn_at_ + kMaxWaitForVictim) {
     Draw(workers);
   }
   wake_at_ = now + kRetry;
   const JobStatus job = host_.Status();
-  if (!victim_ || !CanSpare(workers[Raw(*victim_)], workers, job)) return std::nullopt;
+  if (!victim_ || !CanSpare(*victim_, workers, job)) return std::nullopt;
 
-  const Worker& victim = workers[Raw(*victim_)];
-  host_.Log(LogInfo, absl::StrFormat("drill: sending %s to rank %d", SignalName(signal()),
-                                     Raw(victim.rank)));
+  host_.Log(LogInfo,
+            absl::StrFormat("drill: sending %s to rank %d", SignalName(signal()), Raw(*victim_)));
   if (any_connected_) {
     strike_ = {.time = now, .quorum = job.quorum};
     wake_at_ = absl::InfiniteFuture();
   } else {
-    immunity_[Raw(victim.rank)] = 2 * (now - victim.start_at);
+    const int replica = ReplicaOf(*victim_);
+    immunity_[replica] = 2 * (now - workers[replica].start_at);
     wake_at_ = now + options_.interval;
   }
   return std::exchange(victim_, std::nullopt);
@@ -76,26 +80,31 @@ std::optional<ReplicaId> Drill::Tick(std::span<const Worker> workers) {
 void Drill::Draw(std::span<const Worker> workers) {
   std::vector<ReplicaId> ranks;
   for (const Worker& worker : workers) {
-    if (InTheJob(worker)) ranks.push_back(worker.rank);
+    if (!InTheJob(worker)) continue;
+    for (int shard = 0; shard < ranks_per_replica_; ++shard) {
+      ranks.push_back(ReplicaId{Raw(worker.rank) + shard});
+    }
   }
   victim_.reset();
   if (!ranks.empty()) victim_ = ranks[random_() % ranks.size()];
   drawn_at_ = host_.Now();
 }
 
-bool Drill::CanSpare(const Worker& victim, std::span<const Worker> workers,
-                     const JobStatus& job) const {
-  if (!victim.healthy() || job.finished) return false;
+bool Drill::CanSpare(ReplicaId rank, std::span<const Worker> workers, const JobStatus& job) const {
+  const Worker& victim = workers[ReplicaOf(rank)];
+  if (!victim.healthy() || !victim.gang.running(Raw(rank) - Raw(victim.rank)) || job.finished) {
+    return false;
+  }
   if (any_connected_) return victim.committed && AnotherHoldsState(victim, workers, job);
   // A program that never connects shows no progress, and may begin again from nothing. Each start
   // lives twice as long as the last, so that one of them reaches the end.
-  return job.replicas.empty() && host_.Now() >= victim.start_at + immunity_[Raw(victim.rank)];
+  return job.replicas.empty() && host_.Now() >= victim.start_at + immunity_[ReplicaOf(rank)];
 }
 
 void Drill::GiveUp() {
   host_.Log(LogWarning,
-            "drill: there is only one worker, and the last holder of the state is never hit, so "
-            "the drill does nothing; it needs two workers or more");
+            "drill: there is only one replica, and the last holder of the state is never hit, so "
+            "the drill does nothing; it needs two replicas or more");
   wake_at_ = absl::InfiniteFuture();
 }
 

@@ -17,7 +17,7 @@ namespace muster::launch {
 // spared yet is waited for, not passed over.
 class Drill {
  public:
-  Drill(const DrillOptions& options, int workers, Host& host);
+  Drill(const RunOptions& options, Host& host);
 
   void OnEvent(absl::Time time, const Event& event);
 
@@ -35,10 +35,12 @@ class Drill {
   };
 
   void Draw(std::span<const Worker> workers);
-  bool CanSpare(const Worker& victim, std::span<const Worker> workers, const JobStatus& job) const;
+  int ReplicaOf(ReplicaId rank) const { return Raw(rank) / ranks_per_replica_; }
+  bool CanSpare(ReplicaId rank, std::span<const Worker> workers, const JobStatus& job) const;
   void GiveUp();
 
   DrillOptions options_;
+  int ranks_per_replica_;
   Host& host_;
   std::mt19937_64 random_;  // The standard fixes its output, unlike that of the distributions.
   absl::Time wake_at_ = absl::InfiniteFuture();
@@ -46,7 +48,7 @@ class Drill {
   absl::Time drawn_at_;
   std::optional<Strike> strike_;
   bool any_connected_ = false;
-  std::vector<absl::Duration> immunity_;  // By rank, while no worker has connected.
+  std::vector<absl::Duration> immunity_;  // By replica, while no worker has connected.
 };
 
 }  // namespace muster::launch

@@ -8,6 +8,7 @@ namespace muster::launch {
 
 std::string DescribeExit(const Exit& exit) {
   if (!exit.start_error.empty()) return absl::StrCat("did not start (", exit.start_error, ")");
+  if (!exit.symptom.empty()) return exit.symptom;
   if (exit.signal != 0) return absl::StrCat("was killed by ", SignalName(exit.signal));
   return absl::StrCat("exited with status ", exit.status);
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <string>
 #include <vector>
 
@@ -10,9 +11,13 @@ struct Exit {
   int status = 0;
   int signal = 0;           // If not zero, the signal that killed it.
   std::string start_error;  // If not empty, why it never ran.
+  std::string symptom;      // If not empty, why the supervisor killed it: "was stopped".
   std::vector<std::string> last_output;
+  int shard = 0;  // Which rank of its replica this was.
 
   bool clean() const { return status == 0 && signal == 0 && start_error.empty(); }
+  // Also one that killed the program inside a wrapper script, which a shell shows as 128 + N.
+  int fatal_signal() const { return status > 128 && status < 128 + NSIG ? status - 128 : signal; }
 };
 
 // "exited with status 3", "was killed by SIGSEGV".

@@ -87,6 +87,11 @@ void Family::Signal(ReplicaId rank, int signal) const {
   if (getpgid(member.pid) != member.pid) kill(member.pid, signal);  // It has joined another group.
 }
 
+bool Family::IsDying(ReplicaId rank) const {
+  const Member& member = members_[Raw(rank)];
+  return member.pid == 0 || member.exit || Inspect(member.pid).value_or(ProcessInfo{}).exiting;
+}
+
 std::vector<Family::Change> Family::Reap() {
   std::vector<Change> changes;
   int status = 0;

@@ -39,6 +39,7 @@ class Family {
 
   absl::StatusOr<Child> Start(ReplicaId rank, LaunchId launch, SpawnOptions options);
   void Signal(ReplicaId rank, int signal) const;
+  bool IsDying(ReplicaId rank) const;  // Or gone.
 
   // Call it after SIGCHLD and at wake_at(). An exit is reported once the worker's descendants have
   // gone too, so that its restart finds their memory and ports free.

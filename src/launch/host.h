@@ -26,9 +26,11 @@ class Host {
   virtual absl::Time Now() = 0;
   virtual void Log(LogLevel level, std::string message) = 0;
 
+  // These three take the rank of one process. A replica's leader starts before its other ranks.
   // InvalidArgument: the program cannot be executed.
   virtual absl::StatusOr<LaunchId> Start(ReplicaId rank) = 0;
   virtual void Signal(ReplicaId rank, int signal) = 0;  // To its whole process group.
+  virtual bool IsDying(ReplicaId rank) = 0;             // Its exit is under way, but not reported.
 
   // As in Coordinator.
   virtual JobStatus Status() = 0;

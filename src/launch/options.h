@@ -23,11 +23,14 @@ struct DrillOptions {
 
 struct RunOptions {
   std::vector<std::string> command;
-  QuorumOptions quorum;             // `expected_replicas` is the number of workers.
-  std::optional<int> max_restarts;  // Of any one worker.
+  QuorumOptions quorum;             // `expected_replicas` is the number of processes.
+  std::optional<int> max_restarts;  // Of any one replica.
+  int ranks_per_replica = 1;
   // From a request to stop until SIGKILL.
   absl::Duration grace_period = absl::Seconds(10);
   DrillOptions drill;
+
+  int replicas() const { return quorum.expected_replicas / ranks_per_replica; }
 };
 
 }  // namespace muster::launch

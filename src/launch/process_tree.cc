@@ -50,16 +50,21 @@ std::optional<ProcessInfo> Inspect(pid_t pid) {
   // Fields are counted from the end of the name, which may itself hold spaces and parentheses.
   constexpr std::size_t kState = 0;
   constexpr std::size_t kParent = 1;
+  constexpr std::size_t kFlags = 6;
   constexpr std::size_t kStart = 19;
+  constexpr std::uint64_t kExitingFlag = 0x4;  // The kernel's PF_EXITING.
   const std::string stat = ReadProc(pid, "stat").value_or("");
   const std::vector<std::string> fields =
       absl::StrSplit(stat.substr(stat.rfind(')') + 1), ' ', absl::SkipEmpty());
   ProcessInfo info;
+  std::uint64_t flags = 0;
   if (fields.size() <= kStart || !absl::SimpleAtoi(fields[kParent], &info.parent) ||
+      !absl::SimpleAtoi(fields[kFlags], &flags) ||
       !absl::SimpleAtoi(fields[kStart], &info.start_ticks)) {
     return std::nullopt;
   }
   info.zombie = fields[kState] == "Z";
+  info.exiting = info.zombie || (flags & kExitingFlag) != 0;
   return info;
 }
 

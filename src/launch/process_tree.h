@@ -15,6 +15,7 @@ inline constexpr const char* kLaunchIdVariable = "MUSTER_LAUNCH_ID";
 
 struct ProcessInfo {
   bool zombie = false;
+  bool exiting = false;  // It may take long to free its memory, and closes its sockets meanwhile.
   pid_t parent = 0;
   std::uint64_t start_ticks = 0;  // Since boot.
 };

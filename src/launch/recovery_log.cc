@@ -155,7 +155,7 @@ std::string RecoveryLog::Phases(const Timeline& timeline, const Failure& failure
 std::string RecoveryLog::Line(ReplicaId rank, const Failure& failure,
                               absl::string_view outcome) const {
   const Timeline& timeline = ranks_[Raw(rank)];
-  std::string line = absl::StrCat("rank ", Raw(rank), " ", failure.what);
+  std::string line = absl::StrCat("rank ", Raw(rank) + failure.shard, " ", failure.what);
   // Without survivors, the next quorum's step is that of a rollback, and only a bound is known.
   if (timeline.step && *timeline.step >= timeline.reported_step) {
     absl::StrAppend(&line, " at step ", *timeline.step);

@@ -13,7 +13,7 @@
 namespace muster::launch {
 
 // Follows each failure to its end, and logs it in one line with the time of each phase.
-// Give it only events about each rank's latest start.
+// Give it only events about each replica's latest start. A replica goes by its leader's rank.
 class RecoveryLog {
  public:
   // A recovery that takes longer than this is announced while it goes on.
@@ -23,6 +23,7 @@ class RecoveryLog {
     std::string what;  // "was killed by SIGKILL"
     absl::Time began;
     std::optional<absl::Time> detected;  // For a stop or a hang.
+    int shard = 0;                       // Which rank of the replica it was.
   };
 
   RecoveryLog(int workers, Host& host) : host_(host), ranks_(workers) {}

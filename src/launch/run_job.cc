@@ -27,6 +27,7 @@
 #include "launch/console.h"
 #include "launch/family.h"
 #include "launch/relay.h"
+#include "launch/reserved_port.h"
 #include "launch/signals.h"
 #include "launch/supervisor.h"
 #include "server/coordinator_host.h"
@@ -54,7 +55,8 @@ class Runner final : public Host {
         wake_(std::move(wake)),
         family_(std::move(family)),
         console_(wake_.get()),
-        relay_(options.quorum.expected_replicas, console_) {}
+        relay_(options.quorum.expected_replicas, console_),
+        master_ports_(options.replicas()) {}
 
   absl::Status Listen() {
     const auto on_event = [this](absl::Time time, const Event& event) {
@@ -104,6 +106,7 @@ class Runner final : public Host {
                       {"MUSTER_WORLD_SIZE", absl::StrCat(options_.quorum.expected_replicas)},
                       {"MUSTER_TOKEN", token_},
                       {"MUSTER_TERMINAL", console_.is_terminal() ? "1" : ""}}};
+    MUSTER_RETURN_IF_ERROR(DescribeReplica(rank, spawn));
     MUSTER_ASSIGN_OR_RETURN(Child child, family_->Start(rank, launch, std::move(spawn)));
     relay_.Attach(rank, launch, std::move(child.out), std::move(child.err));
     Log(LogDebug, absl::StrFormat("started rank %d as process %d", Raw(rank), child.pid));
@@ -111,6 +114,7 @@ class Runner final : public Host {
   }
 
   void Signal(ReplicaId rank, int signal) override { family_->Signal(rank, signal); }
+  bool IsDying(ReplicaId rank) override { return family_->IsDying(rank); }
   JobStatus Status() override { return host_->coordinator().status(); }
 
   void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) override {
@@ -118,6 +122,28 @@ class Runner final : public Host {
   }
 
  private:
+  // With several ranks, each replica looks to torch.distributed like a job of its own.
+  absl::Status DescribeReplica(ReplicaId rank, SpawnOptions& spawn) {
+    const int size = options_.ranks_per_replica;
+    spawn.variables["MUSTER_RANKS_PER_REPLICA"] = size > 1 ? absl::StrCat(size) : "";
+    if (size == 1) return absl::OkStatus();
+    const int shard = Raw(rank) % size;
+    ReservedPort& port = master_ports_[Raw(rank) / size];
+    if (shard == 0) {
+      // The last start's port is still held here, so the new one differs from it.
+      MUSTER_ASSIGN_OR_RETURN(port, ReservedPort::Take());
+    }
+    spawn.variables.insert({{"RANK", absl::StrCat(shard)},
+                            {"WORLD_SIZE", absl::StrCat(size)},
+                            {"LOCAL_RANK", absl::StrCat(Raw(rank))},  // It picks a device.
+                            {"LOCAL_WORLD_SIZE", absl::StrCat(size)},
+                            {"MASTER_ADDR", "127.0.0.1"},
+                            {"MASTER_PORT", absl::StrCat(port.number)},
+                            // With this one, rank 0 would leave it to torchrun to listen.
+                            {"TORCHELASTIC_USE_AGENT_STORE", ""}});
+    return absl::OkStatus();
+  }
+
   void Wait(absl::Time deadline) {
     entries_ = {{.fd = signals_.fd(), .events = POLLIN}, {.fd = wake_.get(), .events = POLLIN}};
     const std::size_t own = entries_.size();
@@ -208,6 +234,7 @@ class Runner final : public Host {
   std::unique_ptr<Family> family_;
   Console console_;
   Relay relay_;
+  std::vector<ReservedPort> master_ports_;  // By replica.
   std::vector<pollfd> entries_;
   absl::Time last_turn_ = MonotonicNow();
   bool interrupted_ = false;
@@ -231,6 +258,16 @@ absl::StatusOr<int> RunJob(const RunOptions& options) {
   if (options.command.empty() || workers < 1 || workers > kMaxWorkers) {
     return absl::InvalidArgumentError(
         absl::StrFormat("a job needs a program, and -n from 1 to %d", kMaxWorkers));
+  }
+  if (options.ranks_per_replica < 1 || workers % options.ranks_per_replica != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "-n is %d, which is no multiple of --ranks-per-replica (%d); -n counts processes", workers,
+        options.ranks_per_replica));
+  }
+  if (options.ranks_per_replica > 1 && options.quorum.min_replicas > options.replicas()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "--min-replicas is %d, but -n %d with --ranks-per-replica %d makes only %d",
+        options.quorum.min_replicas, workers, options.ranks_per_replica, options.replicas()));
   }
   if (options.drill.interval <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("--drill-interval must be more than zero");

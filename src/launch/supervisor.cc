@@ -33,11 +33,13 @@ Supervisor::Supervisor(const RunOptions& options, Host& host)
     : options_(options),
       host_(host),
       began_(host.Now()),
-      workers_(options.quorum.expected_replicas),
-      policies_(workers_.size(), RestartPolicy(options.max_restarts)),
+      policies_(options.replicas(), RestartPolicy(options.max_restarts)),
       recoveries_(options.quorum.expected_replicas, host),
-      drill_(options.drill, options.quorum.expected_replicas, host) {
-  for (int rank = 0; Worker & worker : workers_) worker.rank = ReplicaId{rank++};
+      drill_(options, host) {
+  for (int replica = 0; replica < options.replicas(); ++replica) {
+    const ReplicaId leader{replica * options.ranks_per_replica};
+    workers_.push_back({.rank = leader, .gang = Gang(leader, options.ranks_per_replica, host)});
+  }
 }
 
 void Supervisor::OnEvent(absl::Time time, const Event& event) {
@@ -58,8 +60,8 @@ void Supervisor::OnEvent(absl::Time time, const Event& event) {
 }
 
 Worker* Supervisor::Find(ReplicaId rank, LaunchId launch) {
-  if (Raw(rank) < 0 || std::cmp_greater_equal(Raw(rank), workers_.size())) return nullptr;
-  Worker& worker = workers_[Raw(rank)];
+  if (Raw(rank) < 0 || Raw(rank) >= options_.quorum.expected_replicas) return nullptr;
+  Worker& worker = workers_[ReplicaOf(rank)];
   return worker.running() && worker.launch == launch ? &worker : nullptr;
 }
 
@@ -70,7 +72,7 @@ void Supervisor::On(const event::Connected& event) {
 
 void Supervisor::On(const event::Evicted& event) {
   Worker* worker = Find(event.replica, event.launch);
-  if (worker == nullptr || worker->killed || ending_ || finished_) return;
+  if (worker == nullptr || !worker->alive() || ending_ || finished_) return;
   KillHung(*worker, absl::StrCat("hung (", event.reason, ")"));
 }
 
@@ -84,7 +86,7 @@ void Supervisor::On(const event::Committed& event) {
   Worker* worker = Find(event.replica, event.launch);
   if (worker == nullptr) return;
   worker->committed = true;
-  policies_[Raw(worker->rank)].OnCommit();
+  policies_[ReplicaOf(worker->rank)].OnCommit();
   verdict_.Clear(worker->rank);
 }
 
@@ -106,7 +108,17 @@ void Supervisor::OnExit(ReplicaId rank, const Exit& exit) {
   if (job.finished) On(event::Finished{});
   if (!job.failure.ok()) On(event::Failed{job.failure});
 
-  Worker& worker = workers_[Raw(rank)];
+  Worker& worker = workers_[ReplicaOf(rank)];
+  // At the end, the other ranks may be saving their shards.
+  const absl::Duration patience =
+      ending_ || finished_ ? options_.grace_period : absl::ZeroDuration();
+  if (const std::optional<Exit> last = worker.gang.OnExit(ShardOf(rank), exit, patience)) {
+    OnWorkerExit(worker, *last, job);
+  }
+}
+
+void Supervisor::OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus& job) {
+  const ReplicaId rank = worker.rank;
   worker.phase = Phase::kDone;
   if (ending_) {
     if (!exit.clean() && !asked_to_stop_ && !verdict_.has_suspect()) verdict_.Suspect(rank, exit);
@@ -124,15 +136,21 @@ void Supervisor::OnExit(ReplicaId rank, const Exit& exit) {
 
 void Supervisor::RecordFailure(const Worker& worker, const Exit& exit) {
   // What the supervisor killed was recorded then.
-  if (!worker.killed) {
-    recoveries_.OnFailure(worker.rank, {.what = DescribeExit(exit), .began = host_.Now()});
+  if (worker.killed) return;
+  RecoveryLog::Failure failure = {.what = DescribeExit(exit),
+                                  .began = worker.gang.failed_at().value_or(host_.Now()),
+                                  .shard = exit.shard};
+  // Its siblings gave up on it first.
+  if (const auto stop = worker.gang.stopped(); stop && !exit.symptom.empty()) {
+    failure.detected = std::exchange(failure.began, stop->since);
   }
+  recoveries_.OnFailure(worker.rank, std::move(failure));
 }
 
 void Supervisor::PlanRestart(Worker& worker, const Exit& exit) {
   verdict_.Suspect(worker.rank, exit);
   const absl::StatusOr<absl::Duration> delay =
-      worker.drilled ? absl::ZeroDuration() : policies_[Raw(worker.rank)].OnFailure();
+      worker.drilled ? absl::ZeroDuration() : policies_[ReplicaOf(worker.rank)].OnFailure();
   if (delay.ok()) {
     worker.phase = Phase::kDue;
     worker.start_at = host_.Now() + *delay;
@@ -156,14 +174,14 @@ void Supervisor::OnExitAfterFinish(const Worker& worker, const Exit& exit, const
 }
 
 void Supervisor::OnStopped(ReplicaId rank) {
-  Worker& worker = workers_[Raw(rank)];
-  if (!worker.stopped_at) worker.stopped_at = host_.Now();
+  Worker& worker = workers_[ReplicaOf(rank)];
+  worker.gang.OnStopped(ShardOf(rank));
   if (asked_to_stop_) host_.Signal(rank, SIGCONT);
 }
 
 void Supervisor::OnContinued(ReplicaId rank) {
-  Worker& worker = workers_[Raw(rank)];
-  worker.stopped_at.reset();
+  Worker& worker = workers_[ReplicaOf(rank)];
+  worker.gang.OnContinued(ShardOf(rank));
   if (!worker.killed) worker.drilled = false;
 }
 
@@ -184,17 +202,13 @@ void Supervisor::Interrupt(int signal, int forwarded) {
 }
 
 void Supervisor::Forward(int signal) {
-  for (const Worker& worker : workers_) {
-    if (worker.running()) host_.Signal(worker.rank, signal);
-  }
+  for (const Worker& worker : workers_) worker.gang.Signal(signal);
 }
 
 void Supervisor::SuspendWorkers() { Forward(SIGSTOP); }
 
 void Supervisor::ResumeWorkers() {
-  for (const Worker& worker : workers_) {
-    if (worker.running() && !worker.stopped_at) host_.Signal(worker.rank, SIGCONT);
-  }
+  for (const Worker& worker : workers_) worker.gang.Resume();
   OnTimeLost();
 }
 
@@ -211,9 +225,9 @@ absl::Time Supervisor::Tick() {
 absl::Time Supervisor::TickWorker(Worker& worker) {
   if (worker.phase == Phase::kDue && host_.Now() >= worker.start_at) Start(worker);
   if (worker.phase == Phase::kDue) return worker.start_at;
-  if (!worker.running() || worker.killed || ending_) return absl::InfiniteFuture();
-  if (worker.stopped_at) return TickStopped(worker, *worker.stopped_at);
-  return absl::InfiniteFuture();
+  if (!worker.running()) return absl::InfiniteFuture();
+  const std::optional<Gang::Stop> stop = worker.gang.stopped();
+  return stop && worker.alive() && !ending_ ? TickStopped(worker, stop->since) : worker.gang.Tick();
 }
 
 // The coordinator evicts those that it watches a little sooner than this would.
@@ -231,15 +245,15 @@ absl::Time Supervisor::TickStopped(Worker& worker, absl::Time stopped_at) {
 
 absl::Time Supervisor::TickDrill() {
   if (const std::optional<ReplicaId> rank = drill_.Tick(workers_)) {
-    Worker& victim = workers_[Raw(*rank)];
+    Worker& victim = workers_[ReplicaOf(*rank)];
     victim.drilled = true;
     if (drill_.signal() == SIGKILL) {
-      recoveries_.OnFailure(*rank,
-                            {.what = DescribeExit({.signal = SIGKILL}), .began = host_.Now()});
-      Kill(victim);
-    } else {
-      host_.Signal(*rank, drill_.signal());
+      recoveries_.OnFailure(victim.rank, {.what = DescribeExit({.signal = SIGKILL}),
+                                          .began = host_.Now(),
+                                          .shard = ShardOf(*rank)});
+      victim.killed = true;
     }
+    host_.Signal(*rank, drill_.signal());
   }
   return drill_.wake_at();
 }
@@ -250,7 +264,7 @@ absl::Time Supervisor::TickFinished() {
   const bool any_finisher = std::ranges::any_of(workers_, [&](const Worker& worker) {
     const ReplicaStatus status = StatusOf(worker, job);
     return worker.running() && !worker.killed &&
-           (status.ended_normally || (status.holds_state && !worker.stopped_at));
+           (status.ended_normally || (status.holds_state && !worker.gang.stopped()));
   });
   const absl::Time now = host_.Now();
   if (any_finisher) {
@@ -261,10 +275,10 @@ absl::Time Supervisor::TickFinished() {
   if (now < *dismiss_at_) return *dismiss_at_;
   for (Worker& worker : workers_) {
     if (!worker.running() || worker.killed) continue;
-    if (worker.stopped_at) {
+    if (worker.gang.stopped()) {
       KillHung(worker);
     } else {
-      Kill(worker);
+      worker.Kill();
     }
   }
   abandon_at_ = std::min(abandon_at_, now + kTimeToDie);
@@ -275,7 +289,7 @@ absl::Time Supervisor::TickEnding() {
   const absl::Time now = host_.Now();
   if (now >= terminate_at_) AskToStop(SIGTERM);
   if (now >= kill_at_) {
-    Forward(SIGKILL);
+    for (Worker& worker : workers_) worker.gang.Kill();
     kill_at_ = absl::InfiniteFuture();
     abandon_at_ = std::min(abandon_at_, now + kTimeToDie);
   }
@@ -284,8 +298,9 @@ absl::Time Supervisor::TickEnding() {
 
 void Supervisor::Start(Worker& worker) {
   const bool first = worker.launch == LaunchId{};
-  const absl::StatusOr<LaunchId> launch = host_.Start(worker.rank);
+  const absl::StatusOr<LaunchId> launch = worker.gang.Start();
   worker = {.rank = worker.rank,
+            .gang = std::move(worker.gang),
             .phase = launch.ok() ? Phase::kRunning : Phase::kDone,
             .start_at = host_.Now(),
             .launch = launch.value_or(worker.launch)};
@@ -302,17 +317,17 @@ void Supervisor::Start(Worker& worker) {
   }
 }
 
-void Supervisor::Kill(Worker& worker) {
-  worker.killed = true;
-  host_.Signal(worker.rank, SIGKILL);
-}
-
 void Supervisor::KillHung(Worker& worker, const std::string& symptom) {
   const absl::Time now = host_.Now();
-  recoveries_.OnFailure(worker.rank, {.what = worker.stopped_at ? "was stopped" : symptom,
-                                      .began = worker.stopped_at.value_or(now),
-                                      .detected = now});
-  Kill(worker);
+  RecoveryLog::Failure failure = {.what = symptom, .began = now, .detected = now};
+  if (const std::optional<Gang::Stop> stop = worker.gang.stopped()) {
+    failure = {.what = "was stopped", .began = stop->since, .detected = now, .shard = stop->shard};
+  } else if (worker.gang.size() > 1) {
+    failure.what =
+        "or another of its replica " + symptom;  // The coordinator hears only the leader.
+  }
+  recoveries_.OnFailure(worker.rank, std::move(failure));
+  worker.Kill();
 }
 
 void Supervisor::CancelRestarts() {

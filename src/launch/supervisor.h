@@ -17,12 +17,14 @@
 
 namespace muster::launch {
 
-// Decides when workers start, restart and die. It does no I/O of its own. Not thread-safe.
+// Decides when workers start, restart and die. A worker is a whole replica here, and its Gang deals
+// with the processes. It does no I/O of its own. Not thread-safe.
 class Supervisor {
  public:
   Supervisor(const RunOptions& options, Host& host);
 
   void OnEvent(absl::Time time, const Event& event);
+  // These three take the rank of one process.
   void OnExit(ReplicaId rank, const Exit& exit);  // Its children have gone too.
   void OnStopped(ReplicaId rank);
   void OnContinued(ReplicaId rank);
@@ -45,6 +47,8 @@ class Supervisor {
   int Finish();
 
  private:
+  int ReplicaOf(ReplicaId rank) const { return Raw(rank) / options_.ranks_per_replica; }
+  int ShardOf(ReplicaId rank) const { return Raw(rank) % options_.ranks_per_replica; }
   Worker* Find(ReplicaId rank, LaunchId launch);
   void On(const event::Connected& event);
   void On(const event::Evicted& event);
@@ -55,8 +59,8 @@ class Supervisor {
   void On(const auto& /*event*/) {}
 
   void Start(Worker& worker);
-  void Kill(Worker& worker);
   void KillHung(Worker& worker, const std::string& symptom = "hung");
+  void OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus& job);
   void RecordFailure(const Worker& worker, const Exit& exit);
   void PlanRestart(Worker& worker, const Exit& exit);
   void OnExitAfterFinish(const Worker& worker, const Exit& exit, const JobStatus& job);

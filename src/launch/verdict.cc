@@ -31,8 +31,8 @@ void Verdict::FailBecauseOf(ReplicaId rank, const Exit& exit, const std::string&
   if (!error_.ok()) return;
   Suspect(rank, exit);
   error_names_suspect_ = true;
-  error_ =
-      absl::AbortedError(absl::StrFormat("rank %d %s %s", Raw(rank), DescribeExit(exit), reason));
+  error_ = absl::AbortedError(
+      absl::StrFormat("rank %d %s %s", Raw(rank) + exit.shard, DescribeExit(exit), reason));
 }
 
 void Verdict::Interrupt(int signal) {
@@ -77,8 +77,8 @@ std::string Verdict::Outcome(const JobStatus& job) const {
 void Verdict::ReportError(Host& host) const {
   std::string message(error_.message());
   if (suspect_ && !error_names_suspect_) {
-    absl::StrAppend(&message, "; last failure: rank ", Raw(suspect_->rank), " ",
-                    DescribeExit(suspect_->exit));
+    absl::StrAppend(&message, "; last failure: rank ", Raw(suspect_->rank) + suspect_->exit.shard,
+                    " ", DescribeExit(suspect_->exit));
   }
   if (!suspect_ || suspect_->exit.last_output.empty()) {
     host.Log(LogError, message);

@@ -11,7 +11,8 @@
 
 namespace muster::launch {
 
-// Collects what decides the exit status, and writes the last lines of the log.
+// Collects what decides the exit status, and writes the last lines of the log. It takes a
+// replica by its leader's rank, and names the rank that the `Exit` is of.
 class Verdict {
  public:
   // A worker's failure explains a later error of the job, unless that worker recovers first.

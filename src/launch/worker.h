@@ -1,21 +1,22 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 
 #include <absl/time/time.h>
 
 #include "base/ids.h"
+#include "launch/gang.h"
 #include "quorum/events.h"
 
 namespace muster::launch {
 
-// What the supervisor knows of a rank's latest start.
+// What the supervisor knows of a replica's latest start.
 struct Worker {
   enum class Phase : std::uint8_t { kDue, kRunning, kDone };
 
-  ReplicaId rank = {};
+  ReplicaId rank = {};  // Its leader's, as is `launch`.
+  Gang gang;
   Phase phase = Phase::kDue;
   absl::Time start_at = absl::InfinitePast();  // When it is due, or when it started.
   LaunchId launch = {};
@@ -24,18 +25,23 @@ struct Worker {
   bool joined = false;  // It has been in a quorum, so it may hold state that no other does.
   bool committed = false;
 
-  std::optional<absl::Time> stopped_at;
   bool drilled = false;
   bool killed = false;  // By the supervisor.
 
+  void Kill() {
+    killed = true;
+    gang.Kill();
+  }
+
   bool running() const { return phase == Phase::kRunning; }
-  bool healthy() const { return running() && !stopped_at && !drilled && !killed; }
+  bool alive() const { return running() && !killed && !gang.failed_at(); }
+  bool healthy() const { return alive() && !gang.stopped() && !drilled; }
 };
 
 // The coordinator's view of this very start; all false if it has made no contact.
 ReplicaStatus StatusOf(const Worker& worker, const JobStatus& job);
 
-// Whether the job's state would outlive `worker`. `workers` are all of them, by rank.
+// Whether the job's state would outlive `worker`. `workers` are all of them.
 bool AnotherHoldsState(const Worker& worker, std::span<const Worker> workers, const JobStatus& job);
 
 }  // namespace muster::launch

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -104,7 +105,7 @@ class FakeJob final : public Host {
   }
 
   absl::StatusOr<LaunchId> Start(ReplicaId rank) override {
-    if (!start_error.ok()) return start_error;
+    if (!start_error.ok() && Raw(rank) >= first_that_cannot_start) return start_error;
     actions_.push_back(absl::StrCat("start ", Raw(rank)));
     return launches_[Raw(rank)] = LaunchId{++last_launch_};
   }
@@ -112,6 +113,8 @@ class FakeJob final : public Host {
   void Signal(ReplicaId rank, int signal) override {
     actions_.push_back(absl::StrCat(SignalName(signal), " ", Raw(rank)));
   }
+
+  bool IsDying(ReplicaId rank) override { return dying.contains(Raw(rank)); }
 
   void ConfirmExit(ReplicaId rank, LaunchId /*launch*/, bool restarting) override {
     actions_.push_back(absl::StrCat("confirm ", Raw(rank), restarting ? " restart" : " final"));
@@ -132,6 +135,8 @@ class FakeJob final : public Host {
  public:
   JobStatus status;
   absl::Status start_error;
+  int first_that_cannot_start = 0;
+  std::set<int> dying;
   std::vector<std::string> log;
   std::vector<std::string> warnings;
   Supervisor supervisor;  // Last, as it calls the rest while it is constructed.
