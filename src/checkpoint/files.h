@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "base/posix.h"
+
+// Plain files and directories, with errors that name the path.
+namespace muster {
+
+// Every failure is DataLoss.
+class InputFile {
+ public:
+  static absl::StatusOr<InputFile> Open(const std::filesystem::path& path);
+
+  std::uint64_t size() const { return size_; }
+  absl::Status Read(std::span<std::byte> bytes) const;  // The next ones, all of them.
+  absl::Status Damaged(absl::string_view how) const;
+
+ private:
+  InputFile() = default;
+
+  std::filesystem::path path_;
+  UniqueFd fd_;
+  std::uint64_t size_ = 0;
+};
+
+class OutputFile {
+ public:
+  // The file must not exist.
+  static absl::StatusOr<OutputFile> Create(const std::filesystem::path& path);
+
+  int fd() const { return fd_.get(); }
+  absl::Status Append(std::span<const std::byte> bytes);
+  absl::Status Sync();
+
+ private:
+  OutputFile() = default;
+  absl::Status Failed(int error) const;
+
+  std::filesystem::path path_;
+  UniqueFd fd_;
+  std::uint64_t size_ = 0;
+  std::uint64_t synced_ = 0;
+};
+
+// Whole, since its end is what tells one checkpoint from another.
+std::string QuotedPath(const std::filesystem::path& path);
+
+absl::Status SyncDirectory(const std::filesystem::path& path);
+
+// With its parents, durably. ResourceExhausted: the disk is full.
+absl::Status CreateDirectories(const std::filesystem::path& path);
+
+}  // namespace muster

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <absl/status/statusor.h>
+
+#include "muster/state.h"
+
+namespace muster {
+
+// Makes every shape explicit, and sorts so that each buffer is aligned for its type with no
+// padding, which the format forbids. InvalidArgument: the message names the buffer.
+absl::StatusOr<State> InSafetensorsOrder(State state);
+
+// All that comes before the buffers in a safetensors file, which has them in the order given.
+// InvalidArgument: it would be longer than the format allows.
+absl::StatusOr<std::string> SafetensorsHeader(const State& state, std::int64_t step);
+
+}  // namespace muster
