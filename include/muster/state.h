@@ -24,20 +24,25 @@ struct StateBuffer {
 // Every replica must give the same names, types and shapes, in any order.
 using State = std::vector<StateBuffer>;
 
-// A copy of another replica's state.
+// Another replica's state, or a checkpoint's.
 struct ReceivedState {
-  State state;                   // In the order of the names, each aligned to 64 bytes.
-  std::shared_ptr<void> memory;  // The buffers are valid as long as a copy of this lives.
+  State state;                   // In the order of the names. New memory is aligned to 64 bytes.
+  std::shared_ptr<void> memory;  // New memory is valid as long as a copy of this lives.
 };
 
 // For a state whose parts come and go, as an optimizer's do. Both are called on the training
 // thread, inside a call of the Replica or Step. An error from either ends the replica.
 struct StateCallbacks {
-  // The state as of the last commit. Muster only reads it, and only until its own call returns.
+  // The state as of the last commit. Muster uses it only until its own call returns.
   std::function<absl::StatusOr<State>()> save;
   // Makes it this replica's state, so that save() gives the same bytes. It should refuse names,
   // types and shapes that the program cannot have.
   std::function<absl::Status(ReceivedState)> load;
+  // False: Muster only reads what save() gives, and load() gets a whole copy in new memory.
+  // True: it may be written. A buffer that arrives with the name, type and shape of one that save()
+  // gave is received where that one lies, and only the others get new memory. Of buffers that share
+  // memory, one is received there. load() gets them all.
+  bool in_place = false;
 };
 
 }  // namespace muster

@@ -1,8 +1,10 @@
 """Turns a program's nested state into named arrays, and back. Nothing travels as a pickle."""
 
+import ctypes
 import importlib
 import json
 import sys
+import weakref
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -120,9 +122,13 @@ def _tuple_classes(tree: object) -> Iterator[Any]:
             yield from _tuple_classes(child)
 
 
-def _restore(outline: Any, received: Received, classes: Mapping[tuple[str, ...], Any]) -> Any:
+def _restore(
+    outline: Any,
+    array: Callable[[str, str, list[int]], Any],
+    classes: Mapping[tuple[str, ...], Any],
+) -> Any:
     def restore(part: Any) -> Any:
-        return _restore(part, received, classes)
+        return _restore(part, array, classes)
 
     if not isinstance(outline, list):
         return outline
@@ -140,9 +146,7 @@ def _restore(outline: Any, received: Received, classes: Mapping[tuple[str, ...],
         return known(*map(restore, children))
     if kind == "bytes":
         return bytes.fromhex(content)
-    name, shape = content
-    memory, type_name = received[name]
-    return _array(kind, memory, _DTYPES[type_name], shape)
+    return array(kind, *content)
 
 
 def _describe(array: Any) -> str:
@@ -187,23 +191,64 @@ class InPlace:
             )
 
 
-class Callbacks:
-    """A program's save and load, as the extension module calls them."""
+def _writable(array: Any) -> Any:
+    """The array itself if it may be written, and else a copy."""
+    return array if _library_of(array) == "torch" or array.flags.writeable else array.copy()
 
-    def __init__(self, save: Callable[[], object], load: Callable[[Any], object]) -> None:
+
+def _start_of(array: Any) -> int | None:
+    """Where its elements are, if they lie in host memory one after the other."""
+    if _library_of(array) == "torch":
+        return int(array.data_ptr()) if array.is_cpu and array.is_contiguous() else None
+    is_numpy = isinstance(array, getattr(sys.modules.get("numpy"), "ndarray", ()))
+    return int(array.ctypes.data) if is_numpy and array.flags.c_contiguous else None
+
+
+class Callbacks:
+    """A program's save and load, as the extension module calls them.
+
+    With `in_place`, all that `save` returns may be written, and must be held until `load` returns.
+    """
+
+    def __init__(
+        self, save: Callable[[], object], load: Callable[[Any], object], in_place: bool = False
+    ) -> None:
         self._save = save
         self._load = load
+        self.in_place = in_place
+        # By address. Weak, or the host's copies of device arrays would outlast their use.
+        self._lent: dict[int | None, weakref.ref[Any]] = {}
 
     def save(self) -> dict[str, object]:
         arrays: dict[str, object] = {}
-        outline = _outline(self._save(), "", arrays)
-        return {**arrays, _OUTLINE: json.dumps(outline).encode()}
+        outline = json.dumps(_outline(self._save(), "", arrays)).encode()
+        if not self.in_place:
+            return {**arrays, _OUTLINE: outline}
+        arrays = {name: _writable(array) for name, array in arrays.items()}
+        self._lent = {_start_of(array): weakref.ref(array) for array in arrays.values()}
+        return {**arrays, _OUTLINE: bytearray(outline)}
 
     def load(self, received: Received) -> None:
         own = self._save()
         classes = {(each.__name__, *each._fields): each for each in _tuple_classes(own)}
+        homes = {
+            (_start_of(leaf), _library_of(leaf), _describe(leaf)): leaf
+            for _, leaf in _leaves(own, "")
+            if self.in_place and _start_of(leaf)
+        }
+
+        def array(library: str, name: str, shape: list[int]) -> Any:
+            memory, type_name = received[name]
+            view = _array(library, memory, _DTYPES[type_name], shape)
+            start = _start_of(view)
+            if not start or start not in self._lent:
+                return view
+            if (home := homes.get((start, _library_of(view), _describe(view)))) is not None:
+                return home
+            return _array(library, _kept(memory, self._lent[start]()), _DTYPES[type_name], shape)
+
         try:
-            state = _restore(json.loads(bytes(received[_OUTLINE][0])), received, classes)
+            state = _restore(json.loads(bytes(received[_OUTLINE][0])), array, classes)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise FailureError(
                 "the job's state did not come from a Python save callback; every replica must "
@@ -211,3 +256,12 @@ class Callbacks:
             ) from error
         _check_fit(own, state)
         self._load(state)
+
+
+def _kept(memory: Any, owner: object | None) -> Any:
+    """Makes memory that `save` lent last for as long as the program holds on to it."""
+    if owner is None:
+        return bytearray(memory)
+    kept: Any = (ctypes.c_ubyte * memoryview(memory).nbytes).from_buffer(memory)
+    kept.owner = owner
+    return kept

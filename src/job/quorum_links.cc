@@ -69,7 +69,7 @@ bool QuorumLinks::anyone_heals() const {
   return std::ranges::any_of(quorum_->members, &Quorum::Member::heals);
 }
 
-absl::Status QuorumLinks::FetchState(ReplicaState& state) {
+absl::StatusOr<std::uint64_t> QuorumLinks::FetchState(ReplicaState& state) {
   MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> sources, MeetPartners());
   return state.Fetch(sources, {options_.timeout, cancellation_.get()});
 }

@@ -43,7 +43,7 @@ class QuorumLinks {
   // The ranks that this member heals from, or serves.
   std::vector<ReplicaId> Partners() const;
   bool anyone_heals() const;
-  absl::Status FetchState(ReplicaState& state);
+  absl::StatusOr<std::uint64_t> FetchState(ReplicaState& state);  // Gives the bytes skipped.
   absl::Status ServeState(const StateImage& state);
 
   // Waits for every transfer of a state that large. Returns whether any member gave `flag`.

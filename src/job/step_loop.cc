@@ -252,12 +252,12 @@ absl::Status StepLoop::Heal() {
       absl::StrFormat("rank %d: healing from %s", placement_.rank, HumanRanks(report.sources)));
   const absl::Time start = MonotonicNow();
   session_->machine()->BeginHeal();
-  const absl::Status error = links_->FetchState(state_);
+  const absl::Status error = links_->FetchState(state_).status();
   // No other quorum would cure a state of the wrong layout.
   if (absl::IsFailedPrecondition(error)) return Abandon(error);
   MUSTER_RETURN_IF_ERROR(error);
   report.bytes = state_.image().bytes();
-  if (absl::Status refusal = state_.Load(Raw(report.sources.front())); !refusal.ok()) {
+  if (absl::Status refusal = state_.Load(HumanRanks(report.sources)); !refusal.ok()) {
     return Abandon(std::move(refusal));
   }
 

@@ -1,9 +1,10 @@
 #include "state/replica_state.h"
 
 #include <algorithm>
-#include <set>
 #include <string>
 #include <utility>
+
+#include <absl/strings/str_cat.h>
 
 #include "base/status.h"
 
@@ -14,48 +15,85 @@ absl::StatusOr<ReplicaState> ReplicaState::Create(State in_place,
   if (callbacks && !(callbacks->save && callbacks->load)) {
     return absl::InvalidArgumentError("the state needs both a save and a load callback");
   }
-  MUSTER_ASSIGN_OR_RETURN(StateImage image, StateImage::Create(in_place));
-  return ReplicaState(std::move(in_place), std::move(callbacks), std::move(image));
+  MUSTER_ASSIGN_OR_RETURN(StateImage fixed, StateImage::Create(std::move(in_place)));
+  return ReplicaState(std::move(fixed), std::move(callbacks));
 }
 
-ReplicaState::ReplicaState(State in_place, std::optional<StateCallbacks> callbacks,
-                           StateImage image)
-    : in_place_(std::move(in_place)), callbacks_(std::move(callbacks)), image_(std::move(image)) {}
+ReplicaState::ReplicaState(StateImage fixed, std::optional<StateCallbacks> callbacks)
+    : fixed_(std::move(fixed)), callbacks_(std::move(callbacks)), image_(fixed_) {}
 
 absl::Status ReplicaState::Capture() {
+  room_.reset();
   if (!callbacks_) return absl::OkStatus();
   MUSTER_ASSIGN_OR_RETURN(State state, callbacks_->save());
-  state.insert(state.end(), in_place_.begin(), in_place_.end());
-  // A saved state is only read, so its parts may share memory, as tied weights do.
+  state.insert(state.end(), fixed_.buffers().begin(), fixed_.buffers().end());
+  // The parts of a saved state may share memory, as tied weights do.
   MUSTER_ASSIGN_OR_RETURN(image_, StateImage::Create(std::move(state), StateImage::Use::kRead));
   return absl::OkStatus();
 }
 
-absl::Status ReplicaState::Fetch(std::span<const TransferPeer> sources,
-                                 const TransferOptions& options) {
-  if (!callbacks_) return FetchState(image_, sources, options);
-  MUSTER_ASSIGN_OR_RETURN(received_, FetchAnyState(sources, options));
-  MUSTER_ASSIGN_OR_RETURN(image_, StateImage::Create(received_.state));
+absl::StatusOr<State> ReplicaState::MakeRoom(const State& layout, absl::string_view source) {
+  MUSTER_RETURN_IF_ERROR(OpenRoom());
+  return Furnish(layout, source);
+}
+
+absl::StatusOr<std::uint64_t> ReplicaState::Fetch(std::span<const TransferPeer> sources,
+                                                  const TransferOptions& options) {
+  if (!room_ || !fetching_) MUSTER_RETURN_IF_ERROR(OpenRoom());
+  fetching_ = true;
+  if (!callbacks_) return FetchState({.image = &fixed_}, sources, options);
+  const auto make_room = [this](const State& layout,
+                                absl::string_view source) -> absl::StatusOr<const StateImage*> {
+    MUSTER_RETURN_IF_ERROR(Furnish(layout, source).status());
+    return &image_;
+  };
+  return FetchState({.make_room = make_room}, sources, options);
+}
+
+absl::Status ReplicaState::Load(absl::string_view source) {
+  if (!room_) return absl::InternalError(absl::StrCat("no state has come from ", source));
+  ReceivedState received = {.state = image_.buffers(), .memory = room_->memory()};
+  room_.reset();
+  if (!callbacks_) return absl::OkStatus();
+  std::erase_if(received.state, [this](const StateBuffer& buffer) { return IsFixed(buffer); });
+  return callbacks_->load(std::move(received));
+}
+
+bool ReplicaState::IsFixed(const StateBuffer& buffer) const {
+  return !callbacks_ ||
+         std::ranges::binary_search(fixed_.buffers(), buffer.name, {}, &StateBuffer::name);
+}
+
+absl::Status ReplicaState::OpenRoom() {
+  fetching_ = false;
+  State lent;
+  if (callbacks_ && callbacks_->in_place) {
+    // No other source would cure this, which is what the code tells the caller.
+    if (const absl::Status error = Capture(); !error.ok()) {
+      return absl::FailedPreconditionError(error.message());
+    }
+    lent = image_.buffers();
+  }
+  room_.emplace(fixed_.buffers(), std::move(lent));
   return absl::OkStatus();
 }
 
-absl::Status ReplicaState::Load(int source_rank) {
-  if (!callbacks_) return absl::OkStatus();
-  ReceivedState received = std::exchange(received_, {});
-  std::set<std::string> names;
-  for (const StateBuffer& buffer : in_place_) names.insert(buffer.name);
-  const auto ours = std::ranges::partition(
-      received.state, [&](const StateBuffer& buffer) { return !names.contains(buffer.name); });
-
-  MUSTER_ASSIGN_OR_RETURN(const StateImage from, StateImage::Create({ours.begin(), ours.end()}));
-  MUSTER_ASSIGN_OR_RETURN(const StateImage to, StateImage::Create(in_place_));
-  MUSTER_RETURN_IF_ERROR(to.CheckLayout(from.layout(), source_rank));
-  for (std::size_t i = 0; i < to.blocks().size(); ++i) {
-    std::ranges::copy(from.blocks()[i], to.blocks()[i].begin());
+absl::StatusOr<State> ReplicaState::Furnish(const State& layout, absl::string_view source) {
+  constexpr auto kDescribe = StateImage::Use::kDescribe;
+  State wanted = layout;
+  State ours;
+  for (StateBuffer& buffer : wanted) {
+    if (buffer.shape.empty()) buffer.shape = {static_cast<std::int64_t>(buffer.array.count)};
+    if (IsFixed(buffer)) ours.push_back(buffer);
   }
-  received.state.erase(ours.begin(), ours.end());
-  std::ranges::sort(received.state, {}, &StateBuffer::name);
-  return callbacks_->load(std::move(received));
+  if (const absl::Status error = StateImage::Create(wanted, kDescribe).status(); !error.ok()) {
+    return absl::DataLossError(error.message());
+  }
+  MUSTER_ASSIGN_OR_RETURN(const StateImage theirs, StateImage::Create(std::move(ours), kDescribe));
+  MUSTER_RETURN_IF_ERROR(fixed_.CheckLayout(theirs.layout(), source));
+  MUSTER_ASSIGN_OR_RETURN(State state, room_->Furnish(std::move(wanted)));
+  MUSTER_ASSIGN_OR_RETURN(image_, StateImage::Create(state));
+  return state;
 }
 
 }  // namespace muster

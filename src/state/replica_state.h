@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <span>
 
 #include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
 
 #include "muster/state.h"
+#include "state/room.h"
 #include "state/state_image.h"
 #include "state/transfer.h"
 
@@ -18,24 +21,41 @@ class ReplicaState {
   static absl::StatusOr<ReplicaState> Create(State in_place,
                                              std::optional<StateCallbacks> callbacks);
 
-  // Brings image() up to date. An error is the program's own.
+  // Brings image() and buffers() up to date. An error is the program's own.
   absl::Status Capture();
 
-  // With callbacks, its memory is valid only for as long as what save() returned.
+  // The whole state as of the last Capture(), or else the one that is arriving. With callbacks, the
+  // memory is valid only for as long as what save() returned.
   const StateImage& image() const { return image_; }
+  const State& buffers() const { return image_.buffers(); }  // By name, with shapes filled in.
 
-  // The two halves of healing. Fetch() fails as FetchState() does. An error of Load() is the
-  // program's own, or a mismatch.
-  absl::Status Fetch(std::span<const TransferPeer> sources, const TransferOptions& options);
-  absl::Status Load(int source_rank);
+  // Returns the buffers of `layout`, in its order, with memory to fill before Load(). That may be
+  // the program's own, whose state is then lost. It can be called again if the filling fails.
+  // `source` is words such as "rank 2".
+  //   FailedPrecondition: this replica cannot have that layout, or save() failed.
+  //   DataLoss: no replica can, as when a name comes twice.
+  absl::StatusOr<State> MakeRoom(const State& layout, absl::string_view source);
+
+  // Makes room and fills it, as FetchState() does. After an error, the next call goes on in the
+  // same memory, so the program must not run in between.
+  absl::StatusOr<std::uint64_t> Fetch(std::span<const TransferPeer> sources,
+                                      const TransferOptions& options);
+
+  // Hands what was filled to the program. An error is the program's own.
+  absl::Status Load(absl::string_view source);
 
  private:
-  ReplicaState(State in_place, std::optional<StateCallbacks> callbacks, StateImage image);
+  ReplicaState(StateImage fixed, std::optional<StateCallbacks> callbacks);
 
-  State in_place_;
+  bool IsFixed(const StateBuffer& buffer) const;
+  absl::Status OpenRoom();
+  absl::StatusOr<State> Furnish(const State& layout, absl::string_view source);
+
+  StateImage fixed_;  // The part that is not behind callbacks.
   std::optional<StateCallbacks> callbacks_;
   StateImage image_;
-  ReceivedState received_;
+  std::optional<Room> room_;  // While a state arrives.
+  bool fetching_ = false;     // That room is Fetch()'s, and may hold part of the state.
 };
 
 }  // namespace muster

@@ -1,9 +1,6 @@
 #include "state/state_image.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <functional>
 #include <optional>
 #include <utility>
@@ -34,7 +31,6 @@ std::span<std::byte> BytesOf(const StateBuffer& buffer) {
 absl::Status CheckBuffer(const StateBuffer& buffer) {
   if (buffer.name.empty()) return BadBuffer(buffer, "has no name");
   if (SizeOf(buffer.array.type) == 0) return BadBuffer(buffer, "has an unknown type");
-  if (buffer.array.data == nullptr && buffer.array.count > 0) return BadBuffer(buffer, "is null");
   std::size_t elements = 1;
   bool fits = true;
   for (const std::int64_t extent : buffer.shape) {
@@ -96,6 +92,8 @@ absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
     MUSTER_RETURN_IF_ERROR(CheckBuffer(buffer));
     absl::StrAppendFormat(&image.layout_, "\"%s\" %s[%s]\n", absl::Utf8SafeCEscape(buffer.name),
                           NameOf(buffer.array.type), absl::StrJoin(buffer.shape, ", "));
+    if (use == Use::kDescribe) continue;
+    if (buffer.array.data == nullptr && buffer.array.count > 0) return BadBuffer(buffer, "is null");
     const std::span<std::byte> bytes = BytesOf(buffer);
     for (std::size_t offset = 0; offset < bytes.size(); offset += kBlockBytes) {
       image.blocks_.push_back(bytes.subspan(offset, std::min(kBlockBytes, bytes.size() - offset)));
@@ -106,11 +104,12 @@ absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the state's names and shapes take more than %s", HumanBytes(kMaxLayoutBytes)));
   }
-  if (use == Use::kReadAndWrite) MUSTER_RETURN_IF_ERROR(CheckDisjoint(std::move(state)));
+  if (use == Use::kReadAndWrite) MUSTER_RETURN_IF_ERROR(CheckDisjoint(state));
+  image.buffers_ = std::move(state);
   return image;
 }
 
-absl::Status StateImage::CheckLayout(absl::string_view other, int other_rank) const {
+absl::Status StateImage::CheckLayout(absl::string_view other, absl::string_view source) const {
   if (other == layout_) return absl::OkStatus();
   const auto [here, there] = std::ranges::mismatch(layout_, other);
   const auto common = static_cast<std::size_t>(here - layout_.begin());
@@ -121,36 +120,19 @@ absl::Status StateImage::CheckLayout(absl::string_view other, int other_rank) co
     return rest.empty() ? "nothing more" : Printable(rest.substr(0, rest.find('\n')));
   };
   return absl::FailedPreconditionError(absl::StrFormat(
-      "this replica's state does not match the job's: it has %s where rank %d has %s. Every "
+      "this replica's state does not match the job's: it has %s where %s has %s. Every "
       "replica must give the same names, types and shapes",
-      line(layout_), other_rank, line(other)));
+      line(layout_), source, line(other)));
 }
 
-absl::StatusOr<ReceivedState> StateImage::Allocate(absl::string_view layout) {
-  constexpr std::size_t kAlignment = 64;
-  const auto padded = [](Array array) { return (array.bytes() / kAlignment + 1) * kAlignment; };
-  const auto limit = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  absl::Status too_large = absl::FailedPreconditionError(absl::StrFormat(
-      "the job's state does not fit in this host's memory, %s in all", HumanBytes(limit)));
-
-  ReceivedState received;
-  std::size_t total = kAlignment;
+absl::StatusOr<State> StateImage::ParseLayout(absl::string_view layout) {
+  State state;
   for (const absl::string_view line : absl::StrSplit(layout, '\n', absl::SkipEmpty())) {
     std::optional<StateBuffer> buffer = ParseLine(line);
     if (!buffer) return absl::DataLossError("it described a buffer as " + Quoted(line));
-    if (buffer->array.count > limit) return too_large;
-    total += padded(buffer->array);
-    if (total > limit) return too_large;
-    received.state.push_back(*std::move(buffer));
+    state.push_back(*std::move(buffer));
   }
-  received.memory = {std::aligned_alloc(kAlignment, total), std::free};
-  auto* next = static_cast<std::byte*>(received.memory.get());
-  if (next == nullptr) return too_large;
-  for (StateBuffer& buffer : received.state) {
-    buffer.array.data = next;
-    next += padded(buffer.array);
-  }
-  return received;
+  return state;
 }
 
 std::uint64_t StateImage::Checksum(std::size_t block) const {

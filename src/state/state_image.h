@@ -19,24 +19,25 @@ class StateImage {
   static constexpr std::size_t kBlockBytes = std::size_t{256} << 10U;
   static constexpr std::size_t kMaxLayoutBytes = std::size_t{64} << 20U;
 
-  enum class Use : bool { kRead, kReadAndWrite };
+  // To describe a state takes no memory, and its image has no blocks.
+  enum class Use : std::uint8_t { kDescribe, kRead, kReadAndWrite };
 
   // InvalidArgument: the message names the buffer.
   static absl::StatusOr<StateImage> Create(State state, Use use = Use::kReadAndWrite);
 
+  const State& buffers() const { return buffers_; }  // With their shapes filled in.
   std::span<const std::span<std::byte>> blocks() const { return blocks_; }
   std::uint64_t bytes() const { return bytes_; }
 
   // A line for each buffer, with its name, type and shape.
   const std::string& layout() const { return layout_; }
 
-  // FailedPrecondition: the message shows the first buffer that differs.
-  absl::Status CheckLayout(absl::string_view other, int other_rank) const;
+  // `source` has the other layout, and is words such as "rank 2".
+  //   FailedPrecondition: the message shows the first buffer that differs.
+  absl::Status CheckLayout(absl::string_view other, absl::string_view source) const;
 
-  // Allocates the state that another replica's layout() describes.
-  //   DataLoss: that is no layout.
-  //   FailedPrecondition: the state is larger than this host's memory.
-  static absl::StatusOr<ReceivedState> Allocate(absl::string_view layout);
+  // The buffers that a layout() describes, with no memory. DataLoss: that is no layout.
+  static absl::StatusOr<State> ParseLayout(absl::string_view layout);
 
   // Of one block, and of its position.
   std::uint64_t Checksum(std::size_t block) const;
@@ -45,6 +46,7 @@ class StateImage {
  private:
   StateImage() = default;
 
+  State buffers_;
   std::vector<std::span<std::byte>> blocks_;
   std::uint64_t bytes_ = 0;
   std::string layout_;

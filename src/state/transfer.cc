@@ -117,28 +117,11 @@ class Exchange {
   std::uint64_t moved_ = 0;
 };
 
-// Where the stripes go: a given state, or one made to the first layout that arrives.
-struct Destination {
-  const StateImage* image = nullptr;
-  std::optional<StateImage> made;
-  ReceivedState received;
-
-  absl::Status Accept(const std::string& layout, int rank) {
-    if (image == nullptr) {
-      MUSTER_ASSIGN_OR_RETURN(received, StateImage::Allocate(layout));
-      absl::StatusOr<StateImage> created = StateImage::Create(received.state);
-      if (!created.ok()) return absl::DataLossError(created.status().message());
-      image = &made.emplace(*std::move(created));
-    }
-    return image->CheckLayout(layout, rank);
-  }
-
-  std::size_t LayoutLimit() const {
-    // A little past the end of a known layout is enough to show how a longer one differs.
-    constexpr std::size_t kExcess = 1024;
-    return kExcess + (image != nullptr ? image->layout().size() : StateImage::kMaxLayoutBytes);
-  }
-};
+std::size_t LayoutLimit(const StateImage* known) {
+  // A little past the end of a known layout is enough to show how a longer one differs.
+  constexpr std::size_t kExcess = 1024;
+  return kExcess + (known != nullptr ? known->layout().size() : StateImage::kMaxLayoutBytes);
+}
 
 class Fetch final : public Exchange {
  public:
@@ -161,7 +144,7 @@ class Fetch final : public Exchange {
         break;
       case Stage::kLength: {
         MUSTER_ASSIGN_OR_RETURN(const std::uint64_t length, preamble_.Read());
-        layout_.resize(std::min<std::uint64_t>(length, destination_.LayoutLimit()));
+        layout_.resize(std::min<std::uint64_t>(length, LayoutLimit(destination_.image)));
         Open(Stage::kLayout, std::as_writable_bytes(std::span(layout_)));
         break;
       }
@@ -284,17 +267,20 @@ absl::Status FetchInto(Destination& destination, std::span<const TransferPeer> s
 
 }  // namespace
 
-absl::Status FetchState(const StateImage& state, std::span<const TransferPeer> sources,
-                        const TransferOptions& options) {
-  Destination destination = {.image = &state};
-  return FetchInto(destination, sources, options);
+absl::Status Destination::Accept(absl::string_view layout, int rank) {
+  const std::string source = absl::StrFormat("rank %d", rank);
+  if (image == nullptr) {
+    MUSTER_ASSIGN_OR_RETURN(const State buffers, StateImage::ParseLayout(layout));
+    MUSTER_ASSIGN_OR_RETURN(image, make_room(buffers, source));
+  }
+  return image->CheckLayout(layout, source);
 }
 
-absl::StatusOr<ReceivedState> FetchAnyState(std::span<const TransferPeer> sources,
-                                            const TransferOptions& options) {
-  Destination destination;
+absl::StatusOr<std::uint64_t> FetchState(Destination destination,
+                                         std::span<const TransferPeer> sources,
+                                         const TransferOptions& options) {
   MUSTER_RETURN_IF_ERROR(FetchInto(destination, sources, options));
-  return std::move(destination.received);
+  return 0;
 }
 
 absl::Status ServeState(const StateImage& state, std::span<const TransferPeer> healers,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <span>
 
 #include <absl/status/status.h>
@@ -27,15 +29,23 @@ struct TransferOptions {
   const Cancellation* cancellation = nullptr;
 };
 
-// Overwrites `state`, with one stripe from each source. After an error it holds a mixture.
+// Where a healer puts the state.
+struct Destination {
+  const StateImage* image = nullptr;
+  // With no image, this gives one for the first layout that arrives, from the rank named.
+  std::function<absl::StatusOr<const StateImage*>(const State&, absl::string_view)> make_room;
+
+  // DataLoss: that is no layout. FailedPrecondition: it is not the image's.
+  absl::Status Accept(absl::string_view layout, int rank);
+};
+
+// Overwrites the destination, and returns the bytes that did not have to travel. After an error it
+// holds a mixture.
 //   FailedPrecondition: a source's names, types or shapes differ.
 //   Unavailable, DeadlineExceeded, DataLoss: Blamed() gives the source.
-absl::Status FetchState(const StateImage& state, std::span<const TransferPeer> sources,
-                        const TransferOptions& options);
-
-// The same into new memory, for a state of whatever layout the sources have.
-absl::StatusOr<ReceivedState> FetchAnyState(std::span<const TransferPeer> sources,
-                                            const TransferOptions& options);
+absl::StatusOr<std::uint64_t> FetchState(Destination destination,
+                                         std::span<const TransferPeer> sources,
+                                         const TransferOptions& options);
 
 // Serves all the healers at once. Errors blame one of them.
 absl::Status ServeState(const StateImage& state, std::span<const TransferPeer> healers,

@@ -52,6 +52,11 @@ std::future<absl::Status> ServeInBackground(Model& model, std::vector<TransferPe
   });
 }
 
+absl::Status Fetch(const StateImage& state, std::span<const TransferPeer> sources,
+                   const TransferOptions& options) {
+  return FetchState({.image = &state}, sources, options).status();
+}
+
 // What a healer of a small state makes of `bytes` from rank 3, followed by the end of the stream.
 absl::Status FetchFrom(const std::string& bytes) {
   std::vector<TransferPeer> sources;
@@ -60,7 +65,7 @@ absl::Status FetchFrom(const std::string& bytes) {
   send(healers[0].socket.get(), bytes.data(), bytes.size(), 0);
   shutdown(healers[0].socket.get(), SHUT_WR);
   Model healer(0, 10);
-  return FetchState(healer.Image(), sources, kPatient);
+  return Fetch(healer.Image(), sources, kPatient);
 }
 
 // What a source of a small state answers to `request`.
@@ -114,7 +119,7 @@ TEST(TransferTest, StripesFromAnyNumberOfSourcesMakeTheWholeState) {
       Connect(rank, sources, healers);
       serving.push_back(ServeInBackground(source, std::move(healers)));
     }
-    EXPECT_OK(FetchState(healer.Image(), sources, kPatient));
+    EXPECT_OK(Fetch(healer.Image(), sources, kPatient));
     for (auto& result : serving) EXPECT_OK(result.get());
     EXPECT_TRUE(healer == source);
   }
@@ -127,7 +132,7 @@ TEST(TransferTest, ShowsTheFirstBufferThatDiffers) {
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
   const auto serving = ServeInBackground(source, std::move(healers));
-  EXPECT_THAT(FetchState(healer.Image(), sources, kPatient),
+  EXPECT_THAT(Fetch(healer.Image(), sources, kPatient),
               StatusIs(StatusCode::kFailedPrecondition,
                        HasSubstr("\"weights\" f32[10] where rank 3 has \"weights\" f32[12]")));
 }
@@ -154,12 +159,12 @@ TEST(TransferTest, ASilentSourceIsNamedAndACancellationEndsTheWait) {
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
   EXPECT_THAT(
-      FetchState(healer.Image(), sources, {.timeout = absl::Milliseconds(20)}),
+      Fetch(healer.Image(), sources, {.timeout = absl::Milliseconds(20)}),
       StatusIs(StatusCode::kDeadlineExceeded, AllOf(HasSubstr("rank 3"), HasSubstr("20ms"))));
 
   ASSERT_OK_AND_ASSIGN(const auto cancellation, Cancellation::Create());
   cancellation->Cancel(absl::CancelledError("enough"));
-  EXPECT_THAT(FetchState(healer.Image(), sources, {absl::Minutes(10), cancellation.get()}),
+  EXPECT_THAT(Fetch(healer.Image(), sources, {absl::Minutes(10), cancellation.get()}),
               StatusIs(StatusCode::kCancelled, "enough"));
 }
 
