@@ -1,5 +1,6 @@
 #include "base/status.h"
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -52,7 +53,8 @@ std::string AsJson(const session::Report& report) {
                        {"step", replica.step},
                        {"connected", replica.connected},
                        {"in_quorum", replica.in_quorum},
-                       {"holds_state", replica.holds_state}});
+                       {"holds_state", replica.holds_state},
+                       {"spare", replica.spare}});
   }
   const coordination::Summary& nodes = report.coordination;
   Json failed = Json::array();
@@ -65,6 +67,7 @@ std::string AsJson(const session::Report& report) {
       {"finished", report.job.finished},
       {"failure", ErrorOrNull(report.job.failure.ok() ? nodes.failure : report.job.failure)},
       {"waiting", Waits(report)},
+      {"ranks_per_replica", report.job.ranks_per_replica},
       {"members", members},
       {"nodes",
        {{"expected", nodes.nodes},
@@ -78,7 +81,7 @@ std::string AsJson(const session::Report& report) {
 std::string AsText(const session::Report& report) {
   std::string text;
   const auto row = [&](absl::string_view name, absl::string_view value) {
-    absl::StrAppendFormat(&text, "%-12s%s\n", name, Printable(value));
+    absl::StrAppendFormat(&text, "%-11s %s\n", name, Printable(value));
   };
   const coordination::Summary& nodes = report.coordination;
   const JobStatus& job = report.job;
@@ -93,7 +96,10 @@ std::string AsText(const session::Report& report) {
     row("step", absl::StrCat(job.step, " of ", job.total_steps, job.finished ? ", finished" : ""));
   }
   for (const ReplicaStatus& replica : job.replicas) {
-    row(absl::StrCat("rank ", Raw(replica.replica)),
+    const std::int64_t first = Raw(replica.replica);
+    row(job.ranks_per_replica == 1
+            ? absl::StrCat("rank ", first)
+            : absl::StrCat("ranks ", first, "-", first + job.ranks_per_replica - 1),
         absl::StrCat(replica.activity, ", at step ", replica.step));
   }
   for (const absl::Status& failure : {job.failure, nodes.failure}) {

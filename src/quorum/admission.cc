@@ -15,10 +15,12 @@ void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
     // One that was released while it was leaving may have missed that.
     const ReplicaRecord* known = roster_.Find(greeting.replica, greeting.incarnation);
     if (known != nullptr && known->presence == Presence::kGone) {
-      effects_.send.emplace_back(from, Released{});
+      effects_.send.emplace_back(from, known->released.value_or(Released{}));
     }
-    effects_.send.emplace_back(from, Refusal{error});
-    effects_.close.push_back(from);
+    if (absl::IsInvalidArgument(error) || absl::IsFailedPrecondition(error)) {
+      effects_.events.emplace_back(event::Misconfigured{std::string(error.message())});
+    }
+    TurnAway(from, error);
     return;
   }
 
@@ -37,7 +39,7 @@ void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
   if (before != nullptr) {
     Detach(*before);
     Seat* seat = restarted && history_ ? history_->SeatOf(greeting.replica, *before) : nullptr;
-    if (seat != nullptr) {
+    if (seat != nullptr && !seat->left_in_order) {
       // Not marked dead: cut off on another host, the old process may still be running.
       seat->last_vouched = before->last_vouched;
       guard_.NoteOtherCause();
@@ -51,6 +53,7 @@ void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
   process.last_heard = now_;
   process.silent = false;
   connections_[from] = greeting.replica;
+  if (!history_ && connections_.size() == 1) RecheckInquiries();
   if (restarted) effects_.events.emplace_back(event::Connected{greeting.replica, greeting.launch});
   Send(process,
        Welcome{process.admission, options_.heartbeat_timeout, options_.rollback_after / 2});
@@ -78,6 +81,8 @@ void QuorumMachine::CatchUp(const ReplicaRecord& process) {
 
 absl::Status QuorumMachine::CheckAdmissible(const Greeting& greeting) const {
   MUSTER_RETURN_IF_ERROR(failure_);
+  MUSTER_RETURN_IF_ERROR(CheckSettings(greeting));
+  MUSTER_RETURN_IF_ERROR(CheckNoOutsider(greeting));
   MUSTER_RETURN_IF_ERROR(roster_.CheckNotReplaced(greeting));
   const ReplicaRecord* current = roster_.Find(greeting.replica);
   if (current == nullptr || current->incarnation == greeting.incarnation || !history_ || ended()) {
@@ -94,6 +99,47 @@ absl::Status QuorumMachine::CheckAdmissible(const Greeting& greeting) const {
       "exited. Give each worker its own MUSTER_RANK; or, if it is dead, start a new job or use "
       "--rollback-after",
       Raw(greeting.replica)));
+}
+
+absl::Status QuorumMachine::CheckSettings(const Greeting& greeting) const {
+  MUSTER_RETURN_IF_ERROR(CheckLeader(greeting.replica, greeting.ranks_per_replica));
+  if (greeting.world_size % greeting.ranks_per_replica != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rank %d has a world size of %d, which does not make whole replicas of %d ranks",
+        Raw(greeting.replica), greeting.world_size, greeting.ranks_per_replica));
+  }
+  if (options_.max_replicas > 0 && greeting.revision < 1) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "rank %d runs a release of Muster that knows no spares, and would take a wrong share of "
+        "the work; upgrade it, or drop --max-replicas and --fixed-size",
+        Raw(greeting.replica)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status QuorumMachine::CheckNoOutsider(const Greeting& greeting) const {
+  if (!options_.shrink_only || greeting.last_quorum) return absl::OkStatus();
+  const ReplicaRecord* current = roster_.Find(greeting.replica);
+  const bool taken = current != nullptr && current->has_served;
+  // While the history is being learned, even an outsider's report is needed for a vacant rank.
+  const bool admitted = taken ? current->incarnation == greeting.incarnation : !history_complete_;
+  return admitted ? absl::OkStatus() : ShutOut(greeting.replica);
+}
+
+absl::Status QuorumMachine::ShutOut(ReplicaId replica) {
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "a new process cannot join as rank %d: the job has started, and runs with --shrink-only",
+      Raw(replica)));
+}
+
+// Those that were let in before it was known who the job's members are.
+void QuorumMachine::DismissOutsiders() {
+  if (!options_.shrink_only) return;
+  for (auto& [replica, process] : roster_.processes()) {
+    if (process.has_served || !process.monitored()) continue;
+    Refuse(process, ShutOut(replica));
+    process.presence = Presence::kGone;
+  }
 }
 
 // With no record of its own, the coordinator pieces the last quorum together from what the replicas
@@ -115,10 +161,11 @@ void QuorumMachine::LearnHistory(const Greeting& greeting, const ReplicaRecord& 
   }
 
   if (reported_ < roster_.expected()) return;
-  for (int rank = 0; rank < roster_.expected(); ++rank) {
-    if (roster_.Find(ReplicaId{rank}) == nullptr) return;
+  for (int i = 0; i < roster_.expected(); ++i) {
+    if (roster_.Find(roster_.Expected(i)) == nullptr) return;
   }
   history_complete_ = true;
+  DismissOutsiders();
   Persist();
   for (const auto& [replica, other] : roster_.processes()) CatchUp(other);
   // The last to report has not been a straggler until now.

@@ -21,14 +21,23 @@ std::string Line(const event::QuorumBroken& e) {
 }
 
 std::string Line(const event::QuorumFormed& e) {
-  return absl::StrFormat("quorum %d starts at step %d with %s%s", Raw(e.quorum), e.step,
+  return absl::StrFormat("quorum %d starts at step %d with %s%s%s", Raw(e.quorum), e.step,
                          HumanRanks(e.members),
-                         e.healing.empty() ? "" : "; healing " + HumanRanks(e.healing));
+                         e.healing.empty() ? "" : "; healing " + HumanRanks(e.healing),
+                         e.spares.empty() ? "" : "; spare: " + HumanRanks(e.spares));
 }
 
 std::string Line(const event::Healed& e) {
-  return absl::StrFormat("rank %d healed %s from %s in %s", Raw(e.replica), HumanBytes(e.bytes),
-                         HumanRanks(e.sources), HumanDuration(e.duration));
+  const std::string skipped =
+      absl::StrFormat("; it had %s of that already", HumanBytes(e.skipped_bytes));
+  return absl::StrFormat("rank %d healed %s from %s in %s%s", Raw(e.replica), HumanBytes(e.bytes),
+                         HumanRanks(e.sources), HumanDuration(e.duration),
+                         e.skipped_bytes == 0 ? "" : skipped);
+}
+
+std::string Line(const event::Left& e) {
+  return absl::StrFormat("rank %d left%s", Raw(e.replica),
+                         e.last_holder ? ", as the last holder of the state" : "");
 }
 
 std::string Line(const event::Committed& e) {

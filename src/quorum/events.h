@@ -39,6 +39,7 @@ struct QuorumFormed {
   std::int64_t step = 0;
   std::vector<ReplicaId> members;
   std::vector<ReplicaId> healing;  // The members that must fetch the state.
+  std::vector<ReplicaId> spares;   // The members that get no share of the work.
 };
 
 struct Healed {
@@ -46,6 +47,14 @@ struct Healed {
   std::uint64_t bytes = 0;
   std::vector<ReplicaId> sources;
   absl::Duration duration;
+  std::uint64_t skipped_bytes = 0;  // Those of `bytes` that did not travel, as their hash matched.
+};
+
+// A replica asked to leave, and was released.
+struct Left {
+  ReplicaId replica;
+  LaunchId launch;
+  bool last_holder = false;  // The job's newest state went with it.
 };
 
 // A member's first commit in a quorum. Each member reports one, at once.
@@ -92,7 +101,7 @@ struct Failed {
 using Event =
     std::variant<event::Connected, event::Evicted, event::QuorumBroken, event::QuorumFormed,
                  event::Healed, event::Committed, event::Benched, event::RolledBack, event::Waiting,
-                 event::Misconfigured, event::Finished, event::Failed>;
+                 event::Misconfigured, event::Finished, event::Failed, event::Left>;
 
 // One line for a log.
 std::string Describe(const Event& event);
@@ -106,6 +115,7 @@ struct ReplicaStatus {
   bool in_quorum = false;
   bool holds_state = false;     // It is responsive, and has the job's current state.
   bool ended_normally = false;  // It was told that its state is the final one.
+  bool spare = false;
 };
 
 struct JobStatus {
@@ -116,6 +126,7 @@ struct JobStatus {
   absl::Status failure;
   std::string waiting;                  // Why no quorum forms; empty while one is running.
   std::vector<ReplicaStatus> replicas;  // Those that have made contact, ascending.
+  int ranks_per_replica = 1;
 };
 
 }  // namespace muster

@@ -44,33 +44,68 @@ std::vector<ReplicaId> RanksOf(const std::vector<Candidate>& candidates, const P
 template <typename Predicate>
 std::vector<ReplicaId> ExpectedRanks(const Roster& roster, const Predicate& wanted) {
   std::vector<ReplicaId> ranks;
-  for (int rank = 0; rank < roster.expected(); ++rank) {
-    if (wanted(ReplicaId{rank})) ranks.push_back(ReplicaId{rank});
+  for (int i = 0; i < roster.expected(); ++i) {
+    if (wanted(roster.Expected(i))) ranks.push_back(roster.Expected(i));
   }
   return ranks;
 }
 
-// The expected replicas that have not joined, and that no supervisor has given up on.
-std::vector<ReplicaId> Absentees(const Roster& roster) {
-  return ExpectedRanks(roster, [&](ReplicaId replica) {
-    return UsableJoin(roster.Find(replica)) == nullptr &&
-           roster.outlook(replica) != Roster::Outlook::kRetired;
+// No new process can get in.
+bool IsClosed(const Situation& s) { return s.options.shrink_only && s.history; }
+
+// Not to be waited for: its supervisor has given up on it, or it is lost and cannot be replaced.
+bool IsRetired(const Situation& s, ReplicaId replica) {
+  if (s.roster.outlook(replica) == Roster::Outlook::kRetired) return true;
+  if (!IsClosed(s)) return false;
+  const ReplicaRecord* process = s.roster.Find(replica);
+  if (process != nullptr && !process->monitored()) return true;
+  if (process != nullptr && process->responsive()) return false;
+  // The stored state lists only the last quorum, so one that sat out of it may have no record.
+  const absl::Time last_sign = process != nullptr ? process->last_vouched : s.started;
+  return s.now - last_sign >= s.options.heartbeat_timeout + s.options.join_timeout;
+}
+
+std::vector<ReplicaId> Retired(const Situation& s) {
+  return ExpectedRanks(s.roster, [&](ReplicaId replica) { return IsRetired(s, replica); });
+}
+
+// The expected replicas that have not joined, and still may.
+std::vector<ReplicaId> Absentees(const Situation& s) {
+  return ExpectedRanks(s.roster, [&](ReplicaId replica) {
+    return UsableJoin(s.roster.Find(replica)) == nullptr && !IsRetired(s, replica);
   });
 }
 
 // The absentees that are known to be on their way.
-std::vector<ReplicaId> Arriving(const Roster& roster) {
-  std::vector<ReplicaId> ranks = Absentees(roster);
+std::vector<ReplicaId> Arriving(const Situation& s) {
+  std::vector<ReplicaId> ranks = Absentees(s);
   std::erase_if(ranks, [&](ReplicaId replica) {
-    const ReplicaRecord* process = roster.Find(replica);
-    return roster.outlook(replica) != Roster::Outlook::kRestarting &&
+    const ReplicaRecord* process = s.roster.Find(replica);
+    return (IsClosed(s) || s.roster.outlook(replica) != Roster::Outlook::kRestarting) &&
            (process == nullptr || !process->responsive());
   });
   return ranks;
 }
 
-void KeepNewest(std::optional<Version>& newest, const std::optional<Version>& version) {
-  if (version && (!newest || IsNewer(*version, *newest))) newest = version;
+decision::Fail TooFewRemain(const Situation& s) {
+  const std::vector<ReplicaId> retired = Retired(s);
+  if (IsClosed(s)) {
+    return {absl::AbortedError(absl::StrFormat(
+        "the job failed: it has lost %s, which leaves fewer than --min-replicas (%d), and "
+        "--shrink-only lets no new process in",
+        HumanRanks(retired), s.options.min_replicas))};
+  }
+  return {absl::AbortedError(absl::StrFormat(
+      "the job failed: %d of its replicas have exited for good, which leaves fewer than "
+      "--min-replicas (%d)",
+      retired.size(), s.options.min_replicas))};
+}
+
+// Nobody is left to join, and nobody went of their own accord.
+bool HasDiedOut(const Situation& s) {
+  return IsClosed(s) && s.history_complete && s.history->left_at == absl::InfinitePast() &&
+         std::ranges::all_of(s.history->seats, [](const auto& seat) { return seat.second.dead; }) &&
+         Absentees(s).empty();
 }
 
 // How the members of the last quorum stand.
@@ -87,6 +122,8 @@ Survey SurveySeats(const Situation& s, const History& history) {
     const ReplicaRecord* process = s.roster.Find(replica, seat.incarnation);
     if (const Join* join = UsableJoin(process)) {
       KeepNewest(survey.newest, history.BroughtBy(*join));
+      if (history.left_with && join->Brings(*history.left_with))
+        KeepNewest(survey.newest, history.left_with);
       continue;
     }
     const absl::Time last_vouched = process != nullptr ? process->last_vouched : seat.last_vouched;
@@ -117,15 +154,13 @@ Decision FormToTrain(const Situation& s, const std::vector<Candidate>& candidate
   if (std::ssize(candidates) >= s.options.min_replicas) {
     return Wait{Cause::kBenched, RanksOf(candidates, std::not_fn(plays))};
   }
-  const auto retired = std::ssize(ExpectedRanks(s.roster, [&](ReplicaId replica) {
-    return s.roster.outlook(replica) == Roster::Outlook::kRetired;
-  }));
-  std::vector<ReplicaId> absent = Absentees(s.roster);
-  if (retired > 0 && std::ssize(candidates) + std::ssize(absent) < s.options.min_replicas) {
-    return decision::Fail{absl::AbortedError(absl::StrFormat(
-        "the job failed: %d of its replicas have exited for good, which leaves fewer than "
-        "--min-replicas (%d)",
-        retired, s.options.min_replicas))};
+  std::vector<ReplicaId> absent = Absentees(s);
+  // If the whole job is being stopped, the rest are about to leave too, and one will save the
+  // state.
+  const bool just_left = s.history && s.now - s.history->left_at < s.options.heartbeat_timeout;
+  if (std::ssize(candidates) + std::ssize(absent) < s.options.min_replicas && !just_left &&
+      !Retired(s).empty()) {
+    return TooFewRemain(s);
   }
   return Wait{Cause::kTooFew, std::move(absent)};
 }
@@ -142,13 +177,15 @@ Decision StartFromNewest(const Situation& s, const std::vector<Candidate>& candi
   // A fresh state may have come from the program's own checkpoint.
   if (fresh && (!newest || fresh->step > newest->step)) newest = fresh;
 
-  if (std::vector<ReplicaId> absent = Absentees(s.roster); !absent.empty()) {
+  if (std::vector<ReplicaId> absent = Absentees(s); !absent.empty()) {
     if (!rollback) return Wait{Cause::kFirstQuorum, std::move(absent), /*needs_all=*/true};
     if (!s.grace_over || !newest) return Wait{Cause::kRestarts, std::move(absent), !s.grace_over};
   }
   if (!newest) {
     return decision::Fail{absl::DataLossError(
-        "the job failed: every holder of the state is gone, and no other replica has a whole one")};
+        rollback ? "the job failed: every holder of the state is gone, and no other replica has a "
+                   "whole one"
+                 : "the job failed: no replica has a usable state to start from")};
   }
   return FormToTrain(s, candidates, {.base = *newest, .rollback = rollback});
 }
@@ -180,16 +217,39 @@ Decision FormToTransfer(const Situation& s, const std::vector<Candidate>& candid
 Decision HandOver(const Situation& s, const std::vector<Candidate>& candidates,
                   const Survey& survey, ReplicaId last_holder) {
   if (TransferHelps(s, candidates, *survey.newest)) return FormToTransfer(s, candidates, survey);
-  std::vector<ReplicaId> arriving = Arriving(s.roster);
+  std::vector<ReplicaId> arriving = Arriving(s);
   if (!arriving.empty() && !s.grace_over) return Wait{Cause::kRestarts, std::move(arriving)};
-  return decision::Release{last_holder};
+  return decision::Release{last_holder, {.newest = survey.newest}};
+}
+
+// What to do about those that ask to leave, if any do.
+std::optional<Decision> SeeOff(const Situation& s, const std::vector<Candidate>& candidates,
+                               const Survey& survey) {
+  std::optional<Decision> deferred;
+  std::optional<ReplicaId> last_holder;
+  for (const auto& [replica, join] : candidates) {
+    if (!join->leaving) continue;
+    const bool others = s.history && s.history->HasHolderBeside(replica, s.roster);
+    const bool holds = survey.newest && s.history->IsHolder(replica, *s.roster.Find(replica));
+    const bool vetoed = join->fault && join->fault->kind == Fault::Kind::kVeto;
+    if (holds && !others) {
+      last_holder = replica;
+    } else if (holds && vetoed && !survey.stragglers.empty() && !s.grace_over) {
+      // The states may have been found to differ. Only their joins tell who has kept one.
+      deferred = Wait{Cause::kStragglers, survey.stragglers};
+    } else {
+      return decision::Release{
+          replica, {.others_have_state = others, .outdated = !holds, .newest = survey.newest}};
+    }
+  }
+  return last_holder ? HandOver(s, candidates, survey, *last_holder) : deferred;
 }
 
 }  // namespace
 
 Decision Decide(const Situation& s) {
   const std::vector<Candidate> candidates = Candidates(s.roster);
-  if (candidates.empty()) return Wait{};
+  if (candidates.empty()) return HasDiedOut(s) ? Decision(TooFewRemain(s)) : Wait{};
   if (s.history && !s.history_complete) {
     return Wait{Cause::kReports,
                 ExpectedRanks(s.roster, [&](ReplicaId r) { return s.roster.Find(r) == nullptr; })};
@@ -201,16 +261,7 @@ Decision Decide(const Situation& s) {
     return decision::Finalize{*survey.newest};
   }
 
-  std::optional<ReplicaId> last_holder;
-  for (const Candidate& candidate : candidates) {
-    if (!candidate.join->leaving) continue;
-    const bool others = s.history && s.history->HasHolderBeside(candidate.replica, s.roster);
-    const bool holds =
-        survey.newest && s.history->IsHolder(candidate.replica, *s.roster.Find(candidate.replica));
-    if (others || !holds) return decision::Release{candidate.replica, others};
-    last_holder = candidate.replica;
-  }
-  if (last_holder) return HandOver(s, candidates, survey, *last_holder);
+  if (std::optional<Decision> decision = SeeOff(s, candidates, survey)) return *std::move(decision);
 
   if (!survey.stragglers.empty() && !(s.grace_over && survey.newest)) {
     return Wait{Cause::kStragglers, survey.stragglers, /*needs_all=*/!s.grace_over};
@@ -220,8 +271,12 @@ Decision Decide(const Situation& s) {
   return StartFromNewest(s, candidates);
 }
 
-std::string Describe(const decision::Wait& wait, const QuorumOptions& options) {
+std::string Describe(const decision::Wait& wait, const Situation& s) {
   const std::string ranks = HumanRanks(wait.ranks);
+  const int size = s.roster.ranks_per_replica();
+  const std::string minimum =
+      absl::StrFormat("--min-replicas (%d%s)", s.options.min_replicas,
+                      size == 1 ? "" : absl::StrFormat(", of %d ranks each", size));
   switch (wait.cause) {
     case Cause::kNoJoin:
       break;
@@ -242,12 +297,11 @@ std::string Describe(const decision::Wait& wait, const QuorumOptions& options) {
     case Cause::kRestarts:
       return absl::StrFormat("waiting for %s to start and join", ranks);
     case Cause::kTooFew:
-      return absl::StrFormat("waiting for %s, to reach --min-replicas (%d)",
-                             wait.ranks.empty() ? "more replicas" : ranks, options.min_replicas);
+      return absl::StrFormat("waiting for %s, to reach %s",
+                             wait.ranks.empty() ? "more replicas" : ranks, minimum);
     case Cause::kBenched:
-      return absl::StrFormat(
-          "waiting for %s to come off the bench for a failing link, to reach --min-replicas (%d)",
-          ranks, options.min_replicas);
+      return absl::StrFormat("waiting for %s to come off the bench for a failing link, to reach %s",
+                             ranks, minimum);
   }
   return "";
 }

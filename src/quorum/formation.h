@@ -22,6 +22,7 @@ inline constexpr int kMaxTransferQuorums = 3;
 
 struct Situation {
   absl::Time now;
+  absl::Time started;  // This run of the coordinator.
   const QuorumOptions& options;
   const Roster& roster;
   const std::optional<History>& history;
@@ -63,7 +64,7 @@ struct Finalize {
 
 struct Release {
   ReplicaId replica;
-  bool others_have_state = false;
+  Released answer;
 };
 
 struct Fail {
@@ -77,6 +78,6 @@ using Decision = std::variant<decision::Wait, decision::Form, decision::Finalize
 
 Decision Decide(const Situation& situation);
 
-std::string Describe(const decision::Wait& wait, const QuorumOptions& options);
+std::string Describe(const decision::Wait& wait, const Situation& situation);
 
 }  // namespace muster

@@ -29,6 +29,7 @@ struct DurableState {
   std::vector<Member> members;
   std::optional<Version> final_version;
   absl::Status failure;
+  int ranks_per_replica = 1;
 
   bool operator==(const DurableState&) const = default;
 };
@@ -38,16 +39,20 @@ struct Seat {
   Incarnation incarnation = {};
   LaunchId launch = {};
   std::uint64_t admission = 0;
-  bool dead = false;        // An exit was confirmed, or the member gave up its state.
-  bool has_state = false;   // As far as the coordinator has heard.
-  bool committed = false;   // It has reported a commit in this quorum.
-  absl::Time last_vouched;  // Kept here once a restart has taken over its rank.
+  bool dead = false;           // An exit was confirmed, or the member gave up its state.
+  bool has_state = false;      // As far as the coordinator has heard.
+  bool committed = false;      // It has reported a commit in this quorum.
+  bool left_in_order = false;  // After a vote that ended the quorum for all.
+  absl::Time last_vouched;     // Kept here once a restart has taken over its rank.
 };
 
 // The last quorum, from which every later state must descend.
 struct History {
   QuorumHeader header;
   absl::btree_map<ReplicaId, Seat> seats;
+  // The newest version that a member has left with, which those that stay may be prepared for.
+  std::optional<Version> left_with;
+  absl::Time left_at = absl::InfinitePast();  // When a member last left.
 
   // The seat, if it is this very process's.
   Seat* SeatOf(ReplicaId replica, const ReplicaRecord& process);

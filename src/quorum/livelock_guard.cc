@@ -76,8 +76,10 @@ int LivelockGuard::FailuresOf(ReplicaId replica) const {
   return failures;
 }
 
-absl::Status LivelockGuard::NoteRollback(std::int64_t from_step) {
-  if (from_step > furthest_step_) rollbacks_ = 0;
+absl::Status LivelockGuard::NoteRollback(std::int64_t from_step, std::int64_t to_step) {
+  // A later checkpoint is progress too, even short of a step that was once reached and lost.
+  if (from_step > furthest_step_ || to_step > furthest_base_) rollbacks_ = 0;
+  furthest_base_ = std::max(furthest_base_, to_step);
   furthest_step_ = std::max(furthest_step_, from_step);
   if (++rollbacks_ <= kMaxRollbacks) return absl::OkStatus();
   return absl::AbortedError(absl::StrFormat(

@@ -38,7 +38,7 @@ class LivelockGuard {
                                                       const std::vector<ReplicaId>& lacking_base);
 
   // Aborted: the job keeps losing its state without getting further than before.
-  absl::Status NoteRollback(std::int64_t from_step);
+  absl::Status NoteRollback(std::int64_t from_step, std::int64_t to_step);
 
   bool IsBenched(absl::Time now, ReplicaId replica) const;
 
@@ -66,6 +66,7 @@ class LivelockGuard {
   int benchings_ = 0;
   int rollbacks_ = 0;
   std::int64_t furthest_step_ = -1;
+  std::int64_t furthest_base_ = -1;
   absl::btree_map<Link, LinkRecord> links_;
   absl::btree_map<ReplicaId, absl::Time> benched_until_;
 };

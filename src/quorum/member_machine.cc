@@ -44,8 +44,10 @@ void MemberMachine::Connected(absl::Time now) {
   last_received_ = now;
   outbox_ = {};
   outbox_.send.emplace_back(Greeting{options_.replica, options_.incarnation, options_.launch,
-                                     options_.world_size, admission_, last_quorum_});
+                                     options_.world_size, admission_, last_quorum_,
+                                     options_.ranks_per_replica, kMemberRevision});
   SendHeartbeat(now);
+  SendWhereabouts();
   // The last join may have been used for a quorum whose announcement was lost. This renounces it.
   if (phase_ == Phase::kJoining) SendJoin();
 }
@@ -143,13 +145,14 @@ void MemberMachine::Handle(absl::Time /*now*/, const WaitNotice& notice) {
 void MemberMachine::Handle(absl::Time /*now*/, const Finish& finish) {
   if (phase_ != Phase::kJoining) return;
   Resolve(finish.final_version);
-  const bool whole = version_ == finish.final_version && version_->step == total_steps_;
-  End(whole || leaving_ ? absl::OkStatus() : JobFinishedError(finish.final_version.step));
+  finished_ = version_ == finish.final_version && version_->step == total_steps_;
+  End(finished_ || leaving_ ? absl::OkStatus() : JobFinishedError(finish.final_version.step));
 }
 
 void MemberMachine::Handle(absl::Time /*now*/, const Released& released) {
   if (!leaving_) return;
-  others_have_state_ = released.others_have_state;
+  if (released.newest) Resolve(*released.newest);
+  released_ = released;
   End(absl::OkStatus());
 }
 
@@ -159,6 +162,29 @@ void MemberMachine::Handle(absl::Time /*now*/, const Refusal& refusal) {
   } else {
     End(refusal.error);
   }
+}
+
+void MemberMachine::set_address(std::string address) {
+  address_ = std::move(address);
+  if (connected_) SendWhereabouts();
+}
+
+void MemberMachine::SetInitialStep(std::optional<std::int64_t> step) {
+  if (phase_ != Phase::kIdle || last_quorum_) return;
+  version_.reset();
+  if (step) version_ = Version{.step = *step, .origin = Raw(options_.incarnation)};
+}
+
+void MemberMachine::LeaveAfterStep() {
+  leave_wanted_ = true;
+  if (quorum_ || ended() || std::exchange(leaving_, true)) return;
+  // The new number voids an announcement that is on its way. That quorum cannot start a step
+  // without this member, and the join tells the coordinator to end it.
+  if (phase_ == Phase::kJoining && connected_) SendJoin();
+}
+
+bool MemberMachine::last_holder() const {
+  return released_ && !released_->others_have_state && !released_->outdated && version_;
 }
 
 MemberMachine::Directive MemberMachine::Advance(absl::Time now, std::int64_t total_steps) {
@@ -201,7 +227,7 @@ std::optional<MemberMachine::Vote> MemberMachine::Prepare(absl::Time now, bool s
   prepared_ = {
       .quorum = quorum_->header.id, .step = version_->step + 1, .origin = quorum_->header.origin};
   outcome_ = Outcome::kPending;
-  return Vote{.change = change_wanted_, .skip = skip};
+  return Vote{.change = change_wanted_ || leave_wanted_, .skip = skip};
 }
 
 void MemberMachine::HeardAllVotes(absl::Time now, const Vote& tally) {
@@ -254,6 +280,7 @@ void MemberMachine::LeaveQuorum(std::optional<Fault> fault) {
   quorum_.reset();
   interruption_.reset();
   fault_ = std::move(fault);
+  leaving_ |= leave_wanted_;
 }
 
 void MemberMachine::StartJoining(absl::Time now) {
@@ -261,6 +288,14 @@ void MemberMachine::StartJoining(absl::Time now) {
   join_deadline_ = now + options_.quorum_timeout;
   wait_notice_.clear();
   if (connected_) SendJoin();
+}
+
+void MemberMachine::SendWhereabouts() {
+  // Once it has joined it takes no more followers, which a restarted coordinator would not know.
+  const bool gathering = phase_ == Phase::kIdle && !last_quorum_;
+  if (options_.ranks_per_replica > 1 && gathering && !address_.empty()) {
+    outbox_.send.emplace_back(Whereabouts{address_});
+  }
 }
 
 void MemberMachine::SendJoin() {
@@ -271,7 +306,8 @@ void MemberMachine::SendJoin() {
                                  .total_steps = total_steps_,
                                  .leaving = leaving_,
                                  .last_quorum = last_quorum_ ? last_quorum_->id : QuorumId{},
-                                 .fault = fault_});
+                                 .fault = fault_,
+                                 .change_agreed = change_agreed_ && !fault_});
 }
 
 void MemberMachine::SendHeartbeat(absl::Time now) {

@@ -28,6 +28,7 @@ class MemberMachine {
     Incarnation incarnation = {};
     LaunchId launch = {};
     int world_size = 1;
+    int ranks_per_replica = 1;
     std::int64_t initial_step = 0;
     absl::Duration connect_timeout = absl::InfiniteDuration();
     absl::Duration quorum_timeout = absl::InfiniteDuration();
@@ -67,12 +68,27 @@ class MemberMachine {
   Outbox TakeOutbox();
   const absl::Status& disconnection() const { return disconnection_; }
   bool welcomed() const { return admission_ != 0; }
+  absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }
+
+  // The loop, before its first Advance().
+  void set_address(std::string address);
+  // Empty: the member has no usable state, and must heal.
+  void SetInitialStep(std::optional<std::int64_t> step);
 
   // The loop, between steps: the state is version()'s, with every committed update applied.
-  void set_address(std::string address) { address_ = std::move(address); }
   Directive Advance(absl::Time now, std::int64_t total_steps);
-  void RequestLeave() { leaving_ = true; }
-  bool others_have_state() const { return others_have_state_; }  // Once it has left.
+  void RequestLeave() { leaving_ = true; }  // At once, so the others may have to redo a step.
+
+  // At any time. A member of a quorum asks for a change in its next vote, and starts leaving when
+  // that quorum ends, so that no step is redone. Any other starts now.
+  void LeaveAfterStep();
+  bool leaving() const { return leaving_; }
+
+  // How it ended, if end_status() is OK. Unless it has finished, it has left.
+  bool finished() const { return finished_; }  // The state is the job's final one.
+  bool others_have_state() const { return released_ && released_->others_have_state; }
+  // It left with the job's newest state, which no other replica is known to have.
+  bool last_holder() const;
 
   // The loop, entering a quorum. From BeginHeal() until Healed() the member has no version.
   bool heals() const { return quorum_->members[position_].heals; }
@@ -115,10 +131,12 @@ class MemberMachine {
   void Handle(absl::Time now, const Finish& finish);
   void Handle(absl::Time now, const Released& released);
   void Handle(absl::Time now, const Refusal& refusal);
+  void Handle(absl::Time /*now*/, const Leader& /*leader*/) {}  // For followers.
 
   void HangUp(const absl::Status& why);
   void LeaveQuorum(std::optional<Fault> fault);
   void StartJoining(absl::Time now);
+  void SendWhereabouts();
   void SendJoin();
   void SendHeartbeat(absl::Time now);
   void Resolve(const Version& base);
@@ -148,8 +166,10 @@ class MemberMachine {
   std::optional<Version> prepared_;
   Outcome outcome_ = Outcome::kRedo;
   std::int64_t total_steps_ = 0;
+  bool leave_wanted_ = false;
   bool leaving_ = false;
-  bool others_have_state_ = false;
+  bool finished_ = false;
+  std::optional<Released> released_;
   bool in_program_ = false;
   std::uint64_t calls_ = 0;
   absl::Status end_status_;

@@ -17,6 +17,10 @@
 // which messages keep their order; when it drops, any tail of them may be lost.
 namespace muster {
 
+// What this build's members can do. Those of revision 0 know neither spares nor the second format
+// of the state transfer.
+inline constexpr int kMemberRevision = 1;
+
 struct Quorum {
   struct Member {
     ReplicaId replica = {};
@@ -26,6 +30,8 @@ struct Quorum {
   QuorumHeader header;
   std::vector<Member> members;  // Ascending.
   bool transfer_only = false;   // Heal, then join again without a step.
+  int revision = 0;             // The least among its members.
+  int active = 0;               // How many of the first members share the work. Zero means all.
 };
 
 // Why a member left a quorum early.
@@ -49,6 +55,8 @@ struct Greeting {
   int world_size = 1;
   std::uint64_t admission = 0;  // From the first Welcome; zero before it.
   std::optional<QuorumHeader> last_quorum;
+  int ranks_per_replica = 1;  // `replica` is the first of them, and `world_size` counts ranks.
+  int revision = 0;
 };
 
 struct Heartbeat {
@@ -69,6 +77,7 @@ struct Join {
   bool leaving = false;
   QuorumId last_quorum = {};
   std::optional<Fault> fault;  // In `last_quorum`.
+  bool change_agreed = false;  // All of `last_quorum` are leaving it after the same step.
 
   // Whether the member has `base`, or will once it hears that its prepared step committed.
   bool Brings(const Version& base) const {
@@ -80,6 +89,7 @@ struct HealReport {
   std::uint64_t bytes = 0;
   std::vector<ReplicaId> sources;
   absl::Duration duration;
+  std::uint64_t skipped_bytes = 0;  // Those of `bytes` that did not travel, as their hash matched.
 };
 
 // The member has dropped its state, and will say nothing more.
@@ -87,7 +97,19 @@ struct Goodbye {
   std::string reason;
 };
 
-using MemberMessage = std::variant<Greeting, Heartbeat, Join, HealReport, Goodbye>;
+// Where the leader of a replica of several ranks waits for the others, until its first join.
+struct Whereabouts {
+  std::string address;
+};
+
+// The first and only message of a follower's connection.
+struct Inquiry {
+  ReplicaId leader = {};
+  int ranks_per_replica = 1;
+};
+
+using MemberMessage =
+    std::variant<Greeting, Heartbeat, Join, HealReport, Goodbye, Whereabouts, Inquiry>;
 
 struct Welcome {
   std::uint64_t admission = 0;  // Orders the incarnations of a replica.
@@ -125,6 +147,8 @@ struct Finish {
 // Answers a join that is leaving.
 struct Released {
   bool others_have_state = false;
+  bool outdated = false;          // The member's own state is not the job's newest.
+  std::optional<Version> newest;  // Tells a prepared member whether its step committed.
 };
 
 // The last message of its connection. Only Unavailable is worth another try.
@@ -132,7 +156,14 @@ struct Refusal {
   absl::Status error;
 };
 
+// Answers an inquiry, each time that the leader gives its whereabouts.
+struct Leader {
+  std::string address;
+  Incarnation incarnation = {};
+  absl::Duration heartbeat_timeout;
+};
+
 using CoordinatorMessage = std::variant<Welcome, HeartbeatAck, Announcement, ChangeWanted, Abort,
-                                        WaitNotice, Finish, Released, Refusal>;
+                                        WaitNotice, Finish, Released, Refusal, Leader>;
 
 }  // namespace muster

@@ -13,7 +13,7 @@
 namespace muster {
 namespace {
 
-const char* ActivityOf(const ReplicaRecord& process, bool in_quorum) {
+const char* ActivityOf(const ReplicaRecord& process, bool in_quorum, bool spare) {
   if (process.presence == Presence::kGone) return "gone";
   if (process.presence == Presence::kEnded) return "finished";
   if (process.silent) return "silent";
@@ -21,7 +21,8 @@ const char* ActivityOf(const ReplicaRecord& process, bool in_quorum) {
   if (process.presence != Presence::kConnected) return "disconnected";
   if (process.join) return "waiting for a quorum";
   if (!in_quorum) return "not joined";
-  return process.version ? "training" : "healing";
+  if (!process.version) return "healing";
+  return spare ? "spare" : "training";
 }
 
 }  // namespace
@@ -76,7 +77,7 @@ void QuorumMachine::ReportWaiting() {
   std::string reason;
   const absl::Duration quiet = std::min(options_.heartbeat_timeout, absl::Seconds(5));
   if (waiting_since_ && now_ - *waiting_since_ >= quiet) {
-    reason = Describe(wait_, options_);
+    reason = Describe(wait_, situation());
   }
   if (reason.empty() && history_) {
     std::vector<ReplicaId> spared;
@@ -105,24 +106,29 @@ JobStatus QuorumMachine::status() const {
                       .step = newest_step_,
                       .total_steps = total_steps_.value_or(0),
                       .finished = final_version_.has_value(),
-                      .failure = failure_};
+                      .failure = failure_,
+                      .ranks_per_replica = roster_.ranks_per_replica()};
   if (!ended()) {
     const Decision decision = Decide(situation());
     if (const auto* wait = std::get_if<decision::Wait>(&decision)) {
-      status.waiting = Describe(*wait, options_);
+      status.waiting = Describe(*wait, situation());
     }
   }
+  int position = -1;
   for (const auto& [replica, process] : roster_.processes()) {
+    if (history_ && history_->seats.contains(replica)) ++position;
     const bool in_quorum =
         history_ && history_->SeatOf(replica, process) != nullptr && process.monitored();
+    const bool spare = in_quorum && options_.IsSpare(position);
     status.replicas.push_back({.replica = replica,
                                .launch = process.launch,
-                               .activity = ActivityOf(process, in_quorum),
+                               .activity = ActivityOf(process, in_quorum, spare),
                                .step = process.version ? process.version->step : 0,
                                .connected = process.presence == Presence::kConnected,
                                .in_quorum = in_quorum,
                                .holds_state = history_ && history_->IsHolder(replica, process),
-                               .ended_normally = process.ended_normally});
+                               .ended_normally = process.ended_normally,
+                               .spare = spare});
   }
   return status;
 }

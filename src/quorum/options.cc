@@ -19,6 +19,11 @@ absl::Status QuorumOptions::Validate() const {
     return absl::InvalidArgumentError(
         absl::StrFormat("--min-replicas is %d; it must be from 1 to %d", min_replicas, most));
   }
+  if (max_replicas != 0 && max_replicas < min_replicas) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("--max-replicas is %d; it must be at least --min-replicas (%d)",
+                        max_replicas, min_replicas));
+  }
   if (heartbeat_timeout < kShortest || heartbeat_timeout > kLongestHeartbeat) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "--heartbeat-timeout is %s; it must be from %s to %s", HumanDuration(heartbeat_timeout),

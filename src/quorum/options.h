@@ -6,10 +6,12 @@
 namespace muster {
 
 struct QuorumOptions {
-  // The first quorum waits for ranks 0 .. expected_replicas-1. Zero takes the largest world size
-  // that a replica reports.
+  // The first quorum waits for ranks 0 .. expected_replicas-1, so this counts processes even if a
+  // replica has several. Zero takes the largest world size that a replica reports.
   int expected_replicas = 0;
   int min_replicas = 1;
+  int max_replicas = 0;      // Members beyond so many are spares. Zero means no limit.
+  bool shrink_only = false;  // Only the members of the first quorum may be in a later one.
 
   // How long a later quorum waits for a member that is alive but has not joined.
   absl::Duration join_timeout = absl::Minutes(1);
@@ -18,6 +20,8 @@ struct QuorumOptions {
   absl::Duration step_timeout = absl::Minutes(10);
   // The silence after which the holders of the newest state count as dead.
   absl::Duration rollback_after = absl::InfiniteDuration();
+
+  bool IsSpare(int position) const { return max_replicas > 0 && position >= max_replicas; }
 
   // InvalidArgument: the message names the flag.
   absl::Status Validate() const;

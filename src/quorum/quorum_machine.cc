@@ -1,8 +1,6 @@
 #include "quorum/quorum_machine.h"
 
 #include <algorithm>
-#include <limits>
-#include <memory>
 #include <variant>
 
 #include <absl/strings/str_format.h>
@@ -12,7 +10,12 @@
 namespace muster {
 
 QuorumMachine::QuorumMachine(absl::Time now, const QuorumOptions& options, std::uint64_t origin)
-    : options_(options), origin_(origin), roster_(options), now_(now), next_sweep_(now) {}
+    : options_(options),
+      origin_(origin),
+      roster_(options),
+      started_(now),
+      now_(now),
+      next_sweep_(now) {}
 
 absl::StatusOr<QuorumMachine> QuorumMachine::Create(absl::Time now, const QuorumOptions& options,
                                                     std::uint64_t origin,
@@ -21,7 +24,7 @@ absl::StatusOr<QuorumMachine> QuorumMachine::Create(absl::Time now, const Quorum
   QuorumMachine machine(now, options, origin);
   if (!stored) return machine;
 
-  machine.roster_.RememberExpected(stored->expected_replicas);
+  machine.roster_.RememberShape(stored->expected_replicas, stored->ranks_per_replica);
   machine.final_version_ = stored->final_version;
   machine.failure_ = stored->failure;
   if (stored->quorum) {
@@ -59,8 +62,12 @@ Effects QuorumMachine::Receive(absl::Time now, ConnectionId from, const MemberMe
     process.last_heard = now;
     process.silent = false;
     std::visit([&](const auto& content) { Handle(replica, process, content); }, message);
+  } else if (inquiries_.all().contains(from)) {
+    TurnAway(from, absl::InvalidArgumentError("nothing may follow an inquiry"));
   } else if (const Greeting* greeting = std::get_if<Greeting>(&message)) {
     Greet(from, *greeting);
+  } else if (const Inquiry* inquiry = std::get_if<Inquiry>(&message)) {
+    Inquire(from, *inquiry);
   } else {
     effects_.close.push_back(from);
   }
@@ -69,6 +76,7 @@ Effects QuorumMachine::Receive(absl::Time now, ConnectionId from, const MemberMe
 
 Effects QuorumMachine::Disconnected(absl::Time now, ConnectionId connection) {
   Begin(now);
+  inquiries_.Remove(connection);
   if (const auto known = connections_.find(connection); known != connections_.end()) {
     // The quorum goes on: if the member is dead its links will say so, and if not it will be back.
     const ReplicaId replica = known->second;
@@ -143,7 +151,7 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Join
 void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& /*process*/,
                            const HealReport& report) {
   effects_.events.emplace_back(
-      event::Healed{replica, report.bytes, report.sources, report.duration});
+      event::Healed{replica, report.bytes, report.sources, report.duration, report.skipped_bytes});
 }
 
 void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Goodbye& goodbye) {
@@ -185,129 +193,6 @@ void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& jo
   }
 }
 
-// Deciding looks at every replica. While the wait needs all of a set, only the one in its middle is
-// watched, so that a quorum of N takes about log N decisions and not N.
-void QuorumMachine::EvaluateAfter(ReplicaId changed) {
-  if (!wait_.needs_all || changed == wait_.ranks[wait_.ranks.size() / 2]) Evaluate();
-}
-
-void QuorumMachine::Evaluate() {
-  bool more = true;
-  while (more && !ended()) {
-    wait_ = {};
-    more = std::visit(
-        [&](auto&& decision) { return Apply(std::forward<decltype(decision)>(decision)); },
-        Decide(situation()));
-  }
-}
-
-Situation QuorumMachine::situation() const {
-  const std::optional<absl::Time> since = round_.first_join ? round_.first_join : waiting_since_;
-  return {.now = now_,
-          .options = options_,
-          .roster = roster_,
-          .history = history_,
-          .guard = guard_,
-          .history_complete = history_complete_,
-          .grace_over = since && now_ - *since >= options_.join_timeout,
-          .transfer_quorums = transfer_quorums_,
-          .total_steps = total_steps_.value_or(std::numeric_limits<std::int64_t>::max())};
-}
-
-bool QuorumMachine::Apply(decision::Wait wait) {
-  if (wait.cause == decision::Wait::Cause::kNoJoin) waiting_since_.reset();
-  wait_ = std::move(wait);
-  return false;
-}
-
-bool QuorumMachine::Apply(const decision::Form& form) {
-  if (history_) {
-    bool whole = true;
-    std::vector<ReplicaId> lacking_base;
-    for (const auto& [replica, seat] : history_->seats) {
-      const ReplicaRecord* process = roster_.Find(replica, seat.incarnation);
-      const bool joined = process != nullptr && process->join;
-      whole &= joined;
-      if (joined && !process->join->Brings(form.base)) lacking_base.push_back(replica);
-    }
-    const auto verdict = guard_.Judge(now_, form.base, whole, lacking_base);
-    if (!verdict.ok()) return Apply(decision::Fail{verdict.status()});
-    if (*verdict) {
-      effects_.events.emplace_back(**verdict);
-      return true;
-    }
-    if (!whole) Break("the next quorum has formed without some of its members");
-  }
-  if (form.rollback) {
-    if (absl::Status error = guard_.NoteRollback(newest_step_); !error.ok()) {
-      return Apply(decision::Fail{std::move(error)});
-    }
-    effects_.events.emplace_back(
-        event::RolledBack{std::max(newest_step_, form.base.step), form.base.step});
-  }
-  Announce(form);
-  return false;
-}
-
-void QuorumMachine::Announce(const decision::Form& form) {
-  const QuorumId id{history_ ? Raw(history_->header.id) + 1 : 1};
-  const auto quorum =
-      std::make_shared<Quorum>(Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0)},
-                                      .transfer_only = form.transfer_only});
-  event::QuorumFormed formed = {.quorum = id, .step = form.base.step, .members = form.members};
-  history_ = History{.header = quorum->header};
-  for (const ReplicaId replica : form.members) {
-    ReplicaRecord& process = *roster_.Find(replica);
-    const Join join = *std::exchange(process.join, std::nullopt);
-    const bool heals = !join.Brings(form.base);
-    if (heals) formed.healing.push_back(replica);
-    quorum->members.push_back({replica, join.address, heals});
-    history_->seats[replica] = {.incarnation = process.incarnation,
-                                .launch = process.launch,
-                                .admission = process.admission,
-                                .has_state = !heals};
-    Send(process, Announcement{join.number, quorum});
-  }
-  effects_.events.emplace_back(std::move(formed));
-
-  history_complete_ = true;
-  round_ = {};
-  newest_step_ = form.base.step;
-  transfer_quorums_ = form.transfer_only ? transfer_quorums_ + 1 : 0;
-  waiting_since_.reset();
-  notice_.clear();
-  Persist();
-}
-
-bool QuorumMachine::Apply(const decision::Finalize& finalize) {
-  final_version_ = finalize.version;
-  newest_step_ = finalize.version.step;
-  Persist();
-  effects_.events.emplace_back(event::Finished{finalize.version.step});
-  for (auto& [replica, process] : roster_.processes()) {
-    if (process.join) SendFinish(process);
-  }
-  return false;
-}
-
-bool QuorumMachine::Apply(const decision::Release& release) {
-  ReplicaRecord& process = *roster_.Find(release.replica);
-  Send(process, Released{release.others_have_state});
-  MarkGone(release.replica, process, "left");
-  return true;
-}
-
-bool QuorumMachine::Apply(const decision::Fail& fail) {
-  failure_ = fail.error;
-  Persist();
-  effects_.events.emplace_back(event::Failed{failure_});
-  for (auto& [replica, process] : roster_.processes()) {
-    Refuse(process, failure_);
-    if (process.monitored()) process.presence = Presence::kEnded;
-  }
-  return false;
-}
-
 void QuorumMachine::WantChange() {
   if (!history_complete_ || round_.broken || std::exchange(round_.change_wanted, true)) return;
   SendToSeats(ChangeWanted{history_->header.id});
@@ -327,7 +212,8 @@ void QuorumMachine::MarkGone(ReplicaId replica, ReplicaRecord& process, const st
   if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
     seat->dead = true;
     if (!was_running) return;
-    Break(absl::StrFormat("rank %d %s", Raw(replica), reason));
+    // An abort could overtake the last vote, which the others may still be hearing.
+    if (!seat->left_in_order) Break(absl::StrFormat("rank %d %s", Raw(replica), reason));
     // With no holder left, a rollback rests on these deaths, and nobody would report them again.
     if (history_complete_ && !history_->HasHolderBeside(replica, roster_)) Persist();
   }
@@ -357,19 +243,27 @@ void QuorumMachine::Refuse(ReplicaRecord& process, const absl::Status& error) {
   Detach(process);
 }
 
+void QuorumMachine::TurnAway(ConnectionId connection, const absl::Status& error) {
+  inquiries_.Remove(connection);
+  effects_.send.emplace_back(connection, Refusal{error});
+  effects_.close.push_back(connection);
+}
+
 void QuorumMachine::Detach(ReplicaRecord& process) {
   if (process.presence != Presence::kConnected) return;
   connections_.erase(process.connection);
   effects_.close.push_back(process.connection);
   process.presence = Presence::kDisconnected;
   process.join.reset();
+  process.whereabouts.clear();
 }
 
 void QuorumMachine::Persist() {
   DurableState& state =
-      effects_.persist.emplace(DurableState{.expected_replicas = roster_.expected(),
+      effects_.persist.emplace(DurableState{.expected_replicas = roster_.world_size(),
                                             .final_version = final_version_,
-                                            .failure = failure_});
+                                            .failure = failure_,
+                                            .ranks_per_replica = roster_.ranks_per_replica()});
   if (!history_) return;
   state.quorum = history_->header;
   for (const auto& [replica, seat] : history_->seats) {

@@ -13,6 +13,7 @@
 #include "quorum/events.h"
 #include "quorum/formation.h"
 #include "quorum/history.h"
+#include "quorum/inquiries.h"
 #include "quorum/livelock_guard.h"
 #include "quorum/messages.h"
 #include "quorum/options.h"
@@ -63,9 +64,22 @@ class QuorumMachine {
   // Who is let in, in admission.cc.
   void Greet(ConnectionId from, const Greeting& greeting);
   absl::Status CheckAdmissible(const Greeting& greeting) const;
+  absl::Status CheckSettings(const Greeting& greeting) const;
+  absl::Status CheckNoOutsider(const Greeting& greeting) const;
+  static absl::Status ShutOut(ReplicaId replica);
+  void DismissOutsiders();
   void CatchUp(const ReplicaRecord& process);
   void LearnHistory(const Greeting& greeting, const ReplicaRecord& process);
   bool AcceptTotalSteps(ReplicaId replica, ReplicaRecord& process, const Join& join);
+
+  // Replicas of several ranks, in followers.cc.
+  absl::Status CheckLeader(ReplicaId leader, int ranks) const;
+  absl::Status CheckInquiry(const Inquiry& inquiry) const;
+  void Inquire(ConnectionId from, const Inquiry& inquiry);
+  void Handle(ReplicaId replica, ReplicaRecord& process, const Inquiry& inquiry);
+  void Handle(ReplicaId replica, ReplicaRecord& process, const Whereabouts& whereabouts);
+  void Introduce(ConnectionId follower, const ReplicaRecord& leader);
+  void RecheckInquiries();
 
   void Handle(ReplicaId replica, ReplicaRecord& process, const Greeting& greeting);
   void Handle(ReplicaId replica, ReplicaRecord& process, const Heartbeat& heartbeat);
@@ -80,6 +94,7 @@ class QuorumMachine {
   void EvictUnresponsive();
   void ReportWaiting();
 
+  // What is done about the joins, in decisions.cc.
   void EvaluateAfter(ReplicaId changed);
   void Evaluate();
   Situation situation() const;
@@ -98,6 +113,7 @@ class QuorumMachine {
   void Send(const ReplicaRecord& process, CoordinatorMessage message);
   void SendToSeats(const CoordinatorMessage& message);
   void Refuse(ReplicaRecord& process, const absl::Status& error);
+  void TurnAway(ConnectionId connection, const absl::Status& error);  // One with no member.
   void Detach(ReplicaRecord& process);
   void Persist();
   bool ended() const { return final_version_ || !failure_.ok(); }
@@ -107,6 +123,7 @@ class QuorumMachine {
   Roster roster_;
   LivelockGuard guard_;
   absl::btree_map<ConnectionId, ReplicaId> connections_;
+  Inquiries inquiries_;
 
   std::optional<History> history_;
   bool history_complete_ = false;
@@ -124,6 +141,7 @@ class QuorumMachine {
   std::optional<absl::Time> waiting_since_;
   std::string notice_;  // The reason for waiting that was last reported.
 
+  absl::Time started_;
   absl::Time now_;
   absl::Time next_sweep_;
   Effects effects_;

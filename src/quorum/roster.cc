@@ -8,7 +8,7 @@
 namespace muster {
 
 Roster::Roster(const QuorumOptions& options)
-    : options_(options), expected_(options.expected_replicas) {}
+    : options_(options), world_size_(options.expected_replicas) {}
 
 ReplicaRecord* Roster::Find(ReplicaId replica) {
   const auto found = processes_.find(replica);
@@ -49,7 +49,7 @@ absl::Status Roster::CheckNotReplaced(const Greeting& greeting) const {
 }
 
 ReplicaRecord& Roster::Admit(absl::Time now, const Greeting& greeting) {
-  RememberExpected(greeting.world_size);
+  RememberShape(greeting.world_size, greeting.ranks_per_replica);
   outlooks_.erase(greeting.replica);
   ReplicaRecord& process = processes_[greeting.replica];
   if (process.incarnation != greeting.incarnation) {
@@ -64,6 +64,8 @@ ReplicaRecord& Roster::Admit(absl::Time now, const Greeting& greeting) {
                .last_call = now};
   }
   process.presence = Presence::kConnected;
+  process.revision = greeting.revision;
+  process.has_served |= greeting.last_quorum.has_value();
   return process;
 }
 
@@ -74,11 +76,13 @@ void Roster::Remember(absl::Time now, ReplicaId replica, Incarnation incarnation
                          .admission = admission,
                          .last_heard = now,
                          .last_vouched = now,
-                         .last_call = now};
+                         .last_call = now,
+                         .has_served = true};
 }
 
-void Roster::RememberExpected(int expected) {
-  if (options_.expected_replicas == 0) expected_ = std::max(expected_, expected);
+void Roster::RememberShape(int world_size, int ranks_per_replica) {
+  if (options_.expected_replicas == 0) world_size_ = std::max(world_size_, world_size);
+  ranks_per_replica_ = ranks_per_replica;
 }
 
 void Roster::NoteExit(ReplicaId replica, LaunchId launch, bool restarting) {

@@ -33,6 +33,8 @@ struct ReplicaRecord {
   absl::Time last_vouched;  // Its last heartbeat that renewed its lease: not one while stalled.
 
   std::optional<QuorumHeader> last_quorum;  // As of its last greeting.
+  int revision = 0;
+  std::string whereabouts;  // A leader's, while it is connected.
   std::optional<Version> version;
   std::uint64_t calls = 0;
   absl::Time last_call;  // When `calls` was first seen at its value, in the program's own code.
@@ -41,6 +43,8 @@ struct ReplicaRecord {
   bool stalled = false;
   bool evicted = false;  // Reported once for each silence or stall.
   bool ended_normally = false;
+  bool has_served = false;  // It has had a seat in some quorum.
+  std::optional<Released> released;
 
   std::optional<Join> join;
   std::uint64_t last_join_number = 0;
@@ -68,7 +72,11 @@ class Roster {
   absl::btree_map<ReplicaId, ReplicaRecord>& processes() { return processes_; }
   const absl::btree_map<ReplicaId, ReplicaRecord>& processes() const { return processes_; }
 
-  int expected() const { return expected_; }
+  int world_size() const { return world_size_; }
+  int ranks_per_replica() const { return ranks_per_replica_; }
+  // How many replicas the job should have, and the id of each.
+  int expected() const { return world_size_ / ranks_per_replica_; }
+  ReplicaId Expected(int index) const { return ReplicaId{index * ranks_per_replica_}; }
   Outlook outlook(ReplicaId replica) const;
 
   // Aborted: `greeting` comes from an incarnation that has been replaced or is known to have
@@ -80,7 +88,7 @@ class Roster {
 
   void Remember(absl::Time now, ReplicaId replica, Incarnation incarnation, LaunchId launch,
                 std::uint64_t admission);
-  void RememberExpected(int expected);
+  void RememberShape(int world_size, int ranks_per_replica);
   void NoteExit(ReplicaId replica, LaunchId launch, bool restarting);
 
   void NoteHeartbeat(absl::Time now, ReplicaRecord& process, const Heartbeat& heartbeat) const;
@@ -95,7 +103,8 @@ class Roster {
   void Fence(ReplicaId replica, std::uint64_t id);
 
   QuorumOptions options_;
-  int expected_ = 0;
+  int world_size_ = 0;
+  int ranks_per_replica_ = 1;
   absl::btree_map<ReplicaId, ReplicaRecord> processes_;  // Ordered, so that replays agree.
   absl::btree_map<ReplicaId, Outlook> outlooks_;
   // Each replica's last few dead incarnations and launches, whose greetings may still be in flight.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <tuple>
 
 #include "base/ids.h"
@@ -27,6 +28,10 @@ inline bool SameStep(const Version& a, const Version& b) {
 
 inline bool IsNewer(const Version& a, const Version& b) {
   return std::tie(a.quorum, a.step) > std::tie(b.quorum, b.step);
+}
+
+inline void KeepNewest(std::optional<Version>& newest, const std::optional<Version>& version) {
+  if (version && (!newest || IsNewer(*version, *newest))) newest = version;
 }
 
 // What a member remembers of a quorum, and reports to a coordinator that may have forgotten it.

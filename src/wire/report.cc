@@ -1,5 +1,7 @@
 #include "wire/report.h"
 
+#include <algorithm>
+
 #include "base/limits.h"
 #include "muster/v1/coordination.pb.h"
 #include "wire/error.h"
@@ -16,6 +18,7 @@ void PutJob(const JobStatus& job, v1::Report::Training& wire) {
   wire.set_finished(job.finished);
   Put(job.failure, *wire.mutable_failure());
   wire.set_waiting(job.waiting);
+  wire.set_ranks_per_replica(job.ranks_per_replica);
   for (const ReplicaStatus& status : job.replicas) {
     v1::Report::Replica& replica = *wire.add_replicas();
     replica.set_rank(Raw(status.replica));
@@ -24,6 +27,7 @@ void PutJob(const JobStatus& job, v1::Report::Training& wire) {
     replica.set_connected(status.connected);
     replica.set_in_quorum(status.in_quorum);
     replica.set_holds_state(status.holds_state);
+    replica.set_spare(status.spare);
   }
 }
 
@@ -33,14 +37,16 @@ JobStatus JobFrom(const v1::Report::Training& wire) {
                    .total_steps = wire.total_steps(),
                    .finished = wire.finished(),
                    .failure = StatusFrom(wire.failure()),
-                   .waiting = wire.waiting()};
+                   .waiting = wire.waiting(),
+                   .ranks_per_replica = std::clamp(wire.ranks_per_replica(), 1, kMaxRanks)};
   for (const v1::Report::Replica& replica : wire.replicas()) {
     job.replicas.push_back({.replica = ReplicaId{replica.rank()},
                             .activity = replica.activity(),
                             .step = replica.step(),
                             .connected = replica.connected(),
                             .in_quorum = replica.in_quorum(),
-                            .holds_state = replica.holds_state()});
+                            .holds_state = replica.holds_state(),
+                            .spare = replica.spare()});
   }
   return job;
 }

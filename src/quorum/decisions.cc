@@ -1,0 +1,157 @@
+// The part of QuorumMachine that carries out what Decide() says.
+
+#include <algorithm>
+#include <limits>
+#include <memory>
+#include <utility>
+#include <variant>
+
+#include "quorum/quorum_machine.h"
+
+namespace muster {
+
+// Deciding looks at every replica. While the wait needs all of a set, only the one in its middle is
+// watched, so that a quorum of N takes about log N decisions and not N.
+void QuorumMachine::EvaluateAfter(ReplicaId changed) {
+  if (!wait_.needs_all || changed == wait_.ranks[wait_.ranks.size() / 2]) Evaluate();
+}
+
+void QuorumMachine::Evaluate() {
+  bool more = true;
+  while (more && !ended()) {
+    wait_ = {};
+    more = std::visit(
+        [&](auto&& decision) { return Apply(std::forward<decltype(decision)>(decision)); },
+        Decide(situation()));
+  }
+}
+
+Situation QuorumMachine::situation() const {
+  const std::optional<absl::Time> since = round_.first_join ? round_.first_join : waiting_since_;
+  return {.now = now_,
+          .started = started_,
+          .options = options_,
+          .roster = roster_,
+          .history = history_,
+          .guard = guard_,
+          .history_complete = history_complete_,
+          .grace_over = since && now_ - *since >= options_.join_timeout,
+          .transfer_quorums = transfer_quorums_,
+          .total_steps = total_steps_.value_or(std::numeric_limits<std::int64_t>::max())};
+}
+
+bool QuorumMachine::Apply(decision::Wait wait) {
+  if (wait.cause == decision::Wait::Cause::kNoJoin) waiting_since_.reset();
+  wait_ = std::move(wait);
+  return false;
+}
+
+bool QuorumMachine::Apply(const decision::Form& form) {
+  if (history_) {
+    bool whole = true;
+    bool abandoned = false;
+    std::vector<ReplicaId> lacking_base;
+    for (const auto& [replica, seat] : history_->seats) {
+      const ReplicaRecord* process = roster_.Find(replica, seat.incarnation);
+      const bool joined = process != nullptr && process->join;
+      whole &= joined;
+      abandoned |= !joined && !seat.left_in_order;
+      if (joined && !process->join->Brings(form.base)) lacking_base.push_back(replica);
+    }
+    const auto verdict = guard_.Judge(now_, form.base, whole, lacking_base);
+    if (!verdict.ok()) return Apply(decision::Fail{verdict.status()});
+    if (*verdict) {
+      effects_.events.emplace_back(**verdict);
+      return true;
+    }
+    if (abandoned) Break("the next quorum has formed without some of its members");
+  }
+  if (form.rollback) {
+    if (absl::Status error = guard_.NoteRollback(newest_step_, form.base.step); !error.ok()) {
+      return Apply(decision::Fail{std::move(error)});
+    }
+    effects_.events.emplace_back(
+        event::RolledBack{std::max(newest_step_, form.base.step), form.base.step});
+  }
+  Announce(form);
+  return false;
+}
+
+void QuorumMachine::Announce(const decision::Form& form) {
+  const QuorumId id{history_ ? Raw(history_->header.id) + 1 : 1};
+  const bool has_spares = std::ssize(form.members) > options_.max_replicas;
+  const auto quorum =
+      std::make_shared<Quorum>(Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0)},
+                                      .transfer_only = form.transfer_only,
+                                      .revision = std::numeric_limits<int>::max(),
+                                      .active = has_spares ? options_.max_replicas : 0});
+  event::QuorumFormed formed = {.quorum = id, .step = form.base.step, .members = form.members};
+  history_ = History{.header = quorum->header};
+  for (const ReplicaId replica : form.members) {
+    ReplicaRecord& process = *roster_.Find(replica);
+    const Join join = *std::exchange(process.join, std::nullopt);
+    const bool heals = !join.Brings(form.base);
+    if (heals) formed.healing.push_back(replica);
+    if (options_.IsSpare(static_cast<int>(quorum->members.size())))
+      formed.spares.push_back(replica);
+    process.has_served = true;
+    quorum->revision = std::min(quorum->revision, process.revision);
+    quorum->members.push_back({replica, join.address, heals});
+    history_->seats[replica] = {.incarnation = process.incarnation,
+                                .launch = process.launch,
+                                .admission = process.admission,
+                                .has_state = !heals};
+    Send(process, Announcement{join.number, quorum});
+  }
+  effects_.events.emplace_back(std::move(formed));
+
+  history_complete_ = true;
+  round_ = {};
+  newest_step_ = form.base.step;
+  transfer_quorums_ = form.transfer_only ? transfer_quorums_ + 1 : 0;
+  waiting_since_.reset();
+  notice_.clear();
+  DismissOutsiders();
+  Persist();
+}
+
+bool QuorumMachine::Apply(const decision::Finalize& finalize) {
+  final_version_ = finalize.version;
+  newest_step_ = finalize.version.step;
+  Persist();
+  effects_.events.emplace_back(event::Finished{finalize.version.step});
+  for (auto& [replica, process] : roster_.processes()) {
+    if (process.join) SendFinish(process);
+  }
+  return false;
+}
+
+bool QuorumMachine::Apply(const decision::Release& release) {
+  ReplicaRecord& process = *roster_.Find(release.replica);
+  const Released& answer = process.released.emplace(release.answer);
+  Send(process, answer);
+  effects_.events.emplace_back(
+      event::Left{release.replica, process.launch, !answer.others_have_state && !answer.outdated});
+  if (Seat* seat = history_ ? history_->SeatOf(release.replica, process) : nullptr) {
+    seat->left_in_order =
+        process.join->change_agreed && process.join->last_quorum == history_->header.id;
+    history_->left_at = now_;
+    KeepNewest(history_->left_with, answer.newest);
+  }
+  MarkGone(release.replica, process, "left");
+  return true;
+}
+
+bool QuorumMachine::Apply(const decision::Fail& fail) {
+  failure_ = fail.error;
+  Persist();
+  effects_.events.emplace_back(event::Failed{failure_});
+  for (auto& [replica, process] : roster_.processes()) {
+    Refuse(process, failure_);
+    if (process.monitored()) process.presence = Presence::kEnded;
+  }
+  RecheckInquiries();
+  return false;
+}
+
+}  // namespace muster
