@@ -25,11 +25,12 @@ bool InTheJob(const Worker& worker) { return worker.phase != Worker::Phase::kDon
 Drill::Drill(const RunOptions& options, Host& host)
     : options_(options.drill),
       ranks_per_replica_(options.ranks_per_replica),
+      fewest_(options.quorum.shrink_only ? options.quorum.min_replicas : 1),
       host_(host),
       random_(options_.seed),
       immunity_(options.replicas()) {
   if (options_.kind == DrillKind::kNone) return;
-  if (options.replicas() == 1) {
+  if (options.replicas() <= fewest_) {
     GiveUp();
     return;
   }
@@ -53,7 +54,7 @@ void Drill::OnEvent(absl::Time time, const Event& event) {
 std::optional<ReplicaId> Drill::Tick(std::span<const Worker> workers) {
   const absl::Time now = host_.Now();
   if (now < wake_at_) return std::nullopt;
-  if (any_connected_ && std::ranges::count_if(workers, InTheJob) < 2) {
+  if (any_connected_ && std::ranges::count_if(workers, InTheJob) <= fewest_) {
     GiveUp();
     return std::nullopt;
   }
@@ -103,8 +104,11 @@ bool Drill::CanSpare(ReplicaId rank, std::span<const Worker> workers, const JobS
 
 void Drill::GiveUp() {
   host_.Log(LogWarning,
-            "drill: there is only one replica, and the last holder of the state is never hit, so "
-            "the drill does nothing; it needs two replicas or more");
+            fewest_ > 1
+                ? "drill: with --shrink-only, another victim would leave fewer than "
+                  "--min-replicas, so the drill does nothing more"
+                : "drill: there is only one replica, and the last holder of the state is never "
+                  "hit, so the drill does nothing; it needs two replicas or more");
   wake_at_ = absl::InfiniteFuture();
 }
 

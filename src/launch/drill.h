@@ -41,6 +41,7 @@ class Drill {
 
   DrillOptions options_;
   int ranks_per_replica_;
+  int fewest_;  // Replicas that must stay in the job.
   Host& host_;
   std::mt19937_64 random_;  // The standard fixes its output, unlike that of the distributions.
   absl::Time wake_at_ = absl::InfiniteFuture();

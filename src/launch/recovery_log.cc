@@ -20,6 +20,15 @@ std::string Between(absl::Time from, absl::Time to) {
   return HumanDuration(std::max(to - from, absl::ZeroDuration()));
 }
 
+std::string DescribeHeal(const event::Healed& heal) {
+  const std::string skipped =
+      heal.skipped_bytes == 0
+          ? ""
+          : absl::StrCat(" (", HumanBytes(heal.skipped_bytes), " matched already)");
+  return absl::StrFormat("healed %s%s from %s in %s", HumanBytes(heal.bytes), skipped,
+                         HumanRanks(heal.sources), HumanDuration(heal.duration));
+}
+
 }  // namespace
 
 void RecoveryLog::OnFailure(ReplicaId rank, Failure failure) {
@@ -30,9 +39,9 @@ void RecoveryLog::OnFailure(ReplicaId rank, Failure failure) {
       failure.began - *timeline.quorum_broke < absl::Seconds(1)) {
     failure.began = std::min(failure.began, *timeline.quorum_broke);
   }
+  if (!failure.orderly) ++failures_;
   timeline.failure = std::move(failure);
   timeline.reported_step = host_.Status().step;
-  ++failures_;
 }
 
 void RecoveryLog::OnStart(ReplicaId rank) {
@@ -53,7 +62,7 @@ void RecoveryLog::OnEvent(absl::Time time, const Event& event) {
 void RecoveryLog::Close(ReplicaId rank, absl::string_view outcome) {
   Timeline& timeline = ranks_[Raw(rank)];
   if (!timeline.failure) return;
-  host_.Log(LogWarning, Line(rank, *timeline.failure, outcome));
+  LogLine(rank, *timeline.failure, outcome);
   timeline = {};
 }
 
@@ -70,8 +79,7 @@ absl::Time RecoveryLog::Tick() {
       continue;
     }
     timeline.announced = true;
-    host_.Log(LogWarning, Line(ReplicaId{rank}, failure,
-                               "is still recovering after " + Between(failure.began, now)));
+    LogLine(ReplicaId{rank}, failure, "is still recovering after " + Between(failure.began, now));
   }
   return wake_at;
 }
@@ -129,7 +137,8 @@ void RecoveryLog::On(absl::Time time, const event::Committed& event) {
   Timeline* timeline = Find(event.replica);
   if (timeline == nullptr || !timeline->failure || !timeline->connected) return;
   timeline->committed = time;
-  Close(event.replica, "recovered in " + Between(timeline->failure->began, time));
+  Close(event.replica, (timeline->failure->orderly ? "was back in " : "recovered in ") +
+                           Between(timeline->failure->began, time));
   timeline->quorum = event.quorum;
 }
 
@@ -143,17 +152,14 @@ std::string RecoveryLog::Phases(const Timeline& timeline, const Failure& failure
   add("start-up", timeline.connected);
   add("quorum", timeline.joined);
   if (timeline.healed) {
-    phases.push_back(absl::StrFormat("healed %s from %s in %s", HumanBytes(timeline.heal.bytes),
-                                     HumanRanks(timeline.heal.sources),
-                                     HumanDuration(timeline.heal.duration)));
+    phases.push_back(DescribeHeal(timeline.heal));
     last = *timeline.healed;
   }
   add("first commit", timeline.committed);
   return absl::StrJoin(phases, ", ");
 }
 
-std::string RecoveryLog::Line(ReplicaId rank, const Failure& failure,
-                              absl::string_view outcome) const {
+void RecoveryLog::LogLine(ReplicaId rank, const Failure& failure, absl::string_view outcome) const {
   const Timeline& timeline = ranks_[Raw(rank)];
   std::string line = absl::StrCat("rank ", Raw(rank) + failure.shard, " ", failure.what);
   // Without survivors, the next quorum's step is that of a rollback, and only a bound is known.
@@ -171,8 +177,8 @@ std::string RecoveryLog::Line(ReplicaId rank, const Failure& failure,
                     Between(failure.began, *timeline.survivors_resumed));
   }
   if (timeline.restarted) parts.push_back(Phases(timeline, failure));
-  return absl::StrCat(line, " and ", outcome, parts.empty() ? "" : ": ",
-                      absl::StrJoin(parts, "; "));
+  absl::StrAppend(&line, " and ", outcome, parts.empty() ? "" : ": ", absl::StrJoin(parts, "; "));
+  host_.Log(failure.orderly ? LogInfo : LogWarning, std::move(line));
 }
 
 }  // namespace muster::launch

@@ -24,6 +24,7 @@ class RecoveryLog {
     absl::Time began;
     std::optional<absl::Time> detected;  // For a stop or a hang.
     int shard = 0;                       // Which rank of the replica it was.
+    bool orderly = false;  // It left between two steps, which is no warning and is not counted.
   };
 
   RecoveryLog(int workers, Host& host) : host_(host), ranks_(workers) {}
@@ -69,7 +70,7 @@ class RecoveryLog {
   void On(absl::Time /*time*/, const auto& /*event*/) {}
 
   static std::string Phases(const Timeline& timeline, const Failure& failure);
-  std::string Line(ReplicaId rank, const Failure& failure, absl::string_view outcome) const;
+  void LogLine(ReplicaId rank, const Failure& failure, absl::string_view outcome) const;
 
   Host& host_;
   std::vector<Timeline> ranks_;

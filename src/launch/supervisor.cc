@@ -77,6 +77,7 @@ void Supervisor::On(const event::Evicted& event) {
 }
 
 void Supervisor::On(const event::QuorumFormed& event) {
+  any_quorum_ = true;
   for (Worker& worker : workers_) {
     worker.joined |= worker.connected && std::ranges::count(event.members, worker.rank) > 0;
   }
@@ -88,6 +89,10 @@ void Supervisor::On(const event::Committed& event) {
   worker->committed = true;
   policies_[ReplicaOf(worker->rank)].OnCommit();
   verdict_.Clear(worker->rank);
+}
+
+void Supervisor::On(const event::Left& event) {
+  if (Worker* worker = Find(event.replica, event.launch)) worker->left_at = host_.Now();
 }
 
 void Supervisor::On(const event::Finished& /*event*/) {
@@ -109,9 +114,9 @@ void Supervisor::OnExit(ReplicaId rank, const Exit& exit) {
   if (!job.failure.ok()) On(event::Failed{job.failure});
 
   Worker& worker = workers_[ReplicaOf(rank)];
-  // At the end, the other ranks may be saving their shards.
-  const absl::Duration patience =
-      ending_ || finished_ ? options_.grace_period : absl::ZeroDuration();
+  // In these cases the other ranks may be saving their shards.
+  const bool saving = ending_ || finished_ || worker.left_at;
+  const absl::Duration patience = saving ? options_.grace_period : absl::ZeroDuration();
   if (const std::optional<Exit> last = worker.gang.OnExit(ShardOf(rank), exit, patience)) {
     OnWorkerExit(worker, *last, job);
   }
@@ -136,19 +141,16 @@ void Supervisor::OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus&
 
 void Supervisor::RecordFailure(const Worker& worker, const Exit& exit) {
   // What the supervisor killed was recorded then.
-  if (worker.killed) return;
-  RecoveryLog::Failure failure = {.what = DescribeExit(exit),
-                                  .began = worker.gang.failed_at().value_or(host_.Now()),
-                                  .shard = exit.shard};
-  // Its siblings gave up on it first.
-  if (const auto stop = worker.gang.stopped(); stop && !exit.symptom.empty()) {
-    failure.detected = std::exchange(failure.began, stop->since);
-  }
-  recoveries_.OnFailure(worker.rank, std::move(failure));
+  if (!worker.killed) recoveries_.OnFailure(worker.rank, FailureOf(worker, exit, host_.Now()));
 }
 
 void Supervisor::PlanRestart(Worker& worker, const Exit& exit) {
   verdict_.Suspect(worker.rank, exit);
+  if (options_.quorum.shrink_only && any_quorum_) {
+    recoveries_.Close(worker.rank, "was not restarted, because of --shrink-only");
+    if (done()) verdict_.FailBecauseOf(worker.rank, exit, "and no other worker is left");
+    return;
+  }
   const absl::StatusOr<absl::Duration> delay =
       worker.drilled ? absl::ZeroDuration() : policies_[ReplicaOf(worker.rank)].OnFailure();
   if (delay.ok()) {
@@ -318,21 +320,16 @@ void Supervisor::Start(Worker& worker) {
 }
 
 void Supervisor::KillHung(Worker& worker, const std::string& symptom) {
-  const absl::Time now = host_.Now();
-  RecoveryLog::Failure failure = {.what = symptom, .began = now, .detected = now};
-  if (const std::optional<Gang::Stop> stop = worker.gang.stopped()) {
-    failure = {.what = "was stopped", .began = stop->since, .detected = now, .shard = stop->shard};
-  } else if (worker.gang.size() > 1) {
-    failure.what =
-        "or another of its replica " + symptom;  // The coordinator hears only the leader.
-  }
-  recoveries_.OnFailure(worker.rank, std::move(failure));
+  recoveries_.OnFailure(worker.rank, HangOf(worker, symptom, host_.Now()));
   worker.Kill();
 }
 
 void Supervisor::CancelRestarts() {
   for (Worker& worker : workers_) {
-    if (worker.phase == Phase::kDue) worker.phase = Phase::kDone;
+    if (worker.phase != Phase::kDue) continue;
+    worker.phase = Phase::kDone;
+    // Or the last holder of the state would wait to hand it over, and not write its checkpoint.
+    if (!finished_) host_.ConfirmExit(worker.rank, worker.launch, /*restarting=*/false);
   }
 }
 

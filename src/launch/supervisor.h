@@ -54,6 +54,7 @@ class Supervisor {
   void On(const event::Evicted& event);
   void On(const event::QuorumFormed& event);
   void On(const event::Committed& event);
+  void On(const event::Left& event);
   void On(const event::Finished& event);
   void On(const event::Failed& event);
   void On(const auto& /*event*/) {}
@@ -84,6 +85,7 @@ class Supervisor {
   Verdict verdict_;
 
   bool any_connected_ = false;
+  bool any_quorum_ = false;
   absl::Time resumed_at_ = absl::InfinitePast();
 
   bool finished_ = false;

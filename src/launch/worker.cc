@@ -1,6 +1,8 @@
 #include "launch/worker.h"
 
 #include <algorithm>
+#include <csignal>
+#include <utility>
 
 namespace muster::launch {
 
@@ -20,6 +22,30 @@ bool AnotherHoldsState(const Worker& worker, std::span<const Worker> workers,
     const ReplicaStatus status = StatusOf(other, job);
     return status.holds_state || status.ended_normally;
   });
+}
+
+RecoveryLog::Failure FailureOf(const Worker& worker, const Exit& exit, absl::Time now) {
+  if (worker.left_at && exit.fatal_signal() == SIGTERM) {
+    return {
+        .what = "left on SIGTERM", .began = *worker.left_at, .shard = exit.shard, .orderly = true};
+  }
+  RecoveryLog::Failure failure = {.what = DescribeExit(exit),
+                                  .began = worker.gang.failed_at().value_or(now),
+                                  .shard = exit.shard};
+  // Its siblings gave up on it before the supervisor did.
+  if (const std::optional<Gang::Stop> stop = worker.gang.stopped(); stop && !exit.symptom.empty()) {
+    failure.detected = std::exchange(failure.began, stop->since);
+  }
+  return failure;
+}
+
+RecoveryLog::Failure HangOf(const Worker& worker, const std::string& symptom, absl::Time now) {
+  if (const std::optional<Gang::Stop> stop = worker.gang.stopped()) {
+    return {.what = "was stopped", .began = stop->since, .detected = now, .shard = stop->shard};
+  }
+  // The coordinator hears only the leader, which may have been waiting for another rank.
+  const char* who = worker.gang.size() > 1 ? "or another of its replica " : "";
+  return {.what = who + symptom, .began = now, .detected = now};
 }
 
 }  // namespace muster::launch

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 
 #include <absl/time/time.h>
 
 #include "base/ids.h"
 #include "launch/gang.h"
+#include "launch/recovery_log.h"
 #include "quorum/events.h"
 
 namespace muster::launch {
@@ -24,6 +27,7 @@ struct Worker {
   bool connected = false;
   bool joined = false;  // It has been in a quorum, so it may hold state that no other does.
   bool committed = false;
+  std::optional<absl::Time> left_at;  // When the coordinator let it go, at its own wish.
 
   bool drilled = false;
   bool killed = false;  // By the supervisor.
@@ -43,5 +47,9 @@ ReplicaStatus StatusOf(const Worker& worker, const JobStatus& job);
 
 // Whether the job's state would outlive `worker`. `workers` are all of them.
 bool AnotherHoldsState(const Worker& worker, std::span<const Worker> workers, const JobStatus& job);
+
+// For the log: how a worker ended, and what is wrong with one that is about to be killed.
+RecoveryLog::Failure FailureOf(const Worker& worker, const Exit& exit, absl::Time now);
+RecoveryLog::Failure HangOf(const Worker& worker, const std::string& symptom, absl::Time now);
 
 }  // namespace muster::launch
