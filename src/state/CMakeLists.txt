@@ -1,4 +1,4 @@
 muster_library(state
-  SOURCES replica_state.cc room.cc state_image.cc step_buffers.cc transfer.cc
+  SOURCES exchange.cc fetch.cc replica_state.cc room.cc serve.cc state_image.cc step_buffers.cc
   USES net
   PRIVATE PkgConfig::xxhash)

@@ -139,6 +139,12 @@ std::uint64_t StateImage::Checksum(std::size_t block) const {
   return XXH3_64bits_withSeed(blocks_[block].data(), blocks_[block].size(), block);
 }
 
+std::uint64_t StateImage::Probe(std::size_t block) const {
+  constexpr std::size_t kProbedBytes = 256;
+  const std::span<const std::byte> bytes = blocks_[block];
+  return XXH3_64bits_withSeed(bytes.data(), std::min(bytes.size(), kProbedBytes), block);
+}
+
 std::uint64_t StateImage::Hash() const {
   std::uint64_t hash = 0;
   for (std::size_t block = 0; block < blocks_.size(); ++block) hash += Checksum(block);

@@ -41,6 +41,9 @@ class StateImage {
 
   // Of one block, and of its position.
   std::uint64_t Checksum(std::size_t block) const;
+  // The same for the block's first 256 bytes, which tells most blocks that differ for next to
+  // nothing.
+  std::uint64_t Probe(std::size_t block) const;
   std::uint64_t Hash() const;
 
  private:

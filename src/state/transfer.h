@@ -17,6 +17,12 @@
 // four bytes each. The source sends the byte 1, the length of its layout in eight bytes, the
 // layout, and then each block whose index leaves that stripe as remainder, followed by its
 // checksum.
+//
+// Format 2 starts alike, with the byte 2. After the layout, the healer sends the Probe() of each
+// block of the stripe as it has it. For each block the source then sends a byte and the checksum:
+// 0 if the probe is its own too, or else 1, and the block after it. The healer answers with a byte
+// for each block, 1 if it still lacks it, and those come as in the first pass. So a healer with
+// nothing in common hashes no block twice.
 namespace muster {
 
 struct TransferPeer {
@@ -24,9 +30,16 @@ struct TransferPeer {
   UniqueFd socket;  // Connected and non-blocking.
 };
 
+using TransferProgress = std::function<void(std::uint64_t bytes_done, std::uint64_t bytes_in_all)>;
+
 struct TransferOptions {
   absl::Duration timeout;  // Of inactivity, so that a long transfer goes on while bytes flow.
   const Cancellation* cancellation = nullptr;
+
+  // For the healer alone.
+  bool skip_matching = false;  // Asks for format 2, which the sources must know.
+  TransferProgress progress;
+  absl::Duration progress_interval = absl::Seconds(5);
 };
 
 // Where a healer puts the state.
