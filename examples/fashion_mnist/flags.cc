@@ -37,6 +37,14 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
                             "Picks the first weights and the batches (default 0)");
   app.add_option("--data", flags.data, "The folder of the IDX files (default " + flags.data + ")")
       ->type_name("DIR");
+  CLI::Option* folder =
+      app.add_option_function<std::string>(
+             "--checkpoint-dir", [&flags](const std::string& path) { flags.checkpoint_dir = path; },
+             "Write checkpoints there, and resume from the newest")
+          ->type_name("DIR");
+  AddInteger<std::int64_t>(app, "--checkpoint-every", flags.checkpoint_every, 1,
+                           "Steps between checkpoints (default 100)")
+      ->needs(folder);
   app.add_flag("--json", flags.json, "Print each commit and the result as a line of JSON");
   try {
     app.parse(argc, argv);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -13,6 +14,8 @@ struct Flags {
   std::int64_t steps = 0;
   std::uint64_t seed = 0;
   std::string data = "/usr/share/datasets/fashion-mnist";
+  std::optional<std::string> checkpoint_dir;
+  std::int64_t checkpoint_every = 100;
   bool json = false;
 };
 

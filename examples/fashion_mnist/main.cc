@@ -28,9 +28,10 @@ absl::Status Train(const Flags& flags) {
 
   // Muster overwrites this state with a live member's when the worker is new or has restarted.
   Model model(flags.seed);
-  absl::StatusOr<muster::Replica> replica =
-      muster::Replica::Create({{.name = "weights", .array = model.weights()},
-                               {.name = "momentum", .array = model.momentum()}});
+  absl::StatusOr<muster::Replica> replica = muster::Replica::Create(
+      {{.name = "weights", .array = model.weights()},
+       {.name = "momentum", .array = model.momentum()}},
+      {.checkpoint_dir = flags.checkpoint_dir, .checkpoint_every = flags.checkpoint_every});
   if (!replica.ok()) return replica.status();
 
   // The gradient, then the loss. An exact sum is the same whoever computed which micro-batch.

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <ranges>
+#include <span>
 #include <string>
+#include <vector>
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
@@ -29,9 +32,17 @@ class Step {
   // Counts from zero. A step that does not commit comes again with the same number.
   std::int64_t number() const { return number_; }
 
-  // How many members share this attempt, and this one's position among them.
+  // How many members take part in this attempt, and this one's position among them.
   int members() const { return members_; }
   int member_index() const { return member_index_; }
+
+  // The members from this position on are hot spares. A spare's Share() is empty, but it makes the
+  // same calls and updates as the others.
+  int active_members() const { return active_members_; }
+  bool spare() const { return member_index_ >= active_members_; }
+
+  // The same on every member, and new whenever the members have linked up anew.
+  std::uint64_t quorum() const { return quorum_; }
 
   // This member's part of 0 .. count-1. The members' parts cover it exactly once.
   std::ranges::iota_view<std::int64_t, std::int64_t> Share(std::int64_t count) const;
@@ -39,6 +50,17 @@ class Step {
   // Reduces in place over the members. A failure leaves the array unspecified, and shows in
   // Commit().
   void Allreduce(Array array, ReduceOp op = ReduceOp::kSum);
+  void Allreduce(Array array, const ReduceOptions& options);
+
+  // The same, in the background. The array is in use until the step's next other call returns.
+  void StartAllreduce(Array array, const ReduceOptions& options = {});
+  void Wait();
+
+  // Every member's bytes, by position. Empty after a failure.
+  std::vector<std::vector<std::byte>> AllgatherBytes(std::span<const std::byte> bytes);
+
+  // Whether a call has failed, so that this attempt cannot commit.
+  bool failed() const;
 
   // True: every member's results are whole, so apply the update now.
   // False: leave the state alone. The step comes again, unless a member skipped it.
@@ -57,7 +79,9 @@ class Step {
   StepLoop& loop_;
   std::int64_t number_ = 0;
   int members_ = 0;
+  int active_members_ = 0;
   int member_index_ = 0;
+  std::uint64_t quorum_ = 0;
 };
 
 // One copy of the training state, which stays equal to the others while processes die.
@@ -98,6 +122,22 @@ class Replica {
     // Further state, which a step changes before it commits: BatchNorm's statistics. It is put back
     // if the step does not commit, and becomes the first member's on every member if it does.
     State buffers;
+
+    // A folder that all replicas share, for the loss of them all. The first Next() resumes from its
+    // newest whole checkpoint. One is written every so many steps, at the end, and by the last
+    // member to leave.
+    std::optional<std::string> checkpoint_dir;
+    std::int64_t checkpoint_every = 1000;
+    int checkpoints_kept = 3;
+
+    // So many consecutive ranks make one replica, and each has a shard of its state. They make the
+    // same calls and get the same answers, and a rank reduces with those that have the same shard.
+    std::optional<int> ranks_per_replica;  // MUSTER_RANKS_PER_REPLICA, or else 1.
+
+    // During the loop, SIGTERM acts as LeaveAfterStep(), and ends the process once the replica has
+    // left or `leave_timeout` has passed. Not if the program handles or ignores the signal.
+    bool leave_on_sigterm = true;
+    absl::Duration leave_timeout = absl::Minutes(2);
   };
 
   // Connects to the coordinator. The memory in `state` must outlive the replica, and may be
@@ -108,7 +148,7 @@ class Replica {
   //   DeadlineExceeded: no coordinator answered within `connect_timeout`.
   static absl::StatusOr<Replica> Create(State state, const Options& options);
   static absl::StatusOr<Replica> Create(State state);
-  // The same, for a state whose parts come and go. Healing then needs memory for a second copy.
+  // The same, for a state whose parts come and go.
   static absl::StatusOr<Replica> CreateWithCallbacks(StateCallbacks state, const Options& options);
 
   Replica(Replica&&) noexcept;
@@ -118,13 +158,16 @@ class Replica {
   ~Replica();
 
   int rank() const;
-  int world_size() const;
+  int world_size() const;  // In ranks, not replicas.
+  int ranks_per_replica() const;
+  int shard() const;  // This rank's position in its replica.
 
   // The next attempt, valid until the next call; null once the state is the job's final one, after
   // `total_steps` steps. Joins quorums, heals and serves the state as needed. Errors are final:
   //   IsJobFinished(): the job ended without this replica, so its state is not the result.
-  //   FailedPrecondition: the last attempt was not ended, or the replicas' states differ in layout.
-  //   Aborted: the job failed, or a restart of this rank replaced this process.
+  //   IsLeft(): the replica has left, after LeaveAfterStep() or a SIGTERM to one of its ranks.
+  //   FailedPrecondition: the last attempt was not ended, or the state's layout is not the job's.
+  //   Aborted: the job failed, a restart replaced this process, or the replica lost a rank.
   //   DeadlineExceeded: no quorum within `quorum_timeout`; the message says who was waited for.
   //   Unavailable: the coordinator was inside another rank, and has gone.
   absl::StatusOr<Step*> Next(std::int64_t total_steps);
@@ -142,6 +185,10 @@ class Replica {
   // holder of the state first hands it to any replica that is waiting for it.
   absl::StatusOr<Handover> Leave();
 
+  // Has the replica leave once its next step has ended, so that no member redoes one. Safe on any
+  // thread, and in a signal handler.
+  void LeaveAfterStep();
+
   // Drops out at once and gives the state up, as after an error. Later calls fail with `reason`.
   void Abandon(absl::Status reason);
 
@@ -152,5 +199,8 @@ class Replica {
 
 // True for the error of a replica that came too late. A worker should then exit with status 0.
 bool IsJobFinished(const absl::Status& status);
+
+// True for the error of a replica that has left as it was asked to. The job goes on without it.
+bool IsLeft(const absl::Status& status);
 
 }  // namespace muster

@@ -1,5 +1,6 @@
 #include "client/member_session.h"
 
+#include <algorithm>
 #include <utility>
 #include <variant>
 
@@ -17,10 +18,10 @@ constexpr absl::Duration kQuietOutage = absl::Seconds(5);
 
 }  // namespace
 
-void MemberSession::Access::Wait() {
+void MemberSession::Access::Wait(absl::Time deadline) {
   session_.Flush();
   const absl::Status interrupt =
-      WaitInterruptibly(session_.changed_, lock_, session_.machine_.wake_at());
+      WaitInterruptibly(session_.changed_, lock_, std::min(deadline, session_.machine_.wake_at()));
   if (!interrupt.ok()) session_.machine_.Abandon(interrupt);
   // The link's thread does not tick between its attempts, and knows nothing of a new deadline.
   session_.machine_.Tick(MonotonicNow());
@@ -48,6 +49,11 @@ void MemberSession::LimitOutages(absl::Duration limit, std::string advice) {
   const std::lock_guard lock(mutex_);
   outage_limit_ = limit;
   outage_advice_ = std::move(advice);
+}
+
+void MemberSession::Abandon(const absl::Status& error) {
+  machine()->Abandon(error);
+  changed_.notify_all();
 }
 
 void MemberSession::OnConnected(const SocketAddress& coordinator) {
@@ -103,6 +109,7 @@ void MemberSession::Flush() {
   if (links_ && machine_.interruption()) {
     links_->Cancel(absl::CancelledError(*machine_.interruption()));
   }
+  if (waits_ && !machine_.end_status().ok()) waits_->Cancel(machine_.end_status());
 }
 
 }  // namespace muster

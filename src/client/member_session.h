@@ -29,10 +29,12 @@ class MemberSession final : private CoordinatorLink::Handler {
     MemberMachine* operator->() const { return &session_.machine_; }
 
     // Unlocks until the machine may have changed. An interrupt ends the machine.
-    void Wait();
+    void Wait(absl::Time deadline = absl::InfiniteFuture());
 
     // Has the session cancel `links` when the machine's quorum is interrupted.
     void Guard(std::shared_ptr<Cancellation> links) { session_.links_ = std::move(links); }
+    // The same for `waits`, when the machine ends.
+    void CancelAtEnd(std::shared_ptr<Cancellation> waits) { session_.waits_ = std::move(waits); }
 
    private:
     MemberSession& session_;
@@ -50,6 +52,9 @@ class MemberSession final : private CoordinatorLink::Handler {
 
   // For a coordinator that cannot come back: an outage this long ends the member, with `advice`.
   void LimitOutages(absl::Duration limit, std::string advice);
+
+  // From any thread: ends the machine, and the waits on it.
+  void Abandon(const absl::Status& error);
 
   Access machine() { return Access(*this); }
 
@@ -74,6 +79,7 @@ class MemberSession final : private CoordinatorLink::Handler {
   std::condition_variable changed_;
   MemberMachine machine_;
   std::shared_ptr<Cancellation> links_;
+  std::shared_ptr<Cancellation> waits_;
   std::optional<SocketAddress> coordinator_;
   absl::Duration outage_limit_ = absl::InfiniteDuration();
   std::string outage_advice_;

@@ -8,7 +8,9 @@
 #include <map>
 #include <utility>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_split.h>
 
 #include "base/status.h"
 #include "net/rendezvous.h"
@@ -58,6 +60,32 @@ QuorumLinks::QuorumLinks(Listener& listener, Options options, std::shared_ptr<co
       communicator_(std::move(communicator)),
       partners_(TransferPartners(*quorum_, position())) {}
 
+int QuorumLinks::active() const {
+  return quorum_->active > 0 ? std::min(quorum_->active, size()) : size();
+}
+
+std::uint64_t QuorumLinks::generation() const { return GenerationOf(*quorum_); }
+
+absl::StatusOr<std::vector<std::string>> QuorumLinks::ExchangeLines(const std::string& lines,
+                                                                    std::size_t count) {
+  MUSTER_ASSIGN_OR_RETURN(const auto parts,
+                          communicator_.AllgatherBytes(std::as_bytes(std::span(lines))));
+  std::vector<std::string> all;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const absl::string_view text(reinterpret_cast<const char*>(parts[i].data()), parts[i].size());
+    if (std::cmp_not_equal(std::ranges::count(text, '\n'), count) || !absl::EndsWith(text, "\n")) {
+      const int rank = Raw(quorum_->members[i].replica);
+      return Blame(
+          absl::DataLossError(absl::StrFormat("rank %d did not give %d addresses", rank, count)),
+          rank);
+    }
+    for (const absl::string_view line : absl::StrSplit(text.substr(0, text.size() - 1), '\n')) {
+      all.emplace_back(line);
+    }
+  }
+  return all;
+}
+
 std::vector<ReplicaId> QuorumLinks::Partners() const {
   std::vector<ReplicaId> ranks;
   ranks.reserve(partners_.size());
@@ -69,9 +97,13 @@ bool QuorumLinks::anyone_heals() const {
   return std::ranges::any_of(quorum_->members, &Quorum::Member::heals);
 }
 
-absl::StatusOr<std::uint64_t> QuorumLinks::FetchState(ReplicaState& state) {
+absl::StatusOr<std::uint64_t> QuorumLinks::FetchState(ReplicaState& state,
+                                                      TransferProgress progress) {
   MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> sources, MeetPartners());
-  return state.Fetch(sources, {options_.timeout, cancellation_.get()});
+  return state.Fetch(sources, {.timeout = options_.timeout,
+                               .cancellation = cancellation_.get(),
+                               .skip_matching = quorum_->revision >= 1,
+                               .progress = std::move(progress)});
 }
 
 absl::Status QuorumLinks::ServeState(const StateImage& state) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -38,12 +39,20 @@ class QuorumLinks {
 
   int size() const { return communicator_.world_size(); }
   int position() const { return communicator_.rank(); }
+  int active() const;  // How many of the first members share the work.
+  std::uint64_t generation() const;
   Communicator& communicator() { return communicator_; }
+
+  // Every member's lines, member by member. Each must give `count`, and end each in a newline.
+  absl::StatusOr<std::vector<std::string>> ExchangeLines(const std::string& lines,
+                                                         std::size_t count);
 
   // The ranks that this member heals from, or serves.
   std::vector<ReplicaId> Partners() const;
   bool anyone_heals() const;
-  absl::StatusOr<std::uint64_t> FetchState(ReplicaState& state);  // Gives the bytes skipped.
+  bool heals() const { return quorum_->members[position()].heals; }
+  // Gives the bytes that did not have to travel.
+  absl::StatusOr<std::uint64_t> FetchState(ReplicaState& state, TransferProgress progress);
   absl::Status ServeState(const StateImage& state);
 
   // Waits for every transfer of a state that large. Returns whether any member gave `flag`.

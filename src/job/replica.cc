@@ -12,13 +12,28 @@ namespace muster {
 
 std::ranges::iota_view<std::int64_t, std::int64_t> Step::Share(std::int64_t count) const {
   count = std::max<std::int64_t>(count, 0);
-  const auto start = [&](std::int64_t index) {
-    return index * (count / members_) + std::min(index, count % members_);
+  const auto start = [&](int member) {
+    const std::int64_t index = std::min(member, active_members_);
+    return index * (count / active_members_) + std::min(index, count % active_members_);
   };
   return {start(member_index_), start(member_index_ + 1)};
 }
 
-void Step::Allreduce(Array array, ReduceOp op) { loop_.Allreduce(array, op); }
+void Step::Allreduce(Array array, ReduceOp op) { loop_.Allreduce(array, {.op = op}); }
+
+void Step::Allreduce(Array array, const ReduceOptions& options) { loop_.Allreduce(array, options); }
+
+void Step::StartAllreduce(Array array, const ReduceOptions& options) {
+  loop_.StartAllreduce(array, options);
+}
+
+void Step::Wait() { loop_.Wait(); }
+
+std::vector<std::vector<std::byte>> Step::AllgatherBytes(std::span<const std::byte> bytes) {
+  return loop_.AllgatherBytes(bytes);
+}
+
+bool Step::failed() const { return loop_.failed(); }
 
 bool Step::Commit() { return loop_.Commit(/*skip=*/false); }
 
@@ -49,6 +64,10 @@ int Replica::rank() const { return loop_->placement().rank; }
 
 int Replica::world_size() const { return loop_->placement().world_size; }
 
+int Replica::ranks_per_replica() const { return loop_->shard().count; }
+
+int Replica::shard() const { return loop_->shard().index; }
+
 absl::StatusOr<Step*> Replica::Next(std::int64_t total_steps) { return loop_->Next(total_steps); }
 
 absl::Status Replica::Run(std::int64_t total_steps,
@@ -67,11 +86,15 @@ absl::Status Replica::Run(std::int64_t total_steps,
 
 absl::StatusOr<Replica::Handover> Replica::Leave() { return loop_->Leave(); }
 
+void Replica::LeaveAfterStep() { loop_->LeaveAfterStep(); }
+
 void Replica::Abandon(absl::Status reason) {
   if (reason.ok()) reason = absl::AbortedError("the program abandoned the replica");
   loop_->Abandon(std::move(reason)).IgnoreError();
 }
 
 bool IsJobFinished(const absl::Status& status) { return IsJobFinishedError(status); }
+
+bool IsLeft(const absl::Status& status) { return IsLeftError(status); }
 
 }  // namespace muster

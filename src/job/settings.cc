@@ -13,6 +13,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "base/limits.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -124,6 +125,10 @@ absl::StatusOr<VenueSettings> ReadVenueSettings(const VenueOptions& options,
   MUSTER_ASSIGN_OR_RETURN(settings.addresses, AddressesOf(settings.placement));
   MUSTER_ASSIGN_OR_RETURN(const auto launch, ReadUpTo(environment, "MUSTER_LAUNCH_ID", UINT64_MAX));
   settings.launch = LaunchId{launch};
+  if (constexpr const char* kName = "MUSTER_RANKS_PER_REPLICA"; environment.Get(kName)) {
+    MUSTER_ASSIGN_OR_RETURN(const auto ranks, ReadUpTo(environment, kName, kMaxRanks));
+    settings.ranks_per_replica = static_cast<int>(ranks);
+  }
   MUSTER_ASSIGN_OR_RETURN(settings.bind, ReadBindAddress(options, environment));
   MUSTER_ASSIGN_OR_RETURN(settings.hosting, ChooseHosting(options, settings, environment));
   MUSTER_ASSIGN_OR_RETURN(settings.listener, ReadListener(environment));

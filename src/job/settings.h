@@ -43,6 +43,7 @@ struct VenueSettings {
   Placement placement;
   std::vector<HostPort> addresses;  // The coordinator's, best first. May be empty.
   std::string token;
+  int ranks_per_replica = 1;
   LaunchId launch = {};          // Not zero under `muster run`.
   std::optional<HostPort> bind;  // An empty host or a port of zero is left to the default.
   Hosting hosting = Hosting::kAuto;

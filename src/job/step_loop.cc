@@ -1,25 +1,18 @@
 #include "job/step_loop.h"
 
-#include <algorithm>
 #include <utility>
 
 #include <absl/strings/str_format.h>
 
 #include "base/limits.h"
 #include "base/log.h"
-#include "base/random.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "base/time.h"
-#include "muster/interrupt.h"
-#include "net/acceptor.h"
+#include "job/follower.h"
+#include "job/leader.h"
 #include "wire/grpc_support.h"
 
 namespace muster {
 namespace {
-
-using Directive = MemberMachine::Directive;
-using Outcome = MemberMachine::Outcome;
 
 absl::Status CheckOptions(const Replica::Options& options) {
   if (options.initial_step < 0 || options.initial_step > kMaxSteps) {
@@ -29,11 +22,16 @@ absl::Status CheckOptions(const Replica::Options& options) {
   if (options.hash_interval < 0) {
     return absl::InvalidArgumentError("hash_interval must not be negative");
   }
+  if (options.checkpoint_every < 1) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("checkpoint_every is %d; it must be at least 1", options.checkpoint_every));
+  }
   MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"connect_timeout", options.connect_timeout},
                                         {"collective_timeout", options.collective_timeout},
                                         {"quorum_timeout", options.quorum_timeout},
                                         {"coordinator_timeout", options.coordinator_timeout},
-                                        {"shutdown_timeout", options.shutdown_timeout}}));
+                                        {"shutdown_timeout", options.shutdown_timeout},
+                                        {"leave_timeout", options.leave_timeout}}));
   // A world of one opens nothing, but it does check MUSTER_TRANSPORT.
   return Communicator::Connect(nullptr, {.addresses = {""}, .transport = options.transport})
       .status();
@@ -61,21 +59,19 @@ absl::StatusOr<std::shared_ptr<const Venue>> VenueFor(const Replica::Options& op
   return venue;
 }
 
-}  // namespace
-
-// Marks the time that the program spends inside Muster, which the step timeout leaves out.
-class StepLoop::LibraryCall {
- public:
-  explicit LibraryCall(StepLoop& loop) : session_(*loop.session_) {
-    session_.machine()->set_in_program(false);
+absl::StatusOr<Shard> ShardOf(const Replica::Options& options, const VenueSettings& settings) {
+  const int count = options.ranks_per_replica.value_or(settings.ranks_per_replica);
+  const Placement& placement = settings.placement;
+  if (count < 1 || placement.world_size % count != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s is %d, which does not divide a world of %d ranks into whole replicas",
+        options.ranks_per_replica ? "ranks_per_replica" : "MUSTER_RANKS_PER_REPLICA", count,
+        placement.world_size));
   }
-  LibraryCall(const LibraryCall&) = delete;
-  LibraryCall& operator=(const LibraryCall&) = delete;
-  ~LibraryCall() { session_.machine()->set_in_program(true); }
+  return Shard{.index = placement.rank % count, .count = count};
+}
 
- private:
-  MemberSession& session_;
-};
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
                                                            std::optional<StateCallbacks> callbacks,
@@ -86,292 +82,188 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   MUSTER_ASSIGN_OR_RETURN(ReplicaState whole,
                           ReplicaState::Create(std::move(state), std::move(callbacks)));
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Venue> venue, VenueFor(options));
-  std::unique_ptr<StepLoop> loop(new StepLoop(options, std::move(venue), std::move(whole)));
-  MUSTER_RETURN_IF_ERROR(loop->Connect());
+  MUSTER_ASSIGN_OR_RETURN(const Shard shard, ShardOf(options, venue->settings()));
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<ShardWorker> worker,
+                          ShardWorker::Create(std::move(whole), options, venue->settings(), shard));
+
+  std::unique_ptr<StepLoop> loop(new StepLoop(options, std::move(venue), std::move(worker)));
+  Role::Context context = {loop->options_, *loop->worker_,
+                           [self = loop.get()] { return self->WantsToLeave(); }};
+  const auto start = shard.index == 0 ? LeaderRole::Start : FollowerRole::Start;
+  MUSTER_ASSIGN_OR_RETURN(loop->role_, start(std::move(context), *loop->venue_));
   return loop;
 }
 
-StepLoop::StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue, ReplicaState state)
+StepLoop::StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue,
+                   std::unique_ptr<ShardWorker> worker)
     : options_(std::move(options)),
       placement_(venue->placement()),
-      token_(venue->settings().token),
-      state_(std::move(state)),
       buffers_(options_.buffers),
-      venue_(std::move(venue)) {}
+      venue_(std::move(venue)),
+      worker_(std::move(worker)) {}
 
 StepLoop::~StepLoop() {
-  if (session_) Abandon(absl::CancelledError("the program ended its loop")).IgnoreError();
-}
-
-absl::Status StepLoop::Connect() {
-  // A listener that cannot be bound should fail before this process takes over its rank.
-  if (options_.listener) {
-    MUSTER_ASSIGN_OR_RETURN(listener_, Listener::Bind(*options_.listener));
-  }
-  session_.emplace(venue_->address(), venue_->credential(),
-                   MemberMachine::Options{.replica = ReplicaId{placement_.rank},
-                                          .incarnation = Incarnation{RandomId()},
-                                          .launch = venue_->settings().launch,
-                                          .world_size = placement_.world_size,
-                                          .initial_step = options_.initial_step,
-                                          .connect_timeout = venue_->Left(options_.connect_timeout),
-                                          .quorum_timeout = options_.quorum_timeout});
-  const absl::StatusOr<SocketAddress> coordinator = session_->Connect();
-  if (!coordinator.ok()) return venue_->Explain(coordinator.status());
-  if (!venue_->hosted_here() && venue_->LivesInARank()) {
-    session_->LimitOutages(options_.coordinator_timeout, kHostedCoordinatorAdvice);
-  }
-  MUSTER_ASSIGN_OR_RETURN(peers_,
-                          PeerAddresses::Create(venue_->settings(), coordinator->host_port()));
-  if (!listener_) {
-    MUSTER_ASSIGN_OR_RETURN(listener_, peers_->Listen());
-  }
-  listener_->acceptor().KeepFromChildren();
-  session_->machine()->set_address(listener_->address());
-  return absl::OkStatus();
+  if (role_) Abandon(absl::CancelledError("the program ended its loop")).IgnoreError();
 }
 
 absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
   if (left_) return absl::FailedPreconditionError("this replica has left the job");
-  if (std::exchange(step_open_, false)) {
+  if (step_open_) {
     return Abandon(absl::FailedPreconditionError(absl::StrFormat(
         "step %d was not ended: call Commit(), Skip() or Veto() on every attempt", step_.number_)));
   }
-  if (total_steps < options_.initial_step || total_steps > kMaxSteps) {
-    return Abandon(absl::InvalidArgumentError(
-        absl::StrFormat("the number of steps is %d; it must be from the initial step, %d, to 2^60",
-                        total_steps, options_.initial_step)));
-  }
-  if (total_steps_.value_or(total_steps) != total_steps) {
-    return Abandon(absl::InvalidArgumentError(
-        absl::StrFormat("the number of steps changed from %d to %d; a job has one end",
-                        *total_steps_, total_steps)));
+  if (absl::Status error = CheckTotal(total_steps); !error.ok()) return Abandon(std::move(error));
+  if (!total_steps_ && !end_ && options_.leave_on_sigterm) {
+    termination_.emplace(options_.leave_timeout);
   }
   total_steps_ = total_steps;
 
-  const LibraryCall call(*this);
-  if (!AdvanceToStep()) {
-    const absl::Status end = session_->machine()->end_status();
+  const Order answer = Call({.kind = Report::Kind::kNext, .total_steps = total_steps});
+  if (answer.kind != Order::Kind::kStep) {
+    if (IsLeftError(answer.end) && termination_ && TerminationDelay::pending()) {
+      LogInfo(absl::StrFormat("rank %d has left the job at step %d, on SIGTERM", placement_.rank,
+                              answer.step));
+    }
     // The program may now exit without destructors, so a hosted coordinator ends its work here.
-    if (end.ok() || IsJobFinishedError(end)) venue_.reset();
-    MUSTER_RETURN_IF_ERROR(end);
+    if (answer.end.ok() || IsJobFinishedError(answer.end) || IsLeftError(answer.end)) {
+      venue_.reset();
+    }
+    termination_.reset();
+    MUSTER_RETURN_IF_ERROR(answer.end);
     return nullptr;
   }
-  step_.members_ = links_->size();
-  step_.member_index_ = links_->position();
+  const QuorumLinks& links = worker_->links();
+  step_.number_ = answer.step;
+  step_.members_ = links.size();
+  step_.active_members_ = links.active();
+  step_.member_index_ = links.position();
+  step_.quorum_ = links.generation();
   step_open_ = true;
   buffers_.Remember();
   return &step_;
 }
 
+absl::Status StepLoop::CheckTotal(std::int64_t total_steps) const {
+  if (total_steps < options_.initial_step || total_steps > kMaxSteps) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the number of steps is %d; it must be from the initial step, %d, to 2^60",
+                        total_steps, options_.initial_step));
+  }
+  if (total_steps_.value_or(total_steps) != total_steps) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the number of steps changed from %d to %d; a job has one end",
+                        *total_steps_, total_steps));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Replica::Handover> StepLoop::Leave() {
-  if (std::exchange(step_open_, false)) buffers_.Restore();
+  if (std::exchange(step_open_, false)) {
+    worker_->Unlink();
+    buffers_.Restore();
+  }
   left_ = true;
-  const LibraryCall call(*this);
-  session_->machine()->RequestLeave();
-  AdvanceToStep();
-  const MemberSession::Access machine = session_->machine();
-  MUSTER_RETURN_IF_ERROR(machine->end_status());
-  return machine->others_have_state() ? Replica::Handover::kDone : Replica::Handover::kNotKnown;
+  const Order answer = Call({.kind = Report::Kind::kLeave});
+  termination_.reset();
+  if (!IsLeftError(answer.end)) MUSTER_RETURN_IF_ERROR(answer.end);
+  return answer.others_have_state ? Replica::Handover::kDone : Replica::Handover::kNotKnown;
 }
 
 absl::Status StepLoop::Abandon(absl::Status error) {
-  step_open_ = false;
-  links_.reset();
-  session_->machine()->Abandon(error);
+  if (!end_) {
+    worker_->Unlink();
+    End({.kind = Order::Kind::kEnd, .end = role_->Abandon(error)});
+  }
+  termination_.reset();
   return error;
 }
 
-bool StepLoop::AdvanceToStep() {
-  while (true) {
-    const Directive directive = AwaitDirective();
-    if (directive == Directive::kEnd) return false;
-    if (directive == Directive::kEnter) {
-      Enter();
-    } else if (std::exchange(skip_agreed_, false)) {
-      Vote(/*skip=*/true);
-    } else {
-      return true;
-    }
-  }
+bool StepLoop::WantsToLeave() const {
+  return leave_wanted_ || (options_.leave_on_sigterm && TerminationDelay::pending());
 }
 
-Directive StepLoop::AwaitDirective() {
-  MemberSession::Access machine = session_->machine();
-  while (true) {
-    const Directive directive = machine->Advance(MonotonicNow(), total_steps_.value_or(kMaxSteps));
-    if (directive == Directive::kStep) {
-      step_.number_ = machine->version()->step;
-      return directive;
-    }
-    machine.Guard(nullptr);
-    links_.reset();
-    if (directive != Directive::kWait) return directive;
-    machine.Wait();
-  }
-}
-
-void StepLoop::Enter() {
-  absl::StatusOr<std::shared_ptr<Cancellation>> cancellation = Cancellation::Create();
-  std::shared_ptr<const Quorum> quorum;
-  int position = 0;
-  {
-    MemberSession::Access machine = session_->machine();
-    quorum = machine->quorum();
-    position = machine->position();
-    if (cancellation.ok()) machine.Guard(*cancellation);
-  }
-  if (quorum == nullptr) return;  // The job has just ended.
-
-  const absl::Status error =
-      cancellation.ok() ? LinkAndHeal(std::move(quorum), position, *std::move(cancellation))
-                        : cancellation.status();
-  if (error.ok()) {
-    session_->machine()->Entered();
+Order StepLoop::Call(Report call) {
+  if (end_) return *end_;
+  const bool ends_step = call.kind == Report::Kind::kEndStep;
+  const Order::Kind expected = ends_step ? Order::Kind::kOutcome : Order::Kind::kStep;
+  call.leave_after_step = WantsToLeave();
+  call.writing = worker_->writing();
+  absl::StatusOr<Order> answer = role_->Call(std::move(call));
+  if (answer.ok() && answer->kind == expected) return *std::move(answer);
+  if (answer.ok() && answer->kind == Order::Kind::kEnd) {
+    End(*std::move(answer));
   } else {
-    Fail(error);
+    Abandon(answer.ok() ? absl::DataLossError("this replica's leader answered another call")
+                        : answer.status())
+        .IgnoreError();
+  }
+  return *end_;
+}
+
+void StepLoop::End(Order end) {
+  step_open_ = false;
+  worker_->Unlink();
+  end_ = std::move(end);
+}
+
+void StepLoop::OnLinks(const char* call, absl::FunctionRef<absl::Status(Communicator&)> body) {
+  if (!CheckOpen(call) || failed()) return;
+  role_->SetWaiting(true);
+  absl::Status result = worker_->FinishStarted();
+  if (result.ok()) result = body(worker_->links().communicator());
+  role_->SetWaiting(false);
+  if (absl::Status error = worker_->Absorb(result); !error.ok()) {
+    Abandon(std::move(error)).IgnoreError();
   }
 }
 
-absl::Status StepLoop::LinkAndHeal(std::shared_ptr<const Quorum> quorum, int position,
-                                   std::shared_ptr<Cancellation> cancellation) {
-  const bool heals = quorum->members[position].heals;
-  const bool skip = skip_wanted_ == quorum->header.base.step;
-  MUSTER_ASSIGN_OR_RETURN(
-      links_, QuorumLinks::Connect(
-                  *listener_, {token_, options_.transport, options_.collective_timeout, &*peers_},
-                  std::move(quorum), position, std::move(cancellation)));
-  MUSTER_RETURN_IF_ERROR(heals ? Heal() : Serve());
-  MUSTER_ASSIGN_OR_RETURN(skip_agreed_, links_->AwaitAll(state_.image().bytes(), skip));
-  return absl::OkStatus();
+void StepLoop::Allreduce(Array array, const ReduceOptions& options) {
+  OnLinks("Allreduce", [&](Communicator& links) { return links.Allreduce(array, options); });
 }
 
-absl::Status StepLoop::Heal() {
-  HealReport report = {.sources = links_->Partners()};
-  LogDebug(
-      absl::StrFormat("rank %d: healing from %s", placement_.rank, HumanRanks(report.sources)));
-  const absl::Time start = MonotonicNow();
-  session_->machine()->BeginHeal();
-  const absl::Status error = links_->FetchState(state_).status();
-  // No other quorum would cure a state of the wrong layout.
-  if (absl::IsFailedPrecondition(error)) return Abandon(error);
-  MUSTER_RETURN_IF_ERROR(error);
-  report.bytes = state_.image().bytes();
-  if (absl::Status refusal = state_.Load(HumanRanks(report.sources)); !refusal.ok()) {
-    return Abandon(std::move(refusal));
-  }
-
-  report.duration = MonotonicNow() - start;
-  LogDebug(absl::StrFormat("rank %d: healed %s in %s", placement_.rank, HumanBytes(report.bytes),
-                           HumanDuration(report.duration)));
-  session_->machine()->Healed(MonotonicNow(), std::move(report));
-  return absl::OkStatus();
+void StepLoop::StartAllreduce(Array array, const ReduceOptions& options) {
+  if (CheckOpen("StartAllreduce") && !failed()) worker_->StartAllreduce(array, options);
 }
 
-absl::Status StepLoop::Serve() {
-  if (!links_->anyone_heals()) return absl::OkStatus();
-  // Even with nobody to serve, as the state's size tells how long to wait for the others.
-  MUSTER_RETURN_IF_ERROR(Capture());
-  return links_->ServeState(state_.image());
+void StepLoop::Wait() {
+  OnLinks("Wait", [](Communicator& /*links*/) { return absl::OkStatus(); });
 }
 
-absl::Status StepLoop::Capture() {
-  const absl::Status error = state_.Capture();
-  return error.ok() ? error : Abandon(error);
-}
-
-absl::StatusOr<std::uint64_t> StepLoop::HashState() {
-  MUSTER_RETURN_IF_ERROR(Capture());
-  return state_.image().Hash();
-}
-
-void StepLoop::Allreduce(Array array, ReduceOp op) {
-  if (!CheckOpen("Allreduce") || !links_) return;
-  const LibraryCall call(*this);
-  const absl::Status error = links_->communicator().Allreduce(array, op);
-  if (!error.ok()) Fail(error);
+std::vector<std::vector<std::byte>> StepLoop::AllgatherBytes(std::span<const std::byte> bytes) {
+  std::vector<std::vector<std::byte>> all;
+  OnLinks("AllgatherBytes", [&](Communicator& links) -> absl::Status {
+    MUSTER_ASSIGN_OR_RETURN(all, links.AllgatherBytes(bytes));
+    return absl::OkStatus();
+  });
+  return all;
 }
 
 bool StepLoop::Commit(bool skip) {
   if (!CheckOpen(skip ? "Skip" : "Commit")) return false;
-  if (!buffers_.empty()) Allreduce(buffers_.Stage(step_.member_index_ == 0), ReduceOp::kSum);
-  step_open_ = false;
-  // Until the outcome is known, the state must be that of the last commit.
-  buffers_.Restore();
-  // After a failed reduction the program judged unspecified values, so its skip means nothing.
-  if (!links_) return false;
-  const LibraryCall call(*this);
-  const Outcome outcome = Vote(skip);
-  skip_wanted_ = skip && outcome == Outcome::kRedo ? std::optional(step_.number_) : std::nullopt;
-  if (outcome == Outcome::kApply) buffers_.ApplyStaged();
-  return outcome == Outcome::kApply;
+  if (worker_->has_started()) Wait();
+  const bool spoilt = failed();
+  if (!buffers_.empty()) Allreduce(buffers_.Stage(step_.member_index_ == 0), {});
+  const Order answer = EndStep({.skip = skip, .spoilt = spoilt});
+  const bool apply =
+      answer.kind == Order::Kind::kOutcome && answer.outcome == MemberMachine::Outcome::kApply;
+  if (apply) buffers_.ApplyStaged();
+  return apply;
 }
 
 void StepLoop::Veto(const std::string& reason) {
   if (!CheckOpen("Veto")) return;
-  step_open_ = false;
-  buffers_.Restore();
   // If the links have failed already, that is likely what the program objects to.
-  if (links_) Fail(Fault{.kind = Fault::Kind::kVeto, .reason = reason});
+  if (!failed()) worker_->Fail({.kind = Fault::Kind::kVeto, .reason = reason});
+  EndStep({});
 }
 
-Outcome StepLoop::Vote(bool skip) {
-  const std::int64_t step = step_.number_;
-  const bool hash_due = options_.hash_interval > 0 && links_->size() > 1 &&
-                        ((step + 1) % options_.hash_interval == 0 || step + 1 == total_steps_);
-  std::optional<std::uint64_t> state_hash;
-  if (hash_due) {
-    const absl::StatusOr<std::uint64_t> hash = HashState();
-    if (!hash.ok()) return Outcome::kRedo;
-    state_hash = *hash;
-  }
-
-  const auto vote = session_->machine()->Prepare(MonotonicNow(), skip);
-  if (const absl::Status error = vote ? Tally(step, *vote, state_hash) : absl::OkStatus();
-      !error.ok()) {
-    Fail(error);
-  }
-
-  MemberSession::Access machine = session_->machine();
-  if (machine->outcome() != Outcome::kApply && machine->outcome() != Outcome::kSkip) links_.reset();
-  while (machine->outcome() == Outcome::kPending) machine.Wait();
-  return machine->outcome();
-}
-
-absl::Status StepLoop::Tally(std::int64_t step, const MemberMachine::Vote& vote,
-                             std::optional<std::uint64_t> state_hash) {
-  MUSTER_ASSIGN_OR_RETURN(const QuorumLinks::Tally tally, links_->Vote(step, vote, state_hash));
-  if (!tally.hashes_differ) {
-    session_->machine()->HeardAllVotes(MonotonicNow(), tally.votes);
-    return absl::OkStatus();
-  }
-
-  if (!state_hash) {
-    MUSTER_ASSIGN_OR_RETURN(state_hash, HashState());
-  }
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> minority, links_->FindMinority(*state_hash));
-  const bool in_minority = std::ranges::binary_search(minority, ReplicaId{placement_.rank});
-  std::string reason = absl::StrFormat(
-      "the state of %s differs from the others' before step %d; it must change only after a "
-      "commit, and in the same way on every replica",
-      HumanRanks(minority), step);
-  if (in_minority) LogWarning(absl::StrFormat("rank %d heals, as %s", placement_.rank, reason));
-  session_->machine()->FoundDivergence(in_minority, std::move(reason));
-  return absl::OkStatus();
-}
-
-void StepLoop::Fail(const absl::Status& links_error) {
-  if (IsInterrupted(links_error)) {
-    Abandon(links_error).IgnoreError();
-  } else {
-    Fail(FaultOf(links_error));
-  }
-}
-
-void StepLoop::Fail(Fault fault) {
-  LogDebug(absl::StrFormat("rank %d leaves its quorum: %s", placement_.rank, fault.reason));
-  links_.reset();
-  session_->machine()->Fail(MonotonicNow(), std::move(fault));
+Order StepLoop::EndStep(Report call) {
+  step_open_ = false;
+  // Until the outcome is known, the state must be that of the last commit.
+  buffers_.Restore();
+  call.kind = Report::Kind::kEndStep;
+  call.fault = worker_->TakeFault();
+  return Call(std::move(call));
 }
 
 bool StepLoop::CheckOpen(const char* call) {

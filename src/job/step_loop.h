@@ -1,23 +1,27 @@
 #pragma once
 
+#include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
-#include "client/member_session.h"
-#include "job/peer_addresses.h"
-#include "job/quorum_links.h"
+#include "job/role.h"
+#include "job/shard_worker.h"
+#include "job/termination.h"
 #include "job/venue.h"
 #include "muster/replica.h"
-#include "state/replica_state.h"
 #include "state/step_buffers.h"
 
 namespace muster {
 
-// Behind Replica and Step: carries out the MemberMachine's directives on the training thread.
+// Behind Replica and Step: checks the program's calls, and takes them to this rank's Role.
 class StepLoop {
  public:
   static absl::StatusOr<std::unique_ptr<StepLoop>> Create(State state,
@@ -28,61 +32,49 @@ class StepLoop {
   ~StepLoop();
 
   const Placement& placement() const { return placement_; }
+  Shard shard() const { return worker_->shard(); }
 
   absl::StatusOr<Step*> Next(std::int64_t total_steps);
   absl::StatusOr<Replica::Handover> Leave();
+  void LeaveAfterStep() { leave_wanted_ = true; }
   absl::Status Abandon(absl::Status error);  // Returns `error`.
 
-  void Allreduce(Array array, ReduceOp op);
+  void Allreduce(Array array, const ReduceOptions& options);
+  void StartAllreduce(Array array, const ReduceOptions& options);
+  void Wait();
+  std::vector<std::vector<std::byte>> AllgatherBytes(std::span<const std::byte> bytes);
+  bool failed() const { return !worker_->linked(); }
   bool Commit(bool skip);
   void Veto(const std::string& reason);
 
  private:
-  class LibraryCall;
+  StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue,
+           std::unique_ptr<ShardWorker> worker);
 
-  StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue, ReplicaState state);
-  absl::Status Connect();
-
-  // Follows directives until there is a step to run. False if the loop has ended.
-  bool AdvanceToStep();
-  MemberMachine::Directive AwaitDirective();
-  void Enter();
-  absl::Status LinkAndHeal(std::shared_ptr<const Quorum> quorum, int position,
-                           std::shared_ptr<Cancellation> cancellation);
-  absl::Status Heal();
-  absl::Status Serve();
-  // These end the loop if the program's callback fails.
-  absl::Status Capture();
-  absl::StatusOr<std::uint64_t> HashState();
-
-  MemberMachine::Outcome Vote(bool skip);
-  absl::Status Tally(std::int64_t step, const MemberMachine::Vote& vote,
-                     std::optional<std::uint64_t> state_hash);
-  void Fail(const absl::Status& links_error);
-  void Fail(Fault fault);
+  absl::Status CheckTotal(std::int64_t total_steps) const;
+  bool WantsToLeave() const;
+  Order Call(Report call);
+  Order EndStep(Report call);
+  void End(Order end);
+  void OnLinks(const char* call, absl::FunctionRef<absl::Status(Communicator&)> body);
   // False, and the end of the loop, if no attempt is open.
   bool CheckOpen(const char* call);
 
   const Replica::Options options_;
   const Placement placement_;
-  const std::string token_;
-  ReplicaState state_;
   StepBuffers buffers_;
+  std::atomic<bool> leave_wanted_ = false;
 
-  std::shared_ptr<const Venue> venue_;  // Outlives the session, whose farewell it may wait for.
-  std::optional<MemberSession> session_;
-  std::optional<PeerAddresses> peers_;
-  std::optional<Listener> listener_;
-  std::optional<QuorumLinks> links_;
+  std::optional<TerminationDelay> termination_;  // Ends the process, so it outlives the rest.
+  std::shared_ptr<const Venue> venue_;  // Outlives the role, whose farewell it may wait for.
+  std::unique_ptr<ShardWorker> worker_;
+  std::unique_ptr<Role> role_;
 
   Step step_{*this};
   bool step_open_ = false;
   bool left_ = false;
   std::optional<std::int64_t> total_steps_;
-  // A member may skip without making the step's collectives, which puts it out of step with the
-  // others. It then brings the wish to the next quorum, where all skip before any computes.
-  std::optional<std::int64_t> skip_wanted_;
-  bool skip_agreed_ = false;
+  std::optional<Order> end_;
 };
 
 }  // namespace muster

@@ -23,6 +23,7 @@ enum class Purpose : std::uint8_t {
   kCollective = 1,
   kHealing = 2,
   kCollectiveData = 3,
+  kCrew = 4,                 // From a rank to the leader of its replica.
   kMoreCollectiveData = 16,  // Plus the connection's index in its link, from one.
 };
 

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include <absl/status/statusor.h>
+
+#include "job/crew.h"
+#include "job/role.h"
+
+namespace muster {
+
+// Any rank of a replica but its first. It asks the coordinator only where its leader is.
+class FollowerRole final : public Role {
+ public:
+  // Blocks until the leader has all its followers.
+  static absl::StatusOr<std::unique_ptr<Role>> Start(Context context, const Venue& venue);
+
+  absl::StatusOr<Order> Call(Report call) override;
+  absl::Status Abandon(const absl::Status& error) override;
+  void SetWaiting(bool waiting) override;
+
+ private:
+  explicit FollowerRole(Context context);
+
+  absl::Status JoinLeader(const Venue& venue);
+  absl::StatusOr<UniqueFd> Dial(const Leader& leader, const Cancellation& outdated,
+                                absl::Time deadline);
+  absl::StatusOr<Report> Obey(const Order& order);
+
+  const Context context_;
+  ShardWorker& worker_;
+  std::int64_t step_ = 0;
+  std::atomic<bool> waiting_ = false;
+  std::atomic<std::uint64_t> calls_ = 0;
+  std::unique_ptr<Crew> crew_;  // Its thread uses the above.
+};
+
+}  // namespace muster

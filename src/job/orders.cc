@@ -1,0 +1,55 @@
+#include "job/orders.h"
+
+#include <absl/strings/cord.h>
+#include <absl/strings/str_format.h>
+
+namespace muster {
+namespace {
+
+using Kind = Report::Kind;
+
+constexpr const char* kLeftPayload = "muster/left";
+
+std::string CallOf(const Report& report) {
+  if (report.kind == Kind::kNext) {
+    return absl::StrFormat("asks for the next of %d steps", report.total_steps);
+  }
+  if (report.kind == Kind::kEndStep) return "ends a step";
+  return report.kind == Kind::kLeave ? "leaves" : "makes no call";
+}
+
+}  // namespace
+
+absl::Status Merge(Report& all, const Report& one, int rank) {
+  const auto is = [&](Kind a, Kind b) { return all.kind == a && one.kind == b; };
+  if (is(Kind::kNext, Kind::kLeave) || is(Kind::kLeave, Kind::kNext)) {
+    all.kind = Kind::kLeave;  // The others cannot go on without it.
+  } else if (all.kind != one.kind ||
+             (all.kind == Kind::kNext && all.total_steps != one.total_steps)) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the ranks of a replica must make the same calls, but rank %d %s while its leader %s", rank,
+        CallOf(one), CallOf(all)));
+  }
+  // One rank's fault interrupts the others, and the later kinds say more of the cause.
+  if (one.fault && (!all.fault || one.fault->kind > all.fault->kind)) all.fault = one.fault;
+  all.skip |= one.skip;
+  all.spoilt |= one.spoilt;
+  all.leave_after_step |= one.leave_after_step;
+  all.writing |= one.writing;
+  all.damage.Update(one.damage);
+  all.hash += one.hash;
+  all.bytes += one.bytes;
+  all.skipped_bytes += one.skipped_bytes;
+  return absl::OkStatus();
+}
+
+absl::Status LeftError(std::int64_t step) {
+  absl::Status error = absl::CancelledError(
+      absl::StrFormat("this replica was asked to leave the job, and did so at step %d", step));
+  error.SetPayload(kLeftPayload, absl::Cord());
+  return error;
+}
+
+bool IsLeftError(const absl::Status& status) { return status.GetPayload(kLeftPayload).has_value(); }
+
+}  // namespace muster
