@@ -47,6 +47,7 @@ typedef enum muster_code {
   MUSTER_UNAUTHENTICATED = 16,
   MUSTER_JOB_FINISHED = 100,  // The job ended without this replica: exit with status 0.
   MUSTER_INTERRUPTED = 101,
+  MUSTER_LEFT = 102,  // The replica has left the job, as it was asked to.
 } muster_code;
 
 const char* muster_version(void);
@@ -426,6 +427,13 @@ typedef struct muster_replica_options {
   double quorum_timeout;
   double coordinator_timeout;
   double shutdown_timeout;
+  const char* checkpoint_dir;
+  int64_t checkpoint_every;
+  int32_t checkpoints_kept;
+  int32_t ranks_per_replica;
+  double leave_timeout;
+  int32_t leave_on_sigterm;
+  int32_t reserved;  // Leaves no padding that a later field could be mistaken for.
 } muster_replica_options;
 
 void muster_replica_options_init(muster_replica_options* options, size_t size);
@@ -434,6 +442,7 @@ muster_code muster_replica_create(const muster_buffer* state, size_t count,
                                   const muster_replica_options* options, muster_replica** out);
 int32_t muster_replica_rank(const muster_replica* replica);
 int32_t muster_replica_world_size(const muster_replica* replica);
+int32_t muster_replica_ranks_per_replica(const muster_replica* replica);
 // Opens the next attempt, and gives its step's number: -1 once the state is the job's final one.
 muster_code muster_replica_next(muster_replica* replica, int64_t total_steps, int64_t* step);
 
@@ -453,6 +462,8 @@ muster_code muster_step_veto(muster_replica* replica, const char* reason);
 
 // Leaves a job that goes on. `handed_over` is zero if this state may be the only copy.
 muster_code muster_replica_leave(muster_replica* replica, int* handed_over);
+// Safe on any thread and in a signal handler. muster_replica_next() then ends with MUSTER_LEFT.
+void muster_replica_leave_after_step(muster_replica* replica);
 // Drops out at once, as after an error.
 muster_code muster_replica_abandon(muster_replica* replica, const char* reason);
 void muster_replica_free(muster_replica* replica);

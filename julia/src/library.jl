@@ -62,7 +62,7 @@ const CODES = Dict{Cint,Symbol}(
     6 => :already_exists, 7 => :permission_denied, 8 => :resource_exhausted,
     9 => :failed_precondition, 10 => :aborted, 11 => :out_of_range, 12 => :unimplemented,
     13 => :internal, 14 => :unavailable, 15 => :data_loss, 16 => :unauthenticated,
-    100 => :job_finished, 101 => :interrupted,
+    100 => :job_finished, 101 => :interrupted, 102 => :left,
 )
 
 """

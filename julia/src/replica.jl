@@ -14,6 +14,13 @@ mutable struct ReplicaOptions
     quorum_timeout::Cdouble
     coordinator_timeout::Cdouble
     shutdown_timeout::Cdouble
+    checkpoint_dir::Cstring
+    checkpoint_every::Int64
+    checkpoints_kept::Int32
+    ranks_per_replica::Int32
+    leave_timeout::Cdouble
+    leave_on_sigterm::Int32
+    reserved::Int32
     ReplicaOptions() = new()
 end
 
@@ -73,7 +80,7 @@ end
 
 function Replica(state; buffers=(;), transport::Symbol=:auto, hosting::Symbol=:auto, keywords...)
     for name in keys(keywords)
-        known = name in fieldnames(ReplicaOptions) && name != :struct_size
+        known = name in fieldnames(ReplicaOptions) && name ∉ (:struct_size, :reserved)
         known || throw(ArgumentError("a Replica has no keyword `$name`"))
     end
     # Other languages' arrays are row-major, so the same memory has the reverse shape there.
@@ -225,4 +232,9 @@ function leave!(replica::Replica)
         @checked muster_replica_leave(own::Ptr{Cvoid}, handed_over::Ref{Cint})
     end
     return handed_over[] != 0
+end
+
+"Has [`steps`](@ref) throw a `MusterError` with the code `:left` once its next step has ended."
+function leave_after_step!(replica::Replica)
+    use(own -> @direct(muster_replica_leave_after_step(own::Ptr{Cvoid})::Cvoid), replica)
 end

@@ -14,6 +14,7 @@ from muster._errors import (
     FailureError,
     InvalidArgumentError,
     JobFinished,
+    Left,
     MusterError,
     OutOfRangeError,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "InvalidArgumentError",
     "Job",
     "JobFinished",
+    "Left",
     "Listener",
     "MusterError",
     "OutOfRangeError",

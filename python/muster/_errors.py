@@ -47,6 +47,12 @@ class JobFinished(FailureError):  # noqa: N818
     code = "JOB_FINISHED"
 
 
+class Left(FailureError):  # noqa: N818
+    """The replica has left the job, as it was asked to. Its state is not the result."""
+
+    code = "LEFT"
+
+
 _BY_CODE = {
     kind.code: kind
     for kind in (
@@ -55,6 +61,7 @@ _BY_CODE = {
         AlreadyExistsError,
         OutOfRangeError,
         JobFinished,
+        Left,
     )
 }
 

@@ -1,8 +1,10 @@
 """Passes log lines and failures from Muster's threads to Python's."""
 
+import contextlib
 import itertools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 
@@ -32,6 +34,14 @@ def stop() -> None:
     core.capture_log(False)
     deliver()
     _delivering.acquire(timeout=1)
+
+
+def flush() -> None:
+    """Writes out what the process holds, when it is about to die of a signal."""
+    deliver()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
 
 
 def deliver() -> None:

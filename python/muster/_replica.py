@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from muster._arguments import (
     Op,
     Transport,
     choice,
+    flag,
     seconds,
     texts,
 )
@@ -26,16 +28,27 @@ from muster._state import Callbacks, InPlace, address_of, flatten, pinned
 
 if TYPE_CHECKING:
     from muster import _core
+    from muster._store import Value
 
 
 class Step:
     """One attempt at one step. It must end in exactly one of `commit`, `skip` and `veto`."""
 
-    def __init__(self, replica: Replica, number: int, members: int, member_index: int) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        number: int,
+        members: int,
+        member_index: int,
+        active_members: int,
+        quorum: int,
+    ) -> None:
         self._replica = replica
         self._number = number
         self._members = members
         self._member_index = member_index
+        self._active_members = active_members
+        self._quorum = quorum
         self._open = True
 
     def __repr__(self) -> str:
@@ -51,7 +64,7 @@ class Step:
 
     @property
     def members(self) -> int:
-        """How many replicas share this attempt."""
+        """How many replicas take part in this attempt, hot spares included."""
         return self._members
 
     @property
@@ -59,13 +72,49 @@ class Step:
         """This replica's position among them."""
         return self._member_index
 
+    @property
+    def active_members(self) -> int:
+        """How many of the first members share the work. The rest are hot spares."""
+        return self._active_members
+
+    @property
+    def spare(self) -> bool:
+        """A spare's `share` is empty, but it makes the same calls and updates as the others."""
+        return self._member_index >= self._active_members
+
+    @property
+    def quorum(self) -> int:
+        """The same on every member, and new whenever the members have linked up anew."""
+        return self._quorum
+
+    @property
+    def failed(self) -> bool:
+        """Whether a call has failed, so that this attempt cannot commit."""
+        return self._handle("failed").failed()
+
     def share(self, count: int) -> range:
         """This member's part of `range(count)`. The members' parts cover it exactly once."""
         return range(*self._handle("share").share(count))
 
-    def allreduce(self, array: object, op: Op = "sum") -> None:
+    def allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
         """As `Communicator.allreduce`, over the members. A peer's failure shows in `commit`."""
-        self._handle("allreduce").allreduce(array, choice("op", op, OPS))
+        self._handle("allreduce").allreduce(
+            array, choice("op", op, OPS), flag("quantized", quantized)
+        )
+
+    def start_allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
+        """The same, in the background. The array is in use until `wait` or the step's end."""
+        self._handle("start_allreduce").start_allreduce(
+            pinned(array), choice("op", op, OPS), flag("quantized", quantized)
+        )
+
+    def wait(self) -> None:
+        """For the reductions that were started."""
+        self._handle("wait").wait()
+
+    def allgather_bytes(self, data: Value) -> list[bytes]:
+        """Every member's bytes, by position. After a failure the list is empty."""
+        return self._handle("allgather_bytes").allgather_bytes(data)
 
     def commit(self) -> bool:
         """True: every member's results are whole, so apply the update now.
@@ -117,11 +166,16 @@ class Replica(Resource["_core.Replica"]):
 
     - a dict of arrays, perhaps nested, which are healed in place;
     - a pair of callbacks `(save, load)`, for a state whose parts come and go. `save()` returns
-      arrays and plain values in dicts, lists and tuples, and `load(state)` gets a copy of that.
+      arrays and plain values in dicts, lists and tuples, and `load(state)` gets a copy of that. With
+      `in_place`, the arrays that `save()` returned are overwritten where they fit, so that healing
+      needs no memory for a copy.
 
     `buffers` are the arrays that the forward pass changes, such as BatchNorm's statistics: names
     from `state`, or a dict of further arrays. They are put back when a step does not commit, and
     are made equal on all members when it does.
+
+    With a `checkpoint_dir` that all replicas share, the loop resumes from its newest whole
+    checkpoint, and one is written in the background every `checkpoint_every` steps.
 
     What is not given comes from the process's `Job` if it has one, and else from the launcher. With
     neither, the replica trains alone.
@@ -148,13 +202,20 @@ class Replica(Resource["_core.Replica"]):
         shutdown_timeout: Duration = 300.0,
         hosting: Hosting = "auto",
         bind_address: str | None = None,
+        in_place: bool = False,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 1000,
+        checkpoints_kept: int = 3,
+        ranks_per_replica: int | None = None,
+        leave_on_sigterm: bool = True,
+        leave_timeout: Duration = 120.0,
     ) -> None:
         arrays: dict[str, object] = {}
         self._callbacks: Callbacks | None = None
         if isinstance(state, Mapping):
             arrays = flatten(state, "state")
         elif isinstance(state, tuple | list) and len(state) == 2 and all(map(callable, state)):
-            self._callbacks = Callbacks(*state)
+            self._callbacks = Callbacks(state[0], state[1], flag("in_place", in_place))
         else:
             raise TypeError("state must be a dict of arrays, or a pair of callbacks (save, load)")
         changing = _take_buffers(buffers, arrays)
@@ -177,11 +238,19 @@ class Replica(Resource["_core.Replica"]):
             "shutdown_timeout": seconds("shutdown_timeout", shutdown_timeout),
             "hosting": choice("hosting", hosting, HOSTINGS),
             "bind_address": bind_address,
+            "in_place": flag("in_place", in_place),
+            "checkpoint_dir": None if checkpoint_dir is None else os.fspath(checkpoint_dir),
+            "checkpoint_every": checkpoint_every,
+            "checkpoints_kept": checkpoints_kept,
+            "ranks_per_replica": ranks_per_replica,
+            "leave_on_sigterm": flag("leave_on_sigterm", leave_on_sigterm),
+            "leave_timeout": seconds("leave_timeout", leave_timeout),
         }
         _events.start()
         super().__init__(core.create_replica(arrays, changing, bool(self._callbacks), options))
         self._rank = self._handle.rank
         self._world_size = self._handle.world_size
+        self._ranks_per_replica = self._handle.ranks_per_replica
         self._left = False
         self._finished = False
 
@@ -195,6 +264,16 @@ class Replica(Resource["_core.Replica"]):
     @property
     def world_size(self) -> int:
         return self._world_size
+
+    @property
+    def ranks_per_replica(self) -> int:
+        """So many consecutive ranks make one replica, and each has a shard of its state."""
+        return self._ranks_per_replica
+
+    @property
+    def shard(self) -> int:
+        """This rank's position in its replica."""
+        return self._rank % self._ranks_per_replica
 
     def steps(self, total: int) -> Steps:
         """Yields attempts until `total` steps are done, joining and healing as needed.
@@ -239,6 +318,13 @@ class Replica(Resource["_core.Replica"]):
         self._in_place.check()
         self._left = True
         return self._handle.leave(self._callbacks)
+
+    def leave_after_step(self) -> None:
+        """Has the loop raise `Left` once its next step has ended, so that no member redoes one.
+
+        Safe on any thread, and in a signal handler.
+        """
+        self._handle.leave_after_step()
 
     def _close_after_error(self) -> None:
         self._handle.close_at_once()

@@ -79,8 +79,9 @@ absl::Status RunLocked(absl::FunctionRef<void()> body) {
 }
 
 nb::object ExceptionOf(const absl::Status& error) {
-  const std::string code =
-      IsJobFinished(error) ? "JOB_FINISHED" : absl::StatusCodeToString(error.code());
+  std::string code = absl::StatusCodeToString(error.code());
+  if (IsJobFinished(error)) code = "JOB_FINISHED";
+  if (IsLeft(error)) code = "LEFT";
   const nb::bytes message(error.message().data(), error.message().size());
   return nb::module_::import_("muster._errors")
       .attr("from_status")(code.c_str(), message, BlamedRank(error));

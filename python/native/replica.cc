@@ -7,12 +7,16 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
 
 #include "arrays.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "bindings.h"
 #include "handle.h"
+#include "job/termination.h"
 #include "options.h"
 
 namespace muster::python {
@@ -56,9 +60,11 @@ class PythonReplica {
     Replica::Options options = ReadOptions(given);
     options.buffers = Borrow(buffers, Access::kWrite, views_);
     const State in_place = Borrow(state, Access::kWrite, views_);
-    const StateCallbacks callbacks = {
+    StateCallbacks callbacks = {
         .save = [this] { return Save(); },
         .load = [this](const ReceivedState& received) { return Load(received); }};
+    OptionReader{given}("in_place", callbacks.in_place);
+    saved_access_ = callbacks.in_place ? Access::kWrite : Access::kRead;
     loop_.emplace("replica", Loop{Blocking([&] {
                     return has_callbacks ? Replica::CreateWithCallbacks(callbacks, options)
                                          : Replica::Create(in_place, options);
@@ -78,17 +84,43 @@ class PythonReplica {
     });
   }
 
-  // For the methods of the open attempt.
+  Step& step() {
+    Step* open = loop_->Get().step;
+    if (open == nullptr) Raise(absl::FailedPreconditionError("no step is open"));
+    return *open;
+  }
+
+  // For the methods of the open attempt that end the reductions which were started.
   template <typename Body>
-  auto CallStep(nb::handle callbacks, const Body& body) {
-    if (loop_->Get().step == nullptr) Raise(absl::FailedPreconditionError("no step is open"));
-    return Call(callbacks, [&](Loop& own) {
+  void CallStep(nb::handle callbacks, const Body& body) {
+    OnStep(callbacks, body);
+    // Releasing an array may run any Python code, so the list must be whole by then.
+    const auto last_use = std::exchange(started_, {});
+  }
+
+  void StartAllreduce(nb::handle array, const ReduceOptions& options) {
+    auto view = std::make_unique<ArrayView>(array, Access::kWrite, "the array");
+    CheckReducible(*view, "the array");
+    loop_->GetAlone();
+    const Array memory = started_.emplace_back(std::move(view))->array();
+    OnStep(nb::none(), [&](Step& open) { open.StartAllreduce(memory, options); });
+  }
+
+  void Leak() {
+    loop_->Leak();
+    if (!started_.empty()) std::ignore = new auto(std::exchange(started_, {}));
+  }
+
+ private:
+  template <typename Body>
+  void OnStep(nb::handle callbacks, const Body& body) {
+    step();
+    Call(callbacks, [&](Loop& own) {
       body(*own.step);
       return absl::OkStatus();
     });
   }
 
- private:
   static Replica::Options ReadOptions(const nb::dict& given) {
     Replica::Options options;
     const OptionReader read(given);
@@ -101,6 +133,10 @@ class PythonReplica {
     read("coordinator_timeout", options.coordinator_timeout);
     read("shutdown_timeout", options.shutdown_timeout);
     read("hosting", options.hosting)("bind_address", options.bind_address);
+    read("checkpoint_dir", options.checkpoint_dir)("checkpoint_every", options.checkpoint_every);
+    read("checkpoints_kept", options.checkpoints_kept);
+    read("ranks_per_replica", options.ranks_per_replica);
+    read("leave_on_sigterm", options.leave_on_sigterm)("leave_timeout", options.leave_timeout);
     return options;
   }
 
@@ -108,7 +144,7 @@ class PythonReplica {
     State state;
     MUSTER_RETURN_IF_ERROR(RunLocked([&] {
       saved_->clear();
-      state = Borrow(nb::cast<nb::dict>(callbacks_.attr("save")()), Access::kRead, *saved_);
+      state = Borrow(nb::cast<nb::dict>(callbacks_.attr("save")()), saved_access_, *saved_);
     }));
     return state;
   }
@@ -125,6 +161,8 @@ class PythonReplica {
   }
 
   std::deque<ArrayView> views_;
+  std::vector<std::unique_ptr<ArrayView>> started_;
+  Access saved_access_ = Access::kRead;
   nb::handle callbacks_;
   std::deque<ArrayView>* saved_ = nullptr;
   std::optional<Handle<Loop>> loop_;  // Last, so that it goes before the memory that it uses.
@@ -138,13 +176,45 @@ nb::object Next(PythonReplica& self, std::int64_t total_steps, nb::handle callba
   });
   self.loop().Get();  // Another thread may have closed it, and the step with it.
   if (step == nullptr) return nb::none();
-  return nb::make_tuple(step->number(), step->members(), step->member_index());
+  return nb::make_tuple(step->number(), step->members(), step->member_index(),
+                        step->active_members(), step->quorum());
 }
 
-void Allreduce(PythonReplica& self, nb::handle array, std::uint8_t op) {
+void Allreduce(PythonReplica& self, nb::handle array, std::uint8_t op, bool quantized) {
   const ArrayView view(array, Access::kWrite, "the array");
   CheckReducible(view, "the array");
-  self.CallStep(nb::none(), [&](Step& step) { step.Allreduce(view.array(), ReduceOp{op}); });
+  self.CallStep(nb::none(), [&](Step& step) {
+    step.Allreduce(view.array(), {.op = ReduceOp{op}, .quantized = quantized});
+  });
+}
+
+void StartAllreduce(PythonReplica& self, nb::handle array, std::uint8_t op, bool quantized) {
+  self.StartAllreduce(array, {.op = ReduceOp{op}, .quantized = quantized});
+}
+
+nb::list AllgatherBytes(PythonReplica& self, nb::handle data) {
+  const std::string own = CopyBytes(data);
+  std::vector<std::vector<std::byte>> parts;
+  self.CallStep(nb::none(),
+                [&](Step& step) { parts = step.AllgatherBytes(std::as_bytes(std::span(own))); });
+  nb::list all;
+  for (const std::vector<std::byte>& part : parts) all.append(nb::bytes(part.data(), part.size()));
+  return all;
+}
+
+nb::tuple Share(PythonReplica& self, std::int64_t count) {
+  const auto share = self.step().Share(count);
+  return nb::make_tuple(*share.begin(), *share.begin() + std::ssize(share));
+}
+
+bool Failed(PythonReplica& self) {
+  self.loop().GetAlone();
+  return self.step().failed();
+}
+
+// A process that dies of the SIGTERM which it has put off runs no exit handlers.
+void FlushOutput() {
+  RunLocked([] { nb::module_::import_("muster._events").attr("flush")(); }).IgnoreError();
 }
 
 bool Commit(PythonReplica& self, nb::handle callbacks) {
@@ -173,23 +243,25 @@ void BindReplica(nb::module_& module) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(Received::GetBuffer)}, {}}};
   nb::class_<Received>(module, "Received", nb::type_slots(slots.data()));  // NOLINT(*-unused-raii)
 
+  TerminationDelay::SetLastAct(FlushOutput);
+
   using Self = PythonReplica;
   nb::class_<Self>(module, "Replica")
       .def_prop_ro("open", [](Self& self) { return self.loop().open(); })
       .def_prop_ro("rank", [](Self& self) { return self.loop().Get().replica.rank(); })
       .def_prop_ro("world_size", [](Self& self) { return self.loop().Get().replica.world_size(); })
+      .def_prop_ro("ranks_per_replica",
+                   [](Self& self) { return self.loop().Get().replica.ranks_per_replica(); })
       .def("close", [](Self& self) { self.loop().Close(); })
       .def("close_at_once", [](Self& self) { self.loop().CloseAtOnce(); })
-      .def("leak", [](Self& self) { self.loop().Leak(); })
+      .def("leak", &Self::Leak)
       .def("next", Next, nb::arg(), nb::arg().none())
-      .def("share",
-           [](Self& self, std::int64_t count) {
-             const Step* step = self.loop().Get().step;
-             if (step == nullptr) Raise(absl::FailedPreconditionError("no step is open"));
-             const auto share = step->Share(count);
-             return nb::make_tuple(*share.begin(), *share.begin() + std::ssize(share));
-           })
-      .def("allreduce", Allreduce, nb::arg().none(), nb::arg())
+      .def("share", Share)
+      .def("allreduce", Allreduce, nb::arg().none(), nb::arg(), nb::arg())
+      .def("start_allreduce", StartAllreduce, nb::arg().none(), nb::arg(), nb::arg())
+      .def("wait", [](Self& self) { self.CallStep(nb::none(), [](Step& step) { step.Wait(); }); })
+      .def("allgather_bytes", AllgatherBytes, nb::arg().none())
+      .def("failed", Failed)
       .def("commit", Commit, nb::arg().none())
       .def(
           "skip",
@@ -199,6 +271,7 @@ void BindReplica(nb::module_& module) {
           nb::arg().none())
       .def("veto", Veto)
       .def("abandon", Abandon)
+      .def("leave_after_step", [](Self& self) { self.loop().Get().replica.LeaveAfterStep(); })
       .def(
           "leave",
           [](Self& self, nb::handle callbacks) {

@@ -41,6 +41,7 @@ void ForwardLine(LogLevel level, std::string_view line) {
 
 muster_code CodeOf(const absl::Status& status) {
   if (IsJobFinished(status)) return MUSTER_JOB_FINISHED;
+  if (IsLeft(status)) return MUSTER_LEFT;
   return IsInterrupted(status) ? MUSTER_INTERRUPTED : static_cast<muster_code>(status.code());
 }
 

@@ -34,7 +34,12 @@ muster_replica_options ReplicaDefaults() {
           .collective_timeout = absl::ToDoubleSeconds(own.collective_timeout),
           .quorum_timeout = absl::ToDoubleSeconds(own.quorum_timeout),
           .coordinator_timeout = absl::ToDoubleSeconds(own.coordinator_timeout),
-          .shutdown_timeout = absl::ToDoubleSeconds(own.shutdown_timeout)};
+          .shutdown_timeout = absl::ToDoubleSeconds(own.shutdown_timeout),
+          .checkpoint_every = own.checkpoint_every,
+          .checkpoints_kept = own.checkpoints_kept,
+          .ranks_per_replica = -1,
+          .leave_timeout = absl::ToDoubleSeconds(own.leave_timeout),
+          .leave_on_sigterm = own.leave_on_sigterm ? 1 : 0};
 }
 
 absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* options) {
@@ -45,7 +50,12 @@ absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* optio
                           .token = capi::TextIfSet(given.token),
                           .initial_step = given.initial_step,
                           .hash_interval = given.hash_interval,
-                          .bind_address = capi::TextIfSet(given.bind_address)};
+                          .bind_address = capi::TextIfSet(given.bind_address),
+                          .checkpoint_dir = capi::TextIfSet(given.checkpoint_dir),
+                          .checkpoint_every = given.checkpoint_every,
+                          .checkpoints_kept = given.checkpoints_kept,
+                          .ranks_per_replica = capi::NumberIfSet(given.ranks_per_replica),
+                          .leave_on_sigterm = given.leave_on_sigterm != 0};
   MUSTER_ASSIGN_OR_RETURN(
       own.transport, capi::EnumOf("transport", given.transport, muster::Transport::kSharedMemory));
   MUSTER_ASSIGN_OR_RETURN(own.hosting,
@@ -59,6 +69,7 @@ absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* optio
                           DurationOf("coordinator_timeout", given.coordinator_timeout));
   MUSTER_ASSIGN_OR_RETURN(own.shutdown_timeout,
                           DurationOf("shutdown_timeout", given.shutdown_timeout));
+  MUSTER_ASSIGN_OR_RETURN(own.leave_timeout, DurationOf("leave_timeout", given.leave_timeout));
   return own;
 }
 
@@ -109,6 +120,10 @@ int32_t muster_replica_rank(const muster_replica* replica) {
 
 int32_t muster_replica_world_size(const muster_replica* replica) {
   return replica != nullptr ? replica->object.replica.world_size() : -1;
+}
+
+int32_t muster_replica_ranks_per_replica(const muster_replica* replica) {
+  return replica != nullptr ? replica->object.replica.ranks_per_replica() : -1;
 }
 
 muster_code muster_replica_next(muster_replica* replica, int64_t total_steps, int64_t* step) {
@@ -186,6 +201,10 @@ muster_code muster_replica_leave(muster_replica* replica, int* handed_over) {
     *handed_over = handover == Replica::Handover::kDone ? 1 : 0;
     return absl::OkStatus();
   });
+}
+
+void muster_replica_leave_after_step(muster_replica* replica) {
+  if (replica != nullptr) replica->object.replica.LeaveAfterStep();
 }
 
 muster_code muster_replica_abandon(muster_replica* replica, const char* reason) {
