@@ -1,0 +1,170 @@
+"""Starts `jax.distributed` from a job's placement.
+
+JAX's clients cannot show the job's token, and each would take a node id that the job's own client
+needs. So they get a Muster coordination service of their own, in process 0, which the ranks agree
+on over the job's authenticated links. It admits their hosts, and leads to nothing of the job's.
+"""
+
+import atexit
+import contextlib
+import ipaddress
+import logging
+import math
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterable, Iterator
+
+import jax
+
+from muster import _job
+from muster._arguments import Duration, seconds
+from muster._coordination import CoordinationService
+from muster._errors import FailureError, InvalidArgumentError
+
+_LOOPBACK = "127.0.0.1"
+
+# What shutdown() ends, and the process that may do so.
+_running: tuple[contextlib.ExitStack, int] | None = None
+
+
+def initialize(
+    *,
+    local_device_ids: Iterable[int] | None = None,
+    timeout: Duration = 300.0,
+    heartbeat_timeout: Duration = 100.0,
+    shutdown_timeout: Duration = 300.0,
+    preemption_service: bool = False,
+) -> _job.Job:
+    """Makes the job's ranks the processes of one JAX runtime. Call it before JAX computes anything.
+
+    It returns the process's `Job`, which it starts unless `muster.init` has been called. If any
+    process dies, JAX aborts the others. JAX's `preemption_service` takes SIGTERM for a notice,
+    after which the process runs on.
+    """
+    global _running
+    if jax.distributed.is_initialized():
+        raise FailureError("jax.distributed has been initialized already")
+    limit = _whole_seconds("timeout", timeout)
+    silence = _whole_seconds("heartbeat_timeout", heartbeat_timeout)
+    ending = _whole_seconds("shutdown_timeout", shutdown_timeout)
+    with contextlib.ExitStack() as stack:
+        if _job.is_initialized() and _job._current:
+            job = _job._current
+        else:
+            job = stack.enter_context(_job.init(timeout=limit, shutdown_timeout=ending))
+        with job.communicator(timeout=limit, transport="tcp") as links:
+
+            def gather(text: object) -> list[str]:
+                return [each.decode() for each in links.allgather_bytes(str(text).encode())]
+
+            host = gather(_choose_host(job) if job.rank == 0 else "")[0]
+            callers = set(gather(_source_toward(host)))
+            shares_hosts = set(gather(job.local_rank)) != {"0"}
+            address = ""
+            if job.rank == 0:
+                service = CoordinationService(
+                    f"[{host}]:0" if ":" in host else f"{host}:0",
+                    job.world_size,
+                    token=secrets.token_hex(16),  # Nobody has it, so only `allow` admits.
+                    allow=[str(ipaddress.ip_network(caller)) for caller in callers],
+                    heartbeat_timeout=silence,
+                    registration_timeout=limit,
+                    shutdown_timeout=ending,
+                )
+                address = stack.enter_context(service).address
+            address = gather(address)[0]
+
+        jax.config.update("jax_enable_preemption_service", preemption_service)
+        with _no_proxy_for(host):
+            jax.distributed.initialize(
+                coordinator_address=address,
+                num_processes=job.world_size,
+                process_id=job.rank,
+                local_device_ids=_choose_devices(local_device_ids, job, shares_hosts),
+                cluster_detection_method="deactivate",
+                initialization_timeout=limit,
+                heartbeat_timeout_seconds=silence,
+                shutdown_timeout_seconds=ending,
+                coordinator_bind_address=f"{_LOOPBACK}:0",  # For JAX's own service, which idles.
+            )
+        stack.callback(jax.distributed.shutdown)
+        _running = stack.pop_all(), os.getpid()
+    atexit.register(_at_exit)  # After JAX's and Muster's, so that it runs before them.
+    return job
+
+
+def shutdown() -> None:
+    """Waits for every process to do the same, and ends what `initialize` began. Exit does too."""
+    global _running
+    running, _running = _running, None
+    if running and running[1] == os.getpid():
+        running[0].close()
+
+
+def _at_exit() -> None:
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    if not (crashed and _running):
+        shutdown()
+        return
+    # JAX's exit handler would wait for the others, while they wait for this one in a collective.
+    try:
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
+
+
+def _whole_seconds(name: str, duration: Duration) -> int:
+    value = seconds(name, duration)
+    if not value > 0:
+        raise InvalidArgumentError(f"{name} must be above zero")
+    return math.ceil(min(value, 24 * 3600))
+
+
+def _choose_devices(
+    given: Iterable[int] | None, job: _job.Job, shares_hosts: bool
+) -> list[int] | None:
+    """None leaves it to JAX_LOCAL_DEVICE_IDS, without which JAX takes every device."""
+    if given is not None:
+        return list(given)
+    whole_host = not shares_hosts and job.local_device_ids == (0,)
+    if whole_host or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    return list(job.local_device_ids)
+
+
+def _choose_host(job: _job.Job) -> str:
+    """Rank 0's address, from those at which the job's latest communicator found its ranks."""
+    if job.world_size > 1:
+        store = job.store.with_prefix(".muster/addresses")
+        for offer in store.get(f"book/{store.add('round', 0)}").decode().splitlines():
+            source = _source_toward(offer.split()[1].rpartition(":")[0].strip("[]"))
+            if not ipaddress.ip_address(source).is_loopback:
+                return source
+    return _LOOPBACK
+
+
+def _source_toward(host: str) -> str:
+    """The address from which this process would dial `host`. No packet is sent."""
+    family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+@contextlib.contextmanager
+def _no_proxy_for(host: str) -> Iterator[None]:
+    """gRPC reads this variable, in place of no_proxy, when it makes a channel."""
+    before = os.environ.get("no_grpc_proxy")  # noqa: SIM112
+    others = before or os.environ.get("no_proxy")
+    os.environ["no_grpc_proxy"] = f"{host},{others}" if others else host  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)
+    try:
+        yield
+    finally:
+        os.environ.pop("no_grpc_proxy")
+        if before is not None:
+            os.environ["no_grpc_proxy"] = before  # noqa: SIM112

@@ -1,0 +1,14 @@
+"""Muster for JAX.
+
+`Replica` is the step loop for pytrees, in which each process is a JAX runtime of its own, and the
+job survives the death of any. `initialize` instead makes all processes one runtime, as
+`jax.distributed.initialize` does.
+"""
+
+from muster._jax_distributed import initialize, shutdown
+from muster._jax_replica import Replica, Step
+
+__all__ = ["Replica", "Step", "initialize", "shutdown"]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__
