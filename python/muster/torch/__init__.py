@@ -1,1 +1,17 @@
-"""Fault-tolerant training with PyTorch."""
+"""Muster for PyTorch.
+
+`Replica` is data parallelism that survives failures, and `Sampler` feeds it from a `DataLoader`.
+`DiLoCo` and `LocalSGD` communicate only now and then. Importing this also registers the
+`torch.distributed` backend "muster" and the init method "muster://".
+"""
+
+from muster.torch._backend import ProcessGroup
+from muster.torch._data import Sampler
+from muster.torch._local_steps import DiLoCo, LocalSGD, LocalStep
+from muster.torch._replica import Replica, Step
+from muster.torch._store import Store
+
+__all__ = ["DiLoCo", "LocalSGD", "LocalStep", "ProcessGroup", "Replica", "Sampler", "Step", "Store"]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -1,0 +1,263 @@
+"""Links the ranks of a process group, who know each other only through a torch Store."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import json
+import os
+import secrets
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from muster._collectives import Communicator, Listener
+from muster._errors import DeadlineError, FailureError, InvalidArgumentError, MusterError
+from muster.torch._store import Store
+
+# For connecting to ranks that have just said that they are there. Only this ends the wait for one
+# that dies in between.
+_CONNECT_SECONDS = 60.0
+_LONGEST_PAUSE = 0.05
+_KEYS = "muster/1"  # With the version of what is stored there.
+_ALL_INTERFACES = ("::", "[::]", "0.0.0.0")
+
+
+class Meeting:
+    """Ranks that exchange texts through a store. `names` has the global rank of each."""
+
+    def __init__(
+        self, store: dist.Store, names: Sequence[int], rank: int, timeout: timedelta
+    ) -> None:
+        self.store, self.names, self.rank, self._timeout = store, names, rank, timeout
+
+    def open(self, note: str = "") -> tuple[int, list[str]]:
+        """A random number that is new to the store, and every rank's note.
+
+        The store may hold what earlier processes of these ranks left. So rank 0 opens a new round,
+        in which only the living can write, and the others accept only a round with their nonce.
+        """
+        own = f"{secrets.randbits(64)} {note}"
+        if self.rank == 0:
+            number = self.store.add(f"{_KEYS}/round", 1)
+            # Whoever waits in a round that was never finished is sent on.
+            self.store.compare_set(f"{_KEYS}/{number - 1}/all", "", "[]")
+            for each in (number - 1, number):
+                self.store.set(f"{_KEYS}/{each}/open", "")
+        else:
+            number = self.store.add(f"{_KEYS}/round", 0) or 1
+        offers: list[str] = []
+        while own not in offers:
+            self._await(f"{_KEYS}/{number}", ["open"])
+            offers = self.gather(f"{_KEYS}/{number}", own)
+            number += 1
+        nonces, notes = zip(*(offer.split(" ", 1) for offer in offers), strict=True)
+        return sum(map(int, nonces)) % 2**64, list(notes)
+
+    def gather(self, place: str, own: str) -> list[str]:
+        """Every rank's text, by way of rank 0."""
+        self.store.set(f"{place}/{self.rank}", own)
+        if self.rank != 0:
+            return list(json.loads(self._await(place, ["all"])[0]))
+        texts = [text.decode() for text in self._await(place, range(len(self.names)))]
+        self.store.set(f"{place}/all", json.dumps(texts))
+        return texts
+
+    def _await(self, place: str, leaves: Iterable[object]) -> list[bytes]:
+        keys = [f"{place}/{leaf}" for leaf in leaves]
+        try:
+            self.store.wait(keys, self._timeout)
+        except dist.DistStoreError as error:
+            ranks = enumerate(self.names)
+            missing = [name for each, name in ranks if not self.store.check([f"{place}/{each}"])]
+            if missing[:1] in ([], [self.names[0]]):  # The others cannot come before rank 0.
+                missing = [self.names[0]]
+            listed = ", ".join(f"rank {name}" for name in missing[:16])
+            raise dist.DistStoreError(
+                f"{listed}{' and more' * (len(missing) > 16)} did not join the process group "
+                f"within {self._timeout.total_seconds():g}s"
+            ) from error
+        return list(self.store.multi_get(keys))
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _route(store: dist.Store) -> tuple[str, str]:
+    """The address of the store's host, and this host's on the way there."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, Store):
+        host = _split(store.job.placement.coordinator or "127.0.0.1:0")[0]
+    elif isinstance(store, dist.TCPStore):
+        host = store.host
+    elif isinstance(store, dist.HashStore):
+        host = "127.0.0.1"
+    else:
+        chosen = os.environ.get("MUSTER_LISTEN_HOST", "")
+        host = chosen.strip("[]") if chosen not in ("", *_ALL_INTERFACES) else socket.gethostname()
+    try:
+        candidates = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    except OSError:
+        candidates = []
+    for family, kind, _, _, remote in candidates:
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(remote)  # It sends nothing.
+            return str(remote[0]), probe.getsockname()[0]
+    raise FailureError(f"cannot choose an address to listen on: there is no route to {host!r}")
+
+
+def _port_variable(name: str) -> int:
+    text = os.environ.get(name) or "0"
+    if not (text.isascii() and text.isdigit() and int(text) < 2**16):
+        raise InvalidArgumentError(
+            f"{name} is {text!r}, which is not a whole number from 0 to 65535"
+        )
+    return int(text)
+
+
+class _Port:
+    """A listener, which serves one `connect` at a time."""
+
+    def __init__(self, local: str, hidden: bool) -> None:
+        """`hidden`: `local` is loopback, and some ranks are elsewhere."""
+        host = os.environ.get("MUSTER_LISTEN_HOST", "")
+        advertised = os.environ.get("MUSTER_ADVERTISED_HOST", "")
+        if host in _ALL_INTERFACES or (hidden and not host):
+            advertised = advertised or local
+        elif not advertised:
+            host = host or local
+        options: dict[str, Any] = {
+            "port": _port_variable("MUSTER_LISTEN_PORT"),
+            "advertised_host": advertised or None,
+            "advertised_port": _port_variable("MUSTER_ADVERTISED_PORT"),
+        }
+        try:
+            self.listener = Listener(host or "::", **options)
+        except MusterError:
+            if host:
+                raise
+            self.listener = Listener("0.0.0.0", **options)
+        self.lock = threading.Lock()
+
+
+# All of a process's groups share the port that MUSTER_LISTEN_PORT names.
+_chosen_ports: weakref.WeakValueDictionary[int, _Port] = weakref.WeakValueDictionary()
+
+
+def _open_port(local: str, hidden: bool) -> _Port:
+    number = _port_variable("MUSTER_LISTEN_PORT")
+    port = _chosen_ports.get(number) or _Port(local, hidden)
+    if number:
+        _chosen_ports[number] = port
+    return port
+
+
+class Links:
+    """A group's addresses and secret, from which it makes communicators. All ranks make one."""
+
+    def __init__(self, meeting: Meeting) -> None:
+        self._store, self._size, self._rank = meeting.store, len(meeting.names), meeting.rank
+        self._port: _Port | None = None
+        self._token, self._generation, self._addresses = "", 0, [""]
+        if self._size == 1:
+            return
+        remote, local = _route(self._store)
+        self._generation, notes = meeting.open(local)
+        self._place = f"{_KEYS}/{self._generation:016x}"
+        self._port = _open_port(local, _is_loopback(local) and not all(map(_is_loopback, notes)))
+        own = f"{secrets.token_hex(16)} {self._port.listener.address}"
+        offers = [each.split(" ", 1) for each in meeting.gather(self._place, own)]
+        self._token = os.environ.get("MUSTER_TOKEN") or offers[0][0]
+        self._addresses = [address for _, address in offers]
+        if remote != local and not _is_loopback(remote):
+            # Ranks that reach the store over loopback are on its host.
+            there = f"[{remote}]" if ":" in remote else remote
+            for each, (host, port) in enumerate(map(_split, self._addresses)):
+                if _is_loopback(host):
+                    self._addresses[each] = f"{there}:{port}"
+
+    def _connect(self, ranks: Sequence[int], number: int, timeout: float) -> Communicator:
+        position = ranks.index(self._rank)
+        with contextlib.ExitStack() as stack:
+            listener = None
+            if number and position == 1:  # It only dials, and must not wait for the port.
+                listener = stack.enter_context(Listener())
+            elif port := self._port:
+                stack.enter_context(port.lock)
+                listener = port.listener
+            return Communicator.connect(
+                listener,
+                position,
+                [self._addresses[rank] for rank in ranks],
+                token=self._token,
+                generation=(self._generation + number) % 2**64,
+                timeout=min(timeout, _CONNECT_SECONDS),
+            )
+
+    def connect_all(self, timeout: float) -> Communicator:
+        return self._connect(range(self._size), 0, timeout)
+
+    def connect_pair(
+        self, receiver: int, sender: int, timeout: float, stop: threading.Event
+    ) -> Communicator:
+        """For the messages in one direction. The receiver is its rank 0, and the sender rank 1."""
+        number = 1 + receiver * self._size + sender
+        peer = receiver + sender - self._rank
+        try:
+            self._await(peer, f"{self._place}/link/{number}", timeout, stop)
+        except MusterError as error:
+            error.rank = None if stop.is_set() else [receiver, sender].index(peer)
+            raise
+        return self._connect([receiver, sender], number, timeout)
+
+    def _await(self, peer: int, place: str, timeout: float, stop: threading.Event) -> None:
+        """Until the peer is at this place too. `connect` would not notice its death or an abort."""
+        deadline, pause = time.monotonic() + timeout, 0.001
+        address = self._addresses[peer]
+        lifeline: socket.socket | None = None
+        poller = select.poll()
+        with contextlib.ExitStack() as held:
+            try:
+                self._store.set(f"{place}/{self._rank}", "")
+                while not self._store.check([f"{place}/{peer}"]):
+                    if stop.wait(pause):
+                        raise FailureError("the process group was closed")
+                    if time.monotonic() > deadline:
+                        raise DeadlineError(f"{address} made no matching call in {timeout:g}s")
+                    pause = min(2 * pause, _LONGEST_PAUSE)
+                    # A port drops silent callers now and then, so only a refusal proves death.
+                    if lifeline is None or poller.poll(0):
+                        held.close()
+                        lifeline = held.enter_context(self._dial(peer, timeout))
+                        poller = select.poll()
+                        poller.register(lifeline, select.POLLIN)
+            except dist.DistError:
+                self._dial(peer, timeout).close()  # The store may have died with the peer.
+                raise
+
+    def _dial(self, peer: int, timeout: float) -> socket.socket:
+        address = self._addresses[peer]
+        try:
+            return socket.create_connection(_split(address), min(timeout, _CONNECT_SECONDS))
+        except OSError as error:
+            raise FailureError(f"it has died or left: {address}: {error}") from error
+
+    def close(self) -> None:
+        self._port = None

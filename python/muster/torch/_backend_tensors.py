@@ -1,0 +1,108 @@
+"""Turns a call's tensors into the flat host arrays that Muster's collectives take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from muster._arguments import Op
+from muster._errors import InvalidArgumentError
+
+_NUMBERS = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+}
+_OPS: dict[str, Op] = {
+    "SUM": "sum",
+    "AVG": "average",
+    "PRODUCT": "product",
+    "MIN": "min",
+    "MAX": "max",
+}
+_BOOL_OPS: dict[str, Op] = {
+    "SUM": "max",
+    "PRODUCT": "min",
+    "MIN": "min",
+    "MAX": "max",
+    "BAND": "min",
+    "BOR": "max",
+}
+_COMPLEX_OPS: dict[str, Op] = {"SUM": "sum", "AVG": "average"}
+
+
+def reduction(op: dist.ReduceOp, dtype: torch.dtype) -> Op:
+    """What does `op` to the array that `Operands` makes of a tensor of this type."""
+    known = _BOOL_OPS if dtype == torch.bool else _COMPLEX_OPS if dtype.is_complex else _OPS
+    if known is _OPS and dtype not in _NUMBERS:
+        raise InvalidArgumentError(f"the muster backend cannot reduce {dtype}")
+    name = getattr(op, "op", op).name
+    if name not in known:
+        raise InvalidArgumentError(
+            f"the muster backend has no ReduceOp.{name} for {dtype}; use {', '.join(known)}"
+        )
+    return known[name]
+
+
+def lengths(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Of their parts of an array."""
+    return [each.numel() * (1 + each.is_complex()) for each in tensors]
+
+
+class Operands:
+    """The arrays of one call, each of which has some tensors end to end.
+
+    A lone contiguous host tensor is used where it lies. Others are copied at once, and copied back
+    by `finish`.
+    """
+
+    def __init__(self) -> None:
+        self.results: list[torch.Tensor] = []
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def read(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self._array(tensors, read=True, write=False)
+
+    def write(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self._array(tensors, read=False, write=True)
+
+    def update(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self._array(tensors, read=True, write=True)
+
+    def _array(self, tensors: Sequence[torch.Tensor], read: bool, write: bool) -> torch.Tensor:
+        if not tensors:
+            raise InvalidArgumentError("a list of tensors is empty")
+        first = tensors[0]
+        for each in tensors:
+            if each.layout != torch.strided:
+                raise InvalidArgumentError(f"the muster backend takes no {each.layout} tensor")
+            if each.dtype != first.dtype:
+                raise InvalidArgumentError(f"a list has both {first.dtype} and {each.dtype}")
+        if write:
+            self.results += tensors
+        lazy = first.is_conj() or first.is_neg()
+        if len(tensors) == 1 and first.is_cpu and first.is_contiguous() and not lazy:
+            flat = first.detach().as_strided([first.numel()], [1])
+        else:
+            flat = self._stage(tensors, read, write)
+        if flat.dtype in _NUMBERS:
+            return flat
+        return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat.view(torch.uint8)
+
+    def _stage(self, tensors: Sequence[torch.Tensor], read: bool, write: bool) -> torch.Tensor:
+        sizes = [each.numel() for each in tensors]
+        flat = torch.empty(sum(sizes), dtype=tensors[0].dtype, device="cpu")
+        for tensor, part in zip(tensors, flat.split(sizes), strict=True):
+            if read:
+                part.view(tensor.shape).copy_(tensor.detach())
+            if write:
+                self._copies.append((tensor, part.view(tensor.shape)))
+        return flat
+
+    def finish(self) -> None:
+        if self._copies:
+            with torch.inference_mode():  # In which any tensor may be written.
+                for tensor, part in self._copies:
+                    tensor.copy_(part)

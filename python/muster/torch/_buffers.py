@@ -1,0 +1,69 @@
+"""The buffers that a forward pass changes, such as BatchNorm's statistics."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from muster._replica import Step
+
+
+class _Copy:
+    """Tensors end to end in host memory, as integers."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        words = [-(-each.numel() * each.element_size() // 8) for each in tensors]
+        self.flat = torch.zeros(sum(words), dtype=torch.int64, device="cpu")
+        self.parts = [
+            part.view(each.dtype)[: each.numel()].view(each.shape)
+            for each, part in zip(tensors, self.flat.split(words), strict=True)
+        ]
+
+
+@torch.no_grad()
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+class Buffers:
+    """Puts them back when a step does not commit, and makes them the first member's if it does."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        # Not the tensors, since a module may replace those.
+        self._places = list(
+            dict.fromkeys(
+                (module, name)
+                for root in modules
+                for module in root.modules()
+                for name, buffer in module._buffers.items()
+                if buffer is not None
+                and buffer.numel() > 0
+                and name not in module._non_persistent_buffers_set
+            )
+        )
+        if self._places:
+            self._before, self._after = _Copy(self._live()), _Copy(self._live())
+
+    def _live(self) -> list[Tensor]:
+        return [module._buffers[name] for module, name in self._places]
+
+    def remember(self) -> None:
+        if self._places:
+            _copy(self._before.parts, self._live())
+
+    def restore(self) -> None:
+        if self._places:
+            _copy(self._live(), self._before.parts)
+
+    def agree(self, step: Step) -> None:
+        """With zeros from all the others, a sum has the first member's bits."""
+        if not self._places:
+            return
+        self._after.flat.zero_()
+        if step.member_index == 0:
+            _copy(self._after.parts, self._live())
+        step.allreduce(self._after.flat)
+
+    def apply(self) -> None:
+        if self._places:
+            _copy(self._live(), self._after.parts)

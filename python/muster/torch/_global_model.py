@@ -1,0 +1,141 @@
+"""The model that DiLoCo's members share, which each keeps in host memory beside its own."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from muster._errors import FailureError, InvalidArgumentError
+from muster._replica import Step
+from muster.torch._shards import local
+
+
+class _Pair(NamedTuple):
+    own: Callable[[], Tensor]  # A module may replace a buffer.
+    shared: Tensor  # A Parameter, if the outer optimizer steps it.
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    """Outer steps are too small for 16 bits."""
+    short = tensor.is_floating_point() and tensor.element_size() < 4
+    dtype = torch.float32 if short else tensor.dtype
+    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+class Fragment:
+    """Tensors that are averaged together."""
+
+    def __init__(self, pairs: list[_Pair]) -> None:
+        self.weight = 0  # The micro-batches that this member has had since the last average.
+        self._pairs = pairs
+        sizes = [pair.shared.numel() for pair in pairs]
+        self._flat = torch.empty(sum(sizes), dtype=torch.float32, device="cpu")
+        parts = zip(self._flat.split(sizes), pairs, strict=True)
+        self._distances = [part.view(pair.shared.shape) for part, pair in parts]
+        self._total = array.array("q", [0])
+
+    @torch.no_grad()
+    def send(self, step: Step, quantized: bool) -> None:
+        self._total[0] = self.weight
+        if self.weight:
+            for (own, shared), distance in zip(self._pairs, self._distances, strict=True):
+                distance.copy_(shared - own().cpu())
+            self._flat.mul_(self.weight)
+        else:
+            self._flat.zero_()
+        step.start_allreduce(self._total)
+        step.start_allreduce(self._flat, quantized=quantized)
+
+    @torch.no_grad()
+    def update(self, outer: Optimizer, alpha: float) -> None:
+        """After a commit."""
+        if self._total[0] == 0:
+            return
+        self._flat.div_(self._total[0])
+        for (_, shared), distance in zip(self._pairs, self._distances, strict=True):
+            if isinstance(shared, nn.Parameter):
+                shared.grad = distance.to(shared.dtype)
+            else:
+                shared -= distance if shared.is_floating_point() else distance.round().to(shared)
+        outer.step()
+        outer.zero_grad()
+        self.overwrite_local(alpha if self.weight else 0.0)
+
+    @torch.no_grad()
+    def overwrite_local(self, alpha: float = 0.0) -> None:
+        self.weight = 0
+        for own, shared in self._pairs:
+            tensor = own()
+            mixes = alpha and isinstance(shared, nn.Parameter)
+            tensor.copy_(shared.lerp(tensor.to(shared), alpha) if mixes else shared)
+
+
+class GlobalModel:
+    """Buffers take their plain mean, with the last fragment. What is frozen has no second copy."""
+
+    def __init__(
+        self, model: nn.Module, fragments: Sequence[nn.Module | Iterable[nn.Parameter]]
+    ) -> None:
+        self.trained_round: int | None = None  # Whose local steps the program's model has had.
+        self._model = model
+        trained = {each: name for name, each in model.named_parameters() if each.requires_grad}
+        shared = {each: nn.Parameter(_host_copy(local(each))) for each in trained}
+        groups = [
+            [_Pair(lambda p=p: local(p), shared[p]) for p in members]  # type: ignore[misc]
+            for members in _partition(trained, fragments)
+        ]
+        self.parameters = list(shared.values())
+        self._shared: dict[str, Tensor] = {
+            name: shared[each]
+            for name, each in model.named_parameters(remove_duplicate=False)
+            if each in shared
+        }
+        persistent = model.state_dict()
+        buffers: dict[Tensor, Tensor] = {}
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            if name not in persistent or buffer.dtype == torch.bool:
+                continue
+            if buffer not in buffers:
+                buffers[buffer] = _host_copy(buffer)
+                groups[-1].append(_Pair(lambda n=name: model.get_buffer(n), buffers[buffer]))  # type: ignore[misc]
+            self._shared[name] = buffers[buffer]
+        self.fragments = [Fragment(pairs) for pairs in groups]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        own = {k: v for k, v in self._model.state_dict().items() if isinstance(v, Tensor)}
+        return {name: local(each) for name, each in (own | self._shared).items()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Any) -> None:
+        own = self.state_dict()
+        if odd := set(own) ^ set(state):
+            raise FailureError(f"only one of this replica's model and the job's has {min(odd)!r}")
+        for name, tensor in own.items():
+            tensor.copy_(state[name])
+        self.overwrite_local()
+
+    def overwrite_local(self) -> None:
+        self.trained_round = None
+        for fragment in self.fragments:
+            fragment.overwrite_local()
+
+
+def _partition(
+    names: dict[nn.Parameter, str], fragments: Sequence[nn.Module | Iterable[nn.Parameter]]
+) -> list[list[nn.Parameter]]:
+    """A parameter that several fragments have, as a tied weight, goes with the first."""
+    left = dict(names)
+    groups = []
+    for number, fragment in enumerate(fragments):
+        given = fragment.parameters() if isinstance(fragment, nn.Module) else fragment
+        groups.append([each for each in given if left.pop(each, None) is not None])
+        if not groups[-1]:
+            raise InvalidArgumentError(f"fragment {number} has no trained parameter of its own")
+    if left or not groups:
+        raise InvalidArgumentError(f"no fragment has {next(iter(left.values()), 'a parameter')}")
+    return groups

@@ -1,0 +1,187 @@
+"""Collects a step's gradients as the backward passes make them, and averages them over members."""
+
+from __future__ import annotations
+
+import array
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from muster import _events
+from muster._errors import FailureError, InvalidArgumentError
+from muster._replica import Step
+from muster.torch._buckets import Bucket, group
+from muster.torch._reducers import GroupError, OverGroup, OverLinks
+from muster.torch._shards import is_sharded, local
+
+# Weights are added as multiples of this, so that their sum does not depend on the members.
+_WEIGHT_UNIT = 2.0**-20
+_MAX_WEIGHT = 2.0**24
+
+
+class Gradients:
+    """Each gradient leaves `.grad` for its bucket at once, and comes back as part of the mean."""
+
+    def __init__(
+        self,
+        parameters: list[nn.Parameter],
+        make_bucket: Callable[[list[nn.Parameter]], Bucket],
+        bucket_bytes: int,
+        reducer: OverLinks | OverGroup,
+        overlap: bool,
+    ) -> None:
+        self._parameters = parameters
+        self._make_bucket = make_bucket
+        self._bucket_bytes = bucket_bytes
+        self._reducer = reducer
+        self._overlap = overlap
+        self._trainable: list[bool] = []
+        self._buckets: list[Bucket] = []
+        self._hooks: list[Any] = []
+        self._step: Step | None = None
+
+    def begin(self, step: Step) -> None:
+        if self._reducer.begin(step) or self._trainable != self._find_trainable():
+            self._build()
+        for parameter in self._parameters:
+            parameter.grad = None
+        for bucket in self._buckets:
+            bucket.clear()
+        self._step = step
+        self._count = step.active_members  # One micro-batch each, unless `expect` says otherwise.
+        self._last = True
+        self._started = 0
+        self._weight = 0
+        self._unweighed = self._weighing = self.reduced = False
+        self.objection: str | None = None  # Why the attempt must be redone.
+
+    def end(self) -> None:
+        self._step = None
+
+    def close(self) -> None:
+        self._step = None
+        self._unhook()
+        self._reducer.close()
+
+    def _find_trainable(self) -> list[bool]:
+        return [each.requires_grad for each in self._parameters]
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _build(self) -> None:
+        self._unhook()
+        self._trainable = self._find_trainable()
+        trained = [each for each in self._parameters if each.requires_grad]
+        self._buckets.clear()
+        for index, members in enumerate(group(trained, self._bucket_bytes)):
+            self._buckets.append(self._make_bucket(members))
+            for slot, parameter in enumerate(members):
+                hook = functools.partial(self._on_gradient, index, slot)
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
+
+    def expect(self, count: int) -> None:
+        """The whole step has so many micro-batches."""
+        if self.reduced or any(any(bucket.used) for bucket in self._buckets):
+            raise FailureError(
+                "a step has one loop over its micro-batches, and it comes before any backward pass"
+            )
+        self._count = count
+
+    def next_micro_batch(self, last: bool) -> None:
+        self._count_unweighed()
+        self._last = last
+
+    def backward(self, loss: Tensor, weight: float) -> None:
+        if not 0 <= weight <= _MAX_WEIGHT:
+            raise InvalidArgumentError(f"weight is {weight}; it must be from 0 to 2**24")
+        self._weighing = True
+        try:
+            (loss * weight).backward()
+        finally:
+            self._weighing = False
+        self._weight += round(weight / _WEIGHT_UNIT)
+
+    def _count_unweighed(self) -> None:
+        self._weight += round(self._unweighed / _WEIGHT_UNIT)
+        self._unweighed = False
+
+    def _on_gradient(self, index: int, slot: int, parameter: nn.Parameter) -> None:
+        step, gradient = self._step, parameter.grad
+        if step is None or gradient is None:
+            return
+        if self.reduced:
+            raise FailureError(
+                f"a backward pass came after step {step.number} had averaged its gradients; make "
+                "them all inside the loop over its micro-batches"
+            )
+        if gradient.is_sparse:
+            raise InvalidArgumentError("Muster averages no sparse gradient; use sparse=False")
+        parameter.grad = None
+        if step.spare:
+            return
+        if index < self._started:
+            self._give_up_overlap()
+            return
+        bucket = self._buckets[index]
+        plain = not gradient.requires_grad and not is_sharded(gradient)
+        bucket.add(slot, gradient if plain else local(gradient), self._count)
+        self._unweighed |= not self._weighing
+        if self._last and self._overlap:
+            bucket.awaited.discard(slot)
+            self._start_ready(step)
+
+    def _start_ready(self, step: Step) -> None:
+        # All members must start them in the same order. Nothing is left to overlap with the last.
+        while self._started < len(self._buckets) - 1 and not self._buckets[self._started].awaited:
+            bucket = self._buckets[self._started]
+            bucket.seal(self._count)
+            self._reducer.start(step, bucket)
+            self._started += 1
+
+    def _give_up_overlap(self) -> None:
+        if self._overlap:
+            self._overlap = False
+            self.objection = "a parameter got a second gradient after its first had been sent"
+            _events.logger.warning(
+                "%s, so this step is redone, and reductions now wait for the last backward pass; "
+                "overlap=False saves that",
+                self.objection,
+            )
+
+    def reduce(self) -> None:
+        step = self._step
+        if step is None or self.reduced:
+            return
+        self.reduced = True
+        self._count_unweighed()
+        if self._trainable != self._find_trainable():
+            self.objection = "a parameter's requires_grad changed during the step"
+        rest = self._buckets[self._started :]
+        for bucket in rest:
+            bucket.seal(self._count)
+        try:
+            self._reducer.finish(step, rest)
+        except GroupError as error:
+            self.objection = str(error)
+            return
+
+        refused = any(bucket.refused for bucket in self._buckets)
+        tally = array.array("q", [0 if step.spare else self._weight, refused])
+        for bucket in self._buckets:
+            tally.extend(bucket.used)
+        step.allreduce(tally)
+        if step.failed or tally[0] == 0:
+            return
+        used = iter(tally[2:])
+        with torch.no_grad():
+            for bucket in self._buckets:
+                bucket.open(self._count, tally[0] * _WEIGHT_UNIT)
+                if tally[1]:
+                    bucket.flat.fill_(math.nan)
+                bucket.hand_out(used)

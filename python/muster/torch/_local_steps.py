@@ -1,0 +1,195 @@
+"""LocalSGD, DiLoCo and streaming DiLoCo: members train apart, and now and then average.
+
+A step of Muster's is here one *round*: some local steps, and then one fragment's average. The
+replica's state is the global model, which all members share; the program's model is a local copy.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from muster import _replica
+from muster._arguments import flag
+from muster._errors import InvalidArgumentError
+from muster.torch._data import Feed, at_least
+from muster.torch._global_model import GlobalModel
+from muster.torch._replica import check_model, refuse_options
+from muster.torch._shards import local
+from muster.torch._state import State
+
+
+class LocalStep:
+    """One step of this member's own. It needs no commit."""
+
+    def __init__(self, number: int, round_: _replica.Step, model: nn.Module, feed: Feed) -> None:
+        self.number = number
+        self.members = round_.active_members
+        self.member_index = round_.member_index
+        self._round, self._model, self._feed = round_, model, feed
+        self._weight = 1
+
+    def micro_batches(self, count: int) -> Iterator[int]:
+        """This member's part of `range(count)`. Afterwards the gradients are their mean."""
+        share = self._round.share(at_least("count", count, 1))
+        self._weight = len(share)
+        for index in share:
+            self._feed.seed(self.number, index)
+            yield index
+        if len(share) > 1:
+            for parameter in self._model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.div_(len(share))
+
+    def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        """As `micro_batches`, but gives their data. The loader's `batch_sampler` is a `Sampler`."""
+        return self._feed.batches(loader, self.number, self._round.share, self.micro_batches)
+
+
+class _Schedule:
+    """Brings the local optimizer's scheduler to a step that this member has not reached itself."""
+
+    def __init__(self, scheduler: LRScheduler) -> None:
+        self._scheduler = scheduler
+        self._first = copy.deepcopy(scheduler.state_dict())
+        self._settings = [
+            copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+            for group in scheduler.optimizer.param_groups
+        ]
+        self._at = 0
+
+    def move_to(self, number: int) -> None:
+        if number < self._at:
+            self._scheduler.load_state_dict(copy.deepcopy(self._first))
+            groups = self._scheduler.optimizer.param_groups
+            for group, settings in zip(groups, self._settings, strict=True):
+                group.update(copy.deepcopy(settings))
+            self._at = 0
+        if number > self._at:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # It wants the optimizer to have stepped.
+                for _ in range(number - self._at):
+                    self._scheduler.step()
+        self._at = number + 1  # The program takes this step.
+
+
+class DiLoCo(_replica.Replica):
+    """Members take `sync_every` steps of their own, and then an outer optimizer takes one.
+
+    `outer_optimizer` is called with the global parameters, whose gradient is the members' mean
+    distance from them. `scheduler` is the local optimizer's, which the program steps once in each
+    step, and Muster brings up to date after a restart.
+
+    Streaming: `fragments` are modules or lists of parameters, which take turns to be averaged,
+    while the next `delay` steps run. `alpha` is the part of its local value that a fragment keeps.
+    The other options are `muster.Replica`'s.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        outer_optimizer: Callable[[list[nn.Parameter]], Optimizer],
+        *,
+        sync_every: int,
+        scheduler: LRScheduler | None = None,
+        fragments: Sequence[nn.Module | Iterable[nn.Parameter]] | None = None,
+        delay: int = 0,
+        alpha: float = 0.0,
+        quantized: bool = False,
+        seed: int | None = 0,
+        checkpoint_every: int = 1000,
+        **options: Any,
+    ) -> None:
+        check_model(model)
+        refuse_options(options, "buffers", "in_place", "initial_step")
+        if not callable(outer_optimizer):
+            raise TypeError(
+                "outer_optimizer must make an optimizer from parameters, as does "
+                "functools.partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)"
+            )
+        self._global = GlobalModel(model, [model] if fragments is None else fragments)
+        count = len(self._global.fragments)
+        self._round_steps, rest = divmod(at_least("sync_every", sync_every, 1), count)
+        if rest:
+            raise InvalidArgumentError(
+                f"sync_every is {sync_every}, no multiple of {count} fragments"
+            )
+        if not 0 <= delay < self._round_steps:
+            raise InvalidArgumentError(
+                f"delay is {delay}; it must be less than the {self._round_steps} steps between two "
+                "fragments' turns"
+            )
+        if not 0 <= alpha <= 1:
+            raise InvalidArgumentError(f"alpha is {alpha}; it must be from 0 to 1")
+        self._model, self._delay, self._alpha = model, delay, alpha
+        self._quantized = flag("quantized", quantized)
+        self._schedule = None if scheduler is None else _Schedule(scheduler)
+        self._outer = outer_optimizer(self._global.parameters)
+        state = State({"model": self._global, "outer": self._outer})
+        rounds = -(-at_least("checkpoint_every", checkpoint_every, 1) // self._round_steps)
+        super().__init__(
+            (state.save, state.load), in_place=True, checkpoint_every=rounds, **options
+        )
+        devices = [local(each).device for each in model.parameters()]
+        self._feed = Feed(seed, devices, self.shard, self.ranks_per_replica)
+
+    def steps(self, total: int) -> Iterator[LocalStep]:  # type: ignore[override]
+        """Yields this member's steps, each with no gradients. At the end it has the global model."""
+        rounds: Any = iter(super().steps(-(-total // self._round_steps)))
+        with contextlib.closing(rounds), contextlib.closing(self._feed):
+            for round_ in rounds:
+                yield from self._run(round_, total)
+        self._global.overwrite_local()
+
+    def _run(self, round_: _replica.Step, total: int) -> Iterator[LocalStep]:
+        fragment = self._global.fragments[round_.number % len(self._global.fragments)]
+        # If only the average failed, the others do not wait for a newcomer to make the same steps.
+        trained = array.array("b", [self._global.trained_round == round_.number])
+        round_.allreduce(trained, "max")
+        first = round_.number * self._round_steps
+        numbers = range(first, min(first + self._round_steps, total))
+        # The ranks of one replica must make the same steps, and only some may have seen a failure.
+        if (
+            round_.spare
+            or (trained[0] and self.ranks_per_replica == 1)
+            or self._global.trained_round == round_.number
+        ):
+            numbers = range(0)
+
+        sent = False
+        for number in numbers:
+            if len(numbers) - (number - first) == self._delay:
+                fragment.send(round_, self._quantized)
+                sent = True
+            if self._schedule:
+                self._schedule.move_to(number)
+            self._model.zero_grad()
+            yield (step := LocalStep(number, round_, self._model, self._feed))
+            if self._left:
+                return
+            for each in self._global.fragments:
+                each.weight += step._weight
+            self._global.trained_round = round_.number
+        if not sent:
+            fragment.send(round_, self._quantized)
+        if round_.commit():
+            fragment.update(self._outer, self._alpha)
+
+
+class LocalSGD(DiLoCo):
+    """Members take `sync_every` steps of their own, and then all take the mean of their models."""
+
+    def __init__(self, model: nn.Module, *, sync_every: int, **options: Any) -> None:
+        outer = functools.partial(torch.optim.SGD, lr=1.0)
+        super().__init__(model, outer, sync_every=sync_every, **options)

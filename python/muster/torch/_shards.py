@@ -1,0 +1,29 @@
+"""Gets at this rank's part of a tensor that FSDP2 has sharded, and treats any other as whole."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+
+def _dtensor_class() -> Any:
+    """Importing it takes a second, and a program that has such tensors has done that."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+
+
+def is_sharded(tensor: object) -> bool:
+    return isinstance(tensor, _dtensor_class())
+
+
+def local(tensor: Any) -> Tensor:
+    """It shares the tensor's memory, and needs no gradient."""
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+
+
+def sharded_as(like: Any, part: Tensor) -> Tensor:
+    """The reverse of `local`."""
+    if not is_sharded(like):
+        return part
+    return _dtensor_class().from_local(
+        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )

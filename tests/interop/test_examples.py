@@ -1,0 +1,77 @@
+"""The examples for PyTorch and JAX, under kill drills."""
+
+import difflib
+import re
+
+import pytest
+
+
+@pytest.fixture
+def train(start, root, build, frameworks):
+    """Returns each finisher's digest and score."""
+    python, variables = frameworks
+
+    def run(example, *flags, ranks=3, per_replica=1, drill=True):
+        command = [build / "bin/muster", "run", "-n", ranks, "--heartbeat-timeout=10m"]
+        if per_replica > 1:
+            command += ["--ranks-per-replica", per_replica]
+        if drill:
+            # Two replicas must be there, so the job cannot finish before a victim has healed.
+            command += ["--min-replicas=2", "--drill=kill", "--drill-interval=100ms"]
+        command += ["--", python, root / "examples" / example, *flags]
+        job = start(*command, **variables, GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE=1)
+        status, out, err = job.finish()
+        assert status == 0, err
+        results = re.findall(r"digest (\w+), \w+ ([\d.]+)", out)
+        if drill:
+            assert re.search(r"with [1-9]\d* failures? and [1-9]\d* heals?", err), err
+            assert len(results) >= 2 * per_replica, out + err
+        assert len(set(results)) == 1, out
+        return results[0][0], float(results[0][1])
+
+    return run
+
+
+def test_cnn(train):
+    assert train("torch/cnn.py", "--steps=300")[1] > 80
+
+
+def test_diloco(train):
+    assert train("torch/diloco.py", "--steps=400")[1] > 80
+
+
+def test_language_model(train):
+    example = "torch/language_model.py", "--steps=80", "--exact"
+    assert train(*example) == (undisturbed := train(*example, ranks=1, drill=False))
+    assert undisturbed[1] < 3.5  # It starts at ln 256, or 5.5.
+
+
+def test_hsdp(train):
+    example = "torch/hsdp.py", "--steps=100", "--exact"
+    undisturbed = train(*example, ranks=2, per_replica=2, drill=False)
+    assert train(*example, ranks=4, per_replica=2) == undisturbed
+    assert undisturbed[1] > 70
+
+
+def test_jax(train):
+    example = "jax/classifier.py", "--steps=400", "--exact"
+    assert train(*example) == (undisturbed := train(*example, ranks=1, drill=False))
+    assert undisturbed[1] > 75
+
+
+def test_the_plain_ddp_script_trains_too(start, root, frameworks):
+    python, variables = frameworks
+    run = [python, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    program = ["--local-addr=127.0.0.1", root / "examples/torch/cnn_ddp.py", "--steps=100"]
+    output = start(*run, *program, **variables, GLOO_SOCKET_IFNAME="lo").output()
+    assert float(re.search(r"accuracy ([\d.]+)", output)[1]) > 75
+
+
+def test_the_manuals_diff_is_that_of_the_two_scripts(root):
+    def body(name):
+        text = (root / "examples/torch" / name).read_text()
+        return text[text.index("    model = common") : text.index("    common.report")].splitlines()
+
+    changes = [line for line in difflib.ndiff(body("cnn_ddp.py"), body("cnn.py")) if line[0] != "?"]
+    shown = re.search(r"```diff\n(.*?)```", (root / "docs/torch.md").read_text(), re.S)[1]
+    assert sorted(shown.splitlines()) == sorted(line[0] + line[6:] for line in changes)
