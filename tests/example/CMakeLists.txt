@@ -9,5 +9,5 @@ muster_test(example_model_test SOURCES dataset_test.cc model_test.cc LINKS fashi
 if(MUSTER_SANITIZE)
   target_sources(example_model_test PRIVATE "${PROJECT_SOURCE_DIR}/examples/fashion_mnist/model.cc")
 endif()
-muster_test(example_training_test SOURCES training_test.cc LINKS nlohmann_json::nlohmann_json
-  NEEDS fashion_mnist muster_cli LABEL e2e)
+muster_test(example_training_test SOURCES checkpoint_test.cc training_test.cc
+  LINKS nlohmann_json::nlohmann_json NEEDS fashion_mnist muster_cli LABEL e2e)

@@ -1,7 +1,6 @@
 """Checks of `muster.jax.Replica`, which test_jax.py runs. Threads stand for replicas."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -12,20 +11,14 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import muster.jax
+from threads import on_ranks
 
 jax.config.update("jax_num_cpu_devices", 4)
 
 
 def on_replicas(count, program):
     """The results of `program(rank, make_replica)`."""
-    with muster.CoordinationService(node_count=count, heartbeat_timeout=600) as service:
-
-        def run(rank):
-            place = {"coordinator": service.address, "rank": rank, "world_size": count}
-            return program(rank, partial(muster.jax.Replica, **place))
-
-        with ThreadPoolExecutor(count) as pool:
-            return list(pool.map(run, range(count)))
+    return on_ranks(count, lambda rank, place: program(rank, partial(muster.jax.Replica, **place)))
 
 
 def in_one_step(count, body):

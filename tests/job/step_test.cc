@@ -128,6 +128,24 @@ TEST(StepTest, OneMembersSkipIsEveryMembersWhetherOrNotItReduced) {
   }
 }
 
+TEST(StepTest, ASkipBeforeTheReductionsCountsWithBuffersToo) {
+  TestJob job(TestJob::Patient(2));
+  std::array<std::array<float, 1>, 2> statistics = {};
+  const auto with_buffers = [&](int rank) {
+    Replica::Options options = job.OptionsFor(rank);
+    options.buffers = {{"statistics", statistics[rank]}};
+    return options;
+  };
+  Trainer a(with_buffers(0));
+  Trainer b(with_buffers(1), [](Trainer& self, Step& step) {
+    if (step.number() != 3) return Trainer::Train(self, step);
+    step.Skip();
+    return absl::OkStatus();
+  });
+  EXPECT_OK(a.Wait());
+  EXPECT_EQ(a.model().Digest(), ToyModel::DigestAfter(kSteps, /*skipped=*/3));
+}
+
 TEST(StepTest, ASkipThatOnlyFollowsFromAFailedReductionDropsNoStep) {
   TestJob job(TestJob::Patient(2));
   Trainer wary(job.OptionsFor(0), [](Trainer& self, Step& step) {
@@ -258,6 +276,7 @@ TEST(StepTest, BadOptionsAreNamed) {
     return StatusIs(StatusCode::kInvalidArgument, HasSubstr(name));
   };
   EXPECT_THAT(Replica::Create({}, {.initial_step = -1}), refused("initial_step"));
+  EXPECT_THAT(Replica::Create({}, {.checkpoint_every = 0}), refused("checkpoint_every"));
   EXPECT_THAT(Replica::Create({}, {.quorum_timeout = absl::ZeroDuration()}),
               refused("quorum_timeout"));
   EXPECT_THAT(Replica::Create({}, {.initial_step = 9})->Next(8), refused("number of steps"));

@@ -91,11 +91,19 @@ Trainer::Body Trainer::PauseAt(std::int64_t number, const std::atomic<bool>& ope
   };
 }
 
+Trainer::Body Trainer::LeaveAfter(std::int64_t number) {
+  return [number](Trainer& trainer, Step& step) {
+    if (step.number() == number) trainer.replica().LeaveAfterStep();
+    return Train(trainer, step);
+  };
+}
+
 Trainer::Trainer(const Replica::Options& options, Body body, std::size_t size)
     : model_(options.rank.value_or(0), size),
       result_(
           std::async(std::launch::async, [this, options, body = std::move(body)]() -> absl::Status {
             MUSTER_ASSIGN_OR_RETURN(Replica replica, Replica::Create(model_.state(), options));
+            replica_ = &replica;
             return replica.Run(kSteps, [&](Step& step) {
               ++attempts_;
               step_ = step.number();

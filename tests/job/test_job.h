@@ -68,16 +68,20 @@ class Trainer {
   static absl::Status Train(Trainer& trainer, Step& step);
   // The same, but the first attempt at step `number` waits until `open` is set.
   static Body PauseAt(std::int64_t number, const std::atomic<bool>& open);
+  // The same, but it asks to leave during step `number`.
+  static Body LeaveAfter(std::int64_t number);
 
   explicit Trainer(const Replica::Options& options, Body body = Train, std::size_t size = 1000);
 
   absl::Status Wait() const { return result_.get(); }
   ToyModel& model() { return model_; }
+  Replica& replica() { return *replica_; }    // While it is in its loop.
   int attempts() const { return attempts_; }  // Including the one under way.
   [[nodiscard]] bool AwaitStep(std::int64_t number) const;
 
  private:
   ToyModel model_;
+  std::atomic<Replica*> replica_ = nullptr;
   std::atomic<int> attempts_ = 0;
   std::atomic<std::int64_t> step_ = -1;
   std::shared_future<absl::Status> result_;

@@ -4,5 +4,6 @@ muster_test(launch_policy_test SOURCES gang_test.cc lines_test.cc supervisor_tes
 add_executable(counting_worker counting_worker.cc)
 target_link_libraries(counting_worker PRIVATE muster_job)
 
-muster_test(launch_test SOURCES process_test.cc output_test.cc ranks_test.cc training_test.cc
+muster_test(launch_test SOURCES process_test.cc output_test.cc ranks_test.cc recovery_test.cc
+  training_test.cc
   LINKS muster_launch NEEDS muster_cli counting_worker)

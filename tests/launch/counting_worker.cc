@@ -3,52 +3,85 @@
 //   counting-worker STEPS [END_FILE]
 //
 // It prints "rank R pid P members M" when the size of its quorum changes, and "rank R done SUM" at
-// the end. With END_FILE, steps take a while until that file exists. VETO=1 vetoes every step, and
-// HANG_FILE names a file whose removal by this worker makes it hang in a step.
+// the end. With END_FILE, steps take a while until that file exists. Its variables:
+//
+//   VETO                    It vetoes every step.
+//   HANG_FILE               It hangs in a step once it has removed this file.
+//   CRASH_AFTER_CONNECTING  It dies before its first step.
+//   KILL_BEFORE_COMMIT      It dies in this step, after the reduction.
+//   SHOW_SHARES             It prints each micro-batch that it has committed.
+//   BALLAST_MIB             More state, of which the first half is different in each process.
+//   LEAVE_TIMEOUT           The option of that name.
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <csignal>
 #include <cstdint>
-#include <cstdio>
 #include <iostream>
 #include <span>
 #include <string>
+#include <vector>
 
+#include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 
 #include "base/posix.h"
+#include "base/status.h"
+#include "base/time.h"
 #include "muster/replica.h"
 
 namespace muster {
 namespace {
 
+template <typename... Parts>
+void Say(const Parts&... parts) {
+  std::cout << absl::StrCat(parts..., "\n") << std::flush;
+}
+
+int Number(const char* variable, int fallback) {
+  return std::stoi(GetEnv(variable).value_or(std::to_string(fallback)));
+}
+
 absl::Status Train(std::int64_t steps, const std::string& end_file) {
   std::int64_t sum = 0;
-  absl::StatusOr<Replica> replica = Replica::Create({{.name = "sum", .array = std::span(&sum, 1)}});
-  if (!replica.ok()) return replica.status();
+  std::vector<std::int32_t> ballast(static_cast<std::size_t>(Number("BALLAST_MIB", 0)) << 18U);
+  std::fill_n(ballast.begin(), ballast.size() / 2, getpid());
+  MUSTER_ASSIGN_OR_RETURN(const absl::Duration leave_timeout,
+                          ParseDuration(GetEnv("LEAVE_TIMEOUT").value_or("10m")));
+  MUSTER_ASSIGN_OR_RETURN(Replica replica,
+                          Replica::Create({{"sum", std::span(&sum, 1)}, {"ballast", ballast}},
+                                          {.leave_timeout = leave_timeout}));
+  if (GetEnv("CRASH_AFTER_CONNECTING")) kill(getpid(), SIGKILL);
+
   const std::string hang_file = GetEnv("HANG_FILE").value_or("");
   int members = 0;
-  const absl::Status status = replica->Run(steps, [&](Step& step) {
+  MUSTER_RETURN_IF_ERROR(replica.Run(steps, [&](Step& step) {
     if (!end_file.empty() && access(end_file.c_str(), F_OK) != 0) {
       absl::SleepFor(absl::Milliseconds(50));
     }
     if (unlink(hang_file.c_str()) == 0) absl::SleepFor(absl::InfiniteDuration());
-    auto part = static_cast<std::int64_t>(step.Share(12).size());
+    const auto share = step.Share(12);
+    auto part = static_cast<std::int64_t>(share.size());
     step.Allreduce(std::span(&part, 1));
+    if (step.number() == Number("KILL_BEFORE_COMMIT", -1)) kill(getpid(), SIGKILL);
     if (GetEnv("VETO")) {
       step.Veto("bad batch");
     } else if (step.Commit()) {
       sum += part;
-      if (std::exchange(members, step.members()) != step.members()) {
-        std::cout << "rank " << replica->rank() << " pid " << getpid() << " members " << members
-                  << '\n'
-                  << std::flush;
+      if (GetEnv("SHOW_SHARES")) {
+        for (const std::int64_t index : share) Say("step ", step.number(), " micro-batch ", index);
       }
+      if (std::exchange(members, step.members()) != step.members()) {
+        Say("rank ", replica.rank(), " pid ", getpid(), " members ", members);
+      }
+    } else {
+      Say("rank ", replica.rank(), " redoes step ", step.number());
     }
     return absl::OkStatus();
-  });
-  if (status.ok()) std::cout << "rank " << replica->rank() << " done " << sum << '\n';
-  return status;
+  }));
+  Say("rank ", replica.rank(), " done ", sum);
+  return absl::OkStatus();
 }
 
 }  // namespace

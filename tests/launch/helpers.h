@@ -43,15 +43,4 @@ inline pid_t AwaitPid(Process& process, const std::string& part = "pid ") {
   return std::stoi(line.substr(line.find("pid ") + 4));
 }
 
-// 'R', 'S', 'T' and so on; 'Z' for one that has exited, reaped or not.
-inline char StateOf(pid_t pid) {
-  const std::string stat = ReadFile(absl::StrCat("/proc/", pid, "/stat"));
-  const char state = stat.empty() ? 'Z' : stat[stat.rfind(')') + 2];
-  return state == 'X' ? 'Z' : state;
-}
-
-[[nodiscard]] inline bool ReachesState(pid_t pid, char state) {
-  return Eventually([&] { return StateOf(pid) == state; });
-}
-
 }  // namespace muster::test

@@ -1,37 +1,16 @@
+#include "training.h"
+
 #include <csignal>
 #include <string>
 #include <vector>
-
-#include "helpers.h"
 
 namespace muster::test {
 namespace {
 
 using testing::Contains;
 using testing::ContainsRegex;
-using testing::EndsWith;
 using testing::HasSubstr;
 using testing::Not;
-
-class TrainingTest : public testing::Test {
- protected:
-  // In `script`, $TRAIN runs 3,000 steps, which are slow until Hurry().
-  Process Start(const std::string& flags, const std::string& script = "exec $TRAIN") const {
-    return Process(RunScript(flags, script),
-                   {{"DIR", dir_.path()},
-                    {"HANG_FILE", dir_ / "hang"},
-                    {"TRAIN", COUNTING_WORKER_PATH " 3000 " + dir_ / "hurry"}});
-  }
-  void Hurry() const { WriteFile(dir_ / "hurry", ""); }
-
-  void ExpectAllFinish(Process& job, int workers) const {
-    Hurry();
-    EXPECT_EQ(job.Wait(), 0) << job.err();
-    EXPECT_THAT(Lines(job.out()), Contains(EndsWith("done 36000")).Times(workers)) << job.err();
-  }
-
-  TempDir dir_;
-};
 
 TEST_F(TrainingTest, LogsAKillAndItsRecoveryInOneLine) {
   Process job = Start("-n 3 --heartbeat-timeout 10m");

@@ -11,7 +11,7 @@ def test_the_extension_exports_nothing_but_its_entry_point(start):
 
 
 def test_the_stubs_match_the_modules(start, root):
-    stubtest = [sys.executable, "-m", "mypy.stubtest", "muster"]
+    stubtest = [sys.executable, "-m", "mypy.stubtest", "muster._core"]
     assert "Success" in start(*stubtest, MYPYPATH=root / "python").output()
 
 

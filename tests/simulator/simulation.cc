@@ -133,7 +133,7 @@ class Simulation {
       case 4:
         return victim.ResetStream();
       case 5:
-        return victim.Leave();
+        return world_.Chance(30) ? victim.Leave() : victim.LeaveAfterStep();
       case 6:
         return coordinator_.Crash();
       case 7:

@@ -106,6 +106,14 @@ void Worker::ResetStream() {
   if (stream_) cluster_.coordinator.Reset(stream_);
 }
 
+void Worker::LeaveAfterStep() {
+  Run([this] {
+    Trace("asks to leave after its step");
+    machine_.LeaveAfterStep();
+    cluster_.checker.AskedToLeave(options_.incarnation);
+  });
+}
+
 void Worker::Dial() {
   if (machine_.ended()) return;
   const auto stream = std::make_shared<Stream>(Stream{.replica = replica()});
@@ -156,7 +164,8 @@ void Worker::NextIteration() {
         return absl::StrFormat("rank %d ends: %s", Raw(replica()),
                                machine_.end_status().ToString());
       });
-      const bool left = leaving_ && machine_.end_status().ok();
+      const bool left = machine_.end_status().ok() && !machine_.finished();
+      if (left && !machine_.leaving()) world_.Violate("a worker left without having asked to");
       if (machine_.end_status().ok() && !left)
         cluster_.checker.Finished(*machine_.version(), weights_);
       Flush();

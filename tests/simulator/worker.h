@@ -47,6 +47,7 @@ class Worker {
   void Hang(absl::Duration duration) { hang_ = duration; }  // In the next step's own code.
   void ResetStream();
   void Leave() { leave_ = true; }
+  void LeaveAfterStep();
 
  private:
   using Action = std::function<void()>;

@@ -4,8 +4,12 @@
 #include <cstdint>
 #include <future>
 #include <numeric>
+#include <random>
 #include <string>
+#include <utility>
 #include <vector>
+
+#include <absl/time/clock.h>
 
 #include "net/rendezvous.h"
 #include "state/state_image.h"
@@ -20,7 +24,9 @@ using test::StatusIs;
 using testing::AllOf;
 using testing::HasSubstr;
 
-constexpr TransferOptions kPatient = {.timeout = absl::Minutes(10)};
+TransferOptions Patient(bool skip_matching = false) {
+  return {.timeout = absl::Minutes(10), .skip_matching = skip_matching};
+}
 
 struct Model {
   explicit Model(float first, std::size_t size = StateImage::kBlockBytes + 3) : weights(size) {
@@ -48,7 +54,7 @@ void Connect(int source, std::vector<TransferPeer>& sources, std::vector<Transfe
 
 std::future<absl::Status> ServeInBackground(Model& model, std::vector<TransferPeer> healers) {
   return std::async(std::launch::async, [&model, healers = std::move(healers)] {
-    return ServeState(model.Image(), healers, kPatient);
+    return ServeState(model.Image(), healers, Patient());
   });
 }
 
@@ -58,14 +64,14 @@ absl::Status Fetch(const StateImage& state, std::span<const TransferPeer> source
 }
 
 // What a healer of a small state makes of `bytes` from rank 3, followed by the end of the stream.
-absl::Status FetchFrom(const std::string& bytes) {
+absl::Status FetchFrom(const std::string& bytes, bool skip_matching = false) {
   std::vector<TransferPeer> sources;
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
   send(healers[0].socket.get(), bytes.data(), bytes.size(), 0);
   shutdown(healers[0].socket.get(), SHUT_WR);
   Model healer(0, 10);
-  return Fetch(healer.Image(), sources, kPatient);
+  return Fetch(healer.Image(), sources, Patient(skip_matching));
 }
 
 // What a source of a small state answers to `request`.
@@ -75,7 +81,7 @@ absl::StatusOr<std::string> AnswerTo(const std::string& request) {
   Connect(3, sources, healers);
   send(sources[0].socket.get(), request.data(), request.size(), 0);
   Model source(1, 10);
-  MUSTER_RETURN_IF_ERROR(ServeState(source.Image(), healers, kPatient));
+  MUSTER_RETURN_IF_ERROR(ServeState(source.Image(), healers, Patient()));
   std::string answer(1000, '\0');
   answer.resize(recv(sources[0].socket.get(), answer.data(), answer.size(), 0));
   return answer;
@@ -119,10 +125,84 @@ TEST(TransferTest, StripesFromAnyNumberOfSourcesMakeTheWholeState) {
       Connect(rank, sources, healers);
       serving.push_back(ServeInBackground(source, std::move(healers)));
     }
-    EXPECT_OK(Fetch(healer.Image(), sources, kPatient));
+    EXPECT_OK(Fetch(healer.Image(), sources, Patient()));
     for (auto& result : serving) EXPECT_OK(result.get());
     EXPECT_TRUE(healer == source);
   }
+}
+
+// Returns the bytes that did not travel.
+std::uint64_t Heal(Model& healer, Model& source, int stripes, const TransferOptions& options) {
+  std::vector<TransferPeer> sources;
+  std::vector<std::future<absl::Status>> serving;
+  for (int rank = 0; rank < stripes; ++rank) {
+    std::vector<TransferPeer> healers;
+    Connect(rank, sources, healers);
+    serving.push_back(ServeInBackground(source, std::move(healers)));
+  }
+  const StateImage image = healer.Image();
+  const absl::StatusOr<std::uint64_t> skipped = FetchState({.image = &image}, sources, options);
+  EXPECT_OK(skipped);
+  sources.clear();
+  for (auto& result : serving) EXPECT_OK(result.get());
+  EXPECT_TRUE(healer == source);
+  return skipped.value_or(0);
+}
+
+constexpr std::size_t kBlockFloats = StateImage::kBlockBytes / sizeof(float);
+
+TEST(TransferTest, JustTheBlocksThatDifferTravelWhereverTheyDiffer) {
+  std::mt19937 random(1);  // NOLINT(*-random-generator-seed, cert-msc*)
+  for (int trial = 0; trial < 40; ++trial) {
+    const std::size_t blocks = random() % 9;
+    Model source(1, blocks * kBlockFloats);
+    Model healer = source;
+    std::uint64_t matching = sizeof source.counter;
+    for (std::size_t block = 0; block < blocks; ++block) {
+      const auto kind = random() % 3;
+      // The probe sees a change at a block's start, and only the checksum one at its end.
+      if (kind > 0) healer.weights[block * kBlockFloats + (kind - 1) * (kBlockFloats - 1)] = -1;
+      matching += kind == 0 ? StateImage::kBlockBytes : 0;
+    }
+    EXPECT_EQ(Heal(healer, source, 1 + trial % 12, Patient(/*skip_matching=*/true)), matching);
+  }
+}
+
+TEST(TransferTest, WhatCameFromASourceThatDiedDoesNotComeAgain) {
+  Model source(1, 64 * kBlockFloats);
+  Model healer(-1e6F, source.weights.size());
+  const StateImage image = healer.Image();
+  std::vector<TransferPeer> sources;
+  std::vector<TransferPeer> healers;
+  Connect(3, sources, healers);
+  const int dying = healers[0].socket.get();
+  const auto serving = ServeInBackground(source, std::move(healers));
+  std::uint64_t had = 0;
+  TransferOptions options = Patient(/*skip_matching=*/true);
+  options.progress_interval = absl::ZeroDuration();
+  options.progress = [&](std::uint64_t done, std::uint64_t total) {
+    EXPECT_EQ(total, image.bytes());
+    if (done > total / 2 && had <= total / 2) shutdown(dying, SHUT_RDWR);
+    EXPECT_GE(done, std::exchange(had, done));
+  };
+  EXPECT_EQ(Blamed(Fetch(image, sources, options)), 3);
+
+  EXPECT_GE(Heal(healer, source, 2, Patient(/*skip_matching=*/true)), had);
+  EXPECT_GT(had, image.bytes() / 2);
+}
+
+TEST(TransferTest, ALongTransferReportsProgressAndOutlastsItsTimeoutWhileBytesFlow) {
+  Model source(1, 64 * kBlockFloats);
+  Model healer(-1e6F, source.weights.size());
+  TransferOptions options = {.timeout = absl::Seconds(2),
+                             .skip_matching = true,
+                             .progress_interval = absl::ZeroDuration()};
+  int reports = 0;
+  options.progress = [&](std::uint64_t /*done*/, std::uint64_t /*total*/) {
+    if (++reports <= 10) absl::SleepFor(options.timeout / 8);  // The slowness is under test.
+  };
+  Heal(healer, source, 1, options);
+  EXPECT_GT(reports, 10);
 }
 
 TEST(TransferTest, ShowsTheFirstBufferThatDiffers) {
@@ -132,19 +212,25 @@ TEST(TransferTest, ShowsTheFirstBufferThatDiffers) {
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
   const auto serving = ServeInBackground(source, std::move(healers));
-  EXPECT_THAT(Fetch(healer.Image(), sources, kPatient),
+  EXPECT_THAT(Fetch(healer.Image(), sources, Patient()),
               StatusIs(StatusCode::kFailedPrecondition,
                        HasSubstr("\"weights\" f32[10] where rank 3 has \"weights\" f32[12]")));
 }
 
 TEST(TransferTest, NoDamagedOrShortStreamPasses) {
-  ASSERT_OK_AND_ASSIGN(const std::string good, AnswerTo(WholeStateRequest()));
-  ASSERT_OK(FetchFrom(good));
-  for (std::size_t i = 0; i < good.size(); ++i) {
-    std::string damaged = good;
-    damaged[i] = static_cast<char>(~damaged[i]);
-    EXPECT_FALSE(FetchFrom(damaged).ok()) << "byte " << i;
-    EXPECT_EQ(Blamed(FetchFrom(good.substr(0, i))), 3) << "length " << i;
+  for (const bool skipping : {false, true}) {
+    // The second format's has two probes that match nothing, and then wants nothing more.
+    const std::string request = skipping
+                                    ? '\2' + WholeStateRequest().substr(1) + std::string(18, '\0')
+                                    : WholeStateRequest();
+    ASSERT_OK_AND_ASSIGN(const std::string good, AnswerTo(request));
+    ASSERT_OK(FetchFrom(good, skipping));
+    for (std::size_t i = 0; i < good.size(); ++i) {
+      std::string damaged = good;
+      damaged[i] = static_cast<char>(~damaged[i]);
+      EXPECT_FALSE(FetchFrom(damaged, skipping).ok()) << "byte " << i;
+      EXPECT_EQ(Blamed(FetchFrom(good.substr(0, i), skipping)), 3) << "length " << i;
+    }
   }
 }
 

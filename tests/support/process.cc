@@ -16,6 +16,7 @@
 #include <absl/strings/str_cat.h>
 #include <gtest/gtest.h>
 
+#include "support/temp_dir.h"
 #include "support/wait.h"
 
 namespace muster::test {
@@ -151,6 +152,16 @@ std::optional<std::string> Process::Await(
     if (qualifies(line)) return line;
   }
   return std::nullopt;
+}
+
+char StateOf(pid_t pid) {
+  const std::string stat = ReadFile("/proc/" + std::to_string(pid) + "/stat");
+  const char state = stat.empty() ? 'Z' : stat[stat.rfind(')') + 2];
+  return state == 'X' ? 'Z' : state;
+}
+
+bool ReachesState(pid_t pid, char state) {
+  return Eventually([&] { return StateOf(pid) == state; });
 }
 
 }  // namespace muster::test

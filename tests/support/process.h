@@ -61,4 +61,8 @@ class Process {
   Stream err_;
 };
 
+// 'R', 'S', 'T' and so on; 'Z' for one that has exited, reaped or not.
+char StateOf(pid_t pid);
+[[nodiscard]] bool ReachesState(pid_t pid, char state);
+
 }  // namespace muster::test

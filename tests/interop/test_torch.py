@@ -1,0 +1,65 @@
+"""`muster.torch`. test_examples.py has its examples."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def with_torch(frameworks):
+    python, variables = frameworks
+    return python, {**variables, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+
+
+@pytest.mark.parametrize("checks", ["torch_steps.py", "torch_local_steps.py"])
+def test_on_threads(start, with_torch, checks):
+    python, variables = with_torch
+    start(python, "-m", "pytest", "-p", "no:cacheprovider", HERE / checks, **variables).output()
+
+
+def test_the_backend_the_store_and_a_replica_agree_with_torchs_own(start, build, with_torch):
+    python, variables = with_torch
+    # The program's last act kills a rank, which must not come back.
+    once = ["sh", "-c", '"$@"; [ $? = 137 ] || [ $MUSTER_RANK != 1 ]', "sh"]
+    run = [build / "bin/muster", "run", "-n3", "--max-restarts=0", "--heartbeat-timeout=10m", "--"]
+    status, out, err = start(*run, *once, python, HERE / "torch_distributed.py", **variables).finish()
+    assert (status, out) == (0, "agreed\n" * 2), err
+
+
+def await_commit(job, members):
+    """Each member's process id, once all have committed a step with just so many."""
+    pids = {}
+    while len(pids) < members:
+        rank, pid, _, size = map(int, job.line().split())
+        pids = pids | {rank: pid} if size == members else {}
+    return pids
+
+
+def test_a_process_group_is_rebuilt_after_a_kill_and_a_freeze(start, build, with_torch):
+    """Gloo's own timeout is an hour, and it would wait that out for a frozen rank."""
+    python, variables = with_torch
+    # Nobody restarts, so that the numbers of members tell the recoveries apart.
+    run = [build / "bin/muster", "run", "-n4", "--shrink-only", "--heartbeat-timeout=4s", "--"]
+    job = start(*run, python, HERE / "torch_loop.py", "gloo", 0, **variables)
+    os.kill(await_commit(job, 4)[0], signal.SIGKILL)
+    os.kill(await_commit(job, 3)[2], signal.SIGSTOP)
+    assert set(await_commit(job, 2)) == {1, 3}
+    job.terminate()
+    assert "differs" not in job.finish()[2]
+
+
+def test_sigterm_saves_the_last_step_although_it_reaches_the_loaders_workers(start, build, with_torch, tmp_path):
+    python, variables = with_torch
+    run = [build / "bin/muster", "run", "-n2", "--grace-period=10m", "--heartbeat-timeout=10m", "--"]
+    job = start(*run, python, HERE / "torch_loop.py", "muster", 1, **variables)
+    await_commit(job, 2)
+    job.terminate()
+    out = job.stdout.read()
+    status, _, err = job.finish()
+    last = max(int(line.split()[2]) for line in out.splitlines())
+    assert (status, "Traceback" in err) == (128 + signal.SIGTERM, False), err
+    assert [int(each.name.split("-")[1]) for each in (tmp_path / "saved").iterdir()] == [last + 1]

@@ -1,0 +1,137 @@
+"""Checks of LocalSGD and DiLoCo, which test_torch.py runs. Threads stand for replicas."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import muster
+from muster.torch import DiLoCo, LocalSGD
+from threads import on_ranks
+
+torch.manual_seed(0)
+DATA = torch.randn(64, 3, 5, 4)  # By step and micro-batch.
+MODEL = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1))
+OUTER = functools.partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
+
+
+class Member:
+    def __init__(self, model=MODEL):
+        self.model = copy.deepcopy(model)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        self.rates = {}
+
+    def train(self, step):
+        assert step.number not in self.rates
+        for index in step.micro_batches(3):
+            self.model(DATA[step.number % 64, index]).square().mean().backward()
+        self.rates[step.number] = self.scheduler.get_last_lr()[0]
+        self.optimizer.step()
+        self.scheduler.step()
+
+
+def by_hand(steps, round_steps, fragments, outer, delay=0, alpha=0.0, survivors_after=None):
+    """Two members with shares of two and one, in one process and without Muster."""
+    shared, members = copy.deepcopy(MODEL), [Member(), Member()]
+    shares, optimizer = [slice(0, 2), slice(2, 3)], outer(shared.parameters())
+    for number in range(steps):
+        for member, share in zip(members, shares, strict=True):
+            member.model.zero_grad()
+            member.model(DATA[number, share]).square().mean().backward()
+            member.optimizer.step()
+            member.scheduler.step()
+        layer = fragments[number // round_steps % len(fragments)]
+        ours, first, second = (list(each[layer].parameters()) for each in (shared, *(m.model for m in members)))
+        weight = 1 if number >= (survivors_after or steps) else 2 / 3
+        with torch.no_grad():
+            if (number + 1 + delay) % round_steps == 0:
+                for own, a, b in zip(ours, first, second, strict=True):
+                    own.grad = own - (weight * a + (1 - weight) * b)
+            if (number + 1) % round_steps == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+                for own, local in zip(ours * 2, first + second, strict=True):
+                    local.copy_(own.lerp(local, alpha))
+    return shared.state_dict()
+
+
+def run(make, steps):
+    def program(rank, place):
+        member = Member()
+        with make(member.model, scheduler=member.scheduler, **place) as replica:
+            for step in replica.steps(steps):
+                member.train(step)
+        return member.model.state_dict()
+
+    first, second = on_ranks(2, program)
+    assert_close(first, second, atol=0, rtol=0)
+    return first
+
+
+def test_local_sgd_takes_the_weighted_mean():
+    plain = functools.partial(torch.optim.SGD, lr=1)
+    assert_close(run(functools.partial(LocalSGD, sync_every=4), 12), by_hand(12, 4, [slice(3)], plain))
+
+
+def test_diloco_steps_the_outer_optimizer():
+    make = functools.partial(DiLoCo, outer_optimizer=OUTER, sync_every=4)
+    assert_close(run(make, 12), by_hand(12, 4, [slice(3)], OUTER))
+
+
+@pytest.mark.parametrize(("delay", "alpha"), [(0, 0.0), (2, 0.0), (1, 0.5)])
+def test_streaming_averages_the_fragments_in_turn(delay, alpha):
+    def make(model, **more):
+        streaming = {"fragments": [model[0], model[2].parameters()], "delay": delay, "alpha": alpha}
+        return DiLoCo(model, OUTER, sync_every=6, **streaming, **more)
+
+    assert_close(run(make, 15), by_hand(15, 3, [0, 2], OUTER, delay, alpha))
+
+
+def test_a_death_costs_the_survivor_none_of_its_steps():
+    def program(rank, place):
+        member = Member()
+        with DiLoCo(member.model, OUTER, sync_every=4, **place) as replica:
+            for step in replica.steps(8):
+                if (rank, step.number) == (1, 6):
+                    break
+                member.train(step)
+        return member.model.state_dict()
+
+    assert_close(on_ranks(2, program)[0], by_hand(8, 4, [slice(3)], OUTER, survivors_after=4))
+
+
+def test_a_resumed_member_has_the_global_model_its_buffers_and_its_place_in_the_schedule(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    model[0].requires_grad_(False)
+    undisturbed, first, resumed = Member(model), Member(model), Member(model)
+    for each in resumed.model.parameters():
+        each.data += 1
+    for member, steps, folder in ((undisturbed, 14, None), (first, 8, tmp_path), (resumed, 14, tmp_path)):
+        options = {"sync_every": 4, "scheduler": member.scheduler, "checkpoint_dir": folder}
+        with DiLoCo(member.model, OUTER, **options) as replica:
+            for step in replica.steps(steps):
+                member.train(step)
+    assert first.rates | resumed.rates == undisturbed.rates
+    assert min(resumed.rates) == 8
+    assert_close(resumed.model.state_dict(), undisturbed.model.state_dict(), atol=0, rtol=0)
+    assert resumed.model[1].num_batches_tracked == 3 * 14
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda model: {"fragments": [model[0]]}, "no fragment has 2.weight"),
+        (lambda model: {"fragments": [model, model[0]]}, "fragment 1 has no trained parameter"),
+        (lambda model: {"fragments": [model[0], model[2]], "sync_every": 3}, "no multiple of 2"),
+        (lambda model: {"delay": 4}, "delay is 4"),
+        (lambda model: {"alpha": 2}, "alpha is 2"),
+        (lambda model: {"outer_optimizer": OUTER(model.parameters())}, "must make an optimizer"),
+    ],
+)
+def test_a_wrong_option_is_named(options, message):
+    with pytest.raises((muster.InvalidArgumentError, TypeError), match=message):
+        DiLoCo(MODEL, **{"outer_optimizer": OUTER, "sync_every": 4, **options(MODEL)})

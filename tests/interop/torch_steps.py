@@ -1,0 +1,342 @@
+"""Checks of `muster.torch.Replica`, which test_torch.py runs. Threads stand for replicas."""
+
+import collections
+import contextlib
+import copy
+import pickle
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import muster.torch
+from muster.torch import Replica, Sampler, _buckets, _replica
+from threads import on_ranks
+
+torch.manual_seed(0)
+DATA = torch.randn(7, 6, 4)
+MLP = nn.Sequential(nn.Linear(4, 300), nn.Tanh(), nn.Linear(300, 5), nn.Linear(5, 1))
+FIXTURE = Path(__file__).with_name("checkpoints") / "format-1"
+
+
+def gradients(model):
+    return [None if each.grad is None else each.grad.clone() for each in model.parameters()]
+
+
+def expected_gradients(model, loss):
+    model = copy.deepcopy(model)
+    loss(model).backward()
+    return gradients(model)
+
+
+def one_step(members, body, model=MLP, **options):
+    """Each member's gradients after `body(step, model)`."""
+
+    def program(rank, place):
+        own = copy.deepcopy(model)
+        with Replica(own, **{"bucket_bytes": 16, **options}, **place) as replica:
+            for step in replica.steps(1):
+                body(step, own)
+                step.commit()
+        return gradients(own)
+
+    return on_ranks(members, program)
+
+
+def accumulate(count):
+    def body(step, model):
+        for index in step.micro_batches(count):
+            model.zero_grad()  # As a script that has been converted may still do.
+            model(DATA[index]).square().mean().backward()
+
+    return body
+
+
+@pytest.mark.parametrize("count", [2, 3, 7])
+@pytest.mark.parametrize("way", ["links", "no overlap", "staged", "gloo", "exact", "quantized"])
+def test_the_gradient_is_the_whole_batchs_however_unequal_the_shares(way, count, monkeypatch):
+    if way == "staged":
+        monkeypatch.setattr(_replica, "Bucket", _buckets.StagedBucket)
+    options = {"overlap": way != "no overlap", "backend": "gloo" if way == "gloo" else "muster"}
+    results = one_step(3, accumulate(count), exact=way == "exact", quantized=way == "quantized", **options)
+    expected = expected_gradients(MLP, lambda model: model(DATA[:count]).square().mean())
+    assert_close(results[0], expected, **({"atol": 0.01, "rtol": 0} if way == "quantized" else {}))
+    assert_close(results[1:], [results[0]] * 2, atol=0, rtol=0)
+
+
+def test_exact_gradients_have_the_same_bits_with_any_members():
+    results = [one_step(members, accumulate(7), exact=True)[0] for members in (1, 2, 3)]
+    assert_close(results[1:], [results[0]] * 2, atol=0, rtol=0)
+
+
+def test_a_value_that_an_exact_sum_refuses_is_nan_on_every_member():
+    def body(step, model):
+        (model(DATA[0]).sum() * [1, 1e30][step.member_index]).backward()
+
+    assert all(each.isnan().all() for result in one_step(2, body, exact=True) for each in result)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_micro_batches_count_for_their_weights(exact):
+    def body(step, model):
+        for index in step.micro_batches(5):
+            if index:
+                step.backward(model(DATA[index, :index]).square().mean(), weight=index)
+
+    samples = torch.cat([DATA[index, :index] for index in range(5)])
+    expected = expected_gradients(MLP, lambda model: model(samples).square().mean())
+    assert_close(one_step(3, body, exact=exact), [expected] * 3)
+
+
+def test_without_micro_batches_each_member_that_has_a_loss_counts_once():
+    def body(step, model):
+        if step.member_index < 2:
+            model(DATA[step.member_index]).square().mean().backward()
+
+    expected = expected_gradients(MLP, lambda model: model(DATA[:2]).square().mean())
+    assert_close(one_step(3, body), [expected] * 3)
+
+
+def test_a_reduction_starts_during_the_last_backward_pass_and_no_earlier_one():
+    seen = collections.defaultdict(list)
+
+    def body(step, model):
+        started, start = [], step._step.start_allreduce
+        step._step.start_allreduce = lambda *args, **more: started.append(start(*args, **more))
+        model[0].bias.register_hook(lambda _: seen[step.member_index].append(bool(started)))
+        accumulate(4)(step, model)
+
+    one_step(2, body)
+    assert seen == {0: [False, True], 1: [False, True]}
+
+
+def test_a_parameter_has_a_gradient_just_if_some_member_used_it():
+    experts = nn.ModuleList(nn.Linear(4, 1, bias=False) for _ in range(3))
+
+    def body(step, model):
+        for index in step.micro_batches(2):
+            model[index](DATA[0]).sum().backward()
+
+    half = DATA[0].sum(0, keepdim=True) / 2
+    assert_close(one_step(2, body, experts), [[half, half, None]] * 2)
+
+
+def test_two_backward_passes_in_a_micro_batch_both_count():
+    def body(step, model):
+        for index in step.micro_batches(2):
+            for half in DATA[index].chunk(2):
+                (model(half).square().mean() / 2).backward()
+
+    expected = expected_gradients(MLP, lambda model: model(DATA[:2]).square().mean())
+    assert_close(one_step(2, body), [expected] * 2)
+
+
+def test_a_parameter_that_is_unfrozen_during_a_step_is_averaged():
+    def body(step, model):
+        model.requires_grad_(True)
+        accumulate(2)(step, model)
+
+    expected = expected_gradients(MLP, lambda model: model(DATA[:2]).square().mean())
+    frozen = copy.deepcopy(MLP)
+    frozen[0].requires_grad_(False)
+    assert_close(one_step(2, body, frozen), [expected] * 2)
+
+
+def test_gradients_keep_their_parameters_types_and_layouts():
+    convolution = nn.Conv2d(6, 2, 2).to(memory_format=torch.channels_last)
+    model = nn.ModuleList([convolution, nn.Linear(4, 1).bfloat16(), nn.Linear(4, 1).double()])
+
+    def loss(own):
+        images = DATA[0].view(1, 6, 2, 2)
+        return own[0](images).sum() + own[1](DATA[0].bfloat16()).sum() + own[2](DATA[0].double()).sum()
+
+    results = one_step(2, lambda _, own: loss(own).backward(), model, bucket_bytes=1 << 20)
+    assert_close(results, [expected_gradients(model, loss)] * 2, check_stride=True)
+
+
+class Training:
+    """One of everything that has a state."""
+
+    def __init__(self, shift=0.0):
+        self.model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+        for index, each in enumerate(self.model.parameters()):
+            each.data.copy_(torch.linspace(-1, index + shift, each.numel()).view(each.shape))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+        self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 6])
+        self.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+        self.objects = self.model, self.optimizer, self.scheduler, self.scaler
+
+    def compute(self, step):
+        for index in step.micro_batches(2):
+            loss = self.model(DATA[(step.number + index) % 7]).square().mean()
+            overflows = (step.number, index) == (4, 1)
+            self.scaler.scale(loss * torch.inf if overflows else loss).backward()
+
+    def finish(self, step):
+        if step.commit():
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.scheduler.step()
+
+    def run(self, steps, **options):
+        numbers = []
+        with Replica(*self.objects, **options) as replica:
+            for step in replica.steps(steps):
+                numbers.append(step.number)
+                self.compute(step)
+                self.finish(step)
+        return numbers
+
+    def state(self):
+        tensors = [self.model.state_dict(), self.optimizer.state_dict()["state"]]
+        rest = [self.optimizer.param_groups[0]["lr"], self.scheduler.state_dict(), self.scaler.state_dict()]
+        return repr([[each.tolist() for each in torch.utils._pytree.tree_leaves(tensors)], rest])
+
+
+@pytest.mark.parametrize("backend", ["muster", "gloo"])
+def test_a_restarted_member_gets_everything_and_no_pickle(backend, monkeypatch):
+    for name in ("load", "loads", "dump", "dumps"):
+        monkeypatch.setattr(pickle, name, None)
+
+    def live(training, place, dies):
+        with Replica(*training.objects, backend=backend, hash_interval=1, **place) as replica:
+            for step in replica.steps(10**6):
+                training.compute(step)
+                if dies and step.number == 5:
+                    break
+                training.finish(step)
+                if step.number > 8 and step.members == 3 and step.committed:
+                    all_committed.wait()
+                    return training.state()
+        return live(Training(shift=9), place, dies=False)
+
+    def program(rank, place):
+        return live(Training(shift=rank), place, dies=rank == 1)
+
+    all_committed = threading.Barrier(3, timeout=100)
+    # The third member's share is empty while all are there.
+    states = on_ranks(3, program)
+    assert len(set(states)) == 1
+    assert "nan" not in states[0]
+
+
+def test_buffers_are_put_back_when_a_step_comes_again():
+    undisturbed, vetoed = Training(), Training()
+    undisturbed.run(3)
+    vetoes = [1, 2]
+    with Replica(*vetoed.objects) as replica:
+        for step in replica.steps(3):
+            vetoed.compute(step)
+            if vetoes[:1] == [step.number]:
+                step.veto(str(vetoes.pop(0)))
+            else:
+                vetoed.finish(step)
+    assert vetoed.state() == undisturbed.state()
+    assert vetoed.model[1].num_batches_tracked == 6
+
+
+def test_a_checkpoint_resumes_to_the_same_bits_and_is_safetensors(tmp_path):
+    undisturbed, resumed, first = Training(), Training(shift=1), Training()
+    undisturbed.run(9)
+    first.run(5, checkpoint_dir=tmp_path)
+    (path,) = tmp_path.glob("*/state.safetensors")
+    tensors = safetensors.torch.load_file(path)
+    for name, tensor in first.model.state_dict().items():
+        assert torch.equal(tensors[f"saved/model/{name}"].view(tensor.shape), tensor)
+    assert resumed.run(9, checkpoint_dir=tmp_path) == [5, 6, 7, 8]
+    assert resumed.state() == undisturbed.state()
+
+
+def test_a_checkpoint_of_format_1_opens(tmp_path):
+    """Its files must never change: users have checkpoints like it."""
+    undisturbed, resumed = Training(), Training(shift=1)
+    undisturbed.run(9)
+    assert resumed.run(9, checkpoint_dir=shutil.copytree(FIXTURE, tmp_path / "copy")) == [5, 6, 7, 8]
+    # The first layer's bias has a gradient of pure rounding, which depends on the processor.
+    assert_close(resumed.model[2].state_dict(), undisturbed.model[2].state_dict(), atol=1e-3, rtol=0)
+    assert resumed.scaler.state_dict() == undisturbed.scaler.state_dict()
+    assert resumed.scheduler.state_dict() == undisturbed.scheduler.state_dict()
+
+
+def test_a_checkpoint_of_other_objects_is_refused(tmp_path):
+    training = Training()
+    training.run(1, checkpoint_dir=tmp_path)
+    for objects, message in [
+        (training.objects[:2], "has model, Adam, and the job's has model, Adam, MultiStepLR"),
+        ((training.model.append(nn.Linear(1, 1)), *training.objects[1:]), "only it has '3.bias'"),
+    ]:
+        with Replica(*objects, checkpoint_dir=tmp_path) as replica, pytest.raises(muster.FailureError, match=message):
+            next(replica.steps(2))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_sampler_loses_and_repeats_no_sample_when_members_go(workers):
+    data, steps = range(50), 15  # Which make 4.5 epochs.
+
+    def program(rank, place):
+        seen = {}
+        loader = DataLoader(data, batch_sampler=Sampler(data, 3, 5), num_workers=workers)
+        with Replica(copy.deepcopy(MLP), **place) as replica, contextlib.suppress(muster.Left):
+            for step in replica.steps(steps):
+                share, batches = step.share(5), [each.tolist() for each in step.batches(loader)]
+                if (rank, step.number) == (0, 4):
+                    break
+                if (rank, step.number) == (2, 9):
+                    replica.leave_after_step()
+                if step.commit():
+                    seen |= {(step.number, i): b for i, b in zip(share, batches, strict=True)}
+
+        return seen
+
+    parts = on_ranks(3, program)
+    merged = sorted(item for part in parts for item in part.items())
+    assert [key for key, _ in merged] == [(step, i) for step in range(steps) for i in range(5)]
+    stream = [sample for _, batch in merged for sample in batch]
+    epochs = [stream[start : start + 50] for start in range(0, 200, 50)]
+    assert [sorted(epoch) for epoch in epochs] == [list(data)] * 4
+    assert len({tuple(epoch) for epoch in epochs}) == 4
+
+
+def step_early(step, model, optimizer):
+    optimizer.step()
+
+
+def step_after_a_veto(step, model, optimizer):
+    step.veto("no")
+    optimizer.step()
+
+
+def backward_late(step, model, optimizer):
+    accumulate(1)(step, model)
+    model(DATA[0]).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (step_early, "may step only once step 0's commit"),
+        (step_after_a_veto, "may step only once step 0's commit"),
+        (backward_late, "a backward pass came after"),
+        (lambda step, model, _: [accumulate(1)(step, model) for _ in "ab"], "has one loop"),
+        (lambda step, *_: list(step.batches(DataLoader(DATA))), "must be a muster.torch.Sampler"),
+        (lambda *_: list(DataLoader(DATA, batch_sampler=Sampler(DATA, 1, 1))), "step.batches"),
+        (lambda step, model, _: step.backward(model(DATA).sum(), -1), "weight is -1"),
+        (lambda _, __, optimizer: Replica(nn.Linear(1, 1), optimizer), "in no module"),
+        (lambda _, model, __: Replica(model, 5), "has no state_dict"),
+        (lambda _, model, __: Replica(model, backend="mpi"), "backend is 'mpi'"),
+        (lambda _, model, __: Replica(model, backend="nccl"), "needs a model on a GPU"),
+        (lambda _, model, __: Replica(model, exact=True, quantized=True), "at most one"),
+    ],
+)
+def test_a_mistake_is_named(body, message):
+    model = copy.deepcopy(MLP)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Replica(model, optimizer) as replica, pytest.raises((muster.MusterError, TypeError), match=message):
+        for step in replica.steps(1):
+            body(step, model, optimizer)
