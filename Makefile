@@ -70,6 +70,9 @@ bench: ## Measure speed and recovery, beside the peers
 	python3 bench/collectives/resources.py
 	python3 bench/collectives/slow_network.py
 	python3 bench/recovery.py
+	python3 bench/training/throughput.py
+	python3 bench/training/kills.py
+	python3 bench/training/healing.py
 	python3 bench/coordination.py
 	python3 bench/lighthouse.py
 	PYTHONPATH=build/python "$$(scripts/python-env)" bench/python_overhead.py

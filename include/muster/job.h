@@ -108,6 +108,15 @@ class Job {
   absl::StatusOr<Communicator> NewCommunicator(const CommunicatorOptions& options) const;
   absl::StatusOr<Communicator> NewCommunicator() const;
 
+  // The "host:port" at which the coordinator serves XLA's clients for this job's ranks, which must
+  // all call this, as they do NewCommunicator(). Each call starts a runtime, and ends the last.
+  struct XlaOptions {
+    absl::Duration heartbeat_timeout = absl::Seconds(100);
+    absl::Duration initialization_timeout = absl::Minutes(5);
+    absl::Duration shutdown_timeout = absl::Minutes(5);
+  };
+  absl::StatusOr<std::string> NewXlaRuntime(const XlaOptions& options) const;
+
  private:
   class Impl;
   explicit Job(std::unique_ptr<Impl> impl);

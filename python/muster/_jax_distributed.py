@@ -1,18 +1,10 @@
-"""Starts `jax.distributed` from a job's placement.
-
-JAX's clients cannot show the job's token, and each would take a node id that the job's own client
-needs. So they get a Muster coordination service of their own, in process 0, which the ranks agree
-on over the job's authenticated links. It admits their hosts, and leads to nothing of the job's.
-"""
+"""Points `jax.distributed` at the coordinator of the process's job."""
 
 import atexit
 import contextlib
-import ipaddress
 import logging
 import math
 import os
-import secrets
-import socket
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -20,10 +12,7 @@ import jax
 
 from muster import _job
 from muster._arguments import Duration, seconds
-from muster._coordination import CoordinationService
 from muster._errors import FailureError, InvalidArgumentError
-
-_LOOPBACK = "127.0.0.1"
 
 # What shutdown() ends, and the process that may do so.
 _running: tuple[contextlib.ExitStack, int] | None = None
@@ -55,29 +44,10 @@ def initialize(
         else:
             job = stack.enter_context(_job.init(timeout=limit, shutdown_timeout=ending))
         with job.communicator(timeout=limit, transport="tcp") as links:
-
-            def gather(text: object) -> list[str]:
-                return [each.decode() for each in links.allgather_bytes(str(text).encode())]
-
-            host = gather(_choose_host(job) if job.rank == 0 else "")[0]
-            callers = set(gather(_source_toward(host)))
-            shares_hosts = set(gather(job.local_rank)) != {"0"}
-            address = ""
-            if job.rank == 0:
-                service = CoordinationService(
-                    f"[{host}]:0" if ":" in host else f"{host}:0",
-                    job.world_size,
-                    token=secrets.token_hex(16),  # Nobody has it, so only `allow` admits.
-                    allow=[str(ipaddress.ip_network(caller)) for caller in callers],
-                    heartbeat_timeout=silence,
-                    registration_timeout=limit,
-                    shutdown_timeout=ending,
-                )
-                address = stack.enter_context(service).address
-            address = gather(address)[0]
-
+            shares_hosts = set(links.allgather_bytes(str(job.local_rank))) != {b"0"}
+        address = job._handle.xla_runtime(silence, limit, ending)
         jax.config.update("jax_enable_preemption_service", preemption_service)
-        with _no_proxy_for(host):
+        with _no_proxy_for(address.rpartition(":")[0].strip("[]")):
             jax.distributed.initialize(
                 coordinator_address=address,
                 num_processes=job.world_size,
@@ -87,7 +57,7 @@ def initialize(
                 initialization_timeout=limit,
                 heartbeat_timeout_seconds=silence,
                 shutdown_timeout_seconds=ending,
-                coordinator_bind_address=f"{_LOOPBACK}:0",  # For JAX's own service, which idles.
+                coordinator_bind_address="127.0.0.1:0",  # For JAX's own service, which idles.
             )
         stack.callback(jax.distributed.shutdown)
         _running = stack.pop_all(), os.getpid()
@@ -134,25 +104,6 @@ def _choose_devices(
     if whole_host or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
     return list(job.local_device_ids)
-
-
-def _choose_host(job: _job.Job) -> str:
-    """Rank 0's address, from those at which the job's latest communicator found its ranks."""
-    if job.world_size > 1:
-        store = job.store.with_prefix(".muster/addresses")
-        for offer in store.get(f"book/{store.add('round', 0)}").decode().splitlines():
-            source = _source_toward(offer.split()[1].rpartition(":")[0].strip("[]"))
-            if not ipaddress.ip_address(source).is_loopback:
-                return source
-    return _LOOPBACK
-
-
-def _source_toward(host: str) -> str:
-    """The address from which this process would dial `host`. No packet is sent."""
-    family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return str(probe.getsockname()[0])
 
 
 @contextlib.contextmanager

@@ -166,9 +166,9 @@ class Replica(Resource["_core.Replica"]):
 
     - a dict of arrays, perhaps nested, which are healed in place;
     - a pair of callbacks `(save, load)`, for a state whose parts come and go. `save()` returns
-      arrays and plain values in dicts, lists and tuples, and `load(state)` gets a copy of that. With
-      `in_place`, the arrays that `save()` returned are overwritten where they fit, so that healing
-      needs no memory for a copy.
+      arrays and plain values in dicts, lists and tuples, and `load(state)` gets a copy of that.
+      With `in_place`, the arrays that `save()` returned are overwritten where they fit, so that
+      healing needs no memory for a copy.
 
     `buffers` are the arrays that the forward pass changes, such as BatchNorm's statistics: names
     from `state`, or a dict of further arrays. They are put back when a step does not commit, and

@@ -107,6 +107,12 @@ void BindJob(nb::module_& module) {
       .def("placement", [](const Self& self) { return Describe(self.Get().placement()); })
       .def("local_device_ids", [](const Self& self) { return self.Get().local_device_ids(); })
       .def("communicator", NewCommunicator)
+      .def("xla_runtime",
+           [](const Self& self, double heartbeat, double initialization, double shutdown) {
+             const Job::XlaOptions options = {
+                 absl::Seconds(heartbeat), absl::Seconds(initialization), absl::Seconds(shutdown)};
+             return self.Call([&](const Job& job) { return job.NewXlaRuntime(options); });
+           })
       .def("abandon", [](const Self& self) {
         self.Call([](Job& job) {
           job.Abandon();

@@ -95,7 +95,7 @@ class PythonReplica {
   void CallStep(nb::handle callbacks, const Body& body) {
     OnStep(callbacks, body);
     // Releasing an array may run any Python code, so the list must be whole by then.
-    const auto last_use = std::exchange(started_, {});
+    std::exchange(started_, {}).clear();
   }
 
   void StartAllreduce(nb::handle array, const ReduceOptions& options) {

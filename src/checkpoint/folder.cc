@@ -141,7 +141,7 @@ absl::StatusOr<std::vector<CheckpointId>> CheckpointFolder::List() const {
         "%d. Use the same number, or another folder",
         newest->id.step, QuotedPath(folder), newest->shards, shared_->shard.count));
   }
-  const absl::Status inspected = InspectPart(folder, {newest->id, shared_->shard}).status();
+  absl::Status inspected = InspectPart(folder, {newest->id, shared_->shard}).status();
   if (absl::IsFailedPrecondition(inspected)) return inspected;
 
   std::vector<CheckpointId> ids;

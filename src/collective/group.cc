@@ -216,7 +216,8 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Split(int color, int key) {
   std::erase_if(members, [&](int position) {
     return cards[position].color != color && position != settings_->rank;
   });
-  std::ranges::stable_sort(members, {}, [&](int position) { return cards[position].key; });
+  std::ranges::sort(members, {},
+                    [&](int position) { return std::pair(cards[position].key, position); });
 
   auto settings = std::make_shared<Settings>(settings_->Among(members));
   settings->timeout = mesh_.timeout();

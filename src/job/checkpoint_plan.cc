@@ -29,7 +29,7 @@ absl::StatusOr<std::optional<std::int64_t>> CheckpointPlan::Resume(
                           path, id->step, total_steps));
     }
 
-    const absl::Status error = read(*id);
+    absl::Status error = read(*id);
     if (error.ok()) {
       (rejected_.empty() ? LogInfo : LogWarning)(
           absl::StrFormat("rank %d loaded step %d from the checkpoint %s", rank_, id->step, path));

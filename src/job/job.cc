@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -15,8 +16,10 @@
 #include <absl/strings/str_join.h>
 
 #include "base/log.h"
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "client/xla_runtime.h"
 #include "job/job_links.h"
 #include "job/peer_addresses.h"
 #include "job/venue.h"
@@ -103,6 +106,7 @@ class Job::Impl {
       : placement_(venue->placement()),
         local_device_ids_(options.local_device_ids.value_or(std::vector{placement_.local_rank})),
         token_(venue->settings().token),
+        credential_(venue->credential()),
         peers_(std::move(peers)),
         venue_(std::move(venue)),
         client_(std::move(client)) {
@@ -150,6 +154,7 @@ class Job::Impl {
   bool inherited() const { return getpid() != pid_; }
   const Placement& placement() const { return placement_; }
   const std::vector<int>& local_device_ids() const { return local_device_ids_; }
+  const std::string& credential() const { return credential_; }
   const CoordinationClient& client() const { return client_; }
 
  private:
@@ -158,6 +163,7 @@ class Job::Impl {
   const Placement placement_;
   const std::vector<int> local_device_ids_;
   const std::string token_;
+  const std::string credential_;
   const PeerAddresses peers_;
 
   std::mutex linking_;  // Guards the next.
@@ -229,5 +235,21 @@ absl::StatusOr<Communicator> Job::NewCommunicator(const CommunicatorOptions& opt
 }
 
 absl::StatusOr<Communicator> Job::NewCommunicator() const { return NewCommunicator({}); }
+
+absl::StatusOr<std::string> Job::NewXlaRuntime(const XlaOptions& options) const {
+  MUSTER_ASSIGN_OR_RETURN(
+      Communicator all,
+      NewCommunicator({.timeout = options.initialization_timeout, .transport = Transport::kTcp}));
+  std::array<std::uint64_t, 1> round = {RandomId()};
+  MUSTER_RETURN_IF_ERROR(all.Broadcast(round, 0));
+  MUSTER_ASSIGN_OR_RETURN(const HostPort coordinator,
+                          HostPort::Parse(impl_->client().service_address()));
+  const absl::StatusOr<HostPort> address =
+      OpenXlaRuntime(coordinator, impl_->credential(),
+                     {round[0], world_size(), options.heartbeat_timeout,
+                      options.initialization_timeout, options.shutdown_timeout});
+  if (address.ok()) return address->ToString();
+  return WithContext(address.status(), "cannot get a runtime for XLA");
+}
 
 }  // namespace muster

@@ -138,9 +138,9 @@ class Meeting {
   absl::Status Advance(Seat& seat) {
     NoteActivity();
     absl::StatusOr<UniqueFd> socket = seat.dialer->Advance();
-    if (socket.ok() && socket->valid())
-      Settle(seat, {*std::move(socket), seat.dialer->peer_revision()});
-    return Bear(seat, socket.status());
+    if (!socket.ok()) return Bear(seat, socket.status());
+    if (socket->valid()) Settle(seat, {*std::move(socket), seat.dialer->peer_revision()});
+    return absl::OkStatus();
   }
 
   // Returns a dialler's error, unless the other peers could not find it out for themselves.

@@ -6,6 +6,7 @@
 
 #include "muster/v1/coordinator.pb.h"
 #include "server/session_method.h"
+#include "server/xla_runtime_method.h"
 #include "wire/codec.h"
 #include "wire/methods.h"
 #include "wire/report.h"
@@ -70,7 +71,10 @@ std::vector<StreamMethod> NativeMethods(Coordinator& coordinator, Hub* hub,
        .open = participate},
       {.name = kProbeMethod, .token = "", .open = probe},
       {.name = kStatusMethod, .token = options.status_token, .open = status}};
-  if (hub != nullptr) methods.push_back(SessionMethod(*hub));
+  if (hub != nullptr) {
+    methods.push_back(SessionMethod(*hub));
+    methods.push_back(XlaRuntimeMethod(options.bind.host));
+  }
   return methods;
 }
 

@@ -87,6 +87,8 @@ class GrpcStream final : public ServerStream {
 
   void Cancel() override { context_.TryCancel(); }
 
+  std::optional<SocketAddress> peer() const override { return ParsePeer(context_.peer()); }
+
   std::size_t unsent_bytes() const override {
     const std::lock_guard lock(mutex_);
     return unsent_bytes_;

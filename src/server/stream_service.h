@@ -27,6 +27,7 @@ class ServerStream {
   virtual void Close(const absl::Status& status) = 0;  // After what was sent.
   virtual void Cancel() = 0;                           // At once.
   virtual std::size_t unsent_bytes() const = 0;
+  virtual std::optional<SocketAddress> peer() const = 0;
 };
 
 // What a method does with one stream, which outlives it. It is made, given messages and destroyed

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -51,8 +50,9 @@ std::shared_ptr<void> MapZeros(std::size_t bytes) {
 
 Room::Room(const State& fixed, State lent) {
   // The largest first, so that a view does not displace the whole that it is part of.
-  std::ranges::stable_sort(lent, std::greater(),
-                           [](const StateBuffer& buffer) { return buffer.array.bytes(); });
+  std::ranges::sort(lent, [](const StateBuffer& a, const StateBuffer& b) {
+    return a.array.bytes() != b.array.bytes() ? a.array.bytes() > b.array.bytes() : a.name < b.name;
+  });
   lent.insert(lent.begin(), fixed.begin(), fixed.end());
   Claims claims;
   for (const StateBuffer& buffer : lent) {

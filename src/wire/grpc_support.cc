@@ -1,5 +1,7 @@
 #include "wire/grpc_support.h"
 
+#include <arpa/inet.h>
+#include <netinet/in.h>
 #include <pthread.h>
 
 #include <array>
@@ -7,7 +9,9 @@
 #include <mutex>
 
 #include <absl/strings/escaping.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/strip.h>
 #include <absl/synchronization/mutex.h>
 #include <grpc/grpc.h>
 #include <grpc/support/log.h>
@@ -65,6 +69,24 @@ absl::Status CheckGrpcIsUsable() {
   return absl::FailedPreconditionError(
       "this process was forked from one that was using a coordinator, so it cannot use one; fork "
       "first, or start it afresh (in Python, with the \"spawn\" start method)");
+}
+
+std::optional<SocketAddress> ParsePeer(absl::string_view uri) {
+  std::uint32_t port = 0;
+  if (!absl::SimpleAtoi(uri.substr(uri.rfind(':') + 1), &port)) return std::nullopt;
+  if (absl::ConsumePrefix(&uri, "ipv4:")) {
+    sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port)};
+    const std::string host(uri.substr(0, uri.find(':')));
+    if (inet_pton(AF_INET, host.c_str(), &address.sin_addr) != 1) return std::nullopt;
+    return SocketAddress(reinterpret_cast<const sockaddr*>(&address), sizeof address);
+  }
+  if (absl::ConsumePrefix(&uri, "ipv6:%5B") || absl::ConsumePrefix(&uri, "ipv6:[")) {
+    sockaddr_in6 address = {.sin6_family = AF_INET6, .sin6_port = htons(port)};
+    const std::string host(uri.substr(0, uri.find_first_of("%]")));
+    if (inet_pton(AF_INET6, host.c_str(), &address.sin6_addr) != 1) return std::nullopt;
+    return SocketAddress(reinterpret_cast<const sockaddr*>(&address), sizeof address);
+  }
+  return std::nullopt;
 }
 
 }  // namespace muster

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include <absl/status/status.h>
 #include <absl/strings/string_view.h>
+
+#include "net/address.h"
 
 // What both ends of the native gRPC protocol share.
 namespace muster {
@@ -16,6 +19,9 @@ std::string CredentialFor(const std::string& token);
 
 // In constant time.
 bool CredentialsMatch(absl::string_view shown, absl::string_view expected);
+
+// Reads gRPC's "ipv4:1.2.3.4:5" or "ipv6:%5B::1%5D:5", without an IPv6 zone.
+std::optional<SocketAddress> ParsePeer(absl::string_view uri);
 
 // Call before using gRPC. Safe to repeat.
 void PrepareGrpc();

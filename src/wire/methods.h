@@ -7,5 +7,6 @@ inline constexpr const char* kParticipateMethod = "/muster.v1.Coordinator/Partic
 inline constexpr const char* kSessionMethod = "/muster.v1.Coordination/Session";
 inline constexpr const char* kProbeMethod = "/muster.v1.Coordination/Probe";
 inline constexpr const char* kStatusMethod = "/muster.v1.Coordination/Status";
+inline constexpr const char* kXlaRuntimeMethod = "/muster.v1.Coordination/OpenXlaRuntime";
 
 }  // namespace muster

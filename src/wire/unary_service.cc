@@ -1,8 +1,5 @@
 #include "wire/unary_service.h"
 
-#include <arpa/inet.h>
-#include <netinet/in.h>
-
 #include <algorithm>
 #include <condition_variable>
 #include <cstdint>
@@ -12,8 +9,6 @@
 #include <thread>
 #include <utility>
 
-#include <absl/strings/numbers.h>
-#include <absl/strings/strip.h>
 #include <grpcpp/alarm.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
@@ -22,31 +17,13 @@
 #include <grpcpp/support/async_stream.h>
 
 #include "base/time.h"
+#include "wire/grpc_support.h"
 #include "wire/grpc_types.h"
 
 // This uses a completion queue: the threads behind gRPC 1.51's callback API sleep for 100 ms when
 // idle.
 namespace muster {
 namespace {
-
-// Reads gRPC's "ipv4:1.2.3.4:5" or "ipv6:%5B::1%5D:5", without an IPv6 zone.
-std::optional<SocketAddress> ParsePeer(absl::string_view uri) {
-  std::uint32_t port = 0;
-  if (!absl::SimpleAtoi(uri.substr(uri.rfind(':') + 1), &port)) return std::nullopt;
-  if (absl::ConsumePrefix(&uri, "ipv4:")) {
-    sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port)};
-    const std::string host(uri.substr(0, uri.find(':')));
-    if (inet_pton(AF_INET, host.c_str(), &address.sin_addr) != 1) return std::nullopt;
-    return SocketAddress(reinterpret_cast<const sockaddr*>(&address), sizeof address);
-  }
-  if (absl::ConsumePrefix(&uri, "ipv6:%5B") || absl::ConsumePrefix(&uri, "ipv6:[")) {
-    sockaddr_in6 address = {.sin6_family = AF_INET6, .sin6_port = htons(port)};
-    const std::string host(uri.substr(0, uri.find_first_of("%]")));
-    if (inet_pton(AF_INET6, host.c_str(), &address.sin6_addr) != 1) return std::nullopt;
-    return SocketAddress(reinterpret_cast<const sockaddr*>(&address), sizeof address);
-  }
-  return std::nullopt;
-}
 
 // Early enough for an answer to come before the client gives up by itself.
 absl::Time DeadlineOf(const grpc::ServerContext& context) {

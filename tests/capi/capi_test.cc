@@ -8,12 +8,14 @@
 #include <future>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include <gmock/gmock.h>
 
 #include "helpers.h"
 #include "muster.h"
+#include "support/temp_dir.h"
 
 namespace {
 
@@ -208,6 +210,35 @@ TEST_F(ServiceTest, ReplicasAgreeOnWhatAStepChangesAndALatecomerIsTold) {
   };
   OnTwoThreads([&](int rank) { EXPECT_EQ(train(rank), std::pair(MUSTER_OK, 2)); });
   EXPECT_EQ(train(1).first, MUSTER_JOB_FINISHED);
+}
+
+TEST(ReplicaTest, OneThatLeavesIsResumedFromItsCheckpoint) {
+  const muster::test::TempDir dir;
+  const std::string folder = dir.path();
+  const auto train = [&](std::int64_t leave_at) {
+    std::int32_t sum = 0;
+    const muster_buffer state = {"sum", &sum, 1, MUSTER_INT32};
+    muster_replica_options options;
+    muster_replica_options_init(&options, sizeof options);
+    options.checkpoint_dir = folder.c_str();
+    muster_replica* replica = nullptr;
+    muster_code code = muster_replica_create(&state, 1, &options, &replica);
+    EXPECT_EQ(muster_replica_ranks_per_replica(replica), 1);
+    std::int64_t step = 0;
+    int steps = 0;
+    while (code == MUSTER_OK && (code = muster_replica_next(replica, 9, &step)) == MUSTER_OK &&
+           step >= 0) {
+      if (step == leave_at) muster_replica_leave_after_step(replica);
+      int committed = 0;
+      code = muster_step_commit(replica, &committed);
+      sum += committed;
+      ++steps;
+    }
+    muster_replica_free(replica);
+    return std::tuple(code, sum, steps);
+  };
+  EXPECT_EQ(train(3), std::tuple(MUSTER_LEFT, 4, 4));
+  EXPECT_EQ(train(-1), std::tuple(MUSTER_OK, 9, 5));
 }
 
 }  // namespace

@@ -101,7 +101,7 @@ void Draw(Values& values, std::size_t i, std::mt19937_64& random) {
     // Some columns hold only zeros, or their sign would hardly ever decide anything.
     values.set_number(i, choice % 3 == 0 ? 0.0 : -0.0);
   } else if (choice % 97 == 1) {
-    values.set_number(i, choice % 2 == 0 ? INFINITY : -INFINITY);
+    values.set_number(i, choice % 2 == 0 ? HUGE_VAL : -HUGE_VAL);
   } else {
     const auto fraction = static_cast<double>(static_cast<std::int64_t>(random()));
     values.set_number(i, std::ldexp(fraction, static_cast<int>(choice % 7) - 65));

@@ -119,8 +119,10 @@ class Player {
     const bool variable = trial_.operation == Operation::kVariableAllgather;
     const Counts lengths = variable ? counts_[0] : Counts(ranks_, each_);
     std::vector<Values> parts;
-    for (std::size_t rank = 0; rank < ranks_; ++rank)
+    parts.reserve(ranks_);
+    for (std::size_t rank = 0; rank < ranks_; ++rank) {
       parts.push_back(inputs_[rank].Slice(0, lengths[rank]));
+    }
     Values output(trial_.type, SumBefore(lengths, ranks_));
     Array input = parts[comm.rank()].array();
     if (trial_.in_place) {

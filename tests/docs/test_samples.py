@@ -1,4 +1,4 @@
-"""Runs the manual's Python and C samples on two ranks. Julia's are in tests/interop."""
+"""Runs the manual's Python and C samples on two ranks. tests/interop has the frameworks'."""
 
 import re
 import sys
@@ -15,6 +15,7 @@ def samples(language):
         pytest.param(text, id=f"{page.stem}-{index}")
         for page in PAGES
         for index, text in enumerate(re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S))
+        if not re.search(r"import muster\.(torch|jax)\b", text)
     ]
 
 

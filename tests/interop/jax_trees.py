@@ -37,6 +37,8 @@ def bits(tree):
     def of(leaf):
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return str(leaf.dtype), of(jax.random.key_data(leaf))
+        if type(leaf) is int:
+            return leaf
         array = np.asarray(leaf)
         weak = getattr(leaf, "weak_type", None)
         return type(leaf), array.dtype, array.shape, weak, array.tobytes()

@@ -16,8 +16,13 @@ def train(start, root, build, frameworks):
         if per_replica > 1:
             command += ["--ranks-per-replica", per_replica]
         if drill:
-            # Two replicas must be there, so the job cannot finish before a victim has healed.
-            command += ["--min-replicas=2", "--drill=kill", "--drill-interval=100ms"]
+            # All must be there, so the job cannot finish before a victim has healed.
+            command += [
+                "--min-replicas",
+                ranks // per_replica,
+                "--drill=kill",
+                "--drill-interval=100ms",
+            ]
         command += ["--", python, root / "examples" / example, *flags]
         job = start(*command, **variables, GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE=1)
         status, out, err = job.finish()
@@ -25,7 +30,7 @@ def train(start, root, build, frameworks):
         results = re.findall(r"digest (\w+), \w+ ([\d.]+)", out)
         if drill:
             assert re.search(r"with [1-9]\d* failures? and [1-9]\d* heals?", err), err
-            assert len(results) >= 2 * per_replica, out + err
+            assert len(results) >= ranks - per_replica, out + err
         assert len(set(results)) == 1, out
         return results[0][0], float(results[0][1])
 
@@ -75,3 +80,13 @@ def test_the_manuals_diff_is_that_of_the_two_scripts(root):
     changes = [line for line in difflib.ndiff(body("cnn_ddp.py"), body("cnn.py")) if line[0] != "?"]
     shown = re.search(r"```diff\n(.*?)```", (root / "docs/torch.md").read_text(), re.S)[1]
     assert sorted(shown.splitlines()) == sorted(line[0] + line[6:] for line in changes)
+
+
+@pytest.mark.parametrize("page", ["torch.md", "jax.md"])
+def test_the_manuals_samples(start, root, build, frameworks, page):
+    python, variables = frameworks
+    samples = re.findall(r"```python\n(.*?)```", (root / "docs" / page).read_text(), re.S)
+    assert samples
+    for text in samples:
+        run = [build / "bin/muster", "run", "-n2", "--max-restarts=0", "--heartbeat-timeout=10m"]
+        start(*run, "--", python, "-c", text, **variables).output()

@@ -26,7 +26,9 @@ def test_the_backend_the_store_and_a_replica_agree_with_torchs_own(start, build,
     # The program's last act kills a rank, which must not come back.
     once = ["sh", "-c", '"$@"; [ $? = 137 ] || [ $MUSTER_RANK != 1 ]', "sh"]
     run = [build / "bin/muster", "run", "-n3", "--max-restarts=0", "--heartbeat-timeout=10m", "--"]
-    status, out, err = start(*run, *once, python, HERE / "torch_distributed.py", **variables).finish()
+    status, out, err = start(
+        *run, *once, python, HERE / "torch_distributed.py", **variables
+    ).finish()
     assert (status, out) == (0, "agreed\n" * 2), err
 
 
@@ -52,9 +54,18 @@ def test_a_process_group_is_rebuilt_after_a_kill_and_a_freeze(start, build, with
     assert "differs" not in job.finish()[2]
 
 
-def test_sigterm_saves_the_last_step_although_it_reaches_the_loaders_workers(start, build, with_torch, tmp_path):
+def test_sigterm_saves_the_last_step_although_it_reaches_the_loaders_workers(
+    start, build, with_torch, tmp_path
+):
     python, variables = with_torch
-    run = [build / "bin/muster", "run", "-n2", "--grace-period=10m", "--heartbeat-timeout=10m", "--"]
+    run = [
+        build / "bin/muster",
+        "run",
+        "-n2",
+        "--grace-period=10m",
+        "--heartbeat-timeout=10m",
+        "--",
+    ]
     job = start(*run, python, HERE / "torch_loop.py", "muster", 1, **variables)
     await_commit(job, 2)
     job.terminate()

@@ -31,7 +31,9 @@ def collectives(group):
             found.append(own(2, 3, dtype=dtype))
             dist.all_reduce(found[-1], op, group)
     found += [strided := own(3, 4).t(), rooted := own(5), sent := own(5, dtype=torch.bool)]
-    assert_close(dist.all_reduce(strided, group=group, async_op=True).get_future().wait(), [strided])
+    assert_close(
+        dist.all_reduce(strided, group=group, async_op=True).get_future().wait(), [strided]
+    )
     dist.broadcast(sent, 1, group)
     dist.reduce(rooted, 2, group=group)
     if RANK != 2:
@@ -40,7 +42,11 @@ def collectives(group):
     found += [parts := [torch.empty(2) for _ in range(SIZE)], whole := torch.empty(2 * SIZE)]
     dist.all_gather(parts, own(2), group)
     dist.all_gather_single(whole, own(2), group)
-    found += [piece := torch.empty(2), dealt := torch.empty(2), mixed := torch.empty(SIZE * (RANK + 1))]
+    found += [
+        piece := torch.empty(2),
+        dealt := torch.empty(2),
+        mixed := torch.empty(SIZE * (RANK + 1)),
+    ]
     dist.reduce_scatter_single(piece, own(2 * SIZE), group=group)
     dist.scatter(dealt, list(own(SIZE, 2)) if RANK == 1 else None, 1, group)
     dist.all_to_all_single(mixed, own(6), [RANK + 1] * SIZE, [1, 2, 3], group)
@@ -61,7 +67,9 @@ def store_calls(store):
     store.set("a/b", "1")
     store.append("a/b", "2")
     found = [store.get("a/b"), store.add("n", 2), store.add("n", 3), store.get("n")]
-    found += [store.compare_set("c", *pair) for pair in (("x", "y"), ("", "y"), ("x", "z"), ("y", "z"))]
+    found += [
+        store.compare_set("c", *pair) for pair in (("x", "y"), ("", "y"), ("x", "z"), ("y", "z"))
+    ]
     found += [store.check(["a/b", "c"]), store.check(["a"]), store.multi_get(["c", "n"])]
     found += [store.delete_key("c"), store.delete_key("c")]
     with pytest.raises(dist.DistStoreError):

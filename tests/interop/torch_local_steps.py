@@ -45,7 +45,9 @@ def by_hand(steps, round_steps, fragments, outer, delay=0, alpha=0.0, survivors_
             member.optimizer.step()
             member.scheduler.step()
         layer = fragments[number // round_steps % len(fragments)]
-        ours, first, second = (list(each[layer].parameters()) for each in (shared, *(m.model for m in members)))
+        ours, first, second = (
+            list(each[layer].parameters()) for each in (shared, *(m.model for m in members))
+        )
         weight = 1 if number >= (survivors_after or steps) else 2 / 3
         with torch.no_grad():
             if (number + 1 + delay) % round_steps == 0:
@@ -74,7 +76,9 @@ def run(make, steps):
 
 def test_local_sgd_takes_the_weighted_mean():
     plain = functools.partial(torch.optim.SGD, lr=1)
-    assert_close(run(functools.partial(LocalSGD, sync_every=4), 12), by_hand(12, 4, [slice(3)], plain))
+    assert_close(
+        run(functools.partial(LocalSGD, sync_every=4), 12), by_hand(12, 4, [slice(3)], plain)
+    )
 
 
 def test_diloco_steps_the_outer_optimizer():
@@ -110,7 +114,11 @@ def test_a_resumed_member_has_the_global_model_its_buffers_and_its_place_in_the_
     undisturbed, first, resumed = Member(model), Member(model), Member(model)
     for each in resumed.model.parameters():
         each.data += 1
-    for member, steps, folder in ((undisturbed, 14, None), (first, 8, tmp_path), (resumed, 14, tmp_path)):
+    for member, steps, folder in (
+        (undisturbed, 14, None),
+        (first, 8, tmp_path),
+        (resumed, 14, tmp_path),
+    ):
         options = {"sync_every": 4, "scheduler": member.scheduler, "checkpoint_dir": folder}
         with DiLoCo(member.model, OUTER, **options) as replica:
             for step in replica.steps(steps):

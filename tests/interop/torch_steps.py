@@ -64,7 +64,9 @@ def test_the_gradient_is_the_whole_batchs_however_unequal_the_shares(way, count,
     if way == "staged":
         monkeypatch.setattr(_replica, "Bucket", _buckets.StagedBucket)
     options = {"overlap": way != "no overlap", "backend": "gloo" if way == "gloo" else "muster"}
-    results = one_step(3, accumulate(count), exact=way == "exact", quantized=way == "quantized", **options)
+    results = one_step(
+        3, accumulate(count), exact=way == "exact", quantized=way == "quantized", **options
+    )
     expected = expected_gradients(MLP, lambda model: model(DATA[:count]).square().mean())
     assert_close(results[0], expected, **({"atol": 0.01, "rtol": 0} if way == "quantized" else {}))
     assert_close(results[1:], [results[0]] * 2, atol=0, rtol=0)
@@ -154,7 +156,9 @@ def test_gradients_keep_their_parameters_types_and_layouts():
 
     def loss(own):
         images = DATA[0].view(1, 6, 2, 2)
-        return own[0](images).sum() + own[1](DATA[0].bfloat16()).sum() + own[2](DATA[0].double()).sum()
+        return (
+            own[0](images).sum() + own[1](DATA[0].bfloat16()).sum() + own[2](DATA[0].double()).sum()
+        )
 
     results = one_step(2, lambda _, own: loss(own).backward(), model, bucket_bytes=1 << 20)
     assert_close(results, [expected_gradients(model, loss)] * 2, check_stride=True)
@@ -195,7 +199,11 @@ class Training:
 
     def state(self):
         tensors = [self.model.state_dict(), self.optimizer.state_dict()["state"]]
-        rest = [self.optimizer.param_groups[0]["lr"], self.scheduler.state_dict(), self.scaler.state_dict()]
+        rest = [
+            self.optimizer.param_groups[0]["lr"],
+            self.scheduler.state_dict(),
+            self.scaler.state_dict(),
+        ]
         return repr([[each.tolist() for each in torch.utils._pytree.tree_leaves(tensors)], rest])
 
 
@@ -257,9 +265,16 @@ def test_a_checkpoint_of_format_1_opens(tmp_path):
     """Its files must never change: users have checkpoints like it."""
     undisturbed, resumed = Training(), Training(shift=1)
     undisturbed.run(9)
-    assert resumed.run(9, checkpoint_dir=shutil.copytree(FIXTURE, tmp_path / "copy")) == [5, 6, 7, 8]
+    assert resumed.run(9, checkpoint_dir=shutil.copytree(FIXTURE, tmp_path / "copy")) == [
+        5,
+        6,
+        7,
+        8,
+    ]
     # The first layer's bias has a gradient of pure rounding, which depends on the processor.
-    assert_close(resumed.model[2].state_dict(), undisturbed.model[2].state_dict(), atol=1e-3, rtol=0)
+    assert_close(
+        resumed.model[2].state_dict(), undisturbed.model[2].state_dict(), atol=1e-3, rtol=0
+    )
     assert resumed.scaler.state_dict() == undisturbed.scaler.state_dict()
     assert resumed.scheduler.state_dict() == undisturbed.scheduler.state_dict()
 
@@ -271,7 +286,10 @@ def test_a_checkpoint_of_other_objects_is_refused(tmp_path):
         (training.objects[:2], "has model, Adam, and the job's has model, Adam, MultiStepLR"),
         ((training.model.append(nn.Linear(1, 1)), *training.objects[1:]), "only it has '3.bias'"),
     ]:
-        with Replica(*objects, checkpoint_dir=tmp_path) as replica, pytest.raises(muster.FailureError, match=message):
+        with (
+            Replica(*objects, checkpoint_dir=tmp_path) as replica,
+            pytest.raises(muster.FailureError, match=message),
+        ):
             next(replica.steps(2))
 
 
@@ -337,6 +355,9 @@ def backward_late(step, model, optimizer):
 def test_a_mistake_is_named(body, message):
     model = copy.deepcopy(MLP)
     optimizer = torch.optim.SGD(model.parameters())
-    with Replica(model, optimizer) as replica, pytest.raises((muster.MusterError, TypeError), match=message):
+    with (
+        Replica(model, optimizer) as replica,
+        pytest.raises((muster.MusterError, TypeError), match=message),
+    ):
         for step in replica.steps(1):
             body(step, model, optimizer)

@@ -94,8 +94,9 @@ TEST_F(TrainingTest, NobodyDialsAnAddressFromAnEarlierLife) {
   for (const launch::ReservedPort& port : ports) {
     ASSERT_TRUE(Eventually([&] {
       absl::StatusOr<UniqueFd> trap = ListenTcp({"127.0.0.1", port.number});
-      if (trap.ok()) traps.push_back(*std::move(trap));
-      return trap.ok();
+      if (!trap.ok()) return false;
+      traps.push_back(*std::move(trap));
+      return true;
     }));
   }
   WriteFile(dir_ / "again", "");

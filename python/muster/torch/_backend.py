@@ -33,7 +33,7 @@ def _op(opts: Options) -> dist.ReduceOp:
 
 
 def _root(opts: Options) -> int:
-    return 0 if opts is None else int(getattr(opts, "rootRank", opts))
+    return 0 if opts is None else int(opts.rootRank if hasattr(opts, "rootRank") else opts)
 
 
 def _only(items: Sequence[Any]) -> Any:

@@ -145,7 +145,7 @@ class DiLoCo(_replica.Replica):
         self._feed = Feed(seed, devices, self.shard, self.ranks_per_replica)
 
     def steps(self, total: int) -> Iterator[LocalStep]:  # type: ignore[override]
-        """Yields this member's steps, each with no gradients. At the end it has the global model."""
+        """Yields this member's steps, each with no gradients. The model ends as the global one."""
         rounds: Any = iter(super().steps(-(-total // self._round_steps)))
         with contextlib.closing(rounds), contextlib.closing(self._feed):
             for round_ in rounds:

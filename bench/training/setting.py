@@ -1,0 +1,62 @@
+"""Where the training benchmarks run: in a network of their own, with the frameworks' Python."""
+
+import socket
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "collectives"))
+
+from namespaces import CLONE_NEWNET, network, obstacle
+from programs import (
+    BUILD,
+    MUSTER,
+    ROOT,
+    BenchError,
+    Command,
+    log,
+    output_of,
+    results_in,
+    run_script,
+    run_together,
+    running,
+)
+from reno import call
+
+__all__ = [
+    "BUILD",
+    "MUSTER",
+    "ROOT",
+    "BenchError",
+    "Command",
+    "log",
+    "network",
+    "obstacle",
+    "output_of",
+    "results_in",
+    "run_script",
+    "run_together",
+    "running",
+]
+
+HERE = Path(__file__).resolve().parent
+CLONE_NEWUTS = 0x04000000
+LIGHTHOUSE = "http://localhost:29510"
+ENVIRONMENT = {
+    "PYTHONPATH": str(BUILD / "python"),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def enter() -> Path:
+    """Returns the folder of the frameworks' programs. torchft listens on every interface."""
+    programs = Path(
+        output_of(ROOT / "scripts/install-peers", "frameworks").strip(), "frameworks/bin"
+    )
+    try:
+        call("unshare", CLONE_NEWNET | CLONE_NEWUTS)
+    except BenchError as error:
+        raise BenchError(f"{error}; run this as root, or under `unshare --map-root-user`") from None
+    socket.sethostname("localhost")
+    output_of("ip", "link", "set", "lo", "up")
+    return programs

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "net/address.h"
+
+namespace muster {
+
+// The first rank to ask with a round decides the rest.
+struct XlaRuntimeTerms {
+  std::uint64_t round = 0;
+  int nodes = 0;
+  absl::Duration heartbeat_timeout;
+  absl::Duration registration_timeout;  // Also how long this request may take.
+  absl::Duration shutdown_timeout;
+};
+
+// Has the coordinator admit this host's XLA clients, and gives the address that they must dial.
+// `coordinator` is numeric. Interruptible.
+absl::StatusOr<HostPort> OpenXlaRuntime(const HostPort& coordinator, const std::string& token,
+                                        const XlaRuntimeTerms& terms);
+
+}  // namespace muster
