@@ -30,7 +30,7 @@ MIB = 1 << 20
 def measure(
     hosts: Sequence[tuple[Command, str]], size: int, percent: int, rounds: int
 ) -> list[str]:
-    program = [output_of(ROOT / "scripts/python-env").strip(), HERE / "healing_member.py"]
+    program: Command = [output_of(ROOT / "scripts/python-env").strip(), HERE / "healing_member.py"]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = [str(port), str(size), str(percent), hosts[0][1]]

@@ -31,6 +31,8 @@ def plain_tcp(job: muster.Job, memory: NDArray[np.uint64], host: str) -> float:
     rest = memory.view(np.uint8).data
     if job.rank == 0:
         with socket.create_server((host, 0)) as server:
+            if host == "127.0.0.1":  # As Muster does within a host.
+                server.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
             job.store.set("port", str(server.getsockname()[1]))
             with server.accept()[0] as link:
                 link.sendall(rest)

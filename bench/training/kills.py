@@ -125,7 +125,7 @@ def measure(system: str, programs: Path, args: Any) -> Run:
 
         def all_train() -> bool:
             whole = [each for each in job.read()[-100:] if each["members"] == args.workers]
-            return len({each["rank"] for each in whole if each["committed"]}) == args.workers
+            return len({each["rank"] for each in whole if each["committed"]}) == int(args.workers)
 
         def pass_time(until: float) -> None:
             job.wait_until(lambda: time.monotonic() - began >= until)
@@ -145,9 +145,8 @@ def measure(system: str, programs: Path, args: Any) -> Run:
 
 def report(runs: list[Run]) -> None:
     ours = next((statistics.mean(run.stalls()) for run in runs if run.name == "muster"), 0)
-    print(
-        "| System | Ordinary step | Stall for each kill | Mean stall | Over Muster's | Attempts committed | Samples |"
-    )
+    titles = "Stall for each kill | Mean stall | Over Muster's | Attempts committed | Samples"
+    print(f"| System | Ordinary step | {titles} |")
     print("|---|--:|---|--:|--:|--:|--:|")
     for run in runs:
         mean = statistics.mean(run.stalls())

@@ -20,7 +20,7 @@ from programs import (
     run_together,
     running,
 )
-from reno import call
+from reno import DEFAULT, call
 
 __all__ = [
     "BUILD",
@@ -59,4 +59,5 @@ def enter() -> Path:
         raise BenchError(f"{error}; run this as root, or under `unshare --map-root-user`") from None
     socket.sethostname("localhost")
     output_of("ip", "link", "set", "lo", "up")
+    DEFAULT.write_text("reno")  # Muster selects it within a host, so the peers get it too.
     return programs

@@ -8,7 +8,7 @@ set-ups counts with its best in each round.
 import argparse
 import statistics
 
-from setting import ENVIRONMENT, HERE, enter, results_in, run_script, run_together
+from setting import ENVIRONMENT, HERE, Command, enter, results_in, run_script, run_together
 
 MODELS = ("cnn", "mlp", "wide-mlp", "transformer")
 OURS = ("Muster", "Muster, TCP", "DDP on Muster")
@@ -22,13 +22,13 @@ def best(rates: dict[str, float], name: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=0.4, help="of each turn")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=float, default=0.15, help="of each turn")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     args = parser.parse_args()
     if args.ranks < 2 or args.rounds < 1:
         parser.error("it needs two ranks or more, and a round or more")
-    program = [enter() / "python", HERE / "throughput_rank.py"]
+    program: Command = [enter() / "python", HERE / "throughput_rank.py"]
     shared = [str(each) for each in (args.ranks, args.rounds, args.seconds, *args.models)]
     commands = [[*program, str(rank), *shared] for rank in range(args.ranks)]
     results = results_in(run_together(commands, {**ENVIRONMENT, "RUST_LOG": "off"}, limit=3600))

@@ -1,7 +1,5 @@
 #include "collective/tcp_link.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -11,6 +9,7 @@
 #include <utility>
 
 #include "collective/aligned_bytes.h"
+#include "net/bulk.h"
 #include "net/socket.h"
 
 namespace muster {
@@ -63,24 +62,6 @@ struct Cursor {
   }
 };
 
-// Linux grows a receive buffer with the pace of reading. A rank reads its connections in turn, so
-// each would wait for the others, and BBR takes a closed window for a slow network. Raising the low
-// water mark for a moment grows the buffer at once, and unlike SO_RCVBUF lets it grow further.
-void OpenReceiveWindow(int socket) {
-  for (const int bytes : {2 << 20, 1})
-    setsockopt(socket, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
-}
-
-void Tune(int socket) {
-  const absl::StatusOr<SocketAddress> local = LocalAddress(socket);
-  const absl::StatusOr<SocketAddress> peer = PeerAddress(socket);
-  if (!local.ok() || !peer.ok()) return;
-  if (local->host_port().host != peer->host_port().host) return OpenReceiveWindow(socket);
-  // Within a host there is no congestion to control, and pacing (BBR's) only adds timers.
-  constexpr absl::string_view kReno = "reno";
-  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
-}
-
 class TcpLink final : public Link {
  public:
   TcpLink(std::vector<UniqueFd> sockets, int revision)
@@ -88,7 +69,7 @@ class TcpLink final : public Link {
         long_header_(revision == 0 ? FrameHeader::kBytes : kPaddedHeader),
         outgoing_(kPaddedHeader + kLongestJoined),
         incoming_(AllocateAligned(kPaddedHeader + kLinkCapacity)) {
-    for (const UniqueFd& socket : sockets_) Tune(socket.get());
+    for (const UniqueFd& socket : sockets_) TuneForBulk(socket.get());
   }
 
   Transport transport() const override { return Transport::kTcp; }

@@ -13,6 +13,7 @@
 #include <absl/strings/str_split.h>
 
 #include "base/status.h"
+#include "net/bulk.h"
 #include "net/rendezvous.h"
 #include "quorum/recovery_plan.h"
 #include "state/transfer.h"
@@ -130,6 +131,7 @@ absl::StatusOr<std::vector<TransferPeer>> QuorumLinks::MeetPartners() {
   std::vector<TransferPeer> peers;
   peers.reserve(sockets.size());
   for (std::size_t i = 0; i < sockets.size(); ++i) {
+    TuneForBulk(sockets[i].get());
     peers.push_back({rendezvous.peers[i].rank, std::move(sockets[i])});
   }
   return peers;

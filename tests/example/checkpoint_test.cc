@@ -118,7 +118,7 @@ TEST_F(ExampleCheckpointTest, AFullDiskCostsNeitherTheRunNorAGoodCheckpoint) {
   EXPECT_THAT(Finish(job), Each(DigestAlone(40)));
   EXPECT_EQ(Events(job, "commit").at(0).at("step"), 6);
   EXPECT_THAT(job.err(), testing::ContainsRegex("step 40 was not written: .*No space left"));
-  EXPECT_THAT(job.err(), testing::ContainsRegex("[^-0-9a-f]\nstep-000000005-[0-9a-f]+\n$"));
+  EXPECT_THAT(job.err(), testing::ContainsRegex("device\nstep-000000005-[0-9a-f]+\n$"));
 }
 
 }  // namespace

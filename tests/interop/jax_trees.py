@@ -106,7 +106,7 @@ def test_healing_gives_the_sources_leaves_in_the_own_structure_and_on_the_own_de
     ("other", "message"),
     [
         (lambda: {"w": jnp.ones(2), "v": 1}, "only it has 'v'"),
-        (lambda: {}, "only the job's has 'w'"),
+        (dict, "only the job's has 'w'"),
         (lambda: {"w": jnp.ones(3)}, r"float32\[3\], and the job's is float32\[2\]"),
         (lambda: {"w": 1.0}, r"is float, and the job's is float32\[2\]"),
     ],

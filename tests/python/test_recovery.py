@@ -82,7 +82,8 @@ LOOP = """
     import signal, numpy
     sys.stdout.reconfigure(write_through=False, line_buffering=False)
     count = numpy.zeros(1)
-    replica = muster.Replica({"count": count}, checkpoint_dir="saved", leave_on_sigterm=sys.argv[1] != "off")
+    options = {"checkpoint_dir": "saved", "leave_on_sigterm": sys.argv[1] != "off"}
+    replica = muster.Replica({"count": count}, **options)
     if sys.argv[1] == "handled":
         signal.signal(signal.SIGTERM, lambda *_: print("handled"))
     for step in replica.steps(4):
