@@ -48,28 +48,34 @@ pollfd Exchange::Interest() const {
 absl::Status Exchange::Move() {
   const int fd = peer_.socket.get();
   for (int calls = 0; calls < kCallsPerTurn && !done_; ++calls) {
-    const int flags = more_follows_ ? MSG_NOSIGNAL | MSG_MORE : MSG_NOSIGNAL;
-    const ssize_t size = sending_ ? send(fd, window_.data(), window_.size(), flags)
-                                  : recv(fd, window_.data(), window_.size(), 0);
+    msghdr message = {.msg_iov = windows_.data(), .msg_iovlen = windows_.size()};
+    const ssize_t size = sending_ ? sendmsg(fd, &message, MSG_NOSIGNAL) : recvmsg(fd, &message, 0);
     if (size < 0 && ShouldRetry(errno)) break;
     if (size <= 0) return absl::UnavailableError("the connection closed");
-    moved_ += static_cast<std::size_t>(size);
-    window_ = window_.subspan(static_cast<std::size_t>(size));
-    if (!window_.empty()) break;
-    while (window_.empty() && !done_) MUSTER_RETURN_IF_ERROR(Advance());
+    Consume(static_cast<std::size_t>(size));
+    if (!windows_.empty()) break;
+    while (windows_.empty() && !done_) MUSTER_RETURN_IF_ERROR(Advance());
   }
   return absl::OkStatus();
 }
 
+void Exchange::Consume(std::size_t bytes) {
+  moved_ += bytes;
+  auto window = windows_.begin();
+  for (; window != windows_.end() && window->iov_len <= bytes; ++window) bytes -= window->iov_len;
+  if (bytes > 0)
+    *window = {static_cast<std::byte*>(window->iov_base) + bytes, window->iov_len - bytes};
+  windows_.erase(windows_.begin(), window);
+}
+
 void Exchange::Receive(std::span<std::byte> window) {
-  window_ = window;
+  if (!window.empty()) windows_.push_back({window.data(), window.size()});
   sending_ = false;
 }
 
-void Exchange::Send(std::span<std::byte> window, bool more_follows) {
-  window_ = window;
+void Exchange::Send(std::span<std::byte> window) {
+  if (!window.empty()) windows_.push_back({window.data(), window.size()});
   sending_ = true;
-  more_follows_ = more_follows;
 }
 
 absl::Status RunAll(std::vector<Exchange*> open, absl::string_view role,

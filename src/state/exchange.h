@@ -1,6 +1,7 @@
 #pragma once
 
 #include <poll.h>
+#include <sys/uio.h>
 
 #include <array>
 #include <cstddef>
@@ -65,18 +66,20 @@ class Exchange {
   absl::Status Move();
 
  protected:
-  // Called when a window is through. It must call one of the three below.
+  // Called when the windows are through. It must call Receive() once, Send() for each window that
+  // is to go, or Finish().
   virtual absl::Status Advance() = 0;
 
   void Receive(std::span<std::byte> window);
-  void Send(std::span<std::byte> window, bool more_follows = false);
+  void Send(std::span<std::byte> window);
   void Finish() { done_ = true; }
 
  private:
+  void Consume(std::size_t bytes);
+
   const TransferPeer& peer_;
-  std::span<std::byte> window_;
+  std::vector<iovec> windows_;  // None is empty.
   bool sending_ = false;
-  bool more_follows_ = false;
   bool done_ = false;
   std::uint64_t moved_ = 0;
 };

@@ -1,5 +1,6 @@
 // The source's end of a transfer.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -43,58 +44,24 @@ class Serve final : public Exchange {
   }
 
  private:
-  enum class Stage : std::uint8_t {
-    kRequest,
-    kLength,
-    kLayout,
-    kProbes,
-    kMark,
-    kBlock,
-    kChecksum,
-    kWanted
-  };
+  enum class Stage : std::uint8_t { kRequest, kLayout, kBlocks };
 
-  std::size_t block() const { return stripe_.Block(index_); }
-
-  void Post(Stage stage, std::span<std::byte> window, bool more_follows = false) {
-    stage_ = stage;
-    Send(window, more_follows);
-  }
+  // One system call sends so much. With a block for each, loopback loses a fifth of its rate.
+  static constexpr std::size_t kBatchBytes = std::size_t{1} << 20U;
+  static constexpr std::size_t kBatchBlocks = 32;
 
   absl::Status Advance() override {
-    switch (stage_) {
-      case Stage::kRequest:
-        return OnRequest();
-      case Stage::kLength:
-        Post(Stage::kLayout, offer_.layout());
-        break;
-      case Stage::kLayout:
-        if (format_ == Format::kSkipping) probes_.resize(wanted_.size());
-        stage_ = Stage::kProbes;
-        Receive(std::as_writable_bytes(std::span(probes_)));
-        break;
-      case Stage::kProbes:
-      case Stage::kWanted:
-        OpenBlock(0);
-        break;
-      case Stage::kMark:
-        if (header_.tag() == Raw(Mark::kBlockFollows)) {
-          Post(Stage::kBlock, offer_.state().blocks()[block()]);
-        } else {
-          OpenBlock(index_ + 1);
-        }
-        break;
-      case Stage::kBlock:
-        if (format_ == Format::kWhole) {
-          header_ = Header(0, offer_.Checksum(block()));
-          Post(Stage::kChecksum, header_.value_bytes());
-        } else {
-          OpenBlock(index_ + 1);
-        }
-        break;
-      case Stage::kChecksum:
-        OpenBlock(index_ + 1);
-        break;
+    if (stage_ == Stage::kRequest) return OnRequest();
+    if (std::exchange(stage_, Stage::kBlocks) == Stage::kLayout && format_ == Format::kSkipping) {
+      probes_.resize(wanted_.size());
+      Receive(std::as_writable_bytes(std::span(probes_)));
+    } else if (index_ < wanted_.size()) {
+      SendBatch();
+    } else if (format_ == Format::kWhole || std::exchange(second_pass_, true)) {
+      Finish();
+    } else {
+      index_ = 0;
+      Receive(std::as_writable_bytes(std::span(wanted_)));
     }
     return absl::OkStatus();
   }
@@ -111,25 +78,28 @@ class Serve final : public Exchange {
     }
     wanted_.assign(stripe_.Size(offer_.state()), 1);
     header_ = Header(Raw(format_), offer_.layout().size());
-    Post(Stage::kLength, header_.bytes());
+    stage_ = Stage::kLayout;
+    Send(header_.bytes());
+    Send(offer_.layout());
     return absl::OkStatus();
   }
 
-  // The first that is wanted, from that one on.
-  void OpenBlock(std::size_t index) {
-    for (index_ = index; index_ < wanted_.size() && wanted_[index_] == 0;) ++index_;
-    if (index_ < wanted_.size() && format_ == Format::kWhole) {
-      Post(Stage::kBlock, offer_.state().blocks()[block()]);
-    } else if (index_ < wanted_.size()) {
-      const bool follows = second_pass_ || probes_[index_] != offer_.state().Probe(block());
-      header_ = Header(Raw(follows ? Mark::kBlockFollows : Mark::kProbeMatched),
-                       offer_.Checksum(block()));
-      Post(Stage::kMark, header_.bytes(), follows);
-    } else if (format_ == Format::kWhole || std::exchange(second_pass_, true)) {
-      Finish();
-    } else {
-      stage_ = Stage::kWanted;
-      Receive(std::as_writable_bytes(std::span(wanted_)));
+  void SendBatch() {
+    std::size_t blocks = 0;
+    for (std::size_t bytes = 0;
+         index_ < wanted_.size() && blocks < kBatchBlocks && bytes < kBatchBytes; ++index_) {
+      if (wanted_[index_] == 0) continue;
+      const std::size_t block = stripe_.Block(index_);
+      const bool skipping = format_ == Format::kSkipping;
+      const bool follows =
+          !skipping || second_pass_ || probes_[index_] != offer_.state().Probe(block);
+      Header& mark = marks_[blocks++];
+      mark =
+          Header(Raw(follows ? Mark::kBlockFollows : Mark::kProbeMatched), offer_.Checksum(block));
+      bytes += offer_.state().blocks()[block].size();
+      if (skipping) Send(mark.bytes());
+      if (follows) Send(offer_.state().blocks()[block]);
+      if (!skipping) Send(mark.value_bytes());
     }
   }
 
@@ -139,6 +109,7 @@ class Serve final : public Exchange {
 
   Stage stage_ = Stage::kRequest;
   Header header_;
+  std::array<Header, kBatchBlocks> marks_;
   std::vector<std::uint64_t> probes_;
   std::vector<std::uint8_t> wanted_;
   std::size_t index_ = 0;

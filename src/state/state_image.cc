@@ -12,6 +12,9 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 #include <xxhash.h>
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>  // The same hashes, from the widest vectors that the processor has.
+#endif
 
 #include "base/status.h"
 #include "base/text.h"
