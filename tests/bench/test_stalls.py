@@ -1,0 +1,37 @@
+"""What the benchmark of kills makes of a record."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench" / "training"))
+
+from stalls import Run
+
+
+def attempt(time, steps, committed=True, rank=0):
+    return {
+        "time": time,
+        "rank": rank,
+        "committed": committed,
+        "steps": steps,
+        "samples": 10 * steps,
+    }
+
+
+def test_a_stall_covers_the_pause_the_lost_steps_and_an_unfinished_wait():
+    first = [attempt(time, time) for time in range(1, 11)]
+    # Killed at 10.5, it goes back to step 8, and so has nothing new until 19.
+    second = [attempt(time, time - 8) for time in range(17, 31)]
+    run = Run("any", seconds=40, kills=[10.5, 30.5], attempts=first + second)
+    assert run.ordinary_step() == 1
+    assert run.stalls() == [8, 9]
+    assert run.samples() == 210
+    assert run.committed_share() == pytest.approx(22 / 24)
+
+
+def test_a_step_that_all_ranks_try_twice_counts_twice():
+    tries = [(1, 1, True), (2, 1, False), (3, 2, True)]
+    attempts = [attempt(*each, rank) for each in tries for rank in range(3)]
+    assert Run("any", 3, [], attempts).committed_share() == pytest.approx(2 / 3)
