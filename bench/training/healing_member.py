@@ -26,18 +26,18 @@ def resident(kind: str) -> int:
     return 1024 * int(found[1]) if found else 0
 
 
-def plain_tcp(job: muster.Job, memory: NDArray[np.uint64], host: str) -> float:
+def plain_tcp(job: muster.Job, memory: NDArray[np.uint64], host: str, key: str) -> float:
     """Seconds for all the bytes, from and into the same memory as the healing."""
     rest = memory.view(np.uint8).data
     if job.rank == 0:
         with socket.create_server((host, 0)) as server:
             if host == "127.0.0.1":  # As Muster does within a host.
                 server.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
-            job.store.set("port", str(server.getsockname()[1]))
+            job.store.set(key, str(server.getsockname()[1]))
             with server.accept()[0] as link:
                 link.sendall(rest)
         return 0.0
-    with socket.create_connection((host, int(job.store.get("port", timeout=PATIENCE)))) as link:
+    with socket.create_connection((host, int(job.store.get(key, timeout=PATIENCE)))) as link:
         began = time.perf_counter()
         while rest:
             rest = rest[link.recv_into(rest) or sys.exit("the data ended early") :]
@@ -50,7 +50,7 @@ def main() -> None:
     memory = np.arange(size // 8, dtype=np.uint64)
     state = dict(enumerate(np.split(memory, ARRAYS)))
     with muster.init(f"{host}:{port}", rank=rank, world_size=2, hosting="hosted") as job:
-        plain = plain_tcp(job, memory, host)
+        plain = min(plain_tcp(job, memory, host, key) for key in ("cold", "warm"))
         expected = int(memory.sum())
         if rank == 1:
             memory[: len(memory) * percent // 100] += 1

@@ -151,6 +151,16 @@ absl::StatusOr<std::vector<CheckpointId>> CheckpointFolder::List() const {
   return ids;
 }
 
+CheckpointFolder::Presence CheckpointFolder::Find(CheckpointId id) const {
+  // The drafts first, so that one which is published meanwhile is found under its new name.
+  const std::vector<Part> drafts = SweepDrafts(shared_->path).value_or(std::vector<Part>());
+  const std::vector<Checkpoint> found =
+      FindCheckpoints(shared_->path).value_or(std::vector<Checkpoint>());
+  const auto checkpoint = std::ranges::find(found, id, &Checkpoint::id);
+  if (checkpoint != found.end() && checkpoint->complete()) return Presence::kThere;
+  return std::ranges::count(drafts, id, &Part::id) > 0 ? Presence::kUnderWay : Presence::kAbsent;
+}
+
 std::string CheckpointFolder::PathOf(CheckpointId id) const {
   return shared_->path / Part{id, shared_->shard}.Name();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -22,6 +23,10 @@ class CheckpointFolder {
   // Those of which every shard is there, damaged or not, the newest first.
   // FailedPrecondition: the newest has another number of shards, or a later release's format.
   absl::StatusOr<std::vector<CheckpointId>> List() const;
+
+  // Whether every shard of it is there, or else some process is writing one.
+  enum class Presence : std::uint8_t { kAbsent, kUnderWay, kThere };
+  Presence Find(CheckpointId id) const;
 
   // The directory of this shard's files.
   std::string PathOf(CheckpointId id) const;

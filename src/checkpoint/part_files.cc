@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <absl/strings/str_format.h>
-#define XXH_INLINE_ALL  // For a hash's state on the stack.
 #include <xxhash.h>
 
 #include "base/interrupt.h"
@@ -27,15 +27,17 @@ constexpr std::size_t kPieceBytes = std::size_t{1} << 20U;
 absl::StatusOr<std::uint64_t> HashPieces(
     std::uint64_t bytes,
     absl::FunctionRef<absl::StatusOr<const std::byte*>(std::uint64_t, std::size_t)> move) {
-  XXH3_state_t hash = {};
-  XXH3_64bits_reset(&hash);
+  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> hash(XXH3_createState(),
+                                                                      XXH3_freeState);
+  if (hash == nullptr) return absl::ResourceExhaustedError("there is no memory for a checksum");
+  XXH3_64bits_reset(hash.get());
   for (std::uint64_t offset = 0; offset < bytes; offset += kPieceBytes) {
     MUSTER_RETURN_IF_ERROR(CheckInterrupt());
     const std::size_t size = std::min<std::uint64_t>(kPieceBytes, bytes - offset);
     MUSTER_ASSIGN_OR_RETURN(const std::byte* piece, move(offset, size));
-    XXH3_64bits_update(&hash, piece, size);
+    XXH3_64bits_update(hash.get(), piece, size);
   }
-  return XXH3_64bits_digest(&hash);
+  return XXH3_64bits_digest(hash.get());
 }
 
 absl::StatusOr<std::uint64_t> WriteAndHash(OutputFile& file, const void* data, std::size_t bytes) {

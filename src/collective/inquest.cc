@@ -35,7 +35,7 @@ bool IsSilentAndAwaited(const Peer* peer) { return IsSilent(peer) && peer->lane.
 
 }  // namespace
 
-Inquest::Inquest(Roster& roster, const Scene& scene, absl::Duration timeout)
+Inquest::Inquest(PeerRoster& roster, const Scene& scene, absl::Duration timeout)
     : roster_(roster), scene_(scene), timeout_(timeout), began_(MonotonicNow()) {}
 
 std::optional<Failure> Inquest::Review() {

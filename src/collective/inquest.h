@@ -15,7 +15,7 @@ namespace muster {
 // the peers until it knows whose fault that is.
 class Inquest {
  public:
-  Inquest(Roster& roster, const Scene& scene, absl::Duration timeout);
+  Inquest(PeerRoster& roster, const Scene& scene, absl::Duration timeout);
 
   // The failure, or else nothing until the roster hears more or it is next_review().
   std::optional<Failure> Review();
@@ -36,7 +36,7 @@ class Inquest {
   // meanwhile: a cancellation, or a peer's failure.
   std::optional<Failure> Listen(absl::Duration patience, absl::FunctionRef<bool()> enough);
 
-  Roster& roster_;
+  PeerRoster& roster_;
   const Scene& scene_;
   const absl::Duration timeout_;
   const absl::Time began_;

@@ -39,8 +39,8 @@ class Mesh {
   Mesh& operator=(const Mesh&) = delete;
   ~Mesh();
 
-  Roster& roster() { return roster_; }
-  const Roster& roster() const { return roster_; }
+  PeerRoster& roster() { return roster_; }
+  const PeerRoster& roster() const { return roster_; }
   const Recorder& recorder() const { return recorder_; }
   const Call& call() const { return scene_.call; }
   absl::Duration timeout() const { return absl::Nanoseconds(timeout_nanoseconds_.load()); }
@@ -125,7 +125,7 @@ class Mesh {
   absl::Status Fail(const Failure& failure);
   void SayFarewell(const Failure* failure);
 
-  Roster roster_;
+  PeerRoster roster_;
   Scene scene_;
   FrameHeader label_;
   std::vector<Peer*> in_call_;

@@ -7,8 +7,8 @@
 
 namespace muster {
 
-Roster::Roster(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-               std::vector<Connection> connections)
+PeerRoster::PeerRoster(std::shared_ptr<const Settings> settings,
+                       std::shared_ptr<Cancellation> abort, std::vector<Connection> connections)
     : settings_(std::move(settings)),
       abort_(std::move(abort)),
       cancellation_(settings_->cancellation.get()),
@@ -20,7 +20,7 @@ Roster::Roster(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancell
   fds_.reserve((3 * peers_.size()) + 2);
 }
 
-Peer& Roster::Add(int position) {
+Peer& PeerRoster::Add(int position) {
   auto& peer = by_position_[position] = std::make_unique<Peer>();
   peer->position = position;
   peer->name = settings_->NameOf(position);
@@ -30,22 +30,22 @@ Peer& Roster::Add(int position) {
   return *peer;
 }
 
-Peer& Roster::Reach(int position) {
+Peer& PeerRoster::Reach(int position) {
   opener_->Want(position);
   return Add(position);
 }
 
-void Roster::set_opener(std::unique_ptr<LinkOpener> opener) {
+void PeerRoster::set_opener(std::unique_ptr<LinkOpener> opener) {
   opener_ = std::move(opener);
   if (opener_ != nullptr) AdoptOpened();
 }
 
-absl::Status Roster::opener_error() const {
+absl::Status PeerRoster::opener_error() const {
   if (guest_ != nullptr && !guest_->error().ok()) return guest_->error();
   return opener_ != nullptr ? opener_->error() : absl::OkStatus();
 }
 
-void Roster::AdoptOpened() {
+void PeerRoster::AdoptOpened() {
   for (Connection& connection : opener_->TakeOpened()) {
     const int position = connection.position;
     Peer& peer = by_position_[position] != nullptr ? *by_position_[position] : Add(position);
@@ -58,7 +58,7 @@ void Roster::AdoptOpened() {
   }
 }
 
-void Roster::Poll(absl::Time deadline, const Scene& scene) {
+void PeerRoster::Poll(absl::Time deadline, const Scene& scene) {
   fds_.push_back({.fd = abort_->fd(), .events = POLLIN});
   if (cancellation_ != nullptr) fds_.push_back({.fd = cancellation_->fd(), .events = POLLIN});
   const std::size_t controls = fds_.size();
@@ -83,7 +83,7 @@ void Roster::Poll(absl::Time deadline, const Scene& scene) {
   fds_.clear();
 }
 
-void Roster::SayFarewell(Farewell farewell) {
+void PeerRoster::SayFarewell(Farewell farewell) {
   const std::lock_guard lock(mutex_);
   if (farewell_) return;
   farewell_ = std::move(farewell);

@@ -21,10 +21,10 @@ namespace muster {
 
 // The peers that this rank has links with or wants links with, and all that it hears from them
 // outside of frames. Not thread-safe, except for SayFarewell().
-class Roster {
+class PeerRoster {
  public:
-  Roster(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-         std::vector<Connection> connections);
+  PeerRoster(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
+             std::vector<Connection> connections);
 
   const Settings& settings() const { return *settings_; }
   std::span<Peer* const> peers() const { return peers_; }

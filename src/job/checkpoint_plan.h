@@ -6,6 +6,7 @@
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "checkpoint/folder.h"
 #include "quorum/version.h"
@@ -31,10 +32,15 @@ class CheckpointPlan {
   // Whether `version` has steps that the job has committed and this replica has not stored.
   bool IsUnsaved(const Version& version) const;
 
+  // Whether this replica has to write `version` after all. The members before it get a head start
+  // of `turns`, and a write that is under way gets `patience` to end. Interruptible.
+  absl::StatusOr<bool> IsMissing(const Version& version, int turns, absl::Duration patience) const;
+
   // Records that `version` is being written, and names its checkpoint.
   CheckpointId Begin(const Version& version);
 
  private:
+  bool HasNewerThan(CheckpointId id) const;
   bool WasRejected(CheckpointId id) const;
 
   CheckpointFolder folder_;

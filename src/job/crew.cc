@@ -169,8 +169,8 @@ absl::Status Crew::Read(std::size_t mate) {
 
 absl::Status Crew::Accept(std::size_t mate, CrewMessage message) {
   Line& line = lines_[mate];
-  if (const auto* farewell = std::get_if<Farewell>(&message)) {
-    return farewell->reason.ok() ? Lost(line, "has gone") : farewell->reason;
+  if (const auto* parting = std::get_if<Parting>(&message)) {
+    return parting->reason.ok() ? Lost(line, "has gone") : parting->reason;
   }
   if (const auto* pulse = std::get_if<Pulse>(&message)) {
     options_.on_pulse(mate, *pulse);
@@ -226,7 +226,7 @@ void Crew::PassOnBreak() {
 void Crew::Fail(const absl::Status& error, const absl::Status& for_mates) {
   if (!failure_.ok()) return;
   failure_ = error;
-  Post(Farewell{for_mates});
+  Post(Parting{for_mates});
   for (const Line& line : lines_) shutdown(line.socket.get(), SHUT_WR);
   if (links_) links_->Cancel(absl::CancelledError(error.message()));
   eventfd_write(wake_.get(), 1);

@@ -69,8 +69,8 @@ void Put(const Break& break_off, Wire& message) {
   message.mutable_break_off()->set_reason(break_off.reason);
 }
 
-void Put(const Farewell& farewell, Wire& message) {
-  session::Put(farewell.reason, *message.mutable_farewell()->mutable_reason());
+void Put(const Parting& parting, Wire& message) {
+  session::Put(parting.reason, *message.mutable_parting()->mutable_reason());
 }
 
 Parsed Parse(const Wire::Report& wire) {
@@ -145,7 +145,7 @@ Parsed ParseCrewMessage(absl::string_view bytes) {
     return Pulse{wire.pulse().in_program(), wire.pulse().calls(), wire.pulse().leave_after_step()};
   }
   if (wire.has_break_off()) return Break{wire.break_off().round(), wire.break_off().reason()};
-  if (wire.has_farewell()) return Farewell{session::StatusFrom(wire.farewell().reason())};
+  if (wire.has_parting()) return Parting{session::StatusFrom(wire.parting().reason())};
   return std::nullopt;
 }
 

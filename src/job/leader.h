@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include "client/member_session.h"
@@ -42,6 +43,7 @@ class LeaderRole final : public Role {
   // Between steps.
   absl::StatusOr<Order> AdvanceToStep(const Report& call);
   absl::StatusOr<Directive> AwaitDirective();
+  absl::Status Await(absl::FunctionRef<bool(MemberSession::Access&)> done);
   absl::Status Enter();
   absl::Status LinkAndHeal(Order& enter, std::shared_ptr<Cancellation> cancellation);
   absl::StatusOr<Order> End();
@@ -49,7 +51,8 @@ class LeaderRole final : public Role {
   // Checkpoints.
   absl::Status Resume();
   bool IsCheckpointDue(bool writing);
-  absl::Status Save();
+  absl::Status Write();
+  absl::Status WriteIfMissing(int turns);
 
   // At the end of a step.
   absl::StatusOr<Order> EndStep(const Report& call);
@@ -67,7 +70,7 @@ class LeaderRole final : public Role {
   std::optional<std::int64_t> total_steps_;
   std::int64_t step_ = 0;
   std::uint64_t round_ = 0;
-  bool first_member_ = false;  // Of the last quorum that it entered.
+  int position_ = 0;  // In the last quorum that it entered.
   // What the program's memory holds, even once the machine has ended and forgotten that.
   std::optional<Version> intact_;
   // A member may skip without making the step's collectives, which puts it out of step with the

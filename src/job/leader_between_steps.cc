@@ -27,7 +27,7 @@ absl::StatusOr<Order> LeaderRole::AdvanceToStep(const Report& call) {
   } else if (!std::exchange(total_steps_, call.total_steps)) {
     MUSTER_RETURN_IF_ERROR(Resume());
   }
-  if (IsCheckpointDue(call.writing)) MUSTER_RETURN_IF_ERROR(Save());
+  if (IsCheckpointDue(call.writing)) MUSTER_RETURN_IF_ERROR(Write());
 
   while (true) {
     MUSTER_ASSIGN_OR_RETURN(const Directive directive, AwaitDirective());
@@ -43,24 +43,37 @@ absl::StatusOr<Order> LeaderRole::AdvanceToStep(const Report& call) {
 }
 
 absl::StatusOr<MemberMachine::Directive> LeaderRole::AwaitDirective() {
+  Directive directive = Directive::kWait;
+  MUSTER_RETURN_IF_ERROR(Await([&](MemberSession::Access& machine) {
+    directive = machine->Advance(MonotonicNow(), total_steps_.value_or(kMaxSteps));
+    if (directive == Directive::kStep) {
+      step_ = machine->version()->step;
+    } else {
+      machine.Guard(nullptr);
+      worker_.Unlink();
+    }
+    return directive != Directive::kWait;
+  }));
+  return directive;
+}
+
+// Every wait for the coordinator, during which the program's memory must hold `intact_`.
+absl::Status LeaderRole::Await(absl::FunctionRef<bool(MemberSession::Access&)> done) {
   std::optional<absl::Time> save_at;
   while (true) {
     {
       MemberSession::Access machine = session_.machine();
-      const Directive directive =
-          machine->Advance(MonotonicNow(), total_steps_.value_or(kMaxSteps));
-      if (directive == Directive::kStep) {
-        step_ = machine->version()->step;
-        return directive;
+      if (done(machine)) return absl::OkStatus();
+      if (save_at && MonotonicNow() >= *save_at) {
+        save_at = absl::InfiniteFuture();
+      } else {
+        if (context_.wants_to_leave()) machine->LeaveAfterStep();
+        if (machine->leaving() && !save_at) save_at = MonotonicNow() + kPromptRelease;
+        machine.Wait(MonotonicNow() + kLeavePoll);
+        continue;
       }
-      machine.Guard(nullptr);
-      worker_.Unlink();
-      if (directive != Directive::kWait) return directive;
-      if (context_.wants_to_leave()) machine->LeaveAfterStep();
-      if (machine->leaving() && !save_at) save_at = MonotonicNow() + kPromptRelease;
-      machine.Wait(MonotonicNow() + kLeavePoll);
     }
-    if (save_at && MonotonicNow() >= *save_at) MUSTER_RETURN_IF_ERROR(Save());
+    MUSTER_RETURN_IF_ERROR(WriteIfMissing(position_));
   }
 }
 
@@ -75,7 +88,7 @@ absl::Status LeaderRole::Enter() {
   }
   if (enter.quorum == nullptr) return absl::OkStatus();  // The job has just ended.
 
-  first_member_ = enter.position == 0;
+  position_ = enter.position;
   MUSTER_RETURN_IF_ERROR(cancellation.ok() ? LinkAndHeal(enter, *std::move(cancellation))
                                            : worker_.Absorb(cancellation.status()));
   if (worker_.linked()) {
@@ -126,17 +139,20 @@ absl::Status LeaderRole::LinkAndHeal(Order& enter, std::shared_ptr<Cancellation>
 
 absl::StatusOr<Order> LeaderRole::End() {
   Order end = {.kind = Order::Kind::kEnd, .step = intact_ ? intact_->step : step_};
-  bool last_chance = false;
+  std::optional<int> turns;  // Set if no replica may be left to write the state.
   {
     const MemberSession::Access machine = session_.machine();
     end.end = machine->end_status();
     end.others_have_state = machine->others_have_state();
-    // These two errors say that the job is out of reach, and nothing against this state.
-    last_chance = machine->last_holder() || (machine->finished() && first_member_) ||
-                  absl::IsUnavailable(end.end) || absl::IsDeadlineExceeded(end.end);
+    // These errors say that the job has failed or is out of reach, and nothing against this state.
+    if (machine->finished() || absl::IsAborted(end.end) || absl::IsUnavailable(end.end) ||
+        absl::IsDeadlineExceeded(end.end)) {
+      turns = position_;
+    }
+    if (machine->last_holder()) turns = 0;
     if (end.end.ok() && !machine->finished()) end.end = LeftError(end.step);
   }
-  if (last_chance) MUSTER_RETURN_IF_ERROR(Save());
+  if (turns) MUSTER_RETURN_IF_ERROR(WriteIfMissing(*turns));
   if (plan_) MUSTER_RETURN_IF_ERROR(Have({.kind = Order::Kind::kFlush}).status());
   return end;
 }
@@ -156,14 +172,23 @@ absl::Status LeaderRole::Resume() {
 
 // A disk that is slower than the interval makes checkpoints rarer, and never holds up a step.
 bool LeaderRole::IsCheckpointDue(bool writing) {
-  if (!plan_ || !intact_ || !first_member_) return false;
+  if (!plan_ || !intact_ || position_ != 0 || !plan_->IsUnsaved(*intact_)) return false;
   return intact_->step == total_steps_ || (!writing && plan_->IsDue(intact_->step));
 }
 
-absl::Status LeaderRole::Save() {
-  if (!plan_ || !intact_ || !plan_->IsUnsaved(*intact_)) return absl::OkStatus();
+absl::Status LeaderRole::Write() {
   const CheckpointId id = plan_->Begin(*intact_);
   return Have({.kind = Order::Kind::kWrite, .step = id.step, .tag = id.tag}).status();
+}
+
+// It goes by the folder, since an earlier write may have failed, or another member may have made
+// it.
+absl::Status LeaderRole::WriteIfMissing(int turns) {
+  if (!plan_ || !intact_) return absl::OkStatus();
+  MUSTER_RETURN_IF_ERROR(Have({.kind = Order::Kind::kFlush}).status());
+  MUSTER_ASSIGN_OR_RETURN(const bool missing,
+                          plan_->IsMissing(*intact_, turns, context_.options.shutdown_timeout));
+  return missing ? Write() : absl::OkStatus();
 }
 
 }  // namespace muster

@@ -39,14 +39,17 @@ absl::StatusOr<MemberMachine::Outcome> LeaderRole::Vote(bool skip) {
     if (!worker_.linked()) LeaveQuorum();
   }
 
-  MemberSession::Access machine = session_.machine();
-  const auto committed = [&] {
-    return machine->outcome() == Outcome::kApply || machine->outcome() == Outcome::kSkip;
-  };
-  if (!committed()) worker_.Unlink();
-  while (machine->outcome() == Outcome::kPending) machine.Wait();
-  if (committed()) intact_ = machine->version();
-  return machine->outcome();
+  Outcome outcome = Outcome::kPending;
+  MUSTER_RETURN_IF_ERROR(Await([&](const MemberSession::Access& machine) {
+    outcome = machine->outcome();
+    if (outcome == Outcome::kApply || outcome == Outcome::kSkip) {
+      intact_ = machine->version();
+    } else {
+      worker_.Unlink();
+    }
+    return outcome != Outcome::kPending;
+  }));
+  return outcome;
 }
 
 absl::Status LeaderRole::Tally(const MemberMachine::Vote& vote, std::optional<std::uint64_t> hash) {

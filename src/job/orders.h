@@ -82,11 +82,11 @@ struct Break {
   std::string reason;
 };
 
-struct Farewell {
+struct Parting {
   absl::Status reason;
 };
 
-using CrewMessage = std::variant<Report, Order, Pulse, Break, Farewell>;
+using CrewMessage = std::variant<Report, Order, Pulse, Break, Parting>;
 
 // Adds a follower's report to that of the ranks before it.
 // FailedPrecondition: their programs made different calls.

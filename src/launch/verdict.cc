@@ -42,7 +42,7 @@ void Verdict::Interrupt(int signal) {
 void Verdict::OnFinisherExit(ReplicaId rank, const Exit& exit) {
   if (exit.clean()) {
     result_is_safe_ = true;
-  } else if (exit.signal == SIGKILL) {
+  } else if (exit.signal == SIGKILL || exit.fatal_signal() == SIGTERM) {
     killed_finisher_ = {.rank = rank, .exit = exit};
   } else {
     FailBecauseOf(rank, exit, "after its last step");

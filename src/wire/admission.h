@@ -12,10 +12,10 @@
 namespace muster {
 
 // Who may use a protocol that cannot carry a token. Not thread-safe.
-class Admission {
+class AddressGate {
  public:
   // A null `admits` lets all in.
-  Admission(const char* client, std::function<bool(const SocketAddress&)> admits)
+  AddressGate(const char* client, std::function<bool(const SocketAddress&)> admits)
       : client_(client), admits_(std::move(admits)) {}
 
   absl::Status Check(const SocketAddress& peer) {

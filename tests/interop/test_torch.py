@@ -32,6 +32,13 @@ def test_the_backend_the_store_and_a_replica_agree_with_torchs_own(start, build,
     assert (status, out) == (0, "agreed\n" * 2), err
 
 
+def test_a_sharded_models_gradient_is_the_whole_batchs(start, build, with_torch):
+    python, variables = with_torch
+    run = [build / "bin/muster", "run", "-n4", "--ranks-per-replica=2", "--max-restarts=0"]
+    program = ["--heartbeat-timeout=10m", "--", python, HERE / "torch_sharded.py"]
+    start(*run, *program, **variables).output()
+
+
 def await_commit(job, members):
     """Each member's process id, once all have committed a step with just so many."""
     pids = {}

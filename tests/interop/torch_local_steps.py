@@ -1,7 +1,9 @@
 """Checks of LocalSGD and DiLoCo, which test_torch.py runs. Threads stand for replicas."""
 
+import contextlib
 import copy
 import functools
+import sys
 
 import pytest
 import torch
@@ -44,13 +46,15 @@ def by_hand(steps, round_steps, fragments, outer, delay=0, alpha=0.0, survivors_
             member.model(DATA[number, share]).square().mean().backward()
             member.optimizer.step()
             member.scheduler.step()
-        layer = fragments[number // round_steps % len(fragments)]
+        last = number + 1 == steps
+        layers = fragments if last else [fragments[number // round_steps % len(fragments)]]
         ours, first, second = (
-            list(each[layer].parameters()) for each in (shared, *(m.model for m in members))
+            [p for layer in layers for p in each[layer].parameters()]
+            for each in (shared, *(m.model for m in members))
         )
         weight = 1 if number >= (survivors_after or steps) else 2 / 3
         with torch.no_grad():
-            if (number + 1 + delay) % round_steps == 0:
+            if last or (number + 1 + delay) % round_steps == 0:
                 for own, a, b in zip(ours, first, second, strict=True):
                     own.grad = own - (weight * a + (1 - weight) * b)
             if (number + 1) % round_steps == 0:
@@ -106,6 +110,41 @@ def test_a_death_costs_the_survivor_none_of_its_steps():
         return member.model.state_dict()
 
     assert_close(on_ranks(2, program)[0], by_hand(8, 4, [slice(3)], OUTER, survivors_after=4))
+
+
+def test_a_death_between_rounds_loses_no_micro_batch():
+    def program(rank, place):
+        member, seen = Member(), []
+        with LocalSGD(member.model, sync_every=4, **place) as replica:
+            if rank == 1:
+                replica._run = lambda round_, total, run=replica._run: (
+                    run(round_, total) if round_.number == 0 else sys.exit()
+                )
+            with contextlib.suppress(SystemExit):
+                for step in replica.steps(8):
+                    seen += [(step.number, index) for index in step.micro_batches(2)]
+        return seen
+
+    first, second = on_ranks(2, program)
+    assert sorted(first + second) == [(number, index) for number in range(8) for index in (0, 1)]
+
+
+def test_buffers_are_not_quantized_and_keep_their_infinities():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+
+    def buffers(quantized):
+        def program(rank, place):
+            member = Member(model)
+            with LocalSGD(member.model, sync_every=40, quantized=quantized, **place) as replica:
+                for step in replica.steps(40):
+                    member.train(step)
+            return dict(member.model.named_buffers())
+
+        return on_ranks(2, program)[0]
+
+    assert_close(found := buffers(True), buffers(False), atol=0, rtol=0)
+    assert_close(found["mask"], model.mask)
 
 
 def test_a_resumed_member_has_the_global_model_its_buffers_and_its_place_in_the_schedule(tmp_path):

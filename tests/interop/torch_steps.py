@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import functools
 import pickle
 import shutil
 import threading
@@ -103,6 +104,15 @@ def test_without_micro_batches_each_member_that_has_a_loss_counts_once():
 
     expected = expected_gradients(MLP, lambda model: model(DATA[:2]).square().mean())
     assert_close(one_step(3, body), [expected] * 3)
+
+
+def test_in_a_loop_over_the_share_each_backward_pass_counts_once():
+    def body(step, model):
+        for index in step.share(5):
+            model(DATA[index]).square().mean().backward()
+
+    expected = expected_gradients(MLP, lambda model: model(DATA[:5]).square().mean())
+    assert_close(one_step(2, body), [expected] * 2)
 
 
 def test_a_reduction_starts_during_the_last_backward_pass_and_no_earlier_one():
@@ -261,6 +271,43 @@ def test_a_checkpoint_resumes_to_the_same_bits_and_is_safetensors(tmp_path):
     assert resumed.state() == undisturbed.state()
 
 
+@pytest.mark.parametrize(
+    ("form", "make"),
+    [
+        ({"memory_format": torch.channels_last}, functools.partial(torch.optim.AdamW, fused=True)),
+        ({"dtype": torch.bfloat16}, torch.optim.NAdam),
+    ],
+)
+def test_layouts_types_and_what_is_frozen_come_back(tmp_path, form, make):
+    first = nn.Sequential(nn.Conv2d(6, 3, 2), nn.Conv2d(3, 1, 1)).to(**form)
+    first[1].requires_grad_(False)
+
+    def train(steps, folder):
+        model = copy.deepcopy(first)
+        optimizer = make(model.parameters(), 0.1)
+        with Replica(model, optimizer, checkpoint_dir=folder) as replica:
+            for step in replica.steps(steps):
+                images = DATA[step.number].view(1, 6, 2, 2).to(model[0].weight.dtype)
+                model(images).square().sum().backward()
+                if step.commit():
+                    optimizer.step()
+                    if step.number == 1:
+                        model.requires_grad_(True)
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    train(3, tmp_path)
+    assert_close(train(7, tmp_path), train(7, None), atol=0, rtol=0, check_stride=True)
+
+
+def test_a_buffer_that_changes_its_shape_is_named():
+    model = nn.Sequential(nn.Linear(1, 1))
+    model[0].register_buffer("seen", torch.empty(0))
+    with Replica(model) as replica, pytest.raises(muster.FailureError, match=r"'0\.seen' changed"):
+        for step in replica.steps(1):
+            model[0].seen = torch.ones(2)
+            step.commit()
+
+
 def test_a_checkpoint_of_format_1_opens(tmp_path):
     """Its files must never change: users have checkpoints like it."""
     undisturbed, resumed = Training(), Training(shift=1)
@@ -283,7 +330,10 @@ def test_a_checkpoint_of_other_objects_is_refused(tmp_path):
     training = Training()
     training.run(1, checkpoint_dir=tmp_path)
     for objects, message in [
-        (training.objects[:2], "has model, Adam, and the job's has model, Adam, MultiStepLR"),
+        (
+            training.objects[:2],
+            "has model, Adam, Trainable, and the job's has model, Adam, MultiStepLR",
+        ),
         ((training.model.append(nn.Linear(1, 1)), *training.objects[1:]), "only it has '3.bias'"),
     ]:
         with (

@@ -151,6 +151,68 @@ TEST_F(CheckpointTest, ALeaverWhoseCoordinatorHasGoneWritesOneAllTheSame) {
   EXPECT_TRUE(IsLeft(leaver.Wait())) << leaver.Wait();
 }
 
+TEST_F(CheckpointTest, ASurvivorWritesOneWhenTheJobFailsForWantOfMembers) {
+  QuorumOptions options = TestJob::Patient(2);
+  options.shrink_only = true;
+  options.min_replicas = 2;
+  const TestJob job(options);
+  Trainer dying(Saving(job.OptionsFor(0)), Trainer::CrashAt(5));
+  Trainer survivor(Saving(job.OptionsFor(1)));
+  EXPECT_THAT(survivor.Wait(), StatusIs(StatusCode::kAborted, HasSubstr("the job failed")));
+  EXPECT_THAT(Steps(), ElementsAre(5));
+}
+
+TEST_F(CheckpointTest, AMemberThatWaitsForItsStepsOutcomeCanLeaveAndWritesOne) {
+  QuorumOptions options = TestJob::Patient(2);
+  options.min_replicas = 2;
+  const TestJob job(options);
+  std::atomic<bool> reduced = false;
+  Trainer survivor(Saving(job.OptionsFor(0)), [&](Trainer& self, Step& step) {
+    self.model().Reduce(step);
+    reduced = step.number() == 5;
+    self.model().CommitAndApply(step);
+    return absl::OkStatus();
+  });
+  Trainer dying(Saving(job.OptionsFor(1)), [&](Trainer& self, Step& step) {
+    if (step.number() < 5) return Trainer::Train(self, step);
+    self.model().Reduce(step);
+    EXPECT_TRUE(Eventually([&] { return reduced.load(); }));
+    return absl::InternalError("a crash");
+  });
+  EXPECT_FALSE(dying.Wait().ok());
+  ASSERT_TRUE(job.AwaitActivity(0, "waiting for a quorum"));
+  survivor.replica().LeaveAfterStep();
+  EXPECT_TRUE(IsLeft(survivor.Wait())) << survivor.Wait();
+  EXPECT_THAT(Steps(), ElementsAre(5));
+}
+
+TEST_F(CheckpointTest, TheFinalOneIsWrittenAlthoughTheFirstMemberDiesAfterTheLastVote) {
+  const TestJob job(TestJob::Patient(2));
+  Trainer dying(Saving(job.OptionsFor(0)), [](Trainer& self, Step& step) {
+    const absl::Status status = Trainer::Train(self, step);
+    return step.number() == kSteps - 1 ? absl::InternalError("a crash") : status;
+  });
+  Trainer survivor(Saving(job.OptionsFor(1)));
+  ExpectUndisturbedResult({&survivor});
+  EXPECT_THAT(Steps(), ElementsAre(kSteps));
+}
+
+TEST_F(CheckpointTest, OneThatComesWhileAnOlderIsReadIsReadToo) {
+  TrainAloneTo(4);
+  ToyModel model(0);
+  int loads = 0;
+  const StateCallbacks slow = {.save = [&]() -> absl::StatusOr<State> { return model.state(); },
+                               .load =
+                                   [&](const ReceivedState& /*received*/) {
+                                     if (++loads == 1) TrainAloneTo(9);
+                                     return absl::OkStatus();
+                                   },
+                               .in_place = true};
+  ASSERT_OK_AND_ASSIGN(Replica replica, Replica::CreateWithCallbacks(slow, Saving({})));
+  EXPECT_EQ(replica.Next(kSteps).value()->number(), 9);
+  EXPECT_EQ(model.Digest(), ToyModel::DigestAfter(9));
+}
+
 // Its files must never change: users have checkpoints like it.
 TEST_F(CheckpointTest, OneOfFormat1Opens) {
   std::filesystem::copy("checkpoints/format-1", dir_.path(),

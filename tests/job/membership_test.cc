@@ -15,12 +15,6 @@ using absl::StatusCode;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-Trainer::Body CrashAt(std::int64_t number) {
-  return [number](Trainer& self, Step& step) {
-    return step.number() == number ? absl::InternalError("a crash") : Trainer::Train(self, step);
-  };
-}
-
 TEST(MembershipTest, AMemberThatLeavesAfterItsStepHasNoneRedone) {
   const TestJob job(TestJob::Patient(3));
   Trainer leaver(job.OptionsFor(0), Trainer::LeaveAfter(5));
@@ -53,7 +47,7 @@ TEST(MembershipTest, AHotSpareHasNoShareAndTakesOverWithoutHealing) {
   QuorumOptions options = TestJob::Patient(3);
   options.min_replicas = options.max_replicas = 2;
   const TestJob job(options);
-  Trainer dying(job.OptionsFor(0), CrashAt(5));
+  Trainer dying(job.OptionsFor(0), Trainer::CrashAt(5));
   Trainer b(job.OptionsFor(1));
   Trainer spare(job.OptionsFor(2), [](Trainer& self, Step& step) {
     EXPECT_EQ(step.active_members(), 2);
@@ -73,7 +67,7 @@ TEST(MembershipTest, AJobOfFixedSizeWaitsForAReplacement) {
     EXPECT_EQ(step.members(), 2);
     return Trainer::Train(self, step);
   });
-  EXPECT_FALSE(Trainer(job.OptionsFor(1), CrashAt(5)).Wait().ok());
+  EXPECT_FALSE(Trainer(job.OptionsFor(1), Trainer::CrashAt(5)).Wait().ok());
   ASSERT_TRUE(job.AwaitActivity(0, "waiting for a quorum"));
   Trainer replacement(job.OptionsFor(1));
   ExpectUndisturbedResult({&a, &replacement});
@@ -85,7 +79,7 @@ TEST(MembershipTest, ShrinkOnlyLetsNoNewProcessIn) {
   const TestJob job(options);
   std::atomic<bool> open = false;
   Trainer a(job.OptionsFor(0), Trainer::PauseAt(8, open));
-  EXPECT_FALSE(Trainer(job.OptionsFor(1), CrashAt(5)).Wait().ok());
+  EXPECT_FALSE(Trainer(job.OptionsFor(1), Trainer::CrashAt(5)).Wait().ok());
   for (const int rank : {1, 2}) {
     EXPECT_THAT(Trainer(job.OptionsFor(rank)).Wait(),
                 StatusIs(StatusCode::kFailedPrecondition, HasSubstr("--shrink-only")));
@@ -100,7 +94,7 @@ TEST(MembershipTest, ShrinkOnlyNeverGoesBelowTheMinimum) {
   options.min_replicas = 2;
   const TestJob job(options);
   Trainer a(job.OptionsFor(0));
-  Trainer b(job.OptionsFor(1), CrashAt(5));
+  Trainer b(job.OptionsFor(1), Trainer::CrashAt(5));
   EXPECT_THAT(a.Wait(), StatusIs(StatusCode::kAborted, HasSubstr("it has lost rank 1")));
 }
 

@@ -98,6 +98,12 @@ Trainer::Body Trainer::LeaveAfter(std::int64_t number) {
   };
 }
 
+Trainer::Body Trainer::CrashAt(std::int64_t number) {
+  return [number](Trainer& self, Step& step) {
+    return step.number() == number ? absl::InternalError("a crash") : Train(self, step);
+  };
+}
+
 Trainer::Trainer(const Replica::Options& options, Body body, std::size_t size)
     : model_(options.rank.value_or(0), size),
       result_(

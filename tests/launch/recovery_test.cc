@@ -36,6 +36,12 @@ TEST_F(TrainingTest, AWorkerThatGetsSigtermLeavesAfterItsStepAndNoneIsRedone) {
   EXPECT_THAT(job.err(), HasSubstr("with 0 failures"));
 }
 
+TEST_F(TrainingTest, OneWorkersSigtermAfterTheLastStepDoesNotFailTheJob) {
+  Hurry();
+  Process job = Start("-n 2", "$TRAIN; [ $MUSTER_RANK = 0 ] || kill -TERM $$");
+  ExpectAllFinish(job, 2);
+}
+
 TEST_F(TrainingTest, SigtermEndsAWorkerThatIsStuckOnceTheLeaveTimeoutHasPassed) {
   Process alone({COUNTING_WORKER_PATH, "3000", dir_ / "hurry"},
                 {{"HANG_FILE", dir_ / "hang"}, {"LEAVE_TIMEOUT", "100ms"}});

@@ -55,7 +55,7 @@ class Bucket:
         self.clear()
 
     def clear(self) -> None:
-        self.used = [False] * len(self.parameters)
+        self.used = [0] * len(self.parameters)  # How many gradients each has had.
         self.awaited = set(range(len(self.parameters)))  # In the last micro-batch.
         self.refused = False
 
@@ -65,7 +65,7 @@ class Bucket:
             self._views[slot].add_(gradient, alpha=1 / count)
         else:
             torch.mul(gradient, 1 / count, out=self._views[slot])
-        self.used[slot] = True
+        self.used[slot] += 1
 
     def seal(self, count: int) -> None:
         """After the last `add`."""
@@ -136,7 +136,7 @@ class ExactBucket(Bucket):
         return self._sum
 
     def add(self, slot: int, gradient: Tensor, count: int) -> None:
-        self.used[slot] = True
+        self.used[slot] += 1
         values = gradient.to("cpu", torch.float32).contiguous()
         try:
             self._sum_of(count).add(values, self._offsets[slot])

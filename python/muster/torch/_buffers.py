@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from muster._errors import FailureError
 from muster._replica import Step
 
 
@@ -14,9 +15,10 @@ class _Copy:
     def __init__(self, tensors: list[Tensor]) -> None:
         words = [-(-each.numel() * each.element_size() // 8) for each in tensors]
         self.flat = torch.zeros(sum(words), dtype=torch.int64, device="cpu")
+        pieces = self.flat.split(words) if words else ()
         self.parts = [
             part.view(each.dtype)[: each.numel()].view(each.shape)
-            for each, part in zip(tensors, self.flat.split(words), strict=True)
+            for each, part in zip(tensors, pieces, strict=True)
         ]
 
 
@@ -30,30 +32,37 @@ class Buffers:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         # Not the tensors, since a module may replace those.
-        self._places = list(
-            dict.fromkeys(
-                (module, name)
-                for root in modules
-                for module in root.modules()
-                for name, buffer in module._buffers.items()
-                if buffer is not None
-                and buffer.numel() > 0
-                and name not in module._non_persistent_buffers_set
-            )
-        )
-        if self._places:
-            self._before, self._after = _Copy(self._live()), _Copy(self._live())
+        self._places = {
+            (module, name): f"{path}.{name}".lstrip(".")
+            for root in modules
+            for path, module in root.named_modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        }
+        self._before = self._after = _Copy([])
 
     def _live(self) -> list[Tensor]:
         return [module._buffers[name] for module, name in self._places]
 
+    def _checked(self) -> list[Tensor]:
+        live = self._live()
+        for name, now, before in zip(self._places.values(), live, self._before.parts, strict=True):
+            if now is None or now.shape != before.shape or now.dtype != before.dtype:
+                raise FailureError(
+                    f"the buffer {name!r} changed its shape or type during a step; give it its "
+                    "final ones before the loop, or register it with persistent=False"
+                )
+        return live
+
     def remember(self) -> None:
+        if self._places and not self._before.parts:
+            self._before, self._after = _Copy(self._live()), _Copy(self._live())
         if self._places:
-            _copy(self._before.parts, self._live())
+            _copy(self._before.parts, self._checked())
 
     def restore(self) -> None:
         if self._places:
-            _copy(self._live(), self._before.parts)
+            _copy(self._checked(), self._before.parts)
 
     def agree(self, step: Step) -> None:
         """With zeros from all the others, a sum has the first member's bits."""
@@ -61,7 +70,7 @@ class Buffers:
             return
         self._after.flat.zero_()
         if step.member_index == 0:
-            _copy(self._after.parts, self._live())
+            _copy(self._after.parts, self._checked())
         step.allreduce(self._after.flat)
 
     def apply(self) -> None:

@@ -32,11 +32,12 @@ class Fragment:
 
     def __init__(self, pairs: list[_Pair]) -> None:
         self.weight = 0  # The micro-batches that this member has had since the last average.
-        self._pairs = pairs
+        self._pairs = pairs  # The parameters first.
         sizes = [pair.shared.numel() for pair in pairs]
         self._flat = torch.empty(sum(sizes), dtype=torch.float32, device="cpu")
         parts = zip(self._flat.split(sizes), pairs, strict=True)
         self._distances = [part.view(pair.shared.shape) for part, pair in parts]
+        self._trained = sum(p.shared.numel() for p in pairs if isinstance(p.shared, nn.Parameter))
         self._total = array.array("q", [0])
 
     @torch.no_grad()
@@ -44,12 +45,19 @@ class Fragment:
         self._total[0] = self.weight
         if self.weight:
             for (own, shared), distance in zip(self._pairs, self._distances, strict=True):
-                distance.copy_(shared - own().cpu())
+                now = own().cpu()
+                # From where it started: rounding to 16 bits is no training.
+                start = shared.to(now.dtype).to(shared.dtype)
+                distance.copy_(start - now)
+                if not isinstance(shared, nn.Parameter):
+                    distance.masked_fill_(start == now, 0)  # A mask's infinities.
             self._flat.mul_(self.weight)
         else:
             self._flat.zero_()
         step.start_allreduce(self._total)
-        step.start_allreduce(self._flat, quantized=quantized)
+        step.start_allreduce(self._flat[: self._trained], quantized=quantized)
+        if self._trained < len(self._flat):  # Beside a counter, 8 bits would leave no statistics.
+            step.start_allreduce(self._flat[self._trained :])
 
     @torch.no_grad()
     def update(self, outer: Optimizer, alpha: float) -> None:

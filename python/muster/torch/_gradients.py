@@ -16,11 +16,50 @@ from muster._errors import FailureError, InvalidArgumentError
 from muster._replica import Step
 from muster.torch._buckets import Bucket, group
 from muster.torch._reducers import GroupError, OverGroup, OverLinks
-from muster.torch._shards import is_sharded, local
+from muster.torch._shards import is_sharded, local, sum_over_shards
 
 # Weights are added as multiples of this, so that their sum does not depend on the members.
 _WEIGHT_UNIT = 2.0**-20
 _MAX_WEIGHT = 2.0**24
+
+
+class _Weights:
+    """How much a member's gradients count for in one attempt."""
+
+    def __init__(self, sharded: Any) -> None:
+        self._sharded = sharded
+        self.counts_passes = self.weighing = False
+        self._given: int | None = None
+        self._micro_batches = 0
+        self._uncounted = 1  # Micro-batches that count once a gradient comes.
+        self._in_loop = False
+
+    def next_micro_batch(self) -> None:
+        # FSDP may hold gradients back until a later micro-batch.
+        held_back = self._in_loop and self._sharded is not None
+        self._uncounted = 1 + (self._uncounted if held_back else 0)
+        self._in_loop, self.counts_passes = True, False
+
+    def on_gradient(self) -> None:
+        if not self.weighing:
+            self._micro_batches += self._uncounted
+            self._uncounted = 0
+
+    def give(self, weight: float) -> None:
+        self._given = (self._given or 0) + round(weight / _WEIGHT_UNIT)
+        self._uncounted = max(0, self._uncounted - 1)
+
+    def total(self, passes: int) -> int:
+        """In units, and summed over the shards, whose gradients FSDP has averaged."""
+        plain = passes if self.counts_passes and self._given is None else self._micro_batches
+        own = round(plain / _WEIGHT_UNIT) + (self._given or 0)
+        if self._sharded is not None and self._given is not None:
+            return sum_over_shards(self._sharded, own)
+        return own * self.shards
+
+    @property
+    def shards(self) -> int:
+        return 1 if self._sharded is None else int(self._sharded.device_mesh.size())
 
 
 class Gradients:
@@ -35,6 +74,8 @@ class Gradients:
         overlap: bool,
     ) -> None:
         self._parameters = parameters
+        sharded = filter(is_sharded, parameters)
+        self._sharded = max(sharded, key=lambda each: each.device_mesh.size(), default=None)
         self._make_bucket = make_bucket
         self._bucket_bytes = bucket_bytes
         self._reducer = reducer
@@ -55,8 +96,8 @@ class Gradients:
         self._count = step.active_members  # One micro-batch each, unless `expect` says otherwise.
         self._last = True
         self._started = 0
-        self._weight = 0
-        self._unweighed = self._weighing = self.reduced = False
+        self._weights = _Weights(self._sharded)
+        self._planned = self.reduced = False
         self.objection: str | None = None  # Why the attempt must be redone.
 
     def end(self) -> None:
@@ -85,31 +126,35 @@ class Gradients:
                 hook = functools.partial(self._on_gradient, index, slot)
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
 
+    def _has_begun(self) -> bool:
+        return self.reduced or any(any(bucket.used) for bucket in self._buckets)
+
     def expect(self, count: int) -> None:
         """The whole step has so many micro-batches."""
-        if self.reduced or any(any(bucket.used) for bucket in self._buckets):
+        if self._has_begun():
             raise FailureError(
                 "a step has one loop over its micro-batches, and it comes before any backward pass"
             )
-        self._count = count
+        self._count, self._planned = count, True
+
+    def count_passes(self, count: int) -> None:
+        """The program may be about to loop over its share by itself."""
+        if not (self._planned or self._has_begun()):
+            self._count, self._last, self._weights.counts_passes = count, False, True
 
     def next_micro_batch(self, last: bool) -> None:
-        self._count_unweighed()
+        self._weights.next_micro_batch()
         self._last = last
 
     def backward(self, loss: Tensor, weight: float) -> None:
         if not 0 <= weight <= _MAX_WEIGHT:
             raise InvalidArgumentError(f"weight is {weight}; it must be from 0 to 2**24")
-        self._weighing = True
+        self._weights.weighing = True
         try:
             (loss * weight).backward()
         finally:
-            self._weighing = False
-        self._weight += round(weight / _WEIGHT_UNIT)
-
-    def _count_unweighed(self) -> None:
-        self._weight += round(self._unweighed / _WEIGHT_UNIT)
-        self._unweighed = False
+            self._weights.weighing = False
+        self._weights.give(weight)
 
     def _on_gradient(self, index: int, slot: int, parameter: nn.Parameter) -> None:
         step, gradient = self._step, parameter.grad
@@ -131,7 +176,7 @@ class Gradients:
         bucket = self._buckets[index]
         plain = not gradient.requires_grad and not is_sharded(gradient)
         bucket.add(slot, gradient if plain else local(gradient), self._count)
-        self._unweighed |= not self._weighing
+        self._weights.on_gradient()
         if self._last and self._overlap:
             bucket.awaited.discard(slot)
             self._start_ready(step)
@@ -159,7 +204,7 @@ class Gradients:
         if step is None or self.reduced:
             return
         self.reduced = True
-        self._count_unweighed()
+        weight = self._weights.total(max((max(each.used) for each in self._buckets), default=0))
         if self._trainable != self._find_trainable():
             self.objection = "a parameter's requires_grad changed during the step"
         rest = self._buckets[self._started :]
@@ -172,7 +217,7 @@ class Gradients:
             return
 
         refused = any(bucket.refused for bucket in self._buckets)
-        tally = array.array("q", [0 if step.spare else self._weight, refused])
+        tally = array.array("q", [0 if step.spare else weight, refused])
         for bucket in self._buckets:
             tally.extend(bucket.used)
         step.allreduce(tally)
@@ -181,7 +226,7 @@ class Gradients:
         used = iter(tally[2:])
         with torch.no_grad():
             for bucket in self._buckets:
-                bucket.open(self._count, tally[0] * _WEIGHT_UNIT)
+                bucket.open(self._count, tally[0] * _WEIGHT_UNIT / self._weights.shards)
                 if tally[1]:
                     bucket.flat.fill_(math.nan)
                 bucket.hand_out(used)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from muster import _replica
@@ -61,6 +61,8 @@ class _Schedule:
     """Brings the local optimizer's scheduler to a step that this member has not reached itself."""
 
     def __init__(self, scheduler: LRScheduler) -> None:
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise InvalidArgumentError("the scheduler must go by the number of steps alone")
         self._scheduler = scheduler
         self._first = copy.deepcopy(scheduler.state_dict())
         self._settings = [
@@ -152,39 +154,39 @@ class DiLoCo(_replica.Replica):
                 yield from self._run(round_, total)
         self._global.overwrite_local()
 
-    def _run(self, round_: _replica.Step, total: int) -> Iterator[LocalStep]:
-        fragment = self._global.fragments[round_.number % len(self._global.fragments)]
-        # If only the average failed, the others do not wait for a newcomer to make the same steps.
-        trained = array.array("b", [self._global.trained_round == round_.number])
-        round_.allreduce(trained, "max")
-        first = round_.number * self._round_steps
-        numbers = range(first, min(first + self._round_steps, total))
+    def _has_local_steps(self, round_: _replica.Step) -> bool:
+        """If only the average failed, the others do not wait for a newcomer to make the steps."""
+        done = self._global.trained_round == round_.number
+        anyone = array.array("b", [done])
+        round_.allreduce(anyone, "max")
         # The ranks of one replica must make the same steps, and only some may have seen a failure.
-        if (
-            round_.spare
-            or (trained[0] and self.ranks_per_replica == 1)
-            or self._global.trained_round == round_.number
-        ):
-            numbers = range(0)
+        pointless = (anyone[0] or round_.failed) and self.ranks_per_replica == 1
+        return not (done or pointless or round_.spare)
 
-        sent = False
-        for number in numbers:
-            if len(numbers) - (number - first) == self._delay:
-                fragment.send(round_, self._quantized)
-                sent = True
+    def _run(self, round_: _replica.Step, total: int) -> Iterator[LocalStep]:
+        first = round_.number * self._round_steps
+        end = min(first + self._round_steps, total)
+        fragments = self._global.fragments
+        # The last round averages all, and at its end, or training would be left out of the result.
+        due = fragments if end == total else [fragments[round_.number % len(fragments)]]
+        unsent = list(due)
+        for number in range(first, end) if self._has_local_steps(round_) else ():
+            if number == end - self._delay and end < total:
+                unsent.pop().send(round_, self._quantized)
             if self._schedule:
                 self._schedule.move_to(number)
             self._model.zero_grad()
             yield (step := LocalStep(number, round_, self._model, self._feed))
             if self._left:
                 return
-            for each in self._global.fragments:
+            for each in fragments:
                 each.weight += step._weight
             self._global.trained_round = round_.number
-        if not sent:
-            fragment.send(round_, self._quantized)
+        for each in unsent:
+            each.send(round_, self._quantized)
         if round_.commit():
-            fragment.update(self._outer, self._alpha)
+            for each in due:
+                each.update(self._outer, self._alpha)
 
 
 class LocalSGD(DiLoCo):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import threading
 import time
 from collections import deque
@@ -116,6 +117,62 @@ def _all_done(step: Step, done: bool, error: BaseException | None) -> bool:
     return not flags[0]
 
 
+def _nccl_group(store: _GossipStore, rank: int, size: int, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    options.config.blocking = False  # Or it could not be aborted while it connects.
+    # The constructor reads this. With any other value, its watchdog ends the process on an error.
+    variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    before, os.environ[variable] = os.environ.get(variable), "0"
+    try:
+        return dist.ProcessGroupNCCL(store, rank, size, options)
+    finally:
+        del os.environ[variable]
+        if before is not None:
+            os.environ[variable] = before
+
+
+class _Group:
+    """One quorum's process group. Threads make it and end it, as both may wait for a lost member."""
+
+    def __init__(self, backend: str, device: torch.device, timeout: timedelta, step: Step) -> None:
+        self.quorum = step.quorum
+        self.store = _GossipStore()
+        self.connected: Future[None] = Future()
+        self.backend: Any = None
+        self.works: list[Any] = []
+        arguments = backend, device, timeout, step.member_index, step.members
+        threading.Thread(target=self._connect, args=arguments, daemon=True).start()
+
+    def _connect(self, backend: str, device: torch.device, timeout: timedelta, *place: int) -> None:
+        rank, size = place
+        try:
+            if backend == "gloo":
+                self.backend = dist.ProcessGroupGloo(self.store, rank, size, timeout)
+            else:
+                torch.cuda.set_device(device)
+                self.backend = _nccl_group(self.store, rank, size, timeout)
+            self.backend.allreduce([torch.zeros(1, device=device)]).wait()  # It may connect lazily.
+            self.connected.set_result(None)
+        except Exception as error:
+            self.connected.set_exception(error)
+
+    def close(self) -> None:
+        self.store.close()
+        disposal = threading.Thread(target=self._dispose, daemon=True)
+        disposal.start()
+        disposal.join(_ROUND_SECONDS)
+
+    def _dispose(self) -> None:
+        while self.backend is None and not self.connected.done():
+            time.sleep(_ROUND_SECONDS)
+        if self.backend is not None:
+            self.backend.abort()
+        self.connected.exception()
+        self.backend = None
+        self.works.clear()
+
+
 class OverGroup:
     """A torch process group, which is aborted and built anew with each quorum.
 
@@ -124,84 +181,57 @@ class OverGroup:
     """
 
     def __init__(self, backend: str, device: torch.device, timeout: timedelta) -> None:
-        self._backend, self._device, self._timeout = backend, device, timeout
-        self._quorum: int | None = None
-        self._store: _GossipStore | None = None
-        self._group: Future[Any] | None = None
-        self._works: list[Any] = []
+        self._settings = backend, device, timeout
+        self._group: _Group | None = None
         self._error: GroupError | None = None
 
     def begin(self, step: Step) -> bool:
-        if step.quorum == self._quorum:
+        if self._group is not None and self._group.quorum == step.quorum:
             return False
         self.close()
-        self._quorum, self._error = step.quorum, None
-        store = self._store = _GossipStore()
-        group = self._group = Future()
-        arguments = group, store, step.member_index, step.members
-        threading.Thread(target=self._connect, args=arguments, daemon=True).start()
+        self._group, self._error = _Group(*self._settings, step), None
+        store, connected = self._group.store, self._group.connected
         try:
             while True:
-                _pause_until(lambda: group.done() or store.has_news())
+                _pause_until(lambda: connected.done() or store.has_news())
                 store.spread(step)
-                done = group.done()
-                if _all_done(step, done, group.exception() if done else None):
+                done = connected.done()
+                if _all_done(step, done, connected.exception() if done else None):
                     break
         except GroupError as error:
             self._error = error
+            self.close()
         return True
-
-    def _connect(self, result: Future[Any], store: _GossipStore, rank: int, size: int) -> None:
-        try:
-            if self._backend == "gloo":
-                group = dist.ProcessGroupGloo(store, rank, size, self._timeout)
-            else:
-                torch.cuda.set_device(self._device)
-                options = dist.ProcessGroupNCCL.Options()
-                options._timeout = self._timeout
-                group = dist.ProcessGroupNCCL(store, rank, size, options)
-            group.allreduce([torch.zeros(1, device=self._device)]).wait()  # It may connect lazily.
-            result.set_result(group)
-        except Exception as error:
-            result.set_exception(error)
 
     def start(self, step: Step, bucket: Bucket) -> None:
         if self._error is None and self._group is not None:
             try:
-                self._works.append(self._group.result().allreduce([bucket.flat]))
+                self._group.works.append(self._group.backend.allreduce([bucket.flat]))
             except RuntimeError as error:
-                self._error = GroupError(f"the process group failed: {error}")
+                self._error = GroupError(str(error))
 
     def finish(self, step: Step, rest: Sequence[Bucket]) -> None:
         for bucket in rest:
             self.start(step, bucket)
-        while True:
-            _pause_until(self._drain)
-            if _all_done(step, not self._works, self._error):
-                return
+        try:
+            while True:
+                _pause_until(self._drain)
+                if _all_done(step, self._drain(), self._error):
+                    return
+        except GroupError:
+            self.close()  # At once, so that no device goes on waiting for the lost member.
+            raise
 
     def _drain(self) -> bool:
+        works = self._group.works if self._group else []
         try:
-            while self._works and self._works[0].is_completed():
-                self._works.pop(0).wait()
+            while works and works[0].is_completed():
+                works.pop(0).wait()
         except RuntimeError as error:
             self._error = GroupError(str(error))
-        return not self._works or self._error is not None
+        return not works or self._error is not None
 
     def close(self) -> None:
-        if self._store is None or self._group is None:
-            return
-        self._store.close()
-        # A group's end waits for its calls, and those may be waiting for a frozen member.
-        remains = [self._group, self._store, self._works]
-        self._quorum, self._group, self._store, self._works = None, None, None, []
-        disposal = threading.Thread(target=_dispose, args=(remains,), daemon=True)
-        disposal.start()
-        disposal.join(_ROUND_SECONDS)
-
-
-def _dispose(remains: list[Any]) -> None:
-    if remains[0].exception() is None:
-        remains[0].result().abort()
-    while remains:  # The group goes before its store.
-        del remains[0]
+        if self._group is not None:
+            self._group.close()
+            self._group = None

@@ -22,7 +22,7 @@ from muster.torch._data import Feed, at_least
 from muster.torch._gradients import Gradients
 from muster.torch._reducers import OverGroup, OverLinks
 from muster.torch._shards import local
-from muster.torch._state import State, Stateful, named
+from muster.torch._state import State, Stateful, Trainable, named
 
 _BACKENDS = ("muster", "gloo", "nccl")
 _LONGEST_TIMEOUT = 365 * 86400.0
@@ -48,6 +48,11 @@ class Step:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._step, name)
+
+    def share(self, count: int) -> range:
+        """As `muster.Step.share`. In a loop over it, each backward pass counts once."""
+        self._gradients.count_passes(at_least("count", count, 1))
+        return self._step.share(count)
 
     def micro_batches(self, count: int) -> Iterator[int]:
         """This member's part of `range(count)`, with torch's random numbers seeded for each."""
@@ -165,9 +170,9 @@ class Replica(_replica.Replica):
     ) -> None:
         check_model(model)
         refuse_options(options, "buffers", "in_place")
-        state = State(named(model, others))
         modules = _trained_modules(model, others)
         parameters = list(dict.fromkeys(p for each in modules for p in each.parameters()))
+        state = State(named(model, [*others, Trainable(parameters)]))
         devices = [local(each).device for each in parameters] or [torch.device("cpu")]
         kind = _BACKENDS[choice("backend", backend, {n: i for i, n in enumerate(_BACKENDS)})]
         if flag("exact", exact) + flag("quantized", quantized) + (kind != "muster") > 1:

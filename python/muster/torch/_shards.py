@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -27,3 +28,10 @@ def sharded_as(like: Any, part: Tensor) -> Tensor:
     return _dtensor_class().from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
+
+
+def sum_over_shards(like: Any, number: int) -> int:
+    """Of each rank's `number`, over the ranks that `like` is sharded on. All must call it."""
+    mesh, partial = like.device_mesh, sys.modules["torch.distributed.tensor"].Partial()
+    own = torch.tensor([number], device=local(like).device)
+    return int(_dtensor_class().from_local(own, mesh, [partial] * mesh.ndim).full_tensor())

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -41,6 +42,8 @@ def _conform(theirs: Any, own: Any, parameter: Tensor | None = None) -> Any:
         if not is_sharded(like) or local(like).shape != theirs.part.shape:
             raise FailureError("the job's state has a tensor that is sharded as none here is")
         return sharded_as(like, theirs.part.to(local(like).device))
+    if isinstance(theirs, Tensor) and isinstance(own, Tensor):
+        return theirs.to(own.device)
     if isinstance(theirs, Mapping):
         known = own if isinstance(own, Mapping) else {}
         items = {key: _conform(value, known.get(key), parameter) for key, value in theirs.items()}
@@ -60,19 +63,54 @@ def _load_module(module: nn.Module, theirs: Any) -> None:
         raise FailureError(
             f"this replica's model does not match the job's: only {owner} has {min(odd)!r}"
         )
-    own.update(_conform(theirs, own))  # It has the layers' versions too.
+    # `own` has the layers' versions too. Loading copies to a device, tensor by tensor.
+    own.update({k: v if isinstance(v, Tensor) else _conform(v, own[k]) for k, v in theirs.items()})
     module.load_state_dict(own)
+
+
+def _as_it_was(theirs: Tensor, loaded: Tensor, parameter: Tensor) -> Tensor:
+    """Loading casts to the parameter's type, and a fused optimizer needs the parameter's layout."""
+    if loaded.dtype != theirs.dtype:
+        loaded = theirs.to(loaded.device)
+    if loaded.shape == parameter.shape and loaded.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=loaded.dtype).copy_(loaded)
+    return loaded
 
 
 def _load_optimizer(optimizer: Optimizer, theirs: Any) -> None:
     own = optimizer.state_dict()
+    sizes = [[len(group["params"]) for group in each["param_groups"]] for each in (own, theirs)]
+    if sizes[0] != sizes[1]:
+        raise FailureError(
+            f"this replica's optimizer has groups of {sizes[0]} parameters, and the job's has "
+            f"{sizes[1]}; give it all its groups before the loop"
+        )
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    by_index = dict(enumerate(parameters))
     state = {
-        index: _conform(values, own["state"].get(index), by_index.get(index))
+        index: _conform(values, own["state"].get(index), parameters[index])
         for index, values in theirs["state"].items()
     }
-    optimizer.load_state_dict({**theirs, "state": state})
+    groups = _conform(theirs["param_groups"], own["param_groups"])
+    optimizer.load_state_dict({**theirs, "state": state, "param_groups": groups})
+    for index, values in state.items():
+        loaded = optimizer.state[parameters[index]]
+        for key, value in values.items():
+            if isinstance(value, Tensor) and isinstance(loaded.get(key), Tensor):
+                loaded[key] = _as_it_was(value, loaded[key], parameters[index])
+
+
+class Trainable:
+    """Which parameters are frozen, as a program may change that at some step."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self._parameters = parameters
+
+    def state_dict(self) -> str:
+        return "".join(str(int(each.requires_grad)) for each in self._parameters)
+
+    def load_state_dict(self, flags: str) -> None:
+        for parameter, flag in zip(self._parameters, flags, strict=True):
+            parameter.requires_grad_(flag == "1")
 
 
 def named(model: Stateful, others: Iterable[Stateful]) -> dict[str, Stateful]:

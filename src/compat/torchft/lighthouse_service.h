@@ -48,7 +48,7 @@ class LighthouseService final : public Adapter {
 
   std::mutex mutex_;  // Guards the machine. The rest is for the service's thread alone.
   LighthouseMachine machine_;
-  Admission admission_;
+  AddressGate admission_;
   CloseWatch watch_;
   std::unordered_map<std::string, std::vector<UnaryCallPtr>> calls_;
   absl::Time due_ = absl::InfiniteFuture();

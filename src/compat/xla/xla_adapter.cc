@@ -107,7 +107,7 @@ class XlaAdapter final : public Adapter {
   }
 
   Hub& hub_;
-  Admission admission_;
+  AddressGate admission_;
   std::unique_ptr<UnaryService> service_;
   std::atomic<bool> closing_ = false;        // Polls now end because the server does.
   std::map<int, Incarnation> incarnations_;  // The older dialect's polls name none.
