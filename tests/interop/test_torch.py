@@ -15,7 +15,7 @@ def with_torch(frameworks):
     return python, {**variables, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
 
 
-@pytest.mark.parametrize("checks", ["torch_steps.py", "torch_local_steps.py"])
+@pytest.mark.parametrize("checks", ["torch_steps.py", "torch_state.py", "torch_local_steps.py"])
 def test_on_threads(start, with_torch, checks):
     python, variables = with_torch
     start(python, "-m", "pytest", "-p", "no:cacheprovider", HERE / checks, **variables).output()

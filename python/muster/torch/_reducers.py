@@ -133,7 +133,7 @@ def _nccl_group(store: _GossipStore, rank: int, size: int, timeout: timedelta) -
 
 
 class _Group:
-    """One quorum's process group. Threads make it and end it, as both may wait for a lost member."""
+    """One quorum's process group. Threads make and end it, as both may wait for a lost member."""
 
     def __init__(self, backend: str, device: torch.device, timeout: timedelta, step: Step) -> None:
         self.quorum = step.quorum
