@@ -241,7 +241,8 @@ std::vector<std::vector<std::byte>> StepLoop::AllgatherBytes(std::span<const std
 bool StepLoop::Commit(bool skip) {
   if (!CheckOpen(skip ? "Skip" : "Commit")) return false;
   if (worker_->has_started()) Wait();
-  const bool spoilt = failed();
+  // A rank that does not skip may well have failed because another did so before the reductions.
+  const bool spoilt = skip && failed();
   if (!buffers_.empty()) Allreduce(buffers_.Stage(step_.member_index_ == 0), {});
   const Order answer = EndStep({.skip = skip, .spoilt = spoilt});
   const bool apply =

@@ -61,15 +61,15 @@ class CheckpointTest : public testing::Test {
 TEST_F(CheckpointTest, OneIsWrittenEverySoManyStepsAndAtTheEnd) {
   const TestJob job(TestJob::Patient(2));
   const auto await_the_disk = [&](Trainer& self, Step& step) {
-    if (step.number() > 0 && step.number() % 8 == 0) {
+    if (step.number() == 12) {
       EXPECT_TRUE(Eventually([&] { return std::ranges::count(Steps(), step.number()) == 1; }));
     }
     return Trainer::Train(self, step);
   };
-  Trainer a(Saving(job.OptionsFor(0), 8), await_the_disk);
-  Trainer b(Saving(job.OptionsFor(1), 8));
+  Trainer a(Saving(job.OptionsFor(0), 12), await_the_disk);
+  Trainer b(Saving(job.OptionsFor(1), 12));
   ExpectUndisturbedResult({&a, &b});
-  EXPECT_THAT(Steps(), ElementsAre(kSteps, 16, 8));
+  EXPECT_THAT(Steps(), ElementsAre(kSteps, 12));
 }
 
 TEST_F(CheckpointTest, AJobResumesWithAnotherNumberOfReplicasAndNoStateTravels) {

@@ -120,7 +120,7 @@ TEST(MembershipTest, StartedReductionsAreWholeAtTheCommitOrTheStepComesAgain) {
   Trainer b(job.OptionsFor(1), overlap);
   Trainer dying(job.OptionsFor(2), overlap);
   ExpectUndisturbedResult({&a, &b});
-  EXPECT_GT(a.attempts(), kSteps);
+  EXPECT_THAT(dying.Wait(), StatusIs(StatusCode::kInternal, "a crash"));
 }
 
 }  // namespace

@@ -67,12 +67,7 @@ TEST_F(ShardTest, LosingEitherRankDiscardsItsReplicaAndBothHealWhenTheyReturn) {
     QuorumOptions options = TestJob::Patient(4);
     options.min_replicas = 2;
     const TestJob job(options);
-    StartFour(job, victim, [](Trainer& self, Step& step) {
-      self.model().Reduce(step);
-      if (step.number() == 5) return absl::InternalError("a crash");
-      self.model().CommitAndApply(step);
-      return absl::OkStatus();
-    });
+    StartFour(job, victim, Trainer::CrashAt(5));
     EXPECT_THAT(ranks_[victim ^ 1]->Wait(),
                 StatusIs(StatusCode::kAborted,
                          HasSubstr(absl::StrCat("rank ", victim,
@@ -109,6 +104,25 @@ TEST_F(ShardTest, AFollowersSkipIsEveryRanksWhetherOrNotItReduced) {
     });
     ExpectResult({0, 1, 2, 3}, /*skipped=*/3);
   }
+}
+
+TEST_F(ShardTest, AnEarlySkipCountsAlthoughItFailsASlowerRanksReduction) {
+  const TestJob job(TestJob::Patient(4));
+  Start(job, 0, [&](Trainer& self, Step& step) {
+    if (step.number() == 3) {
+      std::array<std::int64_t, 1> any = {};
+      while (!step.failed()) step.Allreduce(any);
+    }
+    return Trainer::Train(self, step);
+  });
+  Start(job, 1, [](Trainer& self, Step& step) {
+    if (step.number() != 3) return Trainer::Train(self, step);
+    step.Skip();
+    return absl::OkStatus();
+  });
+  Start(job, 2);
+  Start(job, 3);
+  ExpectResult({0, 1, 2, 3}, /*skipped=*/3);
 }
 
 TEST_F(ShardTest, ADriftInOneShardIsFoundAndOnlyThatShardTravels) {

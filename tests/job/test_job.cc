@@ -99,8 +99,10 @@ Trainer::Body Trainer::LeaveAfter(std::int64_t number) {
 }
 
 Trainer::Body Trainer::CrashAt(std::int64_t number) {
-  return [number](Trainer& self, Step& step) {
-    return step.number() == number ? absl::InternalError("a crash") : Train(self, step);
+  return [number](Trainer& trainer, Step& step) {
+    if (step.number() != number) return Train(trainer, step);
+    trainer.model_.Reduce(step);
+    return absl::InternalError("a crash");
   };
 }
 

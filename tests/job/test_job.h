@@ -70,7 +70,7 @@ class Trainer {
   static Body PauseAt(std::int64_t number, const std::atomic<bool>& open);
   // The same, but it asks to leave during step `number`.
   static Body LeaveAfter(std::int64_t number);
-  // The same, but its program fails when step `number` begins.
+  // The same, but its program fails in step `number`, once every member has begun that.
   static Body CrashAt(std::int64_t number);
 
   explicit Trainer(const Replica::Options& options, Body body = Train, std::size_t size = 1000);
