@@ -12,8 +12,9 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 # In dependency order: a folder may use only those before it.
-foreach(layer IN ITEMS base net cluster collective exact coordination quorum state checkpoint wire
-                       coordinator compat/xla compat/torchft server client job launch cli capi)
+foreach(layer IN ITEMS base net cluster collective exact coordination quorum fleet monitor state
+                       checkpoint wire storage coordinator compat/xla compat/torchft server client
+                       job launch doctor cli capi)
   add_subdirectory(src/${layer})
 endforeach()
 

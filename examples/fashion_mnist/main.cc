@@ -79,6 +79,7 @@ int main(int argc, char** argv) {
   const absl::Status status = fashion_mnist::Train(std::get<fashion_mnist::Flags>(flags));
   if (status.ok()) return 0;
   fashion_mnist::Note(std::string(status.message()));
-  if (muster::IsJobFinished(status)) return 0;  // The other workers have the result.
+  // The other workers have the result, or go on without this one, which was drained.
+  if (muster::IsJobFinished(status) || muster::IsLeft(status)) return 0;
   return absl::IsInvalidArgument(status) ? fashion_mnist::kExitUsage : fashion_mnist::kExitFailure;
 }

@@ -20,7 +20,7 @@ namespace muster {
 class CoordinationClient {
  public:
   struct Options {
-    std::string address;  // "host:port"
+    std::string address;  // "host:port", or "a:1,b:2" for coordinators that elect a leader.
     // The same service's other addresses, if it is not known which can be reached.
     std::vector<std::string> other_addresses;
     int node_id = 0;

@@ -63,7 +63,8 @@ struct Placement {
 
   // "host:port". Absent if the process is alone and was given none, or if `port_to_be_agreed`.
   std::optional<std::string> coordinator;
-  // Further addresses of the same coordinator, to be tried too.
+  // Further addresses, to be tried too. If `coordinator_host_given`, they are the rest of a list
+  // "a:1,b:2" of coordinators that elect a leader. Otherwise they lead to the same one.
   std::vector<std::string> other_addresses;
   // The host was named by an argument or MUSTER_COORDINATOR, and not derived from the launcher.
   bool coordinator_host_given = false;

@@ -13,6 +13,9 @@ inline constexpr std::int64_t kMaxSteps = std::int64_t{1} << 60;
 // Longer reasons and other free text from a peer are cut to this.
 inline constexpr std::size_t kMaxReasonBytes = 1024;
 
+// A replica's or a host's name is cut to this.
+inline constexpr std::size_t kMaxNameBytes = 256;
+
 // "host:port", with a host name as long as DNS allows.
 inline constexpr std::size_t kMaxAddressBytes = 262;
 

@@ -1,9 +1,11 @@
 #include "base/posix.h"
 
+#include <poll.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <system_error>
 
@@ -22,6 +24,32 @@ absl::Status ErrnoError(absl::string_view what, int error) {
   // ErrnoToStatus() builds a table on first use, behind a guard that ThreadSanitizer cannot see.
   return {absl::ErrnoToStatusCode(error),
           absl::StrCat(what, ": ", std::generic_category().message(error))};
+}
+
+int WriteAll(int fd, absl::string_view bytes) {
+  while (!bytes.empty()) {
+    if (const ssize_t size = write(fd, bytes.data(), bytes.size()); size >= 0) {
+      bytes.remove_prefix(static_cast<std::size_t>(size));
+    } else if (errno == EAGAIN) {
+      pollfd writable = {.fd = fd, .events = POLLOUT};
+      poll(&writable, 1, -1);
+    } else if (errno != EINTR) {
+      return errno;
+    }
+  }
+  return 0;
+}
+
+absl::StatusOr<std::string> ReadAll(int fd, std::size_t most, absl::string_view what) {
+  std::string bytes;
+  std::array<char, 65536> piece = {};
+  while (bytes.size() <= most) {
+    const ssize_t size = read(fd, piece.data(), piece.size());
+    if (size == 0) return bytes;
+    if (size < 0 && errno != EINTR) return ErrnoError(what);
+    if (size > 0) bytes.append(piece.data(), static_cast<std::size_t>(size));
+  }
+  return absl::OutOfRangeError(absl::StrCat(what, ": it is over ", HumanBytes(most)));
 }
 
 void RaiseOpenFileLimit(std::uint64_t wanted) {

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cerrno>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
 
 #include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
 namespace muster {
@@ -34,6 +36,12 @@ class UniqueFd {
 
 // "what: <the system's text for error>", with the nearest status code.
 absl::Status ErrnoError(absl::string_view what, int error = errno);
+
+// Writes all of `bytes`, and waits if the descriptor is full. Returns errno, or zero.
+int WriteAll(int fd, absl::string_view bytes);
+
+// The rest of the file. OutOfRange: that is over `most` bytes. `what` starts an error's message.
+absl::StatusOr<std::string> ReadAll(int fd, std::size_t most, absl::string_view what);
 
 // Raises the soft limit on open files, which is usually 1,024, to `wanted` or as near as allowed.
 void RaiseOpenFileLimit(std::uint64_t wanted = UINT64_MAX);

@@ -27,7 +27,9 @@ std::size_t PrintableLength(absl::string_view text) {
   // Two-byte characters below 0xA0 are terminal controls; longer ones below these are overlong.
   constexpr std::array<unsigned, 3> kLowest = {0xA0, 0x800, 0x10000};
   const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  return code >= kLowest[length - 2] && code <= 0x10FFFF && !surrogate ? length : 0;
+  // These end a line, or reverse the text that follows them.
+  const bool reorders = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+  return code >= kLowest[length - 2] && code <= 0x10FFFF && !surrogate && !reorders ? length : 0;
 }
 
 }  // namespace

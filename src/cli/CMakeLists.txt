@@ -7,6 +7,10 @@ add_executable(muster_cli
   bench_command.cc
   bench_ranks.cc
   command.cc
+  completion.cc
+  coordinator_flags.cc
+  doctor.cc
+  drain.cc
   env.cc
   lighthouse.cc
   main.cc
@@ -22,6 +26,7 @@ target_link_libraries(muster_cli PRIVATE
   muster_client
   muster_cluster
   muster_collective
+  muster_doctor
   muster_launch
   nlohmann_json::nlohmann_json
 )

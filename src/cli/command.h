@@ -9,6 +9,7 @@
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
+#include <absl/strings/str_split.h>
 #include <absl/strings/string_view.h>
 #include <absl/time/time.h>
 
@@ -72,6 +73,25 @@ Flag ParsedFlag(const std::string& names, const std::string& value_name, const s
             target = *std::move(value);
             return absl::OkStatus();
           }};
+}
+
+// One that may be repeated, each time with a value or with several between commas.
+template <typename Item, typename Parse>
+Flag ListFlag(const std::string& names, const std::string& value_name, const std::string& help,
+              std::vector<Item>& target, Parse parse) {
+  return {.names = names,
+          .value_name = value_name,
+          .help = help + "; may be repeated",
+          .read =
+              [&target, parse](absl::string_view list) {
+                for (const absl::string_view text : absl::StrSplit(list, ',')) {
+                  auto value = parse(text);
+                  if (!value.ok()) return value.status();
+                  target.push_back(static_cast<Item>(*std::move(value)));
+                }
+                return absl::OkStatus();
+              },
+          .repeatable = true};
 }
 
 Flag Required(Flag flag);

@@ -7,7 +7,6 @@
 #include <string>
 
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_split.h>
 
 #include "base/limits.h"
 #include "base/log.h"
@@ -67,10 +66,8 @@ Command LighthouseCommand() {
   };
   const auto arguments = std::make_shared<Arguments>();
   Options& options = arguments->options;
-  const auto allow = [&options](absl::string_view list) {
-    for (const absl::string_view range : absl::StrSplit(list, ','))
-      options.allow.emplace_back(range);
-    return absl::OkStatus();
+  const auto as_text = [](absl::string_view text) {
+    return absl::StatusOr<std::string>(std::string(text));
   };
   return {
       .name = "lighthouse",
@@ -88,8 +85,8 @@ Command LighthouseCommand() {
                 MillisecondsFlag("--quorum_tick_ms",
                                  "Has no effect: a quorum is issued when it is ready",
                                  arguments->tick),
-                {"--allow", "CIDR", "Admit only this range and loopback; may be repeated", allow,
-                 /*required=*/false, /*repeatable=*/true}},
+                ListFlag("--allow", "CIDR", "Admit only this range and loopback", options.allow,
+                         as_text)},
       .run = [arguments] { return ExitStatus(Serve(arguments->options)); }};
 }
 

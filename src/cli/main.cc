@@ -11,10 +11,14 @@ constexpr const char* kFooter = R"(Examples:
   muster run -n 4 -- ./train               Train on four workers, restarting any that die
   muster run -n 4 --drill kill -- ./train  The same, while workers are killed on purpose
   muster serve --nodes 4                   Coordinate workers that you start yourself
+  srun -N8 muster run -n 4 -- ./train      One job on eight hosts
+  srun -N8 muster doctor                   Check the links between them
 
 Durations are written 250ms, 5s or 2m. MUSTER_LOG sets the log level (default info).
 Exit status: 0 success, 1 failure, 2 wrong usage or input.
 )";
+
+}  // namespace
 
 Command RootCommand() {
   Command root = {.name = "muster",
@@ -24,12 +28,14 @@ Command RootCommand() {
   root.subcommands.push_back(ServeCommand());
   root.subcommands.push_back(LighthouseCommand());
   root.subcommands.push_back(StatusCommand());
+  root.subcommands.push_back(DrainCommand());
+  root.subcommands.push_back(DoctorCommand());
   root.subcommands.push_back(EnvCommand());
   root.subcommands.push_back(BenchCommand());
+  root.subcommands.push_back(CompletionCommand());
   return root;
 }
 
-}  // namespace
 }  // namespace muster::cli
 
 int main(int argc, char** argv) {

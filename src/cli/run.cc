@@ -1,4 +1,5 @@
 #include <cstdint>
+#include <filesystem>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -8,10 +9,13 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 
+#include "base/limits.h"
 #include "base/random.h"
+#include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "cli/commands.h"
+#include "cli/coordinator_flags.h"
 #include "cli/quorum_flags.h"
 #include "launch/run_job.h"
 
@@ -22,7 +26,13 @@ constexpr const char* kFooter = R"(Examples:
   muster run -n 4 -- ./train --steps 3000
   muster run -n 4 --drill kill --drill-interval 2s -- ./train --steps 3000
   muster run -n 4 --ranks-per-replica 2 -- python train_sharded.py
+  muster run -n 8 --restart all -- python train_ddp.py
   muster run -n 2 --max-restarts 0 -- sh -c 'echo rank $MUSTER_RANK of $MUSTER_WORLD_SIZE'
+
+On several hosts, with the same MUSTER_TOKEN on each:
+  srun --nodes 3 --ntasks-per-node 1 muster run -n 8 -- ./train
+  muster run -n 8 --nnodes 3 --node-rank 0 --coordinator host0:29510 -- ./train
+  muster run -n 8 --coordinator host0:29510 -- ./train      Add this host to the running job
 
 A worker that exits with status 0 is done. Any other is restarted, until it has failed 5 times in
 a row without committing a step.
@@ -30,6 +40,8 @@ a row without committing a step.
 
 struct Arguments {
   launch::RunOptions options;
+  launch::SiteOptions site;
+  Keeper::Options coordinator;
   std::optional<absl::Duration> drill_interval;
   std::optional<std::uint64_t> drill_seed;
 };
@@ -48,10 +60,44 @@ absl::StatusOr<std::uint64_t> ParseSeed(absl::string_view text) {
       absl::StrCat(Quoted(text), " is not a whole number from 0 to 2^64-1"));
 }
 
-absl::StatusOr<int> ParseRestarts(absl::string_view text) {
-  const absl::StatusOr<std::int64_t> count = ParseInteger(text, 0, std::numeric_limits<int>::max());
-  if (!count.ok()) return count.status();
-  return static_cast<int>(*count);
+Flag OptionalIntFlag(const char* names, const char* value_name, const char* help,
+                     std::optional<int>& target, int lowest, int highest) {
+  return ParsedFlag(
+      names, value_name, help, target, [=](absl::string_view text) -> absl::StatusOr<int> {
+        MUSTER_ASSIGN_OR_RETURN(const std::int64_t number, ParseInteger(text, lowest, highest));
+        return static_cast<int>(number);
+      });
+}
+
+absl::StatusOr<bool> ParseRestartAll(absl::string_view text) {
+  const std::string name = absl::AsciiStrToLower(Trim(text));
+  if (name == "all" || name == "failed") return name == "all";
+  return absl::InvalidArgumentError(absl::StrCat(Quoted(text), " is neither failed nor all"));
+}
+
+// Its failure is its answer, which another start would only repeat.
+bool IsDoctor(const std::vector<std::string>& command) {
+  return command.size() > 1 && command[1] == "doctor" &&
+         std::filesystem::path(command[0]).filename() == "muster";
+}
+
+void AddSiteFlags(std::vector<Flag>& flags, Arguments& arguments) {
+  launch::SiteOptions& site = arguments.site;
+  flags.insert(
+      flags.end(),
+      {OptionalIntFlag("--nnodes", "H",
+                       "How many hosts the job starts with (default: the launcher's)", site.nodes,
+                       1, kMaxRanks),
+       OptionalIntFlag("--node-rank", "I",
+                       "This host's number (default: the launcher's, or a free one)", site.node, 0,
+                       kMaxRanks - 1),
+       TextFlag("--coordinator", "HOST:PORT", "On host 0 or of `muster serve`; a list with etcd",
+                site.coordinator),
+       ParsedFlag("--bind", "HOST:PORT", "Where this host's coordinator and dashboard listen",
+                  site.bind, HostPort::Parse),
+       DurationFlag("--start-timeout", "The wait for the coordinator and the other hosts",
+                    arguments.options.start_timeout)});
+  AddKeeperFlags(flags, arguments.coordinator);
 }
 
 int Run(const Arguments& arguments) {
@@ -64,7 +110,13 @@ int Run(const Arguments& arguments) {
   }
   drill.interval = arguments.drill_interval.value_or(drill.interval);
   drill.seed = arguments.drill_seed.value_or(RandomId() % 1'000'000);  // Short enough to retype.
-  const absl::StatusOr<int> status = launch::RunJob(options);
+  if (IsDoctor(options.command)) options.max_restarts = options.max_restarts.value_or(0);
+  Keeper::Options coordinator = arguments.coordinator;
+  const absl::StatusOr<std::optional<ServerTls>> tls = ReadServerTls(TlsFiles::OfThisServer());
+  if (!tls.ok()) return ExitStatus(tls.status());
+  coordinator.host.server.tls = *tls;
+  const absl::StatusOr<int> status =
+      launch::RunJob(options, arguments.site, std::move(coordinator));
   return status.ok() ? *status : ExitStatus(status.status());
 }
 
@@ -74,13 +126,18 @@ Command RunCommand() {
   const auto arguments = std::make_shared<Arguments>();
   launch::RunOptions& options = arguments->options;
   std::vector<Flag> flags = {
-      Required(IntFlag("-n,--workers", "N", "How many workers to start",
-                       options.quorum.expected_replicas, 1, launch::kMaxWorkers)),
+      Required(IntFlag("-n,--workers", "N", "How many workers to start on this host",
+                       options.workers, 1, fleet::kMaxWorkers)),
       IntFlag("--ranks-per-replica", "R",
               "How many workers share one copy of the state (default 1)", options.ranks_per_replica,
-              1, launch::kMaxWorkers),
-      ParsedFlag("--max-restarts", "K", "The most restarts of any one worker, in total",
-                 options.max_restarts, ParseRestarts)};
+              1, fleet::kMaxWorkers),
+      ParsedFlag("--restart", "failed|all",
+                 "Which workers restart after a failure (default failed)", options.restart_all,
+                 ParseRestartAll),
+      OptionalIntFlag("--max-restarts", "K", "The most restarts of any one worker, in total",
+                      options.max_restarts, 0, std::numeric_limits<int>::max()),
+      TextFlag("--log-dir", "DIR", "Also append each rank's output to DIR/rank-N.log",
+               options.log_dir)};
   AddQuorumFlags(flags, options.quorum);
   flags.push_back(DurationFlag("--grace-period", "How long workers have to exit when told to",
                                options.grace_period));
@@ -92,6 +149,7 @@ Command RunCommand() {
                  arguments->drill_interval, ParseDuration));
   flags.push_back(ParsedFlag("--drill-seed", "S", "Fixes the order of victims (default random)",
                              arguments->drill_seed, ParseSeed));
+  AddSiteFlags(flags, *arguments);
   return {.name = "run",
           .summary = "Start workers on this host, and restart those that die or hang",
           .footer = kFooter,

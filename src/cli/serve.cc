@@ -8,22 +8,23 @@
 #include <memory>
 #include <string>
 #include <utility>
-#include <variant>
 
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_split.h>
 #include <absl/time/clock.h>
 
 #include "base/log.h"
 #include "base/posix.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "base/variants.h"
 #include "cli/commands.h"
+#include "cli/coordinator_flags.h"
 #include "cli/quorum_flags.h"
 #include "launch/console.h"
 #include "launch/exit.h"
 #include "launch/signals.h"
-#include "server/coordinator_host.h"
+#include "net/socket.h"
+#include "server/keeper.h"
 
 namespace muster::cli {
 namespace {
@@ -31,23 +32,20 @@ namespace {
 constexpr const char* kFooter = R"(Examples:
   muster serve --nodes 4
   MUSTER_TOKEN=$(cat token) muster serve --bind 0.0.0.0:29510 --nodes 16 --state-dir job-state
+  muster serve --bind 0.0.0.0:29510 --etcd e1:2379,e2:2379,e3:2379 --etcd-prefix /muster/job-7
 
 Start each worker with MUSTER_COORDINATOR, MUSTER_RANK, MUSTER_WORLD_SIZE and the same
-MUSTER_TOKEN. An address other than loopback needs MUSTER_TOKEN or --allow.
+MUSTER_TOKEN. An address other than loopback needs MUSTER_TOKEN or --allow. Open the address in a
+browser for the dashboard.
 XLA's clients may be silent for 100s, unless --heartbeat-timeout is given.
 )";
 
-template <typename... Kinds>
-bool IsOneOf(const Event& event) {
-  return (std::holds_alternative<Kinds>(event) || ...);
-}
+constexpr int kHealthMilliseconds = 250;
 
 launch::LogLevel LevelOf(const Event& event) {
   if (IsOneOf<event::Committed>(event)) return LogDebug;
   if (IsOneOf<event::Failed>(event)) return LogError;
-  const bool trouble = IsOneOf<event::Evicted, event::QuorumBroken, event::Benched,
-                               event::RolledBack, event::Waiting, event::Misconfigured>(event);
-  return trouble ? LogWarning : LogInfo;
+  return IsTrouble(event) ? LogWarning : LogInfo;
 }
 
 // Closing the console waits for the reader of stderr, who may never read again.
@@ -59,7 +57,14 @@ void ExitIfLogIsStuck(const launch::Console& console, int status) {
   }
 }
 
-absl::Status Serve(CoordinatorHost::Options arguments) {
+struct Arguments {
+  Keeper::Options keeper;
+  TlsFiles tls = TlsFiles::OfThisServer();
+};
+
+absl::Status Serve(Keeper::Options options, const TlsFiles& tls) {
+  CoordinatorHost::Options& arguments = options.host;
+  MUSTER_ASSIGN_OR_RETURN(arguments.server.tls, ReadServerTls(tls));
   RaiseOpenFileLimit();
   constexpr std::array kSignals = {SIGINT, SIGTERM};
   MUSTER_ASSIGN_OR_RETURN(auto signals, launch::SignalReader::Open(kSignals));
@@ -70,7 +75,6 @@ absl::Status Serve(CoordinatorHost::Options arguments) {
   launch::Console console(wake.get());
   arguments.coordinator.on_event = [&](absl::Time /*time*/, const Event& event) {
     console.Log(LevelOf(event), Describe(event));
-    eventfd_write(wake.get(), 1);
   };
   arguments.server.token = GetEnv("MUSTER_TOKEN").value_or("");
   arguments.hub.on_trouble = [&](const std::string& line) { console.Log(LogWarning, line); };
@@ -78,11 +82,17 @@ absl::Status Serve(CoordinatorHost::Options arguments) {
   const QuorumOptions& quorum = arguments.coordinator.quorum;
   arguments.server.lighthouse = {quorum.min_replicas, quorum.join_timeout,
                                  quorum.heartbeat_timeout};
-  MUSTER_ASSIGN_OR_RETURN(const auto host, CoordinatorHost::Start(std::move(arguments)));
-  console.Log(LogInfo, absl::StrCat("listening on ", host->address().ToString()));
+  options.on_news = [&](bool trouble, const std::string& line) {
+    console.Log(trouble ? LogWarning : LogInfo, line);
+  };
+  MUSTER_RETURN_IF_ERROR(quorum.Validate());
+  MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenTcp(arguments.server.bind));
+  MUSTER_ASSIGN_OR_RETURN(const auto keeper,
+                          Keeper::Start(std::move(listener), std::move(options)));
+  console.Log(LogInfo, absl::StrCat("listening on ", keeper->address().ToString()));
 
   while (true) {
-    if (absl::Status health = host->coordinator().health(); !health.ok()) {
+    if (absl::Status health = keeper->health(); !health.ok()) {
       ExitIfLogIsStuck(console, kExitFailure);
       return WithContext(health, "stopping");
     }
@@ -92,24 +102,17 @@ absl::Status Serve(CoordinatorHost::Options arguments) {
       return absl::OkStatus();
     }
     std::array<pollfd, 2> entries = {{{signals.fd(), POLLIN, 0}, {wake.get(), POLLIN, 0}}};
-    poll(entries.data(), entries.size(), -1);
+    poll(entries.data(), entries.size(), kHealthMilliseconds);
     eventfd_t count = 0;
     eventfd_read(wake.get(), &count);
   }
 }
 
-Flag AllowFlag(std::vector<Cidr>& ranges) {
-  return {.names = "--allow",
-          .value_name = "CIDR",
-          .help = "Admit this range (with a token: its XLA and torchft clients); may be repeated",
-          .read = [&ranges](absl::string_view list) -> absl::Status {
-            for (const absl::string_view text : absl::StrSplit(list, ',')) {
-              MUSTER_ASSIGN_OR_RETURN(const Cidr range, Cidr::Parse(text));
-              ranges.push_back(range);
-            }
-            return absl::OkStatus();
-          },
-          .repeatable = true};
+Flag TlsFlag(const char* name, const std::string& help, TlsFile& file) {
+  return ParsedFlag(name, "FILE", absl::StrCat(help, " (default $", file.setting, ")"), file,
+                    [name](absl::string_view path) {
+                      return absl::StatusOr<TlsFile>(TlsFile{name, std::string(path)});
+                    });
 }
 
 void AddHubFlags(std::vector<Flag>& flags, Hub::Options& hub) {
@@ -131,25 +134,27 @@ void AddHubFlags(std::vector<Flag>& flags, Hub::Options& hub) {
 }  // namespace
 
 Command ServeCommand() {
-  const auto arguments = std::make_shared<CoordinatorHost::Options>();
-  arguments->server.bind = {.host = "127.0.0.1", .port = 29510};
-  QuorumOptions& quorum = arguments->coordinator.quorum;
-  HostPort& bind = arguments->server.bind;
+  const auto arguments = std::make_shared<Arguments>();
+  CoordinatorHost::Options& host = arguments->keeper.host;
+  HostPort& bind = host.server.bind = {.host = "127.0.0.1", .port = 29510};
   std::vector<Flag> flags = {
       ParsedFlag("--bind", "HOST:PORT", "Port 0 takes a free one (default " + bind.ToString() + ")",
                  bind, HostPort::Parse),
       IntFlag("--nodes", "N", "How many workers to expect (default: what they report)",
-              quorum.expected_replicas, 1, kMaxRanks)};
-  AddQuorumFlags(flags, quorum);
-  AddHubFlags(flags, arguments->hub);
-  flags.push_back(TextFlag("--state-dir", "DIR", "Keep the job's record here, to survive a restart",
-                           arguments->coordinator.state_dir));
-  flags.push_back(AllowFlag(arguments->server.allow));
+              host.coordinator.quorum.expected_replicas, 1, kMaxRanks)};
+  AddQuorumFlags(flags, host.coordinator.quorum);
+  AddHubFlags(flags, host.hub);
+  AddKeeperFlags(flags, arguments->keeper);
+  flags.push_back(
+      TlsFlag("--tls-cert", "Speak TLS, with this certificate", arguments->tls.certificate));
+  flags.push_back(TlsFlag("--tls-key", "Its key", arguments->tls.key));
+  flags.push_back(TlsFlag("--tls-client-ca", "Admit only certificates that this has signed",
+                          arguments->tls.authority));
   return {.name = "serve",
           .summary = "Run a coordinator for workers that something else starts",
           .footer = kFooter,
           .flags = std::move(flags),
-          .run = [arguments] { return ExitStatus(Serve(*arguments)); }};
+          .run = [arguments] { return ExitStatus(Serve(arguments->keeper, arguments->tls)); }};
 }
 
 }  // namespace muster::cli

@@ -1,133 +1,169 @@
 #include "base/status.h"
 
-#include <cstdint>
+#include <unistd.h>
+
+#include <algorithm>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
-#include <nlohmann/json.hpp>
+#include <absl/time/clock.h>
 
+#include "base/log.h"
 #include "base/posix.h"
 #include "base/text.h"
+#include "base/time.h"
 #include "cli/commands.h"
+#include "cli/coordinator_flags.h"
+#include "client/client_stream.h"
 #include "client/probe.h"
+#include "monitor/json.h"
 
 namespace muster::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr const char* kFooter = R"(Examples:
   muster status 10.0.0.1:29510
+  muster status --watch a:29510,b:29510,c:29510
   MUSTER_TOKEN=$(cat token) muster status --json head:29510
 
 A coordinator that has a token needs the same MUSTER_TOKEN here.
 )";
 
+// In a larger job, only those that are not simply at work get a row.
+constexpr std::size_t kMostRows = 32;
+
 struct Arguments {
-  HostPort address;
+  std::vector<HostPort> addresses;
   bool json = false;
+  bool watch = false;
+  bool all = false;
+  absl::Duration interval = absl::Seconds(1);
   absl::Duration timeout = absl::Seconds(5);
 };
 
-Json ErrorOrNull(const absl::Status& status) {
-  return status.ok() ? Json() : Json(std::string(status.message()));
-}
-
-std::vector<std::string> Waits(const session::Report& report) {
-  std::vector<std::string> waits = report.coordination.waits;
-  // Until a replica comes, the job may be one that has none.
-  const bool trains = !report.job.replicas.empty() && !report.job.finished;
-  if (trains && !report.job.waiting.empty()) waits.push_back(report.job.waiting);
-  return waits;
-}
-
-std::string AsJson(const session::Report& report) {
-  Json members = Json::array();
-  for (const ReplicaStatus& replica : report.job.replicas) {
-    members.push_back({{"rank", Raw(replica.replica)},
-                       {"activity", replica.activity},
-                       {"step", replica.step},
-                       {"connected", replica.connected},
-                       {"in_quorum", replica.in_quorum},
-                       {"holds_state", replica.holds_state},
-                       {"spare", replica.spare}});
+class Table {
+ public:
+  void Row(absl::string_view name, absl::string_view value) {
+    absl::StrAppendFormat(&text_, "%-11s %s\n", Printable(name), Printable(value));
   }
-  const coordination::Summary& nodes = report.coordination;
-  Json failed = Json::array();
-  for (const ReplicaId rank : nodes.failed) failed.push_back(Raw(rank));
-  const Json object = {
-      {"standalone", report.standalone},
-      {"quorum", Raw(report.job.quorum)},
-      {"step", report.job.step},
-      {"total_steps", report.job.total_steps},
-      {"finished", report.job.finished},
-      {"failure", ErrorOrNull(report.job.failure.ok() ? nodes.failure : report.job.failure)},
-      {"waiting", Waits(report)},
-      {"ranks_per_replica", report.job.ranks_per_replica},
-      {"members", members},
-      {"nodes",
-       {{"expected", nodes.nodes},
-        {"connected", nodes.connected},
-        {"started", nodes.started},
-        {"failed", failed}}},
-      {"store", {{"keys", nodes.keys}, {"bytes", nodes.store_bytes}}}};
-  return object.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
-}
+  void Line(absl::string_view line) { absl::StrAppend(&text_, Printable(line), "\n"); }
+  const std::string& text() const { return text_; }
 
-std::string AsText(const session::Report& report) {
-  std::string text;
-  const auto row = [&](absl::string_view name, absl::string_view value) {
-    absl::StrAppendFormat(&text, "%-11s %s\n", name, Printable(value));
-  };
-  const coordination::Summary& nodes = report.coordination;
+ private:
+  std::string text_;
+};
+
+void AddJob(const monitor::Report& report, Table& table) {
   const JobStatus& job = report.job;
-  if (nodes.started || nodes.connected > 0) {
-    row("nodes", absl::StrCat(nodes.connected, " of ", nodes.nodes, " connected",
-                              nodes.failed.empty() ? "" : "; failed: " + HumanRanks(nodes.failed)));
-    row("store", absl::StrCat(nodes.keys, nodes.keys == 1 ? " key, " : " keys, ",
-                              HumanBytes(nodes.store_bytes)));
+  const monitor::Progress& progress = report.progress;
+  table.Row("quorum", job.quorum == QuorumId{} ? "none yet" : absl::StrCat(Raw(job.quorum)));
+  table.Row("step",
+            absl::StrCat(job.step, " of ", job.total_steps, job.finished ? ", finished" : ""));
+  if (const std::optional<double> goodput = progress.goodput()) {
+    table.Row("rate", absl::StrFormat("%.4g steps/s", progress.steps_per_second));
+    table.Row("goodput",
+              absl::StrFormat("%.1f%%, with %d %s", 100 * *goodput, progress.totals.failures,
+                              progress.totals.failures == 1 ? "failure" : "failures"));
   }
-  if (!job.replicas.empty()) {
-    row("quorum", job.quorum == QuorumId{} ? "none yet" : absl::StrCat(Raw(job.quorum)));
-    row("step", absl::StrCat(job.step, " of ", job.total_steps, job.finished ? ", finished" : ""));
-  }
+}
+
+void AddReplicas(const JobStatus& job, bool all, Table& table) {
+  std::size_t left_out = 0;
   for (const ReplicaStatus& replica : job.replicas) {
+    const bool at_work = replica.activity == "training" && !replica.draining;
+    if (at_work && !all && job.replicas.size() > kMostRows) {
+      ++left_out;
+      continue;
+    }
     const std::int64_t first = Raw(replica.replica);
-    row(job.ranks_per_replica == 1
-            ? absl::StrCat("rank ", first)
-            : absl::StrCat("ranks ", first, "-", first + job.ranks_per_replica - 1),
-        absl::StrCat(replica.activity, ", at step ", replica.step));
+    table.Row(job.ranks_per_replica == 1
+                  ? absl::StrCat("rank ", first)
+                  : absl::StrCat("ranks ", first, "-", first + job.ranks_per_replica - 1),
+              absl::StrCat(replica.activity, ", at step ", replica.step,
+                           replica.draining ? ", draining" : "",
+                           replica.name.empty() ? "" : ", as " + Quoted(replica.name),
+                           replica.host.empty() ? "" : ", on " + replica.host));
   }
-  for (const absl::Status& failure : {job.failure, nodes.failure}) {
-    if (!failure.ok()) row("failed", failure.message());
+  if (left_out > 0)
+    table.Row("", absl::StrCat(left_out, " replicas are training; --all lists them"));
+  for (const auto& [replica, slowdown] : monitor::Stragglers(job)) {
+    table.Row("straggler", absl::StrFormat("rank %d takes %.1f times as long as the median",
+                                           Raw(replica), slowdown));
   }
-  for (const std::string& wait : Waits(report)) absl::StrAppend(&text, Printable(wait), "\n");
-  return text.empty() ? "no process has connected yet\n" : text;
+}
+
+std::string AsText(const monitor::Report& report, bool all) {
+  Table table;
+  const coordination::Summary& nodes = report.coordination;
+  if (nodes.started || nodes.connected > 0) {
+    table.Row("nodes",
+              absl::StrCat(nodes.connected, " of ", nodes.nodes, " connected",
+                           nodes.failed.empty() ? "" : "; failed: " + HumanRanks(nodes.failed)));
+    table.Row("store", absl::StrCat(nodes.keys, nodes.keys == 1 ? " key, " : " keys, ",
+                                    HumanBytes(nodes.store_bytes)));
+  }
+  if (!report.job.replicas.empty()) AddJob(report, table);
+  for (const fleet::HostStatus& host : report.hosts) {
+    if (host.state == "present" && !all && report.hosts.size() > kMostRows) continue;
+    table.Row(absl::StrCat("host ", host.node), absl::StrCat(host.name, ", ", host.state));
+  }
+  AddReplicas(report.job, all, table);
+  for (const monitor::TorchftReplica& replica : report.torchft) {
+    table.Row("torchft", absl::StrCat(Quoted(replica.name),
+                                      replica.in_quorum ? absl::StrCat(", at step ", replica.step)
+                                                        : ", not in the quorum"));
+  }
+  for (const absl::Status& failure : {report.job.failure, nodes.failure}) {
+    if (!failure.ok()) table.Row("failed", failure.message());
+  }
+  for (const std::string& wait : monitor::Waits(report)) table.Line(wait);
+  return table.text().empty() ? "no process has connected yet\n" : table.text();
 }
 
 absl::Status ShowStatus(const Arguments& arguments) {
-  MUSTER_ASSIGN_OR_RETURN(
-      const session::Report report,
-      FetchReport(arguments.address, GetEnv("MUSTER_TOKEN").value_or(""), arguments.timeout));
-  return PrintResult(arguments.json ? AsJson(report) : AsText(report));
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<HostPort> addresses,
+                          CoordinatorsOrDefault(arguments.addresses));
+  if (arguments.interval <= absl::ZeroDuration())
+    return absl::InvalidArgumentError("--interval must be more than zero");
+  const bool redraws = arguments.watch && !arguments.json && isatty(STDOUT_FILENO) != 0;
+  const std::string before = redraws ? "\x1b[H\x1b[2J" : "";
+  const std::string after = arguments.watch && !arguments.json && !redraws ? "\n" : "";
+  for (bool first = true;; first = false, absl::SleepFor(arguments.interval)) {
+    const absl::StatusOr<Reading> reading =
+        FetchReport(addresses, GetEnv("MUSTER_TOKEN").value_or(""), arguments.timeout);
+    // Once it has been seen, it may be on its way back.
+    if (!reading.ok() && (first || IsRefusal(reading.status()))) return reading.status();
+    if (!reading.ok()) {
+      MUSTER_RETURN_IF_ERROR(PrintResult(before));
+      LogWarning(reading.status().message());
+      continue;
+    }
+    const monitor::Report& report = reading->report;
+    MUSTER_RETURN_IF_ERROR(PrintResult(absl::StrCat(
+        before, arguments.json ? monitor::JsonOf(report) : AsText(report, arguments.all), after)));
+    if (!arguments.watch || report.job.finished || !report.failure().ok()) return absl::OkStatus();
+  }
 }
 
 }  // namespace
 
 Command StatusCommand() {
   const auto arguments = std::make_shared<Arguments>();
-  return {.name = "status",
-          .summary = "Show a job's members, quorum and step, and who is waited for",
-          .footer = kFooter,
-          .flags = {Required(ParsedFlag("coordinator", "HOST:PORT", "The job's coordinator",
-                                        arguments->address, HostPort::Parse)),
-                    SwitchFlag("--json", "Print one line of JSON", arguments->json),
-                    DurationFlag("--timeout", "How long to wait for it", arguments->timeout)},
-          .run = [arguments] { return ExitStatus(ShowStatus(*arguments)); }};
+  return {
+      .name = "status",
+      .summary = "Show a job's members, quorum and step, and who is waited for",
+      .footer = kFooter,
+      .flags = {CoordinatorOperand(arguments->addresses),
+                SwitchFlag("--json", "Print one line of JSON", arguments->json),
+                SwitchFlag("--all", "List every replica and host of a large job", arguments->all),
+                SwitchFlag("--watch", "Show it again and again, until the job ends",
+                           arguments->watch),
+                DurationFlag("--interval", "How often", arguments->interval),
+                DurationFlag("--timeout", "How long to wait for it", arguments->timeout)},
+      .run = [arguments] { return ExitStatus(ShowStatus(*arguments)); }};
 }
 
 }  // namespace muster::cli

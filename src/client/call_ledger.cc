@@ -16,7 +16,11 @@ void CallLedger::Attach(ClientStream& stream, const session::Hello& hello) {
 
 std::uint64_t CallLedger::Post(coordination::Request request, Waiter* waiter) {
   const std::uint64_t id = ++last_id_;
-  calls_[id] = {Send({id, std::move(request)}), waiter};
+  const bool writes = IsWrite(request);
+  if (writes) writes_.insert(id);
+  calls_[id] = {
+      Send({.id = id, .body = std::move(request), .oldest_write = writes ? *writes_.begin() : 0}),
+      waiter};
   waiters_ += waiter != nullptr ? 1 : 0;
   return id;
 }
@@ -39,6 +43,7 @@ void CallLedger::Release(std::uint64_t id) {
 
 bool CallLedger::Settle(session::Answer answer) {
   ++answers_read_;
+  writes_.erase(answer.id);
   const auto call = calls_.extract(answer.id);
   if (!call || call.mapped().waiter == nullptr) return false;
   Wake(call.mapped(), std::move(answer.reply));

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -57,6 +58,7 @@ class CallLedger {
 
   ClientStream* stream_ = nullptr;
   std::map<std::uint64_t, Entry> calls_;
+  std::set<std::uint64_t> writes_;  // Those of `calls_`.
   std::uint64_t last_id_ = session::kHeartbeatId;
   std::uint64_t answers_read_ = 0;
   int waiters_ = 0;

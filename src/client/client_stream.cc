@@ -2,10 +2,12 @@
 
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <system_error>
 #include <utility>
 
 #include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
@@ -26,7 +28,10 @@ constexpr std::size_t kSmallestToCompress = 1024;
 class ClientStream::Impl {
  public:
   Impl(const SocketAddress& address, const Options& options)
-      : address_(address), stub_(ChannelTo(address)) {
+      : address_(address),
+        tls_(ClientTlsOfProcess()),
+        stub_(ChannelTo(address, tls_.value_or(ClientTls()))) {
+    if (!tls_.ok()) Cancel();
     if (!options.token.empty()) context_.AddMetadata(kCredentialKey, CredentialFor(options.token));
     if (options.compression) context_.set_compression_algorithm(GRPC_COMPRESS_GZIP);
     call_ = stub_.PrepareCall(&context_, options.method, &queue_);
@@ -72,6 +77,8 @@ class ClientStream::Impl {
   std::string TakeMessage() { return TakeBytes(received_); }
 
   absl::Status status() const {
+    if (!tls_.ok()) return absl::PermissionDeniedError(tls_.status().message());
+    if (const absl::Status distrust = Distrust(); !distrust.ok()) return distrust;
     if (status_.ok()) return absl::UnavailableError("it closed the connection");
     if (refused()) return absl::UnavailableError("the connection was refused");
     return {static_cast<absl::StatusCode>(status_.error_code()),
@@ -112,6 +119,23 @@ class ClientStream::Impl {
  private:
   struct Tag {};
 
+  // This too is in the text alone.
+  absl::Status Distrust() const {
+    const std::string& text = status_.error_message();
+    if (!*tls_ || status_.error_code() != grpc::StatusCode::UNAVAILABLE) return absl::OkStatus();
+    if (absl::StrContains(text, "is not in peer certificate")) {
+      const std::string& name = (*tls_)->server_name;
+      return absl::PermissionDeniedError(
+          absl::StrCat("the coordinator's certificate is not for ",
+                       Quoted(name.empty() ? address_.name() : name),
+                       "; dial a name that it is for, or set MUSTER_TLS_SERVER_NAME to one"));
+    }
+    if (!absl::StrContains(text, "Ssl handshake failed")) return absl::OkStatus();
+    return absl::PermissionDeniedError(
+        "the TLS handshake failed: the coordinator has no certificate, or its certificate has "
+        "expired or was not signed by MUSTER_TLS_CA");
+  }
+
   void SetOpen(bool open) {
     const std::lock_guard lock(mutex_);
     open_ = open;
@@ -139,6 +163,7 @@ class ClientStream::Impl {
   }
 
   const SocketAddress address_;
+  const absl::StatusOr<std::optional<ClientTls>> tls_;
   grpc::GenericStub stub_;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;

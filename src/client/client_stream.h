@@ -13,8 +13,14 @@
 
 namespace muster {
 
+// The coordinator has turned this client away for its token, certificate or address.
+inline bool IsRefusal(const absl::Status& status) {
+  return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
+}
+
 // One attempt at a two-way gRPC stream of bytes, on a connection of its own and never by a proxy.
-// It has no thread: it makes progress while someone is in Next().
+// It speaks TLS as the MUSTER_TLS_ variables say. It has no thread: it makes progress while someone
+// is in Next().
 class ClientStream {
  public:
   enum class Event : std::uint8_t { kNone, kOpened, kMessage, kEnded };

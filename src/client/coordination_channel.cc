@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "net/tls.h"
 #include "wire/grpc_support.h"
 #include "wire/methods.h"
 
@@ -48,17 +49,12 @@ absl::Status Validate(const Options& options) {
 }
 
 absl::StatusOr<std::vector<HostPort>> ParseAddresses(const Options& options) {
-  std::vector<std::string> texts = options.other_addresses;
-  texts.insert(texts.begin(), options.address);
-  std::vector<HostPort> addresses;
-  for (const std::string& text : texts) {
-    absl::StatusOr<HostPort> address = HostPort::Parse(text);
-    if (address.ok() && address->port == 0) {
-      address = absl::InvalidArgumentError(Quoted(text) + " has port zero, where nothing listens");
-    }
-    MUSTER_RETURN_IF_ERROR(
-        WithContext(address.status(), addresses.empty() ? "address" : "other_addresses"));
-    addresses.push_back(*std::move(address));
+  absl::StatusOr<std::vector<HostPort>> addresses = ParseAddressList(options.address);
+  if (!addresses.ok()) return WithContext(addresses.status(), "address");
+  for (const std::string& text : options.other_addresses) {
+    const absl::StatusOr<std::vector<HostPort>> more = ParseAddressList(text);
+    if (!more.ok()) return WithContext(more.status(), "other_addresses");
+    addresses->insert(addresses->end(), more->begin(), more->end());
   }
   return addresses;
 }
@@ -68,6 +64,7 @@ NodeLink::Options LinkOptions(const Options& options, const std::vector<HostPort
                                      ? *options.heartbeat_interval * options.max_missed_heartbeats
                                      : options.heartbeat_timeout;
   return {.addresses = addresses,
+          .elected = addresses.size() > 1 + options.other_addresses.size(),
           .stream = {kSessionMethod, options.token, options.compression},
           .node = options.node_id,
           .one_attempt = options.init_timeout == absl::ZeroDuration(),
@@ -89,6 +86,7 @@ absl::Status StatusOf(const absl::StatusOr<co::Reply>& reply) {
 absl::StatusOr<std::shared_ptr<CoordinationChannel>> CoordinationChannel::Create(Options options) {
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
   MUSTER_RETURN_IF_ERROR(Validate(options));
+  MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
   MUSTER_ASSIGN_OR_RETURN(std::vector<HostPort> addresses, ParseAddresses(options));
   return std::shared_ptr<CoordinationChannel>(
       new CoordinationChannel(std::move(options), std::move(addresses)));

@@ -14,9 +14,9 @@ namespace {
 void NoteFailure(const ClientStream& stream, Dialed& dialed) {
   const absl::Status status = stream.status();
   dialed.refused &= stream.refused();
-  if (absl::IsUnauthenticated(status)) {
+  if (IsRefusal(status)) {
     dialed.status = status;
-  } else if (absl::IsUnimplemented(status) && !absl::IsUnauthenticated(dialed.status)) {
+  } else if (absl::IsUnimplemented(status) && !IsRefusal(dialed.status)) {
     dialed.status = absl::UnimplementedError(
         "what answers there is not a Muster coordinator, or is too old a one");
   } else if (dialed.status.ok() || (absl::IsUnavailable(dialed.status) && !stream.refused())) {

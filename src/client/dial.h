@@ -14,7 +14,7 @@
 namespace muster {
 
 struct Dialed {
-  // Unauthenticated or Unimplemented if some address said so. Otherwise Unavailable.
+  // A refusal or Unimplemented if some address said so. Otherwise Unavailable.
   absl::Status status;
   bool refused = false;  // Nothing listens at any of the addresses.
   std::unique_ptr<ClientStream> stream;

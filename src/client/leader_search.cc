@@ -10,8 +10,9 @@
 
 namespace muster {
 
-LeaderSearch::LeaderSearch(const HostPort& coordinator, const std::string& token, Inquiry inquiry)
-    : inquiry_(inquiry), link_(coordinator, token, *this) {
+LeaderSearch::LeaderSearch(const std::vector<HostPort>& coordinators, const std::string& token,
+                           Inquiry inquiry)
+    : inquiry_(inquiry), link_(coordinators, token, *this) {
   link_.Start();
 }
 
@@ -58,7 +59,7 @@ void LeaderSearch::OnMessage(const CoordinatorMessage& message) {
 bool LeaderSearch::OnDisconnected(const absl::Status& why) {
   const std::lock_guard lock(mutex_);
   outage_.Update(why);
-  if (absl::IsUnauthenticated(why) || absl::IsPermissionDenied(why) || absl::IsUnimplemented(why)) {
+  if (IsRefusal(why) || absl::IsUnimplemented(why)) {
     refusal_.Update(why);
     Announce();
   }

@@ -22,7 +22,8 @@ class LeaderSearch final : private CoordinatorLink::Handler {
     std::shared_ptr<Cancellation> outdated;  // Cancelled when Next() has more to tell.
   };
 
-  LeaderSearch(const HostPort& coordinator, const std::string& token, Inquiry inquiry);
+  LeaderSearch(const std::vector<HostPort>& coordinators, const std::string& token,
+               Inquiry inquiry);
   LeaderSearch(const LeaderSearch&) = delete;
   LeaderSearch& operator=(const LeaderSearch&) = delete;
   ~LeaderSearch() override;

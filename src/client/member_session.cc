@@ -27,13 +27,13 @@ void MemberSession::Access::Wait(absl::Time deadline) {
   session_.machine_.Tick(MonotonicNow());
 }
 
-MemberSession::MemberSession(const HostPort& coordinator, const std::string& token,
+MemberSession::MemberSession(const std::vector<HostPort>& coordinators, const std::string& token,
                              const MemberMachine::Options& options)
     : replica_(options.replica),
       supervised_(options.launch != LaunchId{}),
-      coordinator_name_(coordinator.ToString()),
+      coordinator_name_(JoinAddresses(coordinators)),
       machine_(MonotonicNow(), options),
-      link_(coordinator, token, *this) {}
+      link_(coordinators, token, *this) {}
 
 MemberSession::~MemberSession() { link_.Stop(); }
 

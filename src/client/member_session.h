@@ -41,7 +41,7 @@ class MemberSession final : private CoordinatorLink::Handler {
     std::unique_lock<std::mutex> lock_;
   };
 
-  MemberSession(const HostPort& coordinator, const std::string& token,
+  MemberSession(const std::vector<HostPort>& coordinators, const std::string& token,
                 const MemberMachine::Options& options);
   MemberSession(const MemberSession&) = delete;
   MemberSession& operator=(const MemberSession&) = delete;

@@ -40,8 +40,11 @@ NodeLink::NodeLink(Options options)
     : options_(std::move(options)),
       caller_{options_.node, Incarnation{RandomId()}},
       last_heard_(MonotonicNow()),
-      last_checked_(last_heard_),
-      thread_([this] { Run(); }) {}
+      last_checked_(last_heard_) {
+  if (options_.elected)
+    watch_.emplace(options_.addresses, options_.stream.token, [this] { OnElected(); });
+  thread_ = std::thread([this] { Run(); });
+}
 
 NodeLink::~NodeLink() {
   Close();
@@ -63,6 +66,7 @@ void NodeLink::Close() {
     }
     lock.unlock();
     thread_.join();
+    watch_.reset();
   });
 }
 
@@ -148,6 +152,8 @@ void NodeLink::Run() {
     Lock lock(mutex_);
     if (ended_) return;
     absl::Status why = dialed.status;
+    if (why.ok() && news_of_leader_ && registered_)
+      why = absl::UnavailableError("another leads now");
     if (why.ok()) why = Greet(*dialed.stream, dialed.first_message);
     if (why.ok()) {
       const absl::Time opened = MonotonicNow();
@@ -156,29 +162,51 @@ void NodeLink::Run() {
     }
     NoteOutage(why, dialed.refused);
     changed_.notify_all();
-    if (changed_.wait_for(lock, absl::ToChronoMicroseconds(pause.Next()), [&] { return ended_; })) {
-      return;
+    if (!changed_.wait_for(lock, absl::ToChronoMicroseconds(pause.Next()),
+                           [&] { return ended_ || news_of_leader_; }) &&
+        watch_) {
+      watch_->Doubt();
     }
+    if (ended_) return;
+    if (std::exchange(news_of_leader_, false)) pause.Reset();
   }
 }
 
-Dialed NodeLink::Dial() {
+void NodeLink::OnElected() {
+  const std::lock_guard lock(mutex_);
+  news_of_leader_ = true;
+  if (ledger_.stream() != nullptr) ledger_.stream()->Cancel();
+  changed_.notify_all();
+}
+
+absl::StatusOr<std::vector<SocketAddress>> NodeLink::Targets() {
+  Lock lock(mutex_);
+  // With a single attempt, there is no time to wait for the watch.
+  if (watch_ && (registered_ || !options_.one_attempt)) {
+    MUSTER_ASSIGN_OR_RETURN(const SocketAddress leader, watch_->leader());
+    return std::vector{leader};
+  }
+  if (registered_ && welcome_.identity == 0) return std::vector{*service_};
+  lock.unlock();
+  // Each time, since a name may not exist yet, or may have moved.
   std::vector<SocketAddress> addresses;
   absl::Status unresolved;
-  if (const std::lock_guard lock(mutex_); registered_) addresses.push_back(*service_);
-  if (addresses.empty()) {
-    // Each time, since a name may not exist yet.
-    for (const HostPort& name : options_.addresses) {
-      const absl::StatusOr<std::vector<SocketAddress>> found = Resolve(name);
-      if (found.ok()) addresses.insert(addresses.end(), found->begin(), found->end());
-      unresolved.Update(found.status());
-    }
+  for (const HostPort& name : options_.addresses) {
+    const absl::StatusOr<std::vector<SocketAddress>> found = Resolve(name);
+    if (found.ok()) addresses.insert(addresses.end(), found->begin(), found->end());
+    unresolved.Update(found.status());
   }
-  if (addresses.empty()) return {absl::UnavailableError(unresolved.message())};
-  return DialFirst(addresses, options_.stream, kTimeToDial, [this] {
+  if (addresses.empty()) return absl::UnavailableError(unresolved.message());
+  return addresses;
+}
+
+Dialed NodeLink::Dial() {
+  const absl::StatusOr<std::vector<SocketAddress>> addresses = Targets();
+  if (!addresses.ok()) return {addresses.status()};
+  return DialFirst(*addresses, options_.stream, kTimeToDial, [this] {
     const std::lock_guard lock(mutex_);
     CheckSilence();
-    return !ended_;
+    return !ended_ && !(news_of_leader_ && (registered_ || !options_.one_attempt));
   });
 }
 
@@ -187,13 +215,16 @@ absl::Status NodeLink::Greet(ClientStream& stream, const std::string& welcome) {
   const auto* greeting = message.ok() ? std::get_if<session::Welcome>(&*message) : nullptr;
   if (greeting == nullptr) return absl::InternalError("what it sent is no greeting");
   if (registered_ && greeting->incarnation != welcome_.incarnation) {
-    return absl::AbortedError("it was restarted, and has forgotten this job");
+    if (welcome_.identity == 0 || greeting->identity != welcome_.identity) {
+      return absl::AbortedError("it was restarted, and has forgotten this job");
+    }
+    rejoining_ = true;
   }
   welcome_ = *greeting;
   service_ = stream.address();
   outage_ = absl::OkStatus();
   last_heard_ = last_checked_ = MonotonicNow();
-  ledger_.Attach(stream, {caller_, ++attempts_, registered_});
+  ledger_.Attach(stream, {caller_, ++attempts_, registered_ && !rejoining_, rejoining_});
   return absl::OkStatus();
 }
 
@@ -226,7 +257,9 @@ absl::Status NodeLink::Follow(Lock& lock) {
 void NodeLink::NoteOutage(const absl::Status& why, bool refused) {
   const absl::Time now = MonotonicNow();
   outage_ = why;
-  refused_since_ = refused ? std::min(refused_since_, now) : absl::InfiniteFuture();
+  // One that stores its state may be back, for as long as it may be silent.
+  refused_since_ =
+      refused && welcome_.identity == 0 ? std::min(refused_since_, now) : absl::InfiniteFuture();
   // A reset may show as any of these.
   const bool passing = absl::IsUnavailable(why) || absl::IsCancelled(why) || absl::IsUnknown(why);
   if (!passing) {
@@ -287,6 +320,7 @@ ClientStream::Event NodeLink::Pump(Lock& lock, absl::Time deadline) {
 void NodeLink::Receive(session::Answer answer) {
   const std::uint64_t id = answer.id;
   const absl::Status status = answer.reply.status;
+  rejoining_ = false;
   if (id != session::kHeartbeatId && ledger_.Settle(std::move(answer))) {
     callers_turn_until_ = last_heard_ + kCallersTurn;
   }
@@ -326,9 +360,10 @@ void NodeLink::End(const absl::Status& error) {
 }
 
 absl::Status NodeLink::Named(absl::StatusCode code, absl::string_view problem) const {
-  const HostPort address = registered_ ? service_->host_port() : options_.addresses.front();
-  return {code,
-          absl::StrCat(options_.service_name, " at ", Printable(address.ToString()), " ", problem)};
+  std::string address =
+      (registered_ ? service_->host_port() : options_.addresses.front()).ToString();
+  if (options_.elected) address = JoinAddresses(options_.addresses);
+  return {code, absl::StrCat(options_.service_name, " at ", Printable(address), " ", problem)};
 }
 
 }  // namespace muster

@@ -15,6 +15,7 @@
 #include "client/call_ledger.h"
 #include "client/client_stream.h"
 #include "client/dial.h"
+#include "client/leader_watch.h"
 #include "coordination/calls.h"
 #include "net/address.h"
 
@@ -26,6 +27,7 @@ class NodeLink {
  public:
   struct Options {
     std::vector<HostPort> addresses;  // At least one.
+    bool elected = false;             // They are several coordinators, and not several ways to one.
     ClientStream::Options stream;
     int node = 0;
     bool one_attempt = false;  // To reach the service, at first.
@@ -72,7 +74,9 @@ class NodeLink {
 
   // On the link's own thread.
   void Run();
+  absl::StatusOr<std::vector<SocketAddress>> Targets();
   Dialed Dial();
+  void OnElected();
   absl::Status Greet(ClientStream& stream, const std::string& welcome);
   absl::Status Follow(Lock& lock);
   void NoteOutage(const absl::Status& why, bool refused);
@@ -101,6 +105,8 @@ class NodeLink {
   std::uint64_t shutdown_ = 0;
 
   bool registered_ = false;
+  bool rejoining_ = false;  // A later run of the service has yet to answer.
+  bool news_of_leader_ = false;
   bool ended_ = false;    // It will not dial again.
   absl::Status failure_;  // What health() gives.
   absl::Status refusal_;  // What calls fail with.
@@ -117,6 +123,7 @@ class NodeLink {
 
   std::once_flag closed_;
   std::thread callback_thread_;
+  std::optional<LeaderWatch> watch_;
   std::thread thread_;
 };
 

@@ -1,13 +1,18 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "monitor/report.h"
 #include "net/address.h"
-#include "wire/report.h"
 
+// Single questions to a coordinator. Each is put once to every address, and the first answer
+// counts.
+//   Unavailable: no Muster coordinator answered within `timeout`; the message says what happened.
+//   Unauthenticated, PermissionDenied: one has refused this client.
 namespace muster {
 
 struct CoordinatorInfo {
@@ -15,12 +20,22 @@ struct CoordinatorInfo {
   bool standalone = false;
 };
 
-// Asks each of the name's addresses once, and needs no token. A closed port fails at once.
-// Unavailable: no Muster coordinator answered within `timeout`; the message says what happened.
+// Needs no token. A closed port fails at once.
 absl::StatusOr<CoordinatorInfo> Probe(const HostPort& address, absl::Duration timeout);
+absl::StatusOr<CoordinatorInfo> Probe(const SocketAddress& address, absl::Duration timeout);
 
-// How the coordinator's job stands. Fails as Probe() does, or with Unauthenticated.
-absl::StatusOr<session::Report> FetchReport(const HostPort& address, const std::string& token,
-                                            absl::Duration timeout);
+struct Reading {
+  monitor::Report report;
+  SocketAddress source;
+};
+
+// How the job stands.
+absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,
+                                    const std::string& token, absl::Duration timeout);
+
+// Sends `request` to a method that answers once. Any error of the coordinator's is passed on.
+absl::StatusOr<std::string> AskOnce(const SocketAddress& coordinator, const char* method,
+                                    const std::string& token, const std::string& request,
+                                    absl::Duration timeout);
 
 }  // namespace muster

@@ -20,8 +20,8 @@ struct XlaRuntimeTerms {
 };
 
 // Has the coordinator admit this host's XLA clients, and gives the address that they must dial.
-// `coordinator` is numeric. Interruptible.
-absl::StatusOr<HostPort> OpenXlaRuntime(const HostPort& coordinator, const std::string& token,
+// Interruptible.
+absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator, const std::string& token,
                                         const XlaRuntimeTerms& terms);
 
 }  // namespace muster

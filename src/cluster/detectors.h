@@ -16,6 +16,12 @@ LauncherReading ReadTpu(const Environment& environment, const ExplicitPlacement&
 LauncherReading ReadPyTorchJob(const Environment& environment, const ExplicitPlacement& known);
 LauncherReading ReadIndexedJob(const Environment& environment, const ExplicitPlacement& known);
 
+// Whether torchrun's variables are those that `muster run` sets for its workers.
+inline constexpr const char* kOwnRunIdPrefix = "muster-";
+inline bool IsMusterRunsOwn(const Environment& environment) {
+  return environment.Get("TORCHELASTIC_RUN_ID").value_or("").starts_with(kOwnRunIdPrefix);
+}
+
 // Whether srun started this process, or an ancestor. A batch script or salloc's shell is no step.
 bool InSlurmStep(const Environment& environment);
 

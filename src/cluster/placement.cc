@@ -8,6 +8,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 #include <xxhash.h>
 
 #include "base/limits.h"
@@ -35,6 +36,7 @@ struct Overrides {
   std::optional<Count> world_size;
   std::optional<Count> local_rank;
   std::optional<NamedCoordinator> coordinator;
+  std::vector<std::string> standbys;  // The rest of a list of them.
 };
 
 absl::Status WithRemedy(const absl::Status& status, absl::string_view remedy) {
@@ -75,6 +77,26 @@ absl::StatusOr<HostPort> ParseCoordinator(absl::string_view name, absl::string_v
   return HostPort{.host = *host, .port = *port};
 }
 
+absl::Status ReadCoordinators(absl::string_view name, absl::string_view text,
+                              const std::vector<std::string>& variables, Overrides& overrides) {
+  std::vector<absl::string_view> parts = absl::StrSplit(text, ',', absl::SkipWhitespace());
+  if (parts.empty()) parts.push_back(text);
+  if (parts.size() > kMaxListedAddresses) {
+    return Malformed(name, text, absl::StrCat("has more than ", kMaxListedAddresses, " addresses"));
+  }
+  for (const absl::string_view part : parts) {
+    MUSTER_ASSIGN_OR_RETURN(const HostPort address, ParseCoordinator(name, Trim(part)));
+    if (address.host.empty() && parts.size() > 1)
+      return Malformed(name, text, "lists an address without a host");
+    if (overrides.coordinator) {
+      overrides.standbys.push_back(address.ToString());
+    } else {
+      overrides.coordinator = NamedCoordinator{address, variables};
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Overrides> ReadOverrides(const Environment& environment,
                                         const ExplicitPlacement& given) {
   Overrides overrides;
@@ -85,13 +107,11 @@ absl::StatusOr<Overrides> ReadOverrides(const Environment& environment,
   MUSTER_ASSIGN_OR_RETURN(overrides.local_rank,
                           ReadOverride(given.local_rank, "MUSTER_LOCAL_RANK", environment));
   if (given.coordinator) {
-    MUSTER_ASSIGN_OR_RETURN(const HostPort address,
-                            ParseCoordinator("the coordinator argument", Trim(*given.coordinator)));
-    overrides.coordinator = NamedCoordinator{address, {kArgument}};
+    MUSTER_RETURN_IF_ERROR(
+        ReadCoordinators("the coordinator argument", *given.coordinator, {kArgument}, overrides));
   } else if (const auto text = cluster::ReadText(environment, "MUSTER_COORDINATOR"); text.ok()) {
-    MUSTER_ASSIGN_OR_RETURN(const HostPort address,
-                            ParseCoordinator("MUSTER_COORDINATOR", text->value));
-    overrides.coordinator = NamedCoordinator{address, text->variables};
+    MUSTER_RETURN_IF_ERROR(
+        ReadCoordinators("MUSTER_COORDINATOR", text->value, text->variables, overrides));
   }
   return overrides;
 }
@@ -222,6 +242,8 @@ absl::StatusOr<const Detector*> ChooseDetector(const Environment& environment,
           absl::StrCat("the detector ", Quoted(detector.name), " needs both `matches` and `read`"));
     }
     if (!detector.matches(environment)) continue;
+    if (chosen != nullptr && detector.name == "torchrun" && cluster::IsMusterRunsOwn(environment))
+      continue;
     if (chosen == nullptr) {
       chosen = &detector;
       placement.launcher = detector.name;
@@ -262,6 +284,7 @@ absl::StatusOr<Placement> Detect(const Environment& environment, const ExplicitP
   if (!status.ok()) {
     return detector != nullptr ? WithContext(status, "launcher " + detector->name) : status;
   }
+  if (!overrides.standbys.empty()) placement.other_addresses = overrides.standbys;
   placement.job_id = JobId(placement.launcher, reading.job_id);
   if (detector == nullptr && !overrides.rank) WarnOfBeingAlone(environment, overrides, placement);
   return placement;

@@ -196,6 +196,12 @@ void Barriers::End(Ref barrier, const absl::Status& result, Outbox& outbox) {
   }
   open_.erase({series.deadline, barrier->first});
   open_bytes_ -= series.bytes;
+  outbox.record.barriers.push_back(RecordOf(*barrier));
+  Retire(barrier);
+}
+
+void Barriers::Retire(Ref barrier) {
+  Series& series = barrier->second;
   finished_bytes_ += series.bytes;
   series.finished_as = ++rounds_finished_;
   finished_[series.finished_as] = barrier;
@@ -207,6 +213,49 @@ void Barriers::End(Ref barrier, const absl::Status& result, Outbox& outbox) {
     table_.erase(oldest);
     forgot_any_ = true;
   }
+}
+
+Record::Series Barriers::RecordOf(const Table::value_type& barrier) {
+  const auto& [id, series] = barrier;
+  return {.id = id,
+          .nodes = series.nodes ? std::optional(series.nodes->listed()) : std::nullopt,
+          .counter = series.counter - (series.open ? 1 : 0),
+          .result = series.result,
+          .failures = series.failures,
+          .known_from = series.known_from};
+}
+
+void Barriers::Restore(const Record& record, int node_count) {
+  forgot_any_ = true;
+  for (const Record::Series& stored : record.barriers) {
+    const auto barrier = table_.try_emplace(stored.id).first;
+    Series& series = barrier->second;
+    if (finished_.erase(series.finished_as) > 0) finished_bytes_ -= series.bytes;
+    series = {.counter = stored.counter,
+              .result = stored.result,
+              .failures = stored.failures,
+              .known_from = stored.known_from};
+    if (stored.nodes) {
+      if (auto nodes = NodeSet::Of(*stored.nodes, node_count); nodes.ok()) series.nodes = *nodes;
+    }
+    series.bytes = 2 * stored.id.size() + (series.nodes ? series.nodes->bytes() : 0);
+    Retire(barrier);
+  }
+}
+
+void Barriers::Snapshot(Record& record) const {
+  for (const auto& [order, barrier] : finished_) record.barriers.push_back(RecordOf(*barrier));
+  for (const auto& [deadline, id] : open_) {
+    const Table::value_type& barrier = *table_.find(id);
+    if (barrier.second.counter > barrier.second.known_from) {
+      record.barriers.push_back(RecordOf(barrier));
+    }
+  }
+}
+
+void Barriers::Reset(const absl::Status& why, Outbox& outbox) {
+  for (const auto& [call, arrival] : calls_) outbox.Answer(call, why);
+  *this = Barriers(recoverable_);
 }
 
 void Barriers::Expire(absl::Time now, Outbox& outbox) {

@@ -39,6 +39,10 @@ class Barriers {
   absl::Time next_deadline() const;
   void Summarize(Summary& summary) const;
 
+  void Restore(const Record& record, int node_count);
+  void Snapshot(Record& record) const;
+  void Reset(const absl::Status& why, Outbox& outbox);  // Ends and forgets them all.
+
  private:
   struct Series {
     std::optional<NodeSet> nodes;  // Fixed by the first round that names a valid set.
@@ -64,6 +68,8 @@ class Barriers {
                             const absl::StatusOr<NodeSet>& nodes);
   void Withdraw(Ref barrier, int node, const absl::Status& status, Outbox& outbox);
   void End(Ref barrier, const absl::Status& result, Outbox& outbox);
+  void Retire(Ref barrier);
+  static Record::Series RecordOf(const Table::value_type& barrier);
   static std::string Missing(const Series& series);
 
   bool recoverable_;

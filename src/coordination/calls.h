@@ -11,6 +11,7 @@
 #include <absl/time/time.h>
 
 #include "base/ids.h"
+#include "base/variants.h"
 
 // The calls of the coordination service, whichever wire protocol brought them. Nothing here needs
 // checking by an adapter: the machine takes any value.
@@ -22,6 +23,12 @@ enum class CallId : std::uint64_t {};
 struct Caller {
   int node = -1;                 // Store calls may leave this out.
   Incarnation incarnation = {};  // Zero if the protocol does not say.
+};
+
+// Lets a write that is sent again after a restart of the service take effect only once.
+struct Ticket {
+  std::uint64_t number = 0;  // Rises with each of the caller's writes. Zero for none.
+  std::uint64_t oldest = 0;  // The caller has the answers to all those before this one.
 };
 
 // Shared, so that one value can be on its way to many readers. Null stands for a missing key.
@@ -127,6 +134,10 @@ struct Watch {
 
 using Request = std::variant<Register, Heartbeat, PollForError, Shutdown, Set, Get, List, Delete,
                              Add, CompareAndSet, Barrier, CancelBarrier, LiveNodes, Watch>;
+
+inline bool IsWrite(const Request& request) {
+  return IsOneOf<Set, Add, CompareAndSet, Delete>(request);
+}
 
 enum class NodeState : std::uint8_t { kDisconnected, kConnected, kFailed };
 

@@ -41,14 +41,18 @@ absl::StatusOr<CoordinationMachine> CoordinationMachine::Create(const Options& o
 }
 
 CoordinationMachine::CoordinationMachine(const Options& options)
-    : membership_(options), store_(options.max_store_bytes), barriers_(options.recoverable) {}
+    : membership_(options),
+      store_(options.max_store_bytes),
+      barriers_(options.recoverable),
+      recoverable_(options.recoverable) {}
 
-Outbox CoordinationMachine::Call(absl::Time now, CallId call, const Caller& caller,
-                                 Request request) {
+Outbox CoordinationMachine::Call(absl::Time now, CallId call, const Caller& caller, Request request,
+                                 const Ticket& ticket) {
   ForgiveOwnPause(now);
   ++pending_;
   Outbox outbox;
-  Dispatch(now, call, caller, std::move(request), outbox);
+  if (deserted_) NoteCaller(caller, request, outbox);
+  Dispatch(now, call, caller, std::move(request), ticket, outbox);
   // The limit is on waiting, so that the call that would end the waits still gets through.
   if (pending_ - outbox.replies.size() > kMaxPendingCalls && Abandon(call)) {
     ++pending_;
@@ -58,17 +62,80 @@ Outbox CoordinationMachine::Call(absl::Time now, CallId call, const Caller& call
   return Settle(now, std::move(outbox));
 }
 
+// In a job that is not recoverable, a new process shows that the restored ones have gone.
+void CoordinationMachine::NoteCaller(const Caller& caller, const Request& request, Outbox& outbox) {
+  const bool known = caller.node >= 0 && caller.node < membership_.count() &&
+                     membership_.node(caller.node).incarnation == caller.incarnation;
+  const auto* registration = std::get_if<Register>(&request);
+  if (known) {
+    deserted_ = false;
+  } else if (registration != nullptr && !recoverable_ &&
+             membership_.CheckNotReplaced(caller).ok()) {
+    // XLA's clients expect an empty store.
+    ForgetJob(/*keys_too=*/registration->proves_death, outbox);
+  }
+}
+
+void CoordinationMachine::ForgetJob(bool keys_too, Outbox& outbox) {
+  const absl::Status why = absl::AbortedError("the job has been started again");
+  barriers_.Reset(why, outbox);
+  live_queries_.Reset(why, outbox);
+  membership_.Reset(why, outbox);
+  receipts_ = {};
+  deserted_ = false;
+  outbox.record.afresh = true;
+  if (keys_too) store_.Apply(Delete{}, outbox);
+}
+
+Outbox CoordinationMachine::Reset(absl::Time now) {
+  Outbox outbox;
+  ForgetJob(/*keys_too=*/true, outbox);
+  return Settle(now, std::move(outbox));
+}
+
+void CoordinationMachine::Restore(absl::Time now, const Record& record) {
+  if (Outbox unsent; record.afresh) ForgetJob(/*keys_too=*/false, unsent);
+  membership_.Restore(now, record);
+  store_.Restore(record);
+  for (const Record::Receipt& receipt : record.receipts) receipts_.Add(receipt);
+  if (!membership_.started()) return;
+  barriers_.Restore(record, membership_.count());
+  deserted_ = true;
+}
+
+std::vector<Record> CoordinationMachine::Snapshot() const {
+  std::vector<Record> records(1);
+  membership_.Snapshot(records.front());
+  barriers_.Snapshot(records.front());
+  receipts_.Snapshot(records.front());
+  store_.Snapshot(records);
+  return records;
+}
+
+template <typename Kind>
+Reply CoordinationMachine::Write(const Caller& caller, const Ticket& ticket, const Kind& write,
+                                 Outbox& outbox) {
+  Reply reply = store_.Apply(write, outbox);
+  // One that changed nothing may as well be tried again.
+  if (ticket.number != 0 && !outbox.record.empty() && membership_.CheckConnected(caller).ok()) {
+    receipts_.Add(
+        outbox.record.receipts.emplace_back(Record::Receipt{caller, ticket, reply.number}));
+  }
+  return reply;
+}
+
 void CoordinationMachine::Dispatch(absl::Time now, CallId call, const Caller& caller,
-                                   Request request, Outbox& outbox) {
+                                   Request request, const Ticket& ticket, Outbox& outbox) {
+  if (std::optional<Reply> earlier = receipts_.Find(caller, ticket, request)) {
+    return outbox.Answer(call, *std::move(earlier));
+  }
   absl::Status error;
   if (!std::holds_alternative<Register>(request)) error = membership_.CheckNotReplaced(caller);
-  if (std::holds_alternative<Barrier>(request) || std::holds_alternative<CancelBarrier>(request) ||
-      std::holds_alternative<LiveNodes>(request)) {
+  if (IsOneOf<Barrier, CancelBarrier, LiveNodes>(request)) {
     error.Update(membership_.CheckConnected(caller));
   }
   // Survivors may have taken over the keys of a node that was only stopped.
-  if (std::holds_alternative<Set>(request) || std::holds_alternative<Add>(request) ||
-      std::holds_alternative<CompareAndSet>(request) || std::holds_alternative<Delete>(request)) {
+  if (IsWrite(request)) {
     error.Update(membership_.CheckNotFailed(caller));
   }
   if (!error.ok()) {
@@ -80,7 +147,9 @@ void CoordinationMachine::Dispatch(absl::Time now, CallId call, const Caller& ca
 
   std::visit(
       [&]<typename Kind>(Kind& content) {
-        if constexpr (kIsOneOf<Kind, Set, Add, CompareAndSet, List, Delete>) {
+        if constexpr (kIsOneOf<Kind, Set, Add, CompareAndSet, Delete>) {
+          outbox.Answer(call, Write(caller, ticket, content, outbox));
+        } else if constexpr (kIsOneOf<Kind, List>) {
           outbox.Answer(call, store_.Apply(content, outbox));
         } else if constexpr (kIsOneOf<Kind, Get>) {
           store_.Await(now, call, std::move(content), outbox);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
@@ -13,6 +14,7 @@
 #include "coordination/membership.h"
 #include "coordination/options.h"
 #include "coordination/outbox.h"
+#include "coordination/receipts.h"
 
 namespace muster::coordination {
 
@@ -26,10 +28,18 @@ class CoordinationMachine {
   static absl::StatusOr<CoordinationMachine> Create(const Options& options);
 
   // `call` must not have been used before.
-  [[nodiscard]] Outbox Call(absl::Time now, CallId call, const Caller& caller, Request request);
+  [[nodiscard]] Outbox Call(absl::Time now, CallId call, const Caller& caller, Request request,
+                            const Ticket& ticket = {});
   [[nodiscard]] Outbox Lost(absl::Time now, const Caller& caller, absl::Duration grace);
   [[nodiscard]] Outbox Tick(absl::Time now);
   bool Abandon(CallId call);
+
+  // Forgets the job and its keys, and fences its processes, for a new set of them.
+  [[nodiscard]] Outbox Reset(absl::Time now);
+
+  // Before any other call: each record that was stored, in order.
+  void Restore(absl::Time now, const Record& record);
+  std::vector<Record> Snapshot() const;  // Fewer records that restore the same.
 
   absl::Time wake_at() const { return wake_at_; }  // When Tick() is next due.
   Summary summary() const;
@@ -38,13 +48,21 @@ class CoordinationMachine {
   explicit CoordinationMachine(const Options& options);
 
   void ForgiveOwnPause(absl::Time now);
-  void Dispatch(absl::Time now, CallId call, const Caller& caller, Request request, Outbox& outbox);
+  void Dispatch(absl::Time now, CallId call, const Caller& caller, Request request,
+                const Ticket& ticket, Outbox& outbox);
+  void NoteCaller(const Caller& caller, const Request& request, Outbox& outbox);
+  void ForgetJob(bool keys_too, Outbox& outbox);
+  template <typename Kind>
+  Reply Write(const Caller& caller, const Ticket& ticket, const Kind& write, Outbox& outbox);
   Outbox Settle(absl::Time now, Outbox outbox);
 
   Membership membership_;
   KeyValueStore store_;
   Barriers barriers_;
   LiveQueries live_queries_;
+  Receipts receipts_;
+  bool recoverable_;
+  bool deserted_ = false;  // The job was restored, and none of its processes has come back.
   std::int64_t reviewed_version_ = 0;
   std::size_t pending_ = 0;
   absl::Time wake_at_ = absl::InfiniteFuture();

@@ -102,8 +102,14 @@ Reply KeyValueStore::Apply(const List& list, Outbox& /*outbox*/) const {
   return Batch(std::move(entries));
 }
 
-Reply KeyValueStore::Apply(const Delete& erase, Outbox& /*outbox*/) {
+Reply KeyValueStore::Apply(const Delete& erase, Outbox& outbox) {
   if (absl::Status error = CheckKey(erase.key); !error.ok()) return {error};
+  Erase(erase);
+  outbox.record.erased = erase;
+  return {};
+}
+
+void KeyValueStore::Erase(const Delete& erase) {
   const std::string key = NormalizeKey(erase.key);
   if (const auto entry = values_.extract(key)) bytes_ -= Cost(entry.key(), entry.mapped());
   const std::string prefix = PrefixBelow(key, erase.has_root);
@@ -112,7 +118,30 @@ Reply KeyValueStore::Apply(const Delete& erase, Outbox& /*outbox*/) {
     bytes_ -= Cost(at->first, at->second);
     at = values_.erase(at);
   }
-  return {};
+}
+
+// It may pass the limit, which was perhaps another when these were written.
+void KeyValueStore::Restore(const Record& record) {
+  if (record.erased) Erase(*record.erased);
+  for (const auto& [key, value] : record.written) {
+    const auto [at, is_new] = values_.try_emplace(key);
+    if (!is_new) bytes_ -= Cost(key, at->second);
+    at->second = value;
+    bytes_ += Cost(key, value);
+  }
+}
+
+void KeyValueStore::Snapshot(std::vector<Record>& records) const {
+  constexpr std::size_t kRecordBytes = std::size_t{4} << 20U;
+  std::size_t filled = kRecordBytes;
+  for (const auto& [key, value] : values_) {
+    if (filled >= kRecordBytes) {
+      records.emplace_back();
+      filled = 0;
+    }
+    records.back().written.push_back({key, value});
+    filled += Cost(key, value);
+  }
 }
 
 absl::Status KeyValueStore::Store(const std::vector<Entry>& entries, bool overwrite,
@@ -140,7 +169,10 @@ absl::Status KeyValueStore::Store(const std::vector<Entry>& entries, bool overwr
   }
   MUSTER_RETURN_IF_ERROR(CheckRoom(added, freed));
   bytes_ = bytes_ + added - freed;
-  for (const auto& [key, value] : batch) values_.insert_or_assign(key, value);
+  for (const auto& [key, value] : batch) {
+    values_.insert_or_assign(key, value);
+    outbox.record.written.push_back({key, value});
+  }
   for (const auto& [key, value] : batch) Wake(key, outbox);
   return absl::OkStatus();
 }

@@ -35,6 +35,9 @@ class KeyValueStore {
   void Expire(absl::Time now, Outbox& outbox);
   absl::Time next_deadline() const;
 
+  void Restore(const Record& record);
+  void Snapshot(std::vector<Record>& records) const;
+
   std::size_t keys() const { return values_.size(); }
   std::size_t bytes() const { return bytes_; }
 
@@ -48,6 +51,7 @@ class KeyValueStore {
   Value Find(absl::string_view key) const;
   absl::Status Store(const std::vector<Entry>& entries, bool overwrite, Outbox& outbox);
   absl::Status CheckRoom(std::size_t added, std::size_t freed) const;
+  void Erase(const Delete& erase);
   Reply Read(const std::vector<std::string>& keys) const;
   bool FindMissing(Wait& wait) const;
   void Wake(const std::string& key, Outbox& outbox);

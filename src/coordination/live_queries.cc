@@ -81,6 +81,11 @@ void LiveQueries::AnswerIfComplete(Table::iterator query, const Membership& memb
   table_.erase(query);
 }
 
+void LiveQueries::Reset(const absl::Status& why, Outbox& outbox) {
+  for (const auto& [call, question] : std::exchange(calls_, {})) outbox.Answer(call, why);
+  table_.clear();
+}
+
 void LiveQueries::Summarize(const Membership& membership, Summary& summary) const {
   if (table_.empty()) return;
   const auto& entry = *table_.begin();

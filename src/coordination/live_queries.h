@@ -24,6 +24,8 @@ class LiveQueries {
   // Call after each change of membership, and after its departures.
   void Review(const Membership& membership, Outbox& outbox);
 
+  void Reset(const absl::Status& why, Outbox& outbox);  // Ends them all.
+
   void Summarize(const Membership& membership, Summary& summary) const;
 
  private:

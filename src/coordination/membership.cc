@@ -157,13 +157,7 @@ void Membership::Replace(Node& node, Incarnation incarnation, Outbox& outbox) {
   }
   SetState(node, NodeState::kDisconnected);
 
-  const Incarnation old = std::exchange(node.info.incarnation, incarnation);
-  if (old == Incarnation{} || !replaced_.insert(old).second) return;
-  replaced_order_.push_back(old);
-  if (replaced_order_.size() > std::max<std::size_t>(4096, 4 * nodes_.size())) {
-    replaced_.erase(replaced_order_.front());
-    replaced_order_.pop_front();
-  }
+  Fence(std::exchange(node.info.incarnation, incarnation));
 }
 
 void Membership::Apply(absl::Time now, CallId call, const Caller& caller, const Heartbeat& request,
@@ -235,7 +229,7 @@ void Membership::Apply(absl::Time now, CallId call, const Caller& caller, const 
 
 void Membership::Apply(absl::Time /*now*/, CallId call, const Caller& /*caller*/,
                        const Watch& request, Outbox& outbox) {
-  if (request.version != version_) return outbox.Answer(call, Snapshot());
+  if (request.version != version_) return outbox.Answer(call, NodeList());
   watchers_[call] = version_;
 }
 
@@ -340,6 +334,7 @@ void Membership::SetState(Node& node, NodeState state) {
     node.info.error = absl::OkStatus();
   }
   SetDeadline(node, absl::InfiniteFuture());
+  changed_.insert(node.info.node);
   ++version_;
   snapshot_.reset();
 }
@@ -377,7 +372,7 @@ std::string Membership::Missing(Slot Node::* slot) const {
   return NodeSet::All(count()).Describe([&](int id) { return !(nodes_[id].*slot); });
 }
 
-Reply Membership::Snapshot() {
+Reply Membership::NodeList() {
   if (!snapshot_) {
     std::vector<NodeInfo> all;
     all.reserve(nodes_.size());
@@ -390,8 +385,9 @@ Reply Membership::Snapshot() {
 std::vector<Membership::Departure> Membership::Publish(Outbox& outbox) {
   // They have all seen the same version, or they would not be waiting.
   if (!watchers_.empty() && watchers_.begin()->second != version_) {
-    for (const auto& [call, seen] : std::exchange(watchers_, {})) outbox.Answer(call, Snapshot());
+    for (const auto& [call, seen] : std::exchange(watchers_, {})) outbox.Answer(call, NodeList());
   }
+  RecordChanges(outbox.record);
   return std::exchange(departures_, {});
 }
 

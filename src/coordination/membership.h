@@ -57,6 +57,14 @@ class Membership {
   // Answers the watchers if anything has changed, and returns who has departed since the last call.
   std::vector<Departure> Publish(Outbox& outbox);
 
+  // What outlives a restart, in membership_record.cc. Restored nodes have a heartbeat timeout from
+  // `now` to come back.
+  void Restore(absl::Time now, const Record& record);
+  void Snapshot(Record& record) const;
+  // Fences every process, so that a new set of them can start.
+  void Reset(const absl::Status& why, Outbox& outbox);
+
+  bool started() const { return started_; }
   int count() const { return static_cast<int>(nodes_.size()); }
   const NodeInfo& node(int id) const { return nodes_[id].info; }
   // Why one of `nodes` can come to no barrier, unless a new process takes its place.
@@ -97,7 +105,9 @@ class Membership {
   void Answer(Node& node, Slot Node::* slot, const absl::Status& status, Outbox& outbox);
   void AnswerAll(Slot Node::* slot, const absl::Status& status, Outbox& outbox);
   std::string Missing(Slot Node::* slot) const;
-  Reply Snapshot();
+  void Fence(Incarnation incarnation);
+  void RecordChanges(Record& record);
+  Reply NodeList();
 
   Options options_;
   std::vector<Node> nodes_;
@@ -124,6 +134,8 @@ class Membership {
   absl::btree_map<CallId, std::int64_t> watchers_;         // With the version that each has seen.
   std::shared_ptr<const std::vector<NodeInfo>> snapshot_;  // Null after a change.
   std::vector<Departure> departures_;
+  absl::btree_set<int> changed_;  // Since the last Publish().
+  absl::Status recorded_failure_;
 };
 
 }  // namespace muster::coordination

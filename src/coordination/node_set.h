@@ -20,6 +20,7 @@ class NodeSet {
   int size() const { return size_; }
   int operator[](int index) const { return listed_.empty() ? index : listed_[index]; }
   bool contains(int node) const;
+  const std::vector<int>& listed() const { return listed_; }  // As Of() takes them.
   std::size_t bytes() const { return listed_.size() * sizeof(int); }
 
   // "ranks 1, 3", of the nodes that `wanted` picks.

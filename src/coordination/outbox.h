@@ -7,6 +7,7 @@
 #include <absl/status/status.h>
 
 #include "coordination/calls.h"
+#include "coordination/record.h"
 
 namespace muster::coordination {
 
@@ -14,6 +15,7 @@ namespace muster::coordination {
 struct Outbox {
   std::vector<std::pair<CallId, Reply>> replies;
   std::vector<std::string> trouble;  // Lines for a log.
+  Record record;  // Where the state is stored, no reply may go out before this is.
 
   void Answer(CallId call, Reply reply) { replies.emplace_back(call, std::move(reply)); }
   void Answer(CallId call, absl::Status status) { Answer(call, Reply{std::move(status)}); }

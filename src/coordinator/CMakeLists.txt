@@ -1,4 +1,3 @@
 muster_library(coordinator
-  SOURCES coordinator.cc hub.cc state_file.cc
-  USES coordination quorum wire
-  PRIVATE PkgConfig::xxhash)
+  SOURCES coordinator.cc drain.cc hub.cc
+  USES coordination fleet monitor quorum storage wire)

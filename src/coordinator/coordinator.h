@@ -8,36 +8,47 @@
 #include <string>
 #include <thread>
 #include <unordered_map>
+#include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
 #include "base/ids.h"
-#include "coordinator/state_file.h"
+#include "coordinator/drain.h"
+#include "fleet/fleet_machine.h"
+#include "monitor/chronicle.h"
+#include "monitor/report.h"
 #include "quorum/events.h"
 #include "quorum/options.h"
 #include "quorum/quorum_machine.h"
+#include "storage/storage.h"
 
 namespace muster {
 
-// Runs the quorum machine with a clock, a timer thread and a disk. Thread-safe.
+// Runs the machines of the quorum and the hosts with a clock, a timer thread and storage.
+// Thread-safe.
 class Coordinator {
  public:
   struct Options {
     QuorumOptions quorum;
-    std::string state_dir;  // Empty keeps the state in memory alone.
+    std::shared_ptr<Storage> storage;  // Null keeps the state in memory alone.
 
     // Called in order, on any thread, under the coordinator's lock: it must not block or call back.
     std::function<void(absl::Time, const Event&)> on_event;
+    // Under the same rules: all workers of `--restart all` have gone, and are about to start again.
+    std::function<void()> on_fresh_start;
   };
 
-  // The way to one member. Its methods are called as `on_event` is, and under the same rules.
-  class Connection {
+  // The way to one member or host. Its methods are called as `on_event` is, under the same rules.
+  template <typename Message>
+  class Line {
    public:
-    virtual ~Connection() = default;
-    virtual void Send(const CoordinatorMessage& message) = 0;
+    virtual ~Line() = default;
+    virtual void Send(const Message& message) = 0;
     virtual void Close() = 0;  // After what was sent.
   };
+  using Connection = Line<CoordinatorMessage>;
+  using HostConnection = Line<fleet::News>;
 
   static absl::StatusOr<std::unique_ptr<Coordinator>> Start(Options options);
   Coordinator(const Coordinator&) = delete;
@@ -46,35 +57,46 @@ class Coordinator {
 
   // `connection` must stay valid until Detach() returns.
   ConnectionId Attach(Connection& connection);
+  ConnectionId Attach(HostConnection& connection);
   void Receive(ConnectionId from, const MemberMessage& message);
+  void Receive(ConnectionId from, const fleet::HostMessage& message);
   void Detach(ConnectionId connection);
 
   // The process started as `launch`, and all its children, have exited. `restarting` says whether
   // another will take its place.
   void ConfirmExit(ReplicaId replica, LaunchId launch, bool restarting);
 
-  JobStatus status() const;
+  // Has replicas leave after their next step, and returns which. Fails as ChooseToDrain() does.
+  absl::StatusOr<std::vector<ReplicaId>> Drain(const DrainRequest& request);
 
-  // Not OK once the state could not be stored. From then on the coordinator acts as if it were
-  // down, which a running quorum survives.
+  JobStatus status() const;
+  monitor::Report report() const;                       // Those parts of one that it knows.
+  std::vector<int> Dependants(bool or_expected) const;  // As in FleetMachine.
+
+  // Not OK once the state could not be stored, or another may have been elected. From then on the
+  // coordinator acts as if it were down, which a running quorum survives.
   absl::Status health() const;
 
  private:
-  Coordinator(Options options, std::optional<StateFile> file, QuorumMachine machine);
+  Coordinator(Options options, QuorumMachine machine);
 
-  // Feeds the machine one event, and carries out its effects. The caller holds the lock.
-  template <typename Input>
-  void Drive(const Input& input);
-  void Report(absl::Time now, const Event& event) const;
+  // The caller of these holds the lock.
+  bool IsFit();
+  void Retire(const absl::Status& why);
+  void Carry(absl::Time now, const Effects& effects);
+  void Carry(absl::Time now, const fleet::Effects& effects);
+  void Publish(absl::Time now, const std::vector<Event>& events);
   void CloseConnection(ConnectionId id);
   void RunTimer();
 
   const Options options_;
-  const std::optional<StateFile> file_;
 
   mutable std::mutex mutex_;
   QuorumMachine machine_;
+  fleet::FleetMachine fleet_;
+  monitor::Chronicle chronicle_;
   std::unordered_map<ConnectionId, Connection*> connections_;
+  std::unordered_map<ConnectionId, HostConnection*> hosts_;
   std::uint64_t last_connection_ = 0;
   absl::Status health_;
   absl::Time wake_at_ = absl::InfinitePast();

@@ -9,6 +9,7 @@
 
 #include "coordination/calls.h"
 #include "coordination/options.h"
+#include "storage/storage.h"
 
 namespace muster {
 
@@ -23,10 +24,14 @@ class Hub {
 
     // A node has failed, or start-up has long been waiting for some. Called as a reply is.
     std::function<void(const std::string& line)> on_trouble;
+    // If set, the state outlives this run, and nothing is answered before it is stored.
+    std::shared_ptr<Storage> storage;
+
+    absl::Status Validate() const;
   };
 
-  // Called exactly once, unless the call is abandoned: within Submit(), or later on any thread. It
-  // runs under the hub's lock, so it must not block or call back.
+  // Called once, unless the call is abandoned: within Submit(), or later on any thread, though
+  // never later for a heartbeat. It runs under the hub's lock, so it must not block or call back.
   using OnReply = std::function<void(const coordination::Reply&)>;
 
   static absl::StatusOr<std::unique_ptr<Hub>> Start(Options options);
@@ -36,9 +41,10 @@ class Hub {
 
   const Options& options() const;
   std::uint64_t incarnation() const;  // Of this run of the service; never zero.
+  std::uint64_t identity() const;     // Of the stored state; zero if there is none.
 
   coordination::CallId Submit(const coordination::Caller& caller, coordination::Request request,
-                              OnReply on_reply);
+                              OnReply on_reply, const coordination::Ticket& ticket = {});
 
   // Frees a wait, and withdraws its arrival. False if it was answered already. Either way, its
   // callback is not running and will not run once this returns.
@@ -48,7 +54,16 @@ class Hub {
   // for a process that has shut down or been replaced.
   void Lost(const coordination::Caller& caller, absl::Duration grace);
 
+  void Reset();  // As in CoordinationMachine.
+
+  // Returns once every answer that is decided has been given, or never will be.
+  void Flush();
+
   coordination::Summary summary() const;
+
+  // Not OK once the state could not be stored, or another coordinator may have been elected. From
+  // then on it answers nothing.
+  absl::Status health() const;
 
  private:
   class Impl;

@@ -12,6 +12,7 @@
 
 #include "base/status.h"
 #include "base/time.h"
+#include "client/client_stream.h"
 #include "client/probe.h"
 #include "net/socket.h"
 
@@ -23,7 +24,7 @@ constexpr absl::Duration kConnectTimeout = absl::Seconds(2);
 
 struct Attempt {
   const HostPort* candidate;
-  HostPort number;
+  SocketAddress number;
   UniqueFd socket;
 };
 
@@ -39,7 +40,7 @@ std::vector<Attempt> StartAttempts(const std::vector<HostPort>& candidates,
     for (const SocketAddress& address : *addresses) {
       absl::StatusOr<UniqueFd> socket = StartConnect(address);
       if (socket.ok()) {
-        attempts.push_back({&candidate, address.host_port(), *std::move(socket)});
+        attempts.push_back({&candidate, address, *std::move(socket)});
       } else {
         failures.push_back(absl::StrCat(address.host_port().host, ": ", socket.status().message()));
       }
@@ -73,15 +74,20 @@ absl::StatusOr<Sighting> LookForCoordinator(const std::vector<HostPort>& candida
   std::vector<std::string> failures;
   std::vector<Attempt> attempts = StartAttempts(candidates, failures);
   const absl::Time deadline = MonotonicNow() + std::min(timeout, kConnectTimeout);
+  absl::Status refusal;
   while (!attempts.empty()) {
     const auto attempt = AwaitAny(attempts, deadline);
     if (attempt == attempts.end()) break;
     absl::StatusOr<Sighting> sighting = Identify(*attempt, timeout);
     if (sighting.ok()) return sighting;
-    failures.push_back(absl::StrCat(attempt->number.host, ": ", sighting.status().message()));
+    if (IsRefusal(sighting.status())) refusal = sighting.status();
+    failures.push_back(
+        absl::StrCat(attempt->number.host_port().host, ": ", sighting.status().message()));
     attempts.erase(attempt);
   }
-  for (const Attempt& attempt : attempts) failures.push_back(attempt.number.host + ": no answer");
+  MUSTER_RETURN_IF_ERROR(refusal);
+  for (const Attempt& attempt : attempts)
+    failures.push_back(attempt.number.host_port().host + ": no answer");
   return absl::UnavailableError(absl::StrJoin(failures, "; "));
 }
 

@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "muster/v1/crew.pb.h"
 #include "wire/codec.h"
-#include "wire/error.h"
+#include "wire/fields.h"
 
 namespace muster {
 namespace {

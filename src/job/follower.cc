@@ -46,7 +46,7 @@ absl::Status FollowerRole::JoinLeader(const Venue& venue) {
   const int leader_rank = worker_.rank() - worker_.shard().index;
   const absl::Duration timeout = context_.options.connect_timeout;
   const absl::Time deadline = MonotonicNow() + venue.Left(timeout);
-  LeaderSearch search(venue.address(), venue.credential(),
+  LeaderSearch search(venue.addresses(), venue.credential(),
                       {ReplicaId{leader_rank}, worker_.shard().count});
   // The coordinator may still know a leader from before a restart, and then tells of its heir.
   absl::Status last_try;

@@ -2,19 +2,17 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
-#include <system_error>
 #include <utility>
-#include <variant>
 #include <vector>
 
-#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 
 #include "base/log.h"
 #include "base/posix.h"
+#include "base/status.h"
 #include "base/text.h"
 #include "job/patience.h"
+#include "net/socket.h"
 #include "server/coordinator_host.h"
 
 namespace muster {
@@ -25,25 +23,20 @@ constexpr absl::Duration kTimeToRedial = absl::Seconds(2);
 
 std::atomic<int> hosted_in_this_process = 0;
 
-template <typename... Kinds>
-bool IsOneOf(const Event& event) {
-  return (std::holds_alternative<Kinds>(event) || ...);
-}
-
 void LogEvent(absl::Time /*time*/, const Event& event) {
-  const bool trouble =
-      IsOneOf<event::Evicted, event::QuorumBroken, event::Benched, event::RolledBack,
-              event::Waiting, event::Misconfigured, event::Failed>(event);
-  (trouble ? LogWarning : LogDebug)(Describe(event));
+  (IsTrouble(event) ? LogWarning : LogDebug)(Describe(event));
 }
 
 absl::StatusOr<std::unique_ptr<CoordinatorHost>> StartOn(
-    const std::string& host, const HostedCoordinator::Options& options) {
+    const UniqueFd& listener, const HostedCoordinator::Options& options) {
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
   CoordinatorHost::Options wanted;
-  wanted.server = {.bind = {host, options.bind.port},
+  wanted.server = {.bind = {options.bind.host.empty() ? bound.host_port().host : options.bind.host},
                    .token = options.credential,
                    .standalone = false,
-                   .status_token = options.status_token};
+                   .status_token = options.status_token,
+                   .listener = listener.get()};
+  MUSTER_ASSIGN_OR_RETURN(wanted.server.tls, ReadServerTls(TlsFiles::OfThisServer()));
   wanted.coordinator.quorum.expected_replicas = options.world_size;
   wanted.hub.coordination = {.nodes = options.world_size,
                              .recoverable = options.terms.recoverable,
@@ -59,13 +52,7 @@ absl::StatusOr<std::unique_ptr<CoordinatorHost>> StartOn(
     wanted.coordinator.on_event = LogEvent;
     wanted.hub.on_trouble = [](const std::string& line) { LogWarning(line); };
   }
-  absl::StatusOr<std::unique_ptr<CoordinatorHost>> started =
-      CoordinatorHost::Start(std::move(wanted));
-  if (started.ok()) return started;
-  const absl::string_view message = started.status().message();
-  // Several errors of bind(2) share each status code.
-  const bool taken = absl::StrContains(message, std::generic_category().message(EADDRINUSE));
-  return taken ? absl::AlreadyExistsError(message) : absl::FailedPreconditionError(message);
+  return CoordinatorHost::Start(std::move(wanted));
 }
 
 std::vector<ReplicaId> UnfinishedReplicas(const JobStatus& status, bool or_disconnected) {
@@ -98,12 +85,16 @@ absl::StatusOr<std::unique_ptr<HostedCoordinator>> HostedCoordinator::Start(
     const Options& options) {
   // Each rank has a connection for its Job and one for its Replica, and links to this rank.
   RaiseOpenFileLimit(512 + (6 * static_cast<std::uint64_t>(options.world_size)));
-  const bool everywhere = options.bind.host.empty();
-  auto host = StartOn(everywhere ? "::" : options.bind.host, options);
-  if (everywhere && absl::IsFailedPrecondition(host.status())) host = StartOn("0.0.0.0", options);
-  if (!host.ok()) return host.status();
+  const absl::StatusOr<UniqueFd> listener =
+      options.bind.host.empty() ? ListenEverywhere(options.bind.port) : ListenTcp(options.bind);
+  if (!listener.ok()) {
+    const absl::string_view why = listener.status().message();
+    return IsPortTaken(listener.status()) ? absl::AlreadyExistsError(why)
+                                          : absl::FailedPreconditionError(why);
+  }
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<CoordinatorHost> host, StartOn(*listener, options));
   return std::unique_ptr<HostedCoordinator>(
-      new HostedCoordinator(*std::move(host), options.terms.shutdown_timeout));
+      new HostedCoordinator(std::move(host), options.terms.shutdown_timeout));
 }
 
 HostedCoordinator::HostedCoordinator(std::unique_ptr<CoordinatorHost> host,

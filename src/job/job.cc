@@ -71,7 +71,7 @@ absl::StatusOr<CoordinationClient> ConnectTo(const Venue& venue) {
   MUSTER_ASSIGN_OR_RETURN(
       CoordinationClient client,
       CoordinationClient::Create(
-          {.address = venue.address().ToString(),
+          {.address = JoinAddresses(venue.addresses()),
            .node_id = settings.placement.rank,
            .node_count = settings.placement.world_size,
            .token = venue.credential(),
@@ -107,6 +107,7 @@ class Job::Impl {
         local_device_ids_(options.local_device_ids.value_or(std::vector{placement_.local_rank})),
         token_(venue->settings().token),
         credential_(venue->credential()),
+        coordinators_(venue->addresses()),
         peers_(std::move(peers)),
         venue_(std::move(venue)),
         client_(std::move(client)) {
@@ -151,6 +152,19 @@ class Job::Impl {
                         last_round_);
   }
 
+  // Where it answers now, with the name under which it was dialled.
+  absl::StatusOr<SocketAddress> Coordinator() const {
+    const std::string answering = client_.service_address();
+    for (const HostPort& name : coordinators_) {
+      for (const SocketAddress& number : Resolve(name).value_or(std::vector<SocketAddress>())) {
+        if (number.host_port().ToString() == answering) return number;
+      }
+    }
+    MUSTER_ASSIGN_OR_RETURN(const HostPort number, HostPort::Parse(answering));
+    MUSTER_ASSIGN_OR_RETURN(const std::vector<SocketAddress> numbers, Resolve(number));
+    return numbers.front();
+  }
+
   bool inherited() const { return getpid() != pid_; }
   const Placement& placement() const { return placement_; }
   const std::vector<int>& local_device_ids() const { return local_device_ids_; }
@@ -164,6 +178,7 @@ class Job::Impl {
   const std::vector<int> local_device_ids_;
   const std::string token_;
   const std::string credential_;
+  const std::vector<HostPort> coordinators_;
   const PeerAddresses peers_;
 
   std::mutex linking_;  // Guards the next.
@@ -242,8 +257,7 @@ absl::StatusOr<std::string> Job::NewXlaRuntime(const XlaOptions& options) const 
       NewCommunicator({.timeout = options.initialization_timeout, .transport = Transport::kTcp}));
   std::array<std::uint64_t, 1> round = {RandomId()};
   MUSTER_RETURN_IF_ERROR(all.Broadcast(round, 0));
-  MUSTER_ASSIGN_OR_RETURN(const HostPort coordinator,
-                          HostPort::Parse(impl_->client().service_address()));
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress coordinator, impl_->Coordinator());
   const absl::StatusOr<HostPort> address =
       OpenXlaRuntime(coordinator, impl_->credential(),
                      {round[0], world_size(), options.heartbeat_timeout,

@@ -9,7 +9,9 @@
 
 #include "base/random.h"
 #include "base/status.h"
+#include "base/time.h"
 #include "net/rendezvous.h"
+#include "net/this_host.h"
 
 namespace muster {
 
@@ -35,7 +37,7 @@ LeaderRole::LeaderRole(Context context, const Venue& venue)
       worker_(context_.worker),
       incarnation_{RandomId()},
       pulses_(worker_.shard().count - 1, Pulse{.in_program = true}),
-      session_(venue.address(), venue.credential(),
+      session_(venue.addresses(), venue.credential(),
                {.replica = ReplicaId{worker_.rank()},
                 .incarnation = incarnation_,
                 .launch = venue.settings().launch,
@@ -43,7 +45,9 @@ LeaderRole::LeaderRole(Context context, const Venue& venue)
                 .ranks_per_replica = worker_.shard().count,
                 .initial_step = context_.options.initial_step,
                 .connect_timeout = venue.Left(context_.options.connect_timeout),
-                .quorum_timeout = context_.options.quorum_timeout}) {
+                .quorum_timeout = context_.options.quorum_timeout,
+                .name = venue.settings().name,
+                .host = OwnHostName()}) {
   if (worker_.folder()) {
     plan_.emplace(*worker_.folder(), context_.options.checkpoint_every, worker_.rank());
   }
@@ -114,7 +118,8 @@ void LeaderRole::OnPulse(std::size_t follower, const Pulse& pulse) {
 
 // While one rank waits for another replica, its siblings may well be waiting for it in turn.
 void LeaderRole::NoteProgress(const MemberSession::Access& machine) {
-  machine->set_in_program(!waiting_ && std::ranges::all_of(pulses_, &Pulse::in_program));
+  machine->set_in_program(MonotonicNow(),
+                          !waiting_ && std::ranges::all_of(pulses_, &Pulse::in_program));
 }
 
 absl::Status LeaderRole::Collect(Report& all) {

@@ -17,6 +17,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "net/tls.h"
 
 namespace muster {
 namespace {
@@ -62,6 +63,7 @@ absl::StatusOr<Hosting> ChooseHosting(const VenueOptions& options, const VenueSe
         absl::StrFormat("MUSTER_HOSTING is %s; set it to hosted, provided or auto", Quoted(text)));
   }
   if (!settings.placement.coordinator_host_given) return Hosting::kAuto;
+  if (settings.elected()) return Hosting::kProvided;
   // The others dial `muster run`, so a second coordinator would split the job.
   if (settings.launch != LaunchId{} && !options.placement.coordinator) return Hosting::kProvided;
   const std::string& launcher = settings.placement.launcher;
@@ -131,7 +133,13 @@ absl::StatusOr<VenueSettings> ReadVenueSettings(const VenueOptions& options,
   }
   MUSTER_ASSIGN_OR_RETURN(settings.bind, ReadBindAddress(options, environment));
   MUSTER_ASSIGN_OR_RETURN(settings.hosting, ChooseHosting(options, settings, environment));
+  if (settings.elected() && settings.hosting == Hosting::kHosted) {
+    return absl::InvalidArgumentError(
+        "a coordinator that a rank hosts has one address, and not a list");
+  }
   MUSTER_ASSIGN_OR_RETURN(settings.listener, ReadListener(environment));
+  MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
+  settings.name = environment.GetExact("MUSTER_REPLICA_NAME").value_or("");
   for (const std::string& warning : settings.placement.warnings) WarnOnce(warning);
   WarnOfProxies();
   return settings;

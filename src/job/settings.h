@@ -51,6 +51,10 @@ struct VenueSettings {
   HostingTerms terms;
   // The MUSTER_LISTEN_ and MUSTER_ADVERTISED_ variables. What they do not set is empty or zero.
   Listener::Options listener;
+  std::string name;  // MUSTER_REPLICA_NAME
+
+  // `addresses` are several coordinators, and not several ways to one.
+  bool elected() const { return placement.coordinator_host_given && addresses.size() > 1; }
 };
 
 // Also logs, once per process, what is odd about the environment.

@@ -14,6 +14,7 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "client/client_stream.h"
 #include "client/probe.h"
 #include "cluster/port_agreement.h"
 #include "job/coordinator_search.h"
@@ -29,21 +30,6 @@ constexpr const char* kAnotherPort =
 
 // For a coordinator to say what it is. Only a listener that is something else takes this long.
 constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
-
-// An error if the name does not resolve.
-absl::StatusOr<bool> IsOwnHost(const HostPort& address) {
-  if (IsLoopbackHost(address.host) || IsOwnHostName(address.host)) return true;
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<SocketAddress> numbers, Resolve(address));
-  return std::ranges::any_of(numbers, IsOwnAddress);
-}
-
-bool IsKnownToBeOwnHost(const HostPort& address) { return IsOwnHost(address).value_or(false); }
-
-std::string Listed(const std::vector<HostPort>& addresses) {
-  return absl::StrJoin(addresses, " or ", [](std::string* out, const HostPort& address) {
-    out->append(address.ToString());
-  });
-}
 
 absl::Duration AnswerTimeout(const Patience& patience) {
   return std::clamp(patience.left(), absl::Milliseconds(100), kAnswerTimeout);
@@ -104,6 +90,11 @@ absl::Status Venue::Establish(const Environment& environment, Patience& patience
     return absl::InvalidArgumentError(
         "the coordinator is to be provided, but has no address; set MUSTER_COORDINATOR=HOST:PORT");
   }
+  if (settings_.elected()) {
+    credential_ = settings_.token;
+    standalone_ = true;
+    return absl::OkStatus();
+  }
   if (!provided && placement().world_size == 1 && !placement().coordinator_host_given) {
     return HostAlone();
   }
@@ -156,7 +147,8 @@ absl::Status Venue::HostOrJoin(Patience& patience) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "rank %d is to host the coordinator, but the address that %s gives, %s, is another "
           "host's; set MUSTER_COORDINATOR=HOST:PORT to the host of rank %d",
-          placement().rank, placement().launcher, Listed(settings_.addresses), placement().rank));
+          placement().rank, placement().launcher, JoinAddresses(settings_.addresses, " or "),
+          placement().rank));
     }
   }
 
@@ -231,8 +223,9 @@ absl::Status Venue::Find(Patience& patience) {
   const std::vector<HostPort> candidates = Candidates();
   const bool awaits_rank =
       settings_.hosting != Hosting::kProvided && !placement().hosts_coordinator;
-  const std::string awaited = absl::StrCat(awaits_rank ? "rank 0 to start " : "",
-                                           "the coordinator at ", Listed(settings_.addresses));
+  const std::string awaited =
+      absl::StrCat(awaits_rank ? "rank 0 to start " : "", "the coordinator at ",
+                   JoinAddresses(settings_.addresses, " or "));
   const char* hint = placement().hosts_coordinator
                          ? "; if this rank should host it, set MUSTER_HOSTING=hosted"
                          : "";
@@ -244,6 +237,11 @@ absl::Status Venue::Find(Patience& patience) {
       standalone_ = sighting->standalone;
       break;
     }
+    if (IsRefusal(sighting.status()))
+      return WithContext(
+          sighting.status(),
+          absl::StrFormat("rank %d cannot join the coordinator at %s", placement().rank,
+                          JoinAddresses(settings_.addresses, " or ")));
     MUSTER_RETURN_IF_ERROR(
         KeepWaiting(patience, placement().rank,
                     absl::StrCat(awaited, " (", sighting.status().message(), ")", hint)));
@@ -263,9 +261,9 @@ absl::Status Venue::AwaitVacancy(Patience& patience) const {
     return absl::OkStatus();
   }
   while (true) {
-    const auto report = FetchReport(address_, settings_.token, AnswerTimeout(patience));
-    if (!report.ok() || report->standalone) return absl::OkStatus();
-    const coordination::Summary& job = report->coordination;
+    const auto reading = FetchReport({address_}, settings_.token, AnswerTimeout(patience));
+    if (!reading.ok() || reading->report.standalone) return absl::OkStatus();
+    const coordination::Summary& job = reading->report.coordination;
     // A rank that has shut down is starting the next job, while the others end the last.
     const bool running = job.failure.ok() && job.connected > 0 &&
                          std::ranges::count(job.shut_down, ReplicaId{placement().rank}) == 0;
@@ -328,7 +326,7 @@ std::string Venue::Name() const {
 
 absl::Status Venue::Explain(const absl::Status& error) const {
   const std::string context = absl::StrFormat("rank %d cannot join the coordinator at %s",
-                                              placement().rank, address_.ToString());
+                                              placement().rank, JoinAddresses(addresses()));
   if (!absl::IsUnauthenticated(error) || !LivesInARank()) return WithContext(error, context);
   return absl::FailedPreconditionError(absl::StrFormat(
       "%s: it is another job's; %s. If it is this job's, the ranks differ in MUSTER_TOKEN%s",

@@ -33,7 +33,10 @@ class Venue {
   const VenueSettings& settings() const { return settings_; }
   const Placement& placement() const { return settings_.placement; }
 
-  const HostPort& address() const { return address_; }
+  // One, unless there are several coordinators that elect a leader.
+  std::vector<HostPort> addresses() const {
+    return settings_.elected() ? settings_.addresses : std::vector{address_};
+  }
   // What the coordinator admits: the user's token, and for a hosted one the job's identity too.
   const std::string& credential() const { return credential_; }
 

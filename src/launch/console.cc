@@ -1,6 +1,5 @@
 #include "launch/console.h"
 
-#include <poll.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -17,6 +16,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "base/log.h"
+#include "base/posix.h"
 
 namespace muster::launch {
 namespace {
@@ -40,21 +40,6 @@ struct Piece {
 
   std::size_t cost() const { return sizeof(Piece) + text.size(); }
 };
-
-// Returns errno, or zero.
-int WriteAll(int fd, absl::string_view text) {
-  while (!text.empty()) {
-    if (const ssize_t size = write(fd, text.data(), text.size()); size >= 0) {
-      text.remove_prefix(static_cast<std::size_t>(size));
-    } else if (errno == EAGAIN) {
-      pollfd writable = {.fd = fd, .events = POLLOUT};
-      poll(&writable, 1, -1);
-    } else if (errno != EINTR) {
-      return errno;
-    }
-  }
-  return 0;
-}
 
 bool SameFile(int first, int second) {
   struct stat a = {};

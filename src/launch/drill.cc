@@ -24,8 +24,10 @@ bool InTheJob(const Worker& worker) { return worker.phase != Worker::Phase::kDon
 
 Drill::Drill(const RunOptions& options, Host& host)
     : options_(options.drill),
+      first_rank_(options.first_rank()),
       ranks_per_replica_(options.ranks_per_replica),
-      fewest_(options.quorum.shrink_only ? options.quorum.min_replicas : 1),
+      fewest_(options.quorum.shrink_only ? options.quorum.min_replicas
+                                         : static_cast<int>(!options.has_other_hosts())),
       host_(host),
       random_(options_.seed),
       immunity_(options.replicas()) {
@@ -96,7 +98,9 @@ bool Drill::CanSpare(ReplicaId rank, std::span<const Worker> workers, const JobS
   if (!victim.healthy() || !victim.gang.running(Raw(rank) - Raw(victim.rank)) || job.finished) {
     return false;
   }
-  if (any_connected_) return victim.committed && AnotherHoldsState(victim, workers, job);
+  // Hosts strike without a word to each other, so none relies on a higher one.
+  if (any_connected_)
+    return victim.committed && (job.held_below || AnotherHoldsState(victim, workers, job));
   // A program that never connects shows no progress, and may begin again from nothing. Each start
   // lives twice as long as the last, so that one of them reaches the end.
   return job.replicas.empty() && host_.Now() >= victim.start_at + immunity_[ReplicaOf(rank)];

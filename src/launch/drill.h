@@ -35,13 +35,14 @@ class Drill {
   };
 
   void Draw(std::span<const Worker> workers);
-  int ReplicaOf(ReplicaId rank) const { return Raw(rank) / ranks_per_replica_; }
+  int ReplicaOf(ReplicaId rank) const { return (Raw(rank) - first_rank_) / ranks_per_replica_; }
   bool CanSpare(ReplicaId rank, std::span<const Worker> workers, const JobStatus& job) const;
   void GiveUp();
 
   DrillOptions options_;
+  int first_rank_;
   int ranks_per_replica_;
-  int fewest_;  // Replicas that must stay in the job.
+  int fewest_;  // How many of this host's replicas must stay in the job.
   Host& host_;
   std::mt19937_64 random_;  // The standard fixes its output, unlike that of the distributions.
   absl::Time wake_at_ = absl::InfiniteFuture();

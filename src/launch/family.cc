@@ -23,7 +23,7 @@ namespace {
 constexpr absl::Duration kTimeToDie = absl::Seconds(5);
 
 // Returns the limit as it was.
-absl::StatusOr<rlimit> RaiseOpenFileLimit(int workers) {
+absl::StatusOr<rlimit> ReserveDescriptors(int workers) {
   rlimit before = {};
   if (getrlimit(RLIMIT_NOFILE, &before) != 0) return ErrnoError("cannot read the open file limit");
   // Two pipes and a connection each, and the connection of a start that is on its way out.
@@ -42,7 +42,7 @@ absl::StatusOr<rlimit> RaiseOpenFileLimit(int workers) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Family>> Family::Create(int workers) {
-  MUSTER_ASSIGN_OR_RETURN(const rlimit open_files, RaiseOpenFileLimit(workers));
+  MUSTER_ASSIGN_OR_RETURN(const rlimit open_files, ReserveDescriptors(workers));
   const std::vector<pid_t> strangers = ChildrenOf(getpid());
   if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) return ErrnoError("cannot become a subreaper");
   MUSTER_ASSIGN_OR_RETURN(Guardian guardian, Guardian::Start());

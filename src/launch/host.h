@@ -35,6 +35,9 @@ class Host {
   // As in Coordinator.
   virtual JobStatus Status() = 0;
   virtual void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) = 0;
+
+  // Under `--restart all`: has every host stop its workers. An error says which limit is reached.
+  virtual absl::Status RestartAll(const std::string& reason) = 0;
 };
 
 }  // namespace muster::launch

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -7,11 +8,10 @@
 
 #include <absl/time/time.h>
 
+#include "base/ids.h"
 #include "quorum/options.h"
 
 namespace muster::launch {
-
-inline constexpr int kMaxWorkers = 1024;
 
 enum class DrillKind : std::uint8_t { kNone, kKill, kStop };
 
@@ -22,15 +22,34 @@ struct DrillOptions {
 };
 
 struct RunOptions {
+  static constexpr int kDefaultRestartsOfAll = 3;
+
   std::vector<std::string> command;
-  QuorumOptions quorum;             // `expected_replicas` is the number of processes.
-  std::optional<int> max_restarts;  // Of any one replica.
+  int workers = 0;  // Processes on this host.
+  QuorumOptions quorum;
+  std::optional<int> max_restarts;  // Of any one replica, or of all together.
+  bool restart_all = false;
   int ranks_per_replica = 1;
   // From a request to stop until SIGKILL.
   absl::Duration grace_period = absl::Seconds(10);
+  // For the coordinator to answer, and for the other hosts to come.
+  absl::Duration start_timeout = absl::Minutes(10);
+  std::string log_dir;
   DrillOptions drill;
 
-  int replicas() const { return quorum.expected_replicas / ranks_per_replica; }
+  // This host's place, once the coordinator has confirmed it.
+  int node = 0;
+  int nodes = 1;
+
+  int replicas() const { return workers / ranks_per_replica; }
+  int first_rank() const { return node * workers; }
+  int world_size() const { return std::max(nodes, node + 1) * workers; }
+  bool has_other_hosts() const { return world_size() > workers; }
+  bool owns(ReplicaId rank) const { return Raw(rank) >= first_rank() && LocalRank(rank) < workers; }
+  int LocalRank(ReplicaId rank) const { return Raw(rank) - first_rank(); }
+  int ReplicaOf(ReplicaId rank) const {
+    return LocalRank(rank) / ranks_per_replica;
+  }  // Of this host.
 };
 
 }  // namespace muster::launch

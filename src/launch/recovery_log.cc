@@ -33,7 +33,7 @@ std::string DescribeHeal(const event::Healed& heal) {
 
 void RecoveryLog::OnFailure(ReplicaId rank, Failure failure) {
   Close(rank, "failed again before it recovered");
-  Timeline& timeline = ranks_[Raw(rank)];
+  Timeline& timeline = ranks_[Raw(rank) - first_rank_];
   // A dying process closes its sockets before its parent hears of it.
   if (!failure.detected && timeline.quorum_broke &&
       failure.began - *timeline.quorum_broke < absl::Seconds(1)) {
@@ -45,7 +45,7 @@ void RecoveryLog::OnFailure(ReplicaId rank, Failure failure) {
 }
 
 void RecoveryLog::OnStart(ReplicaId rank) {
-  Timeline& timeline = ranks_[Raw(rank)];
+  Timeline& timeline = ranks_[Raw(rank) - first_rank_];
   if (!timeline.failure) return;
   if (any_connected_) {
     timeline.restarted = host_.Now();
@@ -60,7 +60,7 @@ void RecoveryLog::OnEvent(absl::Time time, const Event& event) {
 }
 
 void RecoveryLog::Close(ReplicaId rank, absl::string_view outcome) {
-  Timeline& timeline = ranks_[Raw(rank)];
+  Timeline& timeline = ranks_[Raw(rank) - first_rank_];
   if (!timeline.failure) return;
   LogLine(rank, *timeline.failure, outcome);
   timeline = {};
@@ -79,13 +79,15 @@ absl::Time RecoveryLog::Tick() {
       continue;
     }
     timeline.announced = true;
-    LogLine(ReplicaId{rank}, failure, "is still recovering after " + Between(failure.began, now));
+    LogLine(ReplicaId{first_rank_ + rank}, failure,
+            "is still recovering after " + Between(failure.began, now));
   }
   return wake_at;
 }
 
 RecoveryLog::Timeline* RecoveryLog::Find(ReplicaId rank) {
-  return Raw(rank) >= 0 && std::cmp_less(Raw(rank), ranks_.size()) ? &ranks_[Raw(rank)] : nullptr;
+  const int local = Raw(rank) - first_rank_;
+  return local >= 0 && local < std::ssize(ranks_) ? &ranks_[local] : nullptr;
 }
 
 void RecoveryLog::On(absl::Time time, const event::Connected& event) {
@@ -160,7 +162,7 @@ std::string RecoveryLog::Phases(const Timeline& timeline, const Failure& failure
 }
 
 void RecoveryLog::LogLine(ReplicaId rank, const Failure& failure, absl::string_view outcome) const {
-  const Timeline& timeline = ranks_[Raw(rank)];
+  const Timeline& timeline = ranks_[Raw(rank) - first_rank_];
   std::string line = absl::StrCat("rank ", Raw(rank) + failure.shard, " ", failure.what);
   // Without survivors, the next quorum's step is that of a rollback, and only a bound is known.
   if (timeline.step && *timeline.step >= timeline.reported_step) {

@@ -27,7 +27,8 @@ class RecoveryLog {
     bool orderly = false;  // It left between two steps, which is no warning and is not counted.
   };
 
-  RecoveryLog(int workers, Host& host) : host_(host), ranks_(workers) {}
+  RecoveryLog(int first_rank, int workers, Host& host)
+      : host_(host), first_rank_(first_rank), ranks_(workers) {}
 
   void OnFailure(ReplicaId rank, Failure failure);
   void OnStart(ReplicaId rank);
@@ -73,6 +74,7 @@ class RecoveryLog {
   void LogLine(ReplicaId rank, const Failure& failure, absl::string_view outcome) const;
 
   Host& host_;
+  int first_rank_;
   std::vector<Timeline> ranks_;
   bool any_connected_ = false;
   QuorumId committed_quorum_ = {};

@@ -69,6 +69,7 @@ std::size_t Relay::Read(Source& source, Channel& channel) {
 
 void Relay::Emit(Source& source, const Channel& channel, std::string text) {
   source.tail.Add(text);
+  copy_(ReplicaId{static_cast<int>(&source - sources_.data())}, text);
   console_.Write(channel.stream, source.launch, std::move(text));
 }
 

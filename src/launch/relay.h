@@ -4,8 +4,10 @@
 
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/ids.h"
@@ -19,7 +21,10 @@ namespace muster::launch {
 // full the pipes are not read, so a worker waits for a slow reader as it would if run alone.
 class Relay {
  public:
-  Relay(int workers, Console& console) : console_(console), sources_(workers) {}
+  // `copy` gets each rank's lines too. Ranks are local ones here.
+  using Copy = std::function<void(ReplicaId rank, const std::string& lines)>;
+  Relay(int workers, Console& console, Copy copy)
+      : console_(console), copy_(std::move(copy)), sources_(workers) {}
 
   void Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err);
 
@@ -46,6 +51,7 @@ class Relay {
   void Emit(Source& source, const Channel& channel, std::string text);
 
   Console& console_;
+  Copy copy_;
   std::vector<Source> sources_;
   std::size_t first_ = 0;  // Takes turns, so that no rank starves when the console keeps filling.
   std::vector<char> bytes_ = std::vector<char>(std::size_t{1} << 16U);

@@ -3,12 +3,15 @@
 #include <absl/status/statusor.h>
 
 #include "launch/options.h"
+#include "launch/site.h"
+#include "server/keeper.h"
 
 namespace muster::launch {
 
 // Does all of `muster run`, and returns its exit status. It takes over the process's signals and
 // children, so call it once, from the main thread, before any other thread starts.
 // An error means that no worker was started. InvalidArgument: the message names the flag.
-absl::StatusOr<int> RunJob(const RunOptions& options);
+absl::StatusOr<int> RunJob(const RunOptions& options, SiteOptions site_options,
+                           Keeper::Options coordinator);
 
 }  // namespace muster::launch

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <optional>
 #include <span>
 #include <utility>
@@ -27,5 +28,9 @@ class SignalReader {
 };
 
 bool IsIgnored(int signal);
+
+inline bool EndsTheJob(int signal) {
+  return signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT;
+}
 
 }  // namespace muster::launch

@@ -10,6 +10,7 @@
 
 #include "base/log.h"
 #include "base/time.h"
+#include "base/variants.h"
 
 namespace muster::launch {
 namespace {
@@ -34,25 +35,23 @@ Supervisor::Supervisor(const RunOptions& options, Host& host)
       host_(host),
       began_(host.Now()),
       policies_(options.replicas(), RestartPolicy(options.max_restarts)),
-      recoveries_(options.quorum.expected_replicas, host),
+      recoveries_(options.first_rank(), options.workers, host),
       drill_(options, host) {
   for (int replica = 0; replica < options.replicas(); ++replica) {
-    const ReplicaId leader{replica * options.ranks_per_replica};
+    const ReplicaId leader{options.first_rank() + replica * options.ranks_per_replica};
     workers_.push_back({.rank = leader, .gang = Gang(leader, options.ranks_per_replica, host)});
   }
 }
 
 void Supervisor::OnEvent(absl::Time time, const Event& event) {
-  const bool warn = std::holds_alternative<event::RolledBack>(event) ||
-                    std::holds_alternative<event::Benched>(event) ||
-                    std::holds_alternative<event::Misconfigured>(event) ||
-                    (std::holds_alternative<event::Waiting>(event) && any_connected_);
-  host_.Log(warn && !ending_ ? LogWarning : LogDebug, Describe(event));
+  const bool noise = ending_ || (IsOneOf<event::Waiting>(event) && !any_connected_);
+  host_.Log(noise ? LogDebug : LevelOf(event, options_.node), Describe(event));
   drill_.OnEvent(time, event);
   const bool stale = std::visit(
       [&](const auto& which) {
         On(which);
-        if constexpr (requires { which.launch; }) return !Find(which.replica, which.launch);
+        if constexpr (requires { which.launch; })
+          return options_.owns(which.replica) && !Find(which.replica, which.launch);
         return false;
       },
       event);
@@ -60,7 +59,7 @@ void Supervisor::OnEvent(absl::Time time, const Event& event) {
 }
 
 Worker* Supervisor::Find(ReplicaId rank, LaunchId launch) {
-  if (Raw(rank) < 0 || Raw(rank) >= options_.quorum.expected_replicas) return nullptr;
+  if (!options_.owns(rank)) return nullptr;
   Worker& worker = workers_[ReplicaOf(rank)];
   return worker.running() && worker.launch == launch ? &worker : nullptr;
 }
@@ -129,6 +128,9 @@ void Supervisor::OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus&
     if (!exit.clean() && !asked_to_stop_ && !verdict_.has_suspect()) verdict_.Suspect(rank, exit);
   } else if (finished_) {
     OnExitAfterFinish(worker, exit, job);
+  } else if (worker.drained) {
+    recoveries_.Close(rank, "was drained");
+    host_.Log(LogInfo, absl::StrFormat("rank %d is drained", Raw(rank)));
   } else if (exit.clean()) {
     recoveries_.Close(rank, "exited with status 0 after its restart");
     verdict_.Clear(rank);
@@ -146,9 +148,11 @@ void Supervisor::RecordFailure(const Worker& worker, const Exit& exit) {
 
 void Supervisor::PlanRestart(Worker& worker, const Exit& exit) {
   verdict_.Suspect(worker.rank, exit);
+  if (options_.restart_all) return PlanRestartOfAll(worker, exit);
   if (options_.quorum.shrink_only && any_quorum_) {
     recoveries_.Close(worker.rank, "was not restarted, because of --shrink-only");
-    if (done()) verdict_.FailBecauseOf(worker.rank, exit, "and no other worker is left");
+    if (done() && !options_.has_other_hosts())
+      verdict_.FailBecauseOf(worker.rank, exit, "and no other worker is left");
     return;
   }
   const absl::StatusOr<absl::Duration> delay =
@@ -234,11 +238,12 @@ absl::Time Supervisor::TickWorker(Worker& worker) {
 
 // The coordinator evicts those that it watches a little sooner than this would.
 absl::Time Supervisor::TickStopped(Worker& worker, absl::Time stopped_at) {
-  if (workers_.size() == 1) return absl::InfiniteFuture();
+  if (workers_.size() == 1 && !options_.has_other_hosts()) return absl::InfiniteFuture();
   const absl::Time due = std::max(stopped_at, resumed_at_) + options_.quorum.heartbeat_timeout;
   if (host_.Now() < due) return due;
-  if (worker.joined && !verdict_.result_is_safe() &&
-      !AnotherHoldsState(worker, workers_, host_.Status())) {
+  const JobStatus job = host_.Status();
+  if (worker.joined && !verdict_.result_is_safe() && !job.held_below && !job.held_above &&
+      !AnotherHoldsState(worker, workers_, job)) {
     return host_.Now() + kRecheck;
   }
   KillHung(worker);

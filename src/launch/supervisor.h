@@ -24,6 +24,15 @@ class Supervisor {
   Supervisor(const RunOptions& options, Host& host);
 
   void OnEvent(absl::Time time, const Event& event);
+
+  // Makes up for the events that were lost while the coordinator was out of reach.
+  void OnStatus(const JobStatus& job);
+
+  // Has the replica of that leader leave, and does not restart it. Safe to repeat.
+  void Drain(ReplicaId rank);
+
+  // Under `--restart all`, for another host's failure. With an error there is no restart.
+  void StopAll(const absl::Status& error);
   // These three take the rank of one process.
   void OnExit(ReplicaId rank, const Exit& exit);  // Its children have gone too.
   void OnStopped(ReplicaId rank);
@@ -42,12 +51,13 @@ class Supervisor {
   // Call it after each batch of the calls above. Returns when it is next due.
   absl::Time Tick();
   bool done() const;
+  const absl::Status& error() const { return verdict_.error(); }
 
   // Logs the end of the job, and returns the exit status.
   int Finish();
 
  private:
-  int ReplicaOf(ReplicaId rank) const { return Raw(rank) / options_.ranks_per_replica; }
+  int ReplicaOf(ReplicaId rank) const { return options_.ReplicaOf(rank); }
   int ShardOf(ReplicaId rank) const { return Raw(rank) % options_.ranks_per_replica; }
   Worker* Find(ReplicaId rank, LaunchId launch);
   void On(const event::Connected& event);
@@ -64,6 +74,7 @@ class Supervisor {
   void OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus& job);
   void RecordFailure(const Worker& worker, const Exit& exit);
   void PlanRestart(Worker& worker, const Exit& exit);
+  void PlanRestartOfAll(const Worker& worker, const Exit& exit);
   void OnExitAfterFinish(const Worker& worker, const Exit& exit, const JobStatus& job);
   void CancelRestarts();
   void AskToStop(int signal);
@@ -99,5 +110,8 @@ class Supervisor {
   absl::Time kill_at_ = absl::InfiniteFuture();
   absl::Time abandon_at_ = absl::InfiniteFuture();
 };
+
+// How loudly a host logs an event of the coordinator's. A worker's failure has a line of its own.
+LogLevel LevelOf(const Event& event, int own_node);
 
 }  // namespace muster::launch

@@ -50,7 +50,8 @@ void Verdict::OnFinisherExit(ReplicaId rank, const Exit& exit) {
 }
 
 int Verdict::Report(const Totals& totals, Host& host) {
-  if (killed_finisher_ && !result_is_safe_ && signal_ == 0) {
+  const bool held_elsewhere = totals.job.held_below || totals.job.held_above;
+  if (killed_finisher_ && !result_is_safe_ && !held_elsewhere && signal_ == 0) {
     FailBecauseOf(killed_finisher_->rank, killed_finisher_->exit,
                   "after its last step, and no other worker with the final state exited cleanly");
   }
@@ -71,6 +72,8 @@ std::string Verdict::Outcome(const JobStatus& job) const {
                            : absl::StrFormat("at step %d of %d after", job.step, job.total_steps);
   if (signal_ != 0) return absl::StrCat("was stopped by ", SignalName(signal_), " ", when);
   if (!error_.ok()) return "failed " + when;
+  if (!job.finished && (job.held_below || job.held_above))
+    return "goes on without this host, which left " + when;
   return job.finished ? absl::StrCat("finished ", Count(job.step, "step"), " in") : "ended " + when;
 }
 

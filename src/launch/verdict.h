@@ -27,6 +27,7 @@ class Verdict {
 
   // The exit of a worker that had ended its loop with the job's final state.
   void OnFinisherExit(ReplicaId rank, const Exit& exit);
+  const absl::Status& error() const { return error_; }
   bool result_is_safe() const { return result_is_safe_; }
 
   struct Totals {

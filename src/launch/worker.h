@@ -30,7 +30,8 @@ struct Worker {
   std::optional<absl::Time> left_at;  // When the coordinator let it go, at its own wish.
 
   bool drilled = false;
-  bool killed = false;  // By the supervisor.
+  bool drained = false;  // An operator has asked it to leave for good.
+  bool killed = false;   // By the supervisor.
 
   void Kill() {
     killed = true;
@@ -39,13 +40,13 @@ struct Worker {
 
   bool running() const { return phase == Phase::kRunning; }
   bool alive() const { return running() && !killed && !gang.failed_at(); }
-  bool healthy() const { return alive() && !gang.stopped() && !drilled; }
+  bool healthy() const { return alive() && !gang.stopped() && !drilled && !drained; }
 };
 
 // The coordinator's view of this very start; all false if it has made no contact.
 ReplicaStatus StatusOf(const Worker& worker, const JobStatus& job);
 
-// Whether the job's state would outlive `worker`. `workers` are all of them.
+// Whether the job's state would outlive `worker` on this host. `workers` are all of this host's.
 bool AnotherHoldsState(const Worker& worker, std::span<const Worker> workers, const JobStatus& job);
 
 // For the log: how a worker ended, and what is wrong with one that is about to be killed.

@@ -8,14 +8,18 @@
 #include <cstring>
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 
 #include "base/limits.h"
+#include "base/status.h"
 #include "base/text.h"
 
 namespace muster {
@@ -85,8 +89,30 @@ std::string HostPort::ToString() const {
   return absl::StrCat(host, ":", port);
 }
 
-SocketAddress::SocketAddress(const sockaddr* address, socklen_t size)
-    : size_(std::min<socklen_t>(size, sizeof storage_)) {
+absl::StatusOr<std::vector<HostPort>> ParseAddressList(absl::string_view text) {
+  std::vector<HostPort> addresses;
+  for (const absl::string_view part : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
+    MUSTER_ASSIGN_OR_RETURN(addresses.emplace_back(), HostPort::Parse(part));
+    if (addresses.back().port == 0) {
+      return absl::InvalidArgumentError(Quoted(part) + " has port zero, where nothing listens");
+    }
+    if (addresses.size() > kMaxListedAddresses) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("there are more than ", kMaxListedAddresses, " addresses"));
+    }
+  }
+  if (addresses.empty()) return HostPort::Parse("").status();
+  return addresses;
+}
+
+std::string JoinAddresses(const std::vector<HostPort>& addresses, absl::string_view separator) {
+  return absl::StrJoin(addresses, separator, [](std::string* out, const HostPort& address) {
+    out->append(address.ToString());
+  });
+}
+
+SocketAddress::SocketAddress(const sockaddr* address, socklen_t size, std::string name)
+    : size_(std::min<socklen_t>(size, sizeof storage_)), name_(std::move(name)) {
   std::memcpy(&storage_, address, size_);
 }
 
@@ -129,7 +155,7 @@ absl::StatusOr<std::vector<SocketAddress>> Resolve(const HostPort& address) {
   const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
   std::vector<SocketAddress> found;
   for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-    found.emplace_back(entry->ai_addr, entry->ai_addrlen);
+    found.emplace_back(entry->ai_addr, entry->ai_addrlen, address.host);
   }
   return found;
 }

@@ -134,10 +134,11 @@ absl::Status Dialer::Error(absl::StatusCode code, absl::string_view what) const 
 }
 
 absl::Status Dialer::Unreachable(absl::string_view why) const {
-  return Error(absl::StatusCode::kUnavailable,
-               absl::StrCat(why,
-                            ". Either that rank has exited, or it must advertise a host and port "
-                            "that this one can reach"));
+  return Error(
+      absl::StatusCode::kUnavailable,
+      absl::StrCat(why,
+                   ". Either that rank has exited, or it must advertise a host and port "
+                   "that this one can reach (MUSTER_ADVERTISED_HOST and MUSTER_ADVERTISED_PORT)"));
 }
 
 }  // namespace muster

@@ -192,7 +192,8 @@ class Meeting {
   static const char* Symptom(const Seat& seat) {
     if (!seat.dialer) return "has not dialled this rank";
     if (seat.dialer->connected()) return "has not answered";
-    return "cannot be reached, and may have to advertise another host and port";
+    return "cannot be reached, and may have to advertise another host and port "
+           "(MUSTER_ADVERTISED_HOST and MUSTER_ADVERTISED_PORT)";
   }
 
   absl::Status MissingError() const {

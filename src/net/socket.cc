@@ -7,6 +7,7 @@
 #include <system_error>
 #include <vector>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
 #include "base/status.h"
@@ -56,6 +57,15 @@ absl::StatusOr<UniqueFd> ListenTcp(const HostPort& address) {
     if (error == EADDRINUSE) break;
   }
   return ErrnoError(absl::StrCat("cannot listen on ", Printable(address.ToString())), error);
+}
+
+absl::StatusOr<UniqueFd> ListenEverywhere(std::uint16_t port) {
+  absl::StatusOr<UniqueFd> both = ListenTcp({"::", port});
+  return both.ok() || IsPortTaken(both.status()) ? std::move(both) : ListenTcp({"0.0.0.0", port});
+}
+
+bool IsPortTaken(const absl::Status& error) {
+  return absl::StrContains(error.message(), std::generic_category().message(EADDRINUSE));
 }
 
 absl::StatusOr<SocketAddress> LocalAddress(int fd) { return NameOfEnd(fd, getsockname); }

@@ -12,6 +12,12 @@ namespace muster {
 // The port is never shared with another process. "::" takes IPv4 connections too.
 absl::StatusOr<UniqueFd> ListenTcp(const HostPort& address);
 
+// On every interface, with IPv4 alone where there is no IPv6.
+absl::StatusOr<UniqueFd> ListenEverywhere(std::uint16_t port);
+
+// Whether that is why listening failed. Several errors of bind(2) share each status code.
+bool IsPortTaken(const absl::Status& error);
+
 absl::StatusOr<SocketAddress> LocalAddress(int fd);
 absl::StatusOr<SocketAddress> PeerAddress(int fd);
 

@@ -5,12 +5,16 @@
 #include <netinet/in.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <memory>
+#include <vector>
 
 #include <absl/strings/match.h>
 #include <absl/strings/string_view.h>
+
+#include "base/status.h"
 
 namespace muster {
 namespace {
@@ -55,5 +59,13 @@ bool IsOwnAddress(const SocketAddress& address) {
   }
   return false;
 }
+
+absl::StatusOr<bool> IsOwnHost(const HostPort& address) {
+  if (IsLoopbackHost(address.host) || IsOwnHostName(address.host)) return true;
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<SocketAddress> numbers, Resolve(address));
+  return std::ranges::any_of(numbers, IsOwnAddress);
+}
+
+bool IsKnownToBeOwnHost(const HostPort& address) { return IsOwnHost(address).value_or(false); }
 
 }  // namespace muster

@@ -18,4 +18,8 @@ bool IsOwnHostName(const std::string& host);
 // Loopback, or the address of one of this machine's interfaces.
 bool IsOwnAddress(const SocketAddress& address);
 
+// By any of the tests above. An error if the name does not resolve.
+absl::StatusOr<bool> IsOwnHost(const HostPort& address);
+bool IsKnownToBeOwnHost(const HostPort& address);
+
 }  // namespace muster

@@ -54,9 +54,12 @@ void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
   process.silent = false;
   connections_[from] = greeting.replica;
   if (!history_ && connections_.size() == 1) RecheckInquiries();
-  if (restarted) effects_.events.emplace_back(event::Connected{greeting.replica, greeting.launch});
+  if (restarted)
+    effects_.events.emplace_back(
+        event::Connected{greeting.replica, greeting.launch, greeting.name, greeting.host});
   Send(process,
        Welcome{process.admission, options_.heartbeat_timeout, options_.rollback_after / 2});
+  if (process.dismissed) Send(process, Dismissal{});
 
   if (!history_complete_) {
     if (first_of_rank) ++reported_;

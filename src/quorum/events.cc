@@ -1,15 +1,21 @@
 #include "quorum/events.h"
 
+#include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 
 #include "base/text.h"
 #include "base/time.h"
+#include "base/variants.h"
 
 namespace muster {
 namespace {
 
 std::string Line(const event::Connected& e) {
-  return absl::StrFormat("rank %d connected", Raw(e.replica));
+  return absl::StrFormat("rank %d connected%s%s", Raw(e.replica),
+                         e.host.empty() ? "" : " from " + Quoted(e.host),
+                         e.name.empty() ? "" : " as " + Quoted(e.name));
 }
 
 std::string Line(const event::Evicted& e) {
@@ -66,7 +72,52 @@ std::string Line(const event::Finished& e) {
 
 std::string Line(const event::Failed& e) { return std::string(e.error.message()); }
 
+std::string Line(const event::Draining& e) { return "draining " + HumanRanks(e.replicas); }
+
+std::string Line(const event::HostChanged& e) {
+  constexpr std::array kVerbs = {"joined", "left", "is out of reach"};
+  return absl::StrFormat("host %d (%s) %s", e.node, Quoted(e.name), kVerbs[Raw(e.kind)]);
+}
+
+std::string Line(const event::Restarting& e) {
+  return absl::StrFormat("restart %d of all workers: %s", e.attempt, e.reason);
+}
+
+std::string Line(const event::Recovered& e) {
+  const Recovery& recovery = e.recovery;
+  std::vector<std::string> phases;
+  absl::Duration total;
+  for (std::size_t i = 0; i < recovery.phases.size(); ++i) {
+    if (!recovery.phases[i]) continue;
+    total += *recovery.phases[i];
+    phases.push_back(absl::StrCat(absl::StrReplaceAll(Recovery::kPhaseNames[i], {{"_", " "}}), " ",
+                                  HumanDuration(*recovery.phases[i])));
+    if (i != Recovery::kTransfer) continue;
+    absl::StrAppend(&phases.back(), " (", HumanBytes(recovery.bytes), " from ",
+                    HumanRanks(recovery.sources), ")");
+  }
+  return absl::StrFormat("rank %d recovered in %s: %s", Raw(recovery.replica), HumanDuration(total),
+                         absl::StrJoin(phases, ", "));
+}
+
 }  // namespace
+
+const char* NameOf(const Event& event) {
+  constexpr std::array kNames = {
+      "connected", "evicted",     "quorum_broken", "quorum_formed", "healed",   "committed",
+      "benched",   "rolled_back", "waiting",       "misconfigured", "finished", "failed",
+      "left",      "draining",    "host_changed",  "restarting",    "recovered"};
+  static_assert(kNames.size() == std::variant_size_v<Event>);
+  return kNames[event.index()];
+}
+
+bool IsTrouble(const Event& event) {
+  if (const auto* host = std::get_if<event::HostChanged>(&event)) {
+    return host->kind == event::HostChanged::Kind::kLost;
+  }
+  return IsOneOf<event::Evicted, event::QuorumBroken, event::Benched, event::RolledBack,
+                 event::Waiting, event::Misconfigured, event::Failed, event::Restarting>(event);
+}
 
 std::string Describe(const Event& event) {
   return std::visit([](const auto& e) { return Line(e); }, event);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -12,12 +14,31 @@
 
 // What the coordinator reports to logs, supervisors and `muster status`.
 namespace muster {
+// A member's failure as the coordinator saw it, and the phases of its return so far.
+struct Recovery {
+  enum Phase : std::uint8_t { kDetection, kRestart, kQuorum, kTransfer, kFirstCommit };
+  static constexpr std::array kPhaseNames = {"detection", "restart", "quorum", "transfer",
+                                             "first_commit"};
+
+  ReplicaId replica = {};
+  std::string cause;
+  absl::Time began;
+  std::array<std::optional<absl::Duration>, kPhaseNames.size()> phases;
+  std::optional<absl::Duration> survivors_resumed;  // From `began`.
+  std::uint64_t bytes = 0;
+  std::vector<ReplicaId> sources;
+
+  bool done() const { return phases[kFirstCommit].has_value(); }
+};
+
 namespace event {
 
 // A new incarnation has made contact.
 struct Connected {
   ReplicaId replica;
   LaunchId launch;
+  std::string name;
+  std::string host;
 };
 
 // The coordinator has given up on a replica that is silent or stalled, and the job can go on
@@ -26,6 +47,7 @@ struct Evicted {
   ReplicaId replica;
   LaunchId launch;
   std::string reason;  // "sent no heartbeat for 5s"
+  absl::Duration unnoticed_for;
 };
 
 // A quorum ended by a failure, as opposed to an orderly change.
@@ -96,15 +118,43 @@ struct Failed {
   absl::Status error;
 };
 
+// An operator has asked these to leave.
+struct Draining {
+  std::vector<ReplicaId> replicas;
+};
+
+// A host's `muster run` has come or gone.
+struct HostChanged {
+  enum class Kind : std::uint8_t { kJoined, kLeft, kLost };
+  int node = 0;
+  std::string name;
+  Kind kind = Kind::kJoined;
+};
+
+// Under `--restart all`: every worker is to be stopped and started again.
+struct Restarting {
+  int attempt = 0;  // How many restarts that makes.
+  std::string reason;
+};
+
+// A member that failed has committed a step again.
+struct Recovered {
+  Recovery recovery;
+};
+
 }  // namespace event
 
 using Event =
     std::variant<event::Connected, event::Evicted, event::QuorumBroken, event::QuorumFormed,
                  event::Healed, event::Committed, event::Benched, event::RolledBack, event::Waiting,
-                 event::Misconfigured, event::Finished, event::Failed, event::Left>;
+                 event::Misconfigured, event::Finished, event::Failed, event::Left, event::Draining,
+                 event::HostChanged, event::Restarting, event::Recovered>;
 
 // One line for a log.
 std::string Describe(const Event& event);
+
+const char* NameOf(const Event& event);  // "quorum_formed"
+bool IsTrouble(const Event& event);      // It is worth a warning.
 
 struct ReplicaStatus {
   ReplicaId replica = {};
@@ -116,6 +166,14 @@ struct ReplicaStatus {
   bool holds_state = false;     // It is responsive, and has the job's current state.
   bool ended_normally = false;  // It was told that its state is the final one.
   bool spare = false;
+  std::string name;
+  std::string host;
+  bool committed = false;  // In the present quorum.
+  bool evicted = false;
+  bool draining = false;
+  absl::Duration own_time;        // Of a step, in the program's own code.
+  absl::Duration in_program_for;  // Without a call to Muster, as of its last heartbeat.
+  absl::Duration heard_ago;
 };
 
 struct JobStatus {
@@ -127,6 +185,10 @@ struct JobStatus {
   std::string waiting;                  // Why no quorum forms; empty while one is running.
   std::vector<ReplicaStatus> replicas;  // Those that have made contact, ascending.
   int ranks_per_replica = 1;
+
+  // Where `replicas` are only one host's: whether a lower or a higher rank has the state too.
+  bool held_below = false;
+  bool held_above = false;
 };
 
 }  // namespace muster

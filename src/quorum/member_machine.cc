@@ -43,9 +43,9 @@ void MemberMachine::Connected(absl::Time now) {
   connected_ = true;
   last_received_ = now;
   outbox_ = {};
-  outbox_.send.emplace_back(Greeting{options_.replica, options_.incarnation, options_.launch,
-                                     options_.world_size, admission_, last_quorum_,
-                                     options_.ranks_per_replica, kMemberRevision});
+  outbox_.send.emplace_back(Greeting{
+      options_.replica, options_.incarnation, options_.launch, options_.world_size, admission_,
+      last_quorum_, options_.ranks_per_replica, kMemberRevision, options_.name, options_.host});
   SendHeartbeat(now);
   SendWhereabouts();
   // The last join may have been used for a quorum whose announcement was lost. This renounces it.
@@ -264,8 +264,9 @@ void MemberMachine::Abandon(absl::Status error) {
   End(std::move(error));
 }
 
-void MemberMachine::set_in_program(bool in_program) {
-  in_program_ = in_program;
+void MemberMachine::set_in_program(absl::Time now, bool in_program) {
+  if (std::exchange(in_program_, in_program)) own_time_in_step_ += now - last_call_;
+  last_call_ = now;
   ++calls_;
 }
 
@@ -279,6 +280,7 @@ void MemberMachine::LeaveQuorum(std::optional<Fault> fault) {
   phase_ = Phase::kIdle;
   quorum_.reset();
   interruption_.reset();
+  if (!prepared_) own_time_in_step_ = {};
   fault_ = std::move(fault);
   leaving_ |= leave_wanted_;
 }
@@ -311,7 +313,11 @@ void MemberMachine::SendJoin() {
 }
 
 void MemberMachine::SendHeartbeat(absl::Time now) {
-  outbox_.send.emplace_back(Heartbeat{now, version_, in_program_, calls_});
+  if (unreported_commits_ > 0) {
+    own_time_per_step_ =
+        std::exchange(own_time_in_commits_, {}) / std::exchange(unreported_commits_, 0);
+  }
+  outbox_.send.emplace_back(Heartbeat{now, version_, in_program_, calls_, own_time_per_step_});
   next_heartbeat_ = now + heartbeat_timeout_ / kHeartbeatsPerTimeout;
 }
 
@@ -327,6 +333,8 @@ void MemberMachine::Resolve(const Version& base) {
 }
 
 void MemberMachine::Commit(const Version& version) {
+  own_time_in_commits_ += std::exchange(own_time_in_step_, {});
+  ++unreported_commits_;
   version_ = version;
   outcome_ = version_->skipped ? Outcome::kSkip : Outcome::kApply;
   prepared_.reset();

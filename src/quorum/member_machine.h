@@ -32,6 +32,8 @@ class MemberMachine {
     std::int64_t initial_step = 0;
     absl::Duration connect_timeout = absl::InfiniteDuration();
     absl::Duration quorum_timeout = absl::InfiniteDuration();
+    std::string name;
+    std::string host;
   };
 
   // What has piled up for the session to do.
@@ -109,7 +111,7 @@ class MemberMachine {
   void Abandon(absl::Status error);
 
   // Whether the program's own code is running, for the coordinator's step timeout.
-  void set_in_program(bool in_program);
+  void set_in_program(absl::Time now, bool in_program);
 
   const std::shared_ptr<const Quorum>& quorum() const { return quorum_; }
   int position() const { return position_; }  // In quorum()->members.
@@ -132,6 +134,7 @@ class MemberMachine {
   void Handle(absl::Time now, const Released& released);
   void Handle(absl::Time now, const Refusal& refusal);
   void Handle(absl::Time /*now*/, const Leader& /*leader*/) {}  // For followers.
+  void Handle(absl::Time /*now*/, const Dismissal& /*dismissal*/) { LeaveAfterStep(); }
 
   void HangUp(const absl::Status& why);
   void LeaveQuorum(std::optional<Fault> fault);
@@ -173,6 +176,13 @@ class MemberMachine {
   bool in_program_ = false;
   std::uint64_t calls_ = 0;
   absl::Status end_status_;
+
+  // Time in the program's own code.
+  absl::Time last_call_;
+  absl::Duration own_time_in_step_;
+  absl::Duration own_time_in_commits_;  // Those since the last heartbeat.
+  std::int64_t unreported_commits_ = 0;
+  absl::Duration own_time_per_step_;
 
   // Joining.
   std::uint64_t join_number_ = 0;

@@ -57,6 +57,8 @@ struct Greeting {
   std::optional<QuorumHeader> last_quorum;
   int ranks_per_replica = 1;  // `replica` is the first of them, and `world_size` counts ranks.
   int revision = 0;
+  std::string name;  // For people, as is the next.
+  std::string host;
 };
 
 struct Heartbeat {
@@ -64,6 +66,7 @@ struct Heartbeat {
   std::optional<Version> version;
   bool in_program = false;  // The step loop has begun, and the program's own code is running.
   std::uint64_t calls = 0;  // How often the program has called Muster.
+  absl::Duration own_time;  // What a step has lately spent in the program's own code, or zero.
 };
 
 // Asks for a place in the next quorum, and renounces all earlier ones. It holds for one
@@ -163,7 +166,10 @@ struct Leader {
   absl::Duration heartbeat_timeout;
 };
 
+// An operator wants the member to leave after its next step.
+struct Dismissal {};
+
 using CoordinatorMessage = std::variant<Welcome, HeartbeatAck, Announcement, ChangeWanted, Abort,
-                                        WaitNotice, Finish, Released, Refusal, Leader>;
+                                        WaitNotice, Finish, Released, Refusal, Leader, Dismissal>;
 
 }  // namespace muster

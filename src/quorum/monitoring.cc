@@ -6,6 +6,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/limits.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "quorum/quorum_machine.h"
@@ -13,7 +14,9 @@
 namespace muster {
 namespace {
 
-const char* ActivityOf(const ReplicaRecord& process, bool in_quorum, bool spare) {
+constexpr const char* kTraining = "training";
+
+const char* ActivityOf(const ReplicaRecord& process, bool in_quorum) {
   if (process.presence == Presence::kGone) return "gone";
   if (process.presence == Presence::kEnded) return "finished";
   if (process.silent) return "silent";
@@ -21,8 +24,7 @@ const char* ActivityOf(const ReplicaRecord& process, bool in_quorum, bool spare)
   if (process.presence != Presence::kConnected) return "disconnected";
   if (process.join) return "waiting for a quorum";
   if (!in_quorum) return "not joined";
-  if (!process.version) return "healing";
-  return spare ? "spare" : "training";
+  return process.version ? kTraining : "healing";
 }
 
 }  // namespace
@@ -35,6 +37,7 @@ void QuorumMachine::Sweep() {
   if (round_.first_join && now_ < *round_.first_join + options_.join_timeout) {
     next_sweep_ = std::min(next_sweep_, *round_.first_join + options_.join_timeout);
   }
+  next_sweep_ = std::min(next_sweep_, roster_.MarkMissing(now_));
   EvictUnresponsive();
   if (ended()) return;
 
@@ -65,7 +68,9 @@ void QuorumMachine::EvictUnresponsive() {
     const std::string reason =
         process.silent ? "sent no heartbeat for " + HumanDuration(options_.heartbeat_timeout)
                        : "made no progress for " + HumanDuration(options_.step_timeout);
-    effects_.events.emplace_back(event::Evicted{replica, process.launch, reason});
+    effects_.events.emplace_back(
+        event::Evicted{replica, process.launch, reason,
+                       now_ - (process.silent ? process.last_heard : process.last_call)});
     if (seated) {
       guard_.NoteOtherCause();
       Break(absl::StrFormat("rank %d %s", Raw(replica), reason));
@@ -101,36 +106,62 @@ void QuorumMachine::ReportWaiting() {
   }
 }
 
-JobStatus QuorumMachine::status() const {
+ReplicaStatus QuorumMachine::StatusOf(ReplicaId replica, const ReplicaRecord& process) const {
+  const Seat* const seat = history_ ? history_->SeatOf(replica, process) : nullptr;
+  const bool in_quorum = seat != nullptr && process.monitored();
+  return {.replica = replica,
+          .launch = process.launch,
+          .activity = ActivityOf(process, in_quorum),
+          .step = process.version ? process.version->step : 0,
+          .connected = process.presence == Presence::kConnected,
+          .in_quorum = in_quorum,
+          .holds_state = history_ && history_->IsHolder(replica, process),
+          .ended_normally = process.ended_normally,
+          .name = process.name,
+          .host = process.host,
+          .committed = seat != nullptr && seat->committed,
+          .evicted = process.evicted && process.monitored(),
+          .draining = process.draining && process.monitored(),
+          .own_time = process.own_time,
+          .in_program_for = std::max(process.last_heard - process.last_call, absl::ZeroDuration()),
+          .heard_ago = now_ - process.last_heard};
+}
+
+JobStatus QuorumMachine::status(ReplicaId first, int count) const {
   JobStatus status = {.quorum = history_ ? history_->header.id : QuorumId{},
                       .step = newest_step_,
                       .total_steps = total_steps_.value_or(0),
                       .finished = final_version_.has_value(),
                       .failure = failure_,
                       .ranks_per_replica = roster_.ranks_per_replica()};
+  const auto& processes = roster_.processes();
+  const auto begin = processes.lower_bound(first);
+  const auto end = processes.lower_bound(ReplicaId{Raw(first) + count});
+  for (auto at = begin; at != end; ++at) status.replicas.push_back(StatusOf(at->first, at->second));
+  const auto holds = [&](const auto& entry) {
+    return entry.second.ended_normally ||
+           (history_ && history_->IsHolder(entry.first, entry.second));
+  };
+  status.held_below = std::any_of(processes.begin(), begin, holds);
+  status.held_above = std::any_of(end, processes.end(), holds);
+  return status;
+}
+
+JobStatus QuorumMachine::status() const {
+  JobStatus all = status(ReplicaId{0}, kMaxRanks);
   if (!ended()) {
     const Decision decision = Decide(situation());
     if (const auto* wait = std::get_if<decision::Wait>(&decision)) {
-      status.waiting = Describe(*wait, situation());
+      all.waiting = Describe(*wait, situation());
     }
   }
   int position = -1;
-  for (const auto& [replica, process] : roster_.processes()) {
-    if (history_ && history_->seats.contains(replica)) ++position;
-    const bool in_quorum =
-        history_ && history_->SeatOf(replica, process) != nullptr && process.monitored();
-    const bool spare = in_quorum && options_.IsSpare(position);
-    status.replicas.push_back({.replica = replica,
-                               .launch = process.launch,
-                               .activity = ActivityOf(process, in_quorum, spare),
-                               .step = process.version ? process.version->step : 0,
-                               .connected = process.presence == Presence::kConnected,
-                               .in_quorum = in_quorum,
-                               .holds_state = history_ && history_->IsHolder(replica, process),
-                               .ended_normally = process.ended_normally,
-                               .spare = spare});
+  for (ReplicaStatus& replica : all.replicas) {
+    if (history_ && history_->seats.contains(replica.replica)) ++position;
+    replica.spare = replica.in_quorum && options_.IsSpare(position);
+    if (replica.spare && replica.activity == kTraining) replica.activity = "spare";
   }
-  return status;
+  return all;
 }
 
 }  // namespace muster

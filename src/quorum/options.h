@@ -23,6 +23,8 @@ struct QuorumOptions {
 
   bool IsSpare(int position) const { return max_replicas > 0 && position >= max_replicas; }
 
+  bool operator==(const QuorumOptions&) const = default;
+
   // InvalidArgument: the message names the flag.
   absl::Status Validate() const;
 };

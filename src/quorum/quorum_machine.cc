@@ -103,6 +103,21 @@ Effects QuorumMachine::ConfirmExit(absl::Time now, ReplicaId replica, LaunchId l
   return End();
 }
 
+Effects QuorumMachine::Drain(absl::Time now, const std::vector<ReplicaId>& replicas,
+                             const std::vector<ReplicaId>& to_tell) {
+  Begin(now);
+  effects_.events.emplace_back(event::Draining{replicas});
+  for (const ReplicaId replica : replicas) {
+    if (ReplicaRecord* process = roster_.Find(replica)) process->draining = true;
+  }
+  for (const ReplicaId replica : to_tell) {
+    ReplicaRecord& process = *roster_.Find(replica);
+    process.dismissed = true;
+    Send(process, Dismissal{});
+  }
+  return End();
+}
+
 Effects QuorumMachine::Tick(absl::Time now) {
   Begin(now);
   if (now >= next_sweep_) Sweep();
@@ -187,6 +202,11 @@ void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& jo
   } else if (join.fault) {
     if (join.fault->kind == Fault::Kind::kInterrupted && !round_.broken) guard_.NoteOtherCause();
     guard_.NoteFault(replica, *join.fault);
+    ReplicaRecord* const peer = join.fault->peer ? roster_.Find(*join.fault->peer) : nullptr;
+    if (peer != nullptr && peer->presence == Presence::kRemembered) {
+      peer->accused = true;
+      next_sweep_ = std::min(next_sweep_, now_);
+    }
     Break(absl::StrFormat("rank %d: %s", Raw(replica), join.fault->reason));
   } else {
     WantChange();

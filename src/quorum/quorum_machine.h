@@ -43,9 +43,18 @@ class QuorumMachine {
   [[nodiscard]] Effects Disconnected(absl::Time now, ConnectionId connection);
   [[nodiscard]] Effects ConfirmExit(absl::Time now, ReplicaId replica, LaunchId launch,
                                     bool restarting);
+  // Marks the replicas as on their way out. Those in `to_tell` are also told to leave.
+  [[nodiscard]] Effects Drain(absl::Time now, const std::vector<ReplicaId>& replicas,
+                              const std::vector<ReplicaId>& to_tell);
   [[nodiscard]] Effects Tick(absl::Time now);
 
   JobStatus status() const;
+  // Of `count` ranks alone, and without `waiting` or spares. Its cost does not grow with the job.
+  JobStatus status(ReplicaId first, int count) const;
+
+  std::int64_t step() const { return newest_step_; }
+  bool started() const { return history_.has_value(); }
+  const Roster& roster() const { return roster_; }
 
  private:
   // What has happened to the last quorum since it formed.
@@ -93,6 +102,7 @@ class QuorumMachine {
   void Sweep();
   void EvictUnresponsive();
   void ReportWaiting();
+  ReplicaStatus StatusOf(ReplicaId replica, const ReplicaRecord& process) const;
 
   // What is done about the joins, in decisions.cc.
   void EvaluateAfter(ReplicaId changed);

@@ -63,7 +63,10 @@ ReplicaRecord& Roster::Admit(absl::Time now, const Greeting& greeting) {
                .last_vouched = now,
                .last_call = now};
   }
+  if (process.presence == Presence::kRemembered && process.has_served) last_return_ = now;
   process.presence = Presence::kConnected;
+  process.name = greeting.name;
+  process.host = greeting.host;
   process.revision = greeting.revision;
   process.has_served |= greeting.last_quorum.has_value();
   return process;
@@ -97,6 +100,7 @@ void Roster::NoteHeartbeat(absl::Time now, ReplicaRecord& process,
   process.version = heartbeat.version;
   if (!heartbeat.in_program || heartbeat.calls != process.calls) process.last_call = now;
   process.calls = heartbeat.calls;
+  process.own_time = heartbeat.own_time;
   process.stalled = now - process.last_call >= options_.step_timeout;
   if (!process.stalled) process.last_vouched = now;
 }
@@ -111,6 +115,17 @@ absl::Time Roster::MarkSilent(absl::Time now) {
     if (!process.silent && !process.stalled) process.evicted = false;
   }
   return next;
+}
+
+absl::Time Roster::MarkMissing(absl::Time now) {
+  constexpr absl::Duration kLull = absl::Milliseconds(200);
+  if (now < last_return_ + kLull) return last_return_ + kLull;
+  for (auto& [replica, process] : processes_) {
+    if (process.accused && process.presence == Presence::kRemembered) {
+      process.presence = Presence::kDisconnected;
+    }
+  }
+  return absl::InfiniteFuture();
 }
 
 void Roster::ForgiveSilence(absl::Time now) {

@@ -35,15 +35,21 @@ struct ReplicaRecord {
   std::optional<QuorumHeader> last_quorum;  // As of its last greeting.
   int revision = 0;
   std::string whereabouts;  // A leader's, while it is connected.
+  std::string name;
+  std::string host;
   std::optional<Version> version;
   std::uint64_t calls = 0;
   absl::Time last_call;  // When `calls` was first seen at its value, in the program's own code.
 
+  absl::Duration own_time;
   bool silent = false;
   bool stalled = false;
   bool evicted = false;  // Reported once for each silence or stall.
   bool ended_normally = false;
   bool has_served = false;  // It has had a seat in some quorum.
+  bool accused = false;     // A member's link to it has closed.
+  bool draining = false;
+  bool dismissed = false;  // It is drained by a message, as no supervisor sees to that.
   std::optional<Released> released;
 
   std::optional<Join> join;
@@ -96,6 +102,10 @@ class Roster {
   // Marks who has been silent for too long, and returns when the next could be.
   absl::Time MarkSilent(absl::Time now);
 
+  // After a restart, stops waiting for the accused once the others have stopped coming back.
+  // Returns when to call again.
+  absl::Time MarkMissing(absl::Time now);
+
   // After a time in which the coordinator itself did not run: that silence was nobody's fault.
   void ForgiveSilence(absl::Time now);
 
@@ -105,6 +115,7 @@ class Roster {
   QuorumOptions options_;
   int world_size_ = 0;
   int ranks_per_replica_ = 1;
+  absl::Time last_return_ = absl::InfinitePast();        // Of a process that was only remembered.
   absl::btree_map<ReplicaId, ReplicaRecord> processes_;  // Ordered, so that replays agree.
   absl::btree_map<ReplicaId, Outlook> outlooks_;
   // Each replica's last few dead incarnations and launches, whose greetings may still be in flight.

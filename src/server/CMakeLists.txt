@@ -1,6 +1,20 @@
 muster_library(server
-  SOURCES coordination_service.cc coordinator_host.cc doorway.cc http.cc lighthouse_pages.cc
-          native_methods.cc node_session.cc port.cc server.cc session_method.cc stream_service.cc
-          torchft_servers.cc xla_runtime_method.cc
+  SOURCES coordination_service.cc coordinator_host.cc coordinator_pages.cc doorway.cc http.cc
+          keeper.cc lighthouse_pages.cc native_methods.cc node_session.cc port.cc
+          refusal_service.cc server.cc session_method.cc stream_service.cc torchft_servers.cc
+          xla_runtime_method.cc
   USES net coordinator torchft xla
-  PRIVATE PkgConfig::microhttpd)
+  PRIVATE GnuTLS::GnuTLS PkgConfig::microhttpd)
+
+# The dashboard's files become strings of the program.
+foreach(kind IN ITEMS html css js)
+  set(file "${CMAKE_CURRENT_SOURCE_DIR}/dashboard/dashboard.${kind}")
+  file(READ "${file}" ${kind})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${file}")
+endforeach()
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/generated/dashboard_files.h" @ONLY CONTENT [[
+#pragma once
+inline constexpr const char* kDashboardHtml = R"file(@html@)file";
+inline constexpr const char* kDashboardCss = R"file(@css@)file";
+inline constexpr const char* kDashboardJs = R"file(@js@)file";
+]])

@@ -18,6 +18,7 @@ absl::StatusOr<Server::Options> ServerOptionsFrom(const CoordinationService::Opt
   if (!bind.ok()) return WithContext(bind.status(), "bind_address");
   Server::Options server = {.bind = *bind, .token = options.token};
   MUSTER_ASSIGN_OR_RETURN(server.allow, ParseRanges(options.allow));
+  MUSTER_ASSIGN_OR_RETURN(server.tls, ReadServerTls(TlsFiles::OfThisServer()));
   server.lighthouse = {.heartbeat_timeout = options.heartbeat_timeout.value_or(absl::Seconds(5))};
   return server;
 }

@@ -27,11 +27,13 @@ class CoordinatorHost {
   Coordinator& coordinator() const { return *coordinator_; }
   Hub& hub() const { return *hub_; }
 
+  absl::Status health() const;  // That of both.
+
  private:
   CoordinatorHost() = default;
 
-  std::unique_ptr<Coordinator> coordinator_;
   std::unique_ptr<Hub> hub_;
+  std::unique_ptr<Coordinator> coordinator_;
   std::unique_ptr<Server> server_;  // Last, so that it stops first.
 };
 

@@ -3,10 +3,12 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -15,6 +17,7 @@
 #include "base/time.h"
 #include "net/fork_guard.h"
 #include "net/socket.h"
+#include "net/tls.h"
 
 namespace muster {
 namespace {
@@ -32,10 +35,10 @@ void SetOption(const UniqueFd& fd, int level, int name, int value) {
 
 }  // namespace
 
-Doorway::Doorway(UniqueFd listener, std::shared_ptr<Cancellation> stop, Handlers handlers)
+Doorway::Doorway(UniqueFd listener, std::shared_ptr<Cancellation> stop, Options options)
     : listener_(std::move(listener)),
       stop_(std::move(stop)),
-      handlers_(std::move(handlers)),
+      options_(std::move(options)),
       thread_([this] { Run(); }) {
   MarkUninherited(listener_.get());
 }
@@ -63,8 +66,9 @@ void Doorway::Run() {
     const absl::Time now = MonotonicNow();
     for (std::size_t i = 0; i < visitors_.size(); ++i) {
       const bool crowded_out = visitors_.size() - i > kMostVisitors;
-      if (fds[i].revents != 0 || crowded_out || now >= visitors_[i].deadline)
+      if (fds[i].revents != 0 || crowded_out || now >= visitors_[i].deadline) {
         Sort(visitors_[i], /*last_chance=*/true);
+      }
     }
     std::erase_if(visitors_, [](const Visitor& visitor) { return !visitor.fd.valid(); });
   }
@@ -72,36 +76,63 @@ void Doorway::Run() {
 
 // False if the process can take no more for now.
 bool Doorway::AcceptSome() {
+  rlimit descriptors = {};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
   for (std::size_t count = 0; count < kMostVisitors; ++count) {
     UniqueFd fd = OpenUninherited(
         [&] { return accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
     if (!fd.valid()) {
       const bool full = errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM;
-      if (full && !std::exchange(warned_, true)) {
-        LogWarning(ErrnoError("the server cannot take more connections (see ulimit -n)").message());
-      }
+      if (full) WarnOfCrowd();
       return !full;
     }
+    // A new descriptor has the lowest number that is free.
+    if (std::cmp_greater_equal(fd.get() + kSpareDescriptors, descriptors.rlim_cur)) {
+      WarnOfCrowd();
+      continue;
+    }
     const absl::StatusOr<SocketAddress> peer = PeerAddress(fd.get());
-    if (!peer.ok() || !handlers_.admits(*peer)) continue;
+    if (!peer.ok() || !options_.opens(*peer)) continue;
     SetOption(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    // So that it is readable only once it has said enough, or has closed.
-    SetOption(fd, SOL_SOCKET, SO_RCVLOWAT, kGrpcGreeting.size());
     Visitor visitor = {std::move(fd), *peer, MonotonicNow() + kTimeToSpeak};
-    Sort(visitor, /*last_chance=*/!handlers_.on_http);
+    Await(visitor, kTlsHeaderBytes);
+    Sort(visitor, /*last_chance=*/!options_.http && !options_.tls);
     if (visitor.fd.valid()) visitors_.push_back(std::move(visitor));
   }
   return true;
 }
 
+void Doorway::WarnOfCrowd() {
+  if (std::exchange(warned_, true)) return;
+  LogWarning("the server cannot take more connections; raise its limit with ulimit -n");
+}
+
+// So that it is readable only once it has said enough, or has closed.
+void Doorway::Await(Visitor& visitor, std::size_t bytes) {
+  visitor.awaited = bytes;
+  SetOption(visitor.fd, SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(bytes));
+}
+
 void Doorway::Sort(Visitor& visitor, bool last_chance) const {
-  std::array<char, kGrpcGreeting.size()> start = {};
-  const bool spoke =
-      recv(visitor.fd.get(), start.data(), start.size(), MSG_PEEK) == std::ssize(start);
+  std::string start(visitor.awaited, '\0');
+  start.resize(std::max<ssize_t>(recv(visitor.fd.get(), start.data(), start.size(), MSG_PEEK), 0));
+  const bool spoke = start.size() == visitor.awaited;
   if (!spoke && !last_chance) return;
-  SetOption(visitor.fd, SOL_SOCKET, SO_RCVLOWAT, 1);
-  const bool http = spoke && handlers_.on_http && !std::ranges::equal(start, kGrpcGreeting);
-  (http ? handlers_.on_http : handlers_.on_grpc)(std::move(visitor.fd), visitor.peer);
+  const std::optional<std::size_t> hello =
+      spoke && options_.tls ? HandshakeRecordBytes(start) : std::nullopt;
+  if (hello > start.size()) return Await(visitor, *hello);
+  Await(visitor, 1);
+
+  Protocol protocol = {.http = spoke && !start.starts_with(kGrpcGreeting),
+                       .tls = hello.has_value()};
+  if (protocol.tls) {
+    // gRPC offers HTTP/2 alone, and browsers offer HTTP/1.1 beside it.
+    const std::vector<std::string> offered = OfferedProtocols(start);
+    protocol.http =
+        std::ranges::count(offered, "h2") == 0 || std::ranges::count(offered, "http/1.1") > 0;
+  }
+  protocol.http &= options_.http;
+  options_.serve(std::move(visitor.fd), visitor.peer, protocol);
 }
 
 }  // namespace muster

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -17,15 +18,23 @@ namespace muster {
 // own, until it is destroyed.
 class Doorway {
  public:
-  using Handler = std::function<void(UniqueFd, const SocketAddress& peer)>;
-
-  struct Handlers {
-    std::function<bool(const SocketAddress&)> admits;
-    Handler on_grpc;
-    Handler on_http;  // If null, every connection is gRPC's.
+  struct Protocol {
+    bool http = false;  // Otherwise gRPC.
+    bool tls = false;
   };
 
-  Doorway(UniqueFd listener, std::shared_ptr<Cancellation> stop, Handlers handlers);
+  struct Options {
+    bool http = false;  // Without these two, every connection is gRPC's.
+    bool tls = false;
+    // False closes the connection before a byte of it is read.
+    std::function<bool(const SocketAddress&)> opens;
+    std::function<void(UniqueFd, const SocketAddress& peer, Protocol)> serve;
+  };
+
+  // Connections may not take these last descriptors, which the process needs for its files.
+  static constexpr int kSpareDescriptors = 16;
+
+  Doorway(UniqueFd listener, std::shared_ptr<Cancellation> stop, Options options);
   Doorway(const Doorway&) = delete;
   Doorway& operator=(const Doorway&) = delete;
   ~Doorway();
@@ -36,15 +45,18 @@ class Doorway {
     UniqueFd fd;
     SocketAddress peer;
     absl::Time deadline;
+    std::size_t awaited = 0;  // How many bytes it takes to sort it.
   };
 
   void Run();
   bool AcceptSome();
+  void WarnOfCrowd();
+  static void Await(Visitor& visitor, std::size_t bytes);
   void Sort(Visitor& visitor, bool last_chance) const;
 
   const UniqueFd listener_;
   const std::shared_ptr<Cancellation> stop_;
-  const Handlers handlers_;
+  const Options options_;
   std::deque<Visitor> visitors_;  // The oldest first.
   bool warned_ = false;
   std::thread thread_;

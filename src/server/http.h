@@ -9,6 +9,7 @@
 
 #include "base/posix.h"
 #include "net/address.h"
+#include "net/tls.h"
 
 struct MHD_Daemon;
 
@@ -19,24 +20,34 @@ struct HttpRequest {
   std::string path;                            // Decoded, and without the query.
   std::map<std::string, std::string> headers;  // By their names in lower case.
   SocketAddress peer;
+  std::map<std::string, std::string> query;
+  bool tls = false;
+  std::string certificates;  // What the client showed, as PEM. Nobody has checked them.
 
   std::string Header(const std::string& name) const;  // Empty if there is none.
 };
 
+inline constexpr const char* kHtmlType = "text/html; charset=utf-8";
+
 struct HttpResponse {
   unsigned status = 200;
   std::string body;
-  bool html = false;  // Otherwise plain text.
+  const char* type = "text/plain; charset=utf-8";
 };
 
 // Called on a thread for each connection, so it may block.
 using HttpHandler = std::function<HttpResponse(const HttpRequest&)>;
 
 // Speaks HTTP/1 on connections that it is handed. It ignores request bodies, and its pages may load
-// nothing and run no script.
+// only the server's own files, and run no script that is part of a page.
 class HttpServer {
  public:
-  explicit HttpServer(HttpHandler handler) : handler_(std::move(handler)) {}
+  static constexpr unsigned kMostConnections = 256;
+  static constexpr unsigned kMostConnectionsOfOneAddress = 32;
+
+  // With `tls` it speaks HTTPS alone. That must outlive it.
+  explicit HttpServer(HttpHandler handler, const ServerTls* tls = nullptr)
+      : handler_(std::move(handler)), tls_(tls) {}
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();  // Waits for the handlers that are running.
@@ -45,6 +56,7 @@ class HttpServer {
 
  private:
   HttpHandler handler_;
+  const ServerTls* tls_;
   MHD_Daemon* daemon_ = nullptr;  // From the first connection on.
 };
 

@@ -29,7 +29,7 @@ th, td { padding: .2em .8em; text-align: left; border-bottom: 1px solid #8884; }
 <h1>Lighthouse</h1>
 %s</html>
 )";
-  return {.body = absl::StrFormat(kTemplate, head, body), .html = true};
+  return {.body = absl::StrFormat(kTemplate, head, body), .type = kHtmlType};
 }
 
 std::string KillPath(const std::string& replica_id) {
@@ -116,7 +116,7 @@ HttpHandler LighthousePages(torchft::LighthouseService& lighthouse, std::string 
     }
     if (!reads) return {405, "This page does not take that method.\n"};
     const std::string status = Status(lighthouse.view());
-    if (request.path == "/status") return {.body = status, .html = true};
+    if (request.path == "/status") return {.body = status, .type = kHtmlType};
     return Page(R"(<meta http-equiv="refresh" content="2">)", status);
   };
 }

@@ -3,16 +3,23 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
+#include "base/status.h"
+#include "muster/v1/coordination.pb.h"
 #include "muster/v1/coordinator.pb.h"
 #include "server/session_method.h"
 #include "server/xla_runtime_method.h"
 #include "wire/codec.h"
+#include "wire/fields.h"
+#include "wire/fleet_codec.h"
 #include "wire/methods.h"
 #include "wire/report.h"
 
 namespace muster {
 namespace {
+
+constexpr std::size_t kMaxMessageBytes = std::size_t{64} << 10U;
 
 // One replica's stream.
 class MemberStream final : public StreamHandler, public Coordinator::Connection {
@@ -47,35 +54,130 @@ class MemberStream final : public StreamHandler, public Coordinator::Connection 
   const ConnectionId id_;
 };
 
+// That of one host's `muster run`.
+class HostStream final : public StreamHandler, public Coordinator::HostConnection {
+ public:
+  HostStream(Coordinator& coordinator, ServerStream& stream)
+      : coordinator_(coordinator), stream_(stream), id_(coordinator.Attach(*this)) {}
+  HostStream(const HostStream&) = delete;
+  HostStream& operator=(const HostStream&) = delete;
+  ~HostStream() override { coordinator_.Detach(id_); }
+
+  bool OnMessage(const std::string& bytes) override {
+    const auto message = fleet::DecodeHostMessage(bytes);
+    if (!message.ok()) {
+      Send(Refusal{message.status()});
+    } else if (*message) {
+      coordinator_.Receive(id_, **message);
+    }
+    return message.ok();
+  }
+
+  void Send(const fleet::News& news) override { stream_.Send(fleet::Encode(news)); }
+  void Close() override { stream_.Close(absl::OkStatus()); }
+
+ private:
+  Coordinator& coordinator_;
+  ServerStream& stream_;
+  const ConnectionId id_;
+};
+
+// Keeps a stream open for as long as the server lasts.
+class Vigil final : public StreamHandler {
+  bool OnMessage(const std::string& /*bytes*/) override { return false; }
+};
+
+StreamMethod HealthMethod(std::function<bool()> serving) {
+  const auto respond = [serving = std::move(serving)](const std::string& /*service*/,
+                                                      const SocketAddress&) {
+    // A HealthCheckResponse has one field, its status: 1 is SERVING, and 2 NOT_SERVING.
+    return absl::StatusOr<std::string>(serving() ? "\x08\x01" : "\x08\x02");
+  };
+  return {.name = "/grpc.health.v1.Health/Check",
+          .token = "",
+          .max_message_bytes = 1024,
+          .open = AnswerOnce(respond),
+          .needs_tls = false};
+}
+
+StreamMethod DrainMethod(Coordinator& coordinator, const Server::Options& options) {
+  const auto respond = [&coordinator, local = options.is_guarded_by_job_id()](
+                           const std::string& bytes,
+                           const SocketAddress& peer) -> absl::StatusOr<std::string> {
+    if (local && !peer.is_loopback()) {
+      return absl::PermissionDeniedError(
+          "this job was started without MUSTER_TOKEN, so it is drained only through loopback");
+    }
+    v1::DrainRequest wire;
+    if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
+    MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas,
+                            coordinator.Drain({session::RanksFrom(wire.ranks()),
+                                               {wire.nodes().begin(), wire.nodes().end()},
+                                               {wire.hosts().begin(), wire.hosts().end()},
+                                               {wire.names().begin(), wire.names().end()},
+                                               wire.force()}));
+    v1::Drained answer;
+    session::Put(replicas, *answer.mutable_replicas());
+    return answer.SerializeAsString();
+  };
+  return {.name = kDrainMethod,
+          .token = options.status_token,
+          .max_message_bytes = kMaxMessageBytes,
+          .open = AnswerOnce(respond)};
+}
+
 }  // namespace
 
 std::vector<StreamMethod> NativeMethods(Coordinator& coordinator, Hub* hub,
-                                        const Server::Options& options) {
-  const bool standalone = options.standalone;
+                                        const Server::Options& options,
+                                        const std::function<monitor::Report()>& report) {
   const auto participate = [&coordinator](ServerStream& stream) {
     return std::make_unique<MemberStream>(coordinator, stream);
   };
-  const auto probe = [standalone](ServerStream& stream) {
-    stream.Send(Encode(session::Report{.standalone = standalone}));
+  const auto supervise = [&coordinator](ServerStream& stream) {
+    return std::make_unique<HostStream>(coordinator, stream);
+  };
+  const auto probe = [standalone = options.standalone](ServerStream& stream) {
+    stream.Send(session::Encode(monitor::Report{.standalone = standalone}));
     return nullptr;
   };
-  const auto status = [&coordinator, hub, standalone](ServerStream& stream) {
-    stream.Send(Encode(session::Report{standalone, coordinator.status(),
-                                       hub != nullptr ? hub->summary() : coordination::Summary()}));
+  const auto status = [&coordinator, report](ServerStream& stream) {
+    const absl::Status health = coordinator.health();
+    if (health.ok()) stream.Send(session::Encode(report()));
+    if (!health.ok()) stream.Close(absl::UnavailableError(health.message()));
     return nullptr;
+  };
+  const auto lead = [&coordinator, term = coordinator.report().term](ServerStream& stream) {
+    v1::Term wire;
+    wire.set_number(term);
+    if (coordinator.health().ok()) stream.Send(absl::Cord(wire.SerializeAsString()));
+    return std::make_unique<Vigil>();
   };
   std::vector<StreamMethod> methods = {
       {.name = kParticipateMethod,
-       .max_message_bytes = std::size_t{64} << 10U,
+       .max_message_bytes = kMaxMessageBytes,
        .max_unsent_messages = 1024,
        .open = participate},
+      // Each of a host's workers may bring a few events at once, and each event a briefing.
+      {.name = kSuperviseMethod,
+       .max_message_bytes = kMaxMessageBytes,
+       .max_unsent_messages = 16 * fleet::kMaxWorkers,
+       .open = supervise},
       {.name = kProbeMethod, .token = "", .open = probe},
-      {.name = kStatusMethod, .token = options.status_token, .open = status}};
+      {.name = kStatusMethod, .token = options.status_token, .open = status},
+      {.name = kLeadMethod, .open = lead},
+      DrainMethod(coordinator, options),
+      HealthMethod([&coordinator] { return coordinator.health().ok(); })};
   if (hub != nullptr) {
     methods.push_back(SessionMethod(*hub));
     methods.push_back(XlaRuntimeMethod(options.bind.host));
   }
   return methods;
+}
+
+std::vector<StreamMethod> StandbyMethods() {
+  return {{.name = kLeadMethod, .open = [](ServerStream&) { return std::make_unique<Vigil>(); }},
+          HealthMethod([] { return false; })};
 }
 
 }  // namespace muster

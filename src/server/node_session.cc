@@ -72,7 +72,7 @@ absl::Status NodeSession::Handle(session::Call call) {
   } else {
     pending_.try_emplace(call.id);
     lock.unlock();
-    Submit(call.id, std::move(*request));
+    Submit(call.id, std::move(*request), call.oldest_write);
   }
   return absl::OkStatus();
 }
@@ -90,20 +90,21 @@ void NodeSession::Heartbeat() {
   }
 }
 
-void NodeSession::Submit(std::uint64_t id, co::Request request) {
+void NodeSession::Submit(std::uint64_t id, co::Request request, std::uint64_t oldest_write) {
   auto* registration = std::get_if<co::Register>(&request);
   const bool registers = registration != nullptr;
   if (registers) {
     registration->heartbeat_timeout = hub_.options().heartbeat_timeout;
     registration->proves_death = false;  // Its stream does that.
   }
-  const co::CallId call =
-      hub_.Submit(caller_, std::move(request), [this, id, registers](const co::Reply& reply) {
-        const std::lock_guard lock(mutex_);
-        registered_ |= registers && reply.status.ok();
-        Answer(id, reply);
-        pending_.erase(id);
-      });
+  const co::CallId call = hub_.Submit(caller_, std::move(request),
+                                      [this, id, registers](const co::Reply& reply) {
+                                        const std::lock_guard lock(mutex_);
+                                        registered_ |= registers && reply.status.ok();
+                                        Answer(id, reply);
+                                        pending_.erase(id);
+                                      },
+                                      {oldest_write != 0 ? id : 0, oldest_write});
   const std::lock_guard lock(mutex_);
   if (const auto entry = pending_.find(id); entry != pending_.end()) entry->second = call;
 }

@@ -22,7 +22,8 @@ class NodeSession {
   static constexpr std::size_t kMaxPendingCalls = 4096;
   static constexpr std::size_t kMaxUnreadAnswers = 4 * kMaxPendingCalls;
 
-  NodeSession(Hub& hub, const coordination::Caller& caller) : hub_(hub), caller_(caller) {}
+  NodeSession(Hub& hub, const session::Hello& hello)
+      : hub_(hub), caller_(hello.caller), registered_(hello.rejoin) {}
   NodeSession(const NodeSession&) = delete;
   NodeSession& operator=(const NodeSession&) = delete;
   ~NodeSession();  // Frees its waits.
@@ -38,7 +39,7 @@ class NodeSession {
   bool registered() const;
 
  private:
-  void Submit(std::uint64_t id, coordination::Request request);
+  void Submit(std::uint64_t id, coordination::Request request, std::uint64_t oldest_write);
   void Abandon(std::uint64_t id);
 
   // These need the lock.

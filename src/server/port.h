@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -9,6 +10,7 @@
 
 #include "base/posix.h"
 #include "net/address.h"
+#include "net/tls.h"
 #include "server/http.h"
 #include "wire/adapter.h"
 
@@ -19,7 +21,7 @@ class ServerBuilder;
 namespace muster {
 
 // gRPC services, and perhaps HTTP, on one listening socket. The socket is ours, and gRPC is handed
-// each connection: that never shares the port, and turns away addresses before they are spoken to.
+// each connection: that never shares the port, and keeps strangers from the services altogether.
 // Destroying it delivers the answers that are under way, and then closes every connection.
 class Port {
  public:
@@ -31,7 +33,10 @@ class Port {
     absl::Duration ping_interval = absl::Minutes(1);
     absl::Duration ping_timeout = absl::Minutes(1);
     absl::Duration longest_idle = absl::InfiniteDuration();
+    std::optional<ServerTls> tls;  // Offered beside plain connections. Services say what they need.
   };
+
+  static constexpr int kMostCallsOfOneConnection = 16'384;
 
   struct Services {
     std::vector<std::unique_ptr<Adapter>> adapters;

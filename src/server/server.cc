@@ -1,5 +1,8 @@
 #include "server/server.h"
 
+#include <fcntl.h>
+
+#include <map>
 #include <utility>
 
 #include <absl/strings/str_format.h>
@@ -9,8 +12,10 @@
 #include "compat/xla/xla_adapter.h"
 #include "coordination/options.h"
 #include "net/socket.h"
+#include "server/coordinator_pages.h"
 #include "server/lighthouse_pages.h"
 #include "server/native_methods.h"
+#include "server/refusal_service.h"
 #include "server/stream_service.h"
 
 namespace muster {
@@ -20,53 +25,105 @@ Port::Options PortOptions(const Server::Options& options, const Hub* hub) {
   // A closed connection is an XLA client's death, so a paused one keeps it until its time is up.
   const absl::Duration silence =
       hub != nullptr ? hub->options().xla_heartbeat_timeout : absl::ZeroDuration();
-  return {.open_to_all = !options.token.empty(),
+  return {.open_to_all = !options.token.empty() && !options.allow_only,
           .allow = options.allow,
           // An XLA client sends a value in one message. The other methods have lower limits.
           .max_message_bytes = coordination::kMaxBatchBytes,
           .ping_interval = options.ping_interval,
           .ping_timeout = silence + options.ping_interval,
-          .longest_idle = absl::Minutes(1)};
+          .longest_idle = absl::Minutes(1),
+          .tls = options.tls};
+}
+
+std::vector<monitor::TorchftReplica> ReplicasOf(torchft::LighthouseService& lighthouse) {
+  const torchft::LighthouseService::View view = lighthouse.view();
+  std::map<std::string, monitor::TorchftReplica> known;
+  for (const auto& alive : view.alive) known[alive.replica_id] = {alive.replica_id};
+  for (const torchft::QuorumMember& member : view.previous->participants) {
+    known[member.replica_id] = {member.replica_id, member.step, /*in_quorum=*/true};
+  }
+  std::vector<monitor::TorchftReplica> replicas;
+  replicas.reserve(known.size());
+  for (auto& [name, replica] : known) replicas.push_back(std::move(replica));
+  return replicas;
 }
 
 Port::Services MakeServices(grpc::ServerBuilder& builder, Coordinator& coordinator, Hub* hub,
                             const Server::Options& options) {
-  // For the protocols that cannot carry a token. Where there is none, the door has decided.
-  const auto admits = [open = options.token.empty(), allow = options.allow](
+  // For the protocols that can carry neither a token nor TLS. Where there is none, the door has
+  // decided.
+  const auto admits = [open = options.token.empty() && !options.tls, allow = options.allow](
                           const SocketAddress& peer) { return open || InRanges(allow, peer); };
-  Port::Services services;
-  services.adapters.push_back(
-      MakeStreamService(builder, options.token, NativeMethods(coordinator, hub, options)));
-  if (hub != nullptr) services.adapters.push_back(MakeXlaAdapter(builder, *hub, admits));
+  std::unique_ptr<torchft::LighthouseService> lighthouse;
   if (options.lighthouse) {
-    auto lighthouse =
-        std::make_unique<torchft::LighthouseService>(builder, *options.lighthouse, admits);
-    services.http = LighthousePages(*lighthouse, options.token, admits);
-    services.adapters.push_back(std::move(lighthouse));
+    lighthouse = std::make_unique<torchft::LighthouseService>(builder, *options.lighthouse, admits);
   }
+  const auto report = [&coordinator, hub, standalone = options.standalone,
+                       torchft = lighthouse.get()] {
+    monitor::Report whole = coordinator.report();
+    whole.standalone = standalone;
+    if (hub != nullptr) whole.coordination = hub->summary();
+    if (torchft != nullptr) whole.torchft = ReplicasOf(*torchft);
+    return whole;
+  };
+  Port::Services services = {
+      .http = CoordinatorPages(
+          coordinator, options, report,
+          lighthouse ? LighthousePages(*lighthouse, options.token, admits) : nullptr)};
+  services.adapters.push_back(MakeStreamService(builder, options.token, options.tls,
+                                                NativeMethods(coordinator, hub, options, report)));
+  if (hub != nullptr) services.adapters.push_back(MakeXlaAdapter(builder, *hub, admits));
+  if (lighthouse) services.adapters.push_back(std::move(lighthouse));
   return services;
+}
+
+absl::StatusOr<UniqueFd> ListenerOf(const Server::Options& options) {
+  if (options.listener < 0) return ListenTcp(options.bind);
+  UniqueFd copy(fcntl(options.listener, F_DUPFD_CLOEXEC, 0));
+  if (!copy.valid()) return ErrnoError("cannot listen on " + options.bind.ToString());
+  return copy;
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(Coordinator& coordinator,
-                                                      const Options& options, Hub* hub) {
-  MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenTcp(options.bind));
+absl::StatusOr<std::unique_ptr<Server>> Server::Open(
+    const Options& options, const Hub* hub,
+    const std::function<Port::Services(grpc::ServerBuilder&)>& make_services) {
+  MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenerOf(options));
   MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
+  const bool certified = options.tls && !options.tls->client_authority.empty();
   if (!bound.is_loopback() && options.token.empty() && options.allow.empty()) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "anyone who can reach %s could join the job; set MUSTER_TOKEN, or name the ranges to "
+        "anyone who can reach %s could join the job%s; set MUSTER_TOKEN, or name the ranges to "
         "admit with --allow",
-        options.bind.ToString()));
+        options.bind.ToString(), certified ? "'s links, which TLS does not cover" : ""));
   }
-  const auto make_services = [&](grpc::ServerBuilder& builder) {
-    return MakeServices(builder, coordinator, hub, options);
-  };
   MUSTER_ASSIGN_OR_RETURN(
       std::unique_ptr<Port> port,
       Port::Open(std::move(listener), PortOptions(options, hub), make_services));
   return std::unique_ptr<Server>(
       new Server({options.bind.host, bound.host_port().port}, std::move(port)));
+}
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Coordinator& coordinator,
+                                                      const Options& options, Hub* hub) {
+  return Open(options, hub, [&](grpc::ServerBuilder& builder) {
+    return MakeServices(builder, coordinator, hub, options);
+  });
+}
+
+absl::StatusOr<std::unique_ptr<Server>> Server::StartStandby(
+    const Options& options, const std::function<std::string()>& why) {
+  return Open(options, nullptr, [&](grpc::ServerBuilder& builder) {
+    Port::Services services = {.http = StandbyPages(options, why)};
+    services.adapters.push_back(
+        MakeStreamService(builder, options.token, options.tls, StandbyMethods()));
+    services.adapters.push_back(MakeRefusalService(builder, [](const SocketAddress& /*peer*/) {
+      return absl::UnavailableError(
+          "it stands by; give the addresses of all the job's coordinators");
+    }));
+    return services;
+  });
 }
 
 }  // namespace muster

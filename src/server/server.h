@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,6 +13,7 @@
 #include "compat/torchft/lighthouse_machine.h"
 #include "coordinator/coordinator.h"
 #include "net/address.h"
+#include "net/tls.h"
 #include "server/port.h"
 
 namespace muster {
@@ -32,6 +34,12 @@ class Server {
     absl::Duration ping_interval = absl::Minutes(1);  // Pings free the sockets of lost hosts.
     std::optional<std::string> status_token;          // For `muster status`, in place of `token`.
     std::optional<torchft::LighthouseRules> lighthouse;  // Serves torchft too, and its pages.
+    bool allow_only = false;       // `allow` holds for those that have the token too.
+    std::optional<ServerTls> tls;  // If set, native clients must speak it.
+    int listener = -1;             // A socket to copy, in place of binding one.
+
+    // Its token is a launcher's job id, which an operator cannot show.
+    bool is_guarded_by_job_id() const { return !token.empty() && status_token == ""; }
   };
 
   // `coordinator` and `hub` must outlive the server. Without a hub it serves replicas alone.
@@ -39,11 +47,19 @@ class Server {
   static absl::StatusOr<std::unique_ptr<Server>> Start(Coordinator& coordinator,
                                                        const Options& options, Hub* hub = nullptr);
 
+  // For a coordinator that does not lead: it answers health checks, and tells all else `why`.
+  static absl::StatusOr<std::unique_ptr<Server>> StartStandby(
+      const Options& options, const std::function<std::string()>& why);
+
   const HostPort& address() const { return address_; }  // With the port that was taken.
 
  private:
   Server(HostPort address, std::unique_ptr<Port> port)
       : address_(std::move(address)), port_(std::move(port)) {}
+
+  static absl::StatusOr<std::unique_ptr<Server>> Open(
+      const Options& options, const Hub* hub,
+      const std::function<Port::Services(grpc::ServerBuilder&)>& make_services);
 
   HostPort address_;
   std::unique_ptr<Port> port_;

@@ -42,7 +42,7 @@ class SessionTable {
       return absl::AbortedError("this client has a later stream");
     }
     if (entry.stream != nullptr) entry.stream->Cancel();
-    if (!hello.resume) entry.session = std::make_unique<NodeSession>(hub_, hello.caller);
+    if (!hello.resume) entry.session = std::make_unique<NodeSession>(hub_, hello);
     entry.attempt = hello.attempt;
     entry.stream = &stream;
     entry.session->Attach(stream, answers_read);
@@ -88,8 +88,8 @@ class SessionTable {
   // For any thread.
   void BeginDraining() {
     // The last node's Shutdown answers all under the hub's lock, and the first to be answered may
-    // be what shuts this service down. Taking that lock lets the other answers go first.
-    if (!draining_.exchange(true)) hub_.summary();
+    // be what shuts this service down. This lets the other answers go first.
+    if (!draining_.exchange(true)) hub_.Flush();
   }
 
  private:
@@ -115,7 +115,8 @@ class SessionStream final : public StreamHandler {
  public:
   SessionStream(SessionTable& table, ServerStream& stream) : table_(table), stream_(stream) {
     const Hub& hub = table_.hub();
-    stream_.Send(Encode(session::Welcome{hub.incarnation(), hub.options().heartbeat_timeout}));
+    stream_.Send(Encode(
+        session::Welcome{hub.incarnation(), hub.options().heartbeat_timeout, hub.identity()}));
   }
 
   SessionStream(const SessionStream&) = delete;
@@ -135,7 +136,11 @@ class SessionStream final : public StreamHandler {
 
   bool Drain() override {
     table_.BeginDraining();
-    stream_.Send(Encode(session::Closing{}));
+    if (table_.hub().identity() != 0) {
+      stream_.Close(absl::UnavailableError("it is stopping, and another may take its place"));
+    } else {
+      stream_.Send(Encode(session::Closing{}));
+    }
     return true;
   }
 

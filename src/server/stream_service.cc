@@ -10,12 +10,14 @@
 #include <utility>
 
 #include <absl/strings/str_cat.h>
+#include <grpc/grpc_security_constants.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
 
+#include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "wire/grpc_support.h"
@@ -43,8 +45,44 @@ class RawService final : public grpc::Service {
   int count_ = 0;
 };
 
+absl::Status CheckTls(const grpc::ServerContext& context, const ServerTls& tls) {
+  const auto values = [facts = context.auth_context()](const char* name) {
+    std::string text;
+    if (facts == nullptr) return text;
+    for (const grpc::string_ref& value : facts->FindPropertyValues(name))
+      text.append(value.data(), value.size());
+    return text;
+  };
+  if (values(GRPC_TRANSPORT_SECURITY_TYPE_PROPERTY_NAME) != GRPC_SSL_TRANSPORT_SECURITY_TYPE) {
+    return absl::PermissionDeniedError(
+        "the coordinator requires TLS; set MUSTER_TLS_CA to the authority that signed its "
+        "certificate");
+  }
+  return CheckClientCertificate(tls, values(GRPC_X509_PEM_CERT_PROPERTY_NAME) +
+                                         values(GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME));
+}
+
+class OneAnswer final : public StreamHandler {
+ public:
+  OneAnswer(ServerStream& stream, const Responder& respond) : stream_(stream), respond_(respond) {}
+
+  bool OnMessage(const std::string& request) override {
+    const std::optional<SocketAddress> peer = stream_.peer();
+    const absl::StatusOr<std::string> answer =
+        peer ? respond_(request, *peer) : absl::UnavailableError("the connection has no address");
+    if (answer.ok()) stream_.Send(absl::Cord(*answer));
+    stream_.Close(answer.status());
+    return false;
+  }
+
+ private:
+  ServerStream& stream_;
+  const Responder& respond_;
+};
+
 struct Shared {
   std::string token;
+  std::optional<ServerTls> tls;
   std::vector<StreamMethod> methods;
   RawService service;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
@@ -116,9 +154,8 @@ class GrpcStream final : public ServerStream {
       return;
     }
     Await(shared_, index_);
-    if (!HasCredential()) {
-      Close(absl::UnauthenticatedError(
-          "the token is wrong or missing; set MUSTER_TOKEN to the coordinator's"));
+    if (const absl::Status refusal = CheckClient(); !refusal.ok()) {
+      Close(refusal);
       return;
     }
     handler_ = method().open(*this);
@@ -129,6 +166,13 @@ class GrpcStream final : public ServerStream {
     stream_.Read(&received_, &on_read_);
     const std::lock_guard lock(shared_.mutex);
     shared_.handlers.insert(handler_.get());
+  }
+
+  absl::Status CheckClient() const {
+    if (shared_.tls && method().needs_tls) MUSTER_RETURN_IF_ERROR(CheckTls(context_, *shared_.tls));
+    if (HasCredential()) return absl::OkStatus();
+    return absl::UnauthenticatedError(
+        "the token is wrong or missing; set MUSTER_TOKEN to the coordinator's");
   }
 
   bool HasCredential() const {
@@ -213,8 +257,8 @@ class GrpcStream final : public ServerStream {
 class StreamService final : public Adapter {
  public:
   StreamService(grpc::ServerBuilder& builder, const std::string& token,
-                std::vector<StreamMethod> methods)
-      : shared_{token, std::move(methods)} {
+                std::optional<ServerTls> tls, std::vector<StreamMethod> methods)
+      : shared_{token, std::move(tls), std::move(methods)} {
     for (const StreamMethod& method : shared_.methods) shared_.service.Add(method.name);
     builder.RegisterService(&shared_.service);
     shared_.queue = builder.AddCompletionQueue();
@@ -269,9 +313,16 @@ class StreamService final : public Adapter {
 
 }  // namespace
 
+std::function<std::unique_ptr<StreamHandler>(ServerStream&)> AnswerOnce(Responder respond) {
+  return [respond = std::move(respond)](ServerStream& stream) {
+    return std::make_unique<OneAnswer>(stream, respond);
+  };
+}
+
 std::unique_ptr<Adapter> MakeStreamService(grpc::ServerBuilder& builder, const std::string& token,
+                                           std::optional<ServerTls> tls,
                                            std::vector<StreamMethod> methods) {
-  return std::make_unique<StreamService>(builder, token, std::move(methods));
+  return std::make_unique<StreamService>(builder, token, std::move(tls), std::move(methods));
 }
 
 }  // namespace muster

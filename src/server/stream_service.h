@@ -8,9 +8,11 @@
 #include <vector>
 
 #include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <absl/strings/cord.h>
 #include <absl/time/time.h>
 
+#include "net/tls.h"
 #include "wire/adapter.h"
 
 namespace grpc {
@@ -53,10 +55,17 @@ struct StreamMethod {
   std::function<std::unique_ptr<StreamHandler>(ServerStream&)> open;
   // If set, it is called on the service's thread after each event, and at the time that it returns.
   std::function<absl::Time()> tick;
+  bool needs_tls = true;  // If the service has it.
 };
+
+// For a method that reads one request and answers it, or fails.
+using Responder = std::function<absl::StatusOr<std::string>(const std::string& request,
+                                                            const SocketAddress& peer)>;
+std::function<std::unique_ptr<StreamHandler>(ServerStream&)> AnswerOnce(Responder respond);
 
 // Serves two-way streams of bytes, all on one thread. An empty token admits every client.
 std::unique_ptr<Adapter> MakeStreamService(grpc::ServerBuilder& builder, const std::string& token,
+                                           std::optional<ServerTls> tls,
                                            std::vector<StreamMethod> methods);
 
 }  // namespace muster

@@ -83,47 +83,24 @@ class Runtime {
   std::unique_ptr<Port> port_;  // Last, so that it stops first.
 };
 
-struct Shared {
-  std::string host;
-  std::unique_ptr<Runtime> runtime;
-};
-
-class Request final : public StreamHandler {
- public:
-  Request(Shared& shared, ServerStream& stream) : shared_(shared), stream_(stream) {}
-
-  bool OnMessage(const std::string& bytes) override {
-    stream_.Close(Answer(bytes));
-    return true;
-  }
-
- private:
-  absl::Status Answer(const std::string& bytes) {
-    v1::XlaRuntimeRequest request;
-    const std::optional<SocketAddress> peer = stream_.peer();
-    if (!peer || !request.ParseFromString(bytes))
-      return absl::InvalidArgumentError("it is malformed");
-    if (!shared_.runtime || shared_.runtime->round() != request.round()) {
-      MUSTER_ASSIGN_OR_RETURN(shared_.runtime, Runtime::Start(shared_.host, request));
-    }
-    shared_.runtime->Admit(*peer);
-    v1::XlaRuntime answer;
-    answer.set_port(shared_.runtime->number());
-    stream_.Send(absl::Cord(answer.SerializeAsString()));
-    return absl::OkStatus();
-  }
-
-  Shared& shared_;
-  ServerStream& stream_;
-};
-
 }  // namespace
 
 StreamMethod XlaRuntimeMethod(std::string host) {
-  return {.name = kXlaRuntimeMethod,
-          .max_message_bytes = 1024,
-          .open = [shared = std::make_shared<Shared>(Shared{std::move(host)})](
-                      ServerStream& stream) { return std::make_unique<Request>(*shared, stream); }};
+  const auto respond =
+      [host = std::move(host), current = std::make_shared<std::unique_ptr<Runtime>>()](
+          const std::string& bytes, const SocketAddress& peer) -> absl::StatusOr<std::string> {
+    v1::XlaRuntimeRequest request;
+    if (!request.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
+    std::unique_ptr<Runtime>& runtime = *current;
+    if (!runtime || runtime->round() != request.round()) {
+      MUSTER_ASSIGN_OR_RETURN(runtime, Runtime::Start(host, request));
+    }
+    runtime->Admit(peer);
+    v1::XlaRuntime answer;
+    answer.set_port(runtime->number());
+    return answer.SerializeAsString();
+  };
+  return {.name = kXlaRuntimeMethod, .max_message_bytes = 1024, .open = AnswerOnce(respond)};
 }
 
 }  // namespace muster

@@ -21,7 +21,7 @@ class AddressGate {
   absl::Status Check(const SocketAddress& peer) {
     if (!admits_ || admits_(peer)) return absl::OkStatus();
     const std::string text = absl::StrFormat(
-        "refused %s at %s: the coordinator has a token, which such a client cannot show; start it "
+        "refused %s at %s: the coordinator has a token or TLS, which such a client lacks; start it "
         "with --allow and a range that holds this address",
         client_, peer.host_port().host);
     // Once, so that a scanner cannot fill the log.

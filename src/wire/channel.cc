@@ -12,7 +12,8 @@
 
 namespace muster {
 
-std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address) {
+std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address,
+                                         const std::optional<ClientTls>& tls) {
   // Above an announcement of kMaxRanks members, and the store's largest answer.
   constexpr int kMaxMessageBytes = 512 << 20;
   PrepareGrpc();
@@ -22,9 +23,17 @@ std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address) {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  if (tls) {
+    arguments.SetSslTargetNameOverride(
+        tls->server_name.empty() ? HostPort{address.name(), address.host_port().port}.ToString()
+                                 : tls->server_name);
+  }
+  const auto credentials =
+      tls ? grpc::SslCredentials({tls->authority, tls->identity.key, tls->identity.chain})
+          : grpc::InsecureChannelCredentials();
   const std::string host_port = address.host_port().ToString();
   return grpc::CreateCustomChannel((host_port.starts_with('[') ? "ipv6:" : "ipv4:") + host_port,
-                                   grpc::InsecureChannelCredentials(), arguments);
+                                   credentials, arguments);
 }
 
 absl::Duration RetryPause::Next() {

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include <absl/time/time.h>
 
 #include "net/address.h"
+#include "net/tls.h"
 
 namespace grpc {
 class Channel;
@@ -14,7 +16,8 @@ namespace muster {
 
 // A connection of its own, never by a proxy. Make a new one for each attempt, so that gRPC's
 // backoff delays none.
-std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address);
+std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address,
+                                         const std::optional<ClientTls>& tls = std::nullopt);
 
 // Pauses between attempts, doubling from 5 ms to half a second.
 class RetryPause {

@@ -37,14 +37,17 @@ class Reader {
                          .world_size = wire.world_size(),
                          .admission = Counter(wire.admission(), "admission"),
                          .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
-                         .revision = Revision(wire.revision())};
+                         .revision = Revision(wire.revision()),
+                         .name = wire.name().substr(0, kMaxNameBytes),
+                         .host = wire.host().substr(0, kMaxNameBytes)};
     if (wire.has_last_quorum()) greeting.last_quorum = Read(wire.last_quorum());
     return greeting;
   }
 
   Heartbeat Read(const FromMember::Heartbeat& wire) {
     return {absl::FromUnixMicros(wire.sent_at_micros()), ReadIf(wire.has_version(), wire.version()),
-            wire.in_program(), wire.calls()};
+            wire.in_program(), wire.calls(),
+            absl::Microseconds(std::max<std::int64_t>(wire.own_time_micros(), 0))};
   }
 
   Join Read(const FromMember::Join& wire) {
@@ -237,6 +240,8 @@ std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire)
       return Refusal{reader.Read(wire.refusal())};
     case ToMember::kLeader:
       return reader.Read(wire.leader());
+    case ToMember::kDismissal:
+      return Dismissal{};
     case ToMember::KIND_NOT_SET:
       break;
   }

@@ -45,6 +45,8 @@ void Write(const Greeting& greeting, FromMember& message) {
   if (greeting.last_quorum) Write(*greeting.last_quorum, wire->mutable_last_quorum());
   wire->set_ranks_per_replica(greeting.ranks_per_replica);
   wire->set_revision(greeting.revision);
+  wire->set_name(greeting.name.substr(0, kMaxNameBytes));
+  wire->set_host(greeting.host.substr(0, kMaxNameBytes));
 }
 
 void Write(const Heartbeat& heartbeat, FromMember& message) {
@@ -53,6 +55,7 @@ void Write(const Heartbeat& heartbeat, FromMember& message) {
   if (heartbeat.version) Write(*heartbeat.version, wire->mutable_version());
   wire->set_in_program(heartbeat.in_program);
   wire->set_calls(heartbeat.calls);
+  wire->set_own_time_micros(absl::ToInt64Microseconds(heartbeat.own_time));
 }
 
 void Write(const Join& join, FromMember& message) {
@@ -151,6 +154,8 @@ void Write(const Leader& leader, ToMember& message) {
   wire->set_incarnation(Raw(leader.incarnation));
   wire->set_heartbeat_timeout_micros(absl::ToInt64Microseconds(leader.heartbeat_timeout));
 }
+
+void Write(const Dismissal& /*dismissal*/, ToMember& message) { message.mutable_dismissal(); }
 
 void Write(const Refusal& refusal, ToMember& message) {
   Write(refusal.error, message.mutable_refusal());

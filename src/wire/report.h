@@ -5,19 +5,19 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/cord.h>
 
-#include "coordination/options.h"
-#include "quorum/events.h"
+#include "monitor/report.h"
 
+namespace muster::v1 {
+class Report_Training;  // NOLINT(readability-identifier-naming): protobuf's name.
+}
+
+// What muster.v1.Coordination's Probe and Status answer. Of the totals, only the failures travel.
 namespace muster::session {
 
-// What muster.v1.Coordination's Probe and Status answer.
-struct Report {
-  bool standalone = false;
-  JobStatus job;
-  coordination::Summary coordination;
-};
+absl::Cord Encode(const monitor::Report& report);
+absl::StatusOr<monitor::Report> DecodeReport(const std::string& bytes);
 
-absl::Cord Encode(const Report& report);
-absl::StatusOr<Report> DecodeReport(const std::string& bytes);
+void PutJob(const JobStatus& job, v1::Report_Training& wire);
+JobStatus JobFrom(const v1::Report_Training& wire);
 
 }  // namespace muster::session

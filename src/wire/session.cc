@@ -11,8 +11,9 @@
 
 #include "base/limits.h"
 #include "base/status.h"
+#include "base/variants.h"
 #include "muster/v1/coordination.pb.h"
-#include "wire/error.h"
+#include "wire/fields.h"
 
 namespace muster::session {
 namespace {
@@ -22,19 +23,7 @@ using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
 using google::protobuf::io::CodedOutputStream;
 
-template <typename... Cases>
-struct Overloaded : Cases... {
-  using Cases::operator()...;
-};
-template <typename... Cases>
-Overloaded(Cases...) -> Overloaded<Cases...>;
-
 absl::Status Malformed() { return absl::InvalidArgumentError("the message is malformed"); }
-
-absl::Duration FromMicros(std::int64_t micros) {
-  if (micros == std::numeric_limits<std::int64_t>::max()) return absl::InfiniteDuration();
-  return absl::Microseconds(std::max<std::int64_t>(micros, 0));
-}
 
 // A field may be appended to an encoded message, which spares a large value every copy.
 void AppendField(absl::Cord& message, int field, const absl::Cord& value) {
@@ -246,12 +235,14 @@ std::vector<absl::Cord> Encode(const Call& call) {
   std::vector<co::Value> values;
   wire.set_id(call.id);
   wire.set_answers_read(call.answers_read);
+  wire.set_oldest_write(call.oldest_write);
   std::visit(Overloaded{[](const Unknown&) {},
                         [&](const Hello& hello) {
                           wire.mutable_hello()->set_node(hello.caller.node);
                           wire.mutable_hello()->set_incarnation(Raw(hello.caller.incarnation));
                           wire.mutable_hello()->set_attempt(hello.attempt);
                           wire.mutable_hello()->set_resume(hello.resume);
+                          wire.mutable_hello()->set_rejoin(hello.rejoin);
                         },
                         [&](const Part& part) {
                           wire.mutable_part()->set_data(part.data);
@@ -279,6 +270,7 @@ absl::Cord Encode(const ServiceMessage& message) {
   std::visit(Overloaded{[](const Unknown&) {},
                         [&](const Welcome& welcome) {
                           wire.mutable_welcome()->set_incarnation(welcome.incarnation);
+                          wire.mutable_welcome()->set_identity(welcome.identity);
                           wire.mutable_welcome()->set_heartbeat_timeout_micros(
                               absl::ToInt64Microseconds(welcome.heartbeat_timeout));
                         },
@@ -292,11 +284,14 @@ absl::Cord Encode(const ServiceMessage& message) {
 absl::StatusOr<Call> DecodeCall(const std::string& bytes) {
   v1::SessionCall wire;
   if (HasTooManyFields(bytes) || !wire.ParseFromString(bytes)) return Malformed();
-  Call call = {.id = wire.id(), .answers_read = wire.answers_read()};
+  Call call = {
+      .id = wire.id(), .answers_read = wire.answers_read(), .oldest_write = wire.oldest_write()};
   if (wire.has_hello()) {
     const v1::SessionCall::Hello& hello = wire.hello();
-    call.body =
-        Hello{{hello.node(), Incarnation{hello.incarnation()}}, hello.attempt(), hello.resume()};
+    call.body = Hello{{hello.node(), Incarnation{hello.incarnation()}},
+                      hello.attempt(),
+                      hello.resume(),
+                      hello.rejoin()};
   } else if (wire.has_part()) {
     call.body = Part{std::move(*wire.mutable_part()->mutable_data()), wire.part().last()};
   } else if (wire.has_abandon()) {
@@ -317,7 +312,7 @@ absl::StatusOr<ServiceMessage> DecodeServiceMessage(const std::string& bytes) {
   if (wire.has_closing()) return Closing{};
   if (!wire.has_welcome()) return Unknown{};
   return Welcome{wire.welcome().incarnation(),
-                 FromMicros(wire.welcome().heartbeat_timeout_micros())};
+                 FromMicros(wire.welcome().heartbeat_timeout_micros()), wire.welcome().identity()};
 }
 
 }  // namespace muster::session

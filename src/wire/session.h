@@ -31,6 +31,7 @@ struct Hello {
   coordination::Caller caller;
   std::uint64_t attempt = 0;
   bool resume = false;
+  bool rejoin = false;
 };
 
 struct Part {
@@ -46,11 +47,13 @@ struct Call {
   std::uint64_t id = 0;
   std::variant<Unknown, Hello, Part, Abandon, Leave, coordination::Request> body;
   std::uint64_t answers_read = 0;
+  std::uint64_t oldest_write = 0;
 };
 
 struct Welcome {
   std::uint64_t incarnation = 0;
   absl::Duration heartbeat_timeout;
+  std::uint64_t identity = 0;
 };
 
 struct Answer {

@@ -72,7 +72,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> UnaryClient::Dial(absl::Time dead
   const absl::StatusOr<std::vector<SocketAddress>> numbers = Resolve(address_);
   absl::Status status = absl::UnavailableError(numbers.status().message());
   for (std::size_t i = 0; numbers.ok() && i < numbers->size(); ++i) {
-    const std::shared_ptr<grpc::Channel> channel = ChannelTo((*numbers)[i]);
+    const std::shared_ptr<grpc::Channel> channel = ChannelTo((*numbers)[i], tls_);
     const absl::Duration share =
         (deadline - MonotonicNow()) / static_cast<int>(numbers->size() - i);
     status = AwaitReady(*channel, MonotonicNow() + share, wanted);

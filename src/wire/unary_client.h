@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -21,7 +22,8 @@ class UnaryClient {
   // Asked every few milliseconds of a wait. False ends that with Cancelled.
   using Wanted = std::function<bool()>;
 
-  explicit UnaryClient(HostPort address) : address_(std::move(address)) {}
+  explicit UnaryClient(HostPort address, std::optional<ClientTls> tls = std::nullopt)
+      : address_(std::move(address)), tls_(std::move(tls)) {}
 
   const HostPort& address() const { return address_; }
 
@@ -37,6 +39,7 @@ class UnaryClient {
   absl::StatusOr<std::shared_ptr<grpc::Channel>> Dial(absl::Time deadline, const Wanted& wanted);
 
   const HostPort address_;
+  const std::optional<ClientTls> tls_;
   std::mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_;
 };

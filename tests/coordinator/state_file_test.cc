@@ -1,5 +1,3 @@
-#include "coordinator/state_file.h"
-
 #include <filesystem>
 #include <string>
 #include <variant>
@@ -8,6 +6,8 @@
 #include <absl/strings/escaping.h>
 
 #include "coordinator/coordinator.h"
+#include "storage/quorum_record.h"
+#include "storage/state_directory.h"
 #include "support/status.h"
 #include "support/temp_dir.h"
 
@@ -34,17 +34,17 @@ DurableState Sample() {
           .failure = absl::AbortedError("why")};
 }
 
-void ExpectSample(const StateFile& file) {
-  ASSERT_OK_AND_ASSIGN(const std::optional<DurableState> state, file.Load());
+void ExpectSample(const std::shared_ptr<Storage>& file) {
+  ASSERT_OK_AND_ASSIGN(const std::optional<DurableState> state, LoadQuorum(*file));
   EXPECT_TRUE(state == Sample());
 }
 
 TEST(StateFileTest, ANewDirectoryIsMadeAndThenKeepsTheLastState) {
   const test::TempDir dir;
-  ASSERT_OK_AND_ASSIGN(const StateFile file, StateFile::Open(dir / "a/b"));
-  EXPECT_FALSE(file.Load().value());
-  ASSERT_OK(file.Store({.expected_replicas = 1}));
-  ASSERT_OK(file.Store(Sample()));
+  ASSERT_OK_AND_ASSIGN(const auto file, OpenStateDirectory(dir / "a/b"));
+  EXPECT_FALSE(LoadQuorum(*file).value());
+  ASSERT_OK(StoreQuorum(*file, {.expected_replicas = 1}));
+  ASSERT_OK(StoreQuorum(*file, Sample()));
   ExpectSample(file);
 }
 
@@ -52,20 +52,20 @@ TEST(StateFileTest, ReadsFormat1AndIgnoresAnUnfinishedWrite) {
   const test::TempDir dir;
   test::WriteFile(dir / "quorum", absl::HexStringToBytes(kFormat1));
   test::WriteFile(dir / "quorum.new", "\1must");
-  ASSERT_OK_AND_ASSIGN(const StateFile file, StateFile::Open(dir.path()));
+  ASSERT_OK_AND_ASSIGN(const auto file, OpenStateDirectory(dir.path()));
   ExpectSample(file);
 }
 
 TEST(StateFileTest, AnyDamageIsReportedWithThePathAndTheFileIsKept) {
   const test::TempDir dir;
-  ASSERT_OK_AND_ASSIGN(const StateFile file, StateFile::Open(dir.path()));
+  ASSERT_OK_AND_ASSIGN(const auto file, OpenStateDirectory(dir.path()));
   const std::string good = absl::HexStringToBytes(kFormat1);
   for (std::size_t i = 0; i < good.size(); ++i) {
     std::string flipped = good;
     flipped[i] = static_cast<char>(flipped[i] ^ 2);
     for (const std::string& bad : {flipped, good.substr(0, i)}) {
       test::WriteFile(dir / "quorum", bad);
-      EXPECT_THAT(file.Load(), StatusIs(StatusCode::kDataLoss, HasSubstr(dir / "quorum")));
+      EXPECT_THAT(LoadQuorum(*file), StatusIs(StatusCode::kDataLoss, HasSubstr(dir / "quorum")));
       EXPECT_EQ(test::ReadFile(dir / "quorum"), bad);
     }
   }
@@ -74,14 +74,14 @@ TEST(StateFileTest, AnyDamageIsReportedWithThePathAndTheFileIsKept) {
 TEST(StateFileTest, ALaterFormatIsNamed) {
   const test::TempDir dir;
   test::WriteFile(dir / "quorum", "\2" + absl::HexStringToBytes(kFormat1).substr(1));
-  EXPECT_THAT(StateFile::Open(dir.path())->Load(),
+  EXPECT_THAT(LoadQuorum(**OpenStateDirectory(dir.path())),
               StatusIs(StatusCode::kDataLoss, HasSubstr("format 2")));
 }
 
 TEST(StateFileTest, TwoCoordinatorsCannotShareADirectory) {
   const test::TempDir dir;
-  ASSERT_OK_AND_ASSIGN(const StateFile first, StateFile::Open(dir.path()));
-  EXPECT_THAT(StateFile::Open(dir.path()),
+  ASSERT_OK_AND_ASSIGN(const auto first, OpenStateDirectory(dir.path()));
+  EXPECT_THAT(OpenStateDirectory(dir.path()),
               StatusIs(StatusCode::kFailedPrecondition, HasSubstr("another coordinator")));
 }
 
@@ -96,7 +96,8 @@ TEST(CoordinatorTest, AQuorumThatCannotBeStoredIsNeverAnnounced) {
   } member;
   const test::TempDir dir;
   std::filesystem::create_symlink("/dev/full", dir / "quorum.new");
-  ASSERT_OK_AND_ASSIGN(const auto coordinator, Coordinator::Start({.state_dir = dir.path()}));
+  ASSERT_OK_AND_ASSIGN(const auto coordinator,
+                       Coordinator::Start({.storage = *OpenStateDirectory(dir.path())}));
 
   const ConnectionId id = coordinator->Attach(member);
   coordinator->Receive(id, Greeting{ReplicaId{0}, Incarnation{1}});

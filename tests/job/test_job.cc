@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "net/socket.h"
+#include "storage/state_directory.h"
 #include "support/status.h"
 #include "support/wait.h"
 
@@ -46,7 +47,10 @@ void TestJob::RestartCoordinator() {
     const std::lock_guard lock(mutex_);
     events_.push_back(event);
   };
-  coordinator_ = Coordinator::Start({options_, state_dir_, record}).value();
+  coordinator_ =
+      Coordinator::Start(
+          {options_, state_dir_.empty() ? nullptr : OpenStateDirectory(state_dir_).value(), record})
+          .value();
   server_ = Server::Start(*coordinator_, {.bind = address_, .token = kToken}).value();
   address_.port = server_->address().port;
 }

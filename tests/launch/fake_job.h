@@ -120,9 +120,14 @@ class FakeJob final : public Host {
     actions_.push_back(absl::StrCat("confirm ", Raw(rank), restarting ? " restart" : " final"));
   }
 
+  absl::Status RestartAll(const std::string& reason) override {
+    actions_.push_back("restart all: " + reason);
+    return absl::OkStatus();
+  }
+
  private:
   static RunOptions WithWorkers(RunOptions options, int workers) {
-    options.quorum.expected_replicas = workers;
+    options.workers = workers;
     return options;
   }
 

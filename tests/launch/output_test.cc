@@ -156,7 +156,8 @@ TEST(OutputTest, ShowsAStatusOnATerminalAtOnceAndClearsItForALine) {
   EXPECT_EQ(job.Wait(), 0);
   EXPECT_THAT(screen, HasSubstr("\r\x1b[Kresult\r\n"));
   EXPECT_THAT(screen.substr(screen.find("again")), HasSubstr("\r\x1b[K"));
-  EXPECT_EQ(Lines(screen).size(), 2);
+  EXPECT_THAT(screen, HasSubstr("the dashboard is at http://127.0.0.1:"));
+  EXPECT_EQ(Lines(screen).size(), 3);
 }
 
 }  // namespace

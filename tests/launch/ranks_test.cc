@@ -34,12 +34,11 @@ TEST(RanksTest, EachReplicaIsAWorldOfItsOwnToTorch) {
                                    "2/4/2 0/2 2 2 127.0.0.1", "3/4/2 1/2 3 2 127.0.0.1"));
 }
 
-TEST(RanksTest, WithOneRankTorchsVariablesAreLeftAloneAndAnInheritedSizeIsRemoved) {
-  Process job(
-      RunScript("-n 1", "echo ${MUSTER_RANKS_PER_REPLICA-unset} $RANK ${MASTER_PORT-unset}"),
-      {{"MUSTER_RANKS_PER_REPLICA", "4"}, {"RANK", "9"}});
+TEST(RanksTest, WithOneRankTorchsVariablesAreTheJobsAndAnInheritedSizeIsRemoved) {
+  Process job(RunScript("-n 1", "echo ${MUSTER_RANKS_PER_REPLICA-unset} $RANK ${MASTER_PORT:+set}"),
+              {{"MUSTER_RANKS_PER_REPLICA", "4"}, {"RANK", "9"}});
   EXPECT_EQ(job.Wait(), 0);
-  EXPECT_EQ(job.out(), "unset 9 unset\n");
+  EXPECT_EQ(job.out(), "unset 0 set\n");
 }
 
 TEST(RanksTest, MusterStillSeesTheWholeJob) {

@@ -311,9 +311,9 @@ void Worker::CloseLinks(bool abruptly) {
 }
 
 void Worker::InProgram(absl::Duration duration, Action then) {
-  machine_.set_in_program(true);
+  machine_.set_in_program(world_.now(), true);
   world_.After(duration, InProcess([this, then = std::move(then)] {
-                 machine_.set_in_program(false);
+                 machine_.set_in_program(world_.now(), false);
                  then();
                }));
 }

@@ -26,7 +26,7 @@ class XlaRuntimeTest : public testing::Test {
 
   absl::StatusOr<HostPort> Open(std::uint64_t round, const std::string& token = "secret",
                                 int nodes = 1) const {
-    return OpenXlaRuntime({"127.0.0.1", host_->address().port}, token,
+    return OpenXlaRuntime(Resolve({"127.0.0.1", host_->address().port})->front(), token,
                           {round, nodes, absl::Hours(1), kPatience, absl::Hours(1)});
   }
 

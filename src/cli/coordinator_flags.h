@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "cli/command.h"
+#include "net/address.h"
+#include "server/keeper.h"
+
+namespace muster::cli {
+
+// Those of `run` and `serve` that say where the coordinator keeps its state, and whom it admits.
+void AddKeeperFlags(std::vector<Flag>& flags, Keeper::Options& options);
+
+// The operand of the commands that ask a coordinator, and then its addresses.
+Flag CoordinatorOperand(std::vector<HostPort>& addresses);
+absl::StatusOr<std::vector<HostPort>> CoordinatorsOrDefault(std::vector<HostPort> addresses);
+
+}  // namespace muster::cli

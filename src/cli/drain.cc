@@ -1,0 +1,137 @@
+#include "coordinator/drain.h"
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/time/clock.h>
+
+#include "base/limits.h"
+#include "base/posix.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/time.h"
+#include "cli/commands.h"
+#include "cli/coordinator_flags.h"
+#include "client/probe.h"
+#include "muster/v1/coordination.pb.h"
+#include "wire/fields.h"
+#include "wire/methods.h"
+
+namespace muster::cli {
+namespace {
+
+constexpr const char* kFooter = R"(Examples:
+  muster drain head:29510 --host gpu-07
+  muster drain head:29510 --rank 12,13
+
+Each replica leaves after its next step, so no step is redone, and `muster run` does not restart it.
+A host whose replicas have all left exits with 0; start `muster run` there again to bring it back.
+)";
+
+constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
+
+struct Arguments {
+  std::vector<HostPort> addresses;
+  DrainRequest request;
+  absl::Duration timeout = absl::Minutes(10);
+};
+
+absl::StatusOr<std::vector<ReplicaId>> Ask(const SocketAddress& coordinator,
+                                           const std::string& token, const DrainRequest& request) {
+  v1::DrainRequest wire;
+  session::Put(request.ranks, *wire.mutable_ranks());
+  wire.mutable_nodes()->Add(request.nodes.begin(), request.nodes.end());
+  for (const std::string& host : request.hosts) wire.add_hosts(host);
+  for (const std::string& name : request.names) wire.add_names(name);
+  wire.set_force(request.force);
+  MUSTER_ASSIGN_OR_RETURN(
+      const std::string bytes,
+      AskOnce(coordinator, kDrainMethod, token, wire.SerializeAsString(), kAnswerTimeout));
+  v1::Drained answer;
+  if (!answer.ParseFromString(bytes))
+    return absl::DataLossError("the coordinator's answer is malformed");
+  return session::RanksFrom(answer.replicas());
+}
+
+// Those of `drained` that are not known to have left. A later coordinator knows of no drain.
+std::vector<ReplicaId> Remaining(const std::vector<ReplicaId>& drained, const Reading& before,
+                                 const Reading& now) {
+  const bool same_coordinator = now.report.term == before.report.term;
+  std::vector<ReplicaId> remaining;
+  for (const ReplicaStatus& replica : now.report.job.replicas) {
+    const bool stays = replica.draining || (!same_coordinator && replica.in_quorum);
+    if (stays && std::ranges::binary_search(drained, replica.replica))
+      remaining.push_back(replica.replica);
+  }
+  return remaining;
+}
+
+absl::Status Drain(const Arguments& arguments) {
+  const DrainRequest& request = arguments.request;
+  if (request.ranks.empty() && request.nodes.empty() && request.hosts.empty() &&
+      request.names.empty()) {
+    return absl::InvalidArgumentError("say what to drain, with --rank, --name, --host or --node");
+  }
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<HostPort> addresses,
+                          CoordinatorsOrDefault(arguments.addresses));
+  const std::string token = GetEnv("MUSTER_TOKEN").value_or("");
+  MUSTER_ASSIGN_OR_RETURN(const Reading before, FetchReport(addresses, token, kAnswerTimeout));
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> drained, Ask(before.source, token, request));
+  if (arguments.timeout == absl::ZeroDuration())
+    return PrintResult("draining " + HumanRanks(drained) + "\n");
+
+  const absl::Time deadline = MonotonicNow() + arguments.timeout;
+  for (absl::Time last_heard = MonotonicNow();; absl::SleepFor(absl::Milliseconds(200))) {
+    const absl::StatusOr<Reading> now = FetchReport(addresses, token, kAnswerTimeout);
+    const std::vector<ReplicaId> remaining = now.ok() ? Remaining(drained, before, *now) : drained;
+    if (remaining.empty()) return PrintResult("drained " + HumanRanks(drained) + "\n");
+    if (now.ok()) last_heard = MonotonicNow();
+    if (MonotonicNow() - last_heard > 3 * kAnswerTimeout) {
+      return WithContext(now.status(), "the drain has begun, but its end is not known");
+    }
+    if (MonotonicNow() >= deadline) {
+      return absl::DeadlineExceededError(
+          absl::StrFormat("%s did not leave within %s, and may yet; `muster status` shows why",
+                          HumanRanks(remaining), HumanDuration(arguments.timeout)));
+    }
+  }
+}
+
+}  // namespace
+
+Command DrainCommand() {
+  const auto arguments = std::make_shared<Arguments>();
+  DrainRequest& request = arguments->request;
+  const auto number = [](absl::string_view text) { return ParseInteger(text, 0, kMaxRanks - 1); };
+  const auto host = [](absl::string_view text) {
+    return absl::StatusOr<std::string>(std::string(Trim(text)));
+  };
+  const auto name = [&request](absl::string_view text) {
+    request.names.emplace_back(text);
+    return absl::OkStatus();
+  };
+  return {
+      .name = "drain",
+      .summary = "Have replicas or a host leave a running job, without losing a step",
+      .footer = kFooter,
+      .flags = {CoordinatorOperand(arguments->addresses),
+                ListFlag("--rank,--replica", "R", "The replica that has this rank", request.ranks,
+                         number),
+                {"--name", "NAME", "The replica with this MUSTER_REPLICA_NAME; may be repeated",
+                 name, /*required=*/false, /*repeatable=*/true},
+                ListFlag("--host", "NAME", "All replicas on the host with this name", request.hosts,
+                         host),
+                ListFlag("--node", "I", "All replicas on the host with this --node-rank",
+                         request.nodes, number),
+                SwitchFlag("--force", "Even if fewer than --min-replicas would be left",
+                           request.force),
+                DurationFlag("--timeout", "How long to wait until they have left; 0 for not at all",
+                             arguments->timeout)},
+      .run = [arguments] { return ExitStatus(Drain(*arguments)); }};
+}
+
+}  // namespace muster::cli

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include <absl/container/btree_map.h>
+
+#include "coordination/record.h"
+
+namespace muster::coordination {
+
+// Each node's writes whose answers it may still lack.
+class Receipts {
+ public:
+  static constexpr std::size_t kMostPerNode = 16'384;
+
+  void Add(const Record::Receipt& receipt);
+  // The answer that this write has had, if it has taken effect.
+  std::optional<Reply> Find(const Caller& caller, const Ticket& ticket, const Request& write) const;
+  void Snapshot(Record& record) const;
+
+ private:
+  struct Book {
+    Incarnation incarnation = {};
+    absl::btree_map<std::uint64_t, std::int64_t> numbers;  // By ticket.
+  };
+
+  absl::btree_map<int, Book> books_;
+};
+
+}  // namespace muster::coordination

@@ -1,0 +1,3 @@
+muster_library(fleet
+  SOURCES fleet_machine.cc
+  USES quorum)

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "base/posix.h"
+#include "muster/placement.h"
+#include "net/address.h"
+
+namespace muster::launch {
+
+// What the flags of `muster run` say of the job's hosts.
+struct SiteOptions {
+  std::optional<int> nodes;
+  std::optional<int> node;
+  std::string coordinator;  // A list of addresses, or ":port" to keep the launcher's host.
+  std::optional<HostPort> bind;
+  bool elected = false;  // With --etcd.
+};
+
+// Where one `muster run` stands among them.
+struct Site {
+  int node = 0;                        // Negative if the coordinator is to choose.
+  int nodes = 1;                       // Zero if it is to say.
+  std::vector<HostPort> coordinators;  // What this host dials. None if it is a job by itself.
+  UniqueFd listener;                   // If this host runs a coordinator.
+  std::optional<HostPort> candidacy;   // Which of `coordinators` that is, in an election.
+  bool is_private = false;             // That is on a port of loopback that nobody else knows.
+  std::string token;
+  bool token_is_job_id = false;
+  std::string job_id;  // If the coordinator's address was derived from it.
+  std::vector<std::string> warnings;
+};
+
+// By the rules of docs/cluster.md. InvalidArgument: the message names the flag or variable.
+absl::StatusOr<Site> FindSite(const SiteOptions& options, const Environment& environment);
+
+}  // namespace muster::launch

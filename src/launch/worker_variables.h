@@ -1,0 +1,27 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/ids.h"
+#include "launch/options.h"
+#include "launch/site.h"
+#include "net/address.h"
+
+namespace muster::launch {
+
+// What differs from one start of a worker to another.
+struct WorkerStart {
+  ReplicaId rank = {};
+  int restarts = 0;
+  std::optional<HostPort>
+      master;  // Where the first rank of its torch.distributed world may listen.
+  bool terminal = false;
+};
+
+// Muster's variables and torchrun's. An empty value removes one that would be inherited.
+std::map<std::string, std::string> WorkerVariables(const RunOptions& options, const Site& site,
+                                                   const WorkerStart& start);
+
+}  // namespace muster::launch

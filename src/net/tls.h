@@ -1,0 +1,65 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
+
+// What the two ends of a TLS connection need, read from files and checked. All of it is PEM.
+// InvalidArgument: the message names the setting and the file.
+namespace muster {
+
+struct TlsIdentity {
+  std::string chain;  // Empty for none.
+  std::string key;
+};
+
+struct ClientTls {
+  std::string authority;  // Empty means the system's.
+  TlsIdentity identity;
+  std::string server_name;  // What the server's certificate must name, if not the host dialled.
+};
+
+struct ServerTls {
+  TlsIdentity identity;
+  std::string client_authority;  // If not empty, a client must show a certificate that it signed.
+};
+
+struct TlsFile {
+  const char* setting = "";  // The flag or variable that gave the path.
+  std::string path;          // Empty for none.
+
+  static TlsFile OfVariable(const char* name);
+};
+
+struct TlsFiles {
+  TlsFile certificate;
+  TlsFile key;
+  TlsFile authority;  // That of the other end.
+
+  // MUSTER_TLS_CERT, MUSTER_TLS_KEY and MUSTER_TLS_CLIENT_CA.
+  static TlsFiles OfThisServer();
+};
+
+absl::StatusOr<ClientTls> ReadClientTls(const TlsFiles& files);
+absl::StatusOr<std::optional<ServerTls>> ReadServerTls(const TlsFiles& files);  // Empty for no TLS.
+
+// How this process speaks to coordinators: with TLS if MUSTER_TLS_CA is set.
+absl::StatusOr<std::optional<ClientTls>> ClientTlsOfProcess();
+
+// `chain` is what a client has shown, its own certificate first. PermissionDenied says what is
+// wrong with it, and what to set.
+absl::Status CheckClientCertificate(const ServerTls& tls, const std::string& chain);
+
+std::string PemOfCertificate(absl::string_view der);
+
+// The size of the TLS record that starts with these kTlsHeaderBytes, if they start a handshake.
+inline constexpr std::size_t kTlsHeaderBytes = 5;
+std::optional<std::size_t> HandshakeRecordBytes(absl::string_view header);
+
+// The protocols that the ClientHello in `record` offers. Empty if it offers none, or is malformed.
+std::vector<std::string> OfferedProtocols(absl::string_view record);
+
+}  // namespace muster

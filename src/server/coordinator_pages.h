@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "coordinator/coordinator.h"
+#include "monitor/report.h"
+#include "server/http.h"
+#include "server/server.h"
+
+// The routes of docs/monitoring.md, behind the checks of docs/security.md.
+namespace muster {
+
+// `lighthouse` has torchft's routes, and may be null.
+HttpHandler CoordinatorPages(Coordinator& coordinator, const Server::Options& options,
+                             std::function<monitor::Report()> report, HttpHandler lighthouse);
+
+HttpHandler StandbyPages(const Server::Options& options, std::function<std::string()> why);
+
+}  // namespace muster

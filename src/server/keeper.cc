@@ -1,0 +1,176 @@
+#include "server/keeper.h"
+
+#include <chrono>
+#include <utility>
+
+#include <absl/strings/str_cat.h>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "monitor/json.h"
+#include "net/socket.h"
+#include "net/this_host.h"
+#include "storage/state_directory.h"
+
+namespace muster {
+namespace {
+
+// How often a standby looks for a vacancy, and a leader at its own health.
+constexpr std::chrono::milliseconds kLookInterval(50);
+
+}  // namespace
+
+Keeper::Keeper(UniqueFd listener, Options options)
+    : listener_(std::move(listener)), options_(std::move(options)) {}
+
+absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(UniqueFd listener, Options options) {
+  std::unique_ptr<Keeper> keeper(new Keeper(std::move(listener), std::move(options)));
+  MUSTER_RETURN_IF_ERROR(keeper->Prepare());
+  const Options& own = keeper->options_;
+  if (!own.etcd.members.empty()) {
+    MUSTER_ASSIGN_OR_RETURN(keeper->election_, Election::Create(own.etcd, own.address));
+    MUSTER_RETURN_IF_ERROR(keeper->StandBy());
+    keeper->thread_ = std::thread(&Keeper::RunElections, keeper.get());
+    return keeper;
+  }
+  std::shared_ptr<Storage> storage;
+  if (!own.state_dir.empty()) {
+    MUSTER_ASSIGN_OR_RETURN(storage, OpenStateDirectory(own.state_dir));
+  }
+  MUSTER_RETURN_IF_ERROR(keeper->Lead(storage));
+  return keeper;
+}
+
+absl::Status Keeper::Prepare() {
+  CoordinatorHost::Options& host = options_.host;
+  MUSTER_RETURN_IF_ERROR(host.coordinator.quorum.Validate());
+  MUSTER_RETURN_IF_ERROR(host.hub.Validate());
+  if (host.server.allow_only && host.server.allow.empty()) {
+    return absl::InvalidArgumentError("--allow-only needs --allow");
+  }
+  if (!options_.etcd.members.empty()) {
+    if (!options_.state_dir.empty()) {
+      return absl::InvalidArgumentError(
+          "the state is kept either in --state-dir or in --etcd; give one");
+    }
+    host.hub.coordination.max_store_bytes = kMaxStoreBytesInEtcd;
+  }
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener_.get()));
+  host.server.listener = listener_.get();
+  host.server.bind.port = bound.host_port().port;
+  if (host.server.bind.host.empty()) host.server.bind.host = bound.host_port().host;
+  if (options_.address.empty()) {
+    options_.address =
+        HostPort{bound.is_unspecified() ? OwnHostName() : address().host, address().port}
+            .ToString();
+  }
+  if (options_.event_log.empty()) return absl::OkStatus();
+  MUSTER_RETURN_IF_ERROR(WithContext(Appender::Prepare(options_.event_log), "--event-log"));
+  events_.emplace();
+  host.coordinator.on_event = [this, next = host.coordinator.on_event](absl::Time time,
+                                                                       const Event& event) {
+    events_->Append(options_.event_log, monitor::JsonOf(time, event));
+    if (next) next(time, event);
+  };
+  return absl::OkStatus();
+}
+
+Keeper::~Keeper() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  if (thread_.joinable()) thread_.join();
+  standby_.reset();
+  leading_.reset();
+}
+
+std::shared_ptr<CoordinatorHost> Keeper::leading() const {
+  const std::lock_guard lock(mutex_);
+  return leading_;
+}
+
+absl::Status Keeper::health() const {
+  if (!election_) return leading()->health();
+  const std::lock_guard lock(mutex_);
+  return health_;
+}
+
+absl::Status Keeper::Lead(const std::shared_ptr<Storage>& storage) {
+  CoordinatorHost::Options options = options_.host;
+  options.coordinator.storage = options.hub.storage = storage;
+  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<CoordinatorHost> host,
+                          CoordinatorHost::Start(std::move(options)));
+  const std::lock_guard lock(mutex_);
+  leading_ = std::move(host);
+  return absl::OkStatus();
+}
+
+absl::Status Keeper::StandBy() {
+  const auto why = [this] {
+    const std::lock_guard lock(mutex_);
+    return "this coordinator stands by: " + standing_;
+  };
+  MUSTER_ASSIGN_OR_RETURN(standby_, Server::StartStandby(options_.host.server, why));
+  return absl::OkStatus();
+}
+
+// Null once it is to stop.
+std::shared_ptr<Storage> Keeper::AwaitElection() {
+  std::optional<std::string> told;
+  do {
+    const absl::StatusOr<Election::Result> result = election_->Stand();
+    if (result.ok() && result->storage) return result->storage;
+    const std::string standing = result.ok() ? absl::StrCat(Printable(result->leader), " leads")
+                                             : std::string(result.status().message());
+    // Which member of etcd was tried last is no news.
+    const std::string gist = result.ok() ? standing : "";
+    if (std::exchange(told, gist) != gist)
+      options_.on_news(!result.ok(), "standing by: " + standing);
+    const std::lock_guard lock(mutex_);
+    standing_ = standing;
+  } while (Pause());
+  return nullptr;
+}
+
+// Returns why it has stopped leading, which is OK if it was told to.
+absl::Status Keeper::Serve(const std::shared_ptr<Storage>& storage) {
+  // That ends the streams that clients hold here, and their next ones wait on the port.
+  standby_.reset();
+  MUSTER_RETURN_IF_ERROR(Lead(storage));
+  options_.on_news(false, absl::StrCat("leading, in term ", storage->term()));
+  std::shared_ptr<CoordinatorHost> host = leading();
+  absl::Status health;
+  while (health.ok() && Pause()) health = host->health();
+  const std::lock_guard lock(mutex_);
+  leading_.reset();  // It stops after the lock has gone, with `host`.
+  standing_ = std::string(health.message());
+  return health;
+}
+
+void Keeper::RunElections() {
+  absl::Status fatal;
+  while (fatal.ok()) {
+    std::shared_ptr<Storage> storage = AwaitElection();
+    const absl::Status why = storage ? Serve(storage) : absl::OkStatus();
+    if (why.ok()) return;
+    storage.reset();
+    if (absl::IsDataLoss(why) || absl::IsFailedPrecondition(why)) {
+      fatal = why;  // Another term would end alike.
+    } else {
+      options_.on_news(true, absl::StrCat("no longer leading: ", why.message()));
+      fatal = StandBy();
+      if (!Pause()) return;
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  health_ = fatal;
+}
+
+bool Keeper::Pause() {
+  std::unique_lock lock(mutex_);
+  return !changed_.wait_for(lock, kLookInterval, [&] { return stopping_; });
+}
+
+}  // namespace muster
