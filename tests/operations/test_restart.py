@@ -1,0 +1,164 @@
+"""A coordinator that is killed, and started again from its directory."""
+
+import random
+import shutil
+import signal
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+
+import muster
+from rig import PATIENT, TOKEN, await_members, kill_worker
+from watched import eventually
+
+FIXTURES = Path(__file__).with_name("stored")
+
+
+def connect(address, node=0, **options):
+    client = muster.CoordinationClient(address, node, token=TOKEN, **options)
+    client.connect()
+    return client
+
+
+def test_its_death_costs_no_step_and_it_then_mends_the_next_failure(rig):
+    address = rig.new_address()
+    flags = ("--state-dir", rig.folder / "state", PATIENT)
+    server = rig.serve(address, *flags)
+    first, second = rig.hosts(2, address)
+    before = await_members(first, 4)["step"]
+    server.kill()
+    first.await_record(lambda record: record["step"] > before + 10)
+    rig.serve(address, *flags)
+    status = rig.await_status(address, lambda status: len(status["hosts"]) == 2)
+    assert status["quorum"] == 1
+    assert not first.records("redo") + second.records("redo")
+
+    kill_worker(second, 4, rank=2)
+    assert rig.finish(first, second) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("supervised", [True, False])
+def test_a_worker_that_dies_while_it_is_away_is_not_waited_for(rig, supervised):
+    address = rig.new_address()
+    flags = ("--state-dir", rig.folder / "state", PATIENT, "--join-timeout=10m")
+    server = rig.serve(address, *flags)
+    if supervised:
+        programs = rig.hosts(3, address, workers=1)
+    else:
+        programs = [rig.by_hand(address, rank, 3) for rank in range(3)]
+    victim = await_members(programs[2], 3)["pid"]
+    server.kill()
+    rig.start("kill", "-KILL", victim).wait()
+    rig.serve(address, *flags)
+    rig.await_status(address, lambda status: status["quorum"] > 1)
+    assert rig.finish(*programs[:2]) == [0, 1]
+
+
+def test_each_write_and_barrier_counts_once_however_it_is_killed(rig, at_once):
+    address = rig.new_address()
+    flags = ("--state-dir", rig.folder / "state", "--nodes=3", PATIENT)
+    server = rig.serve(address, *flags)
+    clients = at_once(lambda node: connect(address, node), range(3))
+    sums, enough = [], threading.Event()
+
+    def work(node):
+        store, rounds = clients[node].store, 0
+        while store.try_get("last") != str(rounds).encode():
+            rounds += 1
+            sums.append(store.add("count", 1))
+            assert store.compare_and_set(f"own/{node}", None, b"x" * 30000)[0]
+            store.delete("own/" + str(node))
+            if node == 0 and enough.is_set() and not store.try_get("last"):
+                store.set("last", str(rounds + 1))
+            clients[node].barrier("round", timeout=100)
+        clients[node].shutdown()
+
+    def strike():
+        nonlocal server
+        moments = random.Random(8)
+        for number in [signal.SIGKILL] * 7 + [signal.SIGTERM]:
+            due = len(sums) + moments.randrange(1, 60)
+            eventually(lambda due=due: len(sums) >= due, "the clients are at work")
+            server.send(number)
+            server.wait()
+            server = rig.serve(address, *flags)
+        enough.set()
+
+    at_once(lambda node: strike() if node == 3 else work(node), range(4))
+    assert sorted(sums) == list(range(1, len(sums) + 1))
+    assert len(sums) % 3 == 0
+
+
+def test_new_processes_find_the_keys_of_those_that_died_with_it(rig):
+    address = rig.new_address()
+    flags = ("--state-dir", rig.folder / "state", "--nodes=1", PATIENT)
+    server = rig.serve(address, *flags)
+    with connect(address) as client:
+        client.store.set("a/b", b"\0kept")
+    server.kill()
+    rig.serve(address, *flags)
+    with connect(address) as client:
+        assert client.store.get("a/b") == b"\0kept"
+
+
+def test_a_client_is_told_if_the_directory_was_lost(rig):
+    address = rig.new_address()
+    server = rig.serve(address, "--state-dir", rig.folder / "one", "--nodes=1", PATIENT)
+    client = connect(address, shutdown_on_destruction=False)
+    server.kill()
+    rig.serve(address, "--state-dir", rig.folder / "another", "--nodes=1", PATIENT)
+    with pytest.raises(muster.MusterError, match="has forgotten this job"):
+        client.store.get("anything", timeout=100)
+
+
+def test_a_full_disk_stops_it_before_the_write_is_answered(rig):
+    address = rig.new_address()
+    flags = ("--state-dir", rig.folder / "state", "--nodes=1", PATIENT)
+    limited = ("sh", "-c", 'trap "" XFSZ; ulimit -f 64; exec "$@"', "sh")
+    server = rig.serve(address, *flags, on=limited)
+    with connect(address) as client:
+        writer = threading.Thread(target=lambda: client.store.add("k" * 60000, 1))
+        writer.start()
+        assert server.wait() == 1
+        assert "cannot write" in server.log
+        assert writer.is_alive()
+        rig.serve(address, *flags).await_log("listening")
+        writer.join()
+        assert client.store.get("k" * 60000) == b"1"
+
+
+def test_strangers_cannot_take_the_descriptors_that_its_files_need(rig):
+    address = rig.new_address()
+    limited = ("sh", "-c", 'ulimit -n 96; exec "$@"', "sh")
+    server = rig.serve(address, "--state-dir", rig.folder / "state", PATIENT, on=limited)
+    workers = [rig.by_hand(address, rank, 2) for rank in range(2)]
+    await_members(workers[0], 2)
+    host, port = address.split(":")
+    for _ in range(120):
+        rig.stack.enter_context(socket.create_connection((host, port)))
+    server.await_log("cannot take more connections")
+    workers[1].kill()
+    await_members(workers[0], 1)
+    assert rig.finish(workers[0]) == [0]
+
+
+def test_a_directory_of_format_1_opens_whole(rig):
+    address = rig.new_address()
+    shutil.copytree(FIXTURES / "directory-1", rig.folder / "state")
+    rig.serve(address, "--state-dir", rig.folder / "state", "--recoverable", PATIENT)
+    check_stored_job(rig, address)
+
+
+def check_stored_job(rig, address):
+    """What `stored/README.md` says was done."""
+    status = rig.await_status(address, lambda _: True)
+    assert (status["quorum"], status["total_steps"], status["finished"]) == (1, 4000, False)
+    assert [member["rank"] for member in status["members"]] == [0, 1]
+    assert status["nodes"] == {"expected": 2, "connected": 2, "started": True, "failed": []}
+    with connect(address, 1) as client:
+        assert client.store.list("") == {"bytes": bytes(range(256)), "count": b"5"}
+        client.barrier("passed", timeout=100)
+        with pytest.raises(TimeoutError, match="rank 1 did not reach"):
+            client.barrier("missed", timeout=100)
