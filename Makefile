@@ -42,7 +42,7 @@ test: ## Build and run the tests
 	ctest --preset release -j2 $(ARGS)
 
 test-interop: ## Test against real launchers and other systems' clients, installed on first use
-	@scripts/install-packages build python test interop
+	@scripts/install-packages build python test interop operations
 	@$(build_everything)
 	@failed=; for test in tests/interop/*_test; do \
 		echo "== $$test"; $$test || failed="$$failed $$test"; \
@@ -64,12 +64,13 @@ format: ## Reformat the C++ and Python code
 	scripts/lint --format
 
 bench: ## Measure speed and recovery, beside the peers
-	@scripts/install-packages build python test bench interop
+	@scripts/install-packages build python test bench interop operations
 	@$(build_everything)
 	python3 bench/collectives/compare.py
 	python3 bench/collectives/resources.py
 	python3 bench/collectives/slow_network.py
 	python3 bench/recovery.py
+	python3 bench/failover.py
 	python3 bench/training/throughput.py
 	python3 bench/training/kills.py
 	python3 bench/training/healing.py

@@ -27,10 +27,10 @@ def eventually(condition: Callable[[], T | None], what: str) -> T:
     return value
 
 
-def reserve_port(stack: ExitStack) -> int:
+def reserve_port(stack: ExitStack, host: str = "127.0.0.1") -> int:
     """A port that only a listener with SO_REUSEADDR can take, for as long as `stack` lasts."""
     holder = stack.enter_context(socket.socket())
-    holder.bind(("127.0.0.1", 0))
+    holder.bind((host, 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     port: int = holder.getsockname()[1]
     return port
@@ -132,19 +132,24 @@ class Watched:
 
 
 class Etcd:
-    """A cluster on loopback, which lasts as long as `stack`."""
+    """A cluster on this machine, which lasts as long as `stack`."""
 
     def __init__(
-        self, stack: ExitStack, folder: Path, size: int = 3, tls: Sequence[object] = ()
+        self,
+        stack: ExitStack,
+        folder: Path,
+        size: int = 3,
+        flags: Sequence[object] = (),
+        host: str = "127.0.0.1",
     ) -> None:
-        scheme = "https" if tls else "http"
-        self.urls = [f"{scheme}://127.0.0.1:{reserve_port(stack)}" for _ in range(size)]
+        scheme = "https" if "--cert-file" in flags else "http"
+        self.urls = [f"{scheme}://{host}:{reserve_port(stack, host)}" for _ in range(size)]
         peers = [f"http://127.0.0.1:{reserve_port(stack)}" for _ in range(size)]
         cluster = ",".join(f"m{number}={peer}" for number, peer in enumerate(peers))
         self.members = []
         for number, (url, peer) in enumerate(zip(self.urls, peers, strict=True)):
             command = [
-                *("etcd", "--name", f"m{number}", "--data-dir", folder / f"etcd{number}", *tls),
+                *("etcd", "--name", f"m{number}", "--data-dir", folder / f"etcd{number}", *flags),
                 *("--listen-client-urls", url, "--advertise-client-urls", url),
                 *("--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer),
                 *("--initial-cluster", cluster),

@@ -59,7 +59,7 @@ void Collect(const Command& command, const std::string& path, std::vector<Offer>
   offers.push_back(own);
 }
 
-std::string ForBash(const std::vector<Offer>& offers) {
+std::string ForBash(const std::vector<Offer>& offers, bool in_zsh) {
   std::vector<std::string> paths;
   std::string cases;
   for (const Offer& offer : offers) {
@@ -78,15 +78,19 @@ std::string ForBash(const std::vector<Offer>& offers) {
     esac
     i=$((i + 1))
   done
-  case "$named:${COMP_WORDS[COMP_CWORD - 1]}" in
+  word=${COMP_WORDS[COMP_CWORD]#=} i=$((COMP_CWORD - 1))
+  [[ ${COMP_WORDS[i]} != = ]] || i=$((i - 1))
+  case "$named:${COMP_WORDS[i]}" in
     program:*) kind=-f ;;
 %s  esac
   local IFS=$'\n'
-  COMPREPLY=($(IFS=' ' compgen $kind -W "$words" -- "${COMP_WORDS[COMP_CWORD]}"))
+  COMPREPLY=($(IFS=' ' compgen $kind -W "$words" -- "$word"))
 }
-complete -o filenames -F _muster muster
+complete %s-o default -F _muster muster
 )sh",
-                         absl::StrJoin(paths, " | "), cases);
+                         absl::StrJoin(paths, " | "), cases,
+                         // With it, zsh puts no space after a word that is no file.
+                         in_zsh ? "" : "-o filenames ");
 }
 
 std::string FishText(absl::string_view text) {
@@ -133,7 +137,7 @@ absl::StatusOr<std::string> ScriptFor(absl::string_view shell) {
         "autoload -Uz compinit bashcompinit\n(($+functions[compdef])) || compinit\nbashcompinit\n";
   std::vector<Offer> offers;
   Collect(root, root.name, offers);
-  return script + ForBash(offers);
+  return script + ForBash(offers, name == "zsh");
 }
 
 }  // namespace

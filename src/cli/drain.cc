@@ -1,7 +1,9 @@
 #include "coordinator/drain.h"
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -30,6 +32,7 @@ constexpr const char* kFooter = R"(Examples:
 
 Each replica leaves after its next step, so no step is redone, and `muster run` does not restart it.
 A host whose replicas have all left exits with 0; start `muster run` there again to bring it back.
+One that runs the job's only coordinator stays until the other hosts have ended.
 )";
 
 constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
@@ -57,16 +60,19 @@ absl::StatusOr<std::vector<ReplicaId>> Ask(const SocketAddress& coordinator,
   return session::RanksFrom(answer.replicas());
 }
 
-// Those of `drained` that are not known to have left. A later coordinator knows of no drain.
-std::vector<ReplicaId> Remaining(const std::vector<ReplicaId>& drained, const Reading& before,
-                                 const Reading& now) {
-  const bool same_coordinator = now.report.term == before.report.term;
-  std::vector<ReplicaId> remaining;
-  for (const ReplicaStatus& replica : now.report.job.replicas) {
-    const bool stays = replica.draining || (!same_coordinator && replica.in_quorum);
-    if (stays && std::ranges::binary_search(drained, replica.replica))
-      remaining.push_back(replica.replica);
+// Those of `drained` that are not known to have left.
+std::vector<ReplicaId> Remaining(const std::vector<ReplicaId>& drained,
+                                 const monitor::Report& report) {
+  std::set<ReplicaId> present;
+  for (const ReplicaStatus& replica : report.job.replicas) {
+    // A later coordinator knows of no drain.
+    if (replica.draining || replica.in_quorum) present.insert(replica.replica);
   }
+  for (const fleet::HostStatus& host : report.hosts) {
+    present.insert(host.leaving.begin(), host.leaving.end());
+  }
+  std::vector<ReplicaId> remaining;
+  std::ranges::set_intersection(drained, present, std::back_inserter(remaining));
   return remaining;
 }
 
@@ -87,7 +93,7 @@ absl::Status Drain(const Arguments& arguments) {
   const absl::Time deadline = MonotonicNow() + arguments.timeout;
   for (absl::Time last_heard = MonotonicNow();; absl::SleepFor(absl::Milliseconds(200))) {
     const absl::StatusOr<Reading> now = FetchReport(addresses, token, kAnswerTimeout);
-    const std::vector<ReplicaId> remaining = now.ok() ? Remaining(drained, before, *now) : drained;
+    const std::vector<ReplicaId> remaining = now.ok() ? Remaining(drained, now->report) : drained;
     if (remaining.empty()) return PrintResult("drained " + HumanRanks(drained) + "\n");
     if (now.ok()) last_heard = MonotonicNow();
     if (MonotonicNow() - last_heard > 3 * kAnswerTimeout) {

@@ -111,12 +111,7 @@ int Run(const Arguments& arguments) {
   drill.interval = arguments.drill_interval.value_or(drill.interval);
   drill.seed = arguments.drill_seed.value_or(RandomId() % 1'000'000);  // Short enough to retype.
   if (IsDoctor(options.command)) options.max_restarts = options.max_restarts.value_or(0);
-  Keeper::Options coordinator = arguments.coordinator;
-  const absl::StatusOr<std::optional<ServerTls>> tls = ReadServerTls(TlsFiles::OfThisServer());
-  if (!tls.ok()) return ExitStatus(tls.status());
-  coordinator.host.server.tls = *tls;
-  const absl::StatusOr<int> status =
-      launch::RunJob(options, arguments.site, std::move(coordinator));
+  const absl::StatusOr<int> status = launch::RunJob(options, arguments.site, arguments.coordinator);
   return status.ok() ? *status : ExitStatus(status.status());
 }
 

@@ -41,7 +41,7 @@ struct Arguments {
   bool watch = false;
   bool all = false;
   absl::Duration interval = absl::Seconds(1);
-  absl::Duration timeout = absl::Seconds(5);
+  std::optional<absl::Duration> timeout;
 };
 
 class Table {
@@ -131,16 +131,22 @@ absl::Status ShowStatus(const Arguments& arguments) {
   const bool redraws = arguments.watch && !arguments.json && isatty(STDOUT_FILENO) != 0;
   const std::string before = redraws ? "\x1b[H\x1b[2J" : "";
   const std::string after = arguments.watch && !arguments.json && !redraws ? "\n" : "";
+  absl::Time last_heard = MonotonicNow();
   for (bool first = true;; first = false, absl::SleepFor(arguments.interval)) {
     const absl::StatusOr<Reading> reading =
-        FetchReport(addresses, GetEnv("MUSTER_TOKEN").value_or(""), arguments.timeout);
+        FetchReport(addresses, GetEnv("MUSTER_TOKEN").value_or(""),
+                    arguments.timeout.value_or(absl::Seconds(5)));
     // Once it has been seen, it may be on its way back.
     if (!reading.ok() && (first || IsRefusal(reading.status()))) return reading.status();
     if (!reading.ok()) {
+      if (MonotonicNow() - last_heard > arguments.timeout.value_or(absl::Minutes(1))) {
+        return WithContext(reading.status(), "the job may have ended with its coordinator");
+      }
       MUSTER_RETURN_IF_ERROR(PrintResult(before));
       LogWarning(reading.status().message());
       continue;
     }
+    last_heard = MonotonicNow();
     const monitor::Report& report = reading->report;
     MUSTER_RETURN_IF_ERROR(PrintResult(absl::StrCat(
         before, arguments.json ? monitor::JsonOf(report) : AsText(report, arguments.all), after)));
@@ -162,7 +168,9 @@ Command StatusCommand() {
                 SwitchFlag("--watch", "Show it again and again, until the job ends",
                            arguments->watch),
                 DurationFlag("--interval", "How often", arguments->interval),
-                DurationFlag("--timeout", "How long to wait for it", arguments->timeout)},
+                ParsedFlag("--timeout", "D",
+                           "How long to wait for it (default 5s; 1m once it was seen)",
+                           arguments->timeout, ParseDuration)},
       .run = [arguments] { return ExitStatus(ShowStatus(*arguments)); }};
 }
 

@@ -6,7 +6,8 @@ namespace muster {
 
 void CallLedger::Attach(ClientStream& stream, const session::Hello& hello) {
   stream_ = &stream;
-  if (!hello.resume) answers_read_ = 0;
+  // On a rejoin the count goes on, since the calls that are sent again carry it.
+  if (!hello.resume && !hello.rejoin) answers_read_ = 0;
   Send({.body = hello});
   Heartbeat();  // First, because the service has little patience after a dropped stream.
   for (const auto& [id, entry] : calls_) {
@@ -16,7 +17,7 @@ void CallLedger::Attach(ClientStream& stream, const session::Hello& hello) {
 
 std::uint64_t CallLedger::Post(coordination::Request request, Waiter* waiter) {
   const std::uint64_t id = ++last_id_;
-  const bool writes = IsWrite(request);
+  const bool writes = IsWrite(request) || IsOneOf<coordination::LiveNodes>(request);
   if (writes) writes_.insert(id);
   calls_[id] = {
       Send({.id = id, .body = std::move(request), .oldest_write = writes ? *writes_.begin() : 0}),

@@ -15,6 +15,7 @@ namespace muster {
 namespace {
 
 constexpr absl::Duration kYoung = absl::Seconds(3);  // A stream that is too new to be doubted.
+constexpr absl::Duration kEchoInterval = absl::Seconds(2);
 
 }  // namespace
 
@@ -89,11 +90,16 @@ absl::Status LeaderWatch::Listen(Post& post, const SocketAddress& address) {
   post.dialled = MonotonicNow();
   lock.unlock();
   using Event = ClientStream::Event;
-  for (Event event = Event::kNone; event != Event::kEnded;
-       event = stream.Next(absl::InfiniteFuture())) {
+  bool heard = true;
+  for (Event event = Event::kNone; event != Event::kEnded;) {
+    event = stream.Next(MonotonicNow() + kEchoInterval);
     if (v1::Term term; event == Event::kMessage && term.ParseFromString(stream.TakeMessage())) {
-      Note(post, {address, term.number()});
+      heard = true;
+      if (!term.echo()) Note(post, {address, term.number()});
+    } else if (event == Event::kNone) {
+      Sound(post, std::exchange(heard, false));
     } else if (event == Event::kOpened) {
+      heard = true;
       const std::lock_guard opened(mutex_);
       if (!IsRefusal(post.trouble)) post.trouble = absl::OkStatus();
     }
@@ -108,6 +114,19 @@ absl::Status LeaderWatch::Listen(Post& post, const SocketAddress& address) {
       chosen_ = &other;
   }
   return stream.status();
+}
+
+// A standby's host may have restarted without closing the stream, which would hide its election.
+void LeaderWatch::Sound(const Post& post, bool heard) {
+  v1::Term echo;
+  echo.set_echo(true);
+  const std::lock_guard lock(mutex_);
+  if (chosen_ == &post || !post.trouble.ok()) return;
+  if (heard) {
+    post.stream->Send(absl::Cord(echo.SerializeAsString()));
+  } else {
+    post.stream->Cancel();
+  }
 }
 
 void LeaderWatch::Note(Post& post, Claim claim) {

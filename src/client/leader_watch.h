@@ -50,6 +50,7 @@ class LeaderWatch {
 
   void Keep(Post& post);
   absl::Status Listen(Post& post, const SocketAddress& address);
+  void Sound(const Post& post, bool heard);
   void Note(Post& post, Claim claim);
 
   const ClientStream::Options options_;

@@ -174,6 +174,7 @@ void NodeLink::Run() {
 
 void NodeLink::OnElected() {
   const std::lock_guard lock(mutex_);
+  if (!registered_ && options_.one_attempt) return;
   news_of_leader_ = true;
   if (ledger_.stream() != nullptr) ledger_.stream()->Cancel();
   changed_.notify_all();
@@ -206,7 +207,7 @@ Dialed NodeLink::Dial() {
   return DialFirst(*addresses, options_.stream, kTimeToDial, [this] {
     const std::lock_guard lock(mutex_);
     CheckSilence();
-    return !ended_ && !(news_of_leader_ && (registered_ || !options_.one_attempt));
+    return !ended_ && !news_of_leader_;
   });
 }
 

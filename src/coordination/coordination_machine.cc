@@ -62,16 +62,18 @@ Outbox CoordinationMachine::Call(absl::Time now, CallId call, const Caller& call
   return Settle(now, std::move(outbox));
 }
 
-// In a job that is not recoverable, a new process shows that the restored ones have gone.
+// A job that is not recoverable makes way for a new one once its restored processes have gone.
+// Until then a newcomer is refused, as it would have been before the restart.
 void CoordinationMachine::NoteCaller(const Caller& caller, const Request& request, Outbox& outbox) {
-  const bool known = caller.node >= 0 && caller.node < membership_.count() &&
-                     membership_.node(caller.node).incarnation == caller.incarnation;
-  const auto* registration = std::get_if<Register>(&request);
-  if (known) {
+  const bool has_place = caller.node >= 0 && caller.node < membership_.count();
+  if (has_place && membership_.node(caller.node).incarnation == caller.incarnation) {
     deserted_ = false;
-  } else if (registration != nullptr && !recoverable_ &&
-             membership_.CheckNotReplaced(caller).ok()) {
-    // XLA's clients expect an empty store.
+    return;
+  }
+  const auto* registration = std::get_if<Register>(&request);
+  if (registration == nullptr || recoverable_ || !membership_.CheckNotReplaced(caller).ok()) return;
+  // XLA's clients expect an empty store.
+  if (membership_.connected() == 0 || (has_place && registration->proves_death)) {
     ForgetJob(/*keys_too=*/registration->proves_death, outbox);
   }
 }
@@ -158,6 +160,7 @@ void CoordinationMachine::Dispatch(absl::Time now, CallId call, const Caller& ca
         } else if constexpr (kIsOneOf<Kind, CancelBarrier>) {
           outbox.Answer(call, barriers_.Cancel(caller.node, content, outbox));
         } else if constexpr (kIsOneOf<Kind, LiveNodes>) {
+          if (ticket.number != 0) ticketed_[call] = {caller, ticket};
           live_queries_.Ask(call, caller.node, std::move(content), membership_, outbox);
         } else {
           membership_.Apply(now, call, caller, content, outbox);
@@ -180,6 +183,7 @@ Outbox CoordinationMachine::Tick(absl::Time now) {
 bool CoordinationMachine::Abandon(CallId call) {
   const bool found = store_.Abandon(call) || barriers_.Abandon(call) ||
                      live_queries_.Abandon(call) || membership_.Abandon(call);
+  ticketed_.erase(call);
   pending_ -= found ? 1 : 0;
   return found;
 }
@@ -199,12 +203,23 @@ Outbox CoordinationMachine::Settle(absl::Time now, Outbox outbox) {
   }
   barriers_.Expire(now, outbox);
   store_.Expire(now, outbox);
+  if (!ticketed_.empty()) RecordAnswers(outbox);
 
   absl::Time members_due = membership_.next_deadline();
   if (members_due != absl::InfiniteFuture()) members_due = std::min(members_due, now + kPulse);
   wake_at_ = std::min({members_due, barriers_.next_deadline(), store_.next_deadline()});
   pending_ -= outbox.replies.size();
   return outbox;
+}
+
+// A node that asked again would wait for the others, which have had their answer and gone on.
+void CoordinationMachine::RecordAnswers(Outbox& outbox) {
+  for (const auto& [call, reply] : outbox.replies) {
+    auto receipt = ticketed_.extract(call);
+    if (!receipt || !reply.nodes) continue;
+    receipt.mapped().nodes = reply.nodes;
+    receipts_.Add(outbox.record.receipts.emplace_back(std::move(receipt.mapped())));
+  }
 }
 
 Summary CoordinationMachine::summary() const {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include <absl/container/btree_map.h>
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
@@ -55,12 +56,14 @@ class CoordinationMachine {
   template <typename Kind>
   Reply Write(const Caller& caller, const Ticket& ticket, const Kind& write, Outbox& outbox);
   Outbox Settle(absl::Time now, Outbox outbox);
+  void RecordAnswers(Outbox& outbox);
 
   Membership membership_;
   KeyValueStore store_;
   Barriers barriers_;
   LiveQueries live_queries_;
   Receipts receipts_;
+  absl::btree_map<CallId, Record::Receipt> ticketed_;  // The waiting LiveNodes that have a ticket.
   bool recoverable_;
   bool deserted_ = false;  // The job was restored, and none of its processes has come back.
   std::int64_t reviewed_version_ = 0;

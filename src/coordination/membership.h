@@ -65,6 +65,7 @@ class Membership {
   void Reset(const absl::Status& why, Outbox& outbox);
 
   bool started() const { return started_; }
+  int connected() const { return connected_; }
   int count() const { return static_cast<int>(nodes_.size()); }
   const NodeInfo& node(int id) const { return nodes_[id].info; }
   // Why one of `nodes` can come to no barrier, unless a new process takes its place.

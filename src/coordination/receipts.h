@@ -23,7 +23,7 @@ class Receipts {
  private:
   struct Book {
     Incarnation incarnation = {};
-    absl::btree_map<std::uint64_t, std::int64_t> numbers;  // By ticket.
+    absl::btree_map<std::uint64_t, Record::Receipt> receipts;  // By ticket.
   };
 
   absl::btree_map<int, Book> books_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -37,11 +38,12 @@ struct Record {
     std::int64_t known_from = 0;
   };
 
-  // A write that took effect, and whose answer may not have arrived.
+  // A write or a LiveNodes that took effect, and whose answer may not have arrived.
   struct Receipt {
     Caller caller;
     Ticket ticket;
-    std::int64_t number = 0;  // The reply's.
+    std::int64_t number = 0;  // The reply's, as are `nodes`.
+    std::shared_ptr<const std::vector<NodeInfo>> nodes;
   };
 
   std::uint64_t identity = 0;  // Of the stored state, if not zero.

@@ -77,6 +77,7 @@ void Coordinator::Carry(absl::Time now, const fleet::Effects& effects) {
   for (const ConnectionId id : effects.close) CloseConnection(id);
   Publish(now, effects.events);
   for (const fleet::ExitReport& exit : effects.exits) {
+    if (exit.vacates) machine_.Vacate(exit.replica);
     if (health_.ok())
       Carry(now, machine_.ConfirmExit(now, exit.replica, exit.launch, exit.restarting));
   }
@@ -130,6 +131,11 @@ void Coordinator::Receive(ConnectionId from, const MemberMessage& message) {
   if (!IsFit() || !connections_.contains(from)) return;
   const absl::Time now = MonotonicNow();
   Carry(now, machine_.Receive(now, from, message));
+  // It may have been drained while it was starting.
+  const auto* greeting = std::get_if<Greeting>(&message);
+  if (greeting != nullptr && fleet_.IsDrained(greeting->replica)) {
+    Carry(now, machine_.Drain(now, {greeting->replica}));
+  }
 }
 
 void Coordinator::Receive(ConnectionId from, const fleet::HostMessage& message) {
@@ -162,10 +168,9 @@ absl::StatusOr<std::vector<ReplicaId>> Coordinator::Drain(const DrainRequest& re
       std::vector<ReplicaId> replicas,
       ChooseToDrain(request, machine_.status(), fleet_.status(), options_.quorum.min_replicas));
   const absl::Time now = MonotonicNow();
-  std::vector<ReplicaId> unsupervised = replicas;
-  const fleet::Effects for_hosts = fleet_.Drain(unsupervised);
-  Carry(now, machine_.Drain(now, replicas, unsupervised));
-  Carry(now, for_hosts);
+  // The hosts first, so that none restarts a worker that has left.
+  Carry(now, fleet_.Drain(replicas));
+  Carry(now, machine_.Drain(now, replicas));
   return replicas;
 }
 

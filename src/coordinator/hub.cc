@@ -199,6 +199,11 @@ bool Hub::Abandon(CallId call) {
   return true;
 }
 
+bool Hub::Withdraw(CallId call) {
+  const std::lock_guard lock(impl_->mutex_);
+  return impl_->machine_.Abandon(call) && impl_->callbacks_.erase(call) > 0;
+}
+
 void Hub::Lost(const coordination::Caller& caller, absl::Duration grace) {
   const std::lock_guard lock(impl_->mutex_);
   if (impl_->IsFit()) impl_->Deliver(impl_->machine_.Lost(MonotonicNow(), caller, grace));

@@ -34,7 +34,8 @@ void CheckLauncher(const Placement& placement, std::vector<Finding>& found) {
                      "start `muster doctor` as you start your program: with srun, mpirun, torchrun "
                      "or `muster run`"});
   }
-  if (!placement.single_host && !GetEnv("MUSTER_TOKEN")) {
+  // Without one, `muster run` passes on the launcher's job id.
+  if (!placement.single_host && GetEnv("MUSTER_TOKEN").value_or("job/").starts_with("job/")) {
     found.push_back({Level::kWarning, "token", "MUSTER_TOKEN is not set, so strangers could join",
                      "give every rank the same secret, as from `openssl rand -hex 16`"});
   }

@@ -1,3 +1,3 @@
 muster_library(fleet
-  SOURCES fleet_machine.cc
+  SOURCES fleet_machine.cc fleet_news.cc
   USES quorum)

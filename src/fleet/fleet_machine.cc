@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 
 #include <absl/strings/str_format.h>
 
 #include "base/limits.h"
 #include "base/text.h"
-#include "base/variants.h"
 
 namespace muster::fleet {
 namespace {
@@ -22,15 +22,8 @@ std::string FlagsOf(const Arrival& arrival) {
                          arrival.ranks_per_replica, arrival.restart_all ? "all" : "failed");
 }
 
-// The one replica that an event is about, if no other host needs it.
-std::optional<ReplicaId> SubjectOf(const Event& event) {
-  if (IsOneOf<event::Benched>(event)) return std::nullopt;
-  return std::visit(
-      [](const auto& which) -> std::optional<ReplicaId> {
-        if constexpr (requires { which.replica; }) return which.replica;
-        return std::nullopt;
-      },
-      event);
+std::string WaitingFor(const std::vector<int>& nodes) {
+  return absl::StrFormat("waiting for %s to start", HumanHosts(nodes));
 }
 
 }  // namespace
@@ -73,10 +66,15 @@ Effects FleetMachine::Tick(absl::Time now) {
     if (now >= host.lost_at) Depart(node, host, State::kLost);
   }
   if (shape_ && !plan_.go) Replan();
+  if (plan_.go && !restarts_all()) {
+    const std::vector<int> absent = job_.started() ? std::vector<int>() : Absent();
+    plan_.waiting = absent.empty() ? "" : WaitingFor(absent);
+  }
   return End();
 }
 
 void FleetMachine::Admit(absl::Time now, ConnectionId from, Arrival arrival) {
+  ForgetEndedRun(arrival);
   absl::Status error = CheckShape(arrival);
   const auto holder = hosts_.find(arrival.node);
   const bool replaces =
@@ -110,6 +108,31 @@ void FleetMachine::Admit(absl::Time now, ConnectionId from, Arrival arrival) {
   if (is_news) {
     effects_.events.emplace_back(event::HostChanged{arrival.node, arrival.name, Change::kJoined});
   }
+}
+
+// Those that the job starts with, and that have not come.
+std::vector<int> FleetMachine::Absent() const {
+  std::vector<int> nodes;
+  for (int node = 0; shape_ && node < shape_->nodes; ++node) {
+    if (!hosts_.contains(node)) nodes.push_back(node);
+  }
+  return nodes;
+}
+
+bool FleetMachine::AllHaveLeft() const {
+  return std::ranges::all_of(hosts_,
+                             [](const auto& host) { return host.second.state == State::kLeft; });
+}
+
+// A run that has left nothing to go on with must not bind the next one to its flags or its outcome.
+void FleetMachine::ForgetEndedRun(const Arrival& arrival) {
+  if (!shape_ || (job_.started() && !restarts_all()) || !AllHaveLeft()) return;
+  const bool latecomer =
+      FlagsOf(arrival) == FlagsOf(*shape_) && !Absent().empty() && !hosts_.contains(arrival.node);
+  if (latecomer) return;
+  hosts_.clear();
+  shape_.reset();
+  plan_ = announced_ = {};
 }
 
 // Also fills in what the host has left open.
@@ -180,17 +203,25 @@ void FleetMachine::Handle(int node, Host& host, const Standing& standing) {
   Brief(node, host);
 }
 
-void FleetMachine::Handle(int node, Host& /*host*/, const ExitReport& report) {
-  if (NodeOf(report.replica) == node) effects_.exits.push_back(report);
+void FleetMachine::Handle(int node, Host& host, const ExitReport& report) {
+  if (NodeOf(report.replica) != node) return;
+  effects_.exits.emplace_back(report).vacates |= host.drained.contains(report.replica);
+  if (!report.restarting) host.retired.insert(report.replica);
 }
 
-void FleetMachine::Handle(int node, Host& host, const Farewell& /*farewell*/) {
+void FleetMachine::Handle(int node, Host& host, const Farewell& farewell) {
   // Or the job would wait for those that never started.
-  for (int rank = 0; rank < shape_->workers && !restarts_all(); rank += shape_->ranks_per_replica) {
-    effects_.exits.push_back(
-        {ReplicaId{Raw(FirstRank(node)) + rank}, LaunchId{Raw(host.arrival.incarnation)}});
-  }
+  if (!restarts_all()) ReportExits(node, host, /*restarting=*/false, farewell.vacates);
   Depart(node, host, State::kLeft);
+  // The next run must not find this one's barriers passed.
+  effects_.fresh_start = AllHaveLeft() && Absent().empty();
+}
+
+void FleetMachine::ReportExits(int node, const Host& host, bool restarting, bool vacates) {
+  for (int rank = 0; rank < shape_->workers; rank += shape_->ranks_per_replica) {
+    effects_.exits.push_back({ReplicaId{Raw(FirstRank(node)) + rank},
+                              LaunchId{Raw(host.arrival.incarnation)}, restarting, vacates});
+  }
 }
 
 void FleetMachine::Depart(int node, Host& host, State state) {
@@ -220,10 +251,11 @@ void FleetMachine::Restart(int attempt, const std::string& reason) {
 
 void FleetMachine::Replan() {
   if (restarts_all()) return ReplanAttempt();
+  if (plan_.go) return;
   const auto first = hosts_.find(0);
-  plan_.go |= !plan_.master.empty() || job_.started() ||
-              (first != hosts_.end() && first->second.state == State::kLeft);
-  plan_.waiting = plan_.go ? "" : "waiting for host 0 to start";
+  plan_.go = !plan_.master.empty() || job_.started() ||
+             (first != hosts_.end() && first->second.state == State::kLeft);
+  plan_.waiting = plan_.go ? "" : WaitingFor({0});
 }
 
 void FleetMachine::ReplanAttempt() {
@@ -247,10 +279,13 @@ void FleetMachine::ReplanAttempt() {
   }
   if (!plan_.go && awaited.empty()) {
     plan_.go = true;
-    effects_.fresh_start = plan_.attempt > 0 && ready == shape_->nodes;
+    effects_.fresh_start = ready == shape_->nodes;
+    if (effects_.fresh_start && job_.started()) {
+      for (const auto& [node, host] : hosts_) ReportExits(node, host, /*restarting=*/true, false);
+    }
   }
   plan_.done |= at[Raw(Stage::kDone)] == shape_->nodes;
-  plan_.waiting = plan_.go ? "" : absl::StrFormat("waiting for %s to start", HumanHosts(awaited));
+  plan_.waiting = plan_.go ? "" : WaitingFor(awaited);
 }
 
 void FleetMachine::Brief(int node, const Host& host) {
@@ -271,59 +306,22 @@ Effects FleetMachine::End() {
   return std::exchange(effects_, {});
 }
 
-// Without the other hosts' ranks, so that a quorum costs each host no more in a larger job.
-std::optional<Event> FleetMachine::ShareOf(const Event& event, int node) const {
-  if (IsOneOf<event::Recovered, event::Draining, event::Restarting>(event)) return std::nullopt;
-  // Only the first host logs these, or each would have a line for every other.
-  if (IsOneOf<event::HostChanged>(event) && node != connections_.begin()->second)
-    return std::nullopt;
-  const auto* formed = std::get_if<event::QuorumFormed>(&event);
-  if (formed == nullptr) return event;
-  const auto own = [&](const std::vector<ReplicaId>& ranks) {
-    return std::vector(std::ranges::lower_bound(ranks, FirstRank(node)),
-                       std::ranges::lower_bound(ranks, FirstRank(node + 1)));
-  };
-  return event::QuorumFormed{formed->quorum, formed->step, own(formed->members),
-                             own(formed->healing), own(formed->spares)};
-}
-
-Effects FleetMachine::Spread(const std::vector<Event>& events) {
-  if (connections_.empty()) return {};
-  absl::btree_map<int, std::vector<Event>> shares;
-  for (const Event& event : events) {
-    const auto* commit = std::get_if<event::Committed>(&event);
-    const bool first_commit =
-        commit != nullptr && std::exchange(committed_, commit->quorum) != commit->quorum;
-    if (const std::optional<ReplicaId> subject = SubjectOf(event); subject && !first_commit) {
-      shares[NodeOf(*subject)].push_back(event);
-      continue;
-    }
-    for (const auto& [connection, node] : connections_) {
-      if (std::optional<Event> share = ShareOf(event, node))
-        shares[node].push_back(*std::move(share));
-    }
-  }
-  for (auto& [node, share] : shares) {
-    const auto host = hosts_.find(node);
-    if (host == hosts_.end() || !host->second.connection) continue;
-    for (Event& event : share)
-      effects_.send.emplace_back(*host->second.connection, std::move(event));
-    Brief(node, host->second);
-  }
-  return End();
-}
-
-Effects FleetMachine::Drain(std::vector<ReplicaId>& replicas) {
+Effects FleetMachine::Drain(const std::vector<ReplicaId>& replicas) {
   absl::btree_set<int> nodes;
-  std::erase_if(replicas, [&](ReplicaId replica) {
+  for (const ReplicaId replica : replicas) {
     const auto host = shape_ ? hosts_.find(NodeOf(replica)) : hosts_.end();
-    if (host == hosts_.end() || host->second.state == State::kLeft) return false;
+    if (host == hosts_.end() || host->second.state == State::kLeft) continue;
     host->second.drained.insert(replica);
     nodes.insert(host->first);
-    return true;
-  });
+  }
   for (const int node : nodes) Brief(node, hosts_.at(node));
   return End();
+}
+
+bool FleetMachine::IsDrained(ReplicaId replica) const {
+  const auto host = shape_ ? hosts_.find(NodeOf(replica)) : hosts_.end();
+  return host != hosts_.end() && host->second.drained.contains(replica) &&
+         !host->second.retired.contains(replica);
 }
 
 std::vector<HostStatus> FleetMachine::status() const {
@@ -334,17 +332,16 @@ std::vector<HostStatus> FleetMachine::status() const {
                           std::ssize(host.drained) == shape_->workers / shape_->ranks_per_replica;
     all.push_back({node, host.arrival.name, draining ? "draining" : kStates[Raw(host.state)],
                    FirstRank(node), shape_->workers});
+    if (host.state != State::kPresent) continue;
+    std::ranges::set_difference(host.drained, host.retired, std::back_inserter(all.back().leaving));
   }
   return all;
 }
 
 std::vector<int> FleetMachine::Dependants(bool or_expected) const {
-  std::vector<int> nodes;
+  std::vector<int> nodes = or_expected ? Absent() : std::vector<int>();
   for (const auto& [node, host] : hosts_) {
     if (host.state == State::kPresent) nodes.push_back(node);
-  }
-  for (int node = 0; or_expected && shape_ && node < shape_->nodes; ++node) {
-    if (!hosts_.contains(node)) nodes.push_back(node);
   }
   std::ranges::sort(nodes);
   return nodes;

@@ -17,11 +17,11 @@ namespace muster::fleet {
 
 // What the caller must do next, in the order of the fields.
 struct Effects {
-  std::vector<ExitReport> exits;  // For the quorum machine.
-  std::vector<Event> events;
   bool fresh_start = false;  // Every process of the last attempt has gone.
   std::vector<std::pair<ConnectionId, News>> send;
   std::vector<ConnectionId> close;
+  std::vector<Event> events;
+  std::vector<ExitReport> exits;  // For the quorum machine.
 };
 
 // The coordinator's side of a job's hosts: their numbers, when their workers start, and what each
@@ -38,9 +38,10 @@ class FleetMachine {
   // Passes the events on, each to the hosts that it concerns.
   [[nodiscard]] Effects Spread(const std::vector<Event>& events);
 
-  // Has their hosts end these replicas for good, and leaves in `replicas` those that have no host.
-  [[nodiscard]] Effects Drain(std::vector<ReplicaId>& replicas);
+  // Has their hosts restart these replicas no more.
+  [[nodiscard]] Effects Drain(const std::vector<ReplicaId>& replicas);
 
+  bool IsDrained(ReplicaId replica) const;  // And its process may still be running.
   bool restarts_all() const { return shape_ && shape_->restart_all; }
   std::string waiting() const { return hosts_.empty() ? "" : plan_.waiting; }
   std::vector<HostStatus> status() const;
@@ -58,9 +59,14 @@ class FleetMachine {
     absl::Time lost_at;  // Unless it is heard from.
     std::optional<Standing> standing;
     absl::btree_set<ReplicaId> drained;
+    absl::btree_set<ReplicaId> retired;  // It starts these no more.
   };
 
   void Admit(absl::Time now, ConnectionId from, Arrival arrival);
+  void ForgetEndedRun(const Arrival& arrival);
+  bool AllHaveLeft() const;
+  std::vector<int> Absent() const;
+  void ReportExits(int node, const Host& host, bool restarting, bool vacates);
   absl::Status CheckShape(Arrival& arrival) const;
   int ChooseNode(int workers) const;
   void Handle(int node, Host& host, const Arrival& arrival);

@@ -48,10 +48,13 @@ struct ExitReport {
   ReplicaId replica = {};
   LaunchId launch = {};
   bool restarting = false;
+  bool vacates = false;  // It was stopped on purpose, and a successor may come later.
 };
 
 // It starts no more workers.
-struct Farewell {};
+struct Farewell {
+  bool vacates = false;
+};
 
 using HostMessage = std::variant<Arrival, Standing, ExitReport, Farewell>;
 
@@ -69,7 +72,7 @@ struct Plan {
   std::string master;  // Empty if node 0 has not said.
   bool done = false;   // Under `--restart all`: every worker has succeeded.
   absl::Status failure;
-  std::string waiting;  // Why it is not `go`.
+  std::string waiting;  // For the hosts that the job needs to start.
 
   bool operator==(const Plan&) const = default;
 };
@@ -90,6 +93,7 @@ struct HostStatus {
   std::string state;  // "present", "draining", "out of reach" or "left".
   ReplicaId first_rank = {};
   int workers = 0;
+  std::vector<ReplicaId> leaving;  // Drained, and not known to have exited.
 };
 
 }  // namespace muster::fleet

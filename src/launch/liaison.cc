@@ -42,9 +42,9 @@ void Liaison::Dial(std::vector<HostPort> coordinators, const std::string& token)
   link_->Start();
 }
 
-void Liaison::Leave() {
+void Liaison::Leave(const fleet::Farewell& farewell) {
   Lock lock(mutex_);
-  Post(lock, fleet::Farewell{});
+  Post(lock, farewell);
   open_ = false;
   lock.unlock();
   if (link_) link_->Stop();

@@ -43,7 +43,7 @@ class Liaison final : private Coordinator::HostConnection, private StreamLink::H
   Liaison(fleet::Arrival arrival, absl::Duration heartbeat_timeout, int wake);
   Liaison(const Liaison&) = delete;
   Liaison& operator=(const Liaison&) = delete;
-  ~Liaison() override { Leave(); }
+  ~Liaison() override { Leave({}); }
 
   // One of these two comes first. `coordinator` must outlive the liaison.
   void Attach(Coordinator& coordinator);
@@ -59,7 +59,7 @@ class Liaison final : private Coordinator::HostConnection, private StreamLink::H
   // Returns once all that the coordinator knew before this call has come, or it seems to be away.
   void CatchUp();
 
-  void Leave();
+  void Leave(const fleet::Farewell& farewell);
 
  private:
   using Lock = std::unique_lock<std::mutex>;

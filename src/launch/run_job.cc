@@ -79,6 +79,26 @@ absl::Status Validate(const RunOptions& options, const Site& site,
   return quorum.Validate();
 }
 
+absl::Status PrepareCoordinator(Site& site, Keeper::Options& coordinator) {
+  Server::Options& server = coordinator.host.server;
+  if (site.listener.valid() && !site.is_private) {
+    MUSTER_ASSIGN_OR_RETURN(server.tls, ReadServerTls(TlsFiles::OfThisServer()));
+    MUSTER_ASSIGN_OR_RETURN(const std::optional<ClientTls> client, ClientTlsOfProcess());
+    if (server.tls && !client) {
+      return absl::InvalidArgumentError(
+          "with MUSTER_TLS_CERT the coordinator requires TLS, so the workers need MUSTER_TLS_CA");
+    }
+  }
+  const bool has_flags =
+      !coordinator.state_dir.empty() || !coordinator.event_log.empty() || !server.allow.empty();
+  if (has_flags && site.node == 0 && !site.listener.valid() && coordinator.etcd.members.empty()) {
+    site.warnings.emplace_back(
+        "--state-dir, --event-log and --allow have no effect here, as another process is the "
+        "coordinator; give them to `muster serve`");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<int> RunJob(const RunOptions& options, SiteOptions site_options,
@@ -93,6 +113,7 @@ absl::StatusOr<int> RunJob(const RunOptions& options, SiteOptions site_options,
   site_options.elected = !coordinator.etcd.members.empty();
   MUSTER_ASSIGN_OR_RETURN(Site site, FindSite(site_options, Environment::OfProcess()));
   MUSTER_RETURN_IF_ERROR(Validate(options, site, coordinator));
+  MUSTER_RETURN_IF_ERROR(PrepareCoordinator(site, coordinator));
   Runner runner(options, std::move(site), std::move(signals), std::move(wake), std::move(family));
   MUSTER_RETURN_IF_ERROR(runner.Connect(std::move(coordinator)));
   return runner.Run();

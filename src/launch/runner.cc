@@ -53,7 +53,7 @@ int Runner::Run() {
       Report(fleet::Stage::kGaveUp, std::string(outcome.status().message()));
   }
   family_.reset();
-  liaison_->Leave();
+  liaison_->Leave({.vacates = interrupted_by_ != 0 || !outcome.ok()});
   Linger(status);
   liaison_.reset();
   keeper_.reset();
@@ -107,7 +107,8 @@ void Runner::CopyToLog(ReplicaId local_rank, const std::string& lines) {
 }
 
 void Runner::ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) {
-  liaison_->ConfirmExit({rank, launch, restarting || (restarting_all_ && interrupted_by_ == 0)});
+  const bool vacates = restarting_all_ || (interrupted_by_ != 0 && !site_.is_private);
+  liaison_->ConfirmExit({rank, launch, restarting, vacates});
 }
 
 void Runner::Wait(absl::Time deadline) {

@@ -66,6 +66,7 @@ class Runner final : public Host {
   absl::Status FollowRestart(const fleet::Plan& plan);
   absl::Status CheckRestarts(int count) const;
   void FollowCoordinator(Supervisor& supervisor, const Liaison::Mail& mail);
+  absl::Status CheckPatience(const Supervisor& supervisor, const Liaison::State& state);
   void WatchCoordinator();
   absl::Status Await(absl::Duration timeout, const std::function<std::string()>& obstacle);
   void Report(fleet::Stage stage, const std::string& reason = "");
@@ -80,6 +81,7 @@ class Runner final : public Host {
   std::optional<Appender> logs_;
   Relay relay_;
   std::vector<pollfd> entries_;
+  const absl::Time began_ = MonotonicNow();
   absl::Time last_turn_;
   int interrupted_by_ = 0;  // A signal.
   int out_error_ = 0;

@@ -40,6 +40,11 @@ bool Disagree(const QuorumOptions& own, const QuorumOptions& rules) {
          differs(&QuorumOptions::rollback_after);
 }
 
+absl::Status GaveUp(absl::Duration timeout, const std::string& reason) {
+  return absl::DeadlineExceededError(
+      absl::StrFormat("gave up after %s (--start-timeout) of %s", HumanDuration(timeout), reason));
+}
+
 }  // namespace
 
 absl::Status Runner::Connect(Keeper::Options keeper) {
@@ -60,7 +65,6 @@ absl::Status Runner::Connect(Keeper::Options keeper) {
 
 absl::Status Runner::StartCoordinator(Keeper::Options keeper) {
   Server::Options& server = keeper.host.server;
-  if (site_.is_private) server.tls.reset();
   server.bind = {};
   server.token = site_.token;
   if (site_.token_is_job_id) server.status_token = "";
@@ -107,10 +111,7 @@ absl::Status Runner::Await(absl::Duration timeout, const std::function<std::stri
         liaison_->state().refusal,
         "the coordinator at " + JoinAddresses(site_.coordinators) + " refuses this host"));
     if (keeper_) MUSTER_RETURN_IF_ERROR(keeper_->health());
-    if (Now() - began >= timeout) {
-      return absl::DeadlineExceededError(absl::StrFormat("gave up after %s (--start-timeout) of %s",
-                                                         HumanDuration(timeout), reason));
-    }
+    if (Now() - began >= timeout) return GaveUp(timeout, reason);
     if (Now() < next_log || std::exchange(logged, reason) == reason) continue;
     Log(LogInfo, reason);
     next_log = Now() + kQuietWait;
@@ -135,6 +136,11 @@ absl::Status Runner::Enrol() {
   options_.node = admission.node;
   options_.nodes = admission.nodes;
   attempt_ = state.briefing.plan.attempt;
+  if (state.briefing.job.finished) {
+    Log(LogWarning,
+        "the coordinator's job has already finished, so there is nothing to train; another job "
+        "needs another coordinator, with its own --state-dir or --etcd-prefix");
+  }
   if (options_.has_other_hosts()) {
     std::vector<ReplicaId> ranks(options_.workers);
     std::ranges::generate(ranks,
@@ -261,12 +267,29 @@ void Runner::FollowCoordinator(Supervisor& supervisor, const Liaison::Mail& mail
   const Liaison::State state = liaison_->state();
   if (!state.refusal.ok())
     return supervisor.StopAll(WithContext(state.refusal, "the coordinator refuses this host"));
+  if (const absl::Status overdue = CheckPatience(supervisor, state); !overdue.ok()) {
+    return supervisor.StopAll(overdue);
+  }
   if (!mail.job) return;
   // One in this process loses no event.
   if (state.coordinator) supervisor.OnStatus(*mail.job);
   for (const ReplicaId rank : state.briefing.drained) supervisor.Drain(rank);
   const absl::Status verdict = FollowRestart(state.briefing.plan);
   if (!verdict.ok() || restarting_all_) supervisor.StopAll(verdict);
+}
+
+// Workers that are still training need neither the coordinator nor a host that never came.
+absl::Status Runner::CheckPatience(const Supervisor& supervisor, const Liaison::State& state) {
+  const absl::Time since = Now() - options_.start_timeout;
+  if (!state.outage.ok() && state.lost_at <= since && supervisor.needs_coordinator()) {
+    return GaveUp(options_.start_timeout,
+                  absl::StrCat("waiting for the coordinator, whose job may have ended: ",
+                               state.outage.message()));
+  }
+  const std::string& waiting = state.briefing.plan.waiting;
+  const bool overdue = began_ <= since && !waiting.empty() && !options_.restart_all &&
+                       supervisor.awaits_first_quorum();
+  return overdue ? GaveUp(options_.start_timeout, waiting) : absl::OkStatus();
 }
 
 void Runner::WatchCoordinator() {

@@ -34,6 +34,11 @@ absl::StatusOr<Site> Alone(const SiteOptions& options, const Environment& enviro
   Site site = {.is_private = !options.bind, .token = RandomToken()};
   // Nobody could use a port that they chose, if they could not know its token.
   if (options.bind) site.token = environment.Get("MUSTER_TOKEN").value_or(site.token);
+  if (options.bind && !environment.Has("MUSTER_TOKEN")) {
+    site.warnings.emplace_back(
+        "MUSTER_TOKEN is not set, so --bind serves only a browser on this host; set it for "
+        "`muster status`, `muster drain` and other hosts");
+  }
   MUSTER_ASSIGN_OR_RETURN(site.listener, ListenTcp(options.bind.value_or(HostPort{kLoopback})));
   return site;
 }

@@ -222,7 +222,9 @@ void Supervisor::OnTimeLost() { resumed_at_ = host_.Now(); }
 
 absl::Time Supervisor::Tick() {
   absl::Time wake_at = absl::InfiniteFuture();
-  for (Worker& worker : workers_) wake_at = std::min(wake_at, TickWorker(worker));
+  for (Worker& worker : workers_) {
+    wake_at = std::min({wake_at, TickWorker(worker), TickDrained(worker)});
+  }
   if (ending_) return TickEnding();
   wake_at = std::min(wake_at, finished_ ? TickFinished() : TickDrill());
   return finished_ ? wake_at : std::min(wake_at, recoveries_.Tick());

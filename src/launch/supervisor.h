@@ -28,7 +28,7 @@ class Supervisor {
   // Makes up for the events that were lost while the coordinator was out of reach.
   void OnStatus(const JobStatus& job);
 
-  // Has the replica of that leader leave, and does not restart it. Safe to repeat.
+  // The replica of that leader is to leave, and is not restarted. Safe to repeat.
   void Drain(ReplicaId rank);
 
   // Under `--restart all`, for another host's failure. With an error there is no restart.
@@ -51,6 +51,8 @@ class Supervisor {
   // Call it after each batch of the calls above. Returns when it is next due.
   absl::Time Tick();
   bool done() const;
+  bool needs_coordinator() const;  // A restarted worker has yet to reach it.
+  bool awaits_first_quorum() const { return any_connected_ && !any_quorum_; }
   const absl::Status& error() const { return verdict_.error(); }
 
   // Logs the end of the job, and returns the exit status.
@@ -82,6 +84,7 @@ class Supervisor {
   // Each does what is due, and returns when it next has work.
   absl::Time TickWorker(Worker& worker);
   absl::Time TickStopped(Worker& worker, absl::Time stopped_at);
+  absl::Time TickDrained(Worker& worker);
   absl::Time TickDrill();
   absl::Time TickFinished();
   absl::Time TickEnding();

@@ -1,5 +1,6 @@
 // The part of Supervisor that follows the coordinator's and the other hosts' word.
 
+#include <algorithm>
 #include <csignal>
 #include <utility>
 
@@ -47,11 +48,27 @@ void Supervisor::Drain(ReplicaId rank) {
   Worker& worker = workers_[ReplicaOf(rank)];
   if (std::exchange(worker.drained, true)) return;
   if (worker.running()) {
-    worker.gang.Signal(SIGTERM);
+    // The coordinator tells those that it knows, since a signal would end a shell around them.
+    if (!worker.connected) worker.gang.Signal(SIGTERM);
+    worker.drained_at = host_.Now();
   } else if (std::exchange(worker.phase, Worker::Phase::kDone) == Worker::Phase::kDue) {
     recoveries_.Close(worker.rank, "was drained");
     host_.ConfirmExit(worker.rank, worker.launch, /*restarting=*/false);
   }
+}
+
+absl::Time Supervisor::TickDrained(Worker& worker) {
+  if (!worker.drained || worker.connected || !worker.alive()) return absl::InfiniteFuture();
+  const absl::Time due = worker.drained_at + options_.grace_period;
+  if (host_.Now() < due) return due;
+  worker.Kill();
+  return absl::InfiniteFuture();
+}
+
+bool Supervisor::needs_coordinator() const {
+  return any_connected_ && !ending_ && !finished_ &&
+         std::ranges::any_of(
+             workers_, [](const Worker& worker) { return worker.running() && !worker.connected; });
 }
 
 void Supervisor::PlanRestartOfAll(const Worker& worker, const Exit& exit) {

@@ -32,6 +32,7 @@ struct Worker {
   bool drilled = false;
   bool drained = false;  // An operator has asked it to leave for good.
   bool killed = false;   // By the supervisor.
+  absl::Time drained_at;
 
   void Kill() {
     killed = true;

@@ -15,8 +15,7 @@ namespace muster::launch {
 struct WorkerStart {
   ReplicaId rank = {};
   int restarts = 0;
-  std::optional<HostPort>
-      master;  // Where the first rank of its torch.distributed world may listen.
+  std::optional<HostPort> master;  // Where the first rank of its torch world may listen.
   bool terminal = false;
 };
 

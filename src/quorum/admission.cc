@@ -59,7 +59,7 @@ void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
         event::Connected{greeting.replica, greeting.launch, greeting.name, greeting.host});
   Send(process,
        Welcome{process.admission, options_.heartbeat_timeout, options_.rollback_after / 2});
-  if (process.dismissed) Send(process, Dismissal{});
+  if (process.draining) Send(process, Dismissal{});
 
   if (!history_complete_) {
     if (first_of_rank) ++reported_;

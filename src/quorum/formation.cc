@@ -158,8 +158,9 @@ Decision FormToTrain(const Situation& s, const std::vector<Candidate>& candidate
   // If the whole job is being stopped, the rest are about to leave too, and one will save the
   // state.
   const bool just_left = s.history && s.now - s.history->left_at < s.options.heartbeat_timeout;
+  const bool may_refill = s.roster.has_vacancy() && !IsClosed(s);
   if (std::ssize(candidates) + std::ssize(absent) < s.options.min_replicas && !just_left &&
-      !Retired(s).empty()) {
+      !may_refill && !Retired(s).empty()) {
     return TooFewRemain(s);
   }
   return Wait{Cause::kTooFew, std::move(absent)};

@@ -103,17 +103,14 @@ Effects QuorumMachine::ConfirmExit(absl::Time now, ReplicaId replica, LaunchId l
   return End();
 }
 
-Effects QuorumMachine::Drain(absl::Time now, const std::vector<ReplicaId>& replicas,
-                             const std::vector<ReplicaId>& to_tell) {
+Effects QuorumMachine::Drain(absl::Time now, const std::vector<ReplicaId>& replicas) {
   Begin(now);
   effects_.events.emplace_back(event::Draining{replicas});
   for (const ReplicaId replica : replicas) {
-    if (ReplicaRecord* process = roster_.Find(replica)) process->draining = true;
-  }
-  for (const ReplicaId replica : to_tell) {
-    ReplicaRecord& process = *roster_.Find(replica);
-    process.dismissed = true;
-    Send(process, Dismissal{});
+    ReplicaRecord* process = roster_.Find(replica);
+    if (process == nullptr || !process->monitored()) continue;
+    process->draining = true;
+    Send(*process, Dismissal{});
   }
   return End();
 }

@@ -43,9 +43,10 @@ class QuorumMachine {
   [[nodiscard]] Effects Disconnected(absl::Time now, ConnectionId connection);
   [[nodiscard]] Effects ConfirmExit(absl::Time now, ReplicaId replica, LaunchId launch,
                                     bool restarting);
-  // Marks the replicas as on their way out. Those in `to_tell` are also told to leave.
-  [[nodiscard]] Effects Drain(absl::Time now, const std::vector<ReplicaId>& replicas,
-                              const std::vector<ReplicaId>& to_tell);
+  // Before that, if its exit is to make the job wait for a successor rather than fail.
+  void Vacate(ReplicaId replica) { roster_.Vacate(replica); }
+  // Tells those of the replicas that are running to leave after their next step.
+  [[nodiscard]] Effects Drain(absl::Time now, const std::vector<ReplicaId>& replicas);
   [[nodiscard]] Effects Tick(absl::Time now);
 
   JobStatus status() const;

@@ -51,6 +51,7 @@ absl::Status Roster::CheckNotReplaced(const Greeting& greeting) const {
 ReplicaRecord& Roster::Admit(absl::Time now, const Greeting& greeting) {
   RememberShape(greeting.world_size, greeting.ranks_per_replica);
   outlooks_.erase(greeting.replica);
+  vacant_.erase(greeting.replica);
   ReplicaRecord& process = processes_[greeting.replica];
   if (process.incarnation != greeting.incarnation) {
     Fence(greeting.replica, Raw(process.incarnation));

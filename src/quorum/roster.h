@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <absl/container/btree_map.h>
+#include <absl/container/btree_set.h>
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
@@ -49,7 +50,6 @@ struct ReplicaRecord {
   bool has_served = false;  // It has had a seat in some quorum.
   bool accused = false;     // A member's link to it has closed.
   bool draining = false;
-  bool dismissed = false;  // It is drained by a message, as no supervisor sees to that.
   std::optional<Released> released;
 
   std::optional<Join> join;
@@ -85,6 +85,10 @@ class Roster {
   ReplicaId Expected(int index) const { return ReplicaId{index * ranks_per_replica_}; }
   Outlook outlook(ReplicaId replica) const;
 
+  // A vacant rank's host was taken out on purpose, and another may come in its place.
+  void Vacate(ReplicaId replica) { vacant_.insert(replica); }
+  bool has_vacancy() const { return !vacant_.empty(); }
+
   // Aborted: `greeting` comes from an incarnation that has been replaced or is known to have
   // exited.
   absl::Status CheckNotReplaced(const Greeting& greeting) const;
@@ -118,6 +122,7 @@ class Roster {
   absl::Time last_return_ = absl::InfinitePast();        // Of a process that was only remembered.
   absl::btree_map<ReplicaId, ReplicaRecord> processes_;  // Ordered, so that replays agree.
   absl::btree_map<ReplicaId, Outlook> outlooks_;
+  absl::btree_set<ReplicaId> vacant_;
   // Each replica's last few dead incarnations and launches, whose greetings may still be in flight.
   absl::btree_map<ReplicaId, std::vector<std::uint64_t>> fenced_;
 };

@@ -24,6 +24,7 @@ struct Source {
   std::function<monitor::Report()> report;
   std::function<absl::StatusOr<std::vector<ReplicaId>>(const DrainRequest&)> drain;
   HttpHandler lighthouse;
+  std::function<bool()> is_torchft_job;
 };
 
 HttpResponse Text(unsigned status, absl::string_view text) {
@@ -47,19 +48,13 @@ class Pages {
     const bool reads = request.method == "GET" || request.method == "HEAD";
     const bool own = path == "/status.json" || path == "/metrics" || path == "/dashboard" ||
                      path == "/dashboard.js" || path == "/dashboard.css" ||
-                     (path == "/" && !IsTorchftJob());
+                     (path == "/" && !(source_.lighthouse && source_.is_torchft_job()));
     if (!own)
       return source_.lighthouse ? source_.lighthouse(request) : Text(404, "There is no such page.");
     return reads ? Read(request) : Text(405, "This page does not take that method.");
   }
 
  private:
-  bool IsTorchftJob() const {
-    if (!source_.lighthouse) return false;
-    const monitor::Report report = source_.report();
-    return !report.torchft.empty() && report.job.replicas.empty();
-  }
-
   std::optional<HttpResponse> CheckTls(const HttpRequest& request) const {
     if (!options_.tls) return std::nullopt;
     if (!request.tls) return Text(403, "This coordinator requires TLS: use https://.");
@@ -145,10 +140,11 @@ class Pages {
 }  // namespace
 
 HttpHandler CoordinatorPages(Coordinator& coordinator, const Server::Options& options,
-                             std::function<monitor::Report()> report, HttpHandler lighthouse) {
-  return Pages(options,
-               {[&coordinator] { return coordinator.health(); }, std::move(report),
-                std::bind_front(&Coordinator::Drain, &coordinator), std::move(lighthouse)});
+                             std::function<monitor::Report()> report, HttpHandler lighthouse,
+                             std::function<bool()> is_torchft_job) {
+  return Pages(options, {[&coordinator] { return coordinator.health(); }, std::move(report),
+                         std::bind_front(&Coordinator::Drain, &coordinator), std::move(lighthouse),
+                         std::move(is_torchft_job)});
 }
 
 HttpHandler StandbyPages(const Server::Options& options, std::function<std::string()> why) {

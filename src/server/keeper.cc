@@ -102,6 +102,11 @@ absl::Status Keeper::Lead(const std::shared_ptr<Storage>& storage) {
   options.coordinator.storage = options.hub.storage = storage;
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<CoordinatorHost> host,
                           CoordinatorHost::Start(std::move(options)));
+  if (const JobStatus job = host->coordinator().status(); job.finished || !job.failure.ok()) {
+    options_.on_news(true,
+                     "keeping a job that has already ended; another job needs another "
+                     "--state-dir or --etcd-prefix");
+  }
   const std::lock_guard lock(mutex_);
   leading_ = std::move(host);
   return absl::OkStatus();

@@ -100,6 +100,9 @@ HttpHandler LighthousePages(torchft::LighthouseService& lighthouse, std::string 
                             std::function<bool(const SocketAddress&)> may_look) {
   return [&lighthouse, token = std::move(token),
           may_look = std::move(may_look)](const HttpRequest& request) -> HttpResponse {
+    if (!token.empty() && !request.Header("authorization").empty() && !ShowsToken(request, token)) {
+      return {403, "The token is wrong: send the coordinator's MUSTER_TOKEN.\n"};
+    }
     const bool trusted = IsFromThisHost(request) || ShowsToken(request, token);
     if (!trusted && may_look && !may_look(request.peer)) {
       return {403,

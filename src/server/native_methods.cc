@@ -82,22 +82,40 @@ class HostStream final : public StreamHandler, public Coordinator::HostConnectio
   const ConnectionId id_;
 };
 
-// Keeps a stream open for as long as the server lasts.
+// Keeps a stream open for as long as the server lasts, and echoes what comes.
 class Vigil final : public StreamHandler {
-  bool OnMessage(const std::string& /*bytes*/) override { return false; }
+ public:
+  explicit Vigil(ServerStream& stream) : stream_(stream) {}
+
+  bool OnMessage(const std::string& bytes) override {
+    stream_.Send(absl::Cord(bytes));
+    return true;
+  }
+
+ private:
+  ServerStream& stream_;
 };
 
-StreamMethod HealthMethod(std::function<bool()> serving) {
-  const auto respond = [serving = std::move(serving)](const std::string& /*service*/,
-                                                      const SocketAddress&) {
-    // A HealthCheckResponse has one field, its status: 1 is SERVING, and 2 NOT_SERVING.
-    return absl::StatusOr<std::string>(serving() ? "\x08\x01" : "\x08\x02");
+StreamMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
+  const auto open = [term = std::move(term)](ServerStream& stream) {
+    if (const std::optional<std::uint64_t> number = term()) {
+      v1::Term wire;
+      wire.set_number(*number);
+      stream.Send(absl::Cord(wire.SerializeAsString()));
+    }
+    return std::make_unique<Vigil>(stream);
   };
-  return {.name = "/grpc.health.v1.Health/Check",
-          .token = "",
-          .max_message_bytes = 1024,
-          .open = AnswerOnce(respond),
-          .needs_tls = false};
+  return {.name = kLeadMethod, .max_message_bytes = 16, .max_unsent_messages = 4, .open = open};
+}
+
+// Anyone may call it, so it reads nothing.
+StreamMethod HealthMethod(std::function<bool()> serving) {
+  const auto open = [serving = std::move(serving)](ServerStream& stream) {
+    // A HealthCheckResponse has one field, its status: 1 is SERVING, and 2 NOT_SERVING.
+    stream.Send(absl::Cord(serving() ? "\x08\x01" : "\x08\x02"));
+    return nullptr;
+  };
+  return {.name = "/grpc.health.v1.Health/Check", .token = "", .open = open, .needs_tls = false};
 }
 
 StreamMethod DrainMethod(Coordinator& coordinator, const Server::Options& options) {
@@ -147,11 +165,8 @@ std::vector<StreamMethod> NativeMethods(Coordinator& coordinator, Hub* hub,
     if (!health.ok()) stream.Close(absl::UnavailableError(health.message()));
     return nullptr;
   };
-  const auto lead = [&coordinator, term = coordinator.report().term](ServerStream& stream) {
-    v1::Term wire;
-    wire.set_number(term);
-    if (coordinator.health().ok()) stream.Send(absl::Cord(wire.SerializeAsString()));
-    return std::make_unique<Vigil>();
+  const auto term = [&coordinator, number = coordinator.report().term] {
+    return coordinator.health().ok() ? std::optional(number) : std::nullopt;
   };
   std::vector<StreamMethod> methods = {
       {.name = kParticipateMethod,
@@ -165,7 +180,7 @@ std::vector<StreamMethod> NativeMethods(Coordinator& coordinator, Hub* hub,
        .open = supervise},
       {.name = kProbeMethod, .token = "", .open = probe},
       {.name = kStatusMethod, .token = options.status_token, .open = status},
-      {.name = kLeadMethod, .open = lead},
+      LeadMethod(term),
       DrainMethod(coordinator, options),
       HealthMethod([&coordinator] { return coordinator.health().ok(); })};
   if (hub != nullptr) {
@@ -176,8 +191,7 @@ std::vector<StreamMethod> NativeMethods(Coordinator& coordinator, Hub* hub,
 }
 
 std::vector<StreamMethod> StandbyMethods() {
-  return {{.name = kLeadMethod, .open = [](ServerStream&) { return std::make_unique<Vigil>(); }},
-          HealthMethod([] { return false; })};
+  return {LeadMethod([] { return std::nullopt; }), HealthMethod([] { return false; })};
 }
 
 }  // namespace muster

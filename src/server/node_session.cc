@@ -111,13 +111,15 @@ void NodeSession::Submit(std::uint64_t id, co::Request request, std::uint64_t ol
 
 void NodeSession::Abandon(std::uint64_t id) {
   std::unique_lock lock(mutex_);
-  const auto entry = pending_.extract(id);
+  const auto entry = pending_.find(id);
+  if (entry == pending_.end()) return;
+  const co::CallId call = entry->second;
   lock.unlock();
-  if (!entry) return;
   co::Reply reply = {absl::CancelledError("the call was abandoned")};
   for (std::string& line : hub_.summary().waits) reply.entries.push_back({std::move(line)});
-  if (!hub_.Abandon(entry.mapped())) return;
+  if (!hub_.Withdraw(call)) return;
   lock.lock();
+  pending_.erase(id);
   Answer(id, reply);
 }
 

@@ -22,8 +22,8 @@ class NodeSession {
   static constexpr std::size_t kMaxPendingCalls = 4096;
   static constexpr std::size_t kMaxUnreadAnswers = 4 * kMaxPendingCalls;
 
-  NodeSession(Hub& hub, const session::Hello& hello)
-      : hub_(hub), caller_(hello.caller), registered_(hello.rejoin) {}
+  NodeSession(Hub& hub, const session::Hello& hello, std::uint64_t answers_read)
+      : hub_(hub), caller_(hello.caller), registered_(hello.rejoin), answers_read_(answers_read) {}
   NodeSession(const NodeSession&) = delete;
   NodeSession& operator=(const NodeSession&) = delete;
   ~NodeSession();  // Frees its waits.

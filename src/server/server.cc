@@ -56,7 +56,10 @@ Port::Services MakeServices(grpc::ServerBuilder& builder, Coordinator& coordinat
                           const SocketAddress& peer) { return open || InRanges(allow, peer); };
   std::unique_ptr<torchft::LighthouseService> lighthouse;
   if (options.lighthouse) {
-    lighthouse = std::make_unique<torchft::LighthouseService>(builder, *options.lighthouse, admits);
+    const auto fenced = [admits, &coordinator](const SocketAddress& peer) {
+      return admits(peer) && coordinator.health().ok();
+    };
+    lighthouse = std::make_unique<torchft::LighthouseService>(builder, *options.lighthouse, fenced);
   }
   const auto report = [&coordinator, hub, standalone = options.standalone,
                        torchft = lighthouse.get()] {
@@ -66,10 +69,14 @@ Port::Services MakeServices(grpc::ServerBuilder& builder, Coordinator& coordinat
     if (torchft != nullptr) whole.torchft = ReplicasOf(*torchft);
     return whole;
   };
+  const auto is_torchft_job = [&coordinator, torchft = lighthouse.get()] {
+    return !ReplicasOf(*torchft).empty() && coordinator.status().replicas.empty();
+  };
   Port::Services services = {
       .http = CoordinatorPages(
           coordinator, options, report,
-          lighthouse ? LighthousePages(*lighthouse, options.token, admits) : nullptr)};
+          lighthouse ? LighthousePages(*lighthouse, options.token, admits) : nullptr,
+          is_torchft_job)};
   services.adapters.push_back(MakeStreamService(builder, options.token, options.tls,
                                                 NativeMethods(coordinator, hub, options, report)));
   if (hub != nullptr) services.adapters.push_back(MakeXlaAdapter(builder, *hub, admits));

@@ -42,7 +42,7 @@ class SessionTable {
       return absl::AbortedError("this client has a later stream");
     }
     if (entry.stream != nullptr) entry.stream->Cancel();
-    if (!hello.resume) entry.session = std::make_unique<NodeSession>(hub_, hello);
+    if (!hello.resume) entry.session = std::make_unique<NodeSession>(hub_, hello, answers_read);
     entry.attempt = hello.attempt;
     entry.stream = &stream;
     entry.session->Attach(stream, answers_read);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/time/clock.h>
 
@@ -19,14 +20,14 @@ std::string Naming(std::int64_t lease) {
 // As opposed to an answer that every member would give.
 bool MayPass(const absl::Status& error) {
   return absl::IsUnavailable(error) || absl::IsDeadlineExceeded(error) || absl::IsUnknown(error) ||
-         absl::IsCancelled(error) || absl::IsInternal(error);
+         absl::IsCancelled(error) || absl::IsInternal(error) || absl::IsResourceExhausted(error);
 }
 
 }  // namespace
 
 Client::Client(const std::vector<HostPort>& members, const std::optional<ClientTls>& tls,
                absl::Duration patience)
-    : patience_(patience) {
+    : patience_(patience), secure_(tls.has_value()) {
   for (const HostPort& member : members) members_.emplace_back(member, tls);
 }
 
@@ -42,8 +43,14 @@ absl::StatusOr<Reply> Client::Call(const char* method, const std::string& reques
     if (Reply reply; bytes.ok() && reply.ParseFromString(*bytes)) return reply;
     const absl::Status error =
         bytes.ok() ? absl::UnavailableError("its answer is malformed") : bytes.status();
-    const std::string text =
-        absl::StrCat("etcd at ", member.address().ToString(), ": ", error.message());
+    std::string text = absl::StrCat("etcd at ", member.address().ToString(), ": ", error.message());
+    if (absl::StrContains(text, "space exceeded")) {
+      text +=
+          "; compact and defragment it, disarm its alarm, and give it "
+          "--auto-compaction-retention";
+    } else if (secure_ && absl::IsUnavailable(error)) {
+      text += "; if it is up, check --etcd-ca and --etcd-cert";
+    }
     if (!MayPass(error)) return absl::FailedPreconditionError(text);
     member.Disconnect();
     favourite_.compare_exchange_strong(turn, turn + 1);

@@ -36,6 +36,7 @@ class Client {
 
   std::deque<UnaryClient> members_;
   const absl::Duration patience_;
+  const bool secure_;
   std::atomic<std::size_t> favourite_ = 0;
 };
 

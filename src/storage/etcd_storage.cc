@@ -53,16 +53,20 @@ class EtcdStorage final : public Storage {
       MUSTER_RETURN_IF_ERROR(CheckTenure());
       MUSTER_ASSIGN_OR_RETURN(const etcd::Found found, client_->Read(range, sure_until()));
       for (const etcd::Pair& pair : found.pairs()) {
-        if (!Take(absl::string_view(pair.key())
-                      .substr(std::min(pair.key().size(), Folder(part).size())),
-                  pair.value(), reading)) {
-          return absl::DataLossError(absl::StrCat(
-              "cannot read ", NameOf(part), ": the key ", Quoted(pair.key()),
-              " is out of place, or has a later format; another job needs another --etcd-prefix"));
+        const absl::string_view name =
+            absl::string_view(pair.key()).substr(std::min(pair.key().size(), Folder(part).size()));
+        if (!Take(name, pair.value(), reading) && reading.misfit.empty()) {
+          reading.misfit = pair.key();
+          reading.misfit_edition = reading.place.edition;
         }
         range.set_key(pair.key() + '\0');
       }
       if (!found.more() || found.pairs().empty()) break;
+    }
+    if (!reading.misfit.empty()) {
+      return absl::DataLossError(absl::StrCat(
+          "cannot read ", NameOf(part), ": the key ", Quoted(reading.misfit),
+          " is out of place, or has a later format; another job needs another --etcd-prefix"));
     }
     places_[Raw(part)].edition = reading.place.edition;
     return reading.sealed ? std::move(reading.bytes) : std::move(reading.last_whole);
@@ -102,6 +106,8 @@ class EtcdStorage final : public Storage {
     std::string bytes;
     bool sealed = false;
     std::optional<std::string> last_whole;  // Of an earlier edition.
+    std::string misfit;  // The first bad key, unless a later edition has been sealed.
+    std::uint64_t misfit_edition = 0;
   };
 
   static std::string NameOf(const Place& place) {
@@ -113,19 +119,22 @@ class EtcdStorage final : public Storage {
     if (!absl::SimpleHexAtoi(name.substr(0, kDigits), &edition)) return false;
     if (edition != reading.place.edition) {
       if (reading.sealed) reading.last_whole = std::move(reading.bytes);
-      reading = {.place = {edition}, .last_whole = std::move(reading.last_whole)};
+      reading.place = {edition};
+      reading.bytes.clear();
+      reading.sealed = false;
     }
     if (name != NameOf(reading.place) || value.size() < 2 || value[0] != kFormat) return false;
     ++reading.place.piece;
     reading.sealed |= value[1] != 0;
+    if (reading.sealed && edition > reading.misfit_edition) reading.misfit.clear();
     absl::StrAppend(&reading.bytes, value.substr(2));
     return true;
   }
 
   std::string Folder(Part part) const { return tenure_.prefix + kFolders[Raw(part)]; }
 
-  // A request that is delayed, and repeated meanwhile, does no harm: it puts the same value, or
-  // deletes what is outdated.
+  // A request that is delayed, and repeated meanwhile, puts the same value or deletes what is
+  // outdated. It may bring back a piece of an outdated edition, which Read() passes over.
   absl::Status Write(Part part, absl::string_view bytes, bool seals) {
     Place& place = places_[Raw(part)];
     do {

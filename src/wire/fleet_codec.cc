@@ -56,9 +56,12 @@ void Write(const ExitReport& report, v1::HostMessage& message) {
   message.mutable_exit()->set_replica(Raw(report.replica));
   message.mutable_exit()->set_launch(Raw(report.launch));
   message.mutable_exit()->set_restarting(report.restarting);
+  message.mutable_exit()->set_vacates(report.vacates);
 }
 
-void Write(const Farewell& /*farewell*/, v1::HostMessage& message) { message.mutable_farewell(); }
+void Write(const Farewell& farewell, v1::HostMessage& message) {
+  message.mutable_farewell()->set_vacates(farewell.vacates);
+}
 
 absl::StatusOr<std::optional<HostMessage>> Read(const v1::HostMessage::Arrival& wire) {
   if (wire.node() >= kMaxRanks || !Within(wire.nodes(), 0, kMaxRanks) || wire.incarnation() == 0 ||
@@ -226,11 +229,11 @@ absl::StatusOr<std::optional<HostMessage>> DecodeHostMessage(const std::string& 
   if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
   if (wire.has_arrival()) return Read(wire.arrival());
   if (wire.has_standing()) return Read(wire.standing());
-  if (wire.has_farewell()) return Farewell{};
+  if (wire.has_farewell()) return Farewell{wire.farewell().vacates()};
   if (!wire.has_exit()) return std::nullopt;
   if (!Within(wire.exit().replica(), 0, kMaxRanks - 1)) return Malformed();
   return ExitReport{ReplicaId{wire.exit().replica()}, LaunchId{wire.exit().launch()},
-                    wire.exit().restarting()};
+                    wire.exit().restarting(), wire.exit().vacates()};
 }
 
 absl::StatusOr<std::optional<News>> DecodeNews(const std::string& bytes) {

@@ -1,8 +1,10 @@
 #include "wire/record_codec.h"
 
 #include <limits>
+#include <map>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "base/limits.h"
 #include "muster/v1/journal.pb.h"
@@ -37,12 +39,41 @@ void Write(const Record::Series& series, Wire::Series& wire) {
   wire.set_known_from(series.known_from);
 }
 
-void Write(const Record::Receipt& receipt, Wire::Receipt& wire) {
-  wire.set_node(receipt.caller.node);
-  wire.set_incarnation(Raw(receipt.caller.incarnation));
-  wire.set_ticket(receipt.ticket.number);
-  wire.set_oldest(receipt.ticket.oldest);
-  wire.set_number(receipt.number);
+// One list of nodes is the answer to many, and is written once.
+void WriteReceipts(const std::vector<Record::Receipt>& receipts, Wire& record) {
+  std::map<const void*, std::uint32_t> lists;
+  for (const Record::Receipt& receipt : receipts) {
+    Wire::Receipt& wire = *record.add_receipts();
+    wire.set_node(receipt.caller.node);
+    wire.set_incarnation(Raw(receipt.caller.incarnation));
+    wire.set_ticket(receipt.ticket.number);
+    wire.set_oldest(receipt.ticket.oldest);
+    wire.set_number(receipt.number);
+    if (!receipt.nodes) continue;
+    const auto [list, is_new] = lists.emplace(receipt.nodes.get(), lists.size() + 1);
+    wire.set_node_list(list->second);
+    if (!is_new) continue;
+    Wire::NodeList& nodes = *record.add_node_lists();
+    for (const NodeInfo& node : *receipt.nodes) Write({node}, *nodes.add_nodes());
+  }
+}
+
+bool ReadReceipts(const Wire& record, std::vector<Record::Receipt>& receipts) {
+  std::vector<std::shared_ptr<std::vector<NodeInfo>>> lists(1);
+  for (const Wire::NodeList& list : record.node_lists()) {
+    lists.push_back(std::make_shared<std::vector<NodeInfo>>());
+    for (const Wire::Node& node : list.nodes()) {
+      lists.back()->push_back({node.id(), NodeState::kConnected, Incarnation{node.incarnation()}});
+    }
+  }
+  for (const Wire::Receipt& wire : record.receipts()) {
+    if (wire.node_list() >= lists.size()) return false;
+    receipts.push_back({{wire.node(), Incarnation{wire.incarnation()}},
+                        {wire.ticket(), wire.oldest()},
+                        wire.number(),
+                        lists[wire.node_list()]});
+  }
+  return true;
 }
 
 Record::Series Read(const Wire::Series& wire) {
@@ -79,7 +110,7 @@ std::string SerializeRecord(const Record& record) {
     entry.set_key(key);
     entry.set_value(*value);
   }
-  for (const Record::Receipt& receipt : record.receipts) Write(receipt, *wire.add_receipts());
+  WriteReceipts(record.receipts, wire);
   return wire.SerializeAsString();
 }
 
@@ -108,11 +139,7 @@ absl::StatusOr<Record> ParseRecord(absl::string_view bytes) {
     record.written.push_back(
         {entry.key(), std::make_shared<const std::string>(std::move(*entry.mutable_value()))});
   }
-  for (const Wire::Receipt& receipt : wire.receipts()) {
-    record.receipts.push_back({{receipt.node(), Incarnation{receipt.incarnation()}},
-                               {receipt.ticket(), receipt.oldest()},
-                               receipt.number()});
-  }
+  if (!ReadReceipts(wire, record.receipts)) return malformed;
   return record;
 }
 

@@ -187,6 +187,7 @@ absl::Cord Encode(const monitor::Report& report) {
     out.set_state(host.state);
     out.set_first_rank(Raw(host.first_rank));
     out.set_workers(host.workers);
+    Put(host.leaving, *out.mutable_leaving());
   }
   for (const monitor::TorchftReplica& replica : report.torchft) {
     v1::Report::TorchftReplica& out = *wire.add_torchft();
@@ -211,8 +212,8 @@ absl::StatusOr<monitor::Report> DecodeReport(const std::string& bytes) {
                             .heartbeat_timeout = FromMicros(wire.heartbeat_timeout_micros()),
                             .term = wire.term()};
   for (const v1::Report::Host& host : wire.hosts()) {
-    report.hosts.push_back(
-        {host.node(), host.name(), host.state(), ReplicaId{host.first_rank()}, host.workers()});
+    report.hosts.push_back({host.node(), host.name(), host.state(), ReplicaId{host.first_rank()},
+                            host.workers(), RanksFrom(host.leaving())});
   }
   for (const v1::Report::TorchftReplica& replica : wire.torchft()) {
     report.torchft.push_back({replica.name(), replica.step(), replica.in_quorum()});

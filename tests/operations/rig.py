@@ -8,8 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+import muster
 from watched import PATIENCE, Watched, eventually, reserve_port
 
+FIXTURES = Path(__file__).with_name("stored")
 TOKEN = "a-token-that-nothing-prints"
 ODD_NAME = "<img src=x onerror=\"document.title='taken'\">'\\&\n\x1b[2J\u009b\u202e}"
 # On a busy machine, a shorter timeout would evict workers that are only waiting for a core.
@@ -28,13 +32,14 @@ class Rig:
     def new_address(self):
         return f"127.0.0.1:{reserve_port(self.stack)}"
 
-    def start(self, *command, **variables):
-        program = self.stack.enter_context(Watched(command, {**self.variables, **variables}))
+    def start(self, *command, on=(), **variables):
+        variables = {**self.variables, **variables}
+        program = self.stack.enter_context(Watched([*on, *command], variables))
         self.started.append(program)
         return program
 
-    def muster(self, *arguments, on=(), **variables):
-        return self.start(*on, self.build / "bin/muster", *arguments, **variables)
+    def muster(self, *arguments, **options):
+        return self.start(self.build / "bin/muster", *arguments, **options)
 
     def ask(self, *arguments, **options):
         """The exit status, stdout and stderr of a command."""
@@ -144,3 +149,38 @@ class Authority:
     def _openssl(words, *arguments):
         command = ["openssl", *words.split(), *map(str, arguments)]
         subprocess.run(command, check=True, capture_output=True)
+
+
+def connect(address, node=0, **options):
+    client = muster.CoordinationClient(address, node, token=TOKEN, **options)
+    client.connect()
+    return client
+
+
+def check_stored_job(rig, address):
+    """What `stored/README.md` says was done."""
+    status = rig.await_status(address, lambda _: True)
+    assert (status["quorum"], status["total_steps"], status["finished"]) == (1, 4000, False)
+    assert [member["rank"] for member in status["members"]] == [0, 1]
+    assert status["nodes"] == {"expected": 2, "connected": 2, "started": True, "failed": []}
+    with connect(address, 1) as client:
+        assert client.store.list("") == {"bytes": bytes(range(256)), "count": b"5"}
+        client.barrier("passed", timeout=100)
+        with pytest.raises(TimeoutError, match="rank 1 did not reach"):
+            client.barrier("missed", timeout=100)
+
+
+def assert_refused(rig, address, message, **variables):
+    """Each kind of native client fails with `message`."""
+    python = (sys.executable, "-c")
+    clients = [
+        rig.muster("status", address, **variables),
+        rig.muster("drain", address, "--rank=1", **variables),
+        rig.host(address, **variables),
+        rig.by_hand(address, 1, 2, **variables),
+        rig.by_hand(address, 1, 2, MUSTER_RANKS_PER_REPLICA=2, **variables),
+        rig.by_hand(f"{address},{address}", 1, 2, **variables),
+        rig.by_hand(address, 1, 2, *python, "import muster; muster.init()", **variables),
+    ]
+    for client in clients:
+        assert (client.wait(), message in client.log) == (1, True), client.log

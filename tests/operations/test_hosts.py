@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 
 import pytest
 
@@ -85,35 +84,6 @@ def test_hosts_join_and_leave_without_a_step_being_redone(rig):
     assert "quorum_broken" not in {event["event"] for event in events_in(log)}
 
 
-def test_a_drain_that_would_stop_the_job_or_names_nothing_is_refused(rig):
-    address = rig.new_address()
-    host = rig.muster("run", "-n", 3, "--min-replicas=2", PATIENT, "--bind", address, *rig.worker)
-    await_members(host, 3)
-    for flags, code, message in [
-        (["--rank=0,1"], 1, "would have 1 of the 2 replicas that it needs; --force"),
-        (["--rank=0", "--rank=9"], 1, "has no rank 9"),
-        (["--host=elsewhere"], 1, 'has no host named "elsewhere"'),
-        ([], 2, "say what to drain"),
-    ]:
-        status, _, err = rig.ask("drain", address, *flags)
-        assert (status, message in err) == (code, True), err
-    assert rig.ask("drain", "--rank=1", MUSTER_COORDINATOR=address)[0] == 0
-    assert rig.finish(host) == [0, 2]
-
-
-def test_a_replica_without_a_supervisor_is_drained_by_its_name(rig):
-    address = rig.new_address()
-    rig.serve(address, PATIENT)
-    stays, goes = (
-        rig.by_hand(address, rank, 2, MUSTER_REPLICA_NAME=f"a,{rank}") for rank in (0, 1)
-    )
-    await_members(stays, 2)
-    assert rig.ask("drain", address, "--name=a,1")[:2] == (0, "drained rank 1")
-    assert (goes.wait(), len(goes.records("left"))) == (0, 1)
-    assert rig.finish(stays) == [0]
-    assert not stays.records("redo")
-
-
 def test_a_worker_that_hangs_on_another_host_is_killed_there(rig):
     first, second = rig.hosts(2, rig.new_address(), "--step-timeout=2s", workers=1)
     await_members(first, 2)
@@ -192,50 +162,44 @@ def test_the_token_is_on_no_command_line(rig):
     assert rig.finish(host) == [0, 1]
 
 
-# A program that cannot heal. In its first attempts the last rank fails, and the others never end.
-FRAGILE = """
-import os, sys, time, muster
-attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-job = muster.init()
-arrivals = job.store.add("arrivals", 1)
-job.barrier("all are here")
-print(attempt, job.rank, arrivals <= job.world_size, os.environ["MASTER_PORT"], flush=True)
-job.barrier("all have printed")
-if attempt < int(sys.argv[1]):
-    os._exit(3) if job.rank == job.world_size - 1 else time.sleep(600)
-"""
+def test_the_users_own_master_port_stands(rig):
+    assert rig.ask("run", "-n1", "printenv", "MASTER_PORT", MASTER_PORT=1234)[:2] == (0, "1234")
 
 
-def test_restart_all_starts_every_host_afresh(rig):
-    program = [sys.executable, "-c", FRAGILE, 2]
-    hosts = rig.hosts(2, rig.new_address(), PATIENT, "--restart=all", program=program)
-    assert [host.wait() for host in hosts] == [0, 0]
-    lines = [line.split() for host in hosts for line in host.out]
-    expected = [[str(attempt), str(rank), "True"] for attempt in range(3) for rank in range(4)]
-    assert sorted(line[:3] for line in lines) == expected
-    ports = [{line[3] for line in lines if line[0] == attempt} for attempt in "012"]
-    assert [len(port) for port in ports] == [1, 1, 1]
-    assert ports[0] != ports[1] != ports[2]
-    assert "restart 2 of all workers: rank 3 exited with status 3" in hosts[0].log
+def test_a_host_that_never_comes_is_named(rig):
+    host = rig.host(rig.new_address(), "--nnodes=2", "--node-rank=0", "--start-timeout=1s", PATIENT)
+    assert host.wait() == 1
+    assert "(--start-timeout) of waiting for host 1 to start" in host.log
 
 
-def test_restart_all_fails_on_every_host_at_its_limit(rig):
-    program = [sys.executable, "-c", FRAGILE, 9]
-    flags = (PATIENT, "--restart=all", "--max-restarts=1")
-    for host in rig.hosts(2, rig.new_address(), *flags, program=program):
-        assert (host.wait(), len(host.out)) == (1, 4)
-        assert "rank 3 exited with status 3 and the job has no restarts left" in host.log
-
-
-def test_restart_all_waits_for_a_lost_hosts_successor_and_reruns_a_host_that_was_done(rig):
+def test_a_host_that_needs_a_coordinator_that_has_gone_gives_up(rig):
     address = rig.new_address()
-    script = 'echo "{\\"attempt\\": $TORCHELASTIC_RESTART_COUNT}"; [ $RANK$TORCHELASTIC_RESTART_COUNT != 10 ] || exec sleep 600'
-    options = {"program": ["sh", "-c", script], "workers": 1}
-    first, second = rig.hosts(2, address, "--restart=all", **options)
-    for host in (first, second):
-        host.await_record(lambda _: True, 0)
-    os.kill(second.pid, signal.SIGKILL)
-    first.await_log("restart 1 of all workers: host 1")
-    successor = rig.host(address, "--restart=all", **options)
-    assert (first.wait(), successor.wait()) == (0, 0)
-    assert [json.loads(line)["attempt"] for line in first.out + successor.out] == [0, 1, 1]
+    server = rig.serve(address, PATIENT)
+    (host,) = rig.hosts(1, address, "--start-timeout=3s", "--grace-period=100ms")
+    victim = await_members(host, 2)["pid"]
+    server.kill()
+    os.kill(victim, signal.SIGKILL)
+    assert host.wait() == 1
+    assert "of waiting for the coordinator, whose job may have ended" in host.log
+
+
+def test_a_host_with_wrong_flags_that_has_left_binds_nobody(rig):
+    address = rig.new_address()
+    rig.serve(address, PATIENT)
+    mistaken = rig.host(address, "--nnodes=2", "--node-rank=1", workers=3)
+    mistaken.await_log("this is host 1")
+    mistaken.send(signal.SIGINT)
+    mistaken.wait()
+    assert rig.finish(*rig.hosts(2, address)) == [0, 1, 2, 3]
+
+
+def test_flags_that_have_no_effect_are_named(rig):
+    address = rig.new_address()
+    rig.serve(address)
+    (host,) = rig.hosts(1, address, "--state-dir", rig.folder / "state", program=["true"])
+    assert (host.wait(), "have no effect here" in host.log) == (0, True)
+    assert (
+        "MUSTER_TOKEN is not set"
+        in rig.ask("run", "-n1", "--bind=127.0.0.1:0", "true", MUSTER_TOKEN="")[2]
+    )
+    assert rig.ask("run", "-n1", "true", MUSTER_TLS_CERT="absent")[0] == 0

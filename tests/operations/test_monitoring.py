@@ -96,6 +96,15 @@ def test_watch_follows_a_job_to_its_end_through_a_restart_of_the_coordinator(rig
     assert (watch.wait(), json.loads(watch.out[-1])["finished"]) == (0, True)
 
 
+def test_watch_ends_with_a_coordinator_that_stays_away(rig):
+    address = rig.new_address()
+    server = rig.serve(address)
+    watch = rig.muster("status", "--watch", "--json", "--timeout=2s", address)
+    watch.await_record(lambda _: True, 0)
+    server.kill()
+    assert (watch.wait(), "the job may have ended" in watch.log) == (1, True)
+
+
 def test_a_name_stays_text(rig):
     address, log = rig.new_address(), rig.folder / "events"
     server = rig.serve(address, PATIENT, "--event-log", log, "--allow=127.0.0.1")
@@ -146,6 +155,7 @@ def test_a_log_that_cannot_be_written_costs_only_its_lines(rig):
         ("muster d", "drain doctor"),
         ("muster run -n 2 --drill-", "--drill-interval --drill-seed"),
         ("muster run --restart ''", "failed all"),
+        ("muster run --restart = a", "all"),
         ("muster bench all", "allreduce allgather all-to-all"),
         ("muster serve --state-dir /pro", "/proc"),
         ("muster run -- /pro", "/proc"),

@@ -4,22 +4,15 @@ import random
 import shutil
 import signal
 import socket
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 
 import muster
-from rig import PATIENT, TOKEN, await_members, kill_worker
+from rig import FIXTURES, PATIENT, await_members, check_stored_job, connect, kill_worker
 from watched import eventually
-
-FIXTURES = Path(__file__).with_name("stored")
-
-
-def connect(address, node=0, **options):
-    client = muster.CoordinationClient(address, node, token=TOKEN, **options)
-    client.connect()
-    return client
 
 
 def test_its_death_costs_no_step_and_it_then_mends_the_next_failure(rig):
@@ -151,14 +144,33 @@ def test_a_directory_of_format_1_opens_whole(rig):
     check_stored_job(rig, address)
 
 
-def check_stored_job(rig, address):
-    """What `stored/README.md` says was done."""
-    status = rig.await_status(address, lambda _: True)
-    assert (status["quorum"], status["total_steps"], status["finished"]) == (1, 4000, False)
-    assert [member["rank"] for member in status["members"]] == [0, 1]
-    assert status["nodes"] == {"expected": 2, "connected": 2, "started": True, "failed": []}
-    with connect(address, 1) as client:
-        assert client.store.list("") == {"bytes": bytes(range(256)), "count": b"5"}
-        client.barrier("passed", timeout=100)
-        with pytest.raises(TimeoutError, match="rank 1 did not reach"):
-            client.barrier("missed", timeout=100)
+def test_a_stray_that_comes_first_after_a_restart_disturbs_nothing(rig):
+    address = rig.new_address()
+    flags = ("--state-dir", rig.folder / "state", "--nodes=1", PATIENT)
+    server = rig.serve(address, *flags)
+    script = "import muster, signal, os\nwith muster.init() as job:\n"
+    script += "  os.kill(os.getpid(), signal.SIGSTOP); job.barrier('after')"
+    member = rig.by_hand(address, 0, 1, sys.executable, "-c", script)
+    eventually(lambda: ") T " in Path(f"/proc/{member.pid}/stat").read_text(), "it has stopped")
+    server.kill()
+    rig.serve(address, *flags)
+    for node, count in ((7, 9), (0, 1)):
+        with pytest.raises(muster.MusterError):
+            connect(address, node, node_count=count, init_timeout=0)
+    member.send(signal.SIGCONT)
+    assert member.wait() == 0, member.log
+
+
+def test_a_second_run_finds_nothing_of_the_first(rig):
+    program = [sys.executable, "-c", "import muster; print(muster.init().store.add('runs', 1))"]
+    for _ in range(2):
+        flags = ("--state-dir", rig.folder / "state", PATIENT)
+        (host,) = rig.hosts(1, rig.new_address(), *flags, program=program, workers=1)
+        assert (host.wait(), host.out) == (0, ["1"])
+
+
+def test_a_job_that_has_finished_is_said_to_have(rig):
+    flags = ("--state-dir", rig.folder / "state", PATIENT)
+    assert rig.finish(*rig.hosts(1, rig.new_address(), *flags)) == [0, 1]
+    (again,) = rig.hosts(1, rig.new_address(), *flags)
+    assert (again.wait(), "has already finished" in again.log) == (0, True)

@@ -1,35 +1,14 @@
 """Every way into a coordinator, tried with what it must refuse, beside a job that goes on."""
 
 import ssl
-import sys
 from datetime import timedelta
 
 import pytest
 
 from muster import torchft
-from rig import PATIENT, TOKEN, Authority, await_members, fetch
+from rig import PATIENT, TOKEN, Authority, assert_refused, await_members, fetch
 
 BEARER = f"Bearer {TOKEN}"
-
-
-def refusals(rig, address, **variables):
-    """The exit status and the log of each kind of native client."""
-    python = (sys.executable, "-c")
-    clients = [
-        rig.muster("status", address, **variables),
-        rig.muster("drain", address, "--rank=1", **variables),
-        rig.host(address, **variables),
-        rig.by_hand(address, 1, 2, **variables),
-        rig.by_hand(address, 1, 2, MUSTER_RANKS_PER_REPLICA=2, **variables),
-        rig.by_hand(f"{address},{address}", 1, 2, **variables),
-        rig.by_hand(address, 1, 2, *python, "import muster; muster.init()", **variables),
-    ]
-    return [(client.wait(), client.log) for client in clients]
-
-
-def assert_refused(rig, address, message, **variables):
-    for code, log in refusals(rig, address, **variables):
-        assert (code, message in log) == (1, True), log
 
 
 def start_job(rig, address, *flags):
@@ -59,6 +38,8 @@ def test_a_wrong_or_missing_token(rig):
         assert fetch(address, path, Host="elsewhere.invalid", Authorization=BEARER)[0] == 200
     for headers in ({}, {"Authorization": "Bearer guess"}):
         assert fetch(address, "/drain?rank=1", "POST", **headers)[0] == 401
+    for path, method in (("/status", "GET"), ("/replica/x/kill", "POST")):
+        assert fetch(address, path, method, Authorization="Bearer guess")[0] == 403
     assert_undisturbed(rig, address, workers)
 
 
@@ -166,6 +147,11 @@ def test_files_that_will_not_do_are_named(rig):
     ]:
         code, _, err = rig.ask("serve", "--bind=127.0.0.1:0", *flags)
         assert (code, message in err) == (2, True), err
+
+    code, _, err = rig.ask(
+        "run", "-n1", "--bind=127.0.0.1:0", "true", **identity((certificate, key))
+    )
+    assert (code, "need MUSTER_TLS_CA" in err) == (2, True), err
 
     for path in (certificate, key, authority.certificate):  # As Windows saves them.
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))

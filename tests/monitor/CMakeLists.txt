@@ -1,0 +1,1 @@
+muster_test(monitor_test SOURCES chronicle_test.cc LINKS muster_monitor)

@@ -1,0 +1,142 @@
+"""The dashboard in headless Chromium, the metrics in promtool, and completion in zsh and fish."""
+
+import os
+import re
+import subprocess
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from rig import ODD_NAME, PATIENT, TOKEN, await_members, fetch
+from watched import eventually
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, address):
+        self.driver.get(f"http://{address}/")
+
+    def element(self, selector):
+        return self.driver.find_element(By.CSS_SELECTOR, selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return self.driver.execute_script(script, selector)
+
+    def await_text(self, selector, pattern):
+        def look():
+            return [text for text in self.texts(selector) if re.search(pattern, text)]
+
+        return eventually(look, f"{selector} shows {pattern}")
+
+    def log_in(self, token):
+        eventually(self.element("#token").is_displayed, "the page asks for the token")
+        self.element("#token").send_keys(token + "\n")
+
+
+@pytest.fixture(scope="module")
+def page():
+    options = webdriver.ChromeOptions()
+    for flag in ("headless=new", "no-sandbox", "disable-gpu", "window-size=1280,1120"):
+        options.add_argument(f"--{flag}")
+    # Nothing but the test's own names is looked up.
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE 10.*")
+    with webdriver.Chrome(options, webdriver.ChromeService("/usr/bin/chromedriver")) as driver:
+        yield Page(driver)
+
+
+def check_metrics(address):
+    status, text = fetch(address, "/metrics", Authorization=f"Bearer {TOKEN}")
+    assert (status, "muster_quorum_members" in text) == (200, True)
+    subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
+
+
+def test_during_a_drill(rig, hosts, page):
+    address = f"{hosts[0].ip}:29510"
+    flags = ("--heartbeat-timeout=10s", "--nnodes=3", "--join-timeout=10m")
+    drill = ("--drill=kill", "--drill-interval=3s", "--drill-seed=1")
+    (rig.folder / "slow-1").touch()
+    runs = [
+        rig.host(address, *flags, f"--node-rank={i}", *(drill * (i == 2)), on=hosts[i].enter)
+        for i in range(3)
+    ]
+    await_members(runs[0], 6)
+    page.open(address)
+    page.log_in("guess")
+    page.log_in(TOKEN)
+
+    eventually(lambda: len(page.await_text("#recoveries li", "was back in")) >= 3, "3 recoveries")
+    assert page.await_text("#recoveries li", r"restart .* quorum .* transfer .* first commit ")
+    assert page.await_text("#timeline li", r"quorum \d+ starts at step")
+    assert page.await_text("#members tr", r"^1h0training, straggler")
+    assert page.await_text("#tiles div", r"^Goodput\d+\.\d%")
+    assert page.await_text("#tiles div", r"^Steps per second[1-9]")
+    assert sorted(page.texts("#hosts td:nth-child(2)")) == ["h0", "h1", "h2"]
+    assert len(page.element("#chart polyline").get_attribute("points").split()) > 3
+    if os.environ["SCREENSHOT"]:
+        page.await_text("#tiles div", "^Members6")
+        page.driver.save_screenshot(os.environ["SCREENSHOT"])
+    check_metrics(address)
+
+    (rig.folder / "stall-2").touch()
+    page.await_text("#alerts li", "waiting for rank 2, in the program's own code")
+    (rig.folder / "stall-2").unlink()
+    page.element("#filter").send_keys("3")
+    page.element("#members button").click()
+    page.driver.switch_to.alert.accept()
+    runs[1].await_record(lambda record: (record["event"], record["rank"]) == ("left", 3), 0)
+
+    script = "return performance.getEntriesByType('resource').map(entry => entry.name)"
+    assert {url.split("/")[2] for url in page.driver.execute_script(script)} == {address}
+    assert {0, 1, 2} <= set(rig.finish(*runs))
+    page.await_text("#alerts li", "The coordinator does not answer")
+
+
+def test_with_1000_replicas_and_an_odd_name(rig, page):
+    address = rig.new_address()
+    rig.serve(address, PATIENT, MUSTER_TOKEN="")
+    rig.start(rig.build / "tests/operations/crowd", address, 1000, ODD_NAME)
+    page.open(address)
+    page.await_text("#tiles div", "^Members1,000")
+    page.await_text("#members tr:first-child", "^7.*straggler")
+    assert (len(page.texts("#grid i")), len(page.texts("#members tr"))) == (1000, 50)
+    shown = "<img src=x onerror=\"document.title='taken'\">'\\&\\x0a\\x1b[2J\\x9b\\u202e}"
+    assert page.texts("#members tr:first-child td")[1] == shown
+    assert (page.texts("img"), page.driver.title) == ([], "Muster: training")
+    if os.environ["SCREENSHOT"]:
+        page.driver.save_screenshot(os.environ["SCREENSHOT"].replace(".png", "-1000.png"))
+
+    page.element("#filter").send_keys("GPU-124")
+    assert page.texts("#members td:first-child") == [str(rank) for rank in range(992, 1000)]
+    page.element("#grid i:nth-child(501)").click()
+    assert page.texts("#members td:first-child") == ["500"]
+    check_metrics(address)
+    assert len(rig.ask("status", address, MUSTER_TOKEN="")[1].split("\n")) < 80
+
+
+def test_fish_completes(rig):
+    script = rig.ask("completion", "fish")[1]
+    for typed, offered in [
+        ("muster d", {"doctor", "drain"}),
+        ("muster run --restart ", {"all", "failed"}),
+    ]:
+        ask = ["fish", "--no-config", "-c", f"{script}\ncomplete -C '{typed}'"]
+        lines = subprocess.check_output(ask, text=True).splitlines()
+        assert {line.split("\t")[0] for line in lines} == offered
+
+
+def test_zsh_completes(rig):
+    (rig.folder / "completion").write_text(rig.ask("completion", "zsh")[1])
+    typist = r"""
+        zmodload zsh/zpty
+        zpty shell zsh -f
+        zpty -w shell "autoload -U compinit; compinit -uD; source $1/completion; muster() { echo \"<\$*>\" }"
+        zpty -w shell $'muster dra\t--for\t'
+        zpty -r shell line '*<d*>*'
+        print -r -- $line"""
+    shell = rig.start("zsh", "-fc", typist, "zsh", rig.folder)
+    assert shell.wait() == 0
+    assert "<drain --force>" in "\n".join(shell.out)
