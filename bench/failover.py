@@ -112,7 +112,7 @@ def measure_failovers(folder: Path, lease: int, fault: signal.Signals, trials: i
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=10)
+    parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--leases", type=int, nargs="+", default=[2, 5], help="in seconds")
     args = parser.parse_args()
     if args.trials < 1:

@@ -40,7 +40,7 @@ class Page:
 @pytest.fixture(scope="module")
 def page():
     options = webdriver.ChromeOptions()
-    for flag in ("headless=new", "no-sandbox", "disable-gpu", "window-size=1280,1120"):
+    for flag in ("headless=new", "no-sandbox", "disable-gpu", "window-size=1280,1280"):
         options.add_argument(f"--{flag}")
     # Nothing but the test's own names is looked up.
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE 10.*")
