@@ -19,11 +19,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "scripts"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "scripts"))
 
 from watched import Etcd, Watched, eventually, reserve_port
 
+ROOT = Path(__file__).resolve().parent.parent
 WORKERS = 4
 EXAMPLE = (ROOT / "build/bin/fashion-mnist", "--json", "--steps", 10**9)
 

@@ -33,6 +33,8 @@ spec:
         - name: coordinator
           image: muster
           command: [muster, serve, --bind, "0.0.0.0:29510", --state-dir, /state/job]
+          # If every pod is lost at once, nobody confirms that the old workers have gone.
+          args: [--rollback-after, 10m]
           env:
             - name: MUSTER_TOKEN
               valueFrom: {secretKeyRef: {name: muster, key: token}}

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <tuple>
 #include <utility>
 
@@ -60,8 +61,12 @@ bool Findings::has_problem() const {
 }
 
 std::string Findings::AsText() const {
-  std::vector<Finding> sorted = all;
-  std::ranges::stable_sort(sorted, {}, &Finding::level);  // The worst end up where the eye is.
+  std::vector<Finding> sorted;
+  // The worst end up where the eye is.
+  for (const Level level : {Level::kOk, Level::kWarning, Level::kProblem}) {
+    std::ranges::copy_if(all, std::back_inserter(sorted),
+                         [level](const Finding& finding) { return finding.level == level; });
+  }
   std::string text;
   for (const Finding& finding : sorted) {
     absl::StrAppendFormat(

@@ -162,6 +162,7 @@ class Survey {
   bool Advance(const Usher& usher, absl::Time deadline) {
     constexpr int kLookMilliseconds = 20;
     std::vector<pollfd> fds;
+    fds.reserve(partners_.size());
     for (const auto& [rank, partner] : partners_)
       fds.push_back(partner.dialer ? partner.dialer->Watch() : pollfd{.fd = -1});
     usher.Watch(fds);

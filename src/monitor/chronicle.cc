@@ -191,7 +191,8 @@ Progress Chronicle::Read(absl::Time now) const {
                        .samples = {samples_.begin(), samples_.end()}};
   std::vector<Recovery>& recoveries = progress.recoveries;
   for (const auto& [replica, absence] : absent_) recoveries.push_back(absence.recovery);
-  std::ranges::stable_sort(recoveries, {}, &Recovery::began);
+  std::ranges::sort(recoveries, {},
+                    [](const Recovery& one) { return std::pair(one.began, one.replica); });
   if (recoveries.size() > kMostRecoveries) {
     recoveries.erase(recoveries.begin(), recoveries.end() - kMostRecoveries);
   }

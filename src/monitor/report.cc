@@ -54,7 +54,8 @@ std::vector<Straggler> Stragglers(const JobStatus& job) {
     const double slowdown = absl::FDivDuration(replica.own_time, median);
     if (slowdown >= kLeastSlowdown) stragglers.push_back({replica.replica, slowdown});
   }
-  std::ranges::stable_sort(stragglers, std::greater(), &Straggler::slowdown);
+  std::ranges::sort(stragglers, {},
+                    [](const Straggler& one) { return std::pair(-one.slowdown, one.replica); });
   return stragglers;
 }
 

@@ -115,7 +115,7 @@ std::string SerializeRecord(const Record& record) {
 }
 
 absl::StatusOr<Record> ParseRecord(absl::string_view bytes) {
-  const absl::Status malformed = absl::DataLossError("a record in it is malformed");
+  absl::Status malformed = absl::DataLossError("a record in it is malformed");
   Wire wire;
   if (bytes.size() > std::numeric_limits<int>::max() ||
       !wire.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||

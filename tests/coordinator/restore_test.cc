@@ -23,6 +23,7 @@ class RestoreTest : public testing::TestWithParam<bool> {
                                         {node, Incarnation(node + 1)}, request, {ticket, ticket});
     records_.push_back(outbox.record);
     std::vector<Reply> replies;
+    replies.reserve(outbox.replies.size());
     for (const auto& [call, reply] : outbox.replies) replies.push_back(reply);
     return replies;
   }

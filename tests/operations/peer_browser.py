@@ -133,7 +133,8 @@ def test_zsh_completes(rig):
     typist = r"""
         zmodload zsh/zpty
         zpty shell zsh -f
-        zpty -w shell "autoload -U compinit; compinit -uD; source $1/completion; muster() { echo \"<\$*>\" }"
+        zpty -w shell "autoload -U compinit; compinit -uD; source $1/completion"
+        zpty -w shell "muster() { echo \"<\$*>\" }"
         zpty -w shell $'muster dra\t--for\t'
         zpty -r shell line '*<d*>*'
         print -r -- $line"""

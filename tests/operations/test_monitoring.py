@@ -163,6 +163,7 @@ def test_a_log_that_cannot_be_written_costs_only_its_lines(rig):
 )
 def test_bash_completes(rig, typed, offered):
     script = rig.ask("completion", "bash")[1]
-    ask = f'COMP_WORDS=({typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _muster; echo "${{COMPREPLY[@]}}"'
+    ask = f"COMP_WORDS=({typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1)); _muster"
+    ask += '; echo "${COMPREPLY[@]}"'
     words = subprocess.check_output(["bash", "-c", f"{script}\n{ask}"], text=True).split()
     assert sorted(words) == sorted(offered.split())

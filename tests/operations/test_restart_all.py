@@ -44,7 +44,8 @@ def test_restart_all_fails_on_every_host_at_its_limit(rig):
 
 def test_restart_all_waits_for_a_lost_hosts_successor_and_reruns_a_host_that_was_done(rig):
     address = rig.new_address()
-    script = 'echo "{\\"attempt\\": $TORCHELASTIC_RESTART_COUNT}"; [ $RANK$TORCHELASTIC_RESTART_COUNT != 10 ] || exec sleep 600'
+    script = 'echo "{\\"attempt\\": $TORCHELASTIC_RESTART_COUNT}"; '
+    script += "[ $RANK$TORCHELASTIC_RESTART_COUNT != 10 ] || exec sleep 600"
     options = {"program": ["sh", "-c", script], "workers": 1}
     first, second = rig.hosts(2, address, "--restart=all", **options)
     for host in (first, second):
