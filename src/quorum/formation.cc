@@ -53,6 +53,9 @@ std::vector<ReplicaId> ExpectedRanks(const Roster& roster, const Predicate& want
 // No new process can get in.
 bool IsClosed(const Situation& s) { return s.options.shrink_only && s.history; }
 
+// A host that was taken out may come back, so the job waits where it would otherwise fail.
+bool MayRefill(const Situation& s) { return s.roster.has_vacancy() && !IsClosed(s); }
+
 // Not to be waited for: its supervisor has given up on it, or it is lost and cannot be replaced.
 bool IsRetired(const Situation& s, ReplicaId replica) {
   if (s.roster.outlook(replica) == Roster::Outlook::kRetired) return true;
@@ -158,9 +161,8 @@ Decision FormToTrain(const Situation& s, const std::vector<Candidate>& candidate
   // If the whole job is being stopped, the rest are about to leave too, and one will save the
   // state.
   const bool just_left = s.history && s.now - s.history->left_at < s.options.heartbeat_timeout;
-  const bool may_refill = s.roster.has_vacancy() && !IsClosed(s);
   if (std::ssize(candidates) + std::ssize(absent) < s.options.min_replicas && !just_left &&
-      !may_refill && !Retired(s).empty()) {
+      !MayRefill(s) && !Retired(s).empty()) {
     return TooFewRemain(s);
   }
   return Wait{Cause::kTooFew, std::move(absent)};
@@ -182,6 +184,7 @@ Decision StartFromNewest(const Situation& s, const std::vector<Candidate>& candi
     if (!rollback) return Wait{Cause::kFirstQuorum, std::move(absent), /*needs_all=*/true};
     if (!s.grace_over || !newest) return Wait{Cause::kRestarts, std::move(absent), !s.grace_over};
   }
+  if (!newest && MayRefill(s)) return Wait{Cause::kRestarts, Retired(s)};
   if (!newest) {
     return decision::Fail{absl::DataLossError(
         rollback ? "the job failed: every holder of the state is gone, and no other replica has a "

@@ -68,6 +68,7 @@ void Checker::Formed(const DurableState& stored, const std::vector<ReplicaId>& h
     if (stored.quorum->id <= last_->header.id) world_.Violate("a quorum id did not increase");
     if (rollback) {
       CheckRollback(*last_);
+      CheckCheckpoints(stored);
     } else {
       CheckSuccession(*last_, stored, healing);
     }
@@ -84,6 +85,13 @@ void Checker::Announced(const Quorum& quorum, const std::optional<DurableState>&
   if (!quorum.transfer_only && std::ssize(quorum.members) < world_.plan().quorum.min_replicas) {
     world_.Violate("a quorum has fewer members than the minimum");
   }
+  const int members = static_cast<int>(quorum.members.size());
+  const int most = world_.plan().quorum.max_replicas;
+  const int working = quorum.active > 0 ? quorum.active : members;
+  if (working != (most > 0 ? std::min(members, most) : members)) {
+    world_.Violate("the work is not shared among as many members as it should be");
+  }
+  coverage_.quorums_with_spares += working < members ? 1 : 0;
 }
 
 Checker::Era* Checker::EraOf(QuorumId id, std::uint64_t origin) {
@@ -147,6 +155,17 @@ void Checker::CheckRollback(Era& last) {
     const Version& version = *worker.version;
     if (version == last.header.base || EraOf(version.quorum, version.origin) == &last) {
       world_.Violate("the job rolled back while a member with the newest state was alive");
+    }
+  }
+}
+
+void Checker::CheckCheckpoints(const DurableState& next) {
+  const Version& base = next.quorum->base;
+  coverage_.resumed_checkpoints += base.quorum == QuorumId{} && base.step > 0 ? 1 : 0;
+  for (const DurableState::Member& member : next.members) {
+    const std::optional<Version>& version = workers_[member.incarnation].version;
+    if (version && version->quorum == QuorumId{} && version->step > base.step) {
+      world_.Violate("the job rolled back further than a checkpoint that a member had loaded");
     }
   }
 }

@@ -28,6 +28,11 @@ struct Coverage {
   int failed_jobs = 0;
   int forgotten_finishes = 0;
   int finished_jobs = 0;
+  int gathered_replicas = 0;  // Of several ranks.
+  int quorums_with_spares = 0;
+  int resumed_checkpoints = 0;
+  int drains = 0;
+  int failovers = 0;
 
   bool operator==(const Coverage&) const = default;
 };
@@ -86,6 +91,7 @@ class Checker {
   void CheckNobodyKnowsBetter(QuorumId relearned);
   void CheckSuccession(Era& last, const DurableState& next, const std::vector<ReplicaId>& healing);
   void CheckRollback(Era& last);
+  void CheckCheckpoints(const DurableState& next);
   void CheckOrphans(const Era& era);
   bool Descends(Version version, const Version& ancestor) const;
 

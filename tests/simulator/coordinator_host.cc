@@ -4,6 +4,8 @@
 #include <utility>
 #include <variant>
 
+#include "base/variants.h"
+
 namespace muster::sim {
 
 CoordinatorHost::CoordinatorHost(World& world, Checker& checker, Coverage& coverage,
@@ -16,9 +18,7 @@ void CoordinatorHost::Boot() {
   world_.Trace([&] { return disk_ ? "coordinator starts from its disk" : "coordinator starts"; });
   machine_.emplace(*QuorumMachine::Create(world_.now(), world_.plan().quorum, world_.Id(), disk_));
   Apply(machine_->Tick(world_.now()));
-  for (const auto& [replica, launch] : exits_) {
-    Apply(machine_->ConfirmExit(world_.now(), replica, launch, /*restarting=*/true));
-  }
+  for (const Exit& exit : exits_) Report(exit);
 }
 
 void CoordinatorHost::Crash() {
@@ -35,32 +35,53 @@ void CoordinatorHost::Crash() {
   }
   for (const auto& [id, stream] : std::exchange(streams_, {})) {
     stream->reset = world_.Chance(50);
-    world_.At(Arrival(stream->replica, stream->last_down), stream->hang_up);
+    world_.At(Arrival(*stream, /*upwards=*/false), stream->hang_up);
   }
   world_.After(world_.UpTo(absl::Seconds(world_.Chance(20) ? 8 : 1)), [this] { Boot(); });
 }
 
+void CoordinatorHost::FailOver() {
+  if (!machine_) return;
+  world_.Trace([] { return "the leader falls silent"; });
+  ++coverage_.failovers;
+  machine_.reset();
+  timer_ = absl::InfiniteFuture();
+  const absl::Duration lease = world_.UpTo(absl::Seconds(3));
+  // Those that do not hear of the election have to notice the silence.
+  for (const auto& [id, stream] : std::exchange(streams_, {})) {
+    if (world_.Chance(80)) world_.After(lease + world_.Latency(), stream->hang_up);
+  }
+  world_.After(lease, [this] { Boot(); });
+}
+
 bool CoordinatorHost::Dial(const std::shared_ptr<Stream>& stream) {
-  if (!machine_ || world_.now() < cut_until_[stream->replica]) return false;
+  const absl::Time cut_until =
+      std::max(cut_until_[{stream->replica, true}], cut_until_[{stream->replica, false}]);
+  if (!machine_ || world_.now() < cut_until) return false;
   stream->id = ConnectionId{++last_stream_};
   streams_[stream->id] = stream;
   return true;
 }
 
-absl::Time CoordinatorHost::Arrival(ReplicaId replica, absl::Time& last) {
-  last = std::max(last, std::max(world_.now(), cut_until_[replica]) + world_.Latency());
+absl::Time CoordinatorHost::Arrival(Stream& stream, bool upwards) {
+  absl::Time& last = upwards ? stream.last_up : stream.last_down;
+  const absl::Time sent = std::max(world_.now(), cut_until_[{stream.replica, upwards}]);
+  last = std::max(last, sent + world_.Latency());
   return last;
 }
 
 void CoordinatorHost::Send(const std::shared_ptr<Stream>& stream, const MemberMessage& message) {
-  world_.At(Arrival(stream->replica, stream->last_up), [this, stream, message] {
-    if (stream->reset || !streams_.contains(stream->id)) return;
-    Apply(machine_->Receive(world_.now(), stream->id, message));
-  });
+  const bool opens = IsOneOf<Greeting, Inquiry>(message);
+  for (int copies = opens ? 1 : world_.Copies(); copies > 0; --copies) {
+    world_.At(Arrival(*stream, /*upwards=*/true), [this, stream, message] {
+      if (stream->reset || !streams_.contains(stream->id)) return;
+      Apply(machine_->Receive(world_.now(), stream->id, message));
+    });
+  }
 }
 
 void CoordinatorHost::Close(const std::shared_ptr<Stream>& stream) {
-  world_.At(Arrival(stream->replica, stream->last_up), [this, stream] {
+  world_.At(Arrival(*stream, /*upwards=*/true), [this, stream] {
     if (streams_.erase(stream->id) > 0) Apply(machine_->Disconnected(world_.now(), stream->id));
   });
 }
@@ -71,9 +92,22 @@ void CoordinatorHost::Reset(const std::shared_ptr<Stream>& stream) {
   world_.After(world_.Latency(), stream->hang_up);
 }
 
-void CoordinatorHost::ConfirmExit(ReplicaId replica, LaunchId launch) {
-  exits_.emplace_back(replica, launch);
-  if (machine_) Apply(machine_->ConfirmExit(world_.now(), replica, launch, /*restarting=*/true));
+void CoordinatorHost::ConfirmExit(const Exit& exit) {
+  exits_.push_back(exit);
+  if (machine_) Report(exit);
+}
+
+void CoordinatorHost::ReplaceHost(ReplicaId replica) {
+  for (Exit& exit : exits_) exit.vacates &= exit.replica != replica;
+}
+
+void CoordinatorHost::Report(const Exit& exit) {
+  if (exit.vacates) machine_->Vacate(exit.replica);
+  Apply(machine_->ConfirmExit(world_.now(), exit.replica, exit.launch, !exit.vacates));
+}
+
+void CoordinatorHost::Drain(ReplicaId replica) {
+  if (machine_) Apply(machine_->Drain(world_.now(), {replica}));
 }
 
 void CoordinatorHost::Apply(const Effects& effects) {
@@ -87,7 +121,7 @@ void CoordinatorHost::Apply(const Effects& effects) {
   for (const ConnectionId id : effects.close) {
     if (const auto entry = streams_.extract(id)) {
       Stream& stream = *entry.mapped();
-      world_.At(Arrival(stream.replica, stream.last_down), stream.hang_up);
+      world_.At(Arrival(stream, /*upwards=*/false), stream.hang_up);
     }
   }
   if (effects.persist && world_.Ambush()) world_.After(world_.Latency(), [this] { Crash(); });
@@ -124,9 +158,11 @@ void CoordinatorHost::Deliver(const std::shared_ptr<Stream>& stream,
   const bool delicate =
       std::holds_alternative<Announcement>(message) || std::holds_alternative<Finish>(message);
   if (delicate && world_.Ambush()) Reset(stream);
-  world_.At(Arrival(stream->replica, stream->last_down), [stream, message] {
-    if (!stream->reset) stream->deliver(message);
-  });
+  for (int copies = world_.Copies(); copies > 0; --copies) {
+    world_.At(Arrival(*stream, /*upwards=*/false), [stream, message] {
+      if (!stream->reset) stream->deliver(message);
+    });
+  }
 }
 
 }  // namespace muster::sim

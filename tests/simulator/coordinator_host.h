@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "quorum/quorum_machine.h"
@@ -24,6 +25,12 @@ struct Stream {
   absl::Time last_down;
 };
 
+struct Exit {
+  ReplicaId replica = {};
+  LaunchId launch = {};
+  bool vacates = false;  // Its host was taken out. Otherwise it is being restarted.
+};
+
 // The coordinator's process, its disk, and the network that leads to it.
 class CoordinatorHost {
  public:
@@ -36,12 +43,18 @@ class CoordinatorHost {
   void Close(const std::shared_ptr<Stream>& stream);
 
   // A supervisor repeats this to each later run of the coordinator.
-  void ConfirmExit(ReplicaId replica, LaunchId launch);
+  void ConfirmExit(const Exit& exit);
+  void ReplaceHost(ReplicaId replica);  // Its rank is vacant no more.
+
+  void Drain(ReplicaId replica);
 
   // Faults.
   void Crash();
+  void FailOver();  // The leader falls silent for good, and a standby has its disk after a lease.
   void Reset(const std::shared_ptr<Stream>& stream);
-  void Partition(ReplicaId replica, absl::Time until) { cut_until_[replica] = until; }
+  void Partition(ReplicaId replica, bool upwards, absl::Time until) {
+    cut_until_[{replica, upwards}] = until;
+  }
 
   bool forgot_a_finish() const { return forgot_a_finish_; }
 
@@ -50,7 +63,8 @@ class CoordinatorHost {
   void Apply(const Effects& effects);
   void Audit(const Effects& effects);
   void Deliver(const std::shared_ptr<Stream>& stream, const CoordinatorMessage& message);
-  absl::Time Arrival(ReplicaId replica, absl::Time& last);
+  void Report(const Exit& exit);
+  absl::Time Arrival(Stream& stream, bool upwards);
 
   World& world_;
   Checker& checker_;
@@ -63,8 +77,8 @@ class CoordinatorHost {
   absl::Time timer_ = absl::InfiniteFuture();
   std::uint64_t last_stream_ = 0;
   std::map<ConnectionId, std::shared_ptr<Stream>> streams_;
-  std::map<ReplicaId, absl::Time> cut_until_;
-  std::vector<std::pair<ReplicaId, LaunchId>> exits_;
+  std::map<std::pair<ReplicaId, bool>, absl::Time> cut_until_;  // By replica and direction.
+  std::vector<Exit> exits_;
 };
 
 }  // namespace muster::sim

@@ -28,7 +28,7 @@ Links::Progress Links::Poll(int position, int round) {
     const ReplicaId peer = quorum_->members[other].replica;
     const End& end = ends_[other];
     const bool arrived = std::ssize(end.given) > round;
-    const auto cut = cuts_.find(std::minmax(self, peer));
+    const auto cut = cuts_.find({peer, self});
     if (cut != cuts_.end() && world_.now() < cut->second) {
       world_.At(cut->second, ends_[position].wake);
       progress = {Progress::State::kPending, peer};

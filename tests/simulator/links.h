@@ -12,7 +12,7 @@
 
 namespace muster::sim {
 
-// Until when each pair of replicas cannot reach each other. The lower rank comes first.
+// Until when nothing gets from the first of a pair to the second.
 using LinkCuts = std::map<std::pair<ReplicaId, ReplicaId>, absl::Time>;
 
 // The links of one quorum. Members go through numbered rounds, each a collective call.

@@ -28,7 +28,7 @@ class Simulation {
         cluster_{world_, checker_, coverage, coordinator_} {}
 
   std::optional<std::string> Run() {
-    for (int rank = 0; rank < replicas(); ++rank) StartLater(ReplicaId{rank});
+    for (int index = 0; index < replicas(); ++index) StartLater(world_.Replica(index));
     InjectFaultsUntilCalm();
     while (running_ > 0 && !world_.violation()) {
       world_.RunNext();
@@ -44,12 +44,13 @@ class Simulation {
   }
 
  private:
-  int replicas() const { return world_.plan().quorum.expected_replicas; }
-  ReplicaId AnyReplica() { return ReplicaId{world_.Between(0, replicas() - 1)}; }
+  int replicas() const { return world_.plan().replicas; }
 
-  void StartLater(ReplicaId replica) {
+  void StartLater(ReplicaId replica, absl::Duration absence = absl::ZeroDuration()) {
     ++running_;
-    world_.After(world_.UpTo(absl::Seconds(world_.Chance(10) ? 5 : 1)) / 2, [this, replica] {
+    absence += world_.UpTo(absl::Seconds(world_.Chance(10) ? 5 : 1)) / 2;
+    world_.After(absence, [this, replica] {
+      coordinator_.ReplaceHost(replica);
       workers_.emplace_back(cluster_, replica,
                             [this](Worker& worker, const auto& result) { OnExit(worker, result); });
     });
@@ -72,13 +73,15 @@ class Simulation {
     }
     if (world_.plan().supervised) {
       world_.After(world_.Latency(), [this, &worker] {
-        coordinator_.ConfirmExit(worker.replica(), worker.launch());
+        coordinator_.ConfirmExit({worker.replica(), worker.launch(), worker.dismissed()});
       });
     }
     const bool has_twin = std::ranges::any_of(workers_, [&](const Worker& other) {
       return other.alive() && other.replica() == worker.replica();
     });
-    if (!has_twin) StartLater(worker.replica());
+    cluster_.coverage.drains += worker.dismissed() ? 1 : 0;
+    // A drained host is away for long enough that a job which will not wait for it fails.
+    if (!has_twin) StartLater(worker.replica(), absl::Seconds(worker.dismissed() ? 3 : 0));
   }
 
   void OnEvent(const Event& event) {
@@ -122,52 +125,76 @@ class Simulation {
     if (alive.empty()) return;
     Worker& victim = *alive[world_.Between(0, static_cast<int>(alive.size()) - 1)];
     const absl::Duration duration = world_.UpTo(absl::Seconds(world_.Chance(50) ? 1 : 8));
-    switch (world_.Between(0, 11)) {
-      case 0:
-      case 1:
+    const std::vector<Mishap>& mix = world_.plan().mix;
+    switch (mix[world_.Between(0, static_cast<int>(mix.size()) - 1)]) {
+      case Mishap::kCrash:
         return victim.Crash();
-      case 2:
+      case Mishap::kFreeze:
         return victim.Freeze(duration);
-      case 3:
+      case Mishap::kHang:
         return victim.Hang(duration);
-      case 4:
+      case Mishap::kStreamReset:
         return victim.ResetStream();
-      case 5:
+      case Mishap::kLeave:
         return world_.Chance(30) ? victim.Leave() : victim.LeaveAfterStep();
-      case 6:
+      case Mishap::kDrain:
+        return coordinator_.Drain(victim.replica());
+      case Mishap::kCoordinatorCrash:
         return coordinator_.Crash();
-      case 7:
-        return CutLink(victim.replica(), AnyReplica(), 2 * duration);
-      case 8:
-        return CutOff(victim.replica(), duration);
-      case 9:
-        return Split(duration);
-      case 10:
+      case Mishap::kFailover:
+        return coordinator_.FailOver();
+      case Mishap::kCutLink:
+        return CutLink(victim.replica(), world_.AnyReplica(), AnyWays(), 2 * duration);
+      case Mishap::kCutOff:
+        return CutOff(victim.replica(), AnyWays(), duration);
+      case Mishap::kSplit:
+        return Split(AnyWays(), duration);
+      case Mishap::kReplaceAlive:
         return ReplaceAlive(victim, duration);
-      default:
+      case Mishap::kMassCrash:
         for (Worker* worker : alive) {
           if (world_.Chance(70)) worker->Crash();
         }
     }
   }
 
-  void CutLink(ReplicaId a, ReplicaId b, absl::Duration duration) {
-    world_.Trace(
-        [&] { return absl::StrFormat("ranks %d and %d lose their link", Raw(a), Raw(b)); });
-    cluster_.cuts[std::minmax(a, b)] = world_.now() + duration;
+  // Which directions a partition blocks.
+  struct Ways {
+    bool outwards = true;
+    bool inwards = true;
+
+    const char* name() const { return !inwards ? "outwards" : outwards ? "both ways" : "inwards"; }
+  };
+
+  Ways AnyWays() {
+    const int draw = world_.Between(0, 3);
+    return {draw != 0, draw != 1};
   }
 
-  void CutOff(ReplicaId replica, absl::Duration duration) {
-    world_.Trace([&] { return absl::StrFormat("rank %d loses the coordinator", Raw(replica)); });
-    coordinator_.Partition(replica, world_.now() + duration);
+  void CutLink(ReplicaId a, ReplicaId b, Ways ways, absl::Duration duration) {
+    world_.Trace([&] {
+      return absl::StrFormat("rank %d loses its link to rank %d, %s", Raw(a), Raw(b), ways.name());
+    });
+    if (ways.outwards) cluster_.cuts[{a, b}] = world_.now() + duration;
+    if (ways.inwards) cluster_.cuts[{b, a}] = world_.now() + duration;
+  }
+
+  void CutOff(ReplicaId replica, Ways ways, absl::Duration duration) {
+    world_.Trace([&] {
+      return absl::StrFormat("rank %d loses the coordinator, %s", Raw(replica), ways.name());
+    });
+    if (ways.outwards) coordinator_.Partition(replica, /*upwards=*/true, world_.now() + duration);
+    if (ways.inwards) coordinator_.Partition(replica, /*upwards=*/false, world_.now() + duration);
   }
 
   // The ranks below some point can reach only each other.
-  void Split(absl::Duration duration) {
+  void Split(Ways ways, absl::Duration duration) {
     const int border = world_.Between(1, replicas());
     for (int a = 0; a < border; ++a) {
-      CutOff(ReplicaId{a}, duration);
-      for (int b = border; b < replicas(); ++b) CutLink(ReplicaId{a}, ReplicaId{b}, duration);
+      CutOff(world_.Replica(a), ways, duration);
+      for (int b = border; b < replicas(); ++b) {
+        CutLink(world_.Replica(a), world_.Replica(b), ways, duration);
+      }
     }
   }
 

@@ -34,6 +34,11 @@ TEST_P(SimulatorTest, KeepsEveryPromiseAndEndsOnceFaultsStop) {
   EXPECT_GT(coverage.latecomers, 0);
   EXPECT_GT(coverage.failed_jobs, 0);
   EXPECT_GT(coverage.forgotten_finishes, 0);
+  EXPECT_GT(coverage.gathered_replicas, 0);
+  EXPECT_GT(coverage.quorums_with_spares, 0);
+  EXPECT_GT(coverage.resumed_checkpoints, 0);
+  EXPECT_GT(coverage.drains, 0);
+  EXPECT_GT(coverage.failovers, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Shard, SimulatorTest, testing::Range(0, kShards));

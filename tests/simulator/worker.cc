@@ -1,5 +1,8 @@
 #include "simulator/worker.h"
 
+#include <algorithm>
+#include <variant>
+
 #include <absl/strings/str_format.h>
 
 #include "quorum/recovery_plan.h"
@@ -19,21 +22,19 @@ std::uint64_t Mix(std::uint64_t a, std::uint64_t b) {
 Worker::Worker(Cluster& cluster, ReplicaId replica, OnExit on_exit)
     : cluster_(cluster),
       world_(cluster.world),
+      clock_(world_),
       options_{.replica = replica,
                .incarnation = Incarnation{world_.Id()},
                .launch = LaunchId{world_.plan().supervised ? world_.Id() : 0},
                .world_size = world_.plan().quorum.expected_replicas,
+               .ranks_per_replica = world_.plan().ranks_per_replica,
                .quorum_timeout = world_.plan().quorum_timeout},
-      machine_(world_.now(), options_),
+      machine_(clock_.now(), options_),
       on_exit_(std::move(on_exit)),
       weights_(world_.Id()) {
   Trace("starts");
   cluster_.checker.Started(options_.incarnation);
-  blocked_on_ = [this] {
-    if (!machine_.welcomed() && !machine_.ended()) return false;
-    world_.After(world_.UpTo(absl::Milliseconds(200)), InProcess([this] { NextIteration(); }));
-    return true;
-  };
+  Gather();
   world_.After(world_.UpTo(absl::Milliseconds(200)), InProcess([this] { Dial(); }));
 }
 
@@ -72,10 +73,10 @@ void Worker::Settle() {
   Flush();
   if (machine_.wake_at() >= timer_) return;
   timer_ = machine_.wake_at();
-  world_.At(timer_, InProcess([this, due = timer_] {
+  world_.At(clock_.WhenItShows(timer_), InProcess([this, due = timer_] {
               if (due != timer_) return;
               timer_ = absl::InfiniteFuture();
-              machine_.Tick(world_.now());
+              machine_.Tick(clock_.now());
             }));
 }
 
@@ -89,6 +90,7 @@ void Worker::Exit(const std::optional<absl::Status>& result) {
   alive_ = false;
   CloseLinks(/*abruptly=*/true);
   if (stream_) cluster_.coordinator.Close(stream_);
+  for (Follower& follower : followers_) follower.HangUp();
   cluster_.checker.Stopped(options_.incarnation);
   on_exit_(*this, result);
 }
@@ -120,7 +122,11 @@ void Worker::Dial() {
   const std::weak_ptr<Stream> weak = stream;
   stream->deliver = [this, weak](const CoordinatorMessage& message) {
     Run([this, weak, message] {
-      if (stream_ && stream_ == weak.lock()) machine_.Receive(world_.now(), message);
+      if (!stream_ || stream_ != weak.lock()) return;
+      machine_.Receive(clock_.now(), message);
+      if (!std::holds_alternative<Dismissal>(message)) return;
+      dismissed_ = true;
+      cluster_.checker.AskedToLeave(options_.incarnation);
     });
   };
   stream->hang_up = InProcess([this, weak] {
@@ -128,7 +134,7 @@ void Worker::Dial() {
   });
   if (cluster_.coordinator.Dial(stream)) {
     stream_ = stream;
-    machine_.Connected(world_.now());
+    machine_.Connected(clock_.now());
   } else {
     HangUp();
   }
@@ -146,6 +152,45 @@ void Worker::Flush() {
   if (outbox.reconnect) HangUp();
 }
 
+void Worker::Gather() {
+  const std::string address = std::to_string(Raw(options_.incarnation));
+  machine_.set_address(address);
+  for (int rank = 1; rank < options_.ranks_per_replica; ++rank) {
+    followers_.emplace_back(world_, cluster_.coordinator,
+                            Inquiry{replica(), options_.ranks_per_replica}, address,
+                            [this](const Action& action) { Run(action); });
+  }
+  blocked_on_ = [this] {
+    for (const Follower& follower : followers_) {
+      if (!follower.refusal().ok()) machine_.Abandon(follower.refusal());
+    }
+    const bool whole = machine_.welcomed() && std::ranges::all_of(followers_, &Follower::found);
+    if (!whole && !machine_.ended()) return false;
+    cluster_.coverage.gathered_replicas += whole && !followers_.empty() ? 1 : 0;
+    world_.After(world_.UpTo(absl::Milliseconds(200)), InProcess([this] { Resume(); }));
+    return true;
+  };
+}
+
+// The newest checkpoint may be damaged, and is then passed over.
+void Worker::Resume() {
+  const std::vector<Checkpoint>& saved = cluster_.checkpoints;
+  const std::ptrdiff_t whole = std::ssize(saved) - (world_.Ambush() ? 1 : 0);
+  if (whole > 0 && !machine_.ended()) {
+    machine_.SetInitialStep(saved[whole - 1].step);
+    weights_ = saved[whole - 1].weights;
+  }
+  NextIteration();
+}
+
+void Worker::Save() {
+  const int every = world_.plan().checkpoint_every;
+  const std::int64_t step = machine_.version()->step;
+  if (every > 0 && position_ == 0 && step % every == 0 && step < world_.plan().steps) {
+    cluster_.checkpoints.push_back({step, weights_});
+  }
+}
+
 void Worker::NextIteration() {
   if (machine_.version())
     cluster_.checker.Holds(options_.incarnation, *machine_.version(), weights_);
@@ -155,7 +200,7 @@ void Worker::NextIteration() {
     cluster_.checker.AskedToLeave(options_.incarnation);
   }
   blocked_on_ = [this] {
-    const Directive directive = machine_.Advance(world_.now(), world_.plan().steps);
+    const Directive directive = machine_.Advance(clock_.now(), world_.plan().steps);
     if (directive != Directive::kStep) CloseLinks(/*abruptly=*/false);
     if (directive == Directive::kEnter) Enter();
     if (directive == Directive::kStep) Compute();
@@ -198,7 +243,7 @@ void Worker::Transfer() {
       weights_ =
           links_->From(sources.at(world_.Between(0, static_cast<int>(sources.size()) - 1)), round)
               .value;
-      machine_.Healed(world_.now(), {});
+      machine_.Healed(clock_.now(), {});
       ++cluster_.coverage.heals;
       Trace("heals");
     }
@@ -228,7 +273,7 @@ void Worker::Compute() {
 }
 
 void Worker::Vote() {
-  const auto vote = machine_.Prepare(world_.now(), world_.Chance(world_.plan().skip_percent));
+  const auto vote = machine_.Prepare(clock_.now(), world_.Chance(world_.plan().skip_percent));
   if (!vote) {
     CloseLinks(/*abruptly=*/true);
     NextIteration();
@@ -241,7 +286,7 @@ void Worker::Vote() {
       tally.change |= links_->From(i, round).vote.change;
       tally.skip |= links_->From(i, round).vote.skip;
     }
-    machine_.HeardAllVotes(world_.now(), tally);
+    machine_.HeardAllVotes(clock_.now(), tally);
     Conclude(/*by_vote=*/machine_.outcome() != Outcome::kPending);
   });
 }
@@ -256,6 +301,7 @@ void Worker::Conclude(bool by_vote) {
       cluster_.checker.Committed(*machine_.version(), outcome == Outcome::kSkip, by_vote);
       if (outcome == Outcome::kApply) weights_ = Mix(weights_, update_);
       cluster_.checker.Holds(options_.incarnation, *machine_.version(), weights_);
+      Save();
     }
     if (!by_vote)
       ++(outcome == Outcome::kRedo ? cluster_.coverage.late_redos : cluster_.coverage.late_commits);
@@ -298,7 +344,7 @@ void Worker::Collective(const Links::Contribution& contribution,
 void Worker::Fail(Fault fault) {
   Trace("leaves its quorum");
   CloseLinks(/*abruptly=*/true);
-  machine_.Fail(world_.now(), std::move(fault));
+  machine_.Fail(clock_.now(), std::move(fault));
   if (machine_.outcome() == Outcome::kPending) {
     Conclude(/*by_vote=*/false);
   } else {
@@ -311,9 +357,9 @@ void Worker::CloseLinks(bool abruptly) {
 }
 
 void Worker::InProgram(absl::Duration duration, Action then) {
-  machine_.set_in_program(world_.now(), true);
+  machine_.set_in_program(clock_.now(), true);
   world_.After(duration, InProcess([this, then = std::move(then)] {
-                 machine_.set_in_program(world_.now(), false);
+                 machine_.set_in_program(clock_.now(), false);
                  then();
                }));
 }

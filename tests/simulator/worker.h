@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -12,10 +13,16 @@
 #include "quorum/member_machine.h"
 #include "simulator/checker.h"
 #include "simulator/coordinator_host.h"
+#include "simulator/follower.h"
 #include "simulator/links.h"
 #include "simulator/world.h"
 
 namespace muster::sim {
+
+struct Checkpoint {
+  std::int64_t step = 0;
+  std::uint64_t weights = 0;
+};
 
 // What every worker is attached to.
 struct Cluster {
@@ -25,10 +32,11 @@ struct Cluster {
   CoordinatorHost& coordinator;
   LinkCuts cuts;
   std::map<std::pair<QuorumId, std::uint64_t>, Links> links;
+  std::vector<Checkpoint> checkpoints;
   int vetoes = 0;
 };
 
-// One process: a MemberMachine, with a session and a training loop that drive it as the real ones
+// One replica: a MemberMachine, with a session and a training loop that drive it as the real ones
 // do. Its weights are a hash of every update, and a redone step gives another update.
 class Worker {
  public:
@@ -40,6 +48,7 @@ class Worker {
   ReplicaId replica() const { return options_.replica; }
   LaunchId launch() const { return options_.launch; }
   bool alive() const { return alive_; }
+  bool dismissed() const { return dismissed_; }
 
   // Faults.
   void Crash();
@@ -65,6 +74,9 @@ class Worker {
   void Flush();
 
   // The loop. Each stage hands over to the next.
+  void Gather();
+  void Resume();
+  void Save();
   void NextIteration();
   void Enter();
   void Transfer();
@@ -78,9 +90,11 @@ class Worker {
 
   Cluster& cluster_;
   World& world_;
+  const Clock clock_;
   const MemberMachine::Options options_;
   MemberMachine machine_;
   OnExit on_exit_;
+  std::deque<Follower> followers_;
 
   bool alive_ = true;
   bool frozen_ = false;
@@ -88,6 +102,7 @@ class Worker {
   absl::Duration hang_;
   bool leave_ = false;
   bool leaving_ = false;
+  bool dismissed_ = false;
 
   std::shared_ptr<Stream> stream_;
   absl::Time timer_ = absl::InfiniteFuture();

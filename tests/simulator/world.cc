@@ -6,8 +6,11 @@ namespace muster::sim {
 
 World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(trace) {
   QuorumOptions& quorum = plan_.quorum;
-  quorum.expected_replicas = Between(1, 6);
-  quorum.min_replicas = Chance(70) ? 1 : Between(1, quorum.expected_replicas);
+  plan_.replicas = Between(1, Chance(2) ? 20 : 6);
+  plan_.ranks_per_replica = Chance(20) ? Between(2, 3) : 1;
+  quorum.expected_replicas = plan_.replicas * plan_.ranks_per_replica;
+  quorum.min_replicas = Chance(70) ? 1 : Between(1, plan_.replicas);
+  quorum.max_replicas = Chance(80) ? 0 : Between(quorum.min_replicas, plan_.replicas);
   quorum.heartbeat_timeout = absl::Seconds(1);
   quorum.join_timeout = Chance(50) ? absl::Milliseconds(Between(0, 300)) : absl::Seconds(3);
   quorum.step_timeout = absl::Seconds(3);
@@ -25,6 +28,21 @@ World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(tr
   plan_.ambush_percent = Between(0, 15);
   plan_.veto_percent = Chance(30) ? Between(1, Chance(10) ? 70 : 10) : 0;
   plan_.skip_percent = Chance(50) ? Between(1, 15) : 0;
+  plan_.checkpoint_every = Chance(40) ? Between(1, 5) : 0;
+  plan_.drift_percent = Chance(50) ? Between(1, 20) : 0;
+  plan_.echo_percent = Chance(30) ? Between(1, 30) : 0;
+  for (int count = Between(1, 24); count > 0; --count) {
+    plan_.mix.push_back(static_cast<Mishap>(Between(0, Raw(Mishap::kReplaceAlive))));
+  }
+}
+
+Clock::Clock(World& world)
+    : world_(world),
+      origin_(absl::UnixEpoch() + absl::Hours(world.Between(1, 1000))),
+      percent_(100 + world.Between(-world.plan().drift_percent, world.plan().drift_percent)) {}
+
+absl::Time Clock::WhenItShows(absl::Time time) const {
+  return absl::UnixEpoch() + (time - origin_) * 100 / percent_ + absl::Nanoseconds(1);
 }
 
 int World::Between(int low, int high) {

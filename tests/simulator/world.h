@@ -8,17 +8,38 @@
 #include <random>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <absl/time/time.h>
 
+#include "base/ids.h"
 #include "quorum/options.h"
 
 namespace muster::sim {
 
+enum class Mishap : std::uint8_t {
+  kCrash,
+  kMassCrash,
+  kFreeze,
+  kHang,
+  kStreamReset,
+  kLeave,
+  kDrain,
+  kCoordinatorCrash,
+  kFailover,
+  kCutLink,
+  kCutOff,
+  kSplit,
+  kReplaceAlive,
+};
+
 // The job and its faults, all drawn from the seed.
 struct Plan {
   QuorumOptions quorum;
+  int replicas = 0;
+  int ranks_per_replica = 1;
   std::int64_t steps = 0;
+  int checkpoint_every = 0;  // Zero for never.
   absl::Duration longest_step;
   absl::Duration collective_timeout;
   absl::Duration quorum_timeout;
@@ -28,7 +49,10 @@ struct Plan {
 
   absl::Time calm_from;  // No fault starts after this.
   absl::Duration between_faults;
-  int ambush_percent = 0;  // The chance of a fault at each delicate moment, such as a vote.
+  std::vector<Mishap> mix;  // Each fault is one of these, so some come often and others never.
+  int drift_percent = 0;    // The most that a worker's clock gains or loses.
+  int echo_percent = 0;     // The chance that a message comes twice.
+  int ambush_percent = 0;   // The chance of a fault at each delicate moment, such as a vote.
   int veto_percent = 0;
   int skip_percent = 0;
 };
@@ -48,6 +72,9 @@ class World {
   bool Chance(int percent) { return Between(0, 99) < percent; }
   absl::Duration UpTo(absl::Duration longest);
   absl::Duration Latency();  // Mostly short, with a long tail.
+  ReplicaId AnyReplica() { return Replica(Between(0, plan_.replicas - 1)); }
+  ReplicaId Replica(int index) const { return ReplicaId{index * plan_.ranks_per_replica}; }
+  int Copies() { return stormy() && Chance(plan_.echo_percent) ? 2 : 1; }
   bool Ambush() { return stormy() && Chance(plan_.ambush_percent); }
 
   void At(absl::Time time, std::function<void()> action);
@@ -70,6 +97,20 @@ class World {
   Plan plan_;
   std::multimap<absl::Time, std::function<void()>> agenda_;  // Equal times keep their order.
   std::optional<std::string> violation_;
+};
+
+// A process's own clock.
+class Clock {
+ public:
+  explicit Clock(World& world);
+
+  absl::Time now() const { return origin_ + (world_.now() - absl::UnixEpoch()) * percent_ / 100; }
+  absl::Time WhenItShows(absl::Time time) const;  // On the world's clock.
+
+ private:
+  const World& world_;
+  absl::Time origin_;
+  int percent_;
 };
 
 }  // namespace muster::sim
