@@ -76,12 +76,14 @@ bench: ## Measure speed and recovery, beside the peers
 	python3 bench/training/healing.py
 	python3 bench/coordination.py
 	python3 bench/lighthouse.py
+	python3 bench/scale/measure.py
 	PYTHONPATH=build/python "$$(scripts/python-env)" bench/python_overhead.py
 
-soak: ## Train in full with every worker count, transport and fault
-	@scripts/install-packages build demo
+soak: ## Train in full with every worker count and transport, and then through 2,000 faults
+	@scripts/install-packages build demo interop
 	@$(build_programs)
 	scripts/soak $(ARGS)
+	tests/interop/soak_test --faults 2000
 
 clean: ## Remove what was built
 	rm -rf build build-wheel dist

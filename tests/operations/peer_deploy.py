@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster import ROUTER
+from hosts import ROUTER
 from rig import PATIENT, TOKEN, await_members
 from testbed import is_real_root
 from watched import Etcd, eventually

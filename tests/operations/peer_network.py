@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from cluster import ROUTER
+from hosts import ROUTER
 from rig import PATIENT, TOKEN, assert_refused, await_members, fetch
 from watched import Etcd, eventually
 
