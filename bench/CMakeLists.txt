@@ -1,4 +1,5 @@
 add_subdirectory(collectives)
+add_subdirectory(scale)
 
 # The native contender of coordination.py.
 add_executable(store_client EXCLUDE_FROM_ALL store_client.cc)
