@@ -1,8 +1,8 @@
 muster_library(job
   SOURCES address_exchange.cc checkpoint_plan.cc coordinator_search.cc crew.cc crew_codec.cc
           follower.cc hosted_coordinator.cc job.cc job_links.cc leader.cc leader_between_steps.cc
-          leader_vote.cc orders.cc peer_addresses.cc quorum_links.cc replica.cc settings.cc
-          shard_worker.cc step_loop.cc termination.cc venue.cc
+          leader_vote.cc member_list.cc orders.cc peer_addresses.cc quorum_links.cc replica.cc
+          settings.cc shard_worker.cc step_loop.cc termination.cc venue.cc
   USES cluster collective state checkpoint server client)
 
 # What programs link: the public headers, and none of the layers' own.

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "job/leader.h"
+#include "job/member_list.h"
 
 namespace muster {
 namespace {
@@ -100,6 +101,13 @@ absl::Status LeaderRole::Enter() {
 }
 
 absl::Status LeaderRole::LinkAndHeal(Order& enter, std::shared_ptr<Cancellation> cancellation) {
+  if (enter.quorum->relayed) {
+    const ListRelay relay = {enter.quorum, session_.machine()->referral(),
+                             ReplicaId{worker_.rank()}, cancellation.get()};
+    const auto listed = RelayMemberList(worker_.listener(), worker_.link_options(), relay);
+    if (!listed.ok()) return worker_.Absorb(listed.status());
+    enter.quorum = *listed;
+  }
   crew_->Watch(enter.round, cancellation);
   MUSTER_RETURN_IF_ERROR(worker_.Link(enter, std::move(cancellation)));
   if (!worker_.linked()) return absl::OkStatus();

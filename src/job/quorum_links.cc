@@ -23,10 +23,6 @@ namespace {
 
 constexpr std::int64_t kNeutral = std::numeric_limits<std::int64_t>::min();
 
-std::uint64_t GenerationOf(const Quorum& quorum) {
-  return quorum.header.origin + Raw(quorum.header.id);
-}
-
 // Under a maximum, a value beside its complement shows whether all who gave one gave the same.
 bool AllAgree(std::int64_t value, std::int64_t complement) {
   return value == ~complement || (value == kNeutral && complement == kNeutral);
@@ -126,15 +122,7 @@ absl::StatusOr<std::vector<TransferPeer>> QuorumLinks::MeetPartners() {
     rendezvous.peers.push_back(
         {Raw(member.replica), options_.peers->ToDial(member.address), /*dial=*/self.heals});
   }
-  MUSTER_ASSIGN_OR_RETURN(std::vector<UniqueFd> sockets, ConnectPeers(*listener_, rendezvous));
-
-  std::vector<TransferPeer> peers;
-  peers.reserve(sockets.size());
-  for (std::size_t i = 0; i < sockets.size(); ++i) {
-    TuneForBulk(sockets[i].get());
-    peers.push_back({rendezvous.peers[i].rank, std::move(sockets[i])});
-  }
-  return peers;
+  return ConnectForTransfer(*listener_, rendezvous);
 }
 
 absl::StatusOr<bool> QuorumLinks::AwaitAll(std::uint64_t state_bytes, bool flag) {
@@ -185,6 +173,23 @@ absl::StatusOr<std::vector<ReplicaId>> QuorumLinks::FindMinority(std::uint64_t s
   // The first to leave ends the quorum for all, so none may before the minority knows that it is.
   communicator_.Barrier().IgnoreError();
   return minority;
+}
+
+std::uint64_t GenerationOf(const Quorum& quorum) {
+  return quorum.header.origin + Raw(quorum.header.id);
+}
+
+absl::StatusOr<std::vector<TransferPeer>> ConnectForTransfer(Listener& listener,
+                                                             const Rendezvous& rendezvous) {
+  MUSTER_ASSIGN_OR_RETURN(std::vector<UniqueFd> sockets, ConnectPeers(listener, rendezvous));
+
+  std::vector<TransferPeer> peers;
+  peers.reserve(sockets.size());
+  for (std::size_t i = 0; i < sockets.size(); ++i) {
+    TuneForBulk(sockets[i].get());
+    peers.push_back({rendezvous.peers[i].rank, std::move(sockets[i])});
+  }
+  return peers;
 }
 
 Fault FaultOf(const absl::Status& error) {

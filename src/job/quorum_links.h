@@ -11,6 +11,7 @@
 
 #include "job/peer_addresses.h"
 #include "muster/communicator.h"
+#include "net/rendezvous.h"
 #include "quorum/member_machine.h"
 #include "state/replica_state.h"
 
@@ -77,6 +78,12 @@ class QuorumLinks {
   Communicator communicator_;
   std::vector<int> partners_;  // Positions.
 };
+
+// What tells the connections of one quorum from those of another.
+std::uint64_t GenerationOf(const Quorum& quorum);
+
+absl::StatusOr<std::vector<TransferPeer>> ConnectForTransfer(Listener& listener,
+                                                             const Rendezvous& rendezvous);
 
 // What an error of the links means for the next quorum.
 Fault FaultOf(const absl::Status& error);

@@ -77,9 +77,8 @@ absl::Status ShardWorker::Link(const Order& enter, std::shared_ptr<Cancellation>
   fault_.reset();
   cancellation_ = std::move(cancellation);
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Quorum> lane, LaneOf(enter, shard_));
-  absl::StatusOr<QuorumLinks> links =
-      QuorumLinks::Connect(*listener_, {token(), transport_, timeout_, &*peers_}, std::move(lane),
-                           enter.position, cancellation_);
+  absl::StatusOr<QuorumLinks> links = QuorumLinks::Connect(
+      *listener_, link_options(), std::move(lane), enter.position, cancellation_);
   if (!links.ok()) return Absorb(links.status());
   links_ = *std::move(links);
   return absl::OkStatus();

@@ -44,6 +44,8 @@ class ShardWorker {
   Listener& listener() { return *listener_; }
   const PeerAddresses& peers() const { return *peers_; }
 
+  QuorumLinks::Options link_options() const { return {token(), transport_, timeout_, &*peers_}; }
+
   // The first half of a kEnter.
   absl::Status Link(const Order& enter, std::shared_ptr<Cancellation> cancellation);
   // The second half of that, or any other order that is not an answer.

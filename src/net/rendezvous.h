@@ -24,6 +24,7 @@ enum class Purpose : std::uint8_t {
   kHealing = 2,
   kCollectiveData = 3,
   kCrew = 4,                 // From a rank to the leader of its replica.
+  kMemberList = 5,           // To the member that passes on the list of a quorum.
   kMoreCollectiveData = 16,  // Plus the connection's index in its link, from one.
 };
 

@@ -94,7 +94,7 @@ absl::Status QuorumMachine::CheckAdmissible(const Greeting& greeting) const {
   // Letting the newcomer in would end the process that it replaces, which may only be frozen.
   const Seat* seat = history_->SeatOf(greeting.replica, *current);
   if (seat == nullptr || seat->dead || now_ - current->last_vouched >= options_.rollback_after ||
-      history_->HasHolderBeside(greeting.replica, roster_)) {
+      history_->HasHolder(roster_, /*beside=*/greeting.replica)) {
     return absl::OkStatus();
   }
   return absl::UnavailableError(absl::StrFormat(

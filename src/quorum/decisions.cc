@@ -13,16 +13,34 @@ namespace muster {
 // Deciding looks at every replica. While the wait needs all of a set, only the one in its middle is
 // watched, so that a quorum of N takes about log N decisions and not N.
 void QuorumMachine::EvaluateAfter(ReplicaId changed) {
-  if (!wait_.needs_all || changed == wait_.ranks[wait_.ranks.size() / 2]) Evaluate();
+  if (!wait_.needs_all || changed == wait_.ranks[wait_.ranks.size() / 2] || death_unchecked_) {
+    EvaluateSoon();
+  }
+}
+
+// When all of a large job join, leave or die at once, one decision serves many.
+void QuorumMachine::EvaluateSoon() {
+  decision_wanted_ = true;
+  if (now_ >= next_decision_) Evaluate();
 }
 
 void QuorumMachine::Evaluate() {
+  const auto replicas = std::ssize(roster_.processes());
+  if (replicas > options_.largest_small_job) {
+    next_decision_ = now_ + options_.pause_per_replica * replicas;
+  }
+  decision_wanted_ = false;
   bool more = true;
   while (more && !ended()) {
     wait_ = {};
     more = std::visit(
         [&](auto&& decision) { return Apply(std::forward<decltype(decision)>(decision)); },
         Decide(situation()));
+  }
+  // With no holder left, a rollback rests on these deaths, and nobody would report them again.
+  if (std::exchange(death_unchecked_, false) && history_complete_ &&
+      !history_->HasHolder(roster_)) {
+    Persist();
   }
 }
 
@@ -89,20 +107,20 @@ void QuorumMachine::Announce(const decision::Form& form) {
   history_ = History{.header = quorum->header};
   for (const ReplicaId replica : form.members) {
     ReplicaRecord& process = *roster_.Find(replica);
-    const Join join = *std::exchange(process.join, std::nullopt);
-    const bool heals = !join.Brings(form.base);
+    const bool heals = !process.join->Brings(form.base);
     if (heals) formed.healing.push_back(replica);
     if (options_.IsSpare(static_cast<int>(quorum->members.size())))
       formed.spares.push_back(replica);
     process.has_served = true;
     quorum->revision = std::min(quorum->revision, process.revision);
-    quorum->members.push_back({replica, join.address, heals});
+    quorum->members.push_back({replica, process.join->address, heals});
     history_->seats[replica] = {.incarnation = process.incarnation,
                                 .launch = process.launch,
                                 .admission = process.admission,
                                 .has_state = !heals};
-    Send(process, Announcement{join.number, quorum});
   }
+  quorum->relayed = quorum->revision >= 2 && std::ssize(form.members) > options_.largest_small_job;
+  AnswerJoins(quorum);
   effects_.events.emplace_back(std::move(formed));
 
   history_complete_ = true;
@@ -113,6 +131,23 @@ void QuorumMachine::Announce(const decision::Form& form) {
   notice_.clear();
   DismissOutsiders();
   Persist();
+}
+
+void QuorumMachine::AnswerJoins(const std::shared_ptr<const Quorum>& quorum) {
+  const auto unlisted = std::make_shared<Quorum>(*quorum);
+  unlisted->members = {};
+  const int members = static_cast<int>(quorum->members.size());
+  for (int position = 0; position < members; ++position) {
+    const Quorum::Member& member = quorum->members[position];
+    ReplicaRecord& process = *roster_.Find(member.replica);
+    Announcement announcement = {std::exchange(process.join, std::nullopt)->number, quorum};
+    if (quorum->relayed && position > 0) {
+      const Quorum::Member& source = quorum->members[RelaySourceOf(position)];
+      announcement.quorum = unlisted;
+      announcement.referral = {members, position, member.heals, source.replica, source.address};
+    }
+    Send(process, std::move(announcement));
+  }
 }
 
 bool QuorumMachine::Apply(const decision::Finalize& finalize) {
@@ -127,18 +162,20 @@ bool QuorumMachine::Apply(const decision::Finalize& finalize) {
 }
 
 bool QuorumMachine::Apply(const decision::Release& release) {
-  ReplicaRecord& process = *roster_.Find(release.replica);
-  const Released& answer = process.released.emplace(release.answer);
-  Send(process, answer);
-  effects_.events.emplace_back(
-      event::Left{release.replica, process.launch, !answer.others_have_state && !answer.outdated});
-  if (Seat* seat = history_ ? history_->SeatOf(release.replica, process) : nullptr) {
-    seat->left_in_order =
-        process.join->change_agreed && process.join->last_quorum == history_->header.id;
-    history_->left_at = now_;
-    KeepNewest(history_->left_with, answer.newest);
+  for (const auto& [replica, answer] : release.answers) {
+    ReplicaRecord& process = *roster_.Find(replica);
+    process.released = answer;
+    Send(process, answer);
+    effects_.events.emplace_back(
+        event::Left{replica, process.launch, !answer.others_have_state && !answer.outdated});
+    if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
+      seat->left_in_order =
+          process.join->change_agreed && process.join->last_quorum == history_->header.id;
+      history_->left_at = now_;
+      KeepNewest(history_->left_with, answer.newest);
+    }
+    MarkGone(replica, process, "left");
   }
-  MarkGone(release.replica, process, "left");
   return true;
 }
 

@@ -223,30 +223,47 @@ Decision HandOver(const Situation& s, const std::vector<Candidate>& candidates,
   if (TransferHelps(s, candidates, *survey.newest)) return FormToTransfer(s, candidates, survey);
   std::vector<ReplicaId> arriving = Arriving(s);
   if (!arriving.empty() && !s.grace_over) return Wait{Cause::kRestarts, std::move(arriving)};
-  return decision::Release{last_holder, {.newest = survey.newest}};
+  return decision::Release{{{last_holder, Released{.newest = survey.newest}}}};
+}
+
+// The holder of the state that is to stay while others leave: if all want to, the last.
+std::optional<ReplicaId> Keeper(const Situation& s) {
+  std::optional<ReplicaId> keeper;
+  if (!s.history) return keeper;
+  for (const auto& [replica, seat] : s.history->seats) {
+    const ReplicaRecord& process = *s.roster.Find(replica);
+    if (!s.history->IsHolder(replica, process)) continue;
+    keeper = replica;
+    if (!process.join || !process.join->leaving) break;
+  }
+  return keeper;
 }
 
 // What to do about those that ask to leave, if any do.
 std::optional<Decision> SeeOff(const Situation& s, const std::vector<Candidate>& candidates,
                                const Survey& survey) {
-  std::optional<Decision> deferred;
-  std::optional<ReplicaId> last_holder;
+  const std::optional<ReplicaId> keeper = Keeper(s);
+  decision::Release release;
+  bool deferred = false;
+  bool keeper_leaves = false;
   for (const auto& [replica, join] : candidates) {
     if (!join->leaving) continue;
-    const bool others = s.history && s.history->HasHolderBeside(replica, s.roster);
     const bool holds = survey.newest && s.history->IsHolder(replica, *s.roster.Find(replica));
     const bool vetoed = join->fault && join->fault->kind == Fault::Kind::kVeto;
-    if (holds && !others) {
-      last_holder = replica;
+    if (holds && replica == keeper) {
+      keeper_leaves = true;
     } else if (holds && vetoed && !survey.stragglers.empty() && !s.grace_over) {
       // The states may have been found to differ. Only their joins tell who has kept one.
-      deferred = Wait{Cause::kStragglers, survey.stragglers};
+      deferred = true;
     } else {
-      return decision::Release{
-          replica, {.others_have_state = others, .outdated = !holds, .newest = survey.newest}};
+      const bool others = keeper && replica != keeper;
+      release.answers.emplace_back(replica, Released{others, !holds, survey.newest});
     }
   }
-  return last_holder ? HandOver(s, candidates, survey, *last_holder) : deferred;
+  if (!release.answers.empty()) return release;
+  if (deferred) return Wait{Cause::kStragglers, survey.stragglers};
+  if (keeper_leaves) return HandOver(s, candidates, survey, *keeper);
+  return std::nullopt;
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -63,8 +64,7 @@ struct Finalize {
 };
 
 struct Release {
-  ReplicaId replica;
-  Released answer;
+  std::vector<std::pair<ReplicaId, Released>> answers;
 };
 
 struct Fail {

@@ -33,9 +33,9 @@ bool History::IsHolder(ReplicaId replica, const ReplicaRecord& process) const {
          process.responsive();
 }
 
-bool History::HasHolderBeside(ReplicaId replica, const Roster& roster) const {
+bool History::HasHolder(const Roster& roster, std::optional<ReplicaId> beside) const {
   return std::ranges::any_of(seats, [&](const auto& seat) {
-    return seat.first != replica && IsHolder(seat.first, *roster.Find(seat.first));
+    return seat.first != beside && IsHolder(seat.first, *roster.Find(seat.first));
   });
 }
 

@@ -116,8 +116,11 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   if (phase_ != Phase::kJoining || announcement.join_number != join_number_) return;
   const Quorum& quorum = *announcement.quorum;
   const auto self = std::ranges::find(quorum.members, options_.replica, &Quorum::Member::replica);
+  const bool listed = self != quorum.members.end();
+  referral_ = announcement.referral;
+  heals_ = referral_ ? referral_->heals : listed && self->heals;
   Resolve(quorum.header.base);
-  if (self == quorum.members.end() || (!self->heals && version_ != quorum.header.base)) {
+  if ((!listed && !referral_) || (!heals_ && version_ != quorum.header.base)) {
     Abandon(
         absl::InternalError("the coordinator announced a quorum that does not fit this member"));
     return;
@@ -125,7 +128,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   phase_ = Phase::kAnnounced;
   quorum_ = announcement.quorum;
   last_quorum_ = quorum.header;
-  position_ = static_cast<int>(self - quorum.members.begin());
+  position_ = referral_ ? referral_->position : static_cast<int>(self - quorum.members.begin());
   change_wanted_ = false;
   change_agreed_ = quorum.transfer_only;
 }

@@ -93,7 +93,7 @@ class MemberMachine {
   bool last_holder() const;
 
   // The loop, entering a quorum. From BeginHeal() until Healed() the member has no version.
-  bool heals() const { return quorum_->members[position_].heals; }
+  bool heals() const { return heals_; }
   void BeginHeal() { version_.reset(); }
   void Healed(absl::Time now, HealReport report);
   void Entered();
@@ -114,7 +114,9 @@ class MemberMachine {
   void set_in_program(absl::Time now, bool in_program);
 
   const std::shared_ptr<const Quorum>& quorum() const { return quorum_; }
-  int position() const { return position_; }  // In quorum()->members.
+  int position() const { return position_; }  // Among the members.
+  // If there is one, quorum() has no members, and the loop must get their list from the source.
+  const std::optional<Referral>& referral() const { return referral_; }
   // Set when the loop must break off whatever it is doing on the links.
   const std::optional<std::string>& interruption() const { return interruption_; }
   const std::optional<Version>& version() const { return version_; }
@@ -193,7 +195,9 @@ class MemberMachine {
   // The quorum.
   std::shared_ptr<const Quorum> quorum_;
   std::optional<QuorumHeader> last_quorum_;
+  std::optional<Referral> referral_;
   int position_ = 0;
+  bool heals_ = false;
   bool change_wanted_ = false;
   bool change_agreed_ = false;
   std::optional<std::string> interruption_;

@@ -18,8 +18,8 @@
 namespace muster {
 
 // What this build's members can do. Those of revision 0 know neither spares nor the second format
-// of the state transfer.
-inline constexpr int kMemberRevision = 1;
+// of the state transfer, and those before 2 cannot relay a list of members.
+inline constexpr int kMemberRevision = 2;
 
 struct Quorum {
   struct Member {
@@ -32,7 +32,21 @@ struct Quorum {
   bool transfer_only = false;   // Heal, then join again without a step.
   int revision = 0;             // The least among its members.
   int active = 0;               // How many of the first members share the work. Zero means all.
+  bool relayed = false;         // The coordinator gives `members` to the first of them alone.
 };
+
+// What a member of a relayed quorum is told in place of the list.
+struct Referral {
+  int members = 0;
+  int position = 0;
+  bool heals = false;
+  ReplicaId source = {};  // Who will pass it the list.
+  std::string source_address;
+};
+
+// The list goes down a tree, in which each member passes it to this many.
+inline constexpr int kRelayFanOut = 8;
+inline int RelaySourceOf(int position) { return (position - 1) / kRelayFanOut; }
 
 // Why a member left a quorum early.
 struct Fault {
@@ -126,7 +140,8 @@ struct HeartbeatAck {
 
 struct Announcement {
   std::uint64_t join_number = 0;
-  std::shared_ptr<const Quorum> quorum;
+  std::shared_ptr<const Quorum> quorum;  // Without members, if there is a referral.
+  std::optional<Referral> referral;
 };
 
 struct ChangeWanted {

@@ -21,6 +21,11 @@ struct QuorumOptions {
   // The silence after which the holders of the newest state count as dead.
   absl::Duration rollback_after = absl::InfiniteDuration();
 
+  // Beyond so many replicas, members relay the list of a quorum, and the coordinator pauses between
+  // decisions in proportion to the work that each takes. Only tests change these two.
+  int largest_small_job = 64;
+  absl::Duration pause_per_replica = absl::Microseconds(1);
+
   bool IsSpare(int position) const { return max_replicas > 0 && position >= max_replicas; }
 
   bool operator==(const QuorumOptions&) const = default;

@@ -50,7 +50,7 @@ void QuorumMachine::Begin(absl::Time now) {
 }
 
 Effects QuorumMachine::End() {
-  effects_.wake_at = next_sweep_;
+  effects_.wake_at = decision_wanted_ ? std::min(next_sweep_, next_decision_) : next_sweep_;
   return std::exchange(effects_, {});
 }
 
@@ -118,6 +118,7 @@ Effects QuorumMachine::Drain(absl::Time now, const std::vector<ReplicaId>& repli
 Effects QuorumMachine::Tick(absl::Time now) {
   Begin(now);
   if (now >= next_sweep_) Sweep();
+  if (decision_wanted_) EvaluateSoon();
   return End();
 }
 
@@ -154,7 +155,7 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Join
   }
   const bool done = join.version && join.version->step >= join.total_steps;
   if (join.leaving || done) {
-    Evaluate();
+    EvaluateSoon();
   } else {
     EvaluateAfter(replica);
   }
@@ -231,8 +232,7 @@ void QuorumMachine::MarkGone(ReplicaId replica, ReplicaRecord& process, const st
     if (!was_running) return;
     // An abort could overtake the last vote, which the others may still be hearing.
     if (!seat->left_in_order) Break(absl::StrFormat("rank %d %s", Raw(replica), reason));
-    // With no holder left, a rollback rests on these deaths, and nobody would report them again.
-    if (history_complete_ && !history_->HasHolderBeside(replica, roster_)) Persist();
+    death_unchecked_ = true;
   }
 }
 

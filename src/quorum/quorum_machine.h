@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -107,6 +108,7 @@ class QuorumMachine {
 
   // What is done about the joins, in decisions.cc.
   void EvaluateAfter(ReplicaId changed);
+  void EvaluateSoon();
   void Evaluate();
   Situation situation() const;
   // Each returns whether there may be more to decide.
@@ -116,6 +118,7 @@ class QuorumMachine {
   bool Apply(const decision::Release& release);
   bool Apply(const decision::Fail& fail);
   void Announce(const decision::Form& form);
+  void AnswerJoins(const std::shared_ptr<const Quorum>& quorum);
 
   void WantChange();
   void Break(const std::string& reason);
@@ -149,6 +152,9 @@ class QuorumMachine {
   bool world_size_questioned_ = false;
 
   decision::Wait wait_;
+  bool decision_wanted_ = false;
+  bool death_unchecked_ = false;
+  absl::Time next_decision_ = absl::InfinitePast();
   std::optional<absl::Time> waiting_since_;
   std::string notice_;  // The reason for waiting that was last reported.
 

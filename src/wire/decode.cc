@@ -96,8 +96,14 @@ class Reader {
     Quorum quorum = {.header = Read(wire.header()),
                      .transfer_only = wire.transfer_only(),
                      .revision = Revision(wire.revision()),
-                     .active = wire.active()};
-    Require(wire.active() >= 0 && wire.active() <= wire.members_size(), "number of active members");
+                     .active = wire.active(),
+                     .relayed = wire.relayed()};
+    const int members = wire.has_referral() ? wire.referral().members() : wire.members_size();
+    Require(wire.active() >= 0 && wire.active() <= members, "number of active members");
+    if (wire.has_referral()) {
+      Require(wire.relayed() && wire.members().empty(), "referral");
+      return {wire.join_number(), std::make_shared<const Quorum>(quorum), Read(wire.referral())};
+    }
     for (const ToMember::Announcement::Member& member : wire.members()) {
       const ReplicaId replica = Rank(member.replica());
       Require(quorum.members.empty() || quorum.members.back().replica < replica, "member order");
@@ -106,6 +112,13 @@ class Reader {
     }
     Require(!std::ranges::all_of(quorum.members, &Quorum::Member::heals), "list of sources");
     return {wire.join_number(), std::make_shared<const Quorum>(std::move(quorum))};
+  }
+
+  Referral Read(const ToMember::Announcement::Referral& wire) {
+    Require(wire.members() <= kMaxRanks, "number of members");
+    Require(wire.position() > 0 && wire.position() < wire.members(), "position");
+    return {wire.members(), wire.position(), wire.heals(), Rank(wire.source()),
+            Address(wire.source_address())};
   }
 
   Released Read(const ToMember::Released& wire) {

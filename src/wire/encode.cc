@@ -122,6 +122,14 @@ void Write(const Announcement& announcement, ToMember& message) {
     entry->set_address(member.address);
     entry->set_heals(member.heals);
   }
+  wire->set_relayed(announcement.quorum->relayed);
+  if (!announcement.referral) return;
+  ToMember::Announcement::Referral* referral = wire->mutable_referral();
+  referral->set_members(announcement.referral->members);
+  referral->set_position(announcement.referral->position);
+  referral->set_heals(announcement.referral->heals);
+  referral->set_source(Raw(announcement.referral->source));
+  referral->set_source_address(announcement.referral->source_address);
 }
 
 void Write(const ChangeWanted& change, ToMember& message) {

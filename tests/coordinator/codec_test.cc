@@ -31,6 +31,11 @@ Announcement AnnouncementOf(std::vector<Quorum::Member> members) {
   return {6, std::make_shared<Quorum>(Quorum{kHeader, std::move(members), true})};
 }
 
+Announcement ReferralTo(int position, int members) {
+  return {6, std::make_shared<Quorum>(Quorum{.header = kHeader, .active = 2, .relayed = true}),
+          Referral{members, position, true, ReplicaId{3}, "a:1"}};
+}
+
 template <typename Message>
 void ExpectRoundTrip(const Message& message) {
   const auto wire = Encode(message);
@@ -46,8 +51,9 @@ TEST(CodecTest, EveryMessageSurvivesTheWire) {
            Welcome{1, absl::Seconds(5), absl::InfiniteDuration()},
            Welcome{1, absl::Seconds(5), absl::Seconds(30)}, HeartbeatAck{absl::FromUnixMicros(99)},
            AnnouncementOf({{ReplicaId{0}, "a:1", false}, {ReplicaId{5}, "b:2", true}}),
-           ChangeWanted{QuorumId{4}}, Abort{QuorumId{4}, "why"}, WaitNotice{"whom"},
-           Finish{kVersion}, Released{true}, Refusal{absl::AbortedError("no")}}) {
+           ReferralTo(9, 100), ChangeWanted{QuorumId{4}}, Abort{QuorumId{4}, "why"},
+           WaitNotice{"whom"}, Finish{kVersion}, Released{true},
+           Refusal{absl::AbortedError("no")}}) {
     ExpectRoundTrip(message);
   }
 }
@@ -70,6 +76,8 @@ TEST(CodecTest, AFieldOutOfRangeIsNamed) {
   EXPECT_THAT(Decode(Encode(Join{.address = std::string(1000, 'x')})), refused("address"));
   EXPECT_THAT(Decode(Encode(AnnouncementOf({{ReplicaId{1}}, {ReplicaId{1}}}))), refused("order"));
   EXPECT_THAT(Decode(Encode(AnnouncementOf({{ReplicaId{1}, "a:1", true}}))), refused("sources"));
+  EXPECT_THAT(Decode(Encode(ReferralTo(100, 100))), refused("position"));
+  EXPECT_THAT(Decode(Encode(ReferralTo(1, kMaxRanks + 1))), refused("number of members"));
   EXPECT_THAT(Decode(Encode(Welcome{1})), refused("heartbeat timeout"));
 }
 

@@ -62,6 +62,14 @@ TEST_F(ShardTest, EachShardIsHealedAndReducedWithItsOwnKind) {
   EXPECT_EQ(job.Events<event::Healed>()[0].bytes, 2 * 8000);
 }
 
+TEST_F(ShardTest, FollowersGetTheListThatTheirLeadersRelayed) {
+  QuorumOptions options = TestJob::Patient(4);
+  options.largest_small_job = 1;
+  const TestJob job(options);
+  StartFour(job);
+  ExpectResult({0, 1, 2, 3});
+}
+
 TEST_F(ShardTest, LosingEitherRankDiscardsItsReplicaAndBothHealWhenTheyReturn) {
   for (const int victim : {2, 3}) {
     QuorumOptions options = TestJob::Patient(4);

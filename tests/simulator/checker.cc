@@ -78,14 +78,17 @@ void Checker::Formed(const DurableState& stored, const std::vector<ReplicaId>& h
   for (const DurableState::Member& member : stored.members) era.members.insert(member.incarnation);
 }
 
-void Checker::Announced(const Quorum& quorum, const std::optional<DurableState>& on_disk) {
+void Checker::Announced(const Announcement& announcement,
+                        const std::optional<DurableState>& on_disk) {
+  const Quorum& quorum = *announcement.quorum;
+  const int members = announcement.referral ? announcement.referral->members
+                                            : static_cast<int>(quorum.members.size());
   if (!on_disk || on_disk->quorum != quorum.header) {
     world_.Violate("a quorum was announced before it was on disk");
   }
-  if (!quorum.transfer_only && std::ssize(quorum.members) < world_.plan().quorum.min_replicas) {
+  if (!quorum.transfer_only && members < world_.plan().quorum.min_replicas) {
     world_.Violate("a quorum has fewer members than the minimum");
   }
-  const int members = static_cast<int>(quorum.members.size());
   const int most = world_.plan().quorum.max_replicas;
   const int working = quorum.active > 0 ? quorum.active : members;
   if (working != (most > 0 ? std::min(members, most) : members)) {

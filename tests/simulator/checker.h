@@ -33,6 +33,7 @@ struct Coverage {
   int resumed_checkpoints = 0;
   int drains = 0;
   int failovers = 0;
+  int relayed_lists = 0;
 
   bool operator==(const Coverage&) const = default;
 };
@@ -57,7 +58,7 @@ class Checker {
 
   // What the coordinator does.
   void Formed(const DurableState& stored, const std::vector<ReplicaId>& healing, bool rollback);
-  void Announced(const Quorum& quorum, const std::optional<DurableState>& on_disk);
+  void Announced(const Announcement& announcement, const std::optional<DurableState>& on_disk);
   void Stored(const DurableState& stored);
   void Forgot();
 

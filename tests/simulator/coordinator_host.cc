@@ -153,7 +153,7 @@ void CoordinatorHost::Audit(const Effects& effects) {
 void CoordinatorHost::Deliver(const std::shared_ptr<Stream>& stream,
                               const CoordinatorMessage& message) {
   if (const auto* announcement = std::get_if<Announcement>(&message)) {
-    checker_.Announced(*announcement->quorum, disk_);
+    checker_.Announced(*announcement, disk_);
   }
   const bool delicate =
       std::holds_alternative<Announcement>(message) || std::holds_alternative<Finish>(message);

@@ -1,9 +1,11 @@
 #include <cstdint>
 #include <sstream>
 #include <string>
+#include <vector>
 
 #include <gtest/gtest.h>
 
+#include "simulator/multitude.h"
 #include "simulator/simulation.h"
 
 namespace muster::sim {
@@ -39,6 +41,7 @@ TEST_P(SimulatorTest, KeepsEveryPromiseAndEndsOnceFaultsStop) {
   EXPECT_GT(coverage.resumed_checkpoints, 0);
   EXPECT_GT(coverage.drains, 0);
   EXPECT_GT(coverage.failovers, 0);
+  EXPECT_GT(coverage.relayed_lists, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Shard, SimulatorTest, testing::Range(0, kShards));
@@ -53,6 +56,17 @@ TEST(SimulatorReplayTest, ASeedGivesTheSameRunEveryTime) {
   for (std::uint64_t seed = 0; seed < 50; ++seed) {
     EXPECT_EQ(trace(seed), trace(seed));
     EXPECT_NE(trace(seed), trace(seed + 1));
+  }
+}
+
+TEST(MultitudeTest, AQuorumOfAHundredThousandFormsAgainWithAFewRecordsSentToEach) {
+  constexpr int kMembers = 100'000;
+  const absl::StatusOr<std::vector<Phase>> phases = SimulateMultitude(kMembers);
+  ASSERT_TRUE(phases.ok()) << phases.status();
+  ASSERT_EQ(phases->size(), 5);
+  for (const Phase& phase : *phases) {
+    EXPECT_GE(phase.messages, kMembers / 2) << phase.name;
+    EXPECT_LE(phase.records, 2 * kMembers) << phase.name;
   }
 }
 

@@ -223,6 +223,36 @@ void Worker::NextIteration() {
 void Worker::Enter() {
   quorum_ = machine_.quorum();
   position_ = machine_.position();
+  if (!machine_.referral()) return Link();
+  FetchList(*machine_.referral(), world_.now() + world_.plan().collective_timeout);
+}
+
+void Worker::FetchList(const Referral& referral, absl::Time deadline) {
+  const QuorumHeader& header = quorum_->header;
+  const auto list = cluster_.lists.find({header.id, header.origin, referral.source});
+  const auto cut = cluster_.cuts.find({referral.source, replica()});
+  const bool reaches = cut == cluster_.cuts.end() || world_.now() >= cut->second;
+  if (machine_.interruption()) {
+    Fail({.reason = *machine_.interruption()});
+  } else if (list != cluster_.lists.end() && reaches) {
+    quorum_ = list->second;
+    const Quorum::Member& self = quorum_->members.at(position_);
+    if (self.replica != replica() || self.heals != referral.heals) {
+      world_.Violate("a referral does not agree with the list of members");
+    }
+    ++cluster_.coverage.relayed_lists;
+    Link();
+  } else if (world_.now() >= deadline) {
+    Fail({Fault::Kind::kLinkTimeout, referral.source, "no list"});
+  } else {
+    world_.After(world_.UpTo(absl::Milliseconds(50)),
+                 InProcess([this, referral, deadline] { FetchList(referral, deadline); }));
+  }
+}
+
+void Worker::Link() {
+  if (quorum_->relayed)
+    cluster_.lists[{quorum_->header.id, quorum_->header.origin, replica()}] = quorum_;
   cluster_.coverage.transfer_quorums += quorum_->transfer_only && position_ == 0 ? 1 : 0;
   const auto key = std::pair(quorum_->header.id, quorum_->header.origin);
   links_ = &cluster_.links.try_emplace(key, world_, cluster_.cuts, quorum_).first->second;

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,8 @@ struct Cluster {
   CoordinatorHost& coordinator;
   LinkCuts cuts;
   std::map<std::pair<QuorumId, std::uint64_t>, Links> links;
+  // Those of the members of a relayed quorum that have its list.
+  std::map<std::tuple<QuorumId, std::uint64_t, ReplicaId>, std::shared_ptr<const Quorum>> lists;
   std::vector<Checkpoint> checkpoints;
   int vetoes = 0;
 };
@@ -79,6 +82,8 @@ class Worker {
   void Save();
   void NextIteration();
   void Enter();
+  void FetchList(const Referral& referral, absl::Time deadline);
+  void Link();
   void Transfer();
   void Compute();
   void Vote();

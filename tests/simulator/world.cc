@@ -14,6 +14,9 @@ World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(tr
   quorum.heartbeat_timeout = absl::Seconds(1);
   quorum.join_timeout = Chance(50) ? absl::Milliseconds(Between(0, 300)) : absl::Seconds(3);
   quorum.step_timeout = absl::Seconds(3);
+  // A job of a few replicas goes the ways of a large one.
+  if (Chance(30)) quorum.largest_small_job = Between(1, 3);
+  quorum.pause_per_replica = UpTo(absl::Milliseconds(10));
   plan_.supervised = Chance(60);
   // With nobody to confirm an exit, only this lets a job get past the loss of every holder.
   if (!plan_.supervised || Chance(20)) quorum.rollback_after = absl::Seconds(Between(2, 6));
