@@ -9,6 +9,7 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
+#include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
@@ -76,8 +77,15 @@ absl::StatusOr<Election::Result> Election::Stand() const {
     for (const etcd::Pair& pair : outcome->results(i).found().pairs()) winner = pair;
   }
   if (winner.lease() == lease.id()) {
+    // etcd grants no lease that is shorter than one and a half of its own election timeouts.
+    const absl::Duration length = absl::Seconds(lease.seconds());
+    if (length != options_.lease) {
+      LogWarning(absl::StrCat("etcd has granted a lease of ", HumanDuration(length), ", not ",
+                              HumanDuration(options_.lease),
+                              ", and a failover takes that long; see its --election-timeout"));
+    }
     return Result{MakeEtcdStorage(
-        client_, {options_.prefix, winner.create_revision(), lease.id(), options_.lease, asked})};
+        client_, {options_.prefix, winner.create_revision(), lease.id(), length, asked})};
   }
   client_->Revoke(lease.id(), MonotonicNow() + absl::Seconds(1));
   MUSTER_RETURN_IF_ERROR(outcome.status());

@@ -17,8 +17,10 @@ std::string Naming(std::int64_t lease) {
   return id.SerializeAsString();
 }
 
-// As opposed to an answer that every member would give.
+// As opposed to an answer that every member would give. FailedPrecondition is how later releases
+// of etcd say that a member is still a learner, and Unimplemented comes from what is not etcd.
 bool MayPass(const absl::Status& error) {
+  if (absl::IsFailedPrecondition(error) || absl::IsUnimplemented(error)) return true;
   return absl::IsUnavailable(error) || absl::IsDeadlineExceeded(error) || absl::IsUnknown(error) ||
          absl::IsCancelled(error) || absl::IsInternal(error) || absl::IsResourceExhausted(error);
 }
@@ -89,6 +91,15 @@ Transaction IfCreatedAt(const std::string& key, std::int64_t revision) {
   condition.set_target(1);
   condition.set_key(key);
   condition.set_create_revision(revision);
+  return transaction;
+}
+
+Transaction IfStillHeld(const std::string& key, std::int64_t revision, std::int64_t lease) {
+  Transaction transaction = IfCreatedAt(key, revision);
+  Transaction::Condition& condition = *transaction.add_conditions();
+  condition.set_target(4);
+  condition.set_key(key);
+  condition.set_lease(lease);
   return transaction;
 }
 

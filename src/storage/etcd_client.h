@@ -43,4 +43,8 @@ class Client {
 // A transaction that holds only if `key` was made at that revision, or is absent for zero.
 Transaction IfCreatedAt(const std::string& key, std::int64_t revision);
 
+// The same, if that lease has the key too. An etcd that was restored or made anew repeats its
+// revisions, but not its leases' ids.
+Transaction IfStillHeld(const std::string& key, std::int64_t revision, std::int64_t lease);
+
 }  // namespace muster::etcd

@@ -133,6 +133,10 @@ class EtcdStorage final : public Storage {
 
   std::string Folder(Part part) const { return tenure_.prefix + kFolders[Raw(part)]; }
 
+  etcd::Transaction Fence() const {
+    return etcd::IfStillHeld(LeaderKey(tenure_.prefix), tenure_.term, tenure_.lease);
+  }
+
   // A request that is delayed, and repeated meanwhile, puts the same value or deletes what is
   // outdated. It may bring back a piece of an outdated edition, which Read() passes over.
   absl::Status Write(Part part, absl::string_view bytes, bool seals) {
@@ -141,7 +145,7 @@ class EtcdStorage final : public Storage {
       const absl::string_view piece = bytes.substr(0, kPieceBytes);
       bytes.remove_prefix(piece.size());
       const bool sealing = seals && bytes.empty();
-      etcd::Transaction write = etcd::IfCreatedAt(LeaderKey(tenure_.prefix), tenure_.term);
+      etcd::Transaction write = Fence();
       etcd::Put& put = *write.add_then()->mutable_put();
       put.set_key(Folder(part) + NameOf(place));
       put.set_value(absl::StrCat(std::string{kFormat, sealing ? '\1' : '\0'}, piece));
@@ -172,7 +176,7 @@ class EtcdStorage final : public Storage {
         lease = absl::UnavailableError("its lease is revoked");
       if (!lease.ok()) return End(lease.status()).IgnoreError();
       // Someone may have deleted the key, and another leader have made it again.
-      if (!Commit(etcd::IfCreatedAt(LeaderKey(tenure_.prefix), tenure_.term)).ok()) return;
+      if (!Commit(Fence()).ok()) return;
       const std::lock_guard lock(mutex_);
       sure_until_ = asked + tenure_.length * kTrustedShare;
     }

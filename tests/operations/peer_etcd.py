@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -95,6 +96,31 @@ def test_a_leader_that_does_not_know_it_is_deposed_cannot_write(rig, etcd):
     etcd.control("del", "/muster/leader")
     writer.join()
     assert client.store.list("") == {"before": b"1", "after": b"1"}
+
+
+def test_a_leader_cannot_write_to_a_new_etcd_that_repeats_its_term(rig):
+    etcd = Etcd(rig.stack, rig.folder, 1)
+    flags = (etcd.flag, "--lease=1h", "--nodes=1", PATIENT)
+    address = rig.new_address()
+    old = rig.serve(address, *flags)
+    term = old.await_log("in term").split()[-1]
+    etcd.members[0].kill()
+    shutil.rmtree(rig.folder / "etcd0")
+    rig.start(*etcd.members[0].command).await_log("ready to serve client requests")
+    new = rig.serve(rig.new_address(), *flags)
+    assert new.await_log("in term").split()[-1] == term
+
+    stored = etcd.control("get", "--prefix", "/muster")
+    rig.by_hand(address, 0, 1)
+    old.await_log("no longer leading: it has been deposed")
+    assert etcd.control("get", "--prefix", "/muster") == stored
+
+
+def test_a_lease_that_etcd_lengthens_is_reported(rig):
+    etcd = Etcd(rig.stack, rig.folder, 1, ["--election-timeout=4000"])
+    server = rig.serve(rig.new_address(), etcd.flag, "--lease=2s")
+    assert "a lease of 6s, not 2s" in server.await_log("etcd has granted")
+    server.await_log("leading")
 
 
 def test_each_write_counts_once_through_the_loss_of_leaders_and_of_an_etcd_member(
