@@ -24,8 +24,8 @@ constexpr std::array kMaxBytes = {std::size_t{64} << 20U, std::size_t{32} << 30U
 
 class StateDirectory final : public Storage {
  public:
-  StateDirectory(std::filesystem::path path, UniqueFd directory)
-      : path_(std::move(path)), directory_(std::move(directory)) {}
+  StateDirectory(std::filesystem::path path, UniqueFd directory, UniqueFd lock)
+      : path_(std::move(path)), directory_(std::move(directory)), lock_(std::move(lock)) {}
 
   absl::StatusOr<std::optional<std::string>> Read(Part part) override {
     const std::string context = "cannot read " + NameOf(part);
@@ -65,6 +65,7 @@ class StateDirectory final : public Storage {
 
   const std::filesystem::path path_;
   const UniqueFd directory_;
+  const UniqueFd lock_;
   std::array<UniqueFd, kNames.size()> files_;
 };
 
@@ -81,9 +82,19 @@ absl::StatusOr<std::shared_ptr<Storage>> OpenStateDirectory(const std::string& d
     if (errno != EWOULDBLOCK) return ErrnoError(context);
     return absl::FailedPreconditionError(context + ": another coordinator is using it");
   }
+  // NFS keeps a directory's lock to each host. It shares that of a file that is open for writing.
+  UniqueFd lock(openat(fd.get(), "lock", O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  if (!lock.valid()) return ErrnoError(context);
+  // Any other error is from a file system without such locks.
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    return absl::FailedPreconditionError(
+        context +
+        ": another coordinator is using it, on another host. If that host is gone for good, remove "
+        "the file \"lock\"");
+  }
   // The new directory's own entry must be as durable as the file in it.
   if (created && syncfs(fd.get()) != 0) return ErrnoError(context);
-  return std::make_shared<StateDirectory>(directory, std::move(fd));
+  return std::make_shared<StateDirectory>(directory, std::move(fd), std::move(lock));
 }
 
 }  // namespace muster

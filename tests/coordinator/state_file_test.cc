@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include <filesystem>
 #include <string>
 #include <variant>
@@ -5,6 +8,7 @@
 
 #include <absl/strings/escaping.h>
 
+#include "base/posix.h"
 #include "coordinator/coordinator.h"
 #include "storage/quorum_record.h"
 #include "storage/state_directory.h"
@@ -83,6 +87,21 @@ TEST(StateFileTest, TwoCoordinatorsCannotShareADirectory) {
   ASSERT_OK_AND_ASSIGN(const auto first, OpenStateDirectory(dir.path()));
   EXPECT_THAT(OpenStateDirectory(dir.path()),
               StatusIs(StatusCode::kFailedPrecondition, HasSubstr("another coordinator")));
+}
+
+// Of another host's locks, NFS shows only those on plain files.
+TEST(StateFileTest, CoordinatorsOnTwoHostsCannotShareADirectory) {
+  const test::TempDir dir;
+  UniqueFd elsewhere(open((dir / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  {
+    ASSERT_OK_AND_ASSIGN(const auto here, OpenStateDirectory(dir.path()));
+    EXPECT_NE(flock(elsewhere.get(), LOCK_EX | LOCK_NB), 0);
+  }
+  ASSERT_EQ(flock(elsewhere.get(), LOCK_EX | LOCK_NB), 0);
+  EXPECT_THAT(OpenStateDirectory(dir.path()),
+              StatusIs(StatusCode::kFailedPrecondition, HasSubstr("on another host")));
+  elsewhere.Reset();
+  EXPECT_OK(OpenStateDirectory(dir.path()));
 }
 
 TEST(CoordinatorTest, AQuorumThatCannotBeStoredIsNeverAnnounced) {
