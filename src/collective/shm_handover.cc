@@ -3,6 +3,8 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <cstdint>
 #include <cstring>
 #include <optional>
@@ -64,14 +66,16 @@ class Envelope {
     return sendmsg(socket.get(), &message_, MSG_NOSIGNAL) == std::ssize(bytes_);
   }
 
+  // The delivery has no file if this process had no room for another descriptor.
   std::optional<Delivery> Receive(UniqueFd socket, const Ticket& ticket) {
     const ssize_t count = recvmsg(socket.get(), &message_, MSG_CMSG_CLOEXEC);
     const cmsghdr* rights = count > 0 ? CMSG_FIRSTHDR(&message_) : nullptr;
-    if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS || rights->cmsg_len != kRightsBytes) {
+    int fd = -1;
+    if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == kRightsBytes) {
+      std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+    } else if ((message_.msg_flags & MSG_CTRUNC) == 0) {
       return std::nullopt;
     }
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
     UniqueFd file(fd);
     if (count != std::ssize(bytes_) ||
         CRYPTO_memcmp(bytes_.data(), ticket.data(), ticket.size()) != 0) {
@@ -134,9 +138,12 @@ absl::StatusOr<std::vector<Delivery>> Mailbox::Collect() {
         OpenUninherited([&] { return accept4(socket_.get(), nullptr, nullptr, kSocketFlags); });
     if (!socket.valid()) {
       if (errno == EAGAIN) break;
-      return ErrnoError("cannot accept on a unix socket");
+      return ErrnoError("cannot accept on a unix socket (see ulimit -n)");
     }
     examine(std::move(socket));
+  }
+  if (!std::ranges::all_of(deliveries, &UniqueFd::valid, &Delivery::file)) {
+    return ErrnoError("cannot receive shared memory (see ulimit -n)", EMFILE);
   }
   return deliveries;
 }
@@ -162,6 +169,8 @@ absl::StatusOr<UniqueFd> ReachMailbox(const Ticket& ticket) {
 
 absl::Status Deliver(const UniqueFd& socket, const Ticket& ticket, int from, const UniqueFd& file) {
   if (Envelope().Send(socket, ticket, from, file)) return absl::OkStatus();
+  // The limit also counts the descriptors that all of a user's processes have on their way.
+  if (errno == ETOOMANYREFS) return ErrnoError("cannot pass shared memory (see ulimit -n)", EMFILE);
   return ErrnoError("cannot pass shared memory over a unix socket");
 }
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,6 +13,11 @@ namespace muster {
 void Unmap::operator()(std::byte* address) const { munmap(address, bytes); }
 
 absl::StatusOr<UniqueFd> CreateSegmentFile(std::size_t bytes) {
+  // The kernel counts it as a file, and its own answer would be SIGXFSZ, which ends the process.
+  if (rlimit limit = {}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
+    return absl::ResourceExhaustedError(
+        "cannot create shared memory: it is larger than a file may be (see ulimit -f)");
+  }
   UniqueFd file(memfd_create("muster", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file.valid() || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0 ||
       fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {

@@ -15,6 +15,7 @@ absl::StatusOr<SignalReader> SignalReader::Open(std::span<const int> signals) {
   }
   sigset_t blocked = wanted;
   sigaddset(&blocked, SIGPIPE);
+  sigaddset(&blocked, SIGXFSZ);
   pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
   // If SIGCHLD were left ignored, the kernel would discard the children's exit statuses.
   const struct sigaction standard = {};

@@ -12,8 +12,8 @@
 namespace muster::launch {
 
 // Delivers signals through a descriptor. Open it before any thread starts: it blocks the signals
-// for good, and only threads that start later inherit that. SIGPIPE is blocked too, so that a
-// write to a closed pipe fails with EPIPE.
+// for good, and only threads that start later inherit that. SIGPIPE and SIGXFSZ are blocked too,
+// so that a write to a closed pipe, or beyond `ulimit -f`, only fails.
 class SignalReader {
  public:
   // SIGHUP is left out if it is ignored, as under nohup.

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -228,6 +229,59 @@ TEST(MailboxTest, TakesDeliveriesOnlyFromHoldersOfTheWholeTicket) {
 
   ASSERT_OK_AND_ASSIGN(const std::vector<Delivery> deliveries, mailbox.Collect());
   EXPECT_THAT(deliveries, testing::ElementsAre(testing::Field(&Delivery::from, 2)));
+}
+
+class LoweredLimit {
+ public:
+  LoweredLimit(int resource, rlim_t value) : resource_(resource) {
+    getrlimit(resource_, &before_);
+    const rlimit lowered = {.rlim_cur = value, .rlim_max = before_.rlim_max};
+    EXPECT_EQ(setrlimit(resource_, &lowered), 0);
+  }
+  LoweredLimit(const LoweredLimit&) = delete;
+  LoweredLimit& operator=(const LoweredLimit&) = delete;
+  ~LoweredLimit() { setrlimit(resource_, &before_); }
+
+ private:
+  int resource_;
+  rlimit before_ = {};
+};
+
+TEST(SegmentTest, RanksThatMayMakeNoFileSoLargeUseTcp) {
+  World world(2, Links::kShm);
+  for (const int rank : {0, 1}) world.options(rank).transport = Transport::kAuto;
+  const LoweredLimit limit(RLIMIT_FSIZE, 1 << 20);
+  EXPECT_THAT(CreateSegmentFile(2 << 20),
+              StatusIs(StatusCode::kResourceExhausted, HasSubstr("ulimit -f")));
+  ASSERT_THAT(world.Connect(), Each(absl::OkStatus()));
+  EXPECT_EQ(world.communicator(0).transport_to(1), Transport::kTcp);
+}
+
+TEST(MailboxTest, AFileForWhichThereIsNoDescriptorIsTheReceiversOwnError) {
+  ASSERT_OK_AND_ASSIGN(Mailbox mailbox, Mailbox::Open());
+  ASSERT_OK_AND_ASSIGN(const SentSegment sent, SendSegment(mailbox.ticket(), 1, 4096));
+  const int lowest_free = UniqueFd(dup(sent.socket.get())).get();
+  absl::Status collected;
+  {
+    const LoweredLimit limit(RLIMIT_NOFILE, lowest_free + 1);  // The connection takes the last.
+    collected = mailbox.Collect().status();
+  }
+  EXPECT_THAT(collected, StatusIs(StatusCode::kResourceExhausted, HasSubstr("ulimit -n")));
+}
+
+TEST(MailboxDeathTest, TooManyFilesOnTheirWayAreTheSendersOwnError) {
+  const auto deliver_too_many = [] {
+    const Mailbox mailbox = Mailbox::Open().value();
+    const UniqueFd file = CreateSegmentFile(4096).value();
+    const UniqueFd socket = ReachMailbox(mailbox.ticket()).value();
+    constexpr uid_t kNobody = 65534;
+    if (geteuid() == 0 && setuid(kNobody) != 0) _exit(0);  // Root has no such limit.
+    const LoweredLimit limit(RLIMIT_NOFILE, 8);
+    absl::Status status;
+    while (status.ok()) status = Deliver(socket, mailbox.ticket(), 1, file);
+    _exit(absl::IsResourceExhausted(status) ? 0 : 1);
+  };
+  EXPECT_EXIT(deliver_too_many(), testing::ExitedWithCode(0), "");
 }
 
 TEST(MailboxTest, OneThatIsNotOnThisHostIsOutOfReach) {

@@ -87,6 +87,15 @@ TEST(OutputTest, AFullDiskFailsTheJobOnlyAtItsEnd) {
   EXPECT_THAT(Lines(job.err()), testing::Contains("end"));
 }
 
+TEST(OutputTest, ALogThatReachesTheLimitOnAFilesSizeOnlyLosesLines) {
+  const TempDir dir;
+  Process job(InShell(R"(ulimit -f 1; "$@" | tail -n 1; exit ${PIPESTATUS[0]})",
+                      RunScript("-n 1 --log-dir " + dir.path(), "seq 10000")));
+  EXPECT_EQ(job.Wait(), 0);
+  EXPECT_EQ(job.out(), "10000\n");
+  EXPECT_THAT(job.err(), HasSubstr("File too large"));
+}
+
 TEST(OutputTest, RunsWithBothStreamsClosed) {
   Process job(InShell(R"(exec "$@" >&- 2>&-)", RunScript("-n 2", "echo a; echo b >&2")));
   EXPECT_EQ(job.Wait(), 0);
