@@ -280,9 +280,12 @@ void Call::Fail(const absl::Status& error, const std::string& details) {
   if (!BeginAnswer()) return;
   // A client drops the code of a trailer that is too long.
   constexpr std::size_t kLongest = 2048;
+  const absl::string_view text = error.message();
+  std::size_t length = std::min(text.size(), kLongest);
+  // torchft's also drops that of one which ends in the middle of a character.
+  while (length > 0 && length < text.size() && (text[length] & 0xC0) == 0x80) --length;
   const auto code = static_cast<grpc::StatusCode>(error.code());
-  stream_.FinishWithError({code, std::string(error.message().substr(0, kLongest)), details},
-                          &progress_);
+  stream_.FinishWithError({code, std::string(text.substr(0, length)), details}, &progress_);
 }
 
 void Call::OnDeadline(std::function<absl::Status()> explain) {
@@ -292,6 +295,12 @@ void Call::OnDeadline(std::function<absl::Status()> explain) {
 }
 
 }  // namespace
+
+void RefuseCompression(grpc::ServerBuilder& builder) {
+  for (const grpc_compression_algorithm algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
+    builder.SetCompressionAlgorithmSupportStatus(algorithm, false);
+  }
+}
 
 std::unique_ptr<UnaryService> UnaryService::Create(grpc::ServerBuilder& builder, Options options) {
   return std::make_unique<Service>(builder, std::move(options));

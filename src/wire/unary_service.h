@@ -64,4 +64,8 @@ class UnaryService : public Adapter {
   virtual void Post(std::function<void()> task) = 0;
 };
 
+// For a port that reads the requests of strangers. gRPC inflates a message whole, to as much as a
+// thousand times its size, before it compares that with the limit.
+void RefuseCompression(grpc::ServerBuilder& builder);
+
 }  // namespace muster
