@@ -11,7 +11,8 @@ enum { kSamples = 16, kWeights = 2 };
 static void Check(muster_code code) {
   if (code == MUSTER_OK) return;
   fprintf(stderr, "line_fit: %s\n", muster_error_message());
-  _Exit(code == MUSTER_JOB_FINISHED ? EXIT_SUCCESS : EXIT_FAILURE);
+  // The other workers have the result, or go on without this one, which was drained.
+  _Exit(code == MUSTER_JOB_FINISHED || code == MUSTER_LEFT ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
 // The sample depends on the step and its index alone, so it is the same whoever computes it.

@@ -37,5 +37,5 @@ try
     println("slope $slope, intercept $intercept")
 catch error
     # The other workers have the result.
-    error isa MusterError && error.code == :job_finished || rethrow()
+    error isa MusterError && error.code in (:job_finished, :left) || rethrow()
 end

@@ -46,9 +46,11 @@ CLI::Option* AddFlag(CLI::App& app, const Flag& flag) {
 
 std::string ShortName(const Flag& flag) { return flag.names.substr(0, flag.names.find(',')); }
 
+bool IsOperand(const Flag& flag) { return !flag.names.starts_with('-'); }
+
 // "-n N", or "HOST:PORT" for an operand.
 std::string Synopsis(const Flag& flag) {
-  return flag.names.starts_with('-') ? ShortName(flag) + " " + flag.value_name : flag.value_name;
+  return IsOperand(flag) ? flag.value_name : ShortName(flag) + " " + flag.value_name;
 }
 
 absl::Status ReadFlag(const Flag& flag, const CLI::Option& option) {
@@ -69,7 +71,11 @@ std::string Usage(const Choice& choice) {
   std::string usage = absl::StrCat("Usage: ", choice.path);
   if (!choice.command->subcommands.empty()) return absl::StrCat(usage, " COMMAND\n");
   for (const Flag& flag : choice.command->flags) {
-    if (flag.required) absl::StrAppend(&usage, " ", Synopsis(flag));
+    if (flag.required) {
+      absl::StrAppend(&usage, " ", Synopsis(flag));
+    } else if (IsOperand(flag)) {
+      absl::StrAppend(&usage, " [", Synopsis(flag), "]");
+    }
   }
   return absl::StrCat(usage, " [OPTIONS]", choice.command->program ? " -- PROG ...\n" : "\n");
 }
@@ -80,7 +86,7 @@ std::string Help(const Choice& choice, CLI::App& app) {
     app.add_subcommand(inner.name, inner.summary)->group("Commands");
   }
   const CLI::Formatter formatter;
-  return absl::StrCat(command.summary, "\n", Usage(choice),
+  return absl::StrCat(command.summary, "\n", Usage(choice), formatter.make_positionals(&app),
                       formatter.make_groups(&app, CLI::AppFormatMode::Normal),
                       formatter.make_subcommands(&app, CLI::AppFormatMode::Normal),
                       command.footer.empty() ? "" : "\n", command.footer,

@@ -41,6 +41,7 @@ TEST(CliTest, PrintsHelpAndTheVersionToStdout) {
            {"--version", "muster [0-9]+\\.[0-9]+\\.[0-9]+"},
            {"--help", "Commands:.*run.*serve.*Examples:"},
            {"run --help", "muster run -n N.*--heartbeat-timeout D.*default 5s.*Examples:"},
+           {"status -h", "muster status \\[HOST:PORT\\] .*default \\$MUSTER_COORDINATOR"},
            {"serve -h", "127.0.0.1:29510.*Examples:"}}) {
     Process muster(Muster(arguments));
     EXPECT_EQ(muster.Wait(), 0);

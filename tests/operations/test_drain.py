@@ -1,6 +1,7 @@
 """Replicas and hosts that are taken out of a job."""
 
 import signal
+import sys
 
 import pytest
 
@@ -82,3 +83,17 @@ def test_below_min_replicas_the_job_waits_for_the_hosts_successor(rig, how):
     status = rig.await_status(address, lambda status: status["time"] > left + 3)
     assert "to reach --min-replicas" in str(status["waiting"])
     assert rig.finish(first, rig.host(address, workers=1)) == [0, 1]
+
+
+@pytest.mark.parametrize("language", ["c", "python"])
+def test_a_drained_example_exits_with_zero(rig, root, language):
+    program = {
+        "c": [rig.build / "examples/c/line_fit"],
+        "python": [sys.executable, root / "examples/python/fashion_mnist.py", "--steps"],
+    }[language]
+    address = rig.new_address()
+    rig.serve(address, PATIENT)
+    _, goes = (rig.by_hand(address, rank, 2, *program, 10**12) for rank in (0, 1))
+    rig.await_status(address, lambda status: status["step"] > 0)
+    assert rig.ask("drain", address, "--rank=1")[0] == 0
+    assert (goes.wait(), goes.out) == (0, []), goes.log
