@@ -1,0 +1,136 @@
+// Either end of a state's transfer.
+#include "state/transfer.h"
+
+#include <sys/socket.h>
+
+#include <array>
+#include <cstring>
+#include <future>
+#include <optional>
+
+#include <xxhash.h>
+
+#include "base/status.h"
+#include "fuzz/target.h"
+#include "net/rendezvous.h"
+#include "state/room.h"
+
+namespace muster::fuzz {
+namespace {
+
+// With kFetchSealed, the first piece is a layout and each later one is a block, to which the target
+// adds lengths and checksums. The other kinds are the stream as it is.
+enum Kind : std::uint8_t { kServe, kFetch, kFetchSealed };
+enum Option : std::uint8_t { kSkipping = 1, kAnyLayout = 2 };
+
+constexpr absl::string_view kLayout = "\"count\" i64[1]\n\"weights \\\"1\\\"\" f32[2, 3]\n";
+
+// A state in memory of its own, made as a healer with callbacks makes it.
+class Holder {
+ public:
+  absl::StatusOr<const StateImage*> Furnish(const State& layout) {
+    MUSTER_RETURN_IF_ERROR(StateImage::Create(layout, StateImage::Use::kDescribe).status());
+    MUSTER_ASSIGN_OR_RETURN(State state, room_.Furnish(layout));
+    MUSTER_ASSIGN_OR_RETURN(image_, StateImage::Create(std::move(state)));
+    if (image_->bytes() > 1 << 20) return absl::FailedPreconditionError("it would be slow to hash");
+    return &*image_;
+  }
+
+  const StateImage& Fill(absl::string_view layout, int byte) {
+    RequireOk(Furnish(StateImage::ParseLayout(layout).value()).status());
+    for (const std::span<std::byte> block : image_->blocks()) {
+      std::memset(block.data(), byte, block.size());
+    }
+    return *image_;
+  }
+
+  const StateImage& image() const { return *image_; }
+
+ private:
+  Room room_ = Room({}, {});
+  std::optional<StateImage> image_;
+};
+
+TransferOptions OptionsOf(const Piece& piece) {
+  return {.timeout = absl::InfiniteDuration(), .skip_matching = (piece.option & kSkipping) != 0};
+}
+
+// What has arrived can be served in turn.
+void RequireRoundTrip(const StateImage& state, const TransferOptions& options) {
+  SocketPair sockets;
+  const std::array<TransferPeer, 1> healer = {{{1, std::move(sockets.near)}}};
+  const std::array<TransferPeer, 1> source = {{{0, std::move(sockets.far)}}};
+  auto served = std::async(std::launch::async, [&] { return ServeState(state, healer, options); });
+  Holder copy;
+  RequireOk(FetchState({.image = &copy.Fill(state.layout(), 0)}, source, options).status());
+  RequireOk(served.get());
+  Require(copy.image().Hash() == state.Hash(), "a state changed on its way");
+}
+
+std::string Sealed(const Input& input) {
+  const bool skipping = OptionsOf(input[0]).skip_matching;
+  std::string stream = LittleEndian(skipping ? 2 : 1, 1) + LittleEndian(input[0].body.size());
+  stream += input[0].body;
+  for (const auto& [mark, index, block] : std::span(input).subspan(1)) {
+    const std::string sum = LittleEndian(XXH3_64bits_withSeed(block.data(), block.size(), index));
+    stream +=
+        skipping ? LittleEndian(mark, 1).append(sum).append(mark == 0 ? "" : block) : block + sum;
+  }
+  return stream;
+}
+
+bool Run(const Input& input) {
+  const Piece& first = input[0];
+  const int kind = first.kind % 3;
+  SocketPair sockets;
+  const std::array<TransferPeer, 1> peer = {{{1, std::move(sockets.near)}}};
+  Send(sockets.far.get(), kind == kFetchSealed ? Sealed(input) : first.body);
+  shutdown(sockets.far.get(), SHUT_WR);
+
+  Holder holder;
+  Destination destination = {
+      .make_room = [&](const State& layout, absl::string_view) { return holder.Furnish(layout); }};
+  if (kind == kServe || (first.option & kAnyLayout) == 0) {
+    destination.image = &holder.Fill(kLayout, 'a');
+  }
+  const absl::Status status = kind == kServe
+                                  ? ServeState(holder.image(), peer, OptionsOf(first))
+                                  : FetchState(destination, peer, OptionsOf(first)).status();
+  RequirePrintable(status);
+  Require(status.ok() || absl::IsFailedPrecondition(status) || Blamed(status) == 1,
+          status.message());
+  if (status.ok() && kind != kServe) RequireRoundTrip(holder.image(), OptionsOf(first));
+  return status.ok();
+}
+
+// What a source sends to a healer that sends `heard`.
+std::string Served(const StateImage& state, const std::string& heard) {
+  SocketPair sockets;
+  const std::array<TransferPeer, 1> peer = {{{1, std::move(sockets.near)}}};
+  Send(sockets.far.get(), heard);
+  RequireOk(ServeState(state, peer, OptionsOf({})));
+  return Drain(sockets.far.get());
+}
+
+std::vector<Input> Seeds() {
+  Holder holder;
+  const StateImage& state = holder.Fill(kLayout, 'b');
+  const std::string stripe = LittleEndian(0, 4) + LittleEndian(1, 4);
+  const std::string whole = "\1" + stripe;
+  const std::string skipping = "\2" + stripe + LittleEndian(state.Probe(0)) + LittleEndian(0) +
+                               LittleEndian(1, 2);  // The first block is wanted after all.
+  std::vector<Input> seeds = {{{kServe, 0, whole}}, {{kServe, 0, skipping}}};
+  for (std::uint8_t option = 0; option < 4; ++option) {
+    seeds.push_back({{kFetch, option, Served(state, option % 2 == 0 ? whole : skipping)}});
+    seeds.push_back({{kFetchSealed, option, state.layout()},
+                     {1, 0, std::string(Text(state.blocks()[0]))},
+                     {1, 1, std::string(Text(state.blocks()[1]))}});
+  }
+  return seeds;
+}
+
+}  // namespace
+
+Target TransferTarget() { return {"transfer", Seeds, Run}; }
+
+}  // namespace muster::fuzz

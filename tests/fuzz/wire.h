@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordination/coordination_machine.h"
+#include "fuzz/target.h"
+#include "monitor/report.h"
+#include "quorum/history.h"
+
+// The parts of the target "wire". Each piece after the first is a message or some other event,
+// which goes through its decoder and then to a state machine.
+namespace muster::fuzz {
+
+enum WireKind : std::uint8_t {
+  kToCoordinator,
+  kToMember,
+  kToHub,
+  kToLighthouse,
+  kToManager,
+  kToCrew,
+  kToClient,
+};
+
+// What a piece's kind is in a series that has no other use for it.
+inline constexpr std::uint8_t kTimePasses = 0;
+inline absl::Duration TimeOf(const Piece& piece) {
+  return absl::Milliseconds(10) * piece.option * piece.option;
+}
+
+// These two start from what a coordinator had stored, and so serve the target "storage" too.
+bool ToCoordinator(const Input& input, const std::optional<DurableState>& stored);
+bool ToHub(const Input& input, const std::vector<coordination::Record>& stored);
+bool ToMember(const Input& input);
+bool ToLighthouse(const Input& input);
+bool ToManager(const Input& input);
+
+std::vector<Input> TrainingSeeds();  // For the coordinator, and then for a member.
+std::vector<Input> HubSeeds();
+std::vector<Input> TorchftSeeds();
+
+// Shows it in every way that `muster status` and the pages do.
+void RequireShowable(const monitor::Report& report);
+
+}  // namespace muster::fuzz
