@@ -80,11 +80,12 @@ void PreferHugePages(void* data, std::size_t bytes) {
 }
 
 absl::StatusOr<Bytes> ReadBody(FileReader& reader, std::size_t expected) {
-  // Memory is touched only as bytes arrive, so a header that overstates costs none. Asking for one
+  // A header may overstate, so it is believed only as far as Fashion-MNIST needs. Asking for one
   // more byte shows trailing data, and has zlib verify its checksum.
+  constexpr std::size_t kMostReserved = 48 << 20;
   Bytes body;
-  body.reserve(expected + 1);
-  PreferHugePages(body.data(), expected);
+  body.reserve(std::min(expected + 1, kMostReserved));
+  PreferHugePages(body.data(), body.capacity());
   while (body.size() <= expected) {
     const std::size_t done = body.size();
     body.resize(std::min(done + kChunkBytes, expected + 1));

@@ -32,6 +32,7 @@ class ExactSum {
   };
 
   // The sum starts at zero. InvalidArgument: an option is out of range; the message names it.
+  // ResourceExhausted: there is no memory for it.
   static absl::StatusOr<ExactSum> Create(const Options& options);
 
   std::size_t size() const { return sums_.size(); }

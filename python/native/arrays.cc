@@ -6,7 +6,6 @@
 #include <array>
 #include <optional>
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
@@ -170,14 +169,19 @@ void CheckReducible(const ArrayView& view, absl::string_view what) {
                       NameOf(view.array().type))));
 }
 
-std::string CopyBytes(nb::handle object) {
-  if (nb::isinstance<nb::str>(object)) return BytesOfText(object);
-  Py_buffer buffer = {};
-  if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_FULL_RO) != 0) throw nb::python_error();
-  const absl::Cleanup release = [&] { PyBuffer_Release(&buffer); };
-  std::string bytes(buffer.len, '\0');
-  if (PyBuffer_ToContiguous(bytes.data(), &buffer, buffer.len, 'C') != 0) throw nb::python_error();
-  return bytes;
+BytesView::BytesView(nb::handle object) {
+  if (nb::isinstance<nb::str>(object)) {
+    text_ = copy_ = BytesOfText(object);
+    return;
+  }
+  if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_FULL_RO) != 0) throw nb::python_error();
+  text_ = {static_cast<const char*>(buffer_.buf), static_cast<std::size_t>(buffer_.len)};
+  if (PyBuffer_IsContiguous(&buffer_, 'C') != 0) return;
+  copy_.resize(text_.size());
+  if (PyBuffer_ToContiguous(copy_.data(), &buffer_, buffer_.len, 'C') != 0) {
+    throw nb::python_error();
+  }
+  text_ = copy_;
 }
 
 }  // namespace muster::python

@@ -10,6 +10,13 @@
 
 namespace muster::python {
 
+struct Buffer : Py_buffer {
+  Buffer() : Py_buffer{} {}
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(this); }
+};
+
 // The memory of a Python object, which stays where it is while this lives. It must be made and
 // destroyed with the interpreter lock.
 class ArrayView {
@@ -27,13 +34,6 @@ class ArrayView {
   std::vector<std::int64_t> shape() const { return {shape_.begin(), shape_.end()}; }
 
  private:
-  struct Buffer : Py_buffer {
-    Buffer() : Py_buffer{} {}
-    Buffer(const Buffer&) = delete;
-    Buffer& operator=(const Buffer&) = delete;
-    ~Buffer() { PyBuffer_Release(this); }
-  };
-
   // Each returns what is wrong, if anything.
   std::string ReadBuffer(Access access);
   std::string ReadBFloat16(Access access);  // From the memoryview that stands in for a capsule.
@@ -48,8 +48,23 @@ class ArrayView {
 // Raises if a reduction does not take the view's type.
 void CheckReducible(const ArrayView& view, absl::string_view what);
 
-// A copy of a bytes-like object, or of a str as UTF-8.
-std::string CopyBytes(nb::handle object);
+// A bytes-like object, or a str as UTF-8. The former is copied only if it is not contiguous, so one
+// that is over a limit costs no memory. It must be made and destroyed with the interpreter lock.
+class BytesView {
+ public:
+  explicit BytesView(nb::handle object);
+  BytesView(const BytesView&) = delete;
+  BytesView& operator=(const BytesView&) = delete;
+  ~BytesView() = default;
+
+  absl::string_view text() const { return text_; }
+  std::span<const std::byte> bytes() const { return std::as_bytes(std::span(text_)); }
+
+ private:
+  Buffer buffer_;
+  std::string copy_;
+  absl::string_view text_;
+};
 
 inline nb::bytes BytesOf(absl::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 

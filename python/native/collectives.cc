@@ -40,9 +40,9 @@ PythonCommunicator Connect(Handle<Listener>* listener, const nb::dict& given) {
 }
 
 nb::list AllgatherBytes(PythonCommunicator& self, nb::handle data) {
-  const std::string own = CopyBytes(data);
-  const auto parts = self.Call(
-      [&](Communicator& comm) { return comm.AllgatherBytes(std::as_bytes(std::span(own))); });
+  const BytesView own(data);
+  const auto parts =
+      self.Call([&](Communicator& comm) { return comm.AllgatherBytes(own.bytes()); });
   nb::list gathered;
   for (const auto& part : parts) gathered.append(nb::bytes(part.data(), part.size()));
   return gathered;

@@ -4,6 +4,7 @@
 
 #include "arrays.h"
 #include "bindings.h"
+#include "client/call_scale.h"
 #include "handle.h"
 #include "member.h"
 #include "muster/coordination_client.h"
@@ -20,8 +21,15 @@ nb::object BytesOrNone(const std::optional<std::string>& value) {
 }
 
 void SetMany(const StoreHandle& self, const nb::dict& given, bool overwrite) {
+  // The store checks the limits too, but only after the values have been copied.
   std::vector<Store::Entry> entries;
-  for (const auto [key, value] : given) entries.emplace_back(BytesOfText(key), CopyBytes(value));
+  CallScale scale;
+  for (const auto [key, value] : given) {
+    entries.emplace_back(BytesOfText(key), "");
+    const BytesView view(value);
+    Unwrap(scale.Add(entries.back().first, view.text().size()));
+    entries.back().second = std::string(view.text());
+  }
   self.Call([&](const Store& store) {
     return store.SetMany(std::move(entries), Store::Overwrite{overwrite});
   });
@@ -63,8 +71,14 @@ std::int64_t Add(const StoreHandle& self, nb::handle given, std::int64_t amount)
 nb::tuple CompareAndSet(const StoreHandle& self, nb::handle given, nb::handle before,
                         nb::handle after) {
   const std::string key = BytesOfText(given);
-  const auto expected = before.is_none() ? std::nullopt : std::optional(CopyBytes(before));
-  std::string desired = CopyBytes(after);
+  CallScale scale;
+  const auto copy = [&](nb::handle value) {
+    const BytesView view(value);
+    Unwrap(scale.Add(key, view.text().size()));
+    return std::string(view.text());
+  };
+  const auto expected = before.is_none() ? std::nullopt : std::optional(copy(before));
+  std::string desired = copy(after);
   const Store::Exchange exchange = self.Call(
       [&](const Store& store) { return store.CompareAndSet(key, expected, std::move(desired)); });
   return nb::make_tuple(exchange.done, BytesOrNone(exchange.value));

@@ -193,10 +193,9 @@ void StartAllreduce(PythonReplica& self, nb::handle array, std::uint8_t op, bool
 }
 
 nb::list AllgatherBytes(PythonReplica& self, nb::handle data) {
-  const std::string own = CopyBytes(data);
+  const BytesView own(data);
   std::vector<std::vector<std::byte>> parts;
-  self.CallStep(nb::none(),
-                [&](Step& step) { parts = step.AllgatherBytes(std::as_bytes(std::span(own))); });
+  self.CallStep(nb::none(), [&](Step& step) { parts = step.AllgatherBytes(own.bytes()); });
   nb::list all;
   for (const std::vector<std::byte>& part : parts) all.append(nb::bytes(part.data(), part.size()));
   return all;

@@ -2,12 +2,14 @@
 
 #include <poll.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <system_error>
+#include <utility>
 
 #include <absl/strings/str_cat.h>
 
@@ -41,9 +43,13 @@ int WriteAll(int fd, absl::string_view bytes) {
 }
 
 absl::StatusOr<std::string> ReadAll(int fd, std::size_t most, absl::string_view what) {
+  // A plain file that is too long is not read at all. Others do not know their size.
+  struct stat facts = {};
+  const off_t left =
+      fstat(fd, &facts) == 0 && S_ISREG(facts.st_mode) ? facts.st_size - lseek(fd, 0, SEEK_CUR) : 0;
   std::string bytes;
   std::array<char, 65536> piece = {};
-  while (bytes.size() <= most) {
+  while (std::cmp_less_equal(left, most) && bytes.size() <= most) {
     const ssize_t size = read(fd, piece.data(), piece.size());
     if (size == 0) return bytes;
     if (size < 0 && errno != EINTR) return ErrnoError(what);

@@ -99,7 +99,9 @@ absl::Status WritePart(const Part& part, const State& state, Draft& draft) {
 absl::StatusOr<Manifest> InspectPart(const std::filesystem::path& folder, const Part& part) {
   const std::filesystem::path path = folder / part.Name() / Part::kManifestFile;
   MUSTER_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  if (file.size() > Manifest::kMaxBytes) return file.Damaged("it is too long for a manifest");
+  if (file.size() > Manifest::kMaxBytes) {
+    return file.Damaged("it is over a manifest's limit of " + HumanBytes(Manifest::kMaxBytes));
+  }
   std::string text(file.size(), '\0');
   MUSTER_RETURN_IF_ERROR(file.Read(std::as_writable_bytes(std::span(text))));
 

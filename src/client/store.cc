@@ -7,44 +7,18 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "client/call_scale.h"
 #include "client/coordination_channel.h"
 #include "coordination/key_value_store.h"
-#include "coordination/options.h"
-#include "wire/session.h"
 
 namespace muster {
 namespace {
 
 namespace co = coordination;
 
-// Adds up one call, so that what the service would refuse is refused before it is sent.
-class Scale {
- public:
-  absl::Status Add(const std::string& key, const co::Value& value = nullptr) {
-    const std::size_t value_bytes = value ? value->size() : 0;
-    if (key.size() > co::kMaxKeyBytes) return Over("the key " + Quoted(key), co::kMaxKeyBytes);
-    if (value_bytes > co::kMaxValueBytes) {
-      return Over("the value of " + Quoted(key), co::kMaxValueBytes);
-    }
-    bytes_ += key.size() + value_bytes;
-    if (bytes_ > co::kMaxBatchBytes) return Over("the size of one call", co::kMaxBatchBytes);
-    if (++keys_ <= session::kMaxKeysPerCall) return absl::OkStatus();
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("one call is over the limit of %d keys", session::kMaxKeysPerCall));
-  }
-
- private:
-  static absl::Status Over(const std::string& what, std::size_t limit) {
-    return absl::ResourceExhaustedError(what + " is over the limit of " + HumanBytes(limit));
-  }
-
-  std::size_t bytes_ = 0;
-  std::size_t keys_ = 0;
-};
-
 absl::StatusOr<std::string> FullKey(const std::string& prefix, const std::string& key) {
   std::string full = prefix + key;
-  MUSTER_RETURN_IF_ERROR(Scale().Add(full));
+  MUSTER_RETURN_IF_ERROR(CallScale().Add(full));
   return full;
 }
 
@@ -83,10 +57,11 @@ absl::Status Store::Set(const std::string& key, std::string value, Overwrite ove
 
 absl::Status Store::SetMany(std::vector<Entry> entries, Overwrite overwrite) const {
   co::Set request = {.overwrite = overwrite == Overwrite::kYes};
-  Scale scale;
+  CallScale scale;
   for (auto& [key, value] : entries) {
-    request.entries.push_back({prefix_ + key, Share(std::move(value))});
-    MUSTER_RETURN_IF_ERROR(scale.Add(request.entries.back().key, request.entries.back().value));
+    const co::Entry& entry =
+        request.entries.emplace_back(co::Entry{prefix_ + key, Share(std::move(value))});
+    MUSTER_RETURN_IF_ERROR(scale.Add(entry.key, entry.value->size()));
   }
   return channel_->Call(std::move(request)).status();
 }
@@ -99,7 +74,7 @@ absl::StatusOr<std::string> Store::Get(const std::string& key, absl::Duration ti
 absl::StatusOr<std::vector<std::string>> Store::GetMany(const std::vector<std::string>& keys,
                                                         absl::Duration timeout) const {
   co::Get request = {.timeout = std::max(timeout, absl::ZeroDuration())};
-  Scale scale;
+  CallScale scale;
   for (const std::string& key : keys) {
     MUSTER_RETURN_IF_ERROR(scale.Add(request.keys.emplace_back(prefix_ + key)));
   }
@@ -153,9 +128,9 @@ absl::StatusOr<Store::Exchange> Store::CompareAndSet(const std::string& key,
                                                      std::string desired) const {
   co::CompareAndSet request = {prefix_ + key, expected ? Share(*expected) : nullptr,
                                Share(std::move(desired))};
-  Scale scale;
-  MUSTER_RETURN_IF_ERROR(scale.Add(request.key, request.desired));
-  MUSTER_RETURN_IF_ERROR(scale.Add(request.key, request.expected));
+  CallScale scale;
+  MUSTER_RETURN_IF_ERROR(scale.Add(request.key, request.desired->size()));
+  MUSTER_RETURN_IF_ERROR(scale.Add(request.key, expected ? expected->size() : 0));
   const absl::StatusOr<co::Reply> reply = channel_->Call(std::move(request));
   MUSTER_ASSIGN_OR_RETURN(auto values, ValuesOf(reply, 1));
   return Exchange{reply->number == 1, std::move(values.front())};

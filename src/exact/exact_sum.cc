@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <new>
 
 #include <absl/strings/str_format.h>
 
@@ -54,7 +55,12 @@ absl::StatusOr<ExactSum> ExactSum::Create(const Options& options) {
   MUSTER_RETURN_IF_ERROR(CheckOption<std::size_t>("size", options.size, 0, kMaxSize));
   MUSTER_RETURN_IF_ERROR(CheckOption<std::int64_t>("max_terms", options.max_terms, 1, kMaxTerms));
   MUSTER_RETURN_IF_ERROR(CheckOption("fraction_bits", options.fraction_bits, 0, kMaxFractionBits));
-  return ExactSum(options);
+  try {
+    return ExactSum(options);
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("ExactSum: there is no memory for %d elements", options.size));
+  }
 }
 
 ExactSum::ExactSum(const Options& options)

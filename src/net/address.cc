@@ -64,7 +64,8 @@ absl::StatusOr<HostPort> HostPort::Parse(absl::string_view text) {
         "%s is not an address: %s; write HOST:PORT, such as node1:7000 or [::1]:7000", Quoted(text),
         why));
   };
-  if (text.size() > kMaxAddressBytes) return invalid("it is too long");
+  if (text.size() > kMaxAddressBytes)
+    return invalid(absl::StrCat("it is too long: the limit is ", kMaxAddressBytes, " bytes"));
   if (absl::StrContains(text, "://")) return invalid("it starts with a scheme");
   const std::size_t colon = text.rfind(':');
   if (colon == absl::string_view::npos || text.back() == ']') return invalid("it has no port");

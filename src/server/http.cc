@@ -3,11 +3,13 @@
 #include <microhttpd.h>
 #include <netinet/in.h>
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_replace.h>
 #include <gnutls/gnutls.h>
@@ -69,12 +71,29 @@ MHD_Result Write(MHD_Connection* connection, HttpResponse response) {
   return result;
 }
 
-// Called for the headers, for each piece of the body, and once more at the end.
+bool AnnouncesLongBody(MHD_Connection* connection) {
+  const char* text = MHD_lookup_connection_value(connection, MHD_HEADER_KIND, "Content-Length");
+  std::uint64_t length = 0;
+  return text != nullptr && absl::SimpleAtoi(text, &length) && length > HttpServer::kMaxBodyBytes;
+}
+
+// Called for the headers, for each piece of the body, and once more at the end. The connection's
+// own thread calls it.
 MHD_Result OnRequest(void* handler, MHD_Connection* connection, const char* path,
                      const char* method, const char* /*version*/, const char* /*body*/,
-                     size_t* body_bytes, void** seen) {
-  if (std::exchange(*seen, connection) == nullptr || std::exchange(*body_bytes, 0) != 0)
-    return MHD_YES;
+                     size_t* piece_bytes, void** seen) {
+  thread_local std::size_t body_bytes = 0;
+  if (std::exchange(*seen, connection) == nullptr) {
+    body_bytes = 0;
+    if (!AnnouncesLongBody(connection)) return MHD_YES;
+    return Write(connection, {413, absl::StrFormat("the body is over the limit of %s\n",
+                                                   HumanBytes(HttpServer::kMaxBodyBytes))});
+  }
+  if (*piece_bytes != 0) {
+    // No answer can be given in the middle of a body that comes in chunks, so it is cut off.
+    body_bytes += std::exchange(*piece_bytes, 0);
+    return body_bytes <= HttpServer::kMaxBodyBytes ? MHD_YES : MHD_NO;
+  }
   return Write(connection, (*static_cast<HttpHandler*>(handler))(Read(connection, method, path)));
 }
 

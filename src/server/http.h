@@ -42,6 +42,7 @@ using HttpHandler = std::function<HttpResponse(const HttpRequest&)>;
 // only the server's own files, and run no script that is part of a page.
 class HttpServer {
  public:
+  static constexpr unsigned kMaxBodyBytes = 64U << 10U;
   static constexpr unsigned kMostConnections = 256;
   static constexpr unsigned kMostConnectionsOfOneAddress = 32;
 

@@ -17,6 +17,7 @@
 #include "server/native_methods.h"
 #include "server/refusal_service.h"
 #include "server/stream_service.h"
+#include "wire/compression.h"
 
 namespace muster {
 namespace {
@@ -105,9 +106,12 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Open(
         "admit with --allow",
         options.bind.ToString(), certified ? "'s links, which TLS does not cover" : ""));
   }
-  MUSTER_ASSIGN_OR_RETURN(
-      std::unique_ptr<Port> port,
-      Port::Open(std::move(listener), PortOptions(options, hub), make_services));
+  const auto build = [&](grpc::ServerBuilder& builder) {
+    LeaveMessagesPacked(builder);
+    return make_services(builder);
+  };
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
+                          Port::Open(std::move(listener), PortOptions(options, hub), build));
   return std::unique_ptr<Server>(
       new Server({options.bind.host, bound.host_port().port}, std::move(port)));
 }

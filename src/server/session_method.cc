@@ -10,17 +10,21 @@
 #include <utility>
 #include <variant>
 
+#include <absl/strings/cord.h>
 #include <absl/strings/str_cat.h>
 
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "server/node_session.h"
+#include "wire/compression.h"
 #include "wire/methods.h"
 #include "wire/session.h"
 
 namespace muster {
 namespace {
+
+constexpr std::size_t kMaxMessageBytes = session::kPartBytes + 1024;
 
 // The sessions of one service, and which stream each is on. For the service's thread.
 class SessionTable {
@@ -129,7 +133,7 @@ class SessionStream final : public StreamHandler {
   }
 
   bool OnMessage(const std::string& message) override {
-    const absl::Status status = Handle(message);
+    const absl::Status status = IsGzipped(message) ? HandleGzipped(message) : Handle(message);
     if (!status.ok()) stream_.Close(status);
     return status.ok();
   }
@@ -145,12 +149,17 @@ class SessionStream final : public StreamHandler {
   }
 
  private:
+  absl::Status HandleGzipped(const std::string& packed) {
+    MUSTER_ASSIGN_OR_RETURN(const std::string message, Gunzip(packed, kMaxMessageBytes));
+    return Handle(message);
+  }
+
   absl::Status Handle(const std::string& message) {
     MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(message));
     if (!hello_) return Greet(call);
     NodeSession* const session = table_.Find(*hello_, stream_);
     if (session == nullptr) return absl::AbortedError("the session is no longer on this stream");
-    if (const auto* part = std::get_if<session::Part>(&call.body)) return Assemble(*part, *session);
+    if (auto* part = std::get_if<session::Part>(&call.body)) return Assemble(*part, *session);
     if (!std::holds_alternative<session::Leave>(call.body)) return session->Handle(std::move(call));
     table_.Detach(*hello_, absl::ZeroDuration());
     return absl::OkStatus();
@@ -166,24 +175,21 @@ class SessionStream final : public StreamHandler {
     return absl::OkStatus();
   }
 
-  absl::Status Assemble(const session::Part& part, NodeSession& session) {
-    if (parts_.size() + part.data.size() > session::kMaxCallBytes) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("a call is over the limit of ", HumanBytes(coordination::kMaxBatchBytes)));
-    }
-    parts_ += part.data;
+  absl::Status Assemble(session::Part& part, NodeSession& session) {
+    if (parts_.size() + part.data.size() > session::kMaxCallBytes) return session::CallTooLarge();
+    parts_.Append(std::move(part.data));
     // The client's own heartbeats wait behind the parts, which may take long on a slow link.
     session.Heartbeat();
     if (!part.last) return absl::OkStatus();
-    MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(std::exchange(parts_, {})));
-    parts_.shrink_to_fit();
+    const std::string whole(std::exchange(parts_, {}));
+    MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(whole));
     return session.Handle(std::move(call));
   }
 
   SessionTable& table_;
   ServerStream& stream_;
   std::optional<session::Hello> hello_;
-  std::string parts_;
+  absl::Cord parts_;  // A string would take three times their size as it grew.
 };
 
 }  // namespace
@@ -192,7 +198,7 @@ StreamMethod SessionMethod(Hub& hub) {
   const auto table = std::make_shared<SessionTable>(hub);
   return {
       .name = kSessionMethod,
-      .max_message_bytes = session::kPartBytes + 1024,
+      .max_message_bytes = kMaxMessageBytes,
       .max_unsent_messages = 2 * NodeSession::kMaxUnreadAnswers,
       .open =
           [table](ServerStream& stream) { return std::make_unique<SessionStream>(*table, stream); },

@@ -16,7 +16,6 @@
 #include "net/this_host.h"
 #include "server/lighthouse_pages.h"
 #include "server/port.h"
-#include "wire/unary_service.h"
 
 namespace muster::torchft {
 namespace {
@@ -75,7 +74,6 @@ absl::StatusOr<LighthouseServer> LighthouseServer::Start(const Options& options)
   MUSTER_ASSIGN_OR_RETURN(std::vector<Cidr> allow, ParseRanges(options.allow));
   MUSTER_ASSIGN_OR_RETURN(Bound bound, Bind(options.bind, OwnHostName()));
   const auto make_services = [&](grpc::ServerBuilder& builder) {
-    RefuseCompression(builder);
     auto service = std::make_unique<LighthouseService>(
         builder,
         LighthouseRules{options.min_replicas, options.join_timeout, options.heartbeat_timeout},
@@ -112,7 +110,6 @@ absl::StatusOr<ManagerServer> ManagerServer::Start(const Options& options) {
   MUSTER_RETURN_IF_ERROR(
       WithContext(lighthouse->Connect(options.connect_timeout), "the Lighthouse"));
   const auto make_services = [&](grpc::ServerBuilder& builder) {
-    RefuseCompression(builder);
     Port::Services services;
     services.adapters.push_back(
         std::make_unique<ManagerService>(builder, options, bound.uri, lighthouse));

@@ -95,6 +95,10 @@ absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
     MUSTER_RETURN_IF_ERROR(CheckBuffer(buffer));
     absl::StrAppendFormat(&image.layout_, "\"%s\" %s[%s]\n", absl::Utf8SafeCEscape(buffer.name),
                           NameOf(buffer.array.type), absl::StrJoin(buffer.shape, ", "));
+    if (image.layout_.size() > kMaxLayoutBytes) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the state's names and shapes take more than %s", HumanBytes(kMaxLayoutBytes)));
+    }
     if (use == Use::kDescribe) continue;
     if (buffer.array.data == nullptr && buffer.array.count > 0) return BadBuffer(buffer, "is null");
     const std::span<std::byte> bytes = BytesOf(buffer);
@@ -102,10 +106,6 @@ absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
       image.blocks_.push_back(bytes.subspan(offset, std::min(kBlockBytes, bytes.size() - offset)));
     }
     image.bytes_ += bytes.size();
-  }
-  if (image.layout_.size() > kMaxLayoutBytes) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "the state's names and shapes take more than %s", HumanBytes(kMaxLayoutBytes)));
   }
   if (use == Use::kReadAndWrite) MUSTER_RETURN_IF_ERROR(CheckDisjoint(state));
   image.buffers_ = std::move(state);

@@ -23,6 +23,8 @@ std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address,
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // No server of ours compresses, and gRPC would unpack an answer of any size.
+  arguments.SetInt(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
   if (tls) {
     arguments.SetSslTargetNameOverride(
         tls->server_name.empty() ? HostPort{address.name(), address.host_port().port}.ToString()

@@ -17,6 +17,7 @@
 #include <grpcpp/support/async_stream.h>
 
 #include "base/time.h"
+#include "wire/compression.h"
 #include "wire/grpc_support.h"
 #include "wire/grpc_types.h"
 
@@ -102,6 +103,7 @@ class Service final : public UnaryService {
       : options_(std::move(options)), queue_(builder.AddCompletionQueue()) {
     for (const Method& method : options_.methods) service_.Add(method.path);
     builder.RegisterService(&service_);
+    LeaveMessagesPacked(builder);
   }
 
   void Start() override {
@@ -223,14 +225,22 @@ class Service final : public UnaryService {
 
   void OnRead(Call& call, bool ok) const {
     if (call.ended_) return;
+    const Method& method = options_.methods[call.method_];
+    if (ok && call.request_.Length() > method.max_request_bytes) {
+      call.request_.Clear();
+      return call.Fail(MessageTooLarge(method.max_request_bytes), "");
+    }
     grpc::Slice bytes;
     if (!ok || (!call.request_.TrySingleSlice(&bytes).ok() &&
                 !call.request_.DumpToSingleSlice(&bytes).ok())) {
       return call.Fail(absl::InvalidArgumentError("the call came without a request"), "");
     }
     call.request_.Clear();
-    options_.methods[call.method_].handle(
-        call.self_, {reinterpret_cast<const char*>(bytes.begin()), bytes.size()});
+    const absl::string_view request(reinterpret_cast<const char*>(bytes.begin()), bytes.size());
+    if (!IsGzipped(request)) return method.handle(call.self_, request);
+    const absl::StatusOr<std::string> unpacked = Gunzip(request, method.max_request_bytes);
+    if (!unpacked.ok()) return call.Fail(unpacked.status(), "");
+    method.handle(call.self_, *unpacked);
   }
 
   void OnEnded(Call& call) {
@@ -295,12 +305,6 @@ void Call::OnDeadline(std::function<absl::Status()> explain) {
 }
 
 }  // namespace
-
-void RefuseCompression(grpc::ServerBuilder& builder) {
-  for (const grpc_compression_algorithm algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
-    builder.SetCompressionAlgorithmSupportStatus(algorithm, false);
-  }
-}
 
 std::unique_ptr<UnaryService> UnaryService::Create(grpc::ServerBuilder& builder, Options options) {
   return std::make_unique<Service>(builder, std::move(options));

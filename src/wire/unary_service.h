@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <memory>
 #include <string>
@@ -48,6 +49,7 @@ class UnaryService : public Adapter {
   struct Method {
     std::string path;
     std::function<void(const UnaryCallPtr& call, absl::string_view request)> handle;
+    std::size_t max_request_bytes = std::size_t{4} << 20U;  // gRPC's usual limit, and torchft's.
   };
 
   struct Options {
@@ -63,9 +65,5 @@ class UnaryService : public Adapter {
   // From any thread, and never blocking. Drain() waits for it. Dropped after Stop().
   virtual void Post(std::function<void()> task) = 0;
 };
-
-// For a port that reads the requests of strangers. gRPC inflates a message whole, to as much as a
-// thousand times its size, before it compares that with the limit.
-void RefuseCompression(grpc::ServerBuilder& builder);
 
 }  // namespace muster

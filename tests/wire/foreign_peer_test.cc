@@ -58,7 +58,7 @@ TEST(ForeignPeerTest, ALongErrorKeepsItsCodeAndIsCutBetweenCharacters) {
   }
 }
 
-TEST(ForeignPeerTest, PortsThatAreOpenToAllInflateNothing) {
+TEST(ForeignPeerTest, PortsThatAreOpenToAllUnpackNothingOverTheirLimit) {
   ASSERT_OK_AND_ASSIGN(const auto lighthouse, torchft::LighthouseServer::Start({"127.0.0.1:0", 1}));
   const std::string address =
       "127.0.0.1:" + std::to_string(torchft::ParseUri(lighthouse.address())->port);
@@ -72,7 +72,7 @@ TEST(ForeignPeerTest, PortsThatAreOpenToAllInflateNothing) {
        {std::pair(address, torchft::kLighthouseHeartbeat),
         std::pair(torchft::ParseUri(manager.address())->ToString(), torchft::kManagerMetadata)}) {
     EXPECT_THAT(RawCall(ChannelTo(target), method, large).Wait().status,
-                StatusIs(StatusCode::kUnimplemented, testing::HasSubstr("gzip")));
+                StatusIs(StatusCode::kResourceExhausted, testing::HasSubstr("limit of 4 MiB")));
   }
 }
 

@@ -25,13 +25,6 @@ absl::StatusOr<Message> Parse(absl::string_view bytes) {
   return absl::InvalidArgumentError("the message is malformed, or has text that is not UTF-8");
 }
 
-// A coordinator's port takes far larger messages.
-absl::Status CheckRequestSize(absl::string_view bytes) {
-  if (bytes.size() <= kMaxRequestBytes) return absl::OkStatus();
-  return absl::InvalidArgumentError("the request is over the limit of " +
-                                    HumanBytes(kMaxRequestBytes));
-}
-
 void Write(const QuorumMember& member, wire::Member& out) {
   out.set_replica_id(member.replica_id);
   out.set_address(member.address);
@@ -63,7 +56,6 @@ std::string Encode(const QuorumMember& requester) {
 }
 
 absl::StatusOr<QuorumMember> DecodeRequester(absl::string_view bytes) {
-  MUSTER_RETURN_IF_ERROR(CheckRequestSize(bytes));
   MUSTER_ASSIGN_OR_RETURN(auto in, Parse<wire::LighthouseRequest>(bytes));
   if (!in.has_requester()) return absl::InvalidArgumentError("missing requester");
   return Take(*in.mutable_requester());
@@ -169,7 +161,6 @@ std::string EncodeText(const std::string& text) {
 }
 
 absl::StatusOr<std::string> DecodeText(absl::string_view bytes) {
-  MUSTER_RETURN_IF_ERROR(CheckRequestSize(bytes));
   MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::Text>(bytes));
   return in.text();
 }

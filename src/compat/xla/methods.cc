@@ -13,6 +13,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "coordination/options.h"
 #include "xla/coordination.pb.h"
 
 namespace muster::xla {
@@ -25,8 +26,6 @@ using wire::Current;
 using wire::Legacy;
 using Answer = absl::StatusOr<std::string>;
 
-// For a request without a value. A list of tasks is many times larger once it is parsed.
-constexpr std::size_t kMaxPlainRequestBytes = std::size_t{16} << 20U;
 constexpr std::size_t kMaxErrorBytes = 1024;
 constexpr const char* kJobName = "jax_worker";  // XLA's runtime uses no other.
 
@@ -70,12 +69,6 @@ Legacy::Task TaskOf(int id) {
 // Parses `message`, and starts a query with all that it says of its sender.
 template <typename Message>
 absl::StatusOr<Query> Read(absl::string_view body, int last_field, Message& message) {
-  constexpr bool kHasValue = requires { message.entry(); };
-  if (!kHasValue && body.size() > kMaxPlainRequestBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat("a request of ", HumanBytes(body.size()),
-                                                     " is over the limit of ",
-                                                     HumanBytes(kMaxPlainRequestBytes)));
-  }
   if (!message.ParseFromArray(body.data(), static_cast<int>(body.size())) ||
       !OnlyAddsFields(message.unknown_fields(), last_field)) {
     return UnknownLayout();
@@ -293,6 +286,7 @@ void AddDialect(absl::string_view service, absl::string_view watch, std::vector<
   add("PollForError", kPoll, &DecodeSignal<FromTask, calls::PollForError>, &EncodeEmpty);
   add("ShutdownTask", kPlain, &DecodeSignal<FromTask, calls::Shutdown>, &EncodeEmpty);
   add("InsertKeyValue", kPlain, &DecodeInsert<typename D::Insert>, &EncodeEmpty);
+  methods.back().max_request_bytes = calls::kMaxBatchBytes;
   add("GetKeyValue", kPlain, &DecodeGet<Key, true>, &EncodeValue);
   add("TryGetKeyValue", kPlain, &DecodeGet<Key, false>, &EncodeValue);
   add("IncrementKeyValue", kPlain, &DecodeIncrement<typename D::Increment>, &EncodeSum);

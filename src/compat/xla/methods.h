@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -30,12 +31,15 @@ struct Method {
   std::string path;
   Role role;
 
-  // FailedPrecondition: the layout is not one that we know. ResourceExhausted: it is too large.
+  // FailedPrecondition: the layout is not one that we know.
   absl::StatusOr<Query> (*decode)(absl::string_view body);
 
   // For a reply that is OK. It does not look at `query.request`, which the hub has taken.
   absl::StatusOr<std::string> (*encode)(const Query& query, const coordination::Reply& reply,
                                         std::uint64_t service);
+
+  // A list of tasks is many times larger once it is parsed, so only a value may be longer.
+  std::size_t max_request_bytes = std::size_t{16} << 20U;
 };
 
 std::span<const Method> Methods();

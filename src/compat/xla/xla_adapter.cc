@@ -32,9 +32,10 @@ class XlaAdapter final : public Adapter {
       return refusal.ok();
     }};
     for (const Method& method : Methods()) {
-      options.methods.push_back({method.path, [this, &method](const auto& call, auto request) {
-                                   Handle(method, call, request);
-                                 }});
+      const auto handle = [this, &method](const auto& call, auto request) {
+        Handle(method, call, request);
+      };
+      options.methods.push_back({method.path, handle, method.max_request_bytes});
     }
     service_ = UnaryService::Create(builder, std::move(options));
   }

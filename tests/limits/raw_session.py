@@ -1,0 +1,70 @@
+"""A node's session with the store, without the checks of Muster's own client."""
+
+from capped import MIB
+from raw_grpc import RESOURCE_EXHAUSTED, Connection, field, field_head, fixed64, parse, prefix
+
+SESSION = "/muster.v1.Coordination/Session"
+NEVER = 2**63 - 1
+
+# The kinds of SessionCall, in proto/muster/v1/coordination.proto.
+SET = field(7, field(1, 1))
+GET = field(8, field(1, 1) + field(2, NEVER))
+TRY_GET = field(8, b"")
+BARRIER = field(16, field(2, NEVER))
+REGISTER = field(18, b"")
+
+
+def key(name):
+    return field(14, name)
+
+
+def value(data):
+    """As pieces, so that a large one is not copied."""
+    return field_head(15, len(data)), data
+
+
+class Session:
+    def __init__(self, server, node=0, **metadata):
+        self.stream = Connection(server).call(SESSION, **metadata)
+        self.stream.receive()  # The welcome.
+        self.stream.send(field(2, field(1, node) + fixed64(2, node + 1) + field(3, 1)))
+        self._last_id = 1
+        self.answers_read = 0
+
+    def head(self):
+        """What each call begins with."""
+        self._last_id += 1
+        return field(1, self._last_id) + field(21, self.answers_read)
+
+    def post(self, *pieces):
+        if sum(map(len, pieces)) < MIB // 2:
+            self.stream.send(b"".join([self.head(), *pieces]))
+            return
+        for piece in (self.head(), *pieces):
+            for start in range(0, len(piece), MIB):
+                self.post_part(memoryview(piece)[start : start + MIB])
+        self.post_part(b"", last=True)
+
+    def post_many(self, count, *pieces):
+        calls = [b"".join([self.head(), *pieces]) for _ in range(count)]
+        self.stream.write(b"".join(prefix(len(call)) + call for call in calls))
+
+    def post_part(self, data, last=False):
+        inner = field(2, int(last)) + field_head(1, len(data))
+        self.stream.send(field_head(3, len(inner) + len(data)) + inner, data)
+
+    def answer(self):
+        """The code and message of the next."""
+        while (answer := self.stream.receive()).get(1, 1) == 1:
+            pass  # Each part is answered as a heartbeat.
+        self.answers_read += 1
+        error = parse(answer.get(5, b""))
+        return error.get(1, 0), error.get(2, b"").decode()
+
+    def ask(self, *pieces):
+        self.post(*pieces)
+        return self.answer()
+
+
+def assert_over(outcome, limit, code=RESOURCE_EXHAUSTED):
+    assert (outcome[0], limit in outcome[1]) == (code, True), outcome

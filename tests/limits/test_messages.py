@@ -1,0 +1,177 @@
+"""The size of one gRPC message: as sent, as announced, and as it would be once unpacked."""
+
+import gzip
+import struct
+import zlib
+
+import pytest
+from capped import KIB, MIB, ROOM, zeros
+from raw_grpc import (
+    INVALID_ARGUMENT,
+    OK,
+    UNAUTHENTICATED,
+    UNIMPLEMENTED,
+    Connection,
+    field,
+    field_head,
+    fixed64,
+    prefix,
+)
+from raw_session import SESSION, SET, Session, assert_over, key, value
+
+PARTICIPATE = "/muster.v1.Coordinator/Participate"
+SUPERVISE = "/muster.v1.Fleet/Supervise"
+DRAIN = "/muster.v1.Coordination/Drain"
+INSERT = "/tensorflow.CoordinationService/InsertKeyValue"
+TRY_GET = "/tensorflow.CoordinationService/TryGetKeyValue"
+HEARTBEAT = "/torchft.LighthouseService/Heartbeat"
+
+LIMITS = {
+    "a replica": (PARTICIPATE, 64 * KIB, "64 KiB"),
+    "a host": (SUPERVISE, 64 * KIB, "64 KiB"),
+    "a drain": (DRAIN, 64 * KIB, "64 KiB"),
+    "the store": (SESSION, MIB + KIB, "1 MiB"),
+    "JAX, without a value": (TRY_GET, 16 * MIB, "16 MiB"),
+    "JAX, with a value": (INSERT, 272 * MIB, str(272 * MIB)),
+    "torchft": (HEARTBEAT, 4 * MIB, "4 MiB"),
+}
+
+
+def gzipped_zeros(mebibytes):
+    """Quick to make, as each mebibyte is packed to the same bytes."""
+    packer = zlib.compressobj(wbits=-zlib.MAX_WBITS)
+    block = packer.compress(bytes(MIB)) + packer.flush(zlib.Z_FULL_FLUSH)
+    checksum = 0
+    for _ in range(mebibytes):
+        checksum = zlib.crc32(bytes(MIB), checksum)
+    trailer = struct.pack("<II", checksum, mebibytes * MIB)
+    return gzip.compress(b"")[:10] + block * mebibytes + packer.flush() + trailer
+
+
+def assert_unchanged(server):
+    status = server.status()
+    assert (status["store"]["keys"], status["members"]) == (0, [])
+    assert Connection(server).ask(HEARTBEAT, field(1, b"replica")) == (OK, "")
+
+
+@pytest.mark.parametrize("whose", LIMITS)
+def test_one_byte_too_many(rig, whose):
+    path, most, named = LIMITS[whose]
+    server = rig.serve(room=most + 2 * ROOM)
+    with server.refusing(f"gRPC: a message of {whose}, 1 byte over {most // KIB:,} KiB"):
+        assert_over(Connection(server).ask(path, zeros(most + 1)), named)
+    assert_unchanged(server)
+
+
+def test_an_announced_length_takes_no_memory(rig):
+    server = rig.serve()
+    connection = Connection(server)
+    with server.refusing("gRPC: 4 GiB announced to each method, and not sent"):
+        calls = [connection.call(path) for path, _, _ in LIMITS.values()]
+        for call in calls:
+            call.write(prefix(2**32 - 1), bytes(KIB), end=True)
+        codes = [call.outcome()[0] for call in calls]
+    assert codes == [OK] * 4 + [INVALID_ARGUMENT] * 3  # To a stream, the client has just left.
+    assert_unchanged(server)
+
+
+def test_a_strangers_message_is_not_taken_in(rig):
+    rig.variables["MUSTER_TOKEN"] = "secret"
+    server = rig.serve()
+    connection = Connection(server)
+    with server.refusing("gRPC: 4 GiB sent to each method, without the token"):
+        outcomes = [connection.ask(path, zeros(2**32 - 1)) for path, _, _ in LIMITS.values()]
+    for outcome in outcomes[:4]:
+        assert_over(outcome, "token", UNAUTHENTICATED)
+    assert all("--allow" in message for _, message in outcomes[4:]), outcomes
+    assert server.status()["members"] == []
+
+
+def test_gzip_is_not_unpacked_beyond_the_limit(rig):
+    server = rig.serve()
+    packed = gzipped_zeros(273)
+    understated = packed[:-4] + struct.pack("<I", 1000)
+    overstated = gzip.compress(b"")[:-4] + struct.pack("<I", MIB)
+
+    def send(path, message, encoding="gzip"):
+        call = Connection(server).call(path, grpc_encoding=encoding)
+        return call.send(message, compressed=True, end=True).outcome()
+
+    for whose, (path, most, _) in LIMITS.items():
+        with server.refusing(f"gRPC: a message of {whose}, with 273 MiB in gzip"):
+            assert_over(send(path, packed), f"{most // MIB} MiB" if most > MIB else "64 KiB")
+    for path in (SESSION, INSERT, HEARTBEAT):
+        for message in (understated, overstated, packed[:3]):
+            assert_over(send(path, message), "gzip is damaged", INVALID_ARGUMENT)
+        assert send(path, zlib.compress(b""), "deflate")[0] == UNIMPLEMENTED
+    assert_unchanged(server)
+
+
+def test_gzip_within_the_limit_is_unpacked(rig):
+    server = rig.serve()
+    session = Session(server, grpc_encoding="gzip")
+    call = b"".join([session.head(), SET, key(b"native"), *value(bytes(MIB))])
+    session.stream.send(gzip.compress(call), compressed=True)
+    assert session.answer() == (OK, "")
+    request = gzip.compress(field(1, field(1, b"jax") + field(2, bytes(MIB))))
+    insert = Connection(server).call(INSERT, grpc_encoding="gzip")
+    assert insert.send(request, compressed=True, end=True).outcome() == (OK, "")
+    assert server.status()["store"]["keys"] == 2
+
+
+@pytest.mark.heavy
+def test_a_value_of_jax(rig):
+    server = rig.serve(room=2 * 256 * MIB + 2 * ROOM)
+    size = 256 * MIB + 1
+    entry = field(1, b"k") + field_head(2, size)
+    with server.refusing("JAX: a value of 256 MiB + 1"):
+        outcome = Connection(server).ask(
+            INSERT, field_head(1, len(entry) + size), entry, zeros(size)
+        )
+    assert_over(outcome, "256 MiB")
+    assert_unchanged(server)
+
+
+def test_a_key_of_jax(rig):
+    server = rig.serve()
+    with server.refusing("JAX: a key of 64 KiB + 1"):
+        assert_over(
+            Connection(server).ask(INSERT, field(1, field(1, bytes(64 * KIB + 1)))), "64 KiB"
+        )
+    assert_unchanged(server)
+
+
+def greeting(rank, world_size):
+    return field(1, field(1, rank) + fixed64(2, 1) + field(4, world_size))
+
+
+@pytest.mark.parametrize(
+    ("what", "path", "message"),
+    [
+        ("a replica of a job of 2^20 + 1", PARTICIPATE, greeting(0, 2**20 + 1)),
+        ("a replica of a job of 2^31 - 1", PARTICIPATE, greeting(0, 2**31 - 1)),
+        (
+            "a host of 1,025 workers",
+            SUPERVISE,
+            field(1, fixed64(3, 1) + field(6, 1025) + field(7, 1)),
+        ),
+    ],
+    ids=["ranks", "absurd-ranks", "workers"],
+)
+def test_a_job_that_is_too_large(rig, what, path, message):
+    server = rig.serve()
+    with server.refusing(f"gRPC: {what}"):
+        call = Connection(server).call(path).send(message)
+        call.outcome()
+    assert b"world size" in call.received or b"out of range" in call.received
+    assert_unchanged(server)
+
+
+def test_a_replica_that_reads_nothing(rig):
+    server = rig.serve()
+    heartbeat = prefix(2) + field(2, b"")
+    with server.refusing("gRPC: a replica that leaves 1,025 messages unread"):
+        call = Connection(server, window=0).call(PARTICIPATE).send(greeting(0, 2))
+        code, _ = call.write(heartbeat * 1025).outcome()
+    assert code != OK
+    assert not any(member["connected"] for member in server.status()["members"])
