@@ -14,6 +14,8 @@ def export(array: Any, what: str, writable: bool) -> object:
     try:
         torch = sys.modules.get("torch")
         if torch is not None and type(array) in (torch.Tensor, torch.nn.Parameter):
+            if array.is_neg():
+                raise ValueError("its negation is pending; call resolve_neg()")
             # Unlike __dlpack__, this takes a tensor that needs a gradient, and is much quicker.
             return torch.utils.dlpack.to_dlpack(array)
         types = sys.modules.get("ml_dtypes")

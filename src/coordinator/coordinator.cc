@@ -61,7 +61,10 @@ void Coordinator::Retire(const absl::Status& why) {
 }
 
 void Coordinator::Carry(absl::Time now, const Effects& effects) {
-  if (effects.persist && options_.storage) Retire(StoreQuorum(*options_.storage, *effects.persist));
+  if (effects.persist && options_.storage) {
+    Retire(StoreQuorum(*options_.storage, *effects.persist));
+    machine_.NoteStored(MonotonicNow());
+  }
   if (!health_.ok()) return;
   // The hosts first: a supervisor must hear of an event before a worker can exit because of it.
   Publish(now, effects.events);

@@ -69,6 +69,7 @@ class Coordinator {
   // Has replicas leave after their next step, and returns which. Fails as ChooseToDrain() does.
   absl::StatusOr<std::vector<ReplicaId>> Drain(const DrainRequest& request);
 
+  absl::Duration heartbeat_timeout() const { return options_.quorum.heartbeat_timeout; }
   JobStatus status() const;
   monitor::Report report() const;                       // Those parts of one that it knows.
   std::vector<int> Dependants(bool or_expected) const;  // As in FleetMachine.

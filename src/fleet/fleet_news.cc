@@ -25,9 +25,6 @@ std::optional<ReplicaId> SubjectOf(const Event& event) {
 // Without the other hosts' ranks, so that a quorum costs each host no more in a larger job.
 std::optional<Event> FleetMachine::ShareOf(const Event& event, int node) const {
   if (IsOneOf<event::Recovered, event::Draining, event::Restarting>(event)) return std::nullopt;
-  // Only the first host logs these, or each would have a line for every other.
-  if (IsOneOf<event::HostChanged>(event) && node != connections_.begin()->second)
-    return std::nullopt;
   const auto* formed = std::get_if<event::QuorumFormed>(&event);
   if (formed == nullptr) return event;
   const auto own = [&](const std::vector<ReplicaId>& ranks) {
@@ -47,6 +44,11 @@ Effects FleetMachine::Spread(const std::vector<Event>& events) {
         commit != nullptr && std::exchange(committed_, commit->quorum) != commit->quorum;
     if (const std::optional<ReplicaId> subject = SubjectOf(event); subject && !first_commit) {
       shares[NodeOf(*subject)].push_back(event);
+      continue;
+    }
+    // Only the first host logs these, or each would have a line for every other.
+    if (IsOneOf<event::HostChanged>(event)) {
+      shares[connections_.begin()->second].push_back(event);
       continue;
     }
     for (const auto& [connection, node] : connections_) {

@@ -118,15 +118,16 @@ class Relay {
     for (int position = first; position < end; ++position) {
       next.push_back({Raw(quorum->members[position].replica), quorum->members[position].address});
     }
-    MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> peers,
-                            Meet(std::move(next), options_.timeout));
+    // The shortest wait of all, or those that wait for this member would blame it first.
+    const absl::Duration timeout = options_.timeout / 2;
+    MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> peers, Meet(std::move(next), timeout));
     std::string list = Encode(Announcement{.quorum = quorum}).SerializeAsString();
     std::deque<Sending> sendings;
     std::vector<transfer::Exchange*> open;
     open.reserve(peers.size());
     for (const TransferPeer& peer : peers) open.push_back(&sendings.emplace_back(peer, list));
     return transfer::RunAll(std::move(open), "passing the list of members to",
-                            {options_.timeout, relay_.cancellation}, [] {});
+                            {timeout, relay_.cancellation}, [] {});
   }
 
  private:

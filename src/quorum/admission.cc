@@ -53,6 +53,7 @@ void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
   process.last_heard = now_;
   process.silent = false;
   connections_[from] = greeting.replica;
+  if (Holds(greeting.replica, process)) holders_.Include(greeting.replica);
   if (!history_ && connections_.size() == 1) RecheckInquiries();
   if (restarted)
     effects_.events.emplace_back(
@@ -93,8 +94,9 @@ absl::Status QuorumMachine::CheckAdmissible(const Greeting& greeting) const {
   }
   // Letting the newcomer in would end the process that it replaces, which may only be frozen.
   const Seat* seat = history_->SeatOf(greeting.replica, *current);
+  const auto holders = FindHolders();
   if (seat == nullptr || seat->dead || now_ - current->last_vouched >= options_.rollback_after ||
-      history_->HasHolder(roster_, /*beside=*/greeting.replica)) {
+      (holders && *holders != std::pair(greeting.replica, greeting.replica))) {
     return absl::OkStatus();
   }
   return absl::UnavailableError(absl::StrFormat(

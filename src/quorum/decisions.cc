@@ -24,11 +24,12 @@ void QuorumMachine::EvaluateSoon() {
   if (now_ >= next_decision_) Evaluate();
 }
 
+void QuorumMachine::NoteStored(absl::Time now) {
+  if (large()) next_decision_ = std::max(next_decision_, now + (now - now_));
+}
+
 void QuorumMachine::Evaluate() {
-  const auto replicas = std::ssize(roster_.processes());
-  if (replicas > options_.largest_small_job) {
-    next_decision_ = now_ + options_.pause_per_replica * replicas;
-  }
+  if (large()) next_decision_ = now_ + options_.pause_per_replica * roster_.processes().size();
   decision_wanted_ = false;
   bool more = true;
   while (more && !ended()) {
@@ -37,11 +38,9 @@ void QuorumMachine::Evaluate() {
         [&](auto&& decision) { return Apply(std::forward<decltype(decision)>(decision)); },
         Decide(situation()));
   }
+  holders_.IncludeAll();
   // With no holder left, a rollback rests on these deaths, and nobody would report them again.
-  if (std::exchange(death_unchecked_, false) && history_complete_ &&
-      !history_->HasHolder(roster_)) {
-    Persist();
-  }
+  if (std::exchange(death_unchecked_, false) && history_complete_ && !FindHolders()) Persist();
 }
 
 Situation QuorumMachine::situation() const {

@@ -1,7 +1,5 @@
 #include "quorum/history.h"
 
-#include <algorithm>
-
 namespace muster {
 
 Seat* History::SeatOf(ReplicaId replica, const ReplicaRecord& process) {
@@ -31,12 +29,6 @@ bool History::IsHolder(ReplicaId replica, const ReplicaRecord& process) const {
   const Seat* seat = SeatOf(replica, process);
   return seat != nullptr && seat->has_state && process.presence == Presence::kConnected &&
          process.responsive();
-}
-
-bool History::HasHolder(const Roster& roster, std::optional<ReplicaId> beside) const {
-  return std::ranges::any_of(seats, [&](const auto& seat) {
-    return seat.first != beside && IsHolder(seat.first, *roster.Find(seat.first));
-  });
 }
 
 }  // namespace muster

@@ -66,7 +66,6 @@ struct History {
 
   // A member that is alive and has the current state, as far as the coordinator knows.
   bool IsHolder(ReplicaId replica, const ReplicaRecord& process) const;
-  bool HasHolder(const Roster& roster, std::optional<ReplicaId> beside = std::nullopt) const;
 };
 
 }  // namespace muster

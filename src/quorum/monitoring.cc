@@ -38,6 +38,7 @@ void QuorumMachine::Sweep() {
     next_sweep_ = std::min(next_sweep_, *round_.first_join + options_.join_timeout);
   }
   next_sweep_ = std::min(next_sweep_, roster_.MarkMissing(now_));
+  holders_.IncludeAll();
   EvictUnresponsive();
   if (ended()) return;
 
@@ -127,6 +128,16 @@ ReplicaStatus QuorumMachine::StatusOf(ReplicaId replica, const ReplicaRecord& pr
           .heard_ago = now_ - process.last_heard};
 }
 
+bool QuorumMachine::Holds(ReplicaId replica, const ReplicaRecord& process) const {
+  return process.ended_normally || (history_ && history_->IsHolder(replica, process));
+}
+
+std::optional<std::pair<ReplicaId, ReplicaId>> QuorumMachine::FindHolders() const {
+  return holders_.Find(roster_, [this](ReplicaId replica, const ReplicaRecord& process) {
+    return Holds(replica, process);
+  });
+}
+
 JobStatus QuorumMachine::status(ReplicaId first, int count) const {
   JobStatus status = {.quorum = history_ ? history_->header.id : QuorumId{},
                       .step = newest_step_,
@@ -138,12 +149,10 @@ JobStatus QuorumMachine::status(ReplicaId first, int count) const {
   const auto begin = processes.lower_bound(first);
   const auto end = processes.lower_bound(ReplicaId{Raw(first) + count});
   for (auto at = begin; at != end; ++at) status.replicas.push_back(StatusOf(at->first, at->second));
-  const auto holds = [&](const auto& entry) {
-    return entry.second.ended_normally ||
-           (history_ && history_->IsHolder(entry.first, entry.second));
-  };
-  status.held_below = std::any_of(processes.begin(), begin, holds);
-  status.held_above = std::any_of(end, processes.end(), holds);
+  if (const auto holders = FindHolders()) {
+    status.held_below = holders->first < first;
+    status.held_above = Raw(holders->second) >= Raw(first) + count;
+  }
   return status;
 }
 

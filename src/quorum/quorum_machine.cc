@@ -62,6 +62,7 @@ Effects QuorumMachine::Receive(absl::Time now, ConnectionId from, const MemberMe
     process.last_heard = now;
     process.silent = false;
     std::visit([&](const auto& content) { Handle(replica, process, content); }, message);
+    if (Holds(replica, process)) holders_.Include(replica);
   } else if (inquiries_.all().contains(from)) {
     TurnAway(from, absl::InvalidArgumentError("nothing may follow an inquiry"));
   } else if (const Greeting* greeting = std::get_if<Greeting>(&message)) {
@@ -186,6 +187,7 @@ void QuorumMachine::NoteVersion(ReplicaId replica, const ReplicaRecord& process)
   for (auto& [other, other_seat] : history_->seats) {
     other_seat.has_state |= !roster_.Find(other)->join;
   }
+  holders_.IncludeAll();
 }
 
 void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& join) {
@@ -203,7 +205,7 @@ void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& jo
     ReplicaRecord* const peer = join.fault->peer ? roster_.Find(*join.fault->peer) : nullptr;
     if (peer != nullptr && peer->presence == Presence::kRemembered) {
       peer->accused = true;
-      next_sweep_ = std::min(next_sweep_, now_);
+      next_sweep_ = std::min(next_sweep_, std::max(now_, next_decision_));
     }
     Break(absl::StrFormat("rank %d: %s", Raw(replica), join.fault->reason));
   } else {

@@ -14,6 +14,7 @@
 #include "quorum/events.h"
 #include "quorum/formation.h"
 #include "quorum/history.h"
+#include "quorum/holder_span.h"
 #include "quorum/inquiries.h"
 #include "quorum/livelock_guard.h"
 #include "quorum/messages.h"
@@ -49,6 +50,8 @@ class QuorumMachine {
   // Tells those of the replicas that are running to leave after their next step.
   [[nodiscard]] Effects Drain(absl::Time now, const std::vector<ReplicaId>& replicas);
   [[nodiscard]] Effects Tick(absl::Time now);
+  // When the last Effects::persist had been written. A slow disk then spaces out the decisions.
+  void NoteStored(absl::Time now);
 
   JobStatus status() const;
   // Of `count` ranks alone, and without `waiting` or spares. Its cost does not grow with the job.
@@ -105,6 +108,8 @@ class QuorumMachine {
   void EvictUnresponsive();
   void ReportWaiting();
   ReplicaStatus StatusOf(ReplicaId replica, const ReplicaRecord& process) const;
+  bool Holds(ReplicaId replica, const ReplicaRecord& process) const;
+  std::optional<std::pair<ReplicaId, ReplicaId>> FindHolders() const;  // The first and the last.
 
   // What is done about the joins, in decisions.cc.
   void EvaluateAfter(ReplicaId changed);
@@ -130,6 +135,7 @@ class QuorumMachine {
   void TurnAway(ConnectionId connection, const absl::Status& error);  // One with no member.
   void Detach(ReplicaRecord& process);
   void Persist();
+  bool large() const { return std::ssize(roster_.processes()) > options_.largest_small_job; }
   bool ended() const { return final_version_ || !failure_.ok(); }
 
   QuorumOptions options_;
@@ -143,6 +149,7 @@ class QuorumMachine {
   bool history_complete_ = false;
   int reported_ = 0;  // Expected replicas heard from, while the history is not complete.
   Round round_;
+  mutable HolderSpan holders_;
   std::optional<Version> final_version_;
   absl::Status failure_;
 

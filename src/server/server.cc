@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -22,17 +23,19 @@
 namespace muster {
 namespace {
 
-Port::Options PortOptions(const Server::Options& options, const Hub* hub) {
-  // A closed connection is an XLA client's death, so a paused one keeps it until its time is up.
-  const absl::Duration silence =
-      hub != nullptr ? hub->options().xla_heartbeat_timeout : absl::ZeroDuration();
+// A closed connection counts as a death, so a client that is paused keeps it for the `silence` that
+// its heartbeats allow.
+Port::Options PortOptions(const Server::Options& options, absl::Duration silence) {
+  // torchft's clients have no call open between their heartbeats.
+  const absl::Duration between_calls =
+      options.lighthouse ? options.lighthouse->heartbeat_timeout : absl::ZeroDuration();
   return {.open_to_all = !options.token.empty() && !options.allow_only,
           .allow = options.allow,
           // An XLA client sends a value in one message. The other methods have lower limits.
           .max_message_bytes = coordination::kMaxBatchBytes,
           .ping_interval = options.ping_interval,
-          .ping_timeout = silence + options.ping_interval,
-          .longest_idle = absl::Minutes(1),
+          .ping_timeout = std::max(silence, between_calls) + options.ping_interval,
+          .longest_idle = std::max(absl::Minutes(1), between_calls),
           .tls = options.tls};
 }
 
@@ -95,7 +98,7 @@ absl::StatusOr<UniqueFd> ListenerOf(const Server::Options& options) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Open(
-    const Options& options, const Hub* hub,
+    const Options& options, absl::Duration silence,
     const std::function<Port::Services(grpc::ServerBuilder&)>& make_services) {
   MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenerOf(options));
   MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
@@ -111,21 +114,26 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Open(
     return make_services(builder);
   };
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
-                          Port::Open(std::move(listener), PortOptions(options, hub), build));
+                          Port::Open(std::move(listener), PortOptions(options, silence), build));
   return std::unique_ptr<Server>(
       new Server({options.bind.host, bound.host_port().port}, std::move(port)));
 }
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(Coordinator& coordinator,
                                                       const Options& options, Hub* hub) {
-  return Open(options, hub, [&](grpc::ServerBuilder& builder) {
+  absl::Duration silence = coordinator.heartbeat_timeout();
+  if (hub != nullptr) {
+    silence =
+        std::max({silence, hub->options().heartbeat_timeout, hub->options().xla_heartbeat_timeout});
+  }
+  return Open(options, silence, [&](grpc::ServerBuilder& builder) {
     return MakeServices(builder, coordinator, hub, options);
   });
 }
 
 absl::StatusOr<std::unique_ptr<Server>> Server::StartStandby(
     const Options& options, const std::function<std::string()>& why) {
-  return Open(options, nullptr, [&](grpc::ServerBuilder& builder) {
+  return Open(options, absl::ZeroDuration(), [&](grpc::ServerBuilder& builder) {
     Port::Services services = {.http = StandbyPages(options, why)};
     services.adapters.push_back(
         MakeStreamService(builder, options.token, options.tls, StandbyMethods()));

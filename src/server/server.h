@@ -58,7 +58,7 @@ class Server {
       : address_(std::move(address)), port_(std::move(port)) {}
 
   static absl::StatusOr<std::unique_ptr<Server>> Open(
-      const Options& options, const Hub* hub,
+      const Options& options, absl::Duration silence,
       const std::function<Port::Services(grpc::ServerBuilder&)>& make_services);
 
   HostPort address_;

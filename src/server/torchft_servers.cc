@@ -82,10 +82,10 @@ absl::StatusOr<LighthouseServer> LighthouseServer::Start(const Options& options)
     services.adapters.push_back(std::move(service));
     return services;
   };
-  MUSTER_ASSIGN_OR_RETURN(
-      std::unique_ptr<Port> port,
-      Port::Open(std::move(bound.listener),
-                 {options.allow.empty(), std::move(allow), kMaxRequestBytes}, make_services));
+  Port::Options wanted = {options.allow.empty(), std::move(allow), kMaxRequestBytes};
+  wanted.ping_timeout += options.heartbeat_timeout;  // A closed connection counts as a death.
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
+                          Port::Open(std::move(bound.listener), wanted, make_services));
   return LighthouseServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));
 }
 

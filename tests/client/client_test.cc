@@ -147,6 +147,28 @@ TEST(ClientTest, ASilentServiceIsNoticedAfterTheMissedBeats) {
               StatusIs(StatusCode::kUnavailable, HasSubstr("silent for 1s")));
 }
 
+TEST(ClientTest, APausedNodeHasItsWholeHeartbeatTimeoutThoughItAnswersNoPing) {
+  CoordinatorHost::Options options;
+  options.hub.coordination.nodes = 1;
+  options.hub.heartbeat_timeout = absl::Seconds(4);
+  options.hub.xla_heartbeat_timeout = options.coordinator.quorum.heartbeat_timeout =
+      options.server.ping_interval = absl::Milliseconds(500);
+  ASSERT_OK_AND_ASSIGN(const auto host, CoordinatorHost::Start(options));
+  Forwarder forwarder(host->address().port);
+  CoordinationClient::Options client_options = PatientOptions(forwarder.address(), 0);
+  client_options.heartbeat_timeout = options.hub.heartbeat_timeout;
+  client_options.heartbeat_interval = absl::Seconds(1);
+  client_options.max_missed_heartbeats = 1000;
+  ASSERT_OK_AND_ASSIGN(CoordinationClient client, CoordinationClient::Create(client_options));
+  ASSERT_OK(client.Connect());
+
+  forwarder.Freeze();
+
+  ASSERT_TRUE(Eventually([&] { return !host->hub().summary().failure.ok(); }));
+  EXPECT_THAT(host->hub().summary().failure,
+              StatusIs(StatusCode::kUnavailable, HasSubstr("no heartbeat for 4")));
+}
+
 TEST(ClientTest, ACallThatGetsNoAnswerEndsAtTheRpcTimeout) {
   Cluster cluster({.nodes = 1});
   Forwarder forwarder(cluster.address().port);

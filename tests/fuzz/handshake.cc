@@ -10,6 +10,7 @@
 
 #include "fuzz/target.h"
 #include "muster/listener.h"
+#include "net/acceptor.h"
 #include "net/rendezvous.h"
 #include "net/socket.h"
 

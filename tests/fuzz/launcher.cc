@@ -106,8 +106,8 @@ std::vector<Input> Seeds() {
   std::vector<Input> seeds;
   for (const char* launch : kLaunches) {
     Input& seed = seeds.emplace_back(Input{{kVariables, 0, ":7000"}});
-    for (std::string variable : absl::StrSplit(launch, ' ')) {
-      seed.push_back({.body = std::move(variable)});
+    for (const absl::string_view variable : absl::StrSplit(launch, ' ')) {
+      seed.push_back({.body = std::string(variable)});
     }
   }
   for (const char* setting : {"a:1,[::1]:2", "10.0.0.0/8", "fd00::/8", "1h30m", "never",

@@ -23,7 +23,8 @@ constexpr absl::string_view kMark = "\xfe|\xfd";
 
 Input Split(absl::string_view bytes) {
   Input input;
-  for (std::string text : absl::StrSplit(bytes, kMark)) {
+  for (const absl::string_view piece : absl::StrSplit(bytes, kMark)) {
+    std::string text(piece);
     if (text.size() < 2) text.resize(2);
     input.push_back(
         {static_cast<std::uint8_t>(text[0]), static_cast<std::uint8_t>(text[1]), text.substr(2)});

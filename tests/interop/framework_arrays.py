@@ -19,6 +19,11 @@ def test_a_tensor_that_is_given_other_memory_is_noticed():
             step.commit()
 
 
+def test_a_tensor_whose_memory_has_the_other_sign_is_refused():
+    with pytest.raises(ValueError, match="resolve_neg"):
+        muster.Replica({"w": torch.tensor([1 + 2j]).conj().imag})
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_jax_array_is_never_written(dtype):
     with pytest.raises(ValueError, match="read-only"):

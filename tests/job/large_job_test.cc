@@ -111,5 +111,15 @@ TEST_F(MemberListTest, ASourceThatDiesHalfWayIsBlamed) {
   EXPECT_EQ(fault.peer, ReplicaId{3});
 }
 
+TEST_F(MemberListTest, AMemberThatNeverAsksIsBlamedBeforeAnyoneBlamesItsSource) {
+  Listener own = Listener::Bind({.host = "127.0.0.1"}).value();
+  const absl::Status error =
+      RelayMemberList(own, {.timeout = absl::Milliseconds(40)},
+                      {std::make_shared<Quorum>(quorum_), std::nullopt, ReplicaId{3}})
+          .status();
+  EXPECT_THAT(error, StatusIs(StatusCode::kDeadlineExceeded, HasSubstr("20ms")));
+  EXPECT_EQ(FaultOf(error).peer, ReplicaId{4});
+}
+
 }  // namespace
 }  // namespace muster::test

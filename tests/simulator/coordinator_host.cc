@@ -4,6 +4,7 @@
 #include <utility>
 #include <variant>
 
+#include "base/limits.h"
 #include "base/variants.h"
 
 namespace muster::sim {
@@ -148,6 +149,20 @@ void CoordinatorHost::Audit(const Effects& effects) {
   }
   if (effects.persist) checker_.Stored(*effects.persist);
   coverage_.rollbacks += rollback ? 1 : 0;
+  if (world_.Chance(5)) AuditBriefing();
+}
+
+// What a host is told of the other hosts' holders comes from a cache.
+void CoordinatorHost::AuditBriefing() {
+  const std::vector<ReplicaStatus> all = machine_->status(ReplicaId{0}, kMaxRanks).replicas;
+  if (all.empty()) return;
+  const auto holds = [](const ReplicaStatus& one) { return one.holds_state || one.ended_normally; };
+  const auto own = all.begin() + (++briefings_ % std::ssize(all));
+  const JobStatus told = machine_->status(own->replica, 1);
+  if (told.held_below != std::any_of(all.begin(), own, holds) ||
+      told.held_above != std::any_of(own + 1, all.end(), holds)) {
+    world_.Violate("a host is misinformed of who holds the state");
+  }
 }
 
 void CoordinatorHost::Deliver(const std::shared_ptr<Stream>& stream,

@@ -62,6 +62,7 @@ class CoordinatorHost {
   void Boot();
   void Apply(const Effects& effects);
   void Audit(const Effects& effects);
+  void AuditBriefing();
   void Deliver(const std::shared_ptr<Stream>& stream, const CoordinatorMessage& message);
   void Report(const Exit& exit);
   absl::Time Arrival(Stream& stream, bool upwards);
@@ -76,6 +77,7 @@ class CoordinatorHost {
   bool forgot_a_finish_ = false;
   absl::Time timer_ = absl::InfiniteFuture();
   std::uint64_t last_stream_ = 0;
+  int briefings_ = 0;
   std::map<ConnectionId, std::shared_ptr<Stream>> streams_;
   std::map<std::pair<ReplicaId, bool>, absl::Time> cut_until_;  // By replica and direction.
   std::vector<Exit> exits_;

@@ -145,6 +145,13 @@ class Multitude {
   void Coordinate(const std::function<Effects()>& input) {
     const absl::Time began = MonotonicNow();
     Effects effects = input();
+    // As it does for a host, when one of its workers connects.
+    for (const Event& event : effects.events) {
+      const auto* connected = std::get_if<event::Connected>(&event);
+      if (connected != nullptr && coordinator_.status(connected->replica, 1).replicas.empty()) {
+        broken_ = "a member that has connected is not known";
+      }
+    }
     phase_.work += MonotonicNow() - began;
     if (effects.persist) disk_ = *std::move(effects.persist);
     for (auto& [connection, message] : effects.send) Deliver(connection, std::move(message));

@@ -77,7 +77,8 @@ class ProcessGroup(dist.ProcessGroup):
                 call(communicator)
             operands.finish()
 
-        own = getattr(opts, "timeout", timedelta()).total_seconds()  # Negative if it is not set.
+        limit = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timedelta())
+        own = limit.total_seconds()  # Negative if it is not set.
         work = Work(name, make, operands.results, own if own > 0 else self._timeout)
         return (lane or self._all).submit(work, blocking=not getattr(opts, "asyncOp", True))
 

@@ -97,6 +97,9 @@ class Operands:
         for tensor, part in zip(tensors, flat.split(sizes), strict=True):
             if read:
                 part.view(tensor.shape).copy_(tensor.detach())
+            elif tensor.is_cuda:
+                # finish() may write from another thread, which does not follow this stream.
+                torch.cuda.current_stream(tensor.device).synchronize()
             if write:
                 self._copies.append((tensor, part.view(tensor.shape)))
         return flat

@@ -95,6 +95,7 @@ class Store(dist.Store):
             done, old = self._keys.compare_and_set(_path(key), old, (old or b"") + _bytes(value))
 
     def delete_key(self, key: str) -> bool:
+        """Of ranks that delete one key at once, more than one may be told that it was there."""
         if found := _path(key) in self._keys:
             self._keys.delete(_path(key))
         return found
