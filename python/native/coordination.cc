@@ -36,6 +36,7 @@ void SetMany(const StoreHandle& self, const nb::dict& given, bool overwrite) {
 }
 
 nb::list GetMany(const StoreHandle& self, const nb::list& given, double seconds) {
+  Unwrap(CallScale::CheckCount(given.size()));
   std::vector<std::string> keys;
   for (const nb::handle key : given) keys.push_back(BytesOfText(key));
   const std::vector<std::string> found =

@@ -25,7 +25,11 @@ class CallScale {
     }
     bytes_ += key.size() + value_bytes;
     if (bytes_ > co::kMaxBatchBytes) return Over("the size of one call", co::kMaxBatchBytes);
-    if (++keys_ <= session::kMaxKeysPerCall) return absl::OkStatus();
+    return CheckCount(++keys_);
+  }
+
+  static absl::Status CheckCount(std::size_t keys) {
+    if (keys <= session::kMaxKeysPerCall) return absl::OkStatus();
     return absl::ResourceExhaustedError(
         absl::StrFormat("one call is over the limit of %d keys", session::kMaxKeysPerCall));
   }

@@ -73,6 +73,7 @@ absl::StatusOr<std::string> Store::Get(const std::string& key, absl::Duration ti
 
 absl::StatusOr<std::vector<std::string>> Store::GetMany(const std::vector<std::string>& keys,
                                                         absl::Duration timeout) const {
+  MUSTER_RETURN_IF_ERROR(CallScale::CheckCount(keys.size()));
   co::Get request = {.timeout = std::max(timeout, absl::ZeroDuration())};
   CallScale scale;
   for (const std::string& key : keys) {

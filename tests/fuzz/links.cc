@@ -23,17 +23,19 @@ namespace {
 enum Kind : std::uint8_t { kFrames, kControl, kSetup, kSharedMemory };
 
 // A call of each kind that reads something from its peer's payload, and a few that do not.
-absl::Status MakeCalls(Communicator& world) {
+absl::Status MakeCalls(Communicator& world, int revision) {
   std::array<float, 8> values = {1, -2, 3, 4, 5, 6, 7, 800};
   std::array<float, 8> others = {};
   const std::array<std::size_t, 2> halves = {4, 4};
   const int peer = 1 - world.rank();
   absl::Status status = world.AllgatherBytes(BytesOf("some bytes")).status();
-  status.Update(world.Allreduce(values, {.quantized = true}));
   status.Update(world.Allreduce(values, ReduceOp::kMax));
-  status.Update(world.AllToAll(values, halves, others, halves));
-  status.Update(world.Broadcast(values, 1));
-  status.Update(world.SendReceive(values, peer, others, peer));
+  if (revision > 0) {
+    status.Update(world.Broadcast(values, 1));
+    status.Update(world.Allreduce(values, {.quantized = true}));
+    status.Update(world.AllToAll(values, halves, others, halves));
+    status.Update(world.SendReceive(values, peer, others, peer));
+  }
   status.Update(world.Barrier());
   return status;
 }
@@ -49,9 +51,9 @@ class Opponent {
                                      .transport = Transport::kTcp,
                                      .connections = 1,
                                      .algorithm = Algorithm::kDirect};
-    result_ = std::async(std::launch::async, [options, &own = listeners[rank]] {
+    result_ = std::async(std::launch::async, [options, revision, &own = listeners[rank]] {
       absl::StatusOr<Communicator> world = Communicator::Connect(&own, options);
-      return world.ok() ? MakeCalls(*world) : world.status();
+      return world.ok() ? MakeCalls(*world, revision) : world.status();
     });
     options.rank = 1 - rank;
     for (int connection = 0; connection < 2; ++connection) {

@@ -40,7 +40,7 @@ def test_the_store(rig):
                 "272 MiB",
                 16,
             ),
-            ("a call of 2^20 + 1 keys", lambda: store.get_many(many_keys), f"{RANKS} keys", 176),
+            ("a call of 2^20 + 1 keys", lambda: store.get_many(many_keys), f"{RANKS} keys", 16),
         ]:
             with rig.refusing_here(f"Library: {what}", room * MIB + ROOM), raises(limit) as error:
                 call()

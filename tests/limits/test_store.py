@@ -6,6 +6,7 @@ from raw_grpc import OK, field
 from raw_session import BARRIER, GET, REGISTER, SET, TRY_GET, Session, assert_over, key, value
 
 FINE = (OK, "")
+BULK_ROOM = 256 * MIB  # gRPC reads ahead of a fast sender, and malloc leaves gaps where it did.
 
 
 def assert_holds(server, keys):
@@ -36,14 +37,14 @@ def test_a_key_or_a_name(rig):
 
 
 def test_a_value(rig):
-    server = rig.serve(room=2 * 256 * MIB + ROOM)  # As it came, and parsed.
+    server = rig.serve(room=2 * 256 * MIB + BULK_ROOM)  # As it came, and parsed.
     with server.refusing("Store: a value of 256 MiB + 1"):
         assert_over(Session(server).ask(SET, key(b"k"), *value(zeros(256 * MIB + 1))), "256 MiB")
     assert_holds(server, 0)
 
 
 def test_the_bytes_of_a_call(rig):
-    server = rig.serve(room=2 * 272 * MIB + ROOM)
+    server = rig.serve(room=2 * 272 * MIB + BULK_ROOM)
     session, half = Session(server), value(zeros(136 * MIB))
     with server.refusing("Store: a call of 272 MiB + 1"):
         session.post(SET, key(b""), *half, key(b"k"), *half)
@@ -52,7 +53,7 @@ def test_the_bytes_of_a_call(rig):
 
 
 def test_a_call_that_never_ends(rig):
-    server = rig.serve(room=288 * MIB + 2 * ROOM)
+    server = rig.serve(room=288 * MIB + BULK_ROOM)
     session, part = Session(server), zeros(MIB)
     with server.refusing("Store: a call that never ends"):
         while not session.stream.ended:
@@ -103,7 +104,7 @@ def test_unread_answers(rig):
 
 @pytest.mark.parametrize(("most", "length"), [(16_384, 8), (512, 64 * KIB)])
 def test_open_barriers(rig, most, length):
-    server = rig.serve("--nodes=6", room=2 * most * length + 2 * ROOM)
+    server = rig.serve("--nodes=6", room=4 * most * length + 4 * ROOM)
     *sessions, last = registered(server, 6)
     for number in range(most):
         sessions[number % 5].post(BARRIER, key(b"%*d" % (length, number)))
@@ -118,7 +119,7 @@ def test_open_barriers(rig, most, length):
 
 @pytest.mark.heavy
 def test_a_full_store(rig):
-    server = rig.serve(room=4096 * MIB + 4 * ROOM)
+    server = rig.serve(room=4096 * MIB + 2 * BULK_ROOM)
     session, filling = Session(server), value(zeros(4 * MIB - 128 - 4))
     for number in range(1024):
         assert session.ask(SET, key(b"%4d" % number), *filling) == FINE

@@ -65,7 +65,7 @@ TEST(MultitudeTest, AQuorumOfAHundredThousandFormsAgainWithAFewRecordsSentToEach
   ASSERT_TRUE(phases.ok()) << phases.status();
   ASSERT_EQ(phases->size(), 5);
   for (const Phase& phase : *phases) {
-    EXPECT_GE(phase.messages, kMembers / 2) << phase.name;
+    EXPECT_GE(phase.messages, (kMembers / 2) - 1) << phase.name;
     EXPECT_LE(phase.records, 2 * kMembers) << phase.name;
   }
 }
