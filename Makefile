@@ -15,7 +15,7 @@ build_programs = $(call build,release,OFF) --target muster_cli fashion_mnist
 build_everything = python=$$(scripts/python-env) && \
 	$(call build,release,ON,-DMUSTER_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$python")
 
-.PHONY: all install wheel demo test test-interop test-asan test-tsan lint format bench soak clean help
+.PHONY: all install wheel demo test test-interop test-asan test-tsan lint format bench soak fuzz clean help
 .NOTPARALLEL:
 
 all: ## Build build/bin/muster and build/bin/fashion-mnist
@@ -85,9 +85,12 @@ soak: ## Train in full with every worker count and transport, and then through 2
 	scripts/soak $(ARGS)
 	tests/interop/soak_test --faults 2000
 
+fuzz: ## Fuzz each parser for ten minutes
+	tests/fuzz/run $(ARGS)
+
 clean: ## Remove what was built
 	rm -rf build build-wheel dist
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
-	@echo 'JOBS=N sets the number of compilers. ARGS goes to ctest or to scripts/soak.'
+	@echo 'JOBS=N sets the number of compilers. ARGS goes to ctest, scripts/soak or tests/fuzz/run.'

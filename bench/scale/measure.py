@@ -7,6 +7,7 @@ Each figure is the median over rounds. All the clients are one process, on this 
 
 import argparse
 import json
+import os
 import resource
 import socket
 import statistics
@@ -17,11 +18,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "scripts"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts"))
 
 from watched import Watched, eventually, reserve_port
 
+ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 PEER = Path(__file__).with_name("tcp_store.py")
 TITLES = {
@@ -67,11 +68,25 @@ def observe(server: Watched, clients: list[object]) -> Figures:
         return Figures(start, again, start_memory, kib_of(server, "VmHWM") - empty, idle_load)
 
 
+def torch_python() -> Path:
+    peers = subprocess.check_output([ROOT / "scripts/install-peers", "torch"], text=True)
+    return Path(peers.strip()) / "torch/bin/python"
+
+
+def isolate() -> None:
+    """TCPStore asks the name server about each client. With only loopback, that fails at once."""
+    if os.environ.get("ONLY_LOOPBACK"):
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        return
+    command = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    command += [sys.executable, *sys.argv]
+    os.execvpe(command[0], command, os.environ | {"ONLY_LOOPBACK": "1"})
+
+
 def measure(kind: str, count: int, heartbeat_timeout: str) -> Figures:
     with ExitStack() as stack:
         if kind == "tcpstore":
-            peers = subprocess.check_output([ROOT / "scripts/install-peers", "torch"], text=True)
-            python = Path(peers.strip()) / "torch/bin/python"
+            python = torch_python()
             server = stack.enter_context(Watched([python, PEER, "serve"]))
             port = server.await_record(lambda _: True, 0)["port"]
             return observe(server, [python, PEER, port, count])
@@ -120,13 +135,16 @@ def main() -> None:
     parser.add_argument("--clients", type=int, nargs="+", default=[1000, 3000, 10_000])
     parser.add_argument("--simulated", type=int, nargs="+", default=[1000, 10_000, 100_000])
     parser.add_argument("--kinds", nargs="*", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--heartbeat-timeout", default="5s")
+    parser.add_argument("--heartbeat-timeout", default="60s")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     if most_files < max(args.clients) + 100:
         parser.error(f"the limit on open files is {most_files}; see ulimit -Hn")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if "tcpstore" in args.kinds:
+        torch_python()  # While it can still be downloaded.
+    isolate()
 
     runs: dict[str, dict[int, list[Figures]]] = defaultdict(lambda: defaultdict(list))
     for count in args.clients * args.rounds:

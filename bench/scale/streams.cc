@@ -16,6 +16,7 @@
 #include "base/time.h"
 #include "wire/channel.h"
 #include "wire/grpc_types.h"
+#include "wire/lanes.h"
 
 namespace muster {
 
@@ -48,7 +49,7 @@ class Streams::Impl {
       void* tag = nullptr;
       bool ok = false;
       const absl::Time due = timers_.empty() ? deadline : timers_.begin()->first;
-      if (queue_.AsyncNext(&tag, &ok, GrpcDeadline(due)) == grpc::CompletionQueue::GOT_EVENT) {
+      if (lanes_.Next(&tag, &ok, due) == grpc::CompletionQueue::GOT_EVENT) {
         MUSTER_RETURN_IF_ERROR(Complete(*static_cast<Tag*>(tag), ok));
       }
     }
@@ -105,8 +106,8 @@ class Streams::Impl {
 
   void Open() {
     Stream& stream = streams_.emplace_back(static_cast<int>(streams_.size()));
-    stream.call =
-        stream.stub.emplace(ChannelTo(address_)).PrepareCall(&stream.context, method_, &queue_);
+    stream.call = stream.stub.emplace(ChannelTo(address_))
+                      .PrepareCall(&stream.context, method_, lanes_.Enter());
     stream.call->StartCall(&stream.opened);
     ++opening_;
   }
@@ -140,6 +141,7 @@ class Streams::Impl {
   Handler& handler_;
   grpc::CompletionQueue queue_;
   std::deque<Stream> streams_;
+  Lanes lanes_{queue_};
   std::set<std::pair<absl::Time, int>> timers_;
   int opening_ = 0;
 };

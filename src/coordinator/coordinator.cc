@@ -117,6 +117,7 @@ ConnectionId Coordinator::Attach(Connection& connection) {
   const std::lock_guard lock(mutex_);
   const ConnectionId id{++last_connection_};
   connections_[id] = &connection;
+  load_.Note(connections_.size(), heartbeat_timeout());
   if (!IsFit()) CloseConnection(id);
   return id;
 }

@@ -15,6 +15,7 @@
 
 #include "base/ids.h"
 #include "coordinator/drain.h"
+#include "coordinator/heartbeat_load.h"
 #include "fleet/fleet_machine.h"
 #include "monitor/chronicle.h"
 #include "monitor/report.h"
@@ -99,6 +100,7 @@ class Coordinator {
   std::unordered_map<ConnectionId, Connection*> connections_;
   std::unordered_map<ConnectionId, HostConnection*> hosts_;
   std::uint64_t last_connection_ = 0;
+  HeartbeatLoad load_;
   absl::Status health_;
   absl::Time wake_at_ = absl::InfinitePast();
   bool stopping_ = false;

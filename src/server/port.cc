@@ -33,6 +33,10 @@ void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
   };
   builder.SetMaxReceiveMessageSize(options.max_message_bytes);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, Port::kMostCallsOfOneConnection);
+  // To size its window, gRPC would answer each heartbeat with a ping too. A fixed one also bounds
+  // how far it reads ahead.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20);
   set(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, absl::Minutes(1));
   set(GRPC_ARG_MAX_CONNECTION_IDLE_MS, options.longest_idle);
   set(GRPC_ARG_KEEPALIVE_TIME_MS, options.ping_interval);

@@ -16,6 +16,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "coordinator/heartbeat_load.h"
 #include "server/node_session.h"
 #include "wire/compression.h"
 #include "wire/methods.h"
@@ -47,6 +48,7 @@ class SessionTable {
     }
     if (entry.stream != nullptr) entry.stream->Cancel();
     if (!hello.resume) entry.session = std::make_unique<NodeSession>(hub_, hello, answers_read);
+    load_.Note(entries_.size(), hub_.options().heartbeat_timeout);
     entry.attempt = hello.attempt;
     entry.stream = &stream;
     entry.session->Attach(stream, answers_read);
@@ -112,6 +114,7 @@ class SessionTable {
   Hub& hub_;
   std::map<Key, Entry> entries_;
   std::deque<std::pair<absl::Time, session::Hello>> dropped_;
+  HeartbeatLoad load_;
   std::atomic<bool> draining_ = false;
 };
 

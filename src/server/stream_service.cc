@@ -22,6 +22,7 @@
 #include "base/time.h"
 #include "wire/grpc_support.h"
 #include "wire/grpc_types.h"
+#include "wire/lanes.h"
 
 // This uses a completion queue, because the threads behind gRPC 1.51's callback API sleep for 100
 // ms whenever they have been idle for a second, and a healthy job leaves the coordinator idle.
@@ -86,6 +87,7 @@ struct Shared {
   std::vector<StreamMethod> methods;
   RawService service;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
+  std::optional<Lanes> lanes;
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -100,7 +102,7 @@ class GrpcStream final : public ServerStream {
   static void Await(Shared& shared, std::size_t method) {
     auto* self = new GrpcStream(shared, method);
     shared.service.RequestAsyncBidiStreaming(static_cast<int>(method), &self->context_,
-                                             &self->stream_, shared.queue.get(), shared.queue.get(),
+                                             &self->stream_, self->lane_, shared.queue.get(),
                                              &self->on_call_);
   }
 
@@ -143,6 +145,7 @@ class GrpcStream final : public ServerStream {
   // Nothing may be used after this.
   void Delete() {
     Shared& shared = shared_;
+    shared.lanes->Leave(lane_);
     delete this;
     const std::lock_guard lock(shared.mutex);
     if (--shared.streams == 0) shared.changed.notify_all();
@@ -235,6 +238,7 @@ class GrpcStream final : public ServerStream {
 
   Shared& shared_;
   const std::size_t index_;
+  grpc::CompletionQueue* const lane_ = shared_.lanes->Enter();
   grpc::ServerContext context_;
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
   Completion on_call_ = [this](bool ok) { OnCall(ok); };
@@ -262,6 +266,7 @@ class StreamService final : public Adapter {
     for (const StreamMethod& method : shared_.methods) shared_.service.Add(method.name);
     builder.RegisterService(&shared_.service);
     shared_.queue = builder.AddCompletionQueue();
+    shared_.lanes.emplace(*shared_.queue);
   }
 
   void Start() override {
@@ -298,7 +303,7 @@ class StreamService final : public Adapter {
       }
       void* tag = nullptr;
       bool ok = false;
-      const auto outcome = shared_.queue->AsyncNext(&tag, &ok, GrpcDeadline(due));
+      const auto outcome = shared_.lanes->Next(&tag, &ok, due);
       if (outcome == grpc::CompletionQueue::SHUTDOWN) return;
       if (outcome == grpc::CompletionQueue::TIMEOUT) continue;
       // A copy, because the call may delete the stream that holds the original.

@@ -20,6 +20,7 @@
 #include "wire/compression.h"
 #include "wire/grpc_support.h"
 #include "wire/grpc_types.h"
+#include "wire/lanes.h"
 
 // This uses a completion queue: the threads behind gRPC 1.51's callback API sleep for 100 ms when
 // idle.
@@ -81,6 +82,7 @@ class Call final : public UnaryCall {
 
   Service& service_;
   const int method_;
+  grpc::CompletionQueue* lane_ = nullptr;
   std::shared_ptr<Call> self_;
   grpc::ServerContext context_;
   grpc::ServerAsyncReader<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
@@ -150,7 +152,7 @@ class Service final : public UnaryService {
       const absl::Time due = DoChores();
       void* tag = nullptr;
       bool ok = false;
-      const auto outcome = queue_->AsyncNext(&tag, &ok, GrpcDeadline(due));
+      const auto outcome = lanes_.Next(&tag, &ok, due);
       if (outcome == grpc::CompletionQueue::SHUTDOWN) return;
       if (outcome == grpc::CompletionQueue::TIMEOUT) continue;
       if (tag != &alarm_) {
@@ -189,9 +191,10 @@ class Service final : public UnaryService {
   void Await(int method) {
     const auto call = std::make_shared<Call>(*this, method);
     call->self_ = call;
+    call->lane_ = lanes_.Enter();
     Count(calls_, 1);
     call->context_.AsyncNotifyWhenDone(&call->end_);
-    service_.RequestAsyncClientStreaming(method, &call->context_, &call->stream_, queue_.get(),
+    service_.RequestAsyncClientStreaming(method, &call->context_, &call->stream_, call->lane_,
                                          queue_.get(), &call->progress_);
   }
 
@@ -208,6 +211,7 @@ class Service final : public UnaryService {
       OnEnded(call);  // gRPC reports no other end of a call that never began.
     }
     if (!call.ended_ || call.busy_) return;
+    lanes_.Leave(call.lane_);
     std::exchange(call.self_, nullptr).reset();
     Count(calls_, -1);
   }
@@ -258,6 +262,7 @@ class Service final : public UnaryService {
   const Options options_;
   RawService service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  Lanes lanes_{*queue_};
   std::set<std::pair<absl::Time, Call*>> deadlines_;  // For the service's thread alone.
   std::thread thread_;
 
