@@ -83,8 +83,8 @@ class Rig:
         self.started.append(self.stack.enter_context(Watched(command, self.variables | variables)))
         return self.started[-1]
 
-    def serve(self, *flags, room=ROOM, **options):
-        flags = ("--bind=127.0.0.1:0", "--heartbeat-timeout=10m", *flags)
+    def serve(self, *flags, room=ROOM, heartbeat_timeout="10m", **options):
+        flags = ("--bind=127.0.0.1:0", f"--heartbeat-timeout={heartbeat_timeout}", *flags)
         return Server(self, self.start("muster", "serve", *flags, **options), room)
 
     def lighthouse(self, room=ROOM):

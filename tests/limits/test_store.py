@@ -6,7 +6,7 @@ from raw_grpc import OK, field
 from raw_session import BARRIER, GET, REGISTER, SET, TRY_GET, Session, assert_over, key, value
 
 FINE = (OK, "")
-BULK_ROOM = 256 * MIB  # gRPC reads ahead of a fast sender, and malloc leaves gaps where it did.
+BULK_ROOM = 128 * MIB  # gRPC reads ahead of a fast sender, and malloc leaves gaps where it did.
 
 
 def assert_holds(server, keys):
@@ -37,7 +37,7 @@ def test_a_key_or_a_name(rig):
 
 
 def test_a_value(rig):
-    server = rig.serve(room=2 * 256 * MIB + BULK_ROOM)  # As it came, and parsed.
+    server = rig.serve(room=3 * 256 * MIB + BULK_ROOM)  # In parts, whole, and parsed.
     with server.refusing("Store: a value of 256 MiB + 1"):
         assert_over(Session(server).ask(SET, key(b"k"), *value(zeros(256 * MIB + 1))), "256 MiB")
     assert_holds(server, 0)
@@ -119,7 +119,7 @@ def test_open_barriers(rig, most, length):
 
 @pytest.mark.heavy
 def test_a_full_store(rig):
-    server = rig.serve(room=4096 * MIB + 2 * BULK_ROOM)
+    server = rig.serve(room=4096 * MIB + 4 * BULK_ROOM)
     session, filling = Session(server), value(zeros(4 * MIB - 128 - 4))
     for number in range(1024):
         assert session.ask(SET, key(b"%4d" % number), *filling) == FINE
