@@ -108,6 +108,7 @@ std::vector<Input> Seeds() {
   RequireOk(folder.Write(kPart.id, state));
   const std::filesystem::path path = folder.PathOf(kPart.id);
   std::vector<Input> seeds;
+  seeds.reserve(4);
   for (std::uint8_t option = 0; option < 4; ++option) {
     seeds.push_back({{0, option, test::ReadFile(path / Part::kManifestFile)},
                      {.body = test::ReadFile(path / Part::kDataFile)},
