@@ -1,5 +1,6 @@
 #include "coordination/receipts.h"
 
+#include <algorithm>
 #include <variant>
 
 namespace muster::coordination {
@@ -7,7 +8,9 @@ namespace muster::coordination {
 void Receipts::Add(const Record::Receipt& receipt) {
   Book& book = books_[receipt.caller.node];
   if (book.incarnation != receipt.caller.incarnation) book = {receipt.caller.incarnation};
-  book.receipts.erase(book.receipts.begin(), book.receipts.lower_bound(receipt.ticket.oldest));
+  book.oldest = std::max(book.oldest, receipt.ticket.oldest);
+  book.receipts.erase(book.receipts.begin(), book.receipts.lower_bound(book.oldest));
+  if (receipt.ticket.number < book.oldest) return;
   if (book.receipts.size() == kMostPerNode) book.receipts.erase(book.receipts.begin());
   book.receipts[receipt.ticket.number] = receipt;
 }

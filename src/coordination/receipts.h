@@ -24,6 +24,7 @@ class Receipts {
   struct Book {
     Incarnation incarnation = {};
     absl::btree_map<std::uint64_t, Record::Receipt> receipts;  // By ticket.
+    std::uint64_t oldest = 0;  // The client will send no earlier one again.
   };
 
   absl::btree_map<int, Book> books_;

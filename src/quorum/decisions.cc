@@ -6,6 +6,7 @@
 #include <utility>
 #include <variant>
 
+#include "quorum/counters.h"
 #include "quorum/quorum_machine.h"
 
 namespace muster {
@@ -64,6 +65,11 @@ bool QuorumMachine::Apply(decision::Wait wait) {
 }
 
 bool QuorumMachine::Apply(const decision::Form& form) {
+  if (history_ && Raw(history_->header.id) == kMaxCounter) {
+    return Apply(
+        decision::Fail{absl::DataLossError("the job failed: its last quorum has the highest id, so "
+                                           "a member or the state is damaged")});
+  }
   if (history_) {
     bool whole = true;
     bool abandoned = false;

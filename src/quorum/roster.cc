@@ -5,6 +5,8 @@
 
 #include <absl/strings/str_format.h>
 
+#include "quorum/counters.h"
+
 namespace muster {
 
 Roster::Roster(const QuorumOptions& options)
@@ -56,8 +58,8 @@ ReplicaRecord& Roster::Admit(absl::Time now, const Greeting& greeting) {
   if (process.incarnation != greeting.incarnation) {
     Fence(greeting.replica, Raw(process.incarnation));
     // The time keeps admissions rising even over a coordinator that lost its state.
-    const std::uint64_t next =
-        std::max(process.admission + 1, static_cast<std::uint64_t>(absl::ToUnixMicros(now)));
+    const std::uint64_t next = std::clamp(
+        process.admission + 1, static_cast<std::uint64_t>(absl::ToUnixMicros(now)), kMaxCounter);
     process = {.incarnation = greeting.incarnation,
                .launch = greeting.launch,
                .admission = greeting.admission != 0 ? greeting.admission : next,
@@ -77,7 +79,7 @@ void Roster::Remember(absl::Time now, ReplicaId replica, Incarnation incarnation
                       std::uint64_t admission) {
   processes_[replica] = {.incarnation = incarnation,
                          .launch = launch,
-                         .admission = admission,
+                         .admission = std::max<std::uint64_t>(admission, 1),
                          .last_heard = now,
                          .last_vouched = now,
                          .last_call = now,

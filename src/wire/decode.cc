@@ -9,6 +9,7 @@
 
 #include "base/limits.h"
 #include "muster/v1/coordinator.pb.h"
+#include "quorum/counters.h"
 #include "wire/codec.h"
 
 namespace muster {
@@ -140,7 +141,8 @@ class Reader {
     if (wire.has_failure()) state.failure = Read(wire.failure());
     for (const v1::StoredState::Member& member : wire.members()) {
       state.members.push_back({Rank(member.replica()), Incarnation{member.incarnation()},
-                               LaunchId{member.launch()}, member.admission(), member.dead()});
+                               LaunchId{member.launch()}, std::min(member.admission(), kMaxCounter),
+                               member.dead()});
     }
     return state;
   }
@@ -197,7 +199,7 @@ class Reader {
     return steps;
   }
   std::uint64_t Counter(std::uint64_t value, const char* field) {
-    Require(value < std::uint64_t{1} << 63U, field);
+    Require(value <= kMaxCounter, field);
     return value;
   }
 

@@ -24,8 +24,12 @@
 #ifdef __SANITIZE_THREAD__
 // gRPC and abseil are not instrumented, so ThreadSanitizer sees their allocations and system calls
 // but not their locks. Muster's own code never runs inside theirs, and so is still checked.
+// Suppressing a race costs as much as reporting it, so what can be is not looked at in the first
+// place.
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
-  return "race:grpc\nrace:libgpr\nrace:libupb\nrace:libprotobuf\nrace:libabsl_\n";
+  return "called_from_lib:libgrpc.so\ncalled_from_lib:libgrpc++.so\ncalled_from_lib:libgpr.so\n"
+         "called_from_lib:libz.so\nrace:grpc\nrace:libgpr\nrace:libupb\nrace:libprotobuf\nrace:"
+         "libabsl_\n";
 }
 #endif
 

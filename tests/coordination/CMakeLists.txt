@@ -1,1 +1,2 @@
-muster_test(coordination_test SOURCES machine_test.cc model_test.cc LINKS muster_coordination)
+muster_test(coordination_test SOURCES machine_test.cc model_test.cc receipts_test.cc
+  LINKS muster_coordination)
