@@ -3,11 +3,18 @@
 #include <cstdlib>
 
 #include <absl/strings/str_format.h>
+#include <openssl/crypto.h>
 #include <openssl/rand.h>
 
 #include "base/log.h"
 
 namespace muster {
+namespace {
+
+// OpenSSL would free its tables in exit(), while a coordinator's threads may still be using them.
+[[maybe_unused]] const int kOpenSslStays = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+
+}  // namespace
 
 void FillRandom(std::span<std::byte> bytes) {
   if (RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), static_cast<int>(bytes.size())) !=

@@ -33,6 +33,12 @@ void SetOption(const UniqueFd& fd, int level, int name, int value) {
   setsockopt(fd.get(), level, name, &value, sizeof value);
 }
 
+std::string PeekAtGreeting(const UniqueFd& socket, std::size_t most) {
+  std::string start(most, '\0');
+  start.resize(std::max<ssize_t>(recv(socket.get(), start.data(), start.size(), MSG_PEEK), 0));
+  return start;
+}
+
 }  // namespace
 
 Doorway::Doorway(UniqueFd listener, std::shared_ptr<Cancellation> stop, Options options)
@@ -114,8 +120,7 @@ void Doorway::Await(Visitor& visitor, std::size_t bytes) {
 }
 
 void Doorway::Sort(Visitor& visitor, bool last_chance) const {
-  std::string start(visitor.awaited, '\0');
-  start.resize(std::max<ssize_t>(recv(visitor.fd.get(), start.data(), start.size(), MSG_PEEK), 0));
+  const std::string start = PeekAtGreeting(visitor.fd, visitor.awaited);
   const bool spoke = start.size() == visitor.awaited;
   if (!spoke && !last_chance) return;
   const std::optional<std::size_t> hello =

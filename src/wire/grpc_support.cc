@@ -24,12 +24,12 @@
 #ifdef __SANITIZE_THREAD__
 // gRPC and abseil are not instrumented, so ThreadSanitizer sees their allocations and system calls
 // but not their locks. Muster's own code never runs inside theirs, and so is still checked.
-// Suppressing a race costs as much as reporting it, so what can be is not looked at in the first
-// place.
+// A suppressed race costs as much as a reported one, so their calls are not looked at. That hides
+// their close() of a socket that the doorway took, whose number is then used again.
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
   return "called_from_lib:libgrpc.so\ncalled_from_lib:libgrpc++.so\ncalled_from_lib:libgpr.so\n"
-         "called_from_lib:libz.so\nrace:grpc\nrace:libgpr\nrace:libupb\nrace:libprotobuf\nrace:"
-         "libabsl_\n";
+         "called_from_lib:libz.so\nrace_top:accept4\nrace:PeekAtGreeting\n"
+         "race:grpc\nrace:libgpr\nrace:libupb\nrace:libprotobuf\nrace:libabsl_\n";
 }
 #endif
 

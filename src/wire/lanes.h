@@ -15,7 +15,7 @@ namespace muster {
 // Only one queue can be waited on. While others are in use, they are looked at every millisecond.
 class Lanes {
  public:
-  static constexpr int kCallsPerLane = 2048;
+  static constexpr int kCallsPerLane = 1024;
 
   explicit Lanes(grpc::CompletionQueue& first) : first_(first) {}
   Lanes(const Lanes&) = delete;
