@@ -131,7 +131,9 @@ void QuorumMachine::Handle(ReplicaId /*replica*/, ReplicaRecord& process,
 void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Heartbeat& heartbeat) {
   roster_.NoteHeartbeat(now_, process, heartbeat);
   NoteVersion(replica, process);
-  Send(process, HeartbeatAck{process.stalled ? absl::UnixEpoch() : heartbeat.sent_at});
+  // Until the history is known, its quorum may be one that an earlier coordinator rolled back.
+  const bool renews_lease = !process.stalled && (history_complete_ || !process.last_quorum);
+  Send(process, HeartbeatAck{renews_lease ? heartbeat.sent_at : absl::UnixEpoch()});
 }
 
 void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Join& join) {

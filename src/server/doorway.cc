@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -37,6 +38,14 @@ std::string PeekAtGreeting(const UniqueFd& socket, std::size_t most) {
   std::string start(most, '\0');
   start.resize(std::max<ssize_t>(recv(socket.get(), start.data(), start.size(), MSG_PEEK), 0));
   return start;
+}
+
+// With an alert, so that the client knows why. A hello left unread would reset the connection.
+void RefuseTls(UniqueFd socket, std::size_t hello_bytes) {
+  constexpr std::array<char, 7> kHandshakeFailure = {21, 3, 3, 0, 2, 2, 40};
+  std::string hello(hello_bytes, '\0');
+  recv(socket.get(), hello.data(), hello.size(), 0);
+  send(socket.get(), kHandshakeFailure.data(), kHandshakeFailure.size(), MSG_NOSIGNAL);
 }
 
 }  // namespace
@@ -123,9 +132,9 @@ void Doorway::Sort(Visitor& visitor, bool last_chance) const {
   const std::string start = PeekAtGreeting(visitor.fd, visitor.awaited);
   const bool spoke = start.size() == visitor.awaited;
   if (!spoke && !last_chance) return;
-  const std::optional<std::size_t> hello =
-      spoke && options_.tls ? HandshakeRecordBytes(start) : std::nullopt;
+  const std::optional<std::size_t> hello = spoke ? HandshakeRecordBytes(start) : std::nullopt;
   if (hello > start.size()) return Await(visitor, *hello);
+  if (hello && !options_.tls) return RefuseTls(std::move(visitor.fd), *hello);
   Await(visitor, 1);
 
   Protocol protocol = {.http = spoke && !start.starts_with(kGrpcGreeting),

@@ -4,7 +4,9 @@ import re
 
 
 def test_every_explained_message_exists(root):
-    sources = "".join(path.read_text() for path in (root / "src").rglob("*.cc"))
+    sources = "".join(
+        path.read_text() for path in (root / "src").rglob("*") if path.suffix in (".cc", ".h")
+    )
     texts = re.sub(r"%[sd]", "…", re.sub(r'"\s+"', "", sources))
     page = (root / "docs/troubleshooting.md").read_text()
     cells = "".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))

@@ -104,7 +104,7 @@ def test_the_calls_of_a_grpc_connection(rig):
 
 @pytest.mark.heavy
 def test_silent_connections_are_closed(rig):
-    server = rig.serve(room=4 * ROOM)
+    server = rig.serve(room=4 * ROOM, heartbeat_timeout="5s")
     silent = [dial(server) for _ in range(300)]
     http, idle = dial(server), Connection(server)
     assert is_served(http)

@@ -159,5 +159,7 @@ def test_files_that_will_not_do_are_named(rig):
     rig.serve(secure, "--tls-cert", certificate, "--tls-key", key)
     rig.serve(plain)
     assert rig.ask("status", secure, MUSTER_TLS_CA=authority.certificate)[0] == 0
-    assert "has no certificate" in rig.ask("status", plain, MUSTER_TLS_CA=authority.certificate)[2]
+    for _ in range(20):  # Each hello has other random bytes.
+        _, _, err = rig.ask("status", plain, MUSTER_TLS_CA=authority.certificate)
+        assert "has no certificate" in err
     assert rig.ask("status", secure, MUSTER_TLS_CA="absent")[0] == 2

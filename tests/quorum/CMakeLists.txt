@@ -1,5 +1,5 @@
 muster_test(quorum_test
-  SOURCES counters_test.cc member_machine_test.cc pacing_test.cc scenario.cc
+  SOURCES counters_test.cc lease_test.cc member_machine_test.cc pacing_test.cc scenario.cc
           scenario_test.cc recovery_plan_test.cc
   LINKS muster_quorum)
 # Tests run in the build folder.
