@@ -57,7 +57,7 @@ def assert_unchanged(server):
 @pytest.mark.parametrize("whose", LIMITS)
 def test_one_byte_too_many(rig, whose):
     path, most, named = LIMITS[whose]
-    server = rig.serve(room=most + 2 * ROOM)
+    server = rig.serve(room=most * 3 // 2 + 2 * ROOM)
     with server.refusing(f"gRPC: a message of {whose}, 1 byte over {most // KIB:,} KiB"):
         assert_over(Connection(server).ask(path, zeros(most + 1)), named)
     assert_unchanged(server)
@@ -121,7 +121,7 @@ def test_gzip_within_the_limit_is_unpacked(rig):
 
 @pytest.mark.heavy
 def test_a_value_of_jax(rig):
-    server = rig.serve(room=2 * 256 * MIB + 2 * ROOM)
+    server = rig.serve(room=3 * 256 * MIB + 8 * ROOM)  # In slices, flat, and parsed.
     size = 256 * MIB + 1
     entry = field(1, b"k") + field_head(2, size)
     with server.refusing("JAX: a value of 256 MiB + 1"):
