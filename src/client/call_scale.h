@@ -6,7 +6,9 @@
 #include <absl/status/status.h>
 #include <absl/strings/str_format.h>
 
+#include "base/status.h"
 #include "base/text.h"
+#include "coordination/key_value_store.h"
 #include "coordination/options.h"
 #include "wire/session.h"
 
@@ -20,9 +22,7 @@ class CallScale {
   absl::Status Add(const std::string& key, std::size_t value_bytes = 0) {
     namespace co = coordination;
     if (key.size() > co::kMaxKeyBytes) return Over("the key " + Quoted(key), co::kMaxKeyBytes);
-    if (value_bytes > co::kMaxValueBytes) {
-      return Over("the value of " + Quoted(key), co::kMaxValueBytes);
-    }
+    MUSTER_RETURN_IF_ERROR(co::CheckValueSize(key, value_bytes));
     bytes_ += key.size() + value_bytes;
     if (bytes_ > co::kMaxBatchBytes) return Over("the size of one call", co::kMaxBatchBytes);
     return CheckCount(++keys_);

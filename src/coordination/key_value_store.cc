@@ -55,6 +55,13 @@ std::string NormalizeKey(absl::string_view key) {
   return absl::StrJoin(absl::StrSplit(key, '/', absl::SkipEmpty()), "/");
 }
 
+absl::Status CheckValueSize(absl::string_view key, std::size_t bytes) {
+  if (bytes <= kMaxValueBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("the value of %s has %d bytes, over the limit of %s", Quoted(key), bytes,
+                      HumanBytes(kMaxValueBytes)));
+}
+
 Value KeyValueStore::Find(absl::string_view key) const {
   const auto found = values_.find(NormalizeKey(key));
   return found == values_.end() ? nullptr : found->second;
@@ -150,11 +157,7 @@ absl::Status KeyValueStore::Store(const std::vector<Entry>& entries, bool overwr
   for (const Entry& entry : entries) {
     MUSTER_RETURN_IF_ERROR(CheckKey(entry.key));
     const Value value = entry.value ? entry.value : std::make_shared<const std::string>();
-    if (value->size() > kMaxValueBytes) {
-      return absl::ResourceExhaustedError(
-          absl::StrFormat("the value of %s has %d bytes, over the limit of %s", Quoted(entry.key),
-                          value->size(), HumanBytes(kMaxValueBytes)));
-    }
+    MUSTER_RETURN_IF_ERROR(CheckValueSize(entry.key, value->size()));
     const auto [at, is_new] = batch.insert_or_assign(NormalizeKey(entry.key), value);
     if (!overwrite && (!is_new || values_.contains(at->first))) {
       return absl::AlreadyExistsError(absl::StrFormat("the key %s exists", Quoted(entry.key)));

@@ -17,6 +17,9 @@ namespace muster::coordination {
 // Without slashes at the ends, or runs of them.
 std::string NormalizeKey(absl::string_view key);
 
+// ResourceExhausted: the message names the key and the limit.
+absl::Status CheckValueSize(absl::string_view key, std::size_t bytes);
+
 class KeyValueStore {
  public:
   // `max_bytes` covers keys, values, the keys of waiting calls, and an overhead for each.

@@ -13,12 +13,12 @@
 #include <absl/strings/cord.h>
 #include <absl/strings/str_cat.h>
 
+#include "base/huge_pages.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "coordinator/heartbeat_load.h"
 #include "server/node_session.h"
-#include "wire/compression.h"
 #include "wire/methods.h"
 #include "wire/session.h"
 
@@ -136,7 +136,7 @@ class SessionStream final : public StreamHandler {
   }
 
   bool OnMessage(const std::string& message) override {
-    const absl::Status status = IsGzipped(message) ? HandleGzipped(message) : Handle(message);
+    const absl::Status status = Handle(message);
     if (!status.ok()) stream_.Close(status);
     return status.ok();
   }
@@ -152,11 +152,6 @@ class SessionStream final : public StreamHandler {
   }
 
  private:
-  absl::Status HandleGzipped(const std::string& packed) {
-    MUSTER_ASSIGN_OR_RETURN(const std::string message, Gunzip(packed, kMaxMessageBytes));
-    return Handle(message);
-  }
-
   absl::Status Handle(const std::string& message) {
     MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(message));
     if (!hello_) return Greet(call);
@@ -184,7 +179,9 @@ class SessionStream final : public StreamHandler {
     // The client's own heartbeats wait behind the parts, which may take long on a slow link.
     session.Heartbeat();
     if (!part.last) return absl::OkStatus();
-    const std::string whole(std::exchange(parts_, {}));
+    std::string whole = StringWithRoomFor(parts_.size());
+    for (const absl::string_view run : parts_.Chunks()) whole.append(run.data(), run.size());
+    parts_.Clear();
     MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(whole));
     return session.Handle(std::move(call));
   }

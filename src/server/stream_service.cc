@@ -9,7 +9,6 @@
 #include <unordered_set>
 #include <utility>
 
-#include <absl/strings/str_cat.h>
 #include <grpc/grpc_security_constants.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
@@ -18,8 +17,8 @@
 #include <grpcpp/support/async_stream.h>
 
 #include "base/status.h"
-#include "base/text.h"
 #include "base/time.h"
+#include "wire/compression.h"
 #include "wire/grpc_support.h"
 #include "wire/grpc_types.h"
 #include "wire/lanes.h"
@@ -202,13 +201,9 @@ class GrpcStream final : public ServerStream {
   }
 
   bool Deliver() {
-    if (received_.Length() <= method().max_message_bytes) {
-      return handler_->OnMessage(TakeBytes(received_));
-    }
-    received_.Clear();
-    Close(absl::ResourceExhaustedError(
-        absl::StrCat("a message is over the limit of ", HumanBytes(method().max_message_bytes))));
-    return false;
+    const absl::StatusOr<std::string> message = TakeMessage(received_, method().max_message_bytes);
+    if (!message.ok()) Close(message.status());
+    return message.ok() && handler_->OnMessage(*message);
   }
 
   void OnWrite(bool ok) {

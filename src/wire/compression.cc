@@ -1,5 +1,6 @@
 #include "wire/compression.h"
 
+#include <array>
 #include <cstdint>
 
 #include <absl/strings/match.h>
@@ -7,46 +8,91 @@
 #define ZLIB_CONST
 #include <zlib.h>
 
+#include "base/huge_pages.h"
+#include "base/status.h"
 #include "base/text.h"
 #include "net/byte_order.h"
+#include "wire/grpc_types.h"
 
 namespace muster {
+namespace {
+
+absl::Status TooLarge(std::size_t most) {
+  return absl::ResourceExhaustedError("a message is over the limit of " + HumanBytes(most));
+}
+
+absl::Status Damaged() { return absl::InvalidArgumentError("a message's compression is damaged"); }
+
+// No protobuf message begins so.
+bool IsGzipped(absl::string_view message) { return absl::StartsWith(message, "\x1f\x8b"); }
+
+// A zlib header, with its check. Only a message that began with a number in field 15 could have
+// one, and none that a server takes does.
+bool IsDeflated(absl::string_view message) {
+  return message.size() >= 2 && message[0] == 0x78 &&
+         (0x7800 + static_cast<std::uint8_t>(message[1])) % 31 == 0;
+}
+
+// Hands `take` the plain bytes, a run at a time, as long as they are no more than `most` in all.
+template <typename Take>
+absl::Status Inflate(absl::string_view packed, std::size_t most, const Take& take) {
+  constexpr int kEitherFormat = 32 + MAX_WBITS;
+  z_stream stream = {.next_in = reinterpret_cast<const Bytef*>(packed.data()),
+                     .avail_in = static_cast<uInt>(packed.size())};
+  if (inflateInit2(&stream, kEitherFormat) != Z_OK) {
+    return absl::ResourceExhaustedError("there is no memory to unpack a message");
+  }
+  std::array<char, std::size_t{64} << 10U> run;
+  int result = Z_OK;
+  while (result == Z_OK) {
+    stream.next_out = reinterpret_cast<Bytef*>(run.data());
+    stream.avail_out = run.size();
+    result = inflate(&stream, Z_NO_FLUSH);
+    if (stream.total_out > most) break;
+    take(absl::string_view(run.data(), run.size() - stream.avail_out));
+  }
+  inflateEnd(&stream);
+  if (stream.total_out > most) return TooLarge(most);
+  return result == Z_STREAM_END && stream.avail_in == 0 ? absl::OkStatus() : Damaged();
+}
+
+// gzip's last four bytes announce it.
+absl::StatusOr<std::size_t> SizeOfGzipped(absl::string_view packed, std::size_t most) {
+  constexpr std::size_t kBestRatio = 1032;  // Of the format.
+  if (packed.size() < sizeof(std::uint32_t)) return Damaged();
+  const auto size = LoadLittleEndian<std::uint32_t>(
+      reinterpret_cast<const std::byte*>(&packed[packed.size() - sizeof(std::uint32_t)]));
+  if (size > most) return TooLarge(most);
+  if (size > kBestRatio * packed.size()) return Damaged();
+  return size;
+}
+
+// Only unpacking tells it.
+absl::StatusOr<std::size_t> SizeOfDeflated(absl::string_view packed, std::size_t most) {
+  std::size_t size = 0;
+  MUSTER_RETURN_IF_ERROR(Inflate(packed, most, [&](absl::string_view run) { size += run.size(); }));
+  return size;
+}
+
+}  // namespace
 
 void LeaveMessagesPacked(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
-  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
 }
 
-bool IsGzipped(absl::string_view message) { return absl::StartsWith(message, "\x1f\x8b"); }
-
-absl::StatusOr<std::string> Gunzip(absl::string_view packed, std::size_t most) {
-  constexpr std::size_t kBestRatio = 1032;  // Of the deflate format.
-  constexpr int kGzipOnly = 16 + MAX_WBITS;
-  const auto damaged = [] { return absl::InvalidArgumentError("a message's gzip is damaged"); };
-
-  // The last four bytes announce the size, and no more than that is unpacked.
-  if (packed.size() < sizeof(std::uint32_t)) return damaged();
-  const auto size = LoadLittleEndian<std::uint32_t>(
-      reinterpret_cast<const std::byte*>(&packed[packed.size() - sizeof(std::uint32_t)]));
-  if (size > most) return MessageTooLarge(most);
-  if (size > kBestRatio * packed.size()) return damaged();
-
-  std::string message(size, '\0');
-  z_stream stream = {.next_in = reinterpret_cast<const Bytef*>(packed.data()),
-                     .avail_in = static_cast<uInt>(packed.size()),
-                     .next_out = reinterpret_cast<Bytef*>(message.data()),
-                     .avail_out = size};
-  if (inflateInit2(&stream, kGzipOnly) != Z_OK) {
-    return absl::ResourceExhaustedError("there is no memory to unpack a message");
+absl::StatusOr<std::string> TakeMessage(grpc::ByteBuffer& buffer, std::size_t most) {
+  if (buffer.Length() > most) {
+    buffer.Clear();
+    return TooLarge(most);
   }
-  const bool whole = inflate(&stream, Z_FINISH) == Z_STREAM_END && stream.avail_in == 0;
-  inflateEnd(&stream);
-  if (!whole) return damaged();
-  return message;
-}
-
-absl::Status MessageTooLarge(std::size_t most) {
-  return absl::ResourceExhaustedError("a message is over the limit of " + HumanBytes(most));
+  std::string sent = TakeBytes(buffer);
+  if (!IsGzipped(sent) && !IsDeflated(sent)) return sent;
+  MUSTER_ASSIGN_OR_RETURN(const std::size_t size,
+                          IsGzipped(sent) ? SizeOfGzipped(sent, most) : SizeOfDeflated(sent, most));
+  std::string plain = StringWithRoomFor(size);
+  const auto keep = [&](absl::string_view run) { plain.append(run.data(), run.size()); };
+  if (!Inflate(sent, size, keep).ok()) return Damaged();
+  return plain;
 }
 
 }  // namespace muster

@@ -4,25 +4,21 @@
 #include <string>
 
 #include <absl/status/statusor.h>
-#include <absl/strings/string_view.h>
 
 namespace grpc {
+class ByteBuffer;
 class ServerBuilder;
-}
+}  // namespace grpc
 
 // gRPC unpacks all of a message before it looks at its size, and a megabyte of gzip can hold a
 // gigabyte. So Muster's servers unpack messages themselves.
 namespace muster {
 
-// The server's methods then get each message as it was sent, which is plain or gzipped.
+// The server's methods then get each message as it was sent: plain, in gzip or in deflate.
 void LeaveMessagesPacked(grpc::ServerBuilder& builder);
 
-// No protobuf message begins as gzip does.
-bool IsGzipped(absl::string_view message);
-
-// ResourceExhausted: it holds over `most` bytes. InvalidArgument: it is damaged.
-absl::StatusOr<std::string> Gunzip(absl::string_view packed, std::size_t most);
-
-absl::Status MessageTooLarge(std::size_t most);
+// The plain bytes of such a message. Leaves `buffer` empty.
+// ResourceExhausted: they are more than `most`. InvalidArgument: the packing is damaged.
+absl::StatusOr<std::string> TakeMessage(grpc::ByteBuffer& buffer, std::size_t most);
 
 }  // namespace muster

@@ -10,6 +10,7 @@
 #include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/slice.h>
 
+#include "base/huge_pages.h"
 #include "base/time.h"
 
 // Between gRPC's buffers and clock, and those of the native streams.
@@ -38,8 +39,7 @@ inline grpc::ByteBuffer ToByteBuffer(const absl::Cord& bytes) {
 // Leaves `buffer` empty.
 inline std::string TakeBytes(grpc::ByteBuffer& buffer) {
   std::vector<grpc::Slice> slices;
-  std::string bytes;
-  if (buffer.Dump(&slices).ok()) bytes.reserve(buffer.Length());
+  std::string bytes = StringWithRoomFor(buffer.Dump(&slices).ok() ? buffer.Length() : 0);
   for (const grpc::Slice& slice : slices) {
     bytes.append(reinterpret_cast<const char*>(slice.begin()), slice.size());
   }

@@ -230,21 +230,11 @@ class Service final : public UnaryService {
   void OnRead(Call& call, bool ok) const {
     if (call.ended_) return;
     const Method& method = options_.methods[call.method_];
-    if (ok && call.request_.Length() > method.max_request_bytes) {
-      call.request_.Clear();
-      return call.Fail(MessageTooLarge(method.max_request_bytes), "");
-    }
-    grpc::Slice bytes;
-    if (!ok || (!call.request_.TrySingleSlice(&bytes).ok() &&
-                !call.request_.DumpToSingleSlice(&bytes).ok())) {
-      return call.Fail(absl::InvalidArgumentError("the call came without a request"), "");
-    }
-    call.request_.Clear();
-    const absl::string_view request(reinterpret_cast<const char*>(bytes.begin()), bytes.size());
-    if (!IsGzipped(request)) return method.handle(call.self_, request);
-    const absl::StatusOr<std::string> unpacked = Gunzip(request, method.max_request_bytes);
-    if (!unpacked.ok()) return call.Fail(unpacked.status(), "");
-    method.handle(call.self_, *unpacked);
+    if (!ok) return call.Fail(absl::InvalidArgumentError("the call came without a request"), "");
+    const absl::StatusOr<std::string> request =
+        TakeMessage(call.request_, method.max_request_bytes);
+    if (!request.ok()) return call.Fail(request.status(), "");
+    method.handle(call.self_, *request);
   }
 
   void OnEnded(Call& call) {

@@ -1,8 +1,11 @@
 #include <poll.h>
 
+#include <cstdlib>
 #include <string>
 #include <vector>
 
+#include "base/huge_pages.h"
+#include "base/random.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "muster/cancellation.h"
@@ -77,6 +80,27 @@ TEST(CancellationTest, KeepsTheFirstReasonAndWakesAPoll) {
 
   EXPECT_EQ(poll(&watch, 1, 0), 1);
   EXPECT_THAT(cancellation->reason(), StatusIs(absl::StatusCode::kAborted, "first"));
+}
+
+// A coordinator's threads may still run while the program exits.
+TEST(RandomDeathTest, GoesOnWorkingDuringExit) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto draw_before_and_during_exit = [] {
+    std::atexit([] { std::_Exit(RandomId() != RandomId() ? 7 : 1); });
+    RandomId();
+    std::exit(0);  // NOLINT(concurrency-mt-unsafe)
+  };
+  EXPECT_EXIT(draw_before_and_during_exit(), testing::ExitedWithCode(7), "");
+}
+
+TEST(HugePagesTest, AStringTakesWhatItHasRoomForWithoutMoving) {
+  for (const std::size_t bytes : {0U, 100U, (33U << 20U) + 1}) {
+    std::string text = StringWithRoomFor(bytes);
+    EXPECT_TRUE(text.empty());
+    const void* const start = text.data();
+    text.append(bytes, 'x');
+    EXPECT_EQ(text.data(), start);
+  }
 }
 
 }  // namespace

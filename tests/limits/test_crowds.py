@@ -3,11 +3,10 @@
 import signal
 
 from capped import MIB
-from raw_grpc import OK, Connection, field
+from raw_grpc import FINE, Connection, field
 from raw_session import BARRIER, REGISTER, Session, key
 
 CROWD = 2200  # Beyond Lanes::kCallsPerLane.
-FINE = (OK, "")
 
 
 def assert_stops(server):

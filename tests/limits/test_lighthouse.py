@@ -4,12 +4,11 @@ import gzip
 
 import pytest
 from capped import KIB, MIB, ROOM, zeros
-from raw_grpc import INVALID_ARGUMENT, OK, Connection, field
+from raw_grpc import FINE, INVALID_ARGUMENT, Connection, field
 from raw_session import assert_over
 
 HEARTBEAT = "/torchft.LighthouseService/Heartbeat"
 QUORUM = "/torchft.LighthouseService/Quorum"
-FINE = (OK, "")
 
 
 def test_an_id_and_a_request(rig):

@@ -7,10 +7,10 @@ import zlib
 import pytest
 from capped import KIB, MIB, ROOM, zeros
 from raw_grpc import (
+    FINE,
     INVALID_ARGUMENT,
     OK,
     UNAUTHENTICATED,
-    UNIMPLEMENTED,
     Connection,
     field,
     field_head,
@@ -35,23 +35,13 @@ LIMITS = {
     "JAX, with a value": (INSERT, 272 * MIB, str(272 * MIB)),
     "torchft": (HEARTBEAT, 4 * MIB, "4 MiB"),
 }
-
-
-def gzipped_zeros(mebibytes):
-    """Quick to make, as each mebibyte is packed to the same bytes."""
-    packer = zlib.compressobj(wbits=-zlib.MAX_WBITS)
-    block = packer.compress(bytes(MIB)) + packer.flush(zlib.Z_FULL_FLUSH)
-    checksum = 0
-    for _ in range(mebibytes):
-        checksum = zlib.crc32(bytes(MIB), checksum)
-    trailer = struct.pack("<II", checksum, mebibytes * MIB)
-    return gzip.compress(b"")[:10] + block * mebibytes + packer.flush() + trailer
+PACKERS = {"gzip": gzip.compress, "deflate": zlib.compress}
 
 
 def assert_unchanged(server):
     status = server.status()
     assert (status["store"]["keys"], status["members"]) == (0, [])
-    assert Connection(server).ask(HEARTBEAT, field(1, b"replica")) == (OK, "")
+    assert Connection(server).ask(HEARTBEAT, field(1, b"replica")) == FINE
 
 
 @pytest.mark.parametrize("whose", LIMITS)
@@ -87,41 +77,53 @@ def test_a_strangers_message_is_not_taken_in(rig):
     assert server.status()["members"] == []
 
 
-def test_gzip_is_not_unpacked_beyond_the_limit(rig):
+def send_packed(server, path, message, encoding):
+    call = Connection(server).call(path, grpc_encoding=encoding)
+    return call.send(message, compressed=True, end=True).outcome()
+
+
+@pytest.mark.parametrize("encoding", PACKERS)
+def test_a_message_is_not_unpacked_beyond_the_limit(rig, encoding):
     server = rig.serve()
-    packed = gzipped_zeros(273)
-    understated = packed[:-4] + struct.pack("<I", 1000)
-    overstated = gzip.compress(b"")[:-4] + struct.pack("<I", MIB)
-
-    def send(path, message, encoding="gzip"):
-        call = Connection(server).call(path, grpc_encoding=encoding)
-        return call.send(message, compressed=True, end=True).outcome()
-
     for whose, (path, most, _) in LIMITS.items():
-        with server.refusing(f"gRPC: a message of {whose}, with 273 MiB in gzip"):
-            assert_over(send(path, packed), f"{most // MIB} MiB" if most > MIB else "64 KiB")
-    for path in (SESSION, INSERT, HEARTBEAT):
-        for message in (understated, overstated, packed[:3]):
-            assert_over(send(path, message), "gzip is damaged", INVALID_ARGUMENT)
-        assert send(path, zlib.compress(b""), "deflate")[0] == UNIMPLEMENTED
+        packed = PACKERS[encoding](zeros(most + 1))
+        with server.refusing(f"gRPC: a message of {whose}, 1 byte too long in {encoding}"):
+            outcome = send_packed(server, path, packed, encoding)
+        assert_over(outcome, f"{most // MIB} MiB" if most > MIB else "64 KiB")
     assert_unchanged(server)
 
 
-def test_gzip_within_the_limit_is_unpacked(rig):
+@pytest.mark.parametrize("encoding", PACKERS)
+def test_damaged_packing_is_refused(rig, encoding):
     server = rig.serve()
-    session = Session(server, grpc_encoding="gzip")
+    packed = PACKERS[encoding](bytes(50 * KIB))
+    understated = packed[:-4] + struct.pack("<I", 1000)
+    overstated = PACKERS[encoding](b"")[:-4] + struct.pack("<I", 50 * KIB)
+    for path, _, _ in LIMITS.values():
+        for message in (understated, overstated, packed[:3], packed + bytes(4)):
+            outcome = send_packed(server, path, message, encoding)
+            assert_over(outcome, "compression is damaged", INVALID_ARGUMENT)
+    assert_unchanged(server)
+
+
+@pytest.mark.parametrize("encoding", PACKERS)
+def test_a_message_within_the_limit_is_unpacked(rig, encoding):
+    server, pack = rig.serve(), PACKERS[encoding]
+    session = Session(server, grpc_encoding=encoding)
     call = b"".join([session.head(), SET, key(b"native"), *value(bytes(MIB))])
-    session.stream.send(gzip.compress(call), compressed=True)
-    assert session.answer() == (OK, "")
-    request = gzip.compress(field(1, field(1, b"jax") + field(2, bytes(MIB))))
-    insert = Connection(server).call(INSERT, grpc_encoding="gzip")
-    assert insert.send(request, compressed=True, end=True).outcome() == (OK, "")
-    assert server.status()["store"]["keys"] == 2
+    session.stream.send(pack(call), compressed=True)
+    assert session.answer() == FINE
+    request = pack(field(1, field(1, b"jax") + field(2, bytes(MIB))))
+    assert send_packed(server, INSERT, request, encoding) == FINE
+    assert send_packed(server, PARTICIPATE, pack(greeting(1, 2)), encoding) == FINE
+    status = server.status()
+    assert status["store"]["keys"] == 2
+    assert [member["rank"] for member in status["members"]] == [1]
 
 
 @pytest.mark.heavy
 def test_a_value_of_jax(rig):
-    server = rig.serve(room=3 * 256 * MIB + 8 * ROOM)  # In slices, flat, and parsed.
+    server = rig.serve(room=2 * 256 * MIB + 8 * ROOM)  # In slices, and flat.
     size = 256 * MIB + 1
     entry = field(1, b"k") + field_head(2, size)
     with server.refusing("JAX: a value of 256 MiB + 1"):

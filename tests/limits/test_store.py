@@ -2,10 +2,9 @@
 
 import pytest
 from capped import KIB, MIB, ROOM, zeros
-from raw_grpc import OK, field
+from raw_grpc import FINE, field
 from raw_session import BARRIER, GET, REGISTER, SET, TRY_GET, Session, assert_over, key, value
 
-FINE = (OK, "")
 BULK_ROOM = 128 * MIB  # gRPC reads ahead of a fast sender, and malloc leaves gaps where it did.
 
 

@@ -13,6 +13,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "coordination/key_value_store.h"
 #include "coordination/options.h"
 #include "xla/coordination.pb.h"
 
@@ -22,6 +23,8 @@ namespace {
 using coordination::NodeInfo;
 using coordination::NodeState;
 using coordination::Reply;
+using google::protobuf::internal::WireFormatLite;
+using google::protobuf::io::CodedInputStream;
 using wire::Current;
 using wire::Legacy;
 using Answer = absl::StatusOr<std::string>;
@@ -35,12 +38,28 @@ absl::Status UnknownLayout() {
       "yet. Use a release of jaxlib that Muster's docs/jax.md lists");
 }
 
+CodedInputStream StreamOf(absl::string_view bytes) {
+  return CodedInputStream(reinterpret_cast<const std::uint8_t*>(bytes.data()),
+                          static_cast<int>(bytes.size()));
+}
+
+// The first field of that number, which holds bytes or a message, without a copy. Empty if none.
+absl::string_view FieldOf(absl::string_view message, int number) {
+  CodedInputStream input = StreamOf(message);
+  while (const std::uint32_t tag = input.ReadTag()) {
+    if (tag == WireFormatLite::MakeTag(number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED)) {
+      int length = 0;
+      if (!input.ReadVarintSizeAsInt(&length)) break;
+      return message.substr(input.CurrentPosition(), length);
+    }
+    if (!WireFormatLite::SkipField(&input, tag)) break;
+  }
+  return {};
+}
+
 // A field that a later release adds is passed over. One that we know by another type is not.
 bool OnlyAddsFields(const std::string& unknown_fields, int last_known) {
-  using google::protobuf::internal::WireFormatLite;
-  google::protobuf::io::CodedInputStream input(
-      reinterpret_cast<const std::uint8_t*>(unknown_fields.data()),
-      static_cast<int>(unknown_fields.size()));
+  CodedInputStream input = StreamOf(unknown_fields);
   while (const std::uint32_t tag = input.ReadTag()) {
     if (WireFormatLite::GetTagFieldNumber(tag) <= last_known) return false;
     if (!WireFormatLite::SkipField(&input, tag)) return false;
@@ -113,6 +132,11 @@ absl::StatusOr<Query> DecodeReport(absl::string_view body) {
 
 template <typename Message>
 absl::StatusOr<Query> DecodeInsert(absl::string_view body) {
+  // The store would refuse it too, but only after it has been copied.
+  const absl::string_view unparsed = FieldOf(body, Message::kEntryFieldNumber);
+  MUSTER_RETURN_IF_ERROR(
+      coordination::CheckValueSize(FieldOf(unparsed, wire::Entry::kKeyFieldNumber),
+                                   FieldOf(unparsed, wire::Entry::kValueFieldNumber).size()));
   Message message;
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, Message::kOverwriteFieldNumber, message));
   if (!message.has_entry()) return UnknownLayout();
