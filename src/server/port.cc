@@ -40,7 +40,7 @@ void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
   set(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, absl::Minutes(1));
   set(GRPC_ARG_MAX_CONNECTION_IDLE_MS, options.longest_idle);
   set(GRPC_ARG_KEEPALIVE_TIME_MS, options.ping_interval);
-  set(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, options.ping_timeout);
+  set(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, options.allowed_silence + options.ping_interval);
   // torchft's clients ping once a minute, with or without a call, which gRPC would take for abuse.
   set(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, absl::Seconds(1));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);

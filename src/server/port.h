@@ -31,7 +31,8 @@ class Port {
     int max_message_bytes = 0;
     // Heartbeats decide who is alive. These only free the sockets of strangers and of lost hosts.
     absl::Duration ping_interval = absl::Minutes(1);
-    absl::Duration ping_timeout = absl::Minutes(1);
+    // A closed connection counts as a death, so a client that is paused keeps it for this long.
+    absl::Duration allowed_silence;
     absl::Duration longest_idle = absl::InfiniteDuration();
     std::optional<ServerTls> tls;  // Offered beside plain connections. Services say what they need.
   };

@@ -23,8 +23,6 @@
 namespace muster {
 namespace {
 
-// A closed connection counts as a death, so a client that is paused keeps it for the `silence` that
-// its heartbeats allow.
 Port::Options PortOptions(const Server::Options& options, absl::Duration silence) {
   // torchft's clients have no call open between their heartbeats.
   const absl::Duration between_calls =
@@ -34,7 +32,7 @@ Port::Options PortOptions(const Server::Options& options, absl::Duration silence
           // An XLA client sends a value in one message. The other methods have lower limits.
           .max_message_bytes = coordination::kMaxBatchBytes,
           .ping_interval = options.ping_interval,
-          .ping_timeout = std::max(silence, between_calls) + options.ping_interval,
+          .allowed_silence = std::max(silence, between_calls),
           .longest_idle = std::max(absl::Minutes(1), between_calls),
           .tls = options.tls};
 }

@@ -82,8 +82,10 @@ absl::StatusOr<LighthouseServer> LighthouseServer::Start(const Options& options)
     services.adapters.push_back(std::move(service));
     return services;
   };
-  Port::Options wanted = {options.allow.empty(), std::move(allow), kMaxRequestBytes};
-  wanted.ping_timeout += options.heartbeat_timeout;  // A closed connection counts as a death.
+  const Port::Options wanted = {.open_to_all = options.allow.empty(),
+                                .allow = std::move(allow),
+                                .max_message_bytes = kMaxRequestBytes,
+                                .allowed_silence = options.heartbeat_timeout};
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
                           Port::Open(std::move(bound.listener), wanted, make_services));
   return LighthouseServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));

@@ -55,8 +55,9 @@ class Runtime {
           builder, *self->hub_, [self](const SocketAddress& peer) { return self->Admits(peer); }));
       return services;
     };
-    Port::Options port = {.open_to_all = true, .max_message_bytes = coordination::kMaxBatchBytes};
-    port.ping_timeout += options.xla_heartbeat_timeout;
+    const Port::Options port = {.open_to_all = true,
+                                .max_message_bytes = coordination::kMaxBatchBytes,
+                                .allowed_silence = options.xla_heartbeat_timeout};
     MUSTER_ASSIGN_OR_RETURN(runtime->port_, Port::Open(std::move(listener), port, make_services));
     return runtime;
   }
