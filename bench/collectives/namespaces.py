@@ -12,6 +12,7 @@ import ctypes
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -20,7 +21,22 @@ from dataclasses import dataclass
 from programs import PROGRAMS, BenchError, Command, output_of, running
 
 CLONE_NEWNET = 0x40000000
+CLONE_NEWUTS = 0x04000000
 DELAYED_TABLE = 100
+
+
+def call(function: str, *arguments: int) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
+        raise BenchError(f"{function}: {os.strerror(ctypes.get_errno())}")
+
+
+def isolate() -> None:
+    """Leaves this script, and what it starts, with loopback alone. It may start the script anew."""
+    if os.geteuid() != 0:
+        os.execvp("unshare", ["unshare", "--map-root-user", sys.executable, *sys.argv])
+    call("unshare", CLONE_NEWNET | CLONE_NEWUTS)
+    socket.sethostname("localhost")
+    run("ip link set lo up")
 
 
 @dataclass(frozen=True)
@@ -38,8 +54,7 @@ class Host:
 
         def make() -> socket.socket:
             with open(f"/run/netns/{self.namespace}", "rb") as namespace:
-                if ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) != 0:
-                    raise BenchError(f"cannot enter the namespace {self.namespace}")
+                call("setns", namespace.fileno(), CLONE_NEWNET)
             return socket.socket()
 
         with ThreadPoolExecutor(1) as thread:

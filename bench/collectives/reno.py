@@ -1,20 +1,13 @@
 """Gives the peers the congestion control that Muster selects for itself within a host."""
 
-import ctypes
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from namespaces import CLONE_NEWNET
+from namespaces import CLONE_NEWNET, call
 from programs import BenchError, output_of
 
 DEFAULT = Path("/proc/sys/net/ipv4/tcp_congestion_control")  # Each namespace has its own.
-
-
-def call(function: str, *arguments: int) -> None:
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
-        raise BenchError(f"{function}: {os.strerror(ctypes.get_errno())}")
 
 
 @contextmanager

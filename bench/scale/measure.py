@@ -7,7 +7,6 @@ Each figure is the median over rounds. All the clients are one process, on this 
 
 import argparse
 import json
-import os
 import resource
 import socket
 import statistics
@@ -19,11 +18,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "scripts"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "collectives"))
 
+from namespaces import isolate
+from programs import BUILD, ROOT, run_script
 from watched import Watched, eventually, reserve_port
 
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = ROOT / "build"
 PEER = Path(__file__).with_name("tcp_store.py")
 TITLES = {
     "nodes": "Muster: connect and pass a barrier; another barrier",
@@ -71,16 +71,6 @@ def observe(server: Watched, clients: list[object]) -> Figures:
 def torch_python() -> Path:
     peers = subprocess.check_output([ROOT / "scripts/install-peers", "torch"], text=True)
     return Path(peers.strip()) / "torch/bin/python"
-
-
-def isolate() -> None:
-    """TCPStore asks the name server about each client. With only loopback, that fails at once."""
-    if os.environ.get("ONLY_LOOPBACK"):
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-        return
-    command = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    command += [sys.executable, *sys.argv]
-    os.execvpe(command[0], command, os.environ | {"ONLY_LOOPBACK": "1"})
 
 
 def measure(kind: str, count: int, heartbeat_timeout: str) -> Figures:
@@ -144,7 +134,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if "tcpstore" in args.kinds:
         torch_python()  # While it can still be downloaded.
-    isolate()
+    isolate()  # TCPStore asks the name server about each client, which then fails at once.
 
     runs: dict[str, dict[int, list[Figures]]] = defaultdict(lambda: defaultdict(list))
     for count in args.clients * args.rounds:
@@ -157,4 +147,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

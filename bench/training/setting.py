@@ -1,12 +1,11 @@
 """Where the training benchmarks run: in a network of their own, with the frameworks' Python."""
 
-import socket
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "collectives"))
 
-from namespaces import CLONE_NEWNET, network, obstacle
+from namespaces import isolate, network, obstacle
 from programs import (
     BUILD,
     MUSTER,
@@ -20,7 +19,7 @@ from programs import (
     run_together,
     running,
 )
-from reno import DEFAULT, call
+from reno import DEFAULT
 
 __all__ = [
     "BUILD",
@@ -39,7 +38,6 @@ __all__ = [
 ]
 
 HERE = Path(__file__).resolve().parent
-CLONE_NEWUTS = 0x04000000
 LIGHTHOUSE = "http://localhost:29510"
 ENVIRONMENT = {
     "PYTHONPATH": str(BUILD / "python"),
@@ -53,11 +51,6 @@ def enter() -> Path:
     programs = Path(
         output_of(ROOT / "scripts/install-peers", "frameworks").strip(), "frameworks/bin"
     )
-    try:
-        call("unshare", CLONE_NEWNET | CLONE_NEWUTS)
-    except BenchError as error:
-        raise BenchError(f"{error}; run this as root, or under `unshare --map-root-user`") from None
-    socket.sethostname("localhost")
-    output_of("ip", "link", "set", "lo", "up")
+    isolate()
     DEFAULT.write_text("reno")  # Muster selects it within a host, so the peers get it too.
     return programs
