@@ -93,7 +93,7 @@ class Communicator {
   };
 
   // Blocks until this rank's first links are up. `listener` may be null in a world of one. It may
-  // be destroyed or used again once this returns, but its port stays open for the communicator.
+  // be destroyed or used again once this returns.
   static absl::StatusOr<Communicator> Connect(Listener* listener, const Options& options);
 
   Communicator(Communicator&&) noexcept;

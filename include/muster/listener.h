@@ -13,7 +13,7 @@ class Acceptor;
 // The TCP port on which a rank's peers reach it. One listener can serve any number of
 // communicators, which connect one after another. It has no thread, and is not thread-safe.
 //
-// The port stays open until its communicators are gone too, as they open links when they need them.
+// A communicator of more than 8 ranks keeps the port open, as it opens links when it needs them.
 // Meanwhile this process can bind it again.
 class Listener {
  public:

@@ -39,6 +39,7 @@ struct SplitCard {
   std::int32_t color = 0;
   std::int32_t key = 0;
   Ticket ticket = {};
+  std::uint32_t port = 0;  // Where it listens for now. Zero if its address still holds.
 };
 
 std::vector<int> Positions(int size) {
@@ -53,16 +54,25 @@ std::optional<Mailbox> OpenMailbox(const Settings& settings) {
   return mailbox.ok() ? std::optional(*std::move(mailbox)) : std::nullopt;
 }
 
+std::string WithPort(const std::string& address, std::uint32_t port) {
+  absl::StatusOr<HostPort> parsed = HostPort::Parse(address);
+  if (port == 0 || !parsed.ok()) return address;
+  parsed->port = static_cast<std::uint16_t>(port);
+  return parsed->ToString();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Listener* listener, Settings settings,
                                                       int revision) {
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> abort, Cancellation::Create());
   MUSTER_ASSIGN_OR_RETURN(FirstLinks links, ConnectLinks(listener, settings, revision));
-  const bool alone = settings.size() == 1;
-  std::unique_ptr<Group> group(
-      new Group(std::make_shared<Settings>(std::move(settings)), std::move(abort),
-                alone ? nullptr : listener->shared_acceptor(), std::move(links)));
+  BorrowedPort port;
+  if (settings.size() > 1) {
+    MUSTER_ASSIGN_OR_RETURN(port, BorrowedPort::Of(*listener));
+  }
+  std::unique_ptr<Group> group(new Group(std::make_shared<Settings>(std::move(settings)),
+                                         std::move(abort), std::move(port), std::move(links)));
   MUSTER_RETURN_IF_ERROR(
       group->mesh_.Begin({.operation = Operation::kConnect}, group->Spreading()));
   MUSTER_RETURN_IF_ERROR(group->revision() == 0 ? group->IntroduceInFirstRevision()
@@ -72,9 +82,9 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Listener* listener, Settin
 }
 
 Group::Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-             std::shared_ptr<Acceptor> acceptor, FirstLinks links)
+             BorrowedPort port, FirstLinks links)
     : settings_(std::move(settings)),
-      acceptor_(std::move(acceptor)),
+      port_(std::move(port)),
       transports_(settings_->addresses.size(), Transport::kAuto),
       mesh_(settings_, std::move(abort), std::move(links.connections)),
       all_(mesh_, scratch_, Positions(settings_->size()), settings_->rank,
@@ -141,7 +151,8 @@ absl::Status Group::Introduce() {
   FormTeams(std::move(places));
   if (full_mesh) return absl::OkStatus();
 
-  absl::StatusOr<std::unique_ptr<LinkOpener>> opener = NewOpener(std::move(mailbox), tickets);
+  absl::StatusOr<std::unique_ptr<LinkOpener>> opener = NewOpener(
+      {.settings = settings_, .acceptor = port_.IfOpen(), .mailbox = std::move(mailbox)}, tickets);
   if (!opener.ok()) return mesh_.GiveUp(opener.status());
   mesh_.roster().set_opener(*std::move(opener));
   return absl::OkStatus();
@@ -193,9 +204,8 @@ void Group::FormTeams(std::vector<Place> places) {
 }
 
 absl::StatusOr<std::unique_ptr<LinkOpener>> Group::NewOpener(
-    std::optional<Mailbox> mailbox, std::span<const Ticket> tickets) const {
-  LinkOpener::Options options = {
-      .settings = settings_, .acceptor = acceptor_, .id = id_, .mailbox = std::move(mailbox)};
+    LinkOpener::Options options, std::span<const Ticket> tickets) const {
+  options.id = id_;
   for (int position = 0; position < settings_->size(); ++position) {
     if (transports_[position] == Transport::kSharedMemory)
       options.tickets[position] = tickets[position];
@@ -210,8 +220,12 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Split(int color, int key) {
   if (!mailbox && host_->size() > 1) {
     return mesh_.GiveUp(ErrnoError("cannot split: cannot listen on a unix socket"));
   }
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<SplitCard> cards,
-                          Exchange(SplitCard{color, key, mailbox ? mailbox->ticket() : Ticket()}));
+  const absl::StatusOr<BorrowedPort::Opening> opening =
+      settings_->size() > 1 ? port_.Open() : BorrowedPort::Opening();
+  if (!opening.ok()) return mesh_.GiveUp(WithContext(opening.status(), "cannot split"));
+  MUSTER_ASSIGN_OR_RETURN(
+      const std::vector<SplitCard> cards,
+      Exchange(SplitCard{color, key, mailbox ? mailbox->ticket() : Ticket(), opening->other_port}));
   std::vector<int> members = Positions(settings_->size());
   std::erase_if(members, [&](int position) {
     return cards[position].color != color && position != settings_->rank;
@@ -221,20 +235,25 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Split(int color, int key) {
 
   auto settings = std::make_shared<Settings>(settings_->Among(members));
   settings->timeout = mesh_.timeout();
+  const auto dialled = std::make_shared<Settings>(*settings);
   std::vector<Place> places;
   std::vector<Ticket> tickets;
   for (const int position : members) {
+    std::string& address = dialled->addresses[places.size()];
+    address = WithPort(address, cards[position].port);
     places.push_back(places_[position]);
     tickets.push_back(cards[position].ticket);
   }
   absl::StatusOr<std::shared_ptr<Cancellation>> abort = Cancellation::Create();
   if (!abort.ok()) return mesh_.GiveUp(abort.status());
-  const bool alone = members.size() == 1;
-  std::unique_ptr<Group> part(
-      new Group(std::move(settings), *std::move(abort), alone ? nullptr : acceptor_, {}));
+  std::unique_ptr<Group> part(new Group(std::move(settings), *std::move(abort), port_, {}));
   part->id_ = Mix(Mix(id_, mesh_.call().number), static_cast<std::uint32_t>(color));
   part->FormTeams(std::move(places));
-  if (!alone) MUSTER_RETURN_IF_ERROR(OpenFirstLinks(*part, std::move(mailbox), tickets));
+  if (members.size() > 1) {
+    MUSTER_RETURN_IF_ERROR(OpenFirstLinks(
+        *part, {.settings = dialled, .acceptor = opening->acceptor, .mailbox = std::move(mailbox)},
+        tickets));
+  }
   MUSTER_RETURN_IF_ERROR(Barrier(all_, Spreading()));
 
   // As after Connect(), so that calls are numbered alike.
@@ -243,9 +262,9 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Split(int color, int key) {
   return part;
 }
 
-absl::Status Group::OpenFirstLinks(Group& part, std::optional<Mailbox> mailbox,
+absl::Status Group::OpenFirstLinks(Group& part, LinkOpener::Options options,
                                    std::span<const Ticket> tickets) {
-  absl::StatusOr<std::unique_ptr<LinkOpener>> opener = part.NewOpener(std::move(mailbox), tickets);
+  absl::StatusOr<std::unique_ptr<LinkOpener>> opener = part.NewOpener(std::move(options), tickets);
   if (!opener.ok()) return mesh_.GiveUp(opener.status());
   const Settings& settings = part.settings();
   for (int position = 0; position < settings.size(); ++position) {

@@ -10,6 +10,7 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "collective/borrowed_port.h"
 #include "collective/connect.h"
 #include "collective/mesh.h"
 #include "collective/reduction.h"
@@ -17,7 +18,6 @@
 #include "collective/team.h"
 #include "collective/topology.h"
 #include "muster/listener.h"
-#include "net/acceptor.h"
 
 namespace muster {
 
@@ -48,7 +48,7 @@ class Group {
 
  private:
   Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-        std::shared_ptr<Acceptor> acceptor, FirstLinks links);
+        BorrowedPort port, FirstLinks links);
 
   // The last step of connecting: a rank knows its own links, but algorithms depend on everyone's.
   absl::Status Introduce();
@@ -56,19 +56,19 @@ class Group {
   absl::StatusOr<int> FindHost(std::optional<Mailbox>& mailbox, std::vector<Ticket>& tickets);
   void FormTeams(std::vector<Place> places);
 
-  absl::Status OpenFirstLinks(Group& part, std::optional<Mailbox> mailbox,
+  absl::Status OpenFirstLinks(Group& part, LinkOpener::Options options,
                               std::span<const Ticket> tickets);
 
   // Every rank's `own`.
   template <typename Card>
   absl::StatusOr<std::vector<Card>> Exchange(const Card& own);
 
-  // `tickets` has every rank's.
-  absl::StatusOr<std::unique_ptr<LinkOpener>> NewOpener(std::optional<Mailbox> mailbox,
+  // Completes `options`. `tickets` has every rank's.
+  absl::StatusOr<std::unique_ptr<LinkOpener>> NewOpener(LinkOpener::Options options,
                                                         std::span<const Ticket> tickets) const;
 
   const std::shared_ptr<const Settings> settings_;
-  const std::shared_ptr<Acceptor> acceptor_;
+  const BorrowedPort port_;
   std::uint64_t id_ = 0;
   std::vector<Place> places_;
   std::vector<Transport> transports_;

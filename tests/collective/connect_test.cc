@@ -12,9 +12,11 @@
 #include <absl/strings/match.h>
 #include <gmock/gmock.h>
 
+#include "base/status.h"
 #include "collective/shm_handover.h"
 #include "collective/shm_segment.h"
 #include "muster/communicator.h"
+#include "net/socket.h"
 #include "support/status.h"
 #include "support/strangers.h"
 #include "support/temp_dir.h"
@@ -98,8 +100,24 @@ TEST(ConnectTest, RanksThatDisagreeOnTheAlgorithmOrTheConnectionsAreShownBoth) {
               Each(StatusIs(StatusCode::kFailedPrecondition, HasSubstr("tcp with 2 connections"))));
 }
 
-TEST(ConnectTest, APortThatOnlyACommunicatorKeepsOpenCanBeBoundAgain) {
-  World world = Connected(2, Links::kTcp);
+TEST(ConnectTest, ClosingItsListenerFreesTheSmallCommunicatorsPortAndItStillSplits) {
+  World world = Connected(3, Links::kTcp);
+  const HostPort first = {"127.0.0.1", PortOf(world.address(0))};
+  const HostPort second = {"127.0.0.1", PortOf(world.address(1))};
+  world.listener(0) = Listener::Bind({}).value();
+  world.listener(1) = Listener::Bind({}).value();
+  ASSERT_OK_AND_ASSIGN(const UniqueFd taken, ListenTcp(first));
+
+  EXPECT_ALL_OK(world.Run([](Communicator& comm) -> absl::Status {
+    MUSTER_ASSIGN_OR_RETURN(Communicator part, comm.Split(0));
+    MUSTER_ASSIGN_OR_RETURN(Communicator part_of_part, part.Split(0));
+    return SumOnes(part_of_part, 100);
+  }));
+  EXPECT_OK(ListenTcp(second).status());
+}
+
+TEST(ConnectTest, APortThatOnlyALargeCommunicatorKeepsOpenCanBeBoundAgain) {
+  World world = Connected(9, Links::kTcp);
   const Listener::Options same = {.port = PortOf(world.address(0))};
   EXPECT_THAT(Listener::Bind(same).status().message(), HasSubstr("in use"));
   world.listener(0) = Listener::Bind({}).value();
