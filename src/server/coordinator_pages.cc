@@ -88,7 +88,12 @@ class Pages {
       // The page holds no data, and asks a person for the token.
       const bool asks =
           page && refusal->status == 401 && request.Header("accept").starts_with("text/html");
-      return asks ? HttpResponse{401, kDashboardHtml, kHtmlType} : *std::move(refusal);
+      if (asks) return {401, kDashboardHtml, kHtmlType};
+      // torchft's jobs wait for this page before they start, and cannot show a token.
+      if (path == "/" && source_.lighthouse) {
+        if (HttpResponse theirs = source_.lighthouse(request); theirs.status == 200) return theirs;
+      }
+      return *std::move(refusal);
     }
     if (page) return {200, kDashboardHtml, kHtmlType};
     const absl::Status ready = source_.readiness();

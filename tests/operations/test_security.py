@@ -43,6 +43,17 @@ def test_a_wrong_or_missing_token(rig):
     assert_undisturbed(rig, address, workers)
 
 
+def test_an_allowed_range_gets_the_lighthouses_page_without_the_token(rig):
+    address = rig.new_address()
+    rig.serve(address, "--allow=127.0.0.0/8").await_log("listening")
+    remote = {"Host": "elsewhere.invalid"}
+    status, text = fetch(address, "/", **remote)
+    assert (status, "Lighthouse" in text) == (200, True)
+    for path in ("/dashboard", "/status.json", "/metrics"):
+        assert fetch(address, path, **remote)[0] == 401
+    assert fetch(address, "/", Authorization="Bearer guess", **remote)[0] == 401
+
+
 @pytest.mark.parametrize("token", [TOKEN, ""])
 def test_another_site_changes_nothing(rig, token):
     rig.variables["MUSTER_TOKEN"] = token
