@@ -64,21 +64,31 @@ def _library_of(leaf: object) -> str | None:
     return "numpy" if hasattr(leaf, "__dlpack__") else None
 
 
+def _travelling(leaf: Any, library: str) -> tuple[str, object]:
+    """The kind of array that it is, and its elements in a type that the extension module takes."""
+    if library == "torch":
+        tensor = leaf.detach().cpu().contiguous()
+        if not (tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() == 1)):
+            return library, tensor
+        as_bytes = tensor.resolve_conj().reshape(-1).view(sys.modules["torch"].uint8)
+        return f"torch:{str(tensor.dtype).removeprefix('torch.')}", as_bytes
+    numpy = importlib.import_module("numpy")
+    array = numpy.ascontiguousarray(leaf)
+    library = "scalar" if isinstance(leaf, numpy.generic) else library
+    if array.dtype.name == "bfloat16":  # Which NumPy can export in no way.
+        return "ml_dtypes", array.view("uint16")
+    if array.dtype.kind == "c":
+        return f"{library}:{array.dtype.str}", array.reshape(-1).view("uint8")
+    return library, array
+
+
 def _outline(tree: Any, path: str, arrays: dict[str, object]) -> object:
     """JSON for `tree`, in which a list is [kind, content]. Arrays go into `arrays`."""
     if library := _library_of(tree):
         name = f"saved/{path}"  # Apart from the replica's buffers, which may have the same paths.
         while name in arrays:
             name += "'"
-        if library == "torch":
-            arrays[name] = tree.detach().cpu().contiguous()
-        else:
-            numpy = importlib.import_module("numpy")
-            array = numpy.ascontiguousarray(tree)
-            library = "scalar" if isinstance(tree, numpy.generic) else library
-            if array.dtype.name == "bfloat16":  # Which NumPy can export in no way.
-                library, array = "ml_dtypes", array.view("uint16")
-            arrays[name] = array
+        library, arrays[name] = _travelling(tree, library)
         return [library, [name, list(tree.shape)]]
     if tree is None or isinstance(tree, bool | int | float | str):
         return tree
@@ -102,6 +112,8 @@ def _outline(tree: Any, path: str, arrays: dict[str, object]) -> object:
 
 
 def _array(library: str, memory: Any, dtype: str, shape: list[int]) -> Any:
+    if ":" in library:  # It came as bytes.
+        library, dtype = library.split(":")
     if library == "torch":
         torch = importlib.import_module("torch")
         kind = getattr(torch, dtype)
@@ -249,7 +261,7 @@ class Callbacks:
 
         try:
             state = _restore(json.loads(bytes(received[_OUTLINE][0])), array, classes)
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
             raise FailureError(
                 "the job's state did not come from a Python save callback; every replica must "
                 f"give its state in the same way ({error!r})"

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
 import muster
@@ -145,6 +146,47 @@ def test_buffers_are_not_quantized_and_keep_their_infinities():
 
     assert_close(found := buffers(True), buffers(False), atol=0, rtol=0)
     assert_close(found["mask"], model.mask)
+
+
+def test_a_wrapper_that_renames_what_it_saves_changes_nothing():
+    plain = nn.Sequential(nn.Sequential(nn.Linear(4, 3)), nn.Linear(3, 1))
+    plain[0].register_buffer("count", torch.zeros(()))
+
+    def trained(wrap):
+        def program(rank, place):
+            member = Member(plain)
+            inner = member.model[0]
+            member.model[0] = wrap(inner)
+            with LocalSGD(member.model, sync_every=4, hash_interval=1, **place) as replica:
+                for step in replica.steps(8):
+                    member.train(step)
+                    inner.count += rank
+            return member.model.state_dict()
+
+        return on_ranks(2, program)
+
+    assert_close(trained(checkpoint_wrapper), trained(lambda module: module), atol=0, rtol=0)
+
+
+def test_a_parameter_that_is_unfrozen_is_named():
+    model = copy.deepcopy(MODEL)
+    model[0].requires_grad_(False)
+    with (
+        LocalSGD(model, sync_every=2) as replica,
+        pytest.raises(muster.FailureError, match=r"0\.weight was frozen"),
+    ):
+        for _ in replica.steps(2):
+            model.requires_grad_(True)
+
+
+def test_a_checkpoint_of_rounds_of_another_length_is_refused(tmp_path):
+    with LocalSGD(copy.deepcopy(MODEL), sync_every=4, checkpoint_dir=tmp_path) as replica:
+        assert len(list(replica.steps(8))) == 8
+    with (
+        LocalSGD(copy.deepcopy(MODEL), sync_every=8, checkpoint_dir=tmp_path) as replica,
+        pytest.raises(muster.FailureError, match="every 8 steps, and the job every 4"),
+    ):
+        next(replica.steps(32))
 
 
 def test_a_resumed_member_has_the_global_model_its_buffers_and_its_place_in_the_schedule(tmp_path):

@@ -147,6 +147,39 @@ def test_layouts_types_and_what_is_frozen_come_back(tmp_path, form, make):
     assert_close(train(7, tmp_path), train(7, None), atol=0, rtol=0, check_stride=True)
 
 
+def test_the_buffers_of_a_module_that_is_not_optimized_stay_equal():
+    def program(rank, place):
+        student, teacher = Training().model, Training().model
+        with Replica(student, teacher, hash_interval=1, **place) as replica:
+            for step in replica.steps(3):
+                for index in step.micro_batches(2):
+                    target = teacher(DATA[index]).detach()
+                    (student(DATA[index]) - target).square().mean().backward()
+                assert step.commit()
+        return dict(teacher.named_buffers())
+
+    first, second = on_ranks(2, program)
+    assert_close(first, second, atol=0, rtol=0)
+    assert first["1.num_batches_tracked"] == 3
+
+
+def test_unusual_types_and_an_optimizers_own_entries_come_back(tmp_path):
+    def train(steps, fill):
+        model = nn.Linear(1, 1)
+        for index, dtype in enumerate([torch.float8_e4m3fn, torch.complex128, torch.complex64]):
+            value = fill * 1j if dtype.is_complex else float(fill)
+            model.register_buffer(f"odd{index}", torch.full((index, 3), value).to(dtype))
+        model.register_buffer("byte", torch.tensor(float(fill)).to(torch.float8_e5m2))
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer.state["k"] = torch.tensor([fill])
+        with Replica(model, optimizer, checkpoint_dir=tmp_path) as replica:
+            for step in replica.steps(steps):
+                step.commit()
+        return [each.tolist() for each in (*model.buffers(), optimizer.state["k"])]
+
+    assert train(1, fill=2) == train(2, fill=4)
+
+
 def test_a_buffer_that_changes_its_shape_is_named():
     model = nn.Sequential(nn.Linear(1, 1))
     model[0].register_buffer("seen", torch.empty(0))

@@ -90,6 +90,33 @@ def test_micro_batches_count_for_their_weights(exact):
     assert_close(one_step(3, body, exact=exact), [expected] * 3)
 
 
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_mean_over_nothing_counts_for_nothing(exact):
+    def body(step, model):
+        for index in step.micro_batches(4):
+            mask = torch.full((6, 1), float(index % 3 != 0))
+            step.backward((model(DATA[index]).square() * mask).sum() / mask.sum(), mask.sum())
+
+    expected = expected_gradients(MLP, lambda model: model(DATA[1:3]).square().mean())
+    assert_close(one_step(2, body, exact=exact), [expected] * 2)
+
+
+@pytest.mark.parametrize("backend", ["muster", "gloo"])
+def test_the_gradients_of_a_step_that_a_peer_has_left_are_zeros(backend):
+    def program(rank, place):
+        model, norms = copy.deepcopy(MLP), []
+        with Replica(model, backend=backend, **place) as replica:
+            for step in replica.steps(2):
+                if (rank, step.number) == (1, 1):
+                    break
+                accumulate(2)(step, model)
+                norm = sum(each.grad.norm().item() for each in model.parameters())
+                norms.append((step.commit(), norm > 0))
+        return norms
+
+    assert set(on_ranks(2, program)[0]) == {(True, True), (False, False)}
+
+
 def test_without_micro_batches_each_member_that_has_a_loss_counts_once():
     def body(step, model):
         if step.member_index < 2:

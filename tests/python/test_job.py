@@ -1,6 +1,7 @@
 import pickle
 import queue
 from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 
@@ -76,6 +77,8 @@ def test_clients_share_barriers_and_hear_of_a_failure(at_once):
         first.barrier("own", nodes=[0])
         with pytest.raises(TimeoutError, match="rank 1 did not reach"):
             first.barrier("both", 0.01)
+        with pytest.raises(TimeoutError, match="within 20ms"):
+            first.barrier("in a timedelta", timedelta(milliseconds=20))
 
         with pytest.raises(ZeroDivisionError), second:
             raise ZeroDivisionError

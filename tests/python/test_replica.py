@@ -55,6 +55,7 @@ def test_buffers_are_put_back_on_a_retry_and_made_equal_on_a_commit(replica_of, 
 def test_callbacks_carry_a_state_that_the_healer_does_not_have_yet(replica_of, at_once):
     grown = {
         "moments": {0: np.ones((2, 3), "f4"), 1: np.zeros((0, 2), "i2")},
+        "phases": [np.full((2, 1), 1j, "c8"), np.complex128(2 - 1j)],
         "groups": [OrderedDict(b=(0.9, None), a=b"\xff")],
         "count": Moments(np.int32(7), {"z": 1, "a": 2}),
     }

@@ -13,7 +13,8 @@ class _Copy:
     """Tensors end to end in host memory, as integers."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        words = [-(-each.numel() * each.element_size() // 8) for each in tensors]
+        # Each starts at a multiple of 16 bytes, the longest element.
+        words = [2 * -(-each.numel() * each.element_size() // 16) for each in tensors]
         self.flat = torch.zeros(sum(words), dtype=torch.int64, device="cpu")
         pieces = self.flat.split(words) if words else ()
         self.parts = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -98,21 +99,31 @@ class GlobalModel:
             for members in _partition(trained, fragments)
         ]
         self.parameters = list(shared.values())
-        self._shared: dict[str, Tensor] = {
-            name: shared[each]
-            for name, each in model.named_parameters(remove_duplicate=False)
-            if each in shared
-        }
-        persistent = model.state_dict()
-        buffers: dict[Tensor, Tensor] = {}
-        for name, buffer in model.named_buffers(remove_duplicate=False):
-            if name not in persistent or buffer.dtype == torch.bool:
-                continue
-            if buffer not in buffers:
-                buffers[buffer] = _host_copy(buffer)
-                groups[-1].append(_Pair(lambda n=name: model.get_buffer(n), buffers[buffer]))  # type: ignore[misc]
-            self._shared[name] = buffers[buffer]
+        self._frozen = {n: each for n, each in model.named_parameters() if each not in trained}
+        copies: dict[Tensor, Tensor] = dict(shared)
+        saved = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+        persistent = set(saved.values())
+        for name, buffer in model.named_buffers():
+            has_mean = buffer.dtype != torch.bool and not buffer.is_complex()
+            if has_mean and (buffer in persistent or name in saved):
+                copies[buffer] = _host_copy(buffer)
+                groups[-1].append(_Pair(lambda n=name: model.get_buffer(n), copies[buffer]))  # type: ignore[misc]
+        # A wrapper may rename what it saves, and a hook may save a copy.
+        named = itertools.chain(
+            model.named_parameters(remove_duplicate=False),
+            model.named_buffers(remove_duplicate=False),
+        )
+        entries = [*saved.items(), *((n, each) for n, each in named if each not in persistent)]
+        self._shared = {name: copies[each] for name, each in entries if each in copies}
         self.fragments = [Fragment(pairs) for pairs in groups]
+
+    def check_frozen(self) -> None:
+        for name, each in self._frozen.items():
+            if each.requires_grad:
+                raise FailureError(
+                    f"{name} was frozen when the replica was made, so it would never be averaged; "
+                    "leave it trainable, with a learning rate of 0 until it is to be trained"
+                )
 
     def state_dict(self) -> dict[str, Tensor]:
         own = {k: v for k, v in self._model.state_dict().items() if isinstance(v, Tensor)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -84,6 +85,7 @@ class Gradients:
         self._buckets: list[Bucket] = []
         self._hooks: list[Any] = []
         self._step: Step | None = None
+        self._discarding = False
 
     def begin(self, step: Step) -> None:
         if self._reducer.begin(step) or self._trainable != self._find_trainable():
@@ -150,10 +152,12 @@ class Gradients:
         if not 0 <= weight <= _MAX_WEIGHT:
             raise InvalidArgumentError(f"weight is {weight}; it must be from 0 to 2**24")
         self._weights.weighing = True
+        # A mean over no items is NaN. FSDP has mixed it with the other shards' by the time it comes.
+        self._discarding = weight == 0 and self._sharded is None
         try:
             (loss * weight).backward()
         finally:
-            self._weights.weighing = False
+            self._weights.weighing = self._discarding = False
         self._weights.give(weight)
 
     def _on_gradient(self, index: int, slot: int, parameter: nn.Parameter) -> None:
@@ -168,7 +172,7 @@ class Gradients:
         if gradient.is_sparse:
             raise InvalidArgumentError("Muster averages no sparse gradient; use sparse=False")
         parameter.grad = None
-        if step.spare:
+        if step.spare or self._discarding:
             return
         if index < self._started:
             self._give_up_overlap()
@@ -214,6 +218,7 @@ class Gradients:
             self._reducer.finish(step, rest)
         except GroupError as error:
             self.objection = str(error)
+            self._hand_out_zeros()
             return
 
         refused = any(bucket.refused for bucket in self._buckets)
@@ -221,6 +226,8 @@ class Gradients:
         for bucket in self._buckets:
             tally.extend(bucket.used)
         step.allreduce(tally)
+        if step.failed:
+            self._hand_out_zeros()
         if step.failed or tally[0] == 0:
             return
         used = iter(tally[2:])
@@ -230,3 +237,10 @@ class Gradients:
                 if tally[1]:
                     bucket.flat.fill_(math.nan)
                 bucket.hand_out(used)
+
+    def _hand_out_zeros(self) -> None:
+        """A program that looks at its gradients before the commit must survive a peer's death."""
+        with torch.no_grad():
+            for bucket in self._buckets:
+                bucket.flat.zero_()
+                bucket.hand_out(itertools.repeat(1))

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from muster import _replica
 from muster._arguments import flag
-from muster._errors import InvalidArgumentError
+from muster._errors import FailureError, InvalidArgumentError
 from muster.torch._data import Feed, at_least
 from muster.torch._global_model import GlobalModel
 from muster.torch._replica import check_model, refuse_options
@@ -86,6 +86,23 @@ class _Schedule:
         self._at = number + 1  # The program takes this step.
 
 
+class _RoundLength:
+    """A checkpoint counts rounds, which stand for other steps if their length changes."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def state_dict(self) -> int:
+        return self._steps
+
+    def load_state_dict(self, steps: int) -> None:
+        if steps != self._steps:
+            raise FailureError(
+                f"this replica averages every {self._steps} steps, and the job every {steps}; keep "
+                "sync_every and the number of fragments as they were"
+            )
+
+
 class DiLoCo(_replica.Replica):
     """Members take `sync_every` steps of their own, and then an outer optimizer takes one.
 
@@ -138,7 +155,9 @@ class DiLoCo(_replica.Replica):
         self._quantized = flag("quantized", quantized)
         self._schedule = None if scheduler is None else _Schedule(scheduler)
         self._outer = outer_optimizer(self._global.parameters)
-        state = State({"model": self._global, "outer": self._outer})
+        state = State(
+            {"round": _RoundLength(self._round_steps), "model": self._global, "outer": self._outer}
+        )
         rounds = -(-at_least("checkpoint_every", checkpoint_every, 1) // self._round_steps)
         super().__init__(
             (state.save, state.load), in_place=True, checkpoint_every=rounds, **options
@@ -182,6 +201,7 @@ class DiLoCo(_replica.Replica):
             for each in fragments:
                 each.weight += step._weight
             self._global.trained_round = round_.number
+        self._global.check_frozen()
         for each in unsent:
             each.send(round_, self._quantized)
         if round_.commit():

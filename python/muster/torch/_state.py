@@ -85,18 +85,18 @@ def _load_optimizer(optimizer: Optimizer, theirs: Any) -> None:
             f"this replica's optimizer has groups of {sizes[0]} parameters, and the job's has "
             f"{sizes[1]}; give it all its groups before the loop"
         )
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    state = {
-        index: _conform(values, own["state"].get(index), parameters[index])
+    parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+    state = {  # Some keep an entry that is no parameter's.
+        index: _conform(values, own["state"].get(index), parameters.get(index))
         for index, values in theirs["state"].items()
     }
     groups = _conform(theirs["param_groups"], own["param_groups"])
     optimizer.load_state_dict({**theirs, "state": state, "param_groups": groups})
-    for index, values in state.items():
-        loaded = optimizer.state[parameters[index]]
-        for key, value in values.items():
+    for index, parameter in parameters.items():
+        for key, value in state.get(index, {}).items():
+            loaded = optimizer.state[parameter]
             if isinstance(value, Tensor) and isinstance(loaded.get(key), Tensor):
-                loaded[key] = _as_it_was(value, loaded[key], parameters[index])
+                loaded[key] = _as_it_was(value, loaded[key], parameter)
 
 
 class Trainable:
