@@ -61,6 +61,7 @@ endfunction()
 #
 # A GoogleTest program whose cases CTest runs one by one. NEEDS are programs that it starts; each
 # one's path is in the macro <TARGET>_PATH, relative to the build folder, where tests run.
+# CI runs the label `core`, the default, under both sanitizers, and `logic` under AddressSanitizer.
 function(muster_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LINKS;NEEDS")
   if(NOT arg_LABEL)

@@ -9,6 +9,6 @@ foreach(page IN LISTS pages)
   endif()
 endforeach()
 
-muster_test(samples_test SOURCES samples_test.cc LINKS Muster::muster)
+muster_test(samples_test SOURCES samples_test.cc LINKS Muster::muster LABEL e2e)
 target_include_directories(samples_test SYSTEM PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 muster_pytest(test_*.py)

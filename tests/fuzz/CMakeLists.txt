@@ -17,7 +17,8 @@ if(MUSTER_FUZZ)
   return()
 endif()
 
-muster_test(fuzz_test SOURCES fuzz_test.cc ${sources} LINKS ${layers} muster_job fashion_mnist_model)
+muster_test(fuzz_test SOURCES fuzz_test.cc ${sources} LINKS ${layers} muster_job fashion_mnist_model
+  LABEL logic)
 
 # Never built, but so the linter finds it.
 add_library(muster_fuzz_entry OBJECT EXCLUDE_FROM_ALL libfuzzer.cc)
