@@ -76,6 +76,7 @@ void Coordinator::Carry(absl::Time now, const Effects& effects) {
 
 void Coordinator::Carry(absl::Time now, const fleet::Effects& effects) {
   if (effects.fresh_start && options_.on_fresh_start) options_.on_fresh_start();
+  if (effects.new_run) machine_.ForgetExits();
   SendAll(hosts_, effects.send);
   for (const ConnectionId id : effects.close) CloseConnection(id);
   Publish(now, effects.events);

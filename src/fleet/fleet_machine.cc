@@ -126,10 +126,12 @@ bool FleetMachine::AllHaveLeft() const {
 
 // A run that has left nothing to go on with must not bind the next one to its flags or its outcome.
 void FleetMachine::ForgetEndedRun(const Arrival& arrival) {
-  if (!shape_ || (job_.started() && !restarts_all()) || !AllHaveLeft()) return;
+  if (!shape_ || (job_.started() && !restarts_all())) return;
+  const bool failed = !plan_.failure.ok() && !arrival.returning && Dependants(false).empty();
   const bool latecomer =
       FlagsOf(arrival) == FlagsOf(*shape_) && !Absent().empty() && !hosts_.contains(arrival.node);
-  if (latecomer) return;
+  if (!failed && (latecomer || !AllHaveLeft())) return;
+  effects_.new_run = !job_.started();
   hosts_.clear();
   shape_.reset();
   plan_ = announced_ = {};
@@ -174,8 +176,11 @@ absl::Status FleetMachine::CheckShape(Arrival& arrival) const {
 
 // The number of a host that is out of reach is not given away, since its workers may be running.
 int FleetMachine::ChooseNode(int workers) const {
+  // After a restart, one that sat out the last quorum is known only from the job's size.
   const auto& processes = job_.roster().processes();
-  const int past_known = processes.empty() ? 0 : Raw(processes.rbegin()->first) / workers + 1;
+  const int past_known =
+      std::max(job_.roster().world_size() / workers,
+               processes.empty() ? 0 : Raw(processes.rbegin()->first) / workers + 1);
   for (int node = 0;; ++node) {
     const auto host = hosts_.find(node);
     if (host == hosts_.end() ? !job_.started() || restarts_all() || node >= past_known

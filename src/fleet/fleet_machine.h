@@ -18,6 +18,7 @@ namespace muster::fleet {
 // What the caller must do next, in the order of the fields.
 struct Effects {
   bool fresh_start = false;  // Every process of the last attempt has gone.
+  bool new_run = false;      // The exits so far were those of a run that formed no quorum.
   std::vector<std::pair<ConnectionId, News>> send;
   std::vector<ConnectionId> close;
   std::vector<Event> events;

@@ -94,11 +94,11 @@ absl::Status QuorumMachine::CheckAdmissible(const Greeting& greeting) const {
   }
   // Letting the newcomer in would end the process that it replaces, which may only be frozen.
   const Seat* seat = history_->SeatOf(greeting.replica, *current);
-  const auto holders = FindHolders();
-  if (seat == nullptr || seat->dead || now_ - current->last_vouched >= options_.rollback_after ||
-      (holders && *holders != std::pair(greeting.replica, greeting.replica))) {
+  if (seat == nullptr || seat->dead || now_ - current->last_vouched >= options_.rollback_after) {
     return absl::OkStatus();
   }
+  const auto holders = FindHolders();
+  if (holders && *holders != std::pair(greeting.replica, greeting.replica)) return absl::OkStatus();
   return absl::UnavailableError(absl::StrFormat(
       "an earlier process of rank %d may hold the only copy of the state, and is not known to have "
       "exited. Give each worker its own MUSTER_RANK; or, if it is dead, start a new job or use "

@@ -47,6 +47,8 @@ class QuorumMachine {
                                     bool restarting);
   // Before that, if its exit is to make the job wait for a successor rather than fail.
   void Vacate(ReplicaId replica) { roster_.Vacate(replica); }
+  // Before the first quorum: another run begins, whose replicas are all to be waited for.
+  void ForgetExits() { roster_.ForgetExits(); }
   // Tells those of the replicas that are running to leave after their next step.
   [[nodiscard]] Effects Drain(absl::Time now, const std::vector<ReplicaId>& replicas);
   [[nodiscard]] Effects Tick(absl::Time now);

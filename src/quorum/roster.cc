@@ -79,7 +79,7 @@ void Roster::Remember(absl::Time now, ReplicaId replica, Incarnation incarnation
                       std::uint64_t admission) {
   processes_[replica] = {.incarnation = incarnation,
                          .launch = launch,
-                         .admission = std::max<std::uint64_t>(admission, 1),
+                         .admission = admission,
                          .last_heard = now,
                          .last_vouched = now,
                          .last_call = now,
@@ -96,6 +96,15 @@ void Roster::NoteExit(ReplicaId replica, LaunchId launch, bool restarting) {
   const ReplicaRecord* current = Find(replica);
   const bool succeeded = current != nullptr && current->launch != launch && current->responsive();
   if (!succeeded) outlooks_[replica] = restarting ? Outlook::kRestarting : Outlook::kRetired;
+}
+
+void Roster::ForgetExits() {
+  outlooks_.clear();
+  vacant_.clear();
+  // The next run may be smaller.
+  if (std::ranges::none_of(processes_, [](const auto& each) { return each.second.monitored(); })) {
+    world_size_ = options_.expected_replicas;
+  }
 }
 
 void Roster::NoteHeartbeat(absl::Time now, ReplicaRecord& process,

@@ -100,6 +100,7 @@ class Roster {
                 std::uint64_t admission);
   void RememberShape(int world_size, int ranks_per_replica);
   void NoteExit(ReplicaId replica, LaunchId launch, bool restarting);
+  void ForgetExits();
 
   void NoteHeartbeat(absl::Time now, ReplicaRecord& process, const Heartbeat& heartbeat) const;
 

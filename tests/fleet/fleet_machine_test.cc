@@ -76,7 +76,7 @@ class FleetMachineTest : public testing::Test {
   }
 
   absl::Time now_ = absl::UnixEpoch();
-  const QuorumMachine job_ = QuorumMachine::Create(now_, {}, 1, std::nullopt).value();
+  QuorumMachine job_ = QuorumMachine::Create(now_, {}, 1, std::nullopt).value();
   FleetMachine fleet_{{}, job_};
   std::map<int, Heard> heard_;
   std::vector<int> exits_;
@@ -94,6 +94,14 @@ TEST_F(FleetMachineTest, TheNumberOfAHostThatLeftIsGivenAgainButNotThatOfALostOn
   EXPECT_EQ(Arrive(4, -1), 2);
   EXPECT_EQ(Arrive(5, -1), 3);
   EXPECT_EQ(Arrive(6, 1), 1);
+}
+
+TEST_F(FleetMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefore) {
+  const DurableState stored = {.expected_replicas = 4,
+                               .quorum = QuorumHeader{.id = QuorumId{2}},
+                               .members = {{ReplicaId{0}, Incarnation{1}, LaunchId{1}, 1}}};
+  job_ = QuorumMachine::Create(now_, {}, 2, stored).value();
+  EXPECT_EQ(Arrive(1, -1), 2);
 }
 
 TEST_F(FleetMachineTest, ANumberIsRefusedUntilItsHolderHasGone) {

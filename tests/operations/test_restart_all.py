@@ -65,6 +65,20 @@ def test_each_run_on_one_coordinator_has_its_own_outcome(rig):
         assert [host.wait() for host in hosts] == [status, status]
 
 
+def test_a_run_that_gave_up_on_a_lost_host_does_not_fail_the_next(rig):
+    address = rig.new_address()
+    rig.serve(address, PATIENT)
+    flags = ("--restart=all", "--nnodes=2")
+    program = ["sh", "-c", "echo running >&2; exec sleep 600"]
+    lost = rig.host(address, *flags, "--node-rank=0", program=program)
+    lost.await_log("this is host 0")
+    left = rig.host(address, *flags, "--node-rank=1", "--start-timeout=5s", program=program)
+    left.await_log("running")
+    lost.kill()
+    assert (left.wait(), "waiting for host 0" in left.log) == (1, True)
+    assert [host.wait() for host in rig.hosts(2, address, flags[0], program=["true"])] == [0, 0]
+
+
 def test_replicas_leave_at_once_for_a_restart_and_all_come_back(rig):
     flags = (PATIENT, "--restart=all", "--min-replicas=2", "--grace-period=1h", "--join-timeout=1h")
     first, second = rig.hosts(2, rig.new_address(), *flags, workers=1)
