@@ -10,6 +10,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "net/this_host.h"
 
 namespace muster {
 namespace {
@@ -39,6 +40,20 @@ absl::btree_map<ReplicaId, Candidate> Candidates(const JobStatus& job,
   return candidates;
 }
 
+// The name by which the job knows `typed`, which may lack its domain or have one too many.
+absl::StatusOr<std::string> FullName(const std::string& typed,
+                                     const absl::btree_map<ReplicaId, Candidate>& candidates) {
+  absl::btree_set<std::string> names;
+  for (const auto& [replica, candidate] : candidates) {
+    if (absl::EqualsIgnoreCase(candidate.host, typed)) return typed;
+    if (IsSameHostName(candidate.host, typed)) names.insert(candidate.host);
+  }
+  if (names.size() <= 1) return names.empty() ? typed : *names.begin();
+  return absl::InvalidArgumentError(absl::StrFormat("%s could be %s or %s; give the whole name",
+                                                    Quoted(typed), Quoted(*names.begin()),
+                                                    Quoted(*names.rbegin())));
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const DrainRequest& request,
@@ -66,7 +81,8 @@ absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const DrainRequest& request
     MUSTER_RETURN_IF_ERROR(choose(absl::StrCat("host number ", node),
                                   [&](const Candidate& c) { return node >= 0 && c.node == node; }));
   }
-  for (const std::string& host : request.hosts) {
+  for (const std::string& typed : request.hosts) {
+    MUSTER_ASSIGN_OR_RETURN(const std::string host, FullName(typed, candidates));
     MUSTER_RETURN_IF_ERROR(choose("host named " + Quoted(host), [&](const Candidate& c) {
       return !host.empty() && absl::EqualsIgnoreCase(c.host, host);
     }));

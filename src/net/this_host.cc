@@ -39,11 +39,12 @@ std::string OwnHostName() {
   return gethostname(buffer.data(), buffer.size() - 1) == 0 ? buffer.data() : "localhost";
 }
 
-bool IsOwnHostName(const std::string& host) {
-  const std::string own = OwnHostName();
-  return absl::EqualsIgnoreCase(host, own) || absl::EqualsIgnoreCase(WithoutDomain(host), own) ||
-         absl::EqualsIgnoreCase(host, WithoutDomain(own));
+bool IsSameHostName(const std::string& one, const std::string& other) {
+  return absl::EqualsIgnoreCase(one, other) || absl::EqualsIgnoreCase(WithoutDomain(one), other) ||
+         absl::EqualsIgnoreCase(one, WithoutDomain(other));
 }
+
+bool IsOwnHostName(const std::string& host) { return IsSameHostName(host, OwnHostName()); }
 
 bool IsOwnAddress(const SocketAddress& address) {
   if (address.is_loopback() || address.is_unspecified()) return true;

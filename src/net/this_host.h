@@ -12,7 +12,8 @@ bool IsLoopbackHost(const std::string& host);
 
 std::string OwnHostName();
 
-// This machine's host name, with or without its domain. Asks no name service.
+// With or without a domain. Neither asks a name service.
+bool IsSameHostName(const std::string& one, const std::string& other);
 bool IsOwnHostName(const std::string& host);
 
 // Loopback, or the address of one of this machine's interfaces.

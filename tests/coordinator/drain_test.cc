@@ -1,0 +1,38 @@
+#include "coordinator/drain.h"
+
+#include <string>
+#include <vector>
+
+#include <gmock/gmock.h>
+
+#include "support/status.h"
+
+namespace muster::test {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+absl::StatusOr<std::vector<ReplicaId>> DrainHost(const std::string& typed) {
+  std::vector<fleet::HostStatus> hosts;
+  for (const char* name : {"gpu-0.east", "gpu-1.east", "gpu-1.west", "gpu-3", "gpu-3.west"}) {
+    const int node = static_cast<int>(hosts.size());
+    hosts.push_back({node, name, "present", ReplicaId{node}, /*workers=*/1});
+  }
+  return ChooseToDrain({.hosts = {typed}}, JobStatus(), hosts, /*min_replicas=*/0);
+}
+
+TEST(DrainTest, AHostIsFoundWithOrWithoutItsDomain) {
+  EXPECT_THAT(DrainHost("GPU-0").value(), ElementsAre(ReplicaId{0}));
+  EXPECT_THAT(DrainHost("gpu-3.east").value(), ElementsAre(ReplicaId{3}));
+  EXPECT_THAT(DrainHost("gpu-0.west").status(), StatusIs(absl::StatusCode::kNotFound, testing::_));
+}
+
+TEST(DrainTest, AWholeNameWinsAndAnAmbiguousOneIsRefused) {
+  EXPECT_THAT(DrainHost("gpu-3").value(), ElementsAre(ReplicaId{3}));
+  EXPECT_THAT(DrainHost("gpu-1").status(),
+              StatusIs(absl::StatusCode::kInvalidArgument, HasSubstr("give the whole name")));
+}
+
+}  // namespace
+}  // namespace muster::test
