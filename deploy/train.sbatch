@@ -23,6 +23,6 @@ flags=(-n "${WORKERS:-8}" --grace-period 100s --log-dir "$folder" --event-log "$
 if [[ -n ${ETCD-} ]]; then
   port=$((61440 + SLURM_JOB_ID % 4096))
   candidates=$(scontrol show hostnames | sed -n "1,3s/\$/:$port/p" | paste -sd,)
-  flags+=(--etcd "$ETCD" --etcd-prefix "/muster/$SLURM_JOB_ID" --coordinator "$candidates")
+  flags+=(--etcd "$ETCD" --etcd-prefix "/muster-jobs/$SLURM_JOB_ID" --coordinator "$candidates")
 fi
 srun --no-kill --kill-on-bad-exit=0 --wait=0 muster run "${flags[@]}" -- "$@"

@@ -38,7 +38,7 @@ spec:
         - name: coordinator
           image: muster
           command: [muster, serve, --bind, "0.0.0.0:29510"]
-          args: [--etcd, "etcd:2379", --etcd-prefix, /muster/train, --rollback-after, 10m]
+          args: [--etcd, "etcd:2379", --etcd-prefix, /muster-jobs/train, --rollback-after, 10m]
           env:
             - name: MUSTER_TOKEN
               valueFrom: {secretKeyRef: {name: muster, key: token}}

@@ -32,7 +32,7 @@ namespace {
 constexpr const char* kFooter = R"(Examples:
   muster serve --nodes 4
   MUSTER_TOKEN=$(cat token) muster serve --bind 0.0.0.0:29510 --nodes 16 --state-dir job-state
-  muster serve --bind 0.0.0.0:29510 --etcd e1:2379,e2:2379,e3:2379 --etcd-prefix /muster/job-7
+  muster serve --bind 0.0.0.0:29510 --etcd e1:2379,e2:2379,e3:2379 --etcd-prefix /muster-7
 
 Start each worker with MUSTER_COORDINATOR, MUSTER_RANK, MUSTER_WORLD_SIZE and the same
 MUSTER_TOKEN. An address other than loopback needs MUSTER_TOKEN or --allow. Open the address in a

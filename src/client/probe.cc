@@ -60,6 +60,14 @@ absl::StatusOr<CoordinatorInfo> Probe(const SocketAddress& address, absl::Durati
   return InfoOf(Read({address}, address.host_port().ToString(), {.method = kProbeMethod}, timeout));
 }
 
+bool StandsBy(const HostPort& address, absl::Duration timeout) {
+  const absl::StatusOr<std::vector<SocketAddress>> numbers = Resolve(address);
+  if (!numbers.ok()) return false;
+  const Dialed dialed =
+      DialFirst(*numbers, {.method = kHealthMethod}, timeout, [] { return true; });
+  return dialed.status.ok() && dialed.first_message == kNotServing;
+}
+
 absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,
                                     const std::string& token, absl::Duration timeout) {
   return Read(coordinators, {.method = kStatusMethod, .token = token}, timeout);

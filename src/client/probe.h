@@ -24,6 +24,9 @@ struct CoordinatorInfo {
 absl::StatusOr<CoordinatorInfo> Probe(const HostPort& address, absl::Duration timeout);
 absl::StatusOr<CoordinatorInfo> Probe(const SocketAddress& address, absl::Duration timeout);
 
+// Whether a coordinator that does not lead answers there.
+bool StandsBy(const HostPort& address, absl::Duration timeout);
+
 struct Reading {
   monitor::Report report;
   SocketAddress source;

@@ -14,6 +14,7 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "client/probe.h"
 #include "launch/runner.h"
 #include "net/socket.h"
 #include "net/this_host.h"
@@ -26,6 +27,7 @@ using fleet::Stage;
 // A wait that is shorter, as for a restart of the coordinator, is not worth a line.
 constexpr absl::Duration kQuietWait = absl::Seconds(5);
 constexpr absl::Duration kLookInterval = absl::Milliseconds(100);
+constexpr absl::Duration kProbeTimeout = absl::Seconds(1);
 // For hosts that have not come yet, when this one has failed.
 constexpr absl::Duration kShortLinger = absl::Seconds(10);
 
@@ -312,15 +314,23 @@ void Runner::WatchCoordinator() {
 void Runner::Linger(int status) {
   if (!keeper_ || site_.is_private) return;
   const bool interrupted = interrupted_by_ != 0;
-  // A standby takes over as soon as this one resigns.
-  if (interrupted && site_.candidacy) return;
+  // Standbys that were stopped or drained with this host have gone by then.
+  absl::Time next_probe = Now() + options_.grace_period;
+  const auto has_successor = [&] {
+    if (!site_.candidacy || Now() < next_probe) return false;
+    next_probe = Now() + kQuietWait;
+    return std::ranges::any_of(site_.coordinators, [](const HostPort& address) {
+      return StandsBy(address, kProbeTimeout);
+    });
+  };
   const absl::Time expected_until = Now() + (status == 0 ? options_.start_timeout : kShortLinger);
   const auto dependants = [&]() -> std::string {
     const std::shared_ptr<CoordinatorHost> host = keeper_->leading();
     if (!host) return "";
     const bool to_come = !interrupted && Now() < expected_until && !site_.candidacy;
     const std::vector<int> nodes = host->coordinator().Dependants(to_come);
-    return nodes.empty() ? "" : "keeping the coordinator up for " + fleet::HumanHosts(nodes);
+    if (nodes.empty() || has_successor()) return "";
+    return "keeping the coordinator up for " + fleet::HumanHosts(nodes);
   };
   if (Await(interrupted ? options_.grace_period : absl::InfiniteDuration(), dependants).ok())
     return;

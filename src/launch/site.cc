@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
@@ -30,8 +31,24 @@ std::vector<Detector> OuterLaunchers(const Environment& environment) {
   return detectors;
 }
 
+// Several of them on one host are separate jobs, such as the runs of a sweep.
+absl::Status CheckOnePerHost(const Environment& environment, const Placement& placement) {
+  const auto count = [&](const char* name) {
+    int number = 0;
+    return absl::SimpleAtoi(environment.Get(name).value_or(""), &number) ? number : 0;
+  };
+  const int nodes = count("SLURM_STEP_NUM_NODES");
+  const bool shared = placement.launcher == "slurm"
+                          ? nodes > 0 && nodes < placement.world_size
+                          : count("OMPI_COMM_WORLD_LOCAL_SIZE") > 1 || count("MPI_LOCALNRANKS") > 1;
+  if (!shared) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("the launcher has started several on one host; --nnodes %d would join them",
+                      placement.world_size));
+}
+
 absl::StatusOr<Site> Alone(const SiteOptions& options, const Environment& environment) {
-  Site site = {.is_private = !options.bind, .token = RandomToken()};
+  Site site = {.is_alone = true, .is_private = !options.bind, .token = RandomToken()};
   // Nobody could use a port that they chose, if they could not know its token.
   if (options.bind) site.token = environment.Get("MUSTER_TOKEN").value_or(site.token);
   if (options.bind && !environment.Has("MUSTER_TOKEN")) {
@@ -46,7 +63,11 @@ absl::StatusOr<Site> Alone(const SiteOptions& options, const Environment& enviro
 absl::StatusOr<Placement> PlaceByLauncher(const SiteOptions& options,
                                           const Environment& environment) {
   ExplicitPlacement given = {.rank = options.node, .world_size = options.nodes};
-  if (!options.coordinator.empty()) given.coordinator = options.coordinator;
+  if (!options.coordinator.empty()) {
+    given.coordinator = options.coordinator;
+  } else if (options.bind && options.bind->port != 0 && !environment.Has("MUSTER_COORDINATOR")) {
+    given.coordinator = absl::StrCat(":", options.bind->port);
+  }
   MUSTER_ASSIGN_OR_RETURN(Placement placement,
                           Detect(environment, given, OuterLaunchers(environment)));
   if (!placement.port_to_be_agreed || placement.world_size == 1) return placement;
@@ -93,14 +114,14 @@ absl::StatusOr<UniqueFd> ListenFor(const HostPort& address, const SiteOptions& o
       {absl::EqualsIgnoreCase(address.host, "localhost") ? kLoopback : address.host, address.port});
 }
 
-// Every host that is on the list is a candidate. One that finds its port taken has one already.
-absl::Status StandForElection(const SiteOptions& options, Site& site) {
+// On the first of the coordinators' addresses that is this host's, and that none has taken.
+absl::Status HostIfVacant(const SiteOptions& options, Site& site) {
   for (const HostPort& address : site.coordinators) {
     if (!IsKnownToBeOwnHost(address)) continue;
     absl::StatusOr<UniqueFd> listener = ListenFor(address, options);
     if (IsPortTaken(listener.status())) continue;
     MUSTER_ASSIGN_OR_RETURN(site.listener, std::move(listener));
-    site.candidacy = address;
+    if (options.elected) site.candidacy = address;
     break;
   }
   return absl::OkStatus();
@@ -145,8 +166,9 @@ absl::Status ChooseHosting(const SiteOptions& options, const Environment& enviro
     return absl::InvalidArgumentError(absl::StrFormat(
         "MUSTER_HOSTING is %s; set it to hosted, provided or auto", Quoted(hosting)));
   }
-  if (options.elected) return StandForElection(options, site);
   const bool listed = site.job_id.empty() && site.coordinators.size() > 1;
+  const bool unnumbered_founder = site.node < 0 && site.nodes > 0 && !listed;
+  if (options.elected || unnumbered_founder) return HostIfVacant(options, site);
   if (first && !listed) return HostIfOwn(options, forced, site);
   if (!listed && !std::ranges::all_of(site.coordinators, IsKnownToBeOwnHost)) {
     std::erase_if(site.coordinators, IsKnownToBeOwnHost);
@@ -163,14 +185,23 @@ absl::StatusOr<Site> FindSite(const SiteOptions& options, const Environment& env
       options.node && has_address && !absl::StartsWith(Trim(options.coordinator), ":");
   const bool launched =
       !OuterLaunchers(environment).empty() && !by_flags && (asked || options.nodes != 1);
-  const absl::StatusOr<Placement> placement =
+  absl::StatusOr<Placement> placement =
       launched ? PlaceByLauncher(options, environment) : Placement();
+  if (launched && !asked && placement.ok()) {
+    if (absl::Status shared = CheckOnePerHost(environment, *placement); !shared.ok()) {
+      placement = std::move(shared);
+    }
+  }
   if (!asked && (!placement.ok() || placement->world_size == 1)) {
     MUSTER_ASSIGN_OR_RETURN(Site site, Alone(options, environment));
-    if (!placement.ok()) {
-      site.warnings.push_back(
-          absl::StrCat("this host is a job by itself, as --nnodes 1 would make it (",
-                       placement.status().message(), ")"));
+    const bool has_variable =
+        environment.Has("MUSTER_COORDINATOR") && !environment.Has("MUSTER_RANK");
+    if (!placement.ok() || (has_variable && !options.nodes && !options.bind)) {
+      site.warnings.push_back(absl::StrCat(
+          "this `muster run` is a job by itself, as --nnodes 1 would make it (",
+          placement.ok() ? "to join the job at MUSTER_COORDINATOR, give that as --coordinator"
+                         : placement.status().message(),
+          ")"));
     }
     return site;
   }

@@ -28,7 +28,8 @@ struct Site {
   std::vector<HostPort> coordinators;  // What this host dials. None if it is a job by itself.
   UniqueFd listener;                   // If this host runs a coordinator.
   std::optional<HostPort> candidacy;   // Which of `coordinators` that is, in an election.
-  bool is_private = false;             // That is on a port of loopback that nobody else knows.
+  bool is_alone = false;               // Neither a flag nor a launcher has named other hosts.
+  bool is_private = false;             // Its port is one of loopback that nobody else knows.
   std::string token;
   bool token_is_job_id = false;
   std::string job_id;  // If the coordinator's address was derived from it.

@@ -111,11 +111,10 @@ StreamMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
 // Anyone may call it, so it reads nothing.
 StreamMethod HealthMethod(std::function<bool()> serving) {
   const auto open = [serving = std::move(serving)](ServerStream& stream) {
-    // A HealthCheckResponse has one field, its status: 1 is SERVING, and 2 NOT_SERVING.
-    stream.Send(absl::Cord(serving() ? "\x08\x01" : "\x08\x02"));
+    stream.Send(absl::Cord(serving() ? kServing : kNotServing));
     return nullptr;
   };
-  return {.name = "/grpc.health.v1.Health/Check", .token = "", .open = open, .needs_tls = false};
+  return {.name = kHealthMethod, .token = "", .open = open, .needs_tls = false};
 }
 
 StreamMethod DrainMethod(Coordinator& coordinator, const Server::Options& options) {

@@ -12,4 +12,9 @@ inline constexpr const char* kDrainMethod = "/muster.v1.Coordination/Drain";
 inline constexpr const char* kSuperviseMethod = "/muster.v1.Fleet/Supervise";
 inline constexpr const char* kXlaRuntimeMethod = "/muster.v1.Coordination/OpenXlaRuntime";
 
+inline constexpr const char* kHealthMethod = "/grpc.health.v1.Health/Check";
+// Its answers have one field, the status.
+inline constexpr const char* kServing = "\x08\x01";
+inline constexpr const char* kNotServing = "\x08\x02";
+
 }  // namespace muster

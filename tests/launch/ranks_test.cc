@@ -36,9 +36,20 @@ TEST(RanksTest, EachReplicaIsAWorldOfItsOwnToTorch) {
 
 TEST(RanksTest, WithOneRankTorchsVariablesAreTheJobsAndAnInheritedSizeIsRemoved) {
   Process job(RunScript("-n 1", "echo ${MUSTER_RANKS_PER_REPLICA-unset} $RANK ${MASTER_PORT:+set}"),
-              {{"MUSTER_RANKS_PER_REPLICA", "4"}, {"RANK", "9"}});
+              {{"MUSTER_RANKS_PER_REPLICA", "4"}});
   EXPECT_EQ(job.Wait(), 0);
   EXPECT_EQ(job.out(), "unset 0 set\n");
+}
+
+TEST(RanksTest, TheUsersOwnVariablesStandUnlessTheJobNeedsTorchruns) {
+  const auto shown = [](const std::string& flags) {
+    Process job(RunScript(flags, "echo $RANK/$WORLD_SIZE ${LOCAL_RANK-unset} $MUSTER_HOSTING"),
+                {{"RANK", "0"}, {"WORLD_SIZE", "1"}, {"MUSTER_HOSTING", "hosted"}});
+    EXPECT_EQ(job.Wait(), 0);
+    return Lines(job.out());
+  };
+  EXPECT_THAT(shown("-n 2"), UnorderedElementsAre("0/1 unset hosted", "0/1 unset hosted"));
+  EXPECT_THAT(shown("-n 2 --restart all"), UnorderedElementsAre("0/2 0 hosted", "1/2 1 hosted"));
 }
 
 TEST(RanksTest, MusterStillSeesTheWholeJob) {

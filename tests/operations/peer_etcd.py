@@ -78,6 +78,31 @@ def test_the_leader_and_then_a_worker_fail(rig, etcd, fault):
     assert rig.finish(first, second) == [0, 1, 2, 3]
 
 
+def test_a_leading_host_that_is_drained_hands_over_and_exits(rig, etcd):
+    addresses = [rig.new_address() for _ in range(2)]
+    flags = (",".join(addresses), etcd.flag, PATIENT, "--nnodes=2", "--grace-period=1s")
+    first = rig.host(*flags, "--node-rank=0")
+    first.await_log("is leading")
+    second = rig.host(*flags, "--node-rank=1")
+    await_members(second, 4)
+    assert rig.ask("drain", flags[0], "--node=0")[0] == 0
+    assert first.wait() == 0
+    second.await_log("is leading")
+    assert rig.finish(second) == [2, 3]
+
+
+def test_a_leading_host_that_is_stopped_stays_for_the_others_last_step(rig, etcd):
+    flags = (rig.new_address(), etcd.flag, PATIENT, "--nnodes=2", "--grace-period=10m")
+    first = rig.host(*flags, "--node-rank=0")
+    first.await_log("is leading")
+    second = rig.host(*flags, "--node-rank=1")
+    await_members(second, 4)
+    first.send(signal.SIGTERM)
+    first.await_log("keeping the coordinator up for host 1")
+    second.send(signal.SIGTERM)
+    assert [first.wait(), second.wait()] == [128 + signal.SIGTERM] * 2
+
+
 def test_a_leader_that_does_not_know_it_is_deposed_cannot_write(rig, etcd):
     address = rig.new_address()
     server = rig.serve(address, etcd.flag, "--lease=1h", "--nodes=1", PATIENT)

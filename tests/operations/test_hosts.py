@@ -41,12 +41,58 @@ def test_an_outer_launcher_places_the_hosts_unless_nnodes_is_one(rig):
     assert rig.ask("run", "--nnodes", 1, *run[1:], SLURM_PROCID=1, **outer)[:2] == (0, "0/1")
 
 
+@pytest.mark.parametrize(
+    ("rank", "outer"),
+    [
+        ("SLURM_PROCID", {**SLURM, "SLURM_STEP_NUM_NODES": 1}),
+        ("OMPI_COMM_WORLD_RANK", {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_LOCAL_SIZE": 2}),
+        ("PMI_RANK", {"PMI_SIZE": 2, "MPI_LOCALNRANKS": 2, "MPI_LOCALRANKID": 0}),
+    ],
+)
+def test_several_that_a_launcher_starts_on_one_host_are_separate_jobs(rig, rank, outer):
+    run = ("-n", 1, "sh", "-c", "echo $MUSTER_RANK/$MUSTER_WORLD_SIZE")
+    outer = {**outer, "MUSTER_COORDINATOR": rig.new_address()}
+    code, out, err = rig.ask("run", *run, **{rank: 1}, **outer)
+    assert (code, out) == (0, "0/1")
+    assert "--nnodes 2 would join them" in err
+    joined = [rig.muster("run", "--nnodes=2", *run, **{rank: node}, **outer) for node in (0, 1)]
+    assert [(each.wait(), each.out) for each in joined] == [(0, ["0/2"]), (0, ["1/2"])]
+
+
 def test_a_launcher_that_says_too_little_leaves_each_host_a_job_by_itself(rig):
     code, out, err = rig.ask(
         "run", "-n", 1, "printenv", "MUSTER_WORLD_SIZE", JOB_COMPLETION_INDEX=3
     )
     assert (code, out) == (0, "1")
     assert "a job by itself" in err
+
+
+def test_under_a_launcher_the_hosts_dial_the_port_of_bind(rig):
+    run = ("run", "-n1", "--bind", address := rig.new_address(), "printenv", "MUSTER_COORDINATOR")
+    hosts = [rig.muster(*run, SLURM_PROCID=node, **SLURM) for node in (1, 0)]
+    assert [host.wait() for host in hosts] == [0, 0]
+    assert {host.out[0].split(":")[1] for host in hosts} == {address.split(":")[1]}
+
+
+def test_the_same_command_on_every_host_needs_no_numbers(rig):
+    address = rig.new_address()
+    hosts = [rig.host(address, "--nnodes=2", PATIENT) for _ in range(2)]
+    assert rig.finish(*hosts) == [0, 1, 2, 3]
+
+
+def test_a_coordinator_that_only_a_variable_names_is_not_passed_over_in_silence(rig):
+    code, _, err = rig.ask("run", "-n1", "true", MUSTER_COORDINATOR=rig.new_address())
+    assert (code, "give that as --coordinator" in err) == (0, True)
+
+
+def test_a_run_that_formed_no_quorum_leaves_the_next_to_wait_for_all(rig):
+    address = rig.new_address()
+    rig.serve(address, "--min-replicas=4", PATIENT)
+    assert [host.wait() for host in rig.hosts(2, address, program=["true"])] == [0, 0]
+    first = rig.host(address, "--nnodes=2", "--node-rank=0")
+    wanted = "waiting for ranks 2, 3 to join the first quorum"
+    rig.await_status(address, lambda status: wanted in status["waiting"] or status.get("failure"))
+    assert rig.finish(first, rig.host(address, "--node-rank=1")) == [0, 1, 2, 3]
 
 
 def test_a_failure_on_another_host_is_mended_and_logged_there(rig):
