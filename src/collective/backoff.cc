@@ -33,7 +33,7 @@ void Relax() {
 
 }  // namespace
 
-bool Backoff::Pause() {
+bool Backoff::Pause(bool awaits_other_cores) {
   if (rounds_ < kUntimedRounds && !core_is_shared_) {
     ++rounds_;
     return true;
@@ -43,7 +43,7 @@ bool Backoff::Pause() {
     rounds_ = kUntimedRounds + 1;
     began_ = now;
   }
-  if (now - began_ < kSpinFor && !core_is_shared_) {
+  if (now - began_ < kSpinFor && (!core_is_shared_ || awaits_other_cores)) {
     Relax();
     return true;
   }

@@ -11,8 +11,11 @@ class Backoff {
   // Call when something has moved.
   void Reset() { rounds_ = 0; }
 
+  bool core_is_shared() const { return core_is_shared_; }
+
   // Lets a moment pass before the next look at the links. False once it is time to sleep.
-  bool Pause();
+  // `awaits_other_cores`: no rank that it waits for would get this one.
+  bool Pause(bool awaits_other_cores);
 
  private:
   using Clock = std::chrono::steady_clock;

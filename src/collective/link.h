@@ -56,6 +56,10 @@ class Link {
   // control channel, ready. What came before may not: try the link once more before sleeping.
   virtual void Watch(bool sending, bool receiving, std::vector<pollfd>& fds) = 0;
   virtual void StopWatching() {}
+
+  // Says which processor this rank waits on. True if the peer last waited on another of this
+  // host's.
+  virtual bool RunsApartFrom(int /*processor*/) { return false; }
 };
 
 }  // namespace muster

@@ -1,5 +1,7 @@
 #include "collective/mesh.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -80,7 +82,7 @@ absl::Status Mesh::Await(std::size_t unsent) {
   while (true) {
     if (const Cancellation* cancelled = roster_.Cancelled()) return GiveUp(cancelled->reason());
     Pass pass = Pump(unsent);
-    if (!pass.moved && !pass.complete && !backoff_.Pause()) {
+    if (!pass.moved && !pass.complete && !Pause(unsent)) {
       MUSTER_RETURN_IF_ERROR(Sleep(unsent, pass));
     }
     if (pass.fault == Io::kMismatch) return Fail(WrongFrame(scene_, *pass.faulty));
@@ -126,6 +128,17 @@ Mesh::Pass Mesh::Pump(std::size_t unsent) {
     if (lane.expecting() || lane.unsent() > unsent) pass.complete = false;
   }
   return pass;
+}
+
+bool Mesh::Pause(std::size_t unsent) {
+  if (!backoff_.core_is_shared()) return backoff_.Pause(/*awaits_other_cores=*/false);
+  const int processor = sched_getcpu();
+  bool all_apart = true;
+  for (Peer* peer : in_call_) {
+    const bool apart = peer->link != nullptr && peer->link->RunsApartFrom(processor);
+    if (peer->lane.expecting() || peer->lane.unsent() > unsent) all_apart &= apart;
+  }
+  return backoff_.Pause(all_apart);
 }
 
 // Returns once a pass has moved something, and leaves that pass in `pass`.

@@ -120,6 +120,7 @@ class Mesh {
 
   void Queue(int to, std::span<const std::byte> payload, bool cut);
   Pass Pump(std::size_t unsent);
+  bool Pause(std::size_t unsent);
   absl::Status Sleep(std::size_t unsent, Pass& pass);
   absl::Status Doze(absl::Time deadline);
   absl::Status Fail(const Failure& failure);

@@ -39,6 +39,7 @@ struct EndState {
   // How many of the other end's frames this one is done with, and the buffer given back for each.
   alignas(kApart) Word released;
   alignas(kApart) Word wake_on;  // Not zero while this end sleeps.
+  Word processor;                // Where it last waited, from one. Only a hint.
 };
 
 // An EndState, followed by the heads that this end writes, each with a buffer behind it.
@@ -175,6 +176,15 @@ class ShmLink final : public Link {
 
   void StopWatching() override { own_.state().wake_on.store(0, std::memory_order_relaxed); }
 
+  bool RunsApartFrom(int processor) override {
+    const auto here = static_cast<std::uint32_t>(processor + 1);
+    if (std::exchange(processor_, here) != here) {
+      own_.state().processor.store(here, std::memory_order_relaxed);
+    }
+    const std::uint32_t there = peer_.state().processor.load(std::memory_order_relaxed);
+    return there != 0 && there != here;
+  }
+
  private:
   static constexpr std::uint32_t kBufferShift = 16;
   static constexpr std::uint32_t kCountMask = kTrades ? (1U << kBufferShift) - 1 : UINT32_MAX;
@@ -218,6 +228,7 @@ class ShmLink final : public Link {
   std::uint32_t held_ = 0;  // The buffer of the frame that was received last.
   bool held_is_warm_ = false;
   std::uint32_t given_ = 0;
+  std::uint32_t processor_ = 0;
 };
 
 }  // namespace

@@ -50,6 +50,7 @@ class ShmLinkTest : public testing::Test {
   }
 
   std::size_t InFlightTo(int end) const { return due_[end].size(); }
+  Link& link(int end) { return *links_[end]; }
 
  private:
   static FrameHeader Label() { return {Call(), 0}; }
@@ -63,6 +64,14 @@ class ShmLinkTest : public testing::Test {
 
 constexpr std::size_t kSlots = 4;
 constexpr std::size_t kCounts = 1 << 16;
+
+TEST_F(ShmLinkTest, AnEndKnowsWhetherTheOtherLastWaitedOnAnotherProcessor) {
+  EXPECT_FALSE(link(0).RunsApartFrom(0)) << "the other has not said";
+  EXPECT_FALSE(link(1).RunsApartFrom(0));
+  EXPECT_TRUE(link(1).RunsApartFrom(5));
+  EXPECT_TRUE(link(0).RunsApartFrom(0));
+  EXPECT_FALSE(link(0).RunsApartFrom(5));
+}
 
 TEST_F(ShmLinkTest, NoInterleavingLetsAnEndWriteABufferThatIsInUse) {
   std::mt19937 random(1);

@@ -152,7 +152,7 @@ class Gradients:
         if not 0 <= weight <= _MAX_WEIGHT:
             raise InvalidArgumentError(f"weight is {weight}; it must be from 0 to 2**24")
         self._weights.weighing = True
-        # A mean over no items is NaN. FSDP has mixed it with the other shards' by the time it comes.
+        # A mean over no items is NaN. FSDP has already mixed it with the other shards'.
         self._discarding = weight == 0 and self._sharded is None
         try:
             (loss * weight).backward()
