@@ -15,8 +15,10 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "net/keepalive.h"
 #include "server/doorway.h"
 #include "server/refusal_service.h"
+#include "wire/channel.h"
 #include "wire/grpc_support.h"
 
 namespace muster {
@@ -33,14 +35,13 @@ void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
   };
   builder.SetMaxReceiveMessageSize(options.max_message_bytes);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, Port::kMostCallsOfOneConnection);
-  // To size its window, gRPC would answer each heartbeat with a ping too. A fixed one also bounds
-  // how far it reads ahead.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kFixedWindowBytes);
   set(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, absl::Minutes(1));
   set(GRPC_ARG_MAX_CONNECTION_IDLE_MS, options.longest_idle);
-  set(GRPC_ARG_KEEPALIVE_TIME_MS, options.ping_interval);
-  set(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, options.allowed_silence + options.ping_interval);
+  // The kernel's keepalive serves instead. gRPC's sets a timer anew for each read, which in
+  // Debian's build takes time in proportion to the number of connections.
+  set(GRPC_ARG_KEEPALIVE_TIME_MS, absl::InfiniteDuration());
   // torchft's clients ping once a minute, with or without a call, which gRPC would take for abuse.
   set(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, absl::Seconds(1));
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
@@ -165,6 +166,7 @@ class GrpcPort final : public Port {
   }
 
   void Serve(UniqueFd fd, const SocketAddress& peer, Doorway::Protocol protocol) {
+    CloseIfUnreachable(fd.get(), options_.allowed_silence);
     if (Admits(peer)) return frontage_.Serve(listener_fd_, std::move(fd), peer, protocol);
     if (!gatehouse_) gatehouse_.emplace(options_, MakeGatehouse);
     gatehouse_->Serve(listener_fd_, std::move(fd), peer, protocol);

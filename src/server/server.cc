@@ -31,7 +31,6 @@ Port::Options PortOptions(const Server::Options& options, absl::Duration silence
           .allow = options.allow,
           // An XLA client sends a value in one message. The other methods have lower limits.
           .max_message_bytes = coordination::kMaxBatchBytes,
-          .ping_interval = options.ping_interval,
           .allowed_silence = std::max(silence, between_calls),
           .longest_idle = std::max(absl::Minutes(1), between_calls),
           .tls = options.tls};

@@ -31,8 +31,7 @@ class Server {
     // are admitted.
     std::vector<Cidr> allow;
     bool standalone = true;  // False when a job's rank 0 hosts it. Probe() reports this.
-    absl::Duration ping_interval = absl::Minutes(1);  // Pings free the sockets of lost hosts.
-    std::optional<std::string> status_token;          // For `muster status`, in place of `token`.
+    std::optional<std::string> status_token;  // For `muster status`, in place of `token`.
     std::optional<torchft::LighthouseRules> lighthouse;  // Serves torchft too, and its pages.
     bool allow_only = false;       // `allow` holds for those that have the token too.
     std::optional<ServerTls> tls;  // If set, native clients must speak it.

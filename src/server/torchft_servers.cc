@@ -117,10 +117,7 @@ absl::StatusOr<ManagerServer> ManagerServer::Start(const Options& options) {
         std::make_unique<ManagerService>(builder, options, bound.uri, lighthouse));
     return services;
   };
-  // No pings: a rank is slow to answer one between its calls, and every call has a deadline.
-  const Port::Options open = {.open_to_all = true,
-                              .max_message_bytes = kMaxRequestBytes,
-                              .ping_interval = absl::InfiniteDuration()};
+  const Port::Options open = {.open_to_all = true, .max_message_bytes = kMaxRequestBytes};
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
                           Port::Open(std::move(bound.listener), open, make_services));
   return ManagerServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));

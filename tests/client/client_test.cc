@@ -147,12 +147,12 @@ TEST(ClientTest, ASilentServiceIsNoticedAfterTheMissedBeats) {
               StatusIs(StatusCode::kUnavailable, HasSubstr("silent for 1s")));
 }
 
-TEST(ClientTest, APausedNodeHasItsWholeHeartbeatTimeoutThoughItAnswersNoPing) {
+TEST(ClientTest, APausedNodeHasItsWholeHeartbeatTimeout) {
   CoordinatorHost::Options options;
   options.hub.coordination.nodes = 1;
   options.hub.heartbeat_timeout = absl::Seconds(4);
   options.hub.xla_heartbeat_timeout = options.coordinator.quorum.heartbeat_timeout =
-      options.server.ping_interval = absl::Milliseconds(500);
+      absl::Milliseconds(500);
   ASSERT_OK_AND_ASSIGN(const auto host, CoordinatorHost::Start(options));
   Forwarder forwarder(host->address().port);
   CoordinationClient::Options client_options = PatientOptions(forwarder.address(), 0);

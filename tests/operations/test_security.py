@@ -1,12 +1,15 @@
 """Every way into a coordinator, tried with what it must refuse, beside a job that goes on."""
 
+import os
 import ssl
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
 from muster import torchft
-from rig import PATIENT, TOKEN, Authority, assert_refused, await_members, fetch
+from rig import PATIENT, TOKEN, Authority, assert_refused, await_members, connect, fetch
+from watched import eventually
 
 BEARER = f"Bearer {TOKEN}"
 
@@ -41,6 +44,22 @@ def test_a_wrong_or_missing_token(rig):
     for path, method in (("/status", "GET"), ("/replica/x/kill", "POST")):
         assert fetch(address, path, method, Authorization="Bearer guess")[0] == 403
     assert_undisturbed(rig, address, workers)
+
+
+def test_the_kernel_watches_for_a_lost_host_but_only_after_the_heartbeat_timeout(rig):
+    address = rig.new_address()
+    rig.serve(address, "--heartbeat-timeout=1h", "--nodes=1")
+    port = f":{int(address.split(':')[1]):04X}"
+
+    def keepalive_seconds():
+        for line in Path("/proc/net/tcp").read_text().splitlines()[1:]:
+            _, local, _, _, _, timer, *_ = line.split()
+            if local.endswith(port) and timer.startswith("02:"):
+                return int(timer[3:], 16) / os.sysconf("SC_CLK_TCK")
+        return None
+
+    with connect(address):
+        assert 3500 < eventually(keepalive_seconds, "the connection has the timer") <= 3660
 
 
 def test_an_allowed_range_gets_the_lighthouses_page_without_the_token(rig):

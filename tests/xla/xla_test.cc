@@ -261,10 +261,9 @@ TEST_F(XlaTest, ATaskThatReportsAnErrorFailsTheJob) {
               StatusIs(Code::kUnavailable, HasSubstr("rank 1 gave up: INTERNAL: NaN\\x0")));
 }
 
-TEST_F(XlaTest, APausedTaskHasItsWholeHeartbeatTimeoutThoughItAnswersNoPing) {
+TEST_F(XlaTest, APausedTaskHasItsWholeHeartbeatTimeout) {
   options_.hub.coordination.nodes = 1;
   options_.hub.xla_heartbeat_timeout = absl::Seconds(3);
-  options_.server.ping_interval = absl::Milliseconds(500);
   Serve();
   Forwarder forwarder(host_->address().port);
   channel_ = ChannelTo("ipv4:" + forwarder.address());
