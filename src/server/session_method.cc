@@ -10,15 +10,14 @@
 #include <utility>
 #include <variant>
 
-#include <absl/strings/cord.h>
 #include <absl/strings/str_cat.h>
 
-#include "base/huge_pages.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "coordinator/heartbeat_load.h"
 #include "server/node_session.h"
+#include "wire/call_assembler.h"
 #include "wire/methods.h"
 #include "wire/session.h"
 
@@ -174,22 +173,16 @@ class SessionStream final : public StreamHandler {
   }
 
   absl::Status Assemble(session::Part& part, NodeSession& session) {
-    if (parts_.size() + part.data.size() > session::kMaxCallBytes) return session::CallTooLarge();
-    parts_.Append(std::move(part.data));
     // The client's own heartbeats wait behind the parts, which may take long on a slow link.
     session.Heartbeat();
-    if (!part.last) return absl::OkStatus();
-    std::string whole = StringWithRoomFor(parts_.size());
-    for (const absl::string_view run : parts_.Chunks()) whole.append(run.data(), run.size());
-    parts_.Clear();
-    MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(whole));
-    return session.Handle(std::move(call));
+    MUSTER_ASSIGN_OR_RETURN(std::optional<session::Call> call, assembler_.Add(std::move(part)));
+    return call ? session.Handle(*std::move(call)) : absl::OkStatus();
   }
 
   SessionTable& table_;
   ServerStream& stream_;
   std::optional<session::Hello> hello_;
-  absl::Cord parts_;  // A string would take three times their size as it grew.
+  session::CallAssembler assembler_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <string>
 
 #include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
 
 namespace grpc {
 class ByteBuffer;
@@ -17,8 +18,12 @@ namespace muster {
 // The server's methods then get each message as it was sent: plain, in gzip or in deflate.
 void LeaveMessagesPacked(grpc::ServerBuilder& builder);
 
+// May refuse a message of over a mebibyte by its start, before the rest is copied.
+using Screen = absl::Status (*)(absl::string_view start);
+
 // The plain bytes of such a message. Leaves `buffer` empty.
 // ResourceExhausted: they are more than `most`. InvalidArgument: the packing is damaged.
-absl::StatusOr<std::string> TakeMessage(grpc::ByteBuffer& buffer, std::size_t most);
+absl::StatusOr<std::string> TakeMessage(grpc::ByteBuffer& buffer, std::size_t most,
+                                        Screen screen = nullptr);
 
 }  // namespace muster

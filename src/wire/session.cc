@@ -6,13 +6,10 @@
 #include <memory>
 #include <utility>
 
-#include <absl/strings/str_cat.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
 
-#include "base/limits.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "base/variants.h"
 #include "muster/v1/coordination.pb.h"
 #include "wire/fields.h"
@@ -22,7 +19,6 @@ namespace {
 
 namespace co = coordination;
 using google::protobuf::internal::WireFormatLite;
-using google::protobuf::io::CodedInputStream;
 using google::protobuf::io::CodedOutputStream;
 
 absl::Status Malformed() { return absl::InvalidArgumentError("the message is malformed"); }
@@ -133,42 +129,6 @@ absl::Cord EncodePart(const absl::Cord& data, bool last) {
   absl::Cord message;
   AppendField(message, v1::SessionCall::kPartFieldNumber, part);
   return message;
-}
-
-// Before it is parsed, since an empty string takes two bytes to send and forty to hold.
-absl::Status CheckSizeOfCall(const std::string& bytes) {
-  constexpr std::size_t kMaxFields = 2 * kMaxKeysPerCall + 16;
-  if (bytes.size() <= 2 * kMaxKeysPerCall) return absl::OkStatus();
-  CodedInputStream input(reinterpret_cast<const std::uint8_t*>(bytes.data()),
-                         static_cast<int>(bytes.size()));
-  std::size_t keys = 0;
-  std::size_t batch_bytes = 0;
-  std::size_t nodes_bytes = 0;
-  for (std::size_t fields = 0; fields < kMaxFields; ++fields) {
-    const int start = input.CurrentPosition();
-    const std::uint32_t tag = input.ReadTag();
-    if (tag == 0) return absl::OkStatus();
-    const int field = WireFormatLite::GetTagFieldNumber(tag);
-    int length = 0;
-    const bool skipped =
-        WireFormatLite::GetTagWireType(tag) == WireFormatLite::WIRETYPE_LENGTH_DELIMITED
-            ? input.ReadVarintSizeAsInt(&length) && input.Skip(length)
-            : WireFormatLite::SkipField(&input, tag);
-    if (!skipped) break;
-    if (field == v1::SessionCall::kKeysFieldNumber && ++keys > kMaxKeysPerCall) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("a call is over the limit of ", kMaxKeysPerCall, " keys"));
-    }
-    if (field == v1::SessionCall::kKeysFieldNumber ||
-        field == v1::SessionCall::kValuesFieldNumber) {
-      batch_bytes += static_cast<std::size_t>(length);
-      if (batch_bytes > co::kMaxBatchBytes) return CallTooLarge();
-    } else if (field == v1::SessionCall::kNodesFieldNumber) {
-      nodes_bytes += static_cast<std::size_t>(input.CurrentPosition() - start);
-      if (nodes_bytes > std::size_t{16} * kMaxRanks) break;
-    }
-  }
-  return Malformed();
 }
 
 absl::StatusOr<co::Request> OneKeyRequestFrom(v1::SessionCall& wire) {
@@ -301,13 +261,7 @@ absl::Cord Encode(const ServiceMessage& message) {
   return WithValues(wire, values);
 }
 
-absl::Status CallTooLarge() {
-  return absl::ResourceExhaustedError("a call is over the limit of " +
-                                      HumanBytes(co::kMaxBatchBytes));
-}
-
 absl::StatusOr<Call> DecodeCall(const std::string& bytes) {
-  MUSTER_RETURN_IF_ERROR(CheckSizeOfCall(bytes));
   v1::SessionCall wire;
   if (!wire.ParseFromString(bytes)) return Malformed();
   Call call = {

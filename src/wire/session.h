@@ -70,9 +70,7 @@ using ServiceMessage = std::variant<Unknown, Welcome, Answer, Bulk, Closing>;
 std::vector<absl::Cord> Encode(const Call& call);
 absl::Cord Encode(const ServiceMessage& message);
 
-absl::Status CallTooLarge();
-
-// InvalidArgument: the bytes are not such a message. ResourceExhausted: the call is over a limit.
+// InvalidArgument: the bytes are not such a message.
 absl::StatusOr<Call> DecodeCall(const std::string& bytes);
 absl::StatusOr<ServiceMessage> DecodeServiceMessage(const std::string& bytes);
 

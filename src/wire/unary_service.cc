@@ -232,7 +232,7 @@ class Service final : public UnaryService {
     const Method& method = options_.methods[call.method_];
     if (!ok) return call.Fail(absl::InvalidArgumentError("the call came without a request"), "");
     const absl::StatusOr<std::string> request =
-        TakeMessage(call.request_, method.max_request_bytes);
+        TakeMessage(call.request_, method.max_request_bytes, method.screen);
     if (!request.ok()) return call.Fail(request.status(), "");
     method.handle(call.self_, *request);
   }

@@ -13,6 +13,7 @@
 
 #include "net/address.h"
 #include "wire/adapter.h"
+#include "wire/compression.h"
 
 namespace grpc {
 class ServerBuilder;
@@ -50,6 +51,7 @@ class UnaryService : public Adapter {
     std::string path;
     std::function<void(const UnaryCallPtr& call, absl::string_view request)> handle;
     std::size_t max_request_bytes = std::size_t{4} << 20U;  // gRPC's usual limit, and torchft's.
+    Screen screen = nullptr;
   };
 
   struct Options {

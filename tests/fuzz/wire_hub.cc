@@ -4,6 +4,7 @@
 #include "base/limits.h"
 #include "compat/xla/methods.h"
 #include "fuzz/wire.h"
+#include "wire/call_assembler.h"
 #include "wire/record_codec.h"
 #include "wire/session.h"
 #include "xla/coordination.pb.h"
@@ -78,8 +79,13 @@ class Service {
 
   bool Native(const co::Caller& caller, const std::string& bytes) {
     const absl::StatusOr<session::Call> call = session::DecodeCall(bytes);
+    session::CallAssembler assembler;
+    const std::size_t half = bytes.size() / 2;
+    auto assembled = assembler.Add({bytes.substr(0, half)});
+    if (assembled.ok()) assembled = assembler.Add({bytes.substr(half), /*last=*/true});
+    Require(assembled.ok() == call.ok(), "a call is taken only whole, or only in parts");
     if (!call.ok()) return false;
-    const std::string again(session::Encode(*call).front());
+    const std::string again(session::Encode(**assembled).front());
     Require(session::Encode(session::DecodeCall(again).value()).front() == again,
             "a call changed when it was sent again");
     if (const auto* request = std::get_if<co::Request>(&call->body)) {
@@ -91,6 +97,8 @@ class Service {
 
   bool Xla(const xla::Method& method, const std::string& bytes) {
     const absl::StatusOr<xla::Query> query = method.decode(bytes);
+    const bool passes = method.screen == nullptr || method.screen(bytes).ok();
+    Require(passes || !query.ok(), "a short request was taken for a long one");
     if (query.ok()) Submit({&method, *query}, {});
     return query.ok();
   }

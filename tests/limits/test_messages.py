@@ -121,9 +121,8 @@ def test_a_message_within_the_limit_is_unpacked(rig, encoding):
     assert [member["rank"] for member in status["members"]] == [1]
 
 
-@pytest.mark.heavy
 def test_a_value_of_jax(rig):
-    server = rig.serve(room=2 * 256 * MIB + 8 * ROOM)  # In slices, and flat.
+    server = rig.serve(room=2 * 256 * MIB + 4 * ROOM)  # As gRPC took it in, and unpacked.
     size = 256 * MIB + 1
     entry = field(1, b"k") + field_head(2, size)
     with server.refusing("JAX: a value of 256 MiB + 1"):
@@ -131,6 +130,9 @@ def test_a_value_of_jax(rig):
             INSERT, field_head(1, len(entry) + size), entry, zeros(size)
         )
     assert_over(outcome, "256 MiB")
+    packed = gzip.compress(field_head(1, len(entry) + size) + entry + bytes(size))
+    with server.refusing("JAX: the same in gzip"):
+        assert_over(send_packed(server, INSERT, packed, "gzip"), "256 MiB")
     assert_unchanged(server)
 
 

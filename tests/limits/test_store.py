@@ -36,14 +36,16 @@ def test_a_key_or_a_name(rig):
 
 
 def test_a_value(rig):
-    server = rig.serve(room=3 * 256 * MIB + BULK_ROOM)  # In parts, whole, and parsed.
+    server = rig.serve()
+    session = Session(server)
     with server.refusing("Store: a value of 256 MiB + 1"):
-        assert_over(Session(server).ask(SET, key(b"k"), *value(zeros(256 * MIB + 1))), "256 MiB")
+        session.post(SET, key(b"k"), *value(zeros(256 * MIB + 1)))
+        assert_over(session.stream.outcome(), "256 MiB")
     assert_holds(server, 0)
 
 
 def test_the_bytes_of_a_call(rig):
-    server = rig.serve(room=2 * 272 * MIB + BULK_ROOM)
+    server = rig.serve(room=136 * MIB + BULK_ROOM)
     session, half = Session(server), value(zeros(136 * MIB))
     with server.refusing("Store: a call of 272 MiB + 1"):
         session.post(SET, key(b""), *half, key(b"k"), *half)
@@ -53,7 +55,7 @@ def test_the_bytes_of_a_call(rig):
 
 def test_a_call_that_never_ends(rig):
     server = rig.serve(room=288 * MIB + BULK_ROOM)
-    session, part = Session(server), zeros(MIB)
+    session, part = Session(server), field(99, bytes(MIB - 8))  # Of no known kind.
     with server.refusing("Store: a call that never ends"):
         while not session.stream.ended:
             session.post_part(part)

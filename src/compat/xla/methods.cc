@@ -43,14 +43,19 @@ CodedInputStream StreamOf(absl::string_view bytes) {
                           static_cast<int>(bytes.size()));
 }
 
-// The first field of that number, which holds bytes or a message, without a copy. Empty if none.
-absl::string_view FieldOf(absl::string_view message, int number) {
+struct Field {
+  absl::string_view start;
+  std::size_t length = 0;  // As announced.
+};
+
+// The first of that number that holds bytes or a message, in a message that may be cut short.
+Field FieldOf(absl::string_view message, int number) {
   CodedInputStream input = StreamOf(message);
   while (const std::uint32_t tag = input.ReadTag()) {
     if (tag == WireFormatLite::MakeTag(number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED)) {
       int length = 0;
       if (!input.ReadVarintSizeAsInt(&length)) break;
-      return message.substr(input.CurrentPosition(), length);
+      return {message.substr(input.CurrentPosition(), length), static_cast<std::size_t>(length)};
     }
     if (!WireFormatLite::SkipField(&input, tag)) break;
   }
@@ -131,12 +136,14 @@ absl::StatusOr<Query> DecodeReport(absl::string_view body) {
 }
 
 template <typename Message>
+absl::Status ScreenInsert(absl::string_view start) {
+  const absl::string_view entry = FieldOf(start, Message::kEntryFieldNumber).start;
+  return coordination::CheckValueSize(FieldOf(entry, wire::Entry::kKeyFieldNumber).start,
+                                      FieldOf(entry, wire::Entry::kValueFieldNumber).length);
+}
+
+template <typename Message>
 absl::StatusOr<Query> DecodeInsert(absl::string_view body) {
-  // The store would refuse it too, but only after it has been copied.
-  const absl::string_view unparsed = FieldOf(body, Message::kEntryFieldNumber);
-  MUSTER_RETURN_IF_ERROR(
-      coordination::CheckValueSize(FieldOf(unparsed, wire::Entry::kKeyFieldNumber),
-                                   FieldOf(unparsed, wire::Entry::kValueFieldNumber).size()));
   Message message;
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, Message::kOverwriteFieldNumber, message));
   if (!message.has_entry()) return UnknownLayout();
@@ -311,6 +318,7 @@ void AddDialect(absl::string_view service, absl::string_view watch, std::vector<
   add("ShutdownTask", kPlain, &DecodeSignal<FromTask, calls::Shutdown>, &EncodeEmpty);
   add("InsertKeyValue", kPlain, &DecodeInsert<typename D::Insert>, &EncodeEmpty);
   methods.back().max_request_bytes = calls::kMaxBatchBytes;
+  methods.back().screen = &ScreenInsert<typename D::Insert>;
   add("GetKeyValue", kPlain, &DecodeGet<Key, true>, &EncodeValue);
   add("TryGetKeyValue", kPlain, &DecodeGet<Key, false>, &EncodeValue);
   add("IncrementKeyValue", kPlain, &DecodeIncrement<typename D::Increment>, &EncodeSum);

@@ -40,6 +40,8 @@ struct Method {
 
   // A list of tasks is many times larger once it is parsed, so only a value may be longer.
   std::size_t max_request_bytes = std::size_t{16} << 20U;
+  // Refuses what the store would, from the start of a body.
+  absl::Status (*screen)(absl::string_view start) = nullptr;
 };
 
 std::span<const Method> Methods();

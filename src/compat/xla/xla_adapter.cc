@@ -35,7 +35,7 @@ class XlaAdapter final : public Adapter {
       const auto handle = [this, &method](const auto& call, auto request) {
         Handle(method, call, request);
       };
-      options.methods.push_back({method.path, handle, method.max_request_bytes});
+      options.methods.push_back({method.path, handle, method.max_request_bytes, method.screen});
     }
     service_ = UnaryService::Create(builder, std::move(options));
   }
