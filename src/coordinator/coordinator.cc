@@ -35,7 +35,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Options options)
 Coordinator::Coordinator(Options options, QuorumMachine machine)
     : options_(std::move(options)),
       machine_(std::move(machine)),
-      fleet_(options_.quorum, machine_),
+      fleet_(options_.quorum, machine_, options_.in_first_host),
       timer_([this] { RunTimer(); }) {}
 
 Coordinator::~Coordinator() {

@@ -38,6 +38,7 @@ class Coordinator {
     std::function<void(absl::Time, const Event&)> on_event;
     // Under the same rules: all workers of `--restart all` have gone, and are about to start again.
     std::function<void()> on_fresh_start;
+    bool in_first_host = false;  // In the `muster run` of host 0, and not elected.
   };
 
   // The way to one member or host. Its methods are called as `on_event` is, under the same rules.

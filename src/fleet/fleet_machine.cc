@@ -127,7 +127,9 @@ bool FleetMachine::AllHaveLeft() const {
 // A run that has left nothing to go on with must not bind the next one to its flags or its outcome.
 void FleetMachine::ForgetEndedRun(const Arrival& arrival) {
   if (!shape_ || (job_.started() && !restarts_all())) return;
-  const bool failed = !plan_.failure.ok() && !arrival.returning && Dependants(false).empty();
+  // The coordinator of a `muster run` has no next run, and only stays to tell latecomers.
+  const bool failed =
+      !plan_.failure.ok() && !arrival.returning && !in_first_host_ && Dependants(false).empty();
   const bool latecomer =
       FlagsOf(arrival) == FlagsOf(*shape_) && !Absent().empty() && !hosts_.contains(arrival.node);
   if (!failed && (latecomer || !AllHaveLeft())) return;
@@ -155,7 +157,7 @@ absl::Status FleetMachine::CheckShape(Arrival& arrival) const {
     return absl::InvalidArgumentError(
         "the coordinator does not know how many hosts the job starts with; give --nnodes");
   }
-  if (arrival.node < 0) arrival.node = shape_ || job_.started() ? ChooseNode(arrival.workers) : 0;
+  if (arrival.node < 0) arrival.node = ChooseNode(arrival.workers);
   const std::int64_t processes = std::int64_t{arrival.nodes} * arrival.workers;
   // A host that is added may well count itself.
   const bool founder = !job_.started() && arrival.node < known;
@@ -181,7 +183,7 @@ int FleetMachine::ChooseNode(int workers) const {
   const int past_known =
       std::max(job_.roster().world_size() / workers,
                processes.empty() ? 0 : Raw(processes.rbegin()->first) / workers + 1);
-  for (int node = 0;; ++node) {
+  for (int node = in_first_host_ && !hosts_.contains(0) ? 1 : 0;; ++node) {
     const auto host = hosts_.find(node);
     if (host == hosts_.end() ? !job_.started() || restarts_all() || node >= past_known
         : restarts_all()     ? !host->second.connection

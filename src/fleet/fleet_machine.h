@@ -29,8 +29,9 @@ struct Effects {
 // needs to hear of the job. It has no socket, thread or clock. Not thread-safe.
 class FleetMachine {
  public:
-  // `job` must outlive it.
-  FleetMachine(const QuorumOptions& rules, const QuorumMachine& job) : rules_(rules), job_(job) {}
+  // `job` must outlive it. `in_first_host`: it runs in the `muster run` of host 0.
+  FleetMachine(const QuorumOptions& rules, const QuorumMachine& job, bool in_first_host = false)
+      : rules_(rules), job_(job), in_first_host_(in_first_host) {}
 
   [[nodiscard]] Effects Receive(absl::Time now, ConnectionId from, const HostMessage& message);
   void Disconnected(absl::Time now, ConnectionId connection);
@@ -87,6 +88,7 @@ class FleetMachine {
 
   const QuorumOptions rules_;
   const QuorumMachine& job_;
+  const bool in_first_host_;
   std::optional<Arrival> shape_;  // The first host's, which the others must match.
   absl::btree_map<int, Host> hosts_;
   absl::btree_map<ConnectionId, int> connections_;

@@ -75,6 +75,7 @@ absl::Status Runner::StartCoordinator(Keeper::Options keeper) {
   // Recoverable, since a worker that is restarted has to get its place back.
   keeper.host.hub = {.coordination = {.nodes = quorum.expected_replicas, .recoverable = true},
                      .heartbeat_timeout = quorum.heartbeat_timeout};
+  keeper.host.coordinator.in_first_host = !site_.candidacy;
   if (site_.candidacy) keeper.address = site_.candidacy->ToString();
   keeper.on_news = [this](bool trouble, const std::string& line) {
     Log(trouble ? LogWarning : LogInfo, "this host's coordinator is " + line);

@@ -121,7 +121,11 @@ absl::Status HostIfVacant(const SiteOptions& options, Site& site) {
     absl::StatusOr<UniqueFd> listener = ListenFor(address, options);
     if (IsPortTaken(listener.status())) continue;
     MUSTER_ASSIGN_OR_RETURN(site.listener, std::move(listener));
-    if (options.elected) site.candidacy = address;
+    if (options.elected) {
+      site.candidacy = address;
+    } else {
+      site.node = 0;
+    }
     break;
   }
   return absl::OkStatus();

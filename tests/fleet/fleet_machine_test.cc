@@ -104,6 +104,25 @@ TEST_F(FleetMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefo
   EXPECT_EQ(Arrive(1, -1), 2);
 }
 
+TEST_F(FleetMachineTest, InTheFirstHostItKeepsThatNumberAndTellsALatecomerOfTheFailure) {
+  FleetMachine fleet({}, job_, /*in_first_host=*/true);
+  const auto say = [&](int host, const HostMessage& message) {
+    Take(fleet.Receive(now_, ConnectionId(host), message));
+  };
+  const auto arrive = [&](int host, int node) {
+    say(host,
+        Arrival{.node = node, .nodes = 3, .incarnation = Incarnation(host), .restart_all = true});
+  };
+  arrive(1, -1);
+  EXPECT_EQ(heard_[1].node, 1);
+  arrive(2, 0);
+  say(2, Standing{.stage = Stage::kGaveUp, .reason = "tired"});
+  for (const int host : {1, 2}) say(host, Farewell{});
+  arrive(3, 2);
+  say(3, Standing{});
+  EXPECT_THAT(heard_[3].plan.failure, StatusIs(Code::kAborted, "tired"));
+}
+
 TEST_F(FleetMachineTest, ANumberIsRefusedUntilItsHolderHasGone) {
   Arrive(1, 0);
   Arrive(2, 0);

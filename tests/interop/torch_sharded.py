@@ -14,7 +14,9 @@ dist.init_process_group("gloo")
 torch.manual_seed(0)
 whole, data = torch.nn.Linear(4, 5), torch.randn(3, 2, 9, 4)  # By micro-batch and shard.
 model = fully_shard(copy.deepcopy(whole), mesh=init_device_mesh("cpu", (2,)))
-with muster.torch.Replica(model) as replica:
+shadow = torch.nn.Module()  # A moving average may be kept in buffers, which are then sharded too.
+shadow.register_buffer("weight", model.weight.detach().clone())
+with muster.torch.Replica(model, shadow) as replica:
     for step in replica.steps(4):
         weighted, held_back = divmod(step.number, 2)
         lengths = [1, 9] if weighted else [9, 9]
@@ -26,4 +28,5 @@ with muster.torch.Replica(model) as replica:
         whole.zero_grad()
         whole(torch.cat([data[:, 0, : lengths[0]], data[:, 1]], 1)).square().mean().backward()
         assert_close(model.weight.grad.full_tensor(), whole.weight.grad)
+assert_close(shadow.weight.full_tensor(), whole.weight)
 dist.destroy_process_group()

@@ -78,6 +78,7 @@ def test_the_same_command_on_every_host_needs_no_numbers(rig):
     address = rig.new_address()
     hosts = [rig.host(address, "--nnodes=2", PATIENT) for _ in range(2)]
     assert rig.finish(*hosts) == [0, 1, 2, 3]
+    assert all(("dashboard" in host.log) == ("this is host 0" in host.log) for host in hosts)
 
 
 def test_a_coordinator_that_only_a_variable_names_is_not_passed_over_in_silence(rig):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from muster._errors import FailureError
 from muster._replica import Step
+from muster.torch._shards import is_sharded, local
 
 
 class _Copy:
@@ -43,7 +44,8 @@ class Buffers:
         self._before = self._after = _Copy([])
 
     def _live(self) -> list[Tensor]:
-        return [module._buffers[name] for module, name in self._places]
+        buffers = (module._buffers[name] for module, name in self._places)
+        return [local(each) if is_sharded(each) else each for each in buffers]
 
     def _checked(self) -> list[Tensor]:
         live = self._live()
