@@ -79,7 +79,7 @@ void Roster::Remember(absl::Time now, ReplicaId replica, Incarnation incarnation
                       std::uint64_t admission) {
   processes_[replica] = {.incarnation = incarnation,
                          .launch = launch,
-                         .admission = admission,
+                         .admission = std::max<std::uint64_t>(admission, 1),
                          .last_heard = now,
                          .last_vouched = now,
                          .last_call = now,

@@ -140,9 +140,9 @@ class Reader {
     if (wire.has_quorum()) state.quorum = Read(wire.quorum());
     if (wire.has_failure()) state.failure = Read(wire.failure());
     for (const v1::StoredState::Member& member : wire.members()) {
-      state.members.push_back(
-          {Rank(member.replica()), Incarnation{member.incarnation()}, LaunchId{member.launch()},
-           std::clamp<std::uint64_t>(member.admission(), 1, kMaxCounter), member.dead()});
+      state.members.push_back({Rank(member.replica()), Incarnation{member.incarnation()},
+                               LaunchId{member.launch()}, std::min(member.admission(), kMaxCounter),
+                               member.dead()});
     }
     return state;
   }
