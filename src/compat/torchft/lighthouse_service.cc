@@ -82,7 +82,9 @@ LighthouseService::View LighthouseService::view() {
 absl::Status LighthouseService::Hear(const UnaryCall& call, const std::string& replica_id) {
   const std::optional<CloseWatch::Id> connection = watch_.Watch(call.peer());
   if (!connection) return absl::UnavailableError("the connection has closed");
-  return machine_.Hear(MonotonicNow(), replica_id, *connection);
+  const absl::Time now = MonotonicNow();
+  due_ = std::min(due_, now + kPulse);  // A pause may begin before the next Tick().
+  return machine_.Hear(now, replica_id, *connection);
 }
 
 absl::Status LighthouseService::OnHeartbeat(UnaryCall& call, absl::string_view request) {
