@@ -102,7 +102,7 @@ void LeaveMessagesPacked(grpc::ServerBuilder& builder) {
 }
 
 absl::StatusOr<std::string> TakeMessage(grpc::ByteBuffer& buffer, std::size_t most, Screen screen) {
-  const absl::Status refusal = buffer.Length() > most ? TooLarge(most) : CheckStart(buffer, screen);
+  absl::Status refusal = buffer.Length() > most ? TooLarge(most) : CheckStart(buffer, screen);
   if (!refusal.ok()) {
     buffer.Clear();
     return refusal;

@@ -86,7 +86,7 @@ TEST(CancellationTest, KeepsTheFirstReasonAndWakesAPoll) {
 TEST(RandomDeathTest, GoesOnWorkingDuringExit) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto draw_before_and_during_exit = [] {
-    std::atexit([] { std::_Exit(RandomId() != RandomId() ? 7 : 1); });
+    std::atexit([] { std::_Exit(RandomToken().size() == 32 ? 7 : 1); });
     RandomId();
     std::exit(0);  // NOLINT(concurrency-mt-unsafe)
   };
