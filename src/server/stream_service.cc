@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
@@ -80,6 +81,8 @@ class OneAnswer final : public StreamHandler {
   const Responder& respond_;
 };
 
+class GrpcStream;
+
 struct Shared {
   std::string token;
   std::optional<ServerTls> tls;
@@ -91,7 +94,7 @@ struct Shared {
   std::mutex mutex;
   std::condition_variable changed;
   int streams = 0;
-  std::unordered_set<StreamHandler*> handlers;
+  std::unordered_map<StreamHandler*, const GrpcStream*> handlers;
   std::unordered_set<StreamHandler*> draining;
 };
 
@@ -133,6 +136,11 @@ class GrpcStream final : public ServerStream {
     return unsent_bytes_;
   }
 
+  bool closing() const {
+    const std::lock_guard lock(mutex_);
+    return closing_.has_value();
+  }
+
  private:
   GrpcStream(Shared& shared, std::size_t index) : shared_(shared), index_(index) {
     const std::lock_guard lock(shared_.mutex);
@@ -167,7 +175,7 @@ class GrpcStream final : public ServerStream {
     }
     stream_.Read(&received_, &on_read_);
     const std::lock_guard lock(shared_.mutex);
-    shared_.handlers.insert(handler_.get());
+    shared_.handlers.emplace(handler_.get(), this);
   }
 
   absl::Status CheckClient() const {
@@ -271,8 +279,9 @@ class StreamService final : public Adapter {
 
   void Drain(absl::Time deadline) override {
     std::unique_lock lock(shared_.mutex);
-    for (StreamHandler* handler : shared_.handlers) {
-      if (handler->Drain()) shared_.draining.insert(handler);
+    for (const auto& [handler, stream] : shared_.handlers) {
+      // One that is closing may still hold its last word, such as the end of the job.
+      if (handler->Drain() || stream->closing()) shared_.draining.insert(handler);
     }
     while (!shared_.draining.empty() && MonotonicNow() < deadline) {
       WaitUntil(shared_.changed, lock, deadline);
