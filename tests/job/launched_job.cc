@@ -78,7 +78,7 @@ void ExpectSuccess(Process& worker, const std::string& output) {
 }
 
 void ExpectFailure(Process& worker, const testing::Matcher<std::string>& log) {
-  EXPECT_EQ(worker.Wait(), 1) << worker.out();
+  EXPECT_EQ(worker.Wait(), 1) << worker.out() << worker.err();
   EXPECT_THAT(worker.err(), log);
 }
 
