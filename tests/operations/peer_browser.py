@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 from selenium import webdriver
@@ -31,6 +32,13 @@ class Page:
             return [text for text in self.texts(selector) if re.search(pattern, text)]
 
         return eventually(look, f"{selector} shows {pattern}")
+
+    @contextmanager
+    def held(self):
+        """A refresh replaces what has changed, such as an element that has just been found."""
+        self.driver.execute_async_script("window.resume = refresh; refresh = arguments[0]")
+        yield
+        self.driver.execute_script("refresh = resume; refresh()")
 
     def log_in(self, token):
         eventually(self.element("#token").is_displayed, "the page asks for the token")
@@ -75,7 +83,8 @@ def test_during_a_drill(rig, hosts, page):
     assert page.await_text("#tiles div", r"^Goodput\d+\.\d%")
     assert page.await_text("#tiles div", r"^Steps per second[1-9]")
     assert sorted(page.texts("#hosts td:nth-child(2)")) == ["h0", "h1", "h2"]
-    assert len(page.element("#chart polyline").get_attribute("points").split()) > 3
+    with page.held():
+        assert len(page.element("#chart polyline").get_attribute("points").split()) > 3
     if os.environ["SCREENSHOT"]:
         page.await_text("#tiles div", "^Members6")
         page.driver.save_screenshot(os.environ["SCREENSHOT"])
@@ -84,9 +93,10 @@ def test_during_a_drill(rig, hosts, page):
     (rig.folder / "stall-2").touch()
     page.await_text("#alerts li", "waiting for rank 2, in the program's own code")
     (rig.folder / "stall-2").unlink()
-    page.element("#filter").send_keys("3")
-    page.element("#members button").click()
-    page.driver.switch_to.alert.accept()
+    with page.held():
+        page.element("#filter").send_keys("3")
+        page.element("#members button").click()
+        page.driver.switch_to.alert.accept()
     runs[1].await_record(lambda record: (record["event"], record["rank"]) == ("left", 3), 0)
 
     script = "return performance.getEntriesByType('resource').map(entry => entry.name)"

@@ -32,8 +32,8 @@ def etcd(rig):
 class Council:
     """Three coordinators."""
 
-    def __init__(self, rig, etcd, *flags):
-        self.rig, self.flags = rig, (etcd.flag, "--lease=2s", PATIENT, *flags)
+    def __init__(self, rig, etcd, *flags, lease="2s"):
+        self.rig, self.flags = rig, (etcd.flag, "--lease", lease, PATIENT, *flags)
         self.servers = {}
         for _ in range(3):
             self.start(rig.new_address())
@@ -265,7 +265,7 @@ def test_an_answer_that_only_waits_for_etcd_is_not_withdrawn(rig, etcd):
 
 
 def test_a_single_attempt_finds_the_leader(rig, etcd):
-    council = Council(rig, etcd, "--nodes=1", "--recoverable")
+    council = Council(rig, etcd, "--nodes=1", "--recoverable", lease="1h")
     council.leader()
     for _ in range(30):
         with connect(council.addresses, init_timeout=0) as client:

@@ -99,7 +99,8 @@ def test_a_run_that_formed_no_quorum_leaves_the_next_to_wait_for_all(rig):
 def test_a_failure_on_another_host_is_mended_and_logged_there(rig):
     first, second = rig.hosts(2, rig.new_address(), PATIENT, "--log-dir", rig.folder / "logs")
     kill_worker(second, 4, rank=3)
-    line = second.await_log("rank 3 was killed by SIGKILL")
+    line = second.await_log("recovered in")  # A slow recovery has another line before it.
+    assert "rank 3 was killed by SIGKILL" in line
     assert all(phase in line for phase in ("survivors resumed", "restart", "healed 8 B", "commit"))
     assert rig.finish(first, second) == [0, 1, 2, 3]
     log = (rig.folder / "logs/rank-3.log").read_text()
@@ -121,6 +122,8 @@ def test_hosts_join_and_leave_without_a_step_being_redone(rig):
     await_members(first, 4)
     assert rig.ask("drain", address, "--node", 0)[:2] == (0, "drained ranks 0, 1")
     await_members(third, 2)
+    # A drain ends with the workers, and the host's number is free only after that.
+    rig.await_status(address, lambda status: status["hosts"][0]["state"] == "left")
     fourth = rig.host(address)
     assert "this is host 0" in fourth.await_log("this is host")
     await_members(third, 4)

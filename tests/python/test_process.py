@@ -65,6 +65,7 @@ def test_a_forked_child_does_not_keep_a_dead_worker_alive(python, coordinator, t
     survivor = python(
         f"""
         {setup}
+        print("linked")
         for call in (comm.barrier, lambda: job.store.get("never", 600)):
             try:
                 call()
@@ -73,7 +74,7 @@ def test_a_forked_child_does_not_keep_a_dead_worker_alive(python, coordinator, t
         """,
         **ranks[0],
     )
-    assert victim.line() == "forked"
+    assert (victim.line(), survivor.line()) == ("forked", "linked")
     victim.kill()
     assert survivor.output() == "True\nTrue\n"
     victim.stdin.close()
