@@ -4,6 +4,7 @@ import copy
 import datetime
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import muster.torch
+from testbed import await_condition
 
 torch.set_num_threads(1)
 dist.init_process_group("muster", init_method="muster://")
@@ -115,7 +117,10 @@ assert_close(train(OURS), reference)
 assert_close(train("replica"), reference)
 
 dist.barrier()
+# A death may fail the barrier of a rank that is still in it.
+Path(f"passed-{RANK}").touch()
 if RANK == 1:
+    await_condition(lambda: len(list(Path().glob("passed-*"))) == SIZE, "all passed the barrier")
     os.kill(os.getpid(), signal.SIGKILL)
 with pytest.raises(dist.DistBackendError, match="because of rank 1"):
     dist.all_reduce(own(1))

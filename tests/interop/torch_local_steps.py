@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
+import threading
 
 import pytest
 import torch
@@ -101,11 +102,17 @@ def test_streaming_averages_the_fragments_in_turn(delay, alpha):
 
 
 def test_a_death_costs_the_survivor_none_of_its_steps():
+    # A member that hears of the death before the round's first step takes the whole batch.
+    began = threading.Event()
+
     def program(rank, place):
         member = Member()
         with DiLoCo(member.model, OUTER, sync_every=4, **place) as replica:
             for step in replica.steps(8):
+                if (rank, step.number) == (0, 4):
+                    began.set()
                 if (rank, step.number) == (1, 6):
+                    assert began.wait(100)
                     break
                 member.train(step)
         return member.model.state_dict()

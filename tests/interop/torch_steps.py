@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import threading
 
 import pytest
 import torch
@@ -103,11 +104,17 @@ def test_a_mean_over_nothing_counts_for_nothing(exact):
 
 @pytest.mark.parametrize("backend", ["muster", "gloo"])
 def test_the_gradients_of_a_step_that_a_peer_has_left_are_zeros(backend):
+    # A member that hears of the departure between two steps fails none.
+    entered = threading.Event()
+
     def program(rank, place):
         model, norms = copy.deepcopy(MLP), []
         with Replica(model, backend=backend, **place) as replica:
             for step in replica.steps(2):
+                if (rank, step.number) == (0, 1):
+                    entered.set()
                 if (rank, step.number) == (1, 1):
+                    assert entered.wait(100)
                     break
                 accumulate(2)(step, model)
                 norm = sum(each.grad.norm().item() for each in model.parameters())

@@ -80,7 +80,9 @@ def test_a_replica_is_killed_and_the_lighthouse_restarted(start, tmp_path, runne
     (tmp_path / "b1.slow").unlink()
     await_commit("a0", 3)
 
+    hold_between_steps("a0")  # Or the job could pass the last step before it is told of it.
     (tmp_path / "next").write_text(str(commits("a0")[-1][0] + 200))
     (tmp_path / "next").rename(tmp_path / "stop")
+    (tmp_path / "a0.slow").unlink()
     assert [replica.finish()[0] for replica in replicas.values()] == [0] * 3
     assert len({commits(name)[-1] for name in replicas}) == 1
