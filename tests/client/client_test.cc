@@ -79,6 +79,8 @@ TEST(ClientTest, ATimeoutListsWhoIsMissing) {
               StatusIs(StatusCode::kDeadlineExceeded, HasSubstr("ranks 0, 2")));
 
   cluster.ConnectAll([](Options& options) { options.shutdown_timeout = kShort; });
+  // Connect() does not wait for its poll for errors to arrive.
+  ASSERT_TRUE(Eventually([&] { return cluster.summary().pending_calls == 3; }));
   EXPECT_THAT(
       cluster[0].Barrier("loaded", kShort),
       StatusIs(StatusCode::kDeadlineExceeded, AllOf(HasSubstr("ranks 1, 2"), HasSubstr("loaded"))));

@@ -134,6 +134,8 @@ TEST_P(PeerProcessTest, AKillIsSeenByARankThatIsWaitingForSomeoneElse) {
 
 TEST_P(PeerProcessTest, AStoppedRankIsNamedByEveryRanksTimeout) {
   Start(Trial{.count = 300'000});
+  // The victim may take longer than the timeout to draw its values.
+  ASSERT_ALL_OK(OnSurvivors([this](int rank) { return call_(survivor(rank)); }));
   for (int rank = 0; rank < victim_rank_; ++rank) survivor(rank).set_timeout(absl::Seconds(1));
   const std::vector<absl::Status> errors = SignalAfter(2, SIGSTOP);
   EXPECT_THAT(errors, Each(StatusIs(StatusCode::kDeadlineExceeded, HasSubstr(address_))));

@@ -27,6 +27,8 @@ using testing::HasSubstr;
 
 constexpr absl::Duration kLong = absl::Minutes(10);
 constexpr absl::Duration kShort = absl::Milliseconds(20);
+// A server explains a timeout a fiftieth ahead of it, and that must cover the round trip.
+constexpr absl::Duration kExplained = absl::Seconds(1);
 
 template <typename Function>
 auto Async(Function function) {
@@ -65,7 +67,7 @@ class ServersTest : public testing::Test {
     const LighthouseClient probe = Client();
     return Eventually([&] {
       return testing::Value(
-          std::string(probe.RequestQuorum({"probe"}, 10 * kShort).status().message()),
+          std::string(probe.RequestQuorum({"probe"}, kExplained).status().message()),
           HasSubstr(text));
     });
   }
@@ -90,6 +92,7 @@ TEST_F(ServersTest, AClosedConnectionIsADeathAtOnce) {
 TEST_F(ServersTest, ARequestThatTimedOutIsInNoQuorumAndTheErrorSaysWhy) {
   StartLighthouse(2);
   const LighthouseClient early = Client();
+  ASSERT_OK(early.Heartbeat("early", kLong));  // Its request may expire on the way.
   ASSERT_TRUE(absl::IsDeadlineExceeded(early.RequestQuorum({"early"}, 10 * kShort).status()));
   EXPECT_TRUE(
       LighthouseSays("1 of the 2 live replicas have asked for a quorum, and min_replicas is 2; "
@@ -133,7 +136,11 @@ TEST_F(ServersTest, AResetConnectionCostsAManagerNothing) {
   auto result = Async([&] { return RankOf(manager).RequestQuorum({}, kLong); });
   ASSERT_TRUE(LighthouseSays("2 of the 2"));
 
+  const int before = forwarder.connections();
   forwarder.ResetAll();
+  // Until the Lighthouse sees the reset, it would answer the request that was lost.
+  ASSERT_TRUE(Eventually([&] { return forwarder.connections() > before; }));
+  ASSERT_TRUE(LighthouseSays("2 of the 2"));
   auto second = Async([&] { return Client().RequestQuorum({"b"}, kLong); });
   EXPECT_OK(Client().RequestQuorum({"c"}, kLong));
   EXPECT_OK(second.get());
@@ -145,7 +152,7 @@ TEST_F(ServersTest, ATimeoutNamesTheRanksThatAreMissingAndItsVoteIsForgotten) {
   const ManagerServer manager = ManagerServer::Start(ManagerOptions("a", 2)).value();
   const ManagerClient rank = RankOf(manager);
   EXPECT_TRUE(Eventually([&] {
-    const absl::Status status = rank.ShouldCommit(0, 0, false, 10 * kShort).status();
+    const absl::Status status = rank.ShouldCommit(0, 0, false, kExplained).status();
     return status ==
            absl::DeadlineExceededError("Timeout expired: waiting for rank 1 of replica \"a\"");
   }));
