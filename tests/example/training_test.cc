@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+
 #include <csignal>
 #include <map>
 #include <string>
@@ -9,6 +12,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "base/posix.h"
 #include "example/example_run.h"
 #include "support/process.h"
 #include "support/temp_dir.h"
@@ -25,7 +29,7 @@ using testing::Not;
 using testing::SizeIs;
 
 constexpr int kShortRun = 25;
-constexpr int kFaultyRun = 400;  // Far more than pass between a commit and the signal that follows.
+constexpr int kFaultyRun = 400;  // Far more commits than a page has room to report.
 
 TEST_F(ExampleTest, ReachesEightyFivePercentInThreeThousandSteps) {
   Process alone({FASHION_MNIST_PATH, "--steps", "3000", "--json"});
@@ -99,13 +103,39 @@ TEST_F(ExampleTest, NamesABadTestFileBeforeTrainingAndExitsWithTwo) {
 
 class ExampleJobTest : public ExampleTest, public testing::WithParamInterface<std::string> {
  protected:
-  Process Launch(int workers, int steps, const Words& flags = {"--heartbeat-timeout", "10m"}) {
+  Process Launch(int workers, const Words& program, const Words& flags = Patient()) {
     Words command = {MUSTER_CLI_PATH, "run", "-n", absl::StrCat(workers)};
-    for (const Words& part : {flags, Words{"--"}, Example(steps)}) {
+    for (const Words& part : {flags, Words{"--"}, program}) {
       command.insert(command.end(), part.begin(), part.end());
     }
-    return Process(command, {{"MUSTER_TRANSPORT", GetParam()}});
+    return Process(command, {{"MUSTER_TRANSPORT", GetParam()}, {"DIR", dir_.path()}});
   }
+
+  static Words Patient() { return {"--heartbeat-timeout", "10m"}; }
+
+  // A faulty run that cannot end before Release(): until then nobody reads the last rank's
+  // output, which goes to a pipe of one page.
+  Words Held() {
+    const std::string path = dir_ / "pipe";
+    EXPECT_EQ(mkfifo(path.c_str(), 0600), 0);
+    pipe_.Reset(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    EXPECT_GT(fcntl(pipe_.get(), F_SETPIPE_SZ, 1), 0);
+    const std::string script = R"(
+      [ $MUSTER_RANK = $((MUSTER_WORLD_SIZE - 1)) ] || exec "$@"
+      "$@" >"$DIR/pipe" &
+      exec <"$DIR/pipe"
+      until [ -e "$DIR/released" ]; do sleep 0.01; done
+      cat; wait $!)";
+    Words command = Example(kFaultyRun);
+    command.insert(command.begin(), {"sh", "-c", script, "sh"});
+    return command;
+  }
+
+  void Release() const { WriteFile(dir_ / "released", ""); }
+
+ private:
+  const TempDir dir_;
+  UniqueFd pipe_;
 };
 
 INSTANTIATE_TEST_SUITE_P(Transports, ExampleJobTest, testing::Values("tcp", "shm"),
@@ -114,17 +144,18 @@ INSTANTIATE_TEST_SUITE_P(Transports, ExampleJobTest, testing::Values("tcp", "shm
 TEST_P(ExampleJobTest, OneToFiveWorkersReachTheSameWeights) {
   const std::string expected = DigestAlone(kShortRun);
   for (int workers = 1; workers <= 5; ++workers) {
-    Process job = Launch(workers, kShortRun);
+    Process job = Launch(workers, Example(kShortRun));
     EXPECT_THAT(Finish(job), AllOf(SizeIs(workers), Each(expected)));
   }
 }
 
 TEST_P(ExampleJobTest, AKilledRankZeroHealsToTheSameWeights) {
   // The job cannot finish without the victim, so it must heal.
-  Process job = Launch(3, kFaultyRun, {"--min-replicas", "3", "--heartbeat-timeout", "10m"});
-  const std::map<int, pid_t> pids = AwaitWorkers(job, 3);
+  Process job = Launch(3, Held(), {"--min-replicas", "3", "--heartbeat-timeout", "10m"});
+  const std::map<int, pid_t> pids = AwaitWorkers(job, 2);
 
   ASSERT_EQ(kill(pids.at(0), SIGKILL), 0);
+  Release();
 
   const Words digests = Finish(job);
   EXPECT_THAT(digests, AllOf(SizeIs(3), Each(DigestAlone(kFaultyRun))));
@@ -132,10 +163,11 @@ TEST_P(ExampleJobTest, AKilledRankZeroHealsToTheSameWeights) {
 }
 
 TEST_P(ExampleJobTest, TwoKillsAtOnceChangeNothing) {
-  Process job = Launch(5, kFaultyRun);
-  const std::map<int, pid_t> pids = AwaitWorkers(job, 5);
+  Process job = Launch(5, Held());
+  const std::map<int, pid_t> pids = AwaitWorkers(job, 4);
 
   for (const int rank : {1, 3}) ASSERT_EQ(kill(pids.at(rank), SIGKILL), 0);
+  Release();
 
   const Words digests = Finish(job);
   EXPECT_THAT(digests, Each(DigestAlone(kFaultyRun)));
@@ -145,10 +177,11 @@ TEST_P(ExampleJobTest, TwoKillsAtOnceChangeNothing) {
 }
 
 TEST_P(ExampleJobTest, AStoppedWorkerChangesNothing) {
-  Process job = Launch(4, kFaultyRun, {"--heartbeat-timeout", "2s"});
-  const std::map<int, pid_t> pids = AwaitWorkers(job, 4);
+  Process job = Launch(4, Held(), {"--heartbeat-timeout", "2s"});
+  const std::map<int, pid_t> pids = AwaitWorkers(job, 3);
 
   ASSERT_EQ(kill(pids.at(2), SIGSTOP), 0);
+  Release();
 
   const Words digests = Finish(job);
   EXPECT_THAT(digests, Each(DigestAlone(kFaultyRun)));
