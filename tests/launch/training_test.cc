@@ -62,8 +62,11 @@ TEST_F(TrainingTest, FinishesUnderADrillWithATinyInterval) {
 }
 
 TEST_F(TrainingTest, AWorkerThatIsStillStartingDoesNotHoldUpTheEnd) {
-  Process job = Start("-n 2", R"(mkdir "$DIR/$MUSTER_RANK" || exec sleep 600; exec $TRAIN)");
+  Process job = Start("-n 2", R"(
+    mkdir "$DIR/$MUSTER_RANK" && exec $TRAIN
+    echo restarted; exec sleep 600)");
   kill(AwaitPid(job, "rank 1 pid"), SIGKILL);
+  ASSERT_TRUE(job.AwaitOut("restarted")) << job.err();
   ExpectAllFinish(job, 1);
   EXPECT_THAT(job.err(), ContainsRegex("rank 1 was killed by SIGKILL .* the job finished before"));
 }
@@ -73,8 +76,10 @@ TEST_F(TrainingTest, ALatecomersErrorIsNoFailure) {
     await() { until [ -e "$DIR/$1" ]; do sleep 0.01; done; }
     if [ $MUSTER_RANK = 0 ]; then $TRAIN; touch "$DIR/finished"; await refused; exit 0; fi
     mkdir "$DIR/once" && exec $TRAIN
+    echo restarted
     await finished; $TRAIN; status=$?; echo status $status; touch "$DIR/refused"; exit $status)");
   kill(AwaitPid(job, "rank 1 pid"), SIGKILL);
+  ASSERT_TRUE(job.AwaitOut("restarted")) << job.err();
   ExpectAllFinish(job, 1);
   EXPECT_THAT(Lines(job.out()), Contains("status 1").Times(1));
 }
