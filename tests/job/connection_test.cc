@@ -141,6 +141,7 @@ TEST_P(CoordinatorRestartTest, TheJobRunsOnWhileItIsDownAndItHandlesTheNextFailu
 
   job.StopCoordinator();
   stopped = true;
+  ASSERT_TRUE(a.AwaitStep(10));
   ASSERT_TRUE(b.AwaitStep(10));
   job.RestartCoordinator();
   ASSERT_TRUE(job.AwaitActivity(1, "training"));

@@ -3,6 +3,7 @@
 // Trains a ToyModel, and prints each commit and the digest. With the last three arguments it sends
 // itself SIGNAL once, just before it would reduce or commit in STEP.
 
+#include <array>
 #include <csignal>
 #include <cstdint>
 #include <iostream>
@@ -27,6 +28,9 @@ int main(int argc, char** argv) {
   absl::Status status = replica.status();
   if (status.ok()) {
     status = replica->Run(std::stoll(arguments.at(0)), [&](muster::Step& step) {
+      // Until every member has begun this step, a fault could still cost the last one.
+      std::array<std::int64_t, 1> begun = {};
+      step.Allreduce(begun);
       pass("reduce", step.number());
       model.Reduce(step);
       pass("commit", step.number());
