@@ -25,7 +25,8 @@ namespace muster {
 namespace {
 
 constexpr absl::Duration kTimeToDrain = absl::Seconds(2);
-constexpr int kRefusalsExplainedPerSecond = 16;
+// Enough for all the workers of a few hosts that were left out, which start together.
+constexpr int kRefusalsExplainedPerSecond = 128;
 
 void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
   const auto set = [&](const char* name, absl::Duration time) {
