@@ -1,8 +1,11 @@
 """The fixtures of peer_*.py."""
 
+import functools
 import json
 import os
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -20,14 +23,24 @@ def hosts(testbed):
     return [Host(number) for number in range(4)]
 
 
+@functools.cache
+def digest_of(command):
+    return json.loads(subprocess.check_output(command).splitlines()[-1])["digest"]
+
+
 class Training:
-    def __init__(self, build):
+    """`command` trains at full speed, and `pace` before it slows it down until `finish`."""
+
+    def __init__(self, build, folder):
         self.steps = os.environ["TRAINING_STEPS"]
-        self.command = [build / "bin/fashion-mnist", "--json", "--steps", self.steps]
-        self.digest = json.loads(subprocess.check_output(self.command).splitlines()[-1])["digest"]
+        self.command = (build / "bin/fashion-mnist", "--json", "--steps", self.steps)
+        self.pace = (sys.executable, Path(__file__).with_name("paced.py"), folder)
+        self.digest = digest_of(self.command)
+        self._folder = folder
 
     def finish(self, *programs):
         """The ranks that got to the end, all with the weights of one process that trains alone."""
+        (self._folder / "hurry").touch()
         for program in programs:
             assert program.wait() == 0, program.log
         ends = [end for program in programs for end in program.records("done")]
@@ -36,6 +49,6 @@ class Training:
         return sorted(end["rank"] for end in ends)
 
 
-@pytest.fixture(scope="session")
-def training(build):
-    return Training(build)
+@pytest.fixture
+def training(rig):
+    return Training(rig.build, rig.folder)

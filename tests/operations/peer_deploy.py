@@ -23,16 +23,12 @@ def test_srun_on_two_nodes_with_a_kill_drill(rig, testbed, training):
     testbed.start_slurm()
     drill = ("--drill=kill", "--drill-interval=200ms", PATIENT)
     srun = ("srun", "--nodes=2", "--ntasks-per-node=1")
-    job = rig.muster("run", "-n2", *drill, "--", *training.command, on=srun)
+    job = rig.muster("run", "-n2", *drill, "--", *training.pace, *training.command, on=srun)
+    job.await_log("recovered in")
+    for rank in range(4):
+        job.await_record(lambda r, rank=rank: (r["rank"], r.get("members")) == (rank, 4), start=0)
     # A worker that is killed in the last steps is not needed again.
     assert training.finish(job)
-    assert {commit["rank"] for commit in job.records("commit") if commit["members"] == 4} == {
-        0,
-        1,
-        2,
-        3,
-    }
-    assert "recovered in" in job.log
 
 
 @needs_root
@@ -136,16 +132,15 @@ def test_kubernetes_takes_the_manifests_and_their_commands_train(
     pod("coordinator.yaml", "StatefulSet", hosts[3], {"/state/job": [rig.folder / "state"]})
 
     def workers(index):
-        edits = {"3000": [training.steps, "--json"]}
+        edits = {"--": ["--", *training.pace], "3000": [training.steps, "--json"]}
         return pod("job.yaml", "Job", hosts[index], edits, JOB_COMPLETION_INDEX=index)
 
-    with hosts[1].throttled():
-        pods = [workers(index) for index in range(3)]
-        await_members(pods[1], 6)
-        pods[0].kill()
-        await_members(pods[1], 4)
-        pods[0] = workers(0)
-        await_members(pods[1], 6)
+    pods = [workers(index) for index in range(3)]
+    await_members(pods[1], 6)
+    pods[0].kill()
+    await_members(pods[1], 4)
+    pods[0] = workers(0)
+    await_members(pods[0], 6)
     assert training.finish(*pods) == [*range(6)]
 
 

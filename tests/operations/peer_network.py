@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import ExitStack
 
 import pytest
 
@@ -19,7 +18,8 @@ def test_a_lost_host_a_partition_and_an_added_host(rig, hosts, training, coordin
         flags += [Etcd(rig.stack, rig.folder, host=ROUTER).flag, "--lease=3s"]
 
     def start(host, *place):
-        return rig.host(address, *flags, *place, program=training.command, on=host.enter)
+        program = (*training.pace, *training.command)
+        return rig.host(address, *flags, *place, program=program, on=host.enter)
 
     def leader(candidates):
         if coordinator != "elected":
@@ -28,25 +28,22 @@ def test_a_lost_host_a_partition_and_an_added_host(rig, hosts, training, coordin
         ready = (h for h in candidates if fetch(f"{h.ip}:29510", "/readyz", **asked)[0] == 200)
         return next(ready, None)
 
-    with ExitStack() as slowly:
-        for host in hosts:
-            slowly.enter_context(host.throttled())
-        runs = {h: start(h, "--nnodes=3", f"--node-rank={i}") for i, h in enumerate(hosts[:3])}
-        await_members(runs[hosts[0]], 6)
+    runs = {h: start(h, "--nnodes=3", f"--node-rank={i}") for i, h in enumerate(hosts[:3])}
+    await_members(runs[hosts[0]], 6)
 
-        lost = eventually(lambda: leader(list(runs)), "a host leads")
-        rig.stack.enter_context(lost.cut_off())
-        runs.pop(lost).kill()
-        await_members(next(iter(runs.values())), 4)
+    lost = eventually(lambda: leader(list(runs)), "a host leads")
+    rig.stack.enter_context(lost.cut_off())
+    runs.pop(lost).kill()
+    await_members(next(iter(runs.values())), 4)
 
-        apart = eventually(lambda: leader(list(runs)), "a host leads")
-        (other,) = (run for host, run in runs.items() if host is not apart)
-        with apart.cut_off():
-            await_members(other, 2)
-        await_members(other, 4)
+    apart = eventually(lambda: leader(list(runs)), "a host leads")
+    (other,) = (run for host, run in runs.items() if host is not apart)
+    with apart.cut_off():
+        await_members(other, 2)
+    await_members(other, 4)
 
-        runs[hosts[3]] = start(hosts[3])
-        await_members(other, 6)
+    runs[hosts[3]] = start(hosts[3])
+    await_members(other, 6)
     gone = hosts.index(lost)
     assert training.finish(*runs.values()) == [rank for rank in range(8) if rank // 2 != gone]
     assert not any("rollback" in run.log for run in runs.values())
