@@ -1,7 +1,7 @@
 set(sources checkpoint.cc handshake.cc http.cc idx.cc json.cc launcher.cc links.cc mutate.cc
-  storage.cc target.cc transfer.cc wire.cc wire_hub.cc wire_torchft.cc wire_training.cc)
+  packing.cc storage.cc target.cc transfer.cc wire.cc wire_hub.cc wire_torchft.cc wire_training.cc)
 set(layers muster_checkpoint muster_cluster muster_collective muster_server muster_state
-  nlohmann_json::nlohmann_json PkgConfig::xxhash)
+  nlohmann_json::nlohmann_json PkgConfig::xxhash ZLIB::ZLIB)
 
 if(MUSTER_FUZZ)
   # It needs only these few files of the job's layer, of the example and of the tests' support.
@@ -11,7 +11,7 @@ if(MUSTER_FUZZ)
   add_executable(muster_fuzz libfuzzer.cc ${sources} ${borrowed})
   target_include_directories(muster_fuzz PRIVATE
     .. "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/examples/fashion_mnist")
-  target_link_libraries(muster_fuzz PRIVATE ${layers} ZLIB::ZLIB)
+  target_link_libraries(muster_fuzz PRIVATE ${layers})
   target_link_options(muster_fuzz PRIVATE -fsanitize=fuzzer)
   muster_program(muster_fuzz muster-fuzz)
   return()

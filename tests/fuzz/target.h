@@ -41,6 +41,7 @@ Target HttpTarget();
 Target IdxTarget();
 Target LauncherTarget();
 Target LinksTarget();
+Target PackingTarget();
 Target StorageTarget();
 Target TransferTarget();
 Target WireTarget();
