@@ -25,6 +25,17 @@ bool MayPass(const absl::Status& error) {
          absl::IsCancelled(error) || absl::IsInternal(error) || absl::IsResourceExhausted(error);
 }
 
+std::string Explain(const absl::Status& error, const HostPort& member, bool secure) {
+  std::string text = absl::StrCat("etcd at ", member.ToString(), ": ", error.message());
+  if (absl::StrContains(text, "space exceeded")) {
+    text +=
+        "; compact and defragment it, disarm its alarm, and give it --auto-compaction-retention";
+  } else if (secure && absl::IsUnavailable(error)) {
+    text += "; if it is up, check --etcd-ca and --etcd-cert";
+  }
+  return text;
+}
+
 }  // namespace
 
 Client::Client(const std::vector<HostPort>& members, const std::optional<ClientTls>& tls,
@@ -37,6 +48,7 @@ template <typename Reply>
 absl::StatusOr<Reply> Client::Call(const char* method, const std::string& request,
                                    absl::Time deadline) {
   constexpr absl::Duration kPause = absl::Milliseconds(50);
+  std::string text;
   for (std::size_t tries = 1;; ++tries) {
     std::size_t turn = favourite_;
     UnaryClient& member = members_[turn % members_.size()];
@@ -45,13 +57,9 @@ absl::StatusOr<Reply> Client::Call(const char* method, const std::string& reques
     if (Reply reply; bytes.ok() && reply.ParseFromString(*bytes)) return reply;
     const absl::Status error =
         bytes.ok() ? absl::UnavailableError("its answer is malformed") : bytes.status();
-    std::string text = absl::StrCat("etcd at ", member.address().ToString(), ": ", error.message());
-    if (absl::StrContains(text, "space exceeded")) {
-      text +=
-          "; compact and defragment it, disarm its alarm, and give it "
-          "--auto-compaction-retention";
-    } else if (secure_ && absl::IsUnavailable(error)) {
-      text += "; if it is up, check --etcd-ca and --etcd-cert";
+    // The last try has only what is left of the time, so its timeout would hide the cause.
+    if (text.empty() || !absl::IsDeadlineExceeded(error)) {
+      text = Explain(error, member.address(), secure_);
     }
     if (!MayPass(error)) return absl::FailedPreconditionError(text);
     member.Disconnect();

@@ -9,11 +9,13 @@
 #include <gmock/gmock.h>
 
 #include "base/text.h"
+#include "base/time.h"
 #include "compat/torchft/codec.h"
 #include "muster/torchft.h"
 #include "net/socket.h"
 #include "server/port.h"
 #include "storage/election.h"
+#include "storage/etcd_client.h"
 #include "support/status.h"
 #include "wire/unary_service.h"
 #include "xla/raw_client.h"
@@ -93,6 +95,17 @@ TEST(ForeignPeerTest, AnElectionPassesOverALearnerAndOverWhatIsNotEtcd) {
     const absl::StatusOr<Election::Result> result = election.Stand();
     return result.ok() && result->leader == "another";
   }));
+}
+
+TEST(ForeignPeerTest, EtcdsRefusalIsNotHiddenByALastTryThatRunsOutOfTime) {
+  const Stub full({"/etcdserverpb.KV/Txn", [](const UnaryCallPtr& call, absl::string_view) {
+                     call->Fail(absl::ResourceExhaustedError("database space exceeded"));
+                   }});
+  const UniqueFd silent = ListenTcp({"127.0.0.1", 0}).value();
+  etcd::Client client({full.address(), LocalAddress(silent.get())->host_port()}, std::nullopt,
+                      absl::Minutes(10));
+  EXPECT_THAT(client.Transact({}, MonotonicNow() + absl::Seconds(1)).status(),
+              StatusIs(StatusCode::kUnavailable, testing::HasSubstr(full.address().ToString())));
 }
 
 }  // namespace
