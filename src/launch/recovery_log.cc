@@ -41,7 +41,11 @@ void RecoveryLog::OnFailure(ReplicaId rank, Failure failure) {
   }
   if (!failure.orderly) ++failures_;
   timeline.failure = std::move(failure);
-  timeline.reported_step = host_.Status().step;
+  // Once the survivors have a new quorum, the job's step may be past that of the failure.
+  const JobStatus job = host_.Status();
+  if (timeline.quorum == QuorumId{} || job.quorum <= timeline.quorum) {
+    timeline.reported_step = job.step;
+  }
 }
 
 void RecoveryLog::OnStart(ReplicaId rank) {

@@ -263,6 +263,16 @@ TEST(RecoveryLogTest, CountsSurvivorsThatWentOnBeforeTheExitWasSeen) {
                            "survivors resumed after 5.01s; restart 100ms")));
 }
 
+TEST(RecoveryLogTest, NamesTheStepOfADeathThatIsSeenLate) {
+  FakeJob job(2);
+  job.Train({0, 1});
+  job.Train({0});
+  job.Commit({0});
+  job.End(1, Killed());
+  job.Train({0, 1});
+  EXPECT_THAT(job.log, ElementsAre(HasSubstr("killed by SIGKILL at step 1 and recovered")));
+}
+
 TEST(RecoveryLogTest, ShowsFailuresThatAreSlowToRecoverOrNeverDo) {
   FakeJob job(2);
   job.Train({0, 1});
