@@ -196,7 +196,8 @@ async function call(path, method = "GET") {
   const token = sessionStorage.getItem("token");
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   const response = await fetch(path, { method, headers, signal: AbortSignal.timeout(5000) });
-  if (response.status === 401) {
+  // Another token may have been typed since.
+  if (response.status === 401 && token === sessionStorage.getItem("token")) {
     sessionStorage.removeItem("token");
     byId("login").hidden = false;
   }
