@@ -7,11 +7,13 @@ Each figure is the median over rounds. All the clients are one process, on this 
 
 import argparse
 import json
+import math
 import resource
 import socket
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
@@ -45,8 +47,8 @@ def kib_of(server: Watched, field: str) -> int:
 
 
 def cpu_seconds_of(server: Watched) -> float:
-    threads = Path(f"/proc/{server.pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+    clock = (~server.pid << 3) | 2  # What clock_getcpuclockid(3) gives, which Python lacks.
+    return time.clock_gettime(clock)
 
 
 def listens(port: int) -> bool:
@@ -100,10 +102,12 @@ def print_connections(runs: dict[int, list[Figures]]) -> None:
             f"| {row.memory / count:.1f} KiB | {row.idle_load:.0%} |"
         )
     least, most = medians[min(medians)], medians[max(medians)]
+    # A few clients may fit in the memory that a server has at its start.
+    growth = Figures(*(a / b if b else math.nan for a, b in zip(most, least, strict=True)))
     print(
-        f"Growth from {min(medians):,} to {max(medians):,}: start {most.start / least.start:.1f}, "
-        f"again {most.again / least.again:.1f}, memory at start "
-        f"{most.start_memory / least.start_memory:.1f}, in all {most.memory / least.memory:.1f}"
+        f"Growth from {min(medians):,} to {max(medians):,}: start {growth.start:.1f}, "
+        f"again {growth.again:.1f}, memory at start {growth.start_memory:.1f}, "
+        f"in all {growth.memory:.1f}"
     )
 
 
