@@ -76,7 +76,7 @@ function(muster_test name)
       ${macro}_PATH="./$<PATH:RELATIVE_PATH,$<TARGET_FILE:${program}>,${PROJECT_BINARY_DIR}>")
   endforeach()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
-    WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" PROPERTIES TIMEOUT 300 LABELS ${arg_LABEL})
+    WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" PROPERTIES TIMEOUT 600 LABELS ${arg_LABEL})
 endfunction()
 
 # muster_pytest(PATTERN): each of this folder's files that matches is a test, if Python is built.

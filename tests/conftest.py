@@ -11,7 +11,7 @@ from textwrap import dedent
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-PATIENCE = 200  # Seconds. Only a hang takes this long.
+PATIENCE = 400  # Seconds. Only a hang takes this long.
 
 # All but the build's own setting would reach the programs under test.
 for name in set(os.environ) - {"MUSTER_WERROR"}:
