@@ -58,6 +58,15 @@ LauncherReading ReadTorchrun(const Environment& environment, const ExplicitPlace
           .local_size = ReadHint(environment, "LOCAL_WORLD_SIZE")};
 }
 
+bool HasSeveralOnAHost(const Environment& environment, const Placement& placement) {
+  if (placement.launcher == "slurm") {
+    const std::int64_t nodes = ReadHint(environment, "SLURM_STEP_NUM_NODES").value_or(0);
+    return nodes > 0 && nodes < placement.world_size;
+  }
+  return ReadHint(environment, "OMPI_COMM_WORLD_LOCAL_SIZE") > 1 ||
+         ReadHint(environment, "MPI_LOCALNRANKS") > 1;
+}
+
 }  // namespace cluster
 
 std::vector<Detector> DefaultDetectors() {

@@ -22,6 +22,9 @@ inline bool IsMusterRunsOwn(const Environment& environment) {
   return environment.Get("TORCHELASTIC_RUN_ID").value_or("").starts_with(kOwnRunIdPrefix);
 }
 
+// Whether Slurm or an MPI launcher says that it has started more than one process on some host.
+bool HasSeveralOnAHost(const Environment& environment, const Placement& placement);
+
 // Whether srun started this process, or an ancestor. A batch script or salloc's shell is no step.
 bool InSlurmStep(const Environment& environment);
 

@@ -55,8 +55,9 @@ std::optional<Mailbox> OpenMailbox(const Settings& settings) {
 }
 
 std::string WithPort(const std::string& address, std::uint32_t port) {
+  if (port == 0) return address;
   absl::StatusOr<HostPort> parsed = HostPort::Parse(address);
-  if (port == 0 || !parsed.ok()) return address;
+  if (!parsed.ok()) return address;
   parsed->port = static_cast<std::uint16_t>(port);
   return parsed->ToString();
 }

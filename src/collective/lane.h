@@ -20,7 +20,8 @@ class Lane {
 
   std::size_t unsent() const { return posted_ - sent_; }
   bool expecting() const { return expecting_; }
-  bool busy() const { return expecting_ || unsent() != 0; }
+  // Whether a message is still to come, or more than `may_be_unsent` are still to go.
+  bool busy(std::size_t may_be_unsent = 0) const { return expecting_ || unsent() > may_be_unsent; }
   bool heard() const { return heard_; }  // A whole frame, since Clear().
   const IncomingFrame& incoming() const { return incoming_; }
 

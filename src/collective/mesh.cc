@@ -125,7 +125,7 @@ Mesh::Pass Mesh::Pump(std::size_t unsent) {
       if (IsFault(in)) return {.moved = true, .complete = false, .fault = in, .faulty = peer};
       pass.moved |= out != Io::kBlocked || in != Io::kBlocked;
     }
-    if (lane.expecting() || lane.unsent() > unsent) pass.complete = false;
+    if (lane.busy(unsent)) pass.complete = false;
   }
   return pass;
 }
@@ -136,7 +136,7 @@ bool Mesh::Pause(std::size_t unsent) {
   bool all_apart = true;
   for (Peer* peer : in_call_) {
     const bool apart = peer->link != nullptr && peer->link->RunsApartFrom(processor);
-    if (peer->lane.expecting() || peer->lane.unsent() > unsent) all_apart &= apart;
+    if (peer->lane.busy(unsent)) all_apart &= apart;
   }
   return backoff_.Pause(all_apart);
 }

@@ -15,15 +15,13 @@ absl::StatusOr<ReservedPort> ReservedPort::Take() {
   sockaddr_storage any = {.ss_family = AF_INET6};
   UniqueFd fd(::socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
   if (fd.valid()) {
-    const int off = 0;
-    setsockopt(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+    SetOption(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
   } else {
     any.ss_family = AF_INET;
     fd.Reset(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   }
-  const int on = 1;
   if (!fd.valid() || bind(fd.get(), reinterpret_cast<const sockaddr*>(&any), sizeof any) != 0 ||
-      setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0) {
+      !SetOption(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1)) {
     return ErrnoError("cannot reserve a port for MASTER_PORT");
   }
   MUSTER_ASSIGN_OR_RETURN(const SocketAddress address, LocalAddress(fd.get()));

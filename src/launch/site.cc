@@ -4,7 +4,6 @@
 #include <utility>
 
 #include <absl/strings/match.h>
-#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
@@ -13,6 +12,7 @@
 #include "base/text.h"
 #include "client/client_stream.h"
 #include "client/probe.h"
+#include "cluster/detectors.h"
 #include "net/socket.h"
 #include "net/this_host.h"
 
@@ -33,15 +33,7 @@ std::vector<Detector> OuterLaunchers(const Environment& environment) {
 
 // Several of them on one host are separate jobs, such as the runs of a sweep.
 absl::Status CheckOnePerHost(const Environment& environment, const Placement& placement) {
-  const auto count = [&](const char* name) {
-    int number = 0;
-    return absl::SimpleAtoi(environment.Get(name).value_or(""), &number) ? number : 0;
-  };
-  const int nodes = count("SLURM_STEP_NUM_NODES");
-  const bool shared = placement.launcher == "slurm"
-                          ? nodes > 0 && nodes < placement.world_size
-                          : count("OMPI_COMM_WORLD_LOCAL_SIZE") > 1 || count("MPI_LOCALNRANKS") > 1;
-  if (!shared) return absl::OkStatus();
+  if (!cluster::HasSeveralOnAHost(environment, placement)) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrFormat("the launcher has started several on one host; --nnodes %d would join them",
                       placement.world_size));

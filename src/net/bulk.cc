@@ -13,8 +13,7 @@ namespace {
 // each would wait for the others, and BBR takes a closed window for a slow network. Raising the low
 // water mark for a moment grows the buffer at once, and unlike SO_RCVBUF lets it grow further.
 void OpenReceiveWindow(int socket) {
-  for (const int bytes : {2 << 20, 1})
-    setsockopt(socket, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
+  for (const int bytes : {2 << 20, 1}) SetOption(socket, SOL_SOCKET, SO_RCVLOWAT, bytes);
 }
 
 }  // namespace

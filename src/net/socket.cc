@@ -19,10 +19,6 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-void SetOption(const UniqueFd& fd, int level, int name, int value) {
-  setsockopt(fd.get(), level, name, &value, sizeof value);
-}
-
 absl::Status Unreachable(int error) {
   return absl::UnavailableError(std::generic_category().message(error));
 }
@@ -37,6 +33,10 @@ absl::StatusOr<SocketAddress> NameOfEnd(int fd, decltype(&getsockname) query) {
 
 }  // namespace
 
+bool SetOption(int fd, int level, int name, int value) {
+  return setsockopt(fd, level, name, &value, sizeof value) == 0;
+}
+
 absl::StatusOr<UniqueFd> ListenTcp(const HostPort& address) {
   MUSTER_ASSIGN_OR_RETURN(const std::vector<SocketAddress> candidates, Resolve(address));
   int error = 0;
@@ -45,8 +45,8 @@ absl::StatusOr<UniqueFd> ListenTcp(const HostPort& address) {
     UniqueFd fd(socket(family, SOCK_STREAM | kSocketFlags, 0));
     if (fd.valid()) {
       // Lets a restart take its port while old connections linger; a live listener still holds it.
-      SetOption(fd, SOL_SOCKET, SO_REUSEADDR, 1);
-      if (family == AF_INET6) SetOption(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+      SetOption(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+      if (family == AF_INET6) SetOption(fd.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
       if (bind(fd.get(), candidate.get(), candidate.size()) == 0 &&
           listen(fd.get(), SOMAXCONN) == 0) {
         return fd;
@@ -84,7 +84,7 @@ absl::StatusOr<UniqueFd> StartConnect(const SocketAddress& remote) {
   UniqueFd fd = OpenUninherited(
       [&] { return socket(remote.get()->sa_family, SOCK_STREAM | kSocketFlags, 0); });
   if (!fd.valid()) return Unreachable(errno);
-  SetOption(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  SetOption(fd.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   if (connect(fd.get(), remote.get(), remote.size()) != 0 && errno != EINPROGRESS) {
     return Unreachable(errno);
   }
@@ -101,7 +101,7 @@ absl::Status ConnectError(int fd) {
 absl::StatusOr<UniqueFd> AcceptTcp(int listener) {
   UniqueFd fd = OpenUninherited([&] { return accept4(listener, nullptr, nullptr, kSocketFlags); });
   if (fd.valid()) {
-    SetOption(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    SetOption(fd.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
     // Every other error is that of the one connection, which is gone.
     return ErrnoError("cannot accept a connection (see ulimit -n)");

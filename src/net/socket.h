@@ -18,6 +18,9 @@ absl::StatusOr<UniqueFd> ListenEverywhere(std::uint16_t port);
 // Whether that is why listening failed. Several errors of bind(2) share each status code.
 bool IsPortTaken(const absl::Status& error);
 
+// Sets an option of setsockopt(2) that is a number, and returns whether that worked.
+bool SetOption(int fd, int level, int name, int value);
+
 absl::StatusOr<SocketAddress> LocalAddress(int fd);
 absl::StatusOr<SocketAddress> PeerAddress(int fd);
 

@@ -30,10 +30,6 @@ constexpr std::string_view kGrpcGreeting = "PRI";
 constexpr absl::Duration kTimeToSpeak = absl::Seconds(30);
 constexpr std::size_t kMostVisitors = 256;
 
-void SetOption(const UniqueFd& fd, int level, int name, int value) {
-  setsockopt(fd.get(), level, name, &value, sizeof value);
-}
-
 std::string PeekAtGreeting(const UniqueFd& socket, std::size_t most) {
   std::string start(most, '\0');
   start.resize(std::max<ssize_t>(recv(socket.get(), start.data(), start.size(), MSG_PEEK), 0));
@@ -108,7 +104,7 @@ bool Doorway::AcceptSome() {
     }
     const absl::StatusOr<SocketAddress> peer = PeerAddress(fd.get());
     if (!peer.ok() || !options_.opens(*peer)) continue;
-    SetOption(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    SetOption(fd.get(), IPPROTO_TCP, TCP_NODELAY, 1);
     Visitor visitor = {std::move(fd), *peer, MonotonicNow() + kTimeToSpeak};
     Await(visitor, kTlsHeaderBytes);
     Sort(visitor, /*last_chance=*/!options_.http && !options_.tls);
@@ -125,7 +121,7 @@ void Doorway::WarnOfCrowd() {
 // So that it is readable only once it has said enough, or has closed.
 void Doorway::Await(Visitor& visitor, std::size_t bytes) {
   visitor.awaited = bytes;
-  SetOption(visitor.fd, SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(bytes));
+  SetOption(visitor.fd.get(), SOL_SOCKET, SO_RCVLOWAT, static_cast<int>(bytes));
 }
 
 void Doorway::Sort(Visitor& visitor, bool last_chance) const {

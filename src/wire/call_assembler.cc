@@ -19,8 +19,6 @@ using google::protobuf::internal::WireFormatLite;
 
 constexpr std::size_t kMaxFields = 2 * kMaxKeysPerCall + 16;
 
-absl::Status Malformed() { return absl::InvalidArgumentError("the message is malformed"); }
-
 absl::Status Over(absl::string_view what, const std::string& limit) {
   return absl::ResourceExhaustedError(absl::StrCat(what, " is over the limit of ", limit));
 }

@@ -21,8 +21,6 @@ namespace co = coordination;
 using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedOutputStream;
 
-absl::Status Malformed() { return absl::InvalidArgumentError("the message is malformed"); }
-
 // A field may be appended to an encoded message, which spares a large value every copy.
 void AppendField(absl::Cord& message, int field, const absl::Cord& value) {
   std::array<std::uint8_t, 16> header = {};

@@ -70,7 +70,9 @@ using ServiceMessage = std::variant<Unknown, Welcome, Answer, Bulk, Closing>;
 std::vector<absl::Cord> Encode(const Call& call);
 absl::Cord Encode(const ServiceMessage& message);
 
-// InvalidArgument: the bytes are not such a message.
+inline absl::Status Malformed() { return absl::InvalidArgumentError("the message is malformed"); }
+
+// Malformed(): the bytes are not such a message.
 absl::StatusOr<Call> DecodeCall(const std::string& bytes);
 absl::StatusOr<ServiceMessage> DecodeServiceMessage(const std::string& bytes);
 
