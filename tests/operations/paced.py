@@ -1,4 +1,4 @@
-"""paced.py FOLDER COMMAND...: a program that may print ten lines a second until FOLDER/hurry exists.
+"""paced.py FOLDER COMMAND...: a program that prints ten lines a second until FOLDER/hurry exists.
 
 A trainer prints each commit, so however fast the machine, its job outlasts a test's faults.
 """
