@@ -2,6 +2,7 @@ add_library(collective_world STATIC oracle.cc trial.cc world.cc)
 target_link_libraries(collective_world PUBLIC muster_collective muster_test_support rapidcheck)
 # Unlike other test code it is optimized, as the oracle visits every element.
 set_target_properties(collective_world PROPERTIES MUSTER_OWN_HEADERS ON)
+set_source_files_properties(oracle.cc PROPERTIES COMPILE_OPTIONS -O2)
 
 muster_test(contract_test SOURCES allreduce_test.cc contract_test.cc kernel_test.cc quantized_test.cc
   LINKS collective_world hwy::hwy)

@@ -48,6 +48,8 @@ HalfFormat FormatOf(DataType type) {
   return type == DataType::kFloat16 ? HalfFormat{10, 15} : HalfFormat{7, 127};
 }
 
+std::uint64_t Ones(std::size_t count) { return ~std::uint64_t{0} >> (64 - count); }
+
 bool IsSigned(DataType type) { return NameOf(type)[0] == 'i'; }
 
 // `T` is the type in which the contract computes.
@@ -113,15 +115,17 @@ void Draw(Values& values, std::size_t i, std::mt19937_64& random) {
 Values::Values(DataType type, std::size_t count)
     : type_(type), count_(count), words_(((count * SizeOf(type)) / 8) + 1) {}
 
+// By whole words, as the sanitizers make a call of memcpy slow.
 std::uint64_t Values::bits(std::size_t i) const {
-  std::uint64_t bits = 0;
-  std::memcpy(&bits, reinterpret_cast<const char*>(words_.data()) + (i * SizeOf(type_)),
-              SizeOf(type_));
-  return bits;
+  const std::size_t width = 8 * SizeOf(type_);
+  return (words_[i * width / 64] >> (i * width % 64)) & Ones(width);
 }
 
 void Values::set_bits(std::size_t i, std::uint64_t bits) {
-  std::memcpy(data() + (i * SizeOf(type_)), &bits, SizeOf(type_));
+  const std::size_t width = 8 * SizeOf(type_);
+  const std::size_t shift = i * width % 64;
+  std::uint64_t& word = words_[i * width / 64];
+  word = (word & ~(Ones(width) << shift)) | ((bits & Ones(width)) << shift);
 }
 
 double Values::number(std::size_t i) const {
@@ -150,7 +154,10 @@ Values Values::Slice(std::size_t begin, std::size_t count) const {
   return slice;
 }
 
-bool IsFloat(DataType type) { return std::strchr(NameOf(type), 'f') != nullptr; }
+bool IsFloat(DataType type) {
+  using enum DataType;
+  return type == kFloat16 || type == kBFloat16 || type == kFloat32 || type == kFloat64;
+}
 
 std::vector<Values> DrawInputs(int ranks, DataType type, std::size_t count, std::uint64_t seed) {
   std::mt19937_64 random(seed);
