@@ -105,6 +105,20 @@ def test_during_a_drill(rig, hosts, page):
     page.await_text("#alerts li", "The coordinator does not answer")
 
 
+def test_a_token_that_is_typed_during_a_refused_request_is_kept(rig, hosts, page):
+    address = f"{hosts[0].ip}:29511"  # An origin for which the tab has no token yet.
+    rig.serve(address, PATIENT, on=hosts[0].enter)
+    page.open(address)
+    script = """
+        const [token, done] = arguments;
+        const earlier = call("status.json");
+        byId("token").value = token;
+        byId("login").requestSubmit();
+        earlier.then(async (first) => done([first.status, (await call("status.json")).status]));"""
+    with page.held():
+        assert page.driver.execute_async_script(script, TOKEN) == [401, 200]
+
+
 def test_with_1000_replicas_and_an_odd_name(rig, page):
     address = rig.new_address()
     rig.serve(address, PATIENT, MUSTER_TOKEN="")

@@ -78,6 +78,13 @@ except urllib.error.HTTPError as error:
     answer = error
 print(answer.status, answer.read().decode())
 """
+CROWD = """
+import http.client, sys
+for _ in range(int(sys.argv[2])):
+    connection = http.client.HTTPConnection(sys.argv[1])
+    connection.request("GET", "/", headers={"Connection": "close"})
+    print(connection.getresponse().status)
+"""
 HEARTBEAT = """
 import sys, datetime, muster.torchft
 muster.torchft.LighthouseClient(sys.argv[1], datetime.timedelta(seconds=100)).heartbeat("stranger")
@@ -117,6 +124,12 @@ def test_an_address_outside_allow_is_refused_on_every_entry_point(rig, hosts, to
         assert (answer[:3], "--allow" in answer) == ("403", True), answer
     assert fetch_from(rig, hosts[1], "/metrics", token=token).startswith("200")
     assert_undisturbed(rig, hosts, run)
+
+
+def test_many_strangers_at_once_are_each_told_why(rig, hosts):
+    rig.serve("0.0.0.0:29510", "--allow", hosts[1].ip, on=hosts[0].enter, MUSTER_TOKEN="")
+    stranger = rig.start(*hosts[2].enter, sys.executable, "-c", CROWD, "h0:29510", 128)
+    assert (stranger.wait(), stranger.out) == (0, ["403"] * 128), stranger.log
 
 
 def test_off_loopback_http_needs_the_token(rig, hosts):
