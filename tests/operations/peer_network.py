@@ -70,20 +70,14 @@ def test_the_doctor_names_both_ranks_of_a_blocked_link_and_the_fix(rig, hosts):
 
 FETCH = """
 import sys, urllib.error, urllib.request as web
-url, method, token = sys.argv[1:]
+url, method, token, times = sys.argv[1:]
 headers = {"Authorization": "Bearer " + token} if token else {}
-try:
-    answer = web.urlopen(web.Request(url, method=method, headers=headers))
-except urllib.error.HTTPError as error:
-    answer = error
-print(answer.status, answer.read().decode())
-"""
-CROWD = """
-import http.client, sys
-for _ in range(int(sys.argv[2])):
-    connection = http.client.HTTPConnection(sys.argv[1])
-    connection.request("GET", "/", headers={"Connection": "close"})
-    print(connection.getresponse().status)
+for _ in range(int(times)):
+    try:
+        answer = web.urlopen(web.Request(url, method=method, headers=headers))
+    except urllib.error.HTTPError as error:
+        answer = error
+    print(answer.status, answer.read().decode())
 """
 HEARTBEAT = """
 import sys, datetime, muster.torchft
@@ -91,9 +85,9 @@ muster.torchft.LighthouseClient(sys.argv[1], datetime.timedelta(seconds=100)).he
 """
 
 
-def fetch_from(rig, host, path, method="GET", token=""):
+def fetch_from(rig, host, path, method="GET", token="", times=1):
     program = rig.start(
-        *host.enter, sys.executable, "-c", FETCH, f"http://h0:29510{path}", method, token
+        *host.enter, sys.executable, "-c", FETCH, f"http://h0:29510{path}", method, token, times
     )
     assert program.wait() == 0, program.log
     return "\n".join(program.out)
@@ -128,8 +122,8 @@ def test_an_address_outside_allow_is_refused_on_every_entry_point(rig, hosts, to
 
 def test_many_strangers_at_once_are_each_told_why(rig, hosts):
     rig.serve("0.0.0.0:29510", "--allow", hosts[1].ip, on=hosts[0].enter, MUSTER_TOKEN="")
-    stranger = rig.start(*hosts[2].enter, sys.executable, "-c", CROWD, "h0:29510", 128)
-    assert (stranger.wait(), stranger.out) == (0, ["403"] * 128), stranger.log
+    answers = fetch_from(rig, hosts[2], "/", times=128).splitlines()
+    assert [answer[:3] for answer in answers if answer] == ["403"] * 128
 
 
 def test_off_loopback_http_needs_the_token(rig, hosts):
