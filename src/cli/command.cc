@@ -7,6 +7,7 @@
 #include <absl/strings/str_format.h>
 
 #include "base/log.h"
+#include "base/path.h"
 #include "base/posix.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -26,6 +27,11 @@ Flag TextFlag(const std::string& names, const std::string& value_name, const std
                       if (text.empty()) return absl::InvalidArgumentError("the value is empty");
                       return std::string(text);
                     });
+}
+
+Flag PathFlag(const std::string& names, const std::string& value_name, const std::string& help,
+              std::string& target) {
+  return ParsedFlag(names, value_name, help, target, ParseLocalPath);
 }
 
 Flag IntFlag(const std::string& names, const std::string& value_name, const std::string& help,

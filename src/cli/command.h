@@ -55,6 +55,9 @@ struct Command {
 Flag SwitchFlag(const std::string& names, const std::string& help, bool& target);
 Flag TextFlag(const std::string& names, const std::string& value_name, const std::string& help,
               std::string& target);
+// Stores what ParseLocalPath() makes of the value.
+Flag PathFlag(const std::string& names, const std::string& value_name, const std::string& help,
+              std::string& target);
 Flag IntFlag(const std::string& names, const std::string& value_name, const std::string& help,
              int& target, int lowest, int highest);
 // The help gains the value that `target` has now, as the default.

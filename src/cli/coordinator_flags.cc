@@ -13,7 +13,7 @@ void AddKeeperFlags(std::vector<Flag>& flags, Keeper::Options& options) {
   Server::Options& server = options.host.server;
   flags.insert(
       flags.end(),
-      {TextFlag("--state-dir", "DIR", "Keep the job's record and store here, to survive a restart",
+      {PathFlag("--state-dir", "DIR", "Keep the job's record and store here, to survive a restart",
                 options.state_dir),
        {"--etcd", "URLS", "Keep them in this etcd, and elect a leader among the coordinators",
         std::bind_front(&EtcdOptions::ParseUrls, &etcd)},
@@ -25,7 +25,7 @@ void AddKeeperFlags(std::vector<Flag>& flags, Keeper::Options& options) {
        TextFlag("--etcd-cert", "FILE", "The certificate to show to etcd",
                 etcd.tls.certificate.path),
        TextFlag("--etcd-key", "FILE", "Its key", etcd.tls.key.path),
-       TextFlag("--event-log", "FILE", "Append the job's events here, as lines of JSON",
+       PathFlag("--event-log", "FILE", "Append the job's events here, as lines of JSON",
                 options.event_log),
        ListFlag("--allow", "CIDR", "Admit this range (with a token: its XLA and torchft clients)",
                 server.allow, Cidr::Parse),

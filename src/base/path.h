@@ -1,0 +1,14 @@
+#pragma once
+
+#include <filesystem>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
+
+namespace muster {
+
+// A path that a person gave, made absolute, with "~" and "~user" expanded as a shell would. It need
+// not exist. InvalidArgument: it is empty, is a URL, has a control character, or names no user.
+absl::StatusOr<std::filesystem::path> ParseLocalPath(absl::string_view text);
+
+}  // namespace muster
