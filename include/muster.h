@@ -433,7 +433,8 @@ typedef struct muster_replica_options {
   int32_t ranks_per_replica;
   double leave_timeout;
   int32_t leave_on_sigterm;
-  int32_t reserved;  // Leaves no padding that a later field could be mistaken for.
+  int32_t runtime_handles_sigint;
+  double checkpoint_interval;
 } muster_replica_options;
 
 void muster_replica_options_init(muster_replica_options* options, size_t size);
@@ -449,6 +450,8 @@ muster_code muster_replica_next(muster_replica* replica, int64_t total_steps, in
 // These are for the open attempt, which must end in one commit, skip or veto.
 muster_code muster_step_members(const muster_replica* replica, int32_t* members,
                                 int32_t* member_index);
+// The members from this position on are hot spares, whose share is empty.
+muster_code muster_step_active_members(const muster_replica* replica, int32_t* active_members);
 // This member's part of 0 to `count` - 1, with `end` left out.
 muster_code muster_step_share(const muster_replica* replica, int64_t count, int64_t* begin,
                               int64_t* end);
@@ -459,12 +462,18 @@ muster_code muster_step_allreduce(muster_replica* replica, void* data, size_t co
 muster_code muster_step_commit(muster_replica* replica, int* committed);
 muster_code muster_step_skip(muster_replica* replica);
 muster_code muster_step_veto(muster_replica* replica, const char* reason);
+// Ends the job for every member after this step. It may also come after the commit.
+muster_code muster_step_stop(muster_replica* replica);
 
+// For a program that leaves its loop early. If all members do, the job has finished.
+muster_code muster_replica_break(muster_replica* replica);
 // Leaves a job that goes on. `handed_over` is zero if this state may be the only copy.
 muster_code muster_replica_leave(muster_replica* replica, int* handed_over);
 // Safe on any thread and in a signal handler. muster_replica_next() then ends with MUSTER_LEFT.
 void muster_replica_leave_after_step(muster_replica* replica);
-// Drops out at once, as after an error.
+// Drops out after an error. The last holder of an intact state first saves it.
+muster_code muster_replica_fail(muster_replica* replica, const char* reason);
+// Drops out at once, and gives the state up.
 muster_code muster_replica_abandon(muster_replica* replica, const char* reason);
 void muster_replica_free(muster_replica* replica);
 

@@ -90,6 +90,9 @@ class Communicator {
     std::uint32_t memory_domain = 0;  // Ranks whose values differ never share memory.
     int connections = 0;  // For each TCP link's data. Zero: MUSTER_CONNECTIONS if set, else one.
     Algorithm algorithm = Algorithm::kAuto;  // Taken by every call that it can serve.
+    // Optional, and called on any thread: how long ago a peer was known to be at work of its own.
+    // Until then it does not count as inactive.
+    std::function<absl::Duration()> peers_idle_for;
   };
 
   // Blocks until this rank's first links are up. `listener` may be null in a world of one. It may

@@ -72,6 +72,10 @@ class Step {
   // Has every member redo the step. Five in a row fail the job, with the last `reason`.
   void Veto(const std::string& reason);
 
+  // Ends the job for every member after this step, as if it were the last. Call it before or after
+  // the commit, on one member or on all. It has no effect if the attempt is redone.
+  void Stop();
+
  private:
   friend class StepLoop;
   explicit Step(StepLoop& loop) : loop_(loop) {}
@@ -104,7 +108,8 @@ class Replica {
     // The number of steps that the state already holds, if the program loaded it from a file.
     std::int64_t initial_step = 0;
 
-    // The members compare hashes of their state once in this many steps. Zero turns that off.
+    // The members compare hashes of their state once in this many steps, and more often at first.
+    // They also do before a checkpoint or a heal, and at the end. Zero turns all that off.
     std::int64_t hash_interval = 100;
 
     absl::Duration connect_timeout = absl::Minutes(5);     // For the first contact.
@@ -123,9 +128,9 @@ class Replica {
     // if the step does not commit, and becomes the first member's on every member if it does.
     State buffers;
 
-    // A folder that all replicas share, for the loss of them all. The first Next() resumes from its
-    // newest whole checkpoint. One is written every so many steps, at the end, and by the last
-    // member to leave.
+    // A folder that all replicas share, for the loss of them all. By default MUSTER_CHECKPOINT_DIR,
+    // or else one that `muster run` provides. The first Next() resumes from its newest whole
+    // checkpoint. One is written every so many steps, at the end, and by the last member to leave.
     std::optional<std::string> checkpoint_dir;
     std::int64_t checkpoint_every = 1000;
     int checkpoints_kept = 3;
@@ -135,9 +140,15 @@ class Replica {
     std::optional<int> ranks_per_replica;  // MUSTER_RANKS_PER_REPLICA, or else 1.
 
     // During the loop, SIGTERM acts as LeaveAfterStep(), and ends the process once the replica has
-    // left or `leave_timeout` has passed. Not if the program handles or ignores the signal.
+    // left, or has got no further for `leave_timeout`. With a checkpoint folder, so do SIGINT and
+    // SIGHUP. None of them does if the program handles or ignores it.
     bool leave_on_sigterm = true;
     absl::Duration leave_timeout = absl::Minutes(2);
+
+    // A checkpoint also comes after this long, or as much later as keeps its cost under 1%.
+    absl::Duration checkpoint_interval = absl::Minutes(1);
+    // For a language whose runtime has a handler for SIGINT: that is called after the save.
+    bool runtime_handles_sigint = false;
   };
 
   // Connects to the coordinator. The memory in `state` must outlive the replica, and may be
@@ -153,7 +164,7 @@ class Replica {
 
   Replica(Replica&&) noexcept;
   Replica& operator=(Replica&&) noexcept;
-  // Before the job has finished, drops out without handing the state over. If this process hosts
+  // Before the job has finished, drops out as Fail() does. If this process hosts
   // the coordinator, it then waits for the other replicas, for at most `shutdown_timeout`.
   ~Replica();
 
@@ -163,8 +174,9 @@ class Replica {
   int shard() const;  // This rank's position in its replica.
 
   // The next attempt, valid until the next call; null once the state is the job's final one, after
-  // `total_steps` steps. Joins quorums, heals and serves the state as needed. Errors are final:
-  //   IsJobFinished(): the job ended without this replica, so its state is not the result.
+  // `total_steps` steps or a Stop(). Joins quorums, heals and serves the state as needed. Another
+  // Replica that this process then creates is the job's next stage. Errors are final:
+  //   IsJobFinished(): the job ended without this replica, and left it no checkpoint to read.
   //   IsLeft(): the replica has left, after LeaveAfterStep() or a SIGTERM to one of its ranks.
   //   FailedPrecondition: the last attempt was not ended, or the state's layout is not the job's.
   //   Aborted: the job failed, a restart replaced this process, or the replica lost a rank.
@@ -173,7 +185,7 @@ class Replica {
   absl::StatusOr<Step*> Next(std::int64_t total_steps);
 
   // Calls `body` with each attempt of Next(). An error or exception from `body` is passed on, and
-  // the replica drops out, since its state may be half updated.
+  // the replica drops out as Fail() does.
   absl::Status Run(std::int64_t total_steps, const std::function<absl::Status(Step&)>& body);
 
   enum class Handover : std::uint8_t {
@@ -189,7 +201,15 @@ class Replica {
   // thread, and in a signal handler.
   void LeaveAfterStep();
 
-  // Drops out at once and gives the state up, as after an error. Later calls fail with `reason`.
+  // For a program that leaves its loop early, with every committed update applied. If all members
+  // do, the job has finished on this state. If others go on, this one has left them.
+  absl::Status Break();
+
+  // Drops out after an error. If no update can be half applied, and no other replica has the state,
+  // it first writes a checkpoint. Later calls fail with `reason`.
+  void Fail(absl::Status reason);
+
+  // The same for a state that may be damaged: it is given up at once.
   void Abandon(absl::Status reason);
 
  private:
@@ -197,7 +217,7 @@ class Replica {
   std::unique_ptr<StepLoop> loop_;
 };
 
-// True for the error of a replica that came too late. A worker should then exit with status 0.
+// True for the error of a replica that came too late to get the final state.
 bool IsJobFinished(const absl::Status& status);
 
 // True for the error of a replica that has left as it was asked to. The job goes on without it.

@@ -1,5 +1,5 @@
 muster_library(base
-  SOURCES appender.cc cancellation.cc huge_pages.cc interrupt.cc log.cc path.cc posix.cc random.cc
-          text.cc time.cc
+  SOURCES appender.cc cancellation.cc huge_pages.cc interrupt.cc log.cc memory.cc path.cc posix.cc
+          random.cc text.cc time.cc
   PUBLIC absl::cord absl::status absl::statusor absl::strings absl::str_format absl::time Threads::Threads
   PRIVATE spdlog::spdlog OpenSSL::Crypto)

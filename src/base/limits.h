@@ -19,4 +19,7 @@ inline constexpr std::size_t kMaxNameBytes = 256;
 // "host:port", with a host name as long as DNS allows.
 inline constexpr std::size_t kMaxAddressBytes = 262;
 
+// How many replicas one program may run in turn.
+inline constexpr int kMaxStages = 10'000;
+
 }  // namespace muster

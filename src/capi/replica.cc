@@ -17,6 +17,7 @@ namespace {
 struct Loop {
   Replica replica;
   Step* step = nullptr;  // The open attempt.
+  Step* last = nullptr;  // The same, or the one that has ended since.
 };
 
 }  // namespace
@@ -39,7 +40,8 @@ muster_replica_options ReplicaDefaults() {
           .checkpoints_kept = own.checkpoints_kept,
           .ranks_per_replica = -1,
           .leave_timeout = absl::ToDoubleSeconds(own.leave_timeout),
-          .leave_on_sigterm = own.leave_on_sigterm ? 1 : 0};
+          .leave_on_sigterm = own.leave_on_sigterm ? 1 : 0,
+ .checkpoint_interval = absl::ToDoubleSeconds(own.checkpoint_interval)};
 }
 
 absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* options) {
@@ -55,7 +57,8 @@ absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* optio
                           .checkpoint_every = given.checkpoint_every,
                           .checkpoints_kept = given.checkpoints_kept,
                           .ranks_per_replica = capi::NumberIfSet(given.ranks_per_replica),
-                          .leave_on_sigterm = given.leave_on_sigterm != 0};
+                          .leave_on_sigterm = given.leave_on_sigterm != 0,
+ .runtime_handles_sigint = given.runtime_handles_sigint != 0};
   MUSTER_ASSIGN_OR_RETURN(
       own.transport, capi::EnumOf("transport", given.transport, muster::Transport::kSharedMemory));
   MUSTER_ASSIGN_OR_RETURN(own.hosting,
@@ -70,6 +73,7 @@ absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* optio
   MUSTER_ASSIGN_OR_RETURN(own.shutdown_timeout,
                           DurationOf("shutdown_timeout", given.shutdown_timeout));
   MUSTER_ASSIGN_OR_RETURN(own.leave_timeout, DurationOf("leave_timeout", given.leave_timeout));
+  MUSTER_ASSIGN_OR_RETURN(own.checkpoint_interval, DurationOf("checkpoint_interval", given.checkpoint_interval));
   return own;
 }
 
@@ -130,7 +134,7 @@ muster_code muster_replica_next(muster_replica* replica, int64_t total_steps, in
   return capi::On(replica, [&](Loop& loop) -> absl::Status {
     MUSTER_REQUIRE(step);
     const absl::StatusOr<Step*> next = loop.replica.Next(total_steps);
-    loop.step = next.value_or(nullptr);
+    loop.step = loop.last = next.value_or(nullptr);
     *step = loop.step != nullptr ? loop.step->number() : -1;
     return next.status();
   });
@@ -143,6 +147,14 @@ muster_code muster_step_members(const muster_replica* replica, int32_t* members,
     MUSTER_REQUIRE(member_index);
     *members = step.members();
     *member_index = step.member_index();
+    return absl::OkStatus();
+  });
+}
+
+muster_code muster_step_active_members(const muster_replica* replica, int32_t* active_members) {
+  return OnStep(replica, [&](const Step& step) -> absl::Status {
+    MUSTER_REQUIRE(active_members);
+    *active_members = step.active_members();
     return absl::OkStatus();
   });
 }
@@ -189,6 +201,30 @@ muster_code muster_step_veto(muster_replica* replica, const char* reason) {
   return OnStep(replica, [&](Step& /*step*/) -> absl::Status {
     MUSTER_REQUIRE(reason);
     End(replica).Veto(reason);
+    return absl::OkStatus();
+  });
+}
+
+muster_code muster_step_stop(muster_replica* replica) {
+  return capi::On(replica, [&](Loop& loop) -> absl::Status {
+    if (loop.last == nullptr) return absl::FailedPreconditionError("there is no step to stop at");
+    loop.last->Stop();
+    return absl::OkStatus();
+  });
+}
+
+muster_code muster_replica_break(muster_replica* replica) {
+  return capi::On(replica, [&](Loop& loop) {
+    loop.step = nullptr;
+    return loop.replica.Break();
+  });
+}
+
+muster_code muster_replica_fail(muster_replica* replica, const char* reason) {
+  return capi::On(replica, [&](Loop& loop) -> absl::Status {
+    MUSTER_REQUIRE(reason);
+    loop.step = nullptr;
+    loop.replica.Fail(absl::AbortedError(reason));
     return absl::OkStatus();
   });
 }

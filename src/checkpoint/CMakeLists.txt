@@ -1,5 +1,5 @@
 muster_library(checkpoint
-  SOURCES draft.cc files.cc folder.cc manifest.cc part_files.cc parts.cc pruning.cc safetensors.cc
-          writer.cc
+  SOURCES draft.cc files.cc folder.cc folder_lock.cc manifest.cc part_files.cc parts.cc pruning.cc
+          safetensors.cc snapshot.cc stop_record.cc writer.cc
   USES net
   PRIVATE PkgConfig::xxhash)

@@ -5,7 +5,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <cstdio>
 #include <string>
 #include <utility>
@@ -14,7 +13,6 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 #include <absl/time/clock.h>
-#include <xxhash.h>
 
 #include "base/log.h"
 #include "base/random.h"
@@ -31,14 +29,6 @@ constexpr absl::string_view kDraftPrefix = ".muster-draft-";
 // Many shared file systems keep locks to each host, so a writer elsewhere is dead only when it has
 // also written nothing for this long.
 constexpr absl::Duration kMaxSilence = absl::Minutes(10);
-
-// The same for all processes that share a kernel, and so its locks.
-std::string ThisHost() {
-  std::array<char, 64> boot = {};
-  const UniqueFd fd(open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
-  const bool known = read(fd.get(), boot.data(), boot.size()) > 0;
-  return absl::StrFormat("%016x", known ? XXH3_64bits(boot.data(), boot.size()) : RandomId());
-}
 
 bool LongSilent(const fs::path& path) {
   struct stat status = {};
@@ -75,7 +65,7 @@ absl::Status Draft::Begin(const fs::path& folder, const Part& part) {
   for (int tries = 0; tries < kMaxTries; ++tries) {
     Drop();
     const fs::path path = folder / absl::StrFormat("%s%s_%s_%016x", kDraftPrefix, part.Name(),
-                                                   ThisHost(), RandomId());
+                                                   KernelId(), RandomId());
     if (mkdir(path.c_str(), 0777) != 0) {
       const int error = errno;
       return ErrnoError("cannot write in " + QuotedPath(folder), error);
@@ -109,7 +99,7 @@ absl::StatusOr<std::vector<Part>> SweepDrafts(const fs::path& folder) {
     if (!absl::ConsumePrefix(&rest, kDraftPrefix)) continue;
     const std::vector<absl::string_view> words = absl::StrSplit(rest, '_');
     const std::optional<Part> part = words.size() == 3 ? Part::FromName(words[0]) : std::nullopt;
-    if (part && !RemoveIfDead(folder / name, words[1] == ThisHost())) live.push_back(*part);
+    if (part && !RemoveIfDead(folder / name, words[1] == KernelId())) live.push_back(*part);
   }
   return live;
 }

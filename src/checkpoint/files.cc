@@ -4,17 +4,28 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
 
 #include "base/status.h"
 #include "base/text.h"
+#include "base/interrupt.h"
+#include "base/memory.h"
+#include "base/random.h"
 
 namespace muster {
 namespace {
 
-// A flush cannot be interrupted, so little is left for any one of them.
-constexpr std::uint64_t kMaxUnsyncedBytes = std::uint64_t{128} << 20U;
+// A flush cannot be interrupted and shows no progress, so each takes little.
+constexpr std::uint64_t kBytesPerFlush = std::uint64_t{16} << 20U;
+
+std::atomic<std::uint64_t> progress = 0;
 
 absl::Status Unreadable(const std::filesystem::path& path, int error) {
   return absl::DataLossError(ErrnoError("cannot read " + QuotedPath(path), error).message());
@@ -37,6 +48,7 @@ absl::StatusOr<InputFile> InputFile::Open(const std::filesystem::path& path) {
 absl::Status InputFile::Read(std::span<std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t size = read(fd_.get(), bytes.data(), bytes.size());
+    ++progress;
     if (size == 0) return Damaged("it is cut short");
     if (size < 0 && errno != EINTR) return Unreadable(path_, errno);
     if (size > 0) bytes = bytes.subspan(static_cast<std::size_t>(size));
@@ -66,16 +78,39 @@ absl::Status OutputFile::Append(std::span<const std::byte> bytes) {
     if (size < 0 && errno != EINTR) return Failed(errno);
     if (size > 0) bytes = bytes.subspan(static_cast<std::size_t>(size));
   }
-  return size_ - synced_ < kMaxUnsyncedBytes ? absl::OkStatus() : Sync();
+  ++progress;
+  if (size_ - synced_ < std::max(kBytesPerFlush, most_unsynced_)) return absl::OkStatus();
+  if (most_unsynced_ > 0) return Sync();
+  // What is not yet on disk takes memory, which counts against the process's limit.
+  most_unsynced_ = std::max(kBytesPerFlush, AvailableMemory() / 8);
+  return absl::OkStatus();
 }
 
 absl::Status OutputFile::Sync() {
+  constexpr unsigned kWriteAndWait =
+      SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+  for (; size_ - synced_ > kBytesPerFlush; synced_ += kBytesPerFlush, ++progress) {
+    MUSTER_RETURN_IF_ERROR(CheckInterrupt());
+    const bool flushed =
+        sync_file_range(fd_.get(), static_cast<off_t>(synced_), kBytesPerFlush, kWriteAndWait) == 0;
+    // Any other error means that the call is not to be had here, and fsync() then does it all.
+    if (!flushed && (errno == EIO || errno == ENOSPC || errno == EDQUOT)) return Failed(errno);
+  }
   synced_ = size_;
   return fsync(fd_.get()) == 0 ? absl::OkStatus() : Failed(errno);
 }
 
 absl::Status OutputFile::Failed(int error) const {
   return ErrnoError("cannot write " + QuotedPath(path_), error);
+}
+
+std::uint64_t FileProgress() { return progress; }
+
+std::string KernelId() {
+  std::array<char, 64> boot = {};
+  const UniqueFd fd(open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
+  const bool known = read(fd.get(), boot.data(), boot.size()) > 0;
+  return absl::StrFormat("%016x", known ? XXH3_64bits(boot.data(), boot.size()) : RandomId());
 }
 
 std::string QuotedPath(const std::filesystem::path& path) {

@@ -37,7 +37,7 @@ class OutputFile {
 
   int fd() const { return fd_.get(); }
   absl::Status Append(std::span<const std::byte> bytes);
-  absl::Status Sync();
+  absl::Status Sync();  // Interruptible.
 
  private:
   OutputFile() = default;
@@ -47,7 +47,14 @@ class OutputFile {
   UniqueFd fd_;
   std::uint64_t size_ = 0;
   std::uint64_t synced_ = 0;
+  std::uint64_t most_unsynced_ = 0;
 };
+
+// Rises whenever this process's reading or writing of any of these gets further. Thread-safe.
+std::uint64_t FileProgress();
+
+// The same for all processes that share a kernel, and so its locks.
+std::string KernelId();
 
 // Whole, since its end is what tells one checkpoint from another.
 std::string QuotedPath(const std::filesystem::path& path);

@@ -1,7 +1,6 @@
 #include "checkpoint/folder.h"
 
-#include <fcntl.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -9,8 +8,10 @@
 #include <set>
 #include <system_error>
 #include <utility>
+#include <cstdio>
 
 #include <absl/strings/str_format.h>
+#include <absl/cleanup/cleanup.h>
 
 #include "base/limits.h"
 #include "base/log.h"
@@ -21,24 +22,37 @@
 #include "checkpoint/part_files.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/pruning.h"
+#include "base/path.h"
+#include "base/random.h"
 
 namespace muster {
 namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status Prepare(const fs::path& folder) {
-  const absl::Status created = CreateDirectories(folder);
-  if (absl::IsResourceExhausted(created)) {
-    LogWarning(created.message());  // Each write tries again.
-    return absl::OkStatus();
+// All that a checkpoint needs of a file system: some that are mounted from object stores lack it.
+absl::Status Try(const fs::path& folder) {
+  MUSTER_RETURN_IF_ERROR(CreateDirectories(folder));
+  const fs::path first = folder / absl::StrCat(".muster-trial-", RandomToken());
+  const fs::path second = first.native() + "-renamed";
+  const absl::Cleanup erase = [&] {
+    Erase(first);
+    Erase(second);
+  };
+  if (mkdir(first.c_str(), 0777) != 0) {
+    const int error = errno;
+    return ErrnoError("cannot write in " + QuotedPath(folder), error);
   }
-  MUSTER_RETURN_IF_ERROR(created);
-  if (faccessat(AT_FDCWD, (folder / ".").c_str(), R_OK | W_OK | X_OK, AT_EACCESS) == 0) {
-    return absl::OkStatus();
+  {
+    MUSTER_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(first / Part::kDataFile));
+    MUSTER_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span("trial"))));
+    MUSTER_RETURN_IF_ERROR(file.Sync());
   }
-  const int error = errno;
-  return ErrnoError("cannot write in " + QuotedPath(folder), error);
+  if (std::rename(first.c_str(), second.c_str()) != 0) {
+    const int error = errno;
+    return ErrnoError("cannot rename a folder in " + QuotedPath(folder), error);
+  }
+  return SyncDirectory(folder);
 }
 
 // Gives the manifest's buffers the memory that `room` offers.
@@ -67,7 +81,7 @@ absl::Status Verify(const fs::path& folder, const Part& part) {
   return ReadData(folder, manifest);
 }
 
-absl::Status Store(const fs::path& folder, const Part& part, const State& state) {
+absl::Status Store(const fs::path& folder, const Part& part, Snapshot& state) {
   const fs::path path = folder / part.Name();
   if (absl::Status there = Verify(folder, part); !absl::IsDataLoss(there)) return there;
 
@@ -98,9 +112,6 @@ CheckpointFolder::CheckpointFolder(std::shared_ptr<Shared> shared) : shared_(std
 
 absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const std::string& path, Shard shard,
                                                         int kept) {
-  if (path.empty() || path.find('\0') != std::string::npos) {
-    return absl::InvalidArgumentError(Quoted(path) + " is no path for a checkpoint folder");
-  }
   if (kept < 1) {
     return absl::InvalidArgumentError(
         absl::StrFormat("at least one checkpoint must be kept, not %d", kept));
@@ -112,10 +123,9 @@ absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const std::string& path,
   auto shared = std::make_shared<Shared>();
   shared->shard = shard;
   shared->kept = kept;
-  std::error_code error;
-  shared->path = fs::absolute(path, error);  // The program may change its directory.
-  const absl::Status prepared =
-      error ? ErrnoError("cannot find " + QuotedPath(path), error.value()) : Prepare(shared->path);
+  const absl::StatusOr<fs::path> parsed = ParseLocalPath(path);
+  shared->path = parsed.value_or(fs::path());
+  const absl::Status prepared = parsed.ok() ? Try(*parsed) : parsed.status();
   if (!prepared.ok()) {
     return absl::InvalidArgumentError(
         absl::StrCat("the checkpoint folder is of no use: ", prepared.message()));
@@ -161,6 +171,10 @@ CheckpointFolder::Presence CheckpointFolder::Find(CheckpointId id) const {
   return std::ranges::count(drafts, id, &Part::id) > 0 ? Presence::kUnderWay : Presence::kAbsent;
 }
 
+const fs::path& CheckpointFolder::path() const { return shared_->path; }
+
+std::uint64_t CheckpointFolder::shards() const { return shared_->shard.count; }
+
 std::string CheckpointFolder::PathOf(CheckpointId id) const {
   return shared_->path / Part{id, shared_->shard}.Name();
 }
@@ -190,6 +204,11 @@ absl::Status CheckpointFolder::Read(
 }
 
 absl::Status CheckpointFolder::Write(CheckpointId id, const State& state) const {
+  Snapshot snapshot(state);
+  return Write(id, snapshot);
+}
+
+absl::Status CheckpointFolder::Write(CheckpointId id, Snapshot& state) const {
   if (id.step < 0) return absl::InvalidArgumentError("a checkpoint's step cannot be negative");
   const fs::path& folder = shared_->path;
   const Part part = {id, shared_->shard};

@@ -4,12 +4,14 @@
 #include <memory>
 #include <string>
 #include <vector>
+#include <filesystem>
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include "checkpoint/ids.h"
 #include "muster/state.h"
+#include "checkpoint/snapshot.h"
 
 namespace muster {
 
@@ -17,7 +19,7 @@ namespace muster {
 // Thread-safe. Copies share what they have learnt.
 class CheckpointFolder {
  public:
-  // Creates it, unless the disk is full. InvalidArgument: the message names the cause.
+  // Creates it, and tries a write there. InvalidArgument: the message names the cause.
   static absl::StatusOr<CheckpointFolder> Open(const std::string& path, Shard shard, int kept);
 
   // Those of which every shard is there, damaged or not, the newest first.
@@ -27,6 +29,9 @@ class CheckpointFolder {
   // Whether every shard of it is there, or else some process is writing one.
   enum class Presence : std::uint8_t { kAbsent, kUnderWay, kThere };
   Presence Find(CheckpointId id) const;
+
+  const std::filesystem::path& path() const;
+  std::uint64_t shards() const;
 
   // The directory of this shard's files.
   std::string PathOf(CheckpointId id) const;
@@ -45,6 +50,7 @@ class CheckpointFolder {
 
   // Atomic and durable; then prunes. A failure leaves nothing behind, and costs no checkpoint. If a
   // good one with this id is there already, it stays. Interruptible.
+  absl::Status Write(CheckpointId id, Snapshot& state) const;
   absl::Status Write(CheckpointId id, const State& state) const;
 
  private:

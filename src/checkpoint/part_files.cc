@@ -40,13 +40,14 @@ absl::StatusOr<std::uint64_t> HashPieces(
   return XXH3_64bits_digest(hash.get());
 }
 
-absl::StatusOr<std::uint64_t> WriteAndHash(OutputFile& file, const void* data, std::size_t bytes) {
-  return HashPieces(
-      bytes, [&](std::uint64_t offset, std::size_t size) -> absl::StatusOr<const std::byte*> {
-        const std::byte* piece = static_cast<const std::byte*>(data) + offset;
-        MUSTER_RETURN_IF_ERROR(file.Append({piece, size}));
-        return piece;
-      });
+absl::StatusOr<std::uint64_t> WriteAndHash(OutputFile& file, Snapshot& state,
+                                           const StateBuffer& buffer, std::span<std::byte> piece) {
+  return HashPieces(buffer.array.bytes(),
+                    [&](std::uint64_t, std::size_t size) -> absl::StatusOr<const std::byte*> {
+                      MUSTER_RETURN_IF_ERROR(state.Read(buffer.name, piece.first(size)));
+                      MUSTER_RETURN_IF_ERROR(file.Append(piece.first(size)));
+                      return piece.data();
+                    });
 }
 
 absl::Status ReadAndCheck(const InputFile& file, void* data, std::uint64_t bytes,
@@ -73,15 +74,16 @@ absl::StatusOr<InputFile> OpenData(const std::filesystem::path& folder, const Ma
 
 }  // namespace
 
-absl::Status WritePart(const Part& part, const State& state, Draft& draft) {
-  MUSTER_ASSIGN_OR_RETURN(const State ordered, InSafetensorsOrder(state));
+absl::Status WritePart(const Part& part, Snapshot& state, Draft& draft) {
+  MUSTER_ASSIGN_OR_RETURN(const State ordered, InSafetensorsOrder(state.layout()));
   MUSTER_ASSIGN_OR_RETURN(const std::string header, SafetensorsHeader(ordered, part.id.step));
   Manifest manifest = {.id = part.id, .shard = part.shard, .header_bytes = header.size()};
-  MUSTER_ASSIGN_OR_RETURN(manifest.header_checksum,
-                          WriteAndHash(draft.data(), header.data(), header.size()));
+  manifest.header_checksum = XXH3_64bits(header.data(), header.size());
+  MUSTER_RETURN_IF_ERROR(draft.data().Append(std::as_bytes(std::span(header))));
+  std::vector<std::byte> piece(std::min<std::uint64_t>(state.bytes(), kPieceBytes));
   for (const StateBuffer& buffer : ordered) {
     MUSTER_ASSIGN_OR_RETURN(const std::uint64_t checksum,
-                            WriteAndHash(draft.data(), buffer.array.data, buffer.array.bytes()));
+                            WriteAndHash(draft.data(), state, buffer, piece));
     manifest.entries.push_back({buffer, checksum});
   }
   MUSTER_RETURN_IF_ERROR(draft.data().Sync());

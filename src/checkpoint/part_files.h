@@ -7,14 +7,14 @@
 #include "checkpoint/draft.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/parts.h"
-#include "muster/state.h"
+#include "checkpoint/snapshot.h"
 
 // The contents of a part's two files. Whatever moves data is interruptible. Whatever reads gives
 // DataLoss for damage, and FailedPrecondition for a later release's format.
 namespace muster {
 
 // Fills the draft, and flushes its files.
-absl::Status WritePart(const Part& part, const State& state, Draft& draft);
+absl::Status WritePart(const Part& part, Snapshot& state, Draft& draft);
 
 // Checks all that can be known without reading the data.
 absl::StatusOr<Manifest> InspectPart(const std::filesystem::path& folder, const Part& part);

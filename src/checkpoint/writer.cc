@@ -1,16 +1,17 @@
 #include "checkpoint/writer.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
-#include <cstring>
+#include <ctime>
 #include <exception>
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <algorithm>
+#include <optional>
 
 #include <absl/strings/str_format.h>
 
@@ -22,63 +23,22 @@
 #include "checkpoint/files.h"
 #include "muster/interrupt.h"
 #include "net/fork_guard.h"
+#include "base/memory.h"
+#include "checkpoint/snapshot.h"
 
 namespace muster {
 namespace {
 
-// A copy of a state.
-class Snapshot {
- public:
-  Snapshot() = default;
-  Snapshot(const Snapshot&) = delete;
-  Snapshot& operator=(const Snapshot&) = delete;
-  ~Snapshot() { Free(); }
+// So little is copied at once, as it takes less time than to make the files.
+constexpr std::uint64_t kSmallState = std::uint64_t{4} << 20U;
+// A step may wait this long for the disk, and as long again if that sees the end of it.
+constexpr absl::Duration kTimeForDisk = absl::Seconds(1);
 
-  absl::Status Take(const State& state) {
-    bytes_ = 0;
-    for (const StateBuffer& buffer : state) bytes_ += buffer.array.bytes();
-    if (bytes_ > capacity_) MUSTER_RETURN_IF_ERROR(Grow());
-    state_ = state;
-    auto* next = static_cast<std::byte*>(memory_);
-    for (StateBuffer& buffer : state_) {
-      if (buffer.array.data == nullptr || buffer.array.bytes() == 0) continue;
-      buffer.array.data = std::memcpy(next, buffer.array.data, buffer.array.bytes());
-      next += buffer.array.bytes();
-    }
-    return absl::OkStatus();
-  }
-
-  const State& state() const { return state_; }
-  std::size_t bytes() const { return bytes_; }
-
- private:
-  absl::Status Grow() {
-    Free();
-    const std::size_t capacity =
-        bytes_ + bytes_ / 64;  // A state's counters and lists grow a little.
-    void* memory =
-        mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) {
-      return absl::ResourceExhaustedError("there is no memory for a copy of the state, " +
-                                          HumanBytes(bytes_));
-    }
-    // While a data loader lives, its share of these pages would double them at the next copy.
-    madvise(memory, capacity, MADV_DONTFORK);
-    madvise(memory, capacity, MADV_HUGEPAGE);
-    memory_ = memory;
-    capacity_ = capacity;
-    return absl::OkStatus();
-  }
-
-  void Free() {
-    if (memory_ != nullptr) munmap(std::exchange(memory_, nullptr), std::exchange(capacity_, 0));
-  }
-
-  void* memory_ = nullptr;
-  std::size_t capacity_ = 0;
-  std::size_t bytes_ = 0;
-  State state_;
-};
+absl::Duration ThreadTime() {
+  timespec used = {};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+  return absl::DurationFromTimespec(used);
+}
 
 // Neither a want of memory nor of threads may end the run.
 template <typename Call>
@@ -98,10 +58,12 @@ struct CheckpointWriter::Impl {
   void Run(CheckpointId id, absl::Time started) {
     pthread_setname_np(pthread_self(), "muster-save");
     const InterruptScope scope([this] { return stopping.load(); });
-    const absl::Status status = Caught([&] { return folder.Write(id, snapshot.state()); });
+    const absl::Status status = Caught([&] { return folder.Write(id, *snapshot); });
+    snapshot->Release();
+    background = ThreadTime() / std::max(1U, std::thread::hardware_concurrency());
     if (status.ok()) {
       LogInfo(absl::StrFormat("wrote the checkpoint of step %d, %s in %s, to %s", id.step,
-                              HumanBytes(snapshot.bytes()), HumanDuration(MonotonicNow() - started),
+                              HumanBytes(snapshot->bytes()), HumanDuration(MonotonicNow() - started),
                               QuotedPath(folder.PathOf(id))));
     }
     Finish(id, status);
@@ -118,6 +80,21 @@ struct CheckpointWriter::Impl {
     finished.notify_all();
   }
 
+  // Returns once the write has no more use for the program's memory.
+  void AwaitState(absl::Time started, Copy copy) {
+    while (const std::uint64_t unread = snapshot->unread()) {
+      const absl::Duration waited = MonotonicNow() - started;
+      const double left = static_cast<double>(unread) / static_cast<double>(snapshot->bytes());
+      const bool slow = waited >= kTimeForDisk && waited * left > kTimeForDisk * (1 - left);
+      // The program needs room too, and so may each other writer on this host.
+      const bool wanted = snapshot->bytes() <= kSmallState ||
+                          (slow && unread <= AvailableMemory() / (2 + 2 * folder.shards()));
+      if (copy == Copy::kIfQuicker && wanted && snapshot->CopyUnread()) return;
+      const absl::Duration pause = std::clamp(waited / 20, absl::Microseconds(200), kTimeForDisk / 10);
+      if (!SleepInterruptibly(pause).ok()) return snapshot->Release();
+    }
+  }
+
   absl::Status AwaitIdle() {
     std::unique_lock lock(mutex);
     while (busy) MUSTER_RETURN_IF_ERROR(WaitInterruptibly(finished, lock, absl::InfiniteFuture()));
@@ -127,7 +104,9 @@ struct CheckpointWriter::Impl {
   }
 
   const CheckpointFolder folder;
-  Snapshot snapshot;
+  std::optional<Snapshot> snapshot;
+  absl::Duration foreground;
+  absl::Duration background;  // The thread's, while it is busy.
   std::thread thread;
   std::atomic<bool> stopping = false;
 
@@ -154,16 +133,22 @@ bool CheckpointWriter::forked() const { return generation_ != ForkGeneration(); 
 
 bool CheckpointWriter::busy() const { return !forked() && impl_->busy; }
 
-void CheckpointWriter::Start(CheckpointId id, const State& state) {
+void CheckpointWriter::Start(CheckpointId id, const State& state, Copy copy) {
   if (forked() || !impl_->AwaitIdle().ok()) return;
   const absl::Time started = MonotonicNow();
   impl_->busy = true;
   const absl::Status status = Caught([&] {
-    MUSTER_RETURN_IF_ERROR(impl_->snapshot.Take(state));
+    impl_->snapshot.emplace(state);
     impl_->thread = std::thread(&Impl::Run, impl_.get(), id, started);
     return absl::OkStatus();
   });
-  if (!status.ok()) impl_->Finish(id, status);
+  if (!status.ok()) return impl_->Finish(id, status);
+  impl_->AwaitState(started, copy);
+  impl_->foreground = MonotonicNow() - started;
+}
+
+absl::Duration CheckpointWriter::cost() const {
+  return impl_->foreground + (busy() ? absl::ZeroDuration() : impl_->background);
 }
 
 absl::Status CheckpointWriter::Wait() {

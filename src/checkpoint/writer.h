@@ -4,6 +4,7 @@
 #include <memory>
 
 #include <absl/status/status.h>
+#include <absl/time/time.h>
 
 #include "checkpoint/folder.h"
 #include "muster/state.h"
@@ -21,9 +22,14 @@ class CheckpointWriter {
 
   bool busy() const;
 
-  // Copies the state, so the caller may change it once this returns. The memory for the copy is
-  // kept for the next. While busy() this first waits, and starts nothing if it is interrupted.
-  void Start(CheckpointId id, const State& state);
+  // The caller may change the state once this returns. It is written from where it lies, and only
+  // a small state, or a slow disk with memory to spare, makes this copy what is left. While busy()
+  // this first waits. An interrupt ends the write.
+  enum class Copy : bool { kNever, kIfQuicker };
+  void Start(CheckpointId id, const State& state, Copy copy = Copy::kIfQuicker);
+
+  // What the last whole write took from training: the wait in Start(), and its share of the cores.
+  absl::Duration cost() const;
 
   // For the write under way. Gives the last one's result, or OK if there was none. Interruptible,
   // and the write then goes on.

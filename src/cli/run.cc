@@ -8,6 +8,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/match.h>
 
 #include "base/limits.h"
 #include "base/random.h"
@@ -18,6 +19,7 @@
 #include "cli/coordinator_flags.h"
 #include "cli/quorum_flags.h"
 #include "launch/run_job.h"
+#include "base/path.h"
 
 namespace muster::cli {
 namespace {
@@ -34,8 +36,8 @@ On several hosts, with the same MUSTER_TOKEN on each:
   muster run -n 8 --nnodes 3 --node-rank 0 --coordinator host0:29510 -- ./train
   muster run -n 8 --coordinator host0:29510 -- ./train      Add this host to the running job
 
-A worker that exits with status 0 is done. Any other is restarted, until it has failed 5 times in
-a row without committing a step.
+A worker that exits with status 0 is done. Any other is restarted. One that has failed 5 times in
+a row without committing a step sits out, and the job fails if it cannot go on without it.
 )";
 
 struct Arguments {
@@ -73,6 +75,11 @@ absl::StatusOr<bool> ParseRestartAll(absl::string_view text) {
   const std::string name = absl::AsciiStrToLower(Trim(text));
   if (name == "all" || name == "failed") return name == "all";
   return absl::InvalidArgumentError(absl::StrCat(Quoted(text), " is neither failed nor all"));
+}
+
+absl::StatusOr<std::string> ParseCheckpointDir(absl::string_view text) {
+  if (absl::EqualsIgnoreCase(Trim(text), "none")) return "none";
+  return ParseLocalPath(text);
 }
 
 // Its failure is its answer, which another start would only repeat.
@@ -131,8 +138,10 @@ Command RunCommand() {
                  ParseRestartAll),
       OptionalIntFlag("--max-restarts", "K", "The most restarts of any one worker, in total",
                       options.max_restarts, 0, std::numeric_limits<int>::max()),
-      TextFlag("--log-dir", "DIR", "Also append each rank's output to DIR/rank-N.log",
-               options.log_dir)};
+      PathFlag("--log-dir", "DIR", "Also append each rank's output to DIR/rank-N.log",
+               options.log_dir),
+      ParsedFlag("--checkpoint-dir", "DIR|none", "For a program that names none (default: a folder for this run alone)",
+                 options.checkpoint_dir, ParseCheckpointDir)};
   AddQuorumFlags(flags, options.quorum);
   flags.push_back(DurationFlag("--grace-period", "How long workers have to exit when told to",
                                options.grace_period));

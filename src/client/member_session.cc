@@ -28,10 +28,11 @@ void MemberSession::Access::Wait(absl::Time deadline) {
 }
 
 MemberSession::MemberSession(const std::vector<HostPort>& coordinators, const std::string& token,
-                             const MemberMachine::Options& options)
+                             const MemberMachine::Options& options, std::function<void(absl::Time)> on_members_busy)
     : replica_(options.replica),
       supervised_(options.launch != LaunchId{}),
       coordinator_name_(JoinAddresses(coordinators)),
+      on_members_busy_(std::move(on_members_busy)),
       machine_(MonotonicNow(), options),
       link_(coordinators, token, *this) {}
 
@@ -63,7 +64,11 @@ void MemberSession::OnConnected(const SocketAddress& coordinator) {
 }
 
 void MemberSession::OnMessage(const CoordinatorMessage& message) {
-  machine()->Receive(MonotonicNow(), message);
+  {
+    const Access access = machine();
+    machine_.Receive(MonotonicNow(), message);
+    if (on_members_busy_) on_members_busy_(machine_.members_busy_at());
+  }
   changed_.notify_all();
   if (std::holds_alternative<Welcome>(message)) warn_at_ = lost_at_ = std::nullopt;
   if (const auto* notice = std::get_if<WaitNotice>(&message)) Warn(notice->reason);

@@ -42,7 +42,8 @@ class MemberSession final : private CoordinatorLink::Handler {
   };
 
   MemberSession(const std::vector<HostPort>& coordinators, const std::string& token,
-                const MemberMachine::Options& options);
+                const MemberMachine::Options& options,
+                std::function<void(absl::Time)> on_members_busy = nullptr);
   MemberSession(const MemberSession&) = delete;
   MemberSession& operator=(const MemberSession&) = delete;
   ~MemberSession() override;
@@ -70,6 +71,7 @@ class MemberSession final : private CoordinatorLink::Handler {
   const ReplicaId replica_;
   const bool supervised_;
   const std::string coordinator_name_;
+  const std::function<void(absl::Time)> on_members_busy_;  // Called under the lock.
 
   // Set during an outage, by the link's thread alone.
   std::optional<absl::Time> lost_at_;

@@ -36,11 +36,14 @@ bool IsSilentAndAwaited(const Peer* peer) { return IsSilent(peer) && peer->lane.
 }  // namespace
 
 Inquest::Inquest(PeerRoster& roster, const Scene& scene, absl::Duration timeout)
-    : roster_(roster), scene_(scene), timeout_(timeout), began_(MonotonicNow()) {}
+    : roster_(roster), scene_(scene), timeout_(timeout), began_(MonotonicNow()), deadline_(began_ + timeout) {}
 
 std::optional<Failure> Inquest::Review() {
   const absl::Time now = MonotonicNow();
-  next_review_ = began_ + timeout_;
+  if (const auto& idle_for = roster_.settings().peers_idle_for; idle_for && now >= deadline_) {
+    deadline_ = now + timeout_ - idle_for();
+  }
+  next_review_ = deadline_;
   if (std::optional<Failure> failure = ReviewDepartures(now)) return failure;
   if (const absl::Status error = roster_.opener_error(); !error.ok()) return OnUnreachable(error);
 
@@ -50,7 +53,7 @@ std::optional<Failure> Inquest::Review() {
     if (peer->control == nullptr) continue;
     if (const std::optional<absl::Duration> asked = peer->control->TakeInquiry()) inquiry = asked;
   }
-  if (now >= began_ + timeout_) return OnTimeout();
+  if (now >= deadline_) return OnTimeout();
   if (inquiry && !inquired_) {
     // More may have been heard meanwhile, so look again at once.
     next_review_ = now;

@@ -40,6 +40,7 @@ class Inquest {
   const Scene& scene_;
   const absl::Duration timeout_;
   const absl::Time began_;
+  absl::Time deadline_;
   absl::Time next_review_;
   bool compared_ = false;
   bool inquired_ = false;

@@ -27,12 +27,12 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Options options)
     MUSTER_ASSIGN_OR_RETURN(stored, LoadQuorum(*options.storage));
   }
   MUSTER_ASSIGN_OR_RETURN(
-      QuorumMachine machine,
-      QuorumMachine::Create(MonotonicNow(), options.quorum, RandomId(), stored));
+      JobMachine machine,
+      JobMachine::Create(MonotonicNow(), options.quorum, RandomId(), stored));
   return std::unique_ptr<Coordinator>(new Coordinator(std::move(options), std::move(machine)));
 }
 
-Coordinator::Coordinator(Options options, QuorumMachine machine)
+Coordinator::Coordinator(Options options, JobMachine machine)
     : options_(std::move(options)),
       machine_(std::move(machine)),
       fleet_(options_.quorum, machine_, options_.in_first_host),

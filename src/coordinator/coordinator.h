@@ -21,7 +21,7 @@
 #include "monitor/report.h"
 #include "quorum/events.h"
 #include "quorum/options.h"
-#include "quorum/quorum_machine.h"
+#include "quorum/job_machine.h"
 #include "storage/storage.h"
 
 namespace muster {
@@ -81,7 +81,7 @@ class Coordinator {
   absl::Status health() const;
 
  private:
-  Coordinator(Options options, QuorumMachine machine);
+  Coordinator(Options options, JobMachine machine);
 
   // The caller of these holds the lock.
   bool IsFit();
@@ -95,7 +95,7 @@ class Coordinator {
   const Options options_;
 
   mutable std::mutex mutex_;
-  QuorumMachine machine_;
+  JobMachine machine_;
   fleet::FleetMachine fleet_;
   monitor::Chronicle chronicle_;
   std::unordered_map<ConnectionId, Connection*> connections_;

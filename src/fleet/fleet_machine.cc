@@ -104,7 +104,7 @@ void FleetMachine::Admit(absl::Time now, ConnectionId from, Arrival arrival) {
   host.state = State::kPresent;
   host.lost_at = now + rules_.heartbeat_timeout;
   connections_[from] = arrival.node;
-  effects_.send.emplace_back(from, Admission{arrival.node, shape_->nodes, rules_});
+  effects_.send.emplace_back(from, Admission{arrival.node, shape_->nodes, rules_, job_.run()});
   if (is_news) {
     effects_.events.emplace_back(event::HostChanged{arrival.node, arrival.name, Change::kJoined});
   }
@@ -199,6 +199,7 @@ void FleetMachine::Handle(int node, Host& host, const Standing& standing) {
   const bool changed = !host.standing || host.standing->attempt != standing.attempt ||
                        host.standing->stage != standing.stage;
   host.standing = standing;
+  host.done = standing.stage == Stage::kDone;
   if (node == 0 && !standing.master.empty()) plan_.master = standing.master;
   if (restarts_all() && standing.stage == Stage::kGaveUp) {
     plan_.failure.Update(absl::AbortedError(standing.reason));
@@ -258,11 +259,21 @@ void FleetMachine::Restart(int attempt, const std::string& reason) {
 
 void FleetMachine::Replan() {
   if (restarts_all()) return ReplanAttempt();
-  if (plan_.go) return;
+  if (plan_.go) return ReplanEnd();
   const auto first = hosts_.find(0);
   plan_.go = !plan_.master.empty() || job_.started() ||
              (first != hosts_.end() && first->second.state == State::kLeft);
   plan_.waiting = plan_.go ? "" : WaitingFor({0});
+}
+
+// The job's own checkpoint folder may go only when no worker can need it again.
+void FleetMachine::ReplanEnd() {
+  const auto runs = [](const auto& host) {
+    return host.second.state == State::kPresent && !host.second.done;
+  };
+  const auto is_done = [](const auto& host) { return host.second.done; };
+  plan_.done = std::ranges::any_of(hosts_, is_done) && std::ranges::none_of(hosts_, runs);
+  plan_.clean = plan_.done && std::ranges::all_of(hosts_, is_done) && Absent().empty();
 }
 
 void FleetMachine::ReplanAttempt() {
@@ -293,6 +304,7 @@ void FleetMachine::ReplanAttempt() {
   }
   plan_.done |= at[Raw(Stage::kDone)] == shape_->nodes;
   plan_.waiting = plan_.go ? "" : WaitingFor(awaited);
+  plan_.clean = plan_.done;
 }
 
 void FleetMachine::Brief(int node, const Host& host) {

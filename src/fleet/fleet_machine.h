@@ -11,7 +11,7 @@
 #include <absl/time/time.h>
 
 #include "fleet/messages.h"
-#include "quorum/quorum_machine.h"
+#include "quorum/job_machine.h"
 
 namespace muster::fleet {
 
@@ -30,7 +30,7 @@ struct Effects {
 class FleetMachine {
  public:
   // `job` must outlive it. `in_first_host`: it runs in the `muster run` of host 0.
-  FleetMachine(const QuorumOptions& rules, const QuorumMachine& job, bool in_first_host = false)
+  FleetMachine(const QuorumOptions& rules, const JobMachine& job, bool in_first_host = false)
       : rules_(rules), job_(job), in_first_host_(in_first_host) {}
 
   [[nodiscard]] Effects Receive(absl::Time now, ConnectionId from, const HostMessage& message);
@@ -61,6 +61,7 @@ class FleetMachine {
     absl::Time lost_at;  // Unless it is heard from.
     std::optional<Standing> standing;
     absl::btree_set<ReplicaId> drained;
+    bool done = false;  // Its workers have all ended cleanly.
     absl::btree_set<ReplicaId> retired;  // It starts these no more.
   };
 
@@ -80,6 +81,7 @@ class FleetMachine {
   void Restart(int attempt, const std::string& reason);
   void Replan();
   void ReplanAttempt();
+  void ReplanEnd();
   void Brief(int node, const Host& host);
   Effects End();
   ReplicaId FirstRank(int node) const { return ReplicaId{node * shape_->workers}; }
@@ -87,7 +89,7 @@ class FleetMachine {
   std::optional<Event> ShareOf(const Event& event, int node) const;
 
   const QuorumOptions rules_;
-  const QuorumMachine& job_;
+  const JobMachine& job_;
   const bool in_first_host_;
   std::optional<Arrival> shape_;  // The first host's, which the others must match.
   absl::btree_map<int, Host> hosts_;

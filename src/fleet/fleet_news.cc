@@ -32,7 +32,7 @@ std::optional<Event> FleetMachine::ShareOf(const Event& event, int node) const {
                        std::ranges::lower_bound(ranks, FirstRank(node + 1)));
   };
   return event::QuorumFormed{formed->quorum, formed->step, own(formed->members),
-                             own(formed->healing), own(formed->spares)};
+                             own(formed->healing), own(formed->spares), formed->stage, formed->fresh};
 }
 
 Effects FleetMachine::Spread(const std::vector<Event>& events) {

@@ -62,6 +62,7 @@ struct Admission {
   int node = 0;
   int nodes = 0;
   QuorumOptions rules;
+  std::uint64_t run = 0;  // As in QuorumHeader.
 };
 
 // What all hosts are to do.
@@ -70,9 +71,10 @@ struct Plan {
   std::string reason;  // For the latest restart.
   bool go = false;     // Workers may start.
   std::string master;  // Empty if node 0 has not said.
-  bool done = false;   // Under `--restart all`: every worker has succeeded.
+  bool done = false;   // No host has a worker left to run.
   absl::Status failure;
   std::string waiting;  // For the hosts that the job needs to start.
+  bool clean = false;   // It is done, and every host's workers have ended cleanly.
 
   bool operator==(const Plan&) const = default;
 };

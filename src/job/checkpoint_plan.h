@@ -1,54 +1,58 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <vector>
 
-#include <absl/functional/function_ref.h>
-#include <absl/status/statusor.h>
 #include <absl/time/time.h>
-
-#include "checkpoint/folder.h"
-#include "quorum/version.h"
 
 namespace muster {
 
-// Decides for a replica which checkpoint it resumes from, and when it writes one.
+// Decides with the other members when a checkpoint is due, and who writes it. It does no I/O.
 class CheckpointPlan {
  public:
-  CheckpointPlan(CheckpointFolder folder, std::int64_t every, int rank)
-      : folder_(std::move(folder)), every_(every), rank_(rank) {}
+  static constexpr int kMaxFailures = 3;  // In a row, by any members.
 
-  // Has `read` load the newest checkpoint that is whole, unless the program's own state is as far.
-  // Returns the steps that the state then holds; nothing if a damaged checkpoint has spoilt it.
-  // Any error of `read` but DataLoss and NotFound is passed on.
-  absl::StatusOr<std::optional<std::int64_t>> Resume(
-      std::int64_t initial_step, std::int64_t total_steps,
-      absl::FunctionRef<absl::Status(CheckpointId)> read);
+  struct Options {
+    std::int64_t every = 1;
+    absl::Duration interval = absl::InfiniteDuration();
+    bool every_is_a_wish = false;  // Nobody has asked for it, so it too must be cheap.
+  };
 
-  // Whether the interval of `step` still lacks its checkpoint.
-  bool IsDue(std::int64_t step);
+  // A member's say. The members' bids are combined by taking the most of each field.
+  struct Bid {
+    bool needed = false;                     // Whatever it costs.
+    std::int64_t fitness = INT64_MIN;        // To write it. No two members' are equal.
+    std::int64_t failures = 0;               // In a row, if the last write was this member's.
+    absl::Duration cost;                     // Of that write.
+    absl::Duration since_last;
+  };
 
-  // Whether `version` has steps that the job has committed and this replica has not stored.
-  bool IsUnsaved(const Version& version) const;
+  CheckpointPlan(const Options& options, absl::Time now) : options_(options), last_(now) {}
 
-  // Whether this replica has to write `version` after all. The members before it get a head start
-  // of `turns`, and a write that is under way gets `patience` to end. Interruptible.
-  absl::StatusOr<bool> IsMissing(const Version& version, int turns, absl::Duration patience) const;
+  void NoteStored(std::int64_t step) { stored_step_ = step; }
+  void Request() { requested_ = true; }
 
-  // Records that `version` is being written, and names its checkpoint.
-  CheckpointId Begin(const Version& version);
+  // Whether to ask for a checkpoint of `step`.
+  bool Wants(std::int64_t step, absl::Time now) const;
+  Bid BidFor(std::int64_t step, int position, absl::Time now) const;
+
+  enum class Turn : std::uint8_t { kNobody, kOther, kOwn };
+  Turn Decide(std::int64_t step, const Bid& own, const Bid& all, absl::Time now);
+  // After a write of its own. False if the job must fail.
+  [[nodiscard]] bool NoteResult(bool written, absl::Duration cost);
 
  private:
-  bool HasNewerThan(CheckpointId id) const;
-  bool WasRejected(CheckpointId id) const;
+  bool IsNeeded(std::int64_t step) const;
+  bool IsNewInterval(std::int64_t step) const;
 
-  CheckpointFolder folder_;
-  std::int64_t every_;
-  int rank_;
-  std::int64_t stored_step_ = 0;  // Of the last checkpoint that this replica knows of.
-  bool owed_ = false;
-  std::vector<CheckpointId> rejected_;
+  Options options_;
+  std::int64_t stored_step_ = 0;
+  absl::Time last_;
+  absl::Duration cost_;
+  bool requested_ = false;
+
+  bool wrote_last_ = false;
+  std::int64_t failures_ = 0;
+  std::int64_t own_failures_ = 0;
 };
 
 }  // namespace muster

@@ -37,6 +37,12 @@ void Put(const Report& report, Wire& message) {
   wire.set_hash(report.hash);
   wire.set_bytes(report.bytes);
   wire.set_skipped_bytes(report.skipped_bytes);
+  wire.set_stop(report.stop);
+  wire.set_wants_checkpoint(report.wants_checkpoint);
+  wire.set_reduced_gradient(report.reduced_gradient);
+  wire.set_departure(Raw(report.departure));
+  wire.set_overwritten(report.overwritten);
+  wire.set_buffers(report.buffers);
 }
 
 void Put(const Order& order, Wire& message) {
@@ -55,6 +61,7 @@ void Put(const Order& order, Wire& message) {
   wire.set_job_finished(IsJobFinishedError(order.end));
   wire.set_left(IsLeftError(order.end));
   wire.set_others_have_state(order.others_have_state);
+  wire.set_watches_gradients(order.watches_gradients);
 }
 
 void Put(const Pulse& pulse, Wire& message) {
@@ -62,6 +69,10 @@ void Put(const Pulse& pulse, Wire& message) {
   wire.set_in_program(pulse.in_program);
   wire.set_calls(pulse.calls);
   wire.set_leave_after_step(pulse.leave_after_step);
+  wire.set_own_work(pulse.own_work);
+  wire.set_terminating(pulse.terminating);
+  wire.set_leave_now(pulse.leave_now);
+  wire.set_members_idle_for_micros(absl::ToInt64Microseconds(pulse.members_idle_for));
 }
 
 void Put(const Break& break_off, Wire& message) {
@@ -76,17 +87,18 @@ void Put(const Parting& parting, Wire& message) {
 Parsed Parse(const Wire::Report& wire) {
   if (wire.kind() > Raw(Report::Kind::kEndStep)) return Bad("kind");
   if (wire.address().size() > kMaxAddressBytes) return Bad("address");
+  if (wire.departure() > Raw(Departure::kError)) return Bad("departure");
   Report report = {.kind = static_cast<Report::Kind>(wire.kind()),
                    .skip = wire.skip(),
                    .spoilt = wire.spoilt(),
                    .leave_after_step = wire.leave_after_step(),
-                   .writing = wire.writing(),
+                   .writing = wire.writing(), .stop = wire.stop(), .wants_checkpoint = wire.wants_checkpoint(), .reduced_gradient = wire.reduced_gradient(), .departure = static_cast<Departure>(wire.departure()),
                    .total_steps = wire.total_steps(),
                    .address = wire.address(),
                    .damage = session::StatusFrom(wire.damage()),
                    .hash = wire.hash(),
                    .bytes = wire.bytes(),
-                   .skipped_bytes = wire.skipped_bytes()};
+                   .skipped_bytes = wire.skipped_bytes(), .overwritten = wire.overwritten(), .buffers = wire.buffers()};
   if (!wire.has_fault()) return report;
   const v1::MemberMessage::Fault& fault = wire.fault();
   if (!v1::MemberMessage::Fault::Kind_IsValid(fault.kind())) return Bad("fault");
@@ -108,7 +120,7 @@ Parsed Parse(const Wire::Order& wire) {
                  .addresses = {wire.addresses().begin(), wire.addresses().end()},
                  .outcome = static_cast<MemberMachine::Outcome>(wire.outcome()),
                  .end = session::StatusFrom(wire.end()),
-                 .others_have_state = wire.others_have_state()};
+                 .others_have_state = wire.others_have_state(), .watches_gradients = wire.watches_gradients()};
   if (wire.job_finished()) {
     JobFinishedError(0).ForEachPayload(
         [&](absl::string_view key, const absl::Cord& value) { order.end.SetPayload(key, value); });
@@ -142,7 +154,8 @@ Parsed ParseCrewMessage(absl::string_view bytes) {
   if (wire.has_report()) return Parse(wire.report());
   if (wire.has_order()) return Parse(wire.order());
   if (wire.has_pulse()) {
-    return Pulse{wire.pulse().in_program(), wire.pulse().calls(), wire.pulse().leave_after_step()};
+    const Wire::Pulse& pulse = wire.pulse();
+    return Pulse{pulse.in_program(), pulse.calls(), pulse.leave_after_step(), pulse.own_work(), pulse.terminating(), pulse.leave_now(), session::FromMicros(pulse.members_idle_for_micros())};
   }
   if (wire.has_break_off()) return Break{wire.break_off().round(), wire.break_off().reason()};
   if (wire.has_parting()) return Parting{session::StatusFrom(wire.parting().reason())};

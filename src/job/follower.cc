@@ -47,7 +47,7 @@ absl::Status FollowerRole::JoinLeader(const Venue& venue) {
   const absl::Duration timeout = context_.options.connect_timeout;
   const absl::Time deadline = MonotonicNow() + venue.Left(timeout);
   LeaderSearch search(venue.addresses(), venue.credential(),
-                      {ReplicaId{leader_rank}, worker_.shard().count});
+                      {ReplicaId{leader_rank}, worker_.shard().count, context_.stage.number()});
   // The coordinator may still know a leader from before a restart, and then tells of its heir.
   absl::Status last_try;
   while (true) {
@@ -71,11 +71,13 @@ absl::Status FollowerRole::JoinLeader(const Venue& venue) {
 
     std::vector<Crew::Mate> leader;
     leader.push_back({leader_rank, *std::move(socket)});
-    Crew::Options options = {
-        .rank = worker_.rank(), .silence_limit = found->leader.heartbeat_timeout, .pulse = [this] {
-          const std::uint64_t calls = calls_;  // First, so that it is never newer than the rest.
-          return Pulse{!waiting_, calls, context_.wants_to_leave()};
-        }};
+    Crew::Options options = {.rank = worker_.rank(),
+                             .silence_limit = found->leader.heartbeat_timeout,
+                             .pulse = [this] { return OwnPulse(); },
+                             .on_pulse = [this](std::size_t /*leader*/, const Pulse& pulse) {
+                               if (pulse.leave_now) leave_now_ = true;
+                               worker_.NoteMembersBusy(MonotonicNow() - pulse.members_idle_for);
+                             }};
     MUSTER_ASSIGN_OR_RETURN(crew_, Crew::Start(std::move(leader), std::move(options)));
     crew_->Send(Report{.address = worker_.listener().address()});
     return absl::OkStatus();
@@ -100,7 +102,7 @@ absl::StatusOr<Order> FollowerRole::Call(Report call) {
   if (call.kind == Report::Kind::kEndStep && !call.fault) {
     // This vote binds nobody. It shows at once if a peer is in another call, as after a skip.
     SetWaiting(true);
-    const absl::Status result = worker_.links().Vote(step_, {}, std::nullopt).status();
+    const absl::Status result = worker_.links().Vote(step_, {}).status();
     SetWaiting(false);
     MUSTER_RETURN_IF_ERROR(worker_.Absorb(result));
     call.fault = worker_.TakeFault();
@@ -127,7 +129,7 @@ absl::StatusOr<Report> FollowerRole::Obey(const Order& order) {
     crew_->Watch(order.round, cancellation);
     MUSTER_RETURN_IF_ERROR(worker_.Link(order, std::move(cancellation)));
   }
-  return worker_.Carry(order);
+  return order.uses_disk() ? DoOwnWork([&] { return worker_.Carry(order); }) : worker_.Carry(order);
 }
 
 absl::Status FollowerRole::Abandon(const absl::Status& error) {
@@ -138,6 +140,30 @@ absl::Status FollowerRole::Abandon(const absl::Status& error) {
 void FollowerRole::SetWaiting(bool waiting) {
   waiting_ = waiting;
   ++calls_;
+}
+
+void FollowerRole::AddOwnWork(int depth) {
+  own_work_ += depth;
+  ++calls_;
+}
+
+void FollowerRole::NoteProgress() {
+  if (own_work_ > 0) ++calls_;
+}
+
+void FollowerRole::Terminate() {
+  if (!terminating_.exchange(true)) crew_->Send(OwnPulse());
+}
+
+void FollowerRole::LeaveNow() {
+  if (!leave_now_.exchange(true)) crew_->Send(OwnPulse());
+}
+
+bool FollowerRole::leaves_now() { return leave_now_; }
+
+Pulse FollowerRole::OwnPulse() const {
+  const std::uint64_t calls = calls_;  // First, so that it is never newer than the rest.
+  return {!waiting_, calls, context_.wants_to_leave(), own_work_ > 0, terminating_, leave_now_};
 }
 
 }  // namespace muster

@@ -20,9 +20,16 @@ class FollowerRole final : public Role {
   absl::StatusOr<Order> Call(Report call) override;
   absl::Status Abandon(const absl::Status& error) override;
   void SetWaiting(bool waiting) override;
+  void NoteProgress() override;
+  void Terminate() override;
+  void LeaveNow() override;
+  bool leaves_now() override;
 
  private:
   explicit FollowerRole(Context context);
+
+  void AddOwnWork(int depth) override;
+  Pulse OwnPulse() const;
 
   absl::Status JoinLeader(const Venue& venue);
   absl::StatusOr<UniqueFd> Dial(const Leader& leader, const Cancellation& outdated,
@@ -34,6 +41,9 @@ class FollowerRole final : public Role {
   std::int64_t step_ = 0;
   std::atomic<bool> waiting_ = false;
   std::atomic<std::uint64_t> calls_ = 0;
+  std::atomic<int> own_work_ = 0;
+  std::atomic<bool> terminating_ = false;
+  std::atomic<bool> leave_now_ = false;
   std::unique_ptr<Crew> crew_;  // Its thread uses the above.
 };
 

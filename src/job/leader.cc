@@ -29,6 +29,8 @@ absl::StatusOr<std::unique_ptr<Role>> LeaderRole::Start(Context context, const V
     status = leader->GatherFollowers(venue);
   }
   if (!status.ok()) return leader->Abandon(status);
+  // What the program does before its loop is under the step timeout too, unless that is a stage.
+  if (!leader->context_.stage.queued()) leader->SetWaiting(false);
   return leader;
 }
 
@@ -36,6 +38,7 @@ LeaderRole::LeaderRole(Context context, const Venue& venue)
     : context_(std::move(context)),
       worker_(context_.worker),
       incarnation_{RandomId()},
+      supervised_(venue.settings().launch != LaunchId{}),
       pulses_(worker_.shard().count - 1, Pulse{.in_program = true}),
       session_(venue.addresses(), venue.credential(),
                {.replica = ReplicaId{worker_.rank()},
@@ -47,10 +50,26 @@ LeaderRole::LeaderRole(Context context, const Venue& venue)
                 .connect_timeout = venue.Left(context_.options.connect_timeout),
                 .quorum_timeout = context_.options.quorum_timeout,
                 .name = venue.settings().name,
-                .host = OwnHostName()}) {
-  if (worker_.folder()) {
-    plan_.emplace(*worker_.folder(), context_.options.checkpoint_every, worker_.rank());
-  }
+                .host = OwnHostName(),
+                .stage = context_.stage.number(),
+                .has_folder = worker_.folder().has_value(),
+                .compares = context_.options.hash_interval > 0,
+                // So that news of a busy member comes before a wait for it runs out.
+                .longest_heartbeat_interval =
+                    std::max(context_.options.collective_timeout / 4, absl::Milliseconds(10))},
+               [this](absl::Time time) { worker_.NoteMembersBusy(time); }) {
+  if (!worker_.folder()) return;
+  const Replica::Options& options = context_.options;
+  const CheckpointPlan::Options plan = {
+      .every = options.checkpoint_every,
+      .interval = options.checkpoint_interval,
+      .every_is_a_wish = context_.has_default_folder &&
+                         options.checkpoint_every == Replica::Options().checkpoint_every};
+  checkpoints_.emplace(
+      *worker_.folder(),
+      ReplicaCheckpoints::Options{worker_.rank(), context_.stage.number(), options.shutdown_timeout, plan},
+      [this](const Order& order) { return DoOwnWork([&] { return Have(order); }); },
+      context_.supervisor);
 }
 
 absl::Status LeaderRole::GatherFollowers(const Venue& venue) {
@@ -75,6 +94,7 @@ absl::Status LeaderRole::GatherFollowers(const Venue& venue) {
   Crew::Options options = {
       .rank = worker_.rank(),
       .silence_limit = session_.machine()->heartbeat_timeout(),
+      .pulse = [this] { return OwnPulse(); },
       .on_pulse = [this](std::size_t follower, const Pulse& pulse) { OnPulse(follower, pulse); },
       .on_failure = [this](const absl::Status& error) { session_.Abandon(error); }};
   MUSTER_ASSIGN_OR_RETURN(crew_, Crew::Start(std::move(followers), std::move(options)));
@@ -87,6 +107,7 @@ absl::Status LeaderRole::GatherFollowers(const Venue& venue) {
 
 absl::StatusOr<Order> LeaderRole::Call(Report call) {
   MUSTER_RETURN_IF_ERROR(Collect(call));
+  if (call.wants_checkpoint && checkpoints_) checkpoints_->plan().Request();
   SetWaiting(true);
   if (call.leave_after_step) session_.machine()->LeaveAfterStep();
   absl::StatusOr<Order> answer =
@@ -98,6 +119,7 @@ absl::StatusOr<Order> LeaderRole::Call(Report call) {
 
 absl::Status LeaderRole::Abandon(const absl::Status& error) {
   session_.Abandon(error);
+  if (checkpoints_) checkpoints_->Unlock();
   absl::Status cause = session_.machine()->end_status();
   cause.Update(error);
   if (crew_) crew_->Quit(cause);
@@ -107,19 +129,53 @@ absl::Status LeaderRole::Abandon(const absl::Status& error) {
 void LeaderRole::SetWaiting(bool waiting) {
   const MemberSession::Access machine = session_.machine();
   waiting_ = waiting;
-  NoteProgress(machine);
+  NoteActivity(machine);
+}
+
+void LeaderRole::AddOwnWork(int depth) {
+  const MemberSession::Access machine = session_.machine();
+  own_work_ += depth;
+  NoteActivity(machine);
+}
+
+// A write in the background must not hide that the program hangs.
+void LeaderRole::NoteProgress() {
+  const MemberSession::Access machine = session_.machine();
+  if (own_work_ > 0) NoteActivity(machine);
+}
+
+void LeaderRole::Terminate() { session_.machine()->Terminate(MonotonicNow()); }
+
+void LeaderRole::LeaveNow() {
+  {
+    const MemberSession::Access machine = session_.machine();
+    leave_now_ = true;
+  }
+  crew_->Send(OwnPulse());
+}
+
+bool LeaderRole::leaves_now() {
+  const MemberSession::Access machine = session_.machine();
+  return leave_now_ || machine->hurried();
+}
+
+Pulse LeaderRole::OwnPulse() {
+  return {.leave_now = leaves_now(), .members_idle_for = worker_.members_idle_for()};
 }
 
 void LeaderRole::OnPulse(std::size_t follower, const Pulse& pulse) {
   const MemberSession::Access machine = session_.machine();
   if (pulse.leave_after_step) machine->LeaveAfterStep();
-  if (std::exchange(pulses_[follower], pulse).calls != pulse.calls) NoteProgress(machine);
+  if (pulse.terminating) machine->Terminate(MonotonicNow());
+  leave_now_ |= pulse.leave_now;
+  if (std::exchange(pulses_[follower], pulse).calls != pulse.calls) NoteActivity(machine);
 }
 
 // While one rank waits for another replica, its siblings may well be waiting for it in turn.
-void LeaderRole::NoteProgress(const MemberSession::Access& machine) {
-  machine->set_in_program(MonotonicNow(),
-                          !waiting_ && std::ranges::all_of(pulses_, &Pulse::in_program));
+void LeaderRole::NoteActivity(const MemberSession::Access& machine) {
+  const bool own_work = own_work_ > 0 || std::ranges::any_of(pulses_, &Pulse::own_work);
+  machine->set_in_program(
+      MonotonicNow(), own_work || (!waiting_ && std::ranges::all_of(pulses_, &Pulse::in_program)));
 }
 
 absl::Status LeaderRole::Collect(Report& all) {

@@ -10,7 +10,7 @@
 #include <absl/status/statusor.h>
 
 #include "client/member_session.h"
-#include "job/checkpoint_plan.h"
+#include "job/replica_checkpoints.h"
 #include "job/crew.h"
 #include "job/role.h"
 
@@ -26,6 +26,10 @@ class LeaderRole final : public Role {
   absl::StatusOr<Order> Call(Report call) override;
   absl::Status Abandon(const absl::Status& error) override;
   void SetWaiting(bool waiting) override;
+  void NoteProgress() override;
+  void Terminate() override;
+  void LeaveNow() override;
+  bool leaves_now() override;
 
  private:
   using Directive = MemberMachine::Directive;
@@ -36,7 +40,9 @@ class LeaderRole final : public Role {
   // The replica's other ranks.
   absl::Status GatherFollowers(const Venue& venue);
   void OnPulse(std::size_t follower, const Pulse& pulse);
-  void NoteProgress(const MemberSession::Access& machine);
+  Pulse OwnPulse();
+  void AddOwnWork(int depth) override;
+  void NoteActivity(const MemberSession::Access& machine);
   absl::Status Collect(Report& all);
   absl::StatusOr<Report> Have(const Order& order);
 
@@ -45,26 +51,33 @@ class LeaderRole final : public Role {
   absl::StatusOr<Directive> AwaitDirective();
   absl::Status Await(absl::FunctionRef<bool(MemberSession::Access&)> done);
   absl::Status Enter();
-  absl::Status LinkAndHeal(Order& enter, std::shared_ptr<Cancellation> cancellation);
+  absl::Status LockFolder(const Quorum& quorum);
+  absl::Status Link(Order& enter, std::shared_ptr<Cancellation> cancellation);
+  absl::Status Transfer(const Quorum& quorum);
   absl::StatusOr<Order> End();
 
   // Checkpoints.
   absl::Status Resume();
-  bool IsCheckpointDue(bool writing);
-  absl::Status Write();
-  absl::Status WriteIfMissing(int turns);
+  absl::Status Load();
+  absl::Status Save();
+  absl::Status NoteWrite();
+  void LogResumption(const Quorum& quorum) const;
 
   // At the end of a step.
   absl::StatusOr<Order> EndStep(const Report& call);
-  absl::StatusOr<Outcome> Vote(bool skip);
-  absl::Status Tally(const MemberMachine::Vote& vote, std::optional<std::uint64_t> hash);
+  absl::StatusOr<Outcome> Vote(const Report& call);
+  bool IsComparisonDue(bool stop) const;
+  absl::Status Review();
+  absl::StatusOr<std::optional<CheckpointPlan::Bid>> Compare(bool hashes, CheckpointPlan::Bid bid);
   absl::StatusOr<std::uint64_t> HashState();
   void LeaveQuorum();
+  void LeaveQuorum(Fault fault);
 
   const Context context_;
   ShardWorker& worker_;
   const Incarnation incarnation_;
-  std::optional<CheckpointPlan> plan_;
+  const bool supervised_;
+  std::optional<ReplicaCheckpoints> checkpoints_;
   std::string follower_addresses_;  // Each ends in a newline.
 
   std::optional<std::int64_t> total_steps_;
@@ -73,13 +86,24 @@ class LeaderRole final : public Role {
   int position_ = 0;  // In the last quorum that it entered.
   // What the program's memory holds, even once the machine has ended and forgotten that.
   std::optional<Version> intact_;
+  std::uint64_t run_ = 0;
+  absl::Status local_error_;  // For which it is leaving.
+
+  std::optional<QuorumLinks::Ballot> review_;  // What the last vote asks for after the update.
+  std::int64_t compared_since_ = 0;            // The step of the start, or of the last difference.
+  std::optional<std::uint64_t> initial_hash_;  // Until the state is seen to have changed.
+  std::int64_t gradient_commits_ = 0;
+  bool stale_ = false;  // Hundreds of steps have not changed it, so it is not worth a checkpoint.
   // A member may skip without making the step's collectives, which puts it out of step with the
   // others. It then brings the wish to the next quorum, where all skip before any computes.
   std::optional<std::int64_t> skip_wanted_;
+  bool stop_with_skip_ = false;
   bool skip_agreed_ = false;
 
-  // The session's lock guards these two.
+  // The session's lock guards these four.
   bool waiting_ = true;
+  int own_work_ = 0;
+  bool leave_now_ = false;
   std::vector<Pulse> pulses_;
 
   MemberSession session_;

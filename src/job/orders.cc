@@ -1,5 +1,7 @@
 #include "job/orders.h"
 
+#include <algorithm>
+
 #include <absl/strings/cord.h>
 #include <absl/strings/str_format.h>
 
@@ -14,16 +16,16 @@ std::string CallOf(const Report& report) {
   if (report.kind == Kind::kNext) {
     return absl::StrFormat("asks for the next of %d steps", report.total_steps);
   }
-  if (report.kind == Kind::kEndStep) return "ends a step";
-  return report.kind == Kind::kLeave ? "leaves" : "makes no call";
+  return report.kind == Kind::kEndStep ? "ends a step" : "makes no call";
 }
 
 }  // namespace
 
 absl::Status Merge(Report& all, const Report& one, int rank) {
-  const auto is = [&](Kind a, Kind b) { return all.kind == a && one.kind == b; };
-  if (is(Kind::kNext, Kind::kLeave) || is(Kind::kLeave, Kind::kNext)) {
-    all.kind = Kind::kLeave;  // The others cannot go on without it.
+  if (all.kind == Kind::kLeave || one.kind == Kind::kLeave) {
+    // The others cannot go on without it. It is a break only if it is every rank's.
+    all.kind = Kind::kLeave;
+    all.departure = std::max(all.departure, one.departure);
   } else if (all.kind != one.kind ||
              (all.kind == Kind::kNext && all.total_steps != one.total_steps)) {
     return absl::FailedPreconditionError(absl::StrFormat(
@@ -36,6 +38,11 @@ absl::Status Merge(Report& all, const Report& one, int rank) {
   all.spoilt |= one.spoilt;
   all.leave_after_step |= one.leave_after_step;
   all.writing |= one.writing;
+  all.stop |= one.stop;
+  all.wants_checkpoint |= one.wants_checkpoint;
+  all.reduced_gradient |= one.reduced_gradient;
+  all.overwritten |= one.overwritten;
+  if (all.buffers.empty()) all.buffers = one.buffers;
   all.damage.Update(one.damage);
   all.hash += one.hash;
   all.bytes += one.bytes;

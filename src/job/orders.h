@@ -28,6 +28,10 @@ struct Report {
   bool spoilt = false;  // The links had failed before the program ended the step.
   bool leave_after_step = false;
   bool writing = false;  // A checkpoint.
+  bool stop = false;
+  bool wants_checkpoint = false;
+  bool reduced_gradient = false;  // Or what looks like one, and is not all zeros.
+  Departure departure = Departure::kAsked;
   std::int64_t total_steps = 0;
 
   // Of an order.
@@ -36,20 +40,27 @@ struct Report {
   std::uint64_t hash = 0;
   std::uint64_t bytes = 0;  // In the state.
   std::uint64_t skipped_bytes = 0;
+  bool overwritten = false;  // By a heal, whole or not.
+  std::string buffers;       // Their names, for people.
 };
 
 struct Order {
   // The numbers travel.
   enum class Kind : std::uint8_t {
-    kEnter = 0,  // Link up with `quorum`, and heal or serve.
-    kHash = 1,
-    kRead = 2,   // The checkpoint of `step` and `tag`.
-    kWrite = 3,  // The same, in the background.
-    kFlush = 4,  // Wait for that.
+    kEnter,     // Link up with `quorum`.
+    kTransfer,  // Heal or serve.
+    kHash,
+    kFindDifference,  // From the other members' states.
+    kRead,            // The checkpoint of `step` and `tag`.
+    kWrite,           // The same, in the background.
+    kFlush,           // Wait for that, and give its result.
+    kWriteNow,        // Both, so that no copy is made.
+    kRescue,          // The same, in the rescue folder at `position` for the run `round`.
+
     // These answer a call.
-    kStep = 5,
-    kOutcome = 6,
-    kEnd = 7,
+    kStep,
+    kOutcome,
+    kEnd,
   };
 
   Kind kind = Kind::kEnd;
@@ -65,7 +76,9 @@ struct Order {
 
   absl::Status end;
   bool others_have_state = false;
+  bool watches_gradients = false;  // In this step.
 
+  bool uses_disk() const { return kind >= Kind::kRead && kind <= Kind::kRescue; }
   bool answers() const { return kind >= Kind::kStep; }
 };
 
@@ -74,6 +87,10 @@ struct Pulse {
   bool in_program = false;
   std::uint64_t calls = 0;
   bool leave_after_step = false;
+  bool own_work = false;  // It is in a callback, or waits for its disk.
+  bool terminating = false;
+  bool leave_now = false;
+  absl::Duration members_idle_for = absl::InfiniteDuration();  // In the leader's.
 };
 
 // Ends the waits on the links of a round, on every rank.

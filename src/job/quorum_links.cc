@@ -5,7 +5,6 @@
 #include <bit>
 #include <cstddef>
 #include <limits>
-#include <map>
 #include <utility>
 
 #include <absl/strings/match.h>
@@ -28,6 +27,25 @@ bool AllAgree(std::int64_t value, std::int64_t complement) {
   return value == ~complement || (value == kNeutral && complement == kNeutral);
 }
 
+// The maximum of each over the members, who must all be at the same `step`.
+template <std::size_t kCount>
+absl::StatusOr<std::array<std::int64_t, kCount>> Most(Communicator& communicator, std::int64_t step,
+                                                      std::array<std::int64_t, kCount> values) {
+  // The high bit tells this from a reduction of the program's that happens to have its length.
+  const std::int64_t tag = (std::int64_t{1} << 62) + step;
+  std::array<std::int64_t, kCount + 2> all = {tag, ~tag};
+  std::ranges::copy(values, all.begin() + 2);
+  MUSTER_RETURN_IF_ERROR(communicator.Allreduce(all, ReduceOp::kMax));
+  if (!AllAgree(all[0], all[1])) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "out of step: this member voted on step %d while another made a different call", step));
+  }
+  std::copy(all.begin() + 2, all.end(), values.begin());
+  return values;
+}
+
+std::int64_t Flag(bool set) { return set ? 1 : 0; }
+
 }  // namespace
 
 absl::StatusOr<QuorumLinks> QuorumLinks::Connect(Listener& listener, const Options& options,
@@ -38,7 +56,8 @@ absl::StatusOr<QuorumLinks> QuorumLinks::Connect(Listener& listener, const Optio
                                   .generation = GenerationOf(*quorum),
                                   .timeout = options.timeout,
                                   .transport = options.transport,
-                                  .cancellation = cancellation};
+                                  .cancellation = cancellation,
+ .peers_idle_for = options.members_idle_for};
   for (const Quorum::Member& member : quorum->members) {
     wanted.addresses.push_back(options.peers->ToDial(member.address));
     wanted.rank_names.push_back(Raw(member.replica));
@@ -90,8 +109,8 @@ std::vector<ReplicaId> QuorumLinks::Partners() const {
   return ranks;
 }
 
-bool QuorumLinks::anyone_heals() const {
-  return std::ranges::any_of(quorum_->members, &Quorum::Member::heals);
+int QuorumLinks::holders() const {
+  return static_cast<int>(std::ranges::count(quorum_->members, false, &Quorum::Member::heals));
 }
 
 absl::StatusOr<std::uint64_t> QuorumLinks::FetchState(ReplicaState& state,
@@ -129,7 +148,7 @@ absl::StatusOr<bool> QuorumLinks::AwaitAll(std::uint64_t state_bytes, bool flag)
   // A member with no part in the transfers cannot see them move, so it allows for a slow network.
   // Those that do take part still notice a stall in the usual time, and close their links.
   constexpr double kSlowestBytesPerSecond = 1e6;
-  const auto healers = std::ranges::count_if(quorum_->members, &Quorum::Member::heals);
+  const int healers = size() - holders();
   const double bytes = static_cast<double>(state_bytes) * static_cast<double>(healers);
   communicator_.set_timeout(options_.timeout + absl::Seconds(bytes / kSlowestBytesPerSecond));
   std::array<std::int64_t, 1> any = {flag ? 1 : 0};
@@ -138,41 +157,51 @@ absl::StatusOr<bool> QuorumLinks::AwaitAll(std::uint64_t state_bytes, bool flag)
   return any[0] != 0;
 }
 
-absl::StatusOr<QuorumLinks::Tally> QuorumLinks::Vote(std::int64_t step,
-                                                     const MemberMachine::Vote& vote,
-                                                     std::optional<std::uint64_t> state_hash) {
-  // The high bit tells a vote from a reduction of the program's that happens to have its length.
-  const std::int64_t tag = (std::int64_t{1} << 62) + step;
-  const auto hash = std::bit_cast<std::int64_t>(state_hash.value_or(0));
-  std::array<std::int64_t, 6> ballot = {tag,
-                                        ~tag,
-                                        vote.change ? 1 : 0,
-                                        vote.skip ? 1 : 0,
-                                        state_hash ? hash : kNeutral,
-                                        state_hash ? ~hash : kNeutral};
-  MUSTER_RETURN_IF_ERROR(communicator_.Allreduce(ballot, ReduceOp::kMax));
-  const auto [high_tag, low_tag, change, skip, high_hash, low_hash] = ballot;
-  if (!AllAgree(high_tag, low_tag)) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "out of step: this member voted on step %d while another made a different call", step));
-  }
-  return Tally{{.change = change != 0, .skip = skip != 0}, !AllAgree(high_hash, low_hash)};
+absl::StatusOr<QuorumLinks::Ballot> QuorumLinks::Vote(std::int64_t step, const Ballot& own) {
+  MUSTER_ASSIGN_OR_RETURN(
+      const auto all,
+      Most(communicator_, step,
+           std::array{Flag(own.vote.change), Flag(own.vote.skip), Flag(own.vote.stop),
+                      Flag(own.compare), Flag(own.save), Flag(own.writing)}));
+  const auto [change, skip, stop, compare, save, writing] = all;
+  return Ballot{{change != 0, skip != 0, stop != 0}, compare != 0, save != 0, writing != 0};
 }
 
-absl::StatusOr<std::vector<ReplicaId>> QuorumLinks::FindMinority(std::uint64_t state_hash) {
-  MUSTER_ASSIGN_OR_RETURN(const auto hashes,
-                          communicator_.AllgatherBytes(std::as_bytes(std::span(&state_hash, 1))));
-  std::map<std::vector<std::byte>, int> counts;
-  for (const auto& hash : hashes) ++counts[hash];
-  const auto& right =
-      *std::ranges::max_element(hashes, {}, [&](const auto& hash) { return counts[hash]; });
-  std::vector<ReplicaId> minority;
-  for (std::size_t i = 0; i < hashes.size(); ++i) {
-    if (hashes[i] != right) minority.push_back(quorum_->members[i].replica);
+absl::StatusOr<QuorumLinks::Comparison> QuorumLinks::Compare(std::int64_t step,
+                                                             const Comparison& own) {
+  const auto hash = std::bit_cast<std::int64_t>(own.hash.value_or(0));
+  const CheckpointPlan::Bid& bid = own.bid;
+  MUSTER_ASSIGN_OR_RETURN(
+      const auto all, Most(communicator_, step,
+                           std::array{own.hash ? hash : kNeutral, own.hash ? ~hash : kNeutral,
+                                      Flag(bid.needed), bid.fitness, bid.failures,
+                                      absl::ToInt64Microseconds(bid.cost),
+                                      absl::ToInt64Microseconds(bid.since_last)}));
+  const auto [high, low, needed, fitness, failures, cost, since_last] = all;
+  return Comparison{.differ = !AllAgree(high, low),
+                    .bid = {needed != 0, fitness, failures, absl::Microseconds(cost),
+                            absl::Microseconds(since_last)}};
+}
+
+absl::StatusOr<std::vector<std::size_t>> QuorumLinks::FindDifferences(
+    std::span<const std::uint64_t> hashes) {
+  constexpr std::int64_t kMostCompared = 1 << 20;
+  MUSTER_ASSIGN_OR_RETURN(const auto longest,
+                          Most(communicator_, 0, std::array<std::int64_t, 1>{std::ssize(hashes)}));
+  const auto count = static_cast<std::size_t>(std::clamp<std::int64_t>(longest[0], 0, kMostCompared));
+  std::vector<std::int64_t> all(2 * count, kNeutral);
+  for (std::size_t i = 0; i < count && !hashes.empty(); ++i) {
+    all[2 * i] = i < hashes.size() ? std::bit_cast<std::int64_t>(hashes[i]) : 0;
+    all[2 * i + 1] = ~all[2 * i];
   }
-  // The first to leave ends the quorum for all, so none may before the minority knows that it is.
+  MUSTER_RETURN_IF_ERROR(communicator_.Allreduce(all, ReduceOp::kMax));
+  // The first to leave ends the quorum for all, so none may before all have the answer.
   communicator_.Barrier().IgnoreError();
-  return minority;
+  std::vector<std::size_t> positions;
+  for (std::size_t i = 0; i < std::min(count, hashes.size()); ++i) {
+    if (!AllAgree(all[2 * i], all[2 * i + 1])) positions.push_back(i);
+  }
+  return positions;
 }
 
 std::uint64_t GenerationOf(const Quorum& quorum) {
@@ -193,16 +222,15 @@ absl::StatusOr<std::vector<TransferPeer>> ConnectForTransfer(Listener& listener,
 }
 
 Fault FaultOf(const absl::Status& error) {
-  // What is neither the coordinator's doing nor a link's would only happen again, so it counts
-  // toward the limit on vetoes.
-  Fault fault = {.kind = Fault::Kind::kVeto, .reason = std::string(error.message())};
+  Fault fault = {.kind = Fault::Kind::kLocal, .reason = std::string(error.message())};
   const std::optional<int> peer = Blamed(error);
   if (absl::IsCancelled(error)) {
     fault.kind = Fault::Kind::kInterrupted;
-  } else if (peer && absl::IsDeadlineExceeded(error)) {
-    fault.kind = Fault::Kind::kLinkTimeout;
-  } else if (peer && (absl::IsUnavailable(error) || absl::IsDataLoss(error))) {
-    fault.kind = Fault::Kind::kLinkClosed;
+  } else if (absl::IsFailedPrecondition(error) || absl::IsInvalidArgument(error)) {
+    fault.kind = Fault::Kind::kVeto;  // The program would only make the same calls again.
+  } else if (peer) {
+    fault.kind =
+        absl::IsDeadlineExceeded(error) ? Fault::Kind::kLinkTimeout : Fault::Kind::kLinkClosed;
   }
   if (peer) fault.peer = ReplicaId{*peer};
   return fault;

@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include <functional>
+#include <span>
 
 #include <absl/status/statusor.h>
 
@@ -14,6 +16,7 @@
 #include "net/rendezvous.h"
 #include "quorum/member_machine.h"
 #include "state/replica_state.h"
+#include "job/checkpoint_plan.h"
 
 namespace muster {
 
@@ -26,11 +29,22 @@ class QuorumLinks {
     Transport transport = Transport::kAuto;
     absl::Duration timeout;
     const PeerAddresses* peers = nullptr;  // Must outlive the links.
+    std::function<absl::Duration()> members_idle_for;
   };
 
-  struct Tally {
-    MemberMachine::Vote votes;
-    bool hashes_differ = false;
+  // A vote, and the tally of all, which is their "or".
+  struct Ballot {
+    MemberMachine::Vote vote;
+    bool compare = false;  // The members are to compare their states after this step,
+    bool save = false;     // and then one may write a checkpoint.
+    bool writing = false;
+  };
+
+  // What members tell each other when they compare. The result has the most of each but the hash.
+  struct Comparison {
+    std::optional<std::uint64_t> hash;
+    bool differ = false;  // In the result.
+    CheckpointPlan::Bid bid;
   };
 
   // `listener` must outlive the links.
@@ -50,7 +64,8 @@ class QuorumLinks {
 
   // The ranks that this member heals from, or serves.
   std::vector<ReplicaId> Partners() const;
-  bool anyone_heals() const;
+  int holders() const;  // The members that do not heal.
+  bool anyone_heals() const { return holders() < size(); }
   bool heals() const { return quorum_->members[position()].heals; }
   // Gives the bytes that did not have to travel.
   absl::StatusOr<std::uint64_t> FetchState(ReplicaState& state, TransferProgress progress);
@@ -59,11 +74,10 @@ class QuorumLinks {
   // Waits for every transfer of a state that large. Returns whether any member gave `flag`.
   absl::StatusOr<bool> AwaitAll(std::uint64_t state_bytes, bool flag);
 
-  absl::StatusOr<Tally> Vote(std::int64_t step, const MemberMachine::Vote& vote,
-                             std::optional<std::uint64_t> state_hash);
-
-  // The ranks whose hash is not the most common one. On a tie, the lowest rank's counts as right.
-  absl::StatusOr<std::vector<ReplicaId>> FindMinority(std::uint64_t state_hash);
+  absl::StatusOr<Ballot> Vote(std::int64_t step, const Ballot& own);
+  absl::StatusOr<Comparison> Compare(std::int64_t step, const Comparison& own);
+  // The positions at which the members' lists differ. One with no list takes no part in that.
+  absl::StatusOr<std::vector<std::size_t>> FindDifferences(std::span<const std::uint64_t> hashes);
 
  private:
   QuorumLinks(Listener& listener, Options options, std::shared_ptr<const Quorum> quorum,

@@ -41,6 +41,8 @@ void Step::Skip() { loop_.Commit(/*skip=*/true); }
 
 void Step::Veto(const std::string& reason) { loop_.Veto(reason); }
 
+void Step::Stop() { loop_.Stop(); }
+
 absl::StatusOr<Replica> Replica::Create(State state, const Options& options) {
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<StepLoop> loop,
                           StepLoop::Create(std::move(state), std::nullopt, options));
@@ -77,7 +79,7 @@ absl::Status Replica::Run(std::int64_t total_steps,
     if (step == nullptr) return absl::OkStatus();
     absl::Status result = absl::AbortedError("an exception ended the step loop");
     const absl::Cleanup drop_out_on_failure = [&] {
-      if (!result.ok()) loop_->Abandon(result).IgnoreError();
+      if (!result.ok()) loop_->Fail(result);
     };
     result = body(*step);
     MUSTER_RETURN_IF_ERROR(result);
@@ -88,9 +90,16 @@ absl::StatusOr<Replica::Handover> Replica::Leave() { return loop_->Leave(); }
 
 void Replica::LeaveAfterStep() { loop_->LeaveAfterStep(); }
 
+absl::Status Replica::Break() { return loop_->Break(); }
+
+void Replica::Fail(absl::Status reason) {
+  reason.Update(absl::AbortedError("the program failed"));
+  loop_->Fail(reason);
+}
+
 void Replica::Abandon(absl::Status reason) {
   if (reason.ok()) reason = absl::AbortedError("the program abandoned the replica");
-  loop_->Abandon(std::move(reason)).IgnoreError();
+  loop_->Abandon(reason);
 }
 
 bool IsJobFinished(const absl::Status& status) { return IsJobFinishedError(status); }

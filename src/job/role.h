@@ -3,22 +3,28 @@
 #include <functional>
 
 #include <absl/status/status.h>
+#include <absl/cleanup/cleanup.h>
 
 #include "job/orders.h"
 #include "job/shard_worker.h"
 #include "job/venue.h"
 #include "muster/replica.h"
+#include "job/stage.h"
+#include "job/supervisor_link.h"
 
 namespace muster {
 
 // How a rank gets the answer to its program's call: a leader works it out, and a follower asks.
 class Role {
  public:
-  // The options and the worker outlive the role.
+  // All that it refers to outlives the role.
   struct Context {
     const Replica::Options& options;
     ShardWorker& worker;
     std::function<bool()> wants_to_leave;  // Thread-safe.
+    const Stage& stage;
+    const SupervisorLink& supervisor;
+    bool has_default_folder = false;
   };
 
   virtual ~Role() = default;
@@ -31,6 +37,23 @@ class Role {
 
   // Time that is spent waiting for other replicas does not count toward the step timeout.
   virtual void SetWaiting(bool waiting) = 0;
+  // That of a callback or of the disk does, although it is spent inside a call.
+  template <typename Body>
+  auto DoOwnWork(const Body& body) {
+    AddOwnWork(1);
+    const absl::Cleanup done = [this] { AddOwnWork(-1); };
+    return body();
+  }
+
+  // These are for any thread.
+  virtual void NoteProgress() = 0;
+  virtual void Terminate() = 0;  // A signal is about to end the process.
+  // The replica's ranks are not to finish their step: one has left it, or the whole job is stopping.
+  virtual void LeaveNow() = 0;
+  virtual bool leaves_now() = 0;
+
+ protected:
+  virtual void AddOwnWork(int depth) = 0;
 };
 
 }  // namespace muster

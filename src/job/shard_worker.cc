@@ -1,15 +1,28 @@
 #include "job/shard_worker.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <cstddef>
 #include <utility>
+#include <algorithm>
+#include <numeric>
 
 #include <absl/strings/str_format.h>
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/strip.h>
 
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "muster/interrupt.h"
 #include "net/acceptor.h"
+#include "base/interrupt.h"
+#include "base/path.h"
+#include "base/time.h"
+#include "job/checkpoint_settings.h"
 
 namespace muster {
 namespace {
@@ -31,19 +44,32 @@ absl::StatusOr<std::shared_ptr<const Quorum>> LaneOf(const Order& enter, Shard s
   return lane;
 }
 
+std::string NamesOf(const State& buffers, const std::vector<std::size_t>& positions) {
+  constexpr std::size_t kShown = 3;
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < std::min(kShown, positions.size()); ++i) {
+    // These are how the Python package names the parts of what a save callback gives.
+    const absl::string_view name = absl::StripPrefix(buffers[positions[i]].name, "saved/");
+    names.push_back(name == "." ? "the values that are not arrays" : Quoted(name));
+  }
+  if (positions.size() > kShown) names.push_back(absl::StrCat(positions.size() - kShown, " more"));
+  return absl::StrJoin(names, ", ");
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ShardWorker>> ShardWorker::Create(ReplicaState state,
                                                                  const Replica::Options& options,
                                                                  const VenueSettings& settings,
-                                                                 Shard shard) {
+                                                                 Shard shard, const Stage& stage) {
   std::unique_ptr<ShardWorker> worker(new ShardWorker(std::move(state), options, settings, shard));
   // What cannot be opened should fail before this process takes over its rank.
   if (options.listener) {
     MUSTER_ASSIGN_OR_RETURN(worker->listener_, Listener::Bind(*options.listener));
   }
-  if (options.checkpoint_dir) {
-    MUSTER_ASSIGN_OR_RETURN(worker->folder_, CheckpointFolder::Open(*options.checkpoint_dir, shard,
+  worker->stage_ = stage.number();
+  if (!stage.folder().empty()) {
+    MUSTER_ASSIGN_OR_RETURN(worker->folder_, CheckpointFolder::Open(stage.folder(), shard,
                                                                     options.checkpoints_kept));
     worker->writer_.emplace(*worker->folder_);
   }
@@ -72,6 +98,14 @@ absl::Status ShardWorker::Listen(const SocketAddress& coordinator) {
   return absl::OkStatus();
 }
 
+QuorumLinks::Options ShardWorker::link_options() const {
+  return {token(), transport_, timeout_, &*peers_, [this] { return members_idle_for(); }};
+}
+
+absl::Duration ShardWorker::members_idle_for() const {
+  return MonotonicNow() - absl::FromUnixMicros(members_busy_at_);
+}
+
 absl::Status ShardWorker::Link(const Order& enter, std::shared_ptr<Cancellation> cancellation) {
   Unlink();
   fault_.reset();
@@ -86,37 +120,89 @@ absl::Status ShardWorker::Link(const Order& enter, std::shared_ptr<Cancellation>
 
 absl::StatusOr<Report> ShardWorker::Carry(const Order& order) {
   using enum Order::Kind;
-  const CheckpointId id = {.step = order.step, .tag = order.tag};
   Report report;
-  if (order.kind == kEnter) {
-    if (links_) MUSTER_RETURN_IF_ERROR(links_->heals() ? Heal(report) : Serve(report));
-    report.fault = TakeFault();
-  } else if (order.kind == kHash) {
-    MUSTER_RETURN_IF_ERROR(state_.Capture());
+  if (order.kind == kHash) {
+    MUSTER_RETURN_IF_ERROR(Capture());
     // The factor tells the shards apart in the sum, and loses no bit as it is odd.
     report.hash = state_.image().Hash() * (2 * static_cast<std::uint64_t>(shard_.index) + 1);
-  } else if (!writer_) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "rank %d has no checkpoint_dir, although its replica's leader has", rank()));
-  } else if (order.kind == kRead) {
-    MUSTER_RETURN_IF_ERROR(Read(id, report));
-  } else if (order.kind == kWrite) {
-    MUSTER_RETURN_IF_ERROR(state_.Capture());
-    writer_->Start(id, state_.buffers());
-  } else if (absl::Status result = writer_->Wait(); IsInterrupted(result)) {
-    return result;  // The writer has logged any other failure, which costs only that checkpoint.
+  } else if (order.uses_disk()) {
+    MUSTER_RETURN_IF_ERROR(UseDisk(order, report));
+  } else {
+    if (links_ && order.kind == kFindDifference) MUSTER_RETURN_IF_ERROR(FindDifference(report));
+    if (links_ && order.kind == kTransfer) {
+      MUSTER_RETURN_IF_ERROR(links_->heals() ? Heal(report) : Serve(report));
+    }
+    report.fault = TakeFault();
   }
   return report;
+}
+
+absl::Status ShardWorker::Capture() {
+  return std::exchange(captured_, true) ? absl::OkStatus() : state_.Capture();
+}
+
+bool ShardWorker::LooksLikeGradient(Array array) const {
+  const State& buffers = state_.buffers();
+  const auto is_as_large = [&](const StateBuffer& each) { return each.array.count == array.count; };
+  const auto is_smaller = [&](const StateBuffer& each) { return each.array.count < array.count; };
+  if (state_.image().bytes() == 0 || array.data == nullptr ||
+      !(std::ranges::any_of(buffers, is_as_large) || std::ranges::all_of(buffers, is_smaller))) {
+    return false;
+  }
+  return std::ranges::any_of(std::span(static_cast<const std::byte*>(array.data), array.bytes()),
+                             [](std::byte byte) { return byte != std::byte{}; });
+}
+
+std::string ShardWorker::BufferNames() const {
+  std::vector<std::size_t> all(state_.buffers().size());
+  std::iota(all.begin(), all.end(), 0);
+  return NamesOf(state_.buffers(), all);
+}
+
+absl::Status ShardWorker::FindDifference(Report& report) {
+  const auto positions = links_->FindDifferences(captured_ ? state_.image().HashBuffers()
+                                                           : std::vector<std::uint64_t>());
+  if (positions.ok()) report.buffers = NamesOf(state_.buffers(), *positions);
+  return Absorb(positions.status());
+}
+
+absl::Status ShardWorker::UseDisk(const Order& order, Report& report) {
+  using enum Order::Kind;
+  using Copy = CheckpointWriter::Copy;
+  const CheckpointId id = {.step = order.step, .tag = order.tag};
+  if (!writer_) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rank %d has no checkpoint_dir, although its replica's leader has", rank()));
+  }
+  if (order.kind == kRead) return Read(id, report);
+  if (order.kind != kFlush) MUSTER_RETURN_IF_ERROR(Capture());
+  if (order.kind == kWrite || order.kind == kWriteNow) {
+    writer_->Start(id, state_.buffers(), order.kind == kWrite ? Copy::kIfQuicker : Copy::kNever);
+  }
+  if (order.kind != kWrite) report.damage = order.kind == kRescue ? Rescue(order) : writer_->Wait();
+  return PastInterrupt();
+}
+
+absl::Status ShardWorker::Rescue(const Order& order) {
+  const std::vector<std::string> places = RescueFolders(order.round, stage_);
+  MUSTER_ASSIGN_OR_RETURN(const std::filesystem::path path,
+                          ParseLocalPath(places[static_cast<std::size_t>(order.position) % places.size()]));
+  mkdir(path.c_str(), 0700);  // Other users may share the place.
+  const absl::Cleanup remove_if_empty = [&] { rmdir(path.c_str()); };
+  MUSTER_ASSIGN_OR_RETURN(const CheckpointFolder folder, CheckpointFolder::Open(path, shard_, 1));
+  return folder.Write({.step = order.step, .tag = order.tag}, state_.buffers());
 }
 
 absl::Status ShardWorker::Heal(Report& report) {
   const std::string sources = HumanRanks(links_->Partners());
   LogDebug(absl::StrFormat("rank %d: healing from %s", rank(), sources));
+  ForgetCapture();
   const absl::StatusOr<std::uint64_t> skipped =
       links_->FetchState(state_, [&](std::uint64_t done, std::uint64_t total) {
         LogInfo(absl::StrFormat("rank %d is healing from %s, and has %s of %s", rank(), sources,
                                 HumanBytes(done), HumanBytes(total)));
       });
+  report.overwritten = skipped.ok() || state_.overwritten();
   // No other quorum would cure a state of the wrong layout.
   if (absl::IsFailedPrecondition(skipped.status())) return skipped.status();
   if (!skipped.ok()) return Absorb(skipped.status());
@@ -126,14 +212,14 @@ absl::Status ShardWorker::Heal(Report& report) {
 }
 
 absl::Status ShardWorker::Serve(Report& report) {
-  if (!links_->anyone_heals()) return absl::OkStatus();
   // Even with nobody to serve, as the state's size tells how long to wait for the others.
-  MUSTER_RETURN_IF_ERROR(state_.Capture());
+  MUSTER_RETURN_IF_ERROR(Capture());
   report.bytes = state_.image().bytes();
   return Absorb(links_->ServeState(state_.image()));
 }
 
 absl::Status ShardWorker::Read(CheckpointId id, Report& report) {
+  ForgetCapture();
   const std::string source = "the checkpoint " + Printable(folder_->PathOf(id));
   absl::Status result =
       folder_->Read(id, [&](const State& layout) { return state_.MakeRoom(layout, source); });

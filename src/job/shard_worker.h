@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include <atomic>
 
 #include <absl/status/statusor.h>
 
@@ -15,6 +16,7 @@
 #include "job/quorum_links.h"
 #include "muster/replica.h"
 #include "state/replica_state.h"
+#include "job/stage.h"
 
 namespace muster {
 
@@ -28,7 +30,7 @@ class ShardWorker {
   static absl::StatusOr<std::unique_ptr<ShardWorker>> Create(ReplicaState state,
                                                              const Replica::Options& options,
                                                              const VenueSettings& settings,
-                                                             Shard shard);
+                                                             Shard shard, const Stage& stage);
   ShardWorker(const ShardWorker&) = delete;
   ShardWorker& operator=(const ShardWorker&) = delete;
   ~ShardWorker();  // Waits for a checkpoint that is being written.
@@ -38,17 +40,30 @@ class ShardWorker {
   const std::string& token() const { return settings_.token; }
   const std::optional<CheckpointFolder>& folder() const { return folder_; }
   bool writing() const { return writer_ && writer_->busy(); }
+  absl::Duration write_cost() const { return writer_->cost(); }
+
+  // The program is about to run, so what its save() gave last is no longer the state.
+  void ForgetCapture() { captured_ = false; }
+  // The program may still be running, so these are to be read where they have been copied to.
+  absl::Status MoveBuffers(const State& buffers) { return state_.Move(buffers); }
+  // It has the size of one of the state's buffers or more than any, and is not all zeros.
+  bool LooksLikeGradient(Array array) const;
+  std::string BufferNames() const;
+
+  // When a member of the quorum was last known to be at work. Thread-safe.
+  void NoteMembersBusy(absl::Time time) { members_busy_at_ = absl::ToUnixMicros(time); }
+  absl::Duration members_idle_for() const;
 
   // Must come before listener() and peers().
   absl::Status Listen(const SocketAddress& coordinator);
   Listener& listener() { return *listener_; }
   const PeerAddresses& peers() const { return *peers_; }
 
-  QuorumLinks::Options link_options() const { return {token(), transport_, timeout_, &*peers_}; }
+  QuorumLinks::Options link_options() const;
 
-  // The first half of a kEnter.
+  // All that there is to a kEnter.
   absl::Status Link(const Order& enter, std::shared_ptr<Cancellation> cancellation);
-  // The second half of that, or any other order that is not an answer.
+  // Any order that is not an answer.
   absl::StatusOr<Report> Carry(const Order& order);
 
   bool linked() const { return links_.has_value(); }
@@ -68,11 +83,18 @@ class ShardWorker {
   ShardWorker(ReplicaState state, const Replica::Options& options, VenueSettings settings,
               Shard shard);
 
+  absl::Status Capture();
+  absl::Status FindDifference(Report& report);
+  absl::Status UseDisk(const Order& order, Report& report);
+  absl::Status Rescue(const Order& order);
   absl::Status Heal(Report& report);
   absl::Status Serve(Report& report);
   absl::Status Read(CheckpointId id, Report& report);
 
   ReplicaState state_;
+  bool captured_ = false;
+  int stage_ = 0;
+  std::atomic<std::int64_t> members_busy_at_ = 0;
   const VenueSettings settings_;
   const Shard shard_;
   const Transport transport_;

@@ -1,8 +1,15 @@
 #include "job/step_loop.h"
 
+#include <pthread.h>
+
 #include <utility>
+#include <chrono>
+#include <condition_variable>
+#include <cstring>
+#include <algorithm>
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_cat.h>
 
 #include "base/limits.h"
 #include "base/log.h"
@@ -10,9 +17,19 @@
 #include "job/follower.h"
 #include "job/leader.h"
 #include "wire/grpc_support.h"
+#include "base/time.h"
+#include "base/posix.h"
+#include "checkpoint/files.h"
+#include "job/checkpoint_settings.h"
 
 namespace muster {
 namespace {
+
+using Notice = local::Message::Kind;
+
+constexpr std::chrono::milliseconds kWatchInterval(100);
+// After a signal, a step that ends this soon is worth finishing.
+constexpr absl::Duration kTimeToFinishStep = absl::Milliseconds(500);
 
 absl::Status CheckOptions(const Replica::Options& options) {
   if (options.initial_step < 0 || options.initial_step > kMaxSteps) {
@@ -31,7 +48,8 @@ absl::Status CheckOptions(const Replica::Options& options) {
                                         {"quorum_timeout", options.quorum_timeout},
                                         {"coordinator_timeout", options.coordinator_timeout},
                                         {"shutdown_timeout", options.shutdown_timeout},
-                                        {"leave_timeout", options.leave_timeout}}));
+                                        {"leave_timeout", options.leave_timeout},
+{"checkpoint_interval", options.checkpoint_interval}}));
   // A world of one opens nothing, but it does check MUSTER_TRANSPORT.
   return Communicator::Connect(nullptr, {.addresses = {""}, .transport = options.transport})
       .status();
@@ -71,6 +89,15 @@ absl::StatusOr<Shard> ShardOf(const Replica::Options& options, const VenueSettin
   return Shard{.index = placement.rank % count, .count = count};
 }
 
+// A hang in either is the program's own. `role` is set before the first call.
+void CountAsOwnWork(StateCallbacks& callbacks, const std::unique_ptr<Role>& role) {
+  if (!callbacks.save || !callbacks.load) return;
+  callbacks.save = [&role, save = std::move(callbacks.save)] { return role->DoOwnWork(save); };
+  callbacks.load = [&role, load = std::move(callbacks.load)](ReceivedState state) {
+    return role->DoOwnWork([&] { return load(std::move(state)); });
+  };
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
@@ -79,56 +106,70 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   MUSTER_RETURN_IF_ERROR(CheckOptions(options));
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
   state.insert(state.end(), options.buffers.begin(), options.buffers.end());
+  // A mistake in the state should show at once, and not after a wait for the coordinator.
+  MUSTER_RETURN_IF_ERROR(ReplicaState::Create(state, callbacks).status());
+  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Venue> venue, VenueFor(options));
+  const VenueSettings& settings = venue->settings();
+  MUSTER_ASSIGN_OR_RETURN(const Shard shard, ShardOf(options, settings));
+
+  // A worker of `muster run` may also train something by itself, with a coordinator of its own.
+  const bool aside = settings.launch != LaunchId{} && options.coordinator &&
+                     options.coordinator != GetEnv("MUSTER_COORDINATOR");
+  const LaunchId launch = aside ? LaunchId{} : settings.launch;
+  MUSTER_ASSIGN_OR_RETURN(
+      const CheckpointRoot root,
+      ChooseCheckpointRoot(options, !aside,
+                           launch != LaunchId{}));
+  SupervisorLink& supervisor = SupervisorLink::Open(launch);
+  const std::string job = absl::StrCat(settings.placement.coordinator.value_or(""), " ",
+                                       settings.placement.rank, " ", settings.token);
+  MUSTER_ASSIGN_OR_RETURN(Stage stage, Stage::Take(job, root.path, supervisor.earlier_stages()));
+
+  std::unique_ptr<StepLoop> loop(new StepLoop(options, venue, std::move(stage), supervisor));
+  if (callbacks) CountAsOwnWork(*callbacks, loop->role_);
   MUSTER_ASSIGN_OR_RETURN(ReplicaState whole,
                           ReplicaState::Create(std::move(state), std::move(callbacks)));
-  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Venue> venue, VenueFor(options));
-  MUSTER_ASSIGN_OR_RETURN(const Shard shard, ShardOf(options, venue->settings()));
-  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<ShardWorker> worker,
-                          ShardWorker::Create(std::move(whole), options, venue->settings(), shard));
-
-  std::unique_ptr<StepLoop> loop(new StepLoop(options, std::move(venue), std::move(worker)));
-  Role::Context context = {loop->options_, *loop->worker_,
-                           [self = loop.get()] { return self->WantsToLeave(); }};
+  MUSTER_ASSIGN_OR_RETURN(loop->worker_, ShardWorker::Create(std::move(whole), options, settings,
+                                                             shard, loop->stage_));
+  CountCheckpointSignals();
+  Role::Context context = {loop->options_,
+                           *loop->worker_,
+                           [self = loop.get()] { return self->WantsToLeave(); },
+                           loop->stage_,
+                           supervisor,
+                           root.is_default};
   const auto start = shard.index == 0 ? LeaderRole::Start : FollowerRole::Start;
-  MUSTER_ASSIGN_OR_RETURN(loop->role_, start(std::move(context), *loop->venue_));
+  MUSTER_ASSIGN_OR_RETURN(loop->role_, start(std::move(context), *venue));
   return loop;
 }
 
-StepLoop::StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue,
-                   std::unique_ptr<ShardWorker> worker)
+StepLoop::StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue, Stage stage,
+                   SupervisorLink& supervisor)
     : options_(std::move(options)),
       placement_(venue->placement()),
+      stage_(std::move(stage)),
+      supervisor_(supervisor),
+      supervised_(venue->settings().launch != LaunchId{}),
       buffers_(options_.buffers),
-      venue_(std::move(venue)),
-      worker_(std::move(worker)) {}
+      venue_(std::move(venue)) {}
 
 StepLoop::~StepLoop() {
-  if (role_) Abandon(absl::CancelledError("the program ended its loop")).IgnoreError();
+  if (role_) Fail(absl::CancelledError("the program ended its loop"));
 }
 
 absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
+  const std::lock_guard lock(mutex_);
   if (left_) return absl::FailedPreconditionError("this replica has left the job");
   if (step_open_) {
-    return Abandon(absl::FailedPreconditionError(absl::StrFormat(
+    return GiveUp(absl::FailedPreconditionError(absl::StrFormat(
         "step %d was not ended: call Commit(), Skip() or Veto() on every attempt", step_.number_)));
   }
-  if (absl::Status error = CheckTotal(total_steps); !error.ok()) return Abandon(std::move(error));
-  if (!total_steps_ && !end_ && options_.leave_on_sigterm) {
-    termination_.emplace(options_.leave_timeout);
-  }
-  total_steps_ = total_steps;
+  if (absl::Status error = CheckTotal(total_steps); !error.ok()) return GiveUp(std::move(error));
+  if (!std::exchange(total_steps_, total_steps) && !end_) Begin();
 
   const Order answer = Call({.kind = Report::Kind::kNext, .total_steps = total_steps});
   if (answer.kind != Order::Kind::kStep) {
-    if (IsLeftError(answer.end) && termination_ && TerminationDelay::pending()) {
-      LogInfo(absl::StrFormat("rank %d has left the job at step %d, on SIGTERM", placement_.rank,
-                              answer.step));
-    }
-    // The program may now exit without destructors, so a hosted coordinator ends its work here.
-    if (answer.end.ok() || IsJobFinishedError(answer.end) || IsLeftError(answer.end)) {
-      venue_.reset();
-    }
-    termination_.reset();
+    Close();
     MUSTER_RETURN_IF_ERROR(answer.end);
     return nullptr;
   }
@@ -139,6 +180,8 @@ absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
   step_.member_index_ = links.position();
   step_.quorum_ = links.generation();
   step_open_ = true;
+  failed_ = redone_ = reduced_gradient_ = false;
+  watches_gradients_ = answer.watches_gradients;
   buffers_.Remember();
   return &step_;
 }
@@ -157,29 +200,79 @@ absl::Status StepLoop::CheckTotal(std::int64_t total_steps) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Replica::Handover> StepLoop::Leave() {
-  if (std::exchange(step_open_, false)) {
-    worker_->Unlink();
-    buffers_.Restore();
+void StepLoop::Begin() {
+  const bool saves = worker_->folder().has_value();
+  if (options_.leave_on_sigterm) {
+    signals_.emplace(SignalDelay::Options{
+        .int_and_hup = saves, .runtime_handles_sigint = options_.runtime_handles_sigint});
   }
+  if (saves) {
+    supervisor_.Send({Notice::kFolder, 0, stage_.folder()});
+    supervisor_.Send({Notice::kLoop, 1});
+  }
+  stage_.Begin();
+  watcher_ = std::jthread([this](const std::stop_token& stop) { Watch(stop); });
+}
+
+absl::StatusOr<Replica::Handover> StepLoop::Leave() {
+  const std::lock_guard lock(mutex_);
   left_ = true;
-  const Order answer = Call({.kind = Report::Kind::kLeave});
-  termination_.reset();
+  if (step_open_) buffers_.Restore();
+  const Order answer = Depart(Departure::kAsked);
+  Close();
   if (!IsLeftError(answer.end)) MUSTER_RETURN_IF_ERROR(answer.end);
   return answer.others_have_state ? Replica::Handover::kDone : Replica::Handover::kNotKnown;
 }
 
-absl::Status StepLoop::Abandon(absl::Status error) {
+absl::Status StepLoop::Break() {
+  const std::lock_guard lock(mutex_);
+  if (end_ || !total_steps_) return absl::OkStatus();
+  if (step_open_) buffers_.Restore();
+  const Order answer = Depart(Departure::kBreak);
+  // The program goes on to its next stage, even if the others have not finished this one.
+  if (IsLeftError(answer.end)) {
+    left_ = true;
+    stage_.Finish(std::nullopt);
+  }
+  Close();
+  return IsLeftError(answer.end) ? absl::OkStatus() : answer.end;
+}
+
+void StepLoop::Fail(const absl::Status& error) {
+  const std::lock_guard lock(mutex_);
+  if (!end_ && total_steps_ && worker_->folder() && updating_ == 0) {
+    if (step_open_) buffers_.Restore();
+    role_->LeaveNow();
+    Depart(Departure::kError, Fault{.reason = std::string(error.message())});
+    end_->end = error;
+  }
+  GiveUp(error).IgnoreError();
+}
+
+void StepLoop::Abandon(const absl::Status& error) {
+  const std::lock_guard lock(mutex_);
+  GiveUp(error).IgnoreError();
+}
+
+Order StepLoop::Depart(Departure departure, std::optional<Fault> fault) {
+  if (std::exchange(step_open_, false)) {
+    worker_->Unlink();
+    stop_wanted_ = false;
+  }
+  return Call({.kind = Report::Kind::kLeave, .fault = std::move(fault), .departure = departure});
+}
+
+absl::Status StepLoop::GiveUp(absl::Status error) {
   if (!end_) {
     worker_->Unlink();
     End({.kind = Order::Kind::kEnd, .end = role_->Abandon(error)});
   }
-  termination_.reset();
+  Close();
   return error;
 }
 
 bool StepLoop::WantsToLeave() const {
-  return leave_wanted_ || (options_.leave_on_sigterm && TerminationDelay::pending());
+  return leave_wanted_ || (options_.leave_on_sigterm && SignalDelay::pending() != 0);
 }
 
 Order StepLoop::Call(Report call) {
@@ -188,13 +281,21 @@ Order StepLoop::Call(Report call) {
   const Order::Kind expected = ends_step ? Order::Kind::kOutcome : Order::Kind::kStep;
   call.leave_after_step = WantsToLeave();
   call.writing = worker_->writing();
+  call.stop = std::exchange(stop_wanted_, false);
+  call.wants_checkpoint =
+      std::exchange(checkpoint_signals_, CheckpointSignals()) != checkpoint_signals_;
+  if (call.wants_checkpoint && !worker_->folder()) {
+    LogWarning("SIGUSR1 asks for a checkpoint, but the replica has no checkpoint_dir");
+  }
+  updating_ = 0;
+  worker_->ForgetCapture();
   absl::StatusOr<Order> answer = role_->Call(std::move(call));
   if (answer.ok() && answer->kind == expected) return *std::move(answer);
   if (answer.ok() && answer->kind == Order::Kind::kEnd) {
     End(*std::move(answer));
   } else {
-    Abandon(answer.ok() ? absl::DataLossError("this replica's leader answered another call")
-                        : answer.status())
+    GiveUp(answer.ok() ? absl::DataLossError("this replica's leader answered another call")
+                       : answer.status())
         .IgnoreError();
   }
   return *end_;
@@ -202,8 +303,75 @@ Order StepLoop::Call(Report call) {
 
 void StepLoop::End(Order end) {
   step_open_ = false;
+  failed_ = true;
   worker_->Unlink();
+  if (end.end.ok() && total_steps_) {
+    std::optional<StopRecord> stop;
+    if (end.step < *total_steps_) stop = {end.step, *total_steps_};
+    stage_.Finish(stop);
+    // `muster run` removes the record once the program has come to its end.
+    if (stop && supervised_ && worker_->folder()) stop->Write(stage_.folder()).IgnoreError();
+    supervisor_.Send({Notice::kStage, 0, stage_.root()});
+  }
   end_ = std::move(end);
+}
+
+// The last thing that a loop does, as a signal that it has put off may now end the process.
+void StepLoop::Close() {
+  const absl::Status& end = end_->end;
+  if (const int signal = SignalDelay::pending(); signal != 0 && signals_ && IsLeftError(end)) {
+    LogInfo(absl::StrFormat("rank %d has left the job at step %d, on SIG%s", placement_.rank,
+                            end_->step, sigabbrev_np(signal)));
+  }
+  // The program may now exit without destructors, so a hosted coordinator ends its work here.
+  if (end.ok() || IsJobFinishedError(end) || IsLeftError(end)) venue_.reset();
+  if (watcher_.get_stop_token().stop_requested() || !watcher_.joinable()) return;
+  supervisor_.Send({Notice::kLoop, 0});
+  signals_.reset();
+  watcher_.request_stop();
+}
+
+void StepLoop::Watch(const std::stop_token& stop) {
+  pthread_setname_np(pthread_self(), "muster-watch");
+  std::jthread leaver;
+  std::uint64_t progress = FileProgress();
+  std::optional<absl::Time> asked_at;
+  absl::Time moved_at = absl::InfinitePast();
+
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any stopped;
+  while (!stopped.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
+    const absl::Time now = MonotonicNow();
+    if (std::exchange(progress, FileProgress()) != progress) {
+      moved_at = now;
+      role_->NoteProgress();
+      supervisor_.Send({Notice::kProgress});
+    }
+    const bool signalled = options_.leave_on_sigterm && SignalDelay::pending() != 0;
+    if ((signalled || supervisor_.save_wanted()) && !asked_at) asked_at = now;
+    if (signalled && now - std::max(*asked_at, moved_at) >= options_.leave_timeout) {
+      SignalDelay::DeliverNow();
+    }
+    if (!worker_->folder()) continue;
+    if (asked_at && now - *asked_at >= kTimeToFinishStep) role_->Terminate();
+    if (leaver.joinable() || !role_->leaves_now()) continue;
+    role_->LeaveNow();
+    if (const std::int64_t step = updating_; step == 0) {
+      leaver = std::jthread([this] { LeaveForProgram(); });
+    } else if (signalled) {
+      supervisor_.Send({Notice::kUnsaved, static_cast<std::uint64_t>(step)});
+    }
+  }
+}
+
+// The state does not change before the commit, so it can be saved while the step computes.
+void StepLoop::LeaveForProgram() {
+  const std::lock_guard lock(mutex_);
+  if (end_ || updating_ != 0) return;  // The program's next call does it.
+  if (const absl::Status error = worker_->MoveBuffers(buffers_.remembered()); !error.ok()) return;
+  Depart(Departure::kAsked);
+  Close();
 }
 
 void StepLoop::OnLinks(const char* call, absl::FunctionRef<absl::Status(Communicator&)> body) {
@@ -212,24 +380,37 @@ void StepLoop::OnLinks(const char* call, absl::FunctionRef<absl::Status(Communic
   absl::Status result = worker_->FinishStarted();
   if (result.ok()) result = body(worker_->links().communicator());
   role_->SetWaiting(false);
+  failed_ = !result.ok();
   if (absl::Status error = worker_->Absorb(result); !error.ok()) {
-    Abandon(std::move(error)).IgnoreError();
+    GiveUp(std::move(error)).IgnoreError();
+  }
+}
+
+void StepLoop::NoteReduction(Array array) {
+  if (watches_gradients_ && !reduced_gradient_ && step_open_) {
+    reduced_gradient_ = worker_->LooksLikeGradient(array);
   }
 }
 
 void StepLoop::Allreduce(Array array, const ReduceOptions& options) {
+  const std::lock_guard lock(mutex_);
+  NoteReduction(array);
   OnLinks("Allreduce", [&](Communicator& links) { return links.Allreduce(array, options); });
 }
 
 void StepLoop::StartAllreduce(Array array, const ReduceOptions& options) {
+  const std::lock_guard lock(mutex_);
+  NoteReduction(array);
   if (CheckOpen("StartAllreduce") && !failed()) worker_->StartAllreduce(array, options);
 }
 
 void StepLoop::Wait() {
+  const std::lock_guard lock(mutex_);
   OnLinks("Wait", [](Communicator& /*links*/) { return absl::OkStatus(); });
 }
 
 std::vector<std::vector<std::byte>> StepLoop::AllgatherBytes(std::span<const std::byte> bytes) {
+  const std::lock_guard lock(mutex_);
   std::vector<std::vector<std::byte>> all;
   OnLinks("AllgatherBytes", [&](Communicator& links) -> absl::Status {
     MUSTER_ASSIGN_OR_RETURN(all, links.AllgatherBytes(bytes));
@@ -239,23 +420,38 @@ std::vector<std::vector<std::byte>> StepLoop::AllgatherBytes(std::span<const std
 }
 
 bool StepLoop::Commit(bool skip) {
+  const std::lock_guard lock(mutex_);
   if (!CheckOpen(skip ? "Skip" : "Commit")) return false;
-  if (worker_->has_started()) Wait();
+  if (worker_->has_started()) {
+    OnLinks("Commit", [](Communicator& /*links*/) { return absl::OkStatus(); });
+  }
   // A rank that does not skip may well have failed because another did so before the reductions.
   const bool spoilt = skip && failed();
-  if (!buffers_.empty()) Allreduce(buffers_.Stage(step_.member_index_ == 0), {});
-  const Order answer = EndStep({.skip = skip, .spoilt = spoilt});
+  if (!buffers_.empty()) {
+    const Array staged = buffers_.Stage(step_.member_index_ == 0);
+    OnLinks("Commit", [&](Communicator& links) { return links.Allreduce(staged); });
+  }
+  const Order answer =
+      EndStep({.skip = skip, .spoilt = spoilt, .reduced_gradient = reduced_gradient_});
   const bool apply =
       answer.kind == Order::Kind::kOutcome && answer.outcome == MemberMachine::Outcome::kApply;
-  if (apply) buffers_.ApplyStaged();
-  return apply;
+  if (!apply) return false;
+  updating_ = step_.number_ + 1;
+  buffers_.ApplyStaged();
+  return true;
 }
 
 void StepLoop::Veto(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
   if (!CheckOpen("Veto")) return;
   // If the links have failed already, that is likely what the program objects to.
   if (!failed()) worker_->Fail({.kind = Fault::Kind::kVeto, .reason = reason});
   EndStep({});
+}
+
+void StepLoop::Stop() {
+  const std::lock_guard lock(mutex_);
+  stop_wanted_ = !redone_;
 }
 
 Order StepLoop::EndStep(Report call) {
@@ -264,13 +460,17 @@ Order StepLoop::EndStep(Report call) {
   buffers_.Restore();
   call.kind = Report::Kind::kEndStep;
   call.fault = worker_->TakeFault();
-  return Call(std::move(call));
+  Order answer = Call(std::move(call));
+  redone_ = answer.outcome == MemberMachine::Outcome::kRedo;
+  failed_ = !worker_->linked();
+  return answer;
 }
 
 bool StepLoop::CheckOpen(const char* call) {
   if (step_open_) return true;
-  Abandon(absl::FailedPreconditionError(
-              absl::StrFormat("%s() was called after step %d had ended", call, step_.number_)))
+  if (end_) return false;
+  GiveUp(absl::FailedPreconditionError(
+             absl::StrFormat("%s() was called after step %d had ended", call, step_.number_)))
       .IgnoreError();
   return false;
 }

@@ -18,7 +18,7 @@ constexpr absl::Duration kRetry = absl::Milliseconds(20);
 // A victim that cannot be spared for this long gives way to another, so the drill goes on.
 constexpr absl::Duration kMaxWaitForVictim = absl::Seconds(10);
 
-bool InTheJob(const Worker& worker) { return worker.phase != Worker::Phase::kDone; }
+bool InTheJob(const Worker& worker) { return worker.is_active(); }
 
 }  // namespace
 
@@ -57,6 +57,8 @@ std::optional<ReplicaId> Drill::Tick(std::span<const Worker> workers) {
   const absl::Time now = host_.Now();
   if (now < wake_at_) return std::nullopt;
   if (any_connected_ && std::ranges::count_if(workers, InTheJob) <= fewest_) {
+    wake_at_ = absl::InfiniteFuture();
+    if (host_.Status().finished) return std::nullopt;
     GiveUp();
     return std::nullopt;
   }

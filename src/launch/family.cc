@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <csignal>
 #include <utility>
+#include <iterator>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
@@ -26,8 +27,8 @@ constexpr absl::Duration kTimeToDie = absl::Seconds(5);
 absl::StatusOr<rlimit> ReserveDescriptors(int workers) {
   rlimit before = {};
   if (getrlimit(RLIMIT_NOFILE, &before) != 0) return ErrnoError("cannot read the open file limit");
-  // Two pipes and a connection each, and the connection of a start that is on its way out.
-  const rlim_t needed = 64 + (4 * static_cast<rlim_t>(workers));
+  // Two pipes and two connections each, and the connection of a start that is on its way out.
+  const rlim_t needed = 64 + (5 * static_cast<rlim_t>(workers));
   constexpr rlim_t kSpare = 4096;  // So that stray connections cannot make a restart fail.
   const rlimit after = {.rlim_cur = std::clamp(needed + kSpare, before.rlim_cur, before.rlim_max),
                         .rlim_max = before.rlim_max};
@@ -80,16 +81,38 @@ absl::StatusOr<Child> Family::Start(ReplicaId rank, LaunchId launch, SpawnOption
   return child;
 }
 
-void Family::Signal(ReplicaId rank, int signal) const {
+void Family::Signal(ReplicaId rank, int signal) {
   const Member& member = members_[Raw(rank)];
-  if (member.pid == 0 || member.exit) return;
+  if (member.pid == 0 || member.is_over()) return;
   kill(-member.pid, signal);
-  if (getpgid(member.pid) != member.pid) kill(member.pid, signal);  // It has joined another group.
+  // Either may have joined another group.
+  for (const pid_t pid : {member.exit ? 0 : member.pid, member.program}) {
+    if (pid != 0 && getpgid(pid) != member.pid) kill(pid, signal);
+  }
+  if (signal == SIGKILL) SetProgram(rank, 0);
+}
+
+std::vector<pid_t> Family::ProcessesOf(ReplicaId rank) const {
+  const Member& member = members_[Raw(rank)];
+  std::vector<pid_t> found;
+  if (member.pid != 0 && !member.is_over()) found.push_back(member.exit ? member.program : member.pid);
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    std::ranges::copy(ChildrenOf(found[i]), std::back_inserter(found));
+  }
+  return found;
+}
+
+void Family::SetProgram(ReplicaId rank, pid_t program) {
+  Member& member = members_[Raw(rank)];
+  if (member.is_over()) return;
+  member.program = program == member.pid ? 0 : program;
+  member.exited_at = MonotonicNow();
 }
 
 bool Family::IsDying(ReplicaId rank) const {
   const Member& member = members_[Raw(rank)];
-  return member.pid == 0 || member.exit || Inspect(member.pid).value_or(ProcessInfo{}).exiting;
+  return member.pid == 0 || member.is_over() ||
+ Inspect(member.exit ? member.program : member.pid).value_or(ProcessInfo{}).exiting;
 }
 
 std::vector<Family::Change> Family::Reap() {
@@ -104,13 +127,14 @@ std::vector<Family::Change> Family::Reap() {
   std::vector<bool> group_gone;
   group_gone.reserve(members_.size());
   for (const Member& member : members_) {
-    group_gone.push_back(member.exit && kill(-member.pid, SIGKILL) != 0);
+    group_gone.push_back(member.is_over() && kill(-member.pid, SIGKILL) != 0);
   }
   KillStrays();
   for (int rank = 0; std::cmp_less(rank, members_.size()); ++rank) {
     Member& member = members_[rank];
+    member.swept = member.is_over();
     const bool gone = group_gone[rank] && member.strays.empty();
-    if (!member.exit || (!gone && MonotonicNow() < member.exited_at + kTimeToDie)) continue;
+    if (!member.is_over() || (!gone && MonotonicNow() < member.exited_at + kTimeToDie)) continue;
     changes.push_back({ReplicaId{rank}, Change::Kind::kExited, *std::move(member.exit)});
     guardian_.Watch(ReplicaId{rank}, member.launch, 0);
     member = {};
@@ -121,7 +145,8 @@ std::vector<Family::Change> Family::Reap() {
 absl::Time Family::wake_at() const {
   absl::Time wake_at = absl::InfiniteFuture();
   for (const Member& member : members_) {
-    if (member.exit) wake_at = std::min(wake_at, member.exited_at + kTimeToDie);
+    if (!member.is_over()) continue;
+    wake_at = std::min(wake_at, member.exited_at + (member.swept ? kTimeToDie : absl::ZeroDuration()));
   }
   return wake_at;
 }
@@ -134,13 +159,14 @@ void Family::OnWaitStatus(pid_t pid, int status, std::vector<Change>& changes) {
   }
   const auto member = std::ranges::find(members_, pid, &Member::pid);
   if (member == members_.end() || member->exit) return;
+  const ReplicaId rank{static_cast<int>(member - members_.begin())};
   if (ended) {
     member->exit = WIFSIGNALED(status) ? Exit{.signal = WTERMSIG(status)}
                                        : Exit{.status = WEXITSTATUS(status)};
     member->exited_at = MonotonicNow();
+    if (!member->is_over()) changes.push_back({rank, Change::Kind::kOrphaned});
   } else {
-    changes.push_back({ReplicaId{static_cast<int>(member - members_.begin())},
-                       WIFSTOPPED(status) ? Change::Kind::kStopped : Change::Kind::kContinued});
+    changes.push_back({rank, WIFSTOPPED(status) ? Change::Kind::kStopped : Change::Kind::kContinued});
   }
 }
 
@@ -153,7 +179,7 @@ void Family::KillStrays() {
       continue;
     }
     const auto member = std::ranges::find(members_, LaunchOf(child), &Member::launch);
-    if (member != members_.end() && member->exit && kill(child, SIGKILL) == 0) {
+    if (member != members_.end() && member->is_over() && kill(child, SIGKILL) == 0) {
       member->strays.insert(child);
     }
   }

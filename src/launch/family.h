@@ -24,7 +24,10 @@ namespace muster::launch {
 class Family {
  public:
   struct Change {
-    enum class Kind : std::uint8_t { kStopped, kContinued, kExited };
+    enum class Kind : std::uint8_t {
+ kStopped, kContinued,
+ kOrphaned,  // Its wrapper has exited, and its program has not.
+ kExited, };
     ReplicaId rank;
     Kind kind;
     Exit exit;
@@ -38,7 +41,12 @@ class Family {
   ~Family();  // Kills every descendant.
 
   absl::StatusOr<Child> Start(ReplicaId rank, LaunchId launch, SpawnOptions options);
-  void Signal(ReplicaId rank, int signal) const;
+  void Signal(ReplicaId rank, int signal);
+  std::vector<pid_t> ProcessesOf(ReplicaId rank) const;
+  bool IsChild(ReplicaId rank, pid_t pid) const { return members_[Raw(rank)].pid == pid; }
+  // The process that has the worker's state, or zero. While that one lives, the exit of a wrapper
+  // around it kills nothing.
+  void SetProgram(ReplicaId rank, pid_t program);
   bool IsDying(ReplicaId rank) const;  // Or gone.
 
   // Call it after SIGCHLD and at wake_at(). An exit is reported once the worker's descendants have
@@ -53,6 +61,10 @@ class Family {
     std::optional<Exit> exit;  // Until it has been reported.
     absl::Time exited_at;
     std::set<pid_t> strays;  // Descendants outside its group that were killed, until reaped.
+    pid_t program = 0;       // Unless that is `pid`.
+    bool swept = false;  // Its descendants have been killed.
+
+    bool is_over() const { return exit && program == 0; }
   };
 
   Family(int workers, Guardian guardian, std::set<pid_t> strangers, rlimit open_files);

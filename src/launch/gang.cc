@@ -26,6 +26,20 @@ void Gang::Signal(int signal) const {
   }
 }
 
+void Gang::StopPrograms(int signal) const {
+  for (int shard = 0; shard < size(); ++shard) {
+    if (running(shard)) host_->StopProgram(RankOf(shard), signal);
+  }
+}
+
+bool Gang::SignalHandlers(int signal) const {
+  bool any = false;
+  for (int shard = 0; shard < size(); ++shard) {
+    any |= running(shard) && host_->SignalHandlers(RankOf(shard), signal);
+  }
+  return any;
+}
+
 void Gang::Resume() const {
   for (int shard = 0; shard < size(); ++shard) {
     if (running(shard) && !ranks_[shard].stopped_at) host_->Signal(RankOf(shard), SIGCONT);

@@ -26,11 +26,19 @@ class Host {
   virtual absl::Time Now() = 0;
   virtual void Log(LogLevel level, std::string message) = 0;
 
-  // These three take the rank of one process. A replica's leader starts before its other ranks.
+  // These take the rank of one process. A replica's leader starts before its other ranks.
   // InvalidArgument: the program cannot be executed.
   virtual absl::StatusOr<LaunchId> Start(ReplicaId rank) = 0;
   virtual void Signal(ReplicaId rank, int signal) = 0;  // To its whole process group.
   virtual bool IsDying(ReplicaId rank) = 0;             // Its exit is under way, but not reported.
+  // To the process that has its Replica, and to the rest of its group once that one has gone.
+  virtual void StopProgram(ReplicaId rank, int signal) = 0;
+  // To those of its processes that handle the signal. Returns whether there is one.
+  virtual bool SignalHandlers(ReplicaId rank, int signal) = 0;
+
+  // Has every replica that is still in its loop save its state. Returns whether there is one.
+  virtual bool AskToSave() = 0;
+  virtual absl::Time SavingAt() = 0;  // When a worker was last on its way to a checkpoint.
 
   // As in Coordinator.
   virtual JobStatus Status() = 0;

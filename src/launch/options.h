@@ -35,6 +35,7 @@ struct RunOptions {
   // For the coordinator to answer, and for the other hosts to come.
   absl::Duration start_timeout = absl::Minutes(10);
   std::string log_dir;
+  std::string checkpoint_dir;  // For a program that names none.
   DrillOptions drill;
 
   // This host's place, once the coordinator has confirmed it.

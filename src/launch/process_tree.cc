@@ -79,6 +79,17 @@ std::vector<pid_t> ChildrenOf(pid_t parent) {
   return children;
 }
 
+bool HasHandler(pid_t pid, int signal) {
+  const std::string status = ReadProc(pid, "status").value_or("");
+  for (absl::string_view line : absl::StrSplit(status, '\n')) {
+    std::uint64_t caught = 0;
+    if (absl::ConsumePrefix(&line, "SigCgt:") && absl::SimpleHexAtoi(line, &caught)) {
+      return (caught >> static_cast<unsigned>(signal - 1) & 1U) != 0;
+    }
+  }
+  return false;
+}
+
 LaunchId LaunchOf(pid_t pid) {
   const std::string variables = ReadProc(pid, "environ").value_or("");
   const std::string prefix = absl::StrCat(kLaunchIdVariable, "=");

@@ -24,6 +24,8 @@ std::optional<ProcessInfo> Inspect(pid_t pid);
 // Those of its first thread, which is also the one that adopts orphans.
 std::vector<pid_t> ChildrenOf(pid_t parent);
 
+bool HasHandler(pid_t pid, int signal);
+
 // The launch that a process descends from, by the variable that it inherited; zero for none.
 LaunchId LaunchOf(pid_t pid);
 

@@ -107,6 +107,7 @@ void RecoveryLog::On(absl::Time time, const event::QuorumBroken& event) {
 }
 
 void RecoveryLog::On(absl::Time time, const event::QuorumFormed& event) {
+  fresh_ = event.fresh || event.step == 0;
   for (Timeline& timeline : ranks_) {
     if (timeline.quorum != QuorumId{} && !timeline.step) timeline.step = event.step;
   }
@@ -123,11 +124,11 @@ void RecoveryLog::On(absl::Time time, const event::QuorumFormed& event) {
 
 void RecoveryLog::On(absl::Time time, const event::Healed& event) {
   Timeline* timeline = Find(event.replica);
+  if (timeline != nullptr && (timeline->joined || !fresh_)) ++heals_;
   if (timeline == nullptr || !timeline->joined) return;
   timeline->healed = time;
   timeline->heal = event;
   std::ranges::sort(timeline->heal.sources);
-  ++heals_;
 }
 
 void RecoveryLog::On(absl::Time time, const event::Committed& event) {

@@ -41,7 +41,7 @@ class RecoveryLog {
   absl::Time Tick();
 
   int failures() const { return failures_; }
-  int heals() const { return heals_; }  // Of workers that had failed.
+  int heals() const { return heals_; }  // But for those that only begin the job.
 
  private:
   // The survivors may have gone on before the exit is seen, so this is kept for every rank.
@@ -77,6 +77,7 @@ class RecoveryLog {
   int first_rank_;
   std::vector<Timeline> ranks_;
   bool any_connected_ = false;
+  bool fresh_ = true;  // The last quorum's state.
   QuorumId committed_quorum_ = {};
   int failures_ = 0;
   int heals_ = 0;

@@ -4,6 +4,7 @@
 
 #include <sys/eventfd.h>
 #include <unistd.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
@@ -18,6 +19,7 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "launch/worker_variables.h"
+#include "launch/process_tree.h"
 
 namespace muster::launch {
 namespace {
@@ -28,12 +30,13 @@ constexpr absl::Duration kTimeToFlush = absl::Seconds(2);
 }  // namespace
 
 Runner::Runner(RunOptions options, Site site, SignalReader signals, UniqueFd wake,
-               std::unique_ptr<Family> family)
+               std::unique_ptr<Family> family, Programs programs)
     : options_(std::move(options)),
       site_(std::move(site)),
       signals_(std::move(signals)),
       wake_(std::move(wake)),
       family_(std::move(family)),
+      programs_(std::move(programs)),
       console_(wake_.get()),
       relay_(options_.workers, console_, std::bind_front(&Runner::CopyToLog, this)),
       starts_(options_.workers),
@@ -76,7 +79,7 @@ void Runner::Supervise(Supervisor& supervisor) {
 
 absl::StatusOr<LaunchId> Runner::Start(ReplicaId rank) {
   const LaunchId launch{RandomId()};
-  WorkerStart start = {rank, starts_[options_.LocalRank(rank)]++, master_, console_.is_terminal()};
+  WorkerStart start = {rank, starts_[options_.LocalRank(rank)]++, master_, console_.is_terminal(), programs_.address(), folder_.default_path()};
   if (options_.restart_all) start.restarts = attempt_;
   if (options_.ranks_per_replica > 1) {
     ReservedPort& port = replica_ports_[options_.ReplicaOf(rank)];
@@ -89,6 +92,7 @@ absl::StatusOr<LaunchId> Runner::Start(ReplicaId rank) {
   SpawnOptions spawn = {options_.command, WorkerVariables(options_, site_, start)};
   if (site_.is_private) spawn.variables["MUSTER_TLS_CA"] = "";
   MUSTER_ASSIGN_OR_RETURN(Child child, family_->Start(Local(rank), launch, std::move(spawn)));
+  programs_.Expect(Local(rank), launch);
   relay_.Attach(Local(rank), launch, std::move(child.out), std::move(child.err));
   const std::string line = absl::StrFormat("started rank %d as process %d", Raw(rank), child.pid);
   CopyToLog(
@@ -97,6 +101,23 @@ absl::StatusOr<LaunchId> Runner::Start(ReplicaId rank) {
                       absl::FormatTime("%FT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()), line));
   Log(LogDebug, line);
   return launch;
+}
+
+void Runner::StopProgram(ReplicaId rank, int signal) {
+  // That one asks for a core, and not for an orderly end.
+  if (signal == SIGQUIT || !programs_.Signal(Local(rank), signal, /*stops=*/true)) Signal(rank, signal);
+}
+
+bool Runner::SignalHandlers(ReplicaId rank, int signal) {
+  const bool told = signal == SIGUSR1 && programs_.Signal(Local(rank), signal, /*stops=*/false);
+  bool any = told;
+  for (const pid_t pid : family_->ProcessesOf(Local(rank))) {
+    if ((told && pid == programs_.PidOf(Local(rank))) || !HasHandler(pid, signal)) continue;
+    const rlimit no_core = {};
+    if (signal == SIGABRT) prlimit(pid, RLIMIT_CORE, &no_core, nullptr);
+    any |= kill(pid, signal) == 0;
+  }
+  return any;
 }
 
 void Runner::CopyToLog(ReplicaId local_rank, const std::string& lines) {
@@ -112,13 +133,14 @@ void Runner::ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) {
 }
 
 void Runner::Wait(absl::Time deadline) {
-  entries_ = {{.fd = signals_.fd(), .events = POLLIN}, {.fd = wake_.get(), .events = POLLIN}};
+  entries_ = {{.fd = signals_.fd(), .events = POLLIN}, {.fd = wake_.get(), .events = POLLIN}, {.fd = family_ ? programs_.fd() : -1, .events = POLLIN}};
   const std::size_t own = entries_.size();
   relay_.AddPollEntries(entries_);
   poll(entries_.data(), entries_.size(), PollTimeout(deadline));
   eventfd_t count = 0;
   eventfd_read(wake_.get(), &count);
   relay_.Pump(std::span(entries_).subspan(own));
+  if (family_) programs_.Pump(*family_, folder_);
 }
 
 void Runner::HandleSignals(Supervisor& supervisor) {
@@ -140,7 +162,10 @@ void Runner::HandleSignals(Supervisor& supervisor) {
 // Events go first: what a worker told the coordinator happened before its exit.
 void Runner::HandleChanges(Supervisor& supervisor) {
   std::vector<Family::Change> changes = family_->Reap();
-  if (!changes.empty()) liaison_->CatchUp();
+  if (!changes.empty()) {
+ programs_.Pump(*family_, folder_);
+ liaison_->CatchUp();
+ }
   const Liaison::Mail mail = liaison_->TakeMail();
   const absl::Time now = Now();
   if (now - std::exchange(last_turn_, now) > options_.quorum.heartbeat_timeout / 2 ||
@@ -153,7 +178,10 @@ void Runner::HandleChanges(Supervisor& supervisor) {
     const ReplicaId rank{options_.first_rank() + Raw(change.rank)};
     if (change.kind == Family::Change::Kind::kExited) {
       change.exit.last_output = relay_.Detach(change.rank);
+      programs_.Amend(change.rank, change.exit);
       supervisor.OnExit(rank, change.exit);
+    } else if (change.kind == Family::Change::Kind::kOrphaned) {
+      if (programs_.PidOf(change.rank) != 0) supervisor.OnOrphaned(rank);
     } else if (change.kind == Family::Change::Kind::kStopped) {
       supervisor.OnStopped(rank);
     } else {

@@ -20,6 +20,8 @@
 #include "launch/site.h"
 #include "launch/supervisor.h"
 #include "server/keeper.h"
+#include "launch/job_folder.h"
+#include "launch/programs.h"
 
 namespace muster::launch {
 
@@ -27,7 +29,7 @@ namespace muster::launch {
 class Runner final : public Host {
  public:
   Runner(RunOptions options, Site site, SignalReader signals, UniqueFd wake,
-         std::unique_ptr<Family> family);
+         std::unique_ptr<Family> family, Programs programs);
 
   // Starts the coordinator, if this host has one, and calls it.
   absl::Status Connect(Keeper::Options keeper);
@@ -40,6 +42,10 @@ class Runner final : public Host {
   absl::StatusOr<LaunchId> Start(ReplicaId rank) override;
   void Signal(ReplicaId rank, int signal) override { family_->Signal(Local(rank), signal); }
   bool IsDying(ReplicaId rank) override { return family_->IsDying(Local(rank)); }
+  void StopProgram(ReplicaId rank, int signal) override;
+  bool SignalHandlers(ReplicaId rank, int signal) override;
+  bool AskToSave() override { return programs_.AskToSave(); }
+  absl::Time SavingAt() override { return programs_.saving_at(); }
   JobStatus Status() override { return liaison_->job(); }
   void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) override;
   absl::Status RestartAll(const std::string& reason) override;
@@ -63,6 +69,7 @@ class Runner final : public Host {
   absl::StatusOr<int> RunAttempts();
   absl::Status AwaitStart();
   absl::Status AwaitOtherHosts();
+  bool HaveAllHostsEndedCleanly();
   absl::Status FollowRestart(const fleet::Plan& plan);
   absl::Status CheckRestarts(int count) const;
   void FollowCoordinator(Supervisor& supervisor, const Liaison::Mail& mail);
@@ -77,6 +84,8 @@ class Runner final : public Host {
   SignalReader signals_;
   UniqueFd wake_;
   std::unique_ptr<Family> family_;
+  Programs programs_;
+  JobFolder folder_;
   Console console_;
   std::optional<Appender> logs_;
   Relay relay_;

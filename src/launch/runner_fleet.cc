@@ -135,11 +135,12 @@ absl::Status Runner::Enrol() {
         "this host's timeouts or numbers of replicas differ from the coordinator's, which are "
         "those that count");
   }
+  folder_.ChooseDefault(admission.run);
   options_.quorum = admission.rules;
   options_.node = admission.node;
   options_.nodes = admission.nodes;
   attempt_ = state.briefing.plan.attempt;
-  if (state.briefing.job.finished) {
+  if (state.briefing.job.finished && !state.briefing.job.held_below && !state.briefing.job.held_above) {
     Log(LogWarning,
         "the coordinator's job has already finished, so there is nothing to train; another job "
         "needs another coordinator, with its own --state-dir or --etcd-prefix");
@@ -198,12 +199,14 @@ absl::Status Runner::AwaitStart() {
 }
 
 absl::StatusOr<int> Runner::RunAttempts() {
+  RunSummary summary;
   while (true) {
     MUSTER_RETURN_IF_ERROR(AwaitStart());
     restarting_all_ = false;
     Report(Stage::kRunning);
-    Supervisor supervisor(options_, *this);
+    Supervisor supervisor(options_, *this, summary);
     Supervise(supervisor);
+    summary = supervisor.summary();
     if (options_.restart_all && interrupted_by_ == 0 && out_error_ != EPIPE &&
         supervisor.error().ok()) {
       if (!restarting_all_) MUSTER_RETURN_IF_ERROR(AwaitOtherHosts());
@@ -213,8 +216,29 @@ absl::StatusOr<int> Runner::RunAttempts() {
       Report(Stage::kGaveUp, std::string(supervisor.error().message()));
     }
     family_.reset();
-    return supervisor.Finish();
+    JobFolder::Ending ending = supervisor.Conclude();
+    if (ending == JobFolder::Ending::kClean && !HaveAllHostsEndedCleanly()) {
+      ending = JobFolder::Ending::kFinished;
+    }
+    const JobStatus job = Status();
+    const bool goes_on = !job.finished && supervisor.error().ok() && interrupted_by_ == 0;
+    const std::string state = folder_.Close(ending);
+    return supervisor.Finish(goes_on ? "" : state);
   }
+}
+
+// A worker of another host may yet fail, and come back for the final checkpoint.
+bool Runner::HaveAllHostsEndedCleanly() {
+  if (!options_.has_other_hosts() || options_.restart_all || !folder_.uses_default()) return true;
+  Report(Stage::kDone);
+  fleet::Plan plan;
+  const auto obstacle = [&]() -> std::string {
+    const Liaison::State state = liaison_->state();
+    plan = state.briefing.plan;
+    const bool lost = !state.outage.ok() && Now() - state.lost_at >= kQuietWait;
+    return plan.done || lost ? "" : "waiting for the other hosts' workers to end";
+  };
+  return Await(absl::InfiniteDuration(), obstacle).ok() && plan.clean;
 }
 
 // This host's workers have succeeded, but must run again if another's fails.

@@ -14,6 +14,8 @@
 #include "launch/restart_policy.h"
 #include "launch/verdict.h"
 #include "launch/worker.h"
+#include "launch/job_folder.h"
+#include "launch/run_summary.h"
 
 namespace muster::launch {
 
@@ -21,7 +23,8 @@ namespace muster::launch {
 // with the processes. It does no I/O of its own. Not thread-safe.
 class Supervisor {
  public:
-  Supervisor(const RunOptions& options, Host& host);
+  // `summary` is that of the attempts before, under `--restart all`.
+  Supervisor(const RunOptions& options, Host& host, RunSummary summary = {});
 
   void OnEvent(absl::Time time, const Event& event);
 
@@ -33,13 +36,15 @@ class Supervisor {
 
   // Under `--restart all`, for another host's failure. With an error there is no restart.
   void StopAll(const absl::Status& error);
-  // These three take the rank of one process.
+  // These take the rank of one process.
   void OnExit(ReplicaId rank, const Exit& exit);  // Its children have gone too.
+  void OnOrphaned(ReplicaId rank);  // Its wrapper has exited, and its program has not.
   void OnStopped(ReplicaId rank);
   void OnContinued(ReplicaId rank);
 
   // Ends the job with status 128 + `signal`, and passes `forwarded` to the workers.
   void Interrupt(int signal, int forwarded);
+  // Of a job that trains, only to the processes that handle it.
   void Forward(int signal);
 
   // Stops and continues the workers that are not stopped already.
@@ -55,8 +60,12 @@ class Supervisor {
   bool awaits_first_quorum() const { return any_connected_ && !any_quorum_; }
   const absl::Status& error() const { return verdict_.error(); }
 
-  // Logs the end of the job, and returns the exit status.
-  int Finish();
+  RunSummary summary() const;
+
+  // Once it is done: settles whether the job has succeeded.
+  JobFolder::Ending Conclude();
+  // Then logs the end of the job, and returns the exit status. `state` says where that is.
+  int Finish(const std::string& state = "");
 
  private:
   int ReplicaOf(ReplicaId rank) const { return options_.ReplicaOf(rank); }
@@ -73,20 +82,21 @@ class Supervisor {
 
   void Start(Worker& worker);
   void KillHung(Worker& worker, const std::string& symptom = "hung");
+  void SignalAll(int signal);
   void OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus& job);
   void RecordFailure(const Worker& worker, const Exit& exit);
-  void PlanRestart(Worker& worker, const Exit& exit);
+  void PlanRestart(Worker& worker, const Exit& exit, const JobStatus& job);
+  void FailBecauseOf(const Worker& worker);
+  void CheckResult(const JobStatus& job);
   void PlanRestartOfAll(const Worker& worker, const Exit& exit);
-  void OnExitAfterFinish(const Worker& worker, const Exit& exit, const JobStatus& job);
   void CancelRestarts();
   void AskToStop(int signal);
 
   // Each does what is due, and returns when it next has work.
   absl::Time TickWorker(Worker& worker);
   absl::Time TickStopped(Worker& worker, absl::Time stopped_at);
-  absl::Time TickDrained(Worker& worker);
   absl::Time TickDrill();
-  absl::Time TickFinished();
+  absl::Time TickJob();
   absl::Time TickEnding();
 
   const RunOptions options_;
@@ -97,16 +107,23 @@ class Supervisor {
   RecoveryLog recoveries_;
   Drill drill_;
   Verdict verdict_;
+  RunSummary summary_;
+  std::vector<ReplicaId> missing_;  // At the end: those that did not get there.
 
   bool any_connected_ = false;
   bool any_quorum_ = false;
   absl::Time resumed_at_ = absl::InfinitePast();
 
-  bool finished_ = false;
-  std::optional<absl::Time> dismiss_at_;  // When those that missed the finish are killed.
+  bool trains_ = false;  // Some worker of the job has a Replica.
+  int finished_stages_ = 0;
+  bool others_go_on_ = true;  // Other hosts.
+  absl::Time next_look_ = absl::InfinitePast();
+  std::optional<absl::Time> exits_awaited_since_;
 
   bool ending_ = false;  // By a failure or a signal.
   bool asked_to_stop_ = false;
+  bool asked_to_save_ = false;
+  bool kill_now_ = false;
   int last_signal_ = 0;
   absl::Time last_signal_at_;
   absl::Time terminate_at_ = absl::InfiniteFuture();

@@ -19,12 +19,12 @@ LogLevel LevelOf(const Event& event, int own_node) {
     return IsTrouble(event) ? LogWarning : LogInfo;
   }
   const bool warn =
-      IsOneOf<event::RolledBack, event::Benched, event::Misconfigured, event::Waiting>(event);
+      IsOneOf<event::RolledBack, event::Benched, event::Misconfigured, event::Waiting, event::Diverged>(event);
   return warn ? LogWarning : LogDebug;
 }
 
 void Supervisor::OnStatus(const JobStatus& job) {
-  if (job.finished && !finished_) On(event::Finished{});
+  if (job.finished) On(event::Finished{job.step, job.stage});
   if (!job.failure.ok()) On(event::Failed{job.failure});
   any_quorum_ |= job.quorum != QuorumId{};
   // Workers that were cut off with this host need as long to be heard again.
@@ -44,29 +44,22 @@ void Supervisor::OnStatus(const JobStatus& job) {
 }
 
 void Supervisor::Drain(ReplicaId rank) {
-  if (!options_.owns(rank) || ending_ || finished_) return;
+  if (!options_.owns(rank) || ending_) return;
   Worker& worker = workers_[ReplicaOf(rank)];
   if (std::exchange(worker.drained, true)) return;
   if (worker.running()) {
     // The coordinator tells those that it knows, since a signal would end a shell around them.
-    if (!worker.connected) worker.gang.Signal(SIGTERM);
-    worker.drained_at = host_.Now();
+    if (worker.connected) return;
+    worker.gang.StopPrograms(SIGTERM);
+    worker.kill_at = host_.Now() + options_.grace_period;
   } else if (std::exchange(worker.phase, Worker::Phase::kDone) == Worker::Phase::kDue) {
     recoveries_.Close(worker.rank, "was drained");
     host_.ConfirmExit(worker.rank, worker.launch, /*restarting=*/false);
   }
 }
 
-absl::Time Supervisor::TickDrained(Worker& worker) {
-  if (!worker.drained || worker.connected || !worker.alive()) return absl::InfiniteFuture();
-  const absl::Time due = worker.drained_at + options_.grace_period;
-  if (host_.Now() < due) return due;
-  worker.Kill();
-  return absl::InfiniteFuture();
-}
-
 bool Supervisor::needs_coordinator() const {
-  return any_connected_ && !ending_ && !finished_ &&
+  return any_connected_ && !ending_ &&
          std::ranges::any_of(
              workers_, [](const Worker& worker) { return worker.running() && !worker.connected; });
 }

@@ -1,6 +1,6 @@
 #include "launch/verdict.h"
 
-#include <csignal>
+#include <utility>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
@@ -9,13 +9,6 @@
 #include "base/time.h"
 
 namespace muster::launch {
-namespace {
-
-std::string Count(std::int64_t count, const char* noun) {
-  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
-}
-
-}  // namespace
 
 void Verdict::Suspect(ReplicaId rank, const Exit& exit) {
   if (!error_names_suspect_) suspect_ = {.rank = rank, .exit = exit};
@@ -39,42 +32,32 @@ void Verdict::Interrupt(int signal) {
   if (signal_ == 0) signal_ = signal;
 }
 
-void Verdict::OnFinisherExit(ReplicaId rank, const Exit& exit) {
-  if (exit.clean()) {
-    result_is_safe_ = true;
-  } else if (exit.signal == SIGKILL || exit.fatal_signal() == SIGTERM) {
-    killed_finisher_ = {.rank = rank, .exit = exit};
-  } else {
-    FailBecauseOf(rank, exit, "after its last step");
-  }
-}
-
 int Verdict::Report(const Totals& totals, Host& host) {
-  const bool held_elsewhere = totals.job.held_below || totals.job.held_above;
-  if (killed_finisher_ && !result_is_safe_ && !held_elsewhere && signal_ == 0) {
-    FailBecauseOf(killed_finisher_->rank, killed_finisher_->exit,
-                  "after its last step, and no other worker with the final state exited cleanly");
-  }
   if (!error_.ok()) ReportError(host);
   if (absl::IsInvalidArgument(error_)) return 2;
 
-  host.Log(LogInfo,
-           absl::StrFormat("the job %s %s, with %s and %s", Outcome(totals.job),
-                           HumanDuration(totals.elapsed), Count(totals.failures, "failure"),
-                           Count(totals.heals, "heal")));
+  std::string line = absl::StrFormat("the job %s %s, %s", Outcome(totals),
+                                     HumanDuration(totals.elapsed), totals.summary.Details());
+  for (const std::string& remark : totals.remarks) {
+    if (!remark.empty()) absl::StrAppend(&line, "; ", remark);
+  }
+  host.Log(LogInfo, std::move(line));
   if (signal_ != 0) return 128 + signal_;
   return error_.ok() ? 0 : 1;
 }
 
-std::string Verdict::Outcome(const JobStatus& job) const {
+std::string Verdict::Outcome(const Totals& totals) const {
+  const JobStatus& job = totals.job;
+  const std::string stage = job.stage > 0 ? absl::StrCat(" of stage ", job.stage + 1) : "";
   const std::string when =
-      job.total_steps == 0 ? "after"
-                           : absl::StrFormat("at step %d of %d after", job.step, job.total_steps);
+      job.total_steps == 0
+          ? "after"
+          : absl::StrFormat("at step %d of %d%s after", job.step, job.total_steps, stage);
   if (signal_ != 0) return absl::StrCat("was stopped by ", SignalName(signal_), " ", when);
   if (!error_.ok()) return "failed " + when;
   if (!job.finished && (job.held_below || job.held_above))
     return "goes on without this host, which left " + when;
-  return job.finished ? absl::StrCat("finished ", Count(job.step, "step"), " in") : "ended " + when;
+  return job.finished ? totals.summary.Result(job) : "ended " + when;
 }
 
 void Verdict::ReportError(Host& host) const {

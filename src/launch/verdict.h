@@ -2,12 +2,14 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
 #include "launch/exit.h"
 #include "launch/host.h"
+#include "launch/run_summary.h"
 
 namespace muster::launch {
 
@@ -25,16 +27,14 @@ class Verdict {
   void FailBecauseOf(ReplicaId rank, const Exit& exit, const std::string& reason);
   void Interrupt(int signal);
 
-  // The exit of a worker that had ended its loop with the job's final state.
-  void OnFinisherExit(ReplicaId rank, const Exit& exit);
   const absl::Status& error() const { return error_; }
-  bool result_is_safe() const { return result_is_safe_; }
+  bool is_success() const { return error_.ok() && signal_ == 0; }
 
   struct Totals {
     JobStatus job;
     absl::Duration elapsed;
-    int failures = 0;
-    int heals = 0;
+    const RunSummary& summary;
+    std::vector<std::string> remarks;  // Those that are not empty end the last line.
   };
   // Logs the error, if any, and the summary. Returns the exit status.
   int Report(const Totals& totals, Host& host);
@@ -44,14 +44,12 @@ class Verdict {
     ReplicaId rank;
     Exit exit;
   };
-  std::string Outcome(const JobStatus& job) const;  // Up to the elapsed time.
+  std::string Outcome(const Totals& totals) const;  // Up to the elapsed time.
   void ReportError(Host& host) const;
 
   absl::Status error_;
   std::optional<Culprit> suspect_;
   bool error_names_suspect_ = false;
-  std::optional<Culprit> killed_finisher_;
-  bool result_is_safe_ = false;  // A finisher has exited with status 0.
   int signal_ = 0;
 };
 

@@ -16,7 +16,10 @@ namespace muster::launch {
 
 // What the supervisor knows of a replica's latest start.
 struct Worker {
-  enum class Phase : std::uint8_t { kDue, kRunning, kDone };
+  enum class Phase : std::uint8_t {
+ kDue, kRunning,
+ kBenched,  // It keeps failing, and the job does not wait for its next start.
+ kDone, };
 
   ReplicaId rank = {};  // Its leader's, as is `launch`.
   Gang gang;
@@ -32,14 +35,24 @@ struct Worker {
   bool drilled = false;
   bool drained = false;  // An operator has asked it to leave for good.
   bool killed = false;   // By the supervisor.
-  absl::Time drained_at;
+  std::string symptom;   // For which it was.
+  absl::Time kill_at = absl::InfiniteFuture();
+  int stages_seen = 0;  // Up to the last in which the coordinator has heard from it.
+  absl::Time absent_since = absl::InfiniteFuture();  // From the stage that the job is at.
+
+  // Once it has exited.
+  Exit exit;
+  int stages = 0;            // Those whose final state it had.
+  std::string limit_reached;  // Why it is benched.
 
   void Kill() {
     killed = true;
+    kill_at = absl::InfiniteFuture();
     gang.Kill();
   }
 
   bool running() const { return phase == Phase::kRunning; }
+  bool is_active() const { return running() || phase == Phase::kDue; }
   bool alive() const { return running() && !killed && !gang.failed_at(); }
   bool healthy() const { return alive() && !gang.stopped() && !drilled && !drained; }
 };

@@ -4,6 +4,7 @@
 
 #include "base/posix.h"
 #include "cluster/detectors.h"
+#include "net/local_channel.h"
 
 namespace muster::launch {
 namespace {
@@ -65,7 +66,15 @@ Variables WorkerVariables(const RunOptions& options, const Site& site, const Wor
                          {"MUSTER_WORLD_SIZE", Text(options.world_size())},
                          {"MUSTER_RANKS_PER_REPLICA", size > 1 ? Text(size) : ""},
                          {"MUSTER_TOKEN", site.token},
-                         {"MUSTER_TERMINAL", start.terminal ? "1" : ""}};
+                         {"MUSTER_TERMINAL", start.terminal ? "1" : ""},
+                         {"MUSTER_JOB_DIR", start.job_folder},
+                         {local::kAddressVariable, start.supervisor}};
+  // Without the flag, the variable is inherited, unless it is meant for an outer job.
+  if (!options.checkpoint_dir.empty() || GetEnv(local::kAddressVariable)) {
+    variables["MUSTER_CHECKPOINT_DIR"] = options.checkpoint_dir;
+  }
+  // So that a worker which hangs can be made to print its stacks, even before it imports Muster.
+  if (!GetEnv("PYTHONFAULTHANDLER")) variables["PYTHONFAULTHANDLER"] = "1";
   if (!site.is_alone) variables["MUSTER_HOSTING"] = "";  // It was meant for `muster run`.
   if (!LeavesTorchAlone(options)) variables.merge(TorchrunVariables(options, site, start));
   return variables;

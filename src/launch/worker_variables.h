@@ -17,6 +17,8 @@ struct WorkerStart {
   int restarts = 0;
   std::optional<HostPort> master;  // Where the first rank of its torch world may listen.
   bool terminal = false;
+  std::string supervisor;  // The address of its channel.
+  std::string job_folder;
 };
 
 // Muster's variables and torchrun's. An empty value removes one that would be inherited.

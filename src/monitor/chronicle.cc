@@ -110,6 +110,7 @@ void Chronicle::On(absl::Time now, const event::QuorumBroken& event) {
 
 void Chronicle::On(absl::Time now, const event::QuorumFormed& event) {
   ++totals_.quorums;
+  ended_ = absl::InfiniteFuture();
   Halt(now);
   std::vector<ReplicaId> missing;
   std::ranges::set_difference(seated_, event.members, std::back_inserter(missing));
@@ -159,7 +160,11 @@ void Chronicle::On(absl::Time now, const event::RolledBack& event) {
 
 void Chronicle::On(absl::Time /*now*/, const event::Left& event) { seated_.erase(event.replica); }
 
-void Chronicle::On(absl::Time now, const event::Finished& /*event*/) { ended_ = now; }
+// Whoever connects from now on is passing through, or starting the next stage.
+void Chronicle::On(absl::Time now, const event::Finished& /*event*/) {
+  ended_ = now;
+  seated_.clear();
+}
 
 void Chronicle::On(absl::Time now, const event::Failed& /*event*/) { ended_ = now; }
 

@@ -106,6 +106,8 @@ Json FieldsOf(const event::RolledBack& e) {
   return {{"from_step", e.from_step}, {"step", e.to_step}};
 }
 
+Json FieldsOf(const event::Diverged& e) { return {{"ranks", Ranks(e.replicas)}, {"tie", e.tie}}; }
+
 Json FieldsOf(const event::Draining& e) { return {{"ranks", Ranks(e.replicas)}}; }
 
 Json FieldsOf(const event::HostChanged& e) {
@@ -126,6 +128,7 @@ std::string JsonOf(const Report& report) {
                  {"quorum", Raw(report.job.quorum)},
                  {"step", report.job.step},
                  {"total_steps", report.job.total_steps},
+                 {"stage", report.job.stage + 1},
                  {"finished", report.job.finished},
                  {"failure", failure.ok() ? Json() : Json(std::string(failure.message()))},
                  {"waiting", Waits(report)},
@@ -162,6 +165,7 @@ std::string JsonOf(absl::Time time, const Event& event) {
         if constexpr (requires { which.replica; }) object["rank"] = Raw(which.replica);
         if constexpr (requires { which.quorum; }) object["quorum"] = Raw(which.quorum);
         if constexpr (requires { which.step; }) object["step"] = which.step;
+        if constexpr (requires { which.stage; }) object["stage"] = which.stage + 1;
         object.update(FieldsOf(which));
       },
       event);

@@ -123,7 +123,7 @@ absl::Status QuorumMachine::CheckSettings(const Greeting& greeting) const {
 }
 
 absl::Status QuorumMachine::CheckNoOutsider(const Greeting& greeting) const {
-  if (!options_.shrink_only || greeting.last_quorum) return absl::OkStatus();
+  if (!options_.shrink_only || greeting.last_quorum || finished()) return absl::OkStatus();
   const ReplicaRecord* current = roster_.Find(greeting.replica);
   const bool taken = current != nullptr && current->has_served;
   // While the history is being learned, even an outsider's report is needed for a vacant rank.
@@ -155,6 +155,7 @@ void QuorumMachine::LearnHistory(const Greeting& greeting, const ReplicaRecord& 
     round_ = {};
     newest_step_ = history_->header.base.step;
     total_steps_ = history_->header.total_steps;
+    KeepEarliest(stop_step_, history_->header.stop_step);
     for (auto& [replica, other] : roster_.processes()) {
       if (other.join) AcceptTotalSteps(replica, other, *other.join);
     }

@@ -6,8 +6,11 @@
 #include <utility>
 #include <variant>
 
+#include <absl/strings/str_format.h>
+
 #include "quorum/counters.h"
 #include "quorum/quorum_machine.h"
+#include "base/text.h"
 
 namespace muster {
 
@@ -45,6 +48,7 @@ void QuorumMachine::Evaluate() {
 }
 
 Situation QuorumMachine::situation() const {
+  constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
   const std::optional<absl::Time> since = round_.first_join ? round_.first_join : waiting_since_;
   return {.now = now_,
           .started = started_,
@@ -55,17 +59,25 @@ Situation QuorumMachine::situation() const {
           .history_complete = history_complete_,
           .grace_over = since && now_ - *since >= options_.join_timeout,
           .transfer_quorums = transfer_quorums_,
-          .total_steps = total_steps_.value_or(std::numeric_limits<std::int64_t>::max())};
+          .total_steps = std::min(total_steps_.value_or(kNever), stop_step_.value_or(kNever)),
+          .waited = now_ - since.value_or(now_)};
 }
 
 bool QuorumMachine::Apply(decision::Wait wait) {
-  if (wait.cause == decision::Wait::Cause::kNoJoin) waiting_since_.reset();
+  // Replicas that were asked to read their folders have not ceased to wait.
+  const auto was_asked = [](const auto& entry) {
+    return entry.second.asked && entry.second.responsive();
+  };
+  if (wait.cause == decision::Wait::Cause::kNoJoin && waiting_since_ &&
+      std::ranges::none_of(roster_.processes(), was_asked)) {
+    waiting_since_.reset();
+  }
   wait_ = std::move(wait);
   return false;
 }
 
 bool QuorumMachine::Apply(const decision::Form& form) {
-  if (history_ && Raw(history_->header.id) == kMaxCounter) {
+  if (Raw(highest_id()) == kMaxCounter) {
     return Apply(
         decision::Fail{absl::DataLossError("the job failed: its last quorum has the highest id, so "
                                            "a member or the state is damaged")});
@@ -74,11 +86,13 @@ bool QuorumMachine::Apply(const decision::Form& form) {
     bool whole = true;
     bool abandoned = false;
     std::vector<ReplicaId> lacking_base;
+    std::vector<ReplicaId> dropped;
     for (const auto& [replica, seat] : history_->seats) {
       const ReplicaRecord* process = roster_.Find(replica, seat.incarnation);
       const bool joined = process != nullptr && process->join;
       whole &= joined;
       abandoned |= !joined && !seat.left_in_order;
+      if (!joined && process != nullptr && process->responsive()) dropped.push_back(replica);
       if (joined && !process->join->Brings(form.base)) lacking_base.push_back(replica);
     }
     const auto verdict = guard_.Judge(now_, form.base, whole, lacking_base);
@@ -86,6 +100,11 @@ bool QuorumMachine::Apply(const decision::Form& form) {
     if (*verdict) {
       effects_.events.emplace_back(**verdict);
       return true;
+    }
+    if (!dropped.empty()) {
+      effects_.events.emplace_back(event::Waiting{
+          absl::StrFormat("going on without %s, which did not join within --join-timeout",
+                          HumanRanks(dropped))});
     }
     if (abandoned) Break("the next quorum has formed without some of its members");
   }
@@ -101,14 +120,14 @@ bool QuorumMachine::Apply(const decision::Form& form) {
 }
 
 void QuorumMachine::Announce(const decision::Form& form) {
-  const QuorumId id{history_ ? Raw(history_->header.id) + 1 : 1};
+  const QuorumId id{Raw(highest_id()) + 1};
   const bool has_spares = std::ssize(form.members) > options_.max_replicas;
   const auto quorum =
-      std::make_shared<Quorum>(Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0)},
+      std::make_shared<Quorum>(Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0), stop_step_, run()},
                                       .transfer_only = form.transfer_only,
                                       .revision = std::numeric_limits<int>::max(),
                                       .active = has_spares ? options_.max_replicas : 0});
-  event::QuorumFormed formed = {.quorum = id, .step = form.base.step, .members = form.members};
+  event::QuorumFormed formed = {.quorum = id, .step = form.base.step, .members = form.members, .stage = stage_, .fresh = form.base.quorum == QuorumId{}};
   history_ = History{.header = quorum->header};
   for (const ReplicaId replica : form.members) {
     ReplicaRecord& process = *roster_.Find(replica);
@@ -157,11 +176,12 @@ void QuorumMachine::AnswerJoins(const std::shared_ptr<const Quorum>& quorum) {
 
 bool QuorumMachine::Apply(const decision::Finalize& finalize) {
   final_version_ = finalize.version;
+  final_hash_ = finalize.hash;
   newest_step_ = finalize.version.step;
   Persist();
-  effects_.events.emplace_back(event::Finished{finalize.version.step});
+  effects_.events.emplace_back(event::Finished{finalize.version.step, stage_});
   for (auto& [replica, process] : roster_.processes()) {
-    if (process.join) SendFinish(process);
+    if (process.join) AnswerAfterFinish(process);
   }
   return false;
 }
@@ -171,17 +191,47 @@ bool QuorumMachine::Apply(const decision::Release& release) {
     ReplicaRecord& process = *roster_.Find(replica);
     process.released = answer;
     Send(process, answer);
-    effects_.events.emplace_back(
-        event::Left{replica, process.launch, !answer.others_have_state && !answer.outdated});
+    const bool failed = process.join->departure == Departure::kError;
+    if (!failed) {
+      effects_.events.emplace_back(
+          event::Left{replica, process.launch, !answer.others_have_state && !answer.outdated});
+    }
     if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
       seat->left_in_order =
           process.join->change_agreed && process.join->last_quorum == history_->header.id;
       history_->left_at = now_;
       KeepNewest(history_->left_with, answer.newest);
     }
-    MarkGone(replica, process, "left");
+    MarkGone(replica, process, failed ? "dropped out" : "left");
   }
   return true;
+}
+
+bool QuorumMachine::Apply(const decision::Stop& stop) {
+  stop_step_ = stop.step;
+  return true;
+}
+
+bool QuorumMachine::Apply(const decision::Ask& ask) {
+  for (int turn = 0; const ReplicaId replica : ask.replicas) {
+    ReplicaRecord& process = *roster_.Find(replica);
+    Seat* const seat = history_ ? history_->SeatOf(replica, process) : nullptr;
+    if (seat != nullptr && ask.kind == Request::Kind::kDiscard) seat->has_state = false;
+    Ask(process, {.kind = ask.kind, .version = ask.version, .turn = turn++});
+  }
+  return true;
+}
+
+bool QuorumMachine::Apply(const decision::Discredit& discredit) {
+  std::string& difference = history_->difference;
+  if (difference.empty()) difference = "their hashes";
+  effects_.events.emplace_back(
+      event::Diverged{discredit.replicas, discredit.version.step, difference, discredit.tie});
+  if (!std::exchange(history_->difference_counted, true)) {
+    absl::Status error = guard_.NoteDifference(discredit.version.step, difference);
+    if (!error.ok()) return Apply(decision::Fail{std::move(error)});
+  }
+  return Apply(decision::Ask{discredit.replicas, Request::Kind::kDiscard});
 }
 
 bool QuorumMachine::Apply(const decision::Fail& fail) {

@@ -58,8 +58,15 @@ std::string Line(const event::Benched& e) {
 
 std::string Line(const event::RolledBack& e) {
   return absl::StrFormat(
-      "rollback to step %d: every holder of the newest state (step %d or later) is gone", e.to_step,
+      "rollback to step %d: no replica is left with a sound state of step %d or later", e.to_step,
       e.from_step);
+}
+
+std::string Line(const event::Diverged& e) {
+  return absl::StrFormat("the state of %s differs from the others' after %d steps, in %s; %s",
+                         HumanRanks(e.replicas), e.step, e.reason,
+                         e.tie ? "there is no majority, so none of them is kept"
+                               : "the majority's takes its place");
 }
 
 std::string Line(const event::Waiting& e) { return e.reason; }
@@ -67,7 +74,8 @@ std::string Line(const event::Waiting& e) { return e.reason; }
 std::string Line(const event::Misconfigured& e) { return e.problem; }
 
 std::string Line(const event::Finished& e) {
-  return absl::StrFormat("the job finished at step %d", e.step);
+  const std::string what = e.stage == 0 ? "the job" : absl::StrCat("stage ", e.stage + 1);
+  return absl::StrFormat("%s finished at step %d", what, e.step);
 }
 
 std::string Line(const event::Failed& e) { return std::string(e.error.message()); }
@@ -106,7 +114,7 @@ const char* NameOf(const Event& event) {
   constexpr std::array kNames = {
       "connected", "evicted",     "quorum_broken", "quorum_formed", "healed",   "committed",
       "benched",   "rolled_back", "waiting",       "misconfigured", "finished", "failed",
-      "left",      "draining",    "host_changed",  "restarting",    "recovered"};
+      "left",      "draining",    "host_changed",  "restarting",    "recovered", "diverged"};
   static_assert(kNames.size() == std::variant_size_v<Event>);
   return kNames[event.index()];
 }
@@ -116,7 +124,7 @@ bool IsTrouble(const Event& event) {
     return host->kind == event::HostChanged::Kind::kLost;
   }
   return IsOneOf<event::Evicted, event::QuorumBroken, event::Benched, event::RolledBack,
-                 event::Waiting, event::Misconfigured, event::Failed, event::Restarting>(event);
+                 event::Waiting, event::Misconfigured, event::Failed, event::Restarting, event::Diverged>(event);
 }
 
 std::string Describe(const Event& event) {

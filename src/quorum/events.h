@@ -62,6 +62,8 @@ struct QuorumFormed {
   std::vector<ReplicaId> members;
   std::vector<ReplicaId> healing;  // The members that must fetch the state.
   std::vector<ReplicaId> spares;   // The members that get no share of the work.
+  int stage = 0;
+  bool fresh = false;  // Its state is the program's initial one, or a checkpoint's.
 };
 
 struct Healed {
@@ -100,6 +102,14 @@ struct RolledBack {
   std::int64_t to_step = 0;
 };
 
+// The members' states differ, and these give theirs up.
+struct Diverged {
+  std::vector<ReplicaId> replicas;
+  std::int64_t step = 0;
+  std::string reason;
+  bool tie = false;  // No state had a majority.
+};
+
 // No quorum has formed for a while. Sent again only when the reason changes.
 struct Waiting {
   std::string reason;  // "waiting for rank 2 to start"
@@ -112,6 +122,7 @@ struct Misconfigured {
 
 struct Finished {
   std::int64_t step = 0;
+  int stage = 0;
 };
 
 struct Failed {
@@ -148,7 +159,7 @@ using Event =
     std::variant<event::Connected, event::Evicted, event::QuorumBroken, event::QuorumFormed,
                  event::Healed, event::Committed, event::Benched, event::RolledBack, event::Waiting,
                  event::Misconfigured, event::Finished, event::Failed, event::Left, event::Draining,
-                 event::HostChanged, event::Restarting, event::Recovered>;
+                 event::HostChanged, event::Restarting, event::Recovered, event::Diverged>;
 
 // One line for a log.
 std::string Describe(const Event& event);
@@ -189,6 +200,7 @@ struct JobStatus {
   // Where `replicas` are only one host's: whether a lower or a higher rank has the state too.
   bool held_below = false;
   bool held_above = false;
+  int stage = 0;  // All the above are of this one.
 };
 
 }  // namespace muster

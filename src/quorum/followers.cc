@@ -50,7 +50,9 @@ absl::Status QuorumMachine::CheckInquiry(const Inquiry& inquiry) const {
 void QuorumMachine::Inquire(ConnectionId from, const Inquiry& inquiry) {
   absl::Status error = CheckInquiry(inquiry);
   // A leader that has been in a quorum takes no followers, and no other leader gets in.
-  if (error.ok() && options_.shrink_only && history_complete_) error = ShutOut(inquiry.leader);
+  if (error.ok() && options_.shrink_only && history_complete_ && !finished()) {
+    error = ShutOut(inquiry.leader);
+  }
   if (!error.ok()) {
     TurnAway(from, error);
     return;

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include <absl/strings/str_format.h>
+#include <absl/container/btree_map.h>
+#include <absl/container/btree_set.h>
 
 #include "base/text.h"
 
@@ -13,6 +15,7 @@ namespace {
 
 using decision::Wait;
 using Cause = Wait::Cause;
+using decision::Ask;
 
 struct Candidate {
   ReplicaId replica;
@@ -116,6 +119,8 @@ struct Survey {
   std::optional<Version> newest;       // Of the current versions that they have brought.
   std::vector<ReplicaId> unaccounted;  // May hold the state, and have not joined.
   std::vector<ReplicaId> stragglers;   // Those of the unaccounted that are responsive.
+  bool straggler_is_busy = false;
+  std::vector<Candidate> holders;  // Those that bring `newest`.
 };
 
 Survey SurveySeats(const Situation& s, const History& history) {
@@ -124,6 +129,8 @@ Survey SurveySeats(const Situation& s, const History& history) {
     if (seat.dead) continue;
     const ReplicaRecord* process = s.roster.Find(replica, seat.incarnation);
     if (const Join* join = UsableJoin(process)) {
+      if (join->reloaded == history.header.id) continue;
+      survey.holders.push_back({replica, join});
       KeepNewest(survey.newest, history.BroughtBy(*join));
       if (history.left_with && join->Brings(*history.left_with))
         KeepNewest(survey.newest, history.left_with);
@@ -132,9 +139,72 @@ Survey SurveySeats(const Situation& s, const History& history) {
     const absl::Time last_vouched = process != nullptr ? process->last_vouched : seat.last_vouched;
     if (s.now - last_vouched >= s.options.rollback_after) continue;
     survey.unaccounted.push_back(replica);
-    if (process != nullptr && process->responsive()) survey.stragglers.push_back(replica);
+    if (process == nullptr || !process->responsive()) continue;
+    survey.stragglers.push_back(replica);
+    survey.straggler_is_busy |= s.now - process->last_busy < s.options.heartbeat_timeout;
   }
+  std::erase_if(survey.holders, [&](const Candidate& c) {
+    return !survey.newest || !c.join->Brings(*survey.newest);
+  });
   return survey;
+}
+
+// The join timeout is for one that is stuck. One that is at work has the step timeout.
+std::optional<Decision> AwaitStragglers(const Situation& s, const Survey& survey) {
+  if (survey.stragglers.empty() || (s.grace_over && !survey.straggler_is_busy)) return std::nullopt;
+  return Wait{Cause::kStragglers, survey.stragglers};
+}
+
+template <typename Predicate>
+std::optional<Decision> AskThose(const std::vector<Candidate>& candidates, Request::Kind kind,
+                                 const Version& version, const Predicate& wanted) {
+  std::vector<ReplicaId> ranks =
+      RanksOf(candidates, [&](const Candidate& c) { return wanted(*c.join); });
+  if (ranks.empty()) return std::nullopt;
+  return Ask{std::move(ranks), kind, version};
+}
+
+// Of the holders that have yet to apply the last update, or to hash the result.
+std::optional<Decision> AskForReports(const Survey& survey) {
+  return AskThose(survey.holders, Request::Kind::kReport, *survey.newest,
+                  [&](const Join& join) { return join.version != survey.newest || join.can_hash; });
+}
+
+// What the members' hashes say of the newest state.
+struct Comparison {
+  bool disputed = false;
+  std::optional<std::uint64_t> sound;  // The hash of all, or else of a majority.
+};
+
+Comparison Compare(const History& history, const Version& version) {
+  Comparison result;
+  absl::btree_map<std::uint64_t, int> counts;
+  int reports = 0;
+  for (const auto& [replica, seat] : history.seats) {
+    if (!seat.report || seat.report->version != version || !seat.report->hash) continue;
+    result.disputed |= seat.report->suspect;
+    ++counts[*seat.report->hash];
+    ++reports;
+  }
+  result.disputed |= counts.size() > 1;
+  for (const auto& [hash, count] : counts) {
+    // One that is left alone with a difference has no majority either.
+    if (!result.disputed || (count > 1 && 2 * count > reports)) result.sound = hash;
+  }
+  return result;
+}
+
+// Rule 8: nothing goes on from states that differ.
+std::optional<Decision> Arbitrate(const Situation& s, const Survey& survey,
+                                  const Comparison& comparison) {
+  if (!comparison.disputed) return std::nullopt;
+  if (auto ask = AskForReports(survey)) return ask;
+  std::vector<ReplicaId> unsound = RanksOf(survey.holders, [&](const Candidate& c) {
+    return !comparison.sound || c.join->hash != comparison.sound;
+  });
+  if (unsound.empty()) return std::nullopt;
+  if (auto wait = AwaitStragglers(s, survey)) return wait;
+  return decision::Discredit{std::move(unsound), *survey.newest, /*tie=*/!comparison.sound};
 }
 
 // A quorum that trains: everyone who can take part, if they are enough.
@@ -168,6 +238,35 @@ Decision FormToTrain(const Situation& s, const std::vector<Candidate>& candidate
   return Wait{Cause::kTooFew, std::move(absent)};
 }
 
+// A checkpoint may have come since the replicas started.
+std::optional<Decision> Reload(const Situation& s, const std::vector<Candidate>& candidates,
+                               std::vector<ReplicaId> absent) {
+  auto ask = AskThose(candidates, Request::Kind::kReload, {}, [&](const Join& join) {
+    return join.stored != Stored::kNoFolder && join.reloaded != s.history->header.id;
+  });
+  if (ask) return ask;
+  std::erase_if(absent, [&](ReplicaId replica) {
+    const ReplicaRecord* process = s.roster.Find(replica);
+    return process == nullptr || !process->asked || !process->responsive();
+  });
+  if (absent.empty()) return std::nullopt;
+  return Wait{Cause::kRestarts, std::move(absent)};
+}
+
+absl::Status NoStateError(const Situation& s) {
+  if (!s.history) {
+    return absl::DataLossError("the job failed: no replica has a usable state to start from");
+  }
+  if (!s.history->difference_counted) {
+    return absl::DataLossError(
+        "the job failed: every holder of the state is gone, and no other replica has a whole one");
+  }
+  return absl::DataLossError(absl::StrFormat(
+      "the job failed: the replicas' states differ in %s, and there is neither a majority nor a "
+      "checkpoint to go back to. %s",
+      s.history->difference, kDifferenceAdvice));
+}
+
 // The first quorum, and a rollback: no history constrains the base.
 Decision StartFromNewest(const Situation& s, const std::vector<Candidate>& candidates) {
   const bool rollback = s.history.has_value();
@@ -180,17 +279,15 @@ Decision StartFromNewest(const Situation& s, const std::vector<Candidate>& candi
   // A fresh state may have come from the program's own checkpoint.
   if (fresh && (!newest || fresh->step > newest->step)) newest = fresh;
 
-  if (std::vector<ReplicaId> absent = Absentees(s); !absent.empty()) {
-    if (!rollback) return Wait{Cause::kFirstQuorum, std::move(absent), /*needs_all=*/true};
-    if (!s.grace_over || !newest) return Wait{Cause::kRestarts, std::move(absent), !s.grace_over};
+  std::vector<ReplicaId> absent = Absentees(s);
+  if (!absent.empty() && !rollback) {
+    return Wait{Cause::kFirstQuorum, std::move(absent), /*needs_all=*/true};
   }
+  if (!absent.empty() && !s.grace_over) return Wait{Cause::kRestarts, std::move(absent), true};
+  if (auto reload = rollback ? Reload(s, candidates, absent) : std::nullopt) return *reload;
+  if (!newest && !absent.empty()) return Wait{Cause::kRestarts, std::move(absent)};
   if (!newest && MayRefill(s)) return Wait{Cause::kRestarts, Retired(s)};
-  if (!newest) {
-    return decision::Fail{absl::DataLossError(
-        rollback ? "the job failed: every holder of the state is gone, and no other replica has a "
-                   "whole one"
-                 : "the job failed: no replica has a usable state to start from")};
-  }
+  if (!newest) return decision::Fail{NoStateError(s)};
   return FormToTrain(s, candidates, {.base = *newest, .rollback = rollback});
 }
 
@@ -205,36 +302,120 @@ bool TransferHelps(const Situation& s, const std::vector<Candidate>& candidates,
                    s.history->SeatOf(c.replica, *s.roster.Find(c.replica)) != nullptr;
                // One that has the state but no seat cannot carry the job on until it gets one.
                const bool served = c.join->Brings(base) && (seated || base.step >= s.total_steps);
-               return !c.join->leaving && !served;
+               const bool wants = base.step >= s.total_steps ? !c.join->quits() : !c.join->leaving;
+               return wants && !served;
              });
 }
 
 Decision FormToTransfer(const Situation& s, const std::vector<Candidate>& candidates,
                         const Survey& survey) {
-  if (!survey.stragglers.empty() && !s.grace_over)
-    return Wait{Cause::kStragglers, survey.stragglers};
-  return decision::Form{.base = *survey.newest,
-                        .members = RanksOf(candidates, [](const Candidate&) { return true; }),
-                        .transfer_only = true};
+  if (auto wait = AwaitStragglers(s, survey)) return *wait;
+  const auto takes_part = [&](const Candidate& c) {
+    return !c.join->quits() || c.join->Brings(*survey.newest);
+  };
+  return decision::Form{
+      .base = *survey.newest, .members = RanksOf(candidates, takes_part), .transfer_only = true};
+}
+
+// Those on their way that might not find the final checkpoint where they are.
+std::vector<ReplicaId> ArrivingWithoutCheckpoint(const Situation& s, const Survey& survey) {
+  absl::btree_set<std::string> hosts;
+  for (const Candidate& holder : survey.holders) {
+    if (holder.join->stored != Stored::kNoFolder) hosts.insert(s.roster.Find(holder.replica)->host);
+  }
+  std::vector<ReplicaId> ranks = Arriving(s);
+  std::erase_if(ranks, [&](ReplicaId replica) {
+    const ReplicaRecord* process = s.roster.Find(replica);
+    return process != nullptr &&
+           (hosts.contains(process->host) || s.history->IsHolder(replica, *process));
+  });
+  return ranks;
+}
+
+// Rule 6: the job is finished once its last state is agreed and stored.
+Decision Conclude(const Situation& s, const std::vector<Candidate>& candidates, Survey survey,
+                  const Comparison& comparison) {
+  if (auto ask = AskForReports(survey)) return *ask;
+  const auto is_saving = [&](ReplicaId replica) {
+    return s.roster.Find(replica)->asked == Request::Kind::kSave;
+  };
+  if (!std::ranges::all_of(survey.stragglers, is_saving)) {
+    if (auto wait = AwaitStragglers(s, survey)) return *wait;
+  }
+  if (std::ranges::none_of(survey.holders, [](const Candidate& c) {
+        return c.join->stored == Stored::kYes || c.join->stored == Stored::kNoFolder;
+      })) {
+    auto ask = AskThose(survey.holders, Request::Kind::kSave, *survey.newest,
+                        [](const Join& join) { return join.stored == Stored::kNo; });
+    if (ask) return *ask;
+    if (auto wait = AwaitStragglers(s, survey)) return *wait;
+    return decision::Fail{absl::DataLossError(
+        absl::StrFormat("the job failed: its final state, of step %d, could not be saved: %s",
+                        survey.newest->step, survey.holders.front().join->save_error))};
+  }
+  if (TransferHelps(s, candidates, *survey.newest)) return FormToTransfer(s, candidates, survey);
+  const bool stopping =
+      std::ranges::all_of(survey.holders, [](const Candidate& c) { return c.join->quits(); });
+  if (!s.grace_over && !stopping && s.transfer_quorums < kMaxTransferQuorums) {
+    std::vector<ReplicaId> arriving = ArrivingWithoutCheckpoint(s, survey);
+    if (!arriving.empty()) return Wait{Cause::kRestarts, std::move(arriving)};
+  }
+  return decision::Finalize{*survey.newest, comparison.sound};
+}
+
+// What to do if a member has left its loop, and none is known to go on.
+std::optional<Decision> JudgeBreak(const Situation& s, const Survey& survey) {
+  const auto breaks = [](const Candidate& c) { return c.join->breaks(); };
+  // One that has yet to hear of the last commit may well break after it.
+  const auto goes_on = [&](const Candidate& c) {
+    return !c.join->leaving && c.join->version == survey.newest;
+  };
+  if (std::ranges::none_of(survey.holders, breaks) || std::ranges::any_of(survey.holders, goes_on)) {
+    return std::nullopt;
+  }
+  auto ask = AskThose(survey.holders, Request::Kind::kReport, *survey.newest,
+                      [&](const Join& join) { return join.version != survey.newest; });
+  if (ask) return ask;
+  if (auto wait = AwaitStragglers(s, survey)) return wait;
+  return decision::Stop{survey.newest->step};
 }
 
 Decision HandOver(const Situation& s, const std::vector<Candidate>& candidates,
                   const Survey& survey, ReplicaId last_holder) {
   if (TransferHelps(s, candidates, *survey.newest)) return FormToTransfer(s, candidates, survey);
+  const Join& join = *s.roster.Find(last_holder)->join;
+  const bool unsaved = join.stored == Stored::kNo || join.version != survey.newest;
+  if (unsaved && join.stored != Stored::kNoFolder && survey.newest->quorum != QuorumId{} &&
+      join.Brings(*survey.newest)) {
+    if (!survey.stragglers.empty() && s.waited < kTimeToCompare) {
+      return Wait{Cause::kStragglers, survey.stragglers};
+    }
+    if (auto ask = AskForReports(survey)) return *ask;
+    return Ask{{last_holder}, Request::Kind::kSave, *survey.newest};
+  }
   std::vector<ReplicaId> arriving = Arriving(s);
-  if (!arriving.empty() && !s.grace_over) return Wait{Cause::kRestarts, std::move(arriving)};
+  std::erase_if(arriving, [&](ReplicaId replica) {
+    return std::ranges::binary_search(survey.stragglers, replica);
+  });
+  if (!arriving.empty() && !s.grace_over && join.departure != Departure::kError) {
+    return Wait{Cause::kRestarts, std::move(arriving)};
+  }
   return decision::Release{{{last_holder, Released{.newest = survey.newest}}}};
 }
 
-// The holder of the state that is to stay while others leave: if all want to, the last.
+// The holder of the state that is to stay while others leave. If all want to, it is the last of
+// those that are ready to save it.
 std::optional<ReplicaId> Keeper(const Situation& s) {
   std::optional<ReplicaId> keeper;
   if (!s.history) return keeper;
+  bool ready = false;
   for (const auto& [replica, seat] : s.history->seats) {
     const ReplicaRecord& process = *s.roster.Find(replica);
     if (!s.history->IsHolder(replica, process)) continue;
-    keeper = replica;
-    if (!process.join || !process.join->leaving) break;
+    if (process.join ? !process.join->leaving : !process.terminating) return replica;
+    const bool has_come = process.join || process.asked;
+    if (has_come || !ready) keeper = replica;
+    ready |= has_come;
   }
   return keeper;
 }
@@ -244,24 +425,19 @@ std::optional<Decision> SeeOff(const Situation& s, const std::vector<Candidate>&
                                const Survey& survey) {
   const std::optional<ReplicaId> keeper = Keeper(s);
   decision::Release release;
-  bool deferred = false;
   bool keeper_leaves = false;
   for (const auto& [replica, join] : candidates) {
     if (!join->leaving) continue;
     const bool holds = survey.newest && s.history->IsHolder(replica, *s.roster.Find(replica));
-    const bool vetoed = join->fault && join->fault->kind == Fault::Kind::kVeto;
     if (holds && replica == keeper) {
       keeper_leaves = true;
-    } else if (holds && vetoed && !survey.stragglers.empty() && !s.grace_over) {
-      // The states may have been found to differ. Only their joins tell who has kept one.
-      deferred = true;
-    } else {
+    } else if (holds || !join->breaks() || survey.stragglers.empty() || s.grace_over) {
+      // Otherwise the stragglers may break too, and this one is then owed their state.
       const bool others = keeper && replica != keeper;
       release.answers.emplace_back(replica, Released{others, !holds, survey.newest});
     }
   }
   if (!release.answers.empty()) return release;
-  if (deferred) return Wait{Cause::kStragglers, survey.stragglers};
   if (keeper_leaves) return HandOver(s, candidates, survey, *keeper);
   return std::nullopt;
 }
@@ -277,14 +453,20 @@ Decision Decide(const Situation& s) {
   }
 
   const Survey survey = s.history ? SurveySeats(s, *s.history) : Survey{};
-  if (survey.newest && survey.newest->step >= s.total_steps) {
-    if (TransferHelps(s, candidates, *survey.newest)) return FormToTransfer(s, candidates, survey);
-    return decision::Finalize{*survey.newest};
+  // A state that was seen to differ counts only where it can still be compared.
+  std::vector<ReplicaId> doubtful = RanksOf(candidates, [&](const Candidate& c) {
+    return c.join->suspect &&
+           !std::ranges::binary_search(survey.holders, c.replica, {}, &Candidate::replica);
+  });
+  if (!doubtful.empty()) return Ask{std::move(doubtful), Request::Kind::kDiscard};
+  if (survey.newest) {
+    const Comparison comparison = Compare(*s.history, *survey.newest);
+    if (auto decision = Arbitrate(s, survey, comparison)) return *std::move(decision);
+    if (survey.newest->step >= s.total_steps) return Conclude(s, candidates, survey, comparison);
+    if (auto decision = JudgeBreak(s, survey)) return *std::move(decision);
   }
-
   if (std::optional<Decision> decision = SeeOff(s, candidates, survey)) return *std::move(decision);
-
-  if (!survey.stragglers.empty() && !(s.grace_over && survey.newest)) {
+  if (!survey.stragglers.empty() && (!survey.newest || AwaitStragglers(s, survey))) {
     return Wait{Cause::kStragglers, survey.stragglers, /*needs_all=*/!s.grace_over};
   }
   if (survey.newest) return FormToTrain(s, candidates, {.base = *survey.newest});

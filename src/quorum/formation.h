@@ -15,7 +15,7 @@
 #include "quorum/options.h"
 #include "quorum/roster.h"
 
-// Rules 1, 5 and 6 as a pure function: what the coordinator should do about the joins it holds.
+// Rules 1, 5, 6 and 8 as a pure function: what the coordinator should do about the joins it holds.
 namespace muster {
 
 // How many quorums in a row may form only to pass the state on, before the job stops trying.
@@ -31,8 +31,12 @@ struct Situation {
   bool history_complete = false;  // False while an unheard replica might know a later quorum.
   bool grace_over = false;        // Stragglers have had the join timeout.
   int transfer_quorums = 0;
-  std::int64_t total_steps = 0;
+  std::int64_t total_steps = 0;  // Or the step at which the program has stopped the job.
+  absl::Duration waited;         // Since a member of the last quorum first joined.
 };
+
+// For the other members' hashes, before a job that is being stopped saves its state.
+inline constexpr absl::Duration kTimeToCompare = absl::Seconds(1);
 
 namespace decision {
 
@@ -61,6 +65,25 @@ struct Form {
 
 struct Finalize {
   Version version;
+  std::optional<std::uint64_t> hash;
+};
+
+// Every member has left its loop after so many steps.
+struct Stop {
+  std::int64_t step = 0;
+};
+
+struct Ask {
+  std::vector<ReplicaId> replicas;
+  Request::Kind kind = Request::Kind::kReport;
+  Version version;
+};
+
+// The states of `version` differ, and these are not the majority's.
+struct Discredit {
+  std::vector<ReplicaId> replicas;
+  Version version;
+  bool tie = false;
 };
 
 struct Release {
@@ -74,7 +97,7 @@ struct Fail {
 }  // namespace decision
 
 using Decision = std::variant<decision::Wait, decision::Form, decision::Finalize, decision::Release,
-                              decision::Fail>;
+                              decision::Fail, decision::Stop, decision::Ask, decision::Discredit>;
 
 Decision Decide(const Situation& situation);
 

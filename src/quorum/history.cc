@@ -19,6 +19,8 @@ bool History::IsCurrent(const std::optional<Version>& version) const {
 }
 
 std::optional<Version> History::BroughtBy(const Join& join) const {
+  // It has given this quorum up, even if the checkpoint that it then read was the base.
+  if (join.reloaded == header.id) return std::nullopt;
   if (IsCurrent(join.version)) return join.version;
   // It was prepared for the base, and missed the announcement that would have told it to commit.
   if (join.Brings(header.base)) return header.base;

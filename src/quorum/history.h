@@ -30,8 +30,19 @@ struct DurableState {
   std::optional<Version> final_version;
   absl::Status failure;
   int ranks_per_replica = 1;
+  std::optional<std::uint64_t> final_hash;
+
+  int stage = 0;
+  std::vector<DurableState> later_stages;  // In that of stage 0.
 
   bool operator==(const DurableState&) const = default;
+};
+
+// What a member has said of the state that it brought back from a quorum.
+struct StateReport {
+  Version version;
+  std::optional<std::uint64_t> hash;
+  bool suspect = false;
 };
 
 // A member's place in the last quorum. It outlasts the member, which a restart may replace.
@@ -44,6 +55,7 @@ struct Seat {
   bool committed = false;      // It has reported a commit in this quorum.
   bool left_in_order = false;  // After a vote that ended the quorum for all.
   absl::Time last_vouched;     // Kept here once a restart has taken over its rank.
+  std::optional<StateReport> report;  // It counts even once the member has gone.
 };
 
 // The last quorum, from which every later state must descend.
@@ -53,6 +65,8 @@ struct History {
   // The newest version that a member has left with, which those that stay may be prepared for.
   std::optional<Version> left_with;
   absl::Time left_at = absl::InfinitePast();  // When a member last left.
+  std::string difference;  // How the members' states were found to differ, if they were.
+  bool difference_counted = false;
 
   // The seat, if it is this very process's.
   Seat* SeatOf(ReplicaId replica, const ReplicaRecord& process);

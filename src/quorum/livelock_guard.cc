@@ -9,6 +9,8 @@ namespace muster {
 void LivelockGuard::NoteFault(ReplicaId reporter, const Fault& fault) {
   if (fault.kind == Fault::Kind::kVeto) {
     if (!veto_) veto_ = absl::StrFormat("rank %d: %s", Raw(reporter), fault.reason);
+  } else if (fault.kind == Fault::Kind::kDiverged || fault.kind == Fault::Kind::kLocal) {
+    NoteOtherCause();
   } else if (fault.kind != Fault::Kind::kInterrupted && fault.peer && fault.peer != reporter) {
     // A member that gives up closes all its links, so a closing says less than a timeout, and one
     // that both ends report says more than one that only one does.
@@ -85,6 +87,15 @@ absl::Status LivelockGuard::NoteRollback(std::int64_t from_step, std::int64_t to
   return absl::AbortedError(absl::StrFormat(
       "the job failed: it lost every copy of its state %d times in a row without getting further",
       rollbacks_));
+}
+
+absl::Status LivelockGuard::NoteDifference(std::int64_t step, const std::string& where) {
+  if (step - std::exchange(last_difference_, step) > kStepsToForgetDifference) differences_ = 0;
+  if (++differences_ < kMaxDifferences) return absl::OkStatus();
+  return absl::AbortedError(absl::StrFormat(
+      "the job failed: the replicas' states have come to differ %d times, last after %d steps, in "
+      "%s. %s",
+      differences_, step, where, kDifferenceAdvice));
 }
 
 bool LivelockGuard::IsBenched(absl::Time now, ReplicaId replica) const {

@@ -15,11 +15,18 @@
 
 namespace muster {
 
+inline constexpr const char* kDifferenceAdvice =
+    "The state must change only after a commit, and in the same way on every replica: reduce what "
+    "it depends on, and give what a forward pass changes as buffers";
+
 // Notices a job that keeps forming quorums without getting anywhere (rule 7).
 class LivelockGuard {
  public:
   static constexpr int kMaxVetoes = 5;
   static constexpr int kMaxRollbacks = 5;
+  static constexpr int kMaxDifferences = 5;
+  // Differences that are further apart are accidents, and not the program's doing.
+  static constexpr std::int64_t kStepsToForgetDifference = 10'000;
   static constexpr int kLinkFailuresToBench = 3;
   static constexpr int kMaxBenchings = 8;  // In a row, with no step committed.
   static constexpr absl::Duration kFirstBench = absl::Seconds(5);
@@ -39,6 +46,9 @@ class LivelockGuard {
 
   // Aborted: the job keeps losing its state without getting further than before.
   absl::Status NoteRollback(std::int64_t from_step, std::int64_t to_step);
+
+  // Aborted: the states keep coming to differ.
+  absl::Status NoteDifference(std::int64_t step, const std::string& where);
 
   bool IsBenched(absl::Time now, ReplicaId replica) const;
 
@@ -65,6 +75,8 @@ class LivelockGuard {
   int vetoes_ = 0;
   int benchings_ = 0;
   int rollbacks_ = 0;
+  int differences_ = 0;
+  std::int64_t last_difference_ = 0;
   std::int64_t furthest_step_ = -1;
   std::int64_t furthest_base_ = -1;
   absl::btree_map<Link, LinkRecord> links_;

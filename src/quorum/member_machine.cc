@@ -45,7 +45,7 @@ void MemberMachine::Connected(absl::Time now) {
   outbox_ = {};
   outbox_.send.emplace_back(Greeting{
       options_.replica, options_.incarnation, options_.launch, options_.world_size, admission_,
-      last_quorum_, options_.ranks_per_replica, kMemberRevision, options_.name, options_.host});
+      last_quorum_, options_.ranks_per_replica, kMemberRevision, options_.name, options_.host, options_.stage});
   SendHeartbeat(now);
   SendWhereabouts();
   // The last join may have been used for a quorum whose announcement was lost. This renounces it.
@@ -105,11 +105,13 @@ void MemberMachine::Handle(absl::Time now, const Welcome& welcome) {
   admission_ = welcome.admission;
   heartbeat_timeout_ = welcome.heartbeat_timeout;
   lease_ = welcome.lease;
-  next_heartbeat_ = std::min(next_heartbeat_, now + heartbeat_timeout_ / kHeartbeatsPerTimeout);
+  next_heartbeat_ = std::min(next_heartbeat_, now + heartbeat_interval());
 }
 
-void MemberMachine::Handle(absl::Time /*now*/, const HeartbeatAck& ack) {
+void MemberMachine::Handle(absl::Time now, const HeartbeatAck& ack) {
   last_acked_ = std::max(last_acked_, ack.sent_at);
+  members_busy_at_ = std::max(members_busy_at_, now - ack.idle_for);
+  join_deadline_ = std::max(join_deadline_, members_busy_at_ + options_.quorum_timeout);
 }
 
 void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement) {
@@ -131,6 +133,9 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   position_ = referral_ ? referral_->position : static_cast<int>(self - quorum.members.begin());
   change_wanted_ = false;
   change_agreed_ = quorum.transfer_only;
+  has_peers_ = referral_ || quorum.members.size() > 1;
+  KeepEarliest(stop_step_, quorum.header.stop_step);
+  suspect_ = false;
 }
 
 void MemberMachine::Handle(absl::Time /*now*/, const ChangeWanted& change) {
@@ -148,7 +153,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const WaitNotice& notice) {
 void MemberMachine::Handle(absl::Time /*now*/, const Finish& finish) {
   if (phase_ != Phase::kJoining) return;
   Resolve(finish.final_version);
-  finished_ = version_ == finish.final_version && version_->step == total_steps_;
+  finished_ = version_ == finish.final_version;
   End(finished_ || leaving_ ? absl::OkStatus() : JobFinishedError(finish.final_version.step));
 }
 
@@ -157,6 +162,24 @@ void MemberMachine::Handle(absl::Time /*now*/, const Released& released) {
   if (released.newest) Resolve(*released.newest);
   released_ = released;
   End(absl::OkStatus());
+}
+
+void MemberMachine::Handle(absl::Time /*now*/, const Dismissal& dismissal) {
+  LeaveAfterStep();
+  if (!dismissal.at_once || !terminating_) return;
+  hurried_ = true;
+  if (quorum_) interruption_ = "the job is being stopped";
+}
+
+void MemberMachine::Handle(absl::Time /*now*/, const Request& request) {
+  if (phase_ != Phase::kJoining || request.join_number != join_number_) return;
+  Resolve(request.version);
+  phase_ = Phase::kIdle;
+  if (request.kind == Request::Kind::kDiscard) {
+    SetVersion(std::nullopt);
+  } else {
+    request_ = request;
+  }
 }
 
 void MemberMachine::Handle(absl::Time /*now*/, const Refusal& refusal) {
@@ -172,10 +195,37 @@ void MemberMachine::set_address(std::string address) {
   if (connected_) SendWhereabouts();
 }
 
-void MemberMachine::SetInitialStep(std::optional<std::int64_t> step) {
-  if (phase_ != Phase::kIdle || last_quorum_) return;
-  version_.reset();
-  if (step) version_ = Version{.step = *step, .origin = Raw(options_.incarnation)};
+void MemberMachine::SetVersion(const std::optional<Version>& version) {
+  version_ = version;
+  hash_.reset();
+  suspect_ = false;
+  saved_.reset();
+}
+
+void MemberMachine::Saved(const absl::Status& result) {
+  saved_ = result;
+  request_.reset();
+}
+
+void MemberMachine::Loaded() {
+  if (request_->kind == Request::Kind::kReload) reloaded_ = request_->quorum;
+  sought_final_ |= request_->kind == Request::Kind::kLoadFinal;
+  request_.reset();
+}
+
+void MemberMachine::Stop() {
+  if (version_) KeepEarliest(stop_step_, version_->step);
+}
+
+void MemberMachine::RequestLeave(Departure departure) {
+  leaving_ = true;
+  departure_ = departure;
+}
+
+void MemberMachine::Terminate(absl::Time now) {
+  LeaveAfterStep();
+  if (!std::exchange(terminating_, true) && connected_) SendHeartbeat(now);
+  if (hurried() && quorum_) interruption_ = "the job is being stopped";
 }
 
 void MemberMachine::LeaveAfterStep() {
@@ -198,19 +248,43 @@ MemberMachine::Directive MemberMachine::Advance(absl::Time now, std::int64_t tot
     } else if (phase_ == Phase::kAnnounced) {
       phase_ = Phase::kEntering;
       return Directive::kEnter;
-    } else if (change_agreed_ || leaving_ || version_->step >= total_steps) {
+    } else if (change_agreed_ || leaving_ || at_end()) {
       LeaveQuorum(std::nullopt);
     } else {
       return Directive::kStep;
     }
   }
-  if (phase_ == Phase::kIdle) StartJoining(now);
+  if (phase_ == Phase::kIdle) {
+    if (const std::optional<Directive> work = WorkBeforeJoining()) return *work;
+    StartJoining(now);
+  }
   return ended() ? Directive::kEnd : Directive::kWait;
+}
+
+std::optional<MemberMachine::Directive> MemberMachine::WorkBeforeJoining() {
+  using enum Request::Kind;
+  if (request_ && (request_->kind == kReload || request_->kind == kLoadFinal)) {
+    return Directive::kLoad;
+  }
+  // A state that may be the job's last is compared, even with those of members that have gone.
+  if (can_hash() && (request_ || leaving_ || at_end())) return Directive::kHash;
+  if (request_ && request_->kind == kSave && version_ == request_->version) return Directive::kSave;
+  request_.reset();
+  return std::nullopt;
+}
+
+void MemberMachine::BeginHeal() {
+  before_heal_ = version_;
+  SetVersion(std::nullopt);
+}
+
+void MemberMachine::CancelHeal() {
+  if (phase_ == Phase::kEntering) SetVersion(before_heal_);
 }
 
 void MemberMachine::Healed(absl::Time now, HealReport report) {
   if (phase_ != Phase::kEntering) return;
-  version_ = quorum_->header.base;
+  SetVersion(quorum_->header.base);
   if (!connected_) return;
   SendHeartbeat(now);
   outbox_.send.emplace_back(std::move(report));
@@ -220,7 +294,7 @@ void MemberMachine::Entered() {
   if (phase_ == Phase::kEntering) phase_ = Phase::kInQuorum;
 }
 
-std::optional<MemberMachine::Vote> MemberMachine::Prepare(absl::Time now, bool skip) {
+std::optional<MemberMachine::Vote> MemberMachine::Prepare(absl::Time now, bool skip, bool stop) {
   outcome_ = Outcome::kRedo;
   if (phase_ != Phase::kInQuorum) return std::nullopt;
   if (interruption_ || !HasLease(now)) {
@@ -230,11 +304,13 @@ std::optional<MemberMachine::Vote> MemberMachine::Prepare(absl::Time now, bool s
   prepared_ = {
       .quorum = quorum_->header.id, .step = version_->step + 1, .origin = quorum_->header.origin};
   outcome_ = Outcome::kPending;
-  return Vote{.change = change_wanted_ || leave_wanted_, .skip = skip};
+  prepared_to_stop_ = stop;
+  return Vote{.change = change_wanted_ || leave_wanted_, .skip = skip, .stop = stop};
 }
 
 void MemberMachine::HeardAllVotes(absl::Time now, const Vote& tally) {
   if (!prepared_) return;
+  prepared_to_stop_ = tally.stop;
   if (!HasLease(now)) {
     Fail(now, LeaseFault());
     return;
@@ -246,12 +322,10 @@ void MemberMachine::HeardAllVotes(absl::Time now, const Vote& tally) {
   if (first_in_quorum && connected_) SendHeartbeat(now);
 }
 
-void MemberMachine::FoundDivergence(bool in_minority, std::string reason) {
-  if (!prepared_) return;
-  prepared_.reset();
-  outcome_ = Outcome::kRedo;
-  if (in_minority) version_.reset();
-  LeaveQuorum(Fault{.kind = Fault::Kind::kVeto, .reason = std::move(reason)});
+void MemberMachine::FoundDifference(std::string where) {
+  if (phase_ != Phase::kEntering && phase_ != Phase::kInQuorum) return;
+  suspect_ = hash_.has_value();
+  LeaveQuorum(Fault{.kind = Fault::Kind::kDiverged, .reason = std::move(where)});
 }
 
 void MemberMachine::Fail(absl::Time now, Fault fault) {
@@ -304,6 +378,8 @@ void MemberMachine::SendWhereabouts() {
 }
 
 void MemberMachine::SendJoin() {
+  Stored stored = Stored::kNo;
+  if (saved_) stored = saved_->ok() ? Stored::kYes : Stored::kFailed;
   outbox_.send.emplace_back(Join{.number = ++join_number_,
                                  .version = version_,
                                  .prepared = prepared_,
@@ -312,7 +388,16 @@ void MemberMachine::SendJoin() {
                                  .leaving = leaving_,
                                  .last_quorum = last_quorum_ ? last_quorum_->id : QuorumId{},
                                  .fault = fault_,
-                                 .change_agreed = change_agreed_ && !fault_});
+                                 .change_agreed = change_agreed_ && !fault_,
+                                 .departure = departure_,
+                                 .stop_step = stop_step_,
+                                 .hash = hash_,
+                                 .can_hash = can_hash(),
+                                 .suspect = suspect_,
+                                 .stored = options_.has_folder ? stored : Stored::kNoFolder,
+                                 .save_error = std::string(saved_.value_or(absl::OkStatus()).message()),
+                                 .reloaded = reloaded_,
+                                 .sought_final = sought_final_});
 }
 
 void MemberMachine::SendHeartbeat(absl::Time now) {
@@ -320,8 +405,8 @@ void MemberMachine::SendHeartbeat(absl::Time now) {
     own_time_per_step_ =
         std::exchange(own_time_in_commits_, {}) / std::exchange(unreported_commits_, 0);
   }
-  outbox_.send.emplace_back(Heartbeat{now, version_, in_program_, calls_, own_time_per_step_});
-  next_heartbeat_ = now + heartbeat_timeout_ / kHeartbeatsPerTimeout;
+  outbox_.send.emplace_back(Heartbeat{now, version_, in_program_, calls_, own_time_per_step_, terminating_});
+  next_heartbeat_ = now + heartbeat_interval();
 }
 
 // Rule 4: a step whose outcome was missed counts only if the job goes on from exactly that version.
@@ -338,7 +423,8 @@ void MemberMachine::Resolve(const Version& base) {
 void MemberMachine::Commit(const Version& version) {
   own_time_in_commits_ += std::exchange(own_time_in_step_, {});
   ++unreported_commits_;
-  version_ = version;
+  SetVersion(Version(version));
+  if (prepared_to_stop_) Stop();
   outcome_ = version_->skipped ? Outcome::kSkip : Outcome::kApply;
   prepared_.reset();
 }
@@ -351,6 +437,10 @@ void MemberMachine::End(absl::Status status) {
   quorum_.reset();
   phase_ = Phase::kEnded;
   end_status_ = std::move(status);
+}
+
+absl::Duration MemberMachine::heartbeat_interval() const {
+  return std::min(heartbeat_timeout_ / kHeartbeatsPerTimeout, options_.longest_heartbeat_interval);
 }
 
 bool MemberMachine::HasLease(absl::Time now) const {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include <algorithm>
 
 #include <absl/status/status.h>
 #include <absl/time/time.h>
@@ -34,6 +35,10 @@ class MemberMachine {
     absl::Duration quorum_timeout = absl::InfiniteDuration();
     std::string name;
     std::string host;
+    int stage = 0;
+    bool has_folder = false;  // For checkpoints.
+    bool compares = false;    // It hashes its state.
+    absl::Duration longest_heartbeat_interval = absl::InfiniteDuration();
   };
 
   // What has piled up for the session to do.
@@ -46,6 +51,9 @@ class MemberMachine {
     kWait,   // Until the session has brought news.
     kEnter,  // Link up with quorum(), heal or serve, then call Entered() or Fail().
     kStep,   // Run step version()->step, then call Prepare() or Fail().
+    kHash,   // Hash the state, then call Hashed().
+    kSave,   // See to it that the state has a checkpoint, then call Saved().
+    kLoad,   // Read what request() says, then call Loaded().
     kEnd,    // end_status() says how.
   };
 
@@ -56,6 +64,7 @@ class MemberMachine {
   struct Vote {
     bool change = false;
     bool skip = false;
+    bool stop = false;
   };
 
   MemberMachine(absl::Time now, const Options& options);
@@ -71,20 +80,34 @@ class MemberMachine {
   const absl::Status& disconnection() const { return disconnection_; }
   bool welcomed() const { return admission_ != 0; }
   absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }
+  // When a member was last known to be at work. Until then, no wait for it counts.
+  absl::Time members_busy_at() const { return members_busy_at_; }
 
   // The loop, before its first Advance().
   void set_address(std::string address);
-  // Empty: the member has no usable state, and must heal.
-  void SetInitialStep(std::optional<std::int64_t> step);
+  // The state has come from a checkpoint. Empty: the member has no usable one, and must heal.
+  void SetVersion(const std::optional<Version>& version);
 
   // The loop, between steps: the state is version()'s, with every committed update applied.
   Directive Advance(absl::Time now, std::int64_t total_steps);
-  void RequestLeave() { leaving_ = true; }  // At once, so the others may have to redo a step.
+  const Request& request() const { return *request_; }
+  void Hashed(std::uint64_t hash) { hash_ = hash; }
+  void Saved(const absl::Status& result);
+  void Loaded();  // After SetVersion(), if the state has changed.
+  // Ends the job for all, on this state or the first later one that they hold.
+  void Stop();
+  // At once, so the others may have to redo a step.
+  void RequestLeave(Departure departure = Departure::kAsked);
 
   // At any time. A member of a quorum asks for a change in its next vote, and starts leaving when
   // that quorum ends, so that no step is redone. Any other starts now.
   void LeaveAfterStep();
   bool leaving() const { return leaving_; }
+  Departure departure() const { return departure_; }
+  // The same, when a signal is about to end the process. If that is so for all the holders of the
+  // state, or there is nobody to ask, hurried() says that the loop should not finish its step.
+  void Terminate(absl::Time now);
+  bool hurried() const { return terminating_ && (hurried_ || !connected_); }
 
   // How it ended, if end_status() is OK. Unless it has finished, it has left.
   bool finished() const { return finished_; }  // The state is the job's final one.
@@ -94,15 +117,17 @@ class MemberMachine {
 
   // The loop, entering a quorum. From BeginHeal() until Healed() the member has no version.
   bool heals() const { return heals_; }
-  void BeginHeal() { version_.reset(); }
+  void BeginHeal();
+  void CancelHeal();  // Before anything was overwritten.
   void Healed(absl::Time now, HealReport report);
   void Entered();
 
   // The loop, ending a step. Empty if the member may not vote, and has left the quorum.
-  std::optional<Vote> Prepare(absl::Time now, bool skip);
+  std::optional<Vote> Prepare(absl::Time now, bool skip, bool stop = false);
   void HeardAllVotes(absl::Time now, const Vote& tally);
-  // Every member heard the votes and none commits, because their states differ.
-  void FoundDivergence(bool in_minority, std::string reason);
+  // Between steps or on entering, after Hashed(): another member has another hash.
+  void FoundDifference(std::string where);
+  bool suspect() const { return suspect_; }
   // Leaves the quorum. If the member is prepared, outcome() stays pending until the next one.
   void Fail(absl::Time now, Fault fault);
   Outcome outcome() const { return outcome_; }
@@ -136,10 +161,12 @@ class MemberMachine {
   void Handle(absl::Time now, const Released& released);
   void Handle(absl::Time now, const Refusal& refusal);
   void Handle(absl::Time /*now*/, const Leader& /*leader*/) {}  // For followers.
-  void Handle(absl::Time /*now*/, const Dismissal& /*dismissal*/) { LeaveAfterStep(); }
+  void Handle(absl::Time now, const Dismissal& dismissal);
+  void Handle(absl::Time now, const Request& request);
 
   void HangUp(const absl::Status& why);
   void LeaveQuorum(std::optional<Fault> fault);
+  std::optional<Directive> WorkBeforeJoining();
   void StartJoining(absl::Time now);
   void SendWhereabouts();
   void SendJoin();
@@ -148,6 +175,9 @@ class MemberMachine {
   void Commit(const Version& version);
   void End(absl::Status status);
   bool HasLease(absl::Time now) const;
+  bool at_end() const { return version_->step >= std::min(total_steps_, stop_step_.value_or(total_steps_)); }
+  bool can_hash() const { return options_.compares && has_peers_ && version_ && !hash_; }
+  absl::Duration heartbeat_interval() const;
 
   Options options_;
   std::string address_;
@@ -164,15 +194,25 @@ class MemberMachine {
   absl::Time last_received_;
   absl::Time next_heartbeat_;
   absl::Time connect_deadline_;
+  absl::Time members_busy_at_ = absl::InfinitePast();
 
   // The loop.
   Phase phase_ = Phase::kIdle;
   std::optional<Version> version_;
+  std::optional<std::uint64_t> hash_;  // These three are of that version.
+  bool suspect_ = false;
+  std::optional<absl::Status> saved_;
+  std::optional<Version> before_heal_;
   std::optional<Version> prepared_;
   Outcome outcome_ = Outcome::kRedo;
   std::int64_t total_steps_ = 0;
+  std::optional<std::int64_t> stop_step_;
+  bool prepared_to_stop_ = false;
   bool leave_wanted_ = false;
   bool leaving_ = false;
+  Departure departure_ = Departure::kAsked;
+  bool terminating_ = false;
+  bool hurried_ = false;
   bool finished_ = false;
   std::optional<Released> released_;
   bool in_program_ = false;
@@ -191,6 +231,9 @@ class MemberMachine {
   absl::Time join_deadline_;
   std::optional<Fault> fault_;
   std::string wait_notice_;
+  std::optional<Request> request_;
+  QuorumId reloaded_ = {};
+  bool sought_final_ = false;
 
   // The quorum.
   std::shared_ptr<const Quorum> quorum_;
@@ -198,6 +241,7 @@ class MemberMachine {
   std::optional<Referral> referral_;
   int position_ = 0;
   bool heals_ = false;
+  bool has_peers_ = false;
   bool change_wanted_ = false;
   bool change_agreed_ = false;
   std::optional<std::string> interruption_;

@@ -54,7 +54,10 @@ struct Fault {
     kInterrupted,  // By the coordinator's abort, or for want of a lease.
     kLinkClosed,
     kLinkTimeout,
-    kVeto,  // The program's doing, so that another quorum may well meet it again.
+    kVeto,      // The program's doing, so that another quorum may well meet it again.
+    kDiverged,  // The members' states differ.
+    kFatal,     // No other quorum would cure it, so the job fails.
+    kLocal,     // The member's own trouble, such as a want of descriptors, so it leaves the job.
   };
   Kind kind = Kind::kInterrupted;
   std::optional<ReplicaId> peer;
@@ -73,15 +76,27 @@ struct Greeting {
   int revision = 0;
   std::string name;  // For people, as is the next.
   std::string host;
+  int stage = 0;  // How many replicas the program has run before this one.
 };
 
 struct Heartbeat {
   absl::Time sent_at;  // On the member's clock.
   std::optional<Version> version;
-  bool in_program = false;  // The step loop has begun, and the program's own code is running.
-  std::uint64_t calls = 0;  // How often the program has called Muster.
+  bool in_program = false;  // The program's own code is running, or the member waits for its disk.
+  std::uint64_t calls = 0;  // Rises with each call of Muster, and while a checkpoint moves.
   absl::Duration own_time;  // What a step has lately spent in the program's own code, or zero.
+  bool terminating = false;  // A signal is about to end the process, and it could save its state.
 };
+
+// Why a member leaves.
+enum class Departure : std::uint8_t {
+  kBreak,  // The program has left its loop. If every member's does, the job ends there.
+  kAsked,
+  kError,
+};
+
+// Whether a member's state is in a checkpoint.
+enum class Stored : std::uint8_t { kNoFolder, kNo, kYes, kFailed };
 
 // Asks for a place in the next quorum, and renounces all earlier ones. It holds for one
 // announcement, and only as long as its connection.
@@ -95,6 +110,21 @@ struct Join {
   QuorumId last_quorum = {};
   std::optional<Fault> fault;  // In `last_quorum`.
   bool change_agreed = false;  // All of `last_quorum` are leaving it after the same step.
+  Departure departure = Departure::kAsked;  // If it is leaving.
+  std::optional<std::int64_t> stop_step;    // The program wants the job to end there.
+
+  // Of `version`.
+  std::optional<std::uint64_t> hash;
+  bool can_hash = false;  // It has no hash yet, and would give one if asked.
+  bool suspect = false;   // It was seen to differ from another member's.
+  Stored stored = Stored::kNoFolder;
+  std::string save_error;
+
+  QuorumId reloaded = {};     // It has read its folder again, for a rollback from this quorum.
+  bool sought_final = false;  // It has looked there for the job's final state.
+
+  bool breaks() const { return leaving && departure == Departure::kBreak; }
+  bool quits() const { return leaving && !breaks(); }  // It has no use for the final state.
 
   // Whether the member has `base`, or will once it hears that its prepared step committed.
   bool Brings(const Version& base) const {
@@ -123,6 +153,7 @@ struct Whereabouts {
 struct Inquiry {
   ReplicaId leader = {};
   int ranks_per_replica = 1;
+  int stage = 0;
 };
 
 using MemberMessage =
@@ -136,6 +167,8 @@ struct Welcome {
 
 struct HeartbeatAck {
   absl::Time sent_at;  // Of the heartbeat from which the lease runs.
+  // How long ago a member of the last quorum was at work, so that the others had cause to wait.
+  absl::Duration idle_for = absl::InfiniteDuration();
 };
 
 struct Announcement {
@@ -156,6 +189,23 @@ struct Abort {
 // Why a join has no answer yet.
 struct WaitNotice {
   std::string reason;
+};
+
+// Answers a join with something to do before the next one.
+struct Request {
+  enum class Kind : std::uint8_t {
+    kReport,     // Commit `version` if prepared for it, and hash the state.
+    kDiscard,    // The state is not known to be sound.
+    kSave,       // See to it that `version` has a checkpoint.
+    kReload,     // Read the newest checkpoint, as the job is about to roll back from `quorum`.
+    kLoadFinal,  // Read that of `version`, on which the job has finished.
+  };
+
+  std::uint64_t join_number = 0;
+  Kind kind = Kind::kReport;
+  Version version;
+  QuorumId quorum = {};
+  int turn = 0;  // How many others were asked to save before this member.
 };
 
 struct Finish {
@@ -181,10 +231,12 @@ struct Leader {
   absl::Duration heartbeat_timeout;
 };
 
-// An operator wants the member to leave after its next step.
-struct Dismissal {};
+// The member is to leave after its next step, as an operator wants.
+struct Dismissal {
+  bool at_once = false;  // Or now: it is terminating, and so is every other holder of the state.
+};
 
 using CoordinatorMessage = std::variant<Welcome, HeartbeatAck, Announcement, ChangeWanted, Abort,
-                                        WaitNotice, Finish, Released, Refusal, Leader, Dismissal>;
+                                        WaitNotice, Finish, Released, Refusal, Leader, Dismissal, Request>;
 
 }  // namespace muster

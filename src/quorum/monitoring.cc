@@ -23,6 +23,7 @@ const char* ActivityOf(const ReplicaRecord& process, bool in_quorum) {
   if (process.stalled) return "stalled";
   if (process.presence != Presence::kConnected) return "disconnected";
   if (process.join) return "waiting for a quorum";
+  if (process.asked == Request::Kind::kSave) return "saving";
   if (!in_quorum) return "not joined";
   return process.version ? kTraining : "healing";
 }
@@ -34,8 +35,10 @@ void QuorumMachine::Sweep() {
   const absl::Duration floor = options_.heartbeat_timeout / 100;
   next_sweep_ = std::clamp(roster_.MarkSilent(now_), now_ + std::min(floor, absl::Milliseconds(50)),
                            now_ + std::min(options_.heartbeat_timeout / 4, absl::Seconds(1)));
-  if (round_.first_join && now_ < *round_.first_join + options_.join_timeout) {
-    next_sweep_ = std::min(next_sweep_, *round_.first_join + options_.join_timeout);
+  for (const absl::Duration wait : {options_.join_timeout, kTimeToCompare}) {
+    if (round_.first_join && now_ < *round_.first_join + wait) {
+      next_sweep_ = std::min(next_sweep_, *round_.first_join + wait);
+    }
   }
   next_sweep_ = std::min(next_sweep_, roster_.MarkMissing(now_));
   holders_.IncludeAll();
@@ -46,8 +49,24 @@ void QuorumMachine::Sweep() {
   for (const auto& [replica, process] : roster_.processes()) {
     if (process.join && process.responsive() && !guard_.IsBenched(now_, replica)) WantChange();
   }
+  HurryIfAllTerminate();
   Evaluate();
   ReportWaiting();
+}
+
+// With nobody left to train on, a step that is under way only stands between the state and its
+// checkpoint.
+void QuorumMachine::HurryIfAllTerminate() {
+  if (!history_ || std::ranges::any_of(roster_.processes(), [&](const auto& entry) {
+        const ReplicaRecord& process = entry.second;
+        return history_->IsHolder(entry.first, process) && !process.terminating &&
+               !(process.join && process.join->leaving);
+      })) {
+    return;
+  }
+  for (const auto& [replica, process] : roster_.processes()) {
+    if (process.terminating && !process.join) Send(process, Dismissal{.at_once = true});
+  }
 }
 
 void QuorumMachine::EvictUnresponsive() {
@@ -63,7 +82,12 @@ void QuorumMachine::EvictUnresponsive() {
     if (!process.monitored() || process.evicted || !(process.silent || process.stalled)) continue;
     const bool seated = history_ && history_->SeatOf(replica, process) != nullptr;
     const bool given_up = now_ - process.last_vouched >= options_.rollback_after;
-    if ((alone && process.silent) || (seated && !state_is_safe && !given_up && !ended())) continue;
+    // A supervisor kills it and confirms that, so the job can safely go back to its checkpoint.
+    const bool hung = process.launch != LaunchId{} &&
+                      (!process.silent || now_ - process.last_heard >= options_.step_timeout);
+    const bool needed =
+        (alone && process.silent) || (seated && !state_is_safe && !given_up && !ended());
+    if (needed && !hung) continue;
 
     process.evicted = true;
     const std::string reason =
@@ -85,26 +109,42 @@ void QuorumMachine::ReportWaiting() {
   if (waiting_since_ && now_ - *waiting_since_ >= quiet) {
     reason = Describe(wait_, situation());
   }
-  if (reason.empty() && history_) {
-    std::vector<ReplicaId> spared;
-    for (const auto& [replica, process] : roster_.processes()) {
-      const bool unresponsive = process.monitored() && (process.silent || process.stalled);
-      if (unresponsive && !process.evicted && history_->SeatOf(replica, process) != nullptr) {
-        spared.push_back(replica);
-      }
-    }
-    if (!spared.empty()) {
-      reason = absl::StrFormat(
-          "waiting for %s to respond, since no other replica has the state; "
-          "--rollback-after gives up on such members",
-          HumanRanks(spared));
-    }
-  }
+  if (reason.empty() && history_) reason = DescribeDelay();
   if (std::exchange(notice_, reason) == reason || reason.empty()) return;
   effects_.events.emplace_back(event::Waiting{reason});
   for (const auto& [replica, process] : roster_.processes()) {
     if (process.join) Send(process, WaitNotice{reason});
   }
+}
+
+// Why a quorum that has not ended gets no further, if that is so.
+std::string QuorumMachine::DescribeDelay() const {
+  const absl::Duration unusual = std::min(absl::Seconds(30), options_.step_timeout / 4);
+  std::vector<ReplicaId> spared;
+  std::vector<ReplicaId> slow;
+  bool anyone_waits = false;
+  for (const auto& [replica, process] : roster_.processes()) {
+    if (!process.monitored() || process.evicted || history_->SeatOf(replica, process) == nullptr) {
+      continue;
+    }
+    if (process.silent || process.stalled) {
+      spared.push_back(replica);
+    } else if (!process.in_program) {
+      anyone_waits = true;
+    } else if (process.last_heard - process.last_call >= std::max(unusual, 4 * process.own_time)) {
+      slow.push_back(replica);
+    }
+  }
+  if (!spared.empty()) {
+    return absl::StrFormat(
+        "waiting for %s to respond, since no other replica has the state; "
+        "--rollback-after gives up on such members",
+        HumanRanks(spared));
+  }
+  if (slow.empty() || !anyone_waits) return "";
+  return absl::StrFormat("waiting for %s, busy in the program's own code for over %s (--step-timeout is %s)",
+                         HumanRanks(slow), HumanDuration(unusual),
+                         HumanDuration(options_.step_timeout));
 }
 
 ReplicaStatus QuorumMachine::StatusOf(ReplicaId replica, const ReplicaRecord& process) const {
@@ -139,12 +179,13 @@ std::optional<std::pair<ReplicaId, ReplicaId>> QuorumMachine::FindHolders() cons
 }
 
 JobStatus QuorumMachine::status(ReplicaId first, int count) const {
-  JobStatus status = {.quorum = history_ ? history_->header.id : QuorumId{},
+  JobStatus status = {.quorum = last_id(),
                       .step = newest_step_,
                       .total_steps = total_steps_.value_or(0),
                       .finished = final_version_.has_value(),
                       .failure = failure_,
-                      .ranks_per_replica = roster_.ranks_per_replica()};
+                      .ranks_per_replica = roster_.ranks_per_replica(),
+                      .stage = stage_};
   const auto& processes = roster_.processes();
   const auto begin = processes.lower_bound(first);
   const auto end = processes.lower_bound(ReplicaId{Raw(first) + count});

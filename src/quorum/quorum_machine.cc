@@ -12,6 +12,7 @@ namespace muster {
 QuorumMachine::QuorumMachine(absl::Time now, const QuorumOptions& options, std::uint64_t origin)
     : options_(options),
       origin_(origin),
+      run_(origin),
       roster_(options),
       started_(now),
       now_(now),
@@ -26,7 +27,9 @@ absl::StatusOr<QuorumMachine> QuorumMachine::Create(absl::Time now, const Quorum
 
   machine.roster_.RememberShape(stored->expected_replicas, stored->ranks_per_replica);
   machine.final_version_ = stored->final_version;
+  machine.final_hash_ = stored->final_hash;
   machine.failure_ = stored->failure;
+  machine.stage_ = stored->stage;
   if (stored->quorum) {
     History& history = machine.history_.emplace(History{.header = *stored->quorum});
     for (const DurableState::Member& m : stored->members) {
@@ -36,9 +39,26 @@ absl::StatusOr<QuorumMachine> QuorumMachine::Create(absl::Time now, const Quorum
     }
     machine.history_complete_ = true;
     machine.total_steps_ = history.header.total_steps;
+    machine.stop_step_ = history.header.stop_step;
     machine.newest_step_ = stored->final_version.value_or(history.header.base).step;
   }
   return machine;
+}
+
+QuorumMachine QuorumMachine::ForStage(absl::Time now, int stage) const {
+  QuorumMachine next(now, options_, origin_);
+  next.stage_ = stage;
+  next.run_ = run();
+  next.failure_ = failure_;
+  next.roster_.Inherit(roster_, finished());
+  return next;
+}
+
+Effects QuorumMachine::Fail(absl::Time now, const absl::Status& error) {
+  Begin(now);
+  if (!ended()) Apply(decision::Fail{error});
+  effects_.events.clear();
+  return End();
 }
 
 void QuorumMachine::Begin(absl::Time now) {
@@ -129,11 +149,19 @@ void QuorumMachine::Handle(ReplicaId /*replica*/, ReplicaRecord& process,
 }
 
 void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Heartbeat& heartbeat) {
+  // One sweep serves all the members that a signal to the whole job has reached.
+  constexpr absl::Duration kTimeToHearOfOthers = absl::Milliseconds(50);
+  if (heartbeat.terminating && !process.terminating) {
+    next_sweep_ = std::min(next_sweep_, now_ + kTimeToHearOfOthers);
+  }
   roster_.NoteHeartbeat(now_, process, heartbeat);
   NoteVersion(replica, process);
+  if (history_ && history_->SeatOf(replica, process) != nullptr) {
+    last_busy_ = std::max(last_busy_, process.last_busy);
+  }
   // Until the history is known, its quorum may be one that an earlier coordinator rolled back.
   const bool renews_lease = !process.stalled && (history_complete_ || !process.last_quorum);
-  Send(process, HeartbeatAck{renews_lease ? heartbeat.sent_at : absl::UnixEpoch()});
+  Send(process, HeartbeatAck{renews_lease ? heartbeat.sent_at : absl::UnixEpoch(), now_ - last_busy_});
 }
 
 void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Join& join) {
@@ -143,21 +171,21 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Join
   process.join = join;
   process.version = join.version;
   process.stalled = false;
+  const bool was_asked = std::exchange(process.asked, std::nullopt).has_value();
   NoteVersion(replica, process);
-  if (final_version_) {
-    SendFinish(process);
-    return;
-  }
+  if (final_version_) return AnswerAfterFinish(process);
+  KeepEarliest(stop_step_, join.stop_step);
 
   if (!waiting_since_) waiting_since_ = now_;
   if (!notice_.empty()) Send(process, WaitNotice{notice_});
   if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
     NoteSeatJoined(replica, *seat, join);
+    if (ended()) return;
   } else if (!join.leaving && !guard_.IsBenched(now_, replica)) {
     WantChange();
   }
-  const bool done = join.version && join.version->step >= join.total_steps;
-  if (join.leaving || done) {
+  const bool done = join.version && join.version->step >= stop_step_.value_or(join.total_steps);
+  if (join.leaving || done || was_asked || join.suspect) {
     EvaluateSoon();
   } else {
     EvaluateAfter(replica);
@@ -177,7 +205,10 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Good
 
 void QuorumMachine::NoteVersion(ReplicaId replica, const ReplicaRecord& process) {
   Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr;
-  if (seat == nullptr || !history_->IsCurrent(process.version)) return;
+  if (seat == nullptr || !history_->IsCurrent(process.version) ||
+      process.asked == Request::Kind::kDiscard || process.asked == Request::Kind::kReload) {
+    return;
+  }
   seat->has_state = true;
   newest_step_ = std::max(newest_step_, process.version->step);
   if (!history_->header.Committed(*process.version) || std::exchange(seat->committed, true)) return;
@@ -187,21 +218,30 @@ void QuorumMachine::NoteVersion(ReplicaId replica, const ReplicaRecord& process)
   if (std::exchange(round_.all_have_state, true)) return;
   // A commit took every member's vote, so all have healed. One that has joined has said for itself.
   for (auto& [other, other_seat] : history_->seats) {
-    other_seat.has_state |= !roster_.Find(other)->join;
+    const ReplicaRecord& record = *roster_.Find(other);
+    other_seat.has_state |= !record.join && !record.asked;
   }
   holders_.IncludeAll();
 }
 
 void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& join) {
   seat.has_state = history_->BroughtBy(join).has_value();
+  if (seat.has_state && history_->IsCurrent(join.version)) {
+    seat.report = {*join.version, join.hash, join.suspect};
+  }
   if (!round_.first_join) {
     round_.first_join = now_;
-    next_sweep_ = std::min(next_sweep_, now_ + options_.join_timeout);
+    next_sweep_ = std::min(next_sweep_, now_ + std::min(options_.join_timeout, kTimeToCompare));
   }
   if (join.last_quorum != history_->header.id) {
     guard_.NoteOtherCause();
     Break(absl::StrFormat("rank %d missed its announcement", Raw(replica)));
+  } else if (join.fault && join.fault->kind == Fault::Kind::kFatal) {
+    Apply(decision::Fail{absl::AbortedError("the job failed: " + join.fault->reason)});
   } else if (join.fault) {
+    if (join.fault->kind == Fault::Kind::kDiverged) {
+      history_->difference = std::max(history_->difference, join.fault->reason);
+    }
     if (join.fault->kind == Fault::Kind::kInterrupted && !round_.broken) guard_.NoteOtherCause();
     guard_.NoteFault(replica, *join.fault);
     ReplicaRecord* const peer = join.fault->peer ? roster_.Find(*join.fault->peer) : nullptr;
@@ -209,7 +249,9 @@ void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& jo
       peer->accused = true;
       next_sweep_ = std::min(next_sweep_, std::max(now_, next_decision_));
     }
-    Break(absl::StrFormat("rank %d: %s", Raw(replica), join.fault->reason));
+    const bool diverged = join.fault->kind == Fault::Kind::kDiverged;
+    Break(diverged ? "the members' states differ"
+                   : absl::StrFormat("rank %d: %s", Raw(replica), join.fault->reason));
   } else {
     WantChange();
   }
@@ -240,11 +282,31 @@ void QuorumMachine::MarkGone(ReplicaId replica, ReplicaRecord& process, const st
   }
 }
 
-void QuorumMachine::SendFinish(ReplicaRecord& process) {
-  process.ended_normally = process.join->Brings(*final_version_);
+void QuorumMachine::AnswerAfterFinish(ReplicaRecord& process) {
+  using enum Request::Kind;
+  const Join& join = *process.join;
+  const bool holds = join.version == final_version_;
+  std::optional<Request::Kind> missing;
+  if (holds ? final_hash_ && join.can_hash : join.Brings(*final_version_)) {
+    missing = kReport;
+  } else if (holds && (final_hash_ && join.hash ? join.hash != final_hash_ : join.suspect)) {
+    missing = kDiscard;
+  } else if (!holds && join.stored != Stored::kNoFolder && !join.sought_final && !join.quits()) {
+    missing = kLoadFinal;
+  }
+  if (missing) return Ask(process, {.kind = *missing, .version = *final_version_});
+  process.ended_normally = holds;
   Send(process, Finish{*final_version_});
   Detach(process);
   process.presence = Presence::kEnded;
+}
+
+void QuorumMachine::Ask(ReplicaRecord& process, Request request) {
+  request.join_number = std::exchange(process.join, std::nullopt)->number;
+  request.quorum = last_id();
+  process.asked = request.kind;
+  process.last_busy = now_;
+  Send(process, request);
 }
 
 void QuorumMachine::Send(const ReplicaRecord& process, CoordinatorMessage message) {
@@ -284,7 +346,9 @@ void QuorumMachine::Persist() {
       effects_.persist.emplace(DurableState{.expected_replicas = roster_.world_size(),
                                             .final_version = final_version_,
                                             .failure = failure_,
-                                            .ranks_per_replica = roster_.ranks_per_replica()});
+                                            .ranks_per_replica = roster_.ranks_per_replica(),
+                                            .final_hash = final_hash_,
+                                            .stage = stage_});
   if (!history_) return;
   state.quorum = history_->header;
   for (const auto& [replica, seat] : history_->seats) {

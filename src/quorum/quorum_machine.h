@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 #include <vector>
+#include <algorithm>
 
 #include <absl/container/btree_map.h>
 #include <absl/status/statusor.h>
@@ -32,14 +33,21 @@ struct Effects {
   absl::Time wake_at;  // When Tick() is next due.
 };
 
-// The coordinator's side of the step protocol. It has no socket, thread or clock, so equal inputs
-// give equal effects. Not thread-safe. `now` must never decrease.
+// The coordinator's side of the step protocol, for one stage. It has no socket, thread or clock, so
+// equal inputs give equal effects. Not thread-safe. `now` must never decrease.
 class QuorumMachine {
  public:
   // `origin` must differ for each run of a coordinator. `stored` is the last Effects::persist.
   static absl::StatusOr<QuorumMachine> Create(absl::Time now, const QuorumOptions& options,
                                               std::uint64_t origin,
                                               const std::optional<DurableState>& stored);
+
+  // The machine of a later stage, which starts from what this one knows of the replicas.
+  QuorumMachine ForStage(absl::Time now, int stage) const;
+  // Quorum ids go on rising from stage to stage.
+  void NoteQuorum(QuorumId id) { highest_id_ = std::max(highest_id_, id); }
+  // For the failure of another stage.
+  [[nodiscard]] Effects Fail(absl::Time now, const absl::Status& error);
 
   [[nodiscard]] Effects Receive(absl::Time now, ConnectionId from, const MemberMessage& message);
   [[nodiscard]] Effects Disconnected(absl::Time now, ConnectionId connection);
@@ -61,6 +69,12 @@ class QuorumMachine {
 
   std::int64_t step() const { return newest_step_; }
   bool started() const { return history_.has_value(); }
+  bool in_progress() const { return total_steps_ && !final_version_; }
+  bool finished() const { return final_version_.has_value(); }
+  bool idle() const { return ended() && connections_.empty() && inquiries_.all().empty(); }
+  const absl::Status& failure() const { return failure_; }
+  QuorumId highest_id() const { return std::max(highest_id_, last_id()); }
+  std::uint64_t run() const { return history_ && history_->header.run != 0 ? history_->header.run : run_; }
   const Roster& roster() const { return roster_; }
 
  private:
@@ -108,7 +122,9 @@ class QuorumMachine {
   // Who is unresponsive, and what is reported of it, in monitoring.cc.
   void Sweep();
   void EvictUnresponsive();
+  void HurryIfAllTerminate();
   void ReportWaiting();
+  std::string DescribeDelay() const;
   ReplicaStatus StatusOf(ReplicaId replica, const ReplicaRecord& process) const;
   bool Holds(ReplicaId replica, const ReplicaRecord& process) const;
   std::optional<std::pair<ReplicaId, ReplicaId>> FindHolders() const;  // The first and the last.
@@ -124,13 +140,17 @@ class QuorumMachine {
   bool Apply(const decision::Finalize& finalize);
   bool Apply(const decision::Release& release);
   bool Apply(const decision::Fail& fail);
+  bool Apply(const decision::Stop& stop);
+  bool Apply(const decision::Ask& ask);
+  bool Apply(const decision::Discredit& discredit);
   void Announce(const decision::Form& form);
   void AnswerJoins(const std::shared_ptr<const Quorum>& quorum);
 
   void WantChange();
   void Break(const std::string& reason);
   void MarkGone(ReplicaId replica, ReplicaRecord& process, const std::string& reason);
-  void SendFinish(ReplicaRecord& process);
+  void AnswerAfterFinish(ReplicaRecord& process);
+  void Ask(ReplicaRecord& process, Request request);
   void Send(const ReplicaRecord& process, CoordinatorMessage message);
   void SendToSeats(const CoordinatorMessage& message);
   void Refuse(ReplicaRecord& process, const absl::Status& error);
@@ -138,10 +158,14 @@ class QuorumMachine {
   void Detach(ReplicaRecord& process);
   void Persist();
   bool large() const { return std::ssize(roster_.processes()) > options_.largest_small_job; }
+  QuorumId last_id() const { return history_ ? history_->header.id : QuorumId{}; }
   bool ended() const { return final_version_ || !failure_.ok(); }
 
   QuorumOptions options_;
   std::uint64_t origin_;
+  std::uint64_t run_;
+  int stage_ = 0;
+  QuorumId highest_id_ = {};
   Roster roster_;
   LivelockGuard guard_;
   absl::btree_map<ConnectionId, ReplicaId> connections_;
@@ -153,9 +177,11 @@ class QuorumMachine {
   Round round_;
   mutable HolderSpan holders_;
   std::optional<Version> final_version_;
+  std::optional<std::uint64_t> final_hash_;
   absl::Status failure_;
 
   std::optional<std::int64_t> total_steps_;
+  std::optional<std::int64_t> stop_step_;
   std::int64_t newest_step_ = 0;
   int transfer_quorums_ = 0;
   bool world_size_questioned_ = false;
@@ -170,6 +196,7 @@ class QuorumMachine {
   absl::Time started_;
   absl::Time now_;
   absl::Time next_sweep_;
+  absl::Time last_busy_ = absl::InfinitePast();  // Of any member of the last quorum.
   Effects effects_;
 };
 

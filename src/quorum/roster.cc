@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <utility>
 
 #include <absl/strings/str_format.h>
 
@@ -30,6 +31,19 @@ const ReplicaRecord* Roster::Find(ReplicaId replica, Incarnation incarnation) co
 Roster::Outlook Roster::outlook(ReplicaId replica) const {
   const auto found = outlooks_.find(replica);
   return found == outlooks_.end() ? Outlook::kUnknown : found->second;
+}
+
+void Roster::Inherit(const Roster& earlier, bool finished) {
+  RememberShape(earlier.world_size_, earlier.ranks_per_replica_);
+  outlooks_ = earlier.outlooks_;
+  vacant_ = earlier.vacant_;
+  fenced_ = earlier.fenced_;
+  for (int i = 0; finished && i < expected(); ++i) {
+    const ReplicaRecord* process = earlier.Find(Expected(i));
+    if (process != nullptr && (process->responsive() || process->ended_normally)) continue;
+    // It may still come, so the stage waits for it rather than fail for want of replicas.
+    if (outlooks_.try_emplace(Expected(i), Outlook::kRetired).second) vacant_.insert(Expected(i));
+  }
 }
 
 absl::Status Roster::CheckNotReplaced(const Greeting& greeting) const {
@@ -111,10 +125,14 @@ void Roster::NoteHeartbeat(absl::Time now, ReplicaRecord& process,
                            const Heartbeat& heartbeat) const {
   process.version = heartbeat.version;
   if (!heartbeat.in_program || heartbeat.calls != process.calls) process.last_call = now;
-  process.calls = heartbeat.calls;
+  const bool active = std::exchange(process.calls, heartbeat.calls) != heartbeat.calls;
+  process.in_program = heartbeat.in_program;
+  process.terminating = heartbeat.terminating;
   process.own_time = heartbeat.own_time;
   process.stalled = now - process.last_call >= options_.step_timeout;
-  if (!process.stalled) process.last_vouched = now;
+  if (process.stalled) return;
+  process.last_vouched = now;
+  if (active || process.in_program) process.last_busy = now;
 }
 
 absl::Time Roster::MarkSilent(absl::Time now) {

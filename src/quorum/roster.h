@@ -43,6 +43,9 @@ struct ReplicaRecord {
   absl::Time last_call;  // When `calls` was first seen at its value, in the program's own code.
 
   absl::Duration own_time;
+  bool in_program = false;
+  absl::Time last_busy = absl::InfinitePast();  // At work of its own, which the step timeout bounds.
+  bool terminating = false;
   bool silent = false;
   bool stalled = false;
   bool evicted = false;  // Reported once for each silence or stall.
@@ -54,6 +57,7 @@ struct ReplicaRecord {
 
   std::optional<Join> join;
   std::uint64_t last_join_number = 0;
+  std::optional<Request::Kind> asked;  // Until its next join.
 
   bool monitored() const { return presence != Presence::kEnded && presence != Presence::kGone; }
 
@@ -88,6 +92,9 @@ class Roster {
   // A vacant rank's host was taken out on purpose, and another may come in its place.
   void Vacate(ReplicaId replica) { vacant_.insert(replica); }
   bool has_vacancy() const { return !vacant_.empty(); }
+
+  // For the stage after that of `earlier`, which need not wait for those that did not `finish` it.
+  void Inherit(const Roster& earlier, bool finished);
 
   // Aborted: `greeting` comes from an incarnation that has been replaced or is known to have
   // exited.

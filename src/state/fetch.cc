@@ -30,6 +30,7 @@ std::size_t LayoutLimit(const StateImage* known) {
 struct Tally {
   std::uint64_t received = 0;
   std::uint64_t skipped = 0;
+  std::function<void()> before_block;
 };
 
 class Fetch final : public Exchange {
@@ -62,6 +63,7 @@ class Fetch final : public Exchange {
 
   void Await(Stage stage, std::span<std::byte> window) {
     stage_ = stage;
+    if (stage == Stage::kBlock && tally_.before_block) tally_.before_block();
     Receive(window);
   }
 
@@ -180,7 +182,7 @@ absl::StatusOr<std::uint64_t> FetchState(Destination destination,
                                          const TransferOptions& options) {
   using transfer::Format;
   if (sources.empty()) return absl::InvalidArgumentError("there is no source to heal from");
-  transfer::Tally tally;
+  transfer::Tally tally = {.before_block = options.before_block};
   std::deque<transfer::Fetch> fetches;
   std::vector<transfer::Exchange*> open;
   open.reserve(sources.size());

@@ -32,13 +32,25 @@ absl::Status ReplicaState::Capture() {
   return absl::OkStatus();
 }
 
+absl::Status ReplicaState::Move(const State& buffers) {
+  State state = fixed_.buffers();
+  for (const StateBuffer& moved : buffers) {
+    std::ranges::lower_bound(state, moved.name, {}, &StateBuffer::name)->array = moved.array;
+  }
+  MUSTER_ASSIGN_OR_RETURN(fixed_, StateImage::Create(std::move(state)));
+  image_ = fixed_;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<State> ReplicaState::MakeRoom(const State& layout, absl::string_view source) {
   MUSTER_RETURN_IF_ERROR(OpenRoom());
   return Furnish(layout, source);
 }
 
 absl::StatusOr<std::uint64_t> ReplicaState::Fetch(std::span<const TransferPeer> sources,
-                                                  const TransferOptions& options) {
+                                                  TransferOptions options) {
+  overwritten_ = false;
+  options.before_block = [this] { overwritten_ = true; };
   if (!room_ || !fetching_) MUSTER_RETURN_IF_ERROR(OpenRoom());
   fetching_ = true;
   if (!callbacks_) return FetchState({.image = &fixed_}, sources, options);

@@ -24,6 +24,9 @@ class ReplicaState {
   // Brings image() and buffers() up to date. An error is the program's own.
   absl::Status Capture();
 
+  // From now on these, which are among the buffers that are healed in place, lie elsewhere.
+  absl::Status Move(const State& buffers);
+
   // The whole state as of the last Capture(), or else the one that is arriving. With callbacks, the
   // memory is valid only for as long as what save() returned.
   const StateImage& image() const { return image_; }
@@ -39,7 +42,9 @@ class ReplicaState {
   // Makes room and fills it, as FetchState() does. After an error, the next call goes on in the
   // same memory, so the program must not run in between.
   absl::StatusOr<std::uint64_t> Fetch(std::span<const TransferPeer> sources,
-                                      const TransferOptions& options);
+                                      TransferOptions options);
+  // Whether the last Fetch() may have changed the program's memory.
+  bool overwritten() const { return overwritten_; }
 
   // Hands what was filled to the program. An error is the program's own.
   absl::Status Load(absl::string_view source);
@@ -55,6 +60,7 @@ class ReplicaState {
   std::optional<StateCallbacks> callbacks_;
   StateImage image_;
   std::optional<Room> room_;  // While a state arrives.
+  bool overwritten_ = false;
   bool fetching_ = false;     // That room is Fetch()'s, and may hold part of the state.
 };
 

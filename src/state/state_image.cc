@@ -149,9 +149,19 @@ std::uint64_t StateImage::Probe(std::size_t block) const {
 }
 
 std::uint64_t StateImage::Hash() const {
-  std::uint64_t hash = 0;
+  std::uint64_t hash = XXH3_64bits(layout_.data(), layout_.size());
   for (std::size_t block = 0; block < blocks_.size(); ++block) hash += Checksum(block);
   return hash;
+}
+
+std::vector<std::uint64_t> StateImage::HashBuffers() const {
+  std::vector<std::uint64_t> hashes;
+  for (const absl::string_view line : absl::StrSplit(layout_, '\n', absl::SkipEmpty())) {
+    const std::span<std::byte> bytes = BytesOf(buffers_[hashes.size()]);
+    hashes.push_back(
+        XXH3_64bits_withSeed(bytes.data(), bytes.size(), XXH3_64bits(line.data(), line.size())));
+  }
+  return hashes;
 }
 
 }  // namespace muster

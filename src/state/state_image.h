@@ -45,6 +45,7 @@ class StateImage {
   // nothing.
   std::uint64_t Probe(std::size_t block) const;
   std::uint64_t Hash() const;
+  std::vector<std::uint64_t> HashBuffers() const;  // Each with its name, type and shape.
 
  private:
   StateImage() = default;

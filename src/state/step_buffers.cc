@@ -1,13 +1,14 @@
 #include "state/step_buffers.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace muster {
 
-StepBuffers::StepBuffers(State buffers) {
-  std::ranges::sort(buffers, {}, &StateBuffer::name);
+StepBuffers::StepBuffers(State buffers) : buffers_(std::move(buffers)) {
+  std::ranges::sort(buffers_, {}, &StateBuffer::name);
   std::size_t bytes = 0;
-  for (const StateBuffer& buffer : buffers) {
+  for (const StateBuffer& buffer : buffers_) {
     parts_.emplace_back(static_cast<std::byte*>(buffer.array.data), buffer.array.bytes());
     bytes += buffer.array.bytes();
   }
@@ -18,6 +19,15 @@ StepBuffers::StepBuffers(State buffers) {
 void StepBuffers::Remember() { CopyOut(before_); }
 void StepBuffers::Restore() { CopyIn(before_); }
 void StepBuffers::ApplyStaged() { CopyIn(staged_); }
+
+State StepBuffers::remembered() {
+  State state = buffers_;
+  auto* next = reinterpret_cast<std::byte*>(before_.data());
+  for (StateBuffer& buffer : state) {
+    buffer.array.data = std::exchange(next, next + buffer.array.bytes());
+  }
+  return state;
+}
 
 Array StepBuffers::Stage(bool first_member) {
   std::ranges::fill(staged_, 0);

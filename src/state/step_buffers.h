@@ -20,6 +20,7 @@ class StepBuffers {
 
   void Remember();  // At the start of an attempt.
   void Restore();   // At its end.
+  State remembered();  // The buffers as they were then, in this object's memory.
 
   // Takes this member's part of a sum whose result is, bit for bit, the first member's values.
   Array Stage(bool first_member);
@@ -29,6 +30,7 @@ class StepBuffers {
   void CopyOut(std::vector<std::int64_t>& copy) const;
   void CopyIn(const std::vector<std::int64_t>& copy) const;
 
+  State buffers_;
   std::vector<std::span<std::byte>> parts_;  // In the order of their names.
   std::vector<std::int64_t> before_;
   std::vector<std::int64_t> staged_;

@@ -40,6 +40,7 @@ struct TransferOptions {
   bool skip_matching = false;  // Asks for format 2, which the sources must know.
   TransferProgress progress;
   absl::Duration progress_interval = absl::Seconds(5);
+  std::function<void()> before_block;  // Each time that the destination is about to be written.
 };
 
 // Where a healer puts the state.

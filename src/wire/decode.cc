@@ -11,6 +11,7 @@
 #include "muster/v1/coordinator.pb.h"
 #include "quorum/counters.h"
 #include "wire/codec.h"
+#include "wire/fields.h"
 
 namespace muster {
 namespace {
@@ -40,7 +41,8 @@ class Reader {
                          .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
                          .revision = Revision(wire.revision()),
                          .name = wire.name().substr(0, kMaxNameBytes),
-                         .host = wire.host().substr(0, kMaxNameBytes)};
+                         .host = wire.host().substr(0, kMaxNameBytes),
+ .stage = Stage(wire.stage())};
     if (wire.has_last_quorum()) greeting.last_quorum = Read(wire.last_quorum());
     return greeting;
   }
@@ -48,7 +50,7 @@ class Reader {
   Heartbeat Read(const FromMember::Heartbeat& wire) {
     return {absl::FromUnixMicros(wire.sent_at_micros()), ReadIf(wire.has_version(), wire.version()),
             wire.in_program(), wire.calls(),
-            absl::Microseconds(std::max<std::int64_t>(wire.own_time_micros(), 0))};
+            absl::Microseconds(std::max<std::int64_t>(wire.own_time_micros(), 0)), wire.terminating()};
   }
 
   Join Read(const FromMember::Join& wire) {
@@ -59,7 +61,16 @@ class Reader {
                  .total_steps = Steps(wire.total_steps()),
                  .leaving = wire.leaving(),
                  .last_quorum = QuorumId{wire.last_quorum()},
-                 .change_agreed = wire.change_agreed()};
+                 .change_agreed = wire.change_agreed(),
+                 .departure = Enum(wire.departure(), Departure::kError, "departure"),
+                 .can_hash = wire.can_hash(),
+                 .suspect = wire.suspect(),
+                 .stored = Enum(wire.stored(), Stored::kFailed, "state of the checkpoint"),
+                 .save_error = Cut(wire.save_error()),
+                 .reloaded = QuorumId{wire.reloaded()},
+                 .sought_final = wire.sought_final()};
+    if (wire.has_stop_step()) join.stop_step = Steps(wire.stop_step());
+    if (wire.has_hash()) join.hash = wire.hash();
     if (!wire.has_fault()) return join;
     const FromMember::Fault& fault = wire.fault();
     join.fault = Fault{.reason = Cut(fault.reason())};
@@ -82,7 +93,7 @@ class Reader {
   Whereabouts Read(const FromMember::Whereabouts& wire) { return {Address(wire.address())}; }
 
   Inquiry Read(const FromMember::Inquiry& wire) {
-    return {Rank(wire.leader()), RanksPerReplica(wire.ranks_per_replica())};
+    return {Rank(wire.leader()), RanksPerReplica(wire.ranks_per_replica()), Stage(wire.stage())};
   }
 
   Welcome Read(const ToMember::Welcome& wire) {
@@ -132,11 +143,28 @@ class Reader {
             HeartbeatTimeout(wire.heartbeat_timeout_micros())};
   }
 
+  Request Read(const ToMember::Request& wire) {
+    return {wire.join_number(), Enum(wire.kind(), Request::Kind::kLoadFinal, "kind of request"),
+            Read(wire.version()), QuorumId{wire.quorum()}, Raw(Rank(wire.turn()))};
+  }
+
   DurableState Read(const v1::StoredState& wire) {
+    DurableState state = ReadStage(wire);
+    Require(state.stage == 0, "stage");
+    for (int last = 0; const v1::StoredState& later : wire.later_stages()) {
+      const int stage = state.later_stages.emplace_back(ReadStage(later)).stage;
+      Require(std::exchange(last, stage) < stage, "stage");
+    }
+    return state;
+  }
+
+  DurableState ReadStage(const v1::StoredState& wire) {
     Require(wire.expected_replicas() >= 0 && wire.expected_replicas() <= kMaxRanks, "world size");
     DurableState state = {.expected_replicas = wire.expected_replicas(),
                           .final_version = ReadIf(wire.has_final_version(), wire.final_version()),
-                          .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica())};
+                          .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
+                          .stage = Stage(wire.stage())};
+    if (wire.has_final_hash()) state.final_hash = wire.final_hash();
     if (wire.has_quorum()) state.quorum = Read(wire.quorum());
     if (wire.has_failure()) state.failure = Read(wire.failure());
     for (const v1::StoredState::Member& member : wire.members()) {
@@ -155,7 +183,8 @@ class Reader {
   QuorumHeader Read(const v1::QuorumHeader& wire) {
     Require(wire.id() != 0, "quorum id");
     return {QuorumId{Counter(wire.id(), "quorum id")}, wire.origin(), Read(wire.base()),
-            Steps(wire.total_steps())};
+            Steps(wire.total_steps()),
+            wire.has_stop_step() ? std::optional(Steps(wire.stop_step())) : std::nullopt, wire.run()};
   }
 
   absl::Status Read(const v1::Error& wire) {
@@ -181,6 +210,17 @@ class Reader {
   int RanksPerReplica(int ranks) {
     Require(ranks >= 0 && ranks <= kMaxRanks, "number of ranks per replica");
     return std::max(ranks, 1);
+  }
+
+  int Stage(int stage) {
+    Require(stage >= 0 && stage < kMaxStages, "stage");
+    return stage;
+  }
+
+  template <typename T>
+  T Enum(std::uint32_t value, T last, const char* field) {
+    Require(value <= Raw(last), field);
+    return static_cast<T>(std::min<std::uint32_t>(value, Raw(last)));
   }
 
   int Revision(int revision) {
@@ -238,7 +278,7 @@ std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire)
     case ToMember::kWelcome:
       return reader.Read(wire.welcome());
     case ToMember::kHeartbeatAck:
-      return HeartbeatAck{absl::FromUnixMicros(wire.heartbeat_ack().sent_at_micros())};
+      return HeartbeatAck{absl::FromUnixMicros(wire.heartbeat_ack().sent_at_micros()), session::FromMicros(wire.heartbeat_ack().idle_for_micros())};
     case ToMember::kAnnouncement:
       return reader.Read(wire.announcement());
     case ToMember::kChangeWanted:
@@ -256,7 +296,9 @@ std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire)
     case ToMember::kLeader:
       return reader.Read(wire.leader());
     case ToMember::kDismissal:
-      return Dismissal{};
+      return Dismissal{wire.dismissal().at_once()};
+    case ToMember::kRequest:
+      return reader.Read(wire.request());
     case ToMember::KIND_NOT_SET:
       break;
   }

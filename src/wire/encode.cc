@@ -27,6 +27,8 @@ void Write(const QuorumHeader& header, v1::QuorumHeader* wire) {
   wire->set_origin(header.origin);
   Write(header.base, wire->mutable_base());
   wire->set_total_steps(header.total_steps);
+  if (header.stop_step) wire->set_stop_step(*header.stop_step);
+  wire->set_run(header.run);
 }
 
 void Write(const absl::Status& error, v1::Error* wire) {
@@ -47,6 +49,7 @@ void Write(const Greeting& greeting, FromMember& message) {
   wire->set_revision(greeting.revision);
   wire->set_name(greeting.name.substr(0, kMaxNameBytes));
   wire->set_host(greeting.host.substr(0, kMaxNameBytes));
+  wire->set_stage(greeting.stage);
 }
 
 void Write(const Heartbeat& heartbeat, FromMember& message) {
@@ -56,6 +59,7 @@ void Write(const Heartbeat& heartbeat, FromMember& message) {
   wire->set_in_program(heartbeat.in_program);
   wire->set_calls(heartbeat.calls);
   wire->set_own_time_micros(absl::ToInt64Microseconds(heartbeat.own_time));
+  wire->set_terminating(heartbeat.terminating);
 }
 
 void Write(const Join& join, FromMember& message) {
@@ -68,6 +72,15 @@ void Write(const Join& join, FromMember& message) {
   wire->set_leaving(join.leaving);
   wire->set_last_quorum(Raw(join.last_quorum));
   wire->set_change_agreed(join.change_agreed);
+  wire->set_departure(Raw(join.departure));
+  if (join.stop_step) wire->set_stop_step(*join.stop_step);
+  if (join.hash) wire->set_hash(*join.hash);
+  wire->set_can_hash(join.can_hash);
+  wire->set_suspect(join.suspect);
+  wire->set_stored(Raw(join.stored));
+  wire->set_save_error(Cut(join.save_error));
+  wire->set_reloaded(Raw(join.reloaded));
+  wire->set_sought_final(join.sought_final);
   if (!join.fault) return;
   FromMember::Fault* fault = wire->mutable_fault();
   fault->set_kind(static_cast<FromMember::Fault::Kind>(join.fault->kind));
@@ -94,6 +107,7 @@ void Write(const Whereabouts& whereabouts, FromMember& message) {
 void Write(const Inquiry& inquiry, FromMember& message) {
   message.mutable_inquiry()->set_leader(Raw(inquiry.leader));
   message.mutable_inquiry()->set_ranks_per_replica(inquiry.ranks_per_replica);
+  message.mutable_inquiry()->set_stage(inquiry.stage);
 }
 
 void Write(const Welcome& welcome, ToMember& message) {
@@ -107,6 +121,7 @@ void Write(const Welcome& welcome, ToMember& message) {
 
 void Write(const HeartbeatAck& ack, ToMember& message) {
   message.mutable_heartbeat_ack()->set_sent_at_micros(absl::ToUnixMicros(ack.sent_at));
+  message.mutable_heartbeat_ack()->set_idle_for_micros(absl::ToInt64Microseconds(ack.idle_for));
 }
 
 void Write(const Announcement& announcement, ToMember& message) {
@@ -163,10 +178,39 @@ void Write(const Leader& leader, ToMember& message) {
   wire->set_heartbeat_timeout_micros(absl::ToInt64Microseconds(leader.heartbeat_timeout));
 }
 
-void Write(const Dismissal& /*dismissal*/, ToMember& message) { message.mutable_dismissal(); }
+void Write(const Dismissal& dismissal, ToMember& message) {
+  message.mutable_dismissal()->set_at_once(dismissal.at_once);
+}
+
+void Write(const Request& request, ToMember& message) {
+  ToMember::Request* wire = message.mutable_request();
+  wire->set_join_number(request.join_number);
+  wire->set_kind(Raw(request.kind));
+  Write(request.version, wire->mutable_version());
+  wire->set_quorum(Raw(request.quorum));
+  wire->set_turn(request.turn);
+}
 
 void Write(const Refusal& refusal, ToMember& message) {
   Write(refusal.error, message.mutable_refusal());
+}
+
+void WriteStage(const DurableState& state, v1::StoredState& wire) {
+  wire.set_stage(state.stage);
+  if (state.final_hash) wire.set_final_hash(*state.final_hash);
+  wire.set_expected_replicas(state.expected_replicas);
+  wire.set_ranks_per_replica(state.ranks_per_replica);
+  if (state.quorum) Write(*state.quorum, wire.mutable_quorum());
+  if (state.final_version) Write(*state.final_version, wire.mutable_final_version());
+  if (!state.failure.ok()) Write(state.failure, wire.mutable_failure());
+  for (const DurableState::Member& member : state.members) {
+    v1::StoredState::Member* entry = wire.add_members();
+    entry->set_replica(Raw(member.replica));
+    entry->set_incarnation(Raw(member.incarnation));
+    entry->set_launch(Raw(member.launch));
+    entry->set_admission(member.admission);
+    entry->set_dead(member.dead);
+  }
 }
 
 }  // namespace
@@ -185,19 +229,8 @@ v1::CoordinatorMessage Encode(const CoordinatorMessage& message) {
 
 std::string SerializeState(const DurableState& state) {
   v1::StoredState wire;
-  wire.set_expected_replicas(state.expected_replicas);
-  wire.set_ranks_per_replica(state.ranks_per_replica);
-  if (state.quorum) Write(*state.quorum, wire.mutable_quorum());
-  if (state.final_version) Write(*state.final_version, wire.mutable_final_version());
-  if (!state.failure.ok()) Write(state.failure, wire.mutable_failure());
-  for (const DurableState::Member& member : state.members) {
-    v1::StoredState::Member* entry = wire.add_members();
-    entry->set_replica(Raw(member.replica));
-    entry->set_incarnation(Raw(member.incarnation));
-    entry->set_launch(Raw(member.launch));
-    entry->set_admission(member.admission);
-    entry->set_dead(member.dead);
-  }
+  WriteStage(state, wire);
+  for (const DurableState& later : state.later_stages) WriteStage(later, *wire.add_later_stages());
   return wire.SerializeAsString();
 }
 

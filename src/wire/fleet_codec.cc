@@ -94,6 +94,7 @@ void Write(const Admission& admission, v1::News& news) {
   const QuorumOptions& rules = admission.rules;
   wire.set_node(admission.node);
   wire.set_nodes(admission.nodes);
+  wire.set_run(admission.run);
   wire.set_min_replicas(rules.min_replicas);
   wire.set_max_replicas(rules.max_replicas);
   wire.set_shrink_only(rules.shrink_only);
@@ -112,6 +113,7 @@ void Write(const Briefing& briefing, v1::News& news) {
   wire.set_go(plan.go);
   wire.set_master(plan.master);
   wire.set_done(plan.done);
+  wire.set_clean(plan.clean);
   Put(plan.failure, *wire.mutable_failure());
   wire.set_waiting(plan.waiting);
   session::PutJob(briefing.job, *wire.mutable_job());
@@ -126,12 +128,13 @@ void Write(const Event& event, v1::News& news) {
     if constexpr (requires { e.launch; }) wire.set_launch(Raw(e.launch));
     if constexpr (requires { e.quorum; }) wire.set_quorum(Raw(e.quorum));
     if constexpr (requires { e.step; }) wire.set_step(e.step);
+    if constexpr (requires { e.stage; }) wire.set_stage(e.stage);
     if constexpr (requires { e.reason; }) wire.set_text(e.reason);
     if constexpr (requires { e.name; }) wire.set_text(e.name);
     if constexpr (requires { e.duration; }) wire.set_micros(absl::ToInt64Microseconds(e.duration));
   };
   const Overloaded particular = {
-      [&](const event::QuorumFormed& e) { Put(e.members, *wire.mutable_ranks()); },
+      [&](const event::QuorumFormed& e) { Put(e.members, *wire.mutable_ranks()); wire.set_detail(e.fresh ? 1 : 0); },
       [&](const event::Healed& e) {
         Put(e.sources, *wire.mutable_ranks());
         wire.set_number(static_cast<std::int64_t>(e.bytes));
@@ -142,6 +145,10 @@ void Write(const Event& event, v1::News& news) {
       [&](const event::RolledBack& e) {
         wire.set_number(e.from_step);
         wire.set_step(e.to_step);
+      },
+      [&](const event::Diverged& e) {
+        Put(e.replicas, *wire.mutable_ranks());
+        wire.set_detail(e.tie ? 1 : 0);
       },
       [&](const event::Misconfigured& e) { wire.set_text(e.problem); },
       [&](const event::Failed& e) { wire.set_text(std::string(e.error.message())); },
@@ -168,14 +175,14 @@ absl::StatusOr<std::optional<News>> Read(const v1::News::Admission& wire) {
       !rules.Validate().ok()) {
     return Malformed();
   }
-  return Admission{wire.node(), wire.nodes(), rules};
+  return Admission{wire.node(), wire.nodes(), rules, wire.run()};
 }
 
 absl::StatusOr<std::optional<News>> Read(const v1::News::Briefing& wire) {
   if (!Within(wire.attempt(), 0, kMostAttempts + 1)) return Malformed();
   return Briefing{wire.number(),
                   {wire.attempt(), wire.reason(), wire.go(), wire.master(), wire.done(),
-                   StatusFrom(wire.failure()), wire.waiting()},
+                   StatusFrom(wire.failure()), wire.waiting(), wire.clean()},
                   session::JobFrom(wire.job()),
                   RanksFrom(wire.drained())};
 }
@@ -189,11 +196,13 @@ absl::StatusOr<std::optional<News>> Read(const WireEvent& wire) {
   const auto small = static_cast<int>(std::clamp<std::int64_t>(wire.number(), 0, kMaxRanks));
   const auto change =
       static_cast<Change>(std::clamp<std::int64_t>(wire.detail(), 0, Raw(Change::kLost)));
-  std::array<Event, 14> readings = {
+  const int stage = std::clamp(wire.stage(), 0, kMaxStages);
+  std::array<Event, 15> readings = {
       event::Connected{replica, launch, wire.text()},
       event::Evicted{replica, launch, wire.text()},
       event::QuorumBroken{quorum, wire.text()},
-      event::QuorumFormed{quorum, wire.step(), RanksFrom(wire.ranks())},
+      event::QuorumFormed{quorum, wire.step(), RanksFrom(wire.ranks()), {}, {}, stage, wire.detail() != 0},
+      event::Diverged{RanksFrom(wire.ranks()), wire.step(), wire.text(), wire.detail() != 0},
       event::Healed{replica, static_cast<std::uint64_t>(wire.number()), RanksFrom(wire.ranks()),
                     duration, static_cast<std::uint64_t>(wire.detail())},
       event::Committed{replica, launch, quorum, wire.step()},
@@ -201,7 +210,7 @@ absl::StatusOr<std::optional<News>> Read(const WireEvent& wire) {
       event::RolledBack{wire.number(), wire.step()},
       event::Waiting{wire.text()},
       event::Misconfigured{wire.text()},
-      event::Finished{wire.step()},
+      event::Finished{wire.step(), stage},
       event::Failed{absl::AbortedError(wire.text())},
       event::Left{replica, launch, wire.detail() != 0},
       event::HostChanged{small, wire.text(), change}};

@@ -120,6 +120,7 @@ void PutJob(const JobStatus& job, v1::Report::Training& wire) {
   wire.set_ranks_per_replica(job.ranks_per_replica);
   wire.set_held_below(job.held_below);
   wire.set_held_above(job.held_above);
+  wire.set_stage(job.stage);
   for (const ReplicaStatus& status : job.replicas) {
     v1::Report::Replica& replica = *wire.add_replicas();
     replica.set_rank(Raw(status.replica));
@@ -151,7 +152,8 @@ JobStatus JobFrom(const v1::Report::Training& wire) {
                    .waiting = wire.waiting(),
                    .ranks_per_replica = std::clamp(wire.ranks_per_replica(), 1, kMaxRanks),
                    .held_below = wire.held_below(),
-                   .held_above = wire.held_above()};
+                   .held_above = wire.held_above(),
+ .stage = std::clamp(wire.stage(), 0, kMaxStages)};
   for (const v1::Report::Replica& replica : wire.replicas()) {
     job.replicas.push_back({.replica = ReplicaId{std::clamp(replica.rank(), 0, kMaxRanks)},
                             .launch = LaunchId{replica.launch()},

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/ids.h"
+#include "net/local_channel.h"
+
+namespace muster {
+
+// This process's channel to the `muster run` that started it. It stays open until the process ends,
+// which is how that is noticed behind a wrapper. Thread-safe.
+class SupervisorLink {
+ public:
+  // The first call connects. Never null: with nobody to talk to, the link does nothing.
+  static SupervisorLink& Open(LaunchId launch);
+  // For a process that ends without exit(), which would do this.
+  static void NoteExit(int status);
+
+  void Send(const local::Message& message) const;
+
+  // The folders of the stages that earlier programs of the same wrapper have finished.
+  const std::vector<std::string>& earlier_stages() const { return earlier_stages_; }
+  // The process is about to be killed, for a signal that the program handles itself.
+  bool save_wanted() const { return save_wanted_; }
+
+ private:
+  explicit SupervisorLink(LaunchId launch);
+  std::optional<local::Message> Await(int timeout_ms) const;
+  void Run();
+
+  const pid_t process_;
+  std::optional<local::Channel> channel_;
+  std::vector<std::string> earlier_stages_;
+  std::atomic<bool> save_wanted_ = false;
+};
+
+}  // namespace muster

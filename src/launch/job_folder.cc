@@ -1,0 +1,85 @@
+#include "launch/job_folder.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include <absl/strings/str_format.h>
+
+#include "base/path.h"
+#include "base/posix.h"
+#include "checkpoint/files.h"
+#include "checkpoint/parts.h"
+#include "checkpoint/stop_record.h"
+
+namespace muster::launch {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<Checkpoint> NewestIn(const fs::path& folder) {
+  const auto found = FindCheckpoints(folder).value_or(std::vector<Checkpoint>());
+  const auto newest = std::ranges::find_if(found, &Checkpoint::complete);
+  return newest == found.end() ? std::nullopt : std::optional(*newest);
+}
+
+}  // namespace
+
+void JobFolder::ChooseDefault(std::uint64_t run) {
+  // On a cluster, the working folder is the likeliest to be shared and to have room.
+  for (const std::string& place : {std::string("."), std::string("~"), std::string("/var/tmp"),
+                                   GetEnv("TMPDIR").value_or("/tmp")}) {
+    std::error_code error;
+    const fs::path parent = fs::canonical(ParseLocalPath(place).value_or(fs::path()), error);
+    if (error || faccessat(AT_FDCWD, parent.c_str(), W_OK | X_OK, AT_EACCESS) != 0) continue;
+    default_ = parent / absl::StrFormat("muster-checkpoints-%016x", run);
+    return;
+  }
+}
+
+bool JobFolder::uses_default() const {
+  std::error_code error;
+  return !default_.empty() && fs::exists(default_, error);
+}
+
+void JobFolder::Note(const fs::path& folder, std::uint64_t run) {
+  // A restarted worker passes through the earlier stages, in which it locks nothing.
+  if (last_.empty() || run != 0) last_ = folder;
+  if (run == 0 || std::exchange(locked_, folder) == folder) return;
+  (first_lock_ ? last_lock_ : first_lock_) = FolderLock::Take(folder, run).value_or(nullptr);
+}
+
+std::string JobFolder::Close(Ending ending) {
+  first_lock_.reset();
+  last_lock_.reset();
+  const bool is_default = !default_.empty() && (last_ == default_ || last_.parent_path() == default_);
+  if (ending == Ending::kClean && !last_.empty()) StopRecord::Remove(last_);
+  if (std::error_code error; ending == Ending::kClean && uses_default()) {
+    fs::remove_all(default_, error);
+    if (is_default && !error) return "the program has had the final state, so no checkpoint is kept";
+  }
+  if (is_default) rmdir(last_.c_str());
+  rmdir(default_.c_str());
+  if (!rescued_.empty()) {
+    return absl::StrFormat("the state is in %s, as %s could not be written; move it there to resume",
+                           QuotedPath(rescued_), QuotedPath(last_));
+  }
+  if (last_.empty()) return "";
+  const std::optional<Checkpoint> newest = NewestIn(last_);
+  if (newest && ending == Ending::kClean) {
+    return "the final state is in " + QuotedPath(newest->shards == 1 ? last_ / newest->parts[0].Name() : last_);
+  }
+  if (!newest && !uses_default()) return "this host sees no checkpoint in " + QuotedPath(last_);
+  const std::string what =
+      newest ? absl::StrFormat("step %d is saved in %s", newest->id.step, QuotedPath(last_))
+             : "the earlier stages are saved in " + QuotedPath(default_);
+  return absl::StrFormat(
+      "%s; to %s, run the same command%s", what,
+      ending == Ending::kUnfinished ? "resume" : "hand it to the program",
+      uses_default() ? " with --checkpoint-dir " + QuotedPath(default_) : "");
+}
+
+}  // namespace muster::launch
