@@ -4,7 +4,6 @@
 #include <utility>
 #include <variant>
 
-#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 
 #include "base/interrupt.h"
@@ -33,6 +32,16 @@ constexpr absl::Duration kQuietWait = absl::Seconds(5);
 
 // The link's thread wakes this often, so that it can tell a pause of its own process.
 constexpr absl::Duration kPulse = absl::Seconds(1);
+
+std::string Describe(const co::MissingNodes& missing) {
+  std::vector<ReplicaId> ranks;
+  for (const auto& [first, last] : missing.ranges) {
+    for (int rank = first; rank <= last; ++rank) ranks.push_back(ReplicaId{rank});
+  }
+  if (ranks.empty()) return "others";
+  const std::int64_t more = missing.count - std::ssize(ranks);
+  return more > 0 ? absl::StrCat(HumanRanks(ranks), " and ", more, " more") : HumanRanks(ranks);
+}
 
 }  // namespace
 
@@ -131,12 +140,9 @@ absl::StatusOr<co::Reply> NodeLink::Withdraw(Lock& lock, std::uint64_t id, Waite
   }
   absl::StatusOr<co::Reply>& outcome = *waiter.outcome;
   if (!outcome.ok() || !absl::IsCancelled(outcome->status)) return std::move(outcome);
-  const auto line = std::ranges::find_if(outcome->entries, [&](const co::Entry& entry) {
-    return absl::EndsWith(entry.key, wait.topic);
-  });
-  return absl::DeadlineExceededError(absl::StrCat(
-      "gave up after ", HumanDuration(wait.timeout), " of ",
-      line != outcome->entries.end() ? Printable(line->key) : "waiting for others " + wait.topic));
+  return absl::DeadlineExceededError(absl::StrCat("gave up after ", HumanDuration(wait.timeout),
+                                                  " of waiting for ", Describe(outcome->missing),
+                                                  " ", wait.topic));
 }
 
 absl::Status NodeLink::NoAnswer(absl::Duration within) const {

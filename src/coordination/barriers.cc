@@ -82,6 +82,7 @@ void Barriers::Arrive(absl::Time now, CallId call, int node, const Barrier& requ
 
   Withdraw(barrier, node, absl::CancelledError("a later call has replaced this one"), outbox);
   series.arrived[node] = call;
+  if (series.missing) series.missing->Arrive(node);
   calls_[call] = {barrier, node};
   if (std::ssize(series.arrived) == series.nodes->size()) End(barrier, absl::OkStatus(), outbox);
 }
@@ -154,8 +155,23 @@ absl::Status Barriers::Cancel(int node, const CancelBarrier& request, Outbox& ou
 
 bool Barriers::Abandon(CallId call) {
   const auto entry = calls_.extract(call);
-  if (entry) entry.mapped().first->second.arrived.erase(entry.mapped().second);
-  return !entry.empty();
+  if (!entry) return false;
+  const auto [barrier, node] = entry.mapped();
+  Series& series = barrier->second;
+  series.arrived.erase(node);
+  if (series.arrived.empty()) series.missing.reset();
+  if (series.missing) series.missing->Withdraw(node);
+  return true;
+}
+
+std::optional<MissingNodes> Barriers::MissingFrom(CallId call) {
+  const auto entry = calls_.find(call);
+  if (entry == calls_.end()) return std::nullopt;
+  Series& series = entry->second.first->second;
+  if (!series.missing) {
+    series.missing.emplace(*series.nodes, [&](int node) { return !series.arrived.contains(node); });
+  }
+  return series.missing->missing();
 }
 
 void Barriers::OnDeparture(const Membership::Departure& departure, Outbox& outbox) {
@@ -189,6 +205,7 @@ void Barriers::End(Ref barrier, const absl::Status& result, Outbox& outbox) {
     outbox.Answer(call, Reply{result, series.counter});
   }
   series.open = false;
+  series.missing.reset();
   series.result = result;
   if (!result.ok()) series.failures[series.counter] = result;
   if (series.failures.size() > kFailuresKept) {

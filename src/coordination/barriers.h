@@ -12,6 +12,7 @@
 
 #include "coordination/calls.h"
 #include "coordination/membership.h"
+#include "coordination/missing_tracker.h"
 #include "coordination/node_set.h"
 #include "coordination/options.h"
 #include "coordination/outbox.h"
@@ -33,6 +34,7 @@ class Barriers {
               const Membership& membership, Outbox& outbox);
   absl::Status Cancel(int node, const CancelBarrier& request, Outbox& outbox);
   bool Abandon(CallId call);
+  std::optional<MissingNodes> MissingFrom(CallId call);  // Empty if the call is not waiting here.
   void OnDeparture(const Membership::Departure& departure, Outbox& outbox);
 
   void Expire(absl::Time now, Outbox& outbox);
@@ -54,6 +56,7 @@ class Barriers {
     absl::Duration timeout;
     absl::Time deadline;
     absl::btree_map<int, CallId> arrived;
+    std::optional<MissingTracker> missing;
     std::uint64_t finished_as = 0;  // Its key in `finished_`.
     std::size_t bytes = 0;          // As counted in `open_bytes_` or `finished_bytes_`.
   };

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -148,11 +150,20 @@ struct NodeInfo {
   absl::Status error;  // Why it failed.
 };
 
+// Whom a call was waiting for, in a size that does not grow with the job.
+struct MissingNodes {
+  static constexpr std::size_t kMaxRanges = 8;
+
+  int count = 0;
+  std::vector<std::pair<int, int>> ranges;  // The lowest ones: each has its first and last node.
+};
+
 struct Reply {
   absl::Status status;
   std::int64_t number = 0;
   std::vector<Entry> entries;
   std::shared_ptr<const std::vector<NodeInfo>> nodes;  // Ascending; one list serves many replies.
+  MissingNodes missing;                                // If the call was withdrawn.
 };
 
 }  // namespace muster::coordination

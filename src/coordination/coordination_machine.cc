@@ -188,6 +188,14 @@ bool CoordinationMachine::Abandon(CallId call) {
   return found;
 }
 
+std::optional<MissingNodes> CoordinationMachine::Withdraw(CallId call) {
+  std::optional<MissingNodes> missing = barriers_.MissingFrom(call);
+  if (!missing) missing = live_queries_.MissingFrom(call, membership_);
+  if (!missing) missing = membership_.MissingFrom(call);
+  if (!Abandon(call)) return std::nullopt;
+  return missing.value_or(MissingNodes{});
+}
+
 void CoordinationMachine::ForgiveOwnPause(absl::Time now) {
   if (now - wake_at_ > kPulse) membership_.PostponeHeartbeats(now - wake_at_ + kPulse);
 }

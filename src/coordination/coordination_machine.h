@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include <absl/container/btree_map.h>
@@ -34,6 +35,8 @@ class CoordinationMachine {
   [[nodiscard]] Outbox Lost(absl::Time now, const Caller& caller, absl::Duration grace);
   [[nodiscard]] Outbox Tick(absl::Time now);
   bool Abandon(CallId call);
+  // The same, and says whom the call was waiting for. Empty if it was not waiting.
+  std::optional<MissingNodes> Withdraw(CallId call);
 
   // Forgets the job and its keys, and fences its processes, for a new set of them.
   [[nodiscard]] Outbox Reset(absl::Time now);

@@ -34,6 +34,7 @@ void LiveQueries::Ask(CallId call, int node, LiveNodes request, const Membership
     calls_.erase(std::exchange(earlier->second, call));
   }
   calls_[call] = {query, node};
+  if (query->second.missing) query->second.missing->Arrive(node);
   AnswerIfComplete(query, membership, outbox);
 }
 
@@ -42,8 +43,21 @@ bool LiveQueries::Abandon(CallId call) {
   if (!entry) return false;
   const auto [query, node] = entry.mapped();
   query->second.asked.erase(node);
+  if (query->second.missing) query->second.missing->Withdraw(node);
   if (query->second.asked.empty()) table_.erase(query);
   return true;
+}
+
+std::optional<MissingNodes> LiveQueries::MissingFrom(CallId call, const Membership& membership) {
+  const auto entry = calls_.find(call);
+  if (entry == calls_.end()) return std::nullopt;
+  const NodeSet& nodes = entry->second.first->first;
+  Query& query = entry->second.first->second;
+  if (!query.missing) {
+    query.missing.emplace(
+        nodes, [&](int node) { return IsLive(membership, node) && !query.asked.contains(node); });
+  }
+  return query.missing->missing();
 }
 
 void LiveQueries::OnDeparture(const Membership::Departure& departure, Outbox& outbox) {
@@ -67,6 +81,7 @@ void LiveQueries::AnswerIfComplete(Table::iterator query, const Membership& memb
                                    Outbox& outbox) {
   auto& [nodes, state] = *query;
   if (std::exchange(state.counted_at, membership.version()) != membership.version()) {
+    state.missing.reset();
     state.live = 0;
     for (int i = 0; i < nodes.size(); ++i) state.live += IsLive(membership, nodes[i]) ? 1 : 0;
   }

@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include <absl/container/btree_map.h>
 
 #include "coordination/calls.h"
 #include "coordination/membership.h"
+#include "coordination/missing_tracker.h"
 #include "coordination/node_set.h"
 #include "coordination/outbox.h"
 
@@ -19,6 +21,8 @@ class LiveQueries {
   // The caller is a connected node.
   void Ask(CallId call, int node, LiveNodes request, const Membership& membership, Outbox& outbox);
   bool Abandon(CallId call);
+  // Empty if the call is not waiting here.
+  std::optional<MissingNodes> MissingFrom(CallId call, const Membership& membership);
   void OnDeparture(const Membership::Departure& departure, Outbox& outbox);
 
   // Call after each change of membership, and after its departures.
@@ -33,6 +37,7 @@ class LiveQueries {
     absl::btree_map<int, CallId> asked;
     int live = 0;
     std::int64_t counted_at = -1;  // The membership's version when `live` was counted.
+    std::optional<MissingTracker> missing;
   };
   using Table = std::map<NodeSet, Query>;  // Its iterators last.
 

@@ -242,6 +242,22 @@ bool Membership::Abandon(CallId call) {
   return true;
 }
 
+std::optional<MissingNodes> Membership::MissingFrom(CallId call) {
+  const auto parked = parked_.find(call);
+  if (parked == parked_.end()) return std::nullopt;
+  const auto slot = parked->second.slot;
+  std::optional<MissingTracker>* tracker = TrackerOf(slot);
+  if (tracker == nullptr) return std::nullopt;
+  if (!*tracker)
+    tracker->emplace(NodeSet::All(count()), [&](int id) { return !(nodes_[id].*slot); });
+  return (*tracker)->missing();
+}
+
+std::optional<MissingTracker>* Membership::TrackerOf(Slot Node::*slot) {
+  if (slot == &Node::registration) return &not_registering_;
+  return slot == &Node::shutdown ? &not_shutting_down_ : nullptr;
+}
+
 void Membership::Lost(absl::Time now, const Caller& caller, absl::Duration grace) {
   if (!CheckConnected(caller).ok()) return;
   Node& node = nodes_[caller.node];
@@ -344,31 +360,39 @@ void Membership::SetDeadline(Node& node, absl::Time deadline) {
   if (deadline != absl::InfiniteFuture()) deadlines_.emplace(deadline, node.info.node);
 }
 
-void Membership::Park(CallId call, Node& node, Slot Node::* slot) {
+void Membership::Park(CallId call, Node& node, Slot Node::*slot) {
   node.*slot = call;
   parked_[call] = {node.info.node, slot};
   if (slot == &Node::registration) ++registering_;
   if (slot == &Node::shutdown) ++shutting_down_;
+  if (auto* tracker = TrackerOf(slot); tracker != nullptr && *tracker)
+    (*tracker)->Arrive(node.info.node);
 }
 
-void Membership::Answer(Node& node, Slot Node::* slot, const absl::Status& status, Outbox& outbox) {
+void Membership::Answer(Node& node, Slot Node::*slot, const absl::Status& status, Outbox& outbox) {
   const Slot call = std::exchange(node.*slot, std::nullopt);
   if (!call) return;
   parked_.erase(*call);
   outbox.Answer(*call, status);
+  if (auto* tracker = TrackerOf(slot); tracker != nullptr && *tracker)
+    (*tracker)->Withdraw(node.info.node);
   // A wait that nobody is in any more has no deadline.
   if (slot == &Node::registration && --registering_ == 0) {
+    not_registering_.reset();
     registration_deadline_ = next_reminder_ = absl::InfiniteFuture();
   }
   if (slot == &Node::shutdown) leaving_.erase(node.info.node);
-  if (slot == &Node::shutdown && --shutting_down_ == 0) shutdown_deadline_ = absl::InfiniteFuture();
+  if (slot == &Node::shutdown && --shutting_down_ == 0) {
+    not_shutting_down_.reset();
+    shutdown_deadline_ = absl::InfiniteFuture();
+  }
 }
 
-void Membership::AnswerAll(Slot Node::* slot, const absl::Status& status, Outbox& outbox) {
+void Membership::AnswerAll(Slot Node::*slot, const absl::Status& status, Outbox& outbox) {
   for (Node& node : nodes_) Answer(node, slot, status, outbox);
 }
 
-std::string Membership::Missing(Slot Node::* slot) const {
+std::string Membership::Missing(Slot Node::*slot) const {
   return NodeSet::All(count()).Describe([&](int id) { return !(nodes_[id].*slot); });
 }
 

@@ -12,6 +12,7 @@
 #include <absl/container/btree_set.h>
 
 #include "coordination/calls.h"
+#include "coordination/missing_tracker.h"
 #include "coordination/node_set.h"
 #include "coordination/options.h"
 #include "coordination/outbox.h"
@@ -47,6 +48,7 @@ class Membership {
   void Apply(absl::Time now, CallId call, const Caller& caller, const Watch& request,
              Outbox& outbox);
   bool Abandon(CallId call);
+  std::optional<MissingNodes> MissingFrom(CallId call);  // Empty if the call is not waiting here.
   void Lost(absl::Time now, const Caller& caller, absl::Duration grace);
 
   void Expire(absl::Time now, Outbox& outbox);
@@ -87,7 +89,7 @@ class Membership {
   };
   struct Parked {
     int node;
-    Slot Node::* slot;
+    Slot Node::*slot;
   };
 
   void Resize(int count);
@@ -102,10 +104,11 @@ class Membership {
   void SetState(Node& node, NodeState state);
   void SetDeadline(Node& node, absl::Time deadline);
 
-  void Park(CallId call, Node& node, Slot Node::* slot);
-  void Answer(Node& node, Slot Node::* slot, const absl::Status& status, Outbox& outbox);
-  void AnswerAll(Slot Node::* slot, const absl::Status& status, Outbox& outbox);
-  std::string Missing(Slot Node::* slot) const;
+  void Park(CallId call, Node& node, Slot Node::*slot);
+  void Answer(Node& node, Slot Node::*slot, const absl::Status& status, Outbox& outbox);
+  void AnswerAll(Slot Node::*slot, const absl::Status& status, Outbox& outbox);
+  std::optional<MissingTracker>* TrackerOf(Slot Node::*slot);  // Null for a poll.
+  std::string Missing(Slot Node::*slot) const;
   void Fence(Incarnation incarnation);
   void RecordChanges(Record& record);
   Reply NodeList();
@@ -121,11 +124,13 @@ class Membership {
 
   bool started_ = false;
   int registering_ = 0;
+  std::optional<MissingTracker> not_registering_;
   absl::Time registration_deadline_ = absl::InfiniteFuture();
   absl::Time next_reminder_ = absl::InfiniteFuture();
   std::string last_reminder_;
 
   int shutting_down_ = 0;
+  std::optional<MissingTracker> not_shutting_down_;
   absl::Time shutdown_deadline_ = absl::InfiniteFuture();
 
   absl::btree_set<Incarnation> replaced_;

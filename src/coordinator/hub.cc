@@ -199,9 +199,11 @@ bool Hub::Abandon(CallId call) {
   return true;
 }
 
-bool Hub::Withdraw(CallId call) {
+std::optional<coordination::MissingNodes> Hub::Withdraw(CallId call) {
   const std::lock_guard lock(impl_->mutex_);
-  return impl_->machine_.Abandon(call) && impl_->callbacks_.erase(call) > 0;
+  std::optional<coordination::MissingNodes> missing = impl_->machine_.Withdraw(call);
+  if (missing) impl_->callbacks_.erase(call);
+  return missing;
 }
 
 void Hub::Lost(const coordination::Caller& caller, absl::Duration grace) {

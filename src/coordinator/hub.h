@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include <absl/status/statusor.h>
@@ -50,8 +51,9 @@ class Hub {
   // callback is not running and will not run once this returns.
   bool Abandon(coordination::CallId call);
 
-  // The same, unless its answer is decided and only waits to be stored. Then that is still given.
-  bool Withdraw(coordination::CallId call);
+  // The same, unless its answer is decided and only waits to be stored. Then that is still given,
+  // and the result is empty.
+  std::optional<coordination::MissingNodes> Withdraw(coordination::CallId call);
 
   // The caller's connection has dropped. It fails unless it is heard from within `grace`. Ignored
   // for a process that has shut down or been replaced.

@@ -1,7 +1,7 @@
 #include "server/node_session.h"
 
 #include <algorithm>
-#include <string>
+#include <optional>
 #include <utility>
 #include <variant>
 
@@ -115,12 +115,12 @@ void NodeSession::Abandon(std::uint64_t id) {
   if (entry == pending_.end()) return;
   const co::CallId call = entry->second;
   lock.unlock();
-  co::Reply reply = {absl::CancelledError("the call was abandoned")};
-  for (std::string& line : hub_.summary().waits) reply.entries.push_back({std::move(line)});
-  if (!hub_.Withdraw(call)) return;
+  std::optional<co::MissingNodes> missing = hub_.Withdraw(call);
+  if (!missing) return;
   lock.lock();
   pending_.erase(id);
-  Answer(id, reply);
+  Answer(id, {.status = absl::CancelledError("the call was abandoned"),
+              .missing = *std::move(missing)});
 }
 
 absl::Status NodeSession::CheckRoom() const {

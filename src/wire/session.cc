@@ -9,6 +9,7 @@
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
 
+#include "base/limits.h"
 #include "base/status.h"
 #include "base/variants.h"
 #include "muster/v1/coordination.pb.h"
@@ -178,6 +179,11 @@ void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, std::vector<co::Va
     wire.add_keys(entry.key);
     values.push_back(entry.value);
   }
+  for (const auto& [first, last] : reply.missing.ranges) {
+    wire.mutable_awaited()->set_count(reply.missing.count);
+    wire.mutable_awaited()->add_ranges(first);
+    wire.mutable_awaited()->add_ranges(last);
+  }
   if (!reply.nodes) return;
   for (const co::NodeInfo& info : *reply.nodes) {
     v1::SessionAnswer::Node& node = *wire.add_nodes();
@@ -186,9 +192,22 @@ void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, std::vector<co::Va
   }
 }
 
+absl::StatusOr<co::MissingNodes> MissingFrom(const v1::SessionAnswer::Awaited& wire) {
+  const auto& ends = wire.ranges();
+  if (ends.size() % 2 != 0 || std::cmp_greater(ends.size() / 2, co::MissingNodes::kMaxRanges) ||
+      !std::ranges::is_sorted(ends) || wire.count() < 0 ||
+      (!ends.empty() && (ends[0] < 0 || ends[ends.size() - 1] >= kMaxRanks))) {
+    return Malformed();
+  }
+  co::MissingNodes missing = {.count = wire.count()};
+  for (int i = 0; i < ends.size(); i += 2) missing.ranges.emplace_back(ends[i], ends[i + 1]);
+  return missing;
+}
+
 absl::StatusOr<ServiceMessage> AnswerFrom(v1::SessionAnswer& wire) {
   if (wire.keys_size() != wire.values_size()) return Malformed();
   co::Reply reply = {.status = StatusFrom(wire.error()), .number = wire.number()};
+  MUSTER_ASSIGN_OR_RETURN(reply.missing, MissingFrom(wire.awaited()));
   for (int i = 0; i < wire.keys_size(); ++i) {
     reply.entries.push_back({std::move(*wire.mutable_keys(i)), TakeValue(wire.mutable_values(i))});
   }

@@ -72,6 +72,20 @@ TEST(ClientTest, AnInitTimeoutOfZeroMakesOneAttempt) {
       StatusIs(StatusCode::kUnavailable, AllOf(HasSubstr(options.address), HasSubstr("refused"))));
 }
 
+TEST(ClientTest, ATimeoutListsWhoIsMissingHoweverManyBarriersAreOpen) {
+  constexpr int kOpen = 20;
+  Cluster cluster({.nodes = 3});
+  cluster.ConnectAll();
+  std::vector<std::future<absl::Status>> waits;
+  for (int i = 0; i < kOpen; ++i) {
+    waits.push_back(Async([&, i] { return cluster[0].Barrier(std::to_string(i), kLong); }));
+    EXPECT_TRUE(Eventually([&] { return std::cmp_greater(cluster.summary().barriers, i); }));
+  }
+  EXPECT_THAT(cluster[1].Barrier(std::to_string(kOpen - 1), kShort),
+              StatusIs(StatusCode::kDeadlineExceeded, HasSubstr("waiting for rank 2 to reach")));
+  cluster[0].Disconnect();
+}
+
 TEST(ClientTest, ATimeoutListsWhoIsMissing) {
   Cluster cluster({.nodes = 3});
   const auto hasty = [](Options& options) { options.init_timeout = absl::Seconds(1); };

@@ -38,7 +38,8 @@ class Harness {
   CallId Connect(const Caller& caller) { return Call(caller, Register{0, kHeartbeatTimeout}); }
 
   void ConnectAll() {
-    for (int id = 0; id < machine_.summary().nodes; ++id) Connect(Node(id));
+    const int nodes = machine_.summary().nodes;
+    for (int id = 0; id < nodes; ++id) Connect(Node(id));
   }
 
   void Lose(const Caller& caller, absl::Duration grace = absl::ZeroDuration()) {

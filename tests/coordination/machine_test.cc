@@ -41,6 +41,46 @@ TEST(MembershipTest, StartUpWaitsForAllAndSaysForWhom) {
   EXPECT_THAT(job[first], Fails(StatusCode::kDeadlineExceeded, "ranks 0, 1, 3 did not connect"));
 }
 
+TEST(MembershipTest, EachOfACrowdThatGivesUpIsToldWhoNeverCame) {
+  constexpr int kNodes = 20'000;
+  constexpr int kAbsent = 12'345;
+  const auto give_up = [&](Harness& job, const Request& request) {
+    std::vector<CallId> calls;
+    for (int i = 0; i < kNodes; ++i) {
+      if (const int id = i * 7 % kNodes; id != kAbsent)
+        calls.push_back(job.Call(Node(id), request));
+    }
+    for (const CallId call : calls) {
+      const MissingNodes missing = job.machine().Withdraw(call).value();
+      ASSERT_EQ(missing.count, 1);
+      ASSERT_THAT(missing.ranges, ElementsAre(std::pair(kAbsent, kAbsent)));
+    }
+    EXPECT_EQ(job.machine().summary().pending_calls, 0U);
+  };
+  Harness job({.nodes = kNodes});
+  give_up(job, Register{0, kLong});
+  job.ConnectAll();
+  give_up(job, Barrier{"b", 0, kLong});
+  give_up(job, LiveNodes{});
+  give_up(job, Shutdown{});
+}
+
+TEST(MembershipTest, ThoseThatGaveUpAreNamedOnceAllOthersHaveCome) {
+  Harness job({.nodes = 40});
+  std::vector<CallId> calls;
+  for (int id = 0; id < 40; id += 2) calls.push_back(job.Connect(Node(id)));
+  const MissingNodes scattered = job.machine().Withdraw(calls[1]).value();
+  EXPECT_EQ(scattered.count, 20);
+  EXPECT_EQ(scattered.ranges.size(), MissingNodes::kMaxRanges);
+  const CallId third = job.Connect(Node(3));
+  const CallId first = job.Connect(Node(1));
+  for (int id = 5; id < 40; id += 2) job.Connect(Node(id));
+  EXPECT_THAT(job.machine().Withdraw(third).value().ranges, ElementsAre(std::pair(2, 2)));
+  EXPECT_THAT(job.machine().Withdraw(first).value().ranges, ElementsAre(std::pair(2, 3)));
+  EXPECT_THAT(job.machine().Withdraw(calls[0]).value().ranges, ElementsAre(std::pair(1, 3)));
+  EXPECT_FALSE(job.machine().Withdraw(first));
+}
+
 TEST(MembershipTest, ARestartDuringStartUpRefusesTheOldProcessAlone) {
   Harness job({.nodes = 3});
   const CallId other = job.Connect(Node(0));
