@@ -1,6 +1,7 @@
 #include "coordination/barriers.h"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <vector>
 
@@ -16,6 +17,22 @@ namespace {
 constexpr std::size_t kFailuresKept = 16;
 
 std::string NameOf(const std::string& id) { return "barrier " + Quoted(id); }
+
+absl::Status UnknownRoundError(const std::string& id, int node) {
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "rank %d was restarted, and %s is used more than once, so it is unknown which round this "
+      "call is for; put the round's number in the barrier's name",
+      node, NameOf(id)));
+}
+
+absl::Status StillInDoubtError(const HeldCalls::Call& call) {
+  return absl::DeadlineExceededError(absl::StrFormat(
+      "rank %d was restarted after %s had passed, and within %s the others neither came to it "
+      "again "
+      "nor went on to another. If it is used once, give it a longer timeout; if not, put the "
+      "round's number in the barrier's name",
+      call.node, NameOf(call.barrier), HumanDuration(call.timeout)));
+}
 
 }  // namespace
 
@@ -36,6 +53,11 @@ void Barriers::Arrive(absl::Time now, CallId call, int node, const Barrier& requ
 
   auto barrier = table_.find(request.id);
   const Series* known = barrier == table_.end() ? nullptr : &barrier->second;
+  review_due_ = true;
+  if (known != nullptr && IsInDoubt(*known, node, request, membership)) {
+    const absl::Duration timeout = std::max(request.timeout, absl::ZeroDuration());
+    return held_.Add(call, {request.id, node, request.counter, timeout, now + timeout});
+  }
   if (const auto past = known != nullptr ? Replay(*known, request) : std::nullopt) {
     return outbox.Answer(call, *past);
   }
@@ -84,7 +106,125 @@ void Barriers::Arrive(absl::Time now, CallId call, int node, const Barrier& requ
   series.arrived[node] = call;
   if (series.missing) series.missing->Arrive(node);
   calls_[call] = {barrier, node};
-  if (std::ssize(series.arrived) == series.nodes->size()) End(barrier, absl::OkStatus(), outbox);
+  if (std::ssize(series.arrived) < series.nodes->size()) return;
+  if (FirstPass(series) == series.counter) {
+    series.generation = membership.generation();
+    series.after_training = membership.phase() == Phase::kFinished;
+  }
+  End(barrier, absl::OkStatus(), outbox);
+}
+
+// The first round that is remembered and has not failed. It may be yet to end.
+std::int64_t Barriers::FirstPass(const Series& series) {
+  std::int64_t round = series.known_from;
+  while (round < std::numeric_limits<std::int64_t>::max() && series.failures.contains(round))
+    ++round;
+  return round;
+}
+
+// Rounds that failed let nobody through, and later ones are asked for only after this one.
+bool Barriers::IsInDoubt(const Series& series, int node, const Barrier& request,
+                         const Membership& membership) {
+  if (!request.replay || membership.generation(node) <= series.generation) return false;
+  const bool over =
+      series.open ? request.counter < series.counter : request.counter <= series.counter;
+  return over && request.counter == FirstPass(series) && series.nodes && series.nodes->size() > 1;
+}
+
+void Barriers::NoteBlocked(CallId call, int node) {
+  blocked_[call] = {node, rounds_finished_};
+  review_due_ = true;
+}
+
+void Barriers::NoteUnblocked(CallId call) { blocked_.erase(call); }
+
+void Barriers::ReviewHeld(absl::Time now, const Membership& membership, Outbox& outbox) {
+  review_due_ |= std::exchange(reviewed_phase_, membership.phase()) != membership.phase();
+  if (std::exchange(review_due_, false)) {
+    std::vector<CallId> refused;
+    std::vector<CallId> passed;
+    for (const auto& [id, held] : held_.by_barrier()) {
+      const auto barrier = table_.find(id);
+      if (barrier == table_.end() || barrier->second.counter != FirstPass(barrier->second)) {
+        for (const auto& [node, call] : held) refused.push_back(call);
+      } else {
+        std::ranges::copy(Replaying(barrier->second, held, membership), std::back_inserter(passed));
+      }
+    }
+    for (const CallId id : refused) {
+      const HeldCalls::Call call = held_.Take(id);
+      outbox.Answer(id, Reply{UnknownRoundError(call.barrier, call.node), call.counter - 1});
+    }
+    for (const CallId id : passed) outbox.Answer(id, Reply{.number = held_.Take(id).counter});
+  }
+  while (held_.next_deadline() <= now) {
+    const CallId id = held_.next_to_expire();
+    const HeldCalls::Call call = held_.Take(id);
+    outbox.Answer(id, Reply{StillInDoubtError(call), call.counter - 1});
+  }
+}
+
+// The held calls that can only be for the round that has passed.
+std::vector<CallId> Barriers::Replaying(const Series& series, const HeldCalls::Keys& held,
+                                        const Membership& membership) const {
+  const bool all = NoneCanOpenAnother(series, membership);
+  const bool training_since = membership.phase() != Phase::kSetUp && !series.after_training;
+  // Later rounds of other barriers, which did not pass. A node that one of them needs has not been
+  // past it, and so has not come to a next round of this one.
+  std::vector<const Series*> unpassed;
+  for (const auto& [deadline, id] : open_) {
+    const Series& other = table_.at(id);
+    if (std::ranges::any_of(other.arrived, [&](const auto& arrival) {
+          return series.nodes->contains(arrival.first);
+        })) {
+      unpassed.push_back(&other);
+    }
+  }
+  if (const auto failed = last_failed_ ? table_.find(*last_failed_) : table_.end();
+      failed != table_.end()) {
+    const Series& other = failed->second;
+    if (!other.result.ok() && other.nodes && other.finished_as > series.finished_as) {
+      unpassed.push_back(&other);
+    }
+  }
+
+  std::vector<CallId> calls;
+  if (!all && !training_since && unpassed.empty()) return calls;
+  for (const HeldCalls::Key& key : held) {
+    const int node = key.first;
+    const auto needs_it = [&](const Series* other) { return other->nodes->contains(node); };
+    if (all || (training_since && !membership.has_trained(node)) ||
+        std::ranges::any_of(unpassed, needs_it)) {
+      calls.push_back(key.second);
+    }
+  }
+  return calls;
+}
+
+// One of its nodes has come to its program's end, or each is waiting for something else.
+bool Barriers::NoneCanOpenAnother(const Series& series, const Membership& membership) const {
+  const NodeSet& nodes = *series.nodes;
+  if (membership.connected() + membership.failed() < membership.count()) {
+    for (int i = 0; i < nodes.size(); ++i) {
+      if (membership.node(nodes[i]).state == NodeState::kDisconnected) return true;
+    }
+  }
+  // Until training is over, a node that has failed is expected to have a successor.
+  const bool finished = membership.phase() == Phase::kFinished;
+  const std::size_t most = held_.size() + blocked_.size() + (finished ? membership.failed() : 0);
+  if (std::cmp_less(most, nodes.size())) return false;
+
+  absl::btree_set<int> blocked;
+  for (const auto& [call, wait] : blocked_) {
+    // One from before the round is another thread's, and holds nothing up.
+    if (wait.since >= series.finished_as) blocked.insert(wait.node);
+  }
+  for (int i = 0; i < nodes.size(); ++i) {
+    const int node = nodes[i];
+    const bool failed = membership.node(node).state == NodeState::kFailed;
+    if (failed ? !finished : !blocked.contains(node) && !held_.AnyOf(node)) return false;
+  }
+  return true;
 }
 
 // A round that is over, for a caller that is late, lost its answer or has been restarted.
@@ -154,6 +294,10 @@ absl::Status Barriers::Cancel(int node, const CancelBarrier& request, Outbox& ou
 }
 
 bool Barriers::Abandon(CallId call) {
+  if (held_.contains(call)) {
+    held_.Take(call);
+    return true;
+  }
   const auto entry = calls_.extract(call);
   if (!entry) return false;
   const auto [barrier, node] = entry.mapped();
@@ -175,6 +319,11 @@ std::optional<MissingNodes> Barriers::MissingFrom(CallId call) {
 }
 
 void Barriers::OnDeparture(const Membership::Departure& departure, Outbox& outbox) {
+  review_due_ = true;
+  while (const std::optional<CallId> call = held_.AnyOf(departure.node)) {
+    outbox.Answer(*call,
+                  Reply{absl::AbortedError(departure.reason), held_.Take(*call).counter - 1});
+  }
   std::vector<Ref> affected;
   for (const auto& [deadline, id] : open_) {
     const auto barrier = table_.find(id);
@@ -222,6 +371,7 @@ void Barriers::Retire(Ref barrier) {
   finished_bytes_ += series.bytes;
   series.finished_as = ++rounds_finished_;
   finished_[series.finished_as] = barrier;
+  if (!series.result.ok()) last_failed_ = barrier->first;
 
   while (finished_.size() > kMaxCount || finished_bytes_ > kMaxBytes) {
     const Ref oldest = finished_.begin()->second;
@@ -239,7 +389,9 @@ Record::Series Barriers::RecordOf(const Table::value_type& barrier) {
           .counter = series.counter - (series.open ? 1 : 0),
           .result = series.result,
           .failures = series.failures,
-          .known_from = series.known_from};
+          .known_from = series.known_from,
+          .generation = series.generation,
+          .after_training = series.after_training};
 }
 
 void Barriers::Restore(const Record& record, int node_count) {
@@ -251,7 +403,9 @@ void Barriers::Restore(const Record& record, int node_count) {
     series = {.counter = stored.counter,
               .result = stored.result,
               .failures = stored.failures,
-              .known_from = stored.known_from};
+              .known_from = stored.known_from,
+              .generation = stored.generation,
+              .after_training = stored.after_training};
     if (stored.nodes) {
       if (auto nodes = NodeSet::Of(*stored.nodes, node_count); nodes.ok()) series.nodes = *nodes;
     }
@@ -272,11 +426,14 @@ void Barriers::Snapshot(Record& record) const {
 
 void Barriers::Reset(const absl::Status& why, Outbox& outbox) {
   for (const auto& [call, arrival] : calls_) outbox.Answer(call, why);
+  for (const auto& [id, held] : held_.by_barrier()) {
+    for (const auto& [node, call] : held) outbox.Answer(call, why);
+  }
   *this = Barriers(recoverable_);
 }
 
 void Barriers::Expire(absl::Time now, Outbox& outbox) {
-  while (next_deadline() <= now) {
+  while (!open_.empty() && open_.begin()->first <= now) {
     const auto barrier = table_.find(open_.begin()->second);
     End(barrier,
         absl::DeadlineExceededError(
@@ -287,7 +444,8 @@ void Barriers::Expire(absl::Time now, Outbox& outbox) {
 }
 
 absl::Time Barriers::next_deadline() const {
-  return open_.empty() ? absl::InfiniteFuture() : open_.begin()->first;
+  return std::min(held_.next_deadline(),
+                  open_.empty() ? absl::InfiniteFuture() : open_.begin()->first);
 }
 
 std::string Barriers::Missing(const Series& series) {
@@ -301,6 +459,14 @@ void Barriers::Summarize(Summary& summary) const {
     if (summary.waits.size() >= kMaxShown) break;
     summary.waits.push_back(
         absl::StrFormat("waiting for %s to reach %s", Missing(table_.at(id)), NameOf(id)));
+  }
+  for (const auto& [id, held] : held_.by_barrier()) {
+    if (summary.waits.size() >= kMaxShown) break;
+    std::vector<ReplicaId> ranks;
+    for (const auto& [node, call] : held) ranks.push_back(ReplicaId{node});
+    summary.waits.push_back(absl::StrFormat(
+        "waiting for the others to go on from %s, before restarted %s may pass it again",
+        NameOf(id), HumanRanks(ranks)));
   }
 }
 

@@ -6,11 +6,13 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <absl/container/btree_map.h>
 #include <absl/container/btree_set.h>
 
 #include "coordination/calls.h"
+#include "coordination/held_calls.h"
 #include "coordination/membership.h"
 #include "coordination/missing_tracker.h"
 #include "coordination/node_set.h"
@@ -20,6 +22,11 @@
 namespace muster::coordination {
 
 // Each id names a series of rounds among the same nodes.
+//
+// A restarted process counts its rounds from zero, whether it starts from the top or resumes in the
+// middle. So it is refused a name that has passed a round and has had another. If the round that
+// passed is the last so far, its call may be for that or for the next. It is then held until the
+// others open the next, and is refused, or until they show that they have gone on, and passes.
 class Barriers {
  public:
   // A finished barrier is remembered, for latecomers and restarted nodes, until it is the oldest of
@@ -37,6 +44,12 @@ class Barriers {
   std::optional<MissingNodes> MissingFrom(CallId call);  // Empty if the call is not waiting here.
   void OnDeparture(const Membership::Departure& departure, Outbox& outbox);
 
+  // The node waits for others in a call of some other kind.
+  void NoteBlocked(CallId call, int node);
+  void NoteUnblocked(CallId call);
+  // Call at the end of each event.
+  void ReviewHeld(absl::Time now, const Membership& membership, Outbox& outbox);
+
   void Expire(absl::Time now, Outbox& outbox);
   absl::Time next_deadline() const;
   void Summarize(Summary& summary) const;
@@ -53,6 +66,9 @@ class Barriers {
     absl::Status result;  // Of this round once it is over, and else of the one before.
     absl::btree_map<std::int64_t, absl::Status> failures;  // The last few rounds that failed.
     std::int64_t known_from = 0;  // Earlier rounds' outcomes are forgotten.
+    // When its first round passed: the membership's generation, and whether training was over.
+    std::uint64_t generation = 0;
+    bool after_training = false;
     absl::Duration timeout;
     absl::Time deadline;
     absl::btree_map<int, CallId> arrived;
@@ -62,6 +78,18 @@ class Barriers {
   };
   using Table = std::map<std::string, Series>;  // Its iterators last.
   using Ref = Table::iterator;
+
+  struct Blocked {
+    int node = 0;
+    std::uint64_t since = 0;  // As `rounds_finished_` was then.
+  };
+
+  static std::int64_t FirstPass(const Series& series);
+  static bool IsInDoubt(const Series& series, int node, const Barrier& request,
+                        const Membership& membership);
+  std::vector<CallId> Replaying(const Series& series, const HeldCalls::Keys& held,
+                                const Membership& membership) const;
+  bool NoneCanOpenAnother(const Series& series, const Membership& membership) const;
 
   static std::optional<Reply> Replay(const Series& series, const Barrier& request);
   bool Opens(const Series* series, const Barrier& request) const;
@@ -84,6 +112,12 @@ class Barriers {
   std::size_t open_bytes_ = 0;
   std::size_t finished_bytes_ = 0;
   bool forgot_any_ = false;
+
+  HeldCalls held_;
+  absl::btree_map<CallId, Blocked> blocked_;
+  std::optional<std::string> last_failed_;  // The barrier whose round failed last.
+  bool review_due_ = false;
+  Phase reviewed_phase_ = Phase::kSetUp;
 };
 
 }  // namespace muster::coordination

@@ -113,8 +113,9 @@ struct Barrier {
   std::int64_t counter = 0;  // Zero, and then one more than the last reply's.
   absl::Duration timeout;
   std::vector<int> nodes;  // Empty means all.
-  // What a restarted node does in a recoverable job. If set, it passes the rounds that are over as
-  // it comes to them. If not, counter zero joins the open round or opens the next, as XLA expects.
+  // What a restarted node does in a recoverable job. If set, it is told how a round that is over
+  // ended, as far as Barriers can tell which round it means; FailedPrecondition if it cannot. If
+  // not, counter zero joins the open round or opens the next, as XLA expects.
   bool replay = false;
 };
 
@@ -140,6 +141,9 @@ using Request = std::variant<Register, Heartbeat, PollForError, Shutdown, Set, G
 inline bool IsWrite(const Request& request) {
   return IsOneOf<Set, Add, CompareAndSet, Delete>(request);
 }
+
+// How far the job's replicas have come.
+enum class Phase : std::uint8_t { kSetUp, kTraining, kFinished };
 
 enum class NodeState : std::uint8_t { kDisconnected, kConnected, kFailed };
 

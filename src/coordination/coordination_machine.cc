@@ -52,7 +52,9 @@ Outbox CoordinationMachine::Call(absl::Time now, CallId call, const Caller& call
   ++pending_;
   Outbox outbox;
   if (deserted_) NoteCaller(caller, request, outbox);
+  const bool may_block = recoverable_ && IsOneOf<Get, LiveNodes>(request);
   Dispatch(now, call, caller, std::move(request), ticket, outbox);
+  if (may_block && outbox.replies.empty()) barriers_.NoteBlocked(call, caller.node);
   // The limit is on waiting, so that the call that would end the waits still gets through.
   if (pending_ - outbox.replies.size() > kMaxPendingCalls && Abandon(call)) {
     ++pending_;
@@ -175,12 +177,19 @@ Outbox CoordinationMachine::Lost(absl::Time now, const Caller& caller, absl::Dur
   return Settle(now, {});
 }
 
+Outbox CoordinationMachine::NotePhase(absl::Time now, int first, int ranks, Phase phase) {
+  ForgiveOwnPause(now);
+  membership_.NotePhase(first, ranks, phase);
+  return Settle(now, {});
+}
+
 Outbox CoordinationMachine::Tick(absl::Time now) {
   ForgiveOwnPause(now);
   return Settle(now, {});
 }
 
 bool CoordinationMachine::Abandon(CallId call) {
+  barriers_.NoteUnblocked(call);
   const bool found = store_.Abandon(call) || barriers_.Abandon(call) ||
                      live_queries_.Abandon(call) || membership_.Abandon(call);
   ticketed_.erase(call);
@@ -211,6 +220,8 @@ Outbox CoordinationMachine::Settle(absl::Time now, Outbox outbox) {
   }
   barriers_.Expire(now, outbox);
   store_.Expire(now, outbox);
+  for (const auto& [call, reply] : outbox.replies) barriers_.NoteUnblocked(call);
+  barriers_.ReviewHeld(now, membership_, outbox);
   if (!ticketed_.empty()) RecordAnswers(outbox);
 
   absl::Time members_due = membership_.next_deadline();

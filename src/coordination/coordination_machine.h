@@ -33,6 +33,8 @@ class CoordinationMachine {
   [[nodiscard]] Outbox Call(absl::Time now, CallId call, const Caller& caller, Request request,
                             const Ticket& ticket = {});
   [[nodiscard]] Outbox Lost(absl::Time now, const Caller& caller, absl::Duration grace);
+  // As in Membership. It tells a barrier of the set-up from one that may come again.
+  [[nodiscard]] Outbox NotePhase(absl::Time now, int first, int ranks, Phase phase);
   [[nodiscard]] Outbox Tick(absl::Time now);
   bool Abandon(CallId call);
   // The same, and says whom the call was waiting for. Empty if it was not waiting.

@@ -156,6 +156,8 @@ void Membership::Replace(Node& node, Incarnation incarnation, Outbox& outbox) {
     departures_.push_back({id, absl::StrFormat("rank %d was restarted", id)});
   }
   SetState(node, NodeState::kDisconnected);
+  if (started_) node.generation = ++generation_;
+  node.has_trained = false;
 
   Fence(std::exchange(node.info.incarnation, incarnation));
 }
@@ -263,6 +265,14 @@ void Membership::Lost(absl::Time now, const Caller& caller, absl::Duration grace
   Node& node = nodes_[caller.node];
   node.lost = true;
   SetDeadline(node, std::min(node.deadline, now + grace));
+}
+
+void Membership::NotePhase(int first, int ranks, Phase phase) {
+  const bool advances = phase > phase_;
+  if (advances) phase_ = phase;
+  for (int id = first; CheckId(id).ok() && id - first < ranks; ++id) {
+    if (!std::exchange(nodes_[id].has_trained, true) || advances) changed_.insert(id);
+  }
 }
 
 void Membership::Expire(absl::Time now, Outbox& outbox) {

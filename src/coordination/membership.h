@@ -50,6 +50,8 @@ class Membership {
   bool Abandon(CallId call);
   std::optional<MissingNodes> MissingFrom(CallId call);  // Empty if the call is not waiting here.
   void Lost(absl::Time now, const Caller& caller, absl::Duration grace);
+  // The processes of these ranks have come to the step loop, or to its end.
+  void NotePhase(int first, int ranks, Phase phase);
 
   void Expire(absl::Time now, Outbox& outbox);
   absl::Time next_deadline() const;
@@ -68,8 +70,14 @@ class Membership {
 
   bool started() const { return started_; }
   int connected() const { return connected_; }
+  int failed() const { return static_cast<int>(failed_.size()); }
   int count() const { return static_cast<int>(nodes_.size()); }
   const NodeInfo& node(int id) const { return nodes_[id].info; }
+  // Counts the restarts. A node's is the count with which its present process came.
+  std::uint64_t generation() const { return generation_; }
+  std::uint64_t generation(int id) const { return nodes_[id].generation; }
+  Phase phase() const { return phase_; }
+  bool has_trained(int id) const { return nodes_[id].has_trained; }  // Its present process.
   // Why one of `nodes` can come to no barrier, unless a new process takes its place.
   std::optional<std::string> WhyNotAll(const NodeSet& nodes) const;
   std::int64_t version() const { return version_; }
@@ -83,6 +91,8 @@ class Membership {
     absl::Duration heartbeat_timeout;
     absl::Time deadline = absl::InfiniteFuture();
     bool lost = false;
+    std::uint64_t generation = 0;
+    bool has_trained = false;
     Slot registration;
     Slot poll;
     Slot shutdown;
@@ -110,6 +120,7 @@ class Membership {
   std::optional<MissingTracker>* TrackerOf(Slot Node::*slot);  // Null for a poll.
   std::string Missing(Slot Node::*slot) const;
   void Fence(Incarnation incarnation);
+  static Record::Node RecordOf(const Node& node);
   void RecordChanges(Record& record);
   Reply NodeList();
 
@@ -121,6 +132,8 @@ class Membership {
   absl::btree_set<int> leaving_;  // Those whose last call is waiting.
   int connected_ = 0;
   absl::Status failure_;
+  std::uint64_t generation_ = 0;
+  Phase phase_ = Phase::kSetUp;
 
   bool started_ = false;
   int registering_ = 0;

@@ -16,20 +16,22 @@ void Membership::Fence(Incarnation incarnation) {
   }
 }
 
+Record::Node Membership::RecordOf(const Node& node) {
+  return {node.info, node.heartbeat_timeout, node.generation, node.has_trained};
+}
+
 void Membership::RecordChanges(Record& record) {
   if (!started_ || (changed_.empty() && recorded_failure_ == failure_)) return;
   recorded_failure_ = failure_;
-  record.job = {count(), failure_};
-  for (const int id : std::exchange(changed_, {})) {
-    record.nodes.push_back({nodes_[id].info, nodes_[id].heartbeat_timeout});
-  }
+  record.job = {count(), failure_, phase_};
+  for (const int id : std::exchange(changed_, {})) record.nodes.push_back(RecordOf(nodes_[id]));
 }
 
 void Membership::Snapshot(Record& record) const {
   record.replaced.assign(replaced_order_.begin(), replaced_order_.end());
   if (!started_) return;
-  record.job = {count(), failure_};
-  for (const Node& each : nodes_) record.nodes.push_back({each.info, each.heartbeat_timeout});
+  record.job = {count(), failure_, phase_};
+  for (const Node& each : nodes_) record.nodes.push_back(RecordOf(each));
 }
 
 void Membership::Restore(absl::Time now, const Record& record) {
@@ -39,13 +41,17 @@ void Membership::Restore(absl::Time now, const Record& record) {
   if (count() == 0) Resize(record.job->nodes);
   started_ = true;
   recorded_failure_ = failure_ = record.job->failure;
-  for (const auto& [info, heartbeat_timeout] : record.nodes) {
+  phase_ = record.job->phase;
+  for (const auto& [info, heartbeat_timeout, generation, has_trained] : record.nodes) {
     if (!CheckId(info.node).ok()) continue;
     Node& each = nodes_[info.node];
     if (each.info.incarnation != info.incarnation) Fence(each.info.incarnation);
     SetState(each, info.state);
     each.info = info;
     each.heartbeat_timeout = heartbeat_timeout;
+    each.generation = generation;
+    each.has_trained = has_trained;
+    generation_ = std::max(generation_, generation);
     if (info.state == NodeState::kConnected) Connect(now, each);
   }
   changed_.clear();

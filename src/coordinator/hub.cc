@@ -211,6 +211,12 @@ void Hub::Lost(const coordination::Caller& caller, absl::Duration grace) {
   if (impl_->IsFit()) impl_->Deliver(impl_->machine_.Lost(MonotonicNow(), caller, grace));
 }
 
+void Hub::NotePhase(int first, int ranks, coordination::Phase phase) {
+  const std::lock_guard lock(impl_->mutex_);
+  if (impl_->IsFit())
+    impl_->Deliver(impl_->machine_.NotePhase(MonotonicNow(), first, ranks, phase));
+}
+
 void Hub::Reset() {
   const std::lock_guard lock(impl_->mutex_);
   if (impl_->IsFit()) impl_->Deliver(impl_->machine_.Reset(MonotonicNow()));

@@ -59,7 +59,9 @@ class Hub {
   // for a process that has shut down or been replaced.
   void Lost(const coordination::Caller& caller, absl::Duration grace);
 
-  void Reset();  // As in CoordinationMachine.
+  // These two are as in CoordinationMachine.
+  void NotePhase(int first, int ranks, coordination::Phase phase);
+  void Reset();
 
   // Returns once every answer that is decided has been given, or never will be.
   void Flush();

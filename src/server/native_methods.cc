@@ -1,11 +1,14 @@
 #include "server/native_methods.h"
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <variant>
 
 #include "base/status.h"
+#include "coordinator/hub.h"
 #include "muster/v1/coordination.pb.h"
 #include "muster/v1/coordinator.pb.h"
 #include "server/session_method.h"
@@ -24,8 +27,8 @@ constexpr std::size_t kMaxMessageBytes = std::size_t{64} << 10U;
 // One replica's stream.
 class MemberStream final : public StreamHandler, public Coordinator::Connection {
  public:
-  MemberStream(Coordinator& coordinator, ServerStream& stream)
-      : coordinator_(coordinator), stream_(stream), id_(coordinator.Attach(*this)) {}
+  MemberStream(Coordinator& coordinator, Hub* hub, ServerStream& stream)
+      : coordinator_(coordinator), hub_(hub), stream_(stream), id_(coordinator.Attach(*this)) {}
   MemberStream(const MemberStream&) = delete;
   MemberStream& operator=(const MemberStream&) = delete;
   ~MemberStream() override { coordinator_.Detach(id_); }
@@ -38,19 +41,37 @@ class MemberStream final : public StreamHandler, public Coordinator::Connection 
       Send(Refusal{message.status()});
       return false;
     }
-    if (*message) coordinator_.Receive(id_, **message);
+    if (!*message) return true;
+    if (const auto* greeting = std::get_if<Greeting>(&**message)) {
+      first_rank_ = Raw(greeting->replica);
+      ranks_ = greeting->ranks_per_replica;
+    }
+    if (std::holds_alternative<Join>(**message) && !std::exchange(joined_, true)) {
+      NotePhase(coordination::Phase::kTraining);
+    }
+    coordinator_.Receive(id_, **message);
     return true;
   }
 
   void Send(const CoordinatorMessage& message) override {
+    if (std::holds_alternative<Finish>(message)) NotePhase(coordination::Phase::kFinished);
     stream_.Send(absl::Cord(Encode(message).SerializeAsString()));
   }
 
   void Close() override { stream_.Close(absl::OkStatus()); }
 
  private:
+  // The barriers go by it when a process is restarted.
+  void NotePhase(coordination::Phase phase) {
+    if (hub_ != nullptr && ranks_ > 0) hub_->NotePhase(first_rank_, ranks_, phase);
+  }
+
   Coordinator& coordinator_;
+  Hub* const hub_;
   ServerStream& stream_;
+  std::atomic<int> first_rank_ = 0;
+  std::atomic<int> ranks_ = 0;
+  bool joined_ = false;
   const ConnectionId id_;
 };
 
@@ -148,8 +169,8 @@ StreamMethod DrainMethod(Coordinator& coordinator, const Server::Options& option
 std::vector<StreamMethod> NativeMethods(Coordinator& coordinator, Hub* hub,
                                         const Server::Options& options,
                                         const std::function<monitor::Report()>& report) {
-  const auto participate = [&coordinator](ServerStream& stream) {
-    return std::make_unique<MemberStream>(coordinator, stream);
+  const auto participate = [&coordinator, hub](ServerStream& stream) {
+    return std::make_unique<MemberStream>(coordinator, hub, stream);
   };
   const auto supervise = [&coordinator](ServerStream& stream) {
     return std::make_unique<HostStream>(coordinator, stream);

@@ -23,6 +23,8 @@ void Write(const Record::Node& node, Wire::Node& wire) {
   wire.set_incarnation(Raw(node.info.incarnation));
   if (!node.info.error.ok()) Put(node.info.error, *wire.mutable_error());
   wire.set_heartbeat_timeout_micros(absl::ToInt64Microseconds(node.heartbeat_timeout));
+  wire.set_generation(node.generation);
+  wire.set_has_trained(node.has_trained);
 }
 
 void Write(const Record::Series& series, Wire::Series& wire) {
@@ -37,6 +39,8 @@ void Write(const Record::Series& series, Wire::Series& wire) {
     Put(error, *failure.mutable_error());
   }
   wire.set_known_from(series.known_from);
+  wire.set_generation(series.generation);
+  wire.set_after_training(series.after_training);
 }
 
 // One list of nodes is the answer to many, and is written once.
@@ -80,7 +84,9 @@ Record::Series Read(const Wire::Series& wire) {
   Record::Series series = {.id = wire.id(),
                            .counter = wire.counter(),
                            .result = StatusFrom(wire.result()),
-                           .known_from = wire.known_from()};
+                           .known_from = wire.known_from(),
+                           .generation = wire.generation(),
+                           .after_training = wire.after_training()};
   if (wire.nodes_known()) series.nodes.emplace(wire.nodes().begin(), wire.nodes().end());
   for (const auto& failure : wire.failures()) {
     series.failures[failure.round()] = StatusFrom(failure.error());
@@ -96,6 +102,7 @@ std::string SerializeRecord(const Record& record) {
   wire.set_afresh(record.afresh);
   if (record.job) {
     wire.mutable_job()->set_nodes(record.job->nodes);
+    wire.mutable_job()->set_phase(Raw(record.job->phase));
     Put(record.job->failure, *wire.mutable_job()->mutable_failure());
   }
   for (const Incarnation incarnation : record.replaced) wire.add_replaced(Raw(incarnation));
@@ -119,11 +126,15 @@ absl::StatusOr<Record> ParseRecord(absl::string_view bytes) {
   Wire wire;
   if (bytes.size() > std::numeric_limits<int>::max() ||
       !wire.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
-      wire.job().nodes() < 0 || wire.job().nodes() > kMaxRanks) {
+      wire.job().nodes() < 0 || wire.job().nodes() > kMaxRanks || wire.job().phase() < 0 ||
+      wire.job().phase() > Raw(Phase::kFinished)) {
     return malformed;
   }
   Record record = {.identity = wire.identity(), .afresh = wire.afresh()};
-  if (wire.has_job()) record.job = {wire.job().nodes(), StatusFrom(wire.job().failure())};
+  if (wire.has_job()) {
+    record.job = {wire.job().nodes(), StatusFrom(wire.job().failure()),
+                  static_cast<Phase>(wire.job().phase())};
+  }
   for (const std::uint64_t incarnation : wire.replaced()) {
     record.replaced.push_back(Incarnation{incarnation});
   }
@@ -131,7 +142,9 @@ absl::StatusOr<Record> ParseRecord(absl::string_view bytes) {
     if (node.state() < 0 || node.state() > Raw(NodeState::kFailed)) return malformed;
     record.nodes.push_back({{node.id(), static_cast<NodeState>(node.state()),
                              Incarnation{node.incarnation()}, StatusFrom(node.error())},
-                            session::FromMicros(node.heartbeat_timeout_micros())});
+                            session::FromMicros(node.heartbeat_timeout_micros()),
+                            node.generation(),
+                            node.has_trained()});
   }
   for (const Wire::Series& series : wire.barriers()) record.barriers.push_back(Read(series));
   if (wire.has_erased()) record.erased = {wire.erased().key(), wire.erased().has_root()};

@@ -46,6 +46,8 @@ class Harness {
     Keep(machine_.Lost(now_, caller, grace));
   }
 
+  void NotePhase(int node, Phase phase) { Keep(machine_.NotePhase(now_, node, 1, phase)); }
+
   void Wait(absl::Duration duration) {
     const absl::Time end = now_ + duration;
     while (now_ < end) Jump(std::min(end, machine_.wake_at()) - now_);

@@ -235,25 +235,16 @@ TEST(BarrierTest, AMembersWrongListFailsTheRoundButAStraysDoesNot) {
               Fails(StatusCode::kInvalidArgument, "is for ranks 0, 1, but rank 1 named"));
 }
 
-TEST(BarrierTest, ARestartedNodeCatchesUpEitherWay) {
-  for (const bool replay : {true, false}) {
-    Harness job({.nodes = 2, .recoverable = true});
-    job.ConnectAll();
-    for (const int counter : {0, 1}) {
-      for (const int id : {0, 1}) job.Call(Node(id), Barrier{"b", counter, kLong, {}, replay});
-    }
-    const CallId survivor = job.Call(Node(0), Barrier{"b", 2, kLong, {}, replay});
-    job.Connect(Node(1, 1));
-
-    std::vector<std::int64_t> rounds = {-1};
-    while (job.waiting(survivor) && rounds.size() < 9) {
-      const Reply reply = job.Ask(Node(1, 1), Barrier{"b", rounds.back() + 1, kLong, {}, replay});
-      ASSERT_THAT(reply, Succeeds());
-      rounds.push_back(reply.number);
-    }
-    EXPECT_EQ(rounds, replay ? std::vector<std::int64_t>({-1, 0, 1, 2})
-                             : std::vector<std::int64_t>({-1, 2}));
+TEST(BarrierTest, ARestartedXlaClientJoinsTheOpenRound) {
+  Harness job({.nodes = 2, .recoverable = true});
+  job.ConnectAll();
+  for (const int counter : {0, 1}) {
+    for (const int id : {0, 1}) job.Call(Node(id), Barrier{"b", counter, kLong});
   }
+  const CallId survivor = job.Call(Node(0), Barrier{"b", 2, kLong});
+  job.Connect(Node(1, 1));
+  EXPECT_EQ(job.Ask(Node(1, 1), Barrier{"b", 0, kLong}).number, 2);
+  EXPECT_THAT(job[survivor], Succeeds());
 }
 
 TEST(BarrierTest, ALatecomerIsToldHowEachRoundEndedAndNeverOfAFalseSuccess) {

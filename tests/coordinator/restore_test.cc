@@ -59,6 +59,15 @@ TEST_P(RestoreTest, ANodeThatLostTheAnswerToLiveNodesGetsItWithoutTheOthers) {
   EXPECT_EQ(Call(1, LiveNodes{}, 2).size(), 0);
 }
 
+TEST_P(RestoreTest, ANodeThatLostTheAnswerToABarrierIsNotTakenForARestartedOne) {
+  const auto round = [](int counter) { return Barrier{"b", counter, absl::Hours(1), {}, true}; };
+  for (const int counter : {0, 1}) {
+    for (const int node : {0, 1}) Call(node, round(counter));
+    Restart();
+    EXPECT_OK(Call(1, round(counter)).at(0).status);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(FromChangesAndFromASnapshot, RestoreTest, testing::Bool());
 
 }  // namespace
