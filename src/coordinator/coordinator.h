@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -27,7 +28,8 @@
 namespace muster {
 
 // Runs the machines of the quorum and the hosts with a clock, a timer thread and storage.
-// Thread-safe.
+// Thread-safe. The timer thread does the writing, so no caller waits for a disk. Meanwhile the
+// machines stand still, with what they have decided held back and their inputs queued.
 class Coordinator {
  public:
   struct Options {
@@ -36,7 +38,8 @@ class Coordinator {
 
     // Called in order, on any thread, under the coordinator's lock: it must not block or call back.
     std::function<void(absl::Time, const Event&)> on_event;
-    // Under the same rules: all workers of `--restart all` have gone, and are about to start again.
+    // All workers of `--restart all` have gone, and start again once this returns. With storage it
+    // may block. It must not call back.
     std::function<void()> on_fresh_start;
     bool in_first_host = false;  // In the `muster run` of host 0, and not elected.
   };
@@ -71,6 +74,9 @@ class Coordinator {
   // Has replicas leave after their next step, and returns which. Fails as ChooseToDrain() does.
   absl::StatusOr<std::vector<ReplicaId>> Drain(const DrainRequest& request);
 
+  // Returns once every input so far has had its effects, or never will.
+  void Flush();
+
   absl::Duration heartbeat_timeout() const { return options_.quorum.heartbeat_timeout; }
   JobStatus status() const;
   monitor::Report report() const;                       // Those parts of one that it knows.
@@ -81,15 +87,26 @@ class Coordinator {
   absl::Status health() const;
 
  private:
+  using Input = std::function<void(absl::Time now)>;
+
+  struct Write {
+    std::function<absl::Status()> run;  // Without the lock.
+    std::function<void()> then;
+  };
+
   Coordinator(Options options, QuorumMachine machine);
 
   // The caller of these holds the lock.
   bool IsFit();
   void Retire(const absl::Status& why);
-  void Carry(absl::Time now, const Effects& effects);
-  void Carry(absl::Time now, const fleet::Effects& effects);
+  bool Accepts(ConnectionId from);
+  void Submit(Input input);
+  void RunInputs();
+  void Carry(absl::Time now, Effects effects);
+  void Carry(absl::Time now, fleet::Effects effects);
   void Publish(absl::Time now, const std::vector<Event>& events);
   void CloseConnection(ConnectionId id);
+  void Forget(ConnectionId id);  // Its line has closed.
   void RunTimer();
 
   const Options options_;
@@ -98,6 +115,9 @@ class Coordinator {
   QuorumMachine machine_;
   fleet::FleetMachine fleet_;
   monitor::Chronicle chronicle_;
+  std::deque<Input> inputs_;
+  std::optional<Write> write_;
+  // A line is null from its Detach() until its last inputs have had their turn.
   std::unordered_map<ConnectionId, Connection*> connections_;
   std::unordered_map<ConnectionId, HostConnection*> hosts_;
   std::uint64_t last_connection_ = 0;
@@ -106,6 +126,7 @@ class Coordinator {
   absl::Time wake_at_ = absl::InfinitePast();
   bool stopping_ = false;
   std::condition_variable timer_changed_;
+  std::condition_variable written_;
   std::thread timer_;
 };
 

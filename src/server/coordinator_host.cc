@@ -20,6 +20,10 @@ absl::StatusOr<std::unique_ptr<CoordinatorHost>> CoordinatorHost::Start(Options 
   return host;
 }
 
+CoordinatorHost::~CoordinatorHost() {
+  if (server_) coordinator_->Flush();
+}
+
 absl::Status CoordinatorHost::health() const {
   absl::Status health = coordinator_->health();
   health.Update(hub_->health());

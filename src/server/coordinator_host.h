@@ -22,6 +22,9 @@ class CoordinatorHost {
   };
 
   static absl::StatusOr<std::unique_ptr<CoordinatorHost>> Start(Options options);
+  CoordinatorHost(const CoordinatorHost&) = delete;
+  CoordinatorHost& operator=(const CoordinatorHost&) = delete;
+  ~CoordinatorHost();
 
   const HostPort& address() const { return server_->address(); }  // With the port that was taken.
   Coordinator& coordinator() const { return *coordinator_; }

@@ -1,7 +1,9 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include <atomic>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -104,15 +106,74 @@ TEST(StateFileTest, CoordinatorsOnTwoHostsCannotShareADirectory) {
   EXPECT_OK(OpenStateDirectory(dir.path()));
 }
 
+struct Recorder : Coordinator::Connection {
+  void Send(const CoordinatorMessage& message) override {
+    announced = announced || std::holds_alternative<Announcement>(message);
+  }
+  void Close() override { closed = true; }
+
+  std::atomic<bool> announced = false;
+  std::atomic<bool> closed = false;
+};
+
+// Its writes last until `done` is set.
+struct SlowStorage : Storage {
+  absl::StatusOr<std::optional<std::string>> Read(Part /*part*/) override { return std::nullopt; }
+  absl::Status Replace(Part part, absl::string_view bytes) override { return Append(part, bytes); }
+  absl::Status Append(Part /*part*/, absl::string_view /*bytes*/) override {
+    done.wait(false);
+    return absl::OkStatus();
+  }
+  std::string NameOf(Part /*part*/) const override { return "the slow file"; }
+
+  void Finish() {
+    done = true;
+    done.notify_all();
+  }
+
+  std::atomic<bool> done = false;
+};
+
+TEST(CoordinatorTest, ASlowWriteHoldsUpItsAnnouncementButNoCallerAndLosesNoMessage) {
+  Recorder member;
+  Recorder brief;
+  const auto storage = std::make_shared<SlowStorage>();
+  ASSERT_OK_AND_ASSIGN(
+      const auto coordinator,
+      Coordinator::Start({.quorum = {.heartbeat_timeout = absl::Hours(1)}, .storage = storage}));
+  const ConnectionId id = coordinator->Attach(member);
+  coordinator->Receive(id, Greeting{ReplicaId{0}, Incarnation{1}});
+  coordinator->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
+  const ConnectionId other = coordinator->Attach(brief);
+  coordinator->Receive(other, Greeting{ReplicaId{1}, Incarnation{2}});
+  coordinator->Detach(other);
+  EXPECT_FALSE(member.announced);
+
+  storage->Finish();
+  coordinator->Flush();
+  EXPECT_TRUE(member.announced);
+  const JobStatus status = coordinator->status();
+  ASSERT_EQ(status.replicas.size(), 2U);
+  EXPECT_FALSE(status.replicas[1].connected);
+}
+
+TEST(CoordinatorTest, WhatWaitsForASlowWriteIsBounded) {
+  Recorder member;
+  const auto storage = std::make_shared<SlowStorage>();
+  ASSERT_OK_AND_ASSIGN(const auto coordinator, Coordinator::Start({.storage = storage}));
+  const ConnectionId id = coordinator->Attach(member);
+  coordinator->Receive(id, Greeting{ReplicaId{0}, Incarnation{1}});
+  coordinator->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
+  for (int i = 0; i < 1'000'000 && !member.closed; ++i) coordinator->Receive(id, Heartbeat{});
+  EXPECT_TRUE(member.closed);
+
+  storage->Finish();
+  coordinator->Flush();
+  EXPECT_OK(coordinator->health());
+}
+
 TEST(CoordinatorTest, AQuorumThatCannotBeStoredIsNeverAnnounced) {
-  struct Recorder : Coordinator::Connection {
-    void Send(const CoordinatorMessage& message) override {
-      announced |= std::holds_alternative<Announcement>(message);
-    }
-    void Close() override { closed = true; }
-    bool announced = false;
-    bool closed = false;
-  } member;
+  Recorder member;
   const test::TempDir dir;
   std::filesystem::create_symlink("/dev/full", dir / "quorum.new");
   ASSERT_OK_AND_ASSIGN(const auto coordinator,
@@ -121,6 +182,7 @@ TEST(CoordinatorTest, AQuorumThatCannotBeStoredIsNeverAnnounced) {
   const ConnectionId id = coordinator->Attach(member);
   coordinator->Receive(id, Greeting{ReplicaId{0}, Incarnation{1}});
   coordinator->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
+  coordinator->Flush();
 
   EXPECT_FALSE(member.announced);
   EXPECT_TRUE(member.closed);
