@@ -13,8 +13,9 @@ set -euo pipefail
 
 folder=$PWD/muster-$SLURM_JOB_ID
 mkdir -p "$folder"
-# `muster status`, `muster drain` and the dashboard need the token.
-(umask 077 && od -An -N16 -tx1 /dev/urandom | tr -d ' \n' >"$folder/token")
+# `muster status`, `muster drain` and the dashboard need the token. A requeued job keeps it, as its
+# state in etcd is known by it.
+[[ -s $folder/token ]] || (umask 077 && od -An -N16 -tx1 /dev/urandom | tr -d ' \n' >"$folder/token")
 MUSTER_TOKEN=$(<"$folder/token")
 export MUSTER_TOKEN
 

@@ -7,6 +7,19 @@
 #include "base/status.h"
 
 namespace muster::cli {
+namespace {
+
+Flag PrefixFlag(EtcdOptions& etcd) {
+  Flag flag = TextFlag("--etcd-prefix", "KEY",
+                       "The job's place in etcd (default " + etcd.prefix + ")", etcd.prefix);
+  flag.read = [&etcd, read = flag.read](absl::string_view text) {
+    etcd.prefix_given = true;
+    return read(text);
+  };
+  return flag;
+}
+
+}  // namespace
 
 void AddKeeperFlags(std::vector<Flag>& flags, Keeper::Options& options) {
   EtcdOptions& etcd = options.etcd;
@@ -17,8 +30,7 @@ void AddKeeperFlags(std::vector<Flag>& flags, Keeper::Options& options) {
                 options.state_dir),
        {"--etcd", "URLS", "Keep them in this etcd, and elect a leader among the coordinators",
         std::bind_front(&EtcdOptions::ParseUrls, &etcd)},
-       TextFlag("--etcd-prefix", "KEY", "The job's place in etcd (default " + etcd.prefix + ")",
-                etcd.prefix),
+       PrefixFlag(etcd),
        DurationFlag("--lease", "Depose a silent leader after this", etcd.lease),
        TextFlag("--etcd-ca", "FILE", "The authority behind etcd's certificates",
                 etcd.tls.authority.path),

@@ -1,12 +1,16 @@
 #include "server/keeper.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/time/clock.h>
 
 #include "base/status.h"
 #include "base/text.h"
+#include "base/time.h"
 #include "monitor/json.h"
 #include "net/socket.h"
 #include "net/this_host.h"
@@ -17,6 +21,12 @@ namespace {
 
 // How often a standby looks for a vacancy, and a leader at its own health.
 constexpr std::chrono::milliseconds kLookInterval(50);
+
+// How long etcd may take to remove a key whose lease has run out.
+constexpr absl::Duration kTimeToExpire = absl::Seconds(2);
+
+// Otherwise the rest of a job that is refused would wait minutes for a coordinator.
+constexpr absl::Duration kTimeToTellClients = absl::Seconds(5);
 
 }  // namespace
 
@@ -29,6 +39,9 @@ absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(UniqueFd listener, Options
   const Options& own = keeper->options_;
   if (!own.etcd.members.empty()) {
     MUSTER_ASSIGN_OR_RETURN(keeper->election_, Election::Create(own.etcd, own.address));
+    const std::string& prefix = keeper->election_->prefix();
+    keeper->OwnPlace("the etcd prefix " + Quoted(prefix), "--etcd-prefix",
+                     "the key " + Quoted(prefix + "/owner"));
     MUSTER_RETURN_IF_ERROR(keeper->StandBy());
     keeper->thread_ = std::thread(&Keeper::RunElections, keeper.get());
     return keeper;
@@ -36,9 +49,35 @@ absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(UniqueFd listener, Options
   std::shared_ptr<Storage> storage;
   if (!own.state_dir.empty()) {
     MUSTER_ASSIGN_OR_RETURN(storage, OpenStateDirectory(own.state_dir));
+    keeper->OwnPlace("the state directory " + Quoted(own.state_dir), "--state-dir",
+                     storage->NameOf(Storage::Part::kOwner));
   }
-  MUSTER_RETURN_IF_ERROR(keeper->Lead(storage));
-  return keeper;
+  const absl::Status status = keeper->Lead(storage);
+  if (status.ok()) return keeper;
+  storage.reset();  // Its own job may want the lock.
+  keeper->TellClients(status);
+  return status;
+}
+
+void Keeper::OwnPlace(std::string place, std::string flag, std::string record) {
+  const Server::Options& server = options_.host.server;
+  // A launcher's job id differs for each srun, mpirun or torchrun of one Slurm job.
+  const std::string allocation =
+      server.is_guarded_by_job_id() ? GetEnv("SLURM_JOB_ID").value_or("") : "";
+  ownership_.emplace(Ownership::Options{server.token, allocation, std::move(place), std::move(flag),
+                                        std::move(record)});
+}
+
+void Keeper::TellClients(const absl::Status& why) {
+  if (!absl::IsAlreadyExists(why)) return;
+  options_.on_news(true, "refusing its clients, as its state is another job's");
+  standby_.reset();
+  auto server = Server::StartRefusing(
+      options_.host.server, absl::StrCat("its state belongs to another job; give this job its own ",
+                                         election_ ? "--etcd-prefix" : "--state-dir"));
+  if (!server.ok()) return;
+  standby_ = *std::move(server);
+  refusing_until_ = MonotonicNow() + kTimeToTellClients;
 }
 
 absl::Status Keeper::Prepare() {
@@ -82,6 +121,7 @@ Keeper::~Keeper() {
   }
   changed_.notify_all();
   if (thread_.joinable()) thread_.join();
+  absl::SleepFor(refusing_until_ - MonotonicNow());
   standby_.reset();
   leading_.reset();
 }
@@ -98,6 +138,8 @@ absl::Status Keeper::health() const {
 }
 
 absl::Status Keeper::Lead(const std::shared_ptr<Storage>& storage) {
+  if (storage) MUSTER_RETURN_IF_ERROR(ownership_->Claim(storage, seen_alive_));
+  seen_alive_ = true;
   CoordinatorHost::Options options = options_.host;
   options.coordinator.storage = options.hub.storage = storage;
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<CoordinatorHost> host,
@@ -122,11 +164,20 @@ absl::Status Keeper::StandBy() {
 }
 
 // Null once it is to stop.
-std::shared_ptr<Storage> Keeper::AwaitElection() {
+absl::StatusOr<std::shared_ptr<Storage>> Keeper::AwaitElection() {
   std::optional<std::string> told;
+  std::optional<Ownership::Match> match;
   do {
-    const absl::StatusOr<Election::Result> result = election_->Stand();
+    // Before it stands, so that it never keeps another job's standby from leading.
+    absl::StatusOr<std::optional<std::string>> owner = std::nullopt;
+    if (!match) owner = election_->Owner();
+    if (owner.ok() && *owner) {
+      MUSTER_ASSIGN_OR_RETURN(match, ownership_->Compare(**owner));
+    }
+    const absl::StatusOr<Election::Result> result =
+        owner.ok() ? election_->Stand() : owner.status();
     if (result.ok() && result->storage) return result->storage;
+    if (result.ok() && match) MUSTER_RETURN_IF_ERROR(CheckLeader(*match, result->leader));
     const std::string standing = result.ok() ? absl::StrCat(Printable(result->leader), " leads")
                                              : std::string(result.status().message());
     // Which member of etcd was tried last is no news.
@@ -137,6 +188,21 @@ std::shared_ptr<Storage> Keeper::AwaitElection() {
     standing_ = standing;
   } while (Pause());
   return nullptr;
+}
+
+// A coordinator stands by only for a leader that is known to be of its own job.
+absl::Status Keeper::CheckLeader(Ownership::Match match, const std::string& leader) {
+  const bool named = options_.host.server.token.empty() && options_.etcd.prefix_given;
+  if (match == Ownership::Match::kSame || named) seen_alive_ = true;
+  if (seen_alive_) return absl::OkStatus();
+  // The key of a leader that has died goes with its lease.
+  doubted_since_ = std::min(doubted_since_, MonotonicNow());
+  if (MonotonicNow() - doubted_since_ < options_.etcd.lease + kTimeToExpire)
+    return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      absl::StrFormat("%s leads at the etcd prefix %s, and may be another job's; give each job its "
+                      "own --etcd-prefix, or all of one job's coordinators the same MUSTER_TOKEN",
+                      Printable(leader), Quoted(election_->prefix())));
 }
 
 // Returns why it has stopped leading, which is OK if it was told to.
@@ -157,11 +223,11 @@ absl::Status Keeper::Serve(const std::shared_ptr<Storage>& storage) {
 void Keeper::RunElections() {
   absl::Status fatal;
   while (fatal.ok()) {
-    std::shared_ptr<Storage> storage = AwaitElection();
-    const absl::Status why = storage ? Serve(storage) : absl::OkStatus();
+    absl::StatusOr<std::shared_ptr<Storage>> storage = AwaitElection();
+    const absl::Status why = storage.ok() && *storage ? Serve(*storage) : storage.status();
     if (why.ok()) return;
-    storage.reset();
-    if (absl::IsDataLoss(why) || absl::IsFailedPrecondition(why)) {
+    storage = nullptr;
+    if (absl::IsDataLoss(why) || absl::IsFailedPrecondition(why) || absl::IsAlreadyExists(why)) {
       fatal = why;  // Another term would end alike.
     } else {
       options_.on_news(true, absl::StrCat("no longer leading: ", why.message()));
@@ -169,6 +235,7 @@ void Keeper::RunElections() {
       if (!Pause()) return;
     }
   }
+  TellClients(fatal);
   const std::lock_guard lock(mutex_);
   health_ = fatal;
 }

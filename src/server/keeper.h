@@ -9,11 +9,13 @@
 #include <thread>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "base/appender.h"
 #include "base/posix.h"
 #include "server/coordinator_host.h"
 #include "storage/election.h"
+#include "storage/owner.h"
 
 namespace muster {
 
@@ -31,12 +33,14 @@ class Keeper {
     std::function<void(bool trouble, const std::string& line)> on_news;
   };
 
-  // InvalidArgument: the message names the flag.
+  // InvalidArgument: the message names the flag. AlreadyExists: the state is another job's.
   static absl::StatusOr<std::unique_ptr<Keeper>> Start(UniqueFd listener, Options options);
 
   Keeper(const Keeper&) = delete;
   Keeper& operator=(const Keeper&) = delete;
-  ~Keeper();  // A leader resigns, so that a standby takes over at once.
+  // A leader resigns, so that a standby takes over at once. One whose state is another job's first
+  // stays a few seconds, to say so to the hosts and workers that started with it.
+  ~Keeper();
 
   const HostPort& address() const { return options_.host.server.bind; }  // With the port taken.
 
@@ -52,7 +56,10 @@ class Keeper {
   absl::Status Prepare();
   absl::Status Lead(const std::shared_ptr<Storage>& storage);
   absl::Status StandBy();
-  std::shared_ptr<Storage> AwaitElection();
+  void OwnPlace(std::string place, std::string flag, std::string record);
+  void TellClients(const absl::Status& why);
+  absl::StatusOr<std::shared_ptr<Storage>> AwaitElection();
+  absl::Status CheckLeader(Ownership::Match match, const std::string& leader);
   absl::Status Serve(const std::shared_ptr<Storage>& storage);
   void RunElections();
   bool Pause();  // False once it is to stop.
@@ -61,7 +68,11 @@ class Keeper {
   Options options_;
   std::optional<Appender> events_;
   std::optional<Election> election_;
+  std::optional<Ownership> ownership_;
   std::unique_ptr<Server> standby_;
+  bool seen_alive_ = false;  // It has led this job, or stood by for a leader of it.
+  absl::Time doubted_since_ = absl::InfiniteFuture();
+  absl::Time refusing_until_ = absl::InfinitePast();
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -142,4 +142,15 @@ absl::StatusOr<std::unique_ptr<Server>> Server::StartStandby(
   });
 }
 
+absl::StatusOr<std::unique_ptr<Server>> Server::StartRefusing(const Options& options,
+                                                              const std::string& why) {
+  return Open(options, absl::ZeroDuration(), [&](grpc::ServerBuilder& builder) {
+    Port::Services services = {.http = StandbyPages(options, [why] { return why; })};
+    services.adapters.push_back(MakeRefusalService(builder, [why](const SocketAddress& /*peer*/) {
+      return absl::FailedPreconditionError(why);
+    }));
+    return services;
+  });
+}
+
 }  // namespace muster

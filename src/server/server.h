@@ -50,6 +50,10 @@ class Server {
   static absl::StatusOr<std::unique_ptr<Server>> StartStandby(
       const Options& options, const std::function<std::string()>& why);
 
+  // For one that must not serve its job: it fails every call with `why`, which anyone may read.
+  static absl::StatusOr<std::unique_ptr<Server>> StartRefusing(const Options& options,
+                                                               const std::string& why);
+
   const HostPort& address() const { return address_; }  // With the port that was taken.
 
  private:

@@ -1,4 +1,5 @@
 muster_library(storage
-  SOURCES election.cc etcd_client.cc etcd_storage.cc journal.cc quorum_record.cc state_directory.cc
+  SOURCES election.cc etcd_client.cc etcd_storage.cc journal.cc owner.cc quorum_record.cc
+          small_record.cc state_directory.cc
   USES coordination quorum wire
-  PRIVATE PkgConfig::xxhash)
+  PRIVATE OpenSSL::Crypto PkgConfig::xxhash)

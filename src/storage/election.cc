@@ -54,6 +54,10 @@ absl::StatusOr<Election> Election::Create(const EtcdOptions& options, std::strin
   return election;
 }
 
+absl::StatusOr<std::optional<std::string>> Election::Owner() const {
+  return ReadOwner(*client_, options_.prefix, MonotonicNow() + absl::Seconds(2));
+}
+
 absl::StatusOr<Election::Result> Election::Stand() const {
   etcd::Range seat;
   seat.set_key(LeaderKey(options_.prefix));

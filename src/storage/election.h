@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,7 @@ struct EtcdOptions {
   bool secure = false;
   TlsFiles tls = {{"--etcd-cert"}, {"--etcd-key"}, {"--etcd-ca"}};
   std::string prefix = "/muster";
+  bool prefix_given = false;  // It then names the job, which the default cannot.
   absl::Duration lease = absl::Seconds(5);
 
   // Reads "http://a:2379,https://b:2379" or "a:2379" into `members` and `secure`.
@@ -45,6 +47,11 @@ class Election {
 
   // Tries once, for a second or so. Unavailable: etcd does not answer.
   absl::StatusOr<Result> Stand() const;
+
+  // The record of the job that has the prefix, if one has. Fails as Stand() does.
+  absl::StatusOr<std::optional<std::string>> Owner() const;
+
+  const std::string& prefix() const { return options_.prefix; }
 
  private:
   Election() = default;

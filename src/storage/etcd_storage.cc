@@ -44,6 +44,7 @@ class EtcdStorage final : public Storage {
   }
 
   absl::StatusOr<std::optional<std::string>> Read(Part part) override {
+    if (part == Part::kOwner) return ReadOwner(*client_, tenure_.prefix, sure_until());
     Reading reading;
     etcd::Range range;
     range.set_key(Folder(part));
@@ -73,6 +74,13 @@ class EtcdStorage final : public Storage {
   }
 
   absl::Status Replace(Part part, absl::string_view bytes) override {
+    if (part == Part::kOwner) {
+      etcd::Transaction write = Fence();
+      etcd::Put& put = *write.add_then()->mutable_put();
+      put.set_key(OwnerKey(tenure_.prefix));
+      put.set_value(std::string(bytes));
+      return Commit(write);
+    }
     Place& place = places_[Raw(part)];
     place = {.edition = place.edition + 1};
     return Write(part, bytes, /*seals=*/true);
@@ -82,7 +90,9 @@ class EtcdStorage final : public Storage {
     return Write(part, bytes, /*seals=*/false);
   }
 
-  std::string NameOf(Part part) const override { return Quoted(Folder(part)) + " in etcd"; }
+  std::string NameOf(Part part) const override {
+    return Quoted(part == Part::kOwner ? OwnerKey(tenure_.prefix) : Folder(part)) + " in etcd";
+  }
 
   absl::Status CheckTenure() const override {
     const std::lock_guard lock(mutex_);
@@ -214,6 +224,16 @@ class EtcdStorage final : public Storage {
 };
 
 }  // namespace
+
+absl::StatusOr<std::optional<std::string>> ReadOwner(etcd::Client& client,
+                                                     const std::string& prefix,
+                                                     absl::Time deadline) {
+  etcd::Range range;
+  range.set_key(OwnerKey(prefix));
+  MUSTER_ASSIGN_OR_RETURN(const etcd::Found found, client.Read(range, deadline));
+  if (found.pairs().empty()) return std::nullopt;
+  return found.pairs(0).value();
+}
 
 std::shared_ptr<Storage> MakeEtcdStorage(std::shared_ptr<etcd::Client> client, Tenure tenure) {
   return std::make_shared<EtcdStorage>(std::move(client), std::move(tenure));

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include <absl/time/time.h>
@@ -21,6 +22,12 @@ struct Tenure {
 };
 
 inline std::string LeaderKey(const std::string& prefix) { return prefix + "/leader"; }
+inline std::string OwnerKey(const std::string& prefix) { return prefix + "/owner"; }
+
+// It needs no tenure, so a standby can see whose the prefix is.
+absl::StatusOr<std::optional<std::string>> ReadOwner(etcd::Client& client,
+                                                     const std::string& prefix,
+                                                     absl::Time deadline);
 
 // Renews the lease for as long as it lives. Each write is a transaction that holds only while the
 // leader's key is of this term, so a deposed leader changes nothing, whatever its clock says.
@@ -28,7 +35,7 @@ inline std::string LeaderKey(const std::string& prefix) { return prefix + "/lead
 // Format 1: a part's bytes are the values of the keys PREFIX/quorum/EDITION/PIECE, or of those
 // below PREFIX/store, both numbers in 16 hexadecimal digits. Each value starts with the byte 1, and
 // then has a 1 if it ends what Replace() wrote, or else a 0. The last edition with such an end
-// counts.
+// counts. The owner is the value of PREFIX/owner, as it is.
 std::shared_ptr<Storage> MakeEtcdStorage(std::shared_ptr<etcd::Client> client, Tenure tenure);
 
 }  // namespace muster

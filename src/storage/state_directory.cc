@@ -10,6 +10,8 @@
 #include <filesystem>
 #include <utility>
 
+#include <absl/strings/str_cat.h>
+
 #include "base/ids.h"
 #include "base/posix.h"
 #include "base/status.h"
@@ -18,9 +20,10 @@
 namespace muster {
 namespace {
 
-constexpr std::array kNames = {"quorum", "store"};
+constexpr std::array kNames = {"quorum", "store", "owner"};
 // Far above a million members, and above the largest store with the changes since its snapshot.
-constexpr std::array kMaxBytes = {std::size_t{64} << 20U, std::size_t{32} << 30U};
+constexpr std::array kMaxBytes = {std::size_t{64} << 20U, std::size_t{32} << 30U,
+                                  std::size_t{64} << 10U};
 
 class StateDirectory final : public Storage {
  public:
@@ -69,6 +72,22 @@ class StateDirectory final : public Storage {
   std::array<UniqueFd, kNames.size()> files_;
 };
 
+// A mounted bucket may take a file, and then fail to rename it or to add to it.
+absl::Status Probe(int directory, const std::string& context) {
+  const UniqueFd fd(openat(directory, "probe.new", O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+  const bool works = fd.valid() && WriteAll(fd.get(), "1") == 0 && fsync(fd.get()) == 0 &&
+                     renameat(directory, "probe.new", directory, "probe") == 0 &&
+                     fsync(directory) == 0 && WriteAll(fd.get(), "2") == 0 &&
+                     fdatasync(fd.get()) == 0;
+  const absl::Status error = works ? absl::OkStatus() : ErrnoError(context);
+  unlinkat(directory, "probe.new", 0);
+  unlinkat(directory, "probe", 0);
+  if (works) return absl::OkStatus();
+  return {error.code(),
+          absl::StrCat(error.message(),
+                       "; it needs a file system with room that can write, rename and sync")};
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Storage>> OpenStateDirectory(const std::string& directory) {
@@ -80,7 +99,9 @@ absl::StatusOr<std::shared_ptr<Storage>> OpenStateDirectory(const std::string& d
   if (!fd.valid() || faccessat(fd.get(), ".", W_OK, AT_EACCESS) != 0) return ErrnoError(context);
   if (flock(fd.get(), LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK) return ErrnoError(context);
-    return absl::FailedPreconditionError(context + ": another coordinator is using it");
+    return absl::FailedPreconditionError(
+        context +
+        ": another coordinator is using it; stop that one, or give this job its own --state-dir");
   }
   // NFS keeps a directory's lock to each host. It shares that of a file that is open for writing.
   UniqueFd lock(openat(fd.get(), "lock", O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
@@ -92,6 +113,7 @@ absl::StatusOr<std::shared_ptr<Storage>> OpenStateDirectory(const std::string& d
         ": another coordinator is using it, on another host. If that host is gone for good, remove "
         "the file \"lock\"");
   }
+  MUSTER_RETURN_IF_ERROR(Probe(fd.get(), context));
   // The new directory's own entry must be as durable as the file in it.
   if (created && syncfs(fd.get()) != 0) return ErrnoError(context);
   return std::make_shared<StateDirectory>(directory, std::move(fd), std::move(lock));

@@ -9,8 +9,8 @@
 
 namespace muster {
 
-// The files `quorum` and `store` of a directory, which it makes if need be and holds locked.
-// FailedPrecondition: another coordinator is using it.
+// The files `quorum`, `store` and `owner` of a directory, which it makes if need be, tries, and
+// holds locked. FailedPrecondition: another coordinator is using it.
 absl::StatusOr<std::shared_ptr<Storage>> OpenStateDirectory(const std::string& directory);
 
 }  // namespace muster

@@ -9,7 +9,7 @@
 
 namespace muster {
 
-// Where a coordinator keeps what must outlive it: two strings of bytes, each of which is used by
+// Where a coordinator keeps what must outlive it: three strings of bytes, each of which is used by
 // one thread at a time. What a call has written survives a power cut once the call returns. After
 // any error, the coordinator must stop using it.
 class Storage {
@@ -17,6 +17,7 @@ class Storage {
   enum class Part : std::uint8_t {
     kQuorum,   // See quorum_record.h.
     kJournal,  // See journal.h.
+    kOwner,    // See owner.h. It is small, and is never appended to.
   };
 
   virtual ~Storage() = default;

@@ -13,6 +13,7 @@ import pytest
 from rig import (
     FIXTURES,
     PATIENT,
+    TOKEN,
     Authority,
     await_members,
     check_stored_job,
@@ -232,6 +233,40 @@ def test_format_1_opens_whole_and_a_later_one_is_left_alone(rig, etcd):
     code, _, err = rig.ask("serve", "--bind=127.0.0.1:0", etcd.flag, "--etcd-prefix=/later/muster")
     assert (code, "has a later format" in err) == (1, True), err
     assert etcd.control("get", "--prefix", "/later") == before
+
+
+@pytest.mark.parametrize("alive", [True, False])
+def test_a_job_with_another_token_is_refused_and_changes_nothing(rig, etcd, alive):
+    first = rig.serve(rig.new_address(), etcd.flag, "--lease=1h")
+    first.await_log("leading")
+    if not alive:
+        first.send(signal.SIGTERM)
+        first.wait()
+    before = etcd.control("get", "--prefix", "/muster")
+    assert TOKEN.encode() not in before
+
+    address = rig.new_address()
+    worker = rig.by_hand(address, 0, 1, MUSTER_TOKEN="another")
+    second = rig.serve(address, etcd.flag, MUSTER_TOKEN="another")
+    assert (second.wait(), '"/muster" belongs to another job' in second.log) == (1, True)
+    assert (worker.wait(), "its own --etcd-prefix" in worker.log) == (1, True)
+    assert etcd.control("get", "--prefix", "/muster") == before
+
+
+def test_without_a_token_only_a_named_prefix_has_standbys(rig, etcd):
+    rig.variables["MUSTER_TOKEN"] = ""
+    flags = (etcd.flag, "--lease=2s")
+    first = rig.serve(rig.new_address(), *flags)
+    first.await_log("leading")
+    stranger = rig.serve(rig.new_address(), *flags)
+    assert (stranger.wait(), "may be another job's" in stranger.log) == (1, True)
+
+    standby = rig.serve(rig.new_address(), *flags, "--etcd-prefix=/muster")
+    standby.await_log("standing by")
+    first.kill()
+    standby.await_log("leading, in term")
+    standby.kill()
+    rig.serve(rig.new_address(), etcd.flag, "--lease=1m").await_log("leading, in term")
 
 
 def test_a_piece_of_an_outdated_edition_that_came_late_is_passed_over(rig, etcd):
