@@ -9,7 +9,7 @@ module Muster
 using Libdl: Libdl
 
 export DistributedRuntimeClient, DistributedRuntimeService, MusterError
-export allgather_bytes, allreduce!, barrier, commit!, share, skip!, steps, veto!
+export allgather_bytes, allreduce!, barrier, commit!, share, skip!, steps, stop!, veto!
 
 include("library.jl")
 include("handle.jl")

@@ -20,7 +20,8 @@ mutable struct ReplicaOptions
     ranks_per_replica::Int32
     leave_timeout::Cdouble
     leave_on_sigterm::Int32
-    reserved::Int32
+    runtime_handles_sigint::Int32
+    checkpoint_interval::Cdouble
     ReplicaOptions() = new()
 end
 
@@ -80,7 +81,7 @@ end
 
 function Replica(state; buffers=(;), transport::Symbol=:auto, hosting::Symbol=:auto, keywords...)
     for name in keys(keywords)
-        known = name in fieldnames(ReplicaOptions) && name ∉ (:struct_size, :reserved)
+        known = name in fieldnames(ReplicaOptions) && name != :struct_size
         known || throw(ArgumentError("a Replica has no keyword `$name`"))
     end
     # Other languages' arrays are row-major, so the same memory has the reverse shape there.
@@ -96,7 +97,7 @@ function Replica(state; buffers=(;), transport::Symbol=:auto, hosting::Symbol=:a
     handle = with_options(
         ReplicaOptions, :muster_replica_options_init;
         transport=choice("transport", transport, TRANSPORTS),
-        hosting=choice("hosting", hosting, HOSTINGS), keywords...,
+        hosting=choice("hosting", hosting, HOSTINGS), runtime_handles_sigint=1, keywords...,
     ) do options
         Handle(:replica; state=parts) do out
             @checked muster_replica_create(
@@ -128,13 +129,14 @@ end
 """
 One attempt at one step, which must end in one of [`commit!`](@ref), [`skip!`](@ref) and
 [`veto!`](@ref). Its `number` is how many steps came before it. `members` replicas share it, and
-this one's `member_index` counts from zero.
+this one's `member_index` counts from zero. Those from `active_members` on are hot spares.
 """
 struct Step
     replica::Replica
     number::Int
     members::Int
     member_index::Int
+    active_members::Int
     attempt::Int
 end
 
@@ -144,12 +146,13 @@ function replica_of(step::Step)
 end
 
 function next_step(replica::Replica, total::Integer)::Union{Nothing,Step}
-    number, members, index = Ref{Int64}(), Ref{Int32}(), Ref{Int32}()
+    number, members, index, active = Ref{Int64}(), Ref{Int32}(), Ref{Int32}(), Ref{Int32}()
     return use_state(replica) do own
         @checked muster_replica_next(own::Ptr{Cvoid}, total::Int64, number::Ref{Int64})
         number[] < 0 && return nothing
         @checked muster_step_members(own::Ptr{Cvoid}, members::Ref{Int32}, index::Ref{Int32})
-        Step(replica, number[], members[], index[], replica.attempts += 1)
+        @checked muster_step_active_members(own::Ptr{Cvoid}, active::Ref{Int32})
+        Step(replica, number[], members[], index[], active[], replica.attempts += 1)
     end
 end
 
@@ -157,9 +160,8 @@ end
     steps(body, replica, total)
 
 Calls `body` with each attempt until `total` steps are done, joining and healing as needed. A step
-that does not commit comes again. On return the state is the job's final one; a replica that came
-too late for that gets a `MusterError` with the code `:job_finished`. An exception from `body` drops
-out of the job.
+that does not commit comes again. On return the state is the job's final one. [`stop!`](@ref) ends
+the job early. An exception from `body` drops out of the job.
 """
 function steps(body, replica::Replica, total::Integer)
     if replica.finished
@@ -171,9 +173,8 @@ function steps(body, replica::Replica, total::Integer)
         end
         replica.finished = true
     catch
-        # The state may be half updated, so no other replica may heal from it.
         isopen(replica) && use(replica) do own
-            @checked muster_replica_abandon(own::Ptr{Cvoid}, "its step loop threw"::Cstring)
+            @checked muster_replica_fail(own::Ptr{Cvoid}, "its step loop threw"::Cstring)
         end
         rethrow()
     end
@@ -219,6 +220,11 @@ function veto!(step::Step, reason::AbstractString)
     use_state(replica_of(step)) do own
         @checked muster_step_veto(own::Ptr{Cvoid}, reason::Cstring)
     end
+end
+
+"Ends the job for every member after this step. Call it before or after the commit."
+function stop!(step::Step)
+    use(own -> @checked(muster_step_stop(own::Ptr{Cvoid})), replica_of(step); alone=true)
 end
 
 """

@@ -42,7 +42,7 @@ class OutOfRangeError(FailureError, ArithmeticError):
 
 
 class JobFinished(FailureError):  # noqa: N818
-    """The job ended without this replica, whose state is therefore not the result."""
+    """The job ended without this replica, and left it no checkpoint of the final state."""
 
     code = "JOB_FINISHED"
 

@@ -218,13 +218,15 @@ class Replica(_replica.Replica):
         check_successor(self._held.tree(), tree)
         self._held.keep(tree)
 
-    def steps(self, total: int) -> Iterator[tuple[Step, Any]]:  # type: ignore[override]
+    def steps(self, total: int) -> _replica.Steps[tuple[Step, Any]]:  # type: ignore[override]
         """As `muster.Replica.steps`, but each attempt comes with the state that it starts from.
 
         After the loop, the job's final state is `state`.
         """
-        attempts: Any = iter(super().steps(total))
-        with contextlib.closing(attempts):
+        return _replica.Steps(lambda: self._with_state(total))
+
+    def _with_state(self, total: int) -> Iterator[tuple[Step, Any]]:
+        with contextlib.closing(self._attempts(total)) as attempts:
             for step in attempts:
                 yield Step(self._held, step), self._held.tree()
                 self._held.check()

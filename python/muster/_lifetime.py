@@ -11,6 +11,7 @@ from typing import ClassVar, Generic, NoReturn, Protocol, TypeVar
 
 from muster import _events
 from muster._errors import MusterError
+from muster._native import core
 
 
 class Handle(Protocol):
@@ -56,6 +57,9 @@ class Resource(Generic[_Handle]):
     def _close_after_error(self) -> None:
         self.close()
 
+    def _before_exit(self, crashed: bool) -> None:
+        """For what must be done even if the process is ending in an exception."""
+
     def __enter__(self: _Self) -> _Self:
         return self
 
@@ -80,7 +84,12 @@ def _close_before_a_worker_exits() -> None:
     module = sys.modules.get("multiprocessing")
     if module and module.parent_process() and _hooked_in != os.getpid():
         _hooked_in = os.getpid()
-        importlib.import_module("multiprocessing.util").Finalize(None, _close_all, exitpriority=0)
+        importlib.import_module("multiprocessing.util").Finalize(None, _end_worker, exitpriority=0)
+
+
+def _end_worker() -> None:
+    _close_all()
+    core.note_exit(int(_is_failure(sys.exc_info()[1])))
 
 
 @atexit.register
@@ -90,6 +99,8 @@ def _close_all() -> None:
     uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     crashed = uncaught or _is_failure(sys.exc_info()[1])
     try:
+        for resource in resources:
+            resource._before_exit(crashed)
         # After an exception nothing waits: the end of the process tells the peers.
         for resource in [] if crashed else resources:
             try:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from muster import _events
 from muster._arguments import (
@@ -23,12 +24,15 @@ from muster._arguments import (
 )
 from muster._errors import FailureError, InvalidArgumentError, MusterError
 from muster._lifetime import Resource
+from muster._loop_exit import LoopExit
 from muster._native import core
 from muster._state import Callbacks, InPlace, address_of, flatten, pinned
 
 if TYPE_CHECKING:
     from muster import _core
     from muster._store import Value
+
+_Attempt = TypeVar("_Attempt")
 
 
 class Step:
@@ -121,15 +125,23 @@ class Step:
 
         False: leave the state alone. The step comes again, unless a member skipped it.
         """
-        return self._end("commit").commit(self._replica._callbacks)
+        return self._end("commit").commit()
 
     def skip(self) -> None:
         """Moves on without an update, on every member: for a batch that gave NaN."""
-        self._end("skip").skip(self._replica._callbacks)
+        self._end("skip").skip()
 
     def veto(self, reason: str) -> None:
         """Has every member redo the step. Five in a row fail the job, with the last reason."""
         self._end("veto").veto(str(reason))
+
+    def stop(self) -> None:
+        """Ends the job for every member after this step, as if it were the last.
+
+        Call it before or after the commit, on one member or on all. It has no effect if the
+        attempt is redone.
+        """
+        self._replica._handle.stop()
 
     def _handle(self, call: str) -> _core.Replica:
         if not self._open:
@@ -143,18 +155,17 @@ class Step:
         return handle
 
 
-class Steps:
+class Steps(Generic[_Attempt]):
     """The attempts of a replica. Each `for` loop gets its own iterator, which a `break` ends."""
 
-    def __init__(self, replica: Replica, total: int) -> None:
-        self._replica = replica
-        self._total = total
-        self._by_hand = iter(self)
+    def __init__(self, attempts: Callable[[], Iterator[_Attempt]]) -> None:
+        self._attempts = attempts
+        self._by_hand = attempts()
 
-    def __iter__(self) -> Iterator[Step]:
-        return self._replica._attempts(self._total)
+    def __iter__(self) -> Iterator[_Attempt]:
+        return self._attempts()
 
-    def __next__(self) -> Step:
+    def __next__(self) -> _Attempt:
         return next(self._by_hand)
 
 
@@ -175,7 +186,8 @@ class Replica(Resource["_core.Replica"]):
     are made equal on all members when it does.
 
     With a `checkpoint_dir` that all replicas share, the loop resumes from its newest whole
-    checkpoint, and one is written in the background every `checkpoint_every` steps.
+    checkpoint. One is written every `checkpoint_every` steps or `checkpoint_interval` seconds.
+    Without it, `muster run` provides a folder for the one run.
 
     What is not given comes from the process's `Job` if it has one, and else from the launcher. With
     neither, the replica trains alone.
@@ -205,6 +217,7 @@ class Replica(Resource["_core.Replica"]):
         in_place: bool = False,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 1000,
+        checkpoint_interval: Duration = 60.0,
         checkpoints_kept: int = 3,
         ranks_per_replica: int | None = None,
         leave_on_sigterm: bool = True,
@@ -241,18 +254,21 @@ class Replica(Resource["_core.Replica"]):
             "in_place": flag("in_place", in_place),
             "checkpoint_dir": None if checkpoint_dir is None else os.fspath(checkpoint_dir),
             "checkpoint_every": checkpoint_every,
+            "checkpoint_interval": seconds("checkpoint_interval", checkpoint_interval),
+            "runtime_handles_sigint": signal.getsignal(signal.SIGINT) is signal.default_int_handler,
             "checkpoints_kept": checkpoints_kept,
             "ranks_per_replica": ranks_per_replica,
             "leave_on_sigterm": flag("leave_on_sigterm", leave_on_sigterm),
             "leave_timeout": seconds("leave_timeout", leave_timeout),
         }
         _events.start()
-        super().__init__(core.create_replica(arrays, changing, bool(self._callbacks), options))
+        super().__init__(core.create_replica(arrays, changing, self._callbacks, options))
         self._rank = self._handle.rank
         self._world_size = self._handle.world_size
         self._ranks_per_replica = self._handle.ranks_per_replica
         self._left = False
         self._finished = False
+        self._loop: LoopExit | None = None  # While one is under way.
 
     def __repr__(self) -> str:
         return f"<muster.Replica rank {self._rank} of {self._world_size}{' closed' * self.closed}>"
@@ -275,27 +291,28 @@ class Replica(Resource["_core.Replica"]):
         """This rank's position in its replica."""
         return self._rank % self._ranks_per_replica
 
-    def steps(self, total: int) -> Steps:
+    def steps(self, total: int) -> Steps[Step]:
         """Yields attempts until `total` steps are done, joining and healing as needed.
 
-        When the loop ends normally, the state is the job's final one. A replica that came too late
-        for that gets `JobFinished`. A `break` or an exception drops out of the job for good.
+        When the loop ends normally, the state is the job's final one, in a restarted worker too.
+        A `break` by all members ends the job there. One member's, or an exception, drops out.
         """
-        return Steps(self, total)
+        return Steps(lambda: self._attempts(total))
 
-    def _attempts(self, total: int) -> Iterator[Step]:
+    def _attempts(self, total: int) -> Generator[Step, None, None]:
         if self._finished:
             raise FailureError(
                 "this replica's loop has ended; steps(total) counts the whole job's steps"
             )
+        loop = self._loop = LoopExit()
         try:
             if self._callbacks:
                 self._callbacks.save()  # A fault in it should show now, not at the first heal.
             while not self._left:
                 self._in_place.check()
-                if not (attempt := self._handle.next(total, self._callbacks)):
+                if not (attempt := self._handle.next(total)):
                     self._finished = True
-                    return
+                    break
                 step = Step(self, *attempt)
                 yield step
                 if step._open and not self._left:
@@ -303,12 +320,40 @@ class Replica(Resource["_core.Replica"]):
                         f"step {step.number} was not ended: call commit(), skip() or veto() on "
                         "every attempt"
                     )
-        except BaseException:
-            # The state may be half updated, so no other replica may heal from it.
+        except GeneratorExit:
+            self._end_loop(loop.is_break())
+            raise
+        except MusterError as error:
+            # The program may have changed the state, so nobody may heal from it or save it.
             if not self._left:
                 with contextlib.suppress(MusterError):
-                    self._handle.abandon("the program left its step loop")
+                    self._handle.abandon(str(error))
             raise
+        except BaseException:
+            self._end_loop(by_break=False)
+            raise
+        finally:
+            self._loop = None
+
+    def _end_loop(self, by_break: bool) -> None:
+        if self._loop is None or self._left or self.closed:
+            return
+        self._loop = None
+        try:
+            self._undo_attempt()
+            self._in_place.check()
+            if by_break:
+                self._handle.break_loop()
+            else:
+                self._handle.fail("the program left its step loop")
+        except Exception as error:
+            # Python lets nothing be raised from here, in a loop that is being left.
+            _events.logger.error("rank %d could not end its loop: %s", self._rank, error)
+            with contextlib.suppress(MusterError):
+                self._handle.abandon(str(error))
+
+    def _undo_attempt(self) -> None:
+        """Puts back what a step that is still open has changed."""
 
     def leave(self) -> bool:
         """Leaves a job that goes on, and ends the loop. Call it once the last update is applied.
@@ -317,7 +362,7 @@ class Replica(Resource["_core.Replica"]):
         """
         self._in_place.check()
         self._left = True
-        return self._handle.leave(self._callbacks)
+        return self._handle.leave()
 
     def leave_after_step(self) -> None:
         """Has the loop raise `Left` once its next step has ended, so that no member redoes one.
@@ -326,8 +371,17 @@ class Replica(Resource["_core.Replica"]):
         """
         self._handle.leave_after_step()
 
+    def close(self) -> None:
+        """Frees the sockets and threads. In the loop, it counts as a `break`. Safe to repeat."""
+        self._end_loop(by_break=True)
+        super().close()
+
     def _close_after_error(self) -> None:
+        self._end_loop(by_break=False)
         self._handle.close_at_once()
+
+    def _before_exit(self, crashed: bool) -> None:
+        self._end_loop(not crashed and self._loop is not None and self._loop.script_has_ended())
 
 
 def _take_buffers(

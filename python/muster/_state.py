@@ -165,8 +165,15 @@ def _describe(array: Any) -> str:
     return f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
 
 
+def _is_same_kind(own: Any, theirs: Any) -> bool:
+    # An empty list becomes an array of any type, and of one dimension.
+    if 0 in (*own.shape, *theirs.shape):
+        return True
+    return _describe(own).split("[")[0] == _describe(theirs).split("[")[0] and own.ndim == theirs.ndim
+
+
 def _check_fit(own: object, theirs: object) -> None:
-    """Deeper names may differ, as an optimizer makes its state at its first step."""
+    """Deeper names and all sizes may differ: an optimizer's state comes later, a history grows."""
     if isinstance(own, Mapping) and isinstance(theirs, Mapping):
         mine, others = set(own), set(theirs)
         if not (mine <= others or others <= mine):
@@ -176,7 +183,7 @@ def _check_fit(own: object, theirs: object) -> None:
             )
     arrays = {path: leaf for path, leaf in _leaves(own, "") if _library_of(leaf)}
     for path, leaf in _leaves(theirs, ""):
-        if path in arrays and _library_of(leaf) and _describe(arrays[path]) != _describe(leaf):
+        if path in arrays and _library_of(leaf) and not _is_same_kind(arrays[path], leaf):
             raise FailureError(
                 f"this replica's state does not match the job's: its {path!r} is "
                 f"{_describe(arrays[path])}, and the job's is {_describe(leaf)}"

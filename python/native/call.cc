@@ -63,7 +63,18 @@ void RunUnlocked(absl::FunctionRef<void()> body) {
   if (thrown != nullptr) std::rethrow_exception(thrown);
 }
 
+bool IsInCall() { return innermost != nullptr; }
+
 absl::Status RunLocked(absl::FunctionRef<void()> body) {
+  if (!IsInCall()) {
+    const nb::gil_scoped_acquire lock;
+    try {
+      body();
+    } catch (const std::exception& error) {
+      return absl::AbortedError(error.what());
+    }
+    return absl::OkStatus();
+  }
   Frame& frame = *innermost;
   if (frame.raised == nullptr) {
     Lock(frame.thread);
@@ -88,6 +99,8 @@ nb::object ExceptionOf(const absl::Status& error) {
 }
 
 void Raise(const absl::Status& error) {
+  // A Ctrl-C that was put off is the cause, and what the program expects.
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
   const nb::object exception = ExceptionOf(error);
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
   throw nb::python_error();

@@ -22,8 +22,10 @@ namespace nb = nanobind;
 void RunUnlocked(absl::FunctionRef<void()> body);
 
 // For a callback inside RunUnlocked(): runs `body` with the lock. If that raises, RunUnlocked()
-// will, and this returns an error.
+// will, and this returns an error. On a thread of Muster's own, the error has the exception's text.
 absl::Status RunLocked(absl::FunctionRef<void()> body);
+
+bool IsInCall();  // This thread is inside RunUnlocked().
 
 // The exception for an error, from muster._errors.
 nb::object ExceptionOf(const absl::Status& error);

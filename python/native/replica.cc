@@ -16,7 +16,8 @@
 #include "base/text.h"
 #include "bindings.h"
 #include "handle.h"
-#include "job/termination.h"
+#include "job/signal_delay.h"
+#include "job/supervisor_link.h"
 #include "options.h"
 
 namespace muster::python {
@@ -51,12 +52,14 @@ struct Loop {
   Step* step = nullptr;
 };
 
-// A Replica, with the Python objects that it uses. The callbacks are given with each call and not
-// kept, so that a cycle through them can be collected.
+// A Replica, with the Python objects that it uses. It has only a weak reference to the callbacks, so
+// that a cycle through them can be collected.
 class PythonReplica {
  public:
-  PythonReplica(const nb::dict& state, const nb::dict& buffers, bool has_callbacks,
+  PythonReplica(const nb::dict& state, const nb::dict& buffers, nb::handle functions,
                 const nb::dict& given) {
+    const bool has_callbacks = !functions.is_none();
+    if (has_callbacks) callbacks_ = nb::weakref(functions);
     Replica::Options options = ReadOptions(given);
     options.buffers = Borrow(buffers, Access::kWrite, views_);
     const State in_place = Borrow(state, Access::kWrite, views_);
@@ -74,12 +77,12 @@ class PythonReplica {
   Handle<Loop>& loop() { return *loop_; }
 
   template <typename Body>
-  auto Call(nb::handle callbacks, const Body& body) {
-    // These are set inside the call, where no other thread can be.
+  auto Call(const Body& body) {
+    // This is set inside the call, where no other thread of Python's can be.
     std::deque<ArrayView> saved;
     return loop_->CallAlone([&](Loop& own) {
-      callbacks_ = callbacks;
       saved_ = &saved;
+      const absl::Cleanup forget = [this] { saved_ = nullptr; };
       return body(own);
     });
   }
@@ -92,8 +95,8 @@ class PythonReplica {
 
   // For the methods of the open attempt that end the reductions which were started.
   template <typename Body>
-  void CallStep(nb::handle callbacks, const Body& body) {
-    OnStep(callbacks, body);
+  void CallStep(const Body& body) {
+    OnStep(body);
     // Releasing an array may run any Python code, so the list must be whole by then.
     std::exchange(started_, {}).clear();
   }
@@ -103,7 +106,7 @@ class PythonReplica {
     CheckReducible(*view, "the array");
     loop_->GetAlone();
     const Array memory = started_.emplace_back(std::move(view))->array();
-    OnStep(nb::none(), [&](Step& open) { open.StartAllreduce(memory, options); });
+    OnStep([&](Step& open) { open.StartAllreduce(memory, options); });
   }
 
   void Leak() {
@@ -113,9 +116,9 @@ class PythonReplica {
 
  private:
   template <typename Body>
-  void OnStep(nb::handle callbacks, const Body& body) {
+  void OnStep(const Body& body) {
     step();
-    Call(callbacks, [&](Loop& own) {
+    Call([&](Loop& own) {
       body(*own.step);
       return absl::OkStatus();
     });
@@ -137,14 +140,17 @@ class PythonReplica {
     read("checkpoints_kept", options.checkpoints_kept);
     read("ranks_per_replica", options.ranks_per_replica);
     read("leave_on_sigterm", options.leave_on_sigterm)("leave_timeout", options.leave_timeout);
+    read("checkpoint_interval", options.checkpoint_interval);
+    read("runtime_handles_sigint", options.runtime_handles_sigint);
     return options;
   }
 
   absl::StatusOr<State> Save() {
     State state;
     MUSTER_RETURN_IF_ERROR(RunLocked([&] {
-      saved_->clear();
-      state = Borrow(nb::cast<nb::dict>(callbacks_.attr("save")()), saved_access_, *saved_);
+      std::deque<ArrayView>& views = IsInCall() && saved_ != nullptr ? *saved_ : last_saved_;
+      views.clear();
+      state = Borrow(nb::cast<nb::dict>(callbacks_().attr("save")()), saved_access_, views);
     }));
     return state;
   }
@@ -156,20 +162,21 @@ class PythonReplica {
         buffers[TextOf(buffer.name)] =
             nb::make_tuple(Received{buffer.array, received.memory}, NameOf(buffer.array.type));
       }
-      callbacks_.attr("load")(buffers);
+      callbacks_().attr("load")(buffers);
     });
   }
 
   std::deque<ArrayView> views_;
   std::vector<std::unique_ptr<ArrayView>> started_;
   Access saved_access_ = Access::kRead;
-  nb::handle callbacks_;
+  nb::object callbacks_;
+  std::deque<ArrayView> last_saved_;  // By Muster's own thread, or by the destructor.
   std::deque<ArrayView>* saved_ = nullptr;
   std::optional<Handle<Loop>> loop_;  // Last, so that it goes before the memory that it uses.
 };
 
-nb::object Next(PythonReplica& self, std::int64_t total_steps, nb::handle callbacks) {
-  const Step* step = self.Call(callbacks, [&](Loop& loop) {
+nb::object Next(PythonReplica& self, std::int64_t total_steps) {
+  const Step* step = self.Call([&](Loop& loop) {
     absl::StatusOr<Step*> next = loop.replica.Next(total_steps);
     loop.step = next.value_or(nullptr);
     return next;
@@ -183,7 +190,7 @@ nb::object Next(PythonReplica& self, std::int64_t total_steps, nb::handle callba
 void Allreduce(PythonReplica& self, nb::handle array, std::uint8_t op, bool quantized) {
   const ArrayView view(array, Access::kWrite, "the array");
   CheckReducible(view, "the array");
-  self.CallStep(nb::none(), [&](Step& step) {
+  self.CallStep([&](Step& step) {
     step.Allreduce(view.array(), {.op = ReduceOp{op}, .quantized = quantized});
   });
 }
@@ -195,7 +202,7 @@ void StartAllreduce(PythonReplica& self, nb::handle array, std::uint8_t op, bool
 nb::list AllgatherBytes(PythonReplica& self, nb::handle data) {
   const BytesView own(data);
   std::vector<std::vector<std::byte>> parts;
-  self.CallStep(nb::none(), [&](Step& step) { parts = step.AllgatherBytes(own.bytes()); });
+  self.CallStep([&](Step& step) { parts = step.AllgatherBytes(own.bytes()); });
   nb::list all;
   for (const std::vector<std::byte>& part : parts) all.append(nb::bytes(part.data(), part.size()));
   return all;
@@ -216,21 +223,29 @@ void FlushOutput() {
   RunLocked([] { nb::module_::import_("muster._events").attr("flush")(); }).IgnoreError();
 }
 
-bool Commit(PythonReplica& self, nb::handle callbacks) {
+bool Commit(PythonReplica& self) {
   bool committed = false;
-  self.CallStep(callbacks, [&](Step& step) { committed = step.Commit(); });
+  self.CallStep([&](Step& step) { committed = step.Commit(); });
   return committed;
 }
 
 void Veto(PythonReplica& self, nb::handle given) {
   const std::string reason = BytesOfText(given);
-  self.CallStep(nb::none(), [&](Step& step) { step.Veto(reason); });
+  self.CallStep([&](Step& step) { step.Veto(reason); });
 }
 
-void Abandon(PythonReplica& self, nb::handle given) {
+template <void (Replica::*kDropOut)(absl::Status)>
+void DropOut(PythonReplica& self, nb::handle given) {
   const absl::Status reason = absl::AbortedError(BytesOfText(given));
-  self.Call(nb::none(), [&](Loop& loop) {
-    loop.replica.Abandon(reason);
+  self.Call([&](Loop& loop) {
+    (loop.replica.*kDropOut)(reason);
+    return absl::OkStatus();
+  });
+}
+
+void Stop(PythonReplica& self) {
+  self.Call([](Loop& loop) {
+    if (loop.step != nullptr) loop.step->Stop();
     return absl::OkStatus();
   });
 }
@@ -242,7 +257,7 @@ void BindReplica(nb::module_& module) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(Received::GetBuffer)}, {}}};
   nb::class_<Received>(module, "Received", nb::type_slots(slots.data()));  // NOLINT(*-unused-raii)
 
-  TerminationDelay::SetLastAct(FlushOutput);
+  SignalDelay::SetLastAct(FlushOutput);
 
   using Self = PythonReplica;
   nb::class_<Self>(module, "Replica")
@@ -254,34 +269,31 @@ void BindReplica(nb::module_& module) {
       .def("close", [](Self& self) { self.loop().Close(); })
       .def("close_at_once", [](Self& self) { self.loop().CloseAtOnce(); })
       .def("leak", &Self::Leak)
-      .def("next", Next, nb::arg(), nb::arg().none())
+      .def("next", Next)
       .def("share", Share)
       .def("allreduce", Allreduce, nb::arg().none(), nb::arg(), nb::arg())
       .def("start_allreduce", StartAllreduce, nb::arg().none(), nb::arg(), nb::arg())
-      .def("wait", [](Self& self) { self.CallStep(nb::none(), [](Step& step) { step.Wait(); }); })
+      .def("wait", [](Self& self) { self.CallStep([](Step& step) { step.Wait(); }); })
       .def("allgather_bytes", AllgatherBytes, nb::arg().none())
       .def("failed", Failed)
-      .def("commit", Commit, nb::arg().none())
-      .def(
-          "skip",
-          [](Self& self, nb::handle callbacks) {
-            self.CallStep(callbacks, [](Step& step) { step.Skip(); });
-          },
-          nb::arg().none())
+      .def("commit", Commit)
+      .def("skip", [](Self& self) { self.CallStep([](Step& step) { step.Skip(); }); })
+      .def("stop", Stop)
       .def("veto", Veto)
-      .def("abandon", Abandon)
+      .def("abandon", DropOut<&Replica::Abandon>)
+ .def("fail", DropOut<&Replica::Fail>)
+ .def("break_loop", [](Self& self) { self.Call([](Loop& loop) { return loop.replica.Break(); }); })
       .def("leave_after_step", [](Self& self) { self.loop().Get().replica.LeaveAfterStep(); })
-      .def(
-          "leave",
-          [](Self& self, nb::handle callbacks) {
-            return self.Call(callbacks, [](Loop& loop) { return loop.replica.Leave(); }) ==
-                   Replica::Handover::kDone;
-          },
-          nb::arg().none());
-  module.def("create_replica", [](const nb::dict& state, const nb::dict& buffers,
-                                  bool has_callbacks, const nb::dict& given) {
-    return std::make_unique<Self>(state, buffers, has_callbacks, given);
-  });
+      .def("leave", [](Self& self) {
+        return self.Call([](Loop& loop) { return loop.replica.Leave(); }) == Replica::Handover::kDone;
+      });
+  module.def(
+      "create_replica",
+      [](const nb::dict& state, const nb::dict& buffers, nb::handle callbacks, const nb::dict& given) {
+        return std::make_unique<Self>(state, buffers, callbacks, given);
+      },
+      nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("note_exit", SupervisorLink::NoteExit);
 }
 
 }  // namespace muster::python

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -111,8 +113,9 @@ struct Barrier {
   std::int64_t counter = 0;  // Zero, and then one more than the last reply's.
   absl::Duration timeout;
   std::vector<int> nodes;  // Empty means all.
-  // What a restarted node does in a recoverable job. If set, it passes the rounds that are over as
-  // it comes to them. If not, counter zero joins the open round or opens the next, as XLA expects.
+  // What a restarted node does in a recoverable job. If set, it is told how a round that is over
+  // ended, as far as Barriers can tell which round it means; FailedPrecondition if it cannot. If
+  // not, counter zero joins the open round or opens the next, as XLA expects.
   bool replay = false;
 };
 
@@ -139,6 +142,9 @@ inline bool IsWrite(const Request& request) {
   return IsOneOf<Set, Add, CompareAndSet, Delete>(request);
 }
 
+// How far the job's replicas have come.
+enum class Phase : std::uint8_t { kSetUp, kTraining, kFinished };
+
 enum class NodeState : std::uint8_t { kDisconnected, kConnected, kFailed };
 
 struct NodeInfo {
@@ -148,11 +154,20 @@ struct NodeInfo {
   absl::Status error;  // Why it failed.
 };
 
+// Whom a call was waiting for, in a size that does not grow with the job.
+struct MissingNodes {
+  static constexpr std::size_t kMaxRanges = 8;
+
+  int count = 0;
+  std::vector<std::pair<int, int>> ranges;  // The lowest ones: each has its first and last node.
+};
+
 struct Reply {
   absl::Status status;
   std::int64_t number = 0;
   std::vector<Entry> entries;
   std::shared_ptr<const std::vector<NodeInfo>> nodes;  // Ascending; one list serves many replies.
+  MissingNodes missing;                                // If the call was withdrawn.
 };
 
 }  // namespace muster::coordination

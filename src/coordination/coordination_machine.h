@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include <absl/container/btree_map.h>
@@ -32,8 +33,12 @@ class CoordinationMachine {
   [[nodiscard]] Outbox Call(absl::Time now, CallId call, const Caller& caller, Request request,
                             const Ticket& ticket = {});
   [[nodiscard]] Outbox Lost(absl::Time now, const Caller& caller, absl::Duration grace);
+  // As in Membership. It tells a barrier of the set-up from one that may come again.
+  [[nodiscard]] Outbox NotePhase(absl::Time now, int first, int ranks, Phase phase);
   [[nodiscard]] Outbox Tick(absl::Time now);
   bool Abandon(CallId call);
+  // The same, and says whom the call was waiting for. Empty if it was not waiting.
+  std::optional<MissingNodes> Withdraw(CallId call);
 
   // Forgets the job and its keys, and fences its processes, for a new set of them.
   [[nodiscard]] Outbox Reset(absl::Time now);

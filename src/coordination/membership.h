@@ -12,6 +12,7 @@
 #include <absl/container/btree_set.h>
 
 #include "coordination/calls.h"
+#include "coordination/missing_tracker.h"
 #include "coordination/node_set.h"
 #include "coordination/options.h"
 #include "coordination/outbox.h"
@@ -47,7 +48,10 @@ class Membership {
   void Apply(absl::Time now, CallId call, const Caller& caller, const Watch& request,
              Outbox& outbox);
   bool Abandon(CallId call);
+  std::optional<MissingNodes> MissingFrom(CallId call);  // Empty if the call is not waiting here.
   void Lost(absl::Time now, const Caller& caller, absl::Duration grace);
+  // The processes of these ranks have come to the step loop, or to its end.
+  void NotePhase(int first, int ranks, Phase phase);
 
   void Expire(absl::Time now, Outbox& outbox);
   absl::Time next_deadline() const;
@@ -66,8 +70,14 @@ class Membership {
 
   bool started() const { return started_; }
   int connected() const { return connected_; }
+  int failed() const { return static_cast<int>(failed_.size()); }
   int count() const { return static_cast<int>(nodes_.size()); }
   const NodeInfo& node(int id) const { return nodes_[id].info; }
+  // Counts the restarts. A node's is the count with which its present process came.
+  std::uint64_t generation() const { return generation_; }
+  std::uint64_t generation(int id) const { return nodes_[id].generation; }
+  Phase phase() const { return phase_; }
+  bool has_trained(int id) const { return nodes_[id].has_trained; }  // Its present process.
   // Why one of `nodes` can come to no barrier, unless a new process takes its place.
   std::optional<std::string> WhyNotAll(const NodeSet& nodes) const;
   std::int64_t version() const { return version_; }
@@ -81,13 +91,15 @@ class Membership {
     absl::Duration heartbeat_timeout;
     absl::Time deadline = absl::InfiniteFuture();
     bool lost = false;
+    std::uint64_t generation = 0;
+    bool has_trained = false;
     Slot registration;
     Slot poll;
     Slot shutdown;
   };
   struct Parked {
     int node;
-    Slot Node::* slot;
+    Slot Node::*slot;
   };
 
   void Resize(int count);
@@ -102,11 +114,13 @@ class Membership {
   void SetState(Node& node, NodeState state);
   void SetDeadline(Node& node, absl::Time deadline);
 
-  void Park(CallId call, Node& node, Slot Node::* slot);
-  void Answer(Node& node, Slot Node::* slot, const absl::Status& status, Outbox& outbox);
-  void AnswerAll(Slot Node::* slot, const absl::Status& status, Outbox& outbox);
-  std::string Missing(Slot Node::* slot) const;
+  void Park(CallId call, Node& node, Slot Node::*slot);
+  void Answer(Node& node, Slot Node::*slot, const absl::Status& status, Outbox& outbox);
+  void AnswerAll(Slot Node::*slot, const absl::Status& status, Outbox& outbox);
+  std::optional<MissingTracker>* TrackerOf(Slot Node::*slot);  // Null for a poll.
+  std::string Missing(Slot Node::*slot) const;
   void Fence(Incarnation incarnation);
+  static Record::Node RecordOf(const Node& node);
   void RecordChanges(Record& record);
   Reply NodeList();
 
@@ -118,14 +132,18 @@ class Membership {
   absl::btree_set<int> leaving_;  // Those whose last call is waiting.
   int connected_ = 0;
   absl::Status failure_;
+  std::uint64_t generation_ = 0;
+  Phase phase_ = Phase::kSetUp;
 
   bool started_ = false;
   int registering_ = 0;
+  std::optional<MissingTracker> not_registering_;
   absl::Time registration_deadline_ = absl::InfiniteFuture();
   absl::Time next_reminder_ = absl::InfiniteFuture();
   std::string last_reminder_;
 
   int shutting_down_ = 0;
+  std::optional<MissingTracker> not_shutting_down_;
   absl::Time shutdown_deadline_ = absl::InfiniteFuture();
 
   absl::btree_set<Incarnation> replaced_;

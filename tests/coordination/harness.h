@@ -38,12 +38,15 @@ class Harness {
   CallId Connect(const Caller& caller) { return Call(caller, Register{0, kHeartbeatTimeout}); }
 
   void ConnectAll() {
-    for (int id = 0; id < machine_.summary().nodes; ++id) Connect(Node(id));
+    const int nodes = machine_.summary().nodes;
+    for (int id = 0; id < nodes; ++id) Connect(Node(id));
   }
 
   void Lose(const Caller& caller, absl::Duration grace = absl::ZeroDuration()) {
     Keep(machine_.Lost(now_, caller, grace));
   }
+
+  void NotePhase(int node, Phase phase) { Keep(machine_.NotePhase(now_, node, 1, phase)); }
 
   void Wait(absl::Duration duration) {
     const absl::Time end = now_ + duration;

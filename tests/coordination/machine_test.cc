@@ -41,6 +41,46 @@ TEST(MembershipTest, StartUpWaitsForAllAndSaysForWhom) {
   EXPECT_THAT(job[first], Fails(StatusCode::kDeadlineExceeded, "ranks 0, 1, 3 did not connect"));
 }
 
+TEST(MembershipTest, EachOfACrowdThatGivesUpIsToldWhoNeverCame) {
+  constexpr int kNodes = 20'000;
+  constexpr int kAbsent = 12'345;
+  const auto give_up = [&](Harness& job, const Request& request) {
+    std::vector<CallId> calls;
+    for (int i = 0; i < kNodes; ++i) {
+      if (const int id = i * 7 % kNodes; id != kAbsent)
+        calls.push_back(job.Call(Node(id), request));
+    }
+    for (const CallId call : calls) {
+      const MissingNodes missing = job.machine().Withdraw(call).value();
+      ASSERT_EQ(missing.count, 1);
+      ASSERT_THAT(missing.ranges, ElementsAre(std::pair(kAbsent, kAbsent)));
+    }
+    EXPECT_EQ(job.machine().summary().pending_calls, 0U);
+  };
+  Harness job({.nodes = kNodes});
+  give_up(job, Register{0, kLong});
+  job.ConnectAll();
+  give_up(job, Barrier{"b", 0, kLong});
+  give_up(job, LiveNodes{});
+  give_up(job, Shutdown{});
+}
+
+TEST(MembershipTest, ThoseThatGaveUpAreNamedOnceAllOthersHaveCome) {
+  Harness job({.nodes = 40});
+  std::vector<CallId> calls;
+  for (int id = 0; id < 40; id += 2) calls.push_back(job.Connect(Node(id)));
+  const MissingNodes scattered = job.machine().Withdraw(calls[1]).value();
+  EXPECT_EQ(scattered.count, 20);
+  EXPECT_EQ(scattered.ranges.size(), MissingNodes::kMaxRanges);
+  const CallId third = job.Connect(Node(3));
+  const CallId first = job.Connect(Node(1));
+  for (int id = 5; id < 40; id += 2) job.Connect(Node(id));
+  EXPECT_THAT(job.machine().Withdraw(third).value().ranges, ElementsAre(std::pair(2, 2)));
+  EXPECT_THAT(job.machine().Withdraw(first).value().ranges, ElementsAre(std::pair(2, 3)));
+  EXPECT_THAT(job.machine().Withdraw(calls[0]).value().ranges, ElementsAre(std::pair(1, 3)));
+  EXPECT_FALSE(job.machine().Withdraw(first));
+}
+
 TEST(MembershipTest, ARestartDuringStartUpRefusesTheOldProcessAlone) {
   Harness job({.nodes = 3});
   const CallId other = job.Connect(Node(0));
@@ -195,25 +235,16 @@ TEST(BarrierTest, AMembersWrongListFailsTheRoundButAStraysDoesNot) {
               Fails(StatusCode::kInvalidArgument, "is for ranks 0, 1, but rank 1 named"));
 }
 
-TEST(BarrierTest, ARestartedNodeCatchesUpEitherWay) {
-  for (const bool replay : {true, false}) {
-    Harness job({.nodes = 2, .recoverable = true});
-    job.ConnectAll();
-    for (const int counter : {0, 1}) {
-      for (const int id : {0, 1}) job.Call(Node(id), Barrier{"b", counter, kLong, {}, replay});
-    }
-    const CallId survivor = job.Call(Node(0), Barrier{"b", 2, kLong, {}, replay});
-    job.Connect(Node(1, 1));
-
-    std::vector<std::int64_t> rounds = {-1};
-    while (job.waiting(survivor) && rounds.size() < 9) {
-      const Reply reply = job.Ask(Node(1, 1), Barrier{"b", rounds.back() + 1, kLong, {}, replay});
-      ASSERT_THAT(reply, Succeeds());
-      rounds.push_back(reply.number);
-    }
-    EXPECT_EQ(rounds, replay ? std::vector<std::int64_t>({-1, 0, 1, 2})
-                             : std::vector<std::int64_t>({-1, 2}));
+TEST(BarrierTest, ARestartedXlaClientJoinsTheOpenRound) {
+  Harness job({.nodes = 2, .recoverable = true});
+  job.ConnectAll();
+  for (const int counter : {0, 1}) {
+    for (const int id : {0, 1}) job.Call(Node(id), Barrier{"b", counter, kLong});
   }
+  const CallId survivor = job.Call(Node(0), Barrier{"b", 2, kLong});
+  job.Connect(Node(1, 1));
+  EXPECT_EQ(job.Ask(Node(1, 1), Barrier{"b", 0, kLong}).number, 2);
+  EXPECT_THAT(job[survivor], Succeeds());
 }
 
 TEST(BarrierTest, ALatecomerIsToldHowEachRoundEndedAndNeverOfAFalseSuccess) {

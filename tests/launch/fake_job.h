@@ -94,6 +94,11 @@ class FakeJob final : public Host {
     Send(event::Finished{status.step});
   }
 
+  int Finish() {
+    supervisor.Conclude();
+    return supervisor.Finish();
+  }
+
   LaunchId launch(int rank) const { return launches_[rank]; }
 
   absl::Time Now() override { return now_; }
@@ -113,6 +118,20 @@ class FakeJob final : public Host {
   void Signal(ReplicaId rank, int signal) override {
     actions_.push_back(absl::StrCat(SignalName(signal), " ", Raw(rank)));
   }
+
+  void StopProgram(ReplicaId rank, int signal) override { Signal(rank, signal); }
+
+  bool SignalHandlers(ReplicaId rank, int signal) override {
+    if (handles_signals) Signal(rank, signal);
+    return handles_signals;
+  }
+
+  bool AskToSave() override {
+    if (in_loop) actions_.emplace_back("ask to save");
+    return in_loop;
+  }
+
+  absl::Time SavingAt() override { return saving_at; }
 
   bool IsDying(ReplicaId rank) override { return dying.contains(Raw(rank)); }
 
@@ -142,6 +161,9 @@ class FakeJob final : public Host {
   absl::Status start_error;
   int first_that_cannot_start = 0;
   std::set<int> dying;
+  bool handles_signals = false;
+  bool in_loop = false;
+  absl::Time saving_at = absl::InfinitePast();
   std::vector<std::string> log;
   std::vector<std::string> warnings;
   Supervisor supervisor;  // Last, as it calls the rest while it is constructed.

@@ -53,7 +53,7 @@ std::vector<std::string> VerdictAfter(const Exit& first, const Exit& second, std
   job.dying = std::move(dying);
   job.End(0, first);
   job.End(1, second);
-  EXPECT_EQ(job.supervisor.Finish(), 1);
+  EXPECT_EQ(job.Finish(), 1);
   return {job.log.begin() + 1, job.log.end() - 1};
 }
 
@@ -79,7 +79,7 @@ TEST(GangTest, KillsAllForOneThatStaysStoppedAndNamesIt) {
   EXPECT_THAT(job.Take(), ElementsAre("SIGKILL 2", "SIGKILL 3"));
   job.End(2, Killed());
   job.End(3, Killed());
-  job.supervisor.Finish();
+  job.Finish();
   EXPECT_THAT(job.log, Contains(StartsWith("rank 3 was stopped")).Times(2));
 }
 

@@ -135,7 +135,7 @@ TEST(SupervisorTest, AFailedJobGivesWorkersAMomentAndThenStopsThem) {
   job.Advance(Seconds(11));
   EXPECT_THAT(job.Take(), ElementsAre("SIGTERM 1", "SIGCONT 1", "SIGKILL 1"));
   job.End(1, Killed());
-  EXPECT_EQ(job.supervisor.Finish(), 1);
+  EXPECT_EQ(job.Finish(), 1);
   EXPECT_THAT(job.log, Contains("the state is gone; last failure: rank 2 exited with status 3; its "
                                 "last output:"));
   EXPECT_THAT(job.log, Contains("  | out of luck"));
@@ -153,7 +153,7 @@ TEST(SupervisorTest, TakesAnEchoedSignalAsOneAndGivesUpOnTheUnkillable) {
   EXPECT_THAT(job.Take(), ElementsAre("SIGKILL 0"));
   job.Advance(Seconds(30));
   EXPECT_TRUE(job.supervisor.done());
-  EXPECT_EQ(job.supervisor.Finish(), 128 + SIGTERM);
+  EXPECT_EQ(job.Finish(), 128 + SIGTERM);
 }
 
 TEST(FinishTest, WaitsForFinishersAloneAndRestartsNobody) {
@@ -174,7 +174,7 @@ TEST(FinishTest, WaitsForFinishersAloneAndRestartsNobody) {
   EXPECT_THAT(job.Take(), ElementsAre("confirm 4 final", "confirm 0 final", "SIGKILL 3"));
   job.End(3, Killed());
   EXPECT_TRUE(job.supervisor.done());
-  EXPECT_EQ(job.supervisor.Finish(), 0);
+  EXPECT_EQ(job.Finish(), 0);
 }
 
 TEST(FinishTest, WaitsForAHolderThatHasNotYetHeardOfTheEnd) {
@@ -197,7 +197,7 @@ TEST(FinishTest, AFinisherThatFailsFailsTheJobUnlessItWasKilledAndAnotherSucceed
     job.End(1, second);
     EXPECT_THAT(job.Take(), ElementsAre("confirm 0 final", "confirm 1 final"));
     EXPECT_THAT(job.warnings, Contains(HasSubstr("as the job had finished")));
-    return job.supervisor.Finish();
+    return job.Finish();
   };
   EXPECT_EQ(status(Crash(), {}), 1);
   EXPECT_EQ(status({}, {.signal = SIGSEGV}), 1);
@@ -218,7 +218,7 @@ TEST(FinishTest, KillsAStoppedFinisherOnlyIfTheResultLivesOn) {
   job.Advance(Seconds(1));
   job.End(1, Killed());
   EXPECT_THAT(job.Take(), ElementsAre("confirm 0 final", "SIGKILL 1", "confirm 1 final"));
-  EXPECT_EQ(job.supervisor.Finish(), 0);
+  EXPECT_EQ(job.Finish(), 0);
 }
 
 TEST(RecoveryLogTest, GivesEachPhaseOfARecoveryInOneLine) {
@@ -244,7 +244,7 @@ TEST(RecoveryLogTest, GivesEachPhaseOfARecoveryInOneLine) {
                           "quorum 3.0ms, healed 795 KiB from ranks 0, 1 in 2.0ms, first "
                           "commit 6.0ms"));
   job.FinishWith({0, 1, 2});
-  job.supervisor.Finish();
+  job.Finish();
   EXPECT_EQ(job.log.back(), "the job finished 814 steps in 322ms, with 1 failure and 1 heal");
 }
 
@@ -279,7 +279,7 @@ TEST(RecoveryLogTest, ShowsFailuresThatAreSlowToRecoverOrNeverDo) {
   job.End(1, Crash());
   job.Advance(Seconds(60));
   job.End(1, Killed());
-  job.supervisor.Finish();
+  job.Finish();
   EXPECT_THAT(
       job.warnings,
       Contains(HasSubstr("status 3 at step 1 or later and is still recovering after 3s")).Times(1));

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from muster._errors import FailureError
 from muster._replica import Step
-from muster.torch._shards import is_sharded, local
+from muster.torch._shards import is_sharded, local, sharded_as
 
 
 class _Copy:
@@ -42,6 +42,7 @@ class Buffers:
             if buffer is not None and name not in module._non_persistent_buffers_set
         }
         self._before = self._after = _Copy([])
+        self._in_step = False
 
     def _live(self) -> list[Tensor]:
         buffers = (module._buffers[name] for module, name in self._places)
@@ -62,10 +63,22 @@ class Buffers:
             self._before, self._after = _Copy(self._live()), _Copy(self._live())
         if self._places:
             _copy(self._before.parts, self._checked())
+        self._in_step = True
+
+    def stand_ins(self) -> dict[int, Tensor] | None:
+        """During a step, each buffer's value as of the last commit, by the buffer's `id`."""
+        if not self._in_step:
+            return None
+        live = (module._buffers[name] for module, name in self._places)
+        return {
+            id(now): sharded_as(now, before) if is_sharded(now) else before
+            for now, before in zip(live, self._before.parts, strict=True)
+        }
 
     def restore(self) -> None:
         if self._places:
             _copy(self._checked(), self._before.parts)
+        self._in_step = False
 
     def agree(self, step: Step) -> None:
         """With zeros from all the others, a sum has the first member's bits."""

@@ -217,9 +217,13 @@ class Gradients:
         try:
             self._reducer.finish(step, rest)
         except GroupError as error:
+            self._failures_alone += error.alone
+            if self._failures_alone == _MOST_FAILURES_ALONE:
+                raise FailureError(f"{error}, on this member alone, again and again") from error
             self.objection = str(error)
             self._hand_out_zeros()
             return
+        self._failures_alone = 0
 
         refused = any(bucket.refused for bucket in self._buckets)
         tally = array.array("q", [0 if step.spare else weight, refused])

@@ -39,6 +39,11 @@ class LocalStep:
         self.member_index = round_.member_index
         self._round, self._model, self._feed = round_, model, feed
         self._weight = 1
+        self._stops = False
+
+    def stop(self) -> None:
+        """Ends the job for every member once the round of this step has been averaged."""
+        self._stops = True
 
     def micro_batches(self, count: int) -> Iterator[int]:
         """This member's part of `range(count)`. Afterwards the gradients are their mean."""
@@ -154,6 +159,7 @@ class DiLoCo(_replica.Replica):
         self._model, self._delay, self._alpha = model, delay, alpha
         self._quantized = flag("quantized", quantized)
         self._schedule = None if scheduler is None else _Schedule(scheduler)
+        self._stops = False  # A round that is redone makes no local steps again.
         self._outer = outer_optimizer(self._global.parameters)
         state = State(
             {"round": _RoundLength(self._round_steps), "model": self._global, "outer": self._outer}
@@ -165,9 +171,12 @@ class DiLoCo(_replica.Replica):
         devices = [local(each).device for each in model.parameters()]
         self._feed = Feed(seed, devices, self.shard, self.ranks_per_replica)
 
-    def steps(self, total: int) -> Iterator[LocalStep]:  # type: ignore[override]
+    def steps(self, total: int) -> _replica.Steps[LocalStep]:  # type: ignore[override]
         """Yields this member's steps, each with no gradients. The model ends as the global one."""
-        rounds: Any = iter(super().steps(-(-total // self._round_steps)))
+        return _replica.Steps(lambda: self._local_steps(total))
+
+    def _local_steps(self, total: int) -> Iterator[LocalStep]:
+        rounds = self._attempts(-(-total // self._round_steps))
         with contextlib.closing(rounds), contextlib.closing(self._feed):
             for round_ in rounds:
                 yield from self._run(round_, total)
@@ -198,12 +207,15 @@ class DiLoCo(_replica.Replica):
             yield (step := LocalStep(number, round_, self._model, self._feed))
             if self._left:
                 return
+            self._stops |= step._stops
             for each in fragments:
                 each.weight += step._weight
             self._global.trained_round = round_.number
         self._global.check_frozen()
         for each in unsent:
             each.send(round_, self._quantized)
+        if self._stops:
+            round_.stop()
         if round_.commit():
             for each in due:
                 each.update(self._outer, self._alpha)

@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.0001
 class GroupError(Exception):
     """A process group has failed, so the step must be redone."""
 
+    alone = False  # This member's failed, and no other's had.
+
 
 class OverLinks:
     """Muster's own collectives."""
@@ -110,10 +112,12 @@ def _pause_until(ready: Callable[[], bool]) -> None:
 
 def _all_done(step: Step, done: bool, error: BaseException | None) -> bool:
     """Every member gets the same answer, so all make the same number of these calls."""
-    flags = torch.tensor([not done, error is not None], dtype=torch.int8, device="cpu")
-    step.allreduce(flags, "max")
+    flags = torch.tensor([not done, error is not None], dtype=torch.int32, device="cpu")
+    step.allreduce(flags)
     if step.failed or flags[1]:
-        raise GroupError(f"the process group failed{f': {error}' if error else ' on a member'}")
+        failure = GroupError(f"the process group failed{f': {error}' if error else ' on a member'}")
+        failure.alone = error is not None and not step.failed and int(flags[1]) == 1 < step.members
+        raise failure
     return not flags[0]
 
 

@@ -190,30 +190,32 @@ class Replica(_replica.Replica):
             OverLinks(quantized) if kind == "muster" else OverGroup(kind, devices[0], timeout),
             flag("overlap", overlap),
         )
-        self._buffers = Buffers([model, *(each for each in others if isinstance(each, nn.Module))])
+        self._buffers = buffers = Buffers([model, *(each for each in others if isinstance(each, nn.Module))])
         self._optimizers = [each for each in others if isinstance(each, Optimizer)]
         self._attempt: Step | None = None
         for each in others:
             if isinstance(each, torch.amp.GradScaler):
                 # It refuses to step before it has scaled a loss, and a member may have no share.
                 each.scale(torch.zeros((), device=devices[0]))
-        super().__init__((state.save, state.load), in_place=True, **options)
+        callbacks = (lambda: state.save(buffers.stand_ins()), state.load)
+        super().__init__(callbacks, in_place=True, **options)
         self._feed = Feed(seed, devices, self.shard, self.ranks_per_replica)
 
-    def steps(self, total: int) -> Iterator[Step]:  # type: ignore[override]
+    def steps(self, total: int) -> _replica.Steps[Step]:  # type: ignore[override]
         """As `muster.Replica.steps`. Each attempt starts with no gradients."""
+        return _replica.Steps(lambda: self._with_gradients(total))
+
+    def _with_gradients(self, total: int) -> Iterator[Step]:
         with contextlib.ExitStack() as stack:
             stack.callback(self._feed.close)
             stack.callback(self._gradients.close)
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.register_step_pre_hook(self._check_committed))
-            attempts: Any = iter(super().steps(total))
-            for step in stack.enter_context(contextlib.closing(attempts)):
+            stack.callback(setattr, self, "_attempt", None)
+            for step in stack.enter_context(contextlib.closing(self._attempts(total))):
                 self._attempt = Step(step, self._gradients, self._buffers, self._feed)
-                try:
-                    yield self._attempt
-                finally:
-                    self._attempt = None
+                yield self._attempt
+                self._attempt = None
 
     def _check_committed(self, *_: object) -> None:
         if self._attempt is not None and not self._attempt.committed and not self._left:
@@ -222,7 +224,10 @@ class Replica(_replica.Replica):
                 "returned True"
             )
 
-    def leave(self) -> bool:
+    def _undo_attempt(self) -> None:
         if self._attempt is not None and self._attempt._open:
             self._attempt._end()
+
+    def leave(self) -> bool:
+        self._undo_attempt()
         return super().leave()

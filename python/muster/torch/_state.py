@@ -132,9 +132,24 @@ def named(model: Stateful, others: Iterable[Stateful]) -> dict[str, Stateful]:
 class State:
     def __init__(self, objects: Mapping[str, Stateful]) -> None:
         self._objects = objects
+        # During a step, FSDP puts whole tensors in the place of these.
+        self._shards = {
+            name: {key: p for key, p in each.named_parameters() if is_sharded(p)}
+            for name, each in objects.items()
+            if isinstance(each, nn.Module)
+        }
 
-    def save(self) -> object:
-        return {name: _portable(each.state_dict()) for name, each in self._objects.items()}
+    def save(self, stand_ins: Mapping[int, Tensor] | None = None) -> object:
+        """With `stand_ins` for the buffers, a step may be running on another thread."""
+        return {name: _portable(self._state_of(name, stand_ins)) for name in self._objects}
+
+    def _state_of(self, name: str, stand_ins: Mapping[int, Tensor] | None) -> Any:
+        owner = self._objects[name]
+        if stand_ins is None or not isinstance(owner, nn.Module):
+            return owner.state_dict()
+        state = {**owner.state_dict(keep_vars=True)}
+        state |= {key: shard for key, shard in self._shards[name].items() if key in state}
+        return {key: stand_ins.get(id(value), value) for key, value in state.items()}
 
     def load(self, state: Any) -> None:
         if set(state) != set(self._objects):
