@@ -31,8 +31,9 @@ struct ReceivedState {
 };
 
 // For a state whose parts come and go, as an optimizer's do. Both are called on the training
-// thread, inside a call of the Replica or Step. An error from either ends the replica. When a signal
-// stops the job during a long step, save() is called once on another thread, before the commit.
+// thread, inside a call of the Replica or Step. An error from either ends the replica. When a
+// signal stops the job during a long step, save() is called once on another thread, before the
+// commit.
 struct StateCallbacks {
   // The state as of the last commit. Muster uses it only until its own call returns.
   std::function<absl::StatusOr<State>()> save;

@@ -52,8 +52,8 @@ struct Loop {
   Step* step = nullptr;
 };
 
-// A Replica, with the Python objects that it uses. It has only a weak reference to the callbacks, so
-// that a cycle through them can be collected.
+// A Replica, with the Python objects that it uses. It has only a weak reference to the callbacks,
+// so that a cycle through them can be collected.
 class PythonReplica {
  public:
   PythonReplica(const nb::dict& state, const nb::dict& buffers, nb::handle functions,
@@ -281,15 +281,18 @@ void BindReplica(nb::module_& module) {
       .def("stop", Stop)
       .def("veto", Veto)
       .def("abandon", DropOut<&Replica::Abandon>)
- .def("fail", DropOut<&Replica::Fail>)
- .def("break_loop", [](Self& self) { self.Call([](Loop& loop) { return loop.replica.Break(); }); })
+      .def("fail", DropOut<&Replica::Fail>)
+      .def("break_loop",
+           [](Self& self) { self.Call([](Loop& loop) { return loop.replica.Break(); }); })
       .def("leave_after_step", [](Self& self) { self.loop().Get().replica.LeaveAfterStep(); })
       .def("leave", [](Self& self) {
-        return self.Call([](Loop& loop) { return loop.replica.Leave(); }) == Replica::Handover::kDone;
+        return self.Call([](Loop& loop) { return loop.replica.Leave(); }) ==
+               Replica::Handover::kDone;
       });
   module.def(
       "create_replica",
-      [](const nb::dict& state, const nb::dict& buffers, nb::handle callbacks, const nb::dict& given) {
+      [](const nb::dict& state, const nb::dict& buffers, nb::handle callbacks,
+         const nb::dict& given) {
         return std::make_unique<Self>(state, buffers, callbacks, given);
       },
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg());

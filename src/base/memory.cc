@@ -57,7 +57,8 @@ std::uint64_t AvailableMemory() {
   std::ifstream groups("/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
     const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() < 3 || !(fields[1].empty() || absl::StrContains(fields[1], "memory"))) continue;
+    if (fields.size() < 3 || !(fields[1].empty() || absl::StrContains(fields[1], "memory")))
+      continue;
     least = std::min(least, LeftInGroup(fields[1].empty() ? kVersion2 : kVersion1, fields[2]));
   }
   return least;

@@ -41,7 +41,7 @@ muster_replica_options ReplicaDefaults() {
           .ranks_per_replica = -1,
           .leave_timeout = absl::ToDoubleSeconds(own.leave_timeout),
           .leave_on_sigterm = own.leave_on_sigterm ? 1 : 0,
- .checkpoint_interval = absl::ToDoubleSeconds(own.checkpoint_interval)};
+          .checkpoint_interval = absl::ToDoubleSeconds(own.checkpoint_interval)};
 }
 
 absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* options) {
@@ -58,7 +58,7 @@ absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* optio
                           .checkpoints_kept = given.checkpoints_kept,
                           .ranks_per_replica = capi::NumberIfSet(given.ranks_per_replica),
                           .leave_on_sigterm = given.leave_on_sigterm != 0,
- .runtime_handles_sigint = given.runtime_handles_sigint != 0};
+                          .runtime_handles_sigint = given.runtime_handles_sigint != 0};
   MUSTER_ASSIGN_OR_RETURN(
       own.transport, capi::EnumOf("transport", given.transport, muster::Transport::kSharedMemory));
   MUSTER_ASSIGN_OR_RETURN(own.hosting,
@@ -73,7 +73,8 @@ absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* optio
   MUSTER_ASSIGN_OR_RETURN(own.shutdown_timeout,
                           DurationOf("shutdown_timeout", given.shutdown_timeout));
   MUSTER_ASSIGN_OR_RETURN(own.leave_timeout, DurationOf("leave_timeout", given.leave_timeout));
-  MUSTER_ASSIGN_OR_RETURN(own.checkpoint_interval, DurationOf("checkpoint_interval", given.checkpoint_interval));
+  MUSTER_ASSIGN_OR_RETURN(own.checkpoint_interval,
+                          DurationOf("checkpoint_interval", given.checkpoint_interval));
   return own;
 }
 

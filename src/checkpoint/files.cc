@@ -4,7 +4,6 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <array>
@@ -12,12 +11,13 @@
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
+#include <xxhash.h>
 
-#include "base/status.h"
-#include "base/text.h"
 #include "base/interrupt.h"
 #include "base/memory.h"
 #include "base/random.h"
+#include "base/status.h"
+#include "base/text.h"
 
 namespace muster {
 namespace {

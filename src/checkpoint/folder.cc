@@ -3,18 +3,20 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <filesystem>
 #include <mutex>
 #include <set>
 #include <system_error>
 #include <utility>
-#include <cstdio>
 
-#include <absl/strings/str_format.h>
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_format.h>
 
 #include "base/limits.h"
 #include "base/log.h"
+#include "base/path.h"
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "checkpoint/draft.h"
@@ -22,8 +24,6 @@
 #include "checkpoint/part_files.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/pruning.h"
-#include "base/path.h"
-#include "base/random.h"
 
 namespace muster {
 namespace {

@@ -1,17 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <vector>
-#include <filesystem>
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 
 #include "checkpoint/ids.h"
-#include "muster/state.h"
 #include "checkpoint/snapshot.h"
+#include "muster/state.h"
 
 namespace muster {
 

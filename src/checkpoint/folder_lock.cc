@@ -166,9 +166,8 @@ absl::Status FolderLock::CheckNoOtherJob() const {
     const std::int64_t own = since[run_];
     since.erase(run_);
     if (since.empty() && !unsure) return absl::OkStatus();
-    if (std::ranges::any_of(since, [&](const auto& job) {
-          return job.second < own || waited >= kTimeToGiveWay;
-        })) {
+    if (std::ranges::any_of(
+            since, [&](const auto& job) { return job.second < own || waited >= kTimeToGiveWay; })) {
       return absl::AlreadyExistsError(absl::StrFormat(
           "another job is running with the checkpoint folder %s; give each job a folder of its own",
           QuotedPath(folder)));

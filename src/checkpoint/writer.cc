@@ -2,29 +2,29 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <ctime>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
-#include <algorithm>
-#include <optional>
 
 #include <absl/strings/str_format.h>
 
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "base/memory.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "checkpoint/files.h"
+#include "checkpoint/snapshot.h"
 #include "muster/interrupt.h"
 #include "net/fork_guard.h"
-#include "base/memory.h"
-#include "checkpoint/snapshot.h"
 
 namespace muster {
 namespace {
@@ -63,7 +63,8 @@ struct CheckpointWriter::Impl {
     background = ThreadTime() / std::max(1U, std::thread::hardware_concurrency());
     if (status.ok()) {
       LogInfo(absl::StrFormat("wrote the checkpoint of step %d, %s in %s, to %s", id.step,
-                              HumanBytes(snapshot->bytes()), HumanDuration(MonotonicNow() - started),
+                              HumanBytes(snapshot->bytes()),
+                              HumanDuration(MonotonicNow() - started),
                               QuotedPath(folder.PathOf(id))));
     }
     Finish(id, status);
@@ -90,7 +91,8 @@ struct CheckpointWriter::Impl {
       const bool wanted = snapshot->bytes() <= kSmallState ||
                           (slow && unread <= AvailableMemory() / (2 + 2 * folder.shards()));
       if (copy == Copy::kIfQuicker && wanted && snapshot->CopyUnread()) return;
-      const absl::Duration pause = std::clamp(waited / 20, absl::Microseconds(200), kTimeForDisk / 10);
+      const absl::Duration pause =
+          std::clamp(waited / 20, absl::Microseconds(200), kTimeForDisk / 10);
       if (!SleepInterruptibly(pause).ok()) return snapshot->Release();
     }
   }

@@ -6,11 +6,12 @@
 #include <string>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
-#include <absl/strings/match.h>
 
 #include "base/limits.h"
+#include "base/path.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -19,7 +20,6 @@
 #include "cli/coordinator_flags.h"
 #include "cli/quorum_flags.h"
 #include "launch/run_job.h"
-#include "base/path.h"
 
 namespace muster::cli {
 namespace {
@@ -140,7 +140,8 @@ Command RunCommand() {
                       options.max_restarts, 0, std::numeric_limits<int>::max()),
       PathFlag("--log-dir", "DIR", "Also append each rank's output to DIR/rank-N.log",
                options.log_dir),
-      ParsedFlag("--checkpoint-dir", "DIR|none", "For a program that names none (default: a folder for this run alone)",
+      ParsedFlag("--checkpoint-dir", "DIR|none",
+                 "For a program that names none (default: a folder for this run alone)",
                  options.checkpoint_dir, ParseCheckpointDir)};
   AddQuorumFlags(flags, options.quorum);
   flags.push_back(DurationFlag("--grace-period", "How long workers have to exit when told to",

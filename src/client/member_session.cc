@@ -28,7 +28,8 @@ void MemberSession::Access::Wait(absl::Time deadline) {
 }
 
 MemberSession::MemberSession(const std::vector<HostPort>& coordinators, const std::string& token,
-                             const MemberMachine::Options& options, std::function<void(absl::Time)> on_members_busy)
+                             const MemberMachine::Options& options,
+                             std::function<void(absl::Time)> on_members_busy)
     : replica_(options.replica),
       supervised_(options.launch != LaunchId{}),
       coordinator_name_(JoinAddresses(coordinators)),

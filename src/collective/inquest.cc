@@ -36,7 +36,11 @@ bool IsSilentAndAwaited(const Peer* peer) { return IsSilent(peer) && peer->lane.
 }  // namespace
 
 Inquest::Inquest(PeerRoster& roster, const Scene& scene, absl::Duration timeout)
-    : roster_(roster), scene_(scene), timeout_(timeout), began_(MonotonicNow()), deadline_(began_ + timeout) {}
+    : roster_(roster),
+      scene_(scene),
+      timeout_(timeout),
+      began_(MonotonicNow()),
+      deadline_(began_ + timeout) {}
 
 std::optional<Failure> Inquest::Review() {
   const absl::Time now = MonotonicNow();

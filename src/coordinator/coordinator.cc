@@ -37,9 +37,8 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Options options)
   if (options.storage) {
     MUSTER_ASSIGN_OR_RETURN(stored, LoadQuorum(*options.storage));
   }
-  MUSTER_ASSIGN_OR_RETURN(
-      JobMachine machine,
-      JobMachine::Create(MonotonicNow(), options.quorum, RandomId(), stored));
+  MUSTER_ASSIGN_OR_RETURN(JobMachine machine,
+                          JobMachine::Create(MonotonicNow(), options.quorum, RandomId(), stored));
   return std::unique_ptr<Coordinator>(new Coordinator(std::move(options), std::move(machine)));
 }
 

@@ -21,8 +21,8 @@
 #include "monitor/chronicle.h"
 #include "monitor/report.h"
 #include "quorum/events.h"
-#include "quorum/options.h"
 #include "quorum/job_machine.h"
+#include "quorum/options.h"
 #include "storage/storage.h"
 
 namespace muster {

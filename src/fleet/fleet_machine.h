@@ -61,7 +61,7 @@ class FleetMachine {
     absl::Time lost_at;  // Unless it is heard from.
     std::optional<Standing> standing;
     absl::btree_set<ReplicaId> drained;
-    bool done = false;  // Its workers have all ended cleanly.
+    bool done = false;                   // Its workers have all ended cleanly.
     absl::btree_set<ReplicaId> retired;  // It starts these no more.
   };
 

@@ -31,8 +31,9 @@ std::optional<Event> FleetMachine::ShareOf(const Event& event, int node) const {
     return std::vector(std::ranges::lower_bound(ranks, FirstRank(node)),
                        std::ranges::lower_bound(ranks, FirstRank(node + 1)));
   };
-  return event::QuorumFormed{formed->quorum, formed->step, own(formed->members),
-                             own(formed->healing), own(formed->spares), formed->stage, formed->fresh};
+  return event::QuorumFormed{formed->quorum,       formed->step,        own(formed->members),
+                             own(formed->healing), own(formed->spares), formed->stage,
+                             formed->fresh};
 }
 
 Effects FleetMachine::Spread(const std::vector<Event>& events) {

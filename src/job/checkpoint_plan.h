@@ -19,10 +19,10 @@ class CheckpointPlan {
 
   // A member's say. The members' bids are combined by taking the most of each field.
   struct Bid {
-    bool needed = false;                     // Whatever it costs.
-    std::int64_t fitness = INT64_MIN;        // To write it. No two members' are equal.
-    std::int64_t failures = 0;               // In a row, if the last write was this member's.
-    absl::Duration cost;                     // Of that write.
+    bool needed = false;               // Whatever it costs.
+    std::int64_t fitness = INT64_MIN;  // To write it. No two members' are equal.
+    std::int64_t failures = 0;         // In a row, if the last write was this member's.
+    absl::Duration cost;               // Of that write.
     absl::Duration since_last;
   };
 

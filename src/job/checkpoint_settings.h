@@ -12,12 +12,12 @@ namespace muster {
 
 // Where a replica's checkpoints go.
 struct CheckpointRoot {
-  std::string path;        // Absolute. Empty for nowhere.
+  std::string path;         // Absolute. Empty for nowhere.
   bool is_default = false;  // It is the one that `muster run` has provided.
 };
 
-// The environment's word counts only for a replica that `follows_launcher`: it is meant for the job,
-// and not for others that the program may run by itself. InvalidArgument: it is no local path.
+// The environment's word counts only for a replica that `follows_launcher`: it is meant for the
+// job, and not for others that the program may run by itself. InvalidArgument: it is no local path.
 absl::StatusOr<CheckpointRoot> ChooseCheckpointRoot(const Replica::Options& options,
                                                     bool follows_launcher, bool supervised);
 

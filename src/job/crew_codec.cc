@@ -92,13 +92,19 @@ Parsed Parse(const Wire::Report& wire) {
                    .skip = wire.skip(),
                    .spoilt = wire.spoilt(),
                    .leave_after_step = wire.leave_after_step(),
-                   .writing = wire.writing(), .stop = wire.stop(), .wants_checkpoint = wire.wants_checkpoint(), .reduced_gradient = wire.reduced_gradient(), .departure = static_cast<Departure>(wire.departure()),
+                   .writing = wire.writing(),
+                   .stop = wire.stop(),
+                   .wants_checkpoint = wire.wants_checkpoint(),
+                   .reduced_gradient = wire.reduced_gradient(),
+                   .departure = static_cast<Departure>(wire.departure()),
                    .total_steps = wire.total_steps(),
                    .address = wire.address(),
                    .damage = session::StatusFrom(wire.damage()),
                    .hash = wire.hash(),
                    .bytes = wire.bytes(),
-                   .skipped_bytes = wire.skipped_bytes(), .overwritten = wire.overwritten(), .buffers = wire.buffers()};
+                   .skipped_bytes = wire.skipped_bytes(),
+                   .overwritten = wire.overwritten(),
+                   .buffers = wire.buffers()};
   if (!wire.has_fault()) return report;
   const v1::MemberMessage::Fault& fault = wire.fault();
   if (!v1::MemberMessage::Fault::Kind_IsValid(fault.kind())) return Bad("fault");
@@ -120,7 +126,8 @@ Parsed Parse(const Wire::Order& wire) {
                  .addresses = {wire.addresses().begin(), wire.addresses().end()},
                  .outcome = static_cast<MemberMachine::Outcome>(wire.outcome()),
                  .end = session::StatusFrom(wire.end()),
-                 .others_have_state = wire.others_have_state(), .watches_gradients = wire.watches_gradients()};
+                 .others_have_state = wire.others_have_state(),
+                 .watches_gradients = wire.watches_gradients()};
   if (wire.job_finished()) {
     JobFinishedError(0).ForEachPayload(
         [&](absl::string_view key, const absl::Cord& value) { order.end.SetPayload(key, value); });
@@ -155,7 +162,13 @@ Parsed ParseCrewMessage(absl::string_view bytes) {
   if (wire.has_order()) return Parse(wire.order());
   if (wire.has_pulse()) {
     const Wire::Pulse& pulse = wire.pulse();
-    return Pulse{pulse.in_program(), pulse.calls(), pulse.leave_after_step(), pulse.own_work(), pulse.terminating(), pulse.leave_now(), session::FromMicros(pulse.members_idle_for_micros())};
+    return Pulse{pulse.in_program(),
+                 pulse.calls(),
+                 pulse.leave_after_step(),
+                 pulse.own_work(),
+                 pulse.terminating(),
+                 pulse.leave_now(),
+                 session::FromMicros(pulse.members_idle_for_micros())};
   }
   if (wire.has_break_off()) return Break{wire.break_off().round(), wire.break_off().reason()};
   if (wire.has_parting()) return Parting{session::StatusFrom(wire.parting().reason())};

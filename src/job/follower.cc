@@ -74,10 +74,11 @@ absl::Status FollowerRole::JoinLeader(const Venue& venue) {
     Crew::Options options = {.rank = worker_.rank(),
                              .silence_limit = found->leader.heartbeat_timeout,
                              .pulse = [this] { return OwnPulse(); },
-                             .on_pulse = [this](std::size_t /*leader*/, const Pulse& pulse) {
-                               if (pulse.leave_now) leave_now_ = true;
-                               worker_.NoteMembersBusy(MonotonicNow() - pulse.members_idle_for);
-                             }};
+                             .on_pulse =
+                                 [this](std::size_t /*leader*/, const Pulse& pulse) {
+                                   if (pulse.leave_now) leave_now_ = true;
+                                   worker_.NoteMembersBusy(MonotonicNow() - pulse.members_idle_for);
+                                 }};
     MUSTER_ASSIGN_OR_RETURN(crew_, Crew::Start(std::move(leader), std::move(options)));
     crew_->Send(Report{.address = worker_.listener().address()});
     return absl::OkStatus();

@@ -67,7 +67,8 @@ LeaderRole::LeaderRole(Context context, const Venue& venue)
                          options.checkpoint_every == Replica::Options().checkpoint_every};
   checkpoints_.emplace(
       *worker_.folder(),
-      ReplicaCheckpoints::Options{worker_.rank(), context_.stage.number(), options.shutdown_timeout, plan},
+      ReplicaCheckpoints::Options{worker_.rank(), context_.stage.number(), options.shutdown_timeout,
+                                  plan},
       [this](const Order& order) { return DoOwnWork([&] { return Have(order); }); },
       context_.supervisor);
 }

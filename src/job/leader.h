@@ -10,8 +10,8 @@
 #include <absl/status/statusor.h>
 
 #include "client/member_session.h"
-#include "job/replica_checkpoints.h"
 #include "job/crew.h"
+#include "job/replica_checkpoints.h"
 #include "job/role.h"
 
 namespace muster {

@@ -14,6 +14,7 @@
 #include "checkpoint/stop_record.h"
 #include "job/leader.h"
 #include "job/member_list.h"
+#include "muster/interrupt.h"
 
 namespace muster {
 namespace {
@@ -187,7 +188,8 @@ absl::Status LeaderRole::Transfer(const Quorum& quorum) {
   Report report;
   if (worker_.links().anyone_heals()) {
     // Stripes from sources that differ would make a state that none of them has.
-    MUSTER_ASSIGN_OR_RETURN(const auto agreed, Compare(!heals && worker_.links().holders() > 1, {}));
+    MUSTER_ASSIGN_OR_RETURN(const auto agreed,
+                            Compare(!heals && worker_.links().holders() > 1, {}));
     if (!agreed) return absl::OkStatus();
 
     const absl::Time start = MonotonicNow();
@@ -211,7 +213,8 @@ absl::Status LeaderRole::Transfer(const Quorum& quorum) {
       session_.machine()->Healed(MonotonicNow(), std::move(healed));
     }
   }
-  const absl::StatusOr<bool> skip = worker_.links().AwaitAll(report.bytes, skip_wanted_ == base.step);
+  const absl::StatusOr<bool> skip =
+      worker_.links().AwaitAll(report.bytes, skip_wanted_ == base.step);
   skip_agreed_ = skip.value_or(false);
   stop_with_skip_ &= skip_wanted_ == base.step;
   return worker_.Absorb(skip.status());
@@ -252,8 +255,7 @@ absl::StatusOr<Order> LeaderRole::End() {
 absl::Status LeaderRole::Resume() {
   if (!checkpoints_) return absl::OkStatus();
   const std::optional<Version> own = session_.machine()->version();
-  MUSTER_ASSIGN_OR_RETURN(intact_,
-                          checkpoints_->LoadNewest(own, *total_steps_));
+  MUSTER_ASSIGN_OR_RETURN(intact_, checkpoints_->LoadNewest(own, *total_steps_));
   step_ = intact_ ? intact_->step : 0;
   const bool stopped =
       StopRecord::Read(checkpoints_->folder().path()) == StopRecord{step_, *total_steps_};
@@ -268,9 +270,10 @@ absl::Status LeaderRole::Load() {
   const Request request = session_.machine()->request();
   const std::optional<Version> own = intact_;
   if (checkpoints_) {
-    MUSTER_ASSIGN_OR_RETURN(intact_, request.kind == Request::Kind::kLoadFinal
-                                         ? checkpoints_->Load(own, request.version)
-                                         : checkpoints_->LoadNewest(own, total_steps_.value_or(kMaxSteps)));
+    MUSTER_ASSIGN_OR_RETURN(intact_,
+                            request.kind == Request::Kind::kLoadFinal
+                                ? checkpoints_->Load(own, request.version)
+                                : checkpoints_->LoadNewest(own, total_steps_.value_or(kMaxSteps)));
   }
   const MemberSession::Access machine = session_.machine();
   if (intact_ != own) machine->SetVersion(intact_);
@@ -306,8 +309,11 @@ void LeaderRole::LogResumption(const Quorum& quorum) const {
   const auto first_holder = std::ranges::find(quorum.members, false, &Quorum::Member::heals);
   if (!source || supervised_ || first_holder - quorum.members.begin() != position_) return;
   const bool is_done = header.base.step >= header.stop_step.value_or(header.total_steps);
-  LogWarning(is_done ? absl::StrFormat("there is nothing left to train: the checkpoint %s ends the run, at step %d. To train anew, give another folder", *source, header.base.step)
-                     : absl::StrFormat("resuming from step %d of %d, in the checkpoint %s", header.base.step, header.total_steps, *source));
+  LogWarning(is_done ? absl::StrFormat("there is nothing left to train: the checkpoint %s ends the "
+                                       "run, at step %d. To train anew, give another folder",
+                                       *source, header.base.step)
+                     : absl::StrFormat("resuming from step %d of %d, in the checkpoint %s",
+                                       header.base.step, header.total_steps, *source));
 }
 
 }  // namespace muster

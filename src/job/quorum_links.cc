@@ -57,7 +57,7 @@ absl::StatusOr<QuorumLinks> QuorumLinks::Connect(Listener& listener, const Optio
                                   .timeout = options.timeout,
                                   .transport = options.transport,
                                   .cancellation = cancellation,
- .peers_idle_for = options.members_idle_for};
+                                  .peers_idle_for = options.members_idle_for};
   for (const Quorum::Member& member : quorum->members) {
     wanted.addresses.push_back(options.peers->ToDial(member.address));
     wanted.rank_names.push_back(Raw(member.replica));
@@ -172,11 +172,11 @@ absl::StatusOr<QuorumLinks::Comparison> QuorumLinks::Compare(std::int64_t step,
   const auto hash = std::bit_cast<std::int64_t>(own.hash.value_or(0));
   const CheckpointPlan::Bid& bid = own.bid;
   MUSTER_ASSIGN_OR_RETURN(
-      const auto all, Most(communicator_, step,
-                           std::array{own.hash ? hash : kNeutral, own.hash ? ~hash : kNeutral,
-                                      Flag(bid.needed), bid.fitness, bid.failures,
-                                      absl::ToInt64Microseconds(bid.cost),
-                                      absl::ToInt64Microseconds(bid.since_last)}));
+      const auto all,
+      Most(communicator_, step,
+           std::array{own.hash ? hash : kNeutral, own.hash ? ~hash : kNeutral, Flag(bid.needed),
+                      bid.fitness, bid.failures, absl::ToInt64Microseconds(bid.cost),
+                      absl::ToInt64Microseconds(bid.since_last)}));
   const auto [high, low, needed, fitness, failures, cost, since_last] = all;
   return Comparison{.differ = !AllAgree(high, low),
                     .bid = {needed != 0, fitness, failures, absl::Microseconds(cost),
@@ -188,7 +188,8 @@ absl::StatusOr<std::vector<std::size_t>> QuorumLinks::FindDifferences(
   constexpr std::int64_t kMostCompared = 1 << 20;
   MUSTER_ASSIGN_OR_RETURN(const auto longest,
                           Most(communicator_, 0, std::array<std::int64_t, 1>{std::ssize(hashes)}));
-  const auto count = static_cast<std::size_t>(std::clamp<std::int64_t>(longest[0], 0, kMostCompared));
+  const auto count =
+      static_cast<std::size_t>(std::clamp<std::int64_t>(longest[0], 0, kMostCompared));
   std::vector<std::int64_t> all(2 * count, kNeutral);
   for (std::size_t i = 0; i < count && !hashes.empty(); ++i) {
     all[2 * i] = i < hashes.size() ? std::bit_cast<std::int64_t>(hashes[i]) : 0;

@@ -2,21 +2,21 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
-#include <functional>
-#include <span>
 
 #include <absl/status/statusor.h>
 
+#include "job/checkpoint_plan.h"
 #include "job/peer_addresses.h"
 #include "muster/communicator.h"
 #include "net/rendezvous.h"
 #include "quorum/member_machine.h"
 #include "state/replica_state.h"
-#include "job/checkpoint_plan.h"
 
 namespace muster {
 

@@ -149,13 +149,15 @@ absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Save(const Ve
   for (auto presence = folder_.Find(IdOf(version)); presence != kThere;
        presence = folder_.Find(IdOf(version))) {
     const absl::Duration waited = MonotonicNow() - start;
-    if (waited >= (presence == kAbsent ? std::min(turns, kMaxTurns) * kTurn : options_.write_timeout)) {
+    if (waited >=
+        (presence == kAbsent ? std::min(turns, kMaxTurns) * kTurn : options_.write_timeout)) {
       MUSTER_ASSIGN_OR_RETURN(result, Run(Order::Kind::kWriteNow, IdOf(version)));
       break;
     }
     MUSTER_RETURN_IF_ERROR(SleepInterruptibly(std::max(absl::Milliseconds(5), waited / 10)));
   }
-  if (result.error.ok()) supervisor_.Send({Notice::kSaved, static_cast<std::uint64_t>(version.step)});
+  if (result.error.ok())
+    supervisor_.Send({Notice::kSaved, static_cast<std::uint64_t>(version.step)});
   return result;
 }
 

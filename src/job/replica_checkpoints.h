@@ -72,7 +72,7 @@ class ReplicaCheckpoints {
 
  private:
   absl::StatusOr<DiskResult> Run(Order::Kind kind, CheckpointId id, int place = 0,
-                                     std::uint64_t run = 0);
+                                 std::uint64_t run = 0);
   bool WasRejected(CheckpointId id) const;
 
   const CheckpointFolder folder_;

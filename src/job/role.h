@@ -2,15 +2,15 @@
 
 #include <functional>
 
-#include <absl/status/status.h>
 #include <absl/cleanup/cleanup.h>
+#include <absl/status/status.h>
 
 #include "job/orders.h"
 #include "job/shard_worker.h"
-#include "job/venue.h"
-#include "muster/replica.h"
 #include "job/stage.h"
 #include "job/supervisor_link.h"
+#include "job/venue.h"
+#include "muster/replica.h"
 
 namespace muster {
 
@@ -48,7 +48,8 @@ class Role {
   // These are for any thread.
   virtual void NoteProgress() = 0;
   virtual void Terminate() = 0;  // A signal is about to end the process.
-  // The replica's ranks are not to finish their step: one has left it, or the whole job is stopping.
+  // The replica's ranks are not to finish their step: one has left it, or the whole job is
+  // stopping.
   virtual void LeaveNow() = 0;
   virtual bool leaves_now() = 0;
 

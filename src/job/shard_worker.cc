@@ -3,26 +3,26 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstddef>
-#include <utility>
 #include <algorithm>
+#include <cstddef>
 #include <numeric>
+#include <utility>
 
-#include <absl/strings/str_format.h>
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
 
+#include "base/interrupt.h"
 #include "base/log.h"
+#include "base/path.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "muster/interrupt.h"
-#include "net/acceptor.h"
-#include "base/interrupt.h"
-#include "base/path.h"
 #include "base/time.h"
 #include "job/checkpoint_settings.h"
+#include "muster/interrupt.h"
+#include "net/acceptor.h"
 
 namespace muster {
 namespace {
@@ -69,8 +69,8 @@ absl::StatusOr<std::unique_ptr<ShardWorker>> ShardWorker::Create(ReplicaState st
   }
   worker->stage_ = stage.number();
   if (!stage.folder().empty()) {
-    MUSTER_ASSIGN_OR_RETURN(worker->folder_, CheckpointFolder::Open(stage.folder(), shard,
-                                                                    options.checkpoints_kept));
+    MUSTER_ASSIGN_OR_RETURN(
+        worker->folder_, CheckpointFolder::Open(stage.folder(), shard, options.checkpoints_kept));
     worker->writer_.emplace(*worker->folder_);
   }
   return worker;
@@ -185,8 +185,9 @@ absl::Status ShardWorker::UseDisk(const Order& order, Report& report) {
 
 absl::Status ShardWorker::Rescue(const Order& order) {
   const std::vector<std::string> places = RescueFolders(order.round, stage_);
-  MUSTER_ASSIGN_OR_RETURN(const std::filesystem::path path,
-                          ParseLocalPath(places[static_cast<std::size_t>(order.position) % places.size()]));
+  MUSTER_ASSIGN_OR_RETURN(
+      const std::filesystem::path path,
+      ParseLocalPath(places[static_cast<std::size_t>(order.position) % places.size()]));
   mkdir(path.c_str(), 0700);  // Other users may share the place.
   const absl::Cleanup remove_if_empty = [&] { rmdir(path.c_str()); };
   MUSTER_ASSIGN_OR_RETURN(const CheckpointFolder folder, CheckpointFolder::Open(path, shard_, 1));

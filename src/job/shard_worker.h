@@ -1,11 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
-#include <atomic>
 
 #include <absl/status/statusor.h>
 
@@ -14,9 +14,9 @@
 #include "job/orders.h"
 #include "job/peer_addresses.h"
 #include "job/quorum_links.h"
+#include "job/stage.h"
 #include "muster/replica.h"
 #include "state/replica_state.h"
-#include "job/stage.h"
 
 namespace muster {
 

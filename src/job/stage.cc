@@ -58,8 +58,9 @@ absl::StatusOr<Stage> Stage::Take(const std::string& job, const std::string& roo
     stage.before_ = entries.back();
     stage.queued_ = !stage.before_->finished;
   }
-  const bool shared =
-      !root.empty() && std::ranges::any_of(entries, [&](auto& entry) { return entry->root == root; });
+  const bool shared = !root.empty() && std::ranges::any_of(entries, [&](auto& entry) {
+    return entry->root == root;
+  });
   const auto entry = entries.emplace_back(std::make_shared<Entry>(
       Entry{root, shared ? absl::StrFormat("%s/stage-%d", root, stage.number_ + 1) : root}));
   stage.entry_ = entry;

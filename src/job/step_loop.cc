@@ -2,25 +2,25 @@
 
 #include <pthread.h>
 
-#include <utility>
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstring>
-#include <algorithm>
+#include <utility>
 
-#include <absl/strings/str_format.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
 
 #include "base/limits.h"
 #include "base/log.h"
+#include "base/posix.h"
 #include "base/status.h"
+#include "base/time.h"
+#include "checkpoint/files.h"
+#include "job/checkpoint_settings.h"
 #include "job/follower.h"
 #include "job/leader.h"
 #include "wire/grpc_support.h"
-#include "base/time.h"
-#include "base/posix.h"
-#include "checkpoint/files.h"
-#include "job/checkpoint_settings.h"
 
 namespace muster {
 namespace {
@@ -49,7 +49,7 @@ absl::Status CheckOptions(const Replica::Options& options) {
                                         {"coordinator_timeout", options.coordinator_timeout},
                                         {"shutdown_timeout", options.shutdown_timeout},
                                         {"leave_timeout", options.leave_timeout},
-{"checkpoint_interval", options.checkpoint_interval}}));
+                                        {"checkpoint_interval", options.checkpoint_interval}}));
   // A world of one opens nothing, but it does check MUSTER_TRANSPORT.
   return Communicator::Connect(nullptr, {.addresses = {""}, .transport = options.transport})
       .status();
@@ -116,10 +116,8 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   const bool aside = settings.launch != LaunchId{} && options.coordinator &&
                      options.coordinator != GetEnv("MUSTER_COORDINATOR");
   const LaunchId launch = aside ? LaunchId{} : settings.launch;
-  MUSTER_ASSIGN_OR_RETURN(
-      const CheckpointRoot root,
-      ChooseCheckpointRoot(options, !aside,
-                           launch != LaunchId{}));
+  MUSTER_ASSIGN_OR_RETURN(const CheckpointRoot root,
+                          ChooseCheckpointRoot(options, !aside, launch != LaunchId{}));
   SupervisorLink& supervisor = SupervisorLink::Open(launch);
   const std::string job = absl::StrCat(settings.placement.coordinator.value_or(""), " ",
                                        settings.placement.rank, " ", settings.token);
@@ -129,15 +127,12 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   if (callbacks) CountAsOwnWork(*callbacks, loop->role_);
   MUSTER_ASSIGN_OR_RETURN(ReplicaState whole,
                           ReplicaState::Create(std::move(state), std::move(callbacks)));
-  MUSTER_ASSIGN_OR_RETURN(loop->worker_, ShardWorker::Create(std::move(whole), options, settings,
-                                                             shard, loop->stage_));
+  MUSTER_ASSIGN_OR_RETURN(
+      loop->worker_, ShardWorker::Create(std::move(whole), options, settings, shard, loop->stage_));
   CountCheckpointSignals();
-  Role::Context context = {loop->options_,
-                           *loop->worker_,
-                           [self = loop.get()] { return self->WantsToLeave(); },
-                           loop->stage_,
-                           supervisor,
-                           root.is_default};
+  Role::Context context = {
+      loop->options_, *loop->worker_, [self = loop.get()] { return self->WantsToLeave(); },
+      loop->stage_,   supervisor,     root.is_default};
   const auto start = shard.index == 0 ? LeaderRole::Start : FollowerRole::Start;
   MUSTER_ASSIGN_OR_RETURN(loop->role_, start(std::move(context), *venue));
   return loop;

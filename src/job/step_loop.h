@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
-#include <string>
-#include <vector>
-#include <mutex>
 #include <stop_token>
+#include <string>
 #include <thread>
+#include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
@@ -18,11 +18,11 @@
 #include "job/role.h"
 #include "job/shard_worker.h"
 #include "job/signal_delay.h"
+#include "job/stage.h"
+#include "job/supervisor_link.h"
 #include "job/venue.h"
 #include "muster/replica.h"
 #include "state/step_buffers.h"
-#include "job/stage.h"
-#include "job/supervisor_link.h"
 
 namespace muster {
 

@@ -13,10 +13,12 @@ struct Exit {
   std::string start_error;  // If not empty, why it never ran.
   std::string symptom;      // If not empty, what is known better than the status: "was stopped".
   std::vector<std::string> last_output;
-  int shard = 0;  // Which rank of its replica this was.
+  int shard = 0;   // Which rank of its replica this was.
   int stages = 0;  // How many its program has said that it finished.
 
-  bool clean() const { return status == 0 && signal == 0 && start_error.empty() && symptom.empty(); }
+  bool clean() const {
+    return status == 0 && signal == 0 && start_error.empty() && symptom.empty();
+  }
   // Also one that killed the program inside a wrapper script, which a shell shows as 128 + N.
   int fatal_signal() const { return status > 128 && status < 128 + NSIG ? status - 128 : signal; }
 };

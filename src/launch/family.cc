@@ -6,8 +6,8 @@
 
 #include <algorithm>
 #include <csignal>
-#include <utility>
 #include <iterator>
+#include <utility>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
@@ -95,7 +95,8 @@ void Family::Signal(ReplicaId rank, int signal) {
 std::vector<pid_t> Family::ProcessesOf(ReplicaId rank) const {
   const Member& member = members_[Raw(rank)];
   std::vector<pid_t> found;
-  if (member.pid != 0 && !member.is_over()) found.push_back(member.exit ? member.program : member.pid);
+  if (member.pid != 0 && !member.is_over())
+    found.push_back(member.exit ? member.program : member.pid);
   for (std::size_t i = 0; i < found.size(); ++i) {
     std::ranges::copy(ChildrenOf(found[i]), std::back_inserter(found));
   }
@@ -112,7 +113,7 @@ void Family::SetProgram(ReplicaId rank, pid_t program) {
 bool Family::IsDying(ReplicaId rank) const {
   const Member& member = members_[Raw(rank)];
   return member.pid == 0 || member.is_over() ||
- Inspect(member.exit ? member.program : member.pid).value_or(ProcessInfo{}).exiting;
+         Inspect(member.exit ? member.program : member.pid).value_or(ProcessInfo{}).exiting;
 }
 
 std::vector<Family::Change> Family::Reap() {
@@ -146,7 +147,8 @@ absl::Time Family::wake_at() const {
   absl::Time wake_at = absl::InfiniteFuture();
   for (const Member& member : members_) {
     if (!member.is_over()) continue;
-    wake_at = std::min(wake_at, member.exited_at + (member.swept ? kTimeToDie : absl::ZeroDuration()));
+    wake_at =
+        std::min(wake_at, member.exited_at + (member.swept ? kTimeToDie : absl::ZeroDuration()));
   }
   return wake_at;
 }
@@ -166,7 +168,8 @@ void Family::OnWaitStatus(pid_t pid, int status, std::vector<Change>& changes) {
     member->exited_at = MonotonicNow();
     if (!member->is_over()) changes.push_back({rank, Change::Kind::kOrphaned});
   } else {
-    changes.push_back({rank, WIFSTOPPED(status) ? Change::Kind::kStopped : Change::Kind::kContinued});
+    changes.push_back(
+        {rank, WIFSTOPPED(status) ? Change::Kind::kStopped : Change::Kind::kContinued});
   }
 }
 

@@ -25,9 +25,11 @@ class Family {
  public:
   struct Change {
     enum class Kind : std::uint8_t {
- kStopped, kContinued,
- kOrphaned,  // Its wrapper has exited, and its program has not.
- kExited, };
+      kStopped,
+      kContinued,
+      kOrphaned,  // Its wrapper has exited, and its program has not.
+      kExited,
+    };
     ReplicaId rank;
     Kind kind;
     Exit exit;
@@ -62,7 +64,7 @@ class Family {
     absl::Time exited_at;
     std::set<pid_t> strays;  // Descendants outside its group that were killed, until reaped.
     pid_t program = 0;       // Unless that is `pid`.
-    bool swept = false;  // Its descendants have been killed.
+    bool swept = false;      // Its descendants have been killed.
 
     bool is_over() const { return exit && program == 0; }
   };

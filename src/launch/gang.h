@@ -22,7 +22,7 @@ class Gang {
   absl::StatusOr<LaunchId> Start();
 
   void Signal(int signal) const;
-  void StopPrograms(int signal) const;    // These two are as Host's.
+  void StopPrograms(int signal) const;  // These two are as Host's.
   bool SignalHandlers(int signal) const;
   void Resume() const;  // Continues the ranks that are not known to be stopped.
   void Kill();

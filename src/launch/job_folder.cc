@@ -55,31 +55,34 @@ void JobFolder::Note(const fs::path& folder, std::uint64_t run) {
 std::string JobFolder::Close(Ending ending) {
   first_lock_.reset();
   last_lock_.reset();
-  const bool is_default = !default_.empty() && (last_ == default_ || last_.parent_path() == default_);
+  const bool is_default =
+      !default_.empty() && (last_ == default_ || last_.parent_path() == default_);
   if (ending == Ending::kClean && !last_.empty()) StopRecord::Remove(last_);
   if (std::error_code error; ending == Ending::kClean && uses_default()) {
     fs::remove_all(default_, error);
-    if (is_default && !error) return "the program has had the final state, so no checkpoint is kept";
+    if (is_default && !error)
+      return "the program has had the final state, so no checkpoint is kept";
   }
   if (is_default) rmdir(last_.c_str());
   rmdir(default_.c_str());
   if (!rescued_.empty()) {
-    return absl::StrFormat("the state is in %s, as %s could not be written; move it there to resume",
-                           QuotedPath(rescued_), QuotedPath(last_));
+    return absl::StrFormat(
+        "the state is in %s, as %s could not be written; move it there to resume",
+        QuotedPath(rescued_), QuotedPath(last_));
   }
   if (last_.empty()) return "";
   const std::optional<Checkpoint> newest = NewestIn(last_);
   if (newest && ending == Ending::kClean) {
-    return "the final state is in " + QuotedPath(newest->shards == 1 ? last_ / newest->parts[0].Name() : last_);
+    return "the final state is in " +
+           QuotedPath(newest->shards == 1 ? last_ / newest->parts[0].Name() : last_);
   }
   if (!newest && !uses_default()) return "this host sees no checkpoint in " + QuotedPath(last_);
   const std::string what =
       newest ? absl::StrFormat("step %d is saved in %s", newest->id.step, QuotedPath(last_))
              : "the earlier stages are saved in " + QuotedPath(default_);
-  return absl::StrFormat(
-      "%s; to %s, run the same command%s", what,
-      ending == Ending::kUnfinished ? "resume" : "hand it to the program",
-      uses_default() ? " with --checkpoint-dir " + QuotedPath(default_) : "");
+  return absl::StrFormat("%s; to %s, run the same command%s", what,
+                         ending == Ending::kUnfinished ? "resume" : "hand it to the program",
+                         uses_default() ? " with --checkpoint-dir " + QuotedPath(default_) : "");
 }
 
 }  // namespace muster::launch

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
-#include <algorithm>
 #include <utility>
 
 #include <absl/status/statusor.h>

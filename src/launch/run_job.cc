@@ -115,7 +115,8 @@ absl::StatusOr<int> RunJob(const RunOptions& options, SiteOptions site_options,
   MUSTER_RETURN_IF_ERROR(Validate(options, site, coordinator));
   MUSTER_RETURN_IF_ERROR(PrepareCoordinator(site, coordinator));
   MUSTER_ASSIGN_OR_RETURN(Programs programs, Programs::Open(options.workers));
-  Runner runner(options, std::move(site), std::move(signals), std::move(wake), std::move(family), std::move(programs));
+  Runner runner(options, std::move(site), std::move(signals), std::move(wake), std::move(family),
+                std::move(programs));
   MUSTER_RETURN_IF_ERROR(runner.Connect(std::move(coordinator)));
   return runner.Run();
 }

@@ -28,23 +28,27 @@ std::string List(std::vector<std::string> items) {
 }  // namespace
 
 std::string RunSummary::Note(const Event& event, const JobStatus& job) {
-  if (const auto* rollback = std::get_if<event::RolledBack>(&event)) rollbacks_.push_back(*rollback);
+  if (const auto* rollback = std::get_if<event::RolledBack>(&event))
+    rollbacks_.push_back(*rollback);
   if (const auto* end = std::get_if<event::Finished>(&event)) {
-    stages_.try_emplace(end->stage, Stage{end->step, end->step, true}).first->second.last = end->step;
+    stages_.try_emplace(end->stage, Stage{end->step, end->step, true}).first->second.last =
+        end->step;
   }
   const auto* formed = std::get_if<event::QuorumFormed>(&event);
   if (formed == nullptr) return "";
   const bool first =
       stages_.try_emplace(formed->stage, Stage{formed->step, formed->step, formed->fresh}).second;
   if (!first || !formed->fresh || formed->step == 0) return "";
-  return absl::StrFormat(
-      "resuming%s from step %d%s", formed->stage > 0 ? absl::StrCat(" stage ", formed->stage + 1) : "",
-      formed->step, job.stage == formed->stage ? absl::StrCat(" of ", job.total_steps) : "");
+  return absl::StrFormat("resuming%s from step %d%s",
+                         formed->stage > 0 ? absl::StrCat(" stage ", formed->stage + 1) : "",
+                         formed->step,
+                         job.stage == formed->stage ? absl::StrCat(" of ", job.total_steps) : "");
 }
 
 void RunSummary::NoteStatus(const JobStatus& job) {
   if (job.finished) stages_.try_emplace(job.stage, Stage{job.step, job.step, true});
-  if (const auto stage = stages_.find(job.stage); stage != stages_.end()) stage->second.last = job.step;
+  if (const auto stage = stages_.find(job.stage); stage != stages_.end())
+    stage->second.last = job.step;
 }
 
 void RunSummary::AddRecoveries(int failures, int heals) {
@@ -54,14 +58,16 @@ void RunSummary::AddRecoveries(int failures, int heals) {
 
 std::int64_t RunSummary::Trained() const {
   std::int64_t steps = 0;
-  for (const auto& [number, stage] : stages_) steps += std::max<std::int64_t>(stage.last - stage.first, 0);
+  for (const auto& [number, stage] : stages_)
+    steps += std::max<std::int64_t>(stage.last - stage.first, 0);
   return steps;
 }
 
 std::string RunSummary::Result(const JobStatus& job) const {
   if (Trained() == 0 && job.step > 0) {
-    return absl::StrFormat("had nothing left to train, as it was at step %d of %d already, and ended after",
-                           job.step, job.total_steps);
+    return absl::StrFormat(
+        "had nothing left to train, as it was at step %d of %d already, and ended after", job.step,
+        job.total_steps);
   }
   if (stages_.size() > 1) {
     std::vector<std::string> steps;
@@ -75,14 +81,16 @@ std::string RunSummary::Result(const JobStatus& job) const {
 }
 
 std::string RunSummary::Details() const {
-  std::string text = absl::StrFormat("with %s and %s", Count(failures_, "failure"), Count(heals_, "heal"));
+  std::string text =
+      absl::StrFormat("with %s and %s", Count(failures_, "failure"), Count(heals_, "heal"));
   if (!rollbacks_.empty()) {
     std::vector<std::string> each;
     each.reserve(rollbacks_.size());
     for (const event::RolledBack& rollback : rollbacks_) {
       each.push_back(absl::StrFormat("from step %d to %d", rollback.from_step, rollback.to_step));
     }
-    absl::StrAppend(&text, ", and ", Count(std::ssize(rollbacks_), "rollback"), " (", List(each), ")");
+    absl::StrAppend(&text, ", and ", Count(std::ssize(rollbacks_), "rollback"), " (", List(each),
+                    ")");
   }
   if (stages_.empty()) return text;
   absl::StrAppend(&text, "; this run trained ", Count(Trained(), "step"));

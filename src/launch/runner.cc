@@ -3,8 +3,8 @@
 #include "launch/runner.h"
 
 #include <sys/eventfd.h>
-#include <unistd.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -18,8 +18,8 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
-#include "launch/worker_variables.h"
 #include "launch/process_tree.h"
+#include "launch/worker_variables.h"
 
 namespace muster::launch {
 namespace {
@@ -79,7 +79,12 @@ void Runner::Supervise(Supervisor& supervisor) {
 
 absl::StatusOr<LaunchId> Runner::Start(ReplicaId rank) {
   const LaunchId launch{RandomId()};
-  WorkerStart start = {rank, starts_[options_.LocalRank(rank)]++, master_, console_.is_terminal(), programs_.address(), folder_.default_path()};
+  WorkerStart start = {rank,
+                       starts_[options_.LocalRank(rank)]++,
+                       master_,
+                       console_.is_terminal(),
+                       programs_.address(),
+                       folder_.default_path()};
   if (options_.restart_all) start.restarts = attempt_;
   if (options_.ranks_per_replica > 1) {
     ReservedPort& port = replica_ports_[options_.ReplicaOf(rank)];
@@ -105,7 +110,8 @@ absl::StatusOr<LaunchId> Runner::Start(ReplicaId rank) {
 
 void Runner::StopProgram(ReplicaId rank, int signal) {
   // That one asks for a core, and not for an orderly end.
-  if (signal == SIGQUIT || !programs_.Signal(Local(rank), signal, /*stops=*/true)) Signal(rank, signal);
+  if (signal == SIGQUIT || !programs_.Signal(Local(rank), signal, /*stops=*/true))
+    Signal(rank, signal);
 }
 
 bool Runner::SignalHandlers(ReplicaId rank, int signal) {
@@ -133,7 +139,9 @@ void Runner::ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) {
 }
 
 void Runner::Wait(absl::Time deadline) {
-  entries_ = {{.fd = signals_.fd(), .events = POLLIN}, {.fd = wake_.get(), .events = POLLIN}, {.fd = family_ ? programs_.fd() : -1, .events = POLLIN}};
+  entries_ = {{.fd = signals_.fd(), .events = POLLIN},
+              {.fd = wake_.get(), .events = POLLIN},
+              {.fd = family_ ? programs_.fd() : -1, .events = POLLIN}};
   const std::size_t own = entries_.size();
   relay_.AddPollEntries(entries_);
   poll(entries_.data(), entries_.size(), PollTimeout(deadline));
@@ -163,9 +171,9 @@ void Runner::HandleSignals(Supervisor& supervisor) {
 void Runner::HandleChanges(Supervisor& supervisor) {
   std::vector<Family::Change> changes = family_->Reap();
   if (!changes.empty()) {
- programs_.Pump(*family_, folder_);
- liaison_->CatchUp();
- }
+    programs_.Pump(*family_, folder_);
+    liaison_->CatchUp();
+  }
   const Liaison::Mail mail = liaison_->TakeMail();
   const absl::Time now = Now();
   if (now - std::exchange(last_turn_, now) > options_.quorum.heartbeat_timeout / 2 ||

@@ -13,15 +13,15 @@
 #include "base/time.h"
 #include "launch/console.h"
 #include "launch/family.h"
+#include "launch/job_folder.h"
 #include "launch/liaison.h"
+#include "launch/programs.h"
 #include "launch/relay.h"
 #include "launch/reserved_port.h"
 #include "launch/signals.h"
 #include "launch/site.h"
 #include "launch/supervisor.h"
 #include "server/keeper.h"
-#include "launch/job_folder.h"
-#include "launch/programs.h"
 
 namespace muster::launch {
 

@@ -140,7 +140,8 @@ absl::Status Runner::Enrol() {
   options_.node = admission.node;
   options_.nodes = admission.nodes;
   attempt_ = state.briefing.plan.attempt;
-  if (state.briefing.job.finished && !state.briefing.job.held_below && !state.briefing.job.held_above) {
+  if (state.briefing.job.finished && !state.briefing.job.held_below &&
+      !state.briefing.job.held_above) {
     Log(LogWarning,
         "the coordinator's job has already finished, so there is nothing to train; another job "
         "needs another coordinator, with its own --state-dir or --etcd-prefix");

@@ -9,9 +9,9 @@
 #include <absl/strings/str_format.h>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "base/time.h"
 #include "base/variants.h"
-#include "base/text.h"
 
 namespace muster::launch {
 namespace {
@@ -180,8 +180,8 @@ void Supervisor::PlanRestart(Worker& worker, const Exit& exit, const JobStatus& 
     return;
   }
   RestartPolicy& policy = policies_[ReplicaOf(worker.rank)];
-  const bool after_loop = job.finished && worker.stages > job.stage && exit.fatal_signal() == 0 &&
-                          exit.symptom.empty();
+  const bool after_loop =
+      job.finished && worker.stages > job.stage && exit.fatal_signal() == 0 && exit.symptom.empty();
   const absl::StatusOr<absl::Duration> delay =
       worker.drilled ? absl::ZeroDuration() : policy.OnFailure(after_loop);
   if (delay.ok()) {
@@ -199,11 +199,12 @@ void Supervisor::PlanRestart(Worker& worker, const Exit& exit, const JobStatus& 
   const absl::Duration bench = policy.NextBench();
   worker.phase = Phase::kBenched;
   worker.start_at = host_.Now() + bench;
-  const bool alone = std::ranges::none_of(workers_, &Worker::is_active) && !options_.has_other_hosts();
+  const bool alone =
+      std::ranges::none_of(workers_, &Worker::is_active) && !options_.has_other_hosts();
   recoveries_.Close(worker.rank, alone || !trains_ || job.finished
                                      ? "was not restarted"
-                                     : absl::StrFormat("sits out for %s, as it %s", HumanDuration(bench),
-                                                       worker.limit_reached));
+                                     : absl::StrFormat("sits out for %s, as it %s",
+                                                       HumanDuration(bench), worker.limit_reached));
 }
 
 void Supervisor::FailBecauseOf(const Worker& worker) {
@@ -234,9 +235,11 @@ void Supervisor::Interrupt(int signal, int forwarded) {
   if (signal == last_signal_ && now < last_signal_at_ + kSignalEcho) return;
   verdict_.Interrupt(signal);
   if (last_signal_ == 0) {
-    host_.Log(LogInfo,
-              absl::StrFormat("got %s: the workers have %s to exit, longer while they save, or until a second signal",
-                              SignalName(signal), HumanDuration(options_.grace_period)));
+    host_.Log(
+        LogInfo,
+        absl::StrFormat(
+            "got %s: the workers have %s to exit, longer while they save, or until a second signal",
+            SignalName(signal), HumanDuration(options_.grace_period)));
     AskToStop(forwarded);
   } else if (signal != SIGPIPE) {  // Ctrl-C ends the reader of a pipeline too.
     kill_at_ = now;
@@ -294,7 +297,8 @@ absl::Time Supervisor::TickJob() {
     if (worker.running()) running.push_back(worker.rank);
     // A coordinator that restarts forgets those that have finished.
     if (StatusOf(worker, job).launch == worker.launch) worker.stages_seen = job.stage + 1;
-    const bool absent = has_begun && worker.alive() && !worker.drained && worker.stages_seen <= job.stage;
+    const bool absent =
+        has_begun && worker.alive() && !worker.drained && worker.stages_seen <= job.stage;
     worker.absent_since = absent ? std::min(worker.absent_since, now) : absl::InfiniteFuture();
     if (now - std::max(worker.absent_since, resumed_at_) >= step_timeout && absent) {
       KillHung(worker, absl::StrFormat("hung (did not get to its loop within %s)",
@@ -321,7 +325,8 @@ absl::Time Supervisor::TickWorker(Worker& worker) {
   if (is_planned()) return worker.start_at;
   if (!worker.running()) return absl::InfiniteFuture();
   const absl::Time kill_at =
-      worker.killed ? worker.kill_at : std::max(worker.kill_at, host_.SavingAt() + options_.grace_period);
+      worker.killed ? worker.kill_at
+                    : std::max(worker.kill_at, host_.SavingAt() + options_.grace_period);
   if (host_.Now() >= kill_at) {
     if (!worker.killed) {
       KillHung(worker, "did not exit within " + HumanDuration(options_.grace_period));
@@ -383,8 +388,9 @@ absl::Time Supervisor::TickEnding() {
       worker.gang.Kill();
     }
     if (!late.empty()) {
-      host_.Log(LogWarning, absl::StrFormat("killing %s, %s", HumanRanks(late),
-                                            kill_now_ ? "for a second signal" : "as the grace period is over"));
+      host_.Log(LogWarning,
+                absl::StrFormat("killing %s, %s", HumanRanks(late),
+                                kill_now_ ? "for a second signal" : "as the grace period is over"));
     }
     kill_at_ = absl::InfiniteFuture();
     abandon_at_ = std::min(abandon_at_, now + kTimeToDie);
@@ -421,7 +427,8 @@ void Supervisor::KillHung(Worker& worker, const std::string& symptom) {
   // Python's faulthandler and the library each print a stack on this, and let the process die.
   const bool stopped = worker.gang.stopped().has_value();
   if (!stopped) {
-    host_.Log(LogWarning, absl::StrFormat("rank %d %s, and is killed", Raw(worker.rank), failure.what));
+    host_.Log(LogWarning,
+              absl::StrFormat("rank %d %s, and is killed", Raw(worker.rank), failure.what));
   }
   if (stopped || !worker.gang.SignalHandlers(SIGABRT)) return worker.Kill();
   worker.killed = true;
@@ -500,7 +507,8 @@ int Supervisor::Finish(const std::string& state) {
     }
   }
   const RunSummary whole = summary();
-  const std::string missing = missing_.empty() ? "" : HumanRanks(missing_) + " did not get the final state";
+  const std::string missing =
+      missing_.empty() ? "" : HumanRanks(missing_) + " did not get the final state";
   return verdict_.Report({host_.Status(), host_.Now() - began_, whole, {missing, state}}, host_);
 }
 

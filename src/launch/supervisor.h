@@ -9,13 +9,13 @@
 #include "launch/drill.h"
 #include "launch/exit.h"
 #include "launch/host.h"
+#include "launch/job_folder.h"
 #include "launch/options.h"
 #include "launch/recovery_log.h"
 #include "launch/restart_policy.h"
+#include "launch/run_summary.h"
 #include "launch/verdict.h"
 #include "launch/worker.h"
-#include "launch/job_folder.h"
-#include "launch/run_summary.h"
 
 namespace muster::launch {
 

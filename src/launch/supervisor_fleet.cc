@@ -18,8 +18,8 @@ LogLevel LevelOf(const Event& event, int own_node) {
     if (host->node == own_node) return LogDebug;
     return IsTrouble(event) ? LogWarning : LogInfo;
   }
-  const bool warn =
-      IsOneOf<event::RolledBack, event::Benched, event::Misconfigured, event::Waiting, event::Diverged>(event);
+  const bool warn = IsOneOf<event::RolledBack, event::Benched, event::Misconfigured, event::Waiting,
+                            event::Diverged>(event);
   return warn ? LogWarning : LogDebug;
 }
 
@@ -59,9 +59,9 @@ void Supervisor::Drain(ReplicaId rank) {
 }
 
 bool Supervisor::needs_coordinator() const {
-  return any_connected_ && !ending_ &&
-         std::ranges::any_of(
-             workers_, [](const Worker& worker) { return worker.running() && !worker.connected; });
+  return any_connected_ && !ending_ && std::ranges::any_of(workers_, [](const Worker& worker) {
+           return worker.running() && !worker.connected;
+         });
 }
 
 void Supervisor::PlanRestartOfAll(const Worker& worker, const Exit& exit) {

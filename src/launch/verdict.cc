@@ -49,10 +49,9 @@ int Verdict::Report(const Totals& totals, Host& host) {
 std::string Verdict::Outcome(const Totals& totals) const {
   const JobStatus& job = totals.job;
   const std::string stage = job.stage > 0 ? absl::StrCat(" of stage ", job.stage + 1) : "";
-  const std::string when =
-      job.total_steps == 0
-          ? "after"
-          : absl::StrFormat("at step %d of %d%s after", job.step, job.total_steps, stage);
+  const std::string when = job.total_steps == 0 ? "after"
+                                                : absl::StrFormat("at step %d of %d%s after",
+                                                                  job.step, job.total_steps, stage);
   if (signal_ != 0) return absl::StrCat("was stopped by ", SignalName(signal_), " ", when);
   if (!error_.ok()) return "failed " + when;
   if (!job.finished && (job.held_below || job.held_above))

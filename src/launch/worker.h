@@ -17,9 +17,11 @@ namespace muster::launch {
 // What the supervisor knows of a replica's latest start.
 struct Worker {
   enum class Phase : std::uint8_t {
- kDue, kRunning,
- kBenched,  // It keeps failing, and the job does not wait for its next start.
- kDone, };
+    kDue,
+    kRunning,
+    kBenched,  // It keeps failing, and the job does not wait for its next start.
+    kDone,
+  };
 
   ReplicaId rank = {};  // Its leader's, as is `launch`.
   Gang gang;
@@ -42,7 +44,7 @@ struct Worker {
 
   // Once it has exited.
   Exit exit;
-  int stages = 0;            // Those whose final state it had.
+  int stages = 0;             // Those whose final state it had.
   std::string limit_reached;  // Why it is benched.
 
   void Kill() {

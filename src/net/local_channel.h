@@ -20,9 +20,9 @@ inline constexpr const char* kAddressVariable = "MUSTER_SUPERVISOR";
 struct Message {
   enum class Kind : std::uint8_t {
     // From the program.
-    kHello,     // `number` is its launch. The answer is a kStage for each earlier stage, and kHello.
-    kFolder,    // Checkpoints go to `text`. `number` is the job's run once it has claimed that.
-    kLoop,      // `number` is 1 while it has a state that it could save.
+    kHello,   // `number` is its launch. The answer is a kStage for each earlier stage, and kHello.
+    kFolder,  // Checkpoints go to `text`. `number` is the job's run once it has claimed that.
+    kLoop,    // `number` is 1 while it has a state that it could save.
     kProgress,  // A checkpoint is being written.
     kUnsaved,   // It is to stop, and can save step `number` once the program calls it again.
     kSaved,     // Step `number` has a checkpoint.

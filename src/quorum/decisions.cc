@@ -8,9 +8,9 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/text.h"
 #include "quorum/counters.h"
 #include "quorum/quorum_machine.h"
-#include "base/text.h"
 
 namespace muster {
 
@@ -102,9 +102,8 @@ bool QuorumMachine::Apply(const decision::Form& form) {
       return true;
     }
     if (!dropped.empty()) {
-      effects_.events.emplace_back(event::Waiting{
-          absl::StrFormat("going on without %s, which did not join within --join-timeout",
-                          HumanRanks(dropped))});
+      effects_.events.emplace_back(event::Waiting{absl::StrFormat(
+          "going on without %s, which did not join within --join-timeout", HumanRanks(dropped))});
     }
     if (abandoned) Break("the next quorum has formed without some of its members");
   }
@@ -122,12 +121,16 @@ bool QuorumMachine::Apply(const decision::Form& form) {
 void QuorumMachine::Announce(const decision::Form& form) {
   const QuorumId id{Raw(highest_id()) + 1};
   const bool has_spares = std::ssize(form.members) > options_.max_replicas;
-  const auto quorum =
-      std::make_shared<Quorum>(Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0), stop_step_, run()},
-                                      .transfer_only = form.transfer_only,
-                                      .revision = std::numeric_limits<int>::max(),
-                                      .active = has_spares ? options_.max_replicas : 0});
-  event::QuorumFormed formed = {.quorum = id, .step = form.base.step, .members = form.members, .stage = stage_, .fresh = form.base.quorum == QuorumId{}};
+  const auto quorum = std::make_shared<Quorum>(
+      Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0), stop_step_, run()},
+             .transfer_only = form.transfer_only,
+             .revision = std::numeric_limits<int>::max(),
+             .active = has_spares ? options_.max_replicas : 0});
+  event::QuorumFormed formed = {.quorum = id,
+                                .step = form.base.step,
+                                .members = form.members,
+                                .stage = stage_,
+                                .fresh = form.base.quorum == QuorumId{}};
   history_ = History{.header = quorum->header};
   for (const ReplicaId replica : form.members) {
     ReplicaRecord& process = *roster_.Find(replica);

@@ -63,10 +63,10 @@ std::string Line(const event::RolledBack& e) {
 }
 
 std::string Line(const event::Diverged& e) {
-  return absl::StrFormat("the state of %s differs from the others' after %d steps, in %s; %s",
-                         HumanRanks(e.replicas), e.step, e.reason,
-                         e.tie ? "there is no majority, so none of them is kept"
-                               : "the majority's takes its place");
+  return absl::StrFormat(
+      "the state of %s differs from the others' after %d steps, in %s; %s", HumanRanks(e.replicas),
+      e.step, e.reason,
+      e.tie ? "there is no majority, so none of them is kept" : "the majority's takes its place");
 }
 
 std::string Line(const event::Waiting& e) { return e.reason; }
@@ -112,8 +112,8 @@ std::string Line(const event::Recovered& e) {
 
 const char* NameOf(const Event& event) {
   constexpr std::array kNames = {
-      "connected", "evicted",     "quorum_broken", "quorum_formed", "healed",   "committed",
-      "benched",   "rolled_back", "waiting",       "misconfigured", "finished", "failed",
+      "connected", "evicted",     "quorum_broken", "quorum_formed", "healed",    "committed",
+      "benched",   "rolled_back", "waiting",       "misconfigured", "finished",  "failed",
       "left",      "draining",    "host_changed",  "restarting",    "recovered", "diverged"};
   static_assert(kNames.size() == std::variant_size_v<Event>);
   return kNames[event.index()];
@@ -124,7 +124,8 @@ bool IsTrouble(const Event& event) {
     return host->kind == event::HostChanged::Kind::kLost;
   }
   return IsOneOf<event::Evicted, event::QuorumBroken, event::Benched, event::RolledBack,
-                 event::Waiting, event::Misconfigured, event::Failed, event::Restarting, event::Diverged>(event);
+                 event::Waiting, event::Misconfigured, event::Failed, event::Restarting,
+                 event::Diverged>(event);
 }
 
 std::string Describe(const Event& event) {

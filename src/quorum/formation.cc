@@ -4,9 +4,9 @@
 #include <functional>
 #include <utility>
 
-#include <absl/strings/str_format.h>
 #include <absl/container/btree_map.h>
 #include <absl/container/btree_set.h>
+#include <absl/strings/str_format.h>
 
 #include "base/text.h"
 
@@ -370,7 +370,8 @@ std::optional<Decision> JudgeBreak(const Situation& s, const Survey& survey) {
   const auto goes_on = [&](const Candidate& c) {
     return !c.join->leaving && c.join->version == survey.newest;
   };
-  if (std::ranges::none_of(survey.holders, breaks) || std::ranges::any_of(survey.holders, goes_on)) {
+  if (std::ranges::none_of(survey.holders, breaks) ||
+      std::ranges::any_of(survey.holders, goes_on)) {
     return std::nullopt;
   }
   auto ask = AskThose(survey.holders, Request::Kind::kReport, *survey.newest,

@@ -50,11 +50,11 @@ struct Seat {
   Incarnation incarnation = {};
   LaunchId launch = {};
   std::uint64_t admission = 0;
-  bool dead = false;           // An exit was confirmed, or the member gave up its state.
-  bool has_state = false;      // As far as the coordinator has heard.
-  bool committed = false;      // It has reported a commit in this quorum.
-  bool left_in_order = false;  // After a vote that ended the quorum for all.
-  absl::Time last_vouched;     // Kept here once a restart has taken over its rank.
+  bool dead = false;                  // An exit was confirmed, or the member gave up its state.
+  bool has_state = false;             // As far as the coordinator has heard.
+  bool committed = false;             // It has reported a commit in this quorum.
+  bool left_in_order = false;         // After a vote that ended the quorum for all.
+  absl::Time last_vouched;            // Kept here once a restart has taken over its rank.
   std::optional<StateReport> report;  // It counts even once the member has gone.
 };
 

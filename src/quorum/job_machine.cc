@@ -107,7 +107,8 @@ Effects JobMachine::End() {
 
 Effects JobMachine::Receive(absl::Time now, ConnectionId from, const MemberMessage& message) {
   const int number = connections_.try_emplace(from, StageOf(message)).first->second;
-  Run(now, Open(now, number), [&](QuorumMachine& each) { return each.Receive(now, from, message); });
+  Run(now, Open(now, number),
+      [&](QuorumMachine& each) { return each.Receive(now, from, message); });
   return End();
 }
 

@@ -43,9 +43,10 @@ void MemberMachine::Connected(absl::Time now) {
   connected_ = true;
   last_received_ = now;
   outbox_ = {};
-  outbox_.send.emplace_back(Greeting{
-      options_.replica, options_.incarnation, options_.launch, options_.world_size, admission_,
-      last_quorum_, options_.ranks_per_replica, kMemberRevision, options_.name, options_.host, options_.stage});
+  outbox_.send.emplace_back(Greeting{options_.replica, options_.incarnation, options_.launch,
+                                     options_.world_size, admission_, last_quorum_,
+                                     options_.ranks_per_replica, kMemberRevision, options_.name,
+                                     options_.host, options_.stage});
   SendHeartbeat(now);
   SendWhereabouts();
   // The last join may have been used for a quorum whose announcement was lost. This renounces it.
@@ -133,7 +134,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   position_ = referral_ ? referral_->position : static_cast<int>(self - quorum.members.begin());
   change_wanted_ = false;
   change_agreed_ = quorum.transfer_only;
-  has_peers_ = referral_ || quorum.members.size() > 1;
+  has_peers_ |= referral_ || quorum.members.size() > 1;
   KeepEarliest(stop_step_, quorum.header.stop_step);
   suspect_ = false;
 }
@@ -380,24 +381,25 @@ void MemberMachine::SendWhereabouts() {
 void MemberMachine::SendJoin() {
   Stored stored = Stored::kNo;
   if (saved_) stored = saved_->ok() ? Stored::kYes : Stored::kFailed;
-  outbox_.send.emplace_back(Join{.number = ++join_number_,
-                                 .version = version_,
-                                 .prepared = prepared_,
-                                 .address = address_,
-                                 .total_steps = total_steps_,
-                                 .leaving = leaving_,
-                                 .last_quorum = last_quorum_ ? last_quorum_->id : QuorumId{},
-                                 .fault = fault_,
-                                 .change_agreed = change_agreed_ && !fault_,
-                                 .departure = departure_,
-                                 .stop_step = stop_step_,
-                                 .hash = hash_,
-                                 .can_hash = can_hash(),
-                                 .suspect = suspect_,
-                                 .stored = options_.has_folder ? stored : Stored::kNoFolder,
-                                 .save_error = std::string(saved_.value_or(absl::OkStatus()).message()),
-                                 .reloaded = reloaded_,
-                                 .sought_final = sought_final_});
+  outbox_.send.emplace_back(
+      Join{.number = ++join_number_,
+           .version = version_,
+           .prepared = prepared_,
+           .address = address_,
+           .total_steps = total_steps_,
+           .leaving = leaving_,
+           .last_quorum = last_quorum_ ? last_quorum_->id : QuorumId{},
+           .fault = fault_,
+           .change_agreed = change_agreed_ && !fault_,
+           .departure = departure_,
+           .stop_step = stop_step_,
+           .hash = hash_,
+           .can_hash = can_hash(),
+           .suspect = suspect_,
+           .stored = options_.has_folder ? stored : Stored::kNoFolder,
+           .save_error = std::string(saved_.value_or(absl::OkStatus()).message()),
+           .reloaded = reloaded_,
+           .sought_final = sought_final_});
 }
 
 void MemberMachine::SendHeartbeat(absl::Time now) {
@@ -405,7 +407,8 @@ void MemberMachine::SendHeartbeat(absl::Time now) {
     own_time_per_step_ =
         std::exchange(own_time_in_commits_, {}) / std::exchange(unreported_commits_, 0);
   }
-  outbox_.send.emplace_back(Heartbeat{now, version_, in_program_, calls_, own_time_per_step_, terminating_});
+  outbox_.send.emplace_back(
+      Heartbeat{now, version_, in_program_, calls_, own_time_per_step_, terminating_});
   next_heartbeat_ = now + heartbeat_interval();
 }
 

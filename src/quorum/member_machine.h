@@ -1,11 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
-#include <algorithm>
 
 #include <absl/status/status.h>
 #include <absl/time/time.h>
@@ -175,7 +175,9 @@ class MemberMachine {
   void Commit(const Version& version);
   void End(absl::Status status);
   bool HasLease(absl::Time now) const;
-  bool at_end() const { return version_->step >= std::min(total_steps_, stop_step_.value_or(total_steps_)); }
+  bool at_end() const {
+    return version_->step >= std::min(total_steps_, stop_step_.value_or(total_steps_));
+  }
   bool can_hash() const { return options_.compares && has_peers_ && version_ && !hash_; }
   absl::Duration heartbeat_interval() const;
 
@@ -241,7 +243,7 @@ class MemberMachine {
   std::optional<Referral> referral_;
   int position_ = 0;
   bool heals_ = false;
-  bool has_peers_ = false;
+  bool has_peers_ = false;  // Or has had.
   bool change_wanted_ = false;
   bool change_agreed_ = false;
   std::optional<std::string> interruption_;

@@ -82,9 +82,9 @@ struct Greeting {
 struct Heartbeat {
   absl::Time sent_at;  // On the member's clock.
   std::optional<Version> version;
-  bool in_program = false;  // The program's own code is running, or the member waits for its disk.
-  std::uint64_t calls = 0;  // Rises with each call of Muster, and while a checkpoint moves.
-  absl::Duration own_time;  // What a step has lately spent in the program's own code, or zero.
+  bool in_program = false;   // The program's own code is running, or the member waits for its disk.
+  std::uint64_t calls = 0;   // Rises with each call of Muster, and while a checkpoint moves.
+  absl::Duration own_time;   // What a step has lately spent in the program's own code, or zero.
   bool terminating = false;  // A signal is about to end the process, and it could save its state.
 };
 
@@ -236,7 +236,8 @@ struct Dismissal {
   bool at_once = false;  // Or now: it is terminating, and so is every other holder of the state.
 };
 
-using CoordinatorMessage = std::variant<Welcome, HeartbeatAck, Announcement, ChangeWanted, Abort,
-                                        WaitNotice, Finish, Released, Refusal, Leader, Dismissal, Request>;
+using CoordinatorMessage =
+    std::variant<Welcome, HeartbeatAck, Announcement, ChangeWanted, Abort, WaitNotice, Finish,
+                 Released, Refusal, Leader, Dismissal, Request>;
 
 }  // namespace muster

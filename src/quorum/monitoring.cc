@@ -142,9 +142,9 @@ std::string QuorumMachine::DescribeDelay() const {
         HumanRanks(spared));
   }
   if (slow.empty() || !anyone_waits) return "";
-  return absl::StrFormat("waiting for %s, busy in the program's own code for over %s (--step-timeout is %s)",
-                         HumanRanks(slow), HumanDuration(unusual),
-                         HumanDuration(options_.step_timeout));
+  return absl::StrFormat(
+      "waiting for %s, busy in the program's own code for over %s (--step-timeout is %s)",
+      HumanRanks(slow), HumanDuration(unusual), HumanDuration(options_.step_timeout));
 }
 
 ReplicaStatus QuorumMachine::StatusOf(ReplicaId replica, const ReplicaRecord& process) const {

@@ -161,7 +161,8 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Hear
   }
   // Until the history is known, its quorum may be one that an earlier coordinator rolled back.
   const bool renews_lease = !process.stalled && (history_complete_ || !process.last_quorum);
-  Send(process, HeartbeatAck{renews_lease ? heartbeat.sent_at : absl::UnixEpoch(), now_ - last_busy_});
+  Send(process,
+       HeartbeatAck{renews_lease ? heartbeat.sent_at : absl::UnixEpoch(), now_ - last_busy_});
 }
 
 void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Join& join) {

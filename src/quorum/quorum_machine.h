@@ -1,12 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
-#include <algorithm>
 
 #include <absl/container/btree_map.h>
 #include <absl/status/statusor.h>
@@ -74,7 +74,9 @@ class QuorumMachine {
   bool idle() const { return ended() && connections_.empty() && inquiries_.all().empty(); }
   const absl::Status& failure() const { return failure_; }
   QuorumId highest_id() const { return std::max(highest_id_, last_id()); }
-  std::uint64_t run() const { return history_ && history_->header.run != 0 ? history_->header.run : run_; }
+  std::uint64_t run() const {
+    return history_ && history_->header.run != 0 ? history_->header.run : run_;
+  }
   const Roster& roster() const { return roster_; }
 
  private:

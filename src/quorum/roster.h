@@ -44,7 +44,8 @@ struct ReplicaRecord {
 
   absl::Duration own_time;
   bool in_program = false;
-  absl::Time last_busy = absl::InfinitePast();  // At work of its own, which the step timeout bounds.
+  absl::Time last_busy =
+      absl::InfinitePast();  // At work of its own, which the step timeout bounds.
   bool terminating = false;
   bool silent = false;
   bool stalled = false;

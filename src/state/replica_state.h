@@ -61,7 +61,7 @@ class ReplicaState {
   StateImage image_;
   std::optional<Room> room_;  // While a state arrives.
   bool overwritten_ = false;
-  bool fetching_ = false;     // That room is Fetch()'s, and may hold part of the state.
+  bool fetching_ = false;  // That room is Fetch()'s, and may hold part of the state.
 };
 
 }  // namespace muster

@@ -18,8 +18,8 @@ class StepBuffers {
 
   bool empty() const { return before_.empty(); }
 
-  void Remember();  // At the start of an attempt.
-  void Restore();   // At its end.
+  void Remember();     // At the start of an attempt.
+  void Restore();      // At its end.
   State remembered();  // The buffers as they were then, in this object's memory.
 
   // Takes this member's part of a sum whose result is, bit for bit, the first member's values.

@@ -42,15 +42,18 @@ class Reader {
                          .revision = Revision(wire.revision()),
                          .name = wire.name().substr(0, kMaxNameBytes),
                          .host = wire.host().substr(0, kMaxNameBytes),
- .stage = Stage(wire.stage())};
+                         .stage = Stage(wire.stage())};
     if (wire.has_last_quorum()) greeting.last_quorum = Read(wire.last_quorum());
     return greeting;
   }
 
   Heartbeat Read(const FromMember::Heartbeat& wire) {
-    return {absl::FromUnixMicros(wire.sent_at_micros()), ReadIf(wire.has_version(), wire.version()),
-            wire.in_program(), wire.calls(),
-            absl::Microseconds(std::max<std::int64_t>(wire.own_time_micros(), 0)), wire.terminating()};
+    return {absl::FromUnixMicros(wire.sent_at_micros()),
+            ReadIf(wire.has_version(), wire.version()),
+            wire.in_program(),
+            wire.calls(),
+            absl::Microseconds(std::max<std::int64_t>(wire.own_time_micros(), 0)),
+            wire.terminating()};
   }
 
   Join Read(const FromMember::Join& wire) {
@@ -182,9 +185,12 @@ class Reader {
 
   QuorumHeader Read(const v1::QuorumHeader& wire) {
     Require(wire.id() != 0, "quorum id");
-    return {QuorumId{Counter(wire.id(), "quorum id")}, wire.origin(), Read(wire.base()),
+    return {QuorumId{Counter(wire.id(), "quorum id")},
+            wire.origin(),
+            Read(wire.base()),
             Steps(wire.total_steps()),
-            wire.has_stop_step() ? std::optional(Steps(wire.stop_step())) : std::nullopt, wire.run()};
+            wire.has_stop_step() ? std::optional(Steps(wire.stop_step())) : std::nullopt,
+            wire.run()};
   }
 
   absl::Status Read(const v1::Error& wire) {
@@ -278,7 +284,8 @@ std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire)
     case ToMember::kWelcome:
       return reader.Read(wire.welcome());
     case ToMember::kHeartbeatAck:
-      return HeartbeatAck{absl::FromUnixMicros(wire.heartbeat_ack().sent_at_micros()), session::FromMicros(wire.heartbeat_ack().idle_for_micros())};
+      return HeartbeatAck{absl::FromUnixMicros(wire.heartbeat_ack().sent_at_micros()),
+                          session::FromMicros(wire.heartbeat_ack().idle_for_micros())};
     case ToMember::kAnnouncement:
       return reader.Read(wire.announcement());
     case ToMember::kChangeWanted:

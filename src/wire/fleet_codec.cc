@@ -134,7 +134,10 @@ void Write(const Event& event, v1::News& news) {
     if constexpr (requires { e.duration; }) wire.set_micros(absl::ToInt64Microseconds(e.duration));
   };
   const Overloaded particular = {
-      [&](const event::QuorumFormed& e) { Put(e.members, *wire.mutable_ranks()); wire.set_detail(e.fresh ? 1 : 0); },
+      [&](const event::QuorumFormed& e) {
+        Put(e.members, *wire.mutable_ranks());
+        wire.set_detail(e.fresh ? 1 : 0);
+      },
       [&](const event::Healed& e) {
         Put(e.sources, *wire.mutable_ranks());
         wire.set_number(static_cast<std::int64_t>(e.bytes));
@@ -201,7 +204,8 @@ absl::StatusOr<std::optional<News>> Read(const WireEvent& wire) {
       event::Connected{replica, launch, wire.text()},
       event::Evicted{replica, launch, wire.text()},
       event::QuorumBroken{quorum, wire.text()},
-      event::QuorumFormed{quorum, wire.step(), RanksFrom(wire.ranks()), {}, {}, stage, wire.detail() != 0},
+      event::QuorumFormed{
+          quorum, wire.step(), RanksFrom(wire.ranks()), {}, {}, stage, wire.detail() != 0},
       event::Diverged{RanksFrom(wire.ranks()), wire.step(), wire.text(), wire.detail() != 0},
       event::Healed{replica, static_cast<std::uint64_t>(wire.number()), RanksFrom(wire.ranks()),
                     duration, static_cast<std::uint64_t>(wire.detail())},

@@ -153,7 +153,7 @@ JobStatus JobFrom(const v1::Report::Training& wire) {
                    .ranks_per_replica = std::clamp(wire.ranks_per_replica(), 1, kMaxRanks),
                    .held_below = wire.held_below(),
                    .held_above = wire.held_above(),
- .stage = std::clamp(wire.stage(), 0, kMaxStages)};
+                   .stage = std::clamp(wire.stage(), 0, kMaxStages)};
   for (const v1::Report::Replica& replica : wire.replicas()) {
     job.replicas.push_back({.replica = ReplicaId{std::clamp(replica.rank(), 0, kMaxRanks)},
                             .launch = LaunchId{replica.launch()},

@@ -9,9 +9,10 @@ namespace muster::sim {
 
 void Checker::Started(Incarnation worker) { workers_[worker] = {}; }
 
-void Checker::Holds(Incarnation worker, const Version& version, std::uint64_t weights) {
+void Checker::Holds(Incarnation worker, const Version& version, Weights weights) {
   workers_[worker].version = version;
-  if (weights_.try_emplace(KeyOf(version), weights).first->second != weights) {
+  if (!weights.damaged &&
+      weights_.try_emplace(KeyOf(version), weights.bits).first->second != weights.bits) {
     world_.Violate(
         absl::StrFormat("two states of step %d have one version but different bits", version.step));
   }
@@ -19,12 +20,39 @@ void Checker::Holds(Incarnation worker, const Version& version, std::uint64_t we
 
 void Checker::LostState(Incarnation worker) { workers_[worker].version.reset(); }
 
+void Checker::Reloaded(Incarnation worker) {
+  workers_[worker].entered.reset();
+  workers_[worker].reloaded = true;
+}
+
+void Checker::SawDifference(Weights weights) {
+  if (weights.damaged) exposed_.insert(weights.bits);
+}
+
+void Checker::PassedOn(Weights weights) {
+  if (!weights.damaged || damage_spread_) return;
+  if (world_.plan().only_damage || exposed_.contains(weights.bits)) {
+    world_.Violate("a damaged state was passed on, although it could be told from a sound one");
+  }
+  damage_spread_ = true;
+  ++coverage_.unseen_damage;
+}
+
+void Checker::Saved(const Version& version, Weights weights) {
+  const Version id = CheckpointOf(version);
+  if (std::ranges::count(checkpoints_, id, &Checkpoint::version) > 0) return;
+  PassedOn(weights);
+  checkpoints_.push_back({id, weights});
+  std::ranges::stable_sort(checkpoints_, {}, [](const Checkpoint& each) { return each.version.step; });
+}
+
 void Checker::Heard(Incarnation worker, const QuorumHeader& quorum) {
   workers_[worker].heard = quorum;
 }
 
 void Checker::Entered(Incarnation worker, const QuorumHeader& quorum) {
   workers_[worker].entered = quorum;
+  workers_[worker].reloaded = false;
 }
 
 void Checker::Voted(const Quorum& quorum, const Version& from, bool skip) {
@@ -51,8 +79,20 @@ void Checker::Committed(const Version& version, bool skipped, bool by_vote) {
   CheckOrphans(era);
 }
 
-void Checker::Finished(const Version& version, std::uint64_t weights) {
-  if (version.step != world_.plan().steps) world_.Violate("a loop ended normally, but early");
+void Checker::Finished(const Version& version, Weights weights) {
+  const Plan& plan = world_.plan();
+  if (version.step < wanted_end_.value_or(plan.steps)) world_.Violate("a loop ended normally, but early");
+  // Only a fault can keep the wish from being heard.
+  if (plan.only_damage && exposed_.empty() && plan.early_end != EarlyEnd::kNone &&
+      version.step != plan.early_step) {
+    world_.Violate("the job trained on after the program had ended it");
+  }
+  coverage_.early_ends += version.step < plan.steps ? 1 : 0;
+  PassedOn(weights);
+  const auto stored = std::ranges::find(checkpoints_, CheckpointOf(version), &Checkpoint::version);
+  if (plan.checkpoint_every > 0 && (stored == checkpoints_.end() || stored->weights != weights)) {
+    world_.Violate("a loop ended normally on a state that no checkpoint has");
+  }
   if (result_.value_or(weights) != weights) {
     world_.Violate("two loops ended normally with different weights");
   }
@@ -154,7 +194,7 @@ void Checker::CheckRollback(Era& last) {
   if (world_.plan().quorum.rollback_after != absl::InfiniteDuration()) return;
   for (const Incarnation member : last.members) {
     const Worker& worker = workers_[member];
-    if (!worker.alive || worker.leaving || !worker.version) continue;
+    if (!worker.alive || worker.leaving || worker.reloaded || !worker.version) continue;
     const Version& version = *worker.version;
     if (version == last.header.base || EraOf(version.quorum, version.origin) == &last) {
       world_.Violate("the job rolled back while a member with the newest state was alive");
@@ -164,6 +204,10 @@ void Checker::CheckRollback(Era& last) {
 
 void Checker::CheckCheckpoints(const DurableState& next) {
   const Version& base = next.quorum->base;
+  if (world_.plan().only_damage && !checkpoints_.empty() &&
+      base.step < checkpoints_.back().version.step) {
+    world_.Violate("the job rolled back further than a checkpoint that was on disk");
+  }
   coverage_.resumed_checkpoints += base.quorum == QuorumId{} && base.step > 0 ? 1 : 0;
   for (const DurableState::Member& member : next.members) {
     const std::optional<Version>& version = workers_[member.incarnation].version;

@@ -34,11 +34,35 @@ struct Coverage {
   int drains = 0;
   int failovers = 0;
   int relayed_lists = 0;
+  int later_stages = 0;
+  int early_ends = 0;
+  int late_finishers = 0;  // That read the final state from its checkpoint.
+  int outvoted_states = 0;
+  int ties = 0;
+  int unseen_damage = 0;
+  int parting_checkpoints = 0;
 
   bool operator==(const Coverage&) const = default;
 };
 
-// Holds the run to the protocol's promises, from what really happened. It shares no logic with the
+// What a process has in its memory, or a checkpoint on disk.
+struct Weights {
+  std::uint64_t bits = 0;  // A hash of every update.
+  bool damaged = false;
+
+  bool operator==(const Weights&) const = default;
+};
+
+struct Checkpoint {
+  Version version;  // That of a state which is read from it.
+  Weights weights;
+};
+
+inline Version CheckpointOf(const Version& version) {
+  return {.step = version.step, .origin = version.origin + Raw(version.quorum)};
+}
+
+// Holds one stage to the protocol's promises, from what really happened. It shares no logic with the
 // state machines.
 class Checker {
  public:
@@ -46,13 +70,18 @@ class Checker {
 
   // What workers do.
   void Started(Incarnation worker);
-  void Holds(Incarnation worker, const Version& version, std::uint64_t weights);
+  void Holds(Incarnation worker, const Version& version, Weights weights);
   void LostState(Incarnation worker);
+  void Reloaded(Incarnation worker);
+  void SawDifference(Weights weights);
+  void PassedOn(Weights weights);  // To a healer, a checkpoint or the program's end.
+  void Saved(const Version& version, Weights weights);
+  void WantedEnd(std::int64_t step) { KeepEarliest(wanted_end_, step); }
   void Heard(Incarnation worker, const QuorumHeader& quorum);
   void Entered(Incarnation worker, const QuorumHeader& quorum);
   void Voted(const Quorum& quorum, const Version& from, bool skip);
   void Committed(const Version& version, bool skipped, bool by_vote);
-  void Finished(const Version& version, std::uint64_t weights);
+  void Finished(const Version& version, Weights weights);
   void AskedToLeave(Incarnation worker) { workers_[worker].leaving = true; }
   void Stopped(Incarnation worker);
 
@@ -63,6 +92,7 @@ class Checker {
   void Forgot();
 
   bool anyone_finished() const { return result_.has_value(); }
+  const std::vector<Checkpoint>& checkpoints() const { return checkpoints_; }  // By step.
 
  private:
   using Key = std::tuple<QuorumId, std::uint64_t, std::int64_t>;
@@ -71,6 +101,7 @@ class Checker {
   struct Worker {
     bool alive = true;
     bool leaving = false;
+    bool reloaded = false;
     std::optional<Version> version;
     std::optional<QuorumHeader> heard;
     std::optional<QuorumHeader> entered;
@@ -104,7 +135,11 @@ class Checker {
   std::deque<Era> eras_;
   Era* last_ = nullptr;  // The quorum that the coordinator must go on from.
   bool forgot_ = false;  // And has not stored a quorum since.
-  std::optional<std::uint64_t> result_;
+  std::optional<Weights> result_;
+  std::optional<std::int64_t> wanted_end_;
+  std::vector<Checkpoint> checkpoints_;
+  std::set<std::uint64_t> exposed_;  // Damaged states that were seen to differ.
+  bool damage_spread_ = false;       // Unseen, so no state is known to be the right one.
 };
 
 }  // namespace muster::sim

@@ -8,16 +8,25 @@
 #include "base/variants.h"
 
 namespace muster::sim {
+namespace {
 
-CoordinatorHost::CoordinatorHost(World& world, Checker& checker, Coverage& coverage,
+std::optional<DurableState> StageOf(const std::optional<DurableState>& job, int stage) {
+  if (!job || stage == 0) return job;
+  const auto found = std::ranges::find(job->later_stages, stage, &DurableState::stage);
+  return found == job->later_stages.end() ? std::nullopt : std::optional(*found);
+}
+
+}  // namespace
+
+CoordinatorHost::CoordinatorHost(World& world, std::deque<Checker>& checkers, Coverage& coverage,
                                  std::function<void(const Event&)> on_event)
-    : world_(world), checker_(checker), coverage_(coverage), on_event_(std::move(on_event)) {
+    : world_(world), checkers_(checkers), coverage_(coverage), on_event_(std::move(on_event)) {
   world_.After(world_.UpTo(absl::Milliseconds(200)), [this] { Boot(); });
 }
 
 void CoordinatorHost::Boot() {
   world_.Trace([&] { return disk_ ? "coordinator starts from its disk" : "coordinator starts"; });
-  machine_.emplace(*QuorumMachine::Create(world_.now(), world_.plan().quorum, world_.Id(), disk_));
+  machine_.emplace(*JobMachine::Create(world_.now(), world_.plan().quorum, world_.Id(), disk_));
   Apply(machine_->Tick(world_.now()));
   for (const Exit& exit : exits_) Report(exit);
 }
@@ -32,7 +41,7 @@ void CoordinatorHost::Crash() {
   if (forget) {
     forgot_a_finish_ |= disk_ && (disk_->final_version || !disk_->failure.ok());
     disk_.reset();
-    checker_.Forgot();
+    checkers_[0].Forgot();
   }
   for (const auto& [id, stream] : std::exchange(streams_, {})) {
     stream->reset = world_.Chance(50);
@@ -104,7 +113,7 @@ void CoordinatorHost::ReplaceHost(ReplicaId replica) {
 
 void CoordinatorHost::Report(const Exit& exit) {
   if (exit.vacates) machine_->Vacate(exit.replica);
-  Apply(machine_->ConfirmExit(world_.now(), exit.replica, exit.launch, !exit.vacates));
+  Apply(machine_->ConfirmExit(world_.now(), exit.replica, exit.launch, exit.restarting));
 }
 
 void CoordinatorHost::Drain(ReplicaId replica) {
@@ -141,13 +150,16 @@ void CoordinatorHost::Audit(const Effects& effects) {
   for (const Event& event : effects.events) {
     world_.Trace([&] { return "coordinator: " + Describe(event); });
     rollback |= std::holds_alternative<event::RolledBack>(event);
+    if (const auto* diverged = std::get_if<event::Diverged>(&event)) {
+      ++(diverged->tie ? coverage_.ties : coverage_.outvoted_states);
+    }
     coverage_.benchings += std::holds_alternative<event::Benched>(event) ? 1 : 0;
     if (const auto* formed = std::get_if<event::QuorumFormed>(&event)) {
       if (!effects.persist) return world_.Violate("a quorum formed and was not stored");
-      checker_.Formed(*effects.persist, formed->healing, rollback);
+      checkers_[formed->stage].Formed(*StageOf(effects.persist, formed->stage), formed->healing, rollback);
     }
   }
-  if (effects.persist) checker_.Stored(*effects.persist);
+  if (effects.persist) checkers_[0].Stored(*effects.persist);
   coverage_.rollbacks += rollback ? 1 : 0;
   if (world_.Chance(5)) AuditBriefing();
 }
@@ -168,10 +180,10 @@ void CoordinatorHost::AuditBriefing() {
 void CoordinatorHost::Deliver(const std::shared_ptr<Stream>& stream,
                               const CoordinatorMessage& message) {
   if (const auto* announcement = std::get_if<Announcement>(&message)) {
-    checker_.Announced(*announcement, disk_);
+    checkers_[stream->stage].Announced(*announcement, StageOf(disk_, stream->stage));
   }
   const bool delicate =
-      std::holds_alternative<Announcement>(message) || std::holds_alternative<Finish>(message);
+      IsOneOf<Announcement, Finish, Request>(message);
   if (delicate && world_.Ambush()) Reset(stream);
   for (int copies = world_.Copies(); copies > 0; --copies) {
     world_.At(Arrival(*stream, /*upwards=*/false), [stream, message] {

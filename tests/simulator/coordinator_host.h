@@ -7,8 +7,9 @@
 #include <optional>
 #include <utility>
 #include <vector>
+#include <deque>
 
-#include "quorum/quorum_machine.h"
+#include "quorum/job_machine.h"
 #include "simulator/checker.h"
 #include "simulator/world.h"
 
@@ -18,6 +19,7 @@ namespace muster::sim {
 struct Stream {
   ConnectionId id = {};
   ReplicaId replica = {};
+  int stage = 0;
   std::function<void(const CoordinatorMessage&)> deliver;
   std::function<void()> hang_up;
   bool reset = false;  // What is still in flight is lost.
@@ -28,13 +30,14 @@ struct Stream {
 struct Exit {
   ReplicaId replica = {};
   LaunchId launch = {};
-  bool vacates = false;  // Its host was taken out. Otherwise it is being restarted.
+  bool vacates = false;  // Its host was taken out.
+  bool restarting = false;
 };
 
 // The coordinator's process, its disk, and the network that leads to it.
 class CoordinatorHost {
  public:
-  CoordinatorHost(World& world, Checker& checker, Coverage& coverage,
+  CoordinatorHost(World& world, std::deque<Checker>& checkers, Coverage& coverage,
                   std::function<void(const Event&)> on_event);
 
   // For workers. Dial() fails while the coordinator is down or out of reach.
@@ -68,11 +71,11 @@ class CoordinatorHost {
   absl::Time Arrival(Stream& stream, bool upwards);
 
   World& world_;
-  Checker& checker_;
+  std::deque<Checker>& checkers_;  // By stage.
   Coverage& coverage_;
   std::function<void(const Event&)> on_event_;
 
-  std::optional<QuorumMachine> machine_;
+  std::optional<JobMachine> machine_;
   std::optional<DurableState> disk_;
   bool forgot_a_finish_ = false;
   absl::Time timer_ = absl::InfiniteFuture();

@@ -21,6 +21,7 @@ class Links {
   struct Contribution {
     std::uint64_t value = 0;
     MemberMachine::Vote vote;
+    bool damaged = false;
   };
 
   struct Progress {

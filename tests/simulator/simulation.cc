@@ -23,9 +23,10 @@ class Simulation {
  public:
   Simulation(std::uint64_t seed, Coverage& coverage, std::ostream* trace)
       : world_(seed, trace),
-        checker_(world_, coverage),
-        coordinator_(world_, checker_, coverage, [this](const Event& event) { OnEvent(event); }),
-        cluster_{world_, checker_, coverage, coordinator_} {}
+        coordinator_(world_, checkers_, coverage, [this](const Event& event) { OnEvent(event); }),
+        cluster_{world_, checkers_, coverage, coordinator_} {
+    for (int stage = 0; stage < world_.plan().stages; ++stage) checkers_.emplace_back(world_, coverage);
+  }
 
   std::optional<std::string> Run() {
     for (int index = 0; index < replicas(); ++index) StartLater(world_.Replica(index));
@@ -39,7 +40,7 @@ class Simulation {
     if (running_ == 0 && !over_) {
       world_.Violate("every worker has exited, and the job neither finished nor failed");
     }
-    cluster_.coverage.finished_jobs += checker_.anyone_finished() ? 1 : 0;
+    cluster_.coverage.finished_jobs += checkers_.back().anyone_finished() ? 1 : 0;
     return world_.violation();
   }
 
@@ -51,15 +52,42 @@ class Simulation {
     absence += world_.UpTo(absl::Seconds(world_.Chance(10) ? 5 : 1)) / 2;
     world_.After(absence, [this, replica] {
       coordinator_.ReplaceHost(replica);
-      workers_.emplace_back(cluster_, replica,
-                            [this](Worker& worker, const auto& result) { OnExit(worker, result); });
+      Start(replica, nullptr);
     });
+  }
+
+  void Start(ReplicaId replica, const Worker* before) {
+    workers_.emplace_back(cluster_, replica, before,
+                          [this](Worker& worker, const auto& result) { OnExit(worker, result); });
+  }
+
+  void ConfirmExit(const Worker& worker, bool restarting) {
+    if (!world_.plan().supervised) return;
+    world_.After(world_.Latency(), [this, &worker, restarting] {
+      coordinator_.ConfirmExit(
+          {worker.replica(), worker.launch(), restarting && worker.dismissed(), restarting && !worker.dismissed()});
+    });
+  }
+
+  // Returns whether the process lives through what its program does after the loop.
+  bool PassStage(const Worker& worker) {
+    // Without its record, a coordinator would take the restarted workers for another job.
+    if (world_.Ambush() && !world_.plan().amnesia) return false;
+    if (worker.stage() + 1 == world_.plan().stages) {
+      if (!world_.plan().amnesia) ConfirmExit(worker, /*restarting=*/false);
+      return true;
+    }
+    ++running_;
+    ++cluster_.coverage.later_stages;
+    Start(worker.replica(), &worker);
+    return true;
   }
 
   void OnExit(Worker& worker, const std::optional<absl::Status>& result) {
     --running_;
-    if (result && result->ok()) return;
+    if (result && result->ok() && PassStage(worker)) return;
     if (result && IsJobFinishedError(*result)) {
+      if (world_.plan().checkpoint_every > 0) world_.Violate("a worker did not get the final state");
       ++cluster_.coverage.latecomers;
       return;
     }
@@ -68,14 +96,10 @@ class Simulation {
       ++cluster_.coverage.forgotten_finishes;
       return;
     }
-    if (result && !absl::IsDeadlineExceeded(*result) && !absl::IsAborted(*result)) {
+    if (result && !result->ok() && !absl::IsDeadlineExceeded(*result) && !absl::IsAborted(*result)) {
       world_.Violate("a worker got an error that nothing explains: " + result->ToString());
     }
-    if (world_.plan().supervised) {
-      world_.After(world_.Latency(), [this, &worker] {
-        coordinator_.ConfirmExit({worker.replica(), worker.launch(), worker.dismissed()});
-      });
-    }
+    ConfirmExit(worker, /*restarting=*/true);
     const bool has_twin = std::ranges::any_of(workers_, [&](const Worker& other) {
       return other.alive() && other.replica() == worker.replica();
     });
@@ -88,12 +112,15 @@ class Simulation {
     const auto* evicted = std::get_if<event::Evicted>(&event);
     if (evicted != nullptr && world_.plan().supervised) {
       world_.After(world_.Latency(), [this, launch = evicted->launch] {
-        std::ranges::find(workers_, launch, &Worker::launch)->Crash();
+        for (Worker* worker : Alive()) {
+ if (worker->launch() == launch) worker->Crash();
+ }
       });
     }
     rollbacks_ += std::holds_alternative<event::RolledBack>(event) ? 1 : 0;
     benchings_ += std::holds_alternative<event::Benched>(event) ? 1 : 0;
-    over_ |= std::holds_alternative<event::Finished>(event);
+    const auto* finished = std::get_if<event::Finished>(&event);
+    over_ |= finished != nullptr && finished->stage + 1 == world_.plan().stages;
     if (const auto* failed = std::get_if<event::Failed>(&event)) CheckFailure(failed->error);
   }
 
@@ -103,6 +130,8 @@ class Simulation {
     const bool explained =
         (says("vetoed") && cluster_.vetoes >= LivelockGuard::kMaxVetoes) ||
         (says("lost every copy") && rollbacks_ >= LivelockGuard::kMaxRollbacks) ||
+        ((says("differ") || says("a whole one")) && cluster_.damages > 0) ||
+        (says("could not be saved") && cluster_.failed_saves > 0) ||
         (says("keeps failing") && benchings_ >= LivelockGuard::kMaxBenchings);
     if (!explained) world_.Violate("the job failed without cause: " + error.ToString());
     over_ = true;
@@ -117,11 +146,16 @@ class Simulation {
     });
   }
 
-  void InjectFault() {
+  std::vector<Worker*> Alive() {
     std::vector<Worker*> alive;
     for (Worker& worker : workers_) {
       if (worker.alive()) alive.push_back(&worker);
     }
+    return alive;
+  }
+
+  void InjectFault() {
+    const std::vector<Worker*> alive = Alive();
     if (alive.empty()) return;
     Worker& victim = *alive[world_.Between(0, static_cast<int>(alive.size()) - 1)];
     const absl::Duration duration = world_.UpTo(absl::Seconds(world_.Chance(50) ? 1 : 8));
@@ -151,6 +185,13 @@ class Simulation {
         return Split(AnyWays(), duration);
       case Mishap::kReplaceAlive:
         return ReplaceAlive(victim, duration);
+      case Mishap::kDamage:
+        return victim.Damage();
+      case Mishap::kError:
+        return victim.Throw();
+      case Mishap::kTerminateAll:
+        for (Worker* worker : alive) worker->Terminate();
+        return;
       case Mishap::kMassCrash:
         for (Worker* worker : alive) {
           if (world_.Chance(70)) worker->Crash();
@@ -207,7 +248,7 @@ class Simulation {
   }
 
   World world_;
-  Checker checker_;
+  std::deque<Checker> checkers_;
   CoordinatorHost coordinator_;
   Cluster cluster_;
   std::deque<Worker> workers_;  // The dead too, since events still refer to them.

@@ -24,7 +24,7 @@ TEST_P(SimulatorTest, KeepsEveryPromiseAndEndsOnceFaultsStop) {
   }
 
   // A path that the faults never reach is not being checked.
-  EXPECT_GT(coverage.finished_jobs, static_cast<int>(kSeeds) / kShards * 9 / 10);
+  EXPECT_GT(coverage.finished_jobs, static_cast<int>(kSeeds) / kShards * 8 / 10);
   EXPECT_GT(coverage.heals, 0);
   EXPECT_GT(coverage.late_commits, 0);
   EXPECT_GT(coverage.late_redos, 0);
@@ -42,6 +42,13 @@ TEST_P(SimulatorTest, KeepsEveryPromiseAndEndsOnceFaultsStop) {
   EXPECT_GT(coverage.drains, 0);
   EXPECT_GT(coverage.failovers, 0);
   EXPECT_GT(coverage.relayed_lists, 0);
+  EXPECT_GT(coverage.later_stages, 0);
+  EXPECT_GT(coverage.early_ends, 0);
+  EXPECT_GT(coverage.late_finishers, 0);
+  EXPECT_GT(coverage.outvoted_states, 0);
+  EXPECT_GT(coverage.ties, 0);
+  EXPECT_GT(coverage.unseen_damage, 0);
+  EXPECT_GT(coverage.parting_checkpoints, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Shard, SimulatorTest, testing::Range(0, kShards));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <variant>
+#include <set>
 
 #include <absl/strings/str_format.h>
 
@@ -19,21 +20,26 @@ std::uint64_t Mix(std::uint64_t a, std::uint64_t b) {
 
 }  // namespace
 
-Worker::Worker(Cluster& cluster, ReplicaId replica, OnExit on_exit)
+Worker::Worker(Cluster& cluster, ReplicaId replica, const Worker* before, OnExit on_exit)
     : cluster_(cluster),
       world_(cluster.world),
       clock_(world_),
       options_{.replica = replica,
                .incarnation = Incarnation{world_.Id()},
-               .launch = LaunchId{world_.plan().supervised ? world_.Id() : 0},
+               .launch = before != nullptr ? before->launch() : LaunchId{world_.plan().supervised ? world_.Id() : 0},
                .world_size = world_.plan().quorum.expected_replicas,
                .ranks_per_replica = world_.plan().ranks_per_replica,
-               .quorum_timeout = world_.plan().quorum_timeout},
+               .quorum_timeout = world_.plan().quorum_timeout,
+               .host = world_.Chance(50) ? "one" : "another",
+               .stage = before != nullptr ? before->stage() + 1 : 0,
+               .has_folder = world_.plan().checkpoint_every > 0,
+               .compares = true},
+      checker_(cluster.checkers[options_.stage]),
       machine_(clock_.now(), options_),
       on_exit_(std::move(on_exit)),
-      weights_(world_.Id()) {
+      weights_{world_.Id()} {
   Trace("starts");
-  cluster_.checker.Started(options_.incarnation);
+  checker_.Started(options_.incarnation);
   Gather();
   world_.After(world_.UpTo(absl::Milliseconds(200)), InProcess([this] { Dial(); }));
 }
@@ -42,7 +48,7 @@ void Worker::Trace(const char* what) {
   world_.Trace([&] {
     const std::optional<Version>& version = machine_.version();
     return absl::StrFormat(
-        "rank %d/%04x %s, at %s", Raw(replica()), Raw(options_.incarnation) >> 48U, what,
+        "rank %d/%04x of stage %d %s, at %s", Raw(replica()), Raw(options_.incarnation) >> 48U, stage(), what,
         version ? absl::StrFormat("(%d, %d)", Raw(version->quorum), version->step) : "no version");
   });
 }
@@ -62,7 +68,8 @@ void Worker::Run(const Action& action) {
 }
 
 void Worker::Settle() {
-  if (machine_.quorum()) cluster_.checker.Heard(options_.incarnation, machine_.quorum()->header);
+  if (!machine_.version()) checker_.LostState(options_.incarnation);
+  if (machine_.quorum()) checker_.Heard(options_.incarnation, machine_.quorum()->header);
   while (alive_ && blocked_on_) {
     std::function<bool()> condition = std::exchange(blocked_on_, nullptr);
     if (condition()) continue;
@@ -91,7 +98,7 @@ void Worker::Exit(const std::optional<absl::Status>& result) {
   CloseLinks(/*abruptly=*/true);
   if (stream_) cluster_.coordinator.Close(stream_);
   for (Follower& follower : followers_) follower.HangUp();
-  cluster_.checker.Stopped(options_.incarnation);
+  checker_.Stopped(options_.incarnation);
   on_exit_(*this, result);
 }
 
@@ -112,21 +119,30 @@ void Worker::LeaveAfterStep() {
   Run([this] {
     Trace("asks to leave after its step");
     machine_.LeaveAfterStep();
-    cluster_.checker.AskedToLeave(options_.incarnation);
+    checker_.AskedToLeave(options_.incarnation);
+  });
+}
+
+void Worker::Terminate() {
+  Run([this] {
+    Trace("gets SIGTERM");
+    machine_.Terminate(clock_.now());
+    checker_.AskedToLeave(options_.incarnation);
   });
 }
 
 void Worker::Dial() {
   if (machine_.ended()) return;
-  const auto stream = std::make_shared<Stream>(Stream{.replica = replica()});
+  const auto stream = std::make_shared<Stream>(Stream{.replica = replica(), .stage = stage()});
   const std::weak_ptr<Stream> weak = stream;
   stream->deliver = [this, weak](const CoordinatorMessage& message) {
     Run([this, weak, message] {
       if (!stream_ || stream_ != weak.lock()) return;
       machine_.Receive(clock_.now(), message);
-      if (!std::holds_alternative<Dismissal>(message)) return;
+      const auto* dismissal = std::get_if<Dismissal>(&message);
+      if (dismissal == nullptr || dismissal->at_once) return;
       dismissed_ = true;
-      cluster_.checker.AskedToLeave(options_.incarnation);
+      checker_.AskedToLeave(options_.incarnation);
     });
   };
   stream->hang_up = InProcess([this, weak] {
@@ -157,7 +173,7 @@ void Worker::Gather() {
   machine_.set_address(address);
   for (int rank = 1; rank < options_.ranks_per_replica; ++rank) {
     followers_.emplace_back(world_, cluster_.coordinator,
-                            Inquiry{replica(), options_.ranks_per_replica}, address,
+                            Inquiry{replica(), options_.ranks_per_replica, stage()}, address,
                             [this](const Action& action) { Run(action); });
   }
   blocked_on_ = [this] {
@@ -174,50 +190,112 @@ void Worker::Gather() {
 
 // The newest checkpoint may be damaged, and is then passed over.
 void Worker::Resume() {
-  const std::vector<Checkpoint>& saved = cluster_.checkpoints;
+  const std::vector<Checkpoint>& saved = checker_.checkpoints();
   const std::ptrdiff_t whole = std::ssize(saved) - (world_.Ambush() ? 1 : 0);
-  if (whole > 0 && !machine_.ended()) {
-    machine_.SetInitialStep(saved[whole - 1].step);
-    weights_ = saved[whole - 1].weights;
+  if (whole > 0 && !machine_.ended()) Read(saved[whole - 1]);
+  NextIteration();
+}
+
+void Worker::Read(const Checkpoint& checkpoint) {
+  machine_.SetVersion(checkpoint.version);
+  weights_ = checkpoint.weights;
+}
+
+void Worker::Load() {
+  const Request request = machine_.request();
+  const std::vector<Checkpoint>& saved = checker_.checkpoints();
+  const auto final_one = std::ranges::find(saved, CheckpointOf(request.version), &Checkpoint::version);
+  if (request.kind == Request::Kind::kLoadFinal && final_one != saved.end()) {
+    Read({request.version, final_one->weights});
+    ++cluster_.coverage.late_finishers;
+  } else if (request.kind == Request::Kind::kReload) {
+    const std::int64_t own = machine_.version() ? machine_.version()->step : -1;
+    if (!saved.empty() && saved.back().version.step > own) Read(saved.back());
+    checker_.Reloaded(options_.incarnation);
   }
+  machine_.Loaded();
+  Trace("has looked for a checkpoint");
   NextIteration();
 }
 
 void Worker::Save() {
-  const int every = world_.plan().checkpoint_every;
-  const std::int64_t step = machine_.version()->step;
-  if (every > 0 && position_ == 0 && step % every == 0 && step < world_.plan().steps) {
-    cluster_.checkpoints.push_back({step, weights_});
+  const Version version = machine_.request().version;
+  if (world_.stormy() && world_.Chance(world_.plan().full_disk_percent)) {
+    ++cluster_.failed_saves;
+    machine_.Saved(absl::ResourceExhaustedError("a full disk"));
+  } else {
+    checker_.Saved(version, weights_);
+    cluster_.coverage.parting_checkpoints += machine_.leaving() && !breaks_ ? 1 : 0;
+    machine_.Saved(absl::OkStatus());
   }
+  Trace("has tried to save");
+  NextIteration();
 }
 
 void Worker::NextIteration() {
-  if (machine_.version())
-    cluster_.checker.Holds(options_.incarnation, *machine_.version(), weights_);
-  if (leave_ && !std::exchange(leaving_, true)) {
-    Trace("asks to leave");
-    machine_.RequestLeave();
-    cluster_.checker.AskedToLeave(options_.incarnation);
+  if (machine_.version()) checker_.Holds(options_.incarnation, *machine_.version(), weights_);
+  if ((leave_ || breaks_) && !std::exchange(leaving_, true)) {
+    Trace(breaks_ ? "breaks" : "asks to leave");
+    machine_.RequestLeave(breaks_ ? Departure::kBreak : Departure::kAsked);
+    checker_.AskedToLeave(options_.incarnation);
   }
+  if (std::exchange(review_, false) && links_ != nullptr && !machine_.ended()) return Review();
   blocked_on_ = [this] {
     const Directive directive = machine_.Advance(clock_.now(), world_.plan().steps);
     if (directive != Directive::kStep) CloseLinks(/*abruptly=*/false);
     if (directive == Directive::kEnter) Enter();
     if (directive == Directive::kStep) Compute();
-    if (directive == Directive::kEnd) {
-      world_.Trace([&] {
-        return absl::StrFormat("rank %d ends: %s", Raw(replica()),
-                               machine_.end_status().ToString());
-      });
-      const bool left = machine_.end_status().ok() && !machine_.finished();
-      if (left && !machine_.leaving()) world_.Violate("a worker left without having asked to");
-      if (machine_.end_status().ok() && !left)
-        cluster_.checker.Finished(*machine_.version(), weights_);
-      Flush();
-      Exit(left ? std::nullopt : std::optional(machine_.end_status()));
+    if (directive == Directive::kSave) InProgram(world_.Latency(), [this] { Save(); });
+    if (directive == Directive::kLoad) InProgram(world_.Latency(), [this] { Load(); });
+    if (directive == Directive::kEnd) End();
+    if (directive == Directive::kHash) {
+      machine_.Hashed(weights_.bits);
+      NextIteration();
     }
     return directive != Directive::kWait;
   };
+}
+
+void Worker::Review() {
+  const Plan& plan = world_.plan();
+  const Version version = *machine_.version();
+  const bool saves = plan.checkpoint_every > 0 && version.step % plan.checkpoint_every == 0;
+  // The last state is left to the coordinator to compare.
+  if (version.step >= plan.steps || (!saves && version.step % plan.compare_every != 0)) {
+    return NextIteration();
+  }
+  machine_.Hashed(weights_.bits);
+  Compare([this, saves, version] {
+    if (saves && position_ == 0) checker_.Saved(version, weights_);
+    NextIteration();
+  });
+}
+
+void Worker::Compare(Action if_equal) {
+  const bool entering = !quorum_->header.Committed(machine_.version().value_or(Version{}));
+  Collective({.value = weights_.bits}, [this, entering, if_equal = std::move(if_equal)](int round) {
+    std::set<std::uint64_t> hashes;
+    for (int i = 0; i < std::ssize(quorum_->members); ++i) {
+      if (!entering || !quorum_->members[i].heals) hashes.insert(links_->From(i, round).value);
+    }
+    if (hashes.size() == 1) return if_equal();
+    Trace("sees a difference");
+    if (!entering || !quorum_->members[position_].heals) checker_.SawDifference(weights_);
+    CloseLinks(/*abruptly=*/true);
+    machine_.FoundDifference("the weights");
+    NextIteration();
+  });
+}
+
+void Worker::End() {
+  world_.Trace([&] {
+    return absl::StrFormat("rank %d ends: %s", Raw(replica()), machine_.end_status().ToString());
+  });
+  const bool left = machine_.end_status().ok() && !machine_.finished();
+  if (left && !machine_.leaving()) world_.Violate("a worker left without having asked to");
+  if (machine_.finished()) checker_.Finished(*machine_.version(), weights_);
+  Flush();
+  Exit(left ? std::nullopt : std::optional(machine_.end_status()));
 }
 
 void Worker::Enter() {
@@ -257,29 +335,34 @@ void Worker::Link() {
   const auto key = std::pair(quorum_->header.id, quorum_->header.origin);
   links_ = &cluster_.links.try_emplace(key, world_, cluster_.cuts, quorum_).first->second;
   links_->Open(position_, InProcess([] {}));
-  Collective({}, [this](int /*round*/) { Transfer(); });
+  Collective({}, [this](int /*round*/) {
+    if (std::ranges::none_of(quorum_->members, &Quorum::Member::heals)) return Transfer();
+    if (!quorum_->members[position_].heals) machine_.Hashed(weights_.bits);
+    Compare([this] { Transfer(); });
+  });
 }
 
 void Worker::Transfer() {
   const bool heals = quorum_->members[position_].heals;
   if (heals) {
     machine_.BeginHeal();
-    weights_ = world_.Id();
-    cluster_.checker.LostState(options_.incarnation);
+    weights_ = {world_.Id()};
+    checker_.LostState(options_.incarnation);
   }
-  Collective({.value = weights_}, [this, heals](int round) {
+  Collective({.value = weights_.bits, .damaged = weights_.damaged}, [this, heals](int round) {
     if (heals) {
       const std::vector<int> sources = TransferPartners(*quorum_, position_);
-      weights_ =
-          links_->From(sources.at(world_.Between(0, static_cast<int>(sources.size()) - 1)), round)
-              .value;
+      const Links::Contribution& source =
+          links_->From(sources.at(world_.Between(0, static_cast<int>(sources.size()) - 1)), round);
+      weights_ = {source.value, source.damaged};
+      checker_.PassedOn(weights_);
       machine_.Healed(clock_.now(), {});
       ++cluster_.coverage.heals;
       Trace("heals");
     }
     Collective({}, [this](int /*round*/) {
       machine_.Entered();
-      cluster_.checker.Entered(options_.incarnation, quorum_->header);
+      checker_.Entered(options_.incarnation, quorum_->header);
       NextIteration();
     });
   });
@@ -287,6 +370,12 @@ void Worker::Transfer() {
 
 void Worker::Compute() {
   InProgram(world_.UpTo(world_.plan().longest_step) + std::exchange(hang_, {}), [this] {
+    if (std::exchange(throws_, false)) {
+      leaving_ = true;
+      machine_.RequestLeave(Departure::kError);
+      checker_.AskedToLeave(options_.incarnation);
+      return Fail({.reason = "an exception"});
+    }
     if (world_.stormy() && world_.Chance(world_.plan().veto_percent)) {
       ++cluster_.vetoes;
       Fail({.kind = Fault::Kind::kVeto, .reason = "a veto"});
@@ -303,17 +392,22 @@ void Worker::Compute() {
 }
 
 void Worker::Vote() {
-  const auto vote = machine_.Prepare(clock_.now(), world_.Chance(world_.plan().skip_percent));
+  const Plan& plan = world_.plan();
+  const bool stop = plan.early_end == EarlyEnd::kStopBeforeCommit && replica() == plan.stopper &&
+                    machine_.version() && machine_.version()->step + 1 == plan.early_step;
+  if (stop) checker_.WantedEnd(plan.early_step);
+  const auto vote = machine_.Prepare(clock_.now(), world_.Chance(plan.skip_percent), stop);
   if (!vote) {
     CloseLinks(/*abruptly=*/true);
     NextIteration();
     return;
   }
-  cluster_.checker.Voted(*quorum_, *machine_.version(), vote->skip);
+  checker_.Voted(*quorum_, *machine_.version(), vote->skip);
   Collective({.vote = *vote}, [this](int round) {
     MemberMachine::Vote tally;
     for (int i = 0; i < std::ssize(quorum_->members); ++i) {
       tally.change |= links_->From(i, round).vote.change;
+      tally.stop |= links_->From(i, round).vote.stop;
       tally.skip |= links_->From(i, round).vote.skip;
     }
     machine_.HeardAllVotes(clock_.now(), tally);
@@ -328,16 +422,32 @@ void Worker::Conclude(bool by_vote) {
     if (outcome == Outcome::kPending) return false;
     if (outcome != Outcome::kRedo) {
       Trace(by_vote ? "commits" : "commits late");
-      cluster_.checker.Committed(*machine_.version(), outcome == Outcome::kSkip, by_vote);
-      if (outcome == Outcome::kApply) weights_ = Mix(weights_, update_);
-      cluster_.checker.Holds(options_.incarnation, *machine_.version(), weights_);
-      Save();
+      checker_.Committed(*machine_.version(), outcome == Outcome::kSkip, by_vote);
+      Update(outcome == Outcome::kSkip);
+      review_ = by_vote;
     }
     if (!by_vote)
       ++(outcome == Outcome::kRedo ? cluster_.coverage.late_redos : cluster_.coverage.late_commits);
     InProgram(world_.Latency(), [this] { NextIteration(); });
     return true;
   };
+}
+
+// All that the program does after a commit.
+void Worker::Update(bool skipped) {
+  if (!skipped) weights_.bits = Mix(weights_.bits, update_);
+  if (std::exchange(damage_, false)) {
+    Trace("is damaged");
+    weights_ = {world_.Id(), /*damaged=*/true};
+    ++cluster_.damages;
+  }
+  checker_.Holds(options_.incarnation, *machine_.version(), weights_);
+  const Plan& plan = world_.plan();
+  if (machine_.version()->step != plan.early_step) return;
+  breaks_ = plan.early_end == EarlyEnd::kBreak;
+  const bool stops = plan.early_end == EarlyEnd::kStopAfterCommit && replica() == plan.stopper;
+  if (stops) machine_.Stop();
+  if (stops || breaks_) checker_.WantedEnd(plan.early_step);
 }
 
 void Worker::Collective(const Links::Contribution& contribution,

@@ -20,36 +20,34 @@
 
 namespace muster::sim {
 
-struct Checkpoint {
-  std::int64_t step = 0;
-  std::uint64_t weights = 0;
-};
-
 // What every worker is attached to.
 struct Cluster {
   World& world;
-  Checker& checker;
+  std::deque<Checker>& checkers;  // By stage.
   Coverage& coverage;
   CoordinatorHost& coordinator;
   LinkCuts cuts;
   std::map<std::pair<QuorumId, std::uint64_t>, Links> links;
   // Those of the members of a relayed quorum that have its list.
   std::map<std::tuple<QuorumId, std::uint64_t, ReplicaId>, std::shared_ptr<const Quorum>> lists;
-  std::vector<Checkpoint> checkpoints;
   int vetoes = 0;
+  int damages = 0;
+  int failed_saves = 0;
 };
 
-// One replica: a MemberMachine, with a session and a training loop that drive it as the real ones
+// One replica in one stage: a MemberMachine, with a session and a training loop that drive it as the real ones
 // do. Its weights are a hash of every update, and a redone step gives another update.
 class Worker {
  public:
   // `on_exit` gets the loop's result, or nothing if the process crashed or left.
   using OnExit = std::function<void(Worker&, const std::optional<absl::Status>&)>;
 
-  Worker(Cluster& cluster, ReplicaId replica, OnExit on_exit);
+  // `before` is the same process in the last stage, if it has been through one.
+  Worker(Cluster& cluster, ReplicaId replica, const Worker* before, OnExit on_exit);
 
   ReplicaId replica() const { return options_.replica; }
   LaunchId launch() const { return options_.launch; }
+  int stage() const { return options_.stage; }
   bool alive() const { return alive_; }
   bool dismissed() const { return dismissed_; }
 
@@ -60,6 +58,9 @@ class Worker {
   void ResetStream();
   void Leave() { leave_ = true; }
   void LeaveAfterStep();
+  void Terminate();
+  void Damage() { damage_ = true; }  // After its next update.
+  void Throw() { throws_ = true; }   // In its next step.
 
  private:
   using Action = std::function<void()>;
@@ -79,12 +80,18 @@ class Worker {
   // The loop. Each stage hands over to the next.
   void Gather();
   void Resume();
+  void Read(const Checkpoint& checkpoint);
+  void Load();
   void Save();
   void NextIteration();
+  void Review();
+  void Compare(Action if_equal);
+  void End();
   void Enter();
   void FetchList(const Referral& referral, absl::Time deadline);
   void Link();
   void Transfer();
+  void Update(bool skipped);
   void Compute();
   void Vote();
   void Conclude(bool by_vote);
@@ -97,6 +104,7 @@ class Worker {
   World& world_;
   const Clock clock_;
   const MemberMachine::Options options_;
+  Checker& checker_;
   MemberMachine machine_;
   OnExit on_exit_;
   std::deque<Follower> followers_;
@@ -107,12 +115,16 @@ class Worker {
   absl::Duration hang_;
   bool leave_ = false;
   bool leaving_ = false;
+  bool damage_ = false;
+  bool throws_ = false;
+  bool breaks_ = false;
+  bool review_ = false;
   bool dismissed_ = false;
 
   std::shared_ptr<Stream> stream_;
   absl::Time timer_ = absl::InfiniteFuture();
 
-  std::uint64_t weights_;
+  Weights weights_;
   std::uint64_t update_ = 0;
   std::function<bool()> blocked_on_;  // Returns true once the loop has moved on.
   std::shared_ptr<const Quorum> quorum_;

@@ -31,12 +31,26 @@ World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(tr
   plan_.ambush_percent = Between(0, 15);
   plan_.veto_percent = Chance(30) ? Between(1, Chance(10) ? 70 : 10) : 0;
   plan_.skip_percent = Chance(50) ? Between(1, 15) : 0;
-  plan_.checkpoint_every = Chance(40) ? Between(1, 5) : 0;
+  plan_.checkpoint_every = Chance(60) ? Between(1, 5) : 0;
   plan_.drift_percent = Chance(50) ? Between(1, 20) : 0;
   plan_.echo_percent = Chance(30) ? Between(1, 30) : 0;
   for (int count = Between(1, 24); count > 0; --count) {
     plan_.mix.push_back(static_cast<Mishap>(Between(0, Raw(Mishap::kReplaceAlive))));
   }
+
+  // A restarted worker passes through a stage by its final checkpoint, and the coordinator's record.
+  if (plan_.checkpoint_every > 0 && !plan_.amnesia) plan_.stages = Between(1, 3);
+  if (Chance(40)) plan_.early_end = static_cast<EarlyEnd>(Between(1, Raw(EarlyEnd::kBreak)));
+  plan_.early_step = Between(1, static_cast<int>(plan_.steps));
+  plan_.stopper = AnyReplica();
+  plan_.compare_every = Between(1, 8);
+  plan_.full_disk_percent = Chance(10) ? Between(1, 100) : 0;
+  plan_.only_damage = plan_.replicas > 1 && Chance(15);
+  if (!plan_.only_damage) return;
+  plan_.mix = {Mishap::kDamage};
+  plan_.ambush_percent = plan_.veto_percent = plan_.drift_percent = 0;
+  plan_.collective_timeout = quorum.join_timeout = quorum.heartbeat_timeout = absl::Seconds(5);
+  quorum.rollback_after = absl::InfiniteDuration();
 }
 
 Clock::Clock(World& world)

@@ -30,8 +30,14 @@ enum class Mishap : std::uint8_t {
   kCutLink,
   kCutOff,
   kSplit,
+  kDamage,
+  kError,
+  kTerminateAll,
   kReplaceAlive,
 };
+
+// How the program ends a stage before its last step.
+enum class EarlyEnd : std::uint8_t { kNone, kStopBeforeCommit, kStopAfterCommit, kBreak };
 
 // The job and its faults, all drawn from the seed.
 struct Plan {
@@ -39,7 +45,12 @@ struct Plan {
   int replicas = 0;
   int ranks_per_replica = 1;
   std::int64_t steps = 0;
-  int checkpoint_every = 0;  // Zero for never.
+  int stages = 1;
+  EarlyEnd early_end = EarlyEnd::kNone;
+  std::int64_t early_step = 0;
+  ReplicaId stopper = {};
+  int checkpoint_every = 0;  // Zero for no folder.
+  int compare_every = 1;
   absl::Duration longest_step;
   absl::Duration collective_timeout;
   absl::Duration quorum_timeout;
@@ -55,6 +66,8 @@ struct Plan {
   int ambush_percent = 0;   // The chance of a fault at each delicate moment, such as a vote.
   int veto_percent = 0;
   int skip_percent = 0;
+  int full_disk_percent = 0;
+  bool only_damage = false;  // Then nothing can keep it from being noticed.
 };
 
 // The clock, the dice and the verdict of one run.

@@ -22,6 +22,8 @@ from muster.torch._shards import is_sharded, local, sum_over_shards
 # Weights are added as multiples of this, so that their sum does not depend on the members.
 _WEIGHT_UNIT = 2.0**-20
 _MAX_WEIGHT = 2.0**24
+# A member whose process group alone keeps failing drops out before its vetoes fail the job.
+_MOST_FAILURES_ALONE = 3
 
 
 class _Weights:
@@ -85,6 +87,7 @@ class Gradients:
         self._buckets: list[Bucket] = []
         self._hooks: list[Any] = []
         self._step: Step | None = None
+        self._failures_alone = 0
         self._discarding = False
 
     def begin(self, step: Step) -> None:
