@@ -147,7 +147,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::StartRefusing(const Options& opt
   return Open(options, absl::ZeroDuration(), [&](grpc::ServerBuilder& builder) {
     Port::Services services = {.http = StandbyPages(options, [why] { return why; })};
     services.adapters.push_back(MakeRefusalService(builder, [why](const SocketAddress& /*peer*/) {
-      return absl::FailedPreconditionError(why);
+      return absl::PermissionDeniedError(why);
     }));
     return services;
   });
