@@ -15,6 +15,8 @@ namespace muster::coordination {
 namespace {
 
 constexpr std::size_t kFailuresKept = 16;
+// A restarted process comes to those of the set-up again, however many have passed since.
+constexpr std::uint64_t kFirstRoundsKept = 256;
 
 std::string NameOf(const std::string& id) { return "barrier " + Quoted(id); }
 
@@ -374,8 +376,10 @@ void Barriers::Retire(Ref barrier) {
   if (!series.result.ok()) last_failed_ = barrier->first;
 
   while (finished_.size() > kMaxCount || finished_bytes_ > kMaxBytes) {
-    const Ref oldest = finished_.begin()->second;
-    finished_.erase(finished_.begin());
+    const auto entry =
+        finished_bytes_ > kMaxBytes ? finished_.begin() : finished_.upper_bound(kFirstRoundsKept);
+    const Ref oldest = entry->second;
+    finished_.erase(entry);
     finished_bytes_ -= oldest->second.bytes;
     table_.erase(oldest);
     forgot_any_ = true;

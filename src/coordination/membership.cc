@@ -255,7 +255,7 @@ std::optional<MissingNodes> Membership::MissingFrom(CallId call) {
   return (*tracker)->missing();
 }
 
-std::optional<MissingTracker>* Membership::TrackerOf(Slot Node::*slot) {
+std::optional<MissingTracker>* Membership::TrackerOf(Slot Node::* slot) {
   if (slot == &Node::registration) return &not_registering_;
   return slot == &Node::shutdown ? &not_shutting_down_ : nullptr;
 }
@@ -370,7 +370,7 @@ void Membership::SetDeadline(Node& node, absl::Time deadline) {
   if (deadline != absl::InfiniteFuture()) deadlines_.emplace(deadline, node.info.node);
 }
 
-void Membership::Park(CallId call, Node& node, Slot Node::*slot) {
+void Membership::Park(CallId call, Node& node, Slot Node::* slot) {
   node.*slot = call;
   parked_[call] = {node.info.node, slot};
   if (slot == &Node::registration) ++registering_;
@@ -379,7 +379,7 @@ void Membership::Park(CallId call, Node& node, Slot Node::*slot) {
     (*tracker)->Arrive(node.info.node);
 }
 
-void Membership::Answer(Node& node, Slot Node::*slot, const absl::Status& status, Outbox& outbox) {
+void Membership::Answer(Node& node, Slot Node::* slot, const absl::Status& status, Outbox& outbox) {
   const Slot call = std::exchange(node.*slot, std::nullopt);
   if (!call) return;
   parked_.erase(*call);
@@ -398,11 +398,11 @@ void Membership::Answer(Node& node, Slot Node::*slot, const absl::Status& status
   }
 }
 
-void Membership::AnswerAll(Slot Node::*slot, const absl::Status& status, Outbox& outbox) {
+void Membership::AnswerAll(Slot Node::* slot, const absl::Status& status, Outbox& outbox) {
   for (Node& node : nodes_) Answer(node, slot, status, outbox);
 }
 
-std::string Membership::Missing(Slot Node::*slot) const {
+std::string Membership::Missing(Slot Node::* slot) const {
   return NodeSet::All(count()).Describe([&](int id) { return !(nodes_[id].*slot); });
 }
 

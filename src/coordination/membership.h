@@ -99,7 +99,7 @@ class Membership {
   };
   struct Parked {
     int node;
-    Slot Node::*slot;
+    Slot Node::* slot;
   };
 
   void Resize(int count);
@@ -114,11 +114,11 @@ class Membership {
   void SetState(Node& node, NodeState state);
   void SetDeadline(Node& node, absl::Time deadline);
 
-  void Park(CallId call, Node& node, Slot Node::*slot);
-  void Answer(Node& node, Slot Node::*slot, const absl::Status& status, Outbox& outbox);
-  void AnswerAll(Slot Node::*slot, const absl::Status& status, Outbox& outbox);
-  std::optional<MissingTracker>* TrackerOf(Slot Node::*slot);  // Null for a poll.
-  std::string Missing(Slot Node::*slot) const;
+  void Park(CallId call, Node& node, Slot Node::* slot);
+  void Answer(Node& node, Slot Node::* slot, const absl::Status& status, Outbox& outbox);
+  void AnswerAll(Slot Node::* slot, const absl::Status& status, Outbox& outbox);
+  std::optional<MissingTracker>* TrackerOf(Slot Node::* slot);  // Null for a poll.
+  std::string Missing(Slot Node::* slot) const;
   void Fence(Incarnation incarnation);
   static Record::Node RecordOf(const Node& node);
   void RecordChanges(Record& record);

@@ -1,5 +1,6 @@
 // A restarted node at a barrier that has passed before.
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -116,6 +117,12 @@ TEST_F(RestartedNodeTest, PassesOnItsWayToTheStepLoopButNotWithinIt) {
   job_.Connect(Node(2, 1));
   job_.NotePhase(2, Phase::kTraining);
   EXPECT_TRUE(job_.waiting(job_.Call(Node(2, 1), Round("a"))));
+}
+
+TEST_F(RestartedNodeTest, PassesABarrierOfTheSetUpHoweverManyHaveFollowed) {
+  job_.NotePhase(0, Phase::kTraining);
+  for (std::size_t i = 0; i <= Barriers::kMaxCount; ++i) Pass(std::to_string(i));
+  EXPECT_THAT(job_[RestartAt("a")], Passes());
 }
 
 TEST_F(RestartedNodeTest, CatchesUpThroughRoundsThatFailedWithoutIt) {
