@@ -73,19 +73,3 @@ def test_and_when_libraries_are_loaded_globally(start, root, frameworks, order):
     python, variables = frameworks
     script = root / "tests/interop/beside_frameworks.py"
     assert start(python, script, "global", *order, **variables).output() == "ok\n"
-
-
-def test_torch_tensors_and_data_loaders(start, root, build, frameworks):
-    python, variables = frameworks
-    run = [build / "bin/muster", "run", "-n2", "--max-restarts=0", "--", python]
-    first, second = (
-        start(*run, root / "tests/interop/torch_worker.py", **variables).output().splitlines()
-    )
-    assert first == second
-
-
-def test_the_frameworks_arrays_are_neither_lost_track_of_nor_written_if_immutable(
-    start, root, frameworks
-):
-    python, variables = frameworks
-    start(python, "-m", "pytest", root / "tests/interop/framework_arrays.py", **variables).output()

@@ -1,4 +1,4 @@
-"""`muster.torch`. test_examples.py has its examples."""
+"""`muster.torch`. examples.py has its examples."""
 
 import os
 import signal
@@ -19,17 +19,6 @@ def with_torch(frameworks):
 def test_on_threads(start, with_torch, checks):
     python, variables = with_torch
     start(python, "-m", "pytest", "-p", "no:cacheprovider", HERE / checks, **variables).output()
-
-
-def test_the_backend_the_store_and_a_replica_agree_with_torchs_own(start, build, with_torch):
-    python, variables = with_torch
-    # The program's last act kills a rank, which must not come back.
-    once = ["sh", "-c", '"$@"; [ $? = 137 ] || [ $MUSTER_RANK != 1 ]', "sh"]
-    run = [build / "bin/muster", "run", "-n3", "--max-restarts=0", "--heartbeat-timeout=10m", "--"]
-    status, out, err = start(
-        *run, *once, python, HERE / "torch_distributed.py", **variables
-    ).finish()
-    assert (status, out) == (0, "agreed\n" * 2), err
 
 
 def test_a_sharded_models_gradient_is_the_whole_batchs(start, build, with_torch):

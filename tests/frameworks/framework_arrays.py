@@ -1,4 +1,4 @@
-"""Run by test_wheel.py, in the environment that has torch and JAX."""
+"""Run by test_arrays.py, in the environment that has torch and JAX."""
 
 import weakref
 

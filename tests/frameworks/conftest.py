@@ -1,0 +1,16 @@
+import os
+import subprocess
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def frameworks(root, build):
+    """A Python with the newest torch and JAX, and the variables with which it has the package.
+
+    FRAMEWORKS_PYTHON names another.
+    """
+    command = [root / "scripts/python-env", "--frameworks"]
+    python = os.environ.get("FRAMEWORKS_PYTHON") or subprocess.check_output(command, text=True)
+    # The expected values are the CPU's.
+    return python.strip(), {"PYTHONPATH": build.resolve() / "python", "JAX_PLATFORMS": "cpu"}
