@@ -4,18 +4,27 @@
 JOBS ?= $(shell cat /proc/meminfo /sys/fs/cgroup/memory.max 2>/dev/null | awk -v n=$$(nproc) ' \
 	/^MemAvailable/ { fit = $$2 / 1.5e6 } /^[0-9]+$$/ { fit = $$1 / 1.5e9 } \
 	fit && fit < n { n = fit } END { print n < 1 ? 1 : int(n) }')
+# Most tests wait more than they compute, and a few take a gigabyte or two.
+TEST_JOBS ?= $(shell echo $$((2 * $(JOBS))))
+SANITIZED_JOBS ?= $(shell echo $$((3 * $(JOBS) / 2)))
 MUSTER_WERROR ?= OFF
 
 PREFIX ?= /usr/local
 
-# $(call build,PRESET,TESTS ON OR OFF,MORE OPTIONS)
-build = cmake --preset $(1) --log-level=WARNING -DMUSTER_BUILD_TESTS=$(2) -DMUSTER_BUILD_PYTHON=OFF \
-	-DMUSTER_WERROR=$(MUSTER_WERROR) $(3) >/dev/null && cmake --build --preset $(1) -j$(JOBS)
-build_programs = $(call build,release,OFF) --target muster_cli fashion_mnist
-build_everything = python=$$(scripts/python-env) && \
-	$(call build,release,ON,-DMUSTER_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$python")
+# $(call configure,PRESET,TESTS ON OR OFF,MORE SETTINGS)
+configure = scripts/configure $(1) MUSTER_BUILD_TESTS=$(2) MUSTER_WERROR=$(MUSTER_WERROR) $(3)
+build = $(configure) && cmake --build --preset $(1) -j$(JOBS)
+# The programs need nothing of the tests, but a folder that has the tests keeps them.
+has_tests = $(shell grep -qs '^MUSTER_BUILD_TESTS:BOOL=ON' build/CMakeCache.txt && echo ON || echo OFF)
+build_only = $(call build,release,$(has_tests)) --target
+build_programs = $(build_only) muster_cli fashion_mnist
+configure_everything = python=$$(scripts/python-env) && newer=$$(scripts/python-env --frameworks-base) && \
+	$(call configure,release,ON,MUSTER_BUILD_PYTHON=ON Python_EXECUTABLE="$$python" \
+	MUSTER_FRAMEWORKS_PYTHON="$$newer")
+build_everything = $(configure_everything) && cmake --build --preset release -j$(JOBS)
 
-.PHONY: all install wheel demo test test-interop test-asan test-tsan lint format bench soak fuzz clean help
+.PHONY: all install wheel demo check build-tests test test-full test-interop build-asan build-tsan \
+	test-asan test-tsan lint format bench soak fuzz clean help
 .NOTPARALLEL:
 
 all: ## Build build/bin/muster and build/bin/fashion-mnist
@@ -24,7 +33,7 @@ all: ## Build build/bin/muster and build/bin/fashion-mnist
 
 install: ## Install the command, headers and libraries in PREFIX (/usr/local)
 	@scripts/install-packages build
-	@$(call build,release,OFF) --target muster_cli muster_c muster_cxx
+	@$(build_only) muster_cli muster_c muster_cxx
 	cmake --install build --prefix "$(PREFIX)"
 
 wheel: ## Build a wheel that carries its libraries, in dist/
@@ -36,24 +45,37 @@ demo: ## Train twice, once while workers are killed, and compare the weights
 	@$(build_programs)
 	@scripts/demo
 
-test: ## Build and run the tests
+check: ## Run the quick tests, and those of the folders that changed
+	@[ $(has_tests) = ON ] || scripts/install-packages build python test
+	@$(configure_everything)
+	@scripts/check --jobs $(JOBS) --test-jobs $(TEST_JOBS) $(ARGS)
+
+# torch and JAX are gigabytes, so they arrive while the compilers run.
+build-tests:
 	@scripts/install-packages build python test
-	@$(build_everything)
-	ctest --preset release -j2 $(ARGS)
+	@scripts/python-env --frameworks >/dev/null & frameworks=$$!; \
+		$(build_everything) && wait $$frameworks
+
+test: build-tests ## Build and run the tests, with the newest torch and JAX
+	ctest --preset release -j$(TEST_JOBS) $(ARGS)
+
+test-full: build-tests ## Run all the other tests: sanitizers, real peers, the wheel and a soak
+	@scripts/install-packages interop
+	@scripts/test-full $(PARTS)
 
 test-interop: ## Test against real launchers and other systems' clients, installed on first use
-	@scripts/install-packages build python test interop operations
+	@scripts/install-packages build python test interop
 	@$(build_everything)
-	@failed=; for test in tests/interop/*_test; do \
-		echo "== $$test"; $$test || failed="$$failed $$test"; \
-	done; [ -z "$$failed" ] || { echo "Failed:$$failed" >&2; exit 1; }
+	@scripts/test-full interop
+
+build-asan build-tsan: build-%:
+	@scripts/install-packages build test
+	@$(call build,$*,ON) $(if $(TARGETS),--target $(TARGETS))
 
 test-asan: ## The tests under AddressSanitizer and UndefinedBehaviorSanitizer
 test-tsan: ## The tests under ThreadSanitizer
-test-asan test-tsan: test-%:
-	@scripts/install-packages build test
-	@$(call build,$*,ON) $(if $(TARGETS),--target $(TARGETS))
-	ctest --preset $* -j2 $(ARGS)
+test-asan test-tsan: test-%: build-%
+	ctest --preset $* -j$(SANITIZED_JOBS) $(ARGS)
 
 lint: ## Check formatting, and run the linters
 	@scripts/install-packages build python test bench lint
@@ -93,4 +115,5 @@ clean: ## Remove what was built
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
-	@echo 'JOBS=N sets the number of compilers. ARGS goes to ctest, scripts/soak or tests/fuzz/run.'
+	@echo 'JOBS=N sets the number of compilers, and TEST_JOBS=N that of tests. PARTS picks from test-full.'
+	@echo 'ARGS goes to ctest, scripts/check, scripts/soak or tests/fuzz/run.'

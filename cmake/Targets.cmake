@@ -57,11 +57,18 @@ function(muster_program target output_name)
     OUTPUT_NAME ${output_name} RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 endfunction()
 
+# muster_folder_label(OUT): the label that all tests of this folder have, such as tests/job.
+function(muster_folder_label out)
+  file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}")
+  set(${out} ${folder} PARENT_SCOPE)
+endfunction()
+
 # muster_test(NAME SOURCES ... [LINKS libs...] [NEEDS targets...] [LABEL label])
 #
 # A GoogleTest program whose cases CTest runs one by one. NEEDS are programs that it starts; each
 # one's path is in the macro <TARGET>_PATH, relative to the build folder, where tests run.
-# CI runs the label `core`, the default, under both sanitizers, and `logic` under AddressSanitizer.
+# `make check` runs the label `logic`. `make test-full` runs `core`, the default, under both
+# sanitizers, and `logic` under AddressSanitizer. The target LABEL_tests builds a label's programs.
 function(muster_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;LINKS;NEEDS")
   if(NOT arg_LABEL)
@@ -69,6 +76,10 @@ function(muster_test name)
   endif()
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LINKS} muster_test_support GTest::gmock_main)
+  if(NOT TARGET ${arg_LABEL}_tests)
+    add_custom_target(${arg_LABEL}_tests)
+  endif()
+  add_dependencies(${arg_LABEL}_tests ${name})
   foreach(program IN LISTS arg_NEEDS)
     string(TOUPPER ${program} macro)
     add_dependencies(${name} ${program})
@@ -76,7 +87,16 @@ function(muster_test name)
       ${macro}_PATH="./$<PATH:RELATIVE_PATH,$<TARGET_FILE:${program}>,${PROJECT_BINARY_DIR}>")
   endforeach()
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
-    WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" PROPERTIES TIMEOUT 600 LABELS ${arg_LABEL})
+    WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" PROPERTIES TIMEOUT 600)
+  # gtest_discover_tests cannot pass on a list, so the labels are given once it has run.
+  muster_folder_label(folder)
+  set(script "${CMAKE_CURRENT_BINARY_DIR}/${name}_labels.cmake")
+  file(CONFIGURE OUTPUT "${script}" @ONLY CONTENT [[
+if(@name@_TESTS)
+  set_tests_properties(${@name@_TESTS} PROPERTIES LABELS "@arg_LABEL@;@folder@")
+endif()
+]])
+  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES "${script}")
 endfunction()
 
 # muster_pytest(PATTERN): each of this folder's files that matches is a test, if Python is built.
@@ -84,11 +104,13 @@ function(muster_pytest pattern)
   if(NOT MUSTER_BUILD_PYTHON)
     return()
   endif()
+  muster_folder_label(folder)
   file(GLOB files CONFIGURE_DEPENDS ${pattern})
   foreach(file IN LISTS files)
     file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}/tests" "${file}")
     add_test(NAME ${name} COMMAND "${Python_EXECUTABLE}" -m pytest --quiet "${file}")
-    set_tests_properties(${name} PROPERTIES TIMEOUT 600 LABELS python
+    # These are the longest tests. Their cost starts them first, so that no core idles at the end.
+    set_tests_properties(${name} PROPERTIES TIMEOUT 600 LABELS "python;${folder}" COST 30
       ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;BUILD_FOLDER=${PROJECT_BINARY_DIR}")
   endforeach()
 endfunction()
