@@ -43,7 +43,8 @@ void Checker::Saved(const Version& version, Weights weights) {
   if (std::ranges::count(checkpoints_, id, &Checkpoint::version) > 0) return;
   PassedOn(weights);
   checkpoints_.push_back({id, weights});
-  std::ranges::stable_sort(checkpoints_, {}, [](const Checkpoint& each) { return each.version.step; });
+  std::ranges::stable_sort(checkpoints_, {},
+                           [](const Checkpoint& each) { return each.version.step; });
 }
 
 void Checker::Heard(Incarnation worker, const QuorumHeader& quorum) {
@@ -81,7 +82,8 @@ void Checker::Committed(const Version& version, bool skipped, bool by_vote) {
 
 void Checker::Finished(const Version& version, Weights weights) {
   const Plan& plan = world_.plan();
-  if (version.step < wanted_end_.value_or(plan.steps)) world_.Violate("a loop ended normally, but early");
+  if (version.step < wanted_end_.value_or(plan.steps))
+    world_.Violate("a loop ended normally, but early");
   // Only a fault can keep the wish from being heard.
   if (plan.only_damage && exposed_.empty() && plan.early_end != EarlyEnd::kNone &&
       version.step != plan.early_step) {

@@ -62,8 +62,8 @@ inline Version CheckpointOf(const Version& version) {
   return {.step = version.step, .origin = version.origin + Raw(version.quorum)};
 }
 
-// Holds one stage to the protocol's promises, from what really happened. It shares no logic with the
-// state machines.
+// Holds one stage to the protocol's promises, from what really happened. It shares no logic with
+// the state machines.
 class Checker {
  public:
   Checker(World& world, Coverage& coverage) : world_(world), coverage_(coverage) {}

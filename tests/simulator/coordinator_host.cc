@@ -156,7 +156,8 @@ void CoordinatorHost::Audit(const Effects& effects) {
     coverage_.benchings += std::holds_alternative<event::Benched>(event) ? 1 : 0;
     if (const auto* formed = std::get_if<event::QuorumFormed>(&event)) {
       if (!effects.persist) return world_.Violate("a quorum formed and was not stored");
-      checkers_[formed->stage].Formed(*StageOf(effects.persist, formed->stage), formed->healing, rollback);
+      checkers_[formed->stage].Formed(*StageOf(effects.persist, formed->stage), formed->healing,
+                                      rollback);
     }
   }
   if (effects.persist) checkers_[0].Stored(*effects.persist);
@@ -182,8 +183,7 @@ void CoordinatorHost::Deliver(const std::shared_ptr<Stream>& stream,
   if (const auto* announcement = std::get_if<Announcement>(&message)) {
     checkers_[stream->stage].Announced(*announcement, StageOf(disk_, stream->stage));
   }
-  const bool delicate =
-      IsOneOf<Announcement, Finish, Request>(message);
+  const bool delicate = IsOneOf<Announcement, Finish, Request>(message);
   if (delicate && world_.Ambush()) Reset(stream);
   for (int copies = world_.Copies(); copies > 0; --copies) {
     world_.At(Arrival(*stream, /*upwards=*/false), [stream, message] {

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
-#include <deque>
 
 #include "quorum/job_machine.h"
 #include "simulator/checker.h"

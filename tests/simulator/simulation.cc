@@ -25,7 +25,8 @@ class Simulation {
       : world_(seed, trace),
         coordinator_(world_, checkers_, coverage, [this](const Event& event) { OnEvent(event); }),
         cluster_{world_, checkers_, coverage, coordinator_} {
-    for (int stage = 0; stage < world_.plan().stages; ++stage) checkers_.emplace_back(world_, coverage);
+    for (int stage = 0; stage < world_.plan().stages; ++stage)
+      checkers_.emplace_back(world_, coverage);
   }
 
   std::optional<std::string> Run() {
@@ -64,8 +65,8 @@ class Simulation {
   void ConfirmExit(const Worker& worker, bool restarting) {
     if (!world_.plan().supervised) return;
     world_.After(world_.Latency(), [this, &worker, restarting] {
-      coordinator_.ConfirmExit(
-          {worker.replica(), worker.launch(), restarting && worker.dismissed(), restarting && !worker.dismissed()});
+      coordinator_.ConfirmExit({worker.replica(), worker.launch(), restarting && worker.dismissed(),
+                                restarting && !worker.dismissed()});
     });
   }
 
@@ -87,7 +88,8 @@ class Simulation {
     --running_;
     if (result && result->ok() && PassStage(worker)) return;
     if (result && IsJobFinishedError(*result)) {
-      if (world_.plan().checkpoint_every > 0) world_.Violate("a worker did not get the final state");
+      if (world_.plan().checkpoint_every > 0)
+        world_.Violate("a worker did not get the final state");
       ++cluster_.coverage.latecomers;
       return;
     }
@@ -96,7 +98,8 @@ class Simulation {
       ++cluster_.coverage.forgotten_finishes;
       return;
     }
-    if (result && !result->ok() && !absl::IsDeadlineExceeded(*result) && !absl::IsAborted(*result)) {
+    if (result && !result->ok() && !absl::IsDeadlineExceeded(*result) &&
+        !absl::IsAborted(*result)) {
       world_.Violate("a worker got an error that nothing explains: " + result->ToString());
     }
     ConfirmExit(worker, /*restarting=*/true);
@@ -113,8 +116,8 @@ class Simulation {
     if (evicted != nullptr && world_.plan().supervised) {
       world_.After(world_.Latency(), [this, launch = evicted->launch] {
         for (Worker* worker : Alive()) {
- if (worker->launch() == launch) worker->Crash();
- }
+          if (worker->launch() == launch) worker->Crash();
+        }
       });
     }
     rollbacks_ += std::holds_alternative<event::RolledBack>(event) ? 1 : 0;

@@ -1,8 +1,8 @@
 #include "simulator/worker.h"
 
 #include <algorithm>
-#include <variant>
 #include <set>
+#include <variant>
 
 #include <absl/strings/str_format.h>
 
@@ -26,7 +26,8 @@ Worker::Worker(Cluster& cluster, ReplicaId replica, const Worker* before, OnExit
       clock_(world_),
       options_{.replica = replica,
                .incarnation = Incarnation{world_.Id()},
-               .launch = before != nullptr ? before->launch() : LaunchId{world_.plan().supervised ? world_.Id() : 0},
+               .launch = before != nullptr ? before->launch()
+                                           : LaunchId{world_.plan().supervised ? world_.Id() : 0},
                .world_size = world_.plan().quorum.expected_replicas,
                .ranks_per_replica = world_.plan().ranks_per_replica,
                .quorum_timeout = world_.plan().quorum_timeout,
@@ -48,7 +49,8 @@ void Worker::Trace(const char* what) {
   world_.Trace([&] {
     const std::optional<Version>& version = machine_.version();
     return absl::StrFormat(
-        "rank %d/%04x of stage %d %s, at %s", Raw(replica()), Raw(options_.incarnation) >> 48U, stage(), what,
+        "rank %d/%04x of stage %d %s, at %s", Raw(replica()), Raw(options_.incarnation) >> 48U,
+        stage(), what,
         version ? absl::StrFormat("(%d, %d)", Raw(version->quorum), version->step) : "no version");
   });
 }
@@ -204,7 +206,8 @@ void Worker::Read(const Checkpoint& checkpoint) {
 void Worker::Load() {
   const Request request = machine_.request();
   const std::vector<Checkpoint>& saved = checker_.checkpoints();
-  const auto final_one = std::ranges::find(saved, CheckpointOf(request.version), &Checkpoint::version);
+  const auto final_one =
+      std::ranges::find(saved, CheckpointOf(request.version), &Checkpoint::version);
   if (request.kind == Request::Kind::kLoadFinal && final_one != saved.end()) {
     Read({request.version, final_one->weights});
     ++cluster_.coverage.late_finishers;

@@ -35,8 +35,8 @@ struct Cluster {
   int failed_saves = 0;
 };
 
-// One replica in one stage: a MemberMachine, with a session and a training loop that drive it as the real ones
-// do. Its weights are a hash of every update, and a redone step gives another update.
+// One replica in one stage: a MemberMachine, with a session and a training loop that drive it as
+// the real ones do. Its weights are a hash of every update, and a redone step gives another update.
 class Worker {
  public:
   // `on_exit` gets the loop's result, or nothing if the process crashed or left.

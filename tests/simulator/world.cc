@@ -38,7 +38,8 @@ World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(tr
     plan_.mix.push_back(static_cast<Mishap>(Between(0, Raw(Mishap::kReplaceAlive))));
   }
 
-  // A restarted worker passes through a stage by its final checkpoint, and the coordinator's record.
+  // A restarted worker passes through a stage by its final checkpoint, and the coordinator's
+  // record.
   if (plan_.checkpoint_every > 0 && !plan_.amnesia) plan_.stages = Between(1, 3);
   if (Chance(40)) plan_.early_end = static_cast<EarlyEnd>(Between(1, Raw(EarlyEnd::kBreak)));
   plan_.early_step = Between(1, static_cast<int>(plan_.steps));

@@ -1,0 +1,1 @@
+muster_pytest(test_*.py)

@@ -1,0 +1,197 @@
+"""Status 0 means that the program has had its whole result."""
+
+import pytest
+
+LOOP = """
+for step in muster.Replica({"w": w}).steps(20):
+    if step.commit():
+        w += 1
+"""
+PIPED = ["sh", "-c", '"$@" 2>&1 | cat', "sh"]
+
+
+def test_a_clean_finish_says_what_was_trained_and_leaves_nothing(run, tmp_path):
+    job = run(LOOP + "report()").ends()
+    assert job.results == {0: 20, 1: 20}
+    assert "finished 20 steps" in job.last_line
+    assert "0 failures and 0 heals; this run trained 20 steps" in job.last_line
+    assert [each.name for each in tmp_path.iterdir()] == ["program0.py"]
+
+
+def test_a_worker_that_is_restarting_at_the_end_gets_the_final_state(run):
+    job = run("""
+        if os.path.exists("died") and RANK == 0:
+            await_file("ended")
+        for step in muster.Replica({"w": w}).steps(20):
+            if RANK == 0 and step.number == 18:
+                die_once()
+            if step.commit():
+                w += 1
+        once("ended")
+        report()
+    """).ends()
+    assert job.results == {0: 20, 1: 20}
+    assert "1 failure" in job.last_line
+
+
+@pytest.mark.parametrize("wrap", [(), PIPED])
+def test_a_worker_that_is_killed_after_its_loop_comes_back(run, wrap):
+    job = run(LOOP + "if RANK == 0: die_once()\nreport()", wrap=wrap).ends()
+    assert job.results == {0: 20, 1: 20}
+
+
+@pytest.mark.parametrize("wrap", [(), PIPED])
+def test_a_program_that_always_fails_after_its_loop_fails_the_job_and_keeps_the_state(run, wrap):
+    job = run(LOOP + "if RANK == 0: sys.exit(3)", wrap=wrap).ends(1)
+    assert "rank 0 exited with status 3 and has failed twice after its last step" in job.log
+    assert job.saved() == [20]
+
+
+def test_a_kill_that_a_pipeline_hides_is_a_failure(run):
+    job = run(
+        """
+        for step in muster.Replica({"w": w}).steps(20):
+            if step.number == 5 + 5 * RANK:
+                die_once(f"died{RANK}")
+            if step.commit():
+                w += 1
+        report()
+        """,
+        wrap=PIPED,
+    ).ends()
+    assert job.results == {0: 20, 1: 20}
+    assert "2 failures" in job.last_line
+
+
+def test_a_job_whose_workers_exit_in_their_loops_has_not_succeeded(run):
+    job = run("""
+        for step in muster.Replica({"w": w}).steps(20):
+            if step.number == 7:
+                sys.exit(0)
+            if step.commit():
+                w += 1
+    """).ends(1)
+    assert "the job has not finished" in job.log
+    assert job.saved() == [7]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if RANK == 1 and step.number == 6: step.stop()\n    if step.commit(): w += 1",
+        "if step.commit(): w += 1\n    if RANK == 1 and step.number == 6: step.stop()",
+        "if step.commit(): w += 1\n    if w[0] == 7: break",
+        "if step.number == 7: break\n    if step.commit(): w += 1",
+    ],
+    ids=["stop before", "stop after", "break after", "break before"],
+)
+def test_an_early_end_is_every_members_and_a_restarted_worker_does_not_train_on(run, body):
+    job = run(
+        "if os.path.exists('died') and RANK == 2: await_file('ended')\n"
+        "for step in muster.Replica({'w': w}).steps(1000):\n"
+        "    if RANK == 2 and step.number == 3: die_once()\n"
+        f"    {body}\n"
+        "once('ended')\n"
+        "report()",
+        workers=3,
+    ).ends()
+    assert job.results == {0: 7, 1: 7, 2: 7}
+    assert "stopped at step 7 of 1000" in job.last_line
+
+
+def test_one_members_break_leaves_the_others_to_finish(run):
+    job = run("""
+        for step in muster.Replica({"w": w}).steps(20):
+            if step.commit():
+                w += 1
+            if RANK == 0 and w[0] == 5:
+                break
+        report()
+    """).ends()
+    assert job.results == {0: 5, 1: 20}
+    assert "rank 0 did not get the final state" in job.last_line
+    assert job.saved() == [20]
+
+
+def test_an_exception_after_the_commit_is_no_break(run):
+    job = run("""
+        for step in muster.Replica({"w": w}, checkpoint_every=5).steps(20):
+            if step.commit():
+                w += 0.5
+                if step.number == 12 and once(f"raised{RANK}"):
+                    raise OSError("half updated")
+                w += 0.5
+        report()
+    """).ends()
+    assert job.results == {0: 20, 1: 20}
+    assert "1 rollback" in job.last_line
+
+
+STAGES = """
+for stage, total in enumerate((10, 1000, 10)):
+    extra = np.zeros(stage + 1)
+    for step in muster.Replica({"w": w, "extra": extra}, **OPTIONS).steps(total):
+        if stage == 2 and step.number == 4:
+            TROUBLE
+        if step.commit():
+            w += 1
+            if stage == 1 and step.number == 4:
+                step.stop()
+    print(f"stage {stage} of {RANK} ends on {w[0]:g}", flush=True)
+report()
+"""
+
+
+@pytest.mark.parametrize("options", ["{}", "{'checkpoint_dir': 'saved'}"])
+def test_a_restarted_worker_passes_through_the_finished_stages(run, options):
+    program = STAGES.replace("OPTIONS", options).replace("TROUBLE", "die_once(f'died{RANK}')")
+    job = run(program).ends()
+    assert job.results == {0: 25, 1: 25}
+    assert job.out.count("stage 1 of 0 ends on 15") == 2
+    assert "finished 3 stages, of 10, 5, 10 steps" in job.last_line
+
+
+def test_a_job_that_is_resumed_does_not_train_on_in_a_stage_that_was_stopped(run, tmp_path):
+    program = STAGES.replace("OPTIONS", "{}")
+    first = run(program.replace("TROUBLE", "once(f'there{RANK}'); hang()"))
+    first.await_files("there0", "there1").signal().ends(143)
+    folder = first.last_line.split("--checkpoint-dir ")[1].strip('"')
+
+    second = run(program.replace("TROUBLE", "pass"), "--checkpoint-dir", folder).ends()
+    assert second.results == {0: 25, 1: 25}
+    assert "stage 1 of 0 ends on 15" in second.out
+    assert "trained 6 steps, having resumed from step 4 of stage 3" in second.last_line
+
+
+def test_the_programs_that_a_script_runs_in_turn_are_stages(run):
+    job = run(LOOP + "report()", wrap=["sh", "-c", '"$@" && "$@"', "sh"]).ends()
+    assert "finished 2 stages, of 20, 20 steps" in job.last_line
+
+
+def test_replicas_that_are_all_made_first_run_in_turn(run):
+    job = run("""
+        for replica in [muster.Replica({"w": w}) for _ in range(2)]:
+            for step in replica.steps(5):
+                if step.commit():
+                    w += 1
+        report()
+    """).ends()
+    assert job.results == {0: 10, 1: 10}
+
+
+def test_a_replica_of_several_ranks_stops_and_comes_back_as_one(run):
+    job = run(
+        """
+        for step in muster.Replica({"w": w}).steps(1000):
+            if step.commit():
+                w += 1 + RANK % 2
+                if RANK == 3 and step.number == 6:
+                    step.stop()
+        if RANK == 1:
+            die_once()
+        report()
+        """,
+        "--ranks-per-replica=2",
+        workers=4,
+    ).ends()
+    assert job.results == {0: 7, 1: 14, 2: 7, 3: 14}
