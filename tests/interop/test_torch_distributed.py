@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 
-def test_the_backend_the_store_and_a_replica_agree_frameworkss_own(start, build, frameworks):
+def test_the_backend_the_store_and_a_replica_agree_with_torchs_own(start, build, frameworks):
     python, variables = frameworks
     # The program's last act kills a rank, which must not come back.
     once = ["sh", "-c", '"$@"; [ $? = 137 ] || [ $MUSTER_RANK != 1 ]', "sh"]
