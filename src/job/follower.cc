@@ -111,6 +111,10 @@ absl::StatusOr<Order> FollowerRole::Call(Report call) {
   crew_->Send(std::move(call));
   while (true) {
     MUSTER_ASSIGN_OR_RETURN(Order order, crew_->Receive<Order>(0));
+    if (order.kind == Order::Kind::kUnlink) {
+      worker_.Unlink();
+      continue;
+    }
     if (order.kind == Order::Kind::kStep) {
       if (!worker_.linked()) return absl::DataLossError("the leader began a step with no quorum");
       step_ = order.step;

@@ -93,7 +93,6 @@ class LeaderRole final : public Role {
   std::int64_t compared_since_ = 0;            // The step of the start, or of the last difference.
   std::optional<std::uint64_t> initial_hash_;  // Until the state is seen to have changed.
   std::int64_t gradient_commits_ = 0;
-  bool stale_ = false;  // Hundreds of steps have not changed it, so it is not worth a checkpoint.
   // A member may skip without making the step's collectives, which puts it out of step with the
   // others. It then brings the wish to the next quorum, where all skip before any computes.
   std::optional<std::int64_t> skip_wanted_;

@@ -77,6 +77,8 @@ absl::StatusOr<MemberMachine::Directive> LeaderRole::AwaitDirective() {
       step_ = machine->version()->step;
     } else {
       machine.Guard(nullptr);
+      // Or another replica's ranks would wait on their links for a step that never comes.
+      if (worker_.linked()) crew_->Send(Order{.kind = Order::Kind::kUnlink});
       worker_.Unlink();
     }
     return directive != Directive::kWait;
@@ -244,7 +246,7 @@ absl::StatusOr<Order> LeaderRole::End() {
   if (finished) {
     // The job has a checkpoint of it, but perhaps not one that this host can read.
     MUSTER_RETURN_IF_ERROR(checkpoints_->Save(*intact_, position_).status());
-  } else if (turns && intact_ && !IsFresh(*intact_) && !stale_) {
+  } else if (turns && intact_ && !IsFresh(*intact_)) {
     MUSTER_RETURN_IF_ERROR(checkpoints_->SaveAnywhere(*intact_, *turns, run_));
   }
   MUSTER_RETURN_IF_ERROR(checkpoints_->Flush().status());

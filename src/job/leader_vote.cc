@@ -86,9 +86,9 @@ absl::Status LeaderRole::Review() {
                           Compare(worker_.links().size() > 1 || initial_hash_, own));
   if (!all) {
     LeaveQuorum();
-  } else if (stale_ && gradient_commits_ >= kCommitsToChange) {
+  } else if (initial_hash_ && gradient_commits_ >= kCommitsToChange) {
     LeaveQuorum(
-        {.kind = Fault::Kind::kFatal,
+        {.kind = Fault::Kind::kUnsound,
          .reason = absl::StrFormat(
              "the state (%s) is still as it began, after %d commits that reduced gradients, so it "
              "is not what the program trains. Change the arrays in place, as `w -= g` does and "
@@ -126,7 +126,6 @@ absl::StatusOr<std::uint64_t> LeaderRole::HashState() {
   MUSTER_ASSIGN_OR_RETURN(const Report all, Have({.kind = Order::Kind::kHash}));
   session_.machine()->Hashed(all.hash);
   if (initial_hash_ != all.hash) initial_hash_.reset();
-  stale_ = initial_hash_ && step_ >= kCommitsToChange;
   return all.hash;
 }
 

@@ -49,6 +49,7 @@ struct Order {
   enum class Kind : std::uint8_t {
     kEnter,     // Link up with `quorum`.
     kTransfer,  // Heal or serve.
+    kUnlink,    // It takes no report.
     kHash,
     kFindDifference,  // From the other members' states.
     kRead,            // The checkpoint of `step` and `tag`.

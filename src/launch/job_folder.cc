@@ -40,12 +40,12 @@ void JobFolder::ChooseDefault(std::uint64_t run) {
   }
 }
 
-bool JobFolder::uses_default() const {
-  std::error_code error;
-  return !default_.empty() && fs::exists(default_, error);
+bool JobFolder::IsDefault(const fs::path& folder) const {
+  return !default_.empty() && (folder == default_ || folder.parent_path() == default_);
 }
 
 void JobFolder::Note(const fs::path& folder, std::uint64_t run) {
+  uses_default_ |= IsDefault(folder);
   // A restarted worker passes through the earlier stages, in which it locks nothing.
   if (last_.empty() || run != 0) last_ = folder;
   if (run == 0 || std::exchange(locked_, folder) == folder) return;
@@ -55,13 +55,12 @@ void JobFolder::Note(const fs::path& folder, std::uint64_t run) {
 std::string JobFolder::Close(Ending ending) {
   first_lock_.reset();
   last_lock_.reset();
-  const bool is_default =
-      !default_.empty() && (last_ == default_ || last_.parent_path() == default_);
+  const bool is_default = IsDefault(last_);
   if (ending == Ending::kClean && !last_.empty()) StopRecord::Remove(last_);
-  if (std::error_code error; ending == Ending::kClean && uses_default()) {
+  if (ending == Ending::kClean && uses_default_) {
+    std::error_code error;  // Other hosts may be removing it too.
     fs::remove_all(default_, error);
-    if (is_default && !error)
-      return "the program has had the final state, so no checkpoint is kept";
+    if (is_default) return "the program has had the final state, so no checkpoint is kept";
   }
   if (is_default) rmdir(last_.c_str());
   rmdir(default_.c_str());
@@ -76,13 +75,17 @@ std::string JobFolder::Close(Ending ending) {
     return "the final state is in " +
            QuotedPath(newest->shards == 1 ? last_ / newest->parts[0].Name() : last_);
   }
-  if (!newest && !uses_default()) return "this host sees no checkpoint in " + QuotedPath(last_);
+  const bool has_default = uses_default_ && access(default_.c_str(), F_OK) == 0;
+  if (!newest && !has_default) {
+    return is_default ? "no checkpoint was written"
+                      : "there is no checkpoint in " + QuotedPath(last_);
+  }
   const std::string what =
       newest ? absl::StrFormat("step %d is saved in %s", newest->id.step, QuotedPath(last_))
              : "the earlier stages are saved in " + QuotedPath(default_);
   return absl::StrFormat("%s; to %s, run the same command%s", what,
                          ending == Ending::kUnfinished ? "resume" : "hand it to the program",
-                         uses_default() ? " with --checkpoint-dir " + QuotedPath(default_) : "");
+                         has_default ? " with --checkpoint-dir " + QuotedPath(default_) : "");
 }
 
 }  // namespace muster::launch

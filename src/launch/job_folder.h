@@ -17,7 +17,7 @@ class JobFolder {
   // `run` is the same on all hosts of a job, and so is the folder if they share a file system.
   void ChooseDefault(std::uint64_t run);
   const std::filesystem::path& default_path() const { return default_; }  // Empty if there is none.
-  bool uses_default() const;
+  bool uses_default() const { return uses_default_; }
 
   // A worker's word. With a `run`, the folder is locked for as long as this lives.
   void Note(const std::filesystem::path& folder, std::uint64_t run);
@@ -32,7 +32,10 @@ class JobFolder {
   std::string Close(Ending ending);
 
  private:
+  bool IsDefault(const std::filesystem::path& folder) const;
+
   std::filesystem::path default_;
+  bool uses_default_ = false;
   std::filesystem::path last_;
   std::filesystem::path rescued_;
   std::filesystem::path locked_;

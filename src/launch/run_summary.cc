@@ -29,7 +29,7 @@ std::string List(std::vector<std::string> items) {
 
 std::string RunSummary::Note(const Event& event, const JobStatus& job) {
   if (const auto* rollback = std::get_if<event::RolledBack>(&event))
-    rollbacks_.push_back(*rollback);
+    rollbacks_.push_back(rollback->to_step);
   if (const auto* end = std::get_if<event::Finished>(&event)) {
     stages_.try_emplace(end->stage, Stage{end->step, end->step, true}).first->second.last =
         end->step;
@@ -84,13 +84,12 @@ std::string RunSummary::Details() const {
   std::string text =
       absl::StrFormat("with %s and %s", Count(failures_, "failure"), Count(heals_, "heal"));
   if (!rollbacks_.empty()) {
-    std::vector<std::string> each;
-    each.reserve(rollbacks_.size());
-    for (const event::RolledBack& rollback : rollbacks_) {
-      each.push_back(absl::StrFormat("from step %d to %d", rollback.from_step, rollback.to_step));
-    }
-    absl::StrAppend(&text, ", and ", Count(std::ssize(rollbacks_), "rollback"), " (", List(each),
-                    ")");
+    std::vector<std::string> steps;
+    steps.reserve(rollbacks_.size());
+    for (const std::int64_t step : rollbacks_) steps.push_back(absl::StrCat(step));
+    steps.erase(std::ranges::unique(steps).begin(), steps.end());
+    absl::StrAppend(&text, ", and ", Count(std::ssize(rollbacks_), "rollback"), " (to step ",
+                    List(steps), ")");
   }
   if (stages_.empty()) return text;
   absl::StrAppend(&text, "; this run trained ", Count(Trained(), "step"));

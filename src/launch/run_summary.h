@@ -32,7 +32,7 @@ class RunSummary {
   std::int64_t Trained() const;
 
   std::map<int, Stage> stages_;
-  std::vector<event::RolledBack> rollbacks_;
+  std::vector<std::int64_t> rollbacks_;  // The step that each went to.
   int failures_ = 0;
   int heals_ = 0;
 };

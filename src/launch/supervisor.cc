@@ -182,6 +182,7 @@ void Supervisor::PlanRestart(Worker& worker, const Exit& exit, const JobStatus& 
   RestartPolicy& policy = policies_[ReplicaOf(worker.rank)];
   const bool after_loop =
       job.finished && worker.stages > job.stage && exit.fatal_signal() == 0 && exit.symptom.empty();
+  if (after_loop && worker.joined) failed_after_training_.insert(worker.rank);
   const absl::StatusOr<absl::Duration> delay =
       worker.drilled ? absl::ZeroDuration() : policy.OnFailure(after_loop);
   if (delay.ok()) {
@@ -190,6 +191,9 @@ void Supervisor::PlanRestart(Worker& worker, const Exit& exit, const JobStatus& 
     return;
   }
   worker.limit_reached = std::string(delay.status().message());
+  if (after_loop && !failed_after_training_.contains(worker.rank)) {
+    worker.limit_reached += " (it came back to a loop with no step left, which sets no variable)";
+  }
   if (options_.max_restarts) {
     recoveries_.Close(worker.rank, "was not restarted");
     FailBecauseOf(worker);
@@ -482,7 +486,9 @@ void Supervisor::CheckResult(const JobStatus& job) {
   for (const Worker& worker : workers_) {
     const bool had_result = worker.stages > job.stage;
     const bool is_first = Raw(worker.rank) == 0;
-    if (!worker.limit_reached.empty() && (!job.finished || had_result)) FailBecauseOf(worker);
+    // Of the others, one that only fails to come back is as one that never started.
+    const bool counts = had_result && (is_first || failed_after_training_.contains(worker.rank));
+    if (!worker.limit_reached.empty() && (!job.finished || counts)) FailBecauseOf(worker);
     if (!job.finished || (had_result && worker.exit.clean())) continue;
     const bool left = worker.drained || (worker.left_at && worker.exit.clean());
     if (is_first || !left) missing_.push_back(worker.rank);
@@ -508,7 +514,7 @@ int Supervisor::Finish(const std::string& state) {
   }
   const RunSummary whole = summary();
   const std::string missing =
-      missing_.empty() ? "" : HumanRanks(missing_) + " did not get the final state";
+      missing_.empty() ? "" : HumanRanks(missing_) + " did not end with the final state";
   return verdict_.Report({host_.Status(), host_.Now() - began_, whole, {missing, state}}, host_);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -114,7 +115,8 @@ class Supervisor {
   bool any_quorum_ = false;
   absl::Time resumed_at_ = absl::InfinitePast();
 
-  bool trains_ = false;  // Some worker of the job has a Replica.
+  bool trains_ = false;                        // Some worker of the job has a Replica.
+  std::set<ReplicaId> failed_after_training_;  // By their programs' own doing.
   int finished_stages_ = 0;
   bool others_go_on_ = true;  // Other hosts.
   absl::Time next_look_ = absl::InfinitePast();

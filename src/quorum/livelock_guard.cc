@@ -92,7 +92,7 @@ absl::Status LivelockGuard::NoteRollback(std::int64_t from_step, std::int64_t to
 absl::Status LivelockGuard::NoteDifference(std::int64_t step, const std::string& where) {
   if (step - std::exchange(last_difference_, step) > kStepsToForgetDifference) differences_ = 0;
   if (++differences_ < kMaxDifferences) return absl::OkStatus();
-  return absl::AbortedError(absl::StrFormat(
+  return absl::FailedPreconditionError(absl::StrFormat(
       "the job failed: the replicas' states have come to differ %d times, last after %d steps, in "
       "%s. %s",
       differences_, step, where, kDifferenceAdvice));

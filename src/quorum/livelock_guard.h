@@ -47,7 +47,7 @@ class LivelockGuard {
   // Aborted: the job keeps losing its state without getting further than before.
   absl::Status NoteRollback(std::int64_t from_step, std::int64_t to_step);
 
-  // Aborted: the states keep coming to differ.
+  // FailedPrecondition: the states keep coming to differ.
   absl::Status NoteDifference(std::int64_t step, const std::string& where);
 
   bool IsBenched(absl::Time now, ReplicaId replica) const;

@@ -58,6 +58,7 @@ struct Fault {
     kDiverged,  // The members' states differ.
     kFatal,     // No other quorum would cure it, so the job fails.
     kLocal,     // The member's own trouble, such as a want of descriptors, so it leaves the job.
+    kUnsound,   // As kFatal, and the state is not worth a checkpoint.
   };
   Kind kind = Kind::kInterrupted;
   std::optional<ReplicaId> peer;

@@ -239,6 +239,8 @@ void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& jo
     Break(absl::StrFormat("rank %d missed its announcement", Raw(replica)));
   } else if (join.fault && join.fault->kind == Fault::Kind::kFatal) {
     Apply(decision::Fail{absl::AbortedError("the job failed: " + join.fault->reason)});
+  } else if (join.fault && join.fault->kind == Fault::Kind::kUnsound) {
+    Apply(decision::Fail{absl::FailedPreconditionError("the job failed: " + join.fault->reason)});
   } else if (join.fault) {
     if (join.fault->kind == Fault::Kind::kDiverged) {
       history_->difference = std::max(history_->difference, join.fault->reason);

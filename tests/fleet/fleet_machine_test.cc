@@ -76,7 +76,7 @@ class FleetMachineTest : public testing::Test {
   }
 
   absl::Time now_ = absl::UnixEpoch();
-  QuorumMachine job_ = QuorumMachine::Create(now_, {}, 1, std::nullopt).value();
+  JobMachine job_ = JobMachine::Create(now_, {}, 1, std::nullopt).value();
   FleetMachine fleet_{{}, job_};
   std::map<int, Heard> heard_;
   std::vector<int> exits_;
@@ -100,7 +100,7 @@ TEST_F(FleetMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefo
   const DurableState stored = {.expected_replicas = 4,
                                .quorum = QuorumHeader{.id = QuorumId{2}},
                                .members = {{ReplicaId{0}, Incarnation{1}, LaunchId{1}, 1}}};
-  job_ = QuorumMachine::Create(now_, {}, 2, stored).value();
+  job_ = JobMachine::Create(now_, {}, 2, stored).value();
   EXPECT_EQ(Arrive(1, -1), 2);
 }
 

@@ -2,8 +2,8 @@
 #include "fleet/fleet_machine.h"
 #include "fuzz/wire.h"
 #include "muster/v1/coordinator.pb.h"
+#include "quorum/job_machine.h"
 #include "quorum/member_machine.h"
-#include "quorum/quorum_machine.h"
 #include "wire/codec.h"
 #include "wire/fleet_codec.h"
 
@@ -22,7 +22,7 @@ auto Parse(const std::string& bytes) {
 // Whatever they have been sent, what they send and store must be fit to read.
 class Office {
  public:
-  Office(const QuorumOptions& options, QuorumMachine machine)
+  Office(const QuorumOptions& options, JobMachine machine)
       : machine_(std::move(machine)), fleet_(options, machine_) {}
 
   bool Take(const Piece& piece) {
@@ -99,7 +99,7 @@ class Office {
   }
 
   absl::Time now_ = absl::UnixEpoch();
-  QuorumMachine machine_;
+  JobMachine machine_;
   fleet::FleetMachine fleet_;
   monitor::Chronicle chronicle_;
   std::vector<ConnectionId> lines_ = [] {  // Eight of members, and eight of hosts.
@@ -142,8 +142,8 @@ bool ToCoordinator(const Input& input, const std::optional<DurableState>& stored
       .max_replicas = option & 2,
       .shrink_only = (option & 4) != 0,
       .rollback_after = (option & 8) != 0 ? absl::Minutes(1) : absl::InfiniteDuration()};
-  absl::StatusOr<QuorumMachine> machine =
-      QuorumMachine::Create(absl::UnixEpoch(), options, /*origin=*/1, stored);
+  absl::StatusOr<JobMachine> machine =
+      JobMachine::Create(absl::UnixEpoch(), options, /*origin=*/1, stored);
   if (!machine.ok()) return false;
   Office office(options, *std::move(machine));
   bool accepted = true;

@@ -31,7 +31,7 @@ def test_the_loss_of_every_worker_goes_back_to_a_checkpoint_by_default(run):
         report()
     """).ends()
     assert job.results == {0: 1500, 1: 1500}
-    assert "to 1000)" in job.last_line
+    assert "1 rollback (to step 1000)" in job.last_line
 
 
 def test_checkpoints_come_by_time(run):

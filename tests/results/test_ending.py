@@ -47,6 +47,13 @@ def test_a_program_that_always_fails_after_its_loop_fails_the_job_and_keeps_the_
     assert job.saved() == [20]
 
 
+@pytest.mark.parametrize(("victim", "status"), [(0, 1), (1, 0)])
+def test_only_rank_0_fails_the_job_by_missing_its_loops_variables(run, victim, status):
+    job = run(LOOP + f"if RANK == {victim}: die_once()\nprint(step.number)").ends(status)
+    assert f"rank {victim} did not end with the final state" in job.last_line
+    assert job.saved() == [20]
+
+
 def test_a_kill_that_a_pipeline_hides_is_a_failure(run):
     job = run(
         """
@@ -109,7 +116,7 @@ def test_one_members_break_leaves_the_others_to_finish(run):
         report()
     """).ends()
     assert job.results == {0: 5, 1: 20}
-    assert "rank 0 did not get the final state" in job.last_line
+    assert "rank 0 did not end with the final state" in job.last_line
     assert job.saved() == [20]
 
 

@@ -15,7 +15,7 @@ report()
 def test_a_worker_that_never_starts_sits_out(run):
     job = run(SICK, workers=3, SICK=2).ends()
     assert job.results == {0: 20, 1: 20}
-    assert "rank 2 did not get the final state" in job.last_line
+    assert "rank 2 did not end with the final state" in job.last_line
     assert job.saved() == [20]
 
 
