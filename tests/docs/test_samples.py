@@ -1,4 +1,4 @@
-"""Runs the manual's Python and C samples on two ranks. tests/interop has the frameworks'."""
+"""Runs the manual's Python and C samples on two ranks. tests/frameworks has the frameworks'."""
 
 import re
 import sys
