@@ -101,8 +101,8 @@ def main() -> None:
     test_images, test_labels = load(args.data, "t10k")
     try:
         params = train(*load(args.data, "train"), args)
-    except (muster.JobFinished, muster.Left):
-        return  # The other workers have the result.
+    except muster.Left:
+        return  # This worker was drained, and the others go on.
     digest = hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(params)))
     accuracy = np.mean(np.argmax(scores(params, test_images), axis=1) == test_labels)
     print(f"digest {digest.hexdigest()[:16]}, accuracy {accuracy:.2%}")

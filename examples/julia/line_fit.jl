@@ -36,6 +36,6 @@ try
     slope, intercept = fit(total_steps)
     println("slope $slope, intercept $intercept")
 catch error
-    # The other workers have the result.
-    error isa MusterError && error.code in (:job_finished, :left) || rethrow()
+    # This worker was drained, and the others go on.
+    error isa MusterError && error.code == :left || rethrow()
 end

@@ -96,8 +96,8 @@ def main() -> None:
     test_images, test_labels = load(args.data, "t10k")
     try:
         flat = train(*load(args.data, "train"), args.steps)
-    except (muster.JobFinished, muster.Left):
-        return  # The other workers have the result.
+    except muster.Left:
+        return  # This worker was drained, and the others go on.
     accuracy = np.mean(forward(layers(flat), test_images)[2].argmax(axis=1) == test_labels)
     print(f"digest {hashlib.sha256(flat.tobytes()).hexdigest()[:16]}, accuracy {accuracy:.2%}")
 

@@ -30,7 +30,7 @@ def run(main: Callable[[], None]) -> None:
     # Workers share the cores, and the bits of a sum may depend on the number of threads.
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    with contextlib.suppress(muster.JobFinished, muster.Left):  # The others have the result.
+    with contextlib.suppress(muster.Left):  # It was drained, and the others go on.
         main()
 
 

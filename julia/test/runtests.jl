@@ -149,6 +149,12 @@ Muster.get_local_process_id(::SiteDetector) = parse(Int, ENV["SITE_SLOT"])
         @test_throws "step 0 has ended" steps(s -> commit!(first(push!(attempts, s))), Replica((;)), 2)
         steps(commit!, once, 1)
         @test_throws "whole job" steps(commit!, once, 1)
+        taken = [0]
+        steps(Replica((; taken)), 9) do step
+            commit!(step) && (taken .+= step.active_members)
+            step.number == 2 && stop!(step)
+        end
+        @test taken == [3]
         growing = [1.0]
         @test_throws "resized" steps(Replica((; growing)), 2) do step
             resize!(growing, 10^6)

@@ -90,11 +90,11 @@ absl::StatusOr<Shard> ShardOf(const Replica::Options& options, const VenueSettin
 }
 
 // A hang in either is the program's own. `role` is set before the first call.
-void CountAsOwnWork(StateCallbacks& callbacks, const std::unique_ptr<Role>& role) {
+void CountAsOwnWork(StateCallbacks& callbacks, const std::shared_ptr<Role*>& role) {
   if (!callbacks.save || !callbacks.load) return;
-  callbacks.save = [&role, save = std::move(callbacks.save)] { return role->DoOwnWork(save); };
-  callbacks.load = [&role, load = std::move(callbacks.load)](ReceivedState state) {
-    return role->DoOwnWork([&] { return load(std::move(state)); });
+  callbacks.save = [role, save = std::move(callbacks.save)] { return (*role)->DoOwnWork(save); };
+  callbacks.load = [role, load = std::move(callbacks.load)](ReceivedState state) {
+    return (*role)->DoOwnWork([&] { return load(std::move(state)); });
   };
 }
 
@@ -106,8 +106,11 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   MUSTER_RETURN_IF_ERROR(CheckOptions(options));
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
   state.insert(state.end(), options.buffers.begin(), options.buffers.end());
+  const auto role = std::make_shared<Role*>();
+  if (callbacks) CountAsOwnWork(*callbacks, role);
   // A mistake in the state should show at once, and not after a wait for the coordinator.
-  MUSTER_RETURN_IF_ERROR(ReplicaState::Create(state, callbacks).status());
+  MUSTER_ASSIGN_OR_RETURN(ReplicaState whole,
+                          ReplicaState::Create(std::move(state), std::move(callbacks)));
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Venue> venue, VenueFor(options));
   const VenueSettings& settings = venue->settings();
   MUSTER_ASSIGN_OR_RETURN(const Shard shard, ShardOf(options, settings));
@@ -124,9 +127,6 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   MUSTER_ASSIGN_OR_RETURN(Stage stage, Stage::Take(job, root.path, supervisor.earlier_stages()));
 
   std::unique_ptr<StepLoop> loop(new StepLoop(options, venue, std::move(stage), supervisor));
-  if (callbacks) CountAsOwnWork(*callbacks, loop->role_);
-  MUSTER_ASSIGN_OR_RETURN(ReplicaState whole,
-                          ReplicaState::Create(std::move(state), std::move(callbacks)));
   MUSTER_ASSIGN_OR_RETURN(
       loop->worker_, ShardWorker::Create(std::move(whole), options, settings, shard, loop->stage_));
   CountCheckpointSignals();
@@ -135,6 +135,7 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
       loop->stage_,   supervisor,     root.is_default};
   const auto start = shard.index == 0 ? LeaderRole::Start : FollowerRole::Start;
   MUSTER_ASSIGN_OR_RETURN(loop->role_, start(std::move(context), *venue));
+  *role = loop->role_.get();
   return loop;
 }
 

@@ -194,7 +194,7 @@ Comparison Compare(const History& history, const Version& version) {
   return result;
 }
 
-// Rule 8: nothing goes on from states that differ.
+// Rule 7: nothing goes on from states that differ.
 std::optional<Decision> Arbitrate(const Situation& s, const Survey& survey,
                                   const Comparison& comparison) {
   if (!comparison.disputed) return std::nullopt;

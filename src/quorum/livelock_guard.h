@@ -19,7 +19,7 @@ inline constexpr const char* kDifferenceAdvice =
     "The state must change only after a commit, and in the same way on every replica: reduce what "
     "it depends on, and give what a forward pass changes as buffers";
 
-// Notices a job that keeps forming quorums without getting anywhere (rule 7).
+// Notices a job that keeps forming quorums without getting anywhere (rule 8).
 class LivelockGuard {
  public:
   static constexpr int kMaxVetoes = 5;

@@ -28,6 +28,24 @@ def test_a_sharded_models_gradient_is_the_whole_batchs(start, build, with_torch)
     start(*run, *program, **variables).output()
 
 
+def test_stages_end_alike_after_a_signal_in_a_step_and_a_kill_after_the_loop(
+    start, build, with_torch
+):
+    """BatchNorm's statistics have changed when the signal comes, and must be saved as they were."""
+    python, variables = with_torch
+
+    def run(folder, fault):
+        launcher = [build / "bin/muster", "run", "-n1", "--heartbeat-timeout=10m"]
+        program = ["--checkpoint-dir", folder, "--", python, HERE / "torch_stages.py", fault]
+        return start(*launcher, *program, **variables)
+
+    calm, stopped = run("calm", "none"), run("saved", "signal")
+    assert "step 5 is saved in" in stopped.finish()[2]
+    status, out, log = run("saved", "kill").finish()
+    assert (status, out) == (0, calm.output()), log
+    assert "finished 2 stages, of 10, 2 steps" in log
+
+
 def await_commit(job, members):
     """Each member's process id, once all have committed a step with just so many."""
     pids = {}

@@ -31,9 +31,9 @@ def test_a_flag(rig, words, limit):
 
 
 def test_the_open_files_of_a_job(rig):
-    what, limits = "`muster run -n 10`, with 103 open files", ["--nofile=103"]
+    what, limits = "`muster run -n 10`, with 113 open files", ["--nofile=113"]
     status, log = rig.refused(what, "muster", "run", "-n10", "true", limits=limits)
-    assert (status, "needs 104 open files" in log) == (2, True), log
+    assert (status, "needs 114 open files" in log) == (2, True), log
 
 
 def test_a_variable(rig):
