@@ -49,6 +49,8 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
                                                                       std::int64_t total_steps) {
   // A running job may prune checkpoints faster than they are read. It can heal this replica.
   constexpr int kMaxPruned = 3;
+  // A job that is ending may write a newer one while this one is read.
+  int rereads_left = 2;
   if (own) plan_.NoteStored(own->step);
   bool spoilt = false;
   for (int pruned = 0; pruned < kMaxPruned;) {
@@ -69,7 +71,10 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
           "rank %d loaded step %d from the checkpoint %s", options_.rank, id->step, path));
       loaded_ = *id;
       plan_.NoteStored(id->step);
-      return VersionOf(*id);
+      own = VersionOf(*id);
+      spoilt = false;
+      if (rereads_left-- == 0) break;
+      continue;
     }
     own.reset();
     spoilt = true;

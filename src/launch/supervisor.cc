@@ -32,6 +32,13 @@ constexpr absl::Duration kTimeToDie = absl::Seconds(30);
 // timeout(1) and others signal a process and then its group, which is one request and not two.
 constexpr absl::Duration kSignalEcho = absl::Milliseconds(100);
 
+// As opposed to a kill from outside, or a hang.
+bool IsOwnFailure(const Exit& exit) {
+  const int signal = exit.fatal_signal();
+  return exit.symptom.empty() && signal != SIGKILL && signal != SIGTERM && signal != SIGINT &&
+         signal != SIGHUP;
+}
+
 }  // namespace
 
 Supervisor::Supervisor(const RunOptions& options, Host& host, RunSummary summary)
@@ -180,8 +187,7 @@ void Supervisor::PlanRestart(Worker& worker, const Exit& exit, const JobStatus& 
     return;
   }
   RestartPolicy& policy = policies_[ReplicaOf(worker.rank)];
-  const bool after_loop =
-      job.finished && worker.stages > job.stage && exit.fatal_signal() == 0 && exit.symptom.empty();
+  const bool after_loop = job.finished && worker.stages > job.stage && IsOwnFailure(exit);
   if (after_loop && worker.joined) failed_after_training_.insert(worker.rank);
   const absl::StatusOr<absl::Duration> delay =
       worker.drilled ? absl::ZeroDuration() : policy.OnFailure(after_loop);
@@ -196,9 +202,9 @@ void Supervisor::PlanRestart(Worker& worker, const Exit& exit, const JobStatus& 
   }
   if (options_.max_restarts) {
     recoveries_.Close(worker.rank, "was not restarted");
+    if (job.finished) return;  // Another may be saving the result. CheckResult() judges it.
     FailBecauseOf(worker);
-    if (!job.finished) AskToStop(SIGTERM);  // Otherwise another may be saving the result.
-    return;
+    return AskToStop(SIGTERM);
   }
   const absl::Duration bench = policy.NextBench();
   worker.phase = Phase::kBenched;

@@ -202,7 +202,7 @@ bool QuorumMachine::Apply(const decision::Release& release) {
     if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
       seat->left_in_order =
           process.join->change_agreed && process.join->last_quorum == history_->header.id;
-      history_->left_at = now_;
+      if (!failed) history_->left_at = now_;
       KeepNewest(history_->left_with, answer.newest);
     }
     MarkGone(replica, process, failed ? "dropped out" : "left");

@@ -1,5 +1,7 @@
 #include "quorum/events.h"
 
+#include <algorithm>
+
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
@@ -58,8 +60,8 @@ std::string Line(const event::Benched& e) {
 
 std::string Line(const event::RolledBack& e) {
   return absl::StrFormat(
-      "rollback to step %d: no replica is left with a sound state of step %d or later", e.to_step,
-      e.from_step);
+      "rollback to step %d: the job lost every sound copy of its state at step %d or later",
+      e.to_step, std::max(e.from_step, e.to_step));
 }
 
 std::string Line(const event::Diverged& e) {

@@ -137,6 +137,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   has_peers_ |= referral_ || quorum.members.size() > 1;
   KeepEarliest(stop_step_, quorum.header.stop_step);
   suspect_ = false;
+  reloaded_ = {};  // A coordinator that has lost its record may use that id again.
 }
 
 void MemberMachine::Handle(absl::Time /*now*/, const ChangeWanted& change) {

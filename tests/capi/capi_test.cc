@@ -193,7 +193,7 @@ TEST_F(ServiceTest, ReplicasAgreeOnWhatAStepChangesAndALatecomerIsTold) {
     muster_replica_options_init(&options, sizeof options);
     options.coordinator = muster_service_address(service_);
     options.rank = rank;
-    options.world_size = 2;
+    options.world_size = rank == 2 ? 3 : 2;
     muster_replica* replica = nullptr;
     muster_code code = muster_replica_create(&state, 1, &options, &replica);
     const std::unique_ptr<muster_replica, void (*)(muster_replica*)> owner(replica,
@@ -209,7 +209,7 @@ TEST_F(ServiceTest, ReplicasAgreeOnWhatAStepChangesAndALatecomerIsTold) {
     return std::pair(code, seen);
   };
   OnTwoThreads([&](int rank) { EXPECT_EQ(train(rank), std::pair(MUSTER_OK, 2)); });
-  EXPECT_EQ(train(1).first, MUSTER_JOB_FINISHED);
+  EXPECT_EQ(train(2).first, MUSTER_JOB_FINISHED);
 }
 
 TEST(ReplicaTest, OneThatLeavesIsResumedFromItsCheckpoint) {

@@ -170,7 +170,7 @@ TEST_F(CheckpointFolderTest, APathThatIsNoFolderIsRefusedByName) {
       CheckpointFolder::Open(dir_ / "file", {}, 1),
       StatusIs(StatusCode::kInvalidArgument, AllOf(HasSubstr("/file"), HasSubstr("no use"))));
   EXPECT_THAT(CheckpointFolder::Open("", {}, 1),
-              StatusIs(StatusCode::kInvalidArgument, HasSubstr("no path")));
+              StatusIs(StatusCode::kInvalidArgument, HasSubstr("the path is empty")));
   EXPECT_THAT(CheckpointFolder::Open(dir_.path(), {}, 0),
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("must be kept")));
 }

@@ -97,7 +97,7 @@ TEST_F(ExampleCheckpointTest, ASigtermToTheJobLosesNoStep) {
   EXPECT_EQ(Events(resumed, "commit").at(0).at("step"), furthest + 1) << job.err();
 }
 
-TEST_F(ExampleCheckpointTest, AFullDiskCostsNeitherTheRunNorAGoodCheckpoint) {
+TEST_F(ExampleCheckpointTest, AFullDiskFailsTheRunAndCostsNoStepAndNoGoodCheckpoint) {
   const Words own_mounts = {"unshare", "--map-root-user", "--mount", "sh", "-ec"};
   Words probe = own_mounts;
   probe.push_back("mount -t tmpfs none " + dir_.path());
@@ -109,16 +109,24 @@ TEST_F(ExampleCheckpointTest, AFullDiskCostsNeitherTheRunNorAGoodCheckpoint) {
     mount -t tmpfs -o size=600k none "$DIR"
     run() { "$EXAMPLE" --json --data "$DATA" --checkpoint-dir "$DIR" --checkpoint-every 10 "$@"; }
     run --steps 5 >/dev/null
-    run --steps 40 >/dev/null
-    run --steps 40
-    ls -A "$DIR" >&2)"});
-  Process job(command,
-              {{"DIR", dir_.path()}, {"DATA", data_.path()}, {"EXAMPLE", FASHION_MNIST_PATH}});
+    EXAMPLE=$(realpath "$EXAMPLE")
+    cd "$ELSEWHERE"
+    run --steps 20 >/dev/null && exit 1
+    run --steps 20 >/dev/null && exit 1
+    ls -A "$DIR" >&2
+    DIR=$(ls -d muster-rescued-* | head -n 1)
+    run --steps 40)"});
+  const TempDir elsewhere;
+  Process job(command, {{"DIR", dir_.path()},
+                        {"ELSEWHERE", elsewhere.path()},
+                        {"DATA", data_.path()},
+                        {"EXAMPLE", FASHION_MNIST_PATH}});
 
   EXPECT_THAT(Finish(job), Each(DigestAlone(40)));
-  EXPECT_EQ(Events(job, "commit").at(0).at("step"), 6);
-  EXPECT_THAT(job.err(), testing::ContainsRegex("step 40 was not written: .*No space left"));
-  EXPECT_THAT(job.err(), testing::ContainsRegex("device\nstep-000000005-[0-9a-f]+\n$"));
+  EXPECT_EQ(Events(job, "commit").at(0).at("step"), 21);
+  EXPECT_THAT(job.err(), testing::ContainsRegex("step 20 was not written: .*No space left"));
+  EXPECT_THAT(job.err(),
+              testing::ContainsRegex("device\nstep-000000005-[0-9a-f]+\n[0-9:.]+ muster"));
 }
 
 }  // namespace

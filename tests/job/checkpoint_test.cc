@@ -80,8 +80,7 @@ TEST_F(CheckpointTest, AJobResumesWithAnotherNumberOfReplicasAndNoStateTravels) 
   Trainer c(Saving(job.OptionsFor(2)));
   ExpectUndisturbedResult({&a, &b, &c});
   EXPECT_EQ(c.attempts(), kSteps - 7);
-  const event::Healed healed = job.Events<event::Healed>().at(0);
-  EXPECT_EQ(healed.skipped_bytes, healed.bytes);
+  EXPECT_THAT(job.Events<event::Healed>(), testing::IsEmpty());
 }
 
 TEST_F(CheckpointTest, AFinishedJobThatIsRunAgainTakesNoStep) {

@@ -134,12 +134,13 @@ TEST_F(ShardTest, AnEarlySkipCountsAlthoughItFailsASlowerRanksReduction) {
 }
 
 TEST_F(ShardTest, ADriftInOneShardIsFoundAndOnlyThatShardTravels) {
-  const TestJob job(TestJob::Patient(4));
+  const TestJob job(TestJob::Patient(6));
   StartFour(job, 3, [](Trainer& self, Step& step) {
     if (self.attempts() == 4) self.model().weights().back() ^= 1;
     return Trainer::Train(self, step);
   });
-  ExpectResult({0, 1, 2, 3});
+  for (const int rank : {4, 5}) Start(job, rank);  // For a majority.
+  ExpectResult({0, 1, 2, 3, 4, 5});
   EXPECT_EQ(job.Events<event::Healed>().back().skipped_bytes, 8000);
 }
 
@@ -183,11 +184,12 @@ TEST_F(ShardTest, AJobResumesFromTheShardsThatItsLastReplicaWrote) {
 TEST_F(ShardTest, RanksThatMakeDifferentCallsAreToldSo) {
   const TestJob job(TestJob::Patient(2));
   Start(job, 0);
-  Start(job, 1, [](Trainer& self, Step& /*step*/) { return self.replica().Leave().status(); });
-  for (const int rank : {0, 1}) {
-    EXPECT_THAT(ranks_[rank]->Wait().message(),
-                HasSubstr("rank 1 leaves while its leader ends a step"));
-  }
+  Replica::Options options = job.OptionsFor(1);
+  options.ranks_per_replica = 2;
+  ASSERT_OK_AND_ASSIGN(Replica follower, Replica::Create({}, options));
+  const auto says_so = HasSubstr("rank 1 asks for the next of 7 steps while its leader asks");
+  EXPECT_THAT(std::string(follower.Next(7).status().message()), says_so);
+  EXPECT_THAT(std::string(ranks_[0]->Wait().message()), says_so);
 }
 
 TEST_F(ShardTest, AMissingRankIsNamedByEitherOfTheTwo) {

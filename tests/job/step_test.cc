@@ -62,7 +62,7 @@ TEST(StepTest, ANewcomerHealsAndNoStepIsRedone) {
 TEST(StepTest, ALatecomerGetsJobFinishedAndNeverANormalEnd) {
   TestJob job(TestJob::Patient(1));
   ASSERT_OK(Trainer(job.OptionsFor(0)).Wait());
-  const absl::Status late = Trainer(job.OptionsFor(0)).Wait();
+  const absl::Status late = Trainer(job.OptionsFor(1)).Wait();
   EXPECT_TRUE(IsJobFinished(late)) << late;
   EXPECT_FALSE(IsJobFinished(absl::OutOfRangeError(late.message())));
 }

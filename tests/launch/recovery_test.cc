@@ -38,8 +38,9 @@ TEST_F(TrainingTest, AWorkerThatGetsSigtermLeavesAfterItsStepAndNoneIsRedone) {
 
 TEST_F(TrainingTest, OneWorkersSigtermAfterTheLastStepDoesNotFailTheJob) {
   Hurry();
-  Process job = Start("-n 2", "$TRAIN; [ $MUSTER_RANK = 0 ] || kill -TERM $$");
-  ExpectAllFinish(job, 2);
+  Process job =
+      Start("-n 2", R"($TRAIN; [ $MUSTER_RANK = 0 ] || ! mkdir "$DIR/once" || kill -TERM $$)");
+  ExpectAllFinish(job, 3);
 }
 
 TEST_F(TrainingTest, SigtermEndsAWorkerThatIsStuckOnceTheLeaveTimeoutHasPassed) {

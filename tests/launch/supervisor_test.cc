@@ -79,7 +79,7 @@ TEST(SupervisorTest, OutlastsAProgramThatIsMissingForAMoment) {
   job.End(1, Crash());
   job.start_error = absl::OkStatus();
   job.Advance(Seconds(1));
-  EXPECT_THAT(job.Take(), ElementsAre("confirm 1 restart", "start 1"));
+  EXPECT_THAT(job.Take(), ElementsAre("confirm 1 restart", "confirm 1 restart", "start 1"));
   EXPECT_THAT(job.log, Contains(HasSubstr("rank 1 did not start (text file busy)")));
 }
 
@@ -93,7 +93,8 @@ TEST(SupervisorTest, KillsAnEvictedLaunchButNotItsSuccessor) {
   job.Send(event::Evicted{ReplicaId{7}, {}, "was started by hand"});
   EXPECT_THAT(job.Take(), ElementsAre("SIGKILL 1", "confirm 1 restart", "start 1"));
   job.Train({0, 1});
-  EXPECT_THAT(job.log, ElementsAre(HasSubstr("rank 1 hung (made no progress for 10m)")));
+  EXPECT_THAT(job.log, ElementsAre("rank 1 hung (made no progress for 10m), and is killed",
+                                   HasSubstr("recovered in")));
 }
 
 TEST(SupervisorTest, NeverKillsTheOnlyWorkerOrTheLastHolderForBeingStopped) {
@@ -156,23 +157,18 @@ TEST(SupervisorTest, TakesAnEchoedSignalAsOneAndGivesUpOnTheUnkillable) {
   EXPECT_EQ(job.Finish(), 128 + SIGTERM);
 }
 
-TEST(FinishTest, WaitsForFinishersAloneAndRestartsNobody) {
-  FakeJob job(5);
+TEST(FinishTest, WaitsForAFinisherForEverAndForAStartUpToTheStepTimeout) {
+  FakeJob job(2);
   job.Train({0});
-  job.End(1, Crash());
-  job.End(1, Crash());  // In backoff.
-  job.Connect(2);       // A latecomer. Rank 3 is still starting.
-  job.Take();
   job.FinishWith({0});
-  job.End(2, Crash());
-  job.Stop(4);
+  job.Advance(Seconds(599));
+  EXPECT_THAT(job.Take(), IsEmpty());
   job.Advance(Hours(1));
-  EXPECT_THAT(job.Take(), ElementsAre("confirm 2 final", "SIGKILL 4"));
-  job.End(4, Killed());
+  EXPECT_THAT(job.Take(), ElementsAre("SIGKILL 1"));
+  job.End(1, Killed());
   job.End(0, {});
-  job.Advance(Seconds(1));
-  EXPECT_THAT(job.Take(), ElementsAre("confirm 4 final", "confirm 0 final", "SIGKILL 3"));
-  job.End(3, Killed());
+  EXPECT_THAT(job.Take(), ElementsAre("confirm 1 restart", "start 1", "confirm 0 final"));
+  job.End(1, {.stages = 1});
   EXPECT_TRUE(job.supervisor.done());
   EXPECT_EQ(job.Finish(), 0);
 }
@@ -187,38 +183,35 @@ TEST(FinishTest, WaitsForAHolderThatHasNotYetHeardOfTheEnd) {
   EXPECT_THAT(job.Take(), ElementsAre("confirm 1 final"));
 }
 
-TEST(FinishTest, AFinisherThatFailsFailsTheJobUnlessItWasKilledAndAnotherSucceeds) {
-  const auto status = [](const Exit& first, const Exit& second) {
+TEST(FinishTest, AFinisherThatFailsComesBackAndFailsTheJobTheSecondTime) {
+  const auto status = [](const std::vector<Exit>& exits) {
     FakeJob job(2);
     job.Train({0, 1});
     job.FinishWith({0, 1});
-    job.End(0, first);
-    job.Advance(Seconds(60));
-    job.End(1, second);
-    EXPECT_THAT(job.Take(), ElementsAre("confirm 0 final", "confirm 1 final"));
-    EXPECT_THAT(job.warnings, Contains(HasSubstr("as the job had finished")));
+    job.End(0, {});
+    for (Exit exit : exits) {
+      EXPECT_FALSE(job.supervisor.done());
+      exit.stages = 1;
+      job.End(1, exit);
+      job.Advance(Seconds(10));
+    }
+    EXPECT_TRUE(job.supervisor.done());
     return job.Finish();
   };
-  EXPECT_EQ(status(Crash(), {}), 1);
-  EXPECT_EQ(status({}, {.signal = SIGSEGV}), 1);
-  EXPECT_EQ(status(Killed(), Killed()), 1);
-  EXPECT_EQ(status(Killed(), {}), 0);
-  EXPECT_EQ(status({}, Killed()), 0);
+  EXPECT_EQ(status({Crash(), {}}), 0);
+  EXPECT_EQ(status({Killed(), Killed(), Killed(), {}}), 0);
+  EXPECT_EQ(status({Crash(), Crash()}), 1);
+  EXPECT_EQ(status({{.signal = SIGSEGV}, {.signal = SIGSEGV}}), 1);
 }
 
-TEST(FinishTest, KillsAStoppedFinisherOnlyIfTheResultLivesOn) {
+TEST(FinishTest, ReplacesAStoppedFinisher) {
   FakeJob job(2);
   job.Train({0, 1});
   job.FinishWith({0, 1});
   job.Stop(0);
-  job.Stop(1);
   job.Advance(Seconds(60));
-  EXPECT_THAT(job.Take(), IsEmpty());
-  job.End(0, {});
-  job.Advance(Seconds(1));
-  job.End(1, Killed());
-  EXPECT_THAT(job.Take(), ElementsAre("confirm 0 final", "SIGKILL 1", "confirm 1 final"));
-  EXPECT_EQ(job.Finish(), 0);
+  job.End(0, Killed());
+  EXPECT_THAT(job.Take(), ElementsAre("SIGKILL 0", "confirm 0 restart", "start 0"));
 }
 
 TEST(RecoveryLogTest, GivesEachPhaseOfARecoveryInOneLine) {
@@ -244,8 +237,11 @@ TEST(RecoveryLogTest, GivesEachPhaseOfARecoveryInOneLine) {
                           "quorum 3.0ms, healed 795 KiB from ranks 0, 1 in 2.0ms, first "
                           "commit 6.0ms"));
   job.FinishWith({0, 1, 2});
+  for (const int rank : {0, 1, 2}) job.End(rank, {});
   job.Finish();
-  EXPECT_EQ(job.log.back(), "the job finished 814 steps in 322ms, with 1 failure and 1 heal");
+  EXPECT_EQ(job.log.back(),
+            "the job finished 814 steps in 322ms, with 1 failure and 1 heal; this run trained 3 "
+            "steps, having joined at step 811");
 }
 
 TEST(RecoveryLogTest, CountsSurvivorsThatWentOnBeforeTheExitWasSeen) {

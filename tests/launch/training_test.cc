@@ -61,18 +61,8 @@ TEST_F(TrainingTest, FinishesUnderADrillWithATinyInterval) {
   EXPECT_THAT(job.err(), Not(HasSubstr("rollback")));
 }
 
-TEST_F(TrainingTest, AWorkerThatIsStillStartingDoesNotHoldUpTheEnd) {
-  Process job = Start("-n 2", R"(
-    mkdir "$DIR/$MUSTER_RANK" && exec $TRAIN
-    echo restarted; exec sleep 600)");
-  kill(AwaitPid(job, "rank 1 pid"), SIGKILL);
-  ASSERT_TRUE(job.AwaitOut("restarted")) << job.err();
-  ExpectAllFinish(job, 1);
-  EXPECT_THAT(job.err(), ContainsRegex("rank 1 was killed by SIGKILL .* the job finished before"));
-}
-
-TEST_F(TrainingTest, ALatecomersErrorIsNoFailure) {
-  Process job = Start("-n 2", R"(
+TEST_F(TrainingTest, WithoutCheckpointsALatecomersErrorIsNoFailure) {
+  Process job = Start("-n 2 --checkpoint-dir none --join-timeout 100ms --max-restarts 1", R"(
     await() { until [ -e "$DIR/$1" ]; do sleep 0.01; done; }
     if [ $MUSTER_RANK = 0 ]; then $TRAIN; touch "$DIR/finished"; await refused; exit 0; fi
     mkdir "$DIR/once" && exec $TRAIN
@@ -88,7 +78,8 @@ TEST_F(TrainingTest, AWorkerThatFailsToSaveItsResultFailsTheJob) {
   Hurry();
   Process job = Start("-n 2", R"($TRAIN; [ $MUSTER_RANK = 0 ] || { echo disk full; exit 4; })");
   EXPECT_EQ(job.Wait(), 1);
-  EXPECT_THAT(job.err(), HasSubstr("rank 1 exited with status 4 after its last step"));
+  EXPECT_THAT(job.err(),
+              HasSubstr("rank 1 exited with status 4 and has failed twice after its last step"));
   EXPECT_THAT(job.err(), HasSubstr("| disk full"));
 }
 

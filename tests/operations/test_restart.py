@@ -173,4 +173,5 @@ def test_a_job_that_has_finished_is_said_to_have(rig):
     flags = ("--state-dir", rig.folder / "state", PATIENT)
     assert rig.finish(*rig.hosts(1, rig.new_address(), *flags)) == [0, 1]
     (again,) = rig.hosts(1, rig.new_address(), *flags)
-    assert (again.wait(), "has already finished" in again.log) == (0, True)
+    # Its checkpoints went with the first run, so this one cannot give rank 0 the result.
+    assert (again.wait(), "has already finished" in again.log) == (1, True)

@@ -83,6 +83,7 @@ def test_replicas_leave_at_once_for_a_restart_and_all_come_back(rig):
     flags = (PATIENT, "--restart=all", "--min-replicas=2", "--grace-period=1h", "--join-timeout=1h")
     first, second = rig.hosts(2, rig.new_address(), *flags, workers=1)
     os.kill(await_members(second, 2)["pid"], signal.SIGKILL)
-    first.await_log("rollback to step 0")
+    first.await_log("rollback to step")
+    assert "rollback to step 0" not in first.log
     await_members(first, 2)
     assert rig.finish(first, second) == [0, 1]

@@ -12,7 +12,7 @@ Moments = namedtuple("Moments", ["mean", "count"])
 def replica_of():
     with muster.CoordinationService(node_count=2, heartbeat_timeout=600) as service:
         yield lambda rank, state, **options: muster.Replica(
-            state, coordinator=service.address, rank=rank, world_size=2, **options
+            state, coordinator=service.address, rank=rank, world_size=max(2, rank + 1), **options
         )
 
 
@@ -82,7 +82,7 @@ def test_callbacks_carry_a_state_that_the_healer_does_not_have_yet(replica_of, a
     ("other", "text"),
     [
         ({"v": np.zeros((2, 3))}, "v"),
-        ({"w": np.zeros((3, 2))}, "3.{1,2}2"),
+        ({"w": np.zeros((3, 2, 1))}, "3.{1,2}2"),
         ({"w": np.zeros((2, 3), "i8")}, "i(nt)?64"),
     ],
 )
@@ -138,7 +138,7 @@ def test_a_latecomer_is_told_that_the_job_has_finished(replica_of, at_once):
 
     at_once(train, range(2))
     with pytest.raises(muster.JobFinished):
-        train(1)
+        train(2)
 
 
 def test_misuse_raises():

@@ -32,6 +32,8 @@ std::string Show(const CoordinatorMessage& message) {
   if (std::holds_alternative<ChangeWanted>(message)) return "change";
   if (std::holds_alternative<Abort>(message)) return "abort";
   if (std::holds_alternative<Released>(message)) return "release";
+  if (const auto* request = std::get_if<Request>(&message))
+    return request->kind == Request::Kind::kDiscard ? "discard" : "request";
   if (const auto* finish = std::get_if<Finish>(&message))
     return "finish " + Show(finish->final_version);
   if (const auto* refusal = std::get_if<Refusal>(&message)) {
@@ -74,6 +76,7 @@ void Scenario::Start(const Words& words) {
     if (name == "step_timeout") options_.step_timeout = ParseDuration(value).value();
     if (name == "rollback_after") options_.rollback_after = ParseDuration(value).value();
   }
+  supervised_ = !words.contains("unsupervised");
   Boot();
 }
 
@@ -95,8 +98,10 @@ void Scenario::RunFor(int rank, const std::string& verb, const Words& words) {
   } else if (verb == "exit") {
     Apply(machine_->ConfirmExit(now_, ReplicaId{rank}, member.greeting.launch,
                                 !words.contains("for_good")));
-  } else if (verb == "freeze" || verb == "wake" || verb == "hang" || verb == "at") {
-    member.hung = verb == "hang";
+  } else if (verb == "freeze" || verb == "wake" || verb == "hang" || verb == "stick" ||
+             verb == "at") {
+    member.stuck = verb == "stick";
+    member.hung = verb == "hang" || member.stuck;
     Beat(member);
     member.frozen = verb == "freeze";
   } else if (verb != "connect") {
@@ -110,7 +115,7 @@ void Scenario::Connect(int rank, const Words& words) {
     std::swap(member.greeting, *member.earlier);
   } else if (words.contains("new") || member.greeting.incarnation == Incarnation{}) {
     const std::uint64_t id = ++last_id_;
-    member = {.greeting = {ReplicaId{rank}, Incarnation{id}, LaunchId{id + 500},
+    member = {.greeting = {ReplicaId{rank}, Incarnation{id}, LaunchId{supervised_ ? id + 500 : 0},
                            std::max(rank + 1, options_.expected_replicas)},
               .earlier = member.greeting,
               .version = Version{.origin = id}};
@@ -131,6 +136,8 @@ void Scenario::SendJoin(Member& member, const Words& words) {
     if (name == "prepared") join.prepared = ParseVersion(value);
     if (name == "closed") join.fault = {Fault::Kind::kLinkClosed, ReplicaId{std::stoi(value)}};
     if (name == "timeout") join.fault = {Fault::Kind::kLinkTimeout, ReplicaId{std::stoi(value)}};
+    if (name == "hash") join.hash = std::stoi(value);
+    if (name == "suspect") join.suspect = true;
     if (name == "veto") join.fault = {.kind = Fault::Kind::kVeto};
   }
   Apply(machine_->Receive(now_, member.connection.value(), join));
@@ -140,7 +147,7 @@ void Scenario::Beat(Member& member) {
   if (!member.connection) return;
   member.calls += member.hung ? 0 : 1;
   Apply(machine_->Receive(now_, *member.connection,
-                          Heartbeat{now_, member.version, true, member.calls}));
+                          Heartbeat{now_, member.version, !member.stuck, member.calls}));
 }
 
 void Scenario::Wait(absl::Duration duration) {

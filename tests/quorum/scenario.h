@@ -13,15 +13,18 @@ namespace muster::test {
 // Plays scripted members against a QuorumMachine, and writes down its decisions.
 //
 //   start [replicas=N] [min=N] [join_timeout=D] [step_timeout=D] [rollback_after=D]
+//         [unsupervised]
 //   restart [forget]          the coordinator, with or without its disk
 //   connect RANKS [new] [old] a restarted process, or the one before it again
 //        [world=N]
 //   drop RANKS                the connection alone
 //   exit RANKS [for_good]     as a supervisor confirms it
 //   freeze RANKS, wake RANKS  heartbeats stop and start; "hang RANKS" stops progress alone
+//   stick RANKS               no progress, inside a call of Muster
 //   at RANKS VERSION          reported in a heartbeat
 //   join RANKS [VERSION] [prepared=VERSION] [closed=RANK] [timeout=RANK] [veto] [leaving]
-//        [missed] [steps=N]   "missed" says that it never got the last announcement
+//        [hash=N] [suspect] [missed] [steps=N]
+//                             "missed" says that it never got the last announcement
 //   wait DURATION
 //
 // RANKS is "0,1,2". A VERSION is "QUORUM.STEP", or "none". A join without one brings what the
@@ -42,6 +45,7 @@ class Scenario {
     std::uint64_t calls = 0;
     bool frozen = false;
     bool hung = false;
+    bool stuck = false;
   };
 
   void Start(const Words& words);
@@ -55,6 +59,7 @@ class Scenario {
   void Apply(const Effects& effects);
   void Record(const Event& event);
 
+  bool supervised_ = true;
   QuorumOptions options_;
   absl::Time now_ = absl::UnixEpoch() + absl::Hours(1);
   absl::Time wake_at_;

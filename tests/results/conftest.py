@@ -10,6 +10,10 @@ import pytest
 
 PATIENCE = 200  # Seconds. Only a hang takes this long.
 
+# In the background or under nohup these are ignored, which the jobs would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
 PRELUDE = """
 import os, pathlib, signal, sys, time
 import numpy as np

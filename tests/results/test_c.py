@@ -9,12 +9,12 @@ PROGRAM = """
     def call(name, *args):
         assert getattr(library, "muster_" + name)(*args) == 0, name
 
-    replica, step, value = c.c_void_p(), c.c_int64(), c.c_int32()
+    replica, step, active, committed = c.c_void_p(), c.c_int64(), c.c_int32(), c.c_int()
     call("replica_create", None, c.c_size_t(0), None, c.byref(replica))
     while call("replica_next", replica, c.c_int64(100), c.byref(step)) or step.value >= 0:
-        call("step_active_members", replica, c.byref(value))
-        w[0] += value.value
-        call("step_commit", replica, c.byref(value))
+        call("step_active_members", replica, c.byref(active))
+        call("step_commit", replica, c.byref(committed))
+        w[0] += active.value * committed.value
         if step.value == 4:
             {end}
     report()

@@ -108,7 +108,9 @@ void CoordinatorHost::ConfirmExit(const Exit& exit) {
 }
 
 void CoordinatorHost::ReplaceHost(ReplicaId replica) {
-  for (Exit& exit : exits_) exit.vacates &= exit.replica != replica;
+  for (Exit& exit : exits_) {
+    if (exit.replica == replica) exit.restarting |= std::exchange(exit.vacates, false);
+  }
 }
 
 void CoordinatorHost::Report(const Exit& exit) {
