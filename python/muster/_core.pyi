@@ -195,7 +195,9 @@ class Replica(_Handle):
     def leave_after_step(self) -> None: ...
     def leave(self) -> bool: ...
 
-create_replica: Callable[[dict[str, object], dict[str, object], Callbacks | None, _Options], Replica]
+create_replica: Callable[
+    [dict[str, object], dict[str, object], Callbacks | None, _Options], Replica
+]
 note_exit: Callable[[int], None]
 
 @disjoint_base

@@ -169,7 +169,9 @@ def _is_same_kind(own: Any, theirs: Any) -> bool:
     # An empty list becomes an array of any type, and of one dimension.
     if 0 in (*own.shape, *theirs.shape):
         return True
-    return _describe(own).split("[")[0] == _describe(theirs).split("[")[0] and own.ndim == theirs.ndim
+    return (
+        _describe(own).split("[")[0] == _describe(theirs).split("[")[0] and own.ndim == theirs.ndim
+    )
 
 
 def _check_fit(own: object, theirs: object) -> None:

@@ -48,8 +48,7 @@ class Role {
   // These are for any thread.
   virtual void NoteProgress() = 0;
   virtual void Terminate() = 0;  // A signal is about to end the process.
-  // The replica's ranks are not to finish their step: one has left it, or the whole job is
-  // stopping.
+  // The replica's ranks are not to finish their step: one has left it, or the job is stopping.
   virtual void LeaveNow() = 0;
   virtual bool leaves_now() = 0;
 

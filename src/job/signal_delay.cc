@@ -81,7 +81,7 @@ SignalDelay::SignalDelay(const Options& options) {
     const struct sigaction action = ActionOf(signal);
     const bool is_runtimes = signal == SIGINT && options.runtime_handles_sigint &&
                              action.sa_handler != SIG_IGN && action.sa_handler != OnStopSignal;
-    const bool wanted = signal == SIGTERM ? options.term : options.int_and_hup;
+    const bool wanted = signal == SIGTERM || options.int_and_hup;
     if (!wanted || (action.sa_handler != SIG_DFL && !is_runtimes)) continue;
     previous[signal] = action;
     Install(signal, OnStopSignal);

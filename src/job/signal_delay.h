@@ -10,8 +10,7 @@ namespace muster {
 class SignalDelay {
  public:
   struct Options {
-    bool term = true;
-    bool int_and_hup = false;
+    bool int_and_hup = false;             // Beside SIGTERM.
     bool runtime_handles_sigint = false;  // Its handler is then not the program's.
   };
 

@@ -1,5 +1,6 @@
 """Checks of what `muster.torch.Replica` heals and checkpoints, which test_torch.py runs."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -71,11 +72,14 @@ def test_a_restarted_member_gets_everything_and_no_pickle(backend, monkeypatch):
         monkeypatch.setattr(pickle, name, None)
 
     def live(training, place, dies):
-        with Replica(*training.objects, backend=backend, hash_interval=1, **place) as replica:
+        with (
+            contextlib.suppress(MemoryError),
+            Replica(*training.objects, backend=backend, hash_interval=1, **place) as replica,
+        ):
             for step in replica.steps(10**6):
                 training.compute(step)
                 if dies and step.number == 5:
-                    break
+                    raise MemoryError
                 training.finish(step)
                 if step.number > 8 and step.members == 3 and step.committed:
                     all_committed.wait()

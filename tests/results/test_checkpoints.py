@@ -203,7 +203,9 @@ def test_an_array_of_a_callback_state_may_grow(run):
         losses = []
         def load(state):
             losses[:] = state["losses"].tolist()
-        replica = muster.Replica((lambda: {"losses": np.array(losses)}, load), checkpoint_dir="saved")
+        def save():
+            return {"losses": np.array(losses)}
+        replica = muster.Replica((save, load), checkpoint_dir="saved")
         for step in replica.steps(int(os.environ["STEPS"])):
             if RANK == 1 and step.number == 15:
                 die_once()

@@ -40,9 +40,9 @@ def test_a_tie_with_no_checkpoint_fails_and_names_the_buffer(run):
 
 
 def test_a_state_that_differs_is_not_saved_on_a_signal(run):
+    pause = "    if step.number == 25:\n        once(f'there{RANK}')\n        hang()\n"
     program = damage("{'checkpoint_every': 20}").replace(
-        "    if step.commit",
-        "    if step.number == 25:\n        once(f'there{RANK}')\n        hang()\n    if step.commit",
+        "    if step.commit", pause + "    if step.commit"
     )
     job = run(program, AT=24).await_files("there0", "there1").signal().ends(143)
     assert job.saved() == [20]

@@ -190,7 +190,9 @@ class Replica(_replica.Replica):
             OverLinks(quantized) if kind == "muster" else OverGroup(kind, devices[0], timeout),
             flag("overlap", overlap),
         )
-        self._buffers = buffers = Buffers([model, *(each for each in others if isinstance(each, nn.Module))])
+        self._buffers = buffers = Buffers(
+            [model, *(each for each in others if isinstance(each, nn.Module))]
+        )
         self._optimizers = [each for each in others if isinstance(each, Optimizer)]
         self._attempt: Step | None = None
         for each in others:
