@@ -135,8 +135,9 @@ void Coordinator::Carry(absl::Time now, fleet::Effects effects) {
   for (const ConnectionId id : effects.close) CloseConnection(id);
   Publish(now, effects.events);
   // Each may need a write of its own.
-  for (auto exit = effects.exits.rbegin(); exit != effects.exits.rend(); ++exit) {
-    inputs_.emplace_front([this, exit = *exit](absl::Time time) {
+  std::ranges::reverse(effects.exits);
+  for (const fleet::ExitReport& exit : effects.exits) {
+    inputs_.emplace_front([this, exit](absl::Time time) {
       if (exit.vacates) machine_.Vacate(exit.replica);
       Carry(time, machine_.ConfirmExit(time, exit.replica, exit.launch, exit.restarting));
     });

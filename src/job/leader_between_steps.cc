@@ -126,7 +126,7 @@ absl::Status LeaderRole::Enter() {
   if (enter.quorum == nullptr) return absl::OkStatus();  // The job has just ended.
   position_ = enter.position;
   run_ = enter.quorum->header.run;
-  if (const absl::Status error = LockFolder(*enter.quorum); !error.ok()) {
+  if (absl::Status error = LockFolder(*enter.quorum); !error.ok()) {
     if (IsInterrupted(error)) return error;
     // If the job has trained in this folder, it is the other one that has to give way.
     const bool fatal = absl::IsAlreadyExists(error) && IsFresh(enter.quorum->header.base);

@@ -76,7 +76,7 @@ std::string JobFolder::Close(Ending ending) {
            QuotedPath(newest->shards == 1 ? last_ / newest->parts[0].Name() : last_);
   }
   const bool has_default = uses_default_ && access(default_.c_str(), F_OK) == 0;
-  if (!newest && !has_default) {
+  if (!newest && (!has_default || last_ == default_)) {
     return is_default ? "no checkpoint was written"
                       : "there is no checkpoint in " + QuotedPath(last_);
   }

@@ -486,9 +486,17 @@ JobFolder::Ending Supervisor::Conclude() {
                                                    : JobFolder::Ending::kFinished;
 }
 
+// Before the first quorum nobody holds the state, and a host that was drained leaves it to the
+// rest.
+bool Supervisor::GoesOnElsewhere(const JobStatus& job) const {
+  const bool drained_early = job.quorum == QuorumId{} && options_.has_other_hosts() &&
+                             std::ranges::all_of(workers_, &Worker::drained);
+  return !job.finished && (job.held_below || job.held_above || drained_early);
+}
+
 // Status 0 says that the job has its whole result.
 void Supervisor::CheckResult(const JobStatus& job) {
-  if (!job.finished && (job.held_below || job.held_above)) return;
+  if (GoesOnElsewhere(job)) return;
   for (const Worker& worker : workers_) {
     const bool had_result = worker.stages > job.stage;
     const bool is_first = Raw(worker.rank) == 0;
@@ -521,7 +529,9 @@ int Supervisor::Finish(const std::string& state) {
   const RunSummary whole = summary();
   const std::string missing =
       missing_.empty() ? "" : HumanRanks(missing_) + " did not end with the final state";
-  return verdict_.Report({host_.Status(), host_.Now() - began_, whole, {missing, state}}, host_);
+  const JobStatus job = host_.Status();
+  return verdict_.Report({job, GoesOnElsewhere(job), host_.Now() - began_, whole, {missing, state}},
+                         host_);
 }
 
 }  // namespace muster::launch

@@ -88,6 +88,7 @@ class Supervisor {
   void RecordFailure(const Worker& worker, const Exit& exit);
   void PlanRestart(Worker& worker, const Exit& exit, const JobStatus& job);
   void FailBecauseOf(const Worker& worker);
+  bool GoesOnElsewhere(const JobStatus& job) const;
   void CheckResult(const JobStatus& job);
   void PlanRestartOfAll(const Worker& worker, const Exit& exit);
   void CancelRestarts();

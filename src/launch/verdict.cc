@@ -54,8 +54,7 @@ std::string Verdict::Outcome(const Totals& totals) const {
                                                                   job.step, job.total_steps, stage);
   if (signal_ != 0) return absl::StrCat("was stopped by ", SignalName(signal_), " ", when);
   if (!error_.ok()) return "failed " + when;
-  if (!job.finished && (job.held_below || job.held_above))
-    return "goes on without this host, which left " + when;
+  if (totals.goes_on_elsewhere) return "goes on without this host, which left " + when;
   return job.finished ? totals.summary.Result(job) : "ended " + when;
 }
 

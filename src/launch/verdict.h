@@ -32,6 +32,7 @@ class Verdict {
 
   struct Totals {
     JobStatus job;
+    bool goes_on_elsewhere = false;
     absl::Duration elapsed;
     const RunSummary& summary;
     std::vector<std::string> remarks;  // Those that are not empty end the last line.

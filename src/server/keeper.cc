@@ -52,7 +52,7 @@ absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(UniqueFd listener, Options
     keeper->OwnPlace("the state directory " + Quoted(own.state_dir), "--state-dir",
                      storage->NameOf(Storage::Part::kOwner));
   }
-  const absl::Status status = keeper->Lead(storage);
+  absl::Status status = keeper->Lead(storage);
   if (status.ok()) return keeper;
   storage.reset();  // Its own job may want the lock.
   keeper->TellClients(status);

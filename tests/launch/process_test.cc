@@ -56,8 +56,8 @@ TEST(RunTest, StartsMoreWorkersThanTheSoftFileLimitWouldAllowAndNamesAHardOne) {
 }
 
 TEST(RunTest, GivesUpAfterFiveFailuresWithTheStatusAndLastOutput) {
-  Process job(RunScript("-n 2", R"([ $MUSTER_RANK = 0 ] && exec sleep 600
-                                   echo $MUSTER_LAUNCH_ID; printf 'no data' >&2; exit 3)"));
+  Process job(RunScript("-n 2 --join-timeout 3s", R"([ $MUSTER_RANK = 0 ] && exec sleep 600
+      echo $MUSTER_LAUNCH_ID; printf 'no data' >&2; exit 3)"));
   EXPECT_EQ(job.Wait(), 1);
   const std::vector<std::string> launches = Lines(job.out());
   EXPECT_EQ(std::set(launches.begin(), launches.end()).size(), 5);

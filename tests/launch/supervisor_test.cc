@@ -214,6 +214,18 @@ TEST(FinishTest, ReplacesAStoppedFinisher) {
   EXPECT_THAT(job.Take(), ElementsAre("SIGKILL 0", "confirm 0 restart", "start 0"));
 }
 
+TEST(SupervisorTest, AHostThatIsDrainedBeforeTheFirstQuorumLeavesTheJobToTheOthers) {
+  for (const int nodes : {1, 2}) {
+    FakeJob job(1, {.nodes = nodes});
+    job.Connect(0);
+    job.status.total_steps = 10;
+    job.supervisor.Drain(ReplicaId{0});
+    job.End(0, {});
+    EXPECT_EQ(job.Finish(), nodes == 1 ? 1 : 0);
+    EXPECT_THAT(job.log.back(), HasSubstr(nodes == 1 ? "failed" : "goes on without this host"));
+  }
+}
+
 TEST(RecoveryLogTest, GivesEachPhaseOfARecoveryInOneLine) {
   FakeJob job(3);
   job.status.step = 811;

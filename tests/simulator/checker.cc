@@ -42,9 +42,8 @@ void Checker::Saved(const Version& version, Weights weights) {
   const Version id = CheckpointOf(version);
   if (std::ranges::count(checkpoints_, id, &Checkpoint::version) > 0) return;
   PassedOn(weights);
-  checkpoints_.push_back({id, weights});
-  std::ranges::stable_sort(checkpoints_, {},
-                           [](const Checkpoint& each) { return each.version.step; });
+  const auto step_of = [](const Checkpoint& each) { return each.version.step; };
+  checkpoints_.insert(std::ranges::upper_bound(checkpoints_, id.step, {}, step_of), {id, weights});
 }
 
 void Checker::Heard(Incarnation worker, const QuorumHeader& quorum) {
