@@ -527,9 +527,13 @@ int Supervisor::Finish(const std::string& state) {
     }
   }
   const RunSummary whole = summary();
-  const std::string missing =
-      missing_.empty() ? "" : HumanRanks(missing_) + " did not end with the final state";
   const JobStatus job = host_.Status();
+  std::string missing;
+  if (!missing_.empty()) missing = HumanRanks(missing_) + " did not end with the final state";
+  // A wrapper such as `| tee` hides a failure that comes before the Replica.
+  if (verdict_.is_success() && job.total_steps == 0 && !job.finished && !options_.restart_all) {
+    missing = "no worker began a step loop";
+  }
   return verdict_.Report({job, GoesOnElsewhere(job), host_.Now() - began_, whole, {missing, state}},
                          host_);
 }

@@ -165,9 +165,13 @@ std::optional<Decision> AskThose(const std::vector<Candidate>& candidates, Reque
 }
 
 // Of the holders that have yet to apply the last update, or to hash the result.
-std::optional<Decision> AskForReports(const Survey& survey) {
-  return AskThose(survey.holders, Request::Kind::kReport, *survey.newest,
-                  [&](const Join& join) { return join.version != survey.newest || join.can_hash; });
+std::optional<Decision> AskForReports(const Situation& s, const Survey& survey) {
+  const bool awaits_stragglers = AwaitStragglers(s, survey).has_value();
+  return AskThose(survey.holders, Request::Kind::kReport, *survey.newest, [&](const Join& join) {
+    if (join.version != survey.newest) return true;
+    // The request would end its vote on the next step, which a straggler may have committed.
+    return join.can_hash && !(join.prepared && awaits_stragglers);
+  });
 }
 
 // What the members' hashes say of the newest state.
@@ -198,7 +202,7 @@ Comparison Compare(const History& history, const Version& version) {
 std::optional<Decision> Arbitrate(const Situation& s, const Survey& survey,
                                   const Comparison& comparison) {
   if (!comparison.disputed) return std::nullopt;
-  if (auto ask = AskForReports(survey)) return ask;
+  if (auto ask = AskForReports(s, survey)) return ask;
   std::vector<ReplicaId> unsound = RanksOf(survey.holders, [&](const Candidate& c) {
     return !comparison.sound || c.join->hash != comparison.sound;
   });
@@ -335,7 +339,7 @@ std::vector<ReplicaId> ArrivingWithoutCheckpoint(const Situation& s, const Surve
 // Rule 6: the job is finished once its last state is agreed and stored.
 Decision Conclude(const Situation& s, const std::vector<Candidate>& candidates, Survey survey,
                   const Comparison& comparison) {
-  if (auto ask = AskForReports(survey)) return *ask;
+  if (auto ask = AskForReports(s, survey)) return *ask;
   const auto is_saving = [&](ReplicaId replica) {
     return s.roster.Find(replica)->asked == Request::Kind::kSave;
   };
@@ -391,7 +395,7 @@ Decision HandOver(const Situation& s, const std::vector<Candidate>& candidates,
     if (!survey.stragglers.empty() && s.waited < kTimeToCompare) {
       return Wait{Cause::kStragglers, survey.stragglers};
     }
-    if (auto ask = AskForReports(survey)) return *ask;
+    if (auto ask = AskForReports(s, survey)) return *ask;
     return Ask{{last_holder}, Request::Kind::kSave, *survey.newest};
   }
   std::vector<ReplicaId> arriving = Arriving(s);

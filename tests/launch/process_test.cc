@@ -31,7 +31,8 @@ TEST(RunTest, TellsEachWorkerItsPlace) {
   EXPECT_EQ(job.Wait(), 0);
   EXPECT_THAT(Lines(job.out()),
               UnorderedElementsAre("0 0 2 127.0.0.1 32 no a", "1 1 2 127.0.0.1 32 no a"));
-  EXPECT_THAT(Lines(job.err()), ElementsAre(EndsWith("with 0 failures and 0 heals")));
+  EXPECT_THAT(Lines(job.err()),
+              ElementsAre(EndsWith("with 0 failures and 0 heals; no worker began a step loop")));
 }
 
 TEST(RunTest, WorkersInheritNoSignalStateDescriptorOrRaisedLimit) {

@@ -138,6 +138,8 @@ void Scenario::SendJoin(Member& member, const Words& words) {
     if (name == "timeout") join.fault = {Fault::Kind::kLinkTimeout, ReplicaId{std::stoi(value)}};
     if (name == "hash") join.hash = std::stoi(value);
     if (name == "suspect") join.suspect = true;
+    if (name == "unhashed") join.can_hash = true;
+    if (name == "stop") join.stop_step = std::stoi(value);
     if (name == "veto") join.fault = {.kind = Fault::Kind::kVeto};
   }
   Apply(machine_->Receive(now_, member.connection.value(), join));
