@@ -40,12 +40,15 @@ class LoopExit:
         # A function's frame would keep its variables, and the loop may be among them.
         self._module = owner if owner and owner.f_code.co_name == "<module>" else None
 
-    def is_break(self) -> bool:
+    def is_break(self, after_last_step: bool) -> bool:
         """While the generator is being closed."""
         for frame in _callers():
             instruction = _instruction(frame)
             if instruction in ("POP_TOP", "POP_ITER"):
                 return True
+            # A `zip` or an `islice` has run out. Any earlier, a redone step may have used it up.
+            if instruction == "FOR_ITER":
+                return after_last_step
             # A variable held the iterator, and the function that had the loop has returned.
             is_caller = self._module is None and frame.f_code is not self._code
             if is_caller and not frame.f_code.co_flags & inspect.CO_GENERATOR:

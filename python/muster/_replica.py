@@ -54,6 +54,7 @@ class Step:
         self._active_members = active_members
         self._quorum = quorum
         self._open = True
+        self._applied = False
 
     def __repr__(self) -> str:
         return (
@@ -125,7 +126,8 @@ class Step:
 
         False: leave the state alone. The step comes again, unless a member skipped it.
         """
-        return self._end("commit").commit()
+        self._applied = self._end("commit").commit()
+        return self._applied
 
     def skip(self) -> None:
         """Moves on without an update, on every member: for a batch that gave NaN."""
@@ -305,6 +307,7 @@ class Replica(Resource["_core.Replica"]):
                 "this replica's loop has ended; steps(total) counts the whole job's steps"
             )
         loop = self._loop = LoopExit()
+        step = None
         try:
             if self._callbacks:
                 self._callbacks.save()  # A fault in it should show now, not at the first heal.
@@ -321,7 +324,9 @@ class Replica(Resource["_core.Replica"]):
                         "every attempt"
                     )
         except GeneratorExit:
-            self._end_loop(loop.is_break())
+            self._end_loop(
+                loop.is_break(step is not None and step.number + 1 == total and step._applied)
+            )
             raise
         except MusterError as error:
             # The program may have changed the state, so nobody may heal from it or save it.

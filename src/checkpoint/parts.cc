@@ -131,4 +131,6 @@ void EmptyTrash(const fs::path& folder) {
   }
 }
 
+std::string StageFolder(int stage) { return absl::StrFormat("stage-%d", stage + 1); }
+
 }  // namespace muster

@@ -54,4 +54,7 @@ void Erase(const std::filesystem::path& directory);
 absl::Status Discard(const std::filesystem::path& directory);
 void EmptyTrash(const std::filesystem::path& folder);
 
+// The folder, inside one that stages share, of any but the first. `stage` counts from zero.
+std::string StageFolder(int stage);
+
 }  // namespace muster

@@ -30,8 +30,7 @@ absl::Status UnknownRoundError(const std::string& id, int node) {
 absl::Status StillInDoubtError(const HeldCalls::Call& call) {
   return absl::DeadlineExceededError(absl::StrFormat(
       "rank %d was restarted after %s had passed, and within %s the others neither came to it "
-      "again "
-      "nor went on to another. If it is used once, give it a longer timeout; if not, put the "
+      "again nor went on to another. If it is used once, give it a longer timeout; if not, put the "
       "round's number in the barrier's name",
       call.node, NameOf(call.barrier), HumanDuration(call.timeout)));
 }
@@ -111,7 +110,7 @@ void Barriers::Arrive(absl::Time now, CallId call, int node, const Barrier& requ
   if (std::ssize(series.arrived) < series.nodes->size()) return;
   if (FirstPass(series) == series.counter) {
     series.generation = membership.generation();
-    series.after_training = membership.phase() == Phase::kFinished;
+    series.stages_finished = membership.phase().finished;
   }
   End(barrier, absl::OkStatus(), outbox);
 }
@@ -170,7 +169,7 @@ void Barriers::ReviewHeld(absl::Time now, const Membership& membership, Outbox& 
 std::vector<CallId> Barriers::Replaying(const Series& series, const HeldCalls::Keys& held,
                                         const Membership& membership) const {
   const bool all = NoneCanOpenAnother(series, membership);
-  const bool training_since = membership.phase() != Phase::kSetUp && !series.after_training;
+  const bool training_since = membership.phase().begun > series.stages_finished;
   // Later rounds of other barriers, which did not pass. A node that one of them needs has not been
   // past it, and so has not come to a next round of this one.
   std::vector<const Series*> unpassed;
@@ -195,7 +194,7 @@ std::vector<CallId> Barriers::Replaying(const Series& series, const HeldCalls::K
   for (const HeldCalls::Key& key : held) {
     const int node = key.first;
     const auto needs_it = [&](const Series* other) { return other->nodes->contains(node); };
-    if (all || (training_since && !membership.has_trained(node)) ||
+    if (all || (training_since && membership.stages_begun(node) <= series.stages_finished) ||
         std::ranges::any_of(unpassed, needs_it)) {
       calls.push_back(key.second);
     }
@@ -212,7 +211,8 @@ bool Barriers::NoneCanOpenAnother(const Series& series, const Membership& member
     }
   }
   // Until training is over, a node that has failed is expected to have a successor.
-  const bool finished = membership.phase() == Phase::kFinished;
+  const Phase phase = membership.phase();
+  const bool finished = phase.finished > 0 && phase.finished == phase.begun;
   const std::size_t most = held_.size() + blocked_.size() + (finished ? membership.failed() : 0);
   if (std::cmp_less(most, nodes.size())) return false;
 
@@ -395,7 +395,7 @@ Record::Series Barriers::RecordOf(const Table::value_type& barrier) {
           .failures = series.failures,
           .known_from = series.known_from,
           .generation = series.generation,
-          .after_training = series.after_training};
+          .stages_finished = series.stages_finished};
 }
 
 void Barriers::Restore(const Record& record, int node_count) {
@@ -409,7 +409,7 @@ void Barriers::Restore(const Record& record, int node_count) {
               .failures = stored.failures,
               .known_from = stored.known_from,
               .generation = stored.generation,
-              .after_training = stored.after_training};
+              .stages_finished = stored.stages_finished};
     if (stored.nodes) {
       if (auto nodes = NodeSet::Of(*stored.nodes, node_count); nodes.ok()) series.nodes = *nodes;
     }

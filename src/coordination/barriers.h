@@ -66,9 +66,9 @@ class Barriers {
     absl::Status result;  // Of this round once it is over, and else of the one before.
     absl::btree_map<std::int64_t, absl::Status> failures;  // The last few rounds that failed.
     std::int64_t known_from = 0;  // Earlier rounds' outcomes are forgotten.
-    // When its first round passed: the membership's generation, and whether training was over.
+    // When its first round passed: the membership's generation, and the stages that were over.
     std::uint64_t generation = 0;
-    bool after_training = false;
+    int stages_finished = 0;
     absl::Duration timeout;
     absl::Time deadline;
     absl::btree_map<int, CallId> arrived;
@@ -117,7 +117,7 @@ class Barriers {
   absl::btree_map<CallId, Blocked> blocked_;
   std::optional<std::string> last_failed_;  // The barrier whose round failed last.
   bool review_due_ = false;
-  Phase reviewed_phase_ = Phase::kSetUp;
+  Phase reviewed_phase_;
 };
 
 }  // namespace muster::coordination

@@ -143,7 +143,12 @@ inline bool IsWrite(const Request& request) {
 }
 
 // How far the job's replicas have come.
-enum class Phase : std::uint8_t { kSetUp, kTraining, kFinished };
+struct Phase {
+  int begun = 0;  // Stages.
+  int finished = 0;
+
+  bool operator==(const Phase&) const = default;
+};
 
 enum class NodeState : std::uint8_t { kDisconnected, kConnected, kFailed };
 

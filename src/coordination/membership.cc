@@ -157,7 +157,7 @@ void Membership::Replace(Node& node, Incarnation incarnation, Outbox& outbox) {
   }
   SetState(node, NodeState::kDisconnected);
   if (started_) node.generation = ++generation_;
-  node.has_trained = false;
+  node.stages_begun = 0;
 
   Fence(std::exchange(node.info.incarnation, incarnation));
 }
@@ -268,10 +268,12 @@ void Membership::Lost(absl::Time now, const Caller& caller, absl::Duration grace
 }
 
 void Membership::NotePhase(int first, int ranks, Phase phase) {
-  const bool advances = phase > phase_;
-  if (advances) phase_ = phase;
+  const Phase before = phase_;
+  phase_ = {std::max(before.begun, phase.begun), std::max(before.finished, phase.finished)};
   for (int id = first; CheckId(id).ok() && id - first < ranks; ++id) {
-    if (!std::exchange(nodes_[id].has_trained, true) || advances) changed_.insert(id);
+    int& begun = nodes_[id].stages_begun;
+    if (begun < phase.begun || phase_ != before) changed_.insert(id);
+    begun = std::max(begun, phase.begun);
   }
 }
 

@@ -77,7 +77,7 @@ class Membership {
   std::uint64_t generation() const { return generation_; }
   std::uint64_t generation(int id) const { return nodes_[id].generation; }
   Phase phase() const { return phase_; }
-  bool has_trained(int id) const { return nodes_[id].has_trained; }  // Its present process.
+  int stages_begun(int id) const { return nodes_[id].stages_begun; }  // By its present process.
   // Why one of `nodes` can come to no barrier, unless a new process takes its place.
   std::optional<std::string> WhyNotAll(const NodeSet& nodes) const;
   std::int64_t version() const { return version_; }
@@ -92,7 +92,7 @@ class Membership {
     absl::Time deadline = absl::InfiniteFuture();
     bool lost = false;
     std::uint64_t generation = 0;
-    bool has_trained = false;
+    int stages_begun = 0;
     Slot registration;
     Slot poll;
     Slot shutdown;
@@ -133,7 +133,7 @@ class Membership {
   int connected_ = 0;
   absl::Status failure_;
   std::uint64_t generation_ = 0;
-  Phase phase_ = Phase::kSetUp;
+  Phase phase_;
 
   bool started_ = false;
   int registering_ = 0;

@@ -17,7 +17,7 @@ void Membership::Fence(Incarnation incarnation) {
 }
 
 Record::Node Membership::RecordOf(const Node& node) {
-  return {node.info, node.heartbeat_timeout, node.generation, node.has_trained};
+  return {node.info, node.heartbeat_timeout, node.generation, node.stages_begun};
 }
 
 void Membership::RecordChanges(Record& record) {
@@ -42,7 +42,7 @@ void Membership::Restore(absl::Time now, const Record& record) {
   started_ = true;
   recorded_failure_ = failure_ = record.job->failure;
   phase_ = record.job->phase;
-  for (const auto& [info, heartbeat_timeout, generation, has_trained] : record.nodes) {
+  for (const auto& [info, heartbeat_timeout, generation, stages_begun] : record.nodes) {
     if (!CheckId(info.node).ok()) continue;
     Node& each = nodes_[info.node];
     if (each.info.incarnation != info.incarnation) Fence(each.info.incarnation);
@@ -50,7 +50,7 @@ void Membership::Restore(absl::Time now, const Record& record) {
     each.info = info;
     each.heartbeat_timeout = heartbeat_timeout;
     each.generation = generation;
-    each.has_trained = has_trained;
+    each.stages_begun = stages_begun;
     generation_ = std::max(generation_, generation);
     if (info.state == NodeState::kConnected) Connect(now, each);
   }

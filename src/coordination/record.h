@@ -21,14 +21,14 @@ struct Record {
   struct Job {
     int nodes = 0;
     absl::Status failure;
-    Phase phase = Phase::kSetUp;
+    Phase phase;
   };
 
   struct Node {
     NodeInfo info;
     absl::Duration heartbeat_timeout;
     std::uint64_t generation = 0;  // This and the next are as in Membership.
-    bool has_trained = false;
+    int stages_begun = 0;
   };
 
   // As of its last round that is over. The nodes come to an open one again.
@@ -40,7 +40,7 @@ struct Record {
     absl::btree_map<std::int64_t, absl::Status> failures;
     std::int64_t known_from = 0;
     std::uint64_t generation = 0;  // This and the next are as in Barriers.
-    bool after_training = false;
+    int stages_finished = 0;
   };
 
   // A write or a LiveNodes that took effect, and whose answer may not have arrived.

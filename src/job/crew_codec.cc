@@ -72,6 +72,7 @@ void Put(const Pulse& pulse, Wire& message) {
   wire.set_own_work(pulse.own_work);
   wire.set_terminating(pulse.terminating);
   wire.set_leave_now(pulse.leave_now);
+  wire.set_stops(pulse.stops);
   wire.set_members_idle_for_micros(absl::ToInt64Microseconds(pulse.members_idle_for));
 }
 
@@ -168,6 +169,7 @@ Parsed ParseCrewMessage(absl::string_view bytes) {
                  pulse.own_work(),
                  pulse.terminating(),
                  pulse.leave_now(),
+                 pulse.stops(),
                  session::FromMicros(pulse.members_idle_for_micros())};
   }
   if (wire.has_break_off()) return Break{wire.break_off().round(), wire.break_off().reason()};

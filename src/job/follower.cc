@@ -142,6 +142,11 @@ absl::Status FollowerRole::Abandon(const absl::Status& error) {
   return error;
 }
 
+void FollowerRole::AnnounceStop() {
+  stops_ = true;
+  crew_->Send(OwnPulse());
+}
+
 void FollowerRole::SetWaiting(bool waiting) {
   waiting_ = waiting;
   ++calls_;
@@ -168,7 +173,8 @@ bool FollowerRole::leaves_now() { return leave_now_; }
 
 Pulse FollowerRole::OwnPulse() const {
   const std::uint64_t calls = calls_;  // First, so that it is never newer than the rest.
-  return {!waiting_, calls, context_.wants_to_leave(), own_work_ > 0, terminating_, leave_now_};
+  return {!waiting_,  calls, context_.wants_to_leave(), own_work_ > 0, terminating_,
+          leave_now_, stops_};
 }
 
 }  // namespace muster

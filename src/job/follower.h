@@ -19,6 +19,7 @@ class FollowerRole final : public Role {
 
   absl::StatusOr<Order> Call(Report call) override;
   absl::Status Abandon(const absl::Status& error) override;
+  void AnnounceStop() override;
   void SetWaiting(bool waiting) override;
   void NoteProgress() override;
   void Terminate() override;
@@ -44,6 +45,7 @@ class FollowerRole final : public Role {
   std::atomic<int> own_work_ = 0;
   std::atomic<bool> terminating_ = false;
   std::atomic<bool> leave_now_ = false;
+  std::atomic<bool> stops_ = false;
   std::unique_ptr<Crew> crew_;  // Its thread uses the above.
 };
 

@@ -127,6 +127,14 @@ absl::Status LeaderRole::Abandon(const absl::Status& error) {
   return cause;
 }
 
+void LeaderRole::AnnounceStop() {
+  const absl::Time now = MonotonicNow();
+  const absl::Time deadline = now + absl::Seconds(1);
+  session_.machine()->Stop(now);
+  MemberSession::Access machine = session_.machine();
+  while (machine->awaits_ack(now) && MonotonicNow() < deadline) machine.Wait(deadline);
+}
+
 void LeaderRole::SetWaiting(bool waiting) {
   const MemberSession::Access machine = session_.machine();
   waiting_ = waiting;
@@ -168,6 +176,7 @@ void LeaderRole::OnPulse(std::size_t follower, const Pulse& pulse) {
   const MemberSession::Access machine = session_.machine();
   if (pulse.leave_after_step) machine->LeaveAfterStep();
   if (pulse.terminating) machine->Terminate(MonotonicNow());
+  if (pulse.stops && !pulses_[follower].stops) machine->Stop(MonotonicNow());
   leave_now_ |= pulse.leave_now;
   if (std::exchange(pulses_[follower], pulse).calls != pulse.calls) NoteActivity(machine);
 }

@@ -25,6 +25,7 @@ class LeaderRole final : public Role {
 
   absl::StatusOr<Order> Call(Report call) override;
   absl::Status Abandon(const absl::Status& error) override;
+  void AnnounceStop() override;
   void SetWaiting(bool waiting) override;
   void NoteProgress() override;
   void Terminate() override;

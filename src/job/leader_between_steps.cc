@@ -33,7 +33,7 @@ bool IsFresh(const Version& version) { return version.quorum == QuorumId{}; }
 absl::StatusOr<Order> LeaderRole::AdvanceToStep(const Report& call) {
   const bool leaves = call.kind == Report::Kind::kLeave;
   if (!leaves && !std::exchange(total_steps_, call.total_steps)) MUSTER_RETURN_IF_ERROR(Resume());
-  if (call.stop) session_.machine()->Stop();
+  if (call.stop) session_.machine()->Stop(MonotonicNow());
   if (leaves) session_.machine()->RequestLeave(call.departure);
   if (call.fault) LeaveQuorum(*call.fault);
   if (!call.writing) MUSTER_RETURN_IF_ERROR(NoteWrite());
@@ -264,7 +264,7 @@ absl::Status LeaderRole::Resume() {
   const MemberSession::Access machine = session_.machine();
   if (machine->ended()) return absl::OkStatus();
   machine->SetVersion(intact_);
-  if (stopped) machine->Stop();
+  if (stopped) machine->Stop(MonotonicNow());
   return absl::OkStatus();
 }
 

@@ -91,6 +91,7 @@ struct Pulse {
   bool own_work = false;  // It is in a callback, or waits for its disk.
   bool terminating = false;
   bool leave_now = false;
+  bool stops = false;
   absl::Duration members_idle_for = absl::InfiniteDuration();  // In the leader's.
 };
 

@@ -35,6 +35,9 @@ class Role {
   // Gives the state up. Returns `error`, or an earlier cause of the replica's end.
   virtual absl::Status Abandon(const absl::Status& error) = 0;
 
+  // After a commit, tells of a stop at once, as the process may die before its next call.
+  virtual void AnnounceStop() = 0;
+
   // Time that is spent waiting for other replicas does not count toward the step timeout.
   virtual void SetWaiting(bool waiting) = 0;
   // That of a callback or of the disk does, although it is spent inside a call.

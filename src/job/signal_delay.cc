@@ -114,10 +114,17 @@ void CountCheckpointSignals() {
 
 std::uint64_t CheckpointSignals() { return checkpoint_signals; }
 
-void TakeSignal(int signal) {
+bool IsLeftToProgram(int signal) {
   const auto handler = ActionOf(signal).sa_handler;
-  if (handler == OnStopSignal || handler == OnCheckpointSignal) return handler(signal);
-  kill(getpid(), signal);
+  return handler != OnStopSignal && handler != OnCheckpointSignal;
+}
+
+void TakeSignal(int signal) {
+  if (IsLeftToProgram(signal)) {
+    kill(getpid(), signal);
+  } else {
+    (signal == SIGUSR1 ? OnCheckpointSignal : OnStopSignal)(signal);
+  }
 }
 
 }  // namespace muster

@@ -31,6 +31,7 @@ class SignalDelay {
 void CountCheckpointSignals();
 std::uint64_t CheckpointSignals();
 
+bool IsLeftToProgram(int signal);  // None of the above has it.
 // As kill() to this process, but the above see it even if a language's runtime blocks it.
 void TakeSignal(int signal);
 

@@ -9,6 +9,7 @@
 
 #include "base/limits.h"
 #include "base/log.h"
+#include "checkpoint/parts.h"
 
 namespace muster {
 
@@ -19,6 +20,7 @@ struct Stage::Entry {
   bool finished = false;
   std::optional<StopRecord> stop;
   std::weak_ptr<void> holder;
+  std::optional<std::uint64_t> failed_on;
 };
 
 namespace {
@@ -53,6 +55,7 @@ absl::StatusOr<Stage> Stage::Take(const std::string& job, const std::string& roo
     return absl::OutOfRangeError(
         absl::StrFormat("a program may run at most %d replicas in turn", kMaxStages));
   }
+  const auto failed_on = place != entries.end() ? (*place)->failed_on : std::nullopt;
   entries.erase(place, entries.end());
   if (!entries.empty()) {
     stage.before_ = entries.back();
@@ -62,9 +65,10 @@ absl::StatusOr<Stage> Stage::Take(const std::string& job, const std::string& roo
     return entry->root == root;
   });
   const auto entry = entries.emplace_back(std::make_shared<Entry>(
-      Entry{root, shared ? absl::StrFormat("%s/stage-%d", root, stage.number_ + 1) : root}));
+      Entry{root, shared ? root + "/" + StageFolder(stage.number_) : root}));
   stage.entry_ = entry;
   entry->holder = stage.alive_;
+  entry->failed_on = failed_on;
   return stage;
 }
 
@@ -81,6 +85,16 @@ void Stage::Begin() const {
   if (const absl::Status error = stop->Write(before_->folder); !error.ok()) {
     LogWarning(error.message());
   }
+}
+
+void Stage::NoteFailure(std::optional<std::uint64_t> hash) const {
+  const std::lock_guard lock(TheRegistry().mutex);
+  entry_->failed_on = hash;
+}
+
+std::optional<std::uint64_t> Stage::failed_on() const {
+  const std::lock_guard lock(TheRegistry().mutex);
+  return entry_->failed_on;
 }
 
 void Stage::Finish(std::optional<StopRecord> stop) const {

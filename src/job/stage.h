@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,6 +32,9 @@ class Stage {
   void Begin() const;
   // The stop is recorded when the next stage begins, as the program has then gone on from it.
   void Finish(std::optional<StopRecord> stop) const;
+  // The hash of the state on which the last try at this stage failed.
+  void NoteFailure(std::optional<std::uint64_t> hash) const;
+  std::optional<std::uint64_t> failed_on() const;
 
   struct Entry;
 

@@ -30,6 +30,7 @@ using Notice = local::Message::Kind;
 constexpr std::chrono::milliseconds kWatchInterval(100);
 // After a signal, a step that ends this soon is worth finishing.
 constexpr absl::Duration kTimeToFinishStep = absl::Milliseconds(500);
+constexpr absl::Duration kLongUpdate = absl::Seconds(3);
 
 absl::Status CheckOptions(const Replica::Options& options) {
   if (options.initial_step < 0 || options.initial_step > kMaxSteps) {
@@ -126,7 +127,8 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
                                        settings.placement.rank, " ", settings.token);
   MUSTER_ASSIGN_OR_RETURN(Stage stage, Stage::Take(job, root.path, supervisor.earlier_stages()));
 
-  std::unique_ptr<StepLoop> loop(new StepLoop(options, venue, std::move(stage), supervisor));
+  std::unique_ptr<StepLoop> loop(
+      new StepLoop(options, venue, std::move(stage), supervisor, root.is_default));
   MUSTER_ASSIGN_OR_RETURN(
       loop->worker_, ShardWorker::Create(std::move(whole), options, settings, shard, loop->stage_));
   CountCheckpointSignals();
@@ -140,12 +142,13 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
 }
 
 StepLoop::StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue, Stage stage,
-                   SupervisorLink& supervisor)
+                   SupervisorLink& supervisor, bool has_default_folder)
     : options_(std::move(options)),
       placement_(venue->placement()),
       stage_(std::move(stage)),
       supervisor_(supervisor),
       supervised_(venue->settings().launch != LaunchId{}),
+      has_default_folder_(has_default_folder),
       buffers_(options_.buffers),
       venue_(std::move(venue)) {}
 
@@ -161,7 +164,11 @@ absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
         "step %d was not ended: call Commit(), Skip() or Veto() on every attempt", step_.number_)));
   }
   if (absl::Status error = CheckTotal(total_steps); !error.ok()) return GiveUp(std::move(error));
-  if (!std::exchange(total_steps_, total_steps) && !end_) Begin();
+  if (!total_steps_ && !end_) {
+    if (absl::Status error = CheckRetry(); !error.ok()) return GiveUp(std::move(error));
+    Begin();
+  }
+  total_steps_ = total_steps;
 
   const Order answer = Call({.kind = Report::Kind::kNext, .total_steps = total_steps});
   if (answer.kind != Order::Kind::kStep) {
@@ -196,6 +203,23 @@ absl::Status StepLoop::CheckTotal(std::int64_t total_steps) const {
   return absl::OkStatus();
 }
 
+// The next trial of a sweep would otherwise go on from the checkpoint of the one that failed.
+absl::Status StepLoop::CheckRetry() {
+  const std::optional<std::uint64_t> failed_on = stage_.failed_on();
+  if (!has_default_folder_ || !failed_on || failed_on == HashOwnState()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "this process's last loop ended in an error, and this replica has another state, so it may "
+      "be "
+      "a new try or the next stage. To go on to a next stage, catch the error inside the loop and "
+      "stop the step; to try again, let the process fail, and it is restarted");
+}
+
+std::optional<std::uint64_t> StepLoop::HashOwnState() {
+  worker_->ForgetCapture();
+  const absl::StatusOr<Report> report = worker_->Carry({.kind = Order::Kind::kHash});
+  return report.ok() ? std::optional(report->hash) : std::nullopt;
+}
+
 void StepLoop::Begin() {
   const bool saves = worker_->folder().has_value();
   if (options_.leave_on_sigterm) {
@@ -206,6 +230,8 @@ void StepLoop::Begin() {
     supervisor_.Send({Notice::kFolder, 0, stage_.folder()});
     supervisor_.Send({Notice::kLoop, 1});
   }
+  // The stage before may have been cut short, and nothing must be built on that.
+  if (supervisor_.program_was_signalled()) leave_wanted_ = true;
   stage_.Begin();
   watcher_ = std::jthread([this](const std::stop_token& stop) { Watch(stop); });
 }
@@ -236,13 +262,15 @@ absl::Status StepLoop::Break() {
 
 void StepLoop::Fail(const absl::Status& error) {
   const std::lock_guard lock(mutex_);
-  if (!end_ && total_steps_ && worker_->folder() && updating_ == 0) {
+  const bool in_loop = !end_ && total_steps_;
+  if (in_loop && worker_->folder() && updating_ == 0) {
     if (step_open_) buffers_.Restore();
     role_->LeaveNow();
     Depart(Departure::kError, Fault{.reason = std::string(error.message())});
     end_->end = error;
   }
   GiveUp(error).IgnoreError();
+  if (in_loop && has_default_folder_) stage_.NoteFailure(HashOwnState());
 }
 
 void StepLoop::Abandon(const absl::Status& error) {
@@ -303,7 +331,10 @@ void StepLoop::End(Order end) {
   worker_->Unlink();
   if (end.end.ok() && total_steps_) {
     std::optional<StopRecord> stop;
-    if (end.step < *total_steps_) stop = {end.step, *total_steps_};
+    // A program that ends its loop for a signal means to be resumed.
+    if (end.step < *total_steps_ && !supervisor_.program_was_signalled()) {
+      stop = {end.step, *total_steps_};
+    }
     stage_.Finish(stop);
     // `muster run` removes the record once the program has come to its end.
     if (stop && supervised_ && worker_->folder()) stop->Write(stage_.folder()).IgnoreError();
@@ -333,6 +364,7 @@ void StepLoop::Watch(const std::stop_token& stop) {
   std::uint64_t progress = FileProgress();
   std::optional<absl::Time> asked_at;
   absl::Time moved_at = absl::InfinitePast();
+  bool told_of_update = false;
 
   std::mutex mutex;
   std::unique_lock lock(mutex);
@@ -357,6 +389,11 @@ void StepLoop::Watch(const std::stop_token& stop) {
       leaver = std::jthread([this] { LeaveForProgram(); });
     } else if (signalled) {
       supervisor_.Send({Notice::kUnsaved, static_cast<std::uint64_t>(step)});
+      if (now - *asked_at < kLongUpdate || std::exchange(told_of_update, true)) continue;
+      LogWarning(absl::StrFormat(
+          "rank %d can save step %d once its program asks for the next; until then the update may "
+          "be half applied",
+          placement_.rank, step));
     }
   }
 }
@@ -448,6 +485,7 @@ void StepLoop::Veto(const std::string& reason) {
 void StepLoop::Stop() {
   const std::lock_guard lock(mutex_);
   stop_wanted_ = !redone_;
+  if (stop_wanted_ && !step_open_ && !end_) role_->AnnounceStop();
 }
 
 Order StepLoop::EndStep(Report call) {

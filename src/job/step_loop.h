@@ -58,10 +58,12 @@ class StepLoop {
 
  private:
   StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue, Stage stage,
-           SupervisorLink& supervisor);
+           SupervisorLink& supervisor, bool has_default_folder);
 
   // The caller of these holds the lock.
   absl::Status CheckTotal(std::int64_t total_steps) const;
+  absl::Status CheckRetry();
+  std::optional<std::uint64_t> HashOwnState();
   void Begin();
   Order Call(Report call);
   Order EndStep(Report call);
@@ -84,6 +86,7 @@ class StepLoop {
   const Stage stage_;
   const SupervisorLink& supervisor_;
   const bool supervised_;
+  const bool has_default_folder_;
 
   std::mutex mutex_;
   StepBuffers buffers_;

@@ -85,7 +85,9 @@ void SupervisorLink::Run() {
   while (const std::optional<local::Message> message = Await(-1)) {
     if (message->kind == Kind::kSave) save_wanted_ = true;
     if (message->kind == Kind::kSignal && message->number < NSIG) {
-      TakeSignal(static_cast<int>(message->number));
+      const int signal = static_cast<int>(message->number);
+      if (signal != SIGUSR1 && IsLeftToProgram(signal)) program_was_signalled_ = true;
+      TakeSignal(signal);
     }
   }
 }

@@ -27,6 +27,8 @@ class SupervisorLink {
   const std::vector<std::string>& earlier_stages() const { return earlier_stages_; }
   // The process is about to be killed, for a signal that the program handles itself.
   bool save_wanted() const { return save_wanted_; }
+  // `muster run` has passed on a signal that the program handles itself.
+  bool program_was_signalled() const { return program_was_signalled_; }
 
  private:
   explicit SupervisorLink(LaunchId launch);
@@ -37,6 +39,7 @@ class SupervisorLink {
   std::optional<local::Channel> channel_;
   std::vector<std::string> earlier_stages_;
   std::atomic<bool> save_wanted_ = false;
+  std::atomic<bool> program_was_signalled_ = false;
 };
 
 }  // namespace muster

@@ -52,6 +52,19 @@ void JobFolder::Note(const fs::path& folder, std::uint64_t run) {
   (first_lock_ ? last_lock_ : first_lock_) = FolderLock::Take(folder, run).value_or(nullptr);
 }
 
+absl::Status JobFolder::CheckNoLaterStage(int last_stage) const {
+  if (last_.empty()) return absl::OkStatus();
+  const bool is_inner = last_.filename() == StageFolder(last_stage);
+  const fs::path next = (is_inner ? last_.parent_path() : last_) / StageFolder(last_stage + 1);
+  if (!NewestIn(next)) return absl::OkStatus();
+  return absl::AbortedError(absl::StrFormat(
+      "the program has ended before the stage that is saved in %s. If it skipped an earlier one, "
+      "its "
+      "results are those of the wrong stages: make every Replica in every run, or give each a "
+      "checkpoint_dir of its own",
+      QuotedPath(next)));
+}
+
 std::string JobFolder::Close(Ending ending) {
   first_lock_.reset();
   last_lock_.reset();

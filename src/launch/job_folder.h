@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include <absl/status/status.h>
+
 #include "checkpoint/folder_lock.h"
 
 namespace muster::launch {
@@ -22,6 +24,9 @@ class JobFolder {
   // A worker's word. With a `run`, the folder is locked for as long as this lives.
   void Note(const std::filesystem::path& folder, std::uint64_t run);
   void NoteRescue(const std::filesystem::path& folder) { rescued_ = folder; }
+
+  // A program that skips a stage gives its result to the next. Then the last one is left over.
+  absl::Status CheckNoLaterStage(int last_stage) const;
 
   enum class Ending : std::uint8_t {
     kClean,  // Every worker has got to the end of its program.

@@ -90,6 +90,8 @@ bool HasHandler(pid_t pid, int signal) {
   return false;
 }
 
+std::string CommandOf(pid_t pid) { return ReadProc(pid, "cmdline").value_or(""); }
+
 LaunchId LaunchOf(pid_t pid) {
   const std::string variables = ReadProc(pid, "environ").value_or("");
   const std::string prefix = absl::StrCat(kLaunchIdVariable, "=");

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/ids.h"
@@ -25,6 +26,7 @@ std::optional<ProcessInfo> Inspect(pid_t pid);
 std::vector<pid_t> ChildrenOf(pid_t parent);
 
 bool HasHandler(pid_t pid, int signal);
+std::string CommandOf(pid_t pid);
 
 // The launch that a process descends from, by the variable that it inherited; zero for none.
 LaunchId LaunchOf(pid_t pid);

@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "launch/process_tree.h"
 
 namespace muster::launch {
 namespace {
@@ -75,6 +76,13 @@ void Programs::Greet(Peer& peer, LaunchId launch, Family& family) {
   const auto program = std::ranges::find(programs_, launch, &Program::launch);
   if (launch == LaunchId{} || program == programs_.end()) return;
   const ReplicaId rank{static_cast<int>(program - programs_.begin())};
+  // The next line of a script would take the place of the one that failed, in that one's stage.
+  std::string command = CommandOf(peer.channel.peer());
+  if (program->wrapped && program->fd < 0 && program->status != 0 && command != program->command) {
+    program->passed_over = true;
+    return family.Signal(rank, SIGKILL);
+  }
+  program->command = std::move(command);
   peer.rank = rank;
   program->fd = peer.channel.fd();
   program->wrapped = !family.IsChild(rank, peer.channel.peer());
@@ -143,6 +151,7 @@ bool Programs::AskToSave() const {
 void Programs::Amend(ReplicaId rank, Exit& exit) const {
   const Program& program = programs_[Raw(rank)];
   exit.stages = static_cast<int>(program.stages.size());
+  if (program.passed_over) exit.symptom = "failed behind a wrapper that went on to another program";
   if (!program.wrapped || !exit.clean()) return;
   exit.status = program.status.value_or(0);
   if (!program.status) exit.symptom = "died behind a wrapper that exited with status 0";

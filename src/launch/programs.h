@@ -47,6 +47,8 @@ class Programs {
     bool wrapped = false;
     bool in_loop = false;
     std::optional<int> status;
+    std::string command;
+    bool passed_over = false;  // It failed, and its wrapper went on to another.
     int stop_signal = 0;
     std::vector<std::string> stages;
     std::size_t stages_of_exited = 0;  // Those that a later program of this start does not repeat.

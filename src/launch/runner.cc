@@ -57,7 +57,9 @@ int Runner::Run() {
   }
   family_.reset();
   liaison_->Leave({.vacates = interrupted_by_ != 0 || !outcome.ok()});
+  const std::string summary = last_line_;
   Linger(status);
+  if (outcome.ok() && last_line_ != summary) Log(LogInfo, summary);
   liaison_.reset();
   keeper_.reset();
   logs_.reset();

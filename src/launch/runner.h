@@ -37,6 +37,7 @@ class Runner final : public Host {
 
   absl::Time Now() override { return MonotonicNow(); }
   void Log(LogLevel level, std::string message) override {
+    if (level != LogDebug) last_line_ = message;
     console_.Log(level, std::move(message));
   }
   absl::StatusOr<LaunchId> Start(ReplicaId rank) override;
@@ -94,6 +95,7 @@ class Runner final : public Host {
   absl::Time last_turn_;
   int interrupted_by_ = 0;  // A signal.
   int out_error_ = 0;
+  std::string last_line_;
 
   int attempt_ = 0;
   bool restarting_all_ = false;

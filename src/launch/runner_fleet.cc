@@ -217,7 +217,7 @@ absl::StatusOr<int> Runner::RunAttempts() {
       Report(Stage::kGaveUp, std::string(supervisor.error().message()));
     }
     family_.reset();
-    JobFolder::Ending ending = supervisor.Conclude();
+    JobFolder::Ending ending = supervisor.Conclude(folder_.CheckNoLaterStage(Status().stage));
     if (ending == JobFolder::Ending::kClean && !HaveAllHostsEndedCleanly()) {
       ending = JobFolder::Ending::kFinished;
     }

@@ -163,6 +163,13 @@ void Supervisor::OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus&
     recoveries_.Close(rank, worker.stages > 0 ? "came back for the job's final state"
                                               : "exited with status 0 after its restart");
     verdict_.Clear(rank);
+    if (Raw(rank) == 0 && worker.left_at && worker.stages <= job.stage) {
+      host_.Log(LogWarning,
+                "rank 0 has left its loop before the job's end, and will be started again for the "
+                "final state; to end the job for all, stop a step");
+      worker.phase = Phase::kBenched;
+      worker.start_at = job.finished ? host_.Now() : absl::InfiniteFuture();
+    }
   } else {
     RecordFailure(worker, exit);
     PlanRestart(worker, worker.exit, job);
@@ -260,7 +267,6 @@ void Supervisor::Interrupt(int signal, int forwarded) {
 }
 
 void Supervisor::Forward(int signal) {
-  if (!trains_) return SignalAll(signal);
   for (const Worker& worker : workers_) worker.gang.SignalHandlers(signal);
 }
 
@@ -477,11 +483,13 @@ RunSummary Supervisor::summary() const {
   return summary;
 }
 
-JobFolder::Ending Supervisor::Conclude() {
+JobFolder::Ending Supervisor::Conclude(const absl::Status& objection) {
   const JobStatus job = host_.Status();
   summary_.NoteStatus(job);
   if (verdict_.is_success()) CheckResult(job);
-  if (!job.finished) return JobFolder::Ending::kUnfinished;
+  if (verdict_.is_success() && job.finished && !objection.ok()) verdict_.Fail(objection);
+  if (!job.finished || (last_signal_ != 0 && job.step < job.total_steps))
+    return JobFolder::Ending::kUnfinished;
   return verdict_.is_success() && missing_.empty() ? JobFolder::Ending::kClean
                                                    : JobFolder::Ending::kFinished;
 }
@@ -506,7 +514,7 @@ void Supervisor::CheckResult(const JobStatus& job) {
     if (!job.finished || (had_result && worker.exit.clean())) continue;
     const bool left = worker.drained || (worker.left_at && worker.exit.clean());
     if (is_first || !left) missing_.push_back(worker.rank);
-    if (is_first && !left) {
+    if (is_first && !worker.drained) {
       verdict_.FailBecauseOf(worker.rank, worker.exit,
                              "without the job's final state, which is rank 0's to save");
     }

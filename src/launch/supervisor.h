@@ -45,7 +45,7 @@ class Supervisor {
 
   // Ends the job with status 128 + `signal`, and passes `forwarded` to the workers.
   void Interrupt(int signal, int forwarded);
-  // Of a job that trains, only to the processes that handle it.
+  // Only to the processes that handle it.
   void Forward(int signal);
 
   // Stops and continues the workers that are not stopped already.
@@ -63,8 +63,8 @@ class Supervisor {
 
   RunSummary summary() const;
 
-  // Once it is done: settles whether the job has succeeded.
-  JobFolder::Ending Conclude();
+  // Once it is done: settles whether the job has succeeded. `objection` fails one that finished.
+  JobFolder::Ending Conclude(const absl::Status& objection = {});
   // Then logs the end of the job, and returns the exit status. `state` says where that is.
   int Finish(const std::string& state = "");
 

@@ -138,7 +138,7 @@ void QuorumMachine::Announce(const decision::Form& form) {
     if (heals) formed.healing.push_back(replica);
     if (options_.IsSpare(static_cast<int>(quorum->members.size())))
       formed.spares.push_back(replica);
-    process.has_served = true;
+    if (!std::exchange(process.has_served, true)) process.first_step = form.base.step;
     quorum->revision = std::min(quorum->revision, process.revision);
     quorum->members.push_back({replica, process.join->address, heals});
     history_->seats[replica] = {.incarnation = process.incarnation,

@@ -369,15 +369,17 @@ Decision Conclude(const Situation& s, const std::vector<Candidate>& candidates, 
 
 // What to do if a member has left its loop, and none is known to go on.
 std::optional<Decision> JudgeBreak(const Situation& s, const Survey& survey) {
-  const auto breaks = [](const Candidate& c) { return c.join->breaks(); };
-  // One that has yet to hear of the last commit may well break after it.
-  const auto goes_on = [&](const Candidate& c) {
-    return !c.join->leaving && c.join->version == survey.newest;
-  };
-  if (std::ranges::none_of(survey.holders, breaks) ||
-      std::ranges::any_of(survey.holders, goes_on)) {
-    return std::nullopt;
+  std::optional<std::int64_t> first_step;
+  for (const Candidate& c : survey.holders) {
+    if (c.join->breaks()) KeepEarliest(first_step, s.roster.Find(c.replica)->first_step);
   }
+  // One that has yet to hear of the last commit may well break after it. One that came later than
+  // those that break has no say, as what its loop counts, such as patience or time, began afresh.
+  const auto goes_on = [&](const Candidate& c) {
+    return !c.join->leaving && c.join->version == survey.newest &&
+           s.roster.Find(c.replica)->first_step <= first_step;
+  };
+  if (!first_step || std::ranges::any_of(survey.holders, goes_on)) return std::nullopt;
   auto ask = AskThose(survey.holders, Request::Kind::kReport, *survey.newest,
                       [&](const Join& join) { return join.version != survey.newest; });
   if (ask) return ask;

@@ -215,8 +215,9 @@ void MemberMachine::Loaded() {
   request_.reset();
 }
 
-void MemberMachine::Stop() {
+void MemberMachine::Stop(absl::Time now) {
   if (version_) KeepEarliest(stop_step_, version_->step);
+  if (connected_) SendHeartbeat(now);
 }
 
 void MemberMachine::RequestLeave(Departure departure) {
@@ -338,7 +339,10 @@ void MemberMachine::Fail(absl::Time now, Fault fault) {
 
 void MemberMachine::Abandon(absl::Status error) {
   if (ended()) return;
-  if (connected_) outbox_.send.emplace_back(Goodbye{std::string(error.message())});
+  if (connected_) {
+    SendHeartbeat(last_received_);  // So that the job's last step is known.
+    outbox_.send.emplace_back(Goodbye{std::string(error.message())});
+  }
   version_.reset();
   End(std::move(error));
 }
@@ -409,7 +413,7 @@ void MemberMachine::SendHeartbeat(absl::Time now) {
         std::exchange(own_time_in_commits_, {}) / std::exchange(unreported_commits_, 0);
   }
   outbox_.send.emplace_back(
-      Heartbeat{now, version_, in_program_, calls_, own_time_per_step_, terminating_});
+      Heartbeat{now, version_, in_program_, calls_, own_time_per_step_, terminating_, stop_step_});
   next_heartbeat_ = now + heartbeat_interval();
 }
 

@@ -95,7 +95,9 @@ class MemberMachine {
   void Saved(const absl::Status& result);
   void Loaded();  // After SetVersion(), if the state has changed.
   // Ends the job for all, on this state or the first later one that they hold.
-  void Stop();
+  void Stop(absl::Time now);
+  // The coordinator may have yet to get what was sent at `time`.
+  bool awaits_ack(absl::Time time) const { return connected_ && last_acked_ < time; }
   // At once, so the others may have to redo a step.
   void RequestLeave(Departure departure = Departure::kAsked);
 

@@ -87,6 +87,7 @@ struct Heartbeat {
   std::uint64_t calls = 0;   // Rises with each call of Muster, and while a checkpoint moves.
   absl::Duration own_time;   // What a step has lately spent in the program's own code, or zero.
   bool terminating = false;  // A signal is about to end the process, and it could save its state.
+  std::optional<std::int64_t> stop_step;
 };
 
 // Why a member leaves.

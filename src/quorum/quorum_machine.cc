@@ -155,6 +155,7 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Hear
     next_sweep_ = std::min(next_sweep_, now_ + kTimeToHearOfOthers);
   }
   roster_.NoteHeartbeat(now_, process, heartbeat);
+  KeepEarliest(stop_step_, heartbeat.stop_step);
   NoteVersion(replica, process);
   if (history_ && history_->SeatOf(replica, process) != nullptr) {
     last_busy_ = std::max(last_busy_, process.last_busy);

@@ -51,8 +51,9 @@ struct ReplicaRecord {
   bool stalled = false;
   bool evicted = false;  // Reported once for each silence or stall.
   bool ended_normally = false;
-  bool has_served = false;  // It has had a seat in some quorum.
-  bool accused = false;     // A member's link to it has closed.
+  bool has_served = false;      // It has had a seat in some quorum.
+  std::int64_t first_step = 0;  // Of that quorum, if this coordinator formed it.
+  bool accused = false;         // A member's link to it has closed.
   bool draining = false;
   std::optional<Released> released;
 

@@ -45,16 +45,17 @@ class MemberStream final : public StreamHandler, public Coordinator::Connection 
     if (const auto* greeting = std::get_if<Greeting>(&**message)) {
       first_rank_ = Raw(greeting->replica);
       ranks_ = greeting->ranks_per_replica;
+      stages_ = greeting->stage + 1;
     }
     if (std::holds_alternative<Join>(**message) && !std::exchange(joined_, true)) {
-      NotePhase(coordination::Phase::kTraining);
+      NotePhase({.begun = stages_});
     }
     coordinator_.Receive(id_, **message);
     return true;
   }
 
   void Send(const CoordinatorMessage& message) override {
-    if (std::holds_alternative<Finish>(message)) NotePhase(coordination::Phase::kFinished);
+    if (std::holds_alternative<Finish>(message)) NotePhase({stages_, stages_});
     stream_.Send(absl::Cord(Encode(message).SerializeAsString()));
   }
 
@@ -71,6 +72,7 @@ class MemberStream final : public StreamHandler, public Coordinator::Connection 
   ServerStream& stream_;
   std::atomic<int> first_rank_ = 0;
   std::atomic<int> ranks_ = 0;
+  std::atomic<int> stages_ = 0;  // With its own.
   bool joined_ = false;
   const ConnectionId id_;
 };

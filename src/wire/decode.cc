@@ -53,7 +53,8 @@ class Reader {
             wire.in_program(),
             wire.calls(),
             absl::Microseconds(std::max<std::int64_t>(wire.own_time_micros(), 0)),
-            wire.terminating()};
+            wire.terminating(),
+            wire.has_stop_step() ? std::optional(Steps(wire.stop_step())) : std::nullopt};
   }
 
   Join Read(const FromMember::Join& wire) {

@@ -60,6 +60,7 @@ void Write(const Heartbeat& heartbeat, FromMember& message) {
   wire->set_calls(heartbeat.calls);
   wire->set_own_time_micros(absl::ToInt64Microseconds(heartbeat.own_time));
   wire->set_terminating(heartbeat.terminating);
+  if (heartbeat.stop_step) wire->set_stop_step(*heartbeat.stop_step);
 }
 
 void Write(const Join& join, FromMember& message) {

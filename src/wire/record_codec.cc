@@ -24,7 +24,7 @@ void Write(const Record::Node& node, Wire::Node& wire) {
   if (!node.info.error.ok()) Put(node.info.error, *wire.mutable_error());
   wire.set_heartbeat_timeout_micros(absl::ToInt64Microseconds(node.heartbeat_timeout));
   wire.set_generation(node.generation);
-  wire.set_has_trained(node.has_trained);
+  wire.set_stages_begun(node.stages_begun);
 }
 
 void Write(const Record::Series& series, Wire::Series& wire) {
@@ -40,7 +40,7 @@ void Write(const Record::Series& series, Wire::Series& wire) {
   }
   wire.set_known_from(series.known_from);
   wire.set_generation(series.generation);
-  wire.set_after_training(series.after_training);
+  wire.set_stages_finished(series.stages_finished);
 }
 
 // One list of nodes is the answer to many, and is written once.
@@ -86,7 +86,7 @@ Record::Series Read(const Wire::Series& wire) {
                            .result = StatusFrom(wire.result()),
                            .known_from = wire.known_from(),
                            .generation = wire.generation(),
-                           .after_training = wire.after_training()};
+                           .stages_finished = wire.stages_finished()};
   if (wire.nodes_known()) series.nodes.emplace(wire.nodes().begin(), wire.nodes().end());
   for (const auto& failure : wire.failures()) {
     series.failures[failure.round()] = StatusFrom(failure.error());
@@ -102,7 +102,8 @@ std::string SerializeRecord(const Record& record) {
   wire.set_afresh(record.afresh);
   if (record.job) {
     wire.mutable_job()->set_nodes(record.job->nodes);
-    wire.mutable_job()->set_phase(Raw(record.job->phase));
+    wire.mutable_job()->set_stages_begun(record.job->phase.begun);
+    wire.mutable_job()->set_stages_finished(record.job->phase.finished);
     Put(record.job->failure, *wire.mutable_job()->mutable_failure());
   }
   for (const Incarnation incarnation : record.replaced) wire.add_replaced(Raw(incarnation));
@@ -126,14 +127,14 @@ absl::StatusOr<Record> ParseRecord(absl::string_view bytes) {
   Wire wire;
   if (bytes.size() > std::numeric_limits<int>::max() ||
       !wire.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
-      wire.job().nodes() < 0 || wire.job().nodes() > kMaxRanks || wire.job().phase() < 0 ||
-      wire.job().phase() > Raw(Phase::kFinished)) {
+      wire.job().nodes() < 0 || wire.job().nodes() > kMaxRanks) {
     return malformed;
   }
   Record record = {.identity = wire.identity(), .afresh = wire.afresh()};
   if (wire.has_job()) {
-    record.job = {wire.job().nodes(), StatusFrom(wire.job().failure()),
-                  static_cast<Phase>(wire.job().phase())};
+    record.job = {wire.job().nodes(),
+                  StatusFrom(wire.job().failure()),
+                  {wire.job().stages_begun(), wire.job().stages_finished()}};
   }
   for (const std::uint64_t incarnation : wire.replaced()) {
     record.replaced.push_back(Incarnation{incarnation});
@@ -144,7 +145,7 @@ absl::StatusOr<Record> ParseRecord(absl::string_view bytes) {
                              Incarnation{node.incarnation()}, StatusFrom(node.error())},
                             session::FromMicros(node.heartbeat_timeout_micros()),
                             node.generation(),
-                            node.has_trained()});
+                            node.stages_begun()});
   }
   for (const Wire::Series& series : wire.barriers()) record.barriers.push_back(Read(series));
   if (wire.has_erased()) record.erased = {wire.erased().key(), wire.erased().has_root()};

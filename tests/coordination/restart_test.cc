@@ -111,16 +111,27 @@ TEST_F(RestartedNodeTest, PassesOnceAllOthersAreBlockedButNotForAThreadThatAlway
 
 TEST_F(RestartedNodeTest, PassesOnItsWayToTheStepLoopButNotWithinIt) {
   const CallId call = RestartAt("a");
-  job_.NotePhase(0, Phase::kTraining);
+  job_.NotePhase(0, {.begun = 1});
   EXPECT_THAT(job_[call], Passes());
 
   job_.Connect(Node(2, 1));
-  job_.NotePhase(2, Phase::kTraining);
+  job_.NotePhase(2, {.begun = 1});
   EXPECT_TRUE(job_.waiting(job_.Call(Node(2, 1), Round("a"))));
 }
 
+TEST_F(RestartedNodeTest, PassesABarrierBetweenStagesOnceTheNextHasBegun) {
+  job_.NotePhase(0, {1, 1});
+  Pass("b");
+  job_.Connect(Node(1, 1));
+  job_.NotePhase(1, {1, 1});
+  const CallId call = job_.Call(Node(1, 1), Round("b"));
+  EXPECT_TRUE(job_.waiting(call));
+  job_.NotePhase(0, {.begun = 2});
+  EXPECT_THAT(job_[call], Passes());
+}
+
 TEST_F(RestartedNodeTest, PassesABarrierOfTheSetUpHoweverManyHaveFollowed) {
-  job_.NotePhase(0, Phase::kTraining);
+  job_.NotePhase(0, {.begun = 1});
   for (std::size_t i = 0; i <= Barriers::kMaxCount; ++i) Pass(std::to_string(i));
   EXPECT_THAT(job_[RestartAt("a")], Passes());
 }

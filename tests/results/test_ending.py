@@ -106,18 +106,64 @@ def test_an_early_end_is_every_members_and_a_restarted_worker_does_not_train_on(
     assert "stopped at step 7 of 1000" in job.last_line
 
 
-def test_one_members_break_leaves_the_others_to_finish(run):
-    job = run("""
-        for step in muster.Replica({"w": w}).steps(20):
+@pytest.mark.parametrize(("leaver", "results"), [(0, {0: 20, 1: 20}), (1, {0: 20, 1: 5})])
+def test_one_members_break_leaves_the_others_to_finish_and_rank_0_comes_back(run, leaver, results):
+    job = run(f"""
+        for step in muster.Replica({{"w": w}}).steps(20):
             if step.commit():
                 w += 1
-            if RANK == 0 and w[0] == 5:
+            if RANK == {leaver} and w[0] == 5:
                 break
         report()
     """).ends()
-    assert job.results == {0: 5, 1: 20}
-    assert "rank 0 did not end with the final state" in job.last_line
-    assert job.saved() == [20]
+    assert job.results == results
+    assert ("rank 0 has left its loop" in job.log) == (leaver == 0)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_restarted_member_whose_patience_began_afresh_does_not_train_on(run, victim):
+    job = run(
+        f"""
+        patience = 30
+        for step in muster.Replica({{"w": w}}).steps(1000):
+            if RANK == {victim} and step.number == 10:
+                die_once()
+            if step.commit():
+                w += 1
+                patience -= 1
+            if patience == 0:
+                break
+        report()
+    """,
+        "--min-replicas=2",
+    ).ends()
+    assert job.results == {0: 30, 1: 30}
+
+
+def test_a_stop_outlives_the_member_that_asked_for_it(run):
+    job = run("""
+        for step in muster.Replica({"w": w}).steps(1000):
+            if step.commit():
+                w += 1
+                if RANK == 0 and step.number == 6:
+                    step.stop()
+                    die_once()
+        report()
+    """).ends()
+    assert job.results == {0: 7, 1: 7}
+
+
+@pytest.mark.parametrize(("count", "status"), [(20, 0), (15, 1)])
+def test_a_zip_that_runs_out_finishes_the_job_only_after_its_last_step(run, count, status):
+    job = run(
+        f"""
+        for _, step in zip(range({count}), muster.Replica({{"w": w}}).steps(20)):
+            if step.commit():
+                w += 1
+        """,
+        workers=1,
+    ).ends(status)
+    assert f"this run trained {count} steps" in job.last_line
 
 
 def test_an_exception_after_the_commit_is_no_break(run):
@@ -173,6 +219,53 @@ def test_a_job_that_is_resumed_does_not_train_on_in_a_stage_that_was_stopped(run
 def test_the_programs_that_a_script_runs_in_turn_are_stages(run):
     job = run(LOOP + "report()", wrap=["sh", "-c", '"$@" && "$@"', "sh"]).ends()
     assert "finished 2 stages, of 20, 20 steps" in job.last_line
+
+
+def test_a_script_that_goes_on_after_a_killed_program_is_started_again(run):
+    job = run(
+        """
+        for step in muster.Replica({"w": w}).steps(20):
+            if RANK == 1 and step.number == 5:
+                die_once()
+            if step.commit():
+                w += int(sys.argv[1])
+        report()
+        """,
+        wrap=["sh", "-c", '"$@" 1; "$@" 2', "sh"],
+    ).ends()
+    assert job.results == {0: 40, 1: 40}
+    assert job.out.count("rank 1 has 20") == 1
+    assert "failed behind a wrapper that went on" in job.log
+
+
+def test_a_run_that_skips_a_saved_stage_does_not_succeed(run):
+    run(LOOP * 2, "--checkpoint-dir=saved").ends()
+    job = run(LOOP, "--checkpoint-dir=saved").ends(1)
+    assert "ended before the stage that is saved in" in job.log
+
+
+@pytest.mark.parametrize(("state", "status"), [("w", 0), ("np.zeros(4)", 1)])
+def test_a_replica_after_an_exception_is_a_new_try_only_on_the_same_state(run, state, status):
+    job = run(
+        f"""
+        for trial in range(2):
+            w = {state}
+            try:
+                for step in muster.Replica({{"w": w}}).steps(10):
+                    if trial == 0 and step.number == 4:
+                        raise FloatingPointError
+                    if step.commit():
+                        w += 1
+            except FloatingPointError:
+                pass
+        report()
+    """,
+        "--max-restarts=0",
+    ).ends(status)
+    if status == 0:
+        assert job.results == {0: 10, 1: 10}
+    else:
+        assert "may be a new try or the next stage" in job.log
 
 
 def test_replicas_that_are_all_made_first_run_in_turn(run):

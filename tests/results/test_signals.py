@@ -159,3 +159,33 @@ def test_sigusr1_is_the_programs_if_it_handles_it(run):
             step.commit()
     """)
     job.await_files("there0", "there1").signal(signal.SIGUSR1).ends()
+
+
+@pytest.mark.parametrize("end", ["break", "step.stop()"])
+def test_a_program_that_ends_its_loop_for_a_signal_trains_on_when_it_is_resumed(run, end):
+    program = f"""
+        signal.signal(signal.SIGTERM, lambda *_: once(f"told{{RANK}}"))
+        for stage in range(2):
+            for step in muster.Replica({{"w": w}}, checkpoint_dir="saved").steps(20):
+                if step.commit():
+                    w += 1
+                if step.number == 9 and once(f"there{{RANK}}"):
+                    await_file(f"told{{RANK}}")
+                    {end}
+        report()
+    """
+    first = run(program).await_files("there0", "there1").signal().ends(143)
+    assert "to resume" in first.last_line
+    assert run(program).ends().results == {0: 40, 1: 40}
+
+
+def test_sigusr1_does_not_kill_workers_that_are_starting(run):
+    job = run(
+        """
+        signal.signal(signal.SIGUSR2, lambda *_: once(f"told{RANK}"))
+        once(f"there{RANK}")
+        await_file(f"told{RANK}")
+        """,
+        "--max-restarts=0",
+    )
+    job.await_files("there0", "there1").signal(signal.SIGUSR1).signal(signal.SIGUSR2).ends()

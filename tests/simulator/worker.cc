@@ -449,7 +449,7 @@ void Worker::Update(bool skipped) {
   if (machine_.version()->step != plan.early_step) return;
   breaks_ = plan.early_end == EarlyEnd::kBreak;
   const bool stops = plan.early_end == EarlyEnd::kStopAfterCommit && replica() == plan.stopper;
-  if (stops) machine_.Stop();
+  if (stops) machine_.Stop(clock_.now());
   if (stops || breaks_) checker_.WantedEnd(plan.early_step);
 }
 
