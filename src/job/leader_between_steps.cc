@@ -272,6 +272,8 @@ absl::Status LeaderRole::Load() {
   const Request request = session_.machine()->request();
   const std::optional<Version> own = intact_;
   if (checkpoints_) {
+    // The checkpoint to go back to may be the one that this replica is still writing.
+    MUSTER_RETURN_IF_ERROR(checkpoints_->Flush().status());
     MUSTER_ASSIGN_OR_RETURN(intact_,
                             request.kind == Request::Kind::kLoadFinal
                                 ? checkpoints_->Load(own, request.version)

@@ -432,7 +432,7 @@ void MemberMachine::Commit(const Version& version) {
   own_time_in_commits_ += std::exchange(own_time_in_step_, {});
   ++unreported_commits_;
   SetVersion(Version(version));
-  if (prepared_to_stop_) Stop();
+  if (prepared_to_stop_) KeepEarliest(stop_step_, version_->step);
   outcome_ = version_->skipped ? Outcome::kSkip : Outcome::kApply;
   prepared_.reset();
 }
