@@ -34,7 +34,8 @@ Programs::Programs(local::Port port, UniqueFd events, int workers)
 
 void Programs::Expect(ReplicaId rank, LaunchId launch) {
   std::erase_if(peers_, [&](const auto& peer) { return peer.second.rank == rank; });
-  programs_[Raw(rank)] = {.launch = launch};
+  Program& program = programs_[Raw(rank)];
+  program = {.launch = launch, .was_wrapped = program.wrapped || program.was_wrapped};
 }
 
 void Programs::Pump(Family& family, JobFolder& folder) {
@@ -152,7 +153,8 @@ void Programs::Amend(ReplicaId rank, Exit& exit) const {
   const Program& program = programs_[Raw(rank)];
   exit.stages = static_cast<int>(program.stages.size());
   if (program.passed_over) exit.symptom = "failed behind a wrapper that went on to another program";
-  if (!program.wrapped || !exit.clean()) return;
+  const bool never_came = program.was_wrapped && program.command.empty();
+  if (!(program.wrapped || never_came) || !exit.clean()) return;
   exit.status = program.status.value_or(0);
   if (!program.status) exit.symptom = "died behind a wrapper that exited with status 0";
 }

@@ -45,6 +45,7 @@ class Programs {
     LaunchId launch = {};
     int fd = -1;
     bool wrapped = false;
+    bool was_wrapped = false;  // In an earlier start.
     bool in_loop = false;
     std::optional<int> status;
     std::string command;

@@ -70,6 +70,13 @@ def test_a_kill_that_a_pipeline_hides_is_a_failure(run):
     assert "2 failures" in job.last_line
 
 
+def test_a_pipeline_hides_no_kill_of_a_restarted_worker_before_its_replica(run):
+    program = 'if os.path.exists("died"): die_once("early")' + LOOP + "die_once()\nreport()"
+    job = run(program, wrap=PIPED, workers=1).ends()
+    assert job.results == {0: 20}
+    assert "2 failures" in job.last_line
+
+
 def test_a_job_whose_workers_exit_in_their_loops_has_not_succeeded(run):
     job = run("""
         for step in muster.Replica({"w": w}).steps(20):
