@@ -27,6 +27,7 @@ _Self = TypeVar("_Self", bound="Resource[Handle]")
 _resources: "weakref.WeakValueDictionary[int, Resource[Handle]]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _hooked_in = 0  # A process id.
+_exit_at_once = os._exit
 
 
 def _is_failure(error: BaseException | None) -> bool:
@@ -84,12 +85,18 @@ def _close_before_a_worker_exits() -> None:
     module = sys.modules.get("multiprocessing")
     if module and module.parent_process() and _hooked_in != os.getpid():
         _hooked_in = os.getpid()
-        importlib.import_module("multiprocessing.util").Finalize(None, _end_worker, exitpriority=0)
+        importlib.import_module("multiprocessing.util").Finalize(None, _close_all, exitpriority=0)
 
 
-def _end_worker() -> None:
-    _close_all()
-    core.note_exit(int(_is_failure(sys.exc_info()[1])))
+def _exit_and_tell(status: int) -> NoReturn:
+    core.note_exit(status)
+    _exit_at_once(status)
+
+
+def report_exit_status() -> None:
+    """Behind a wrapper, `muster run` could not tell an `os._exit(0)` from a kill."""
+    if "MUSTER_SUPERVISOR" in os.environ and os._exit is _exit_at_once:
+        os._exit = _exit_and_tell
 
 
 @atexit.register

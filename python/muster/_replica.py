@@ -23,7 +23,7 @@ from muster._arguments import (
     texts,
 )
 from muster._errors import FailureError, InvalidArgumentError, MusterError
-from muster._lifetime import Resource
+from muster._lifetime import Resource, report_exit_status
 from muster._loop_exit import LoopExit
 from muster._native import core
 from muster._state import Callbacks, InPlace, address_of, flatten, pinned
@@ -263,6 +263,7 @@ class Replica(Resource["_core.Replica"]):
             "leave_on_sigterm": flag("leave_on_sigterm", leave_on_sigterm),
             "leave_timeout": seconds("leave_timeout", leave_timeout),
         }
+        report_exit_status()
         _events.start()
         super().__init__(core.create_replica(arrays, changing, self._callbacks, options))
         self._rank = self._handle.rank

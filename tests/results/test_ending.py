@@ -70,6 +70,12 @@ def test_a_kill_that_a_pipeline_hides_is_a_failure(run):
     assert "2 failures" in job.last_line
 
 
+@pytest.mark.parametrize(("code", "status"), [(0, 0), (3, 1)])
+def test_an_exit_without_clean_up_keeps_its_status_behind_a_wrapper(run, code, status):
+    job = run(LOOP + f"os._exit({code})", wrap=PIPED).ends(status)
+    assert ("0 failures" in job.last_line) == (code == 0)
+
+
 def test_a_pipeline_hides_no_kill_of_a_restarted_worker_before_its_replica(run):
     program = 'if os.path.exists("died"): die_once("early")' + LOOP + "die_once()\nreport()"
     job = run(program, wrap=PIPED, workers=1).ends()
