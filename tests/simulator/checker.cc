@@ -117,6 +117,7 @@ void Checker::Formed(const DurableState& stored, const std::vector<ReplicaId>& h
   Era& era = eras_.emplace_back(Era{*stored.quorum});
   last_ = &era;
   for (const DurableState::Member& member : stored.members) era.members.insert(member.incarnation);
+  if (!checkpoints_.empty()) era.saved_before = checkpoints_.back().version.step;
 }
 
 void Checker::Announced(const Announcement& announcement,
@@ -210,6 +211,7 @@ void Checker::CheckCheckpoints(const DurableState& next) {
     world_.Violate("the job rolled back further than a checkpoint that was on disk");
   }
   coverage_.resumed_checkpoints += base.quorum == QuorumId{} && base.step > 0 ? 1 : 0;
+  if (base.step < last_->saved_before) world_.Violate("the job rolled back past a checkpoint");
   for (const DurableState::Member& member : next.members) {
     const std::optional<Version>& version = workers_[member.incarnation].version;
     if (version && version->quorum == QuorumId{} && version->step > base.step) {

@@ -117,6 +117,7 @@ class Checker {
     std::int64_t furthest_commit = 0;
     std::optional<std::int64_t> next_base_step;
     bool rolled_back = false;
+    std::int64_t saved_before = 0;  // The step of the newest checkpoint when it formed.
   };
 
   Era* EraOf(QuorumId id, std::uint64_t origin);

@@ -102,6 +102,10 @@ class Simulation {
         !absl::IsAborted(*result)) {
       world_.Violate("a worker got an error that nothing explains: " + result->ToString());
     }
+    // The wait is longer than any storm, so only the protocol can have held it up.
+    if (result && absl::IsDeadlineExceeded(*result) && !world_.stormy()) {
+      world_.Violate("a worker gave up waiting: " + result->ToString());
+    }
     ConfirmExit(worker, /*restarting=*/true);
     const bool has_twin = std::ranges::any_of(workers_, [&](const Worker& other) {
       return other.alive() && other.replica() == worker.replica();
