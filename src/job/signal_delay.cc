@@ -1,5 +1,6 @@
 #include "job/signal_delay.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <array>
@@ -19,6 +20,7 @@ constexpr std::array kStopSignals = {SIGTERM, SIGINT, SIGHUP};
 std::atomic<pid_t> owner = 0;
 std::atomic<int> first_signal = 0;
 std::atomic<std::time_t> first_second = 0;
+std::atomic<bool> main_thread_takes_sigint = false;
 std::array<struct sigaction, NSIG> previous = {};
 std::atomic<std::uint64_t> checkpoint_signals = 0;
 
@@ -47,7 +49,10 @@ void Restore(int signal) {
 
 void Deliver(int signal) {
   Restore(signal);
-  kill(getpid(), signal);
+  // Python's handler ends a sleep only if it runs on the main thread, which kill() does not ensure.
+  const bool sent =
+      signal == SIGINT && main_thread_takes_sigint && tgkill(getpid(), getpid(), signal) == 0;
+  if (!sent) kill(getpid(), signal);
   // The first process of a container cannot be killed.
   if (getpid() == 1 && ActionOf(signal).sa_handler == SIG_DFL) _exit(128 + signal);
 }
@@ -77,6 +82,9 @@ SignalDelay::SignalDelay(const Options& options) {
   const std::lock_guard lock(mutex);
   if (owner.exchange(getpid()) != getpid()) delays = first_signal = 0;
   ++delays;
+  sigset_t blocked;
+  pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+  main_thread_takes_sigint = gettid() == getpid() && sigismember(&blocked, SIGINT) == 0;
   for (const int signal : kStopSignals) {
     const struct sigaction action = ActionOf(signal);
     const bool is_runtimes = signal == SIGINT && options.runtime_handles_sigint &&
