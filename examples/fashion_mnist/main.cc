@@ -26,12 +26,15 @@ absl::Status Train(const Flags& flags) {
   const absl::StatusOr<Dataset> data = LoadDataset(flags.data);
   if (!data.ok()) return data.status();
 
+  muster::Replica::Options options = {.checkpoint_dir = flags.checkpoint_dir};
+  if (flags.checkpoint_dir) options.checkpoint_every = flags.checkpoint_every;
+
   // Muster overwrites this state with a live member's when the worker is new or has restarted.
   Model model(flags.seed);
-  absl::StatusOr<muster::Replica> replica = muster::Replica::Create(
-      {{.name = "weights", .array = model.weights()},
-       {.name = "momentum", .array = model.momentum()}},
-      {.checkpoint_dir = flags.checkpoint_dir, .checkpoint_every = flags.checkpoint_every});
+  absl::StatusOr<muster::Replica> replica =
+      muster::Replica::Create({{.name = "weights", .array = model.weights()},
+                               {.name = "momentum", .array = model.momentum()}},
+                              options);
   if (!replica.ok()) return replica.status();
 
   // The gradient, then the loss. An exact sum is the same whoever computed which micro-batch.

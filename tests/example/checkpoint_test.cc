@@ -97,6 +97,13 @@ TEST_F(ExampleCheckpointTest, ASigtermToTheJobLosesNoStep) {
   EXPECT_EQ(Events(resumed, "commit").at(0).at("step"), furthest + 1) << job.err();
 }
 
+TEST_F(ExampleCheckpointTest, ItsOwnIntervalIsOnlyForItsOwnFolder) {
+  Process job(Supervised(2, Example(250)));
+  Finish(job);
+  EXPECT_THAT(job.err(), HasSubstr("wrote the checkpoint of step 250,"));
+  EXPECT_THAT(job.err(), testing::Not(HasSubstr("wrote the checkpoint of step 100,")));
+}
+
 TEST_F(ExampleCheckpointTest, AFullDiskFailsTheRunAndCostsNoStepAndNoGoodCheckpoint) {
   const Words own_mounts = {"unshare", "--map-root-user", "--mount", "sh", "-ec"};
   Words probe = own_mounts;
