@@ -209,9 +209,8 @@ absl::Status StepLoop::CheckRetry() {
   if (!has_default_folder_ || !failed_on || failed_on == HashOwnState()) return absl::OkStatus();
   return absl::FailedPreconditionError(
       "this process's last loop ended in an error, and this replica has another state, so it may "
-      "be "
-      "a new try or the next stage. To go on to a next stage, catch the error inside the loop and "
-      "stop the step; to try again, let the process fail, and it is restarted");
+      "be a new try or the next stage. To go on to a next stage, catch the error inside the loop "
+      "and stop the step; to try again, let the process fail, and it is restarted");
 }
 
 std::optional<std::uint64_t> StepLoop::HashOwnState() {

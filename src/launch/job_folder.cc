@@ -59,8 +59,7 @@ absl::Status JobFolder::CheckNoLaterStage(int last_stage) const {
   if (!NewestIn(next)) return absl::OkStatus();
   return absl::AbortedError(absl::StrFormat(
       "the program has ended before the stage that is saved in %s. If it skipped an earlier one, "
-      "its "
-      "results are those of the wrong stages: make every Replica in every run, or give each a "
+      "its results are those of the wrong stages: make every Replica in every run, or give each a "
       "checkpoint_dir of its own",
       QuotedPath(next)));
 }
