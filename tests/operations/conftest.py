@@ -6,7 +6,8 @@ from rig import TOKEN, Rig
 
 
 @pytest.fixture
-def rig(build, tmp_path):
+def rig(build, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A job that is killed leaves its checkpoints there.
     with ExitStack() as stack:
         made = Rig(stack, build, tmp_path)
         yield made
