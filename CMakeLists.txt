@@ -13,9 +13,14 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 # In dependency order: a folder may use only those before it.
-foreach(layer IN ITEMS base net cluster collective exact coordination quorum fleet monitor state
-                       checkpoint wire storage coordinator compat/xla compat/torchft server client
-                       job launch doctor cli capi)
+foreach(layer IN ITEMS base net placement
+                       collective/kernels collective
+                       state state/checkpoint
+                       protocol/quorum protocol/store protocol/agents protocol/status
+                       rpc/grpc rpc/codec rpc/client
+                       coordinator/storage coordinator/core coordinator/compat/xla
+                       coordinator/compat/torchft coordinator/server
+                       worker launch cli/doctor cli capi)
   add_subdirectory(src/${layer})
 endforeach()
 

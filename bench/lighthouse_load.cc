@@ -18,9 +18,9 @@
 #include "base/posix.h"
 #include "base/status.h"
 #include "base/time.h"
-#include "compat/torchft/codec.h"
-#include "wire/channel.h"
-#include "wire/grpc_types.h"
+#include "coordinator/compat/torchft/codec.h"
+#include "rpc/grpc/channel.h"
+#include "rpc/grpc/grpc_types.h"
 
 namespace muster {
 namespace {

@@ -24,7 +24,7 @@ add_library(Muster::c ALIAS muster_c)
 
 # A C++ program keeps compiling, but its structs may grow: each release has its own library name.
 muster_shared_library(muster_cxx muster_cxx muster "extern \"C++\" { muster::*; }"
-  base net cluster collective exact torchft server client job)
+  base net placement kernels collective client torchft server worker)
 set_target_properties(muster_cxx PROPERTIES SOVERSION ${PROJECT_VERSION})
 target_compile_features(muster_cxx INTERFACE cxx_std_20)
 target_link_libraries(muster_cxx INTERFACE absl::status absl::statusor absl::time)

@@ -1,21 +1,42 @@
 # How libraries, programs and tests are declared.
 
-# muster_library(NAME SOURCES ... [USES layers...] [PUBLIC libs...] [PRIVATE libs...])
-#
-# Declares muster_NAME for this folder of src. Its headers are included by their path below src, and
-# are visible only to targets that use it, so an include that breaks the layering does not compile.
-function(muster_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES;PUBLIC;PRIVATE")
+# muster_view(OUT NAME folders...): sets OUT to an include directory that shows only these folders of
+# src. A subfolder with a CMakeLists.txt is a layer of its own, and is left out.
+function(muster_view out name)
   set(view "${PROJECT_BINARY_DIR}/layers/${name}")
-  file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}/src" "${CMAKE_CURRENT_SOURCE_DIR}")
-  set(link "${view}/${folder}")
-  cmake_path(GET link PARENT_PATH parent)
-  file(MAKE_DIRECTORY "${parent}")
-  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${link}" SYMBOLIC)
+  file(REMOVE_RECURSE "${view}")
+  foreach(folder IN LISTS ARGN)
+    get_filename_component(folder "${folder}" ABSOLUTE)
+    file(GLOB shown "${folder}/*/CMakeLists.txt")
+    if(shown)
+      file(GLOB shown CONFIGURE_DEPENDS "${folder}/*")
+    else()
+      set(shown "${folder}")
+    endif()
+    foreach(path IN LISTS shown)
+      if(path STREQUAL folder OR NOT EXISTS "${path}/CMakeLists.txt")
+        file(RELATIVE_PATH link "${PROJECT_SOURCE_DIR}/src" "${path}")
+        cmake_path(GET link PARENT_PATH parent)
+        file(MAKE_DIRECTORY "${view}/${parent}")
+        file(CREATE_LINK "${path}" "${view}/${link}" SYMBOLIC)
+      endif()
+    endforeach()
+  endforeach()
+  set(${out} "${view}" PARENT_SCOPE)
+endfunction()
+
+# muster_library(NAME SOURCES ... [WITH folders...] [USES layers...] [PUBLIC libs...] [PRIVATE libs...])
+#
+# Declares muster_NAME for this folder of src, and those WITH it. Its headers are included by their
+# path below src, and are visible only to targets that use it, so an include that breaks the
+# layering does not compile.
+function(muster_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;WITH;USES;PUBLIC;PRIVATE")
+  muster_view(view ${name} . ${arg_WITH})
 
   foreach(layer IN LISTS arg_USES)
     if(NOT TARGET muster_${layer})
-      message(FATAL_ERROR "src/${name} may not use src/${layer}, which comes after it")
+      message(FATAL_ERROR "The layer ${name} may not use ${layer}, which comes after it")
     endif()
     list(APPEND arg_PUBLIC muster_${layer})
   endforeach()
@@ -57,7 +78,7 @@ function(muster_program target output_name)
     OUTPUT_NAME ${output_name} RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 endfunction()
 
-# muster_folder_label(OUT): the label that all tests of this folder have, such as tests/job.
+# muster_folder_label(OUT): the label that all tests of this folder have, such as tests/worker.
 function(muster_folder_label out)
   file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}")
   set(${out} ${folder} PARENT_SCOPE)

@@ -11,7 +11,7 @@ nanobind_add_module(muster_python NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
   native/arrays.cc native/call.cc native/calls_on_arrays.cc native/collectives.cc
   native/communicator.cc native/coordination.cc native/events.cc native/job.cc native/module.cc
   native/replica.cc native/torchft.cc)
-target_link_libraries(muster_python PRIVATE muster_exact muster_job)
+target_link_libraries(muster_python PRIVATE muster_worker)
 set_source_files_properties(native/module.cc PROPERTIES
   COMPILE_DEFINITIONS MUSTER_VERSION="${PROJECT_VERSION}")
 muster_export_only(muster_python "PyInit_*")

@@ -15,7 +15,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
-#include "cli/bench_group.h"
+#include "cli/bench/group.h"
 #include "muster/communicator.h"
 #include "rank_program.h"
 

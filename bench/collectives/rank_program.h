@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/bench_method.h"
+#include "cli/bench/method.h"
 
 // What the programs of this folder share. Each takes options and then cases, and its rank 0 prints
 // a line of JSON for each case:

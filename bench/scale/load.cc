@@ -19,11 +19,11 @@
 #include "base/status.h"
 #include "base/time.h"
 #include "muster/v1/coordinator.pb.h"
-#include "quorum/member_machine.h"
+#include "protocol/quorum/member_machine.h"
+#include "rpc/codec/methods.h"
+#include "rpc/codec/quorum_codec.h"
+#include "rpc/codec/session.h"
 #include "streams.h"
-#include "wire/codec.h"
-#include "wire/methods.h"
-#include "wire/session.h"
 
 namespace muster {
 namespace {

@@ -14,9 +14,9 @@
 
 #include "base/status.h"
 #include "base/time.h"
-#include "wire/channel.h"
-#include "wire/grpc_types.h"
-#include "wire/lanes.h"
+#include "rpc/grpc/channel.h"
+#include "rpc/grpc/completion_queue_pool.h"
+#include "rpc/grpc/grpc_types.h"
 
 namespace muster {
 

@@ -4,12 +4,12 @@
 
 #include "arrays.h"
 #include "bindings.h"
-#include "client/call_scale.h"
 #include "handle.h"
 #include "member.h"
 #include "muster/coordination_client.h"
 #include "muster/coordination_service.h"
 #include "options.h"
+#include "rpc/client/request_size_check.h"
 
 namespace muster::python {
 namespace {

@@ -16,9 +16,9 @@
 #include "base/text.h"
 #include "bindings.h"
 #include "handle.h"
-#include "job/signal_delay.h"
-#include "job/supervisor_link.h"
 #include "options.h"
+#include "worker/replica/signal_delay.h"
+#include "worker/replica/supervisor_link.h"
 
 namespace muster::python {
 namespace {

@@ -6,7 +6,7 @@
 #include "capi/arguments.h"
 #include "capi/call.h"
 #include "capi/member.h"
-#include "job/settings.h"
+#include "worker/bootstrap/config.h"
 
 namespace capi = muster::capi;
 using capi::DurationOf;

@@ -1,11 +1,9 @@
 # The `muster` command. command.h says how to add a subcommand.
-set(view "${PROJECT_BINARY_DIR}/layers/cli")
-file(MAKE_DIRECTORY "${view}")
-file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${view}/cli" SYMBOLIC)
+muster_view(view cli .)
 
 add_executable(muster_cli
-  bench_command.cc
-  bench_ranks.cc
+  bench.cc
+  bench/ranks.cc
   command.cc
   completion.cc
   coordinator_flags.cc
@@ -24,10 +22,10 @@ target_link_libraries(muster_cli PRIVATE
   CLI11::CLI11
   muster_base
   muster_client
-  muster_cluster
   muster_collective
   muster_doctor
   muster_launch
+  muster_placement
   nlohmann_json::nlohmann_json
 )
 set_source_files_properties(parser.cc PROPERTIES

@@ -6,8 +6,8 @@
 #include <absl/status/statusor.h>
 
 #include "cli/command.h"
+#include "coordinator/server/coordinator_daemon.h"
 #include "net/address.h"
-#include "server/keeper.h"
 
 namespace muster::cli {
 

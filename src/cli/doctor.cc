@@ -1,7 +1,7 @@
 #include <memory>
 
 #include "cli/commands.h"
-#include "doctor/examination.h"
+#include "cli/doctor/doctor_run.h"
 
 namespace muster::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "coordinator/drain.h"
+#include "coordinator/core/drain.h"
 
 #include <algorithm>
 #include <iterator>
@@ -18,10 +18,10 @@
 #include "base/time.h"
 #include "cli/commands.h"
 #include "cli/coordinator_flags.h"
-#include "client/probe.h"
 #include "muster/v1/coordination.pb.h"
-#include "wire/fields.h"
-#include "wire/methods.h"
+#include "rpc/client/probe.h"
+#include "rpc/codec/fields.h"
+#include "rpc/codec/methods.h"
 
 namespace muster::cli {
 namespace {

@@ -13,7 +13,7 @@
 #include "base/posix.h"
 #include "base/status.h"
 #include "cli/commands.h"
-#include "launch/signals.h"
+#include "launch/process/signals.h"
 #include "muster/torchft.h"
 #include "net/address.h"
 #include "net/this_host.h"

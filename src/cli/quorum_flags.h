@@ -6,7 +6,7 @@
 
 #include "base/limits.h"
 #include "cli/command.h"
-#include "quorum/options.h"
+#include "protocol/quorum/options.h"
 
 namespace muster::cli {
 

@@ -20,11 +20,11 @@
 #include "cli/commands.h"
 #include "cli/coordinator_flags.h"
 #include "cli/quorum_flags.h"
-#include "launch/console.h"
-#include "launch/exit.h"
-#include "launch/signals.h"
+#include "coordinator/server/coordinator_daemon.h"
+#include "launch/output/console.h"
+#include "launch/policy/exit.h"
+#include "launch/process/signals.h"
 #include "net/socket.h"
-#include "server/keeper.h"
 
 namespace muster::cli {
 namespace {

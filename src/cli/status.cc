@@ -17,9 +17,9 @@
 #include "base/time.h"
 #include "cli/commands.h"
 #include "cli/coordinator_flags.h"
-#include "client/client_stream.h"
-#include "client/probe.h"
-#include "monitor/json.h"
+#include "protocol/status/json.h"
+#include "rpc/client/probe.h"
+#include "rpc/grpc/client_stream.h"
 
 namespace muster::cli {
 namespace {

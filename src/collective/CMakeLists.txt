@@ -1,13 +1,17 @@
 muster_library(collective
-  SOURCES allgather_bytes.cc arguments.cc backoff.cc borrowed_port.cc communicator.cc connect.cc
-          control_channel.cc cost_model.cc failure.cc farewell.cc fold.cc frame.cc group.cc
-          inquest.cc link_opener.cc mesh.cc movement.cc quantize.cc recorder.cc reduction.cc
-          ring_reduction.cc roster.cc scatter_reduction.cc settings.cc setup_channel.cc
-          shm_handover.cc shm_link.cc shm_segment.cc tcp_link.cc topology.cc worker.cc
-  USES base net
-  PRIVATE hwy::hwy OpenSSL::Crypto)
+  SOURCES arguments.cc async_queue.cc communicator.cc group.cc settings.cc
+          algorithms/allgather_bytes.cc algorithms/cost_model.cc algorithms/data_movement.cc
+          algorithms/reduction.cc algorithms/ring_reduction.cc algorithms/scatter_reduction.cc
+          algorithms/topology.cc
+          diagnosis/close_reason.cc diagnosis/failure.cc diagnosis/flight_recorder.cc
+          diagnosis/stall_diagnoser.cc
+          transport/backoff.cc transport/borrowed_port.cc transport/connect.cc
+          transport/control_channel.cc transport/frame.cc transport/link_opener.cc
+          transport/peer_table.cc transport/progress_engine.cc transport/setup_channel.cc
+          transport/shm_handover.cc transport/shm_link.cc transport/shm_segment.cc
+          transport/tcp_link.cc
+  USES kernels net
+  PRIVATE OpenSSL::Crypto)
 
-# A fused multiply-add rounds once where other processors round twice, and ranks must agree on both
-# the results and the costs.
-set_source_files_properties(cost_model.cc fold.cc quantize.cc PROPERTIES
-  COMPILE_OPTIONS -ffp-contract=off)
+# A fused multiply-add rounds once where other processors round twice, and ranks must agree on costs.
+set_source_files_properties(algorithms/cost_model.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -5,7 +5,7 @@
 
 #include <absl/strings/str_format.h>
 
-#include "collective/fold.h"
+#include "collective/kernels/reduce.h"
 #include "muster/communicator.h"
 
 namespace muster {

@@ -7,12 +7,12 @@
 #include <absl/strings/str_format.h>
 
 #include "base/status.h"
-#include "collective/allgather_bytes.h"
+#include "collective/algorithms/allgather_bytes.h"
+#include "collective/algorithms/data_movement.h"
+#include "collective/algorithms/reduction.h"
 #include "collective/arguments.h"
+#include "collective/async_queue.h"
 #include "collective/group.h"
-#include "collective/movement.h"
-#include "collective/reduction.h"
-#include "collective/worker.h"
 #include "net/rendezvous.h"
 
 namespace muster {

@@ -11,8 +11,8 @@
 
 #include "base/random.h"
 #include "base/status.h"
-#include "collective/movement.h"
-#include "collective/shm_handover.h"
+#include "collective/algorithms/data_movement.h"
+#include "collective/transport/shm_handover.h"
 
 namespace muster {
 namespace {

@@ -10,13 +10,13 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
-#include "collective/borrowed_port.h"
-#include "collective/connect.h"
-#include "collective/mesh.h"
-#include "collective/reduction.h"
+#include "collective/algorithms/reduction.h"
+#include "collective/algorithms/subgroup.h"
+#include "collective/algorithms/topology.h"
 #include "collective/settings.h"
-#include "collective/team.h"
-#include "collective/topology.h"
+#include "collective/transport/borrowed_port.h"
+#include "collective/transport/connect.h"
+#include "collective/transport/progress_engine.h"
 #include "muster/listener.h"
 
 namespace muster {

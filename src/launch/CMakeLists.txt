@@ -1,11 +1,10 @@
 muster_library(launch
-  SOURCES
-    # Policy, without I/O.
-    drill.cc exit.cc gang.cc lines.cc recovery_log.cc restart_policy.cc run_summary.cc
-    supervisor.cc supervisor_fleet.cc verdict.cc worker.cc worker_variables.cc
-    # Processes, signals and output.
-    console.cc family.cc guardian.cc job_folder.cc process_tree.cc programs.cc relay.cc
-    reserved_port.cc run_job.cc runner.cc signals.cc spawn.cc
-    # The coordinator and the other hosts.
-    liaison.cc runner_fleet.cc site.cc
-  USES base net cluster quorum fleet checkpoint coordinator server client)
+  SOURCES agent_client.cc agent_loop.cc job_folder.cc node_placement.cc run_job.cc runner_fleet.cc
+          supervisor_fleet.cc worker_variables.cc
+          output/console.cc output/lines.cc output/output_forwarder.cc
+          policy/drill.cc policy/exit.cc policy/exit_summary.cc policy/gang.cc
+          policy/recovery_log.cc policy/restart_policy.cc policy/run_summary.cc
+          policy/supervised_replica.cc policy/supervisor.cc
+          process/child_processes.cc process/orphan_reaper.cc process/process_tree.cc
+          process/programs.cc process/reserved_port.cc process/signals.cc process/spawn.cc
+  USES agents checkpoint client core placement quorum server)

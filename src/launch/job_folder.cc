@@ -11,9 +11,9 @@
 
 #include "base/path.h"
 #include "base/posix.h"
-#include "checkpoint/files.h"
-#include "checkpoint/parts.h"
-#include "checkpoint/stop_record.h"
+#include "state/checkpoint/files.h"
+#include "state/checkpoint/parts.h"
+#include "state/checkpoint/stop_record.h"
 
 namespace muster::launch {
 namespace {

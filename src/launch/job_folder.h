@@ -8,7 +8,7 @@
 
 #include <absl/status/status.h>
 
-#include "checkpoint/folder_lock.h"
+#include "state/checkpoint/folder_lock.h"
 
 namespace muster::launch {
 

@@ -15,7 +15,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "launch/runner.h"
+#include "launch/agent_loop.h"
 
 namespace muster::launch {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <absl/status/statusor.h>
 
+#include "coordinator/server/coordinator_daemon.h"
+#include "launch/node_placement.h"
 #include "launch/options.h"
-#include "launch/site.h"
-#include "server/keeper.h"
 
 namespace muster::launch {
 

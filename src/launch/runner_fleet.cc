@@ -14,10 +14,10 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "client/probe.h"
-#include "launch/runner.h"
+#include "launch/agent_loop.h"
 #include "net/socket.h"
 #include "net/this_host.h"
+#include "rpc/client/probe.h"
 
 namespace muster::launch {
 namespace {

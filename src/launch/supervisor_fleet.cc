@@ -9,7 +9,7 @@
 
 #include "base/log.h"
 #include "base/variants.h"
-#include "launch/supervisor.h"
+#include "launch/policy/supervisor.h"
 
 namespace muster::launch {
 

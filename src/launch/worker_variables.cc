@@ -3,8 +3,8 @@
 #include <absl/strings/str_cat.h>
 
 #include "base/posix.h"
-#include "cluster/detectors.h"
 #include "net/local_channel.h"
+#include "placement/detectors.h"
 
 namespace muster::launch {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "base/ids.h"
+#include "launch/node_placement.h"
 #include "launch/options.h"
-#include "launch/site.h"
 #include "net/address.h"
 
 namespace muster::launch {

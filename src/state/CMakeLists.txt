@@ -1,4 +1,6 @@
 muster_library(state
-  SOURCES exchange.cc fetch.cc replica_state.cc room.cc serve.cc state_image.cc step_buffers.cc
+  SOURCES replica_state.cc state_image.cc step_buffers.cc
+          transfer/fetch.cc transfer/receive_buffers.cc transfer/serve.cc
+          transfer/transfer_stream.cc
   USES net
   PRIVATE PkgConfig::xxhash)

@@ -8,9 +8,9 @@
 #include <absl/strings/string_view.h>
 
 #include "muster/state.h"
-#include "state/room.h"
 #include "state/state_image.h"
-#include "state/transfer.h"
+#include "state/transfer/receive_buffers.h"
+#include "state/transfer/transfer.h"
 
 namespace muster {
 

@@ -12,7 +12,7 @@
 #include <gmock/gmock.h>
 #include <nlohmann/json.hpp>
 
-#include "../../src/cli/bench_method.h"
+#include "../../src/cli/bench/method.h"
 #include "support/process.h"
 #include "support/temp_dir.h"
 #include "support/wait.h"

@@ -13,8 +13,8 @@
 #include <gmock/gmock.h>
 
 #include "base/status.h"
-#include "collective/shm_handover.h"
-#include "collective/shm_segment.h"
+#include "collective/transport/shm_handover.h"
+#include "collective/transport/shm_segment.h"
 #include "muster/communicator.h"
 #include "net/socket.h"
 #include "support/status.h"

@@ -19,9 +19,9 @@
 #include <rapidcheck.h>
 
 #include "base/status.h"
+#include "collective/algorithms/tuning.h"
 #include "collective/group.h"
-#include "collective/shm_segment.h"
-#include "collective/tuning.h"
+#include "collective/transport/shm_segment.h"
 #include "oracle.h"
 #include "trial.h"
 #include "world.h"

@@ -1,4 +1,4 @@
-#include "collective/cost_model.h"
+#include "collective/algorithms/cost_model.h"
 
 #include <cstddef>
 #include <tuple>
@@ -6,7 +6,7 @@
 
 #include <gmock/gmock.h>
 
-#include "collective/topology.h"
+#include "collective/algorithms/topology.h"
 
 namespace muster {
 namespace {

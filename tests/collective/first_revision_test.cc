@@ -12,11 +12,11 @@
 #include <gmock/gmock.h>
 
 #include "base/status.h"
-#include "collective/cost_model.h"
-#include "collective/frame.h"
+#include "collective/algorithms/cost_model.h"
+#include "collective/algorithms/tuning.h"
 #include "collective/group.h"
-#include "collective/tcp_link.h"
-#include "collective/tuning.h"
+#include "collective/transport/frame.h"
+#include "collective/transport/tcp_link.h"
 #include "world.h"
 
 namespace muster::test {

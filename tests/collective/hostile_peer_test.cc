@@ -16,10 +16,10 @@
 #include <absl/time/clock.h>
 #include <gmock/gmock.h>
 
-#include "collective/connect.h"
-#include "collective/frame.h"
-#include "collective/topology.h"
-#include "collective/tuning.h"
+#include "collective/algorithms/topology.h"
+#include "collective/algorithms/tuning.h"
+#include "collective/transport/connect.h"
+#include "collective/transport/frame.h"
 #include "net/byte_order.h"
 #include "support/status.h"
 #include "support/temp_dir.h"

@@ -10,8 +10,8 @@
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
 
-#include "collective/fold.h"
-#include "collective/quantize.h"
+#include "collective/kernels/quantize.h"
+#include "collective/kernels/reduce.h"
 #include "oracle.h"
 
 namespace muster::test {

@@ -1,6 +1,6 @@
 // Both ends of a ring on one thread, so that the test decides each interleaving.
 
-#include "collective/shm_link.h"
+#include "collective/transport/shm_link.h"
 
 #include <algorithm>
 #include <array>

@@ -8,7 +8,7 @@
 
 #include <gtest/gtest.h>
 
-#include "collective/frame.h"
+#include "collective/transport/frame.h"
 #include "muster/communicator.h"
 #include "world.h"
 

@@ -16,8 +16,8 @@
 #include <absl/status/status.h>
 #include <gmock/gmock.h>
 
+#include "collective/algorithms/tuning.h"
 #include "collective/group.h"
-#include "collective/tuning.h"
 #include "muster/communicator.h"
 #include "muster/listener.h"
 #include "support/status.h"

@@ -1,4 +1,4 @@
-#include "coordinator/drain.h"
+#include "coordinator/core/drain.h"
 
 #include <string>
 #include <vector>

@@ -1,4 +1,4 @@
-#include "storage/journal.h"
+#include "coordinator/storage/journal.h"
 
 #include <memory>
 #include <string>

@@ -5,9 +5,9 @@
 
 #include <gmock/gmock.h>
 
-#include "coordination/coordination_machine.h"
+#include "protocol/store/store_machine.h"
+#include "rpc/codec/record_codec.h"
 #include "support/status.h"
-#include "wire/record_codec.h"
 
 namespace muster::coordination {
 namespace {

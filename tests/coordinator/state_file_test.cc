@@ -11,9 +11,9 @@
 #include <absl/strings/escaping.h>
 
 #include "base/posix.h"
-#include "coordinator/coordinator.h"
-#include "storage/quorum_record.h"
-#include "storage/state_directory.h"
+#include "coordinator/core/quorum_service.h"
+#include "coordinator/storage/quorum_record.h"
+#include "coordinator/storage/state_directory.h"
 #include "support/status.h"
 #include "support/temp_dir.h"
 

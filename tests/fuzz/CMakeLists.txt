@@ -1,11 +1,12 @@
 set(sources checkpoint.cc handshake.cc http.cc idx.cc json.cc launcher.cc links.cc mutate.cc
-  packing.cc storage.cc target.cc transfer.cc wire.cc wire_hub.cc wire_torchft.cc wire_training.cc)
-set(layers muster_checkpoint muster_cluster muster_collective muster_server muster_state
+  packing.cc storage.cc target.cc transfer.cc wire.cc wire_store.cc wire_torchft.cc wire_training.cc)
+set(layers muster_checkpoint muster_placement muster_collective muster_server muster_state
   nlohmann_json::nlohmann_json PkgConfig::xxhash ZLIB::ZLIB)
 
 if(MUSTER_FUZZ)
-  # It needs only these few files of the job's layer, of the example and of the tests' support.
-  set(borrowed src/job/crew.cc src/job/crew_codec.cc src/job/orders.cc tests/support/temp_dir.cc
+  # It needs only these few files of the worker's layer, of the example and of the tests' support.
+  set(borrowed src/worker/replica/shard_control.cc src/worker/replica/shard_codec.cc
+    src/worker/replica/shard_messages.cc tests/support/temp_dir.cc
     examples/fashion_mnist/dataset.cc examples/fashion_mnist/file_reader.cc)
   list(TRANSFORM borrowed PREPEND "${PROJECT_SOURCE_DIR}/")
   add_executable(muster_fuzz libfuzzer.cc ${sources} ${borrowed})
@@ -17,7 +18,7 @@ if(MUSTER_FUZZ)
   return()
 endif()
 
-muster_test(fuzz_test SOURCES fuzz_test.cc ${sources} LINKS ${layers} muster_job fashion_mnist_model
+muster_test(fuzz_test SOURCES fuzz_test.cc ${sources} LINKS ${layers} muster_worker fashion_mnist_model
   LABEL logic)
 
 # Never built, but so the linter finds it.

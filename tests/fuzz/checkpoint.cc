@@ -5,12 +5,12 @@
 #include <absl/strings/str_format.h>
 #include <xxhash.h>
 
-#include "checkpoint/folder.h"
-#include "checkpoint/manifest.h"
-#include "checkpoint/parts.h"
-#include "checkpoint/safetensors.h"
 #include "fuzz/target.h"
-#include "state/room.h"
+#include "state/checkpoint/folder.h"
+#include "state/checkpoint/manifest.h"
+#include "state/checkpoint/parts.h"
+#include "state/checkpoint/safetensors.h"
+#include "state/transfer/receive_buffers.h"
 #include "support/temp_dir.h"
 
 namespace muster::fuzz {

@@ -1,5 +1,5 @@
 // The coordinator's port as a stranger finds it: the sorting of its first bytes, and the pages.
-#include "server/http.h"
+#include "coordinator/http/http.h"
 
 #include <sys/socket.h>
 
@@ -12,11 +12,11 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_split.h>
 
+#include "coordinator/http/coordinator_pages.h"
+#include "coordinator/http/lighthouse_pages.h"
+#include "coordinator/server/protocol_mux.h"
 #include "fuzz/target.h"
 #include "net/socket.h"
-#include "server/coordinator_pages.h"
-#include "server/doorway.h"
-#include "server/lighthouse_pages.h"
 
 namespace muster::fuzz {
 namespace {

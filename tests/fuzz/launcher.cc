@@ -7,11 +7,11 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "compat/torchft/codec.h"
+#include "coordinator/compat/torchft/codec.h"
+#include "coordinator/storage/election.h"
 #include "fuzz/target.h"
 #include "muster/placement.h"
 #include "net/address.h"
-#include "storage/election.h"
 
 namespace muster::fuzz {
 namespace {

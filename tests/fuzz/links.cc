@@ -9,10 +9,10 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "collective/control_channel.h"
 #include "collective/settings.h"
-#include "collective/setup_channel.h"
-#include "collective/shm_link.h"
+#include "collective/transport/control_channel.h"
+#include "collective/transport/setup_channel.h"
+#include "collective/transport/shm_link.h"
 #include "fuzz/target.h"
 #include "muster/communicator.h"
 #include "muster/listener.h"

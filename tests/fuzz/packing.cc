@@ -13,7 +13,7 @@
 #include <zlib.h>
 
 #include "fuzz/target.h"
-#include "wire/compression.h"
+#include "rpc/grpc/compression.h"
 
 namespace muster::fuzz {
 namespace {

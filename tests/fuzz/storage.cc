@@ -7,16 +7,16 @@
 #include <xxhash.h>
 
 #include "base/time.h"
+#include "coordinator/server/port.h"
+#include "coordinator/storage/etcd_client.h"
+#include "coordinator/storage/etcd_storage.h"
+#include "coordinator/storage/journal.h"
+#include "coordinator/storage/quorum_record.h"
 #include "fuzz/wire.h"
 #include "net/socket.h"
-#include "server/port.h"
-#include "storage/etcd_client.h"
-#include "storage/etcd_storage.h"
-#include "storage/journal.h"
-#include "storage/quorum_record.h"
-#include "wire/codec.h"
-#include "wire/record_codec.h"
-#include "wire/unary_service.h"
+#include "rpc/codec/quorum_codec.h"
+#include "rpc/codec/record_codec.h"
+#include "rpc/grpc/unary_service.h"
 
 namespace muster::fuzz {
 namespace {

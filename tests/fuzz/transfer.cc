@@ -1,5 +1,5 @@
 // Either end of a state's transfer.
-#include "state/transfer.h"
+#include "state/transfer/transfer.h"
 
 #include <sys/socket.h>
 
@@ -13,7 +13,7 @@
 #include "base/status.h"
 #include "fuzz/target.h"
 #include "net/rendezvous.h"
-#include "state/room.h"
+#include "state/transfer/receive_buffers.h"
 
 namespace muster::fuzz {
 namespace {

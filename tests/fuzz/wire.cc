@@ -5,13 +5,13 @@
 
 #include <array>
 
-#include "job/crew.h"
-#include "job/crew_codec.h"
-#include "monitor/json.h"
-#include "monitor/metrics.h"
-#include "wire/fleet_codec.h"
-#include "wire/report.h"
-#include "wire/session.h"
+#include "protocol/status/json.h"
+#include "protocol/status/metrics.h"
+#include "rpc/codec/agent_codec.h"
+#include "rpc/codec/report_codec.h"
+#include "rpc/codec/session.h"
+#include "worker/replica/shard_codec.h"
+#include "worker/replica/shard_control.h"
 
 namespace muster::fuzz {
 namespace {

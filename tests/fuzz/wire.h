@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
-#include "coordination/coordination_machine.h"
 #include "fuzz/target.h"
-#include "monitor/report.h"
-#include "quorum/history.h"
+#include "protocol/quorum/last_quorum.h"
+#include "protocol/status/report.h"
+#include "protocol/store/store_machine.h"
 
 // The parts of the target "wire". Each piece after the first is a message or some other event,
 // which goes through its decoder and then to a state machine.

@@ -1,10 +1,10 @@
 // torchft's calls of the Lighthouse and of a Manager.
 #include <set>
 
-#include "compat/torchft/assignment.h"
-#include "compat/torchft/codec.h"
-#include "compat/torchft/lighthouse_machine.h"
-#include "compat/torchft/manager_machine.h"
+#include "coordinator/compat/torchft/assignment.h"
+#include "coordinator/compat/torchft/codec.h"
+#include "coordinator/compat/torchft/lighthouse_machine.h"
+#include "coordinator/compat/torchft/manager_machine.h"
 #include "fuzz/wire.h"
 
 namespace muster::fuzz {

@@ -1,11 +1,11 @@
 // Members' and hosts' messages to the coordinator, and the coordinator's to a member.
-#include "fleet/fleet_machine.h"
 #include "fuzz/wire.h"
 #include "muster/v1/coordinator.pb.h"
-#include "quorum/job_machine.h"
-#include "quorum/member_machine.h"
-#include "wire/codec.h"
-#include "wire/fleet_codec.h"
+#include "protocol/agents/agent_machine.h"
+#include "protocol/quorum/job_machine.h"
+#include "protocol/quorum/member_machine.h"
+#include "rpc/codec/agent_codec.h"
+#include "rpc/codec/quorum_codec.h"
 
 namespace muster::fuzz {
 namespace {

@@ -2,7 +2,7 @@ muster_test(launch_policy_test SOURCES gang_test.cc lines_test.cc supervisor_tes
   LINKS muster_launch LABEL logic)
 
 add_executable(counting_worker counting_worker.cc)
-target_link_libraries(counting_worker PRIVATE muster_job)
+target_link_libraries(counting_worker PRIVATE muster_worker)
 
 muster_test(launch_test SOURCES process_test.cc output_test.cc ranks_test.cc recovery_test.cc
   training_test.cc

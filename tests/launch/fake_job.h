@@ -10,7 +10,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "base/log.h"
-#include "launch/supervisor.h"
+#include "launch/policy/supervisor.h"
 
 namespace muster::launch {
 

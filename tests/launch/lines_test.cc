@@ -1,4 +1,4 @@
-#include "launch/lines.h"
+#include "launch/output/lines.h"
 
 #include <string>
 

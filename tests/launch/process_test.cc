@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "helpers.h"
-#include "launch/process_tree.h"
+#include "launch/process/process_tree.h"
 
 namespace muster::test {
 namespace {

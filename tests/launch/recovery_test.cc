@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "launch/reserved_port.h"
+#include "launch/process/reserved_port.h"
 #include "net/socket.h"
 #include "training.h"
 

@@ -10,10 +10,10 @@
 
 #include "base/posix.h"
 #include "base/time.h"
-#include "client/client_stream.h"
 #include "muster/v1/coordinator.pb.h"
-#include "wire/codec.h"
-#include "wire/methods.h"
+#include "rpc/codec/methods.h"
+#include "rpc/codec/quorum_codec.h"
+#include "rpc/grpc/client_stream.h"
 
 namespace muster {
 namespace {

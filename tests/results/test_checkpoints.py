@@ -221,7 +221,7 @@ def test_an_array_of_a_callback_state_may_grow(run):
 def test_a_stop_record_of_format_1_is_read(run, root, tmp_path):
     stopping = LOOP.replace("w += 1", "w += 1\n        if w[0] == 7: step.stop()")
     run(stopping, workers=0).ends()
-    shutil.copy(root / "tests/job/checkpoints/stopped-1/stopped.txt", tmp_path / "saved")
+    shutil.copy(root / "tests/worker/checkpoints/stopped-1/stopped.txt", tmp_path / "saved")
     assert run(LOOP, workers=0).ends().results == {0: 7}
 
 

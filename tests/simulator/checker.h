@@ -8,8 +8,8 @@
 #include <tuple>
 #include <vector>
 
-#include "quorum/history.h"
-#include "quorum/messages.h"
+#include "protocol/quorum/last_quorum.h"
+#include "protocol/quorum/messages.h"
 #include "simulator/world.h"
 
 namespace muster::sim {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "quorum/member_machine.h"
+#include "protocol/quorum/member_machine.h"
 #include "simulator/world.h"
 
 namespace muster::sim {

@@ -10,7 +10,7 @@
 #include <absl/strings/str_format.h>
 
 #include "base/limits.h"
-#include "simulator/multitude.h"
+#include "simulator/large_job.h"
 #include "simulator/simulation.h"
 
 namespace muster::sim {

@@ -8,7 +8,7 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 
-#include "simulator/coordinator_host.h"
+#include "simulator/coordinator_process.h"
 #include "simulator/worker.h"
 #include "simulator/world.h"
 

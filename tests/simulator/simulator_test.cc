@@ -5,7 +5,7 @@
 
 #include <gtest/gtest.h>
 
-#include "simulator/multitude.h"
+#include "simulator/large_job.h"
 #include "simulator/simulation.h"
 
 namespace muster::sim {

@@ -6,7 +6,7 @@
 
 #include <absl/strings/str_format.h>
 
-#include "quorum/recovery_plan.h"
+#include "protocol/quorum/recovery_plan.h"
 
 namespace muster::sim {
 namespace {

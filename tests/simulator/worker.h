@@ -11,11 +11,11 @@
 #include <utility>
 #include <vector>
 
-#include "quorum/member_machine.h"
+#include "protocol/quorum/member_machine.h"
 #include "simulator/checker.h"
-#include "simulator/coordinator_host.h"
-#include "simulator/follower.h"
+#include "simulator/coordinator_process.h"
 #include "simulator/links.h"
+#include "simulator/other_shard.h"
 #include "simulator/world.h"
 
 namespace muster::sim {

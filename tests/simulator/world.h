@@ -13,7 +13,7 @@
 #include <absl/time/time.h>
 
 #include "base/ids.h"
-#include "quorum/options.h"
+#include "protocol/quorum/options.h"
 
 namespace muster::sim {
 

@@ -13,7 +13,7 @@
 
 #include "net/rendezvous.h"
 #include "state/state_image.h"
-#include "state/transfer.h"
+#include "state/transfer/transfer.h"
 #include "support/status.h"
 
 namespace muster {

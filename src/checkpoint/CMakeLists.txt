@@ -1,5 +1,0 @@
-muster_library(checkpoint
-  SOURCES draft.cc files.cc folder.cc folder_lock.cc manifest.cc part_files.cc parts.cc pruning.cc
-          safetensors.cc snapshot.cc stop_record.cc writer.cc
-  USES net
-  PRIVATE PkgConfig::xxhash)

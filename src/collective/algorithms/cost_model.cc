@@ -1,0 +1,228 @@
+#include "collective/algorithms/cost_model.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "collective/settings.h"
+#include "collective/transport/link.h"
+
+namespace muster {
+namespace {
+
+// Within a machine, links among this many ranks are cheap to open.
+constexpr int kMostLinkedLocally = 16;
+
+// In nanoseconds. A frame's and a byte's price covers both its sending and its receiving.
+struct Prices {
+  double round;
+  double frame;
+  double byte;
+};
+
+// By Medium.
+constexpr std::array<Prices, 3> kPrices = {
+    {{200, 60, 0.1}, {1500, 4000, 0.2}, {25'000, 4000, 0.8}}};
+
+// A round among ranks that share processors waits for a switch between them.
+constexpr double kCrowdedRound = 1500;
+
+// How much longer a byte takes on a network link that several flows share.
+constexpr double kCompetingFlows = 1.05;
+
+struct Traffic {
+  double frames = 0;
+  double bytes = 0;
+};
+
+struct Load {
+  double rounds = 0;
+  Traffic busiest;
+  std::optional<Traffic> mean;  // If not all ranks are equally busy.
+};
+
+// The terms in which loads are written.
+struct Shape {
+  Shape(const Fabric& fabric, const Task& task)
+      : tuning(Tuning::For(fabric.ranks, fabric.medium)),
+        n(fabric.ranks),
+        peers(n - 1),
+        log(std::bit_width(static_cast<unsigned>(fabric.ranks - 1))),
+        bytes(static_cast<double>(task.bytes)),
+        part(bytes / n) {}
+
+  static double Pieces(double length, std::size_t piece) {
+    return std::max(1.0, std::ceil(length / static_cast<double>(piece)));
+  }
+  bool FitsPiece(double length) const { return length <= static_cast<double>(tuning.piece_bytes); }
+  static bool FitsStage(double length) { return length <= Tuning::kMostStaged; }
+
+  // A hub takes `up` bytes from each other rank, and then sends each `down`.
+  Load Star(double up, double down) const {
+    return {2, {peers, peers * (up + down) / 2}, {{2 * peers / n, peers * (up + down) / n}}};
+  }
+
+  Tuning tuning;
+  double n;
+  double peers;
+  double log;
+  double bytes;
+  double part;
+};
+
+std::optional<Load> ReductionLoad(const Shape& s, const Task& task, Algorithm algorithm) {
+  const bool scatters = task.operation == Operation::kReduceScatter;
+  const double phases = scatters ? 1 : 2;
+  const double wanted = scatters ? s.part : s.bytes;
+  const double widening = task.widens ? 2 : 1;
+  switch (algorithm) {
+    case Algorithm::kDirect:
+      // A chunk may be an element longer than the mean.
+      if (!s.FitsPiece(scatters ? s.part + 8 : s.bytes)) return std::nullopt;
+      return Load{1, {s.peers, s.peers * wanted}};
+    case Algorithm::kStar:
+      if (!s.FitsPiece(s.bytes)) return std::nullopt;
+      return s.Star(s.bytes, wanted);
+    case Algorithm::kScatter:
+      return Load{phases,
+                  {phases * s.peers * Shape::Pieces(s.part, s.tuning.piece_bytes),
+                   phases * s.peers * s.part}};
+    case Algorithm::kRing: {
+      const double hops = scatters ? s.n : 2 * s.peers;
+      return Load{hops,
+                  {hops * Shape::Pieces(widening * s.part, s.tuning.ring_piece_bytes),
+                   (hops + (s.peers * (widening - 1))) * s.part}};
+    }
+    case Algorithm::kLog:
+      if (!Shape::FitsStage(s.n * s.bytes)) return std::nullopt;
+      return Load{s.log, {s.log, (s.n + 1) * s.bytes}};
+    case Algorithm::kLogScatter:
+      if (!Shape::FitsStage(s.bytes + (8 * s.n))) return std::nullopt;
+      return Load{phases * s.log, {phases * s.log, (s.log + phases) * s.bytes}};
+    case Algorithm::kTree: {
+      const double bytes = widening * s.bytes;
+      if (!task.any_order || bytes > kLinkCapacity) return std::nullopt;
+      const double edges = 2 * s.peers / s.n;
+      return Load{2 * s.log, {s.log, 2 * s.log * bytes}, {{edges, edges * bytes}}};
+    }
+    default:
+      return std::nullopt;
+  }
+}
+
+std::optional<Load> MovementLoad(const Shape& s, Operation operation, Algorithm algorithm) {
+  const double others = s.peers * s.part;
+  const bool staged = Shape::FitsStage(s.bytes);
+  if (algorithm == Algorithm::kDirect) {
+    if (operation == Operation::kBroadcast)
+      return Load{1, {s.peers, s.peers * s.bytes}, {{s.peers, others}}};
+    const bool rooted = operation == Operation::kGather || operation == Operation::kScatter;
+    return Load{1, {s.peers, others}, {{s.peers, rooted ? others / s.n : others}}};
+  }
+  if (algorithm == Algorithm::kStar) {
+    if (operation == Operation::kAllToAll) return std::nullopt;
+    if (operation == Operation::kAllgather) return s.Star(s.part, s.bytes);
+    if (operation == Operation::kBroadcast)
+      return Load{2, {s.peers, s.peers * s.bytes}, s.Star(0, s.bytes).mean};
+    return Load{2, {s.peers, others}, s.Star(s.part, 0).mean};
+  }
+  if (algorithm == Algorithm::kRing && operation == Operation::kBroadcast) {
+    const double frames = s.log + Shape::Pieces(s.bytes, s.tuning.ring_piece_bytes);
+    const double filling = s.peers * std::min<double>(s.bytes, s.tuning.ring_piece_bytes);
+    return Load{s.log + s.peers, {frames, s.bytes + filling}, {{frames, others}}};
+  }
+  if (algorithm != Algorithm::kLog) return std::nullopt;
+  if (operation == Operation::kBarrier || operation == Operation::kAllgather) {
+    return Load{s.log, {s.log, others}};
+  }
+  if (operation != Operation::kBroadcast && !staged) return std::nullopt;
+  if (operation == Operation::kGather) return Load{s.log, {s.log, others}};
+  if (operation == Operation::kAllToAll) return Load{s.log, {s.log, s.log * s.bytes}};
+  return Load{s.log, {s.log, s.log * s.bytes}, {{s.log, others}}};
+}
+
+double Cheapest(const Fabric& fabric, const Task& task) {
+  return *Cost(fabric, task, Choose(fabric, task, Algorithm::kAuto));
+}
+
+std::optional<double> PerHostCost(const Fabric& fabric, const Task& task) {
+  if (!task.any_order || fabric.hosts == 1 || fabric.hosts == fabric.ranks) return std::nullopt;
+  const std::size_t all = task.bytes * (task.widens ? 2 : 1);
+  const std::size_t bytes = std::min(all, Tuning::kMostStaged);
+  const Fabric host = {.ranks = fabric.largest_host, .crowding = fabric.crowding};
+  const Fabric leaders = {.ranks = fabric.hosts, .medium = fabric.medium, .hosts = fabric.hosts};
+  const double segments = bytes == 0 ? 1 : static_cast<double>(all) / static_cast<double>(bytes);
+  return segments * (Cheapest(host, {Operation::kReduce, bytes}) +
+                     Cheapest(leaders, {Operation::kAllreduce, bytes, true}) +
+                     Cheapest(host, {Operation::kBroadcast, bytes}));
+}
+
+bool IsReduction(Operation operation) {
+  return operation == Operation::kAllreduce || operation == Operation::kReduce ||
+         operation == Operation::kReduceScatter;
+}
+
+bool LinksOneWithAll(Algorithm algorithm) { return algorithm <= Algorithm::kScatter; }
+
+// If not, an algorithm that does is the last resort.
+bool MayLinkOneWithAll(const Fabric& fabric) {
+  return fabric.medium == Medium::kNetwork ? IsFullMesh(fabric.ranks)
+                                           : fabric.ranks <= kMostLinkedLocally;
+}
+
+}  // namespace
+
+std::optional<double> Cost(const Fabric& fabric, const Task& task, Algorithm algorithm) {
+  if (algorithm == Algorithm::kPerHost) return PerHostCost(fabric, task);
+  const Shape shape(fabric, task);
+  const std::optional<Load> load = IsReduction(task.operation)
+                                       ? ReductionLoad(shape, task, algorithm)
+                                       : MovementLoad(shape, task.operation, algorithm);
+  if (!load) return std::nullopt;
+
+  Prices prices = kPrices[static_cast<std::size_t>(fabric.medium)];
+  if (fabric.crowding > 1) prices.round = std::max(prices.round, kCrowdedRound);
+  // A host's ranks share its network card, and their flows compete. A ring leaves each host once.
+  if (fabric.medium == Medium::kNetwork && algorithm != Algorithm::kRing) {
+    prices.byte *= fabric.largest_host * (fabric.ranks > 2 ? kCompetingFlows : 1);
+  }
+  const auto time = [&prices](Traffic traffic) {
+    return (traffic.frames * prices.frame) + (traffic.bytes * prices.byte);
+  };
+  return (load->rounds * prices.round) +
+         std::max(time(load->busiest), fabric.crowding * time(load->mean.value_or(load->busiest)));
+}
+
+Algorithm Choose(const Fabric& fabric, const Task& task, Algorithm preferred) {
+  if (fabric.ranks == 1) return Algorithm::kDirect;
+  if (fabric.revision == 0) {
+    const bool scatters =
+        IsReduction(task.operation) &&
+        task.bytes > Tuning::FirstRevisionDirectBytes(fabric.ranks, fabric.medium);
+    return scatters ? Algorithm::kScatter : Algorithm::kDirect;
+  }
+  if (preferred != Algorithm::kAuto && Cost(fabric, task, preferred)) return preferred;
+
+  Algorithm best = Algorithm::kAuto;
+  std::pair<bool, double> least = {true, std::numeric_limits<double>::infinity()};
+  for (auto each = Algorithm::kDirect; each <= Algorithm::kPerHost;
+       each = static_cast<Algorithm>(static_cast<int>(each) + 1)) {
+    const std::optional<double> cost = Cost(fabric, task, each);
+    if (!cost) continue;
+    // Whole nanoseconds, so that a tie goes to the earlier algorithm.
+    const std::pair rating(LinksOneWithAll(each) && !MayLinkOneWithAll(fabric), std::round(*cost));
+    if (rating < least) {
+      least = rating;
+      best = each;
+    }
+  }
+  // Between two ranks these are one exchange, but the ring's order lets them trade every buffer.
+  const bool trades = fabric.ranks == 2 && fabric.medium == Medium::kSharedMemory &&
+                      task.operation == Operation::kAllreduce && !task.widens;
+  return best == Algorithm::kScatter && trades ? Algorithm::kRing : best;
+}
+
+}  // namespace muster

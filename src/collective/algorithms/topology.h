@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "collective/algorithms/cost_model.h"
+
+namespace muster {
+
+// Where a rank runs.
+struct Place {
+  std::uint64_t machine = 0;  // Equal for ranks with one kernel and one network namespace.
+  int processors = 1;         // That machine's.
+  int host = 0;               // Equal for ranks that share memory.
+};
+
+// All but `host`, which only the links can tell.
+Place OwnPlace();
+
+// Of the ranks at `positions`, where `places` has every rank's.
+Fabric FabricOf(std::span<const Place> places, std::span<const int> positions);
+
+// A hash that is the same in every process.
+std::uint64_t Mix(std::uint64_t hash, std::uint64_t value);
+
+}  // namespace muster

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include <absl/status/status.h>
+
+#include "collective/transport/progress_engine.h"
+#include "muster/work.h"
+
+namespace muster {
+
+// A communicator's own thread, which is started by the first Work and sleeps when there is none.
+class Worker {
+ public:
+  explicit Worker(Mesh& mesh);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();  // Aborts the mesh if any Work is not done.
+
+  Work Start(std::function<absl::Status()> calls);
+  Work Done(absl::Status result);
+
+  // Waits until all Work is done, so that the mesh is the caller's. An interrupt aborts the mesh.
+  void Settle() {
+    if (last_ != nullptr) AwaitLast();
+  }
+
+ private:
+  struct Task {
+    std::function<absl::Status()> calls;
+    std::shared_ptr<Work::State> state;
+  };
+
+  void Run();
+  absl::Status Perform(const std::function<absl::Status()>& calls);
+  void AwaitLast();
+
+  Mesh& mesh_;
+  std::atomic<std::size_t> unfinished_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Task> tasks_;
+  std::shared_ptr<Work::State>
+      last_;  // Until it has been waited for. Only the owner's thread uses it.
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace muster

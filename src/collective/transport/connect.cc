@@ -1,0 +1,318 @@
+#include "collective/transport/connect.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <ranges>
+#include <span>
+#include <string>
+#include <utility>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include "base/interrupt.h"
+#include "base/status.h"
+#include "base/time.h"
+#include "collective/algorithms/tuning.h"
+#include "collective/diagnosis/failure.h"
+#include "collective/transport/setup_channel.h"
+#include "collective/transport/shm_handover.h"
+#include "collective/transport/shm_link.h"
+#include "collective/transport/shm_segment.h"
+#include "collective/transport/tcp_link.h"
+#include "net/byte_order.h"
+#include "net/rendezvous.h"
+
+namespace muster {
+namespace {
+
+constexpr absl::Duration kLongestPulseInterval = absl::Seconds(1);
+
+// Of each pair of ranks, the later one dials. Unless TCP is asked for, the earlier one then offers
+// its mailbox, and the later one delivers a segment there if it can and replies whether it did.
+// Pairs that are left dial further connections for their frames.
+class Connector {
+ public:
+  Connector(Listener& listener, const Settings& settings, int revision)
+      : listener_(listener), settings_(settings), own_revision_(revision), revision_(revision) {}
+
+  absl::StatusOr<FirstLinks> Run() && {
+    if (const absl::Status error = Connect(); !error.ok()) return GiveUp(error);
+    FirstLinks links = {.revision = revision_};
+    for (auto& [position, pair] : pairs_) {
+      auto control = std::make_unique<ControlChannel>(pair.control.Take(), revision_);
+      std::unique_ptr<Link> link = NewLink(pair, settings_.rank < position, *control);
+      links.connections.push_back({position, std::move(control), std::move(link)});
+    }
+    return links;
+  }
+
+ private:
+  struct Pair {
+    SetupChannel control;
+    Segment segment;
+    std::vector<UniqueFd> data;
+  };
+
+  // A ticket, or zeros for none, and then the memory domain.
+  using Offer = std::array<std::byte, sizeof(Ticket) + sizeof(std::uint32_t)>;
+  using Flag = std::array<std::byte, 1>;
+  static constexpr Flag kNo = {std::byte{0}};
+  static constexpr Flag kYes = {std::byte{1}};
+
+  auto earlier() { return std::ranges::subrange(pairs_.begin(), later().begin()); }
+  std::ranges::subrange<std::map<int, Pair>::iterator> later() {
+    return {pairs_.upper_bound(settings_.rank), pairs_.end()};
+  }
+
+  std::size_t capacity() const {
+    return revision_ == 0 ? Tuning::FirstRevisionCapacity(settings_.size()) : kLinkCapacity;
+  }
+
+  std::unique_ptr<Link> NewLink(Pair& pair, bool first, const ControlChannel& control) const {
+    if (!pair.segment) return NewTcpLink(std::move(pair.data), revision_);
+    if (revision_ != 0) return NewShmLink(std::move(pair.segment), first, control);
+    return NewFirstRevisionShmLink(std::move(pair.segment), capacity(), first, control);
+  }
+
+  absl::Status Connect() {
+    if (own_revision_ != 0 && !IsFullMesh(settings_.size())) unsent_distance_ = 1;
+    MUSTER_RETURN_IF_ERROR(ConnectControlChannels());
+    MUSTER_RETURN_IF_ERROR(AgreeOnRevision());
+    if (revision_ == 0) MUSTER_RETURN_IF_ERROR(ConnectControlChannels());
+    if (settings_.transport != Transport::kTcp) MUSTER_RETURN_IF_ERROR(ShareMemory());
+    for (int i = 1; i <= settings_.connections; ++i) MUSTER_RETURN_IF_ERROR(ConnectData(i));
+    return absl::OkStatus();
+  }
+
+  // A rank that left may have said why. For one that was never met, any other may have.
+  std::optional<Farewell> FindCause(const absl::Status& error) {
+    if (!absl::IsUnavailable(error) || !Blamed(error)) return std::nullopt;
+    const auto is_blamed = [&](const auto& entry) {
+      return settings_.NameOf(entry.first) == Blamed(error);
+    };
+    const bool met = std::ranges::any_of(pairs_, is_blamed);
+    for (auto& entry : pairs_) {
+      if (met && !is_blamed(entry)) continue;
+      std::optional<Farewell> farewell = entry.second.control.FindFarewell();
+      if (farewell && farewell->code != absl::StatusCode::kOk) return farewell;
+    }
+    return std::nullopt;
+  }
+
+  absl::Status GiveUp(const absl::Status& error) {
+    const int name = settings_.NameOf(settings_.rank);
+    Failure failure = LocalFailure(name, error);
+    if (Blamed(error)) {
+      failure.code_for_peers = error.code();
+      failure.cause_for_peers = std::string(error.message());
+    }
+    if (const std::optional<Farewell> cause = FindCause(error)) {
+      failure = Relayed(absl::StrFormat("rank %d cannot connect: %s", name, cause->cause), *cause);
+    }
+    for (const auto& [position, pair] : pairs_) pair.control.Close(failure.AsFarewell(0));
+    return failure.error;
+  }
+
+  // Tells the ranks that are yet to hear from this one that it only waits for others.
+  void Pulse() const {
+    for (int distance = unsent_distance_; distance < settings_.size(); distance *= 2) {
+      const auto next = pairs_.find((settings_.rank + distance) % settings_.size());
+      if (next != pairs_.end()) next->second.control.Pulse();
+    }
+  }
+
+  absl::Duration pulse_interval() const {
+    if (unsent_distance_ >= settings_.size()) return absl::InfiniteDuration();
+    return std::min(settings_.timeout / 4, kLongestPulseInterval);
+  }
+
+  absl::Status Meet(int connection, std::span<const int> positions, Met met) {
+    if (positions.empty()) return absl::OkStatus();
+    Rendezvous plan = settings_.PlanFor(connection);
+    plan.revision = static_cast<std::uint8_t>(own_revision_);
+    plan.all_or_nothing = connection == 0;
+    plan.partial = connection == 0 && revision_ != 0 && !IsFullMesh(settings_.size());
+    plan.pulse = [this] { Pulse(); };
+    plan.pulse_interval = pulse_interval();
+    for (const int position : positions) {
+      plan.peers.push_back({.rank = settings_.NameOf(position),
+                            .address = settings_.addresses[position],
+                            .dial = position < settings_.rank,
+                            .lifeline = connection == 0 ? -1 : pairs_[position].control.fd()});
+    }
+    return MeetPeers(listener_, plan, met);
+  }
+
+  absl::Status ConnectControlChannels() {
+    std::vector<int> positions;
+    for (int position = 0; position < settings_.size(); ++position) {
+      const bool wanted =
+          revision_ == 0 || AreNeighbours(settings_.size(), settings_.rank, position);
+      if (wanted && position != settings_.rank && !pairs_.contains(position)) {
+        positions.push_back(position);
+      }
+    }
+    return Meet(0, positions, [&](std::size_t i, PeerSocket peer) {
+      pairs_[positions[i]].control = {std::move(peer.socket),
+                                      std::min<int>(peer.revision, own_revision_)};
+      if (peer.revision == 0) revision_ = 0;
+    });
+  }
+
+  // Spreads, by doubling distances, the news that some rank is of revision 0. Such a rank takes no
+  // part: whoever would have heard from it knows already.
+  absl::Status AgreeOnRevision() {
+    const int size = settings_.size();
+    while (unsent_distance_ < size) {
+      const int distance = std::exchange(unsent_distance_, 2 * unsent_distance_);
+      const SetupChannel& next = pairs_[(settings_.rank + distance) % size].control;
+      if (next.revision() != 0) next.Send(revision_ == 0 ? kYes : kNo);
+      const int previous = (settings_.rank + size - distance) % size;
+      Flag news = kYes;
+      if (pairs_[previous].control.revision() != 0) MUSTER_RETURN_IF_ERROR(Receive(previous, news));
+      if (news != kNo) revision_ = 0;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ConnectData(int connection) {
+    std::vector<int> positions;
+    for (const auto& [position, pair] : pairs_) {
+      if (!pair.segment) positions.push_back(position);
+    }
+    return Meet(connection, positions, [&](std::size_t i, PeerSocket peer) {
+      pairs_[positions[i]].data.push_back(std::move(peer.socket));
+    });
+  }
+
+  absl::Status ShareMemory() {
+    const bool required = settings_.transport == Transport::kSharedMemory;
+    absl::StatusOr<Mailbox> mailbox = Mailbox::Open();
+    if (required) MUSTER_RETURN_IF_ERROR(mailbox.status());
+    Offer offer = {};
+    if (mailbox.ok()) std::ranges::copy(mailbox->ticket(), offer.begin());
+    StoreLittleEndian(&offer[sizeof(Ticket)], settings_.memory_domain);
+    for (const auto& [position, pair] : later()) pair.control.Send(offer);
+    for (auto& [position, pair] : earlier()) MUSTER_RETURN_IF_ERROR(AnswerOffer(position, pair));
+
+    std::vector<int> senders;
+    for (const auto& [position, pair] : later()) {
+      Flag delivered = {};
+      MUSTER_RETURN_IF_ERROR(Receive(position, delivered));
+      if (delivered == kYes) {
+        senders.push_back(position);
+      } else if (required) {
+        return CannotShare(position, "it is on another host, network namespace or memory domain");
+      }
+    }
+    if (senders.empty()) return absl::OkStatus();
+    MUSTER_RETURN_IF_ERROR(mailbox.status());
+    return TakeDeliveries(*mailbox, senders);
+  }
+
+  // The unix socket replaces the TCP one, as it wakes a sleeper at a fraction of the cost.
+  absl::Status AnswerOffer(int position, Pair& pair) {
+    Offer offer = {};
+    MUSTER_RETURN_IF_ERROR(Receive(position, offer));
+    absl::StatusOr<SentSegment> sent = DeliverSegment(offer);
+    pair.control.Send(sent.ok() ? kYes : kNo);
+    if (sent.ok()) {
+      pair.control = {std::move(sent->socket), pair.control.revision()};
+      pair.segment = std::move(sent->segment);
+    } else if (settings_.transport == Transport::kSharedMemory) {
+      return CannotShare(position, sent.status().message());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<SentSegment> DeliverSegment(const Offer& offer) const {
+    if (LoadLittleEndian<std::uint32_t>(&offer[sizeof(Ticket)]) != settings_.memory_domain) {
+      return absl::UnavailableError("it is in another memory domain");
+    }
+    Ticket ticket = {};
+    std::copy_n(offer.begin(), ticket.size(), ticket.begin());
+    if (ticket == Ticket{}) return absl::UnavailableError("it has no unix socket");
+    return SendSegment(ticket, settings_.rank, ShmSegmentBytes(capacity()));
+  }
+
+  absl::Status TakeDeliveries(Mailbox& mailbox, std::span<const int> senders) {
+    MUSTER_ASSIGN_OR_RETURN(std::vector<Delivery> deliveries, mailbox.Collect());
+    for (const int position : senders) {
+      const auto delivery = std::ranges::find(deliveries, position, &Delivery::from);
+      if (delivery == deliveries.end()) return CannotShare(position, "its segment did not arrive");
+      absl::StatusOr<Segment> segment = MapSegment(delivery->file, ShmSegmentBytes(capacity()));
+      if (!segment.ok()) return CannotShare(position, segment.status().message());
+      Pair& pair = pairs_[position];
+      pair.control = {std::move(delivery->socket), pair.control.revision()};
+      pair.segment = *std::move(segment);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Receive(int position, std::span<std::byte> message) {
+    using enum SetupChannel::Progress;
+    SetupChannel& channel = pairs_.at(position).control;
+    const Cancellation* cancellation = settings_.cancellation.get();
+    absl::Time heard = MonotonicNow();
+    for (auto progress = channel.Receive(message); progress != kEnded;
+         progress = channel.Receive(message)) {
+      if (progress == kWhole) return absl::OkStatus();
+      const absl::Time now = MonotonicNow();
+      if (progress == kPulse) heard = now;
+      if (now >= heard + settings_.timeout) {
+        return CannotConnect(
+            settings_, position, absl::StatusCode::kDeadlineExceeded,
+            absl::StrCat("it has been inactive for ", HumanDuration(settings_.timeout)));
+      }
+      if (now >= pulsed_ + pulse_interval()) {
+        pulsed_ = now;
+        Pulse();
+      }
+      std::array<pollfd, 2> fds = {
+          {{.fd = channel.fd(), .events = POLLIN},
+           {.fd = cancellation != nullptr ? cancellation->fd() : -1, .events = POLLIN}}};
+      MUSTER_RETURN_IF_ERROR(CheckInterrupt());
+      const absl::Time wake = std::min(heard + settings_.timeout, pulsed_ + pulse_interval());
+      poll(fds.data(), fds.size(), PollTimeout(WakeBy(wake)));
+      if (cancellation != nullptr && cancellation->cancelled()) return cancellation->reason();
+    }
+    return CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
+                         "it died or gave up while connecting");
+  }
+
+  absl::Status CannotShare(int position, absl::string_view why) const {
+    return CannotConnect(
+        settings_, position, absl::StatusCode::kFailedPrecondition,
+        absl::StrFormat("they cannot share memory (%s); use the transport %s", why,
+                        settings_.transport == Transport::kAuto ? "tcp" : "auto or tcp"));
+  }
+
+  Listener& listener_;
+  const Settings& settings_;
+  const int own_revision_;
+  int revision_;               // The lowest that this rank knows of.
+  std::map<int, Pair> pairs_;  // By position.
+
+  // How far away the next rank is that waits for this one's news of revisions, if any does.
+  int unsent_distance_ = settings_.size();
+  absl::Time pulsed_ = MonotonicNow();
+};
+
+}  // namespace
+
+absl::StatusOr<FirstLinks> ConnectLinks(Listener* listener, const Settings& settings,
+                                        int revision) {
+  if (settings.size() == 1) return FirstLinks();
+  if (listener == nullptr) {
+    return absl::InvalidArgumentError("a communicator of several ranks needs a listener");
+  }
+  return Connector(*listener, settings, revision).Run();
+}
+
+}  // namespace muster

@@ -1,0 +1,122 @@
+#include "collective/transport/control_channel.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "net/byte_order.h"
+#include "net/socket.h"
+
+namespace muster {
+namespace {
+
+// A message's first byte, unless it is a farewell.
+constexpr std::byte kWake{0};
+constexpr std::byte kRollCall{1};
+constexpr std::byte kPresent{2};
+constexpr std::byte kStance{4};
+constexpr std::byte kInquiry{5};
+
+// Offsets in a stance.
+constexpr std::size_t kCall = 1;
+constexpr std::size_t kCollectives = kCall + FrameHeader::kBytes;
+constexpr std::size_t kSends = kCollectives + 8;
+constexpr std::size_t kReceives = kSends + 8;
+constexpr std::size_t kStanceBytes = kReceives + 8;
+
+constexpr std::size_t kInquiryBytes = 9;
+
+}  // namespace
+
+void ControlChannel::Write(std::span<const std::byte> message) const {
+  send(fd(), message.data(), message.size(), MSG_NOSIGNAL);
+}
+
+void ControlChannel::Wake() const { Write({&kWake, 1}); }
+
+void ControlChannel::CallRoll() {
+  asked_ = answered_ = false;
+  roll_call_queued_ = std::exchange(roll_call_out_, true);
+  if (!roll_call_queued_) Write({&kRollCall, 1});
+}
+
+void ControlChannel::NoteAnswer() {
+  roll_call_out_ = false;
+  answered_ = true;
+  if (roll_call_queued_) CallRoll();
+}
+
+void ControlChannel::Answer(const Stance& own) const {
+  if (revision_ == 0) return Write({&kPresent, 1});
+  std::array<std::byte, kStanceBytes> bytes = {kStance};
+  std::memcpy(&bytes[kCall], FrameHeader(own.call, 0).data(), FrameHeader::kBytes);
+  StoreLittleEndian(&bytes[kCollectives], own.collectives);
+  StoreLittleEndian(&bytes[kSends], own.sends);
+  StoreLittleEndian(&bytes[kReceives], own.receives);
+  Write(bytes);
+}
+
+void ControlChannel::Inquire(absl::Duration timeout) const {
+  if (revision_ == 0) return;
+  std::array<std::byte, kInquiryBytes> bytes = {kInquiry};
+  StoreLittleEndian(&bytes[1], static_cast<std::uint64_t>(absl::ToInt64Microseconds(timeout)));
+  Write(bytes);
+}
+
+void ControlChannel::Read(const Stance& own) {
+  const ssize_t count = recv(fd(), &unread_[filled_], unread_.size() - filled_, 0);
+  if (count <= 0) {
+    ended_ = ended_ || count == 0 || !ShouldRetry(errno);
+    return;
+  }
+  heard_ = true;
+  std::span<const std::byte> rest(unread_.data(), filled_ + static_cast<std::size_t>(count));
+  while (!rest.empty() && !ended_) {
+    const std::size_t length = Parse(rest, own);
+    if (length == 0) break;
+    rest = rest.subspan(length);
+  }
+  filled_ = ended_ ? 0 : rest.size();
+  std::memmove(unread_.data(), rest.data(), filled_);
+}
+
+std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const Stance& own) {
+  const std::byte kind = bytes.front();
+  if (kind == Farewell::kFirstByte) {
+    ParsedFarewell parsed = ParseFarewell(bytes);
+    farewell_ = std::move(parsed.farewell);
+    ended_ = parsed.malformed || farewell_;
+    return 0;
+  }
+  if (kind == kStance) return ParseStance(bytes);
+  if (kind == kInquiry) {
+    if (bytes.size() < kInquiryBytes) return 0;
+    const auto microseconds = LoadLittleEndian<std::uint64_t>(&bytes[1]);
+    inquiry_ = absl::Microseconds(static_cast<std::int64_t>(microseconds & INT64_MAX));
+    return kInquiryBytes;
+  }
+  if (kind == kRollCall) {
+    asked_ = true;
+    Answer(own);
+  }
+  if (kind == kPresent) NoteAnswer();
+  ended_ = kind > kPresent;
+  return 1;
+}
+
+std::size_t ControlChannel::ParseStance(std::span<const std::byte> bytes) {
+  if (bytes.size() < kStanceBytes) return 0;
+  FrameHeader header;
+  std::memcpy(header.data(), &bytes[kCall], FrameHeader::kBytes);
+  ended_ = !header.plausible();
+  if (ended_) return 0;
+  stance_ = {.call = header.call(),
+             .collectives = LoadLittleEndian<std::uint64_t>(&bytes[kCollectives]),
+             .sends = LoadLittleEndian<std::uint64_t>(&bytes[kSends]),
+             .receives = LoadLittleEndian<std::uint64_t>(&bytes[kReceives])};
+  NoteAnswer();
+  return kStanceBytes;
+}
+
+}  // namespace muster

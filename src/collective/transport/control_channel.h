@@ -1,0 +1,85 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include <absl/time/time.h>
+
+#include "base/posix.h"
+#include "collective/diagnosis/close_reason.h"
+#include "collective/transport/frame.h"
+
+namespace muster {
+
+// Where a waiting rank stands toward one peer: the call that it waits in, and how many calls of
+// each kind it has begun.
+struct Stance {
+  Call call;
+  std::uint64_t collectives = 0;
+  std::uint64_t sends = 0;     // To that peer.
+  std::uint64_t receives = 0;  // From that peer.
+};
+
+// A socket to a peer that carries only wake-ups, roll calls and the farewell. Unlike the link it is
+// never full or in the middle of a frame, so the cause of a failure always gets through.
+class ControlChannel {
+ public:
+  // Revision 0 knows neither stances nor inquiries.
+  ControlChannel(UniqueFd socket, int revision) : socket_(std::move(socket)), revision_(revision) {}
+
+  int fd() const { return socket_.get(); }
+
+  // These two may be called from any thread.
+  void Wake() const;
+  void Close(const Farewell& farewell) const { SendFarewell(fd(), farewell); }
+
+  // Takes in what has arrived, without blocking, and answers a roll call with `own`.
+  void Read(const Stance& own);
+  bool heard() const { return heard_; }  // Anything at all.
+
+  // A peer answers only while it waits in a call itself.
+  void CallRoll();
+  bool asked() const { return asked_; }        // It has called the roll since this rank last did.
+  bool answered() const { return answered_; }  // The last roll call.
+  const std::optional<Stance>& stance() const { return stance_; }  // From its last answer.
+
+  // Tells a waiting peer that this rank has timed out behind it, so that it looks for the cause.
+  void Inquire(absl::Duration timeout) const;
+  std::optional<absl::Duration> TakeInquiry() { return std::exchange(inquiry_, std::nullopt); }
+
+  // The peer has left. With no farewell, it died or sent something else.
+  bool ended() const { return ended_; }
+  const std::optional<Farewell>& farewell() const { return farewell_; }
+
+ private:
+  void Write(std::span<const std::byte> message) const;
+  void Answer(const Stance& own) const;
+  void NoteAnswer();
+
+  // Each returns the length of the first message, or zero if it is not whole or is the last.
+  std::size_t Parse(std::span<const std::byte> bytes, const Stance& own);
+  std::size_t ParseStance(std::span<const std::byte> bytes);
+
+  UniqueFd socket_;
+  const int revision_;
+  bool heard_ = false;
+  bool ended_ = false;
+
+  // One roll call is out at a time, or those to a peer that never waits would fill the socket.
+  bool roll_call_out_ = false;
+  bool roll_call_queued_ = false;
+  bool answered_ = false;
+  bool asked_ = false;
+
+  std::optional<Stance> stance_;
+  std::optional<absl::Duration> inquiry_;
+  std::optional<Farewell> farewell_;
+  std::size_t filled_ = 0;
+  std::array<std::byte, Farewell::kLongest> unread_ = {};
+};
+
+}  // namespace muster

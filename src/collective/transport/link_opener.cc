@@ -1,0 +1,191 @@
+#include "collective/transport/link_opener.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "collective/diagnosis/failure.h"
+#include "collective/transport/shm_link.h"
+#include "collective/transport/tcp_link.h"
+#include "net/handshake.h"
+
+namespace muster {
+namespace {
+
+bool IsReady(pollfd entry) { return poll(&entry, 1, 0) > 0; }
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LinkOpener>> LinkOpener::Create(Options options) {
+  const Settings& settings = *options.settings;
+  MUSTER_ASSIGN_OR_RETURN(
+      std::unique_ptr<Usher> usher,
+      Usher::Create(options.acceptor, {.token = settings.token,
+                                       .peers = settings.addresses.size() *
+                                                static_cast<std::size_t>(settings.connections),
+                                       .refuse_other_tokens = false}));
+  return std::unique_ptr<LinkOpener>(new LinkOpener(std::move(options), std::move(usher)));
+}
+
+LinkOpener::LinkOpener(Options options, std::unique_ptr<Usher> usher)
+    : options_(std::move(options)), settings_(*options_.settings), usher_(std::move(usher)) {
+  for (int connection = 0; connection <= settings_.connections; ++connection) {
+    plans_.push_back(settings_.PlanFor(connection));
+    plans_.back().generation = options_.id;
+  }
+  options_.linked.insert(settings_.rank);
+}
+
+bool LinkOpener::Dials(int position, int connection) const {
+  return (connection == 0) == (position < settings_.rank);
+}
+
+void LinkOpener::Want(int position) {
+  if (error_.ok() && options_.linked.insert(position).second) {
+    error_ = Start(position, attempts_[position]);
+  }
+}
+
+absl::Status LinkOpener::Start(int position, Attempt& attempt) {
+  attempt.peer = {.rank = settings_.NameOf(position), .address = settings_.addresses[position]};
+  if (const auto ticket = options_.tickets.find(position); ticket != options_.tickets.end()) {
+    absl::StatusOr<SentSegment> sent =
+        SendSegment(ticket->second, settings_.rank, ShmSegmentBytes(kLinkCapacity));
+    if (absl::IsResourceExhausted(sent.status())) return sent.status();
+    if (!sent.ok()) {
+      return CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
+                           "it died, or closed its communicator");
+    }
+    attempt.sent = *std::move(sent);
+    return absl::OkStatus();
+  }
+  attempt.sockets.resize(plans_.size());
+  for (int connection = 0; connection < std::ssize(plans_); ++connection) {
+    if (!Dials(position, connection)) continue;
+    Dialer& dialer =
+        attempt.dialers.try_emplace(connection, plans_[connection], attempt.peer).first->second;
+    MUSTER_RETURN_IF_ERROR(dialer.Start());
+  }
+  return absl::OkStatus();
+}
+
+int LinkOpener::Lifeline(const Attempt& attempt) {
+  if (attempt.sockets.empty()) return attempt.sent.socket.get();
+  const auto socket = std::ranges::find_if(attempt.sockets, &UniqueFd::valid);
+  return attempt.dialers.empty() && socket != attempt.sockets.end() ? socket->get() : -1;
+}
+
+bool LinkOpener::IsWhole(const Attempt& attempt) {
+  if (attempt.sockets.empty()) return attempt.received.has_value();
+  return std::ranges::all_of(attempt.sockets, &UniqueFd::valid);
+}
+
+void LinkOpener::Watch(std::vector<pollfd>& fds) const {
+  if (!error_.ok()) return;
+  usher_->Watch(fds);
+  if (options_.mailbox) options_.mailbox->Watch(fds);
+  for (const auto& [position, attempt] : attempts_) {
+    for (const auto& [connection, dialer] : attempt.dialers) fds.push_back(dialer.Watch());
+    fds.push_back({.fd = Lifeline(attempt), .events = POLLRDHUP});
+  }
+}
+
+void LinkOpener::Serve() {
+  // A peer may do its part and leave, so only what had ended before this look counts.
+  std::vector<int> gone;
+  for (const auto& [position, attempt] : attempts_) {
+    if (IsReady({.fd = Lifeline(attempt), .events = POLLRDHUP})) gone.push_back(position);
+  }
+  if (error_.ok()) error_.Update(ServeCallers());
+  if (error_.ok() && options_.mailbox) error_.Update(ServeMailbox());
+  for (auto entry = attempts_.begin(); entry != attempts_.end() && error_.ok();) {
+    auto& [position, attempt] = *entry;
+    error_ = ServeDialers(attempt);
+    if (IsWhole(attempt)) {
+      error_ = Complete(position, attempt);
+      entry = attempts_.erase(entry);
+      continue;
+    }
+    if (std::ranges::count(gone, position) != 0) {
+      error_.Update(CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
+                                  "it died or gave up while connecting"));
+    }
+    ++entry;
+  }
+}
+
+absl::Status LinkOpener::ServeCallers() {
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Caller> callers, usher_->Serve([this](const Hello& hello) {
+    return hello.generation == options_.id;
+  }));
+  for (Caller& caller : callers) {
+    const Hello& hello = caller.hello;
+    const std::vector<int>& names = settings_.rank_names;
+    const int position =
+        names.empty() ? hello.from
+                      : static_cast<int>(std::ranges::find(names, hello.from) - names.begin());
+    const auto connection = static_cast<int>(
+        std::ranges::find(plans_, hello.purpose, &Rendezvous::purpose) - plans_.begin());
+    if (position >= 0 && position < settings_.size()) Want(position);
+
+    const auto attempt = attempts_.find(position);
+    const bool due = attempt != attempts_.end() &&
+                     connection < std::ssize(attempt->second.sockets) &&
+                     !Dials(position, connection);
+    const Answer answer = {
+        .verdict = due ? HandshakeVerdict::kWelcome : HandshakeVerdict::kUnexpected,
+        .rank = plans_[0].rank,
+        .terms = plans_[0].terms,
+        .revision = kCollectiveRevision};
+    if (SendWhole(caller.socket.get(), EncodeAnswer(answer, settings_.token, caller.transcript)) &&
+        due) {
+      attempt->second.sockets[connection] = std::move(caller.socket);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LinkOpener::ServeMailbox() {
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Delivery> deliveries, options_.mailbox->Collect());
+  for (Delivery& delivery : deliveries) {
+    if (!options_.tickets.contains(delivery.from)) continue;
+    Want(delivery.from);
+    const auto attempt = attempts_.find(delivery.from);
+    if (attempt != attempts_.end()) attempt->second.received = std::move(delivery);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LinkOpener::ServeDialers(Attempt& attempt) {
+  for (auto entry = attempt.dialers.begin(); entry != attempt.dialers.end();) {
+    auto& [connection, dialer] = *entry;
+    if (IsReady(dialer.Watch())) {
+      MUSTER_ASSIGN_OR_RETURN(attempt.sockets[connection], dialer.Advance());
+    }
+    entry = attempt.sockets[connection].valid() ? attempt.dialers.erase(entry) : std::next(entry);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LinkOpener::Complete(int position, Attempt& attempt) {
+  Connection connection = {.position = position};
+  const auto control_on = [](UniqueFd& socket) {
+    return std::make_unique<ControlChannel>(std::move(socket), kCollectiveRevision);
+  };
+  if (attempt.received) {
+    const bool first = settings_.rank < position;
+    if (first) {
+      MUSTER_ASSIGN_OR_RETURN(attempt.sent.segment,
+                              MapSegment(attempt.received->file, ShmSegmentBytes(kLinkCapacity)));
+    }
+    connection.control = control_on(first ? attempt.received->socket : attempt.sent.socket);
+    connection.link = NewShmLink(std::move(attempt.sent.segment), first, *connection.control);
+  } else {
+    connection.control = control_on(attempt.sockets.front());
+    attempt.sockets.erase(attempt.sockets.begin());
+    connection.link = NewTcpLink(std::move(attempt.sockets), kCollectiveRevision);
+  }
+  opened_.push_back(std::move(connection));
+  return absl::OkStatus();
+}
+
+}  // namespace muster

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "collective/transport/control_channel.h"
+#include "collective/transport/link.h"
+#include "collective/transport/peer_queue.h"
+
+namespace muster {
+
+// The ways to another rank.
+struct Connection {
+  int position = 0;
+  std::unique_ptr<ControlChannel> control;
+  std::unique_ptr<Link> link;
+};
+
+// Another rank that this one has had to do with. Its connection is null while it is being opened.
+struct Peer : Connection {
+  int name = 0;  // The rank that errors show.
+  std::string address;
+  bool opened_late = false;  // By a LinkOpener, and not while connecting.
+
+  // Messages begun, to it and from it.
+  std::uint64_t sends = 0;
+  std::uint64_t receives = 0;
+
+  bool in_call = false;  // Whether the current call has used the lane.
+  Lane lane;
+
+  bool ended() const { return control != nullptr && control->ended(); }
+
+  // Whether its end of the connection is known to be up, so that it would have said farewell.
+  bool confirmed() const { return control != nullptr && (!opened_late || control->heard()); }
+};
+
+}  // namespace muster

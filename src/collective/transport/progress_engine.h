@@ -1,0 +1,140 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <absl/status/status.h>
+#include <absl/time/time.h>
+
+#include "collective/diagnosis/failure.h"
+#include "collective/diagnosis/flight_recorder.h"
+#include "collective/settings.h"
+#include "collective/transport/backoff.h"
+#include "collective/transport/frame.h"
+#include "collective/transport/link_opener.h"
+#include "collective/transport/peer.h"
+#include "collective/transport/peer_table.h"
+#include "muster/cancellation.h"
+
+namespace muster {
+
+// Moves the frames of one call after another between this rank and its peers, and makes the first
+// failure stick. Algorithms see only positions, payloads and Await().
+//
+// Every frame names its call. So an algorithm must let no rank finish before it has heard, at first
+// or second hand, from every other: then no collective succeeds unless all ranks agree on it. Not
+// thread-safe, except for Abort(), the timeout and the recorder.
+class Mesh {
+ public:
+  // How many messages to one peer may be posted and not yet sent.
+  static constexpr std::size_t kMaxUnsent = Lane::kMaxUnsent;
+
+  Mesh(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
+       std::vector<Connection> connections);
+  Mesh(const Mesh&) = delete;
+  Mesh& operator=(const Mesh&) = delete;
+  ~Mesh();
+
+  PeerRoster& roster() { return roster_; }
+  const PeerRoster& roster() const { return roster_; }
+  const Recorder& recorder() const { return recorder_; }
+  const Call& call() const { return scene_.call; }
+  absl::Duration timeout() const { return absl::Nanoseconds(timeout_nanoseconds_.load()); }
+  void set_timeout(absl::Duration timeout) {
+    timeout_nanoseconds_ = absl::ToInt64Nanoseconds(timeout);
+  }
+
+  // After an error from any method, every later call fails with that error.
+  absl::Status Check();
+
+  // Numbers a collective, and labels what is posted or expected from now on.
+  absl::Status Begin(const Call& call, Algorithm algorithm) {
+    if (!failure_.ok() || roster_.Cancelled() != nullptr) return Check();
+    Call numbered = call;
+    numbered.number = scene_.collectives++;
+    Relabel(numbered);
+    recorder_.Begin(label_, algorithm);
+    scene_.call = numbered;
+    return absl::OkStatus();
+  }
+  void Relabel(const Call& call) { label_ = FrameHeader(call, 0); }
+
+  // These begin a message, after Check(). A call may have one of each.
+  absl::Status BeginSend(int to, ConstArray array);
+  void BeginReceive(int from, Array array);
+
+  // One frame, of up to the link's capacity. `payload` must stay as it is until it has been sent.
+  void Post(int to, std::span<const std::byte> payload) { Queue(to, payload, false); }
+
+  // What a peer posts, one for each Await(). With no destination, the payload is lent.
+  void Expect(int from, std::size_t bytes) { Use(from).lane.Borrow(label_, bytes); }
+  void Expect(int from, std::span<std::byte> payload) {
+    Use(from).lane.Expect(label_, payload, false);
+  }
+
+  // The same two, for any length.
+  void Send(int to, std::span<const std::byte> payload) { Queue(to, payload, true); }
+  void Receive(int from, std::span<std::byte> payload) {
+    Use(from).lane.Expect(label_, payload, true);
+  }
+
+  // Returns when all that is expected has come and no peer has more than `unsent` messages to go.
+  absl::Status Await(std::size_t unsent = 0);
+
+  const std::byte* payload(int from) const { return roster_.Find(from)->lane.incoming().payload; }
+  void Release();  // Gives back every lent payload.
+
+  // Returns when another communicator's links are open, and fails like Await().
+  absl::Status AwaitLinks(LinkOpener& opener);
+
+  // Sends what is left, and counts the call as completed.
+  absl::Status Finish();
+
+  // These fail the mesh: for a fault of this rank, and for a payload that makes no sense.
+  absl::Status GiveUp(const absl::Status& reason);
+  absl::Status Reject(int from, absl::string_view what);
+
+  void Abort(absl::Status reason);
+
+ private:
+  // What one pass over the lanes came to.
+  struct Pass {
+    bool moved = false;
+    bool complete = true;
+    Io fault = Io::kDone;  // Or kClosed or kMismatch, with `faulty`.
+    const Peer* faulty = nullptr;
+  };
+
+  Peer& Use(int position) {
+    Peer& peer = roster_.At(position);
+    if (!peer.in_call) {
+      peer.in_call = true;
+      in_call_.push_back(&peer);
+    }
+    return peer;
+  }
+
+  void Queue(int to, std::span<const std::byte> payload, bool cut);
+  Pass Pump(std::size_t unsent);
+  bool Pause(std::size_t unsent);
+  absl::Status Sleep(std::size_t unsent, Pass& pass);
+  absl::Status Doze(absl::Time deadline);
+  absl::Status Fail(const Failure& failure);
+  void SayFarewell(const Failure* failure);
+
+  PeerRoster roster_;
+  Scene scene_;
+  FrameHeader label_;
+  std::vector<Peer*> in_call_;
+  Backoff backoff_;
+  std::atomic<std::int64_t> timeout_nanoseconds_ = 0;
+  absl::Status failure_;
+  std::atomic<std::uint64_t> next_call_ = 0;  // The first collective that is not completed.
+  Recorder recorder_;
+};
+
+}  // namespace muster

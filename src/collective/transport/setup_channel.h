@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/posix.h"
+#include "collective/diagnosis/close_reason.h"
+
+namespace muster {
+
+// A pair's control socket while they connect. From revision 1 on each message has a first byte that
+// tells its kind, so that a rank can also say that it is waiting for others, or why it gives up.
+class SetupChannel {
+ public:
+  enum class Progress : std::uint8_t { kNone, kPulse, kWhole, kEnded };
+
+  SetupChannel() = default;
+  SetupChannel(UniqueFd socket, int revision) : socket_(std::move(socket)), revision_(revision) {}
+
+  int fd() const { return socket_.get(); }
+  int revision() const { return revision_; }  // The lower of the two ends'.
+  UniqueFd Take() { return std::move(socket_); }
+
+  // A connection that has ended shows when it is next read.
+  void Send(std::span<const std::byte> message) const;
+  void Pulse() const;
+  void Close(const Farewell& farewell) const;
+
+  // Never blocks or reads past the message. It is repeated until kWhole or kEnded.
+  Progress Receive(std::span<std::byte> message);
+
+  // The peer's farewell, if that has come. Nothing can be received after this.
+  std::optional<Farewell> FindFarewell();
+
+ private:
+  UniqueFd socket_;
+  int revision_ = 0;
+  bool in_message_ = false;
+  std::size_t filled_ = 0;
+};
+
+}  // namespace muster

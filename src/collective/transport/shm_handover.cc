@@ -1,0 +1,177 @@
+#include "collective/transport/shm_handover.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include <absl/strings/escaping.h>
+#include <openssl/crypto.h>
+
+#include "base/random.h"
+#include "base/status.h"
+#include "net/byte_order.h"
+#include "net/fork_guard.h"
+
+namespace muster {
+namespace {
+
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+// The start of a ticket names the socket, which any process can list. The rest is secret.
+constexpr std::size_t kNameBytes = 16;
+
+// Peers that are between connecting and delivering, and strangers.
+constexpr std::size_t kMaxSilent = 256;
+
+bool IsSilent(const UniqueFd& socket) {
+  pollfd entry = {.fd = socket.get(), .events = POLLIN};
+  return poll(&entry, 1, 0) <= 0;
+}
+
+UniqueFd OpenUnixSocket() {
+  return OpenUninherited([] { return socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0); });
+}
+
+sockaddr_un AddressOf(const Ticket& ticket) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  const std::string name =
+      "muster-" +
+      absl::BytesToHexString({reinterpret_cast<const char*>(ticket.data()), kNameBytes});
+  name.copy(&address.sun_path[1], name.size());
+  return address;
+}
+
+// The ticket and the sender's position, with room for one descriptor.
+class Envelope {
+ public:
+  Envelope() = default;
+  Envelope(const Envelope&) = delete;
+  Envelope& operator=(const Envelope&) = delete;
+  ~Envelope() = default;
+
+  bool Send(const UniqueFd& socket, const Ticket& ticket, int from, const UniqueFd& file) {
+    std::memcpy(bytes_.data(), ticket.data(), ticket.size());
+    StoreLittleEndian(&bytes_[ticket.size()], static_cast<std::uint32_t>(from));
+    cmsghdr* rights = CMSG_FIRSTHDR(&message_);
+    *rights = {.cmsg_len = kRightsBytes, .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    const int fd = file.get();
+    std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+    return sendmsg(socket.get(), &message_, MSG_NOSIGNAL) == std::ssize(bytes_);
+  }
+
+  // The delivery has no file if this process had no room for another descriptor.
+  std::optional<Delivery> Receive(UniqueFd socket, const Ticket& ticket) {
+    const ssize_t count = recvmsg(socket.get(), &message_, MSG_CMSG_CLOEXEC);
+    const cmsghdr* rights = count > 0 ? CMSG_FIRSTHDR(&message_) : nullptr;
+    int fd = -1;
+    if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == kRightsBytes) {
+      std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+    } else if ((message_.msg_flags & MSG_CTRUNC) == 0) {
+      return std::nullopt;
+    }
+    UniqueFd file(fd);
+    if (count != std::ssize(bytes_) ||
+        CRYPTO_memcmp(bytes_.data(), ticket.data(), ticket.size()) != 0) {
+      return std::nullopt;
+    }
+    return Delivery{
+        .from = static_cast<int>(LoadLittleEndian<std::uint32_t>(&bytes_[ticket.size()])),
+        .socket = std::move(socket),
+        .file = std::move(file)};
+  }
+
+ private:
+  // Without padding, so that the kernel has no room to install a second descriptor.
+  static constexpr std::size_t kRightsBytes = CMSG_LEN(sizeof(int));
+
+  std::array<std::byte, sizeof(Ticket) + sizeof(std::uint32_t)> bytes_ = {};
+  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof(int))> rights_ = {};
+  iovec part_ = {bytes_.data(), bytes_.size()};
+  msghdr message_ = {.msg_iov = &part_,
+                     .msg_iovlen = 1,
+                     .msg_control = rights_.data(),
+                     .msg_controllen = kRightsBytes};
+};
+
+}  // namespace
+
+absl::StatusOr<Mailbox> Mailbox::Open() {
+  Mailbox mailbox;
+  FillRandom(mailbox.ticket_);
+  const sockaddr_un address = AddressOf(mailbox.ticket_);
+  mailbox.socket_ = OpenUnixSocket();
+  const int fd = mailbox.socket_.get();
+  if (fd < 0 || bind(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
+      listen(fd, SOMAXCONN) != 0) {
+    return ErrnoError("cannot listen on a unix socket");
+  }
+  return mailbox;
+}
+
+void Mailbox::Watch(std::vector<pollfd>& fds) const {
+  fds.push_back({.fd = socket_.get(), .events = POLLIN});
+  for (const UniqueFd& socket : silent_) fds.push_back({.fd = socket.get(), .events = POLLIN});
+}
+
+absl::StatusOr<std::vector<Delivery>> Mailbox::Collect() {
+  std::vector<Delivery> deliveries;
+  const auto examine = [&](UniqueFd socket) {
+    if (IsSilent(socket)) {
+      if (silent_.size() == kMaxSilent) silent_.erase(silent_.begin());
+      silent_.push_back(std::move(socket));
+    } else if (std::optional<Delivery> delivery = Envelope().Receive(std::move(socket), ticket_)) {
+      deliveries.push_back(*std::move(delivery));
+    }
+  };
+  for (UniqueFd& socket : std::exchange(silent_, {})) examine(std::move(socket));
+
+  // The queue is no longer than this, so whatever keeps arriving behind it is not a peer's.
+  for (int i = 0; i <= SOMAXCONN; ++i) {
+    UniqueFd socket =
+        OpenUninherited([&] { return accept4(socket_.get(), nullptr, nullptr, kSocketFlags); });
+    if (!socket.valid()) {
+      if (errno == EAGAIN) break;
+      return ErrnoError("cannot accept on a unix socket (see ulimit -n)");
+    }
+    examine(std::move(socket));
+  }
+  if (!std::ranges::all_of(deliveries, &UniqueFd::valid, &Delivery::file)) {
+    return ErrnoError("cannot receive shared memory (see ulimit -n)", EMFILE);
+  }
+  return deliveries;
+}
+
+absl::StatusOr<SentSegment> SendSegment(const Ticket& ticket, int from, std::size_t bytes) {
+  SentSegment sent;
+  MUSTER_ASSIGN_OR_RETURN(sent.socket, ReachMailbox(ticket));
+  MUSTER_ASSIGN_OR_RETURN(const UniqueFd file, CreateSegmentFile(bytes));
+  MUSTER_ASSIGN_OR_RETURN(sent.segment, MapSegment(file, bytes));
+  MUSTER_RETURN_IF_ERROR(Deliver(sent.socket, ticket, from, file));
+  return sent;
+}
+
+absl::StatusOr<UniqueFd> ReachMailbox(const Ticket& ticket) {
+  const sockaddr_un address = AddressOf(ticket);
+  UniqueFd fd = OpenUnixSocket();
+  if (!fd.valid() ||
+      connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+    return ErrnoError("it is gone, or on another host or network namespace");
+  }
+  return fd;
+}
+
+absl::Status Deliver(const UniqueFd& socket, const Ticket& ticket, int from, const UniqueFd& file) {
+  if (Envelope().Send(socket, ticket, from, file)) return absl::OkStatus();
+  // The limit also counts the descriptors that all of a user's processes have on their way.
+  if (errno == ETOOMANYREFS) return ErrnoError("cannot pass shared memory (see ulimit -n)", EMFILE);
+  return ErrnoError("cannot pass shared memory over a unix socket");
+}
+
+}  // namespace muster

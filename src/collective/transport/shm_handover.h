@@ -1,0 +1,62 @@
+#pragma once
+
+#include <poll.h>
+
+#include <array>
+#include <cstddef>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "base/posix.h"
+#include "collective/transport/shm_segment.h"
+
+namespace muster {
+
+// Passes a segment's file between two processes of a host, over a unix socket with an abstract
+// name. Reaching that socket is the test of being on one host. Nothing here blocks.
+
+// Where to deliver, and the secret that tells a peer from any other process that finds the socket.
+// It travels over the peer's authenticated connection.
+using Ticket = std::array<std::byte, 32>;
+
+struct Delivery {
+  int from = 0;
+  UniqueFd socket;  // Still connected to the sender.
+  UniqueFd file;
+};
+
+class Mailbox {
+ public:
+  static absl::StatusOr<Mailbox> Open();
+
+  const Ticket& ticket() const { return ticket_; }
+
+  // Appends what to wait for before the next Collect().
+  void Watch(std::vector<pollfd>& fds) const;
+
+  // Everything for which Deliver() has returned. A few connections that have sent nothing yet are
+  // kept, and the others are dropped.
+  absl::StatusOr<std::vector<Delivery>> Collect();
+
+ private:
+  Mailbox() = default;
+
+  UniqueFd socket_;
+  Ticket ticket_ = {};
+  std::vector<UniqueFd> silent_;  // Oldest first.
+};
+
+struct SentSegment {
+  UniqueFd socket;  // Still connected to the mailbox.
+  Segment segment;
+};
+
+// Makes a segment, and delivers it.
+absl::StatusOr<SentSegment> SendSegment(const Ticket& ticket, int from, std::size_t bytes);
+
+// A connection to the mailbox, or an error if it is out of this process's reach.
+absl::StatusOr<UniqueFd> ReachMailbox(const Ticket& ticket);
+absl::Status Deliver(const UniqueFd& socket, const Ticket& ticket, int from, const UniqueFd& file);
+
+}  // namespace muster

@@ -1,4 +1,0 @@
-muster_messages(messages xla/coordination)
-muster_library(xla
-  SOURCES methods.cc xla_adapter.cc ${messages}
-  USES net wire coordinator)

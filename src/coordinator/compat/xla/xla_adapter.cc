@@ -1,0 +1,127 @@
+#include "coordinator/compat/xla/xla_adapter.h"
+
+#include <atomic>
+#include <map>
+#include <string>
+#include <utility>
+
+#include <absl/strings/cord.h>
+
+#include "base/status.h"
+#include "coordinator/compat/xla/methods.h"
+#include "rpc/grpc/address_gate.h"
+#include "rpc/grpc/unary_service.h"
+
+// The hub's replies are handed to the service's thread, so that nothing is encoded or sent under
+// the hub's lock.
+namespace muster::xla {
+namespace {
+
+void Refuse(UnaryCall& call, const absl::Status& error, const ErrorFacts& facts = {}) {
+  call.Fail({error.code(), ErrorText(error)}, ErrorDetails(facts));
+}
+
+class XlaAdapter final : public Adapter {
+ public:
+  XlaAdapter(grpc::ServerBuilder& builder, Hub& hub,
+             std::function<bool(const SocketAddress&)> admits)
+      : hub_(hub), admission_("an XLA client", std::move(admits)) {
+    UnaryService::Options options = {.admit = [this](UnaryCall& call) {
+      const absl::Status refusal = admission_.Check(call.peer());
+      if (!refusal.ok()) Refuse(call, refusal);
+      return refusal.ok();
+    }};
+    for (const Method& method : Methods()) {
+      const auto handle = [this, &method](const auto& call, auto request) {
+        Handle(method, call, request);
+      };
+      options.methods.push_back({method.path, handle, method.max_request_bytes, method.screen});
+    }
+    service_ = UnaryService::Create(builder, std::move(options));
+  }
+
+  void Start() override { service_->Start(); }
+
+  void Drain(absl::Time deadline) override {
+    service_->Drain(deadline);
+    closing_ = true;
+  }
+
+  void Stop() override { service_->Stop(); }
+
+ private:
+  void Handle(const Method& method, const UnaryCallPtr& call, absl::string_view request) {
+    absl::StatusOr<Query> query = method.decode(request);
+    if (!query.ok()) return Refuse(*call, query.status());
+    if (query->service.value_or(hub_.incarnation()) != hub_.incarnation()) {
+      return Refuse(*call,
+                    absl::InternalError("this client registered with another run of the "
+                                        "coordinator; restart the job"),
+                    {.other_service = hub_.incarnation()});
+    }
+    if (const absl::Status ready = Complete(method, *query); !ready.ok())
+      return Refuse(*call, ready);
+
+    const auto kept = std::make_shared<Query>(*std::move(query));
+    const coordination::CallId wait =
+        hub_.Submit(kept->caller, std::move(kept->request),
+                    [this, &method, call, kept](const coordination::Reply& reply) {
+                      service_->Post([this, &method, call, kept, reply] {
+                        Answer(method, *call, *kept, reply);
+                      });
+                    });
+    call->OnAbandoned([this, wait, caller = kept->caller, role = method.role] {
+      // A client holds its poll for life, and aborts if it breaks. So it is dead either way.
+      if (hub_.Abandon(wait) && role == Role::kPoll && !closing_)
+        hub_.Lost(caller, absl::ZeroDuration());
+    });
+  }
+
+  // Adds what the hub needs and the protocol does not say.
+  absl::Status Complete(const Method& method, Query& query) const {
+    if (method.role == Role::kRegister) {
+      if (query.wants_recovery && !hub_.options().coordination.recoverable) {
+        return absl::FailedPreconditionError(
+            "this client asks for a recoverable job; start the coordinator with --recoverable");
+      }
+      query.request =
+          coordination::Register{.heartbeat_timeout = hub_.options().xla_heartbeat_timeout};
+    } else if (method.role == Role::kPoll && query.caller.incarnation == Incarnation{}) {
+      // Tied to one process now, so that its end cannot be taken for a successor's.
+      const auto known = incarnations_.find(query.caller.node);
+      if (known != incarnations_.end()) query.caller.incarnation = known->second;
+    }
+    return absl::OkStatus();
+  }
+
+  void Answer(const Method& method, UnaryCall& call, const Query& query,
+              const coordination::Reply& reply) {
+    if (!reply.status.ok()) {
+      ErrorFacts facts;
+      if (method.role == Role::kBarrier) facts.barrier_counter = reply.number;
+      return Refuse(call, reply.status, facts);
+    }
+    if (method.role == Role::kRegister) incarnations_[query.caller.node] = query.caller.incarnation;
+    absl::StatusOr<std::string> answer = method.encode(query, reply, hub_.incarnation());
+    if (!answer.ok()) return Refuse(call, answer.status());
+    call.Finish(absl::Cord(*std::move(answer)));
+  }
+
+  Hub& hub_;
+  AddressGate admission_;
+  std::unique_ptr<UnaryService> service_;
+  std::atomic<bool> closing_ = false;        // Polls now end because the server does.
+  std::map<int, Incarnation> incarnations_;  // The older dialect's polls name none.
+};
+
+}  // namespace
+}  // namespace muster::xla
+
+namespace muster {
+
+std::unique_ptr<Adapter> MakeXlaAdapter(grpc::ServerBuilder& builder, Hub& hub,
+                                        std::function<bool(const SocketAddress&)> admits) {
+  return std::make_unique<xla::XlaAdapter>(builder, hub, std::move(admits));
+}
+
+}  // namespace muster

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "coordinator/core/store_service.h"
+#include "net/address.h"
+#include "rpc/grpc/adapter.h"
+
+namespace grpc {
+class ServerBuilder;
+}  // namespace grpc
+
+namespace muster {
+
+// XLA's coordination service, for unmodified jaxlib clients. They cannot show a token, so `admits`
+// is asked about the address of each call. `hub` must outlive the adapter.
+std::unique_ptr<Adapter> MakeXlaAdapter(grpc::ServerBuilder& builder, Hub& hub,
+                                        std::function<bool(const SocketAddress&)> admits);
+
+}  // namespace muster

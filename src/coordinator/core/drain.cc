@@ -1,0 +1,110 @@
+#include "coordinator/core/drain.h"
+
+#include <algorithm>
+
+#include <absl/container/btree_map.h>
+#include <absl/container/btree_set.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "net/this_host.h"
+
+namespace muster {
+namespace {
+
+// A replica that is running, or that a host would start again.
+struct Candidate {
+  int node = -1;
+  std::string host;
+  std::string name;
+};
+
+absl::btree_map<ReplicaId, Candidate> Candidates(const JobStatus& job,
+                                                 const std::vector<fleet::HostStatus>& hosts) {
+  absl::btree_map<ReplicaId, Candidate> candidates;
+  for (const fleet::HostStatus& host : hosts) {
+    for (int i = 0; host.state != "left" && i < host.workers; i += job.ranks_per_replica) {
+      candidates[ReplicaId{Raw(host.first_rank) + i}] = {host.node, host.name};
+    }
+  }
+  for (const ReplicaStatus& replica : job.replicas) {
+    const bool running = replica.activity != "gone" && replica.activity != "finished";
+    if (!running && !candidates.contains(replica.replica)) continue;
+    Candidate& candidate = candidates[replica.replica];
+    candidate.name = replica.name;
+    if (candidate.host.empty()) candidate.host = replica.host;
+  }
+  return candidates;
+}
+
+// The name by which the job knows `typed`, which may lack its domain or have one too many.
+absl::StatusOr<std::string> FullName(const std::string& typed,
+                                     const absl::btree_map<ReplicaId, Candidate>& candidates) {
+  absl::btree_set<std::string> names;
+  for (const auto& [replica, candidate] : candidates) {
+    if (absl::EqualsIgnoreCase(candidate.host, typed)) return typed;
+    if (IsSameHostName(candidate.host, typed)) names.insert(candidate.host);
+  }
+  if (names.size() <= 1) return names.empty() ? typed : *names.begin();
+  return absl::InvalidArgumentError(absl::StrFormat("%s could be %s or %s; give the whole name",
+                                                    Quoted(typed), Quoted(*names.begin()),
+                                                    Quoted(*names.rbegin())));
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const DrainRequest& request,
+                                                     const JobStatus& job,
+                                                     const std::vector<fleet::HostStatus>& hosts,
+                                                     int min_replicas) {
+  const absl::btree_map<ReplicaId, Candidate> candidates = Candidates(job, hosts);
+  absl::btree_set<ReplicaId> chosen;
+  const auto choose = [&](const std::string& what, const auto& matches) {
+    bool any = false;
+    for (const auto& [replica, candidate] : candidates) {
+      if (!matches(candidate)) continue;
+      chosen.insert(replica);
+      any = true;
+    }
+    return any ? absl::OkStatus() : absl::NotFoundError("the job has no " + what);
+  };
+  for (const ReplicaId rank : request.ranks) {
+    const ReplicaId leader{Raw(rank) / job.ranks_per_replica * job.ranks_per_replica};
+    if (!candidates.contains(leader))
+      return absl::NotFoundError(absl::StrCat("the job has no rank ", Raw(rank)));
+    chosen.insert(leader);
+  }
+  for (const int node : request.nodes) {
+    MUSTER_RETURN_IF_ERROR(choose(absl::StrCat("host number ", node),
+                                  [&](const Candidate& c) { return node >= 0 && c.node == node; }));
+  }
+  for (const std::string& typed : request.hosts) {
+    MUSTER_ASSIGN_OR_RETURN(const std::string host, FullName(typed, candidates));
+    MUSTER_RETURN_IF_ERROR(choose("host named " + Quoted(host), [&](const Candidate& c) {
+      return !host.empty() && absl::EqualsIgnoreCase(c.host, host);
+    }));
+  }
+  for (const std::string& name : request.names) {
+    MUSTER_RETURN_IF_ERROR(choose("replica named " + Quoted(name), [&](const Candidate& c) {
+      return !name.empty() && c.name == name;
+    }));
+  }
+  if (chosen.empty())
+    return absl::InvalidArgumentError("name a rank, a replica or a host to drain");
+
+  std::vector<ReplicaId> replicas(chosen.begin(), chosen.end());
+  const auto staying = std::ranges::count_if(job.replicas, [&](const ReplicaStatus& replica) {
+    return replica.connected && !replica.evicted && !replica.draining &&
+           !chosen.contains(replica.replica);
+  });
+  if (staying >= min_replicas || request.force) return replicas;
+  return absl::FailedPreconditionError(
+      absl::StrFormat("without %s, the job would have %d of the %d replicas that it needs; --force "
+                      "drains all the same",
+                      HumanRanks(replicas), staying, min_replicas));
+}
+
+}  // namespace muster

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "coordinator/storage/storage.h"
+#include "protocol/store/calls.h"
+#include "protocol/store/options.h"
+
+namespace muster {
+
+// Runs the coordination machine (nodes, store, barriers) with a clock and a timer. Every wire
+// protocol is an adapter onto it. Thread-safe.
+class Hub {
+ public:
+  struct Options {
+    coordination::Options coordination;
+    absl::Duration heartbeat_timeout = absl::Seconds(5);        // For native clients.
+    absl::Duration xla_heartbeat_timeout = absl::Seconds(100);  // XLA's own default.
+
+    // A node has failed, or start-up has long been waiting for some. Called as a reply is.
+    std::function<void(const std::string& line)> on_trouble;
+    // If set, the state outlives this run, and nothing is answered before it is stored.
+    std::shared_ptr<Storage> storage;
+
+    absl::Status Validate() const;
+  };
+
+  // Called once, unless the call is abandoned: within Submit(), or later on any thread, though
+  // never later for a heartbeat. It runs under the hub's lock, so it must not block or call back.
+  using OnReply = std::function<void(const coordination::Reply&)>;
+
+  static absl::StatusOr<std::unique_ptr<Hub>> Start(Options options);
+  Hub(const Hub&) = delete;
+  Hub& operator=(const Hub&) = delete;
+  ~Hub();
+
+  const Options& options() const;
+  std::uint64_t incarnation() const;  // Of this run of the service; never zero.
+  std::uint64_t identity() const;     // Of the stored state; zero if there is none.
+
+  coordination::CallId Submit(const coordination::Caller& caller, coordination::Request request,
+                              OnReply on_reply, const coordination::Ticket& ticket = {});
+
+  // Frees a wait, and withdraws its arrival. False if it was answered already. Either way, its
+  // callback is not running and will not run once this returns.
+  bool Abandon(coordination::CallId call);
+
+  // The same, unless its answer is decided and only waits to be stored. Then that is still given,
+  // and the result is empty.
+  std::optional<coordination::MissingNodes> Withdraw(coordination::CallId call);
+
+  // The caller's connection has dropped. It fails unless it is heard from within `grace`. Ignored
+  // for a process that has shut down or been replaced.
+  void Lost(const coordination::Caller& caller, absl::Duration grace);
+
+  // These two are as in CoordinationMachine.
+  void NotePhase(int first, int ranks, coordination::Phase phase);
+  void Reset();
+
+  // Returns once every answer that is decided has been given, or never will be.
+  void Flush();
+
+  coordination::Summary summary() const;
+
+  // Not OK once the state could not be stored, or another coordinator may have been elected. From
+  // then on it answers nothing.
+  absl::Status health() const;
+
+ private:
+  class Impl;
+  explicit Hub(std::unique_ptr<Impl> impl);
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace muster

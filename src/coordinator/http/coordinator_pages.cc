@@ -1,0 +1,159 @@
+#include "coordinator/http/coordinator_pages.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_cat.h>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "dashboard_files.h"
+#include "protocol/status/json.h"
+#include "protocol/status/metrics.h"
+
+namespace muster {
+namespace {
+
+constexpr const char* kMetricsType = "text/plain; version=0.0.4; charset=utf-8";
+
+// What a coordinator has to show, or else why it has nothing.
+struct Source {
+  std::function<absl::Status()> readiness;
+  std::function<monitor::Report()> report;
+  std::function<absl::StatusOr<std::vector<ReplicaId>>(const DrainRequest&)> drain;
+  HttpHandler lighthouse;
+  std::function<bool()> is_torchft_job;
+};
+
+HttpResponse Text(unsigned status, absl::string_view text) {
+  return {status, Printable(text) + "\n"};
+}
+
+class Pages {
+ public:
+  Pages(Server::Options options, Source source)
+      : options_(std::move(options)),
+        token_(options_.status_token.value_or(options_.token)),
+        source_(std::move(source)) {}
+
+  HttpResponse operator()(const HttpRequest& request) const {
+    const std::string& path = request.path;
+    if (path == "/healthz") return Text(200, "ok");
+    if (path == "/readyz")
+      return source_.readiness().ok() ? Text(200, "ok") : Text(503, "not leading");
+    if (std::optional<HttpResponse> refusal = CheckTls(request)) return *std::move(refusal);
+    if (path == "/drain") return Drain(request);
+    const bool reads = request.method == "GET" || request.method == "HEAD";
+    const bool own = path == "/status.json" || path == "/metrics" || path == "/dashboard" ||
+                     path == "/dashboard.js" || path == "/dashboard.css" ||
+                     (path == "/" && !(source_.lighthouse && source_.is_torchft_job()));
+    if (!own)
+      return source_.lighthouse ? source_.lighthouse(request) : Text(404, "There is no such page.");
+    return reads ? Read(request) : Text(405, "This page does not take that method.");
+  }
+
+ private:
+  std::optional<HttpResponse> CheckTls(const HttpRequest& request) const {
+    if (!options_.tls) return std::nullopt;
+    if (!request.tls) return Text(403, "This coordinator requires TLS: use https://.");
+    const absl::Status certified = CheckClientCertificate(*options_.tls, request.certificates);
+    if (certified.ok()) return std::nullopt;
+    return Text(403, certified.message());
+  }
+
+  // This host may look without the token, but not change anything.
+  std::optional<HttpResponse> CheckToken(const HttpRequest& request, bool changes) const {
+    const bool local = IsFromThisHost(request);
+    if (!token_.empty()) {
+      const bool offered = !request.Header("authorization").empty();
+      if (ShowsToken(request, token_) || (local && !changes && !offered)) return std::nullopt;
+      return Text(401,
+                  "The token is wrong or missing: send the job's MUSTER_TOKEN as \"Authorization: "
+                  "Bearer\".");
+    }
+    // A page of another site could reach loopback under a name of its own.
+    const bool allowed = options_.token.empty() && !request.peer.is_loopback();
+    if (local || (allowed && !changes)) return std::nullopt;
+    return Text(403, "This job has no MUSTER_TOKEN, so this is possible only through localhost.");
+  }
+
+  HttpResponse Read(const HttpRequest& request) const {
+    const std::string& path = request.path;
+    if (path == "/dashboard.js") return {200, kDashboardJs, "text/javascript; charset=utf-8"};
+    if (path == "/dashboard.css") return {200, kDashboardCss, "text/css; charset=utf-8"};
+    const bool page = path == "/" || path == "/dashboard";
+    if (std::optional<HttpResponse> refusal = CheckToken(request, /*changes=*/false)) {
+      // The page holds no data, and asks a person for the token.
+      const bool asks =
+          page && refusal->status == 401 && request.Header("accept").starts_with("text/html");
+      if (asks) return {401, kDashboardHtml, kHtmlType};
+      // torchft's jobs wait for this page before they start, and cannot show a token.
+      if (path == "/" && source_.lighthouse) {
+        if (HttpResponse theirs = source_.lighthouse(request); theirs.status == 200) return theirs;
+      }
+      return *std::move(refusal);
+    }
+    if (page) return {200, kDashboardHtml, kHtmlType};
+    const absl::Status ready = source_.readiness();
+    if (path == "/metrics") {
+      return {200, ready.ok() ? monitor::MetricsOf(source_.report()) : monitor::MetricsOfStandby(),
+              kMetricsType};
+    }
+    if (!ready.ok()) return Text(503, ready.message());
+    return {200, monitor::JsonOf(source_.report()), "application/json"};
+  }
+
+  HttpResponse Drain(const HttpRequest& request) const {
+    if (request.method != "POST") return Text(405, "This page takes only POST.");
+    if (IsCrossSite(request))
+      return Text(403, "A request from another site cannot drain a replica.");
+    if (std::optional<HttpResponse> refusal = CheckToken(request, /*changes=*/true))
+      return *std::move(refusal);
+    if (const absl::Status ready = source_.readiness(); !ready.ok())
+      return Text(503, ready.message());
+    DrainRequest wanted;
+    for (const auto& [name, value] : request.query) {
+      int number = -1;
+      const bool is_number = absl::SimpleAtoi(value, &number) && number >= 0 && number < kMaxRanks;
+      if (name == "rank" && is_number) {
+        wanted.ranks.push_back(ReplicaId{number});
+      } else if (name == "node" && is_number) {
+        wanted.nodes.push_back(number);
+      } else if (name == "host" || name == "name") {
+        (name == "host" ? wanted.hosts : wanted.names).push_back(value);
+      } else if (name == "force" && number == 1) {
+        wanted.force = true;
+      } else {
+        return Text(
+            400, "Write /drain?rank=R, ?node=N, ?host=NAME or ?name=NAME, perhaps with &force=1.");
+      }
+    }
+    const absl::StatusOr<std::vector<ReplicaId>> drained = source_.drain(wanted);
+    if (drained.ok()) return Text(200, "Draining " + HumanRanks(*drained) + ".");
+    const absl::Status& error = drained.status();
+    if (absl::IsInvalidArgument(error)) return Text(400, error.message());
+    return Text(absl::IsNotFound(error) ? 404 : 409, error.message());
+  }
+
+  Server::Options options_;
+  std::string token_;  // What an operator shows.
+  Source source_;
+};
+
+}  // namespace
+
+HttpHandler CoordinatorPages(Coordinator& coordinator, const Server::Options& options,
+                             std::function<monitor::Report()> report, HttpHandler lighthouse,
+                             std::function<bool()> is_torchft_job) {
+  return Pages(options, {[&coordinator] { return coordinator.health(); }, std::move(report),
+                         std::bind_front(&Coordinator::Drain, &coordinator), std::move(lighthouse),
+                         std::move(is_torchft_job)});
+}
+
+HttpHandler StandbyPages(const Server::Options& options, std::function<std::string()> why) {
+  return Pages(options, {[why = std::move(why)] { return absl::UnavailableError(why()); }});
+}
+
+}  // namespace muster

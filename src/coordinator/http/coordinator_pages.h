@@ -1,0 +1,21 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "coordinator/core/quorum_service.h"
+#include "coordinator/http/http.h"
+#include "coordinator/server/server.h"
+#include "protocol/status/report.h"
+
+// The routes of docs/monitoring.md, behind the checks of docs/security.md.
+namespace muster {
+
+// `lighthouse` has torchft's routes, and may be null. It has "/" too, while `is_torchft_job`.
+HttpHandler CoordinatorPages(Coordinator& coordinator, const Server::Options& options,
+                             std::function<monitor::Report()> report, HttpHandler lighthouse,
+                             std::function<bool()> is_torchft_job);
+
+HttpHandler StandbyPages(const Server::Options& options, std::function<std::string()> why);
+
+}  // namespace muster

@@ -1,0 +1,85 @@
+#include "muster/coordination_service.h"
+
+#include <mutex>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/status.h"
+#include "coordinator/server/coordinator_server.h"
+
+namespace muster {
+namespace {
+
+absl::StatusOr<Server::Options> ServerOptionsFrom(const CoordinationService::Options& options) {
+  const absl::StatusOr<HostPort> bind = HostPort::Parse(options.bind_address);
+  if (!bind.ok()) return WithContext(bind.status(), "bind_address");
+  Server::Options server = {.bind = *bind, .token = options.token};
+  MUSTER_ASSIGN_OR_RETURN(server.allow, ParseRanges(options.allow));
+  MUSTER_ASSIGN_OR_RETURN(server.tls, ReadServerTls(TlsFiles::OfThisServer()));
+  server.lighthouse = {.heartbeat_timeout = options.heartbeat_timeout.value_or(absl::Seconds(5))};
+  return server;
+}
+
+absl::Status Validate(const CoordinationService::Options& options) {
+  if (options.node_count < 1 || options.node_count > kMaxRanks) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("node_count must be from 1 to %d, not %d", kMaxRanks, options.node_count));
+  }
+  for (const auto& [name, timeout] :
+       {std::pair("heartbeat_timeout", options.heartbeat_timeout.value_or(absl::Seconds(1))),
+        std::pair("registration_timeout", options.registration_timeout),
+        std::pair("shutdown_timeout", options.shutdown_timeout)}) {
+    if (timeout <= absl::ZeroDuration()) {
+      return absl::InvalidArgumentError(absl::StrFormat("%s must be more than zero", name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+class CoordinationService::Impl {
+ public:
+  std::string address;
+  std::mutex mutex;
+  std::unique_ptr<CoordinatorHost> host;
+};
+
+absl::StatusOr<CoordinationService> CoordinationService::Start(const Options& options) {
+  MUSTER_RETURN_IF_ERROR(Validate(options));
+  CoordinatorHost::Options host;
+  MUSTER_ASSIGN_OR_RETURN(host.server, ServerOptionsFrom(options));
+  host.coordinator.quorum.expected_replicas = options.node_count;
+  host.hub.coordination = {.nodes = options.node_count,
+                           .recoverable = options.recoverable,
+                           .registration_timeout = options.registration_timeout,
+                           .shutdown_timeout = options.shutdown_timeout};
+  host.hub.on_trouble = [](const std::string& line) { LogWarning(line); };
+  if (const std::optional<absl::Duration> timeout = options.heartbeat_timeout) {
+    host.coordinator.quorum.heartbeat_timeout = *timeout;
+    host.hub.heartbeat_timeout = *timeout;
+    host.hub.xla_heartbeat_timeout = *timeout;
+  }
+
+  auto impl = std::make_unique<Impl>();
+  MUSTER_ASSIGN_OR_RETURN(impl->host, CoordinatorHost::Start(std::move(host)));
+  impl->address = impl->host->address().ToString();
+  return CoordinationService(std::move(impl));
+}
+
+CoordinationService::CoordinationService(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+CoordinationService::CoordinationService(CoordinationService&&) noexcept = default;
+CoordinationService& CoordinationService::operator=(CoordinationService&&) noexcept = default;
+CoordinationService::~CoordinationService() = default;
+
+std::string CoordinationService::address() const { return impl_->address; }
+
+void CoordinationService::Shutdown() {
+  const std::lock_guard lock(impl_->mutex);
+  impl_->host.reset();
+}
+
+}  // namespace muster

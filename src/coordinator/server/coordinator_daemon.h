@@ -1,0 +1,86 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "base/appender.h"
+#include "base/posix.h"
+#include "coordinator/server/coordinator_server.h"
+#include "coordinator/storage/election.h"
+#include "coordinator/storage/owner.h"
+
+namespace muster {
+
+// The coordinator of `muster serve` or `muster run`: its port, where it keeps its state, and its
+// event log. With etcd it stands by until it is elected, and again once it is deposed. Thread-safe.
+class Keeper {
+ public:
+  struct Options {
+    CoordinatorHost::Options host;
+    std::string state_dir;
+    EtcdOptions etcd;
+    std::string event_log;
+    std::string address;  // How the standbys name this one. By default, by its host's name.
+    // What becomes of this coordinator. Called on any thread, and must not block.
+    std::function<void(bool trouble, const std::string& line)> on_news;
+  };
+
+  // InvalidArgument: the message names the flag. AlreadyExists: the state is another job's.
+  static absl::StatusOr<std::unique_ptr<Keeper>> Start(UniqueFd listener, Options options);
+
+  Keeper(const Keeper&) = delete;
+  Keeper& operator=(const Keeper&) = delete;
+  // A leader resigns, so that a standby takes over at once. One whose state is another job's first
+  // stays a few seconds, to say so to the hosts and workers that started with it.
+  ~Keeper();
+
+  const HostPort& address() const { return options_.host.server.bind; }  // With the port taken.
+
+  // Null while it stands by. Without etcd it is always the same.
+  std::shared_ptr<CoordinatorHost> leading() const;
+
+  // Not OK once it cannot go on.
+  absl::Status health() const;
+
+ private:
+  Keeper(UniqueFd listener, Options options);
+
+  absl::Status Prepare();
+  absl::Status Lead(const std::shared_ptr<Storage>& storage);
+  absl::Status StandBy();
+  void OwnPlace(std::string place, std::string flag, std::string record);
+  void TellClients(const absl::Status& why);
+  absl::StatusOr<std::shared_ptr<Storage>> AwaitElection();
+  absl::Status CheckLeader(Ownership::Match match, const std::string& leader);
+  absl::Status Serve(const std::shared_ptr<Storage>& storage);
+  void RunElections();
+  bool Pause();  // False once it is to stop.
+
+  const UniqueFd listener_;
+  Options options_;
+  std::optional<Appender> events_;
+  std::optional<Election> election_;
+  std::optional<Ownership> ownership_;
+  std::unique_ptr<Server> standby_;
+  bool seen_alive_ = false;  // It has led this job, or stood by for a leader of it.
+  absl::Time doubted_since_ = absl::InfiniteFuture();
+  absl::Time refusing_until_ = absl::InfinitePast();
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::shared_ptr<CoordinatorHost> leading_;
+  std::string standing_ = "it has only just started";  // Why it does not lead.
+  absl::Status health_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace muster

@@ -1,0 +1,215 @@
+#include "coordinator/server/port.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "base/time.h"
+#include "coordinator/server/protocol_mux.h"
+#include "coordinator/server/refusal_service.h"
+#include "net/keepalive.h"
+#include "rpc/grpc/channel.h"
+#include "rpc/grpc/grpc_support.h"
+
+namespace muster {
+namespace {
+
+constexpr absl::Duration kTimeToDrain = absl::Seconds(2);
+// Enough for all the workers of a few hosts that were left out, which start together.
+constexpr int kRefusalsExplainedPerSecond = 128;
+
+void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
+  const auto set = [&](const char* name, absl::Duration time) {
+    const std::int64_t most = std::numeric_limits<int>::max();
+    builder.AddChannelArgument(name,
+                               static_cast<int>(std::min(absl::ToInt64Milliseconds(time), most)));
+  };
+  builder.SetMaxReceiveMessageSize(options.max_message_bytes);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, Port::kMostCallsOfOneConnection);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kFixedWindowBytes);
+  set(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, absl::Minutes(1));
+  set(GRPC_ARG_MAX_CONNECTION_IDLE_MS, options.longest_idle);
+  // The kernel's keepalive serves instead. gRPC's sets a timer anew for each read, which in
+  // Debian's build takes time in proportion to the number of connections.
+  set(GRPC_ARG_KEEPALIVE_TIME_MS, absl::InfiniteDuration());
+  // torchft's clients ping once a minute, with or without a call, which gRPC would take for abuse.
+  set(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, absl::Seconds(1));
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+}
+
+// A gRPC server, and perhaps HTTP servers, that are handed their connections.
+class Frontage {
+ public:
+  // `options` must outlive it.
+  Frontage(const Port::Options& options,
+           const std::function<Port::Services(grpc::ServerBuilder&)>& make_services) {
+    grpc::ServerBuilder builder;
+    const auto accept = [&](std::shared_ptr<grpc::ServerCredentials> credentials) {
+      return builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+          std::move(credentials));
+    };
+    plain_ = accept(grpc::InsecureServerCredentials());
+    if (options.tls) secure_ = accept(CredentialsOf(*options.tls));
+    Port::Services services = make_services(builder);
+    adapters_ = std::move(services.adapters);
+    server_ = builder.BuildAndStart();
+    for (const auto& adapter : adapters_) adapter->Start();
+    if (services.http) http_.emplace(services.http);
+    if (services.http && options.tls) https_.emplace(services.http, &*options.tls);
+  }
+  Frontage(const Frontage&) = delete;
+  Frontage& operator=(const Frontage&) = delete;
+
+  ~Frontage() {
+    http_.reset();
+    https_.reset();
+    const absl::Time deadline = MonotonicNow() + kTimeToDrain;
+    for (const auto& adapter : adapters_) adapter->Drain(deadline);
+    server_->Shutdown(std::chrono::system_clock::now());
+    for (const auto& adapter : adapters_) adapter->Stop();
+  }
+
+  bool has_http() const { return http_.has_value(); }
+
+  void Serve(int listener, UniqueFd fd, const SocketAddress& peer, Doorway::Protocol protocol) {
+    if (protocol.http) return (protocol.tls ? https_ : http_)->Serve(std::move(fd), peer);
+    for (const auto& adapter : adapters_) adapter->OnConnection(fd.get(), peer);
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+    connection.listener_fd = listener;
+    connection.fd = fd.Release();
+    (protocol.tls ? secure_ : plain_)->HandleNewConnection(&connection);
+  }
+
+ private:
+  // The services check a client's certificate, since a failed handshake could not tell it why.
+  static std::shared_ptr<grpc::ServerCredentials> CredentialsOf(const ServerTls& tls) {
+    grpc::SslServerCredentialsOptions options(
+        tls.client_authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                     : GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_BUT_DONT_VERIFY);
+    options.pem_key_cert_pairs.push_back({tls.identity.key, tls.identity.chain});
+    return grpc::SslServerCredentials(options);
+  }
+
+  std::vector<std::unique_ptr<Adapter>> adapters_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> plain_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> secure_;
+  std::unique_ptr<grpc::Server> server_;
+  std::optional<HttpServer> http_;
+  std::optional<HttpServer> https_;
+};
+
+std::string OutsideAllow(const SocketAddress& peer) {
+  return absl::StrFormat("refused a connection from %s, which is outside --allow",
+                         peer.host_port().host);
+}
+
+// What tells a stranger why it is refused, and hangs up soon.
+Port::Services MakeGatehouse(grpc::ServerBuilder& builder) {
+  constexpr int kMilliseconds = 2000;
+  builder.SetMaxReceiveMessageSize(0);
+  for (const char* limit : {GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, GRPC_ARG_MAX_CONNECTION_AGE_MS,
+                            GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS}) {
+    builder.AddChannelArgument(limit, kMilliseconds);
+  }
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 8);
+  Port::Services services = {.http = [](const HttpRequest& request) {
+    return HttpResponse{403, OutsideAllow(request.peer) + "\n"};
+  }};
+  services.adapters.push_back(MakeRefusalService(builder, [](const SocketAddress& peer) {
+    return absl::PermissionDeniedError(OutsideAllow(peer));
+  }));
+  return services;
+}
+
+class GrpcPort final : public Port {
+ public:
+  GrpcPort(UniqueFd listener, std::shared_ptr<Cancellation> stop, Options options,
+           const std::function<Services(grpc::ServerBuilder&)>& make_services)
+      : options_(std::move(options)),
+        listener_fd_(listener.get()),
+        frontage_(options_,
+                  [&](grpc::ServerBuilder& builder) {
+                    SetLimits(builder, options_);
+                    return make_services(builder);
+                  }),
+        doorway_(
+            std::move(listener), std::move(stop),
+            {frontage_.has_http(), options_.tls.has_value(),
+             std::bind_front(&GrpcPort::Opens, this), std::bind_front(&GrpcPort::Serve, this)}) {}
+
+ private:
+  bool Admits(const SocketAddress& peer) const {
+    return options_.open_to_all || peer.is_loopback() || InRanges(options_.allow, peer);
+  }
+
+  bool Opens(const SocketAddress& peer) {
+    if (Admits(peer)) return true;
+    // Once, so that a scanner cannot fill the log.
+    (std::exchange(warned_, true) ? LogDebug : LogWarning)(OutsideAllow(peer));
+    const absl::Time now = MonotonicNow();
+    if (now >= second_began_ + absl::Seconds(1)) {
+      second_began_ = now;
+      explained_ = 0;
+    }
+    return ++explained_ <= kRefusalsExplainedPerSecond;
+  }
+
+  void Serve(UniqueFd fd, const SocketAddress& peer, Doorway::Protocol protocol) {
+    CloseIfUnreachable(fd.get(), options_.allowed_silence);
+    if (Admits(peer)) return frontage_.Serve(listener_fd_, std::move(fd), peer, protocol);
+    if (!gatehouse_) gatehouse_.emplace(options_, MakeGatehouse);
+    gatehouse_->Serve(listener_fd_, std::move(fd), peer, protocol);
+  }
+
+  const Options options_;
+  const int listener_fd_;
+  Frontage frontage_;
+
+  // For the doorway's thread.
+  bool warned_ = false;
+  absl::Time second_began_;
+  int explained_ = 0;
+  std::optional<Frontage> gatehouse_;
+
+  Doorway doorway_;  // Last, so that it stops first.
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Port>> Port::Open(
+    UniqueFd listener, Options options,
+    const std::function<Services(grpc::ServerBuilder&)>& make_services) {
+  MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
+  PrepareGrpc();
+  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> stop, Cancellation::Create());
+  return std::make_unique<GrpcPort>(std::move(listener), std::move(stop), std::move(options),
+                                    make_services);
+}
+
+bool InRanges(const std::vector<Cidr>& ranges, const SocketAddress& address) {
+  return std::ranges::any_of(ranges, [&](const Cidr& range) { return range.Contains(address); });
+}
+
+absl::StatusOr<std::vector<Cidr>> ParseRanges(const std::vector<std::string>& texts) {
+  std::vector<Cidr> ranges;
+  for (const std::string& text : texts) {
+    const absl::StatusOr<Cidr> range = Cidr::Parse(text);
+    if (!range.ok()) return WithContext(range.status(), "allow");
+    ranges.push_back(*range);
+  }
+  return ranges;
+}
+
+}  // namespace muster

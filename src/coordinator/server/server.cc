@@ -1,0 +1,156 @@
+#include "coordinator/server/server.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+
+#include "base/status.h"
+#include "coordinator/compat/torchft/lighthouse_service.h"
+#include "coordinator/compat/xla/xla_adapter.h"
+#include "coordinator/http/coordinator_pages.h"
+#include "coordinator/http/lighthouse_pages.h"
+#include "coordinator/server/native_methods.h"
+#include "coordinator/server/refusal_service.h"
+#include "net/socket.h"
+#include "protocol/store/options.h"
+#include "rpc/grpc/compression.h"
+#include "rpc/grpc/stream_service.h"
+
+namespace muster {
+namespace {
+
+Port::Options PortOptions(const Server::Options& options, absl::Duration silence) {
+  // torchft's clients have no call open between their heartbeats.
+  const absl::Duration between_calls =
+      options.lighthouse ? options.lighthouse->heartbeat_timeout : absl::ZeroDuration();
+  return {.open_to_all = !options.token.empty() && !options.allow_only,
+          .allow = options.allow,
+          // An XLA client sends a value in one message. The other methods have lower limits.
+          .max_message_bytes = coordination::kMaxBatchBytes,
+          .allowed_silence = std::max(silence, between_calls),
+          .longest_idle = std::max(absl::Minutes(1), between_calls),
+          .tls = options.tls};
+}
+
+std::vector<monitor::TorchftReplica> ReplicasOf(torchft::LighthouseService& lighthouse) {
+  const torchft::LighthouseService::View view = lighthouse.view();
+  std::map<std::string, monitor::TorchftReplica> known;
+  for (const auto& alive : view.alive) known[alive.replica_id] = {alive.replica_id};
+  for (const torchft::QuorumMember& member : view.previous->participants) {
+    known[member.replica_id] = {member.replica_id, member.step, /*in_quorum=*/true};
+  }
+  std::vector<monitor::TorchftReplica> replicas;
+  replicas.reserve(known.size());
+  for (auto& [name, replica] : known) replicas.push_back(std::move(replica));
+  return replicas;
+}
+
+Port::Services MakeServices(grpc::ServerBuilder& builder, Coordinator& coordinator, Hub* hub,
+                            const Server::Options& options) {
+  // For the protocols that can carry neither a token nor TLS. Where there is none, the door has
+  // decided.
+  const auto admits = [open = options.token.empty() && !options.tls, allow = options.allow](
+                          const SocketAddress& peer) { return open || InRanges(allow, peer); };
+  std::unique_ptr<torchft::LighthouseService> lighthouse;
+  if (options.lighthouse) {
+    const auto fenced = [admits, &coordinator](const SocketAddress& peer) {
+      return admits(peer) && coordinator.health().ok();
+    };
+    lighthouse = std::make_unique<torchft::LighthouseService>(builder, *options.lighthouse, fenced);
+  }
+  const auto report = [&coordinator, hub, standalone = options.standalone,
+                       torchft = lighthouse.get()] {
+    monitor::Report whole = coordinator.report();
+    whole.standalone = standalone;
+    if (hub != nullptr) whole.coordination = hub->summary();
+    if (torchft != nullptr) whole.torchft = ReplicasOf(*torchft);
+    return whole;
+  };
+  const auto is_torchft_job = [&coordinator, torchft = lighthouse.get()] {
+    return !ReplicasOf(*torchft).empty() && coordinator.status().replicas.empty();
+  };
+  Port::Services services = {
+      .http = CoordinatorPages(
+          coordinator, options, report,
+          lighthouse ? LighthousePages(*lighthouse, options.token, admits) : nullptr,
+          is_torchft_job)};
+  services.adapters.push_back(MakeStreamService(builder, options.token, options.tls,
+                                                NativeMethods(coordinator, hub, options, report)));
+  if (hub != nullptr) services.adapters.push_back(MakeXlaAdapter(builder, *hub, admits));
+  if (lighthouse) services.adapters.push_back(std::move(lighthouse));
+  return services;
+}
+
+absl::StatusOr<UniqueFd> ListenerOf(const Server::Options& options) {
+  if (options.listener < 0) return ListenTcp(options.bind);
+  UniqueFd copy(fcntl(options.listener, F_DUPFD_CLOEXEC, 0));
+  if (!copy.valid()) return ErrnoError("cannot listen on " + options.bind.ToString());
+  return copy;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Open(
+    const Options& options, absl::Duration silence,
+    const std::function<Port::Services(grpc::ServerBuilder&)>& make_services) {
+  MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenerOf(options));
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
+  const bool certified = options.tls && !options.tls->client_authority.empty();
+  if (!bound.is_loopback() && options.token.empty() && options.allow.empty()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "anyone who can reach %s could join the job%s; set MUSTER_TOKEN, or name the ranges to "
+        "admit with --allow",
+        options.bind.ToString(), certified ? "'s links, which TLS does not cover" : ""));
+  }
+  const auto build = [&](grpc::ServerBuilder& builder) {
+    LeaveMessagesPacked(builder);
+    return make_services(builder);
+  };
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
+                          Port::Open(std::move(listener), PortOptions(options, silence), build));
+  return std::unique_ptr<Server>(
+      new Server({options.bind.host, bound.host_port().port}, std::move(port)));
+}
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(Coordinator& coordinator,
+                                                      const Options& options, Hub* hub) {
+  absl::Duration silence = coordinator.heartbeat_timeout();
+  if (hub != nullptr) {
+    silence =
+        std::max({silence, hub->options().heartbeat_timeout, hub->options().xla_heartbeat_timeout});
+  }
+  return Open(options, silence, [&](grpc::ServerBuilder& builder) {
+    return MakeServices(builder, coordinator, hub, options);
+  });
+}
+
+absl::StatusOr<std::unique_ptr<Server>> Server::StartStandby(
+    const Options& options, const std::function<std::string()>& why) {
+  return Open(options, absl::ZeroDuration(), [&](grpc::ServerBuilder& builder) {
+    Port::Services services = {.http = StandbyPages(options, why)};
+    services.adapters.push_back(
+        MakeStreamService(builder, options.token, options.tls, StandbyMethods()));
+    services.adapters.push_back(MakeRefusalService(builder, [](const SocketAddress& /*peer*/) {
+      return absl::UnavailableError(
+          "it stands by; give the addresses of all the job's coordinators");
+    }));
+    return services;
+  });
+}
+
+absl::StatusOr<std::unique_ptr<Server>> Server::StartRefusing(const Options& options,
+                                                              const std::string& why) {
+  return Open(options, absl::ZeroDuration(), [&](grpc::ServerBuilder& builder) {
+    Port::Services services = {.http = StandbyPages(options, [why] { return why; })};
+    services.adapters.push_back(MakeRefusalService(builder, [why](const SocketAddress& /*peer*/) {
+      return absl::PermissionDeniedError(why);
+    }));
+    return services;
+  });
+}
+
+}  // namespace muster

@@ -1,0 +1,201 @@
+#include "coordinator/server/session_method.h"
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+
+#include <absl/strings/str_cat.h>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "base/time.h"
+#include "coordinator/core/heartbeat_load.h"
+#include "coordinator/server/store_session.h"
+#include "rpc/codec/call_assembler.h"
+#include "rpc/codec/methods.h"
+#include "rpc/codec/session.h"
+
+namespace muster {
+namespace {
+
+constexpr std::size_t kMaxMessageBytes = session::kPartBytes + 1024;
+
+// The sessions of one service, and which stream each is on. For the service's thread.
+class SessionTable {
+ public:
+  explicit SessionTable(Hub& hub) : hub_(hub) {}
+
+  Hub& hub() const { return hub_; }
+
+  // A client may be back before its old stream is seen to have dropped. That one must then neither
+  // bring more calls nor be taken for the client's death.
+  absl::Status Attach(const session::Hello& hello, std::uint64_t answers_read,
+                      ServerStream& stream) {
+    if (hello.resume && !entries_.contains(KeyOf(hello))) {
+      return absl::AbortedError(absl::StrCat("the connection was down for over ",
+                                             HumanDuration(session::kTimeToReconnect)));
+    }
+    Entry& entry = entries_[KeyOf(hello)];
+    if (entry.session && entry.attempt >= hello.attempt) {
+      return absl::AbortedError("this client has a later stream");
+    }
+    if (entry.stream != nullptr) entry.stream->Cancel();
+    if (!hello.resume) entry.session = std::make_unique<NodeSession>(hub_, hello, answers_read);
+    load_.Note(entries_.size(), hub_.options().heartbeat_timeout);
+    entry.attempt = hello.attempt;
+    entry.stream = &stream;
+    entry.session->Attach(stream, answers_read);
+    return absl::OkStatus();
+  }
+
+  // Null if the session has ended, or has moved to another stream.
+  NodeSession* Find(const session::Hello& hello, const ServerStream& stream) const {
+    const auto entry = entries_.find(KeyOf(hello));
+    if (entry == entries_.end() || entry->second.stream != &stream) return nullptr;
+    return entry->second.session.get();
+  }
+
+  // The session ends, and its node fails, unless the client is back within `grace`.
+  void Detach(const session::Hello& hello, absl::Duration grace) {
+    Entry& entry = entries_.at(KeyOf(hello));
+    entry.session->Detach();
+    entry.stream = nullptr;
+    // A registration is withdrawn at once, so that a job does not start with a process that is
+    // gone.
+    if (grace == absl::ZeroDuration() || !entry.session->registered()) {
+      entries_.erase(KeyOf(hello));
+    } else {
+      dropped_.emplace_back(MonotonicNow() + grace, hello);
+    }
+    if (!draining_) hub_.Lost(hello.caller, grace);
+  }
+
+  // Returns when it is next due.
+  absl::Time Expire() {
+    for (; !dropped_.empty(); dropped_.pop_front()) {
+      const auto& [deadline, hello] = dropped_.front();
+      if (MonotonicNow() < deadline) return deadline;
+      const auto entry = entries_.find(KeyOf(hello));
+      if (entry != entries_.end() && entry->second.attempt == hello.attempt &&
+          entry->second.stream == nullptr) {
+        entries_.erase(entry);
+      }
+    }
+    return absl::InfiniteFuture();
+  }
+
+  // For any thread.
+  void BeginDraining() {
+    // The last node's Shutdown answers all under the hub's lock, and the first to be answered may
+    // be what shuts this service down. This lets the other answers go first.
+    if (!draining_.exchange(true)) hub_.Flush();
+  }
+
+ private:
+  using Key = std::pair<int, Incarnation>;
+
+  struct Entry {
+    std::unique_ptr<NodeSession> session;
+    std::uint64_t attempt = 0;
+    ServerStream* stream = nullptr;
+  };
+
+  static Key KeyOf(const session::Hello& hello) {
+    return {hello.caller.node, hello.caller.incarnation};
+  }
+
+  Hub& hub_;
+  std::map<Key, Entry> entries_;
+  std::deque<std::pair<absl::Time, session::Hello>> dropped_;
+  HeartbeatLoad load_;
+  std::atomic<bool> draining_ = false;
+};
+
+class SessionStream final : public StreamHandler {
+ public:
+  SessionStream(SessionTable& table, ServerStream& stream) : table_(table), stream_(stream) {
+    const Hub& hub = table_.hub();
+    stream_.Send(Encode(
+        session::Welcome{hub.incarnation(), hub.options().heartbeat_timeout, hub.identity()}));
+  }
+
+  SessionStream(const SessionStream&) = delete;
+  SessionStream& operator=(const SessionStream&) = delete;
+
+  ~SessionStream() override {
+    if (hello_ && table_.Find(*hello_, stream_) != nullptr) {
+      table_.Detach(*hello_, session::kTimeToReconnect);
+    }
+  }
+
+  bool OnMessage(const std::string& message) override {
+    const absl::Status status = Handle(message);
+    if (!status.ok()) stream_.Close(status);
+    return status.ok();
+  }
+
+  bool Drain() override {
+    table_.BeginDraining();
+    if (table_.hub().identity() != 0) {
+      stream_.Close(absl::UnavailableError("it is stopping, and another may take its place"));
+    } else {
+      stream_.Send(Encode(session::Closing{}));
+    }
+    return true;
+  }
+
+ private:
+  absl::Status Handle(const std::string& message) {
+    MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(message));
+    if (!hello_) return Greet(call);
+    NodeSession* const session = table_.Find(*hello_, stream_);
+    if (session == nullptr) return absl::AbortedError("the session is no longer on this stream");
+    if (auto* part = std::get_if<session::Part>(&call.body)) return Assemble(*part, *session);
+    if (!std::holds_alternative<session::Leave>(call.body)) return session->Handle(std::move(call));
+    table_.Detach(*hello_, absl::ZeroDuration());
+    return absl::OkStatus();
+  }
+
+  absl::Status Greet(const session::Call& call) {
+    const auto* hello = std::get_if<session::Hello>(&call.body);
+    if (hello == nullptr || hello->caller.incarnation == Incarnation{}) {
+      return absl::InvalidArgumentError("a session must begin with a Hello and an incarnation");
+    }
+    MUSTER_RETURN_IF_ERROR(table_.Attach(*hello, call.answers_read, stream_));
+    hello_ = *hello;
+    return absl::OkStatus();
+  }
+
+  absl::Status Assemble(session::Part& part, NodeSession& session) {
+    // The client's own heartbeats wait behind the parts, which may take long on a slow link.
+    session.Heartbeat();
+    MUSTER_ASSIGN_OR_RETURN(std::optional<session::Call> call, assembler_.Add(std::move(part)));
+    return call ? session.Handle(*std::move(call)) : absl::OkStatus();
+  }
+
+  SessionTable& table_;
+  ServerStream& stream_;
+  std::optional<session::Hello> hello_;
+  session::CallAssembler assembler_;
+};
+
+}  // namespace
+
+StreamMethod SessionMethod(Hub& hub) {
+  const auto table = std::make_shared<SessionTable>(hub);
+  return {
+      .name = kSessionMethod,
+      .max_message_bytes = kMaxMessageBytes,
+      .max_unsent_messages = 2 * NodeSession::kMaxUnreadAnswers,
+      .open =
+          [table](ServerStream& stream) { return std::make_unique<SessionStream>(*table, stream); },
+      .tick = [table] { return table->Expire(); }};
+}
+
+}  // namespace muster

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "coordinator/core/store_service.h"
+#include "rpc/grpc/stream_service.h"
+
+namespace muster {
+
+// Coordination.Session: each stream brings one CoordinationClient's calls to `hub`.
+StreamMethod SessionMethod(Hub& hub);
+
+}  // namespace muster

@@ -1,0 +1,133 @@
+#include <memory>
+#include <string>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/time.h"
+#include "coordinator/compat/torchft/codec.h"
+#include "coordinator/compat/torchft/lighthouse_service.h"
+#include "coordinator/compat/torchft/manager_service.h"
+#include "coordinator/http/lighthouse_pages.h"
+#include "coordinator/server/port.h"
+#include "muster/torchft.h"
+#include "net/socket.h"
+#include "net/this_host.h"
+
+namespace muster::torchft {
+namespace {
+
+struct Bound {
+  UniqueFd listener;
+  std::string uri;
+};
+
+absl::StatusOr<Bound> Bind(const std::string& text, const std::string& hostname) {
+  const absl::StatusOr<HostPort> address = HostPort::Parse(text);
+  if (!address.ok()) return WithContext(address.status(), "bind");
+  absl::StatusOr<UniqueFd> listener = ListenTcp(*address);
+  // "[::]" is torchft's default, also where there is no IPv6.
+  if (!listener.ok() && address->host == "::" && !ListenTcp({"::", 0}).ok())
+    listener = ListenTcp({"0.0.0.0", address->port});
+  MUSTER_RETURN_IF_ERROR(listener.status());
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener->get()));
+  const std::string host =
+      hostname.starts_with('[') ? hostname.substr(1, hostname.size() - 2) : hostname;
+  return Bound{*std::move(listener), "http://" + HostPort{host, bound.host_port().port}.ToString()};
+}
+
+absl::Status Validate(const LighthouseServer::Options& options) {
+  if (options.min_replicas < 0)
+    return absl::InvalidArgumentError("min_replicas must not be negative");
+  if (options.join_timeout < absl::ZeroDuration())
+    return absl::InvalidArgumentError("join_timeout must not be negative");
+  if (options.heartbeat_timeout > absl::ZeroDuration()) return absl::OkStatus();
+  return absl::InvalidArgumentError("heartbeat_timeout must be above zero");
+}
+
+absl::Status Validate(const ManagerServer::Options& options) {
+  if (options.world_size < 1 || options.world_size > kMaxRanks) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("world_size must be from 1 to %d, not %d", kMaxRanks, options.world_size));
+  }
+  if (options.replica_id.size() > LighthouseMachine::kMaxIdBytes) {
+    return absl::InvalidArgumentError("replica_id is over the limit of " +
+                                      HumanBytes(LighthouseMachine::kMaxIdBytes));
+  }
+  if (options.heartbeat_interval >= absl::ZeroDuration()) return absl::OkStatus();
+  return absl::InvalidArgumentError("heartbeat_interval must not be negative");
+}
+
+}  // namespace
+
+class LighthouseServer::Impl {
+ public:
+  std::string address;
+  std::unique_ptr<Port> port;
+};
+
+absl::StatusOr<LighthouseServer> LighthouseServer::Start(const Options& options) {
+  MUSTER_RETURN_IF_ERROR(Validate(options));
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Cidr> allow, ParseRanges(options.allow));
+  MUSTER_ASSIGN_OR_RETURN(Bound bound, Bind(options.bind, OwnHostName()));
+  const auto make_services = [&](grpc::ServerBuilder& builder) {
+    auto service = std::make_unique<LighthouseService>(
+        builder,
+        LighthouseRules{options.min_replicas, options.join_timeout, options.heartbeat_timeout},
+        nullptr);
+    Port::Services services = {.http = LighthousePages(*service, options.token, nullptr)};
+    services.adapters.push_back(std::move(service));
+    return services;
+  };
+  const Port::Options wanted = {.open_to_all = options.allow.empty(),
+                                .allow = std::move(allow),
+                                .max_message_bytes = kMaxRequestBytes,
+                                .allowed_silence = options.heartbeat_timeout};
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
+                          Port::Open(std::move(bound.listener), wanted, make_services));
+  return LighthouseServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));
+}
+
+LighthouseServer::LighthouseServer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+LighthouseServer::LighthouseServer(LighthouseServer&&) noexcept = default;
+LighthouseServer& LighthouseServer::operator=(LighthouseServer&&) noexcept = default;
+LighthouseServer::~LighthouseServer() = default;
+
+const std::string& LighthouseServer::address() const { return impl_->address; }
+
+class ManagerServer::Impl {
+ public:
+  std::string address;
+  std::unique_ptr<Port> port;
+};
+
+absl::StatusOr<ManagerServer> ManagerServer::Start(const Options& options) {
+  MUSTER_RETURN_IF_ERROR(Validate(options));
+  MUSTER_ASSIGN_OR_RETURN(HostPort lighthouse_address, ParseUri(options.lighthouse_address));
+  MUSTER_ASSIGN_OR_RETURN(Bound bound, Bind(options.bind, options.hostname));
+  const auto lighthouse = std::make_shared<UnaryClient>(std::move(lighthouse_address));
+  MUSTER_RETURN_IF_ERROR(
+      WithContext(lighthouse->Connect(options.connect_timeout), "the Lighthouse"));
+  const auto make_services = [&](grpc::ServerBuilder& builder) {
+    Port::Services services;
+    services.adapters.push_back(
+        std::make_unique<ManagerService>(builder, options, bound.uri, lighthouse));
+    return services;
+  };
+  const Port::Options open = {.open_to_all = true, .max_message_bytes = kMaxRequestBytes};
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
+                          Port::Open(std::move(bound.listener), open, make_services));
+  return ManagerServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));
+}
+
+ManagerServer::ManagerServer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+ManagerServer::ManagerServer(ManagerServer&&) noexcept = default;
+ManagerServer& ManagerServer::operator=(ManagerServer&&) noexcept = default;
+ManagerServer::~ManagerServer() = default;
+
+const std::string& ManagerServer::address() const { return impl_->address; }
+
+}  // namespace muster::torchft

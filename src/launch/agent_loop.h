@@ -1,0 +1,113 @@
+#pragma once
+
+#include <poll.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/appender.h"
+#include "base/posix.h"
+#include "base/time.h"
+#include "coordinator/server/coordinator_daemon.h"
+#include "launch/agent_client.h"
+#include "launch/job_folder.h"
+#include "launch/node_placement.h"
+#include "launch/output/console.h"
+#include "launch/output/output_forwarder.h"
+#include "launch/policy/supervisor.h"
+#include "launch/process/child_processes.h"
+#include "launch/process/programs.h"
+#include "launch/process/reserved_port.h"
+#include "launch/process/signals.h"
+
+namespace muster::launch {
+
+// The event loop: it connects a Supervisor to processes, signals, output and the coordinator.
+class Runner final : public Host {
+ public:
+  Runner(RunOptions options, Site site, SignalReader signals, UniqueFd wake,
+         std::unique_ptr<Family> family, Programs programs);
+
+  // Starts the coordinator, if this host has one, and calls it.
+  absl::Status Connect(Keeper::Options keeper);
+  int Run();  // Returns the exit status.
+
+  absl::Time Now() override { return MonotonicNow(); }
+  void Log(LogLevel level, std::string message) override {
+    if (level != LogDebug) last_line_ = message;
+    console_.Log(level, std::move(message));
+  }
+  absl::StatusOr<LaunchId> Start(ReplicaId rank) override;
+  void Signal(ReplicaId rank, int signal) override { family_->Signal(Local(rank), signal); }
+  bool IsDying(ReplicaId rank) override { return family_->IsDying(Local(rank)); }
+  void StopProgram(ReplicaId rank, int signal) override;
+  bool SignalHandlers(ReplicaId rank, int signal) override;
+  bool AskToSave() override { return programs_.AskToSave(); }
+  absl::Time SavingAt() override { return programs_.saving_at(); }
+  JobStatus Status() override { return liaison_->job(); }
+  void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) override;
+  absl::Status RestartAll(const std::string& reason) override;
+
+ private:
+  ReplicaId Local(ReplicaId rank) const { return ReplicaId{options_.LocalRank(rank)}; }
+
+  // While workers run, in runner.cc.
+  void Supervise(Supervisor& supervisor);
+  void Wait(absl::Time deadline);
+  void HandleSignals(Supervisor& supervisor);
+  void HandleChanges(Supervisor& supervisor);
+  void HandleOutputError(Supervisor& supervisor);
+  bool NoteOutputError();
+  void CopyToLog(ReplicaId local_rank, const std::string& lines);
+  int Flush(int status);
+
+  // With the coordinator and the other hosts, in runner_fleet.cc.
+  absl::Status StartCoordinator(Keeper::Options keeper);
+  absl::Status Enrol();
+  absl::StatusOr<int> RunAttempts();
+  absl::Status AwaitStart();
+  absl::Status AwaitOtherHosts();
+  bool HaveAllHostsEndedCleanly();
+  absl::Status FollowRestart(const fleet::Plan& plan);
+  absl::Status CheckRestarts(int count) const;
+  void FollowCoordinator(Supervisor& supervisor, const Liaison::Mail& mail);
+  absl::Status CheckPatience(const Supervisor& supervisor, const Liaison::State& state);
+  void WatchCoordinator();
+  absl::Status Await(absl::Duration timeout, const std::function<std::string()>& obstacle);
+  void Report(fleet::Stage stage, const std::string& reason = "");
+  void Linger(int status);
+
+  RunOptions options_;
+  Site site_;
+  SignalReader signals_;
+  UniqueFd wake_;
+  std::unique_ptr<Family> family_;
+  Programs programs_;
+  JobFolder folder_;
+  Console console_;
+  std::optional<Appender> logs_;
+  Relay relay_;
+  std::vector<pollfd> entries_;
+  const absl::Time began_ = MonotonicNow();
+  absl::Time last_turn_;
+  int interrupted_by_ = 0;  // A signal.
+  int out_error_ = 0;
+  std::string last_line_;
+
+  int attempt_ = 0;
+  bool restarting_all_ = false;
+  std::vector<int> starts_;  // By local rank.
+  ReservedPort job_port_;
+  std::optional<HostPort> master_;
+  std::vector<ReservedPort> replica_ports_;
+  bool outage_logged_ = false;
+  bool keeper_failed_ = false;
+
+  std::unique_ptr<Keeper> keeper_;
+  std::optional<Liaison> liaison_;
+};
+
+}  // namespace muster::launch

@@ -1,0 +1,225 @@
+#include "launch/node_placement.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include "base/random.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "net/socket.h"
+#include "net/this_host.h"
+#include "placement/detectors.h"
+#include "rpc/client/probe.h"
+#include "rpc/grpc/client_stream.h"
+
+namespace muster::launch {
+namespace {
+
+constexpr const char* kLoopback = "127.0.0.1";
+
+// Those that start one process on each host. Below the others, `muster run` is itself a worker.
+std::vector<Detector> OuterLaunchers(const Environment& environment) {
+  std::vector<Detector> detectors = DefaultDetectors();
+  const bool nested = environment.Has("MUSTER_RANK") || environment.Has("TORCHELASTIC_RUN_ID");
+  std::erase_if(detectors, [&](const Detector& detector) {
+    return nested || detector.name == "torchrun" || !detector.matches(environment);
+  });
+  return detectors;
+}
+
+// Several of them on one host are separate jobs, such as the runs of a sweep.
+absl::Status CheckOnePerHost(const Environment& environment, const Placement& placement) {
+  if (!cluster::HasSeveralOnAHost(environment, placement)) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("the launcher has started several on one host; --nnodes %d would join them",
+                      placement.world_size));
+}
+
+absl::StatusOr<Site> Alone(const SiteOptions& options, const Environment& environment) {
+  Site site = {.is_alone = true, .is_private = !options.bind, .token = RandomToken()};
+  // Nobody could use a port that they chose, if they could not know its token.
+  if (options.bind) site.token = environment.Get("MUSTER_TOKEN").value_or(site.token);
+  if (options.bind && !environment.Has("MUSTER_TOKEN")) {
+    site.warnings.emplace_back(
+        "MUSTER_TOKEN is not set, so --bind serves only a browser on this host; set it for "
+        "`muster status`, `muster drain` and other hosts");
+  }
+  MUSTER_ASSIGN_OR_RETURN(site.listener, ListenTcp(options.bind.value_or(HostPort{kLoopback})));
+  return site;
+}
+
+absl::StatusOr<Placement> PlaceByLauncher(const SiteOptions& options,
+                                          const Environment& environment) {
+  ExplicitPlacement given = {.rank = options.node, .world_size = options.nodes};
+  if (!options.coordinator.empty()) {
+    given.coordinator = options.coordinator;
+  } else if (options.bind && options.bind->port != 0 && !environment.Has("MUSTER_COORDINATOR")) {
+    given.coordinator = absl::StrCat(":", options.bind->port);
+  }
+  MUSTER_ASSIGN_OR_RETURN(Placement placement,
+                          Detect(environment, given, OuterLaunchers(environment)));
+  if (!placement.port_to_be_agreed || placement.world_size == 1) return placement;
+  return absl::InvalidArgumentError(
+      "MPICH gives no port for the coordinator; give --coordinator HOST:PORT");
+}
+
+absl::Status Adopt(const Placement& placement, Site& site) {
+  site.node = placement.rank;
+  site.nodes = placement.world_size;
+  if (!placement.coordinator) return absl::InvalidArgumentError("give --coordinator HOST:PORT");
+  MUSTER_ASSIGN_OR_RETURN(site.coordinators, ParseAddressList(*placement.coordinator));
+  for (const std::string& other : placement.other_addresses) {
+    MUSTER_ASSIGN_OR_RETURN(site.coordinators.emplace_back(), HostPort::Parse(other));
+  }
+  if (!placement.coordinator_host_given) site.job_id = placement.job_id;
+  return absl::OkStatus();
+}
+
+absl::Status PlaceByFlags(const SiteOptions& options, const Environment& environment, Site& site) {
+  site.nodes = options.nodes.value_or(0);
+  site.node = options.node.value_or(site.nodes == 1 ? 0 : -1);
+  const bool flag = !options.coordinator.empty();
+  const std::string text =
+      flag ? options.coordinator : environment.Get("MUSTER_COORDINATOR").value_or("");
+  if (text.empty()) {
+    return absl::InvalidArgumentError(
+        "no launcher says where the coordinator is; give --coordinator HOST:PORT, with the host of "
+        "--node-rank 0 or of `muster serve`");
+  }
+  absl::StatusOr<std::vector<HostPort>> addresses = ParseAddressList(text);
+  if (!addresses.ok())
+    return WithContext(addresses.status(), flag ? "--coordinator" : "MUSTER_COORDINATOR");
+  site.coordinators = *std::move(addresses);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<UniqueFd> ListenFor(const HostPort& address, const SiteOptions& options) {
+  if (options.bind)
+    return ListenTcp(
+        {options.bind->host, options.bind->port != 0 ? options.bind->port : address.port});
+  if (!IsLoopbackHost(address.host)) return ListenEverywhere(address.port);
+  return ListenTcp(
+      {absl::EqualsIgnoreCase(address.host, "localhost") ? kLoopback : address.host, address.port});
+}
+
+// On the first of the coordinators' addresses that is this host's, and that none has taken.
+absl::Status HostIfVacant(const SiteOptions& options, Site& site) {
+  for (const HostPort& address : site.coordinators) {
+    if (!IsKnownToBeOwnHost(address)) continue;
+    absl::StatusOr<UniqueFd> listener = ListenFor(address, options);
+    if (IsPortTaken(listener.status())) continue;
+    MUSTER_ASSIGN_OR_RETURN(site.listener, std::move(listener));
+    if (options.elected) {
+      site.candidacy = address;
+    } else {
+      site.node = 0;
+    }
+    break;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HostIfOwn(const SiteOptions& options, bool forced, Site& site) {
+  const HostPort address = site.coordinators.front();
+  const bool derived = !site.job_id.empty();
+  const absl::StatusOr<bool> own = site.coordinators.size() > 1
+                                       ? std::ranges::any_of(site.coordinators, IsKnownToBeOwnHost)
+                                       : IsOwnHost(address);
+  if (!forced && !own.value_or(derived)) {
+    if (!derived) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "this host is to run the coordinator, but the launcher's address, %s, is another host's; "
+        "give --coordinator HOST:PORT",
+        JoinAddresses(site.coordinators, " or ")));
+  }
+  absl::StatusOr<UniqueFd> listener = ListenFor(address, options);
+  if (IsPortTaken(listener.status()) && !forced) {
+    const absl::StatusOr<CoordinatorInfo> owner = Probe(address, absl::Seconds(5));
+    if (owner.ok() ? owner->standalone : IsRefusal(owner.status())) return absl::OkStatus();
+  }
+  if (IsPortTaken(listener.status())) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        listener.status().message(), "; give this job another port with --coordinator HOST:PORT"));
+  }
+  MUSTER_ASSIGN_OR_RETURN(site.listener, std::move(listener));
+  // Of the launcher's several addresses, some may be a bridge's that every host has.
+  if (!options.bind && (site.coordinators.size() > 1 || !Resolve(address).ok())) {
+    site.coordinators = {{kLoopback, address.port}};
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChooseHosting(const SiteOptions& options, const Environment& environment, bool first,
+                           Site& site) {
+  const std::string hosting = environment.Get("MUSTER_HOSTING").value_or("auto");
+  const bool forced = absl::EqualsIgnoreCase(hosting, "hosted") || options.bind;
+  if (absl::EqualsIgnoreCase(hosting, "provided")) return absl::OkStatus();
+  if (!forced && !absl::EqualsIgnoreCase(hosting, "auto")) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "MUSTER_HOSTING is %s; set it to hosted, provided or auto", Quoted(hosting)));
+  }
+  const bool listed = site.job_id.empty() && site.coordinators.size() > 1;
+  const bool unnumbered_founder = site.node < 0 && site.nodes > 0 && !listed;
+  if (options.elected || unnumbered_founder) return HostIfVacant(options, site);
+  if (first && !listed) return HostIfOwn(options, forced, site);
+  if (!listed && !std::ranges::all_of(site.coordinators, IsKnownToBeOwnHost)) {
+    std::erase_if(site.coordinators, IsKnownToBeOwnHost);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Site> FindSite(const SiteOptions& options, const Environment& environment) {
+  const bool has_address = !options.coordinator.empty();
+  const bool asked = has_address || options.nodes.value_or(1) > 1 || options.node.value_or(0) > 0;
+  const bool by_flags =
+      options.node && has_address && !absl::StartsWith(Trim(options.coordinator), ":");
+  const bool launched =
+      !OuterLaunchers(environment).empty() && !by_flags && (asked || options.nodes != 1);
+  absl::StatusOr<Placement> placement =
+      launched ? PlaceByLauncher(options, environment) : Placement();
+  if (launched && !asked && placement.ok()) {
+    if (absl::Status shared = CheckOnePerHost(environment, *placement); !shared.ok()) {
+      placement = std::move(shared);
+    }
+  }
+  if (!asked && (!placement.ok() || placement->world_size == 1)) {
+    MUSTER_ASSIGN_OR_RETURN(Site site, Alone(options, environment));
+    const bool has_variable =
+        environment.Has("MUSTER_COORDINATOR") && !environment.Has("MUSTER_RANK");
+    if (!placement.ok() || (has_variable && !options.nodes && !options.bind)) {
+      site.warnings.push_back(absl::StrCat(
+          "this `muster run` is a job by itself, as --nnodes 1 would make it (",
+          placement.ok() ? "to join the job at MUSTER_COORDINATOR, give that as --coordinator"
+                         : placement.status().message(),
+          ")"));
+    }
+    return site;
+  }
+  MUSTER_RETURN_IF_ERROR(placement.status());
+
+  Site site = {.token = environment.Get("MUSTER_TOKEN").value_or("")};
+  // A launcher of this one process, such as a lone srun, does not make it the first host.
+  const bool placed = launched && (placement->world_size > 1 || !placement->coordinator_host_given);
+  MUSTER_RETURN_IF_ERROR(placed ? Adopt(*placement, site)
+                                : PlaceByFlags(options, environment, site));
+  if (site.token.empty() && placed && !placement->job_id.empty()) {
+    site.token = "job/" + placement->job_id;
+    site.token_is_job_id = true;
+  }
+  const bool first = placed ? placement->hosts_coordinator : site.node == 0;
+  MUSTER_RETURN_IF_ERROR(ChooseHosting(options, environment, first, site));
+  if (site.token_is_job_id && site.listener.valid()) {
+    site.warnings.emplace_back(
+        "MUSTER_TOKEN is not set, so the job checks only the launcher's job id, which stops strays "
+        "but not attackers");
+  }
+  return site;
+}
+
+}  // namespace muster::launch

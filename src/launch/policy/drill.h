@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+#include <random>
+#include <span>
+#include <vector>
+
+#include <absl/time/time.h>
+
+#include "launch/options.h"
+#include "launch/policy/supervised_replica.h"
+#include "launch/policy/supervisor_env.h"
+
+namespace muster::launch {
+
+// Chooses whom `--drill` hits, and when. The seed fixes the order of victims: one that cannot be
+// spared yet is waited for, not passed over.
+class Drill {
+ public:
+  Drill(const RunOptions& options, Host& host);
+
+  void OnEvent(absl::Time time, const Event& event);
+
+  // The rank that the caller must now hit with signal(), if any.
+  std::optional<ReplicaId> Tick(std::span<const Worker> workers);
+
+  absl::Time wake_at() const { return wake_at_; }
+  int signal() const;
+
+ private:
+  // The latest strike, until the job has committed a step after it.
+  struct Strike {
+    absl::Time time;
+    QuorumId quorum;
+  };
+
+  void Draw(std::span<const Worker> workers);
+  int ReplicaOf(ReplicaId rank) const { return (Raw(rank) - first_rank_) / ranks_per_replica_; }
+  bool CanSpare(ReplicaId rank, std::span<const Worker> workers, const JobStatus& job) const;
+  void GiveUp();
+
+  DrillOptions options_;
+  int first_rank_;
+  int ranks_per_replica_;
+  int fewest_;  // How many of this host's replicas must stay in the job.
+  Host& host_;
+  std::mt19937_64 random_;  // The standard fixes its output, unlike that of the distributions.
+  absl::Time wake_at_ = absl::InfiniteFuture();
+  std::optional<ReplicaId> victim_;
+  absl::Time drawn_at_;
+  std::optional<Strike> strike_;
+  bool any_connected_ = false;
+  std::vector<absl::Duration> immunity_;  // By replica, while no worker has connected.
+};
+
+}  // namespace muster::launch

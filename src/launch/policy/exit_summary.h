@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/status.h>
+#include <absl/time/time.h>
+
+#include "launch/policy/exit.h"
+#include "launch/policy/run_summary.h"
+#include "launch/policy/supervisor_env.h"
+
+namespace muster::launch {
+
+// Collects what decides the exit status, and writes the last lines of the log. It takes a
+// replica by its leader's rank, and names the rank that the `Exit` is of.
+class Verdict {
+ public:
+  // A worker's failure explains a later error of the job, unless that worker recovers first.
+  void Suspect(ReplicaId rank, const Exit& exit);
+  void Clear(ReplicaId rank);
+  bool has_suspect() const { return suspect_.has_value(); }
+
+  // The first error stays. InvalidArgument means wrong usage.
+  void Fail(const absl::Status& error);
+  void FailBecauseOf(ReplicaId rank, const Exit& exit, const std::string& reason);
+  void Interrupt(int signal);
+
+  const absl::Status& error() const { return error_; }
+  bool is_success() const { return error_.ok() && signal_ == 0; }
+
+  struct Totals {
+    JobStatus job;
+    bool goes_on_elsewhere = false;
+    absl::Duration elapsed;
+    const RunSummary& summary;
+    std::vector<std::string> remarks;  // Those that are not empty end the last line.
+  };
+  // Logs the error, if any, and the summary. Returns the exit status.
+  int Report(const Totals& totals, Host& host);
+
+ private:
+  struct Culprit {
+    ReplicaId rank;
+    Exit exit;
+  };
+  std::string Outcome(const Totals& totals) const;  // Up to the elapsed time.
+  void ReportError(Host& host) const;
+
+  absl::Status error_;
+  std::optional<Culprit> suspect_;
+  bool error_names_suspect_ = false;
+  int signal_ = 0;
+};
+
+}  // namespace muster::launch

@@ -1,0 +1,105 @@
+#include "launch/policy/gang.h"
+
+#include <algorithm>
+#include <csignal>
+#include <string>
+
+#include "base/status.h"
+
+namespace muster::launch {
+
+absl::StatusOr<LaunchId> Gang::Start() {
+  *this = Gang(leader_, size(), *host_);
+  MUSTER_ASSIGN_OR_RETURN(const LaunchId launch, host_->Start(leader_));
+  ranks_[0].running = true;
+  for (int shard = 1; shard < size() && !failed_at_; ++shard) {
+    const absl::Status status = host_->Start(RankOf(shard)).status();
+    ranks_[shard].running = status.ok();
+    if (!status.ok()) OnExit(shard, {.start_error = std::string(status.message())}, {});
+  }
+  return launch;
+}
+
+void Gang::Signal(int signal) const {
+  for (int shard = 0; shard < size(); ++shard) {
+    if (running(shard)) host_->Signal(RankOf(shard), signal);
+  }
+}
+
+void Gang::StopPrograms(int signal) const {
+  for (int shard = 0; shard < size(); ++shard) {
+    if (running(shard)) host_->StopProgram(RankOf(shard), signal);
+  }
+}
+
+bool Gang::SignalHandlers(int signal) const {
+  bool any = false;
+  for (int shard = 0; shard < size(); ++shard) {
+    any |= running(shard) && host_->SignalHandlers(RankOf(shard), signal);
+  }
+  return any;
+}
+
+void Gang::Resume() const {
+  for (int shard = 0; shard < size(); ++shard) {
+    if (running(shard) && !ranks_[shard].stopped_at) host_->Signal(RankOf(shard), SIGCONT);
+  }
+}
+
+void Gang::Kill() {
+  kill_at_ = absl::InfiniteFuture();
+  for (int shard = 0; shard < size(); ++shard) {
+    if (running(shard) && !host_->IsDying(RankOf(shard))) ranks_[shard].killed = true;
+  }
+  Signal(SIGKILL);
+}
+
+std::optional<Exit> Gang::OnExit(int shard, const Exit& exit, absl::Duration patience) {
+  Rank& rank = ranks_[shard];
+  rank.running = false;
+  if (!exit.clean()) {
+    Exit& failure = failures_.emplace_back(exit);
+    failure.shard = shard;
+    if (rank.killed && rank.stopped_at) failure.symptom = "was stopped";
+    if (!failed_at_) {
+      failed_at_ = host_->Now();
+      kill_at_ = *failed_at_ + patience;
+    }
+  }
+  Tick();
+  if (std::ranges::any_of(ranks_, &Rank::running)) return std::nullopt;
+  if (failures_.empty()) return exit;
+  return std::ranges::max(failures_, {}, [this](const Exit& failure) { return Guilt(failure); });
+}
+
+// A dying process closes its sockets before its parent hears of it, so a sibling that fails for
+// lack of it may well be seen first. The order of the exits therefore only breaks ties.
+int Gang::Guilt(const Exit& exit) const {
+  if (!exit.symptom.empty()) return 2;
+  if (ranks_[exit.shard].killed && exit.signal == SIGKILL) return 0;
+  // An uncaught error and a closed socket raise these two. Others come from outside, or from a bug.
+  const int signal = exit.fatal_signal();
+  return signal == 0 || signal == SIGABRT || signal == SIGPIPE ? 1 : 3;
+}
+
+void Gang::OnStopped(int shard) {
+  if (!ranks_[shard].stopped_at) ranks_[shard].stopped_at = host_->Now();
+}
+
+void Gang::OnContinued(int shard) { ranks_[shard].stopped_at.reset(); }
+
+absl::Time Gang::Tick() {
+  if (host_->Now() >= kill_at_) Kill();
+  return kill_at_;
+}
+
+std::optional<Gang::Stop> Gang::stopped() const {
+  std::optional<Stop> stop;
+  for (int shard = 0; shard < size(); ++shard) {
+    const std::optional<absl::Time>& since = ranks_[shard].stopped_at;
+    if (since && (!stop || *since < stop->since)) stop = {.shard = shard, .since = *since};
+  }
+  return stop;
+}
+
+}  // namespace muster::launch

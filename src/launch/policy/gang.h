@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "base/ids.h"
+#include "launch/policy/exit.h"
+#include "launch/policy/supervisor_env.h"
+
+namespace muster::launch {
+
+// The processes of one replica, which start and die together. It shows them to the supervisor as
+// one worker, and works out which of them was at fault. A shard is a rank less the leader's.
+class Gang {
+ public:
+  Gang(ReplicaId leader, int size, Host& host) : leader_(leader), host_(&host), ranks_(size) {}
+
+  // Returns the leader's launch. If a later rank cannot start, that is the gang's first failure.
+  absl::StatusOr<LaunchId> Start();
+
+  void Signal(int signal) const;
+  void StopPrograms(int signal) const;  // These two are as Host's.
+  bool SignalHandlers(int signal) const;
+  void Resume() const;  // Continues the ranks that are not known to be stopped.
+  void Kill();
+
+  // Returns the replica's exit once all ranks have gone: a clean one, or that of the rank at fault.
+  // After a failure, the others have `patience` to exit by themselves.
+  std::optional<Exit> OnExit(int shard, const Exit& exit, absl::Duration patience);
+  void OnStopped(int shard);
+  void OnContinued(int shard);
+
+  // Kills what is due, and returns when to call again.
+  absl::Time Tick();
+
+  int size() const { return static_cast<int>(ranks_.size()); }
+  bool running(int shard) const { return ranks_[shard].running; }
+  std::optional<absl::Time> failed_at() const { return failed_at_; }
+
+  struct Stop {
+    int shard = 0;
+    absl::Time since;
+  };
+  std::optional<Stop> stopped() const;  // The rank that has been stopped for longest.
+
+ private:
+  struct Rank {
+    bool running = false;
+    bool killed = false;  // By Kill(), while it was not yet dying of something else.
+    std::optional<absl::Time> stopped_at;
+  };
+
+  ReplicaId RankOf(int shard) const { return ReplicaId{Raw(leader_) + shard}; }
+  int Guilt(const Exit& exit) const;
+
+  ReplicaId leader_;
+  Host* host_;
+  std::vector<Rank> ranks_;
+  std::vector<Exit> failures_;  // In the order of their exits.
+  std::optional<absl::Time> failed_at_;
+  absl::Time kill_at_ = absl::InfiniteFuture();
+};
+
+}  // namespace muster::launch

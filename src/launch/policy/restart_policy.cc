@@ -1,0 +1,36 @@
+#include "launch/policy/restart_policy.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+
+namespace muster::launch {
+
+void RestartPolicy::OnCommit() {
+  committed_ = true;
+  fruitless_starts_ = 0;
+  failed_after_loop_ = false;
+  bench_ = kMaxBackoff;
+  next_delay_ = absl::ZeroDuration();
+}
+
+absl::StatusOr<absl::Duration> RestartPolicy::OnFailure(bool after_loop) {
+  if (!std::exchange(committed_, false)) ++fruitless_starts_;
+  if (max_restarts_ && restarts_ >= *max_restarts_) {
+    return absl::AbortedError(
+        absl::StrFormat("has no restarts left (--max-restarts is %d)", *max_restarts_));
+  }
+  if (!max_restarts_ && fruitless_starts_ >= kMaxFruitlessStarts) {
+    return absl::AbortedError(absl::StrFormat(
+        "has failed %d times in a row without committing a step", fruitless_starts_));
+  }
+  // What follows a loop may take long, and is no likelier to work the third time.
+  if (after_loop && std::exchange(failed_after_loop_, true)) {
+    return absl::AbortedError("has failed twice after its last step");
+  }
+  ++restarts_;
+  return std::exchange(next_delay_, std::clamp(next_delay_ * 2, kFirstBackoff, kMaxBackoff));
+}
+
+}  // namespace muster::launch

@@ -1,0 +1,140 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include <absl/time/time.h>
+
+#include "launch/job_folder.h"
+#include "launch/options.h"
+#include "launch/policy/drill.h"
+#include "launch/policy/exit.h"
+#include "launch/policy/exit_summary.h"
+#include "launch/policy/recovery_log.h"
+#include "launch/policy/restart_policy.h"
+#include "launch/policy/run_summary.h"
+#include "launch/policy/supervised_replica.h"
+#include "launch/policy/supervisor_env.h"
+
+namespace muster::launch {
+
+// Decides when workers start, restart and die. A worker is a whole replica here, and its Gang deals
+// with the processes. It does no I/O of its own. Not thread-safe.
+class Supervisor {
+ public:
+  // `summary` is that of the attempts before, under `--restart all`.
+  Supervisor(const RunOptions& options, Host& host, RunSummary summary = {});
+
+  void OnEvent(absl::Time time, const Event& event);
+
+  // Makes up for the events that were lost while the coordinator was out of reach.
+  void OnStatus(const JobStatus& job);
+
+  // The replica of that leader is to leave, and is not restarted. Safe to repeat.
+  void Drain(ReplicaId rank);
+
+  // Under `--restart all`, for another host's failure. With an error there is no restart.
+  void StopAll(const absl::Status& error);
+  // These take the rank of one process.
+  void OnExit(ReplicaId rank, const Exit& exit);  // Its children have gone too.
+  void OnOrphaned(ReplicaId rank);  // Its wrapper has exited, and its program has not.
+  void OnStopped(ReplicaId rank);
+  void OnContinued(ReplicaId rank);
+
+  // Ends the job with status 128 + `signal`, and passes `forwarded` to the workers.
+  void Interrupt(int signal, int forwarded);
+  // Only to the processes that handle it.
+  void Forward(int signal);
+
+  // Stops and continues the workers that are not stopped already.
+  void SuspendWorkers();
+  void ResumeWorkers();
+  // This process did not run for a while, so that time says nothing about the workers.
+  void OnTimeLost();
+
+  // Call it after each batch of the calls above. Returns when it is next due.
+  absl::Time Tick();
+  bool done() const;
+  bool needs_coordinator() const;  // A restarted worker has yet to reach it.
+  bool awaits_first_quorum() const { return any_connected_ && !any_quorum_; }
+  const absl::Status& error() const { return verdict_.error(); }
+
+  RunSummary summary() const;
+
+  // Once it is done: settles whether the job has succeeded. `objection` fails one that finished.
+  JobFolder::Ending Conclude(const absl::Status& objection = {});
+  // Then logs the end of the job, and returns the exit status. `state` says where that is.
+  int Finish(const std::string& state = "");
+
+ private:
+  int ReplicaOf(ReplicaId rank) const { return options_.ReplicaOf(rank); }
+  int ShardOf(ReplicaId rank) const { return Raw(rank) % options_.ranks_per_replica; }
+  Worker* Find(ReplicaId rank, LaunchId launch);
+  void On(const event::Connected& event);
+  void On(const event::Evicted& event);
+  void On(const event::QuorumFormed& event);
+  void On(const event::Committed& event);
+  void On(const event::Left& event);
+  void On(const event::Finished& event);
+  void On(const event::Failed& event);
+  void On(const auto& /*event*/) {}
+
+  void Start(Worker& worker);
+  void KillHung(Worker& worker, const std::string& symptom = "hung");
+  void SignalAll(int signal);
+  void OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus& job);
+  void RecordFailure(const Worker& worker, const Exit& exit);
+  void PlanRestart(Worker& worker, const Exit& exit, const JobStatus& job);
+  void FailBecauseOf(const Worker& worker);
+  bool GoesOnElsewhere(const JobStatus& job) const;
+  void CheckResult(const JobStatus& job);
+  void PlanRestartOfAll(const Worker& worker, const Exit& exit);
+  void CancelRestarts();
+  void AskToStop(int signal);
+
+  // Each does what is due, and returns when it next has work.
+  absl::Time TickWorker(Worker& worker);
+  absl::Time TickStopped(Worker& worker, absl::Time stopped_at);
+  absl::Time TickDrill();
+  absl::Time TickJob();
+  absl::Time TickEnding();
+
+  const RunOptions options_;
+  Host& host_;
+  const absl::Time began_;
+  std::vector<Worker> workers_;
+  std::vector<RestartPolicy> policies_;
+  RecoveryLog recoveries_;
+  Drill drill_;
+  Verdict verdict_;
+  RunSummary summary_;
+  std::vector<ReplicaId> missing_;  // At the end: those that did not get there.
+
+  bool any_connected_ = false;
+  bool any_quorum_ = false;
+  absl::Time resumed_at_ = absl::InfinitePast();
+
+  bool trains_ = false;                        // Some worker of the job has a Replica.
+  std::set<ReplicaId> failed_after_training_;  // By their programs' own doing.
+  int finished_stages_ = 0;
+  bool others_go_on_ = true;  // Other hosts.
+  absl::Time next_look_ = absl::InfinitePast();
+  std::optional<absl::Time> exits_awaited_since_;
+
+  bool ending_ = false;  // By a failure or a signal.
+  bool asked_to_stop_ = false;
+  bool asked_to_save_ = false;
+  bool kill_now_ = false;
+  int last_signal_ = 0;
+  absl::Time last_signal_at_;
+  absl::Time terminate_at_ = absl::InfiniteFuture();
+  absl::Time kill_at_ = absl::InfiniteFuture();
+  absl::Time abandon_at_ = absl::InfiniteFuture();
+};
+
+// How loudly a host logs an event of the coordinator's. A worker's failure has a line of its own.
+LogLevel LevelOf(const Event& event, int own_node);
+
+}  // namespace muster::launch

@@ -1,0 +1,94 @@
+// The order of the launchers, and the two that need only a few lines: Muster's own and torchrun.
+
+#include "placement/detectors.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <absl/strings/str_cat.h>
+
+#include "base/status.h"
+
+namespace muster {
+namespace cluster {
+namespace {
+
+std::function<bool(const Environment&)> AllSet(std::vector<std::string> names) {
+  return [names = std::move(names)](const Environment& environment) {
+    return std::ranges::all_of(names, [&](const auto& name) { return environment.Has(name); });
+  };
+}
+
+bool OnTpu(const Environment& environment) {
+  return environment.Has("TPU_PROCESS_ADDRESSES") || environment.Has("TPU_WORKER_HOSTNAMES");
+}
+
+// Detect reads the other MUSTER_ variables itself, as they apply under any launcher.
+LauncherReading ReadMuster(const Environment& environment, const ExplicitPlacement& /*known*/) {
+  return {.rank = ReadNumber(environment, "MUSTER_RANK")};
+}
+
+Hosts MasterHost(const Environment& environment) {
+  MUSTER_ASSIGN_OR_RETURN(const auto master, ReadText(environment, "MASTER_ADDR"));
+  const std::optional<std::string> host = ParseHost(master.value);
+  if (!host) return Malformed(master, "is neither a host name nor an IP address");
+  return Sourced<std::vector<std::string>>{{*host}, master.variables};
+}
+
+// torchrun listens on MASTER_PORT itself, and the port after it is often the next job's.
+Number PortBesideMaster(const Environment& environment) {
+  MUSTER_ASSIGN_OR_RETURN(const auto master, ReadNumber(environment, "MASTER_PORT"));
+  if (const std::string text = absl::StrCat(master.value); !ParsePort(text)) {
+    return Malformed("MASTER_PORT", text, "is not a port from 1 to 65535");
+  }
+  return Sourced<std::int64_t>{PortFor(master.value + 1), master.variables};
+}
+
+}  // namespace
+
+LauncherReading ReadTorchrun(const Environment& environment, const ExplicitPlacement& /*known*/) {
+  const auto text = [&](const char* name) { return environment.Get(name).value_or(""); };
+  return {.rank = ReadNumber(environment, "RANK"),
+          .world_size = ReadNumber(environment, "WORLD_SIZE"),
+          .local_rank = ReadCountOr(environment, "LOCAL_RANK", 0),
+          .hosts = MasterHost(environment),
+          .port = PortBesideMaster(environment),
+          // Not MASTER_ADDR, which is often "localhost" on the first node alone.
+          .job_id = absl::StrCat(text("MASTER_PORT"), "/", text("TORCHELASTIC_RUN_ID")),
+          .local_size = ReadHint(environment, "LOCAL_WORLD_SIZE")};
+}
+
+bool HasSeveralOnAHost(const Environment& environment, const Placement& placement) {
+  if (placement.launcher == "slurm") {
+    const std::int64_t nodes = ReadHint(environment, "SLURM_STEP_NUM_NODES").value_or(0);
+    return nodes > 0 && nodes < placement.world_size;
+  }
+  return ReadHint(environment, "OMPI_COMM_WORLD_LOCAL_SIZE") > 1 ||
+         ReadHint(environment, "MPI_LOCALNRANKS") > 1;
+}
+
+}  // namespace cluster
+
+std::vector<Detector> DefaultDetectors() {
+  using cluster::AllSet;
+  return {
+      {"muster", AllSet({"MUSTER_RANK"}), cluster::ReadMuster},
+      {"torchrun", AllSet({"TORCHELASTIC_RUN_ID"}), cluster::ReadTorchrun},
+      {"openmpi", AllSet({"OMPI_COMM_WORLD_RANK"}), cluster::ReadOpenMpi},
+      // Not PMI_RANK, which `srun --mpi=pmi2` sets too.
+      {"mpich", AllSet({"MPI_LOCALRANKID"}), cluster::ReadMpich},
+      {"slurm", cluster::InSlurmStep, cluster::ReadSlurm},
+      {"tpu", cluster::OnTpu, cluster::ReadTpu},
+      {"kubernetes", AllSet({"KUBERNETES_SERVICE_HOST", "RANK", "WORLD_SIZE"}),
+       cluster::ReadPyTorchJob},
+      {"kubernetes", AllSet({"JOB_COMPLETION_INDEX"}), cluster::ReadIndexedJob},
+      // torchrun's variables, set by hand.
+      {"torchrun",
+       [](const Environment& environment) {
+         return environment.Has("RANK") && environment.Has("WORLD_SIZE");
+       },
+       cluster::ReadTorchrun},
+  };
+}
+
+}  // namespace muster

@@ -1,0 +1,182 @@
+// MPICH's own key-value store, on PMI_FD, cannot be borrowed for this. A process that has used it
+// must finalize it, or hydra kills the other ranks when that process exits; and finalizing closes
+// it, so that MPI_Init fails. Instead each rank listens on an abstract socket named after the one
+// hydra proxy that started them all, which leaves no file behind.
+
+#include "placement/port_agreement.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <vector>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_split.h>
+
+#include "base/interrupt.h"
+#include "base/posix.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/time.h"
+#include "placement/variables.h"
+
+namespace muster {
+namespace {
+
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr absl::Duration kRetryInterval = absl::Milliseconds(5);
+constexpr const char* kRemedy = "MUSTER_COORDINATOR=:PORT fixes the port instead";
+
+struct ProcessFacts {
+  std::string name;
+  std::int64_t parent = 0;
+  std::string start_time;
+};
+
+std::optional<ProcessFacts> FactsOf(std::int64_t pid) {
+  std::string line;
+  std::getline(std::ifstream(absl::StrCat("/proc/", pid, "/stat")), line, '\0');
+  // "pid (name) state parent ...", where the name may hold any character.
+  const std::size_t open = line.find('(');
+  const std::size_t close = line.rfind(") ");
+  if (open == std::string::npos || close == std::string::npos) return std::nullopt;
+  const std::vector<std::string> fields = absl::StrSplit(line.substr(close + 2), ' ');
+  constexpr std::size_t kStartTime = 19;
+  if (fields.size() <= kStartTime) return std::nullopt;
+  return ProcessFacts{.name = line.substr(open + 1, close - open - 1),
+                      .parent = cluster::ParseDigits(fields[1]).value_or(0),
+                      .start_time = fields[kStartTime]};
+}
+
+std::optional<ucred> PeerOf(int socket) {
+  ucred peer = {};
+  socklen_t size = sizeof peer;
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  return peer;
+}
+
+// Any user can reach an abstract socket, or take its name.
+bool PeerIsThisUser(const UniqueFd& socket) {
+  const std::optional<ucred> peer = PeerOf(socket.get());
+  return peer && peer->uid == geteuid();
+}
+
+// Ancestors come first, because a wrapper script may have closed PMI_FD. Zero if there is none.
+std::int64_t ProxyPid(const Environment& environment) {
+  std::int64_t pid = getppid();
+  while (const std::optional<ProcessFacts> facts = FactsOf(pid)) {
+    if (facts->name == "hydra_pmi_proxy") return pid;
+    pid = facts->parent;
+  }
+  const std::int64_t fd = cluster::ReadHint(environment, "PMI_FD").value_or(-1);
+  const std::optional<ucred> peer = PeerOf(static_cast<int>(fd));
+  return peer ? peer->pid : 0;
+}
+
+// With the start time, it stays unique among containers that share the host's network.
+absl::StatusOr<std::string> JobName(const Environment& environment) {
+  const std::int64_t pid = ProxyPid(environment);
+  if (const std::optional<ProcessFacts> proxy = FactsOf(pid)) {
+    return absl::StrCat("muster-port-", pid, "-", proxy->start_time);
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the ranks cannot agree on a port: mpiexec's proxy is neither an ancestor of this process "
+      "nor behind PMI_FD; ",
+      kRemedy));
+}
+
+sockaddr_un Mailbox(const std::string& job, int rank) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  absl::StrCat(job, "-", rank).copy(&address.sun_path[1], sizeof address.sun_path - 1);
+  return address;
+}
+
+absl::StatusOr<UniqueFd> NewSocket() {
+  UniqueFd fd(socket(AF_UNIX, SOCK_SEQPACKET | kSocketFlags, 0));
+  if (!fd.valid()) return ErrnoError("cannot open a socket to agree on a port");
+  return fd;
+}
+
+// False if that rank is not listening yet. The final zero tells an empty text from a closed socket.
+absl::StatusOr<bool> Deliver(const sockaddr_un& mailbox, const std::string& text) {
+  MUSTER_ASSIGN_OR_RETURN(const UniqueFd fd, NewSocket());
+  return connect(fd.get(), reinterpret_cast<const sockaddr*>(&mailbox), sizeof mailbox) == 0 &&
+         PeerIsThisUser(fd) && send(fd.get(), text.c_str(), text.size() + 1, MSG_NOSIGNAL) > 0;
+}
+
+absl::Status Publish(const std::string& job, const Placement& placement, const std::string& text,
+                     absl::Duration timeout) {
+  const absl::Time deadline = MonotonicNow() + timeout;
+  std::vector<ReplicaId> missing;
+  for (int rank = 0; rank < placement.world_size; ++rank) {
+    if (rank != placement.rank) missing.push_back(ReplicaId{rank});
+  }
+  while (true) {
+    for (const ReplicaId rank : std::exchange(missing, {})) {
+      MUSTER_ASSIGN_OR_RETURN(const bool delivered, Deliver(Mailbox(job, Raw(rank)), text));
+      if (!delivered) missing.push_back(rank);
+    }
+    if (missing.empty()) return absl::OkStatus();
+    if (MonotonicNow() >= deadline) {
+      return absl::DeadlineExceededError(
+          absl::StrFormat("%s did not come for the coordinator's port within %s",
+                          HumanRanks(missing), HumanDuration(timeout)));
+    }
+    MUSTER_RETURN_IF_ERROR(SleepInterruptibly(kRetryInterval));
+  }
+}
+
+bool AwaitInput(const UniqueFd& fd, absl::Time deadline) {
+  pollfd entry = {.fd = fd.get(), .events = POLLIN};
+  while (poll(&entry, 1, PollTimeout(WakeBy(deadline))) <= 0) {
+    if (MonotonicNow() >= deadline || !CheckInterrupt().ok()) return false;
+  }
+  return true;
+}
+
+absl::StatusOr<std::string> Receive(const sockaddr_un& mailbox, absl::Duration timeout) {
+  const absl::Time deadline = MonotonicNow() + timeout;
+  MUSTER_ASSIGN_OR_RETURN(const UniqueFd listener, NewSocket());
+  if (bind(listener.get(), reinterpret_cast<const sockaddr*>(&mailbox), sizeof mailbox) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0) {
+    const int error = errno;
+    return ErrnoError(absl::StrCat("cannot listen for the coordinator's port (", kRemedy, ")"),
+                      error);
+  }
+  while (AwaitInput(listener, deadline)) {
+    const UniqueFd sender(accept4(listener.get(), nullptr, nullptr, kSocketFlags));
+    if (PeerIsThisUser(sender) && AwaitInput(sender, deadline)) {
+      std::array<char, kMaxSharedTextBytes + 1> bytes = {};
+      const ssize_t count = recv(sender.get(), bytes.data(), bytes.size(), 0);
+      if (count > 0) return std::string(bytes.data(), count - 1);
+    }
+    if (MonotonicNow() >= deadline) break;
+  }
+  MUSTER_RETURN_IF_ERROR(CheckInterrupt());
+  return absl::DeadlineExceededError(absl::StrFormat(
+      "rank 0 did not announce the coordinator's port within %s", HumanDuration(timeout)));
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ShareFromHostingRank(const Placement& placement,
+                                                 const Environment& environment,
+                                                 const std::string& text, absl::Duration timeout) {
+  if (text.size() > kMaxSharedTextBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the text to share has over %d bytes", kMaxSharedTextBytes));
+  }
+  if (placement.world_size == 1) return text;
+  MUSTER_ASSIGN_OR_RETURN(const std::string job, JobName(environment));
+  if (!placement.hosts_coordinator) return Receive(Mailbox(job, placement.rank), timeout);
+  MUSTER_RETURN_IF_ERROR(Publish(job, placement, text, timeout));
+  return text;
+}
+
+}  // namespace muster

@@ -1,0 +1,3 @@
+muster_library(agents
+  SOURCES agent_machine.cc fleet_news.cc
+  USES quorum)

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <absl/status/status.h>
+
+#include "base/ids.h"
+#include "protocol/quorum/events.h"
+#include "protocol/quorum/messages.h"
+#include "protocol/quorum/options.h"
+
+// What each host's `muster run` and the coordinator say to each other. Both repeat how things stand
+// rather than what has changed, so a lost message or a restart of the coordinator needs no repair.
+namespace muster::fleet {
+
+inline constexpr int kMaxWorkers = 1024;  // Of one host.
+
+// The first message of each connection.
+struct Arrival {
+  int node = -1;  // Negative leaves the choice to the coordinator.
+  int nodes = 0;  // How many the job starts with. Zero if this host was not told.
+  Incarnation incarnation = {};
+  std::string name;
+  std::string job_id;  // The launcher's, if the coordinator's address came from it too.
+  int workers = 1;
+  int ranks_per_replica = 1;
+  bool restart_all = false;
+  bool returning = false;   // It has been admitted before.
+  bool in_process = false;  // It cannot fall silent. This does not travel.
+};
+
+enum class Stage : std::uint8_t { kReady, kRunning, kStopping, kDone, kGaveUp };
+
+// Also the heartbeat. Each is answered by a briefing.
+struct Standing {
+  std::uint64_t number = 0;
+  int attempt = 0;  // While it is stopping: the next one.
+  Stage stage = Stage::kReady;
+  std::string reason;  // Why it is stopping, or gave up.
+  std::string master;  // From node 0: what its rank 0 may listen on, as "host:port".
+};
+
+// As for Coordinator::ConfirmExit(). Safe to repeat.
+struct ExitReport {
+  ReplicaId replica = {};
+  LaunchId launch = {};
+  bool restarting = false;
+  bool vacates = false;  // It was stopped on purpose, and a successor may come later.
+};
+
+// It starts no more workers.
+struct Farewell {
+  bool vacates = false;
+};
+
+using HostMessage = std::variant<Arrival, Standing, ExitReport, Farewell>;
+
+struct Admission {
+  int node = 0;
+  int nodes = 0;
+  QuorumOptions rules;
+  std::uint64_t run = 0;  // As in QuorumHeader.
+};
+
+// What all hosts are to do.
+struct Plan {
+  int attempt = 0;
+  std::string reason;  // For the latest restart.
+  bool go = false;     // Workers may start.
+  std::string master;  // Empty if node 0 has not said.
+  bool done = false;   // No host has a worker left to run.
+  absl::Status failure;
+  std::string waiting;  // For the hosts that the job needs to start.
+  bool clean = false;   // It is done, and every host's workers have ended cleanly.
+
+  bool operator==(const Plan&) const = default;
+};
+
+struct Briefing {
+  std::uint64_t number = 0;  // Of the last Standing that was heard.
+  Plan plan;
+  JobStatus job;  // Of this host's ranks.
+  std::vector<ReplicaId> drained;
+};
+
+// After AlreadyExists, a host may try again: the one that has its number may have died.
+using News = std::variant<Admission, Briefing, Event, Refusal>;
+
+struct HostStatus {
+  int node = 0;
+  std::string name;
+  std::string state;  // "present", "draining", "out of reach" or "left".
+  ReplicaId first_rank = {};
+  int workers = 0;
+  std::vector<ReplicaId> leaving;  // Drained, and not known to have exited.
+};
+
+}  // namespace muster::fleet

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/container/btree_map.h>
+#include <absl/container/btree_set.h>
+#include <absl/time/time.h>
+
+#include "protocol/quorum/events.h"
+
+namespace muster::monitor {
+
+// How a job has fared under this run of its coordinator.
+struct Progress {
+  struct Entry {
+    absl::Time time;
+    std::string kind;  // As NameOf() gives it.
+    std::string text;
+    bool trouble = false;
+  };
+
+  struct Sample {
+    absl::Time time;
+    std::int64_t step = 0;
+  };
+
+  struct Totals {
+    std::uint64_t quorums = 0;
+    std::uint64_t failures = 0;
+    std::uint64_t recoveries = 0;
+    std::uint64_t rollbacks = 0;
+    std::uint64_t healed_bytes = 0;
+    std::array<absl::Duration, Recovery::kPhaseNames.size()> phases;  // Of those recoveries.
+  };
+
+  absl::Time now;
+  double steps_per_second = 0;
+  absl::Duration elapsed;  // Since the first commit.
+  absl::Duration lost;     // Of that: between quorums, healing, and on steps that were rolled back.
+  Totals totals;
+  // The latest of each, oldest first.
+  std::vector<Entry> timeline;
+  std::vector<Recovery> recoveries;
+  std::vector<Sample> samples;
+
+  std::optional<double> goodput() const;
+};
+
+// Turns the coordinator's events into a Progress. It has no clock. Not thread-safe.
+class Chronicle {
+ public:
+  static constexpr std::size_t kMostEntries = 200;
+  static constexpr std::size_t kMostRecoveries = 100;
+  static constexpr std::size_t kMostSamples = 600;
+
+  // Returns the recovery that the event completes, if any.
+  std::optional<Recovery> Note(absl::Time now, const Event& event);
+  void NoteStep(absl::Time now, std::int64_t step);
+
+  Progress Read(absl::Time now) const;
+
+ private:
+  struct Absence {
+    Recovery recovery;
+    absl::Time phase_began;
+  };
+
+  void On(absl::Time now, const event::Connected& event);
+  void On(absl::Time now, const event::Evicted& event);
+  void On(absl::Time now, const event::QuorumBroken& event);
+  void On(absl::Time now, const event::QuorumFormed& event);
+  void On(absl::Time now, const event::Healed& event);
+  void On(absl::Time now, const event::Committed& event);
+  void On(absl::Time now, const event::RolledBack& event);
+  void On(absl::Time now, const event::Left& event);
+  void On(absl::Time now, const event::Finished& event);
+  void On(absl::Time now, const event::Failed& event);
+  void On(absl::Time /*now*/, const auto& /*event*/) {}
+  void Unseat(absl::Time now, ReplicaId replica, const std::string& cause,
+              absl::Duration unnoticed);
+  void Halt(absl::Time since);
+  absl::Duration HaltedFor(absl::Time now) const;
+  double RateAt(absl::Time now) const;
+
+  Progress::Totals totals_;
+  std::deque<Progress::Entry> timeline_;
+  std::deque<Recovery> recoveries_;
+  std::deque<Progress::Sample> samples_;
+
+  absl::btree_set<ReplicaId> seated_;
+  absl::btree_map<ReplicaId, Absence> absent_;
+  std::optional<Progress::Entry> break_;  // Of the present quorum.
+  QuorumId committed_ = {};
+
+  std::optional<absl::Time> began_;
+  absl::Time ended_ = absl::InfiniteFuture();
+  std::optional<absl::Time> halted_;
+  absl::Duration step_time_;  // Before that halt.
+  absl::Duration lost_;
+};
+
+}  // namespace muster::monitor

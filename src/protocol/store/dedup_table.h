@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include <absl/container/btree_map.h>
+
+#include "protocol/store/record.h"
+
+namespace muster::coordination {
+
+// Each node's writes whose answers it may still lack.
+class Receipts {
+ public:
+  static constexpr std::size_t kMostPerNode = 16'384;
+
+  void Add(const Record::Receipt& receipt);
+  // The answer that this write has had, if it has taken effect.
+  std::optional<Reply> Find(const Caller& caller, const Ticket& ticket, const Request& write) const;
+  void Snapshot(Record& record) const;
+
+ private:
+  struct Book {
+    Incarnation incarnation = {};
+    absl::btree_map<std::uint64_t, Record::Receipt> receipts;  // By ticket.
+    std::uint64_t oldest = 0;  // The client will send no earlier one again.
+  };
+
+  absl::btree_map<int, Book> books_;
+};
+
+}  // namespace muster::coordination

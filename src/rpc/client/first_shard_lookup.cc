@@ -1,0 +1,74 @@
+#include "rpc/client/first_shard_lookup.h"
+
+#include <variant>
+
+#include <absl/strings/str_cat.h>
+
+#include "base/interrupt.h"
+#include "base/status.h"
+#include "base/time.h"
+
+namespace muster {
+
+LeaderSearch::LeaderSearch(const std::vector<HostPort>& coordinators, const std::string& token,
+                           Inquiry inquiry)
+    : inquiry_(inquiry), link_(coordinators, token, *this) {
+  link_.Start();
+}
+
+LeaderSearch::~LeaderSearch() { link_.Stop(); }
+
+absl::StatusOr<LeaderSearch::Finding> LeaderSearch::Next(absl::Time deadline) {
+  std::unique_lock lock(mutex_);
+  while (!fresh_ && refusal_.ok()) {
+    if (MonotonicNow() >= deadline) {
+      return absl::DeadlineExceededError(
+          outage_.ok() ? "the coordinator has not heard from it"
+                       : absl::StrCat("the coordinator is out of reach: ", outage_.message()));
+    }
+    MUSTER_RETURN_IF_ERROR(WaitInterruptibly(changed_, lock, deadline));
+  }
+  MUSTER_RETURN_IF_ERROR(refusal_);
+  fresh_ = false;
+  MUSTER_ASSIGN_OR_RETURN(outdated_, Cancellation::Create());
+  return Finding{*leader_, *coordinator_, outdated_};
+}
+
+void LeaderSearch::OnConnected(const SocketAddress& coordinator) {
+  {
+    const std::lock_guard lock(mutex_);
+    coordinator_ = coordinator;
+    outage_ = absl::OkStatus();
+  }
+  link_.Send(inquiry_);
+}
+
+void LeaderSearch::OnMessage(const CoordinatorMessage& message) {
+  const std::lock_guard lock(mutex_);
+  if (const auto* leader = std::get_if<Leader>(&message)) {
+    if (leader_ && leader_->incarnation == leader->incarnation) return;
+    leader_ = *leader;
+    fresh_ = true;
+    Announce();
+  } else if (const auto* refusal = std::get_if<Refusal>(&message)) {
+    (absl::IsUnavailable(refusal->error) ? outage_ : refusal_) = refusal->error;
+    if (!refusal_.ok()) Announce();
+  }
+}
+
+bool LeaderSearch::OnDisconnected(const absl::Status& why) {
+  const std::lock_guard lock(mutex_);
+  outage_.Update(why);
+  if (IsRefusal(why) || absl::IsUnimplemented(why)) {
+    refusal_.Update(why);
+    Announce();
+  }
+  return refusal_.ok();
+}
+
+void LeaderSearch::Announce() {
+  if (outdated_) outdated_->Cancel(absl::CancelledError("the coordinator has news of the leader"));
+  changed_.notify_all();
+}
+
+}  // namespace muster

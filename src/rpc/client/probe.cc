@@ -1,0 +1,94 @@
+#include "rpc/client/probe.h"
+
+#include <utility>
+
+#include <absl/strings/str_cat.h>
+
+#include "base/interrupt.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/time.h"
+#include "rpc/client/dial.h"
+#include "rpc/codec/methods.h"
+#include "rpc/codec/report_codec.h"
+
+namespace muster {
+namespace {
+
+absl::Status Nobody(const std::string& where, const absl::Status& why) {
+  return absl::UnavailableError(
+      absl::StrCat("no Muster coordinator answers at ", Printable(where), ": ", why.message()));
+}
+
+absl::StatusOr<Reading> Read(const std::vector<SocketAddress>& addresses, const std::string& where,
+                             const ClientStream::Options& options, absl::Duration timeout) {
+  const Dialed dialed =
+      DialFirst(addresses, options, timeout, [] { return CheckInterrupt().ok(); });
+  MUSTER_RETURN_IF_ERROR(dialed.status.ok() ? absl::OkStatus() : CheckInterrupt());
+  if (IsRefusal(dialed.status)) return dialed.status;
+  if (!dialed.status.ok()) return Nobody(where, dialed.status);
+  absl::StatusOr<monitor::Report> report = session::DecodeReport(dialed.first_message);
+  if (!report.ok()) return Nobody(where, report.status());
+  return Reading{*std::move(report), dialed.stream->address()};
+}
+
+absl::StatusOr<Reading> Read(const std::vector<HostPort>& names,
+                             const ClientStream::Options& options, absl::Duration timeout) {
+  std::vector<SocketAddress> addresses;
+  absl::Status unresolved;
+  for (const HostPort& name : names) {
+    const absl::StatusOr<std::vector<SocketAddress>> found = Resolve(name);
+    if (found.ok()) addresses.insert(addresses.end(), found->begin(), found->end());
+    unresolved.Update(found.status());
+  }
+  if (addresses.empty()) return Nobody(JoinAddresses(names), unresolved);
+  return Read(addresses, JoinAddresses(names), options, timeout);
+}
+
+absl::StatusOr<CoordinatorInfo> InfoOf(const absl::StatusOr<Reading>& reading) {
+  if (!reading.ok()) return reading.status();
+  return CoordinatorInfo{reading->report.standalone};
+}
+
+}  // namespace
+
+absl::StatusOr<CoordinatorInfo> Probe(const HostPort& address, absl::Duration timeout) {
+  return InfoOf(Read({address}, {.method = kProbeMethod}, timeout));
+}
+
+absl::StatusOr<CoordinatorInfo> Probe(const SocketAddress& address, absl::Duration timeout) {
+  return InfoOf(Read({address}, address.host_port().ToString(), {.method = kProbeMethod}, timeout));
+}
+
+bool StandsBy(const HostPort& address, absl::Duration timeout) {
+  const absl::StatusOr<std::vector<SocketAddress>> numbers = Resolve(address);
+  if (!numbers.ok()) return false;
+  const Dialed dialed =
+      DialFirst(*numbers, {.method = kHealthMethod}, timeout, [] { return true; });
+  return dialed.status.ok() && dialed.first_message == kNotServing;
+}
+
+absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,
+                                    const std::string& token, absl::Duration timeout) {
+  return Read(coordinators, {.method = kStatusMethod, .token = token}, timeout);
+}
+
+absl::StatusOr<std::string> AskOnce(const SocketAddress& coordinator, const char* method,
+                                    const std::string& token, const std::string& request,
+                                    absl::Duration timeout) {
+  ClientStream stream(coordinator, {.method = method, .token = token});
+  const absl::Time deadline = MonotonicNow() + timeout;
+  while (MonotonicNow() < deadline) {
+    const ClientStream::Event event = stream.Next(WakeBy(deadline));
+    MUSTER_RETURN_IF_ERROR(CheckInterrupt());
+    if (event == ClientStream::Event::kOpened) stream.Send(absl::Cord(request));
+    if (event == ClientStream::Event::kMessage) return stream.TakeMessage();
+    if (event != ClientStream::Event::kEnded) continue;
+    if (!absl::IsUnimplemented(stream.status())) return stream.status();
+    return absl::UnimplementedError("the coordinator is too old for this; upgrade it");
+  }
+  return absl::DeadlineExceededError("the coordinator did not answer within " +
+                                     HumanDuration(timeout));
+}
+
+}  // namespace muster

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "net/address.h"
+#include "protocol/status/report.h"
+
+// Single questions to a coordinator. Each is put once to every address, and the first answer
+// counts.
+//   Unavailable: no Muster coordinator answered within `timeout`; the message says what happened.
+//   Unauthenticated, PermissionDenied: one has refused this client.
+namespace muster {
+
+struct CoordinatorInfo {
+  // It is `muster serve` or `muster run`, as opposed to one that a job's rank 0 hosts.
+  bool standalone = false;
+};
+
+// Needs no token. A closed port fails at once.
+absl::StatusOr<CoordinatorInfo> Probe(const HostPort& address, absl::Duration timeout);
+absl::StatusOr<CoordinatorInfo> Probe(const SocketAddress& address, absl::Duration timeout);
+
+// Whether a coordinator that does not lead answers there.
+bool StandsBy(const HostPort& address, absl::Duration timeout);
+
+struct Reading {
+  monitor::Report report;
+  SocketAddress source;
+};
+
+// How the job stands.
+absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,
+                                    const std::string& token, absl::Duration timeout);
+
+// Sends `request` to a method that answers once. Any error of the coordinator's is passed on.
+absl::StatusOr<std::string> AskOnce(const SocketAddress& coordinator, const char* method,
+                                    const std::string& token, const std::string& request,
+                                    absl::Duration timeout);
+
+}  // namespace muster

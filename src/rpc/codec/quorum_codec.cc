@@ -1,0 +1,338 @@
+// The half of codec.h that reads.
+
+#include "rpc/codec/quorum_codec.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+
+#include "base/limits.h"
+#include "muster/v1/coordinator.pb.h"
+#include "protocol/quorum/counters.h"
+#include "rpc/codec/fields.h"
+
+namespace muster {
+namespace {
+
+using FromMember = v1::MemberMessage;
+using ToMember = v1::CoordinatorMessage;
+
+std::string Cut(absl::string_view reason) { return std::string(reason.substr(0, kMaxReasonBytes)); }
+
+// Reads fields, and keeps the first that is out of range.
+class Reader {
+ public:
+  template <typename T>
+  absl::StatusOr<T> Result(T value) const {
+    if (!error_.ok()) return error_;
+    return value;
+  }
+
+  Greeting Read(const FromMember::Greeting& wire) {
+    Require(wire.incarnation() != 0, "incarnation");
+    Require(wire.world_size() > wire.replica() && wire.world_size() <= kMaxRanks, "world size");
+    Greeting greeting = {.replica = Rank(wire.replica()),
+                         .incarnation = Incarnation{wire.incarnation()},
+                         .launch = LaunchId{wire.launch()},
+                         .world_size = wire.world_size(),
+                         .admission = Counter(wire.admission(), "admission"),
+                         .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
+                         .revision = Revision(wire.revision()),
+                         .name = wire.name().substr(0, kMaxNameBytes),
+                         .host = wire.host().substr(0, kMaxNameBytes),
+                         .stage = Stage(wire.stage())};
+    if (wire.has_last_quorum()) greeting.last_quorum = Read(wire.last_quorum());
+    return greeting;
+  }
+
+  Heartbeat Read(const FromMember::Heartbeat& wire) {
+    return {absl::FromUnixMicros(wire.sent_at_micros()),
+            ReadIf(wire.has_version(), wire.version()),
+            wire.in_program(),
+            wire.calls(),
+            absl::Microseconds(std::max<std::int64_t>(wire.own_time_micros(), 0)),
+            wire.terminating(),
+            wire.has_stop_step() ? std::optional(Steps(wire.stop_step())) : std::nullopt};
+  }
+
+  Join Read(const FromMember::Join& wire) {
+    Join join = {.number = wire.number(),
+                 .version = ReadIf(wire.has_version(), wire.version()),
+                 .prepared = ReadIf(wire.has_prepared(), wire.prepared()),
+                 .address = Address(wire.address()),
+                 .total_steps = Steps(wire.total_steps()),
+                 .leaving = wire.leaving(),
+                 .last_quorum = QuorumId{wire.last_quorum()},
+                 .change_agreed = wire.change_agreed(),
+                 .departure = Enum(wire.departure(), Departure::kError, "departure"),
+                 .can_hash = wire.can_hash(),
+                 .suspect = wire.suspect(),
+                 .stored = Enum(wire.stored(), Stored::kFailed, "state of the checkpoint"),
+                 .save_error = Cut(wire.save_error()),
+                 .reloaded = QuorumId{wire.reloaded()},
+                 .sought_final = wire.sought_final()};
+    if (wire.has_stop_step()) join.stop_step = Steps(wire.stop_step());
+    if (wire.has_hash()) join.hash = wire.hash();
+    if (!wire.has_fault()) return join;
+    const FromMember::Fault& fault = wire.fault();
+    join.fault = Fault{.reason = Cut(fault.reason())};
+    if (FromMember::Fault::Kind_IsValid(fault.kind())) {
+      join.fault->kind = static_cast<Fault::Kind>(fault.kind());
+    }
+    if (fault.has_peer()) join.fault->peer = Rank(fault.peer());
+    return join;
+  }
+
+  HealReport Read(const FromMember::HealReport& wire) {
+    HealReport report = {.bytes = wire.bytes(),
+                         .duration = absl::Microseconds(wire.duration_micros()),
+                         .skipped_bytes = wire.skipped_bytes()};
+    Require(report.skipped_bytes <= report.bytes, "number of skipped bytes");
+    for (const int source : wire.sources()) report.sources.push_back(Rank(source));
+    return report;
+  }
+
+  Whereabouts Read(const FromMember::Whereabouts& wire) { return {Address(wire.address())}; }
+
+  Inquiry Read(const FromMember::Inquiry& wire) {
+    return {Rank(wire.leader()), RanksPerReplica(wire.ranks_per_replica()), Stage(wire.stage())};
+  }
+
+  Welcome Read(const ToMember::Welcome& wire) {
+    Require(wire.admission() != 0, "admission");
+    Require(wire.lease_micros() >= 0, "lease");
+    return {wire.admission(), HeartbeatTimeout(wire.heartbeat_timeout_micros()),
+            wire.lease_micros() == 0 ? absl::InfiniteDuration()
+                                     : absl::Microseconds(wire.lease_micros())};
+  }
+
+  Announcement Read(const ToMember::Announcement& wire) {
+    Quorum quorum = {.header = Read(wire.header()),
+                     .transfer_only = wire.transfer_only(),
+                     .revision = Revision(wire.revision()),
+                     .active = wire.active(),
+                     .relayed = wire.relayed()};
+    const int members = wire.has_referral() ? wire.referral().members() : wire.members_size();
+    Require(wire.active() >= 0 && wire.active() <= members, "number of active members");
+    if (wire.has_referral()) {
+      Require(wire.relayed() && wire.members().empty(), "referral");
+      return {wire.join_number(), std::make_shared<const Quorum>(quorum), Read(wire.referral())};
+    }
+    for (const ToMember::Announcement::Member& member : wire.members()) {
+      const ReplicaId replica = Rank(member.replica());
+      Require(quorum.members.empty() || quorum.members.back().replica < replica, "member order");
+      if (!error_.ok()) break;
+      quorum.members.push_back({replica, Address(member.address()), member.heals()});
+    }
+    Require(!std::ranges::all_of(quorum.members, &Quorum::Member::heals), "list of sources");
+    return {wire.join_number(), std::make_shared<const Quorum>(std::move(quorum))};
+  }
+
+  Referral Read(const ToMember::Announcement::Referral& wire) {
+    Require(wire.members() <= kMaxRanks, "number of members");
+    Require(wire.position() > 0 && wire.position() < wire.members(), "position");
+    return {wire.members(), wire.position(), wire.heals(), Rank(wire.source()),
+            Address(wire.source_address())};
+  }
+
+  Released Read(const ToMember::Released& wire) {
+    return {wire.others_have_state(), wire.outdated(), ReadIf(wire.has_newest(), wire.newest())};
+  }
+
+  Leader Read(const ToMember::Leader& wire) {
+    Require(wire.incarnation() != 0, "incarnation");
+    return {Address(wire.address()), Incarnation{wire.incarnation()},
+            HeartbeatTimeout(wire.heartbeat_timeout_micros())};
+  }
+
+  Request Read(const ToMember::Request& wire) {
+    return {wire.join_number(), Enum(wire.kind(), Request::Kind::kLoadFinal, "kind of request"),
+            Read(wire.version()), QuorumId{wire.quorum()}, Raw(Rank(wire.turn()))};
+  }
+
+  DurableState Read(const v1::StoredState& wire) {
+    DurableState state = ReadStage(wire);
+    Require(state.stage == 0, "stage");
+    for (int last = 0; const v1::StoredState& later : wire.later_stages()) {
+      const int stage = state.later_stages.emplace_back(ReadStage(later)).stage;
+      Require(std::exchange(last, stage) < stage, "stage");
+    }
+    return state;
+  }
+
+  DurableState ReadStage(const v1::StoredState& wire) {
+    Require(wire.expected_replicas() >= 0 && wire.expected_replicas() <= kMaxRanks, "world size");
+    DurableState state = {.expected_replicas = wire.expected_replicas(),
+                          .final_version = ReadIf(wire.has_final_version(), wire.final_version()),
+                          .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
+                          .stage = Stage(wire.stage())};
+    if (wire.has_final_hash()) state.final_hash = wire.final_hash();
+    if (wire.has_quorum()) state.quorum = Read(wire.quorum());
+    if (wire.has_failure()) state.failure = Read(wire.failure());
+    for (const v1::StoredState::Member& member : wire.members()) {
+      state.members.push_back({Rank(member.replica()), Incarnation{member.incarnation()},
+                               LaunchId{member.launch()}, std::min(member.admission(), kMaxCounter),
+                               member.dead()});
+    }
+    return state;
+  }
+
+  Version Read(const v1::Version& wire) {
+    return {QuorumId{Counter(wire.quorum(), "quorum id")}, Steps(wire.step()), wire.origin(),
+            wire.skipped()};
+  }
+
+  QuorumHeader Read(const v1::QuorumHeader& wire) {
+    Require(wire.id() != 0, "quorum id");
+    return {QuorumId{Counter(wire.id(), "quorum id")},
+            wire.origin(),
+            Read(wire.base()),
+            Steps(wire.total_steps()),
+            wire.has_stop_step() ? std::optional(Steps(wire.stop_step())) : std::nullopt,
+            wire.run()};
+  }
+
+  absl::Status Read(const v1::Error& wire) {
+    Require(wire.code() > 0, "error code");
+    return {static_cast<absl::StatusCode>(wire.code()), wire.message()};
+  }
+
+ private:
+  void Require(bool in_range, const char* field) {
+    if (in_range || !error_.ok()) return;
+    error_ = absl::InvalidArgumentError(absl::StrFormat("the %s is out of range", field));
+  }
+
+  std::optional<Version> ReadIf(bool present, const v1::Version& wire) {
+    return present ? std::optional(Read(wire)) : std::nullopt;
+  }
+
+  ReplicaId Rank(int rank) {
+    Require(rank >= 0 && rank < kMaxRanks, "rank");
+    return ReplicaId{rank};
+  }
+
+  int RanksPerReplica(int ranks) {
+    Require(ranks >= 0 && ranks <= kMaxRanks, "number of ranks per replica");
+    return std::max(ranks, 1);
+  }
+
+  int Stage(int stage) {
+    Require(stage >= 0 && stage < kMaxStages, "stage");
+    return stage;
+  }
+
+  template <typename T>
+  T Enum(std::uint32_t value, T last, const char* field) {
+    Require(value <= Raw(last), field);
+    return static_cast<T>(std::min<std::uint32_t>(value, Raw(last)));
+  }
+
+  int Revision(int revision) {
+    Require(revision >= 0, "revision");
+    return revision;
+  }
+
+  absl::Duration HeartbeatTimeout(std::int64_t micros) {
+    Require(micros >= 1000, "heartbeat timeout");
+    return absl::Microseconds(micros);
+  }
+
+  // These leave room to add one without overflow.
+  std::int64_t Steps(std::int64_t steps) {
+    Require(steps >= 0 && steps <= kMaxSteps, "step");
+    return steps;
+  }
+  std::uint64_t Counter(std::uint64_t value, const char* field) {
+    Require(value <= kMaxCounter, field);
+    return value;
+  }
+
+  std::string Address(const std::string& address) {
+    Require(address.size() <= kMaxAddressBytes, "length of an address");
+    return address.substr(0, kMaxAddressBytes);
+  }
+
+  absl::Status error_;
+};
+
+std::optional<MemberMessage> ReadKind(Reader& reader, const FromMember& wire) {
+  switch (wire.kind_case()) {
+    case FromMember::kGreeting:
+      return reader.Read(wire.greeting());
+    case FromMember::kHeartbeat:
+      return reader.Read(wire.heartbeat());
+    case FromMember::kJoin:
+      return reader.Read(wire.join());
+    case FromMember::kHealReport:
+      return reader.Read(wire.heal_report());
+    case FromMember::kGoodbye:
+      return Goodbye{Cut(wire.goodbye().reason())};
+    case FromMember::kWhereabouts:
+      return reader.Read(wire.whereabouts());
+    case FromMember::kInquiry:
+      return reader.Read(wire.inquiry());
+    case FromMember::KIND_NOT_SET:
+      break;
+  }
+  return std::nullopt;
+}
+
+std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire) {
+  switch (wire.kind_case()) {
+    case ToMember::kWelcome:
+      return reader.Read(wire.welcome());
+    case ToMember::kHeartbeatAck:
+      return HeartbeatAck{absl::FromUnixMicros(wire.heartbeat_ack().sent_at_micros()),
+                          session::FromMicros(wire.heartbeat_ack().idle_for_micros())};
+    case ToMember::kAnnouncement:
+      return reader.Read(wire.announcement());
+    case ToMember::kChangeWanted:
+      return ChangeWanted{QuorumId{wire.change_wanted().quorum()}};
+    case ToMember::kAbort:
+      return Abort{QuorumId{wire.abort().quorum()}, Cut(wire.abort().reason())};
+    case ToMember::kWaitNotice:
+      return WaitNotice{Cut(wire.wait_notice().reason())};
+    case ToMember::kFinish:
+      return Finish{reader.Read(wire.finish().final_version())};
+    case ToMember::kReleased:
+      return reader.Read(wire.released());
+    case ToMember::kRefusal:
+      return Refusal{reader.Read(wire.refusal())};
+    case ToMember::kLeader:
+      return reader.Read(wire.leader());
+    case ToMember::kDismissal:
+      return Dismissal{wire.dismissal().at_once()};
+    case ToMember::kRequest:
+      return reader.Read(wire.request());
+    case ToMember::KIND_NOT_SET:
+      break;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::StatusOr<std::optional<MemberMessage>> Decode(const v1::MemberMessage& wire) {
+  Reader reader;
+  return reader.Result(ReadKind(reader, wire));
+}
+
+absl::StatusOr<std::optional<CoordinatorMessage>> Decode(const v1::CoordinatorMessage& wire) {
+  Reader reader;
+  return reader.Result(ReadKind(reader, wire));
+}
+
+absl::StatusOr<DurableState> ParseState(absl::string_view bytes) {
+  v1::StoredState wire;
+  if (!wire.ParseFromString(std::string(bytes))) {
+    return absl::InvalidArgumentError("its contents do not parse");
+  }
+  Reader reader;
+  return reader.Result(reader.Read(wire));
+}
+
+}  // namespace muster

@@ -1,0 +1,315 @@
+#include "rpc/codec/session.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <memory>
+#include <utility>
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
+
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/variants.h"
+#include "muster/v1/coordination.pb.h"
+#include "rpc/codec/fields.h"
+
+namespace muster::session {
+namespace {
+
+namespace co = coordination;
+using google::protobuf::internal::WireFormatLite;
+using google::protobuf::io::CodedOutputStream;
+
+// A field may be appended to an encoded message, which spares a large value every copy.
+void AppendField(absl::Cord& message, int field, const absl::Cord& value) {
+  std::array<std::uint8_t, 16> header = {};
+  std::uint8_t* end = WireFormatLite::WriteTagToArray(
+      field, WireFormatLite::WIRETYPE_LENGTH_DELIMITED, header.data());
+  end = CodedOutputStream::WriteVarint64ToArray(value.size(), end);
+  message.Append(absl::string_view(reinterpret_cast<const char*>(header.data()),
+                                   static_cast<std::size_t>(end - header.data())));
+  message.Append(value);
+}
+
+template <typename Wire>
+absl::Cord WithValues(Wire& wire, const std::vector<co::Value>& values) {
+  constexpr std::size_t kLargestCopy = 4096;
+  const auto is_large = [](const co::Value& value) {
+    return value && value->size() > kLargestCopy;
+  };
+  const auto first_large = std::ranges::find_if(values, is_large);
+  for (auto value = values.begin(); value != first_large; ++value) {
+    wire.add_values(*value ? **value : std::string());
+  }
+  absl::Cord message(wire.SerializeAsString());
+  for (auto value = first_large; value != values.end(); ++value) {
+    AppendField(message, Wire::kValuesFieldNumber,
+                *value ? absl::MakeCordFromExternal(**value, [owner = *value] {}) : absl::Cord());
+  }
+  return message;
+}
+
+co::Value TakeValue(std::string* bytes) {
+  return std::make_shared<const std::string>(std::move(*bytes));
+}
+
+// Fills in a request, but for its values, which it collects.
+struct RequestWriter {
+  v1::SessionCall& wire;
+  std::vector<co::Value>& values;
+
+  void operator()(const co::Register& call) { wire.mutable_enrol()->set_node_count(call.nodes); }
+  void operator()(const co::Heartbeat& /*call*/) { wire.mutable_heartbeat(); }
+  void operator()(const co::PollForError& /*call*/) { wire.mutable_poll_for_error(); }
+  void operator()(const co::Shutdown& /*call*/) { wire.mutable_shutdown(); }
+
+  void operator()(const co::Set& call) {
+    wire.mutable_set()->set_overwrite(call.overwrite);
+    for (const co::Entry& entry : call.entries) {
+      wire.add_keys(entry.key);
+      values.push_back(entry.value);
+    }
+  }
+
+  void operator()(const co::Get& call) {
+    wire.mutable_get()->set_wait(call.wait);
+    wire.mutable_get()->set_timeout_micros(absl::ToInt64Microseconds(call.timeout));
+    for (const std::string& key : call.keys) wire.add_keys(key);
+  }
+
+  void operator()(const co::List& call) {
+    wire.mutable_list();
+    wire.add_keys(call.directory);
+  }
+
+  void operator()(const co::Delete& call) {
+    wire.mutable_erase();
+    wire.add_keys(call.key);
+  }
+
+  void operator()(const co::Add& call) {
+    wire.set_add(call.amount);
+    wire.add_keys(call.key);
+  }
+
+  void operator()(const co::CompareAndSet& call) {
+    wire.mutable_compare_and_set();
+    wire.add_keys(call.key);
+    values.push_back(call.desired);
+    if (call.expected) values.push_back(call.expected);
+  }
+
+  void operator()(const co::Barrier& call) {
+    v1::SessionCall::Barrier& barrier = *wire.mutable_barrier();
+    barrier.set_counter(call.counter);
+    barrier.set_timeout_micros(absl::ToInt64Microseconds(call.timeout));
+    barrier.set_replay(call.replay);
+    wire.add_keys(call.id);
+    wire.mutable_nodes()->Add(call.nodes.begin(), call.nodes.end());
+  }
+
+  void operator()(const co::LiveNodes& call) {
+    wire.mutable_live_nodes();
+    wire.mutable_nodes()->Add(call.nodes.begin(), call.nodes.end());
+  }
+
+  // XLA's alone. The service answers a call without a kind with Unimplemented.
+  void operator()(const co::CancelBarrier& /*call*/) {}
+  void operator()(const co::Watch& /*call*/) {}
+};
+
+absl::Cord EncodePart(const absl::Cord& data, bool last) {
+  v1::SessionCall::Part flag;
+  flag.set_last(last);
+  absl::Cord part(flag.SerializeAsString());
+  AppendField(part, v1::SessionCall::Part::kDataFieldNumber, data);
+  absl::Cord message;
+  AppendField(message, v1::SessionCall::kPartFieldNumber, part);
+  return message;
+}
+
+absl::StatusOr<co::Request> OneKeyRequestFrom(v1::SessionCall& wire) {
+  if (wire.keys_size() != 1) return Malformed();
+  std::string key = std::move(*wire.mutable_keys(0));
+  if (wire.has_list()) return co::List{std::move(key)};
+  if (wire.has_erase()) return co::Delete{std::move(key)};
+  if (wire.has_add()) return co::Add{std::move(key), wire.add()};
+  if (wire.has_barrier()) {
+    return co::Barrier{.id = std::move(key),
+                       .counter = wire.barrier().counter(),
+                       .timeout = FromMicros(wire.barrier().timeout_micros()),
+                       .nodes = {wire.nodes().begin(), wire.nodes().end()},
+                       .replay = wire.barrier().replay()};
+  }
+  if (wire.values_size() != 1 && wire.values_size() != 2) return Malformed();
+  co::CompareAndSet call = {.key = std::move(key), .desired = TakeValue(wire.mutable_values(0))};
+  if (wire.values_size() == 2) call.expected = TakeValue(wire.mutable_values(1));
+  return call;
+}
+
+absl::StatusOr<co::Request> RequestFrom(v1::SessionCall& wire) {
+  if (wire.has_enrol()) return co::Register{.nodes = wire.enrol().node_count()};
+  if (wire.has_heartbeat()) return co::Heartbeat{};
+  if (wire.has_poll_for_error()) return co::PollForError{};
+  if (wire.has_shutdown()) return co::Shutdown{.last_call = true};
+  if (wire.has_live_nodes()) return co::LiveNodes{{wire.nodes().begin(), wire.nodes().end()}};
+  if (wire.has_get()) {
+    co::Get call = {.wait = wire.get().wait(), .timeout = FromMicros(wire.get().timeout_micros())};
+    for (std::string& key : *wire.mutable_keys()) call.keys.push_back(std::move(key));
+    return call;
+  }
+  if (!wire.has_set()) return OneKeyRequestFrom(wire);
+  if (wire.keys_size() != wire.values_size()) return Malformed();
+  co::Set call = {.overwrite = wire.set().overwrite()};
+  for (int i = 0; i < wire.keys_size(); ++i) {
+    call.entries.push_back({std::move(*wire.mutable_keys(i)), TakeValue(wire.mutable_values(i))});
+  }
+  return call;
+}
+
+void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, std::vector<co::Value>& values) {
+  const co::Reply& reply = answer.reply;
+  wire.set_id(answer.id);
+  if (!reply.status.ok()) Put(reply.status, *wire.mutable_error());
+  wire.set_number(reply.number);
+  for (const co::Entry& entry : reply.entries) {
+    if (!entry.value) wire.add_missing(static_cast<std::uint32_t>(values.size()));
+    wire.add_keys(entry.key);
+    values.push_back(entry.value);
+  }
+  for (const auto& [first, last] : reply.missing.ranges) {
+    wire.mutable_awaited()->set_count(reply.missing.count);
+    wire.mutable_awaited()->add_ranges(first);
+    wire.mutable_awaited()->add_ranges(last);
+  }
+  if (!reply.nodes) return;
+  for (const co::NodeInfo& info : *reply.nodes) {
+    v1::SessionAnswer::Node& node = *wire.add_nodes();
+    node.set_id(info.node);
+    node.set_incarnation(Raw(info.incarnation));
+  }
+}
+
+absl::StatusOr<co::MissingNodes> MissingFrom(const v1::SessionAnswer::Awaited& wire) {
+  const auto& ends = wire.ranges();
+  if (ends.size() % 2 != 0 || std::cmp_greater(ends.size() / 2, co::MissingNodes::kMaxRanges) ||
+      !std::ranges::is_sorted(ends) || wire.count() < 0 ||
+      (!ends.empty() && (ends[0] < 0 || ends[ends.size() - 1] >= kMaxRanks))) {
+    return Malformed();
+  }
+  co::MissingNodes missing = {.count = wire.count()};
+  for (int i = 0; i < ends.size(); i += 2) missing.ranges.emplace_back(ends[i], ends[i + 1]);
+  return missing;
+}
+
+absl::StatusOr<ServiceMessage> AnswerFrom(v1::SessionAnswer& wire) {
+  if (wire.keys_size() != wire.values_size()) return Malformed();
+  co::Reply reply = {.status = StatusFrom(wire.error()), .number = wire.number()};
+  MUSTER_ASSIGN_OR_RETURN(reply.missing, MissingFrom(wire.awaited()));
+  for (int i = 0; i < wire.keys_size(); ++i) {
+    reply.entries.push_back({std::move(*wire.mutable_keys(i)), TakeValue(wire.mutable_values(i))});
+  }
+  for (const std::uint32_t place : wire.missing()) {
+    if (place >= reply.entries.size()) return Malformed();
+    reply.entries[place].value = nullptr;
+  }
+  if (wire.nodes_size() > 0) {
+    auto nodes = std::make_shared<std::vector<co::NodeInfo>>();
+    for (const v1::SessionAnswer::Node& node : wire.nodes()) {
+      nodes->push_back({node.id(), co::NodeState::kConnected, Incarnation{node.incarnation()}});
+    }
+    reply.nodes = std::move(nodes);
+  }
+  return Answer{wire.id(), std::move(reply)};
+}
+
+}  // namespace
+
+std::vector<absl::Cord> Encode(const Call& call) {
+  v1::SessionCall wire;
+  std::vector<co::Value> values;
+  wire.set_id(call.id);
+  wire.set_answers_read(call.answers_read);
+  wire.set_oldest_write(call.oldest_write);
+  std::visit(Overloaded{[](const Unknown&) {},
+                        [&](const Hello& hello) {
+                          wire.mutable_hello()->set_node(hello.caller.node);
+                          wire.mutable_hello()->set_incarnation(Raw(hello.caller.incarnation));
+                          wire.mutable_hello()->set_attempt(hello.attempt);
+                          wire.mutable_hello()->set_resume(hello.resume);
+                          wire.mutable_hello()->set_rejoin(hello.rejoin);
+                        },
+                        [&](const Part& part) {
+                          wire.mutable_part()->set_data(part.data);
+                          wire.mutable_part()->set_last(part.last);
+                        },
+                        [&](const Abandon&) { wire.mutable_abandon(); },
+                        [&](const Leave&) { wire.mutable_leave(); },
+                        [&](const co::Request& request) {
+                          std::visit(RequestWriter{wire, values}, request);
+                        }},
+             call.body);
+  const absl::Cord whole = WithValues(wire, values);
+  if (whole.size() <= kPartBytes || wire.has_part()) return {whole};
+  std::vector<absl::Cord> parts;
+  for (std::size_t offset = 0; offset < whole.size(); offset += kPartBytes) {
+    parts.push_back(
+        EncodePart(whole.Subcord(offset, kPartBytes), offset + kPartBytes >= whole.size()));
+  }
+  return parts;
+}
+
+absl::Cord Encode(const ServiceMessage& message) {
+  v1::SessionAnswer wire;
+  std::vector<co::Value> values;
+  std::visit(Overloaded{[](const Unknown&) {},
+                        [&](const Welcome& welcome) {
+                          wire.mutable_welcome()->set_incarnation(welcome.incarnation);
+                          wire.mutable_welcome()->set_identity(welcome.identity);
+                          wire.mutable_welcome()->set_heartbeat_timeout_micros(
+                              absl::ToInt64Microseconds(welcome.heartbeat_timeout));
+                        },
+                        [&](const Answer& answer) { PutAnswer(answer, wire, values); },
+                        [&](const Bulk&) { wire.mutable_bulk(); },
+                        [&](const Closing&) { wire.mutable_closing(); }},
+             message);
+  return WithValues(wire, values);
+}
+
+absl::StatusOr<Call> DecodeCall(const std::string& bytes) {
+  v1::SessionCall wire;
+  if (!wire.ParseFromString(bytes)) return Malformed();
+  Call call = {
+      .id = wire.id(), .answers_read = wire.answers_read(), .oldest_write = wire.oldest_write()};
+  if (wire.has_hello()) {
+    const v1::SessionCall::Hello& hello = wire.hello();
+    call.body = Hello{{hello.node(), Incarnation{hello.incarnation()}},
+                      hello.attempt(),
+                      hello.resume(),
+                      hello.rejoin()};
+  } else if (wire.has_part()) {
+    call.body = Part{std::move(*wire.mutable_part()->mutable_data()), wire.part().last()};
+  } else if (wire.has_abandon()) {
+    call.body = Abandon{};
+  } else if (wire.has_leave()) {
+    call.body = Leave{};
+  } else if (wire.kind_case() != v1::SessionCall::KIND_NOT_SET) {
+    MUSTER_ASSIGN_OR_RETURN(call.body, RequestFrom(wire));
+  }
+  return call;
+}
+
+absl::StatusOr<ServiceMessage> DecodeServiceMessage(const std::string& bytes) {
+  v1::SessionAnswer wire;
+  if (!wire.ParseFromString(bytes)) return Malformed();
+  if (wire.has_id()) return AnswerFrom(wire);
+  if (wire.has_bulk()) return Bulk{};
+  if (wire.has_closing()) return Closing{};
+  if (!wire.has_welcome()) return Unknown{};
+  return Welcome{wire.welcome().incarnation(),
+                 FromMicros(wire.welcome().heartbeat_timeout_micros()), wire.welcome().identity()};
+}
+
+}  // namespace muster::session

@@ -1,0 +1,206 @@
+#include "rpc/grpc/client_stream.h"
+
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <system_error>
+#include <utility>
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include "base/limits.h"
+#include "base/text.h"
+#include "base/time.h"
+#include "rpc/grpc/channel.h"
+#include "rpc/grpc/grpc_support.h"
+#include "rpc/grpc/grpc_types.h"
+
+namespace muster {
+namespace {
+
+constexpr std::size_t kSmallestToCompress = 1024;
+
+}  // namespace
+
+class ClientStream::Impl {
+ public:
+  Impl(const SocketAddress& address, const Options& options)
+      : address_(address),
+        tls_(ClientTlsOfProcess()),
+        stub_(ChannelTo(address, tls_.value_or(ClientTls()))) {
+    if (!tls_.ok()) Cancel();
+    if (!options.token.empty()) context_.AddMetadata(kCredentialKey, CredentialFor(options.token));
+    if (options.compression) context_.set_compression_algorithm(GRPC_COMPRESS_GZIP);
+    call_ = stub_.PrepareCall(&context_, options.method, &queue_);
+    call_->StartCall(&started_);
+  }
+
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+
+  ~Impl() {
+    Cancel();
+    while (Next(absl::InfiniteFuture()) != Event::kEnded) {
+    }
+    queue_.Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_.Next(&tag, &ok);) {
+    }
+  }
+
+  Event Next(absl::Time deadline) {
+    const gpr_timespec until = GrpcDeadline(deadline);
+    while (!ended_) {
+      // Only now, so that the caller has acted on the last message first.
+      if (std::exchange(should_read_, false)) call_->Read(&received_, &read_);
+      void* tag = nullptr;
+      bool ok = false;
+      if (queue_.AsyncNext(&tag, &ok, until) != grpc::CompletionQueue::GOT_EVENT) {
+        return Event::kNone;
+      }
+      if (tag == &written_) OnWritten(ok);
+      ended_ = tag == &finished_;
+      if (tag != &started_ && tag != &read_) continue;
+      if (tag == &started_ || !ok) SetOpen(ok);
+      if (ok) {
+        should_read_ = true;
+        return tag == &started_ ? Event::kOpened : Event::kMessage;
+      }
+      call_->Finish(&status_, &finished_);
+    }
+    return Event::kEnded;
+  }
+
+  std::string TakeMessage() { return TakeBytes(received_); }
+
+  absl::Status status() const {
+    if (!tls_.ok()) return absl::PermissionDeniedError(tls_.status().message());
+    if (const absl::Status distrust = Distrust(); !distrust.ok()) return distrust;
+    if (status_.ok()) return absl::UnavailableError("it closed the connection");
+    if (refused()) return absl::UnavailableError("the connection was refused");
+    return {static_cast<absl::StatusCode>(status_.error_code()),
+            Printable(status_.error_message().substr(0, kMaxReasonBytes))};
+  }
+
+  // gRPC gives the system's error as text alone.
+  bool refused() const {
+    return status_.error_code() == grpc::StatusCode::UNAVAILABLE &&
+           absl::StrContains(status_.error_message(),
+                             std::generic_category().message(ECONNREFUSED));
+  }
+
+  void Send(absl::Cord message) {
+    const std::lock_guard lock(mutex_);
+    if (!open_ || closing_) return;
+    unsent_bytes_ += message.size();
+    unsent_.push_back(std::move(message));
+    Flush();
+  }
+
+  void CloseGently() {
+    const std::lock_guard lock(mutex_);
+    closing_ = true;
+    if (!open_) Cancel();
+    Flush();
+  }
+
+  void Cancel() { context_.TryCancel(); }
+
+  std::size_t unsent_bytes() const {
+    const std::lock_guard lock(mutex_);
+    return unsent_bytes_;
+  }
+
+  const SocketAddress& address() const { return address_; }
+
+ private:
+  struct Tag {};
+
+  // This too is in the text alone.
+  absl::Status Distrust() const {
+    const std::string& text = status_.error_message();
+    if (!*tls_ || status_.error_code() != grpc::StatusCode::UNAVAILABLE) return absl::OkStatus();
+    if (absl::StrContains(text, "is not in peer certificate")) {
+      const std::string& name = (*tls_)->server_name;
+      return absl::PermissionDeniedError(
+          absl::StrCat("the coordinator's certificate is not for ",
+                       Quoted(name.empty() ? address_.name() : name),
+                       "; dial a name that it is for, or set MUSTER_TLS_SERVER_NAME to one"));
+    }
+    if (!absl::StrContains(text, "Ssl handshake failed")) return absl::OkStatus();
+    return absl::PermissionDeniedError(
+        "the TLS handshake failed: the coordinator has no certificate, or its certificate has "
+        "expired or was not signed by MUSTER_TLS_CA");
+  }
+
+  void SetOpen(bool open) {
+    const std::lock_guard lock(mutex_);
+    open_ = open;
+  }
+
+  void OnWritten(bool ok) {
+    const std::lock_guard lock(mutex_);
+    unsent_bytes_ -= unsent_.front().size();
+    unsent_.pop_front();
+    writing_ = !ok;
+    Flush();
+  }
+
+  // gRPC allows one write at a time. The caller holds the lock.
+  void Flush() {
+    if (!open_ || writing_ || (unsent_.empty() && !closing_)) return;
+    writing_ = true;
+    if (unsent_.empty()) {
+      call_->WritesDone(&writes_done_);
+      return;
+    }
+    grpc::WriteOptions options;
+    if (unsent_.front().size() < kSmallestToCompress) options.set_no_compression();
+    call_->Write(ToByteBuffer(unsent_.front()), options, &written_);
+  }
+
+  const SocketAddress address_;
+  const absl::StatusOr<std::optional<ClientTls>> tls_;
+  grpc::GenericStub stub_;
+  grpc::CompletionQueue queue_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
+  Tag started_;
+  Tag read_;
+  Tag written_;
+  Tag writes_done_;
+  Tag finished_;
+
+  // For the thread in Next().
+  grpc::ByteBuffer received_;
+  grpc::Status status_;
+  bool should_read_ = false;
+  bool ended_ = false;
+
+  mutable std::mutex mutex_;
+  std::deque<absl::Cord> unsent_;
+  std::size_t unsent_bytes_ = 0;
+  bool open_ = false;
+  bool writing_ = false;
+  bool closing_ = false;
+};
+
+ClientStream::ClientStream(const SocketAddress& address, const Options& options)
+    : impl_(std::make_unique<Impl>(address, options)) {}
+
+ClientStream::~ClientStream() = default;
+
+ClientStream::Event ClientStream::Next(absl::Time deadline) { return impl_->Next(deadline); }
+std::string ClientStream::TakeMessage() { return impl_->TakeMessage(); }
+absl::Status ClientStream::status() const { return impl_->status(); }
+bool ClientStream::refused() const { return impl_->refused(); }
+void ClientStream::Send(absl::Cord message) { impl_->Send(std::move(message)); }
+void ClientStream::CloseGently() { impl_->CloseGently(); }
+void ClientStream::Cancel() { impl_->Cancel(); }
+std::size_t ClientStream::unsent_bytes() const { return impl_->unsent_bytes(); }
+const SocketAddress& ClientStream::address() const { return impl_->address(); }
+
+}  // namespace muster

@@ -1,0 +1,230 @@
+#include "state/checkpoint/folder.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <filesystem>
+#include <mutex>
+#include <set>
+#include <system_error>
+#include <utility>
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_format.h>
+
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/path.h"
+#include "base/random.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "state/checkpoint/files.h"
+#include "state/checkpoint/part_files.h"
+#include "state/checkpoint/parts.h"
+#include "state/checkpoint/pruning.h"
+#include "state/checkpoint/temp_part.h"
+
+namespace muster {
+namespace {
+
+namespace fs = std::filesystem;
+
+// All that a checkpoint needs of a file system: some that are mounted from object stores lack it.
+absl::Status Try(const fs::path& folder) {
+  MUSTER_RETURN_IF_ERROR(CreateDirectories(folder));
+  const fs::path first = folder / absl::StrCat(".muster-trial-", RandomToken());
+  const fs::path second = first.native() + "-renamed";
+  const absl::Cleanup erase = [&] {
+    Erase(first);
+    Erase(second);
+  };
+  if (mkdir(first.c_str(), 0777) != 0) {
+    const int error = errno;
+    return ErrnoError("cannot write in " + QuotedPath(folder), error);
+  }
+  {
+    MUSTER_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(first / Part::kDataFile));
+    MUSTER_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span("trial"))));
+    MUSTER_RETURN_IF_ERROR(file.Sync());
+  }
+  if (std::rename(first.c_str(), second.c_str()) != 0) {
+    const int error = errno;
+    return ErrnoError("cannot rename a folder in " + QuotedPath(folder), error);
+  }
+  return SyncDirectory(folder);
+}
+
+// Gives the manifest's buffers the memory that `room` offers.
+absl::Status Place(Manifest& manifest,
+                   absl::FunctionRef<absl::StatusOr<State>(const State&)> room) {
+  State wanted;
+  for (const Manifest::Entry& entry : manifest.entries) wanted.push_back(entry.buffer);
+  std::ranges::sort(wanted, {}, &StateBuffer::name);
+  MUSTER_ASSIGN_OR_RETURN(State given, room(wanted));
+  std::ranges::sort(given, {}, &StateBuffer::name);
+  for (Manifest::Entry& entry : manifest.entries) {
+    Array& array = entry.buffer.array;
+    const auto found = std::ranges::lower_bound(given, entry.buffer.name, {}, &StateBuffer::name);
+    if (found == given.end() || found->name != entry.buffer.name ||
+        found->array.type != array.type || found->array.count != array.count ||
+        (found->array.data == nullptr && array.count > 0)) {
+      return absl::InternalError("there is no room for the buffer " + Quoted(entry.buffer.name));
+    }
+    array.data = found->array.data;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Verify(const fs::path& folder, const Part& part) {
+  MUSTER_ASSIGN_OR_RETURN(const Manifest manifest, InspectPart(folder, part));
+  return ReadData(folder, manifest);
+}
+
+absl::Status Store(const fs::path& folder, const Part& part, Snapshot& state) {
+  const fs::path path = folder / part.Name();
+  if (absl::Status there = Verify(folder, part); !absl::IsDataLoss(there)) return there;
+
+  Draft draft;
+  MUSTER_RETURN_IF_ERROR(draft.Begin(folder, part));
+  MUSTER_RETURN_IF_ERROR(WritePart(part, state, draft));
+  absl::Status published = draft.Publish(path);
+  if (!absl::IsAlreadyExists(published)) return published;
+
+  // Either another writer was quicker, or a damaged one is in the way.
+  if (absl::Status there = Verify(folder, part); !absl::IsDataLoss(there)) return there;
+  if (HoldsOnlyOurFiles(path)) MUSTER_RETURN_IF_ERROR(Discard(path));
+  return draft.Publish(path);
+}
+
+}  // namespace
+
+struct CheckpointFolder::Shared {
+  fs::path path;
+  Shard shard;
+  int kept = 1;
+
+  std::mutex mutex;
+  std::set<CheckpointId> passed_over;  // Damaged in some shard, or of another history.
+};
+
+CheckpointFolder::CheckpointFolder(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
+
+absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const std::string& path, Shard shard,
+                                                        int kept) {
+  if (kept < 1) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("at least one checkpoint must be kept, not %d", kept));
+  }
+  if (shard.index < 0 || shard.index >= shard.count || shard.count > kMaxRanks) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("there is no shard %d of %d", shard.index, shard.count));
+  }
+  auto shared = std::make_shared<Shared>();
+  shared->shard = shard;
+  shared->kept = kept;
+  const absl::StatusOr<fs::path> parsed = ParseLocalPath(path);
+  shared->path = parsed.value_or(fs::path());
+  const absl::Status prepared = parsed.ok() ? Try(*parsed) : parsed.status();
+  if (!prepared.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the checkpoint folder is of no use: ", prepared.message()));
+  }
+  return CheckpointFolder(std::move(shared));
+}
+
+absl::StatusOr<std::vector<CheckpointId>> CheckpointFolder::List() const {
+  const fs::path& folder = shared_->path;
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(folder));
+  const auto newest = std::ranges::find_if(found, &Checkpoint::complete);
+  if (newest == found.end()) {
+    if (!found.empty()) {
+      LogWarning(absl::StrFormat("no checkpoint in %s has all its shards: step %d has %d of %d",
+                                 QuotedPath(folder), found[0].id.step, found[0].parts.size(),
+                                 found[0].shards));
+    }
+    return std::vector<CheckpointId>();
+  }
+  if (newest->shards != shared_->shard.count) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the checkpoint of step %d in %s was written with %d ranks per replica, and this job has "
+        "%d. Use the same number, or another folder",
+        newest->id.step, QuotedPath(folder), newest->shards, shared_->shard.count));
+  }
+  absl::Status inspected = InspectPart(folder, {newest->id, shared_->shard}).status();
+  if (absl::IsFailedPrecondition(inspected)) return inspected;
+
+  std::vector<CheckpointId> ids;
+  for (const Checkpoint& checkpoint : found) {
+    if (checkpoint.complete() && checkpoint.shards == newest->shards) ids.push_back(checkpoint.id);
+  }
+  return ids;
+}
+
+CheckpointFolder::Presence CheckpointFolder::Find(CheckpointId id) const {
+  // The drafts first, so that one which is published meanwhile is found under its new name.
+  const std::vector<Part> drafts = SweepDrafts(shared_->path).value_or(std::vector<Part>());
+  const std::vector<Checkpoint> found =
+      FindCheckpoints(shared_->path).value_or(std::vector<Checkpoint>());
+  const auto checkpoint = std::ranges::find(found, id, &Checkpoint::id);
+  if (checkpoint != found.end() && checkpoint->complete()) return Presence::kThere;
+  return std::ranges::count(drafts, id, &Part::id) > 0 ? Presence::kUnderWay : Presence::kAbsent;
+}
+
+const fs::path& CheckpointFolder::path() const { return shared_->path; }
+
+std::uint64_t CheckpointFolder::shards() const { return shared_->shard.count; }
+
+std::string CheckpointFolder::PathOf(CheckpointId id) const {
+  return shared_->path / Part{id, shared_->shard}.Name();
+}
+
+absl::Status CheckpointFolder::Read(
+    CheckpointId id, absl::FunctionRef<absl::StatusOr<State>(const State&)> room) const {
+  const fs::path& folder = shared_->path;
+  const auto unless_pruned = [&](absl::Status status) {
+    std::error_code error;
+    if (!absl::IsDataLoss(status) || fs::exists(PathOf(id), error) || error) return status;
+    return absl::NotFoundError(QuotedPath(PathOf(id)) + " is no longer there");
+  };
+  // Now, since one that comes during the read is a live writer's.
+  const std::vector<Checkpoint> found = FindCheckpoints(folder).value_or(std::vector<Checkpoint>());
+
+  absl::StatusOr<Manifest> manifest = InspectPart(folder, {id, shared_->shard});
+  MUSTER_RETURN_IF_ERROR(unless_pruned(manifest.status()));
+  MUSTER_RETURN_IF_ERROR(Place(*manifest, room));
+  MUSTER_RETURN_IF_ERROR(unless_pruned(ReadData(folder, *manifest)));
+
+  const std::lock_guard lock(shared_->mutex);
+  for (const Checkpoint& checkpoint : found) {
+    if (checkpoint.id > id) shared_->passed_over.insert(checkpoint.id);
+  }
+  shared_->passed_over.erase(id);
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointFolder::Write(CheckpointId id, const State& state) const {
+  Snapshot snapshot(state);
+  return Write(id, snapshot);
+}
+
+absl::Status CheckpointFolder::Write(CheckpointId id, Snapshot& state) const {
+  if (id.step < 0) return absl::InvalidArgumentError("a checkpoint's step cannot be negative");
+  const fs::path& folder = shared_->path;
+  const Part part = {id, shared_->shard};
+  const auto warn = [](const absl::Status& status) {
+    if (!status.ok()) LogWarning(status.message());
+  };
+  MUSTER_RETURN_IF_ERROR(CreateDirectories(folder));
+  warn(RemoveLeftovers(folder, part));
+  MUSTER_RETURN_IF_ERROR(Store(folder, part, state));
+  MUSTER_RETURN_IF_ERROR(SyncDirectory(folder));
+
+  std::unique_lock lock(shared_->mutex);
+  const std::set<CheckpointId> passed_over = shared_->passed_over;
+  lock.unlock();
+  warn(RemoveOldCheckpoints(folder, part, shared_->kept, passed_over));
+  return absl::OkStatus();
+}
+
+}  // namespace muster

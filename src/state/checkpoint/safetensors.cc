@@ -1,0 +1,90 @@
+#include "state/checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstring>
+#include <set>
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+
+#include "base/text.h"
+#include "state/checkpoint/manifest.h"
+
+namespace muster {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "buffers are written as they lie");
+
+constexpr std::uint64_t kMaxJsonBytes = 100'000'000;
+constexpr const char* kMetadataKey = "__metadata__";
+
+// By DataType's number.
+constexpr std::array kTypeNames = {"U8",  "F32", "F64", "I64", "F16", "BF16", "I8",
+                                   "I32", "U32", "U64", "I16", "U16", "BOOL"};
+static_assert(kTypeNames.size() == kDataTypes.size());
+
+absl::Status BadBuffer(const StateBuffer& buffer, absl::string_view problem) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the state's buffer %s %s", Quoted(buffer.name), problem));
+}
+
+// The name itself, if JSON can hold it and the format has no other use for it.
+std::string KeyOf(const std::string& name, std::set<std::string>& taken) {
+  std::string key = Printable(name);
+  if (key != name || key == kMetadataKey) {
+    while (!taken.insert(key).second) key += '\'';
+  }
+  return absl::StrReplaceAll(key, {{"\\", "\\\\"}, {"\"", "\\\""}});
+}
+
+}  // namespace
+
+absl::StatusOr<State> InSafetensorsOrder(State state) {
+  for (StateBuffer& buffer : state) {
+    if (buffer.shape.empty()) buffer.shape = {static_cast<std::int64_t>(buffer.array.count)};
+    if (buffer.name.empty()) return BadBuffer(buffer, "has no name");
+    if (!ShapeFits(buffer)) return BadBuffer(buffer, "does not fit its type and shape");
+    if (buffer.array.data == nullptr && buffer.array.count > 0) return BadBuffer(buffer, "is null");
+  }
+  std::ranges::sort(state, {}, &StateBuffer::name);
+  const auto twice = std::ranges::adjacent_find(state, {}, &StateBuffer::name);
+  if (twice != state.end()) return BadBuffer(*twice, "is given twice");
+  std::ranges::sort(state, [](const StateBuffer& a, const StateBuffer& b) {
+    const std::size_t left = SizeOf(a.array.type);
+    const std::size_t right = SizeOf(b.array.type);
+    return left != right ? left > right : a.name < b.name;
+  });
+  return state;
+}
+
+absl::StatusOr<std::string> SafetensorsHeader(const State& state, std::int64_t step) {
+  std::set<std::string> taken = {kMetadataKey};
+  for (const StateBuffer& buffer : state) taken.insert(buffer.name);
+
+  std::string json = absl::StrFormat(R"({"%s":{"step":"%d"})", kMetadataKey, step);
+  std::uint64_t offset = 0;
+  for (const StateBuffer& buffer : state) {
+    const std::uint64_t end = offset + buffer.array.bytes();
+    absl::StrAppendFormat(&json, R"(,"%s":{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
+                          KeyOf(buffer.name, taken),
+                          kTypeNames[static_cast<std::size_t>(buffer.array.type)],
+                          absl::StrJoin(buffer.shape, ","), offset, end);
+    offset = end;
+  }
+  json += '}';
+  while (json.size() % sizeof(std::uint64_t) != 0) json += ' ';
+
+  const std::uint64_t length = json.size();
+  if (length > kMaxJsonBytes) {
+    return absl::InvalidArgumentError("the state's names and shapes take more than 100 MB");
+  }
+  std::string header(sizeof length, '\0');
+  std::memcpy(header.data(), &length, sizeof length);
+  return header + json;
+}
+
+}  // namespace muster

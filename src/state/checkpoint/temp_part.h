@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "state/checkpoint/files.h"
+#include "state/checkpoint/parts.h"
+
+namespace muster {
+
+// A part that is being written, under a hidden name of its own. Its writer holds a lock on the data
+// file, and removes a draft that it does not publish.
+class Draft {
+ public:
+  Draft() = default;
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft();
+
+  absl::Status Begin(const std::filesystem::path& folder, const Part& part);
+
+  const std::filesystem::path& path() const { return path_; }
+  OutputFile& data() { return *data_; }
+
+  // Renames it. The folder is not flushed. AlreadyExists: `destination` holds something.
+  absl::Status Publish(const std::filesystem::path& destination);
+
+ private:
+  void Drop();
+
+  std::filesystem::path path_;
+  std::optional<OutputFile> data_;
+};
+
+// Removes the drafts whose writers have died, and tells what the others are drafts of.
+absl::StatusOr<std::vector<Part>> SweepDrafts(const std::filesystem::path& folder);
+
+}  // namespace muster

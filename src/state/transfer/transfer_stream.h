@@ -1,0 +1,92 @@
+#pragma once
+
+#include <poll.h>
+#include <sys/uio.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
+
+#include "state/transfer/transfer.h"
+
+// What the two ends of a state's transfer have in common.
+namespace muster::transfer {
+
+enum class Format : std::uint8_t { kWhole = 1, kSkipping = 2 };
+
+// What stands before a block in format 2.
+enum class Mark : std::uint8_t { kProbeMatched = 0, kBlockFollows = 1 };
+
+// One byte, and a number.
+class Header {
+ public:
+  Header() = default;
+  Header(std::uint8_t tag, std::uint64_t value);
+
+  std::span<std::byte> bytes() { return bytes_; }
+  std::span<std::byte> value_bytes() { return bytes().subspan(1); }
+  std::uint8_t tag() const { return std::to_integer<std::uint8_t>(bytes_[0]); }
+  std::uint64_t value() const;
+
+ private:
+  std::array<std::byte, 1 + sizeof(std::uint64_t)> bytes_ = {};
+};
+
+// Every `count`th block, from `first` on.
+struct Stripe {
+  std::uint32_t first = 0;
+  std::uint32_t count = 1;
+
+  std::size_t Block(std::size_t index) const { return first + (index * count); }
+  std::size_t Size(const StateImage& state) const {
+    return (state.blocks().size() + (count - 1 - first)) / count;
+  }
+};
+
+// One end of one stripe's connection: a series of windows of memory to fill or to empty.
+class Exchange {
+ public:
+  explicit Exchange(const TransferPeer& peer) : peer_(peer) {}
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  virtual ~Exchange() = default;
+
+  bool done() const { return done_; }
+  int peer_rank() const { return peer_.rank; }
+  std::uint64_t moved() const { return moved_; }
+  pollfd Interest() const;
+
+  // A few system calls, so that no peer holds up the others.
+  absl::Status Move();
+
+ protected:
+  // Called when the windows are through. It must call Receive() once, Send() for each window that
+  // is to go, or Finish().
+  virtual absl::Status Advance() = 0;
+
+  void Receive(std::span<std::byte> window);
+  void Send(std::span<std::byte> window);
+  void Finish() { done_ = true; }
+
+ private:
+  void Consume(std::size_t bytes);
+
+  const TransferPeer& peer_;
+  std::vector<iovec> windows_;  // None is empty.
+  bool sending_ = false;
+  bool done_ = false;
+  std::uint64_t moved_ = 0;
+};
+
+// Moves them all until they are done. `role` starts an error, which blames the peer. `on_turn` is
+// called whenever something has moved.
+absl::Status RunAll(std::vector<Exchange*> open, absl::string_view role,
+                    const TransferOptions& options, const std::function<void()>& on_turn);
+
+}  // namespace muster::transfer

@@ -1,0 +1,336 @@
+#include "worker/bootstrap/bootstrap.h"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
+
+#include "base/log.h"
+#include "base/random.h"
+#include "base/status.h"
+#include "base/time.h"
+#include "net/this_host.h"
+#include "placement/port_agreement.h"
+#include "rpc/client/probe.h"
+#include "rpc/grpc/client_stream.h"
+#include "worker/bootstrap/coordinator_search.h"
+#include "worker/bootstrap/retry_deadline.h"
+
+namespace muster {
+namespace {
+
+constexpr const char* kLoopback = "127.0.0.1";
+constexpr const char* kAnotherPort =
+    "give this job another port with MUSTER_COORDINATOR=:PORT (or HOST:PORT)";
+
+// For a coordinator to say what it is. Only a listener that is something else takes this long.
+constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
+
+absl::Duration AnswerTimeout(const Patience& patience) {
+  return std::clamp(patience.left(), absl::Milliseconds(100), kAnswerTimeout);
+}
+
+// Between two attempts: every wait for the coordinator to appear goes through here.
+absl::Status KeepWaiting(Patience& patience, int rank, const std::string& awaited) {
+  if (patience.ShouldReport()) {
+    LogWarning(absl::StrFormat("rank %d is waiting for %s", rank, awaited));
+  }
+  if (patience.Pause()) return absl::OkStatus();
+  MUSTER_RETURN_IF_ERROR(CheckInterrupt());
+  return absl::DeadlineExceededError(absl::StrFormat("rank %d has waited %s for %s", rank,
+                                                     HumanDuration(patience.timeout()), awaited));
+}
+
+struct JobVenue {
+  std::mutex mutex;
+  std::shared_ptr<const Venue> venue;
+};
+
+// Never destroyed: a process that exits on an error should not wait for the others.
+JobVenue& TheJobVenue() {
+  static auto* const slot = new JobVenue;
+  return *slot;
+}
+
+}  // namespace
+
+std::shared_ptr<const Venue> CurrentJobVenue() {
+  const std::lock_guard lock(TheJobVenue().mutex);
+  return TheJobVenue().venue;
+}
+
+void SetCurrentJobVenue(std::shared_ptr<const Venue> venue) {
+  // The last one goes after the lock, as that may take long.
+  const std::lock_guard lock(TheJobVenue().mutex);
+  TheJobVenue().venue.swap(venue);
+}
+
+absl::StatusOr<std::shared_ptr<const Venue>> Venue::Open(const VenueOptions& options) {
+  const Environment environment = Environment::OfProcess();
+  MUSTER_ASSIGN_OR_RETURN(VenueSettings settings, ReadVenueSettings(options, environment));
+  std::shared_ptr<Venue> venue(new Venue(std::move(settings)));
+  Patience patience(options.timeout);
+  MUSTER_RETURN_IF_ERROR(venue->Establish(environment, patience));
+  if (options.user == VenueUser::kJob) MUSTER_RETURN_IF_ERROR(venue->AwaitVacancy(patience));
+  venue->searched_for_ = absl::Floor(patience.waited(), absl::Seconds(1));
+  return std::shared_ptr<const Venue>(std::move(venue));
+}
+
+Venue::Venue(VenueSettings settings)
+    : settings_(std::move(settings)), credential_(HostedCredential()) {}
+
+absl::Status Venue::Establish(const Environment& environment, Patience& patience) {
+  const bool provided = settings_.hosting == Hosting::kProvided;
+  if (provided && settings_.addresses.empty()) {
+    return absl::InvalidArgumentError(
+        "the coordinator is to be provided, but has no address; set MUSTER_COORDINATOR=HOST:PORT");
+  }
+  if (settings_.elected()) {
+    credential_ = settings_.token;
+    standalone_ = true;
+    return absl::OkStatus();
+  }
+  if (!provided && placement().world_size == 1 && !placement().coordinator_host_given) {
+    return HostAlone();
+  }
+  if (placement().port_to_be_agreed) return AgreeOnPort(environment);
+  // Without a job id, either kind of coordinator takes the same credential.
+  if (provided && settings_.addresses.size() == 1 && placement().job_id.empty()) {
+    address_ = settings_.addresses.front();
+    return absl::OkStatus();
+  }
+  return placement().hosts_coordinator && !provided ? HostOrJoin(patience) : Find(patience);
+}
+
+absl::Status Venue::HostAlone() {
+  if (settings_.token.empty()) settings_.token = RandomToken();
+  credential_ = settings_.token;
+  return Host({.host = kLoopback});
+}
+
+absl::Status Venue::AgreeOnPort(const Environment& environment) {
+  absl::Status hosting;
+  std::string text = "failed";
+  if (placement().hosts_coordinator) {
+    settings_.placement.job_id = RandomToken();
+    credential_ = HostedCredential();
+    hosting = Host({.host = kLoopback});
+    if (hosting.ok()) text = absl::StrCat(address_.ToString(), " ", placement().job_id);
+  }
+  // Even after a failure, since the others are waiting.
+  const absl::StatusOr<std::string> shared =
+      ShareFromHostingRank(placement(), environment, text, settings_.timeout);
+  MUSTER_RETURN_IF_ERROR(hosting);
+  MUSTER_RETURN_IF_ERROR(shared.status());
+  const std::vector<std::string> words = absl::StrSplit(*shared, ' ');
+  if (words.size() != 2) {
+    return absl::FailedPreconditionError("rank 0 could not host the coordinator; see its error");
+  }
+  MUSTER_ASSIGN_OR_RETURN(address_, HostPort::Parse(words[0]));
+  settings_.placement.job_id = words[1];
+  credential_ = HostedCredential();
+  standalone_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status Venue::HostOrJoin(Patience& patience) {
+  const HostPort& address = settings_.addresses.front();
+  if (settings_.hosting != Hosting::kHosted && !settings_.bind) {
+    MUSTER_ASSIGN_OR_RETURN(const bool own, AwaitIsOwnHost(patience));
+    if (!own && placement().coordinator_host_given) return Find(patience);
+    if (!own) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "rank %d is to host the coordinator, but the address that %s gives, %s, is another "
+          "host's; set MUSTER_COORDINATOR=HOST:PORT to the host of rank %d",
+          placement().rank, placement().launcher, JoinAddresses(settings_.addresses, " or "),
+          placement().rank));
+    }
+  }
+
+  // Even a loopback address may be only this rank's way to say "here".
+  HostPort fallback = {.port = address.port};
+  if (placement().single_host && IsLoopbackHost(address.host)) {
+    fallback.host = absl::EqualsIgnoreCase(address.host, "localhost") ? kLoopback : address.host;
+  } else if (placement().world_size == 1) {
+    fallback.host = kLoopback;
+  }
+  absl::Status hosting = Host(fallback);
+  if (!absl::IsAlreadyExists(hosting)) return hosting;
+
+  if (settings_.hosting != Hosting::kHosted) {
+    const absl::StatusOr<Sighting> owner = LookForCoordinator(Candidates(), kAnswerTimeout);
+    if (owner.ok() && owner->standalone) return Find(patience);
+  }
+  if (HostedCoordinator::AnyInThisProcess()) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "%s. A Replica of this process hosts one already; initialize the Job before creating the "
+        "Replica, which then shares its coordinator",
+        hosting.message()));
+  }
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s. Another job or program has that port; %s", hosting.message(), kAnotherPort));
+}
+
+absl::StatusOr<bool> Venue::AwaitIsOwnHost(Patience& patience) const {
+  const std::vector<HostPort>& addresses = settings_.addresses;
+  if (addresses.size() > 1) {
+    // Every node may have some of them, such as a container bridge's, so one proves little.
+    return placement().single_host ? std::ranges::any_of(addresses, IsKnownToBeOwnHost)
+                                   : std::ranges::all_of(addresses, IsKnownToBeOwnHost);
+  }
+  while (true) {
+    absl::StatusOr<bool> own = IsOwnHost(addresses.front());
+    if (own.ok()) return own;
+    MUSTER_RETURN_IF_ERROR(
+        KeepWaiting(patience, placement().rank,
+                    absl::StrCat("the coordinator's name (", own.status().message(),
+                                 "); MUSTER_COORDINATOR=HOST:PORT replaces it")));
+  }
+}
+
+absl::Status Venue::Host(const HostPort& fallback) {
+  HostPort bind = settings_.bind.value_or(fallback);
+  if (bind.host.empty()) bind.host = fallback.host;
+  if (bind.port == 0) bind.port = fallback.port;
+  auto hosted = HostedCoordinator::Start({.bind = bind,
+                                          .credential = credential_,
+                                          .status_token = settings_.token,
+                                          .world_size = placement().world_size,
+                                          .registration_timeout = settings_.timeout,
+                                          .terms = settings_.terms});
+  MUSTER_RETURN_IF_ERROR(WithContext(
+      hosted.status(), absl::StrFormat("rank %d cannot host the coordinator", placement().rank)));
+  hosted_ = *std::move(hosted);
+  address_ = hosted_->local_address();
+  standalone_ = false;
+  // An agreed port comes with an id that only the ranks know.
+  if (settings_.token.empty() && !placement().port_to_be_agreed) {
+    WarnOnce(absl::StrFormat(
+        "MUSTER_TOKEN is not set, so the coordinator on %s checks only %s, which stops strays but "
+        "not attackers",
+        hosted_->bound().ToString(),
+        placement().job_id.empty() ? "the number of ranks" : "the launcher's job id"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Venue::Find(Patience& patience) {
+  const std::vector<HostPort> candidates = Candidates();
+  const bool awaits_rank =
+      settings_.hosting != Hosting::kProvided && !placement().hosts_coordinator;
+  const std::string awaited =
+      absl::StrCat(awaits_rank ? "rank 0 to start " : "", "the coordinator at ",
+                   JoinAddresses(settings_.addresses, " or "));
+  const char* hint = placement().hosts_coordinator
+                         ? "; if this rank should host it, set MUSTER_HOSTING=hosted"
+                         : "";
+  while (true) {
+    const absl::StatusOr<Sighting> sighting =
+        LookForCoordinator(candidates, AnswerTimeout(patience));
+    if (sighting.ok()) {
+      address_ = sighting->address;
+      standalone_ = sighting->standalone;
+      break;
+    }
+    if (IsRefusal(sighting.status()))
+      return WithContext(
+          sighting.status(),
+          absl::StrFormat("rank %d cannot join the coordinator at %s", placement().rank,
+                          JoinAddresses(settings_.addresses, " or ")));
+    MUSTER_RETURN_IF_ERROR(
+        KeepWaiting(patience, placement().rank,
+                    absl::StrCat(awaited, " (", sighting.status().message(), ")", hint)));
+  }
+  if (!*standalone_) return absl::OkStatus();
+  credential_ = settings_.token;
+  if (settings_.hosting != Hosting::kHosted) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrFormat("rank %d expects rank 0 to host the coordinator at %s, but a standalone one "
+                      "has that port; %s",
+                      placement().rank, address_.ToString(), kAnotherPort));
+}
+
+// To register with a job that has started is to restart one of its ranks, which would fail it.
+absl::Status Venue::AwaitVacancy(Patience& patience) const {
+  if (hosted_here() || standalone_.value_or(false) || settings_.launch != LaunchId{}) {
+    return absl::OkStatus();
+  }
+  while (true) {
+    const auto reading = FetchReport({address_}, settings_.token, AnswerTimeout(patience));
+    if (!reading.ok() || reading->report.standalone) return absl::OkStatus();
+    const coordination::Summary& job = reading->report.coordination;
+    // A rank that has shut down is starting the next job, while the others end the last.
+    const bool running = job.failure.ok() && job.connected > 0 &&
+                         std::ranges::count(job.shut_down, ReplicaId{placement().rank}) == 0;
+    if (!job.started || (running && settings_.terms.recoverable)) return absl::OkStatus();
+    if (running) {
+      return absl::FailedPreconditionError(absl::StrFormat(
+          "rank %d cannot join the coordinator at %s: its job has started already. If that is "
+          "another job, %s. If this rank was restarted, the job must be recoverable",
+          placement().rank, address_.ToString(), kAnotherPort));
+    }
+    const std::string awaited = absl::StrFormat(
+        "rank 0 to start a new coordinator at %s, where the last job has %s", address_.ToString(),
+        job.failure.ok() ? "ended" : absl::StrCat("failed (", job.failure.message(), ")"));
+    MUSTER_RETURN_IF_ERROR(KeepWaiting(patience, placement().rank, awaited));
+  }
+}
+
+std::vector<HostPort> Venue::Candidates() const {
+  std::vector<HostPort> candidates = settings_.addresses;
+  const HostPort loopback = {kLoopback, candidates.front().port};
+  const bool bound_everywhere = settings_.hosting != Hosting::kProvided &&
+                                !placement().coordinator_host_given && !settings_.bind;
+  if (candidates.size() == 1) {
+    // This machine's own name may resolve to anything, or not at all.
+    const std::string& host = candidates.front().host;
+    if (IsLoopbackHost(host) || !IsOwnHostName(host)) return candidates;
+    if (bound_everywhere) candidates.clear();
+    candidates.push_back(loopback);
+  } else if (std::ranges::all_of(candidates, IsKnownToBeOwnHost)) {
+    // Any other choice would be advertised, and might be an address that every node has.
+    if (bound_everywhere && !IsLoopbackHost(candidates.front().host)) candidates = {loopback};
+  } else if (!placement().single_host) {
+    std::erase_if(candidates, IsKnownToBeOwnHost);
+  }
+  return candidates;
+}
+
+// The job's id counts beside a token too, since one user's jobs often share that.
+std::string Venue::HostedCredential() const {
+  if (!placement().job_id.empty()) return absl::StrCat(settings_.token, "/", placement().job_id);
+  return settings_.token.empty() ? absl::StrCat("/", placement().world_size) : settings_.token;
+}
+
+absl::Duration Venue::Left(absl::Duration timeout) const {
+  return std::max(timeout - searched_for_, std::min(timeout, absl::Seconds(1)));
+}
+
+bool Venue::LivesInARank() const {
+  if (standalone_) return !*standalone_;
+  if (settings_.launch != LaunchId{}) return false;
+  const absl::StatusOr<Sighting> sighting = LookForCoordinator({address_}, kAnswerTimeout);
+  return sighting.ok() && !sighting->standalone;
+}
+
+std::string Venue::Name() const {
+  const bool in_rank_zero =
+      !standalone_.value_or(true) && placement().hosts_coordinator == (placement().rank == 0);
+  return in_rank_zero ? "rank 0's coordinator" : "the coordinator";
+}
+
+absl::Status Venue::Explain(const absl::Status& error) const {
+  const std::string context = absl::StrFormat("rank %d cannot join the coordinator at %s",
+                                              placement().rank, JoinAddresses(addresses()));
+  if (!absl::IsUnauthenticated(error) || !LivesInARank()) return WithContext(error, context);
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s: it is another job's; %s. If it is this job's, the ranks differ in MUSTER_TOKEN%s",
+      context, kAnotherPort, placement().job_id.empty() ? " or in their world size" : ""));
+}
+
+}  // namespace muster

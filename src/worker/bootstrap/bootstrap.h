@@ -1,0 +1,85 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+#include <absl/time/time.h>
+
+#include "net/address.h"
+#include "worker/bootstrap/config.h"
+#include "worker/bootstrap/hosted_coordinator.h"
+
+namespace muster {
+
+class Patience;
+
+inline constexpr const char* kHostedCoordinatorAdvice =
+    "A job whose coordinator is in rank 0 does not survive rank 0; with `muster run` or `muster "
+    "serve` it does";
+
+// Where a job meets: its coordinator, which this process has found or is hosting. A Job and its
+// Replica share one, and a hosted coordinator stops when the last of them lets go. Immutable.
+class Venue {
+ public:
+  // May block for `options.timeout`.
+  //   InvalidArgument: an option or a variable is wrong.
+  //   FailedPrecondition: this rank cannot host, or the port is another job's.
+  //   DeadlineExceeded: no coordinator answered.
+  static absl::StatusOr<std::shared_ptr<const Venue>> Open(const VenueOptions& options);
+
+  const VenueSettings& settings() const { return settings_; }
+  const Placement& placement() const { return settings_.placement; }
+
+  // One, unless there are several coordinators that elect a leader.
+  std::vector<HostPort> addresses() const {
+    return settings_.elected() ? settings_.addresses : std::vector{address_};
+  }
+  // What the coordinator admits: the user's token, and for a hosted one the job's identity too.
+  const std::string& credential() const { return credential_; }
+
+  // What the search for the coordinator has left of `timeout`, but enough for one attempt.
+  absl::Duration Left(absl::Duration timeout) const;
+
+  bool hosted_here() const { return hosted_ != nullptr; }
+  // Whether the coordinator is inside one of the job's ranks. May ask it, so connect first.
+  bool LivesInARank() const;
+
+  // LivesInARank() and not here, as far as the search has shown.
+  bool known_to_be_in_another_rank() const { return !hosted_here() && !standalone_.value_or(true); }
+
+  // What errors call the coordinator.
+  std::string Name() const;
+
+  // An error of connecting, with the address and the remedy.
+  absl::Status Explain(const absl::Status& error) const;
+
+ private:
+  explicit Venue(VenueSettings settings);
+
+  absl::Status Establish(const Environment& environment, Patience& patience);
+  absl::Status HostAlone();
+  absl::Status AgreeOnPort(const Environment& environment);
+  absl::Status HostOrJoin(Patience& patience);
+  absl::StatusOr<bool> AwaitIsOwnHost(Patience& patience) const;
+  absl::Status Host(const HostPort& fallback);
+  absl::Status Find(Patience& patience);
+  absl::Status AwaitVacancy(Patience& patience) const;
+  std::vector<HostPort> Candidates() const;
+  std::string HostedCredential() const;
+
+  VenueSettings settings_;
+  HostPort address_;
+  std::string credential_;
+  absl::Duration searched_for_;
+  std::optional<bool> standalone_;
+  std::unique_ptr<HostedCoordinator> hosted_;
+};
+
+// The venue of the process's Job, or null. Thread-safe.
+std::shared_ptr<const Venue> CurrentJobVenue();
+void SetCurrentJobVenue(std::shared_ptr<const Venue> venue);
+
+}  // namespace muster

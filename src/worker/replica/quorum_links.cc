@@ -1,0 +1,240 @@
+#include "worker/replica/quorum_links.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <limits>
+#include <utility>
+
+#include <absl/strings/match.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_split.h>
+
+#include "base/status.h"
+#include "net/bulk.h"
+#include "net/rendezvous.h"
+#include "protocol/quorum/recovery_plan.h"
+#include "state/transfer/transfer.h"
+
+namespace muster {
+namespace {
+
+constexpr std::int64_t kNeutral = std::numeric_limits<std::int64_t>::min();
+
+// Under a maximum, a value beside its complement shows whether all who gave one gave the same.
+bool AllAgree(std::int64_t value, std::int64_t complement) {
+  return value == ~complement || (value == kNeutral && complement == kNeutral);
+}
+
+// The maximum of each over the members, who must all be at the same `step`.
+template <std::size_t kCount>
+absl::StatusOr<std::array<std::int64_t, kCount>> Most(Communicator& communicator, std::int64_t step,
+                                                      std::array<std::int64_t, kCount> values) {
+  // The high bit tells this from a reduction of the program's that happens to have its length.
+  const std::int64_t tag = (std::int64_t{1} << 62) + step;
+  std::array<std::int64_t, kCount + 2> all = {tag, ~tag};
+  std::ranges::copy(values, all.begin() + 2);
+  MUSTER_RETURN_IF_ERROR(communicator.Allreduce(all, ReduceOp::kMax));
+  if (!AllAgree(all[0], all[1])) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "out of step: this member voted on step %d while another made a different call", step));
+  }
+  std::copy(all.begin() + 2, all.end(), values.begin());
+  return values;
+}
+
+std::int64_t Flag(bool set) { return set ? 1 : 0; }
+
+}  // namespace
+
+absl::StatusOr<QuorumLinks> QuorumLinks::Connect(Listener& listener, const Options& options,
+                                                 std::shared_ptr<const Quorum> quorum, int position,
+                                                 std::shared_ptr<Cancellation> cancellation) {
+  Communicator::Options wanted = {.rank = position,
+                                  .token = options.token,
+                                  .generation = GenerationOf(*quorum),
+                                  .timeout = options.timeout,
+                                  .transport = options.transport,
+                                  .cancellation = cancellation,
+                                  .peers_idle_for = options.members_idle_for};
+  for (const Quorum::Member& member : quorum->members) {
+    wanted.addresses.push_back(options.peers->ToDial(member.address));
+    wanted.rank_names.push_back(Raw(member.replica));
+  }
+  MUSTER_ASSIGN_OR_RETURN(Communicator communicator, Communicator::Connect(&listener, wanted));
+  return QuorumLinks(listener, options, std::move(quorum), std::move(cancellation),
+                     std::move(communicator));
+}
+
+QuorumLinks::QuorumLinks(Listener& listener, Options options, std::shared_ptr<const Quorum> quorum,
+                         std::shared_ptr<Cancellation> cancellation, Communicator communicator)
+    : listener_(&listener),
+      options_(std::move(options)),
+      quorum_(std::move(quorum)),
+      cancellation_(std::move(cancellation)),
+      communicator_(std::move(communicator)),
+      partners_(TransferPartners(*quorum_, position())) {}
+
+int QuorumLinks::active() const {
+  return quorum_->active > 0 ? std::min(quorum_->active, size()) : size();
+}
+
+std::uint64_t QuorumLinks::generation() const { return GenerationOf(*quorum_); }
+
+absl::StatusOr<std::vector<std::string>> QuorumLinks::ExchangeLines(const std::string& lines,
+                                                                    std::size_t count) {
+  MUSTER_ASSIGN_OR_RETURN(const auto parts,
+                          communicator_.AllgatherBytes(std::as_bytes(std::span(lines))));
+  std::vector<std::string> all;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const absl::string_view text(reinterpret_cast<const char*>(parts[i].data()), parts[i].size());
+    if (std::cmp_not_equal(std::ranges::count(text, '\n'), count) || !absl::EndsWith(text, "\n")) {
+      const int rank = Raw(quorum_->members[i].replica);
+      return Blame(
+          absl::DataLossError(absl::StrFormat("rank %d did not give %d addresses", rank, count)),
+          rank);
+    }
+    for (const absl::string_view line : absl::StrSplit(text.substr(0, text.size() - 1), '\n')) {
+      all.emplace_back(line);
+    }
+  }
+  return all;
+}
+
+std::vector<ReplicaId> QuorumLinks::Partners() const {
+  std::vector<ReplicaId> ranks;
+  ranks.reserve(partners_.size());
+  for (const int partner : partners_) ranks.push_back(quorum_->members[partner].replica);
+  return ranks;
+}
+
+int QuorumLinks::holders() const {
+  return static_cast<int>(std::ranges::count(quorum_->members, false, &Quorum::Member::heals));
+}
+
+absl::StatusOr<std::uint64_t> QuorumLinks::FetchState(ReplicaState& state,
+                                                      TransferProgress progress) {
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> sources, MeetPartners());
+  return state.Fetch(sources, {.timeout = options_.timeout,
+                               .cancellation = cancellation_.get(),
+                               .skip_matching = quorum_->revision >= 1,
+                               .progress = std::move(progress)});
+}
+
+absl::Status QuorumLinks::ServeState(const StateImage& state) {
+  if (partners_.empty()) return absl::OkStatus();
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> healers, MeetPartners());
+  return muster::ServeState(state, healers, {options_.timeout, cancellation_.get()});
+}
+
+absl::StatusOr<std::vector<TransferPeer>> QuorumLinks::MeetPartners() {
+  const Quorum::Member& self = quorum_->members[position()];
+  Rendezvous rendezvous = {.token = options_.token,
+                           .purpose = Purpose::kHealing,
+                           .generation = GenerationOf(*quorum_),
+                           .rank = Raw(self.replica),
+                           .timeout = options_.timeout,
+                           .cancellation = cancellation_.get()};
+  for (const int partner : partners_) {
+    const Quorum::Member& member = quorum_->members[partner];
+    rendezvous.peers.push_back(
+        {Raw(member.replica), options_.peers->ToDial(member.address), /*dial=*/self.heals});
+  }
+  return ConnectForTransfer(*listener_, rendezvous);
+}
+
+absl::StatusOr<bool> QuorumLinks::AwaitAll(std::uint64_t state_bytes, bool flag) {
+  // A member with no part in the transfers cannot see them move, so it allows for a slow network.
+  // Those that do take part still notice a stall in the usual time, and close their links.
+  constexpr double kSlowestBytesPerSecond = 1e6;
+  const int healers = size() - holders();
+  const double bytes = static_cast<double>(state_bytes) * static_cast<double>(healers);
+  communicator_.set_timeout(options_.timeout + absl::Seconds(bytes / kSlowestBytesPerSecond));
+  std::array<std::int64_t, 1> any = {flag ? 1 : 0};
+  MUSTER_RETURN_IF_ERROR(communicator_.Allreduce(any, ReduceOp::kMax));
+  communicator_.set_timeout(options_.timeout);
+  return any[0] != 0;
+}
+
+absl::StatusOr<QuorumLinks::Ballot> QuorumLinks::Vote(std::int64_t step, const Ballot& own) {
+  MUSTER_ASSIGN_OR_RETURN(
+      const auto all,
+      Most(communicator_, step,
+           std::array{Flag(own.vote.change), Flag(own.vote.skip), Flag(own.vote.stop),
+                      Flag(own.compare), Flag(own.save), Flag(own.writing)}));
+  const auto [change, skip, stop, compare, save, writing] = all;
+  return Ballot{{change != 0, skip != 0, stop != 0}, compare != 0, save != 0, writing != 0};
+}
+
+absl::StatusOr<QuorumLinks::Comparison> QuorumLinks::Compare(std::int64_t step,
+                                                             const Comparison& own) {
+  const auto hash = std::bit_cast<std::int64_t>(own.hash.value_or(0));
+  const CheckpointPlan::Bid& bid = own.bid;
+  MUSTER_ASSIGN_OR_RETURN(
+      const auto all,
+      Most(communicator_, step,
+           std::array{own.hash ? hash : kNeutral, own.hash ? ~hash : kNeutral, Flag(bid.needed),
+                      bid.fitness, bid.failures, absl::ToInt64Microseconds(bid.cost),
+                      absl::ToInt64Microseconds(bid.since_last)}));
+  const auto [high, low, needed, fitness, failures, cost, since_last] = all;
+  return Comparison{.differ = !AllAgree(high, low),
+                    .bid = {needed != 0, fitness, failures, absl::Microseconds(cost),
+                            absl::Microseconds(since_last)}};
+}
+
+absl::StatusOr<std::vector<std::size_t>> QuorumLinks::FindDifferences(
+    std::span<const std::uint64_t> hashes) {
+  constexpr std::int64_t kMostCompared = 1 << 20;
+  MUSTER_ASSIGN_OR_RETURN(const auto longest,
+                          Most(communicator_, 0, std::array<std::int64_t, 1>{std::ssize(hashes)}));
+  const auto count =
+      static_cast<std::size_t>(std::clamp<std::int64_t>(longest[0], 0, kMostCompared));
+  std::vector<std::int64_t> all(2 * count, kNeutral);
+  for (std::size_t i = 0; i < count && !hashes.empty(); ++i) {
+    all[2 * i] = i < hashes.size() ? std::bit_cast<std::int64_t>(hashes[i]) : 0;
+    all[2 * i + 1] = ~all[2 * i];
+  }
+  MUSTER_RETURN_IF_ERROR(communicator_.Allreduce(all, ReduceOp::kMax));
+  // The first to leave ends the quorum for all, so none may before all have the answer.
+  communicator_.Barrier().IgnoreError();
+  std::vector<std::size_t> positions;
+  for (std::size_t i = 0; i < std::min(count, hashes.size()); ++i) {
+    if (!AllAgree(all[2 * i], all[2 * i + 1])) positions.push_back(i);
+  }
+  return positions;
+}
+
+std::uint64_t GenerationOf(const Quorum& quorum) {
+  return quorum.header.origin + Raw(quorum.header.id);
+}
+
+absl::StatusOr<std::vector<TransferPeer>> ConnectForTransfer(Listener& listener,
+                                                             const Rendezvous& rendezvous) {
+  MUSTER_ASSIGN_OR_RETURN(std::vector<UniqueFd> sockets, ConnectPeers(listener, rendezvous));
+
+  std::vector<TransferPeer> peers;
+  peers.reserve(sockets.size());
+  for (std::size_t i = 0; i < sockets.size(); ++i) {
+    TuneForBulk(sockets[i].get());
+    peers.push_back({rendezvous.peers[i].rank, std::move(sockets[i])});
+  }
+  return peers;
+}
+
+Fault FaultOf(const absl::Status& error) {
+  Fault fault = {.kind = Fault::Kind::kLocal, .reason = std::string(error.message())};
+  const std::optional<int> peer = Blamed(error);
+  if (absl::IsCancelled(error)) {
+    fault.kind = Fault::Kind::kInterrupted;
+  } else if (absl::IsFailedPrecondition(error) || absl::IsInvalidArgument(error)) {
+    fault.kind = Fault::Kind::kVeto;  // The program would only make the same calls again.
+  } else if (peer) {
+    fault.kind =
+        absl::IsDeadlineExceeded(error) ? Fault::Kind::kLinkTimeout : Fault::Kind::kLinkClosed;
+  }
+  if (peer) fault.peer = ReplicaId{*peer};
+  return fault;
+}
+
+}  // namespace muster

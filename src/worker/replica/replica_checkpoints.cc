@@ -1,0 +1,193 @@
+#include "worker/replica/replica_checkpoints.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+
+#include "base/interrupt.h"
+#include "base/log.h"
+#include "base/path.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/time.h"
+#include "state/checkpoint/files.h"
+#include "worker/replica/checkpoint_settings.h"
+
+namespace muster {
+namespace {
+
+using Notice = local::Message::Kind;
+
+CheckpointId IdOf(const Version& version) {
+  return {.step = version.step, .tag = version.origin + Raw(version.quorum)};
+}
+
+// The same for all that have read the checkpoint, so that none of them needs healing.
+Version VersionOf(CheckpointId id) { return {.step = id.step, .origin = id.tag}; }
+
+}  // namespace
+
+ReplicaCheckpoints::ReplicaCheckpoints(CheckpointFolder folder, const Options& options,
+                                       RunOrder run_order, const SupervisorLink& supervisor)
+    : folder_(std::move(folder)),
+      options_(options),
+      run_order_(std::move(run_order)),
+      supervisor_(supervisor),
+      plan_(options.plan, MonotonicNow()) {}
+
+absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Run(Order::Kind kind,
+                                                                       CheckpointId id, int place,
+                                                                       std::uint64_t run) {
+  MUSTER_ASSIGN_OR_RETURN(
+      Report report,
+      run_order_({.kind = kind, .step = id.step, .tag = id.tag, .position = place, .round = run}));
+  return DiskResult{std::move(report.damage)};
+}
+
+absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optional<Version> own,
+                                                                      std::int64_t total_steps) {
+  // A running job may prune checkpoints faster than they are read. It can heal this replica.
+  constexpr int kMaxPruned = 3;
+  // A job that is ending may write a newer one while this one is read.
+  int rereads_left = 2;
+  if (own) plan_.NoteStored(own->step);
+  bool spoilt = false;
+  for (int pruned = 0; pruned < kMaxPruned;) {
+    MUSTER_ASSIGN_OR_RETURN(const std::vector<CheckpointId> ids, folder_.List());
+    const auto id = std::ranges::find_if(ids, [&](auto each) { return !WasRejected(each); });
+    if (id == ids.end()) break;
+    if (own && id->step <= own->step) return own;
+    const std::string path = Printable(folder_.PathOf(*id));
+    if (id->step > total_steps) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("the checkpoint %s has %d steps, and the job is to end after %d; ask for "
+                          "more steps, or give another directory",
+                          path, id->step, total_steps));
+    }
+    MUSTER_ASSIGN_OR_RETURN(const DiskResult read, Run(Order::Kind::kRead, *id));
+    if (read.error.ok()) {
+      (spoilt ? LogWarning : LogDebug)(absl::StrFormat(
+          "rank %d loaded step %d from the checkpoint %s", options_.rank, id->step, path));
+      loaded_ = *id;
+      plan_.NoteStored(id->step);
+      own = VersionOf(*id);
+      spoilt = false;
+      if (rereads_left-- == 0) break;
+      continue;
+    }
+    own.reset();
+    spoilt = true;
+    rejected_.push_back(*id);
+    if (absl::IsNotFound(read.error)) {
+      ++pruned;
+    } else {
+      LogError(absl::StrFormat("rank %d passes over the checkpoint of step %d: %s", options_.rank,
+                               id->step, read.error.message()));
+    }
+  }
+  if (spoilt) {
+    LogError(absl::StrFormat(
+        "rank %d could read no checkpoint, so it needs another replica's state. To start again "
+        "from the beginning, move the checkpoints away",
+        options_.rank));
+  }
+  return own;
+}
+
+absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::Load(std::optional<Version> own,
+                                                                const Version& wanted) {
+  const CheckpointId id = IdOf(wanted);
+  if (own && own->quorum == QuorumId{} && IdOf(*own) == id) return wanted;
+  if (folder_.Find(id) != CheckpointFolder::Presence::kThere) return own;
+  MUSTER_ASSIGN_OR_RETURN(const DiskResult read, Run(Order::Kind::kRead, id));
+  if (read.error.ok()) return wanted;
+  LogError(absl::StrFormat("rank %d cannot read the job's final state: %s", options_.rank,
+                           read.error.message()));
+  return std::nullopt;
+}
+
+std::optional<std::string> ReplicaCheckpoints::SourceOf(const Version& version) const {
+  if (loaded_ != IdOf(version)) return std::nullopt;
+  return QuotedPath(folder_.PathOf(*loaded_));
+}
+
+absl::Status ReplicaCheckpoints::Lock(std::uint64_t run) {
+  if (lock_) return absl::OkStatus();
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<FolderLock> lock, FolderLock::Take(folder_.path(), run));
+  MUSTER_RETURN_IF_ERROR(lock->CheckNoOtherJob());
+  lock_ = std::move(lock);
+  // It keeps the folder the job's while no worker is running.
+  supervisor_.Send({Notice::kFolder, run, folder_.path()});
+  return absl::OkStatus();
+}
+
+absl::Status ReplicaCheckpoints::Write(const Version& version) {
+  expected_.reset();
+  writing_ = true;
+  return Run(Order::Kind::kWrite, IdOf(version)).status();
+}
+
+void ReplicaCheckpoints::NoteOthersWrite(const Version& version) { expected_ = IdOf(version); }
+
+void ReplicaCheckpoints::CheckOthersWrite() {
+  if (!expected_) return;
+  const CheckpointFolder::Presence presence = folder_.Find(*expected_);
+  if (presence == CheckpointFolder::Presence::kAbsent) plan_.Request();
+  if (presence != CheckpointFolder::Presence::kUnderWay) expected_.reset();
+}
+
+absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Flush() {
+  if (!std::exchange(writing_, false)) return DiskResult{};
+  return Run(Order::Kind::kFlush, {});
+}
+
+// It goes by the folder, as an earlier write may have failed, or another member may have made it.
+absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Save(const Version& version,
+                                                                        int turns) {
+  using enum CheckpointFolder::Presence;
+  constexpr absl::Duration kTurn = absl::Milliseconds(250);
+  constexpr int kMaxTurns = 8;
+  MUSTER_RETURN_IF_ERROR(Flush().status());
+  const absl::Time start = MonotonicNow();
+  DiskResult result;
+  for (auto presence = folder_.Find(IdOf(version)); presence != kThere;
+       presence = folder_.Find(IdOf(version))) {
+    const absl::Duration waited = MonotonicNow() - start;
+    if (waited >=
+        (presence == kAbsent ? std::min(turns, kMaxTurns) * kTurn : options_.write_timeout)) {
+      MUSTER_ASSIGN_OR_RETURN(result, Run(Order::Kind::kWriteNow, IdOf(version)));
+      break;
+    }
+    MUSTER_RETURN_IF_ERROR(SleepInterruptibly(std::max(absl::Milliseconds(5), waited / 10)));
+  }
+  if (result.error.ok())
+    supervisor_.Send({Notice::kSaved, static_cast<std::uint64_t>(version.step)});
+  return result;
+}
+
+absl::Status ReplicaCheckpoints::SaveAnywhere(const Version& version, int turns,
+                                              std::uint64_t run) {
+  MUSTER_ASSIGN_OR_RETURN(DiskResult result, Save(version, turns));
+  if (result.error.ok()) return absl::OkStatus();
+  const std::vector<std::string> places = RescueFolders(run, options_.stage);
+  for (int place = 0; place < std::ssize(places); ++place) {
+    MUSTER_ASSIGN_OR_RETURN(result, Run(Order::Kind::kRescue, IdOf(version), place, run));
+    if (!result.error.ok()) continue;
+    MUSTER_ASSIGN_OR_RETURN(const std::filesystem::path path, ParseLocalPath(places[place]));
+    LogWarning(absl::StrFormat("rank %d has saved step %d in %s instead; move it to %s to resume",
+                               options_.rank, version.step, QuotedPath(path.lexically_normal()),
+                               QuotedPath(folder_.path())));
+    supervisor_.Send({Notice::kRescued, 0, path.lexically_normal()});
+    return absl::OkStatus();
+  }
+  LogError(absl::StrFormat("rank %d could save step %d nowhere else either: %s", options_.rank,
+                           version.step, result.error.message()));
+  return absl::OkStatus();
+}
+
+bool ReplicaCheckpoints::WasRejected(CheckpointId id) const {
+  return std::ranges::count(rejected_, id) > 0;
+}
+
+}  // namespace muster

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "protocol/quorum/version.h"
+#include "state/checkpoint/folder.h"
+#include "state/checkpoint/folder_lock.h"
+#include "worker/replica/checkpoint_plan.h"
+#include "worker/replica/shard_messages.h"
+#include "worker/replica/supervisor_link.h"
+
+namespace muster {
+
+// Reads and writes a whole replica's checkpoints, by its leader's orders to all its ranks. An error
+// that is returned ends the replica.
+class ReplicaCheckpoints {
+ public:
+  using RunOrder = std::function<absl::StatusOr<Report>(const Order&)>;
+
+  // What the disk did, which ends nothing by itself.
+  struct DiskResult {
+    absl::Status error;
+  };
+
+  struct Options {
+    int rank = 0;
+    int stage = 0;
+    absl::Duration write_timeout;  // For another member's write that is under way.
+    CheckpointPlan::Options plan;
+  };
+
+  // `supervisor` must outlive it.
+  ReplicaCheckpoints(CheckpointFolder folder, const Options& options, RunOrder run_order,
+                     const SupervisorLink& supervisor);
+
+  const CheckpointFolder& folder() const { return folder_; }
+  CheckpointPlan& plan() { return plan_; }
+
+  // Reads the newest checkpoint that is whole, unless `own` is as far. Returns what the state then
+  // is: nothing if a damaged checkpoint has spoilt it.
+  absl::StatusOr<std::optional<Version>> LoadNewest(std::optional<Version> own,
+                                                    std::int64_t total_steps);
+  // The same for that of `wanted` alone.
+  absl::StatusOr<std::optional<Version>> Load(std::optional<Version> own, const Version& wanted);
+  // Where the state came from, if it is a checkpoint's.
+  std::optional<std::string> SourceOf(const Version& version) const;
+
+  // Safe to repeat. AlreadyExists: another job has the folder.
+  absl::Status Lock(std::uint64_t run);
+  void Unlock() { lock_.reset(); }
+
+  // Between steps, once the members have agreed on the state.
+  absl::Status Write(const Version& version);  // In the background.
+  void NoteOthersWrite(const Version& version);
+  void CheckOthersWrite();  // In a new quorum, as its writer may have died.
+  bool writing() const { return writing_; }
+  // Waits for this replica's write. Gives the error of one that failed.
+  absl::StatusOr<DiskResult> Flush();
+
+  // Returns once `version` has a checkpoint, or else gives the error of the write. So many `turns`
+  // of other members come first. Interruptible.
+  absl::StatusOr<DiskResult> Save(const Version& version, int turns);
+  // The same, but for a state that would otherwise be lost it tries other places too.
+  absl::Status SaveAnywhere(const Version& version, int turns, std::uint64_t run);
+
+ private:
+  absl::StatusOr<DiskResult> Run(Order::Kind kind, CheckpointId id, int place = 0,
+                                 std::uint64_t run = 0);
+  bool WasRejected(CheckpointId id) const;
+
+  const CheckpointFolder folder_;
+  const Options options_;
+  const RunOrder run_order_;
+  const SupervisorLink& supervisor_;
+  CheckpointPlan plan_;
+  std::unique_ptr<FolderLock> lock_;
+  std::vector<CheckpointId> rejected_;
+  std::optional<CheckpointId> loaded_;
+  std::optional<CheckpointId> expected_;
+  bool writing_ = false;
+};
+
+}  // namespace muster

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "muster/replica.h"
+#include "state/checkpoint/folder.h"
+#include "state/checkpoint/writer.h"
+#include "state/replica_state.h"
+#include "worker/bootstrap/peer_addresses.h"
+#include "worker/replica/quorum_links.h"
+#include "worker/replica/shard_messages.h"
+#include "worker/replica/stage.h"
+
+namespace muster {
+
+// One rank's part of a replica: its state, its links to the same shard of the other members, and
+// its checkpoints. It decides nothing.
+//
+// A failure of the links is no error here: it closes them, and is kept for TakeFault(). An error
+// that is returned is one that no other quorum would cure, and ends the replica.
+class ShardWorker {
+ public:
+  static absl::StatusOr<std::unique_ptr<ShardWorker>> Create(ReplicaState state,
+                                                             const Replica::Options& options,
+                                                             const VenueSettings& settings,
+                                                             Shard shard, const Stage& stage);
+  ShardWorker(const ShardWorker&) = delete;
+  ShardWorker& operator=(const ShardWorker&) = delete;
+  ~ShardWorker();  // Waits for a checkpoint that is being written.
+
+  int rank() const { return settings_.placement.rank; }
+  Shard shard() const { return shard_; }
+  const std::string& token() const { return settings_.token; }
+  const std::optional<CheckpointFolder>& folder() const { return folder_; }
+  bool writing() const { return writer_ && writer_->busy(); }
+  absl::Duration write_cost() const { return writer_->cost(); }
+
+  // The program is about to run, so what its save() gave last is no longer the state.
+  void ForgetCapture() { captured_ = false; }
+  // The program may still be running, so these are to be read where they have been copied to.
+  absl::Status MoveBuffers(const State& buffers) { return state_.Move(buffers); }
+  // It has the size of one of the state's buffers or more than any, and is not all zeros.
+  bool LooksLikeGradient(Array array) const;
+  std::string BufferNames() const;
+
+  // When a member of the quorum was last known to be at work. Thread-safe.
+  void NoteMembersBusy(absl::Time time) { members_busy_at_ = absl::ToUnixMicros(time); }
+  absl::Duration members_idle_for() const;
+
+  // Must come before listener() and peers().
+  absl::Status Listen(const SocketAddress& coordinator);
+  Listener& listener() { return *listener_; }
+  const PeerAddresses& peers() const { return *peers_; }
+
+  QuorumLinks::Options link_options() const;
+
+  // All that there is to a kEnter.
+  absl::Status Link(const Order& enter, std::shared_ptr<Cancellation> cancellation);
+  // Any order that is not an answer.
+  absl::StatusOr<Report> Carry(const Order& order);
+
+  bool linked() const { return links_.has_value(); }
+  QuorumLinks& links() { return *links_; }
+  void Unlink();
+
+  void StartAllreduce(Array array, const ReduceOptions& options);
+  bool has_started() const { return !started_.empty(); }
+  absl::Status FinishStarted();  // Gives a result of the links.
+
+  // Takes the result of a call on the links.
+  absl::Status Absorb(const absl::Status& result);
+  void Fail(Fault fault);
+  std::optional<Fault> TakeFault();
+
+ private:
+  ShardWorker(ReplicaState state, const Replica::Options& options, VenueSettings settings,
+              Shard shard);
+
+  absl::Status Capture();
+  absl::Status FindDifference(Report& report);
+  absl::Status UseDisk(const Order& order, Report& report);
+  absl::Status Rescue(const Order& order);
+  absl::Status Heal(Report& report);
+  absl::Status Serve(Report& report);
+  absl::Status Read(CheckpointId id, Report& report);
+
+  ReplicaState state_;
+  bool captured_ = false;
+  int stage_ = 0;
+  std::atomic<std::int64_t> members_busy_at_ = 0;
+  const VenueSettings settings_;
+  const Shard shard_;
+  const Transport transport_;
+  const absl::Duration timeout_;
+
+  std::optional<CheckpointFolder> folder_;
+  std::optional<CheckpointWriter> writer_;
+
+  std::optional<PeerAddresses> peers_;
+  std::optional<Listener> listener_;
+  std::shared_ptr<Cancellation> cancellation_;
+  std::vector<Work> started_;
+  std::optional<QuorumLinks> links_;
+  std::optional<Fault> fault_;
+};
+
+}  // namespace muster

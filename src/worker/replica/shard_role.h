@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/status/status.h>
+
+#include "muster/replica.h"
+#include "worker/bootstrap/bootstrap.h"
+#include "worker/replica/shard_executor.h"
+#include "worker/replica/shard_messages.h"
+#include "worker/replica/stage.h"
+#include "worker/replica/supervisor_link.h"
+
+namespace muster {
+
+// How a rank gets the answer to its program's call: a leader works it out, and a follower asks.
+class Role {
+ public:
+  // All that it refers to outlives the role.
+  struct Context {
+    const Replica::Options& options;
+    ShardWorker& worker;
+    std::function<bool()> wants_to_leave;  // Thread-safe.
+    const Stage& stage;
+    const SupervisorLink& supervisor;
+    bool has_default_folder = false;
+  };
+
+  virtual ~Role() = default;
+
+  // After an error, the caller must call Abandon() and nothing else.
+  virtual absl::StatusOr<Order> Call(Report call) = 0;
+
+  // Gives the state up. Returns `error`, or an earlier cause of the replica's end.
+  virtual absl::Status Abandon(const absl::Status& error) = 0;
+
+  // After a commit, tells of a stop at once, as the process may die before its next call.
+  virtual void AnnounceStop() = 0;
+
+  // Time that is spent waiting for other replicas does not count toward the step timeout.
+  virtual void SetWaiting(bool waiting) = 0;
+  // That of a callback or of the disk does, although it is spent inside a call.
+  template <typename Body>
+  auto DoOwnWork(const Body& body) {
+    AddOwnWork(1);
+    const absl::Cleanup done = [this] { AddOwnWork(-1); };
+    return body();
+  }
+
+  // These are for any thread.
+  virtual void NoteProgress() = 0;
+  virtual void Terminate() = 0;  // A signal is about to end the process.
+  // The replica's ranks are not to finish their step: one has left it, or the job is stopping.
+  virtual void LeaveNow() = 0;
+  virtual bool leaves_now() = 0;
+
+ protected:
+  virtual void AddOwnWork(int depth) = 0;
+};
+
+}  // namespace muster

@@ -1,0 +1,511 @@
+#include "worker/replica/step_loop.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <cstring>
+#include <utility>
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+
+#include "base/limits.h"
+#include "base/log.h"
+#include "base/posix.h"
+#include "base/status.h"
+#include "base/time.h"
+#include "rpc/grpc/grpc_support.h"
+#include "state/checkpoint/files.h"
+#include "worker/replica/checkpoint_settings.h"
+#include "worker/replica/first_shard.h"
+#include "worker/replica/other_shard.h"
+
+namespace muster {
+namespace {
+
+using Notice = local::Message::Kind;
+
+constexpr std::chrono::milliseconds kWatchInterval(100);
+// After a signal, a step that ends this soon is worth finishing.
+constexpr absl::Duration kTimeToFinishStep = absl::Milliseconds(500);
+constexpr absl::Duration kLongUpdate = absl::Seconds(3);
+
+absl::Status CheckOptions(const Replica::Options& options) {
+  if (options.initial_step < 0 || options.initial_step > kMaxSteps) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("initial_step is %d; it must be from 0 to 2^60", options.initial_step));
+  }
+  if (options.hash_interval < 0) {
+    return absl::InvalidArgumentError("hash_interval must not be negative");
+  }
+  if (options.checkpoint_every < 1) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("checkpoint_every is %d; it must be at least 1", options.checkpoint_every));
+  }
+  MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"connect_timeout", options.connect_timeout},
+                                        {"collective_timeout", options.collective_timeout},
+                                        {"quorum_timeout", options.quorum_timeout},
+                                        {"coordinator_timeout", options.coordinator_timeout},
+                                        {"shutdown_timeout", options.shutdown_timeout},
+                                        {"leave_timeout", options.leave_timeout},
+                                        {"checkpoint_interval", options.checkpoint_interval}}));
+  // A world of one opens nothing, but it does check MUSTER_TRANSPORT.
+  return Communicator::Connect(nullptr, {.addresses = {""}, .transport = options.transport})
+      .status();
+}
+
+absl::StatusOr<std::shared_ptr<const Venue>> VenueFor(const Replica::Options& options) {
+  std::shared_ptr<const Venue> venue = CurrentJobVenue();
+  if (!venue || (options.coordinator && options.coordinator != venue->placement().coordinator)) {
+    return Venue::Open({.placement = {options.coordinator, options.rank, options.world_size},
+                        .token = options.token,
+                        .bind_address = options.bind_address,
+                        .hosting = options.hosting,
+                        .user = VenueUser::kReplica,
+                        .timeout = options.connect_timeout,
+                        .terms = {.shutdown_timeout = options.shutdown_timeout}});
+  }
+  const auto differs = [](const auto& given, const auto& own) { return given && *given != own; };
+  if (differs(options.rank, venue->placement().rank) ||
+      differs(options.world_size, venue->placement().world_size) ||
+      differs(options.token, venue->settings().token)) {
+    return absl::InvalidArgumentError(
+        "the replica's rank, world_size or token differs from that of this process's Job; leave "
+        "them unset, or give the replica a coordinator of its own");
+  }
+  return venue;
+}
+
+absl::StatusOr<Shard> ShardOf(const Replica::Options& options, const VenueSettings& settings) {
+  const int count = options.ranks_per_replica.value_or(settings.ranks_per_replica);
+  const Placement& placement = settings.placement;
+  if (count < 1 || placement.world_size % count != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s is %d, which does not divide a world of %d ranks into whole replicas",
+        options.ranks_per_replica ? "ranks_per_replica" : "MUSTER_RANKS_PER_REPLICA", count,
+        placement.world_size));
+  }
+  return Shard{.index = placement.rank % count, .count = count};
+}
+
+// A hang in either is the program's own. `role` is set before the first call.
+void CountAsOwnWork(StateCallbacks& callbacks, const std::shared_ptr<Role*>& role) {
+  if (!callbacks.save || !callbacks.load) return;
+  callbacks.save = [role, save = std::move(callbacks.save)] { return (*role)->DoOwnWork(save); };
+  callbacks.load = [role, load = std::move(callbacks.load)](ReceivedState state) {
+    return (*role)->DoOwnWork([&] { return load(std::move(state)); });
+  };
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
+                                                           std::optional<StateCallbacks> callbacks,
+                                                           const Replica::Options& options) {
+  MUSTER_RETURN_IF_ERROR(CheckOptions(options));
+  MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
+  state.insert(state.end(), options.buffers.begin(), options.buffers.end());
+  const auto role = std::make_shared<Role*>();
+  if (callbacks) CountAsOwnWork(*callbacks, role);
+  // A mistake in the state should show at once, and not after a wait for the coordinator.
+  MUSTER_ASSIGN_OR_RETURN(ReplicaState whole,
+                          ReplicaState::Create(std::move(state), std::move(callbacks)));
+  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Venue> venue, VenueFor(options));
+  const VenueSettings& settings = venue->settings();
+  MUSTER_ASSIGN_OR_RETURN(const Shard shard, ShardOf(options, settings));
+
+  // A worker of `muster run` may also train something by itself, with a coordinator of its own.
+  const bool aside = settings.launch != LaunchId{} && options.coordinator &&
+                     options.coordinator != GetEnv("MUSTER_COORDINATOR");
+  const LaunchId launch = aside ? LaunchId{} : settings.launch;
+  MUSTER_ASSIGN_OR_RETURN(const CheckpointRoot root,
+                          ChooseCheckpointRoot(options, !aside, launch != LaunchId{}));
+  SupervisorLink& supervisor = SupervisorLink::Open(launch);
+  const std::string job = absl::StrCat(settings.placement.coordinator.value_or(""), " ",
+                                       settings.placement.rank, " ", settings.token);
+  MUSTER_ASSIGN_OR_RETURN(Stage stage, Stage::Take(job, root.path, supervisor.earlier_stages()));
+
+  std::unique_ptr<StepLoop> loop(
+      new StepLoop(options, venue, std::move(stage), supervisor, root.is_default));
+  MUSTER_ASSIGN_OR_RETURN(
+      loop->worker_, ShardWorker::Create(std::move(whole), options, settings, shard, loop->stage_));
+  CountCheckpointSignals();
+  Role::Context context = {
+      loop->options_, *loop->worker_, [self = loop.get()] { return self->WantsToLeave(); },
+      loop->stage_,   supervisor,     root.is_default};
+  const auto start = shard.index == 0 ? LeaderRole::Start : FollowerRole::Start;
+  MUSTER_ASSIGN_OR_RETURN(loop->role_, start(std::move(context), *venue));
+  *role = loop->role_.get();
+  return loop;
+}
+
+StepLoop::StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue, Stage stage,
+                   SupervisorLink& supervisor, bool has_default_folder)
+    : options_(std::move(options)),
+      placement_(venue->placement()),
+      stage_(std::move(stage)),
+      supervisor_(supervisor),
+      supervised_(venue->settings().launch != LaunchId{}),
+      has_default_folder_(has_default_folder),
+      buffers_(options_.buffers),
+      venue_(std::move(venue)) {}
+
+StepLoop::~StepLoop() {
+  if (role_) Fail(absl::CancelledError("the program ended its loop"));
+}
+
+absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
+  const std::lock_guard lock(mutex_);
+  if (left_) return absl::FailedPreconditionError("this replica has left the job");
+  if (step_open_) {
+    return GiveUp(absl::FailedPreconditionError(absl::StrFormat(
+        "step %d was not ended: call Commit(), Skip() or Veto() on every attempt", step_.number_)));
+  }
+  if (absl::Status error = CheckTotal(total_steps); !error.ok()) return GiveUp(std::move(error));
+  if (!total_steps_ && !end_) {
+    if (absl::Status error = CheckRetry(); !error.ok()) return GiveUp(std::move(error));
+    Begin();
+  }
+  total_steps_ = total_steps;
+
+  const Order answer = Call({.kind = Report::Kind::kNext, .total_steps = total_steps});
+  if (answer.kind != Order::Kind::kStep) {
+    Close();
+    MUSTER_RETURN_IF_ERROR(answer.end);
+    return nullptr;
+  }
+  const QuorumLinks& links = worker_->links();
+  step_.number_ = answer.step;
+  step_.members_ = links.size();
+  step_.active_members_ = links.active();
+  step_.member_index_ = links.position();
+  step_.quorum_ = links.generation();
+  step_open_ = true;
+  failed_ = redone_ = reduced_gradient_ = false;
+  watches_gradients_ = answer.watches_gradients;
+  buffers_.Remember();
+  return &step_;
+}
+
+absl::Status StepLoop::CheckTotal(std::int64_t total_steps) const {
+  if (total_steps < options_.initial_step || total_steps > kMaxSteps) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the number of steps is %d; it must be from the initial step, %d, to 2^60",
+                        total_steps, options_.initial_step));
+  }
+  if (total_steps_.value_or(total_steps) != total_steps) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the number of steps changed from %d to %d; a job has one end",
+                        *total_steps_, total_steps));
+  }
+  return absl::OkStatus();
+}
+
+// The next trial of a sweep would otherwise go on from the checkpoint of the one that failed.
+absl::Status StepLoop::CheckRetry() {
+  const std::optional<std::uint64_t> failed_on = stage_.failed_on();
+  if (!has_default_folder_ || !failed_on || failed_on == HashOwnState()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "this process's last loop ended in an error, and this replica has another state, so it may "
+      "be a new try or the next stage. To go on to a next stage, catch the error inside the loop "
+      "and stop the step; to try again, let the process fail, and it is restarted");
+}
+
+std::optional<std::uint64_t> StepLoop::HashOwnState() {
+  worker_->ForgetCapture();
+  const absl::StatusOr<Report> report = worker_->Carry({.kind = Order::Kind::kHash});
+  return report.ok() ? std::optional(report->hash) : std::nullopt;
+}
+
+void StepLoop::Begin() {
+  const bool saves = worker_->folder().has_value();
+  if (options_.leave_on_sigterm) {
+    signals_.emplace(SignalDelay::Options{
+        .int_and_hup = saves, .runtime_handles_sigint = options_.runtime_handles_sigint});
+  }
+  if (saves) {
+    supervisor_.Send({Notice::kFolder, 0, stage_.folder()});
+    supervisor_.Send({Notice::kLoop, 1});
+  }
+  // The stage before may have been cut short, and nothing must be built on that.
+  if (supervisor_.program_was_signalled()) leave_wanted_ = true;
+  stage_.Begin();
+  watcher_ = std::jthread([this](const std::stop_token& stop) { Watch(stop); });
+}
+
+absl::StatusOr<Replica::Handover> StepLoop::Leave() {
+  const std::lock_guard lock(mutex_);
+  left_ = true;
+  if (step_open_) buffers_.Restore();
+  const Order answer = Depart(Departure::kAsked);
+  Close();
+  if (!IsLeftError(answer.end)) MUSTER_RETURN_IF_ERROR(answer.end);
+  return answer.others_have_state ? Replica::Handover::kDone : Replica::Handover::kNotKnown;
+}
+
+absl::Status StepLoop::Break() {
+  const std::lock_guard lock(mutex_);
+  if (end_ || !total_steps_) return absl::OkStatus();
+  if (step_open_) buffers_.Restore();
+  const Order answer = Depart(Departure::kBreak);
+  // The program goes on to its next stage, even if the others have not finished this one.
+  if (IsLeftError(answer.end)) {
+    left_ = true;
+    stage_.Finish(std::nullopt);
+  }
+  Close();
+  return IsLeftError(answer.end) ? absl::OkStatus() : answer.end;
+}
+
+void StepLoop::Fail(const absl::Status& error) {
+  const std::lock_guard lock(mutex_);
+  const bool in_loop = !end_ && total_steps_;
+  if (in_loop && worker_->folder() && updating_ == 0) {
+    if (step_open_) buffers_.Restore();
+    role_->LeaveNow();
+    Depart(Departure::kError, Fault{.reason = std::string(error.message())});
+    end_->end = error;
+  }
+  GiveUp(error).IgnoreError();
+  if (in_loop && has_default_folder_) stage_.NoteFailure(HashOwnState());
+}
+
+void StepLoop::Abandon(const absl::Status& error) {
+  const std::lock_guard lock(mutex_);
+  GiveUp(error).IgnoreError();
+}
+
+Order StepLoop::Depart(Departure departure, std::optional<Fault> fault) {
+  if (std::exchange(step_open_, false)) {
+    worker_->Unlink();
+    stop_wanted_ = false;
+  }
+  return Call({.kind = Report::Kind::kLeave, .fault = std::move(fault), .departure = departure});
+}
+
+absl::Status StepLoop::GiveUp(absl::Status error) {
+  if (!end_) {
+    worker_->Unlink();
+    End({.kind = Order::Kind::kEnd, .end = role_->Abandon(error)});
+  }
+  Close();
+  return error;
+}
+
+bool StepLoop::WantsToLeave() const {
+  return leave_wanted_ || (options_.leave_on_sigterm && SignalDelay::pending() != 0);
+}
+
+Order StepLoop::Call(Report call) {
+  if (end_) return *end_;
+  const bool ends_step = call.kind == Report::Kind::kEndStep;
+  const Order::Kind expected = ends_step ? Order::Kind::kOutcome : Order::Kind::kStep;
+  call.leave_after_step = WantsToLeave();
+  call.writing = worker_->writing();
+  call.stop = std::exchange(stop_wanted_, false);
+  call.wants_checkpoint =
+      std::exchange(checkpoint_signals_, CheckpointSignals()) != checkpoint_signals_;
+  if (call.wants_checkpoint && !worker_->folder()) {
+    LogWarning("SIGUSR1 asks for a checkpoint, but the replica has no checkpoint_dir");
+  }
+  updating_ = 0;
+  worker_->ForgetCapture();
+  absl::StatusOr<Order> answer = role_->Call(std::move(call));
+  if (answer.ok() && answer->kind == expected) return *std::move(answer);
+  if (answer.ok() && answer->kind == Order::Kind::kEnd) {
+    End(*std::move(answer));
+  } else {
+    GiveUp(answer.ok() ? absl::DataLossError("this replica's leader answered another call")
+                       : answer.status())
+        .IgnoreError();
+  }
+  return *end_;
+}
+
+void StepLoop::End(Order end) {
+  step_open_ = false;
+  failed_ = true;
+  worker_->Unlink();
+  if (end.end.ok() && total_steps_) {
+    std::optional<StopRecord> stop;
+    // A program that ends its loop for a signal means to be resumed.
+    if (end.step < *total_steps_ && !supervisor_.program_was_signalled()) {
+      stop = {end.step, *total_steps_};
+    }
+    stage_.Finish(stop);
+    // `muster run` removes the record once the program has come to its end.
+    if (stop && supervised_ && worker_->folder()) stop->Write(stage_.folder()).IgnoreError();
+    supervisor_.Send({Notice::kStage, 0, stage_.root()});
+  }
+  end_ = std::move(end);
+}
+
+// The last thing that a loop does, as a signal that it has put off may now end the process.
+void StepLoop::Close() {
+  const absl::Status& end = end_->end;
+  if (const int signal = SignalDelay::pending(); signal != 0 && signals_ && IsLeftError(end)) {
+    LogInfo(absl::StrFormat("rank %d has left the job at step %d, on SIG%s", placement_.rank,
+                            end_->step, sigabbrev_np(signal)));
+  }
+  // The program may now exit without destructors, so a hosted coordinator ends its work here.
+  if (end.ok() || IsJobFinishedError(end) || IsLeftError(end)) venue_.reset();
+  if (watcher_.get_stop_token().stop_requested() || !watcher_.joinable()) return;
+  supervisor_.Send({Notice::kLoop, 0});
+  signals_.reset();
+  watcher_.request_stop();
+}
+
+void StepLoop::Watch(const std::stop_token& stop) {
+  pthread_setname_np(pthread_self(), "muster-watch");
+  std::jthread leaver;
+  std::uint64_t progress = FileProgress();
+  std::optional<absl::Time> asked_at;
+  absl::Time moved_at = absl::InfinitePast();
+  bool told_of_update = false;
+
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any stopped;
+  while (!stopped.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
+    const absl::Time now = MonotonicNow();
+    if (std::exchange(progress, FileProgress()) != progress) {
+      moved_at = now;
+      role_->NoteProgress();
+      supervisor_.Send({Notice::kProgress});
+    }
+    const bool signalled = options_.leave_on_sigterm && SignalDelay::pending() != 0;
+    if ((signalled || supervisor_.save_wanted()) && !asked_at) asked_at = now;
+    if (signalled && now - std::max(*asked_at, moved_at) >= options_.leave_timeout) {
+      SignalDelay::DeliverNow();
+    }
+    if (!worker_->folder()) continue;
+    if (asked_at && now - *asked_at >= kTimeToFinishStep) role_->Terminate();
+    if (leaver.joinable() || !role_->leaves_now()) continue;
+    role_->LeaveNow();
+    if (const std::int64_t step = updating_; step == 0) {
+      leaver = std::jthread([this] { LeaveForProgram(); });
+    } else if (signalled) {
+      supervisor_.Send({Notice::kUnsaved, static_cast<std::uint64_t>(step)});
+      if (now - *asked_at < kLongUpdate || std::exchange(told_of_update, true)) continue;
+      LogWarning(absl::StrFormat(
+          "rank %d can save step %d once its program asks for the next; until then the update may "
+          "be half applied",
+          placement_.rank, step));
+    }
+  }
+}
+
+// The state does not change before the commit, so it can be saved while the step computes.
+void StepLoop::LeaveForProgram() {
+  const std::lock_guard lock(mutex_);
+  if (end_ || updating_ != 0) return;  // The program's next call does it.
+  if (const absl::Status error = worker_->MoveBuffers(buffers_.remembered()); !error.ok()) return;
+  Depart(Departure::kAsked);
+  Close();
+}
+
+void StepLoop::OnLinks(const char* call, absl::FunctionRef<absl::Status(Communicator&)> body) {
+  if (!CheckOpen(call) || failed()) return;
+  role_->SetWaiting(true);
+  absl::Status result = worker_->FinishStarted();
+  if (result.ok()) result = body(worker_->links().communicator());
+  role_->SetWaiting(false);
+  failed_ = !result.ok();
+  if (absl::Status error = worker_->Absorb(result); !error.ok()) {
+    GiveUp(std::move(error)).IgnoreError();
+  }
+}
+
+void StepLoop::NoteReduction(Array array) {
+  if (watches_gradients_ && !reduced_gradient_ && step_open_) {
+    reduced_gradient_ = worker_->LooksLikeGradient(array);
+  }
+}
+
+void StepLoop::Allreduce(Array array, const ReduceOptions& options) {
+  const std::lock_guard lock(mutex_);
+  NoteReduction(array);
+  OnLinks("Allreduce", [&](Communicator& links) { return links.Allreduce(array, options); });
+}
+
+void StepLoop::StartAllreduce(Array array, const ReduceOptions& options) {
+  const std::lock_guard lock(mutex_);
+  NoteReduction(array);
+  if (CheckOpen("StartAllreduce") && !failed()) worker_->StartAllreduce(array, options);
+}
+
+void StepLoop::Wait() {
+  const std::lock_guard lock(mutex_);
+  OnLinks("Wait", [](Communicator& /*links*/) { return absl::OkStatus(); });
+}
+
+std::vector<std::vector<std::byte>> StepLoop::AllgatherBytes(std::span<const std::byte> bytes) {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::vector<std::byte>> all;
+  OnLinks("AllgatherBytes", [&](Communicator& links) -> absl::Status {
+    MUSTER_ASSIGN_OR_RETURN(all, links.AllgatherBytes(bytes));
+    return absl::OkStatus();
+  });
+  return all;
+}
+
+bool StepLoop::Commit(bool skip) {
+  const std::lock_guard lock(mutex_);
+  if (!CheckOpen(skip ? "Skip" : "Commit")) return false;
+  if (worker_->has_started()) {
+    OnLinks("Commit", [](Communicator& /*links*/) { return absl::OkStatus(); });
+  }
+  // A rank that does not skip may well have failed because another did so before the reductions.
+  const bool spoilt = skip && failed();
+  if (!buffers_.empty()) {
+    const Array staged = buffers_.Stage(step_.member_index_ == 0);
+    OnLinks("Commit", [&](Communicator& links) { return links.Allreduce(staged); });
+  }
+  const Order answer =
+      EndStep({.skip = skip, .spoilt = spoilt, .reduced_gradient = reduced_gradient_});
+  const bool apply =
+      answer.kind == Order::Kind::kOutcome && answer.outcome == MemberMachine::Outcome::kApply;
+  if (!apply) return false;
+  updating_ = step_.number_ + 1;
+  buffers_.ApplyStaged();
+  return true;
+}
+
+void StepLoop::Veto(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  if (!CheckOpen("Veto")) return;
+  // If the links have failed already, that is likely what the program objects to.
+  if (!failed()) worker_->Fail({.kind = Fault::Kind::kVeto, .reason = reason});
+  EndStep({});
+}
+
+void StepLoop::Stop() {
+  const std::lock_guard lock(mutex_);
+  stop_wanted_ = !redone_;
+  if (stop_wanted_ && !step_open_ && !end_) role_->AnnounceStop();
+}
+
+Order StepLoop::EndStep(Report call) {
+  step_open_ = false;
+  // Until the outcome is known, the state must be that of the last commit.
+  buffers_.Restore();
+  call.kind = Report::Kind::kEndStep;
+  call.fault = worker_->TakeFault();
+  Order answer = Call(std::move(call));
+  redone_ = answer.outcome == MemberMachine::Outcome::kRedo;
+  failed_ = !worker_->linked();
+  return answer;
+}
+
+bool StepLoop::CheckOpen(const char* call) {
+  if (step_open_) return true;
+  if (end_) return false;
+  GiveUp(absl::FailedPreconditionError(
+             absl::StrFormat("%s() was called after step %d had ended", call, step_.number_)))
+      .IgnoreError();
+  return false;
+}
+
+}  // namespace muster

@@ -1,1 +1,0 @@
-muster_test(exact_sum_test SOURCES exact_sum_test.cc LINKS muster_exact hwy::hwy rapidcheck LABEL logic)

@@ -1,0 +1,210 @@
+#include "protocol/agents/agent_machine.h"
+
+#include <map>
+#include <random>
+#include <string>
+#include <vector>
+
+#include <gmock/gmock.h>
+
+#include "rpc/codec/agent_codec.h"
+#include "support/status.h"
+
+namespace muster::fleet {
+namespace {
+
+using test::StatusIs;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using Code = absl::StatusCode;
+
+// Every message crosses the wire format. A host is known by the number of its connection.
+class FleetMachineTest : public testing::Test {
+ protected:
+  struct Heard {
+    int node = -1;
+    Plan plan;
+    absl::Status refusal;
+    std::vector<Event> events;
+  };
+
+  void Say(int host, const HostMessage& message) {
+    const HostMessage decoded = DecodeHostMessage(std::string(Encode(message))).value().value();
+    Take(fleet_.Receive(now_, ConnectionId(host), decoded));
+  }
+
+  int Arrive(int host, int node, bool restart_all = false) {
+    Say(host, Arrival{.node = node,
+                      .nodes = 2,
+                      .incarnation = Incarnation(host),
+                      .name = "h" + std::to_string(host),
+                      .workers = 2,
+                      .restart_all = restart_all});
+    return heard_[host].node;
+  }
+
+  void Stand(int host, int attempt, Stage stage) {
+    Say(host, Standing{.attempt = attempt, .stage = stage, .reason = "why", .master = "h:1"});
+  }
+
+  void Pass(int seconds, const std::vector<int>& beating = {}) {
+    for (int i = 0; i < seconds; ++i) {
+      now_ += absl::Seconds(1);
+      for (const int host : beating) Stand(host, 0, Stage::kRunning);
+      Take(fleet_.Tick(now_));
+    }
+  }
+
+  void Take(const Effects& effects) {
+    fresh_starts_ += effects.fresh_start ? 1 : 0;
+    for (const ExitReport& exit : effects.exits) exits_.push_back(Raw(exit.replica));
+    for (const auto& [connection, sent] : effects.send) {
+      const News news = DecodeNews(std::string(Encode(sent))).value().value();
+      Heard& heard = heard_[static_cast<int>(Raw(connection))];
+      if (const auto* admission = std::get_if<Admission>(&news)) heard.node = admission->node;
+      if (const auto* briefing = std::get_if<Briefing>(&news)) heard.plan = briefing->plan;
+      if (const auto* refusal = std::get_if<Refusal>(&news)) heard.refusal = refusal->error;
+      if (const auto* event = std::get_if<Event>(&news)) heard.events.push_back(*event);
+    }
+  }
+
+  std::vector<std::string> States() const {
+    std::vector<std::string> states;
+    for (const HostStatus& host : fleet_.status()) states.push_back(host.state);
+    return states;
+  }
+
+  absl::Time now_ = absl::UnixEpoch();
+  JobMachine job_ = JobMachine::Create(now_, {}, 1, std::nullopt).value();
+  FleetMachine fleet_{{}, job_};
+  std::map<int, Heard> heard_;
+  std::vector<int> exits_;
+  int fresh_starts_ = 0;
+};
+
+TEST_F(FleetMachineTest, TheNumberOfAHostThatLeftIsGivenAgainButNotThatOfALostOne) {
+  EXPECT_EQ(Arrive(1, -1), 0);
+  EXPECT_EQ(Arrive(2, -1), 1);
+  EXPECT_EQ(Arrive(3, -1), 2);
+  Say(3, Farewell{});
+  EXPECT_THAT(exits_, ElementsAre(4, 5));
+  Pass(7, {1});
+  EXPECT_THAT(States(), ElementsAre("present", "out of reach", "left"));
+  EXPECT_EQ(Arrive(4, -1), 2);
+  EXPECT_EQ(Arrive(5, -1), 3);
+  EXPECT_EQ(Arrive(6, 1), 1);
+}
+
+TEST_F(FleetMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefore) {
+  const DurableState stored = {.expected_replicas = 4,
+                               .quorum = QuorumHeader{.id = QuorumId{2}},
+                               .members = {{ReplicaId{0}, Incarnation{1}, LaunchId{1}, 1}}};
+  job_ = JobMachine::Create(now_, {}, 2, stored).value();
+  EXPECT_EQ(Arrive(1, -1), 2);
+}
+
+TEST_F(FleetMachineTest, InTheFirstHostItKeepsThatNumberAndTellsALatecomerOfTheFailure) {
+  FleetMachine fleet({}, job_, /*in_first_host=*/true);
+  const auto say = [&](int host, const HostMessage& message) {
+    Take(fleet.Receive(now_, ConnectionId(host), message));
+  };
+  const auto arrive = [&](int host, int node) {
+    say(host,
+        Arrival{.node = node, .nodes = 3, .incarnation = Incarnation(host), .restart_all = true});
+  };
+  arrive(1, -1);
+  EXPECT_EQ(heard_[1].node, 1);
+  arrive(2, 0);
+  say(2, Standing{.stage = Stage::kGaveUp, .reason = "tired"});
+  for (const int host : {1, 2}) say(host, Farewell{});
+  arrive(3, 2);
+  say(3, Standing{});
+  EXPECT_THAT(heard_[3].plan.failure, StatusIs(Code::kAborted, "tired"));
+}
+
+TEST_F(FleetMachineTest, ANumberIsRefusedUntilItsHolderHasGone) {
+  Arrive(1, 0);
+  Arrive(2, 0);
+  EXPECT_THAT(heard_[2].refusal, StatusIs(Code::kAlreadyExists, HasSubstr("\"h1\" is host 0")));
+  fleet_.Disconnected(now_, ConnectionId{1});
+  EXPECT_EQ(Arrive(3, 0), 0);
+}
+
+TEST_F(FleetMachineTest, APauseOfTheCoordinatorLosesNoHost) {
+  Arrive(1, 0);
+  Pass(1);
+  now_ += absl::Hours(1);
+  Pass(4);
+  EXPECT_THAT(States(), ElementsAre("present"));
+  Pass(2);
+  EXPECT_THAT(States(), ElementsAre("out of reach"));
+}
+
+TEST_F(FleetMachineTest, AHostSpeaksAndHearsOnlyOfItsOwnRanks) {
+  Arrive(1, 0);
+  Arrive(2, 1);
+  Say(1, ExitReport{ReplicaId{2}, LaunchId{1}});
+  EXPECT_THAT(exits_, IsEmpty());
+  Take(fleet_.Spread(
+      {event::Evicted{.replica = ReplicaId{0}, .launch = {}},
+       event::QuorumFormed{.quorum = QuorumId{1}, .members = {ReplicaId{1}, ReplicaId{3}}}}));
+  EXPECT_EQ(heard_[1].events.size(), 2);
+  ASSERT_EQ(heard_[2].events.size(), 1);
+  EXPECT_THAT(std::get<event::QuorumFormed>(heard_[2].events[0]).members,
+              ElementsAre(ReplicaId{3}));
+}
+
+TEST_F(FleetMachineTest, NoWorkerOfTheNextAttemptStartsWhileOneOfTheLastLives) {
+  for (const int host : {1, 2}) Arrive(host, host - 1, true);
+  for (const int host : {1, 2}) Stand(host, 0, Stage::kReady);
+  EXPECT_TRUE(heard_[1].plan.go);
+  Stand(2, 0, Stage::kRunning);
+  Stand(1, 1, Stage::kStopping);
+  EXPECT_EQ(heard_[2].plan.attempt, 1);
+  Stand(1, 1, Stage::kReady);
+  Stand(2, 1, Stage::kStopping);
+  EXPECT_EQ(heard_[1].plan.waiting, "waiting for host 1 to start");
+  EXPECT_EQ(std::pair(heard_[1].plan.go, fresh_starts_), std::pair(false, 1));
+  Stand(2, 1, Stage::kReady);
+  EXPECT_EQ(std::pair(heard_[1].plan.go, fresh_starts_), std::pair(true, 2));
+  Stand(1, 1, Stage::kDone);
+  EXPECT_FALSE(heard_[1].plan.done);
+  Stand(2, 1, Stage::kDone);
+  EXPECT_TRUE(heard_[1].plan.done);
+}
+
+TEST_F(FleetMachineTest, ANewCoordinatorLearnsTheAttemptAndRestartsNothing) {
+  for (const int host : {1, 2}) Arrive(host, host - 1, true);
+  for (const int host : {1, 2}) Stand(host, 2, Stage::kRunning);
+  EXPECT_EQ(std::pair(heard_[1].plan.attempt, heard_[1].plan.go), std::pair(2, true));
+  EXPECT_EQ(fresh_starts_, 0);
+}
+
+TEST_F(FleetMachineTest, ItOutlivesWhateverDecodes) {
+  const std::vector<HostMessage> messages = {
+      Arrival{.node = 1, .nodes = 2, .incarnation = Incarnation{1}, .workers = 2},
+      Arrival{.nodes = 2, .incarnation = Incarnation{2}, .workers = 2, .restart_all = true},
+      Standing{.attempt = 1, .stage = Stage::kDone, .master = "h:1"},
+      ExitReport{ReplicaId{2}, LaunchId{1}}, Farewell{}};
+  std::mt19937 random(8);
+  int admitted = 0;
+  for (int round = 0; round < 300; ++round) {
+    FleetMachine fleet({}, job_);
+    for (int i = 0; i < 50; ++i) {
+      std::string bytes(Encode(messages[random() % messages.size()]));
+      if (random() % 2 == 0) bytes[random() % bytes.size()] = static_cast<char>(random());
+      const auto message = DecodeHostMessage(bytes);
+      if (!message.ok() || !*message) continue;
+      for (const auto& [to, news] :
+           fleet.Receive(now_, ConnectionId(random() % 4), **message).send) {
+        ASSERT_OK(DecodeNews(std::string(Encode(news))));
+      }
+    }
+    admitted += static_cast<int>(fleet.status().size());
+  }
+  EXPECT_GT(admitted, 300);
+}
+
+}  // namespace
+}  // namespace muster::fleet

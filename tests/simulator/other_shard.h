@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include <absl/status/status.h>
+
+#include "simulator/coordinator_process.h"
+#include "simulator/world.h"
+
+namespace muster::sim {
+
+// A rank that asks the coordinator where its replica's leader is.
+class Follower {
+ public:
+  using Action = std::function<void()>;
+
+  // `in_process` runs an action as an event of the replica's.
+  Follower(World& world, CoordinatorHost& coordinator, Inquiry inquiry, std::string leader_address,
+           std::function<void(const Action&)> in_process);
+
+  bool found() const { return found_; }
+  const absl::Status& refusal() const { return refusal_; }
+  void HangUp();
+
+ private:
+  void Dial();
+  void Receive(const CoordinatorMessage& message);
+
+  World& world_;
+  CoordinatorHost& coordinator_;
+  const Inquiry inquiry_;
+  const std::string leader_address_;
+  const std::function<void(const Action&)> in_process_;
+  std::shared_ptr<Stream> stream_;
+  bool found_ = false;
+  absl::Status refusal_;
+};
+
+}  // namespace muster::sim
