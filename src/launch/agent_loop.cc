@@ -1,5 +1,3 @@
-// The part of Runner that deals with this host's processes, signals and output.
-
 #include "launch/agent_loop.h"
 
 #include <sys/eventfd.h>
@@ -7,25 +5,56 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <span>
 #include <utility>
 
+#include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "launch/process/process_tree.h"
 #include "launch/worker_variables.h"
+#include "net/socket.h"
+#include "net/this_host.h"
+#include "rpc/client/probe.h"
 
 namespace muster::launch {
 namespace {
 
+using fleet::Stage;
+
 // After a signal, how long a reader that has stalled may delay the exit.
 constexpr absl::Duration kTimeToFlush = absl::Seconds(2);
+
+// A wait that is shorter, as for a restart of the coordinator, is not worth a line.
+constexpr absl::Duration kQuietWait = absl::Seconds(5);
+constexpr absl::Duration kLookInterval = absl::Milliseconds(100);
+constexpr absl::Duration kProbeTimeout = absl::Seconds(1);
+// For hosts that have not come yet, when this one has failed.
+constexpr absl::Duration kShortLinger = absl::Seconds(10);
+
+// The flags that this host was given, and that the coordinator's overrule.
+bool Disagree(const QuorumOptions& own, const QuorumOptions& rules) {
+  const auto differs = [&](auto field) {
+    return own.*field != QuorumOptions().*field && own.*field != rules.*field;
+  };
+  return differs(&QuorumOptions::min_replicas) || differs(&QuorumOptions::max_replicas) ||
+         differs(&QuorumOptions::shrink_only) || differs(&QuorumOptions::join_timeout) ||
+         differs(&QuorumOptions::heartbeat_timeout) || differs(&QuorumOptions::step_timeout) ||
+         differs(&QuorumOptions::rollback_after);
+}
+
+absl::Status GaveUp(absl::Duration timeout, const std::string& reason) {
+  return absl::DeadlineExceededError(
+      absl::StrFormat("gave up after %s (--start-timeout) of %s", HumanDuration(timeout), reason));
+}
 
 }  // namespace
 
@@ -230,6 +259,320 @@ int Runner::Flush(int status) {
   }
   if (status != 0 || out_error_ == 0) return status;
   return out_error_ == EPIPE ? 128 + SIGPIPE : 1;
+}
+
+absl::Status Runner::Connect(Keeper::Options keeper) {
+  for (const std::string& warning : site_.warnings) Log(LogWarning, warning);
+  const bool elected = !keeper.etcd.members.empty();
+  if (site_.listener.valid()) MUSTER_RETURN_IF_ERROR(StartCoordinator(std::move(keeper)));
+  liaison_.emplace(
+      fleet::Arrival{site_.node, site_.nodes, Incarnation{RandomId()}, OwnHostName(), site_.job_id,
+                     options_.workers, options_.ranks_per_replica, options_.restart_all},
+      options_.quorum.heartbeat_timeout, wake_.get());
+  if (keeper_ && !elected) {
+    liaison_->Attach(keeper_->leading()->coordinator());
+  } else {
+    liaison_->Dial(site_.coordinators, site_.token);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Runner::StartCoordinator(Keeper::Options keeper) {
+  Server::Options& server = keeper.host.server;
+  server.bind = {};
+  server.token = site_.token;
+  if (site_.token_is_job_id) server.status_token = "";
+  QuorumOptions& quorum = keeper.host.coordinator.quorum = options_.quorum;
+  quorum.expected_replicas = site_.nodes * options_.workers;
+  // Recoverable, since a worker that is restarted has to get its place back.
+  keeper.host.hub = {.coordination = {.nodes = quorum.expected_replicas, .recoverable = true},
+                     .heartbeat_timeout = quorum.heartbeat_timeout};
+  keeper.host.coordinator.in_first_host = !site_.candidacy;
+  if (site_.candidacy) keeper.address = site_.candidacy->ToString();
+  keeper.on_news = [this](bool trouble, const std::string& line) {
+    Log(trouble ? LogWarning : LogInfo, "this host's coordinator is " + line);
+  };
+  if (!site_.coordinators.empty()) RaiseOpenFileLimit();
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(site_.listener.get()));
+  const char* scheme = server.tls ? "https" : "http";
+  MUSTER_ASSIGN_OR_RETURN(keeper_, Keeper::Start(std::move(site_.listener), std::move(keeper)));
+  if (site_.coordinators.empty()) {
+    site_.coordinators = {
+        {bound.is_unspecified() ? "127.0.0.1" : bound.host_port().host, bound.host_port().port}};
+  }
+  Log(site_.is_private && !console_.is_terminal() ? LogDebug : LogInfo,
+      absl::StrFormat("the dashboard is at %s://%s/", scheme,
+                      site_.candidacy.value_or(site_.coordinators.front()).ToString()));
+  return absl::OkStatus();
+}
+
+// Returns once `obstacle` is empty. Meanwhile no worker runs.
+absl::Status Runner::Await(absl::Duration timeout, const std::function<std::string()>& obstacle) {
+  const absl::Time began = Now();
+  std::string logged;
+  for (absl::Time next_log = began + kQuietWait;; Wait(Now() + kLookInterval)) {
+    for (const auto& [time, event] : liaison_->TakeMail().events) {
+      Log(LevelOf(event, options_.node), Describe(event));
+    }
+    while (const std::optional<int> signal = signals_.Next()) {
+      if (*signal == SIGTSTP) kill(getpid(), SIGSTOP);
+      if (!EndsTheJob(*signal)) continue;
+      if (interrupted_by_ == 0) interrupted_by_ = *signal;
+      return absl::CancelledError();
+    }
+    const std::string reason = obstacle();
+    if (reason.empty()) return absl::OkStatus();
+    MUSTER_RETURN_IF_ERROR(WithContext(
+        liaison_->state().refusal,
+        "the coordinator at " + JoinAddresses(site_.coordinators) + " refuses this host"));
+    if (keeper_) MUSTER_RETURN_IF_ERROR(keeper_->health());
+    if (Now() - began >= timeout) return GaveUp(timeout, reason);
+    if (Now() < next_log || std::exchange(logged, reason) == reason) continue;
+    Log(LogInfo, reason);
+    next_log = Now() + kQuietWait;
+  }
+}
+
+absl::Status Runner::Enrol() {
+  MUSTER_RETURN_IF_ERROR(Await(options_.start_timeout, [&]() -> std::string {
+    const Liaison::State state = liaison_->state();
+    if (state.admission && state.briefing.number > 0) return "";
+    return absl::StrFormat("waiting for the coordinator at %s: %s",
+                           JoinAddresses(site_.coordinators), state.outage.message());
+  }));
+  const Liaison::State state = liaison_->state();
+  const fleet::Admission& admission = *state.admission;
+  if (Disagree(options_.quorum, admission.rules)) {
+    Log(LogWarning,
+        "this host's timeouts or numbers of replicas differ from the coordinator's, which are "
+        "those that count");
+  }
+  folder_.ChooseDefault(admission.run);
+  options_.quorum = admission.rules;
+  options_.node = admission.node;
+  options_.nodes = admission.nodes;
+  attempt_ = state.briefing.plan.attempt;
+  if (state.briefing.job.finished && !state.briefing.job.held_below &&
+      !state.briefing.job.held_above) {
+    Log(LogWarning,
+        "the coordinator's job has already finished, so there is nothing to train; another job "
+        "needs another coordinator, with its own --state-dir or --etcd-prefix");
+  }
+  if (options_.has_other_hosts()) {
+    std::vector<ReplicaId> ranks(options_.workers);
+    std::ranges::generate(ranks,
+                          [next = options_.first_rank()]() mutable { return ReplicaId{next++}; });
+    Log(LogInfo, absl::StrFormat("this is host %d, with %s", options_.node, HumanRanks(ranks)));
+  }
+  return absl::OkStatus();
+}
+
+void Runner::Report(Stage stage, const std::string& reason) {
+  fleet::Standing standing = {.attempt = attempt_, .stage = stage, .reason = reason};
+  if (job_port_.socket.valid()) {
+    // Loopback stands for the coordinator's host.
+    const std::optional<SocketAddress> coordinator = liaison_->state().coordinator;
+    const auto own = coordinator ? SourceAddressToward(*coordinator) : absl::UnknownError("");
+    standing.master =
+        HostPort{own.ok() ? own->host_port().host : "127.0.0.1", job_port_.number}.ToString();
+  }
+  liaison_->Report(std::move(standing));
+}
+
+absl::Status Runner::AwaitStart() {
+  if (options_.node == 0) {
+    // The last attempt's port is still held here, so the new one differs from it.
+    MUSTER_ASSIGN_OR_RETURN(job_port_, ReservedPort::Take());
+  }
+  Report(Stage::kReady);
+  liaison_->CatchUp();
+  Liaison::State state;
+  absl::Status verdict;
+  MUSTER_RETURN_IF_ERROR(Await(options_.start_timeout, [&]() -> std::string {
+    state = liaison_->state();
+    const fleet::Plan& plan = state.briefing.plan;
+    const int before = attempt_;
+    verdict = FollowRestart(plan);
+    if (attempt_ != before) Report(Stage::kReady);
+    if (!verdict.ok() || (plan.go && plan.attempt == attempt_)) return "";
+    if (!state.outage.ok())
+      return absl::StrCat("waiting for the coordinator: ", state.outage.message());
+    return plan.waiting.empty() ? "waiting for the other hosts" : plan.waiting;
+  }));
+  MUSTER_RETURN_IF_ERROR(verdict);
+  master_.reset();
+  if (const absl::StatusOr<HostPort> master = HostPort::Parse(state.briefing.plan.master);
+      master.ok()) {
+    master_ = *master;
+    if (IsLoopbackHost(master->host) && state.coordinator && !IsOwnAddress(*state.coordinator)) {
+      master_->host = state.coordinator->host_port().host;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> Runner::RunAttempts() {
+  RunSummary summary;
+  while (true) {
+    MUSTER_RETURN_IF_ERROR(AwaitStart());
+    restarting_all_ = false;
+    Report(Stage::kRunning);
+    Supervisor supervisor(options_, *this, summary);
+    Supervise(supervisor);
+    summary = supervisor.summary();
+    if (options_.restart_all && interrupted_by_ == 0 && out_error_ != EPIPE &&
+        supervisor.error().ok()) {
+      if (!restarting_all_) MUSTER_RETURN_IF_ERROR(AwaitOtherHosts());
+      if (restarting_all_) continue;
+    }
+    if (options_.restart_all && !supervisor.error().ok()) {
+      Report(Stage::kGaveUp, std::string(supervisor.error().message()));
+    }
+    family_.reset();
+    JobFolder::Ending ending = supervisor.Conclude(folder_.CheckNoLaterStage(Status().stage));
+    if (ending == JobFolder::Ending::kClean && !HaveAllHostsEndedCleanly()) {
+      ending = JobFolder::Ending::kFinished;
+    }
+    const JobStatus job = Status();
+    const bool goes_on = !job.finished && supervisor.error().ok() && interrupted_by_ == 0;
+    const std::string state = folder_.Close(ending);
+    return supervisor.Finish(goes_on ? "" : state);
+  }
+}
+
+// A worker of another host may yet fail, and come back for the final checkpoint.
+bool Runner::HaveAllHostsEndedCleanly() {
+  if (!options_.has_other_hosts() || options_.restart_all || !folder_.uses_default()) return true;
+  Report(Stage::kDone);
+  fleet::Plan plan;
+  const auto obstacle = [&]() -> std::string {
+    const Liaison::State state = liaison_->state();
+    plan = state.briefing.plan;
+    const bool lost = !state.outage.ok() && Now() - state.lost_at >= kQuietWait;
+    return plan.done || lost ? "" : "waiting for the other hosts' workers to end";
+  };
+  return Await(absl::InfiniteDuration(), obstacle).ok() && plan.clean;
+}
+
+// This host's workers have succeeded, but must run again if another's fails.
+absl::Status Runner::AwaitOtherHosts() {
+  Report(Stage::kDone);
+  absl::Status verdict;
+  MUSTER_RETURN_IF_ERROR(Await(absl::InfiniteDuration(), [&]() -> std::string {
+    const Liaison::State state = liaison_->state();
+    verdict = FollowRestart(state.briefing.plan);
+    if (!state.outage.ok() && Now() - state.lost_at >= options_.start_timeout) {
+      verdict.Update(WithContext(
+          state.outage,
+          "it is not known how the other hosts ended, as the coordinator is out of reach"));
+    }
+    if (state.briefing.plan.done) verdict = absl::OkStatus();
+    const bool over = state.briefing.plan.done || !verdict.ok() || restarting_all_;
+    return over ? "" : "waiting for the other hosts' workers to end";
+  }));
+  return verdict;
+}
+
+absl::Status Runner::CheckRestarts(int count) const {
+  const int most = options_.max_restarts.value_or(RunOptions::kDefaultRestartsOfAll);
+  if (count <= most) return absl::OkStatus();
+  return absl::AbortedError(
+      absl::StrFormat("the job has no restarts left (--max-restarts is %d)", most));
+}
+
+absl::Status Runner::RestartAll(const std::string& reason) {
+  MUSTER_RETURN_IF_ERROR(CheckRestarts(attempt_ + 1));
+  restarting_all_ = true;
+  Log(LogWarning, Describe(event::Restarting{++attempt_, reason}));
+  Report(Stage::kStopping, reason);
+  return absl::OkStatus();
+}
+
+// Takes up another host's restart. An error ends the job.
+absl::Status Runner::FollowRestart(const fleet::Plan& plan) {
+  MUSTER_RETURN_IF_ERROR(plan.failure);
+  if (plan.attempt <= attempt_) return absl::OkStatus();
+  if (const absl::Status limit = CheckRestarts(plan.attempt); !limit.ok()) {
+    return absl::AbortedError(absl::StrCat(plan.reason, ", and ", limit.message()));
+  }
+  attempt_ = plan.attempt;
+  restarting_all_ = true;
+  Log(LogWarning, Describe(event::Restarting{attempt_, plan.reason}));
+  Report(Stage::kStopping, plan.reason);
+  return absl::OkStatus();
+}
+
+void Runner::FollowCoordinator(Supervisor& supervisor, const Liaison::Mail& mail) {
+  WatchCoordinator();
+  const Liaison::State state = liaison_->state();
+  if (!state.refusal.ok())
+    return supervisor.StopAll(WithContext(state.refusal, "the coordinator refuses this host"));
+  if (const absl::Status overdue = CheckPatience(supervisor, state); !overdue.ok()) {
+    return supervisor.StopAll(overdue);
+  }
+  if (!mail.job) return;
+  // One in this process loses no event.
+  if (state.coordinator) supervisor.OnStatus(*mail.job);
+  for (const ReplicaId rank : state.briefing.drained) supervisor.Drain(rank);
+  const absl::Status verdict = FollowRestart(state.briefing.plan);
+  if (!verdict.ok() || restarting_all_) supervisor.StopAll(verdict);
+}
+
+// Workers that are still training need neither the coordinator nor a host that never came.
+absl::Status Runner::CheckPatience(const Supervisor& supervisor, const Liaison::State& state) {
+  const absl::Time since = Now() - options_.start_timeout;
+  if (!state.outage.ok() && state.lost_at <= since && supervisor.needs_coordinator()) {
+    return GaveUp(options_.start_timeout,
+                  absl::StrCat("waiting for the coordinator, whose job may have ended: ",
+                               state.outage.message()));
+  }
+  const std::string& waiting = state.briefing.plan.waiting;
+  const bool overdue = began_ <= since && !waiting.empty() && !options_.restart_all &&
+                       supervisor.awaits_first_quorum();
+  return overdue ? GaveUp(options_.start_timeout, waiting) : absl::OkStatus();
+}
+
+void Runner::WatchCoordinator() {
+  if (keeper_ && !keeper_failed_) {
+    const absl::Status health = keeper_->health();
+    keeper_failed_ = !health.ok();
+    if (keeper_failed_)
+      Log(LogError, absl::StrCat("this host's coordinator has stopped: ", health.message()));
+  }
+  const Liaison::State state = liaison_->state();
+  const bool out = !state.outage.ok() && Now() - state.lost_at >= kQuietWait;
+  if (std::exchange(outage_logged_, out) == out) return;
+  Log(out ? LogWarning : LogInfo,
+      out ? absl::StrCat("the coordinator is out of reach, so no failure can be mended: ",
+                         state.outage.message())
+          : "the coordinator is back");
+}
+
+// The other hosts need this one's coordinator to finish.
+void Runner::Linger(int status) {
+  if (!keeper_ || site_.is_private) return;
+  const bool interrupted = interrupted_by_ != 0;
+  // Standbys that were stopped or drained with this host have gone by then.
+  absl::Time next_probe = Now() + options_.grace_period;
+  const auto has_successor = [&] {
+    if (!site_.candidacy || Now() < next_probe) return false;
+    next_probe = Now() + kQuietWait;
+    return std::ranges::any_of(site_.coordinators, [](const HostPort& address) {
+      return StandsBy(address, kProbeTimeout);
+    });
+  };
+  const absl::Time expected_until = Now() + (status == 0 ? options_.start_timeout : kShortLinger);
+  const auto dependants = [&]() -> std::string {
+    const std::shared_ptr<CoordinatorHost> host = keeper_->leading();
+    if (!host) return "";
+    const bool to_come = !interrupted && Now() < expected_until && !site_.candidacy;
+    const std::vector<int> nodes = host->coordinator().Dependants(to_come);
+    if (nodes.empty() || has_successor()) return "";
+    return "keeping the coordinator up for " + fleet::HumanHosts(nodes);
+  };
+  if (Await(interrupted ? options_.grace_period : absl::InfiniteDuration(), dependants).ok())
+    return;
+  if (const std::string left = dependants(); !left.empty()) Log(LogWarning, "no longer " + left);
 }
 
 }  // namespace muster::launch

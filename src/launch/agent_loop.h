@@ -54,7 +54,7 @@ class Runner final : public Host {
  private:
   ReplicaId Local(ReplicaId rank) const { return ReplicaId{options_.LocalRank(rank)}; }
 
-  // While workers run, in runner.cc.
+  // While workers run.
   void Supervise(Supervisor& supervisor);
   void Wait(absl::Time deadline);
   void HandleSignals(Supervisor& supervisor);
@@ -64,7 +64,7 @@ class Runner final : public Host {
   void CopyToLog(ReplicaId local_rank, const std::string& lines);
   int Flush(int status);
 
-  // With the coordinator and the other hosts, in runner_fleet.cc.
+  // With the coordinator and the other hosts.
   absl::Status StartCoordinator(Keeper::Options keeper);
   absl::Status Enrol();
   absl::StatusOr<int> RunAttempts();

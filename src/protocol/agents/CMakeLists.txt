@@ -1,3 +1,3 @@
 muster_library(agents
-  SOURCES agent_machine.cc fleet_news.cc
+  SOURCES agent_machine.cc
   USES quorum)

@@ -1,13 +1,38 @@
 #include "protocol/quorum/quorum_machine.h"
 
 #include <algorithm>
+#include <limits>
+#include <memory>
+#include <utility>
 #include <variant>
+#include <vector>
 
 #include <absl/strings/str_format.h>
 
+#include "base/limits.h"
 #include "base/status.h"
+#include "base/text.h"
+#include "base/time.h"
+#include "protocol/quorum/counters.h"
 
 namespace muster {
+namespace {
+
+constexpr const char* kTraining = "training";
+
+const char* ActivityOf(const ReplicaRecord& process, bool in_quorum) {
+  if (process.presence == Presence::kGone) return "gone";
+  if (process.presence == Presence::kEnded) return "finished";
+  if (process.silent) return "silent";
+  if (process.stalled) return "stalled";
+  if (process.presence != Presence::kConnected) return "disconnected";
+  if (process.join) return "waiting for a quorum";
+  if (process.asked == Request::Kind::kSave) return "saving";
+  if (!in_quorum) return "not joined";
+  return process.version ? kTraining : "healing";
+}
+
+}  // namespace
 
 QuorumMachine::QuorumMachine(absl::Time now, const QuorumOptions& options, std::uint64_t origin)
     : options_(options),
@@ -358,6 +383,696 @@ void QuorumMachine::Persist() {
   for (const auto& [replica, seat] : history_->seats) {
     state.members.push_back({replica, seat.incarnation, seat.launch, seat.admission, seat.dead});
   }
+}
+
+void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
+  if (const absl::Status error = CheckAdmissible(greeting); !error.ok()) {
+    // One that was released while it was leaving may have missed that.
+    const ReplicaRecord* known = roster_.Find(greeting.replica, greeting.incarnation);
+    if (known != nullptr && known->presence == Presence::kGone) {
+      effects_.send.emplace_back(from, known->released.value_or(Released{}));
+    }
+    if (absl::IsInvalidArgument(error) || absl::IsFailedPrecondition(error)) {
+      effects_.events.emplace_back(event::Misconfigured{std::string(error.message())});
+    }
+    TurnAway(from, error);
+    return;
+  }
+
+  const int nodes = options_.expected_replicas;
+  if (Raw(greeting.replica) < nodes && greeting.world_size != nodes &&
+      !std::exchange(world_size_questioned_, true)) {
+    effects_.events.emplace_back(event::Misconfigured{absl::StrFormat(
+        "rank %d has a world size of %d, but the coordinator expects %d replicas (--nodes), and "
+        "starts when it has those",
+        Raw(greeting.replica), greeting.world_size, nodes)});
+  }
+
+  ReplicaRecord* before = roster_.Find(greeting.replica);
+  const bool first_of_rank = before == nullptr;
+  const bool restarted = first_of_rank || before->incarnation != greeting.incarnation;
+  if (before != nullptr) {
+    Detach(*before);
+    Seat* seat = restarted && history_ ? history_->SeatOf(greeting.replica, *before) : nullptr;
+    if (seat != nullptr && !seat->left_in_order) {
+      // Not marked dead: cut off on another host, the old process may still be running.
+      seat->last_vouched = before->last_vouched;
+      guard_.NoteOtherCause();
+      Break(absl::StrFormat("rank %d was restarted", Raw(greeting.replica)));
+    }
+  }
+
+  ReplicaRecord& process = roster_.Admit(now_, greeting);
+  process.connection = from;
+  process.last_quorum = greeting.last_quorum;
+  process.last_heard = now_;
+  process.silent = false;
+  connections_[from] = greeting.replica;
+  if (Holds(greeting.replica, process)) holders_.Include(greeting.replica);
+  if (!history_ && connections_.size() == 1) RecheckInquiries();
+  if (restarted)
+    effects_.events.emplace_back(
+        event::Connected{greeting.replica, greeting.launch, greeting.name, greeting.host});
+  Send(process,
+       Welcome{process.admission, options_.heartbeat_timeout, options_.rollback_after / 2});
+  if (process.draining) Send(process, Dismissal{});
+
+  if (!history_complete_) {
+    if (first_of_rank) ++reported_;
+    LearnHistory(greeting, process);
+  } else {
+    CatchUp(process);
+  }
+}
+
+// Repeats what a member may have missed while it, or the coordinator, was away.
+void QuorumMachine::CatchUp(const ReplicaRecord& process) {
+  if (!process.last_quorum || process.join) return;
+  const QuorumId id = process.last_quorum->id;
+  if (process.last_quorum != history_->header) {
+    Send(process, Abort{id, "a later quorum has formed"});
+  } else if (round_.broken) {
+    Send(process, Abort{id, *round_.broken});
+  } else if (round_.change_wanted) {
+    Send(process, ChangeWanted{id});
+  }
+}
+
+absl::Status QuorumMachine::CheckAdmissible(const Greeting& greeting) const {
+  MUSTER_RETURN_IF_ERROR(failure_);
+  MUSTER_RETURN_IF_ERROR(CheckSettings(greeting));
+  MUSTER_RETURN_IF_ERROR(CheckNoOutsider(greeting));
+  MUSTER_RETURN_IF_ERROR(roster_.CheckNotReplaced(greeting));
+  const ReplicaRecord* current = roster_.Find(greeting.replica);
+  if (current == nullptr || current->incarnation == greeting.incarnation || !history_ || ended()) {
+    return absl::OkStatus();
+  }
+  // Letting the newcomer in would end the process that it replaces, which may only be frozen.
+  const Seat* seat = history_->SeatOf(greeting.replica, *current);
+  if (seat == nullptr || seat->dead || now_ - current->last_vouched >= options_.rollback_after) {
+    return absl::OkStatus();
+  }
+  const auto holders = FindHolders();
+  if (holders && *holders != std::pair(greeting.replica, greeting.replica)) return absl::OkStatus();
+  return absl::UnavailableError(absl::StrFormat(
+      "an earlier process of rank %d may hold the only copy of the state, and is not known to have "
+      "exited. Give each worker its own MUSTER_RANK; or, if it is dead, start a new job or use "
+      "--rollback-after",
+      Raw(greeting.replica)));
+}
+
+absl::Status QuorumMachine::CheckSettings(const Greeting& greeting) const {
+  MUSTER_RETURN_IF_ERROR(CheckLeader(greeting.replica, greeting.ranks_per_replica));
+  if (greeting.world_size % greeting.ranks_per_replica != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rank %d has a world size of %d, which does not make whole replicas of %d ranks",
+        Raw(greeting.replica), greeting.world_size, greeting.ranks_per_replica));
+  }
+  if (options_.max_replicas > 0 && greeting.revision < 1) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "rank %d runs a release of Muster that knows no spares, and would take a wrong share of "
+        "the work; upgrade it, or drop --max-replicas and --fixed-size",
+        Raw(greeting.replica)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status QuorumMachine::CheckNoOutsider(const Greeting& greeting) const {
+  if (!options_.shrink_only || greeting.last_quorum || finished()) return absl::OkStatus();
+  const ReplicaRecord* current = roster_.Find(greeting.replica);
+  const bool taken = current != nullptr && current->has_served;
+  // While the history is being learned, even an outsider's report is needed for a vacant rank.
+  const bool admitted = taken ? current->incarnation == greeting.incarnation : !history_complete_;
+  return admitted ? absl::OkStatus() : ShutOut(greeting.replica);
+}
+
+absl::Status QuorumMachine::ShutOut(ReplicaId replica) {
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "a new process cannot join as rank %d: the job has started, and runs with --shrink-only",
+      Raw(replica)));
+}
+
+// Those that were let in before it was known who the job's members are.
+void QuorumMachine::DismissOutsiders() {
+  if (!options_.shrink_only) return;
+  for (auto& [replica, process] : roster_.processes()) {
+    if (process.has_served || !process.monitored()) continue;
+    Refuse(process, ShutOut(replica));
+    process.presence = Presence::kGone;
+  }
+}
+
+// With no record of its own, the coordinator pieces the last quorum together from what the replicas
+// remember, and trusts the result only when every expected one has been heard.
+void QuorumMachine::LearnHistory(const Greeting& greeting, const ReplicaRecord& process) {
+  if (greeting.last_quorum && (!history_ || greeting.last_quorum->id > history_->header.id)) {
+    history_ = History{.header = *greeting.last_quorum};
+    round_ = {};
+    newest_step_ = history_->header.base.step;
+    total_steps_ = history_->header.total_steps;
+    KeepEarliest(stop_step_, history_->header.stop_step);
+    for (auto& [replica, other] : roster_.processes()) {
+      if (other.join) AcceptTotalSteps(replica, other, *other.join);
+    }
+  }
+  if (!history_) return;
+  if (greeting.last_quorum == history_->header &&
+      history_->SeatOf(greeting.replica, process) == nullptr) {
+    history_->seats[greeting.replica] = {process.incarnation, process.launch, process.admission};
+  }
+
+  if (reported_ < roster_.expected()) return;
+  for (int i = 0; i < roster_.expected(); ++i) {
+    if (roster_.Find(roster_.Expected(i)) == nullptr) return;
+  }
+  history_complete_ = true;
+  DismissOutsiders();
+  Persist();
+  for (const auto& [replica, other] : roster_.processes()) CatchUp(other);
+  // The last to report has not been a straggler until now.
+  if (round_.first_join) round_.first_join = now_;
+  next_sweep_ = now_;
+}
+
+// The first quorum fixes the job's length. Until then, those who are waiting do.
+bool QuorumMachine::AcceptTotalSteps(ReplicaId replica, ReplicaRecord& process, const Join& join) {
+  if (join.leaving || total_steps_ == join.total_steps) return true;
+  if (!history_ && std::ranges::none_of(roster_.processes(), [](const auto& entry) {
+        return entry.second.join && !entry.second.join->leaving;
+      })) {
+    total_steps_ = join.total_steps;
+    return true;
+  }
+  const absl::Status error = absl::InvalidArgumentError(absl::StrFormat(
+      "rank %d asks for %d steps, but the coordinator's job %s %d; %s", Raw(replica),
+      join.total_steps, final_version_ ? "has finished after" : "runs for", *total_steps_,
+      final_version_ ? "another job needs another coordinator and state directory"
+                     : "give every replica the same number"));
+  effects_.events.emplace_back(event::Misconfigured{std::string(error.message())});
+  Refuse(process, error);
+  return false;
+}
+
+// The first quorum fixes the number of ranks per replica. Until then, those who are connected do.
+absl::Status QuorumMachine::CheckLeader(ReplicaId leader, int ranks) const {
+  if ((history_ || !connections_.empty()) && ranks != roster_.ranks_per_replica()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the replica of rank %d has a ranks_per_replica of %d, but the job's is %d; give every "
+        "worker the same MUSTER_RANKS_PER_REPLICA",
+        Raw(leader), ranks, roster_.ranks_per_replica()));
+  }
+  if (Raw(leader) % ranks != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("rank %d cannot lead a replica of %d ranks, as it is no multiple of that",
+                        Raw(leader), ranks));
+  }
+  const int nodes = options_.expected_replicas;
+  if (nodes % ranks != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the coordinator expects %d workers (--nodes), which do not make whole "
+                        "replicas of %d ranks",
+                        nodes, ranks));
+  }
+  if (nodes > 0 && nodes / ranks < options_.min_replicas) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "--min-replicas is %d, but %d workers with %d ranks per replica make only %d",
+        options_.min_replicas, nodes, ranks, nodes / ranks));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status QuorumMachine::CheckInquiry(const Inquiry& inquiry) const {
+  MUSTER_RETURN_IF_ERROR(failure_);
+  if (inquiry.ranks_per_replica == 1) {
+    return absl::InvalidArgumentError("a replica of one rank has no followers");
+  }
+  return CheckLeader(inquiry.leader, inquiry.ranks_per_replica);
+}
+
+void QuorumMachine::Inquire(ConnectionId from, const Inquiry& inquiry) {
+  absl::Status error = CheckInquiry(inquiry);
+  // A leader that has been in a quorum takes no followers, and no other leader gets in.
+  if (error.ok() && options_.shrink_only && history_complete_ && !finished()) {
+    error = ShutOut(inquiry.leader);
+  }
+  if (!error.ok()) {
+    TurnAway(from, error);
+    return;
+  }
+  if (const std::optional<ConnectionId> surplus = inquiries_.Add(from, inquiry)) {
+    TurnAway(*surplus,
+             absl::UnavailableError(absl::StrFormat(
+                 "too many followers are looking for rank %d; give each worker its own MUSTER_RANK",
+                 Raw(inquiry.leader))));
+    if (surplus == from) return;
+  }
+  if (const ReplicaRecord* leader = roster_.Find(inquiry.leader)) Introduce(from, *leader);
+}
+
+void QuorumMachine::Handle(ReplicaId /*replica*/, ReplicaRecord& process,
+                           const Inquiry& /*inquiry*/) {
+  Refuse(process, absl::InvalidArgumentError("an inquiry needs a connection of its own"));
+}
+
+void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process,
+                           const Whereabouts& whereabouts) {
+  process.whereabouts = whereabouts.address;
+  for (const ConnectionId follower : inquiries_.For(replica)) Introduce(follower, process);
+}
+
+void QuorumMachine::Introduce(ConnectionId follower, const ReplicaRecord& leader) {
+  if (leader.whereabouts.empty() || leader.last_join_number != 0) return;
+  effects_.send.emplace_back(
+      follower, Leader{leader.whereabouts, leader.incarnation, options_.heartbeat_timeout});
+}
+
+void QuorumMachine::RecheckInquiries() {
+  std::vector<std::pair<ConnectionId, absl::Status>> refused;
+  for (const auto& [connection, inquiry] : inquiries_.all()) {
+    if (absl::Status error = CheckInquiry(inquiry); !error.ok()) {
+      refused.emplace_back(connection, std::move(error));
+    }
+  }
+  for (const auto& [connection, error] : refused) TurnAway(connection, error);
+}
+
+void QuorumMachine::Sweep() {
+  // The floor bounds the work when many fall silent one after another.
+  const absl::Duration floor = options_.heartbeat_timeout / 100;
+  next_sweep_ = std::clamp(roster_.MarkSilent(now_), now_ + std::min(floor, absl::Milliseconds(50)),
+                           now_ + std::min(options_.heartbeat_timeout / 4, absl::Seconds(1)));
+  for (const absl::Duration wait : {options_.join_timeout, kTimeToCompare}) {
+    if (round_.first_join && now_ < *round_.first_join + wait) {
+      next_sweep_ = std::min(next_sweep_, *round_.first_join + wait);
+    }
+  }
+  next_sweep_ = std::min(next_sweep_, roster_.MarkMissing(now_));
+  holders_.IncludeAll();
+  EvictUnresponsive();
+  if (ended()) return;
+
+  // A bench runs out, and a frozen replica wakes, without a new join.
+  for (const auto& [replica, process] : roster_.processes()) {
+    if (process.join && process.responsive() && !guard_.IsBenched(now_, replica)) WantChange();
+  }
+  HurryIfAllTerminate();
+  Evaluate();
+  ReportWaiting();
+}
+
+// With nobody left to train on, a step that is under way only stands between the state and its
+// checkpoint.
+void QuorumMachine::HurryIfAllTerminate() {
+  if (!history_ || std::ranges::any_of(roster_.processes(), [&](const auto& entry) {
+        const ReplicaRecord& process = entry.second;
+        return history_->IsHolder(entry.first, process) && !process.terminating &&
+               !(process.join && process.join->leaving);
+      })) {
+    return;
+  }
+  for (const auto& [replica, process] : roster_.processes()) {
+    if (process.terminating && !process.join) Send(process, Dismissal{.at_once = true});
+  }
+}
+
+void QuorumMachine::EvictUnresponsive() {
+  // Only a recent word counts: when all fall silent together, the fault is the network's.
+  const bool state_is_safe =
+      history_ && std::ranges::any_of(roster_.processes(), [&](const auto& entry) {
+        return history_->IsHolder(entry.first, entry.second) &&
+               now_ - entry.second.last_heard < options_.heartbeat_timeout / 2;
+      });
+  const bool alone = roster_.expected() == 1 && roster_.processes().size() == 1;
+
+  for (auto& [replica, process] : roster_.processes()) {
+    if (!process.monitored() || process.evicted || !(process.silent || process.stalled)) continue;
+    const bool seated = history_ && history_->SeatOf(replica, process) != nullptr;
+    const bool given_up = now_ - process.last_vouched >= options_.rollback_after;
+    // A supervisor kills it and confirms that, so the job can safely go back to its checkpoint.
+    const bool hung = process.launch != LaunchId{} &&
+                      (!process.silent || now_ - process.last_heard >= options_.step_timeout);
+    const bool needed =
+        (alone && process.silent) || (seated && !state_is_safe && !given_up && !ended());
+    if (needed && !hung) continue;
+
+    process.evicted = true;
+    const std::string reason =
+        process.silent ? "sent no heartbeat for " + HumanDuration(options_.heartbeat_timeout)
+                       : "made no progress for " + HumanDuration(options_.step_timeout);
+    effects_.events.emplace_back(
+        event::Evicted{replica, process.launch, reason,
+                       now_ - (process.silent ? process.last_heard : process.last_call)});
+    if (seated) {
+      guard_.NoteOtherCause();
+      Break(absl::StrFormat("rank %d %s", Raw(replica), reason));
+    }
+  }
+}
+
+void QuorumMachine::ReportWaiting() {
+  std::string reason;
+  const absl::Duration quiet = std::min(options_.heartbeat_timeout, absl::Seconds(5));
+  if (waiting_since_ && now_ - *waiting_since_ >= quiet) {
+    reason = Describe(wait_, situation());
+  }
+  if (reason.empty() && history_) reason = DescribeDelay();
+  if (std::exchange(notice_, reason) == reason || reason.empty()) return;
+  effects_.events.emplace_back(event::Waiting{reason});
+  for (const auto& [replica, process] : roster_.processes()) {
+    if (process.join) Send(process, WaitNotice{reason});
+  }
+}
+
+// Why a quorum that has not ended gets no further, if that is so.
+std::string QuorumMachine::DescribeDelay() const {
+  const absl::Duration unusual = std::min(absl::Seconds(30), options_.step_timeout / 4);
+  std::vector<ReplicaId> spared;
+  std::vector<ReplicaId> slow;
+  bool anyone_waits = false;
+  for (const auto& [replica, process] : roster_.processes()) {
+    if (!process.monitored() || process.evicted || history_->SeatOf(replica, process) == nullptr) {
+      continue;
+    }
+    if (process.silent || process.stalled) {
+      spared.push_back(replica);
+    } else if (!process.in_program) {
+      anyone_waits = true;
+    } else if (process.last_heard - process.last_call >= std::max(unusual, 4 * process.own_time)) {
+      slow.push_back(replica);
+    }
+  }
+  if (!spared.empty()) {
+    return absl::StrFormat(
+        "waiting for %s to respond, since no other replica has the state; "
+        "--rollback-after gives up on such members",
+        HumanRanks(spared));
+  }
+  if (slow.empty() || !anyone_waits) return "";
+  return absl::StrFormat(
+      "waiting for %s, busy in the program's own code for over %s (--step-timeout is %s)",
+      HumanRanks(slow), HumanDuration(unusual), HumanDuration(options_.step_timeout));
+}
+
+ReplicaStatus QuorumMachine::StatusOf(ReplicaId replica, const ReplicaRecord& process) const {
+  const Seat* const seat = history_ ? history_->SeatOf(replica, process) : nullptr;
+  const bool in_quorum = seat != nullptr && process.monitored();
+  return {.replica = replica,
+          .launch = process.launch,
+          .activity = ActivityOf(process, in_quorum),
+          .step = process.version ? process.version->step : 0,
+          .connected = process.presence == Presence::kConnected,
+          .in_quorum = in_quorum,
+          .holds_state = history_ && history_->IsHolder(replica, process),
+          .ended_normally = process.ended_normally,
+          .name = process.name,
+          .host = process.host,
+          .committed = seat != nullptr && seat->committed,
+          .evicted = process.evicted && process.monitored(),
+          .draining = process.draining && process.monitored(),
+          .own_time = process.own_time,
+          .in_program_for = std::max(process.last_heard - process.last_call, absl::ZeroDuration()),
+          .heard_ago = now_ - process.last_heard};
+}
+
+bool QuorumMachine::Holds(ReplicaId replica, const ReplicaRecord& process) const {
+  return process.ended_normally || (history_ && history_->IsHolder(replica, process));
+}
+
+std::optional<std::pair<ReplicaId, ReplicaId>> QuorumMachine::FindHolders() const {
+  return holders_.Find(roster_, [this](ReplicaId replica, const ReplicaRecord& process) {
+    return Holds(replica, process);
+  });
+}
+
+JobStatus QuorumMachine::status(ReplicaId first, int count) const {
+  JobStatus status = {.quorum = last_id(),
+                      .step = newest_step_,
+                      .total_steps = total_steps_.value_or(0),
+                      .finished = final_version_.has_value(),
+                      .failure = failure_,
+                      .ranks_per_replica = roster_.ranks_per_replica(),
+                      .stage = stage_};
+  const auto& processes = roster_.processes();
+  const auto begin = processes.lower_bound(first);
+  const auto end = processes.lower_bound(ReplicaId{Raw(first) + count});
+  for (auto at = begin; at != end; ++at) status.replicas.push_back(StatusOf(at->first, at->second));
+  if (const auto holders = FindHolders()) {
+    status.held_below = holders->first < first;
+    status.held_above = Raw(holders->second) >= Raw(first) + count;
+  }
+  return status;
+}
+
+JobStatus QuorumMachine::status() const {
+  JobStatus all = status(ReplicaId{0}, kMaxRanks);
+  if (!ended()) {
+    const Decision decision = Decide(situation());
+    if (const auto* wait = std::get_if<decision::Wait>(&decision)) {
+      all.waiting = Describe(*wait, situation());
+    }
+  }
+  int position = -1;
+  for (ReplicaStatus& replica : all.replicas) {
+    if (history_ && history_->seats.contains(replica.replica)) ++position;
+    replica.spare = replica.in_quorum && options_.IsSpare(position);
+    if (replica.spare && replica.activity == kTraining) replica.activity = "spare";
+  }
+  return all;
+}
+
+// Deciding looks at every replica. While the wait needs all of a set, only the one in its middle is
+// watched, so that a quorum of N takes about log N decisions and not N.
+void QuorumMachine::EvaluateAfter(ReplicaId changed) {
+  if (!wait_.needs_all || changed == wait_.ranks[wait_.ranks.size() / 2] || death_unchecked_) {
+    EvaluateSoon();
+  }
+}
+
+// When all of a large job join, leave or die at once, one decision serves many.
+void QuorumMachine::EvaluateSoon() {
+  decision_wanted_ = true;
+  if (now_ >= next_decision_) Evaluate();
+}
+
+void QuorumMachine::NoteStored(absl::Time now) {
+  if (large()) next_decision_ = std::max(next_decision_, now + (now - now_));
+}
+
+void QuorumMachine::Evaluate() {
+  if (large()) next_decision_ = now_ + options_.pause_per_replica * roster_.processes().size();
+  decision_wanted_ = false;
+  bool more = true;
+  while (more && !ended()) {
+    wait_ = {};
+    more = std::visit(
+        [&](auto&& decision) { return Apply(std::forward<decltype(decision)>(decision)); },
+        Decide(situation()));
+  }
+  holders_.IncludeAll();
+  // With no holder left, a rollback rests on these deaths, and nobody would report them again.
+  if (std::exchange(death_unchecked_, false) && history_complete_ && !FindHolders()) Persist();
+}
+
+Situation QuorumMachine::situation() const {
+  constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
+  const std::optional<absl::Time> since = round_.first_join ? round_.first_join : waiting_since_;
+  return {.now = now_,
+          .started = started_,
+          .options = options_,
+          .roster = roster_,
+          .history = history_,
+          .guard = guard_,
+          .history_complete = history_complete_,
+          .grace_over = since && now_ - *since >= options_.join_timeout,
+          .transfer_quorums = transfer_quorums_,
+          .total_steps = std::min(total_steps_.value_or(kNever), stop_step_.value_or(kNever)),
+          .waited = now_ - since.value_or(now_)};
+}
+
+bool QuorumMachine::Apply(decision::Wait wait) {
+  // Replicas that were asked to read their folders have not ceased to wait.
+  const auto was_asked = [](const auto& entry) {
+    return entry.second.asked && entry.second.responsive();
+  };
+  if (wait.cause == decision::Wait::Cause::kNoJoin && waiting_since_ &&
+      std::ranges::none_of(roster_.processes(), was_asked)) {
+    waiting_since_.reset();
+  }
+  wait_ = std::move(wait);
+  return false;
+}
+
+bool QuorumMachine::Apply(const decision::Form& form) {
+  if (Raw(highest_id()) == kMaxCounter) {
+    return Apply(
+        decision::Fail{absl::DataLossError("the job failed: its last quorum has the highest id, so "
+                                           "a member or the state is damaged")});
+  }
+  if (history_) {
+    bool whole = true;
+    bool abandoned = false;
+    std::vector<ReplicaId> lacking_base;
+    std::vector<ReplicaId> dropped;
+    for (const auto& [replica, seat] : history_->seats) {
+      const ReplicaRecord* process = roster_.Find(replica, seat.incarnation);
+      const bool joined = process != nullptr && process->join;
+      whole &= joined;
+      abandoned |= !joined && !seat.left_in_order;
+      if (!joined && process != nullptr && process->responsive()) dropped.push_back(replica);
+      if (joined && !process->join->Brings(form.base)) lacking_base.push_back(replica);
+    }
+    const auto verdict = guard_.Judge(now_, form.base, whole, lacking_base);
+    if (!verdict.ok()) return Apply(decision::Fail{verdict.status()});
+    if (*verdict) {
+      effects_.events.emplace_back(**verdict);
+      return true;
+    }
+    if (!dropped.empty()) {
+      effects_.events.emplace_back(event::Waiting{absl::StrFormat(
+          "going on without %s, which did not join within --join-timeout", HumanRanks(dropped))});
+    }
+    if (abandoned) Break("the next quorum has formed without some of its members");
+  }
+  if (form.rollback) {
+    if (absl::Status error = guard_.NoteRollback(newest_step_, form.base.step); !error.ok()) {
+      return Apply(decision::Fail{std::move(error)});
+    }
+    effects_.events.emplace_back(
+        event::RolledBack{std::max(newest_step_, form.base.step), form.base.step});
+  }
+  Announce(form);
+  return false;
+}
+
+void QuorumMachine::Announce(const decision::Form& form) {
+  const QuorumId id{Raw(highest_id()) + 1};
+  const bool has_spares = std::ssize(form.members) > options_.max_replicas;
+  const auto quorum = std::make_shared<Quorum>(
+      Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0), stop_step_, run()},
+             .transfer_only = form.transfer_only,
+             .revision = std::numeric_limits<int>::max(),
+             .active = has_spares ? options_.max_replicas : 0});
+  event::QuorumFormed formed = {.quorum = id,
+                                .step = form.base.step,
+                                .members = form.members,
+                                .stage = stage_,
+                                .fresh = form.base.quorum == QuorumId{}};
+  history_ = History{.header = quorum->header};
+  for (const ReplicaId replica : form.members) {
+    ReplicaRecord& process = *roster_.Find(replica);
+    const bool heals = !process.join->Brings(form.base);
+    if (heals) formed.healing.push_back(replica);
+    if (options_.IsSpare(static_cast<int>(quorum->members.size())))
+      formed.spares.push_back(replica);
+    if (!std::exchange(process.has_served, true)) process.first_step = form.base.step;
+    quorum->revision = std::min(quorum->revision, process.revision);
+    quorum->members.push_back({replica, process.join->address, heals});
+    history_->seats[replica] = {.incarnation = process.incarnation,
+                                .launch = process.launch,
+                                .admission = process.admission,
+                                .has_state = !heals};
+  }
+  quorum->relayed = quorum->revision >= 2 && std::ssize(form.members) > options_.largest_small_job;
+  AnswerJoins(quorum);
+  effects_.events.emplace_back(std::move(formed));
+
+  history_complete_ = true;
+  round_ = {};
+  newest_step_ = form.base.step;
+  transfer_quorums_ = form.transfer_only ? transfer_quorums_ + 1 : 0;
+  waiting_since_.reset();
+  notice_.clear();
+  DismissOutsiders();
+  Persist();
+}
+
+void QuorumMachine::AnswerJoins(const std::shared_ptr<const Quorum>& quorum) {
+  const auto unlisted = std::make_shared<Quorum>(*quorum);
+  unlisted->members = {};
+  const int members = static_cast<int>(quorum->members.size());
+  for (int position = 0; position < members; ++position) {
+    const Quorum::Member& member = quorum->members[position];
+    ReplicaRecord& process = *roster_.Find(member.replica);
+    Announcement announcement = {std::exchange(process.join, std::nullopt)->number, quorum};
+    if (quorum->relayed && position > 0) {
+      const Quorum::Member& source = quorum->members[RelaySourceOf(position)];
+      announcement.quorum = unlisted;
+      announcement.referral = {members, position, member.heals, source.replica, source.address};
+    }
+    Send(process, std::move(announcement));
+  }
+}
+
+bool QuorumMachine::Apply(const decision::Finalize& finalize) {
+  final_version_ = finalize.version;
+  final_hash_ = finalize.hash;
+  newest_step_ = finalize.version.step;
+  Persist();
+  effects_.events.emplace_back(event::Finished{finalize.version.step, stage_});
+  for (auto& [replica, process] : roster_.processes()) {
+    if (process.join) AnswerAfterFinish(process);
+  }
+  return false;
+}
+
+bool QuorumMachine::Apply(const decision::Release& release) {
+  for (const auto& [replica, answer] : release.answers) {
+    ReplicaRecord& process = *roster_.Find(replica);
+    process.released = answer;
+    Send(process, answer);
+    const bool failed = process.join->departure == Departure::kError;
+    if (!failed) {
+      effects_.events.emplace_back(
+          event::Left{replica, process.launch, !answer.others_have_state && !answer.outdated});
+    }
+    if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
+      seat->left_in_order =
+          process.join->change_agreed && process.join->last_quorum == history_->header.id;
+      if (!failed) history_->left_at = now_;
+      KeepNewest(history_->left_with, answer.newest);
+    }
+    MarkGone(replica, process, failed ? "dropped out" : "left");
+  }
+  return true;
+}
+
+bool QuorumMachine::Apply(const decision::Stop& stop) {
+  stop_step_ = stop.step;
+  return true;
+}
+
+bool QuorumMachine::Apply(const decision::Ask& ask) {
+  for (int turn = 0; const ReplicaId replica : ask.replicas) {
+    ReplicaRecord& process = *roster_.Find(replica);
+    Seat* const seat = history_ ? history_->SeatOf(replica, process) : nullptr;
+    if (seat != nullptr && ask.kind == Request::Kind::kDiscard) seat->has_state = false;
+    Ask(process, {.kind = ask.kind, .version = ask.version, .turn = turn++});
+  }
+  return true;
+}
+
+bool QuorumMachine::Apply(const decision::Discredit& discredit) {
+  std::string& difference = history_->difference;
+  if (difference.empty()) difference = "their hashes";
+  effects_.events.emplace_back(
+      event::Diverged{discredit.replicas, discredit.version.step, difference, discredit.tie});
+  if (!std::exchange(history_->difference_counted, true)) {
+    absl::Status error = guard_.NoteDifference(discredit.version.step, difference);
+    if (!error.ok()) return Apply(decision::Fail{std::move(error)});
+  }
+  return Apply(decision::Ask{discredit.replicas, Request::Kind::kDiscard});
+}
+
+bool QuorumMachine::Apply(const decision::Fail& fail) {
+  failure_ = fail.error;
+  Persist();
+  effects_.events.emplace_back(event::Failed{failure_});
+  for (auto& [replica, process] : roster_.processes()) {
+    Refuse(process, failure_);
+    if (process.monitored()) process.presence = Presence::kEnded;
+  }
+  RecheckInquiries();
+  return false;
 }
 
 }  // namespace muster

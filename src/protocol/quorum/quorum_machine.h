@@ -93,7 +93,7 @@ class QuorumMachine {
   void Begin(absl::Time now);
   Effects End();
 
-  // Who is let in, in admission.cc.
+  // Who is let in.
   void Greet(ConnectionId from, const Greeting& greeting);
   absl::Status CheckAdmissible(const Greeting& greeting) const;
   absl::Status CheckSettings(const Greeting& greeting) const;
@@ -104,7 +104,7 @@ class QuorumMachine {
   void LearnHistory(const Greeting& greeting, const ReplicaRecord& process);
   bool AcceptTotalSteps(ReplicaId replica, ReplicaRecord& process, const Join& join);
 
-  // Replicas of several ranks, in followers.cc.
+  // Replicas of several ranks.
   absl::Status CheckLeader(ReplicaId leader, int ranks) const;
   absl::Status CheckInquiry(const Inquiry& inquiry) const;
   void Inquire(ConnectionId from, const Inquiry& inquiry);
@@ -121,7 +121,7 @@ class QuorumMachine {
   void NoteVersion(ReplicaId replica, const ReplicaRecord& process);
   void NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& join);
 
-  // Who is unresponsive, and what is reported of it, in monitoring.cc.
+  // Who is unresponsive, and what is reported of it.
   void Sweep();
   void EvictUnresponsive();
   void HurryIfAllTerminate();
@@ -131,7 +131,7 @@ class QuorumMachine {
   bool Holds(ReplicaId replica, const ReplicaRecord& process) const;
   std::optional<std::pair<ReplicaId, ReplicaId>> FindHolders() const;  // The first and the last.
 
-  // What is done about the joins, in decisions.cc.
+  // What is done about the joins.
   void EvaluateAfter(ReplicaId changed);
   void EvaluateSoon();
   void Evaluate();

@@ -61,7 +61,7 @@ class Membership {
   // Answers the watchers if anything has changed, and returns who has departed since the last call.
   std::vector<Departure> Publish(Outbox& outbox);
 
-  // What outlives a restart, in membership_record.cc. Restored nodes have a heartbeat timeout from
+  // What outlives a restart. Restored nodes have a heartbeat timeout from
   // `now` to come back.
   void Restore(absl::Time now, const Record& record);
   void Snapshot(Record& record) const;
