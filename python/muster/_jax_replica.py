@@ -35,7 +35,7 @@ def _shapes(tree: object) -> object:
     return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-class _Held:
+class _StateHolder:
     """A replica's state, and the step whose update it still lacks."""
 
     def __init__(self, tree: object) -> None:
@@ -69,8 +69,8 @@ class Step:
     Its reductions return new trees, whose values mean nothing unless `commit` then returns True.
     """
 
-    def __init__(self, held: _Held, step: _replica.Step) -> None:
-        self._held = held
+    def __init__(self, holder: _StateHolder, step: _replica.Step) -> None:
+        self._holder = holder
         self._step = step
 
     def __repr__(self) -> str:
@@ -147,9 +147,9 @@ class Step:
 
     def commit(self) -> bool:
         """True: compute the next state, and assign it to `replica.state`. False: do neither."""
-        named_leaves(self._held.tree(), "the state")  # One that is gone must not be voted for.
+        named_leaves(self._holder.tree(), "the state")  # One that is gone must not be voted for.
         committed = self._step.commit()
-        self._held.due = self._step.number if committed else None
+        self._holder.due = self._step.number if committed else None
         return committed
 
     def _reduce(self, flat: Flat, op: Op, quantized: bool) -> None:
@@ -201,22 +201,22 @@ class Replica(_replica.Replica):
                 raise TypeError(f"JAX's arrays never change, so a muster.jax.Replica has no {name}")
         named_leaves(state, "the state")
         # The callbacks hold this and not the replica, which is thus freed when it is dropped.
-        self._held = _Held(state)
-        super().__init__((self._held.save, self._held.load), **options)
+        self._holder = _StateHolder(state)
+        super().__init__((self._holder.save, self._holder.load), **options)
 
     @property
     def state(self) -> Any:
         """The latest state. Assign to it once after each `commit` that returned True."""
-        return self._held.tree()
+        return self._holder.tree()
 
     @state.setter
     def state(self, tree: object) -> None:
-        if self._held.due is None:
+        if self._holder.due is None:
             raise FailureError(
                 "the state may be assigned only once after each commit() that returned True"
             )
-        check_successor(self._held.tree(), tree)
-        self._held.keep(tree)
+        check_successor(self._holder.tree(), tree)
+        self._holder.keep(tree)
 
     def steps(self, total: int) -> _replica.Steps[tuple[Step, Any]]:  # type: ignore[override]
         """As `muster.Replica.steps`, but each attempt comes with the state that it starts from.
@@ -228,9 +228,9 @@ class Replica(_replica.Replica):
     def _with_state(self, total: int) -> Iterator[tuple[Step, Any]]:
         with contextlib.closing(self._attempts(total)) as attempts:
             for step in attempts:
-                yield Step(self._held, step), self._held.tree()
-                self._held.check()
+                yield Step(self._holder, step), self._holder.tree()
+                self._holder.check()
 
     def leave(self) -> bool:
-        self._held.check()
+        self._holder.check()
         return super().leave()

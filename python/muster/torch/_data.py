@@ -100,7 +100,7 @@ def _start_worker(owner: int, own: Callable[[int], object] | None, worker: int) 
         own(worker)
 
 
-class Feed:
+class BatchSource:
     """A replica's source of batches and seeds. A loader reads ahead until the share changes."""
 
     def __init__(

@@ -16,7 +16,7 @@ from muster import _events
 from muster._errors import FailureError, InvalidArgumentError
 from muster._replica import Step
 from muster.torch._buckets import Bucket, group
-from muster.torch._reducers import GroupError, OverGroup, OverLinks
+from muster.torch._reducers import GroupError, ProcessGroupReducer, NativeReducer
 from muster.torch._shards import is_sharded, local, sum_over_shards
 
 # Weights are added as multiples of this, so that their sum does not depend on the members.
@@ -73,7 +73,7 @@ class Gradients:
         parameters: list[nn.Parameter],
         make_bucket: Callable[[list[nn.Parameter]], Bucket],
         bucket_bytes: int,
-        reducer: OverLinks | OverGroup,
+        reducer: NativeReducer | ProcessGroupReducer,
         overlap: bool,
     ) -> None:
         self._parameters = parameters
@@ -103,7 +103,7 @@ class Gradients:
         self._started = 0
         self._weights = _Weights(self._sharded)
         self._planned = self.reduced = False
-        self.objection: str | None = None  # Why the attempt must be redone.
+        self.veto_reason: str | None = None  # Why the attempt must be redone.
 
     def end(self) -> None:
         self._step = None
@@ -199,11 +199,11 @@ class Gradients:
     def _give_up_overlap(self) -> None:
         if self._overlap:
             self._overlap = False
-            self.objection = "a parameter got a second gradient after its first had been sent"
+            self.veto_reason = "a parameter got a second gradient after its first had been sent"
             _events.logger.warning(
                 "%s, so this step is redone, and reductions now wait for the last backward pass; "
                 "overlap=False saves that",
-                self.objection,
+                self.veto_reason,
             )
 
     def reduce(self) -> None:
@@ -213,7 +213,7 @@ class Gradients:
         self.reduced = True
         weight = self._weights.total(max((max(each.used) for each in self._buckets), default=0))
         if self._trainable != self._find_trainable():
-            self.objection = "a parameter's requires_grad changed during the step"
+            self.veto_reason = "a parameter's requires_grad changed during the step"
         rest = self._buckets[self._started :]
         for bucket in rest:
             bucket.seal(self._count)
@@ -223,7 +223,7 @@ class Gradients:
             self._failures_alone += error.alone
             if self._failures_alone == _MOST_FAILURES_ALONE:
                 raise FailureError(f"{error}, on this member alone, again and again") from error
-            self.objection = str(error)
+            self.veto_reason = str(error)
             self._hand_out_zeros()
             return
         self._failures_alone = 0

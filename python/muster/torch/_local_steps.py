@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from muster import _replica
 from muster._arguments import flag
 from muster._errors import FailureError, InvalidArgumentError
-from muster.torch._data import Feed, at_least
+from muster.torch._data import BatchSource, at_least
 from muster.torch._global_model import GlobalModel
 from muster.torch._replica import check_model, refuse_options
 from muster.torch._shards import local
@@ -33,11 +33,13 @@ from muster.torch._state import State
 class LocalStep:
     """One step of this member's own. It needs no commit."""
 
-    def __init__(self, number: int, round_: _replica.Step, model: nn.Module, feed: Feed) -> None:
+    def __init__(
+        self, number: int, round_: _replica.Step, model: nn.Module, source: BatchSource
+    ) -> None:
         self.number = number
         self.members = round_.active_members
         self.member_index = round_.member_index
-        self._round, self._model, self._feed = round_, model, feed
+        self._round, self._model, self._source = round_, model, source
         self._weight = 1
         self._stops = False
 
@@ -50,7 +52,7 @@ class LocalStep:
         share = self._round.share(at_least("count", count, 1))
         self._weight = len(share)
         for index in share:
-            self._feed.seed(self.number, index)
+            self._source.seed(self.number, index)
             yield index
         if len(share) > 1:
             for parameter in self._model.parameters():
@@ -59,7 +61,7 @@ class LocalStep:
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """As `micro_batches`, but gives their data. The loader's `batch_sampler` is a `Sampler`."""
-        return self._feed.batches(loader, self.number, self._round.share, self.micro_batches)
+        return self._source.batches(loader, self.number, self._round.share, self.micro_batches)
 
 
 class _Schedule:
@@ -169,7 +171,7 @@ class DiLoCo(_replica.Replica):
             (state.save, state.load), in_place=True, checkpoint_every=rounds, **options
         )
         devices = [local(each).device for each in model.parameters()]
-        self._feed = Feed(seed, devices, self.shard, self.ranks_per_replica)
+        self._source = BatchSource(seed, devices, self.shard, self.ranks_per_replica)
 
     def steps(self, total: int) -> _replica.Steps[LocalStep]:  # type: ignore[override]
         """Yields this member's steps, each with no gradients. The model ends as the global one."""
@@ -177,7 +179,7 @@ class DiLoCo(_replica.Replica):
 
     def _local_steps(self, total: int) -> Iterator[LocalStep]:
         rounds = self._attempts(-(-total // self._round_steps))
-        with contextlib.closing(rounds), contextlib.closing(self._feed):
+        with contextlib.closing(rounds), contextlib.closing(self._source):
             for round_ in rounds:
                 yield from self._run(round_, total)
         self._global.overwrite_local()
@@ -204,7 +206,7 @@ class DiLoCo(_replica.Replica):
             if self._schedule:
                 self._schedule.move_to(number)
             self._model.zero_grad()
-            yield (step := LocalStep(number, round_, self._model, self._feed))
+            yield (step := LocalStep(number, round_, self._model, self._source))
             if self._left:
                 return
             self._stops |= step._stops

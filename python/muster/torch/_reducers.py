@@ -29,7 +29,7 @@ class GroupError(Exception):
     alone = False  # This member's failed, and no other's had.
 
 
-class OverLinks:
+class NativeReducer:
     """Muster's own collectives."""
 
     def __init__(self, quantized: bool) -> None:
@@ -177,7 +177,7 @@ class _Group:
         self.works.clear()
 
 
-class OverGroup:
+class ProcessGroupReducer:
     """A torch process group, which is aborted and built anew with each quorum.
 
     It would wait out its timeout for a member that is frozen, or dead and not its neighbour. So

@@ -18,9 +18,9 @@ from muster._arguments import choice, flag, seconds
 from muster._errors import FailureError, InvalidArgumentError
 from muster.torch._buckets import Bucket, ExactBucket, StagedBucket
 from muster.torch._buffers import Buffers
-from muster.torch._data import Feed, at_least
+from muster.torch._data import BatchSource, at_least
 from muster.torch._gradients import Gradients
-from muster.torch._reducers import OverGroup, OverLinks
+from muster.torch._reducers import ProcessGroupReducer, NativeReducer
 from muster.torch._shards import local
 from muster.torch._state import State, Stateful, Trainable, named
 
@@ -36,9 +36,9 @@ class Step:
     """
 
     def __init__(
-        self, step: _replica.Step, gradients: Gradients, buffers: Buffers, feed: Feed
+        self, step: _replica.Step, gradients: Gradients, buffers: Buffers, source: BatchSource
     ) -> None:
-        self._step, self._gradients, self._buffers, self._feed = step, gradients, buffers, feed
+        self._step, self._gradients, self._buffers, self._source = step, gradients, buffers, source
         self.committed = False
         buffers.remember()
         gradients.begin(step)
@@ -61,16 +61,16 @@ class Step:
         self._gradients.expect(count)
         for index in share:
             self._gradients.next_micro_batch(last=index == share[-1])
-            self._feed.seed(step.number, index)
+            self._source.seed(step.number, index)
             yield index
             if not step._open:
                 return
         self.reduce()
-        self._feed.seed(step.number, count)  # An update that draws any must draw the same ones.
+        self._source.seed(step.number, count)  # An update that draws any must draw the same ones.
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """As `micro_batches`, but gives their data. The loader's `batch_sampler` is a `Sampler`."""
-        return self._feed.batches(loader, self._step.number, self._step.share, self.micro_batches)
+        return self._source.batches(loader, self._step.number, self._step.share, self.micro_batches)
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """`loss.backward()`, for a mean over `weight` items, such as tokens. The default is 1."""
@@ -104,8 +104,8 @@ class Step:
     def _prepare(self, call: str) -> bool:
         self._step._handle(call)
         self._gradients.reduce()
-        if objection := self._gradients.objection:
-            self.veto(objection)
+        if veto_reason := self._gradients.veto_reason:
+            self.veto(veto_reason)
             return False
         self._buffers.agree(self._step)
         self._end()
@@ -187,7 +187,9 @@ class Replica(_replica.Replica):
             parameters,
             ExactBucket if exact else _bucket_for_links if kind == "muster" else Bucket,
             at_least("bucket_bytes", bucket_bytes, 1),
-            OverLinks(quantized) if kind == "muster" else OverGroup(kind, devices[0], timeout),
+            NativeReducer(quantized)
+            if kind == "muster"
+            else ProcessGroupReducer(kind, devices[0], timeout),
             flag("overlap", overlap),
         )
         self._buffers = buffers = Buffers(
@@ -201,7 +203,7 @@ class Replica(_replica.Replica):
                 each.scale(torch.zeros((), device=devices[0]))
         callbacks = (lambda: state.save(buffers.stand_ins()), state.load)
         super().__init__(callbacks, in_place=True, **options)
-        self._feed = Feed(seed, devices, self.shard, self.ranks_per_replica)
+        self._source = BatchSource(seed, devices, self.shard, self.ranks_per_replica)
 
     def steps(self, total: int) -> _replica.Steps[Step]:  # type: ignore[override]
         """As `muster.Replica.steps`. Each attempt starts with no gradients."""
@@ -209,13 +211,13 @@ class Replica(_replica.Replica):
 
     def _with_gradients(self, total: int) -> Iterator[Step]:
         with contextlib.ExitStack() as stack:
-            stack.callback(self._feed.close)
+            stack.callback(self._source.close)
             stack.callback(self._gradients.close)
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.register_step_pre_hook(self._check_committed))
             stack.callback(setattr, self, "_attempt", None)
             for step in stack.enter_context(contextlib.closing(self._attempts(total))):
-                self._attempt = Step(step, self._gradients, self._buffers, self._feed)
+                self._attempt = Step(step, self._gradients, self._buffers, self._source)
                 yield self._attempt
                 self._attempt = None
 
