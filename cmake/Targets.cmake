@@ -1,7 +1,7 @@
 # How libraries, programs and tests are declared.
 
-# muster_view(OUT NAME folders...): sets OUT to an include directory that shows only these folders of
-# src. A subfolder with a CMakeLists.txt is a layer of its own, and is left out.
+# muster_view(OUT NAME folders...): sets OUT to an include directory that shows only these folders
+# of src. A subfolder with a CMakeLists.txt is a layer of its own, and is left out.
 function(muster_view out name)
   set(view "${PROJECT_BINARY_DIR}/layers/${name}")
   file(REMOVE_RECURSE "${view}")
@@ -25,7 +25,8 @@ function(muster_view out name)
   set(${out} "${view}" PARENT_SCOPE)
 endfunction()
 
-# muster_library(NAME SOURCES ... [WITH folders...] [USES layers...] [PUBLIC libs...] [PRIVATE libs...])
+# muster_library(NAME SOURCES ... [WITH folders...] [USES layers...]
+#                [PUBLIC libs...] [PRIVATE libs...])
 #
 # Declares muster_NAME for this folder of src, and those WITH it. Its headers are included by their
 # path below src, and are visible only to targets that use it, so an include that breaks the

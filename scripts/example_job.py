@@ -13,7 +13,7 @@ from typing import IO, Self, TypeVar
 
 BIN = Path(__file__).resolve().parent.parent / "build" / "bin"
 TRANSPORTS = ("tcp", "shm")
-PATIENCE = 120.0  # Seconds without a commit, after which a job counts as hung.
+TIMEOUT = 120.0  # Seconds without a commit, after which a job counts as hung.
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class ExampleJob:
         with self._changed:
             while self._open_streams > 0:
                 self._pause("its end")
-        if (status := self._process.wait(PATIENCE)) != 0:
+        if (status := self._process.wait(TIMEOUT)) != 0:
             raise self.error(f"`muster run` exited with status {status}")
         if len(digests := {result.digest for result in self.results}) != 1:
             raise self.error(f"the workers gave {len(digests)} digests: {sorted(digests)}")
@@ -152,7 +152,7 @@ class ExampleJob:
         return JobError("\n    ".join([message, *self.log[-15:]]))
 
     def _pause(self, what: str) -> None:
-        left = self._last_commit_at + PATIENCE - time.monotonic()
+        left = self._last_commit_at + TIMEOUT - time.monotonic()
         if left <= 0:
             raise self.error(f"the job hung before {what}")
         self._changed.wait(left)

@@ -12,14 +12,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
-PATIENCE = 120.0  # Seconds. Only a hang takes this long.
+TIMEOUT = 120.0  # Seconds. Only a hang takes this long.
 
 T = TypeVar("T")
 
 
 def eventually(condition: Callable[[], T | None], what: str) -> T:
     """The first true value of something that nothing announces."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting until {what}")
@@ -86,9 +86,9 @@ class Watched:
     def wait(self) -> int:
         """Its exit status, once all its output is in."""
         with self._changed:
-            if not self._changed.wait_for(lambda: self._open_streams == 0, PATIENCE):
+            if not self._changed.wait_for(lambda: self._open_streams == 0, TIMEOUT):
                 raise self._error("does not end")
-        return self._process.wait(PATIENCE)
+        return self._process.wait(TIMEOUT)
 
     def await_log(self, part: str, start: int = 0) -> str:
         return self._await(self.err, start, repr(part), lambda line: part in line)
@@ -103,7 +103,7 @@ class Watched:
         return [record for record in map(json.loads, self.out) if record["event"] == event]
 
     def _await(self, lines: list[str], start: int, what: str, wanted: Callable[[str], bool]) -> str:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         with self._changed:
             while True:
                 for line in lines[start:]:

@@ -11,7 +11,7 @@ from textwrap import dedent
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-PATIENCE = 400  # Seconds. Only a hang takes this long.
+TIMEOUT = 400  # Seconds. Only a hang takes this long.
 
 # All but the build's own setting would reach the programs under test.
 for name in set(os.environ) - {"MUSTER_WERROR"}:
@@ -47,7 +47,7 @@ class Child(subprocess.Popen):
 
     def finish(self):
         """Its exit status, stdout and stderr."""
-        out, err = self.communicate(timeout=PATIENCE)
+        out, err = self.communicate(timeout=TIMEOUT)
         return self.returncode, out, err
 
     def output(self):

@@ -40,9 +40,9 @@ Communicator Connect(const Arguments& arguments) {
   absl::StatusOr<Listener> listener = Listener::Bind({.host = arguments.Text("--host")});
   Check(listener.status());
   const std::filesystem::path folder = arguments.Text("--folder");
-  const std::filesystem::path draft = folder / (arguments.Text("--rank") + ".draft");
-  std::ofstream(draft) << listener->address();
-  std::filesystem::rename(draft, folder / arguments.Text("--rank"));
+  const std::filesystem::path temporary = folder / (arguments.Text("--rank") + ".new");
+  std::ofstream(temporary) << listener->address();
+  std::filesystem::rename(temporary, folder / arguments.Text("--rank"));
 
   const bool tcp = arguments.Text("--transport") == "tcp";
   Communicator::Options options = {.rank = arguments.Number("--rank"),

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from cases import MIB
 from namespaces import Host
 
-PATIENCE = 10  # Seconds.
+TIMEOUT = 10  # Seconds.
 RAMP_SECONDS = 1.0
 MEASURED_SECONDS = 2.0
 
@@ -21,10 +21,10 @@ def connect(stack: ExitStack, source: Host, sink: Host) -> tuple[socket.socket, 
         listener.bind((sink.address, 0))
         listener.listen()
         near = stack.enter_context(source.new_socket())
-        near.settimeout(PATIENCE)
+        near.settimeout(TIMEOUT)
         near.connect(listener.getsockname())
         far = stack.enter_context(listener.accept()[0])
-        far.settimeout(PATIENCE)
+        far.settimeout(TIMEOUT)
         return near, far
 
 

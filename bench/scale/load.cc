@@ -81,55 +81,54 @@ class Load : public Streams::Handler {
 };
 
 // Each registers, and then goes to a barrier.
-class Nodes final : public Load {
+class StoreClients final : public Load {
  public:
-  Nodes(const SocketAddress& address, int count)
+  StoreClients(const SocketAddress& address, int count)
       : Load(address, kSessionMethod, count), answers_(count) {}
 
  private:
   static constexpr std::uint64_t kRegistration = session::kHeartbeatId + 1;
 
-  void Send(int node, session::Call call) {
-    call.answers_read = answers_[node];
-    for (const absl::Cord& message : Encode(call)) streams().Send(node, message);
+  void Send(int rank, session::Call call) {
+    call.answers_read = answers_[rank];
+    for (const absl::Cord& message : Encode(call)) streams().Send(rank, message);
   }
 
-  void GoToBarrier(int node) {
-    const auto round = static_cast<std::int64_t>(answers_[node] - 1);
-    Send(node,
-         {kRegistration + answers_[node], coordination::Barrier{"load", round, absl::Minutes(2)}});
+  void GoToBarrier(int rank) {
+    const auto round = static_cast<std::int64_t>(answers_[rank] - 1);
+    Send(rank, {kRegistration + answers_[rank], store::Barrier{"load", round, absl::Minutes(2)}});
   }
 
   void Again(int /*repeat*/) override {
-    for (int node = 0; node < count(); ++node) GoToBarrier(node);
+    for (int rank = 0; rank < count(); ++rank) GoToBarrier(rank);
   }
 
-  void OnOpened(int /*node*/) override {}
+  void OnOpened(int /*rank*/) override {}
 
-  absl::Status OnMessage(int node, const std::string& bytes) override {
+  absl::Status OnMessage(int rank, const std::string& bytes) override {
     MUSTER_ASSIGN_OR_RETURN(const auto message, session::DecodeServiceMessage(bytes));
-    if (const auto* welcome = std::get_if<session::Welcome>(&message)) {
-      interval_ = welcome->heartbeat_timeout / 5;
-      Send(node, {.body = session::Hello{{node, Incarnation{1}}, /*attempt=*/1}});
-      OnTime(node);
-      Send(node, {kRegistration, coordination::Register{.nodes = count()}});
+    if (const auto* register_response = std::get_if<session::HelloResponse>(&message)) {
+      interval_ = register_response->heartbeat_timeout / 5;
+      Send(rank, {.body = session::Hello{{rank, Incarnation{1}}, /*attempt=*/1}});
+      OnTime(rank);
+      Send(rank, {kRegistration, store::Register{.ranks = count()}});
     }
     const auto* answer = std::get_if<session::Answer>(&message);
     if (answer == nullptr) return absl::OkStatus();
     MUSTER_RETURN_IF_ERROR(answer->reply.status);
     if (answer->id == session::kHeartbeatId) return absl::OkStatus();
-    ++answers_[node];
+    ++answers_[rank];
     if (answer->id == kRegistration) {
-      GoToBarrier(node);
+      GoToBarrier(rank);
     } else {
       Arrive();
     }
     return absl::OkStatus();
   }
 
-  void OnTime(int node) override {
-    Send(node, {session::kHeartbeatId, coordination::Heartbeat{}});
-    streams().WakeAt(node, MonotonicNow() + interval_);
+  void OnTime(int rank) override {
+    Send(rank, {session::kHeartbeatId, store::Heartbeat{}});
+    streams().WakeAt(rank, MonotonicNow() + interval_);
   }
 
   std::vector<std::uint64_t> answers_;
@@ -172,8 +171,8 @@ class Members final : public Load {
     MUSTER_ASSIGN_OR_RETURN(const std::optional<CoordinatorMessage> message, Decode(wire));
     if (message) machines_[rank].Receive(MonotonicNow(), *message);
     if (wire.has_announcement()) {
-      const auto& referral = machines_[rank].referral();
-      const auto size = referral ? referral->members : wire.announcement().members_size();
+      const auto& relay_parent = machines_[rank].relay_parent();
+      const auto size = relay_parent ? relay_parent->members : wire.announcement().members_size();
       if (size != count())
         return absl::AbortedError(absl::StrFormat("a quorum of %d formed", size));
     }
@@ -207,7 +206,7 @@ absl::Status Run(const std::string& text, bool members, int count) {
   MUSTER_ASSIGN_OR_RETURN(const HostPort name, HostPort::Parse(text));
   MUSTER_ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, Resolve(name));
   return members ? Members(addresses.front(), count).Play()
-                 : Nodes(addresses.front(), count).Play();
+                 : StoreClients(addresses.front(), count).Play();
 }
 
 }  // namespace

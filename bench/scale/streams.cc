@@ -36,7 +36,7 @@ class Streams::Impl {
   }
 
   absl::Status Run(const std::function<bool()>& done) {
-    const absl::Time deadline = MonotonicNow() + kPatience;
+    const absl::Time deadline = MonotonicNow() + kWaitTimeout;
     while (!done()) {
       if (MonotonicNow() >= deadline)
         return absl::DeadlineExceededError("the coordinator is stuck");
@@ -49,7 +49,7 @@ class Streams::Impl {
       void* tag = nullptr;
       bool ok = false;
       const absl::Time due = timers_.empty() ? deadline : timers_.begin()->first;
-      if (lanes_.Next(&tag, &ok, due) == grpc::CompletionQueue::GOT_EVENT) {
+      if (queues_.Next(&tag, &ok, due) == grpc::CompletionQueue::GOT_EVENT) {
         MUSTER_RETURN_IF_ERROR(Complete(*static_cast<Tag*>(tag), ok));
       }
     }
@@ -75,7 +75,7 @@ class Streams::Impl {
   }
 
  private:
-  static constexpr absl::Duration kPatience = absl::Minutes(2);
+  static constexpr absl::Duration kWaitTimeout = absl::Minutes(2);
   // One thread plays them all, and must find time for the heartbeats of those that are open.
   static constexpr int kMostOpening = 256;
 
@@ -107,7 +107,7 @@ class Streams::Impl {
   void Open() {
     Stream& stream = streams_.emplace_back(static_cast<int>(streams_.size()));
     stream.call = stream.stub.emplace(ChannelTo(address_))
-                      .PrepareCall(&stream.context, method_, lanes_.Enter());
+                      .PrepareCall(&stream.context, method_, queues_.Enter());
     stream.call->StartCall(&stream.opened);
     ++opening_;
   }
@@ -141,7 +141,7 @@ class Streams::Impl {
   Handler& handler_;
   grpc::CompletionQueue queue_;
   std::deque<Stream> streams_;
-  Lanes lanes_{queue_};
+  CompletionQueuePool queues_{queue_};
   std::set<std::pair<absl::Time, int>> timers_;
   int opening_ = 0;
 };

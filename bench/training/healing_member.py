@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 import muster
 
 ARRAYS = 64
-PATIENCE = 600.0
+TIMEOUT = 600.0
 
 
 def resident(kind: str) -> int:
@@ -37,7 +37,7 @@ def plain_tcp(job: muster.Job, memory: NDArray[np.uint64], host: str, key: str) 
             with server.accept()[0] as link:
                 link.sendall(rest)
         return 0.0
-    with socket.create_connection((host, int(job.store.get(key, timeout=PATIENCE)))) as link:
+    with socket.create_connection((host, int(job.store.get(key, timeout=TIMEOUT)))) as link:
         began = time.perf_counter()
         while rest:
             rest = rest[link.recv_into(rest) or sys.exit("the data ended early") :]
@@ -61,7 +61,7 @@ def main() -> None:
         with muster.Replica(
             callbacks, in_place=True, initial_step=1 - rank, hash_interval=0
         ) as replica:
-            job.barrier("ready", timeout=PATIENCE)
+            job.barrier("ready", timeout=TIMEOUT)
             began = time.perf_counter()
             for step in replica.steps(2):
                 healed = time.perf_counter() - began

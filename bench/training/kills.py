@@ -32,7 +32,7 @@ from setting import (
 from stalls import Run
 
 FIRST_KILL = 5.0  # Seconds.
-PATIENCE = 300.0
+TIMEOUT = 300.0
 TUNED_LIGHTHOUSE = ["--heartbeat_timeout_ms=500", "--join_timeout_ms=100", "--quorum_tick_ms=10"]
 SYSTEMS = ("muster", "torchft", "torchft-tuned", "torchrun", "torchrun-tuned")
 
@@ -96,7 +96,7 @@ class Job:
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Meanwhile it restarts torchft's replicas, which have no launcher."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             if time.monotonic() > deadline:
                 self._log.seek(0)

@@ -23,11 +23,11 @@ nb::object BytesOrNone(const std::optional<std::string>& value) {
 void SetMany(const StoreHandle& self, const nb::dict& given, bool overwrite) {
   // The store checks the limits too, but only after the values have been copied.
   std::vector<Store::Entry> entries;
-  CallScale scale;
+  RequestSizeCheck size_check;
   for (const auto [key, value] : given) {
     entries.emplace_back(BytesOfText(key), "");
     const BytesView view(value);
-    Unwrap(scale.Add(entries.back().first, view.text().size()));
+    Unwrap(size_check.Add(entries.back().first, view.text().size()));
     entries.back().second = std::string(view.text());
   }
   self.Call([&](const Store& store) {
@@ -36,7 +36,7 @@ void SetMany(const StoreHandle& self, const nb::dict& given, bool overwrite) {
 }
 
 nb::list GetMany(const StoreHandle& self, const nb::list& given, double seconds) {
-  Unwrap(CallScale::CheckCount(given.size()));
+  Unwrap(RequestSizeCheck::CheckCount(given.size()));
   std::vector<std::string> keys;
   for (const nb::handle key : given) keys.push_back(BytesOfText(key));
   const std::vector<std::string> found =
@@ -72,10 +72,10 @@ std::int64_t Add(const StoreHandle& self, nb::handle given, std::int64_t amount)
 nb::tuple CompareAndSet(const StoreHandle& self, nb::handle given, nb::handle before,
                         nb::handle after) {
   const std::string key = BytesOfText(given);
-  CallScale scale;
+  RequestSizeCheck size_check;
   const auto copy = [&](nb::handle value) {
     const BytesView view(value);
-    Unwrap(scale.Add(key, view.text().size()));
+    Unwrap(size_check.Add(key, view.text().size()));
     return std::string(view.text());
   };
   const auto expected = before.is_none() ? std::nullopt : std::optional(copy(before));

@@ -77,7 +77,7 @@ class Handle {
     if (generation_ != ForkGeneration()) Leak();
     if (std::shared_ptr<T> object = std::move(object_)) {
       RunUnlocked([&] {
-        const InterruptScope impatient([] { return true; });
+        const InterruptScope never_waits([] { return true; });
         object.reset();
       });
     }

@@ -257,7 +257,7 @@ void BindReplica(nb::module_& module) {
       {{Py_bf_getbuffer, reinterpret_cast<void*>(Received::GetBuffer)}, {}}};
   nb::class_<Received>(module, "Received", nb::type_slots(slots.data()));  // NOLINT(*-unused-raii)
 
-  SignalDelay::SetLastAct(FlushOutput);
+  SignalDelay::SetFlushHook(FlushOutput);
 
   using Self = PythonReplica;
   nb::class_<Self>(module, "Replica")

@@ -25,7 +25,7 @@ constexpr const char* kFooter = R"(Examples:
 )";
 
 // What may follow a command, or one of its flags.
-struct Offer {
+struct Candidates {
   std::string path;  // "bench allreduce"
   std::string flag;  // Empty for the command itself.
   std::vector<std::string> words;
@@ -37,8 +37,8 @@ std::vector<std::string> ChoicesOf(const Flag& flag) {
   return absl::StrSplit(flag.value_name, '|');
 }
 
-void Collect(const Command& command, const std::string& path, std::vector<Offer>& offers) {
-  Offer own = {.path = path};
+void Collect(const Command& command, const std::string& path, std::vector<Candidates>& offers) {
+  Candidates own = {.path = path};
   for (const Flag& flag : command.flags) {
     const std::vector<std::string> names =
         flag.names.starts_with('-') ? std::vector<std::string>(absl::StrSplit(flag.names, ','))
@@ -59,10 +59,10 @@ void Collect(const Command& command, const std::string& path, std::vector<Offer>
   offers.push_back(own);
 }
 
-std::string ForBash(const std::vector<Offer>& offers, bool in_zsh) {
+std::string ForBash(const std::vector<Candidates>& offers, bool in_zsh) {
   std::vector<std::string> paths;
   std::string cases;
-  for (const Offer& offer : offers) {
+  for (const Candidates& offer : offers) {
     if (offer.flag.empty()) paths.push_back(absl::StrCat("'", offer.path, "'"));
     absl::StrAppendFormat(
         &cases, "    '%s:'%s) %s ;;\n", offer.path, offer.flag.empty() ? "*" : offer.flag,
@@ -135,7 +135,7 @@ absl::StatusOr<std::string> ScriptFor(absl::string_view shell) {
   if (name == "zsh")
     script =
         "autoload -Uz compinit bashcompinit\n(($+functions[compdef])) || compinit\nbashcompinit\n";
-  std::vector<Offer> offers;
+  std::vector<Candidates> offers;
   Collect(root, root.name, offers);
   return script + ForBash(offers, name == "zsh");
 }

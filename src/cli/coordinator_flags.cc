@@ -21,9 +21,9 @@ Flag PrefixFlag(EtcdOptions& etcd) {
 
 }  // namespace
 
-void AddKeeperFlags(std::vector<Flag>& flags, Keeper::Options& options) {
+void AddDaemonFlags(std::vector<Flag>& flags, CoordinatorDaemon::Options& options) {
   EtcdOptions& etcd = options.etcd;
-  Server::Options& server = options.host.server;
+  Server::Options& server = options.coordinator.server;
   flags.insert(
       flags.end(),
       {PathFlag("--state-dir", "DIR", "Keep the job's record and store here, to survive a restart",

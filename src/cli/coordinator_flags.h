@@ -12,7 +12,7 @@
 namespace muster::cli {
 
 // Those of `run` and `serve` that say where the coordinator keeps its state, and whom it admits.
-void AddKeeperFlags(std::vector<Flag>& flags, Keeper::Options& options);
+void AddDaemonFlags(std::vector<Flag>& flags, CoordinatorDaemon::Options& options);
 
 // The operand of the commands that ask a coordinator, and then its addresses.
 Flag CoordinatorOperand(std::vector<HostPort>& addresses);

@@ -26,7 +26,7 @@ int Run(const Arguments& arguments) {
         absl::InvalidArgumentError("--timeout and --link-timeout must be more than zero"));
   }
   absl::Status printed;
-  const bool healthy = doctor::Examine(arguments.options, [&](const doctor::Findings& findings) {
+  const bool healthy = doctor::RunChecks(arguments.options, [&](const doctor::Findings& findings) {
     printed = PrintResult(arguments.json ? findings.AsJson() : findings.AsText());
   });
   return healthy || !printed.ok() ? ExitStatus(printed) : kExitFailure;

@@ -62,13 +62,13 @@ absl::StatusOr<std::vector<ReplicaId>> Ask(const SocketAddress& coordinator,
 
 // Those of `drained` that are not known to have left.
 std::vector<ReplicaId> Remaining(const std::vector<ReplicaId>& drained,
-                                 const monitor::Report& report) {
+                                 const status::Report& report) {
   std::set<ReplicaId> present;
   for (const ReplicaStatus& replica : report.job.replicas) {
     // A later coordinator knows of no drain.
     if (replica.draining || replica.in_quorum) present.insert(replica.replica);
   }
-  for (const fleet::HostStatus& host : report.hosts) {
+  for (const agents::NodeStatus& host : report.hosts) {
     present.insert(host.leaving.begin(), host.leaving.end());
   }
   std::vector<ReplicaId> remaining;

@@ -42,8 +42,8 @@ a row without committing a step sits out, and the job fails if it cannot go on w
 
 struct Arguments {
   launch::RunOptions options;
-  launch::SiteOptions site;
-  Keeper::Options coordinator;
+  launch::NodeOptions placement;
+  CoordinatorDaemon::Options coordinator;
   std::optional<absl::Duration> drill_interval;
   std::optional<std::uint64_t> drill_seed;
 };
@@ -88,23 +88,23 @@ bool IsDoctor(const std::vector<std::string>& command) {
          std::filesystem::path(command[0]).filename() == "muster";
 }
 
-void AddSiteFlags(std::vector<Flag>& flags, Arguments& arguments) {
-  launch::SiteOptions& site = arguments.site;
+void AddNodeFlags(std::vector<Flag>& flags, Arguments& arguments) {
+  launch::NodeOptions& placement = arguments.placement;
   flags.insert(
       flags.end(),
       {OptionalIntFlag("--nnodes", "H",
-                       "How many hosts the job starts with (default: the launcher's)", site.nodes,
-                       1, kMaxRanks),
+                       "How many hosts the job starts with (default: the launcher's)",
+                       placement.nodes, 1, kMaxRanks),
        OptionalIntFlag("--node-rank", "I",
-                       "This host's number (default: the launcher's, or a free one)", site.node, 0,
-                       kMaxRanks - 1),
+                       "This host's number (default: the launcher's, or a free one)",
+                       placement.node, 0, kMaxRanks - 1),
        TextFlag("--coordinator", "HOST:PORT", "On host 0 or of `muster serve`; a list with etcd",
-                site.coordinator),
+                placement.coordinator),
        ParsedFlag("--bind", "HOST:PORT", "Where this host's coordinator and dashboard listen",
-                  site.bind, HostPort::Parse),
+                  placement.bind, HostPort::Parse),
        DurationFlag("--start-timeout", "The wait for the coordinator and the other hosts",
                     arguments.options.start_timeout)});
-  AddKeeperFlags(flags, arguments.coordinator);
+  AddDaemonFlags(flags, arguments.coordinator);
 }
 
 int Run(const Arguments& arguments) {
@@ -118,7 +118,8 @@ int Run(const Arguments& arguments) {
   drill.interval = arguments.drill_interval.value_or(drill.interval);
   drill.seed = arguments.drill_seed.value_or(RandomId() % 1'000'000);  // Short enough to retype.
   if (IsDoctor(options.command)) options.max_restarts = options.max_restarts.value_or(0);
-  const absl::StatusOr<int> status = launch::RunJob(options, arguments.site, arguments.coordinator);
+  const absl::StatusOr<int> status =
+      launch::RunJob(options, arguments.placement, arguments.coordinator);
   return status.ok() ? *status : ExitStatus(status.status());
 }
 
@@ -129,10 +130,10 @@ Command RunCommand() {
   launch::RunOptions& options = arguments->options;
   std::vector<Flag> flags = {
       Required(IntFlag("-n,--workers", "N", "How many workers to start on this host",
-                       options.workers, 1, fleet::kMaxWorkers)),
+                       options.workers, 1, agents::kMaxWorkers)),
       IntFlag("--ranks-per-replica", "R",
               "How many workers share one copy of the state (default 1)", options.ranks_per_replica,
-              1, fleet::kMaxWorkers),
+              1, agents::kMaxWorkers),
       ParsedFlag("--restart", "failed|all",
                  "Which workers restart after a failure (default failed)", options.restart_all,
                  ParseRestartAll),
@@ -154,7 +155,7 @@ Command RunCommand() {
                  arguments->drill_interval, ParseDuration));
   flags.push_back(ParsedFlag("--drill-seed", "S", "Fixes the order of victims (default random)",
                              arguments->drill_seed, ParseSeed));
-  AddSiteFlags(flags, *arguments);
+  AddNodeFlags(flags, *arguments);
   return {.name = "run",
           .summary = "Start workers on this host, and restart those that die or hang",
           .footer = kFooter,

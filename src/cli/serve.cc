@@ -58,12 +58,12 @@ void ExitIfLogIsStuck(const launch::Console& console, int status) {
 }
 
 struct Arguments {
-  Keeper::Options keeper;
+  CoordinatorDaemon::Options daemon_options;
   TlsFiles tls = TlsFiles::OfThisServer();
 };
 
-absl::Status Serve(Keeper::Options options, const TlsFiles& tls) {
-  CoordinatorHost::Options& arguments = options.host;
+absl::Status Serve(CoordinatorDaemon::Options options, const TlsFiles& tls) {
+  CoordinatorServer::Options& arguments = options.coordinator;
   MUSTER_ASSIGN_OR_RETURN(arguments.server.tls, ReadServerTls(tls));
   RaiseOpenFileLimit();
   constexpr std::array kSignals = {SIGINT, SIGTERM};
@@ -73,26 +73,28 @@ absl::Status Serve(Keeper::Options options, const TlsFiles& tls) {
 
   // Events come under the coordinator's lock, where a slow stderr would stall every worker.
   launch::Console console(wake.get());
-  arguments.coordinator.on_event = [&](absl::Time /*time*/, const Event& event) {
+  arguments.quorum_service.on_event = [&](absl::Time /*time*/, const Event& event) {
     console.Log(LevelOf(event), Describe(event));
   };
   arguments.server.token = GetEnv("MUSTER_TOKEN").value_or("");
-  arguments.hub.on_trouble = [&](const std::string& line) { console.Log(LogWarning, line); };
-  arguments.hub.coordination.nodes = arguments.coordinator.quorum.expected_replicas;
-  const QuorumOptions& quorum = arguments.coordinator.quorum;
+  arguments.store_service.on_trouble = [&](const std::string& line) {
+    console.Log(LogWarning, line);
+  };
+  arguments.store_service.store.ranks = arguments.quorum_service.quorum.expected_replicas;
+  const QuorumOptions& quorum = arguments.quorum_service.quorum;
   arguments.server.lighthouse = {quorum.min_replicas, quorum.join_timeout,
                                  quorum.heartbeat_timeout};
-  options.on_news = [&](bool trouble, const std::string& line) {
+  options.on_log = [&](bool trouble, const std::string& line) {
     console.Log(trouble ? LogWarning : LogInfo, line);
   };
   MUSTER_RETURN_IF_ERROR(quorum.Validate());
   MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenTcp(arguments.server.bind));
-  MUSTER_ASSIGN_OR_RETURN(const auto keeper,
-                          Keeper::Start(std::move(listener), std::move(options)));
-  console.Log(LogInfo, absl::StrCat("listening on ", keeper->address().ToString()));
+  MUSTER_ASSIGN_OR_RETURN(const auto daemon_options,
+                          CoordinatorDaemon::Start(std::move(listener), std::move(options)));
+  console.Log(LogInfo, absl::StrCat("listening on ", daemon_options->address().ToString()));
 
   while (true) {
-    if (absl::Status health = keeper->health(); !health.ok()) {
+    if (absl::Status health = daemon_options->health(); !health.ok()) {
       ExitIfLogIsStuck(console, kExitFailure);
       return WithContext(health, "stopping");
     }
@@ -115,46 +117,47 @@ Flag TlsFlag(const char* name, const std::string& help, TlsFile& file) {
                     });
 }
 
-void AddHubFlags(std::vector<Flag>& flags, Hub::Options& hub) {
+void AddStoreFlags(std::vector<Flag>& flags, StoreService::Options& store_service) {
   // One flag sets every protocol's timeout, though their defaults differ.
   Flag& heartbeat = *std::ranges::find(flags, "--heartbeat-timeout", &Flag::names);
-  heartbeat.read = [&hub, read = heartbeat.read](absl::string_view text) -> absl::Status {
-    MUSTER_ASSIGN_OR_RETURN(hub.heartbeat_timeout, ParseDuration(text));
-    hub.xla_heartbeat_timeout = hub.heartbeat_timeout;
+  heartbeat.read = [&store_service, read = heartbeat.read](absl::string_view text) -> absl::Status {
+    MUSTER_ASSIGN_OR_RETURN(store_service.heartbeat_timeout, ParseDuration(text));
+    store_service.xla_heartbeat_timeout = store_service.heartbeat_timeout;
     return read(text);
   };
   flags.push_back(SwitchFlag("--recoverable", "Let a new process take a failed one's rank",
-                             hub.coordination.recoverable));
+                             store_service.store.recoverable));
   flags.push_back(DurationFlag("--registration-timeout", "How long all ranks have to connect",
-                               hub.coordination.registration_timeout));
+                               store_service.store.registration_timeout));
   flags.push_back(DurationFlag("--shutdown-timeout", "How long all ranks have to shut down",
-                               hub.coordination.shutdown_timeout));
+                               store_service.store.shutdown_timeout));
 }
 
 }  // namespace
 
 Command ServeCommand() {
   const auto arguments = std::make_shared<Arguments>();
-  CoordinatorHost::Options& host = arguments->keeper.host;
-  HostPort& bind = host.server.bind = {.host = "127.0.0.1", .port = 29510};
+  CoordinatorServer::Options& coordinator = arguments->daemon_options.coordinator;
+  HostPort& bind = coordinator.server.bind = {.host = "127.0.0.1", .port = 29510};
   std::vector<Flag> flags = {
       ParsedFlag("--bind", "HOST:PORT", "Port 0 takes a free one (default " + bind.ToString() + ")",
                  bind, HostPort::Parse),
       IntFlag("--nodes", "N", "How many workers to expect (default: what they report)",
-              host.coordinator.quorum.expected_replicas, 1, kMaxRanks)};
-  AddQuorumFlags(flags, host.coordinator.quorum);
-  AddHubFlags(flags, host.hub);
-  AddKeeperFlags(flags, arguments->keeper);
+              coordinator.quorum_service.quorum.expected_replicas, 1, kMaxRanks)};
+  AddQuorumFlags(flags, coordinator.quorum_service.quorum);
+  AddStoreFlags(flags, coordinator.store_service);
+  AddDaemonFlags(flags, arguments->daemon_options);
   flags.push_back(
       TlsFlag("--tls-cert", "Speak TLS, with this certificate", arguments->tls.certificate));
   flags.push_back(TlsFlag("--tls-key", "Its key", arguments->tls.key));
   flags.push_back(TlsFlag("--tls-client-ca", "Admit only certificates that this has signed",
                           arguments->tls.authority));
-  return {.name = "serve",
-          .summary = "Run a coordinator for workers that something else starts",
-          .footer = kFooter,
-          .flags = std::move(flags),
-          .run = [arguments] { return ExitStatus(Serve(arguments->keeper, arguments->tls)); }};
+  return {
+      .name = "serve",
+      .summary = "Run a coordinator for workers that something else starts",
+      .footer = kFooter,
+      .flags = std::move(flags),
+      .run = [arguments] { return ExitStatus(Serve(arguments->daemon_options, arguments->tls)); }};
 }
 
 }  // namespace muster::cli

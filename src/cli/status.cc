@@ -56,9 +56,9 @@ class Table {
   std::string text_;
 };
 
-void AddJob(const monitor::Report& report, Table& table) {
+void AddJob(const status::Report& report, Table& table) {
   const JobStatus& job = report.job;
-  const monitor::Progress& progress = report.progress;
+  const status::Progress& progress = report.progress;
   table.Row("quorum", job.quorum == QuorumId{} ? "none yet" : absl::StrCat(Raw(job.quorum)));
   table.Row("step",
             absl::StrCat(job.step, " of ", job.total_steps, job.finished ? ", finished" : ""));
@@ -89,37 +89,38 @@ void AddReplicas(const JobStatus& job, bool all, Table& table) {
   }
   if (left_out > 0)
     table.Row("", absl::StrCat(left_out, " replicas are training; --all lists them"));
-  for (const auto& [replica, slowdown] : monitor::Stragglers(job)) {
+  for (const auto& [replica, slowdown] : status::Stragglers(job)) {
     table.Row("straggler", absl::StrFormat("rank %d takes %.1f times as long as the median",
                                            Raw(replica), slowdown));
   }
 }
 
-std::string AsText(const monitor::Report& report, bool all) {
+std::string AsText(const status::Report& report, bool all) {
   Table table;
-  const coordination::Summary& nodes = report.coordination;
-  if (nodes.started || nodes.connected > 0) {
-    table.Row("nodes",
-              absl::StrCat(nodes.connected, " of ", nodes.nodes, " connected",
-                           nodes.failed.empty() ? "" : "; failed: " + HumanRanks(nodes.failed)));
-    table.Row("store", absl::StrCat(nodes.keys, nodes.keys == 1 ? " key, " : " keys, ",
-                                    HumanBytes(nodes.store_bytes)));
+  const store::Summary& summary = report.store;
+  if (summary.started || summary.connected > 0) {
+    table.Row(
+        "nodes",
+        absl::StrCat(summary.connected, " of ", summary.ranks, " connected",
+                     summary.failed.empty() ? "" : "; failed: " + HumanRanks(summary.failed)));
+    table.Row("store", absl::StrCat(summary.keys, summary.keys == 1 ? " key, " : " keys, ",
+                                    HumanBytes(summary.store_bytes)));
   }
   if (!report.job.replicas.empty()) AddJob(report, table);
-  for (const fleet::HostStatus& host : report.hosts) {
+  for (const agents::NodeStatus& host : report.hosts) {
     if (host.state == "present" && !all && report.hosts.size() > kMostRows) continue;
     table.Row(absl::StrCat("host ", host.node), absl::StrCat(host.name, ", ", host.state));
   }
   AddReplicas(report.job, all, table);
-  for (const monitor::TorchftReplica& replica : report.torchft) {
+  for (const status::TorchftReplica& replica : report.torchft) {
     table.Row("torchft", absl::StrCat(Quoted(replica.name),
                                       replica.in_quorum ? absl::StrCat(", at step ", replica.step)
                                                         : ", not in the quorum"));
   }
-  for (const absl::Status& failure : {report.job.failure, nodes.failure}) {
+  for (const absl::Status& failure : {report.job.failure, summary.failure}) {
     if (!failure.ok()) table.Row("failed", failure.message());
   }
-  for (const std::string& wait : monitor::Waits(report)) table.Line(wait);
+  for (const std::string& wait : status::Waits(report)) table.Line(wait);
   return table.text().empty() ? "no process has connected yet\n" : table.text();
 }
 
@@ -147,9 +148,9 @@ absl::Status ShowStatus(const Arguments& arguments) {
       continue;
     }
     last_heard = MonotonicNow();
-    const monitor::Report& report = reading->report;
+    const status::Report& report = reading->report;
     MUSTER_RETURN_IF_ERROR(PrintResult(absl::StrCat(
-        before, arguments.json ? monitor::JsonOf(report) : AsText(report, arguments.all), after)));
+        before, arguments.json ? status::JsonOf(report) : AsText(report, arguments.all), after)));
     if (!arguments.watch || report.job.finished || !report.failure().ok()) return absl::OkStatus();
   }
 }

@@ -13,5 +13,5 @@ muster_library(collective
   USES kernels net
   PRIVATE OpenSSL::Crypto)
 
-# A fused multiply-add rounds once where other processors round twice, and ranks must agree on costs.
+# A fused multiply-add rounds once where other processors round twice, and ranks must agree.
 set_source_files_properties(algorithms/cost_model.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -53,7 +53,7 @@ Arguments& Arguments::Reducible(const ConstArray& array, const ReduceOptions& op
   if (!options.quantized) return *this;
   Require(options.op == ReduceOp::kSum || options.op == ReduceOp::kAverage,
           "only a sum or an average can be quantized");
-  return Require(Folding::IsFloat(array.type) && array.type != DataType::kFloat64,
+  return Require(ReduceSpec::IsFloat(array.type) && array.type != DataType::kFloat64,
                  "only f32, f16 and bf16 can be quantized");
 }
 

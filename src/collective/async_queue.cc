@@ -17,7 +17,7 @@ namespace muster {
 
 class Work::State {
  public:
-  explicit State(Mesh& mesh) : mesh_(mesh) {}
+  explicit State(ProgressEngine& engine) : engine_(engine) {}
 
   void Finish(absl::Status result) {
     const std::lock_guard lock(mutex_);
@@ -30,8 +30,8 @@ class Work::State {
     while (!result_) {
       const absl::Status interrupt = WaitInterruptibly(finished_, lock, absl::InfiniteFuture());
       if (interrupt.ok() || result_) continue;
-      // The mesh lives for as long as any of its Work is not done.
-      mesh_.Abort(interrupt);
+      // The engine lives for as long as any of its Work is not done.
+      engine_.Abort(interrupt);
       finished_.wait(lock, [this] { return result_.has_value(); });
     }
     return *result_;
@@ -47,7 +47,7 @@ class Work::State {
   }
 
  private:
-  Mesh& mesh_;
+  ProgressEngine& engine_;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::optional<absl::Status> result_;
@@ -69,12 +69,12 @@ bool Work::WaitFor(absl::Duration timeout) const {
   return state_ == nullptr || state_->WaitFor(timeout);
 }
 
-Worker::Worker(Mesh& mesh) : mesh_(mesh) {}
+AsyncQueue::AsyncQueue(ProgressEngine& engine) : engine_(engine) {}
 
-Worker::~Worker() {
+AsyncQueue::~AsyncQueue() {
   if (!thread_.joinable()) return;
   if (unfinished_ != 0) {
-    mesh_.Abort(absl::CancelledError("the communicator was closed before its calls were done"));
+    engine_.Abort(absl::CancelledError("the communicator was closed before its calls were done"));
   }
   {
     const std::lock_guard lock(mutex_);
@@ -84,14 +84,14 @@ Worker::~Worker() {
   thread_.join();
 }
 
-Work Worker::Start(std::function<absl::Status()> calls) {
+Work AsyncQueue::Start(std::function<absl::Status()> calls) {
   try {
     if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
   } catch (const std::system_error& error) {
-    return Done(mesh_.GiveUp(absl::ResourceExhaustedError(
+    return Done(engine_.GiveUp(absl::ResourceExhaustedError(
         absl::StrCat("cannot start a thread for asynchronous calls: ", error.what()))));
   }
-  last_ = std::make_shared<Work::State>(mesh_);
+  last_ = std::make_shared<Work::State>(engine_);
   {
     const std::lock_guard lock(mutex_);
     tasks_.push_back({std::move(calls), last_});
@@ -101,27 +101,27 @@ Work Worker::Start(std::function<absl::Status()> calls) {
   return Work(last_);
 }
 
-Work Worker::Done(absl::Status result) {
-  auto state = std::make_shared<Work::State>(mesh_);
+Work AsyncQueue::Done(absl::Status result) {
+  auto state = std::make_shared<Work::State>(engine_);
   state->Finish(std::move(result));
   return Work(std::move(state));
 }
 
-void Worker::AwaitLast() { std::exchange(last_, nullptr)->Wait().IgnoreError(); }
+void AsyncQueue::AwaitLast() { std::exchange(last_, nullptr)->Wait().IgnoreError(); }
 
 // On this thread nobody else could catch it.
-absl::Status Worker::Perform(const std::function<absl::Status()>& calls) {
+absl::Status AsyncQueue::Perform(const std::function<absl::Status()>& calls) {
   try {
     return calls();
   } catch (const std::bad_alloc&) {
-    return mesh_.GiveUp(absl::ResourceExhaustedError("out of memory"));
+    return engine_.GiveUp(absl::ResourceExhaustedError("out of memory"));
   } catch (const std::exception& error) {
-    return mesh_.GiveUp(
+    return engine_.GiveUp(
         absl::UnknownError(absl::StrCat("an asynchronous call threw: ", error.what())));
   }
 }
 
-void Worker::Run() {
+void AsyncQueue::Run() {
   pthread_setname_np(pthread_self(), "muster-work");
   std::unique_lock lock(mutex_);
   while (true) {

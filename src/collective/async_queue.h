@@ -17,17 +17,18 @@
 namespace muster {
 
 // A communicator's own thread, which is started by the first Work and sleeps when there is none.
-class Worker {
+class AsyncQueue {
  public:
-  explicit Worker(Mesh& mesh);
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
-  ~Worker();  // Aborts the mesh if any Work is not done.
+  explicit AsyncQueue(ProgressEngine& engine);
+  AsyncQueue(const AsyncQueue&) = delete;
+  AsyncQueue& operator=(const AsyncQueue&) = delete;
+  ~AsyncQueue();  // Aborts the engine if any Work is not done.
 
   Work Start(std::function<absl::Status()> calls);
   Work Done(absl::Status result);
 
-  // Waits until all Work is done, so that the mesh is the caller's. An interrupt aborts the mesh.
+  // Waits until all Work is done, so that the engine is the caller's. An interrupt aborts the
+  // engine.
   void Settle() {
     if (last_ != nullptr) AwaitLast();
   }
@@ -42,7 +43,7 @@ class Worker {
   absl::Status Perform(const std::function<absl::Status()>& calls);
   void AwaitLast();
 
-  Mesh& mesh_;
+  ProgressEngine& engine_;
   std::atomic<std::size_t> unfinished_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -63,36 +63,40 @@ bool IsInFirstRevision(const Call& call) {
 class Communicator::Impl {
  public:
   explicit Impl(std::unique_ptr<Group> connected)
-      : group(std::move(connected)), mesh(group->mesh()), team(group->all()), worker(mesh) {}
+      : group(std::move(connected)),
+        engine(group->engine()),
+        subgroup(group->all()),
+        async_queue(engine) {}
 
-  Arguments Check() const { return Arguments(team.size()); }
-  std::size_t ranks() const { return static_cast<std::size_t>(team.size()); }
-  std::size_t rank() const { return static_cast<std::size_t>(team.rank()); }
+  Arguments Check() const { return Arguments(subgroup.size()); }
+  std::size_t ranks() const { return static_cast<std::size_t>(subgroup.size()); }
+  std::size_t rank() const { return static_cast<std::size_t>(subgroup.rank()); }
 
   absl::Status Admit(const Call& call, const Arguments& arguments) {
     if (arguments.sound() && (group->revision() != 0 || IsInFirstRevision(call)))
       return absl::OkStatus();
-    return mesh.GiveUp(Refusal(call.operation, call.count, call.type, arguments));
+    return engine.GiveUp(Refusal(call.operation, call.count, call.type, arguments));
   }
 
   // One whole collective. `body` may rely on sound arguments.
   template <typename Body>
   absl::Status Run(const Call& call, const Arguments& arguments, Algorithm algorithm,
                    const Body& body) {
-    MUSTER_RETURN_IF_ERROR(mesh.Begin(call, algorithm));
+    MUSTER_RETURN_IF_ERROR(engine.Begin(call, algorithm));
     MUSTER_RETURN_IF_ERROR(Admit(call, arguments));
     MUSTER_RETURN_IF_ERROR(body(algorithm));
-    return mesh.Finish();
+    return engine.Finish();
   }
 
   absl::Status Reduce(const Call& call, const Arguments& arguments, const Reduction& reduction) {
-    const bool quantized = call.mode == Mode::kQuantized && team.size() > 1;
-    const Algorithm chosen =
-        quantized ? Algorithm::kScatter : team.Choose(reduction.AsTask(call.mode == Mode::kFast));
+    const bool quantized = call.mode == Mode::kQuantized && subgroup.size() > 1;
+    const Algorithm chosen = quantized
+                                 ? Algorithm::kScatter
+                                 : subgroup.Choose(reduction.AsTask(call.mode == Mode::kFast));
     return Run(call, arguments, chosen, [&](Algorithm algorithm) {
-      if (quantized) return AllreduceQuantized(team, reduction);
+      if (quantized) return AllreduceQuantized(subgroup, reduction);
       if (algorithm == Algorithm::kPerHost) return group->AllreducePerHost(reduction);
-      return muster::Reduce(team, algorithm, reduction);
+      return muster::Reduce(subgroup, algorithm, reduction);
     });
   }
 
@@ -105,8 +109,8 @@ class Communicator::Impl {
     if (options.order == ReduceOrder::kFast && group->revision() != 0) call.mode = Mode::kFast;
     if (options.quantized) call.mode = Mode::kQuantized;
     return Reduce(call, Check().Elements("data", array).Reducible(array, options),
-                  Reduction::InPlace(Folding::Of(array.type, options.op, team.size()), array.count,
-                                     static_cast<std::byte*>(array.data)));
+                  Reduction::InPlace(ReduceSpec::Of(array.type, options.op, subgroup.size()),
+                                     array.count, static_cast<std::byte*>(array.data)));
   }
 
   // `send` and `receive` are null for a half that the call does not have.
@@ -114,8 +118,8 @@ class Communicator::Impl {
     Arguments arguments = Check();
     if (send != nullptr) arguments.Elements("input", *send).Rank("receiver", to);
     if (receive != nullptr) arguments.Elements("output", *receive).Rank("sender", from);
-    const bool to_self = send != nullptr && to == team.rank();
-    const bool from_self = receive != nullptr && from == team.rank();
+    const bool to_self = send != nullptr && to == subgroup.rank();
+    const bool from_self = receive != nullptr && from == subgroup.rank();
     arguments.Require(to_self == from_self,
                       "a rank can send to itself only as it receives from itself");
     if (send != nullptr && receive != nullptr) arguments.Apart(*send, *receive, std::nullopt);
@@ -123,7 +127,7 @@ class Communicator::Impl {
       arguments.Pair(*send, *receive, std::nullopt)
           .Length("output", *receive, send->count, "the input's");
     }
-    MUSTER_RETURN_IF_ERROR(mesh.Check());
+    MUSTER_RETURN_IF_ERROR(engine.Check());
     MUSTER_RETURN_IF_ERROR(Admit(
         send != nullptr ? CallOn(*send, Operation::kSend) : CallOn(*receive, Operation::kReceive),
         arguments));
@@ -131,15 +135,15 @@ class Communicator::Impl {
       Copy(BytesOf(*send), BytesOf(*receive).data());
       return absl::OkStatus();
     }
-    if (send != nullptr) MUSTER_RETURN_IF_ERROR(mesh.BeginSend(to, *send));
-    if (receive != nullptr) mesh.BeginReceive(from, *receive);
-    return mesh.Finish();
+    if (send != nullptr) MUSTER_RETURN_IF_ERROR(engine.BeginSend(to, *send));
+    if (receive != nullptr) engine.BeginReceive(from, *receive);
+    return engine.Finish();
   }
 
   const std::unique_ptr<Group> group;
-  Mesh& mesh;
-  Team& team;
-  Worker worker;
+  ProgressEngine& engine;
+  Subgroup& subgroup;
+  AsyncQueue async_queue;
 };
 
 absl::StatusOr<Communicator> Communicator::Connect(Listener* listener, const Options& options) {
@@ -157,12 +161,12 @@ Communicator& Communicator::operator=(Communicator&&) noexcept = default;
 Communicator::~Communicator() = default;
 
 Communicator::Impl& Communicator::Settled() {
-  if (owned_ != nullptr) impl_->worker.Settle();
+  if (owned_ != nullptr) impl_->async_queue.Settle();
   return *impl_;
 }
 
-int Communicator::rank() const { return impl_->team.rank(); }
-int Communicator::world_size() const { return impl_->team.size(); }
+int Communicator::rank() const { return impl_->subgroup.rank(); }
+int Communicator::world_size() const { return impl_->subgroup.size(); }
 Transport Communicator::transport_to(int peer) const { return impl_->group->transport_to(peer); }
 
 absl::Status Communicator::Allreduce(Array array, ReduceOp op) {
@@ -179,7 +183,7 @@ absl::Status Communicator::Reduce(Array array, int root, ReduceOp op) {
   call.op = op;
   return impl.Reduce(
       call, impl.Check().Elements("data", array).Reducible(array, {.op = op}).Rank("root", root),
-      Reduction::InPlace(Folding::Of(array.type, op, world_size()), array.count,
+      Reduction::InPlace(ReduceSpec::Of(array.type, op, world_size()), array.count,
                          BytesOf(array).data(), root));
 }
 
@@ -193,7 +197,7 @@ absl::Status Communicator::ReduceScatter(ConstArray input, Array output, ReduceO
                          .Length("output", output, own.size(), "this rank's chunk of the input")
                          .Pair(input, output, own.begin)
                          .Reducible(input, {.op = op}),
-                     {.folding = Folding::Of(input.type, op, world_size()),
+                     {.spec = ReduceSpec::Of(input.type, op, world_size()),
                       .count = input.count,
                       .receiver = Reduction::kChunkOwners,
                       .input = BytesOf(input).data(),
@@ -207,8 +211,8 @@ absl::Status Communicator::Allgather(ConstArray input, Array output) {
       impl.Check()
           .Length("output", output, impl.ranks() * input.count, kPartForEachRank)
           .Pair(input, output, impl.rank() * input.count),
-      impl.team.Choose({Operation::kAllgather, output.bytes()}), [&](Algorithm algorithm) {
-        return muster::Allgather(impl.team, algorithm, BytesOf(input), BytesOf(output).data());
+      impl.subgroup.Choose({Operation::kAllgather, output.bytes()}), [&](Algorithm algorithm) {
+        return muster::Allgather(impl.subgroup, algorithm, BytesOf(input), BytesOf(output).data());
       });
 }
 
@@ -224,10 +228,10 @@ absl::Status Communicator::Allgather(ConstArray input, Array output,
   Call call = CallOn(output, Operation::kVariableAllgather);
   call.detail =
       std::accumulate(counts.begin(), counts.end(), std::uint64_t{1}, Mix) & Call::kMaxDetail;
-  return impl.Run(call, arguments, impl.team.Choose({Operation::kAllgather, output.bytes()}),
+  return impl.Run(call, arguments, impl.subgroup.Choose({Operation::kAllgather, output.bytes()}),
                   [&](Algorithm algorithm) {
                     return muster::Allgather(
-                        impl.team, algorithm, BytesOf(input), BytesOf(output).data(),
+                        impl.subgroup, algorithm, BytesOf(input), BytesOf(output).data(),
                         [&](int rank) { return offsets[rank] * SizeOf(output.type); });
                   });
 }
@@ -235,10 +239,10 @@ absl::Status Communicator::Allgather(ConstArray input, Array output,
 absl::StatusOr<std::vector<std::vector<std::byte>>> Communicator::AllgatherBytes(
     std::span<const std::byte> bytes) {
   Impl& impl = Settled();
-  MUSTER_RETURN_IF_ERROR(
-      impl.mesh.Begin({.operation = Operation::kAllgatherBytes}, impl.group->Spreading()));
+  MUSTER_RETURN_IF_ERROR(impl.engine.Begin({.operation = Operation::kAllgatherBytes},
+                                           impl.group->BootstrapAlgorithm()));
   MUSTER_ASSIGN_OR_RETURN(auto parts, muster::AllgatherBytes(*impl.group, bytes));
-  MUSTER_RETURN_IF_ERROR(impl.mesh.Finish());
+  MUSTER_RETURN_IF_ERROR(impl.engine.Finish());
   return parts;
 }
 
@@ -246,9 +250,9 @@ absl::Status Communicator::Broadcast(Array array, int root) {
   Impl& impl = Settled();
   return impl.Run(CallOn(array, Operation::kBroadcast, root),
                   impl.Check().Elements("data", array).Rank("root", root),
-                  impl.team.Choose({Operation::kBroadcast, array.bytes()}),
+                  impl.subgroup.Choose({Operation::kBroadcast, array.bytes()}),
                   [&](Algorithm algorithm) {
-                    return muster::Broadcast(impl.team, algorithm, BytesOf(array), root);
+                    return muster::Broadcast(impl.subgroup, algorithm, BytesOf(array), root);
                   });
 }
 
@@ -261,9 +265,9 @@ absl::Status Communicator::Gather(ConstArray input, Array output, int root) {
         .Pair(input, output, impl.rank() * input.count);
   }
   return impl.Run(CallOn(input, Operation::kGather, root), arguments,
-                  impl.team.Choose({Operation::kGather, impl.ranks() * input.bytes()}),
+                  impl.subgroup.Choose({Operation::kGather, impl.ranks() * input.bytes()}),
                   [&](Algorithm algorithm) {
-                    return muster::Gather(impl.team, algorithm, BytesOf(input),
+                    return muster::Gather(impl.subgroup, algorithm, BytesOf(input),
                                           static_cast<std::byte*>(output.data), root);
                   });
 }
@@ -277,9 +281,9 @@ absl::Status Communicator::Scatter(ConstArray input, Array output, int root) {
         .Pair(input, output, impl.rank() * output.count);
   }
   return impl.Run(CallOn(output, Operation::kScatter, root), arguments,
-                  impl.team.Choose({Operation::kScatter, impl.ranks() * output.bytes()}),
+                  impl.subgroup.Choose({Operation::kScatter, impl.ranks() * output.bytes()}),
                   [&](Algorithm algorithm) {
-                    return muster::Scatter(impl.team, algorithm,
+                    return muster::Scatter(impl.subgroup, algorithm,
                                            static_cast<const std::byte*>(input.data),
                                            BytesOf(output), root);
                   });
@@ -294,9 +298,9 @@ absl::Status Communicator::AllToAll(ConstArray input, Array output) {
                       .Divisible("input", input)
                       .Length("output", output, input.count, "the input's")
                       .Pair(input, output, std::nullopt),
-                  impl.team.Choose({Operation::kAllToAll, input.bytes()}),
+                  impl.subgroup.Choose({Operation::kAllToAll, input.bytes()}),
                   [&](Algorithm algorithm) {
-                    return muster::AllToAll(impl.team, algorithm, BytesOf(input).data(),
+                    return muster::AllToAll(impl.subgroup, algorithm, BytesOf(input).data(),
                                             BytesOf(output).data(), input.bytes() / impl.ranks());
                   });
 }
@@ -312,7 +316,7 @@ absl::Status Communicator::AllToAll(ConstArray input, std::span<const std::size_
   }
   const Call call = {.operation = Operation::kVariableAllToAll, .type = input.type};
   return impl.Run(call, arguments, Algorithm::kDirect, [&](Algorithm /*algorithm*/) {
-    return VariableAllToAll(impl.mesh, impl.team, input, Offsets(input_counts), output,
+    return VariableAllToAll(impl.engine, impl.subgroup, input, Offsets(input_counts), output,
                             Offsets(output_counts));
   });
 }
@@ -332,15 +336,15 @@ absl::Status Communicator::SendReceive(ConstArray input, int to, Array output, i
 absl::Status Communicator::Barrier() {
   Impl& impl = Settled();
   return impl.Run({.operation = Operation::kBarrier}, impl.Check(),
-                  impl.team.Choose({Operation::kBarrier}),
-                  [&](Algorithm algorithm) { return muster::Barrier(impl.team, algorithm); });
+                  impl.subgroup.Choose({Operation::kBarrier}),
+                  [&](Algorithm algorithm) { return muster::Barrier(impl.subgroup, algorithm); });
 }
 
 absl::StatusOr<Communicator> Communicator::Split(int color, int key) {
   Impl& impl = Settled();
   std::unique_ptr<Group> part;
   MUSTER_RETURN_IF_ERROR(impl.Run({.operation = Operation::kSplit}, impl.Check(),
-                                  impl.group->Spreading(), [&](Algorithm /*algorithm*/) {
+                                  impl.group->BootstrapAlgorithm(), [&](Algorithm /*algorithm*/) {
                                     MUSTER_ASSIGN_OR_RETURN(part, impl.group->Split(color, key));
                                     return absl::OkStatus();
                                   }));
@@ -349,8 +353,8 @@ absl::StatusOr<Communicator> Communicator::Split(int color, int key) {
 
 Work Communicator::Async(std::function<absl::Status(Communicator&)> calls) {
   // Work that starts more would wait for itself, so that runs at once.
-  if (owned_ == nullptr) return impl_->worker.Done(calls(*this));
-  return impl_->worker.Start([impl = impl_, calls = std::move(calls)] {
+  if (owned_ == nullptr) return impl_->async_queue.Done(calls(*this));
+  return impl_->async_queue.Start([impl = impl_, calls = std::move(calls)] {
     Communicator borrowed(*impl);
     return calls(borrowed);
   });
@@ -360,9 +364,11 @@ Work Communicator::AllreduceAsync(Array array, const ReduceOptions& options) {
   return Async([array, options](Communicator& self) { return self.Allreduce(array, options); });
 }
 
-void Communicator::set_timeout(absl::Duration timeout) { impl_->mesh.set_timeout(timeout); }
-void Communicator::Abort(absl::Status reason) { impl_->mesh.Abort(std::move(reason)); }
-std::vector<CallRecord> Communicator::RecentCalls() const { return impl_->mesh.recorder().Read(); }
+void Communicator::set_timeout(absl::Duration timeout) { impl_->engine.set_timeout(timeout); }
+void Communicator::Abort(absl::Status reason) { impl_->engine.Abort(std::move(reason)); }
+std::vector<CallRecord> Communicator::RecentCalls() const {
+  return impl_->engine.recorder().Read();
+}
 
 std::optional<int> BlamedRank(const absl::Status& error) { return Blamed(error); }
 

@@ -17,16 +17,16 @@
 namespace muster {
 namespace {
 
-// Cards travel as they lie in memory, like payloads.
+// These travel as they lie in memory, like payloads.
 
 // For finding the ranks of one host, where not all are linked.
-struct MailCard {
+struct FdListenerInfo {
   std::uint64_t machine = 0;
   std::uint64_t memory_domain = 0;
-  Ticket ticket = {};  // Zeros for none.
+  FdAddress fd_address = {};  // Zeros for none.
 };
 
-struct PlaceCard {
+struct LocationInfo {
   std::uint64_t machine = 0;
   std::uint64_t nonce = 0;
   std::int32_t host = 0;
@@ -35,10 +35,10 @@ struct PlaceCard {
   std::uint8_t zero = 0;
 };
 
-struct SplitCard {
+struct SplitInfo {
   std::int32_t color = 0;
   std::int32_t key = 0;
-  Ticket ticket = {};
+  FdAddress fd_address = {};
   std::uint32_t port = 0;  // Where it listens for now. Zero if its address still holds.
 };
 
@@ -48,10 +48,10 @@ std::vector<int> Positions(int size) {
   return positions;
 }
 
-std::optional<Mailbox> OpenMailbox(const Settings& settings) {
+std::optional<FdListener> OpenFdListener(const Settings& settings) {
   if (settings.transport == Transport::kTcp || settings.size() == 1) return std::nullopt;
-  absl::StatusOr<Mailbox> mailbox = Mailbox::Open();
-  return mailbox.ok() ? std::optional(*std::move(mailbox)) : std::nullopt;
+  absl::StatusOr<FdListener> fd_listener = FdListener::Open();
+  return fd_listener.ok() ? std::optional(*std::move(fd_listener)) : std::nullopt;
 }
 
 std::string WithPort(const std::string& address, std::uint32_t port) {
@@ -75,10 +75,10 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Listener* listener, Settin
   std::unique_ptr<Group> group(new Group(std::make_shared<Settings>(std::move(settings)),
                                          std::move(abort), std::move(port), std::move(links)));
   MUSTER_RETURN_IF_ERROR(
-      group->mesh_.Begin({.operation = Operation::kConnect}, group->Spreading()));
+      group->engine_.Begin({.operation = Operation::kConnect}, group->BootstrapAlgorithm()));
   MUSTER_RETURN_IF_ERROR(group->revision() == 0 ? group->IntroduceInFirstRevision()
                                                 : group->Introduce());
-  MUSTER_RETURN_IF_ERROR(group->mesh_.Finish());
+  MUSTER_RETURN_IF_ERROR(group->engine_.Finish());
   return group;
 }
 
@@ -87,10 +87,10 @@ Group::Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellat
     : settings_(std::move(settings)),
       port_(std::move(port)),
       transports_(settings_->addresses.size(), Transport::kAuto),
-      mesh_(settings_, std::move(abort), std::move(links.connections)),
-      all_(mesh_, scratch_, Positions(settings_->size()), settings_->rank,
+      engine_(settings_, std::move(abort), std::move(links.connections)),
+      all_(engine_, scratch_, Positions(settings_->size()), settings_->rank,
            {.ranks = settings_->size(), .revision = links.revision}) {
-  for (const Peer* peer : mesh_.roster().peers())
+  for (const Peer* peer : engine_.peer_table().peers())
     transports_[peer->position] = peer->link->transport();
 }
 
@@ -98,202 +98,211 @@ Transport Group::transport_to(int position) const {
   return position >= 0 && position < settings_->size() ? transports_[position] : Transport::kAuto;
 }
 
-Algorithm Group::Spreading() const {
+Algorithm Group::BootstrapAlgorithm() const {
   return revision() == 0 || IsFullMesh(settings_->size()) ? Algorithm::kDirect : Algorithm::kLog;
 }
 
-template <typename Card>
-absl::StatusOr<std::vector<Card>> Group::Exchange(const Card& own) {
-  static_assert(std::has_unique_object_representations_v<Card>);
-  std::vector<Card> cards(settings_->addresses.size());
-  MUSTER_RETURN_IF_ERROR(Allgather(all_, Spreading(), std::as_bytes(std::span(&own, 1)),
-                                   reinterpret_cast<std::byte*>(cards.data())));
-  return cards;
+template <typename Info>
+absl::StatusOr<std::vector<Info>> Group::Exchange(const Info& own) {
+  static_assert(std::has_unique_object_representations_v<Info>);
+  std::vector<Info> infos(settings_->addresses.size());
+  MUSTER_RETURN_IF_ERROR(Allgather(all_, BootstrapAlgorithm(), std::as_bytes(std::span(&own, 1)),
+                                   reinterpret_cast<std::byte*>(infos.data())));
+  return infos;
 }
 
 absl::Status Group::IntroduceInFirstRevision() {
   const std::uint8_t has_tcp = std::ranges::count(transports_, Transport::kTcp) != 0 ? 1 : 0;
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<std::uint8_t> cards, Exchange(has_tcp));
-  const Medium medium = std::ranges::max(cards) != 0 ? Medium::kLoopback : Medium::kSharedMemory;
-  all_.set_fabric({.ranks = all_.size(), .medium = medium, .revision = 0});
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<std::uint8_t> infos, Exchange(has_tcp));
+  const LinkKind link_kind =
+      std::ranges::max(infos) != 0 ? LinkKind::kLoopback : LinkKind::kSharedMemory;
+  all_.set_topology({.ranks = all_.size(), .link_kind = link_kind, .revision = 0});
   return absl::OkStatus();
 }
 
 absl::Status Group::Introduce() {
-  std::optional<Mailbox> mailbox;
-  std::vector<Ticket> tickets;
+  std::optional<FdListener> fd_listener;
+  std::vector<FdAddress> fd_addresses;
   int host = std::min(settings_->rank,
                       static_cast<int>(std::ranges::find(transports_, Transport::kSharedMemory) -
                                        transports_.begin()));
   const bool full_mesh = IsFullMesh(settings_->size());
   if (!full_mesh) {
-    MUSTER_ASSIGN_OR_RETURN(host, FindHost(mailbox, tickets));
+    MUSTER_ASSIGN_OR_RETURN(host, FindHost(fd_listener, fd_addresses));
   }
-  const Place own = OwnPlace();
+  const RankLocation own = OwnPlace();
   MUSTER_ASSIGN_OR_RETURN(
-      const std::vector<PlaceCard> cards,
-      Exchange(PlaceCard{.machine = own.machine,
-                         .nonce = RandomId(),
-                         .host = host,
-                         .processors = static_cast<std::uint16_t>(own.processors),
-                         .algorithm = settings_->algorithm}));
-  std::vector<Place> places;
-  for (const PlaceCard& card : cards) {
-    if (card.algorithm != cards[0].algorithm) {
-      return mesh_.GiveUp(absl::FailedPreconditionError(absl::StrFormat(
+      const std::vector<LocationInfo> infos,
+      Exchange(LocationInfo{.machine = own.machine,
+                            .nonce = RandomId(),
+                            .host = host,
+                            .processors = static_cast<std::uint16_t>(own.processors),
+                            .algorithm = settings_->algorithm}));
+  std::vector<RankLocation> locations;
+  for (const LocationInfo& info : infos) {
+    if (info.algorithm != infos[0].algorithm) {
+      return engine_.GiveUp(absl::FailedPreconditionError(absl::StrFormat(
           "rank %d expects the algorithm %s, but rank %d expects %s; give every rank the same "
           "settings",
-          settings_->NameOf(0), NameOf(cards[0].algorithm),
-          settings_->NameOf(static_cast<int>(places.size())), NameOf(card.algorithm))));
+          settings_->NameOf(0), NameOf(infos[0].algorithm),
+          settings_->NameOf(static_cast<int>(locations.size())), NameOf(info.algorithm))));
     }
-    id_ = Mix(id_, card.nonce);
-    places.push_back({card.machine, std::max<int>(card.processors, 1), card.host});
+    id_ = Mix(id_, info.nonce);
+    locations.push_back({info.machine, std::max<int>(info.processors, 1), info.host});
   }
-  FormTeams(std::move(places));
+  FormSubgroups(std::move(locations));
   if (full_mesh) return absl::OkStatus();
 
   absl::StatusOr<std::unique_ptr<LinkOpener>> opener = NewOpener(
-      {.settings = settings_, .acceptor = port_.IfOpen(), .mailbox = std::move(mailbox)}, tickets);
-  if (!opener.ok()) return mesh_.GiveUp(opener.status());
-  mesh_.roster().set_opener(*std::move(opener));
+      {.settings = settings_, .acceptor = port_.IfOpen(), .fd_listener = std::move(fd_listener)},
+      fd_addresses);
+  if (!opener.ok()) return engine_.GiveUp(opener.status());
+  engine_.peer_table().set_opener(*std::move(opener));
   return absl::OkStatus();
 }
 
-// The first rank whose mailbox this one can reach. Machines that were cloned look alike, so that
-// they do is not enough.
-absl::StatusOr<int> Group::FindHost(std::optional<Mailbox>& mailbox, std::vector<Ticket>& tickets) {
-  mailbox = OpenMailbox(*settings_);
-  const MailCard own = {.machine = OwnPlace().machine,
-                        .memory_domain = settings_->memory_domain,
-                        .ticket = mailbox ? mailbox->ticket() : Ticket()};
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<MailCard> cards, Exchange(own));
-  for (const MailCard& card : cards) tickets.push_back(card.ticket);
-  for (int position = 0; mailbox && position < settings_->rank; ++position) {
-    const MailCard& card = cards[position];
-    if (card.machine == own.machine && card.memory_domain == own.memory_domain &&
-        ReachMailbox(card.ticket).ok()) {
+// The first rank whose fd listener this one can reach. Machines that were cloned look alike, so
+// that they do is not enough.
+absl::StatusOr<int> Group::FindHost(std::optional<FdListener>& fd_listener,
+                                    std::vector<FdAddress>& fd_addresses) {
+  fd_listener = OpenFdListener(*settings_);
+  const FdListenerInfo own = {.machine = OwnPlace().machine,
+                              .memory_domain = settings_->memory_domain,
+                              .fd_address = fd_listener ? fd_listener->fd_address() : FdAddress()};
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<FdListenerInfo> infos, Exchange(own));
+  for (const FdListenerInfo& info : infos) fd_addresses.push_back(info.fd_address);
+  for (int position = 0; fd_listener && position < settings_->rank; ++position) {
+    const FdListenerInfo& info = infos[position];
+    if (info.machine == own.machine && info.memory_domain == own.memory_domain &&
+        ReachFdListener(info.fd_address).ok()) {
       return position;
     }
   }
   return settings_->rank;
 }
 
-void Group::FormTeams(std::vector<Place> places) {
-  places_ = std::move(places);
+void Group::FormSubgroups(std::vector<RankLocation> locations) {
+  locations_ = std::move(locations);
   const std::vector<int> everyone = Positions(settings_->size());
-  all_.set_fabric(FabricOf(places_, everyone));
+  all_.set_topology(TopologyOf(locations_, everyone));
 
   const int own = settings_->rank;
-  std::vector<int> housemates;
-  std::vector<int> leaders;
+  std::vector<int> same_host;
+  std::vector<int> first_ranks;
   std::set<int> hosts;
   for (const int position : everyone) {
-    const bool housemate = places_[position].host == places_[own].host;
-    if (housemate) housemates.push_back(position);
-    if (hosts.insert(places_[position].host).second) leaders.push_back(position);
+    const bool housemate = locations_[position].host == locations_[own].host;
+    if (housemate) same_host.push_back(position);
+    if (hosts.insert(locations_[position].host).second) first_ranks.push_back(position);
     if (position != own && transports_[position] == Transport::kAuto) {
       transports_[position] = housemate ? Transport::kSharedMemory : Transport::kTcp;
     }
   }
-  const auto form = [&](std::optional<Team>& team, const std::vector<int>& positions) {
+  const auto form = [&](std::optional<Subgroup>& subgroup, const std::vector<int>& positions) {
     const auto rank = std::ranges::find(positions, own) - positions.begin();
     if (rank == std::ssize(positions)) return;
-    team.emplace(mesh_, scratch_, positions, static_cast<int>(rank), FabricOf(places_, positions));
+    subgroup.emplace(engine_, scratch_, positions, static_cast<int>(rank),
+                     TopologyOf(locations_, positions));
   };
-  form(host_, housemates);
-  form(leaders_, leaders);
+  form(host_, same_host);
+  form(first_ranks_, first_ranks);
 }
 
 absl::StatusOr<std::unique_ptr<LinkOpener>> Group::NewOpener(
-    LinkOpener::Options options, std::span<const Ticket> tickets) const {
+    LinkOpener::Options options, std::span<const FdAddress> fd_addresses) const {
   options.id = id_;
   for (int position = 0; position < settings_->size(); ++position) {
     if (transports_[position] == Transport::kSharedMemory)
-      options.tickets[position] = tickets[position];
+      options.fd_addresses[position] = fd_addresses[position];
   }
-  for (const Peer* peer : mesh_.roster().peers()) options.linked.insert(peer->position);
+  for (const Peer* peer : engine_.peer_table().peers()) options.linked.insert(peer->position);
   return LinkOpener::Create(std::move(options));
 }
 
 // The new group's links are opened within this group's call, which so sees a rank that fails.
 absl::StatusOr<std::unique_ptr<Group>> Group::Split(int color, int key) {
-  std::optional<Mailbox> mailbox = OpenMailbox(*settings_);
-  if (!mailbox && host_->size() > 1) {
-    return mesh_.GiveUp(ErrnoError("cannot split: cannot listen on a unix socket"));
+  std::optional<FdListener> fd_listener = OpenFdListener(*settings_);
+  if (!fd_listener && host_->size() > 1) {
+    return engine_.GiveUp(ErrnoError("cannot split: cannot listen on a unix socket"));
   }
   const absl::StatusOr<BorrowedPort::Opening> opening =
       settings_->size() > 1 ? port_.Open() : BorrowedPort::Opening();
-  if (!opening.ok()) return mesh_.GiveUp(WithContext(opening.status(), "cannot split"));
+  if (!opening.ok()) return engine_.GiveUp(WithContext(opening.status(), "cannot split"));
   MUSTER_ASSIGN_OR_RETURN(
-      const std::vector<SplitCard> cards,
-      Exchange(SplitCard{color, key, mailbox ? mailbox->ticket() : Ticket(), opening->other_port}));
+      const std::vector<SplitInfo> infos,
+      Exchange(SplitInfo{color, key, fd_listener ? fd_listener->fd_address() : FdAddress(),
+                         opening->other_port}));
   std::vector<int> members = Positions(settings_->size());
   std::erase_if(members, [&](int position) {
-    return cards[position].color != color && position != settings_->rank;
+    return infos[position].color != color && position != settings_->rank;
   });
   std::ranges::sort(members, {},
-                    [&](int position) { return std::pair(cards[position].key, position); });
+                    [&](int position) { return std::pair(infos[position].key, position); });
 
   auto settings = std::make_shared<Settings>(settings_->Among(members));
-  settings->timeout = mesh_.timeout();
+  settings->timeout = engine_.timeout();
   const auto dialled = std::make_shared<Settings>(*settings);
-  std::vector<Place> places;
-  std::vector<Ticket> tickets;
+  std::vector<RankLocation> locations;
+  std::vector<FdAddress> fd_addresses;
   for (const int position : members) {
-    std::string& address = dialled->addresses[places.size()];
-    address = WithPort(address, cards[position].port);
-    places.push_back(places_[position]);
-    tickets.push_back(cards[position].ticket);
+    std::string& address = dialled->addresses[locations.size()];
+    address = WithPort(address, infos[position].port);
+    locations.push_back(locations_[position]);
+    fd_addresses.push_back(infos[position].fd_address);
   }
   absl::StatusOr<std::shared_ptr<Cancellation>> abort = Cancellation::Create();
-  if (!abort.ok()) return mesh_.GiveUp(abort.status());
+  if (!abort.ok()) return engine_.GiveUp(abort.status());
   std::unique_ptr<Group> part(new Group(std::move(settings), *std::move(abort), port_, {}));
-  part->id_ = Mix(Mix(id_, mesh_.call().number), static_cast<std::uint32_t>(color));
-  part->FormTeams(std::move(places));
+  part->id_ = Mix(Mix(id_, engine_.call().number), static_cast<std::uint32_t>(color));
+  part->FormSubgroups(std::move(locations));
   if (members.size() > 1) {
     MUSTER_RETURN_IF_ERROR(OpenFirstLinks(
-        *part, {.settings = dialled, .acceptor = opening->acceptor, .mailbox = std::move(mailbox)},
-        tickets));
+        *part,
+        {.settings = dialled, .acceptor = opening->acceptor, .fd_listener = std::move(fd_listener)},
+        fd_addresses));
   }
-  MUSTER_RETURN_IF_ERROR(Barrier(all_, Spreading()));
+  MUSTER_RETURN_IF_ERROR(Barrier(all_, BootstrapAlgorithm()));
 
   // As after Connect(), so that calls are numbered alike.
-  MUSTER_RETURN_IF_ERROR(part->mesh_.Begin({.operation = Operation::kConnect}, Spreading()));
-  MUSTER_RETURN_IF_ERROR(part->mesh_.Finish());
+  MUSTER_RETURN_IF_ERROR(
+      part->engine_.Begin({.operation = Operation::kConnect}, BootstrapAlgorithm()));
+  MUSTER_RETURN_IF_ERROR(part->engine_.Finish());
   return part;
 }
 
 absl::Status Group::OpenFirstLinks(Group& part, LinkOpener::Options options,
-                                   std::span<const Ticket> tickets) {
-  absl::StatusOr<std::unique_ptr<LinkOpener>> opener = part.NewOpener(std::move(options), tickets);
-  if (!opener.ok()) return mesh_.GiveUp(opener.status());
+                                   std::span<const FdAddress> fd_addresses) {
+  absl::StatusOr<std::unique_ptr<LinkOpener>> opener =
+      part.NewOpener(std::move(options), fd_addresses);
+  if (!opener.ok()) return engine_.GiveUp(opener.status());
   const Settings& settings = part.settings();
   for (int position = 0; position < settings.size(); ++position) {
     if (AreNeighbours(settings.size(), settings.rank, position)) (*opener)->Want(position);
   }
-  MUSTER_RETURN_IF_ERROR(mesh_.AwaitLinks(**opener));
-  part.mesh_.roster().set_opener(*std::move(opener));
-  if (IsFullMesh(settings.size())) part.mesh_.roster().set_opener(nullptr);
+  MUSTER_RETURN_IF_ERROR(engine_.AwaitLinks(**opener));
+  part.engine_.peer_table().set_opener(*std::move(opener));
+  if (IsFullMesh(settings.size())) part.engine_.peer_table().set_opener(nullptr);
   return absl::OkStatus();
 }
 
 absl::Status Group::AllreducePerHost(const Reduction& reduction) {
-  const bool widens = reduction.folding.widens();
-  const Folding folding = widens ? reduction.folding.Widened() : reduction.folding;
-  const std::size_t length = Tuning::kMostStaged / SizeOf(folding.type);
+  const bool widens = reduction.spec.widens();
+  const ReduceSpec spec = widens ? reduction.spec.Widened() : reduction.spec;
+  const std::size_t length = Tuning::kMostStaged / SizeOf(spec.type);
   for (std::size_t k = 0; k < PiecesPerChunk(reduction.count, 1, length); ++k) {
     const Chunk segment = PieceOf({.end = reduction.count}, length, k);
     std::byte* const output = reduction.Output(all_, segment).data();
-    const std::size_t bytes = segment.size() * SizeOf(folding.type);
+    const std::size_t bytes = segment.size() * SizeOf(spec.type);
     std::byte* const values = widens ? widened_.Take(bytes) : output;
-    if (widens) Widen(reduction.folding.type, output, values, segment.size());
+    if (widens) Widen(reduction.spec.type, output, values, segment.size());
 
-    const Reduction within = Reduction::InPlace(folding.Partial(), segment.size(), values, 0);
+    const Reduction within = Reduction::InPlace(spec.Partial(), segment.size(), values, 0);
     MUSTER_RETURN_IF_ERROR(Reduce(*host_, host_->Choose(within.AsTask(true)), within));
-    if (leaders_) {
-      const Reduction among = Reduction::InPlace(folding, segment.size(), values);
-      MUSTER_RETURN_IF_ERROR(Reduce(*leaders_, leaders_->Choose(among.AsTask(true)), among));
-      if (widens) Narrow(reduction.folding.type, values, output, segment.size());
+    if (first_ranks_) {
+      const Reduction among = Reduction::InPlace(spec, segment.size(), values);
+      MUSTER_RETURN_IF_ERROR(
+          Reduce(*first_ranks_, first_ranks_->Choose(among.AsTask(true)), among));
+      if (widens) Narrow(reduction.spec.type, values, output, segment.size());
     }
     const Bytes result = reduction.Output(all_, segment);
     MUSTER_RETURN_IF_ERROR(

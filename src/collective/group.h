@@ -21,7 +21,7 @@
 
 namespace muster {
 
-// A communicator's ranks: their links, where each one runs, and the teams that this one is in.
+// A communicator's ranks: their links, where each one runs, and the subgroups that this one is in.
 class Group {
  public:
   static absl::StatusOr<std::unique_ptr<Group>> Connect(Listener* listener, Settings settings,
@@ -35,13 +35,13 @@ class Group {
   ~Group() = default;
 
   const Settings& settings() const { return *settings_; }
-  Mesh& mesh() { return mesh_; }
-  Team& all() { return all_; }
-  int revision() const { return all_.fabric().revision; }
+  ProgressEngine& engine() { return engine_; }
+  Subgroup& all() { return all_; }
+  int revision() const { return all_.topology().revision; }
   Transport transport_to(int position) const;
 
   // An algorithm for allgathers and barriers that needs only the first links.
-  Algorithm Spreading() const;
+  Algorithm BootstrapAlgorithm() const;
 
   // Reduces within each host, then among the hosts' first ranks, and broadcasts within each host.
   absl::Status AllreducePerHost(const Reduction& reduction);
@@ -53,31 +53,32 @@ class Group {
   // The last step of connecting: a rank knows its own links, but algorithms depend on everyone's.
   absl::Status Introduce();
   absl::Status IntroduceInFirstRevision();
-  absl::StatusOr<int> FindHost(std::optional<Mailbox>& mailbox, std::vector<Ticket>& tickets);
-  void FormTeams(std::vector<Place> places);
+  absl::StatusOr<int> FindHost(std::optional<FdListener>& fd_listener,
+                               std::vector<FdAddress>& fd_addresses);
+  void FormSubgroups(std::vector<RankLocation> locations);
 
   absl::Status OpenFirstLinks(Group& part, LinkOpener::Options options,
-                              std::span<const Ticket> tickets);
+                              std::span<const FdAddress> fd_addresses);
 
   // Every rank's `own`.
-  template <typename Card>
-  absl::StatusOr<std::vector<Card>> Exchange(const Card& own);
+  template <typename Info>
+  absl::StatusOr<std::vector<Info>> Exchange(const Info& own);
 
-  // Completes `options`. `tickets` has every rank's.
-  absl::StatusOr<std::unique_ptr<LinkOpener>> NewOpener(LinkOpener::Options options,
-                                                        std::span<const Ticket> tickets) const;
+  // Completes `options`. `fd_addresses` has every rank's.
+  absl::StatusOr<std::unique_ptr<LinkOpener>> NewOpener(
+      LinkOpener::Options options, std::span<const FdAddress> fd_addresses) const;
 
   const std::shared_ptr<const Settings> settings_;
   const BorrowedPort port_;
   std::uint64_t id_ = 0;
-  std::vector<Place> places_;
+  std::vector<RankLocation> locations_;
   std::vector<Transport> transports_;
-  Mesh mesh_;
+  ProgressEngine engine_;
   Scratch scratch_;
   Scratch widened_;
-  Team all_;
-  std::optional<Team> host_;
-  std::optional<Team> leaders_;  // If this rank is its host's first.
+  Subgroup all_;
+  std::optional<Subgroup> host_;
+  std::optional<Subgroup> first_ranks_;  // If this rank is its host's first.
 };
 
 }  // namespace muster

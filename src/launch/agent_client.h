@@ -19,85 +19,86 @@
 
 namespace muster::launch {
 
-// A host's line to the coordinator, whether that is in this process or across the network. It says
-// again whatever an outage may have lost. For one thread, beside its own.
-class Liaison final : private Coordinator::HostConnection, private StreamLink::Handler {
+// An agent's connection to the coordinator, whether that is in this process or across the network.
+// It says again whatever an outage may have lost. For one thread, beside its own.
+class AgentClient final : private QuorumService::AgentConnection, private StreamLink::Handler {
  public:
   struct State {
-    std::optional<fleet::Admission> admission;
-    fleet::Briefing briefing;
+    std::optional<agents::Admission> admission;
+    agents::HeartbeatResponse heartbeat_response;
     std::optional<SocketAddress>
         coordinator;       // Where it last answered, unless it is in this process.
-    absl::Status outage;   // Why there is no line.
+    absl::Status outage;   // Why there is no connection.
     absl::Time lost_at;    // When that began.
     absl::Status refusal;  // There will be none again.
   };
 
-  struct Mail {
+  struct Updates {
     std::vector<std::pair<absl::Time, Event>> events;
-    std::optional<JobStatus> job;  // If there was a briefing. It is no newer than the events.
-    bool returned = false;         // From an outage.
+    std::optional<JobStatus>
+        job;                // If there was a heartbeat response. It is no newer than the events.
+    bool returned = false;  // From an outage.
   };
 
-  // Adds to the eventfd `wake` when there is mail, or the state has changed.
-  Liaison(fleet::Arrival arrival, absl::Duration heartbeat_timeout, int wake);
-  Liaison(const Liaison&) = delete;
-  Liaison& operator=(const Liaison&) = delete;
-  ~Liaison() override { Leave({}); }
+  // Adds to the eventfd `wake` when there are updates, or the state has changed.
+  AgentClient(agents::AgentRegistration registration, absl::Duration heartbeat_timeout, int wake);
+  AgentClient(const AgentClient&) = delete;
+  AgentClient& operator=(const AgentClient&) = delete;
+  ~AgentClient() override { Leave({}); }
 
-  // One of these two comes first. `coordinator` must outlive the liaison.
-  void Attach(Coordinator& coordinator);
+  // One of these two comes first. `service` must outlive the client.
+  void Attach(QuorumService& service);
   void Dial(std::vector<HostPort> coordinators, const std::string& token);
 
   State state() const;
-  JobStatus job();  // Across the network, as of the last briefing.
-  Mail TakeMail();
+  JobStatus job();  // Across the network, as of the last heartbeat response.
+  Updates TakeUpdates();
 
-  void Report(fleet::Standing standing);  // It fills in the number.
-  void ConfirmExit(const fleet::ExitReport& report);
+  void Report(agents::AgentHeartbeat heartbeat);  // It fills in the number.
+  void ConfirmExit(const agents::ExitReport& report);
 
   // Returns once all that the coordinator knew before this call has come, or it seems to be away.
   void CatchUp();
 
-  void Leave(const fleet::Farewell& farewell);
+  void Leave(const agents::AgentLeave& leave);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  void Send(const fleet::News& news) override;
+  void Send(const agents::AgentUpdate& update) override;
   void Close() override;
   void OnConnected(const SocketAddress& coordinator) override;
   absl::StatusOr<bool> OnBytes(const std::string& bytes) override;
   bool OnDisconnected(const absl::Status& why) override;
   absl::Time OnTick() override;
 
-  void Take(const fleet::Admission& admission);
-  void Take(const fleet::Briefing& briefing);
+  void Take(const agents::Admission& admission);
+  void Take(const agents::HeartbeatResponse& heartbeat_response);
   void Take(const Event& event);
   void Take(const Refusal& refusal);
-  void Introduce(Lock& lock);
-  void Pulse(Lock& lock);
-  void Post(Lock& lock, const fleet::HostMessage& message);
+  void Register(Lock& lock);
+  void SendHeartbeat(Lock& lock);
+  void Post(Lock& lock, const agents::AgentMessage& message);
 
   const int wake_;
-  Coordinator* own_ = nullptr;
+  QuorumService* own_ = nullptr;
   ConnectionId connection_ = {};
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  fleet::Arrival arrival_;
-  fleet::Standing standing_;
-  std::map<ReplicaId, std::deque<fleet::ExitReport>> exits_;  // The last few of each.
+  agents::AgentRegistration registration_;
+  agents::AgentHeartbeat heartbeat_;
+  std::map<ReplicaId, std::deque<agents::ExitReport>> exits_;  // The last few of each.
   State state_;
-  Mail mail_;
+  Updates updates_;
   bool open_ = false;
-  bool admitted_ = false;  // On this line.
+  bool admitted_ = false;  // On this connection.
   bool late_ = false;      // An answer is overdue.
   bool polling_ = false;
-  absl::Status objection_;  // Why the coordinator, or this end, is about to hang up.
+  absl::Status close_reason_;  // Why the coordinator, or this end, is about to hang up.
   absl::Duration heartbeat_timeout_;
   absl::Time last_heard_;
-  absl::Time next_pulse_;
+  absl::Time next_heartbeat_;
   absl::Time displaced_since_ = absl::InfiniteFuture();
   std::unique_ptr<StreamLink> link_;
 };

@@ -28,7 +28,7 @@
 namespace muster::launch {
 namespace {
 
-using fleet::Stage;
+using agents::Stage;
 
 // After a signal, how long a reader that has stalled may delay the exit.
 constexpr absl::Duration kTimeToFlush = absl::Seconds(2);
@@ -58,23 +58,23 @@ absl::Status GaveUp(absl::Duration timeout, const std::string& reason) {
 
 }  // namespace
 
-Runner::Runner(RunOptions options, Site site, SignalReader signals, UniqueFd wake,
-               std::unique_ptr<Family> family, Programs programs)
+AgentLoop::AgentLoop(RunOptions options, NodePlacement placement, SignalReader signals,
+                     UniqueFd wake, std::unique_ptr<ChildProcesses> children, Programs programs)
     : options_(std::move(options)),
-      site_(std::move(site)),
+      placement_(std::move(placement)),
       signals_(std::move(signals)),
       wake_(std::move(wake)),
-      family_(std::move(family)),
+      children_(std::move(children)),
       programs_(std::move(programs)),
       console_(wake_.get()),
-      relay_(options_.workers, console_, std::bind_front(&Runner::CopyToLog, this)),
+      forwarder_(options_.workers, console_, std::bind_front(&AgentLoop::CopyToLog, this)),
       starts_(options_.workers),
       replica_ports_(options_.replicas()) {
   if (!options_.log_dir.empty()) logs_.emplace();
 }
 
-int Runner::Run() {
-  absl::Status error = Enrol();
+int AgentLoop::Run() {
+  absl::Status error = Register();
   const absl::StatusOr<int> outcome = error.ok() ? RunAttempts() : std::move(error);
   int status = outcome.value_or(absl::IsInvalidArgument(outcome.status()) ? 2 : 1);
   if (!outcome.ok() && interrupted_by_ != 0) {
@@ -82,25 +82,25 @@ int Runner::Run() {
   } else if (!outcome.ok()) {
     Log(LogError, std::string(outcome.status().message()));
     if (options_.restart_all)
-      Report(fleet::Stage::kGaveUp, std::string(outcome.status().message()));
+      Report(agents::Stage::kGaveUp, std::string(outcome.status().message()));
   }
-  family_.reset();
-  liaison_->Leave({.vacates = interrupted_by_ != 0 || !outcome.ok()});
+  children_.reset();
+  client_->Leave({.vacates = interrupted_by_ != 0 || !outcome.ok()});
   const std::string summary = last_line_;
   Linger(status);
   if (outcome.ok() && last_line_ != summary) Log(LogInfo, summary);
-  liaison_.reset();
-  keeper_.reset();
+  client_.reset();
+  daemon_.reset();
   logs_.reset();
   return Flush(status);
 }
 
-void Runner::Supervise(Supervisor& supervisor) {
+void AgentLoop::Supervise(Supervisor& supervisor) {
   last_turn_ = Now();
-  FollowCoordinator(supervisor, {.job = liaison_->job()});
+  FollowCoordinator(supervisor, {.job = client_->job()});
   for (absl::Time wake_at = supervisor.Tick(); !supervisor.done(); wake_at = supervisor.Tick()) {
     // Waking often is what shows that this process was itself suspended.
-    Wait(std::min({wake_at, family_->wake_at(), Now() + options_.quorum.heartbeat_timeout / 4}));
+    Wait(std::min({wake_at, children_->wake_at(), Now() + options_.quorum.heartbeat_timeout / 4}));
     HandleSignals(supervisor);
     HandleChanges(supervisor);
     HandleOutputError(supervisor);
@@ -108,7 +108,7 @@ void Runner::Supervise(Supervisor& supervisor) {
   console_.ShowStatus("");
 }
 
-absl::StatusOr<LaunchId> Runner::Start(ReplicaId rank) {
+absl::StatusOr<LaunchId> AgentLoop::Start(ReplicaId rank) {
   const LaunchId launch{RandomId()};
   WorkerStart start = {rank,
                        starts_[options_.LocalRank(rank)]++,
@@ -125,11 +125,11 @@ absl::StatusOr<LaunchId> Runner::Start(ReplicaId rank) {
     }
     start.master = {"127.0.0.1", port.number};
   }
-  SpawnOptions spawn = {options_.command, WorkerVariables(options_, site_, start)};
-  if (site_.is_private) spawn.variables["MUSTER_TLS_CA"] = "";
-  MUSTER_ASSIGN_OR_RETURN(Child child, family_->Start(Local(rank), launch, std::move(spawn)));
+  SpawnOptions spawn = {options_.command, WorkerVariables(options_, placement_, start)};
+  if (placement_.is_private) spawn.variables["MUSTER_TLS_CA"] = "";
+  MUSTER_ASSIGN_OR_RETURN(Child child, children_->Start(Local(rank), launch, std::move(spawn)));
   programs_.Expect(Local(rank), launch);
-  relay_.Attach(Local(rank), launch, std::move(child.out), std::move(child.err));
+  forwarder_.Attach(Local(rank), launch, std::move(child.out), std::move(child.err));
   const std::string line = absl::StrFormat("started rank %d as process %d", Raw(rank), child.pid);
   CopyToLog(
       Local(rank),
@@ -139,16 +139,16 @@ absl::StatusOr<LaunchId> Runner::Start(ReplicaId rank) {
   return launch;
 }
 
-void Runner::StopProgram(ReplicaId rank, int signal) {
+void AgentLoop::StopProgram(ReplicaId rank, int signal) {
   // That one asks for a core, and not for an orderly end.
   if (signal == SIGQUIT || !programs_.Signal(Local(rank), signal, /*stops=*/true))
     Signal(rank, signal);
 }
 
-bool Runner::SignalHandlers(ReplicaId rank, int signal) {
+bool AgentLoop::SignalHandlers(ReplicaId rank, int signal) {
   const bool told = signal == SIGUSR1 && programs_.Signal(Local(rank), signal, /*stops=*/false);
   bool any = told;
-  for (const pid_t pid : family_->ProcessesOf(Local(rank))) {
+  for (const pid_t pid : children_->ProcessesOf(Local(rank))) {
     if ((told && pid == programs_.PidOf(Local(rank))) || !HasHandler(pid, signal)) continue;
     const rlimit no_core = {};
     if (signal == SIGABRT) prlimit(pid, RLIMIT_CORE, &no_core, nullptr);
@@ -157,32 +157,32 @@ bool Runner::SignalHandlers(ReplicaId rank, int signal) {
   return any;
 }
 
-void Runner::CopyToLog(ReplicaId local_rank, const std::string& lines) {
+void AgentLoop::CopyToLog(ReplicaId local_rank, const std::string& lines) {
   if (!logs_) return;
   logs_->Append(
       absl::StrFormat("%s/rank-%d.log", options_.log_dir, options_.first_rank() + Raw(local_rank)),
       lines);
 }
 
-void Runner::ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) {
-  const bool vacates = restarting_all_ || (interrupted_by_ != 0 && !site_.is_private);
-  liaison_->ConfirmExit({rank, launch, restarting, vacates});
+void AgentLoop::ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) {
+  const bool vacates = restarting_all_ || (interrupted_by_ != 0 && !placement_.is_private);
+  client_->ConfirmExit({rank, launch, restarting, vacates});
 }
 
-void Runner::Wait(absl::Time deadline) {
+void AgentLoop::Wait(absl::Time deadline) {
   entries_ = {{.fd = signals_.fd(), .events = POLLIN},
               {.fd = wake_.get(), .events = POLLIN},
-              {.fd = family_ ? programs_.fd() : -1, .events = POLLIN}};
+              {.fd = children_ ? programs_.fd() : -1, .events = POLLIN}};
   const std::size_t own = entries_.size();
-  relay_.AddPollEntries(entries_);
+  forwarder_.AddPollEntries(entries_);
   poll(entries_.data(), entries_.size(), PollTimeout(deadline));
   eventfd_t count = 0;
   eventfd_read(wake_.get(), &count);
-  relay_.Pump(std::span(entries_).subspan(own));
-  if (family_) programs_.Pump(*family_, folder_);
+  forwarder_.Pump(std::span(entries_).subspan(own));
+  if (children_) programs_.Pump(*children_, folder_);
 }
 
-void Runner::HandleSignals(Supervisor& supervisor) {
+void AgentLoop::HandleSignals(Supervisor& supervisor) {
   while (const std::optional<int> signal = signals_.Next()) {
     if (EndsTheJob(*signal)) {
       if (interrupted_by_ == 0) interrupted_by_ = *signal;
@@ -199,29 +199,29 @@ void Runner::HandleSignals(Supervisor& supervisor) {
 }
 
 // Events go first: what a worker told the coordinator happened before its exit.
-void Runner::HandleChanges(Supervisor& supervisor) {
-  std::vector<Family::Change> changes = family_->Reap();
+void AgentLoop::HandleChanges(Supervisor& supervisor) {
+  std::vector<ChildProcesses::Change> changes = children_->Reap();
   if (!changes.empty()) {
-    programs_.Pump(*family_, folder_);
-    liaison_->CatchUp();
+    programs_.Pump(*children_, folder_);
+    client_->CatchUp();
   }
-  const Liaison::Mail mail = liaison_->TakeMail();
+  const AgentClient::Updates updates = client_->TakeUpdates();
   const absl::Time now = Now();
   if (now - std::exchange(last_turn_, now) > options_.quorum.heartbeat_timeout / 2 ||
-      mail.returned) {
+      updates.returned) {
     supervisor.OnTimeLost();
   }
-  for (const auto& [time, event] : mail.events) supervisor.OnEvent(time, event);
-  FollowCoordinator(supervisor, mail);
-  for (Family::Change& change : changes) {
+  for (const auto& [time, event] : updates.events) supervisor.OnEvent(time, event);
+  FollowCoordinator(supervisor, updates);
+  for (ChildProcesses::Change& change : changes) {
     const ReplicaId rank{options_.first_rank() + Raw(change.rank)};
-    if (change.kind == Family::Change::Kind::kExited) {
-      change.exit.last_output = relay_.Detach(change.rank);
+    if (change.kind == ChildProcesses::Change::Kind::kExited) {
+      change.exit.last_output = forwarder_.Detach(change.rank);
       programs_.Amend(change.rank, change.exit);
       supervisor.OnExit(rank, change.exit);
-    } else if (change.kind == Family::Change::Kind::kOrphaned) {
+    } else if (change.kind == ChildProcesses::Change::Kind::kOrphaned) {
       if (programs_.PidOf(change.rank) != 0) supervisor.OnOrphaned(rank);
-    } else if (change.kind == Family::Change::Kind::kStopped) {
+    } else if (change.kind == ChildProcesses::Change::Kind::kStopped) {
       supervisor.OnStopped(rank);
     } else {
       supervisor.OnContinued(rank);
@@ -230,12 +230,12 @@ void Runner::HandleChanges(Supervisor& supervisor) {
 }
 
 // A closed pipe ends the job, as it would end the program alone. A full disk does not.
-void Runner::HandleOutputError(Supervisor& supervisor) {
+void AgentLoop::HandleOutputError(Supervisor& supervisor) {
   if (NoteOutputError() && out_error_ == EPIPE) supervisor.Interrupt(SIGPIPE, SIGTERM);
 }
 
 // True the first time that there is one.
-bool Runner::NoteOutputError() {
+bool AgentLoop::NoteOutputError() {
   if (out_error_ != 0) return false;
   out_error_ = console_.out_error();
   if (out_error_ == 0) return false;
@@ -244,7 +244,7 @@ bool Runner::NoteOutputError() {
 }
 
 // Waits for the output to be read, and returns the final exit status.
-int Runner::Flush(int status) {
+int AgentLoop::Flush(int status) {
   absl::Time deadline = interrupted_by_ != 0 ? Now() + kTimeToFlush : absl::InfiniteFuture();
   while (!console_.idle() || NoteOutputError()) {
     // A thread that is stuck in write(2) cannot be joined.
@@ -261,57 +261,63 @@ int Runner::Flush(int status) {
   return out_error_ == EPIPE ? 128 + SIGPIPE : 1;
 }
 
-absl::Status Runner::Connect(Keeper::Options keeper) {
-  for (const std::string& warning : site_.warnings) Log(LogWarning, warning);
-  const bool elected = !keeper.etcd.members.empty();
-  if (site_.listener.valid()) MUSTER_RETURN_IF_ERROR(StartCoordinator(std::move(keeper)));
-  liaison_.emplace(
-      fleet::Arrival{site_.node, site_.nodes, Incarnation{RandomId()}, OwnHostName(), site_.job_id,
-                     options_.workers, options_.ranks_per_replica, options_.restart_all},
+absl::Status AgentLoop::Connect(CoordinatorDaemon::Options daemon_options) {
+  for (const std::string& warning : placement_.warnings) Log(LogWarning, warning);
+  const bool elected = !daemon_options.etcd.members.empty();
+  if (placement_.listener.valid())
+    MUSTER_RETURN_IF_ERROR(StartCoordinator(std::move(daemon_options)));
+  client_.emplace(
+      agents::AgentRegistration{placement_.node, placement_.nodes, Incarnation{RandomId()},
+                                OwnHostName(), placement_.job_id, options_.workers,
+                                options_.ranks_per_replica, options_.restart_all},
       options_.quorum.heartbeat_timeout, wake_.get());
-  if (keeper_ && !elected) {
-    liaison_->Attach(keeper_->leading()->coordinator());
+  if (daemon_ && !elected) {
+    client_->Attach(daemon_->leading()->quorum_service());
   } else {
-    liaison_->Dial(site_.coordinators, site_.token);
+    client_->Dial(placement_.coordinators, placement_.token);
   }
   return absl::OkStatus();
 }
 
-absl::Status Runner::StartCoordinator(Keeper::Options keeper) {
-  Server::Options& server = keeper.host.server;
+absl::Status AgentLoop::StartCoordinator(CoordinatorDaemon::Options daemon_options) {
+  Server::Options& server = daemon_options.coordinator.server;
   server.bind = {};
-  server.token = site_.token;
-  if (site_.token_is_job_id) server.status_token = "";
-  QuorumOptions& quorum = keeper.host.coordinator.quorum = options_.quorum;
-  quorum.expected_replicas = site_.nodes * options_.workers;
+  server.token = placement_.token;
+  if (placement_.token_is_job_id) server.status_token = "";
+  QuorumOptions& quorum = daemon_options.coordinator.quorum_service.quorum = options_.quorum;
+  quorum.expected_replicas = placement_.nodes * options_.workers;
   // Recoverable, since a worker that is restarted has to get its place back.
-  keeper.host.hub = {.coordination = {.nodes = quorum.expected_replicas, .recoverable = true},
-                     .heartbeat_timeout = quorum.heartbeat_timeout};
-  keeper.host.coordinator.in_first_host = !site_.candidacy;
-  if (site_.candidacy) keeper.address = site_.candidacy->ToString();
-  keeper.on_news = [this](bool trouble, const std::string& line) {
+  daemon_options.coordinator.store_service = {
+      .store = {.ranks = quorum.expected_replicas, .recoverable = true},
+      .heartbeat_timeout = quorum.heartbeat_timeout};
+  daemon_options.coordinator.quorum_service.in_first_agent = !placement_.own_candidate;
+  if (placement_.own_candidate) daemon_options.address = placement_.own_candidate->ToString();
+  daemon_options.on_log = [this](bool trouble, const std::string& line) {
     Log(trouble ? LogWarning : LogInfo, "this host's coordinator is " + line);
   };
-  if (!site_.coordinators.empty()) RaiseOpenFileLimit();
-  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(site_.listener.get()));
+  if (!placement_.coordinators.empty()) RaiseOpenFileLimit();
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(placement_.listener.get()));
   const char* scheme = server.tls ? "https" : "http";
-  MUSTER_ASSIGN_OR_RETURN(keeper_, Keeper::Start(std::move(site_.listener), std::move(keeper)));
-  if (site_.coordinators.empty()) {
-    site_.coordinators = {
+  MUSTER_ASSIGN_OR_RETURN(
+      daemon_, CoordinatorDaemon::Start(std::move(placement_.listener), std::move(daemon_options)));
+  if (placement_.coordinators.empty()) {
+    placement_.coordinators = {
         {bound.is_unspecified() ? "127.0.0.1" : bound.host_port().host, bound.host_port().port}};
   }
-  Log(site_.is_private && !console_.is_terminal() ? LogDebug : LogInfo,
-      absl::StrFormat("the dashboard is at %s://%s/", scheme,
-                      site_.candidacy.value_or(site_.coordinators.front()).ToString()));
+  Log(placement_.is_private && !console_.is_terminal() ? LogDebug : LogInfo,
+      absl::StrFormat(
+          "the dashboard is at %s://%s/", scheme,
+          placement_.own_candidate.value_or(placement_.coordinators.front()).ToString()));
   return absl::OkStatus();
 }
 
-// Returns once `obstacle` is empty. Meanwhile no worker runs.
-absl::Status Runner::Await(absl::Duration timeout, const std::function<std::string()>& obstacle) {
+// Returns once `waiting_for` is empty. Meanwhile no worker runs.
+absl::Status AgentLoop::Await(absl::Duration timeout,
+                              const std::function<std::string()>& waiting_for) {
   const absl::Time began = Now();
   std::string logged;
   for (absl::Time next_log = began + kQuietWait;; Wait(Now() + kLookInterval)) {
-    for (const auto& [time, event] : liaison_->TakeMail().events) {
+    for (const auto& [time, event] : client_->TakeUpdates().events) {
       Log(LevelOf(event, options_.node), Describe(event));
     }
     while (const std::optional<int> signal = signals_.Next()) {
@@ -320,12 +326,12 @@ absl::Status Runner::Await(absl::Duration timeout, const std::function<std::stri
       if (interrupted_by_ == 0) interrupted_by_ = *signal;
       return absl::CancelledError();
     }
-    const std::string reason = obstacle();
+    const std::string reason = waiting_for();
     if (reason.empty()) return absl::OkStatus();
     MUSTER_RETURN_IF_ERROR(WithContext(
-        liaison_->state().refusal,
-        "the coordinator at " + JoinAddresses(site_.coordinators) + " refuses this host"));
-    if (keeper_) MUSTER_RETURN_IF_ERROR(keeper_->health());
+        client_->state().refusal,
+        "the coordinator at " + JoinAddresses(placement_.coordinators) + " refuses this host"));
+    if (daemon_) MUSTER_RETURN_IF_ERROR(daemon_->health());
     if (Now() - began >= timeout) return GaveUp(timeout, reason);
     if (Now() < next_log || std::exchange(logged, reason) == reason) continue;
     Log(LogInfo, reason);
@@ -333,15 +339,15 @@ absl::Status Runner::Await(absl::Duration timeout, const std::function<std::stri
   }
 }
 
-absl::Status Runner::Enrol() {
+absl::Status AgentLoop::Register() {
   MUSTER_RETURN_IF_ERROR(Await(options_.start_timeout, [&]() -> std::string {
-    const Liaison::State state = liaison_->state();
-    if (state.admission && state.briefing.number > 0) return "";
+    const AgentClient::State state = client_->state();
+    if (state.admission && state.heartbeat_response.number > 0) return "";
     return absl::StrFormat("waiting for the coordinator at %s: %s",
-                           JoinAddresses(site_.coordinators), state.outage.message());
+                           JoinAddresses(placement_.coordinators), state.outage.message());
   }));
-  const Liaison::State state = liaison_->state();
-  const fleet::Admission& admission = *state.admission;
+  const AgentClient::State state = client_->state();
+  const agents::Admission& admission = *state.admission;
   if (Disagree(options_.quorum, admission.rules)) {
     Log(LogWarning,
         "this host's timeouts or numbers of replicas differ from the coordinator's, which are "
@@ -351,9 +357,9 @@ absl::Status Runner::Enrol() {
   options_.quorum = admission.rules;
   options_.node = admission.node;
   options_.nodes = admission.nodes;
-  attempt_ = state.briefing.plan.attempt;
-  if (state.briefing.job.finished && !state.briefing.job.held_below &&
-      !state.briefing.job.held_above) {
+  attempt_ = state.heartbeat_response.plan.attempt;
+  if (state.heartbeat_response.job.finished && !state.heartbeat_response.job.held_below &&
+      !state.heartbeat_response.job.held_above) {
     Log(LogWarning,
         "the coordinator's job has already finished, so there is nothing to train; another job "
         "needs another coordinator, with its own --state-dir or --etcd-prefix");
@@ -367,30 +373,30 @@ absl::Status Runner::Enrol() {
   return absl::OkStatus();
 }
 
-void Runner::Report(Stage stage, const std::string& reason) {
-  fleet::Standing standing = {.attempt = attempt_, .stage = stage, .reason = reason};
+void AgentLoop::Report(Stage stage, const std::string& reason) {
+  agents::AgentHeartbeat heartbeat = {.attempt = attempt_, .stage = stage, .reason = reason};
   if (job_port_.socket.valid()) {
     // Loopback stands for the coordinator's host.
-    const std::optional<SocketAddress> coordinator = liaison_->state().coordinator;
+    const std::optional<SocketAddress> coordinator = client_->state().coordinator;
     const auto own = coordinator ? SourceAddressToward(*coordinator) : absl::UnknownError("");
-    standing.master =
+    heartbeat.master =
         HostPort{own.ok() ? own->host_port().host : "127.0.0.1", job_port_.number}.ToString();
   }
-  liaison_->Report(std::move(standing));
+  client_->Report(std::move(heartbeat));
 }
 
-absl::Status Runner::AwaitStart() {
+absl::Status AgentLoop::AwaitStart() {
   if (options_.node == 0) {
     // The last attempt's port is still held here, so the new one differs from it.
     MUSTER_ASSIGN_OR_RETURN(job_port_, ReservedPort::Take());
   }
   Report(Stage::kReady);
-  liaison_->CatchUp();
-  Liaison::State state;
+  client_->CatchUp();
+  AgentClient::State state;
   absl::Status verdict;
   MUSTER_RETURN_IF_ERROR(Await(options_.start_timeout, [&]() -> std::string {
-    state = liaison_->state();
-    const fleet::Plan& plan = state.briefing.plan;
+    state = client_->state();
+    const agents::Plan& plan = state.heartbeat_response.plan;
     const int before = attempt_;
     verdict = FollowRestart(plan);
     if (attempt_ != before) Report(Stage::kReady);
@@ -401,7 +407,7 @@ absl::Status Runner::AwaitStart() {
   }));
   MUSTER_RETURN_IF_ERROR(verdict);
   master_.reset();
-  if (const absl::StatusOr<HostPort> master = HostPort::Parse(state.briefing.plan.master);
+  if (const absl::StatusOr<HostPort> master = HostPort::Parse(state.heartbeat_response.plan.master);
       master.ok()) {
     master_ = *master;
     if (IsLoopbackHost(master->host) && state.coordinator && !IsOwnAddress(*state.coordinator)) {
@@ -411,7 +417,7 @@ absl::Status Runner::AwaitStart() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<int> Runner::RunAttempts() {
+absl::StatusOr<int> AgentLoop::RunAttempts() {
   RunSummary summary;
   while (true) {
     MUSTER_RETURN_IF_ERROR(AwaitStart());
@@ -428,7 +434,7 @@ absl::StatusOr<int> Runner::RunAttempts() {
     if (options_.restart_all && !supervisor.error().ok()) {
       Report(Stage::kGaveUp, std::string(supervisor.error().message()));
     }
-    family_.reset();
+    children_.reset();
     JobFolder::Ending ending = supervisor.Conclude(folder_.CheckNoLaterStage(Status().stage));
     if (ending == JobFolder::Ending::kClean && !HaveAllHostsEndedCleanly()) {
       ending = JobFolder::Ending::kFinished;
@@ -441,46 +447,46 @@ absl::StatusOr<int> Runner::RunAttempts() {
 }
 
 // A worker of another host may yet fail, and come back for the final checkpoint.
-bool Runner::HaveAllHostsEndedCleanly() {
+bool AgentLoop::HaveAllHostsEndedCleanly() {
   if (!options_.has_other_hosts() || options_.restart_all || !folder_.uses_default()) return true;
   Report(Stage::kDone);
-  fleet::Plan plan;
-  const auto obstacle = [&]() -> std::string {
-    const Liaison::State state = liaison_->state();
-    plan = state.briefing.plan;
+  agents::Plan plan;
+  const auto waiting_for = [&]() -> std::string {
+    const AgentClient::State state = client_->state();
+    plan = state.heartbeat_response.plan;
     const bool lost = !state.outage.ok() && Now() - state.lost_at >= kQuietWait;
     return plan.done || lost ? "" : "waiting for the other hosts' workers to end";
   };
-  return Await(absl::InfiniteDuration(), obstacle).ok() && plan.clean;
+  return Await(absl::InfiniteDuration(), waiting_for).ok() && plan.clean;
 }
 
 // This host's workers have succeeded, but must run again if another's fails.
-absl::Status Runner::AwaitOtherHosts() {
+absl::Status AgentLoop::AwaitOtherHosts() {
   Report(Stage::kDone);
   absl::Status verdict;
   MUSTER_RETURN_IF_ERROR(Await(absl::InfiniteDuration(), [&]() -> std::string {
-    const Liaison::State state = liaison_->state();
-    verdict = FollowRestart(state.briefing.plan);
+    const AgentClient::State state = client_->state();
+    verdict = FollowRestart(state.heartbeat_response.plan);
     if (!state.outage.ok() && Now() - state.lost_at >= options_.start_timeout) {
       verdict.Update(WithContext(
           state.outage,
           "it is not known how the other hosts ended, as the coordinator is out of reach"));
     }
-    if (state.briefing.plan.done) verdict = absl::OkStatus();
-    const bool over = state.briefing.plan.done || !verdict.ok() || restarting_all_;
+    if (state.heartbeat_response.plan.done) verdict = absl::OkStatus();
+    const bool over = state.heartbeat_response.plan.done || !verdict.ok() || restarting_all_;
     return over ? "" : "waiting for the other hosts' workers to end";
   }));
   return verdict;
 }
 
-absl::Status Runner::CheckRestarts(int count) const {
+absl::Status AgentLoop::CheckRestarts(int count) const {
   const int most = options_.max_restarts.value_or(RunOptions::kDefaultRestartsOfAll);
   if (count <= most) return absl::OkStatus();
   return absl::AbortedError(
       absl::StrFormat("the job has no restarts left (--max-restarts is %d)", most));
 }
 
-absl::Status Runner::RestartAll(const std::string& reason) {
+absl::Status AgentLoop::RestartAll(const std::string& reason) {
   MUSTER_RETURN_IF_ERROR(CheckRestarts(attempt_ + 1));
   restarting_all_ = true;
   Log(LogWarning, Describe(event::Restarting{++attempt_, reason}));
@@ -489,7 +495,7 @@ absl::Status Runner::RestartAll(const std::string& reason) {
 }
 
 // Takes up another host's restart. An error ends the job.
-absl::Status Runner::FollowRestart(const fleet::Plan& plan) {
+absl::Status AgentLoop::FollowRestart(const agents::Plan& plan) {
   MUSTER_RETURN_IF_ERROR(plan.failure);
   if (plan.attempt <= attempt_) return absl::OkStatus();
   if (const absl::Status limit = CheckRestarts(plan.attempt); !limit.ok()) {
@@ -502,44 +508,45 @@ absl::Status Runner::FollowRestart(const fleet::Plan& plan) {
   return absl::OkStatus();
 }
 
-void Runner::FollowCoordinator(Supervisor& supervisor, const Liaison::Mail& mail) {
+void AgentLoop::FollowCoordinator(Supervisor& supervisor, const AgentClient::Updates& updates) {
   WatchCoordinator();
-  const Liaison::State state = liaison_->state();
+  const AgentClient::State state = client_->state();
   if (!state.refusal.ok())
     return supervisor.StopAll(WithContext(state.refusal, "the coordinator refuses this host"));
-  if (const absl::Status overdue = CheckPatience(supervisor, state); !overdue.ok()) {
+  if (const absl::Status overdue = CheckTimeouts(supervisor, state); !overdue.ok()) {
     return supervisor.StopAll(overdue);
   }
-  if (!mail.job) return;
+  if (!updates.job) return;
   // One in this process loses no event.
-  if (state.coordinator) supervisor.OnStatus(*mail.job);
-  for (const ReplicaId rank : state.briefing.drained) supervisor.Drain(rank);
-  const absl::Status verdict = FollowRestart(state.briefing.plan);
+  if (state.coordinator) supervisor.OnStatus(*updates.job);
+  for (const ReplicaId rank : state.heartbeat_response.drained) supervisor.Drain(rank);
+  const absl::Status verdict = FollowRestart(state.heartbeat_response.plan);
   if (!verdict.ok() || restarting_all_) supervisor.StopAll(verdict);
 }
 
 // Workers that are still training need neither the coordinator nor a host that never came.
-absl::Status Runner::CheckPatience(const Supervisor& supervisor, const Liaison::State& state) {
+absl::Status AgentLoop::CheckTimeouts(const Supervisor& supervisor,
+                                      const AgentClient::State& state) {
   const absl::Time since = Now() - options_.start_timeout;
   if (!state.outage.ok() && state.lost_at <= since && supervisor.needs_coordinator()) {
     return GaveUp(options_.start_timeout,
                   absl::StrCat("waiting for the coordinator, whose job may have ended: ",
                                state.outage.message()));
   }
-  const std::string& waiting = state.briefing.plan.waiting;
+  const std::string& waiting = state.heartbeat_response.plan.waiting;
   const bool overdue = began_ <= since && !waiting.empty() && !options_.restart_all &&
                        supervisor.awaits_first_quorum();
   return overdue ? GaveUp(options_.start_timeout, waiting) : absl::OkStatus();
 }
 
-void Runner::WatchCoordinator() {
-  if (keeper_ && !keeper_failed_) {
-    const absl::Status health = keeper_->health();
-    keeper_failed_ = !health.ok();
-    if (keeper_failed_)
+void AgentLoop::WatchCoordinator() {
+  if (daemon_ && !daemon_failed_) {
+    const absl::Status health = daemon_->health();
+    daemon_failed_ = !health.ok();
+    if (daemon_failed_)
       Log(LogError, absl::StrCat("this host's coordinator has stopped: ", health.message()));
   }
-  const Liaison::State state = liaison_->state();
+  const AgentClient::State state = client_->state();
   const bool out = !state.outage.ok() && Now() - state.lost_at >= kQuietWait;
   if (std::exchange(outage_logged_, out) == out) return;
   Log(out ? LogWarning : LogInfo,
@@ -549,26 +556,26 @@ void Runner::WatchCoordinator() {
 }
 
 // The other hosts need this one's coordinator to finish.
-void Runner::Linger(int status) {
-  if (!keeper_ || site_.is_private) return;
+void AgentLoop::Linger(int status) {
+  if (!daemon_ || placement_.is_private) return;
   const bool interrupted = interrupted_by_ != 0;
   // Standbys that were stopped or drained with this host have gone by then.
   absl::Time next_probe = Now() + options_.grace_period;
   const auto has_successor = [&] {
-    if (!site_.candidacy || Now() < next_probe) return false;
+    if (!placement_.own_candidate || Now() < next_probe) return false;
     next_probe = Now() + kQuietWait;
-    return std::ranges::any_of(site_.coordinators, [](const HostPort& address) {
+    return std::ranges::any_of(placement_.coordinators, [](const HostPort& address) {
       return StandsBy(address, kProbeTimeout);
     });
   };
   const absl::Time expected_until = Now() + (status == 0 ? options_.start_timeout : kShortLinger);
   const auto dependants = [&]() -> std::string {
-    const std::shared_ptr<CoordinatorHost> host = keeper_->leading();
-    if (!host) return "";
-    const bool to_come = !interrupted && Now() < expected_until && !site_.candidacy;
-    const std::vector<int> nodes = host->coordinator().Dependants(to_come);
+    const std::shared_ptr<CoordinatorServer> leading = daemon_->leading();
+    if (!leading) return "";
+    const bool to_come = !interrupted && Now() < expected_until && !placement_.own_candidate;
+    const std::vector<int> nodes = leading->quorum_service().Dependents(to_come);
     if (nodes.empty() || has_successor()) return "";
-    return "keeping the coordinator up for " + fleet::HumanHosts(nodes);
+    return "keeping the coordinator up for " + agents::HumanHosts(nodes);
   };
   if (Await(interrupted ? options_.grace_period : absl::InfiniteDuration(), dependants).ok())
     return;

@@ -26,13 +26,13 @@
 namespace muster::launch {
 
 // The event loop: it connects a Supervisor to processes, signals, output and the coordinator.
-class Runner final : public Host {
+class AgentLoop final : public SupervisorEnv {
  public:
-  Runner(RunOptions options, Site site, SignalReader signals, UniqueFd wake,
-         std::unique_ptr<Family> family, Programs programs);
+  AgentLoop(RunOptions options, NodePlacement placement, SignalReader signals, UniqueFd wake,
+            std::unique_ptr<ChildProcesses> children, Programs programs);
 
   // Starts the coordinator, if this host has one, and calls it.
-  absl::Status Connect(Keeper::Options keeper);
+  absl::Status Connect(CoordinatorDaemon::Options daemon_options);
   int Run();  // Returns the exit status.
 
   absl::Time Now() override { return MonotonicNow(); }
@@ -41,13 +41,13 @@ class Runner final : public Host {
     console_.Log(level, std::move(message));
   }
   absl::StatusOr<LaunchId> Start(ReplicaId rank) override;
-  void Signal(ReplicaId rank, int signal) override { family_->Signal(Local(rank), signal); }
-  bool IsDying(ReplicaId rank) override { return family_->IsDying(Local(rank)); }
+  void Signal(ReplicaId rank, int signal) override { children_->Signal(Local(rank), signal); }
+  bool IsDying(ReplicaId rank) override { return children_->IsDying(Local(rank)); }
   void StopProgram(ReplicaId rank, int signal) override;
   bool SignalHandlers(ReplicaId rank, int signal) override;
   bool AskToSave() override { return programs_.AskToSave(); }
   absl::Time SavingAt() override { return programs_.saving_at(); }
-  JobStatus Status() override { return liaison_->job(); }
+  JobStatus Status() override { return client_->job(); }
   void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) override;
   absl::Status RestartAll(const std::string& reason) override;
 
@@ -65,31 +65,31 @@ class Runner final : public Host {
   int Flush(int status);
 
   // With the coordinator and the other hosts.
-  absl::Status StartCoordinator(Keeper::Options keeper);
-  absl::Status Enrol();
+  absl::Status StartCoordinator(CoordinatorDaemon::Options daemon_options);
+  absl::Status Register();
   absl::StatusOr<int> RunAttempts();
   absl::Status AwaitStart();
   absl::Status AwaitOtherHosts();
   bool HaveAllHostsEndedCleanly();
-  absl::Status FollowRestart(const fleet::Plan& plan);
+  absl::Status FollowRestart(const agents::Plan& plan);
   absl::Status CheckRestarts(int count) const;
-  void FollowCoordinator(Supervisor& supervisor, const Liaison::Mail& mail);
-  absl::Status CheckPatience(const Supervisor& supervisor, const Liaison::State& state);
+  void FollowCoordinator(Supervisor& supervisor, const AgentClient::Updates& updates);
+  absl::Status CheckTimeouts(const Supervisor& supervisor, const AgentClient::State& state);
   void WatchCoordinator();
-  absl::Status Await(absl::Duration timeout, const std::function<std::string()>& obstacle);
-  void Report(fleet::Stage stage, const std::string& reason = "");
+  absl::Status Await(absl::Duration timeout, const std::function<std::string()>& waiting_for);
+  void Report(agents::Stage stage, const std::string& reason = "");
   void Linger(int status);
 
   RunOptions options_;
-  Site site_;
+  NodePlacement placement_;
   SignalReader signals_;
   UniqueFd wake_;
-  std::unique_ptr<Family> family_;
+  std::unique_ptr<ChildProcesses> children_;
   Programs programs_;
   JobFolder folder_;
   Console console_;
   std::optional<Appender> logs_;
-  Relay relay_;
+  OutputForwarder forwarder_;
   std::vector<pollfd> entries_;
   const absl::Time began_ = MonotonicNow();
   absl::Time last_turn_;
@@ -104,10 +104,10 @@ class Runner final : public Host {
   std::optional<HostPort> master_;
   std::vector<ReservedPort> replica_ports_;
   bool outage_logged_ = false;
-  bool keeper_failed_ = false;
+  bool daemon_failed_ = false;
 
-  std::unique_ptr<Keeper> keeper_;
-  std::optional<Liaison> liaison_;
+  std::unique_ptr<CoordinatorDaemon> daemon_;
+  std::optional<AgentClient> client_;
 };
 
 }  // namespace muster::launch

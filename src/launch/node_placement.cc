@@ -33,26 +33,26 @@ std::vector<Detector> OuterLaunchers(const Environment& environment) {
 
 // Several of them on one host are separate jobs, such as the runs of a sweep.
 absl::Status CheckOnePerHost(const Environment& environment, const Placement& placement) {
-  if (!cluster::HasSeveralOnAHost(environment, placement)) return absl::OkStatus();
+  if (!placement::HasSeveralOnAHost(environment, placement)) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrFormat("the launcher has started several on one host; --nnodes %d would join them",
                       placement.world_size));
 }
 
-absl::StatusOr<Site> Alone(const SiteOptions& options, const Environment& environment) {
-  Site site = {.is_alone = true, .is_private = !options.bind, .token = RandomToken()};
+absl::StatusOr<NodePlacement> Alone(const NodeOptions& options, const Environment& environment) {
+  NodePlacement result = {.is_alone = true, .is_private = !options.bind, .token = RandomToken()};
   // Nobody could use a port that they chose, if they could not know its token.
-  if (options.bind) site.token = environment.Get("MUSTER_TOKEN").value_or(site.token);
+  if (options.bind) result.token = environment.Get("MUSTER_TOKEN").value_or(result.token);
   if (options.bind && !environment.Has("MUSTER_TOKEN")) {
-    site.warnings.emplace_back(
+    result.warnings.emplace_back(
         "MUSTER_TOKEN is not set, so --bind serves only a browser on this host; set it for "
         "`muster status`, `muster drain` and other hosts");
   }
-  MUSTER_ASSIGN_OR_RETURN(site.listener, ListenTcp(options.bind.value_or(HostPort{kLoopback})));
-  return site;
+  MUSTER_ASSIGN_OR_RETURN(result.listener, ListenTcp(options.bind.value_or(HostPort{kLoopback})));
+  return result;
 }
 
-absl::StatusOr<Placement> PlaceByLauncher(const SiteOptions& options,
+absl::StatusOr<Placement> PlaceByLauncher(const NodeOptions& options,
                                           const Environment& environment) {
   ExplicitPlacement given = {.rank = options.node, .world_size = options.nodes};
   if (!options.coordinator.empty()) {
@@ -67,21 +67,22 @@ absl::StatusOr<Placement> PlaceByLauncher(const SiteOptions& options,
       "MPICH gives no port for the coordinator; give --coordinator HOST:PORT");
 }
 
-absl::Status Adopt(const Placement& placement, Site& site) {
-  site.node = placement.rank;
-  site.nodes = placement.world_size;
+absl::Status Adopt(const Placement& placement, NodePlacement& result) {
+  result.node = placement.rank;
+  result.nodes = placement.world_size;
   if (!placement.coordinator) return absl::InvalidArgumentError("give --coordinator HOST:PORT");
-  MUSTER_ASSIGN_OR_RETURN(site.coordinators, ParseAddressList(*placement.coordinator));
+  MUSTER_ASSIGN_OR_RETURN(result.coordinators, ParseAddressList(*placement.coordinator));
   for (const std::string& other : placement.other_addresses) {
-    MUSTER_ASSIGN_OR_RETURN(site.coordinators.emplace_back(), HostPort::Parse(other));
+    MUSTER_ASSIGN_OR_RETURN(result.coordinators.emplace_back(), HostPort::Parse(other));
   }
-  if (!placement.coordinator_host_given) site.job_id = placement.job_id;
+  if (!placement.coordinator_host_given) result.job_id = placement.job_id;
   return absl::OkStatus();
 }
 
-absl::Status PlaceByFlags(const SiteOptions& options, const Environment& environment, Site& site) {
-  site.nodes = options.nodes.value_or(0);
-  site.node = options.node.value_or(site.nodes == 1 ? 0 : -1);
+absl::Status PlaceByFlags(const NodeOptions& options, const Environment& environment,
+                          NodePlacement& result) {
+  result.nodes = options.nodes.value_or(0);
+  result.node = options.node.value_or(result.nodes == 1 ? 0 : -1);
   const bool flag = !options.coordinator.empty();
   const std::string text =
       flag ? options.coordinator : environment.Get("MUSTER_COORDINATOR").value_or("");
@@ -93,11 +94,11 @@ absl::Status PlaceByFlags(const SiteOptions& options, const Environment& environ
   absl::StatusOr<std::vector<HostPort>> addresses = ParseAddressList(text);
   if (!addresses.ok())
     return WithContext(addresses.status(), flag ? "--coordinator" : "MUSTER_COORDINATOR");
-  site.coordinators = *std::move(addresses);
+  result.coordinators = *std::move(addresses);
   return absl::OkStatus();
 }
 
-absl::StatusOr<UniqueFd> ListenFor(const HostPort& address, const SiteOptions& options) {
+absl::StatusOr<UniqueFd> ListenFor(const HostPort& address, const NodeOptions& options) {
   if (options.bind)
     return ListenTcp(
         {options.bind->host, options.bind->port != 0 ? options.bind->port : address.port});
@@ -107,34 +108,34 @@ absl::StatusOr<UniqueFd> ListenFor(const HostPort& address, const SiteOptions& o
 }
 
 // On the first of the coordinators' addresses that is this host's, and that none has taken.
-absl::Status HostIfVacant(const SiteOptions& options, Site& site) {
-  for (const HostPort& address : site.coordinators) {
+absl::Status HostIfVacant(const NodeOptions& options, NodePlacement& result) {
+  for (const HostPort& address : result.coordinators) {
     if (!IsKnownToBeOwnHost(address)) continue;
     absl::StatusOr<UniqueFd> listener = ListenFor(address, options);
     if (IsPortTaken(listener.status())) continue;
-    MUSTER_ASSIGN_OR_RETURN(site.listener, std::move(listener));
+    MUSTER_ASSIGN_OR_RETURN(result.listener, std::move(listener));
     if (options.elected) {
-      site.candidacy = address;
+      result.own_candidate = address;
     } else {
-      site.node = 0;
+      result.node = 0;
     }
     break;
   }
   return absl::OkStatus();
 }
 
-absl::Status HostIfOwn(const SiteOptions& options, bool forced, Site& site) {
-  const HostPort address = site.coordinators.front();
-  const bool derived = !site.job_id.empty();
-  const absl::StatusOr<bool> own = site.coordinators.size() > 1
-                                       ? std::ranges::any_of(site.coordinators, IsKnownToBeOwnHost)
-                                       : IsOwnHost(address);
+absl::Status HostIfOwn(const NodeOptions& options, bool forced, NodePlacement& result) {
+  const HostPort address = result.coordinators.front();
+  const bool derived = !result.job_id.empty();
+  const absl::StatusOr<bool> own =
+      result.coordinators.size() > 1 ? std::ranges::any_of(result.coordinators, IsKnownToBeOwnHost)
+                                     : IsOwnHost(address);
   if (!forced && !own.value_or(derived)) {
     if (!derived) return absl::OkStatus();
     return absl::InvalidArgumentError(absl::StrFormat(
         "this host is to run the coordinator, but the launcher's address, %s, is another host's; "
         "give --coordinator HOST:PORT",
-        JoinAddresses(site.coordinators, " or ")));
+        JoinAddresses(result.coordinators, " or ")));
   }
   absl::StatusOr<UniqueFd> listener = ListenFor(address, options);
   if (IsPortTaken(listener.status()) && !forced) {
@@ -145,16 +146,16 @@ absl::Status HostIfOwn(const SiteOptions& options, bool forced, Site& site) {
     return absl::FailedPreconditionError(absl::StrCat(
         listener.status().message(), "; give this job another port with --coordinator HOST:PORT"));
   }
-  MUSTER_ASSIGN_OR_RETURN(site.listener, std::move(listener));
+  MUSTER_ASSIGN_OR_RETURN(result.listener, std::move(listener));
   // Of the launcher's several addresses, some may be a bridge's that every host has.
-  if (!options.bind && (site.coordinators.size() > 1 || !Resolve(address).ok())) {
-    site.coordinators = {{kLoopback, address.port}};
+  if (!options.bind && (result.coordinators.size() > 1 || !Resolve(address).ok())) {
+    result.coordinators = {{kLoopback, address.port}};
   }
   return absl::OkStatus();
 }
 
-absl::Status ChooseHosting(const SiteOptions& options, const Environment& environment, bool first,
-                           Site& site) {
+absl::Status ChooseHosting(const NodeOptions& options, const Environment& environment, bool first,
+                           NodePlacement& result) {
   const std::string hosting = environment.Get("MUSTER_HOSTING").value_or("auto");
   const bool forced = absl::EqualsIgnoreCase(hosting, "hosted") || options.bind;
   if (absl::EqualsIgnoreCase(hosting, "provided")) return absl::OkStatus();
@@ -162,19 +163,20 @@ absl::Status ChooseHosting(const SiteOptions& options, const Environment& enviro
     return absl::InvalidArgumentError(absl::StrFormat(
         "MUSTER_HOSTING is %s; set it to hosted, provided or auto", Quoted(hosting)));
   }
-  const bool listed = site.job_id.empty() && site.coordinators.size() > 1;
-  const bool unnumbered_founder = site.node < 0 && site.nodes > 0 && !listed;
-  if (options.elected || unnumbered_founder) return HostIfVacant(options, site);
-  if (first && !listed) return HostIfOwn(options, forced, site);
-  if (!listed && !std::ranges::all_of(site.coordinators, IsKnownToBeOwnHost)) {
-    std::erase_if(site.coordinators, IsKnownToBeOwnHost);
+  const bool listed = result.job_id.empty() && result.coordinators.size() > 1;
+  const bool unnumbered_initial = result.node < 0 && result.nodes > 0 && !listed;
+  if (options.elected || unnumbered_initial) return HostIfVacant(options, result);
+  if (first && !listed) return HostIfOwn(options, forced, result);
+  if (!listed && !std::ranges::all_of(result.coordinators, IsKnownToBeOwnHost)) {
+    std::erase_if(result.coordinators, IsKnownToBeOwnHost);
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<Site> FindSite(const SiteOptions& options, const Environment& environment) {
+absl::StatusOr<NodePlacement> FindNodePlacement(const NodeOptions& options,
+                                                const Environment& environment) {
   const bool has_address = !options.coordinator.empty();
   const bool asked = has_address || options.nodes.value_or(1) > 1 || options.node.value_or(0) > 0;
   const bool by_flags =
@@ -189,37 +191,37 @@ absl::StatusOr<Site> FindSite(const SiteOptions& options, const Environment& env
     }
   }
   if (!asked && (!placement.ok() || placement->world_size == 1)) {
-    MUSTER_ASSIGN_OR_RETURN(Site site, Alone(options, environment));
+    MUSTER_ASSIGN_OR_RETURN(NodePlacement result, Alone(options, environment));
     const bool has_variable =
         environment.Has("MUSTER_COORDINATOR") && !environment.Has("MUSTER_RANK");
     if (!placement.ok() || (has_variable && !options.nodes && !options.bind)) {
-      site.warnings.push_back(absl::StrCat(
+      result.warnings.push_back(absl::StrCat(
           "this `muster run` is a job by itself, as --nnodes 1 would make it (",
           placement.ok() ? "to join the job at MUSTER_COORDINATOR, give that as --coordinator"
                          : placement.status().message(),
           ")"));
     }
-    return site;
+    return result;
   }
   MUSTER_RETURN_IF_ERROR(placement.status());
 
-  Site site = {.token = environment.Get("MUSTER_TOKEN").value_or("")};
+  NodePlacement result = {.token = environment.Get("MUSTER_TOKEN").value_or("")};
   // A launcher of this one process, such as a lone srun, does not make it the first host.
   const bool placed = launched && (placement->world_size > 1 || !placement->coordinator_host_given);
-  MUSTER_RETURN_IF_ERROR(placed ? Adopt(*placement, site)
-                                : PlaceByFlags(options, environment, site));
-  if (site.token.empty() && placed && !placement->job_id.empty()) {
-    site.token = "job/" + placement->job_id;
-    site.token_is_job_id = true;
+  MUSTER_RETURN_IF_ERROR(placed ? Adopt(*placement, result)
+                                : PlaceByFlags(options, environment, result));
+  if (result.token.empty() && placed && !placement->job_id.empty()) {
+    result.token = "job/" + placement->job_id;
+    result.token_is_job_id = true;
   }
-  const bool first = placed ? placement->hosts_coordinator : site.node == 0;
-  MUSTER_RETURN_IF_ERROR(ChooseHosting(options, environment, first, site));
-  if (site.token_is_job_id && site.listener.valid()) {
-    site.warnings.emplace_back(
+  const bool first = placed ? placement->hosts_coordinator : result.node == 0;
+  MUSTER_RETURN_IF_ERROR(ChooseHosting(options, environment, first, result));
+  if (result.token_is_job_id && result.listener.valid()) {
+    result.warnings.emplace_back(
         "MUSTER_TOKEN is not set, so the job checks only the launcher's job id, which stops strays "
         "but not attackers");
   }
-  return site;
+  return result;
 }
 
 }  // namespace muster::launch

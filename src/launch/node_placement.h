@@ -13,7 +13,7 @@
 namespace muster::launch {
 
 // What the flags of `muster run` say of the job's hosts.
-struct SiteOptions {
+struct NodeOptions {
   std::optional<int> nodes;
   std::optional<int> node;
   std::string coordinator;  // A list of addresses, or ":port" to keep the launcher's host.
@@ -22,14 +22,14 @@ struct SiteOptions {
 };
 
 // Where one `muster run` stands among them.
-struct Site {
-  int node = 0;                        // Negative if the coordinator is to choose.
-  int nodes = 1;                       // Zero if it is to say.
-  std::vector<HostPort> coordinators;  // What this host dials. None if it is a job by itself.
-  UniqueFd listener;                   // If this host runs a coordinator.
-  std::optional<HostPort> candidacy;   // Which of `coordinators` that is, in an election.
-  bool is_alone = false;               // Neither a flag nor a launcher has named other hosts.
-  bool is_private = false;             // Its port is one of loopback that nobody else knows.
+struct NodePlacement {
+  int node = 0;                           // Negative if the coordinator is to choose.
+  int nodes = 1;                          // Zero if it is to say.
+  std::vector<HostPort> coordinators;     // What this host dials. None if it is a job by itself.
+  UniqueFd listener;                      // If this host runs a coordinator.
+  std::optional<HostPort> own_candidate;  // Which of `coordinators` that is, in an election.
+  bool is_alone = false;                  // Neither a flag nor a launcher has named other hosts.
+  bool is_private = false;                // Its port is one of loopback that nobody else knows.
   std::string token;
   bool token_is_job_id = false;
   std::string job_id;  // If the coordinator's address was derived from it.
@@ -37,6 +37,7 @@ struct Site {
 };
 
 // By the rules of docs/cluster.md. InvalidArgument: the message names the flag or variable.
-absl::StatusOr<Site> FindSite(const SiteOptions& options, const Environment& environment);
+absl::StatusOr<NodePlacement> FindNodePlacement(const NodeOptions& options,
+                                                const Environment& environment);
 
 }  // namespace muster::launch

@@ -30,9 +30,9 @@ void OpenMissingStreams() {
 }
 
 absl::Status Validate(const RunOptions& options) {
-  if (options.command.empty() || options.workers < 1 || options.workers > fleet::kMaxWorkers) {
+  if (options.command.empty() || options.workers < 1 || options.workers > agents::kMaxWorkers) {
     return absl::InvalidArgumentError(
-        absl::StrFormat("a job needs a program, and -n from 1 to %d", fleet::kMaxWorkers));
+        absl::StrFormat("a job needs a program, and -n from 1 to %d", agents::kMaxWorkers));
   }
   if (options.ranks_per_replica < 1 || options.workers % options.ranks_per_replica != 0) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -56,32 +56,33 @@ absl::Status Validate(const RunOptions& options) {
           .message());
 }
 
-absl::Status Validate(const RunOptions& options, const Site& site,
-                      const Keeper::Options& coordinator) {
-  if (site.coordinators.empty() &&
-      (!coordinator.state_dir.empty() || !coordinator.etcd.members.empty())) {
+absl::Status Validate(const RunOptions& options, const NodePlacement& placement,
+                      const CoordinatorDaemon::Options& daemon_options) {
+  if (placement.coordinators.empty() &&
+      (!daemon_options.state_dir.empty() || !daemon_options.etcd.members.empty())) {
     return absl::InvalidArgumentError(
         "--state-dir and --etcd are for a job of several hosts, since workers do not outlive their "
         "`muster run`");
   }
-  if (std::int64_t{site.nodes} * options.workers > kMaxRanks) {
+  if (std::int64_t{placement.nodes} * options.workers > kMaxRanks) {
     return absl::InvalidArgumentError(absl::StrFormat("a job has at most %d ranks", kMaxRanks));
   }
   QuorumOptions quorum = options.quorum;
-  quorum.expected_replicas = site.nodes * options.workers;
-  const int replicas = site.nodes * options.replicas();
-  if (options.ranks_per_replica > 1 && site.nodes > 0 && quorum.min_replicas > replicas) {
+  quorum.expected_replicas = placement.nodes * options.workers;
+  const int replicas = placement.nodes * options.replicas();
+  if (options.ranks_per_replica > 1 && placement.nodes > 0 && quorum.min_replicas > replicas) {
     return absl::InvalidArgumentError(
         absl::StrFormat("--min-replicas is %d, but -n %d with --ranks-per-replica %d makes only %d",
                         quorum.min_replicas, options.workers, options.ranks_per_replica, replicas));
   }
-  if (!site.coordinators.empty()) MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
+  if (!placement.coordinators.empty()) MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
   return quorum.Validate();
 }
 
-absl::Status PrepareCoordinator(Site& site, Keeper::Options& coordinator) {
-  Server::Options& server = coordinator.host.server;
-  if (site.listener.valid() && !site.is_private) {
+absl::Status PrepareCoordinator(NodePlacement& placement,
+                                CoordinatorDaemon::Options& daemon_options) {
+  Server::Options& server = daemon_options.coordinator.server;
+  if (placement.listener.valid() && !placement.is_private) {
     MUSTER_ASSIGN_OR_RETURN(server.tls, ReadServerTls(TlsFiles::OfThisServer()));
     MUSTER_ASSIGN_OR_RETURN(const std::optional<ClientTls> client, ClientTlsOfProcess());
     if (server.tls && !client) {
@@ -89,10 +90,11 @@ absl::Status PrepareCoordinator(Site& site, Keeper::Options& coordinator) {
           "with MUSTER_TLS_CERT the coordinator requires TLS, so the workers need MUSTER_TLS_CA");
     }
   }
-  const bool has_flags =
-      !coordinator.state_dir.empty() || !coordinator.event_log.empty() || !server.allow.empty();
-  if (has_flags && site.node == 0 && !site.listener.valid() && coordinator.etcd.members.empty()) {
-    site.warnings.emplace_back(
+  const bool has_flags = !daemon_options.state_dir.empty() || !daemon_options.event_log.empty() ||
+                         !server.allow.empty();
+  if (has_flags && placement.node == 0 && !placement.listener.valid() &&
+      daemon_options.etcd.members.empty()) {
+    placement.warnings.emplace_back(
         "--state-dir, --event-log and --allow have no effect here, as another process is the "
         "coordinator; give them to `muster serve`");
   }
@@ -101,24 +103,26 @@ absl::Status PrepareCoordinator(Site& site, Keeper::Options& coordinator) {
 
 }  // namespace
 
-absl::StatusOr<int> RunJob(const RunOptions& options, SiteOptions site_options,
-                           Keeper::Options coordinator) {
+absl::StatusOr<int> RunJob(const RunOptions& options, NodeOptions node_options,
+                           CoordinatorDaemon::Options daemon_options) {
   MUSTER_RETURN_IF_ERROR(Validate(options));
   OpenMissingStreams();
   MUSTER_ASSIGN_OR_RETURN(SignalReader signals, SignalReader::Open(kSignals));
-  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Family> family, Family::Create(options.workers));
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<ChildProcesses> children,
+                          ChildProcesses::Create(options.workers));
   UniqueFd wake(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake.valid()) return ErrnoError("cannot make an eventfd");
 
-  site_options.elected = !coordinator.etcd.members.empty();
-  MUSTER_ASSIGN_OR_RETURN(Site site, FindSite(site_options, Environment::OfProcess()));
-  MUSTER_RETURN_IF_ERROR(Validate(options, site, coordinator));
-  MUSTER_RETURN_IF_ERROR(PrepareCoordinator(site, coordinator));
+  node_options.elected = !daemon_options.etcd.members.empty();
+  MUSTER_ASSIGN_OR_RETURN(NodePlacement placement,
+                          FindNodePlacement(node_options, Environment::OfProcess()));
+  MUSTER_RETURN_IF_ERROR(Validate(options, placement, daemon_options));
+  MUSTER_RETURN_IF_ERROR(PrepareCoordinator(placement, daemon_options));
   MUSTER_ASSIGN_OR_RETURN(Programs programs, Programs::Open(options.workers));
-  Runner runner(options, std::move(site), std::move(signals), std::move(wake), std::move(family),
-                std::move(programs));
-  MUSTER_RETURN_IF_ERROR(runner.Connect(std::move(coordinator)));
-  return runner.Run();
+  AgentLoop loop(options, std::move(placement), std::move(signals), std::move(wake),
+                 std::move(children), std::move(programs));
+  MUSTER_RETURN_IF_ERROR(loop.Connect(std::move(daemon_options)));
+  return loop.Run();
 }
 
 }  // namespace muster::launch

@@ -20,7 +20,8 @@ bool LeavesTorchAlone(const RunOptions& options) {
          (GetEnv("RANK") || GetEnv("WORLD_SIZE"));
 }
 
-Variables TorchrunVariables(const RunOptions& options, const Site& site, const WorkerStart& start) {
+Variables TorchrunVariables(const RunOptions& options, const NodePlacement& placement,
+                            const WorkerStart& start) {
   const int rank = Raw(start.rank);
   const int size = options.ranks_per_replica;
   // With several ranks, each replica looks to torch.distributed like a job of its own.
@@ -42,7 +43,7 @@ Variables TorchrunVariables(const RunOptions& options, const Site& site, const W
       {"MASTER_ADDR", start.master ? start.master->host : ""},
       {"MASTER_PORT", start.master ? Text(start.master->port) : ""},
       {"TORCHELASTIC_RUN_ID",
-       absl::StrCat(cluster::kOwnRunIdPrefix, site.coordinators.front().port)},
+       absl::StrCat(placement::kOwnRunIdPrefix, placement.coordinators.front().port)},
       {"TORCHELASTIC_RESTART_COUNT", Text(start.restarts)},
       {"TORCHELASTIC_MAX_RESTARTS", Text(most_restarts)},
       // With this one, rank 0 would leave it to torchrun to listen.
@@ -58,14 +59,15 @@ Variables TorchrunVariables(const RunOptions& options, const Site& site, const W
 
 }  // namespace
 
-Variables WorkerVariables(const RunOptions& options, const Site& site, const WorkerStart& start) {
+Variables WorkerVariables(const RunOptions& options, const NodePlacement& placement,
+                          const WorkerStart& start) {
   const int size = options.ranks_per_replica;
-  Variables variables = {{"MUSTER_COORDINATOR", JoinAddresses(site.coordinators)},
+  Variables variables = {{"MUSTER_COORDINATOR", JoinAddresses(placement.coordinators)},
                          {"MUSTER_RANK", Text(Raw(start.rank))},
                          {"MUSTER_LOCAL_RANK", Text(options.LocalRank(start.rank))},
                          {"MUSTER_WORLD_SIZE", Text(options.world_size())},
                          {"MUSTER_RANKS_PER_REPLICA", size > 1 ? Text(size) : ""},
-                         {"MUSTER_TOKEN", site.token},
+                         {"MUSTER_TOKEN", placement.token},
                          {"MUSTER_TERMINAL", start.terminal ? "1" : ""},
                          {"MUSTER_JOB_DIR", start.job_folder},
                          {local::kAddressVariable, start.supervisor}};
@@ -75,8 +77,8 @@ Variables WorkerVariables(const RunOptions& options, const Site& site, const Wor
   }
   // So that a worker which hangs can be made to print its stacks, even before it imports Muster.
   if (!GetEnv("PYTHONFAULTHANDLER")) variables["PYTHONFAULTHANDLER"] = "1";
-  if (!site.is_alone) variables["MUSTER_HOSTING"] = "";  // It was meant for `muster run`.
-  if (!LeavesTorchAlone(options)) variables.merge(TorchrunVariables(options, site, start));
+  if (!placement.is_alone) variables["MUSTER_HOSTING"] = "";  // It was meant for `muster run`.
+  if (!LeavesTorchAlone(options)) variables.merge(TorchrunVariables(options, placement, start));
   return variables;
 }
 

@@ -22,7 +22,8 @@ struct WorkerStart {
 };
 
 // Muster's variables and torchrun's. An empty value removes one that would be inherited.
-std::map<std::string, std::string> WorkerVariables(const RunOptions& options, const Site& site,
+std::map<std::string, std::string> WorkerVariables(const RunOptions& options,
+                                                   const NodePlacement& placement,
                                                    const WorkerStart& start);
 
 }  // namespace muster::launch

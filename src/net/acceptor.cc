@@ -37,7 +37,7 @@ void Acceptor::Watch(std::vector<pollfd>& fds) const {
 }
 
 absl::Status Acceptor::Serve(const Admission& admission, bool& changed) {
-  // The usher's own poll may be of connections that another has taken since.
+  // The handle's own poll may be of connections that another has taken since.
   std::vector<pollfd> fds;
   Watch(fds);
   changed = poll(fds.data(), fds.size(), 0) > 0;
@@ -64,7 +64,7 @@ std::vector<Caller> Acceptor::Claim(const Admission& admission,
     if (connection.stage != Stage::kParked) continue;
     Hello hello = DecodeHello(connection.transcript.hello);
     if (!wanted(hello)) continue;
-    // It may have been parked for an usher that has another token.
+    // It may have been parked for a handle that has another token.
     if (!IsProof(connection.proof, admission.token, connection.transcript)) {
       RefuseToken(connection);
       continue;
@@ -102,8 +102,8 @@ bool Acceptor::ReadHello(Connection& connection) {
 }
 
 bool Acceptor::CheckProof(Connection& connection, const Admission& admission) {
-  const bool proved = std::ranges::any_of(ushers_, [&connection](const Usher* usher) {
-    return IsProof(connection.proof, usher->admission_.token, connection.transcript);
+  const bool proved = std::ranges::any_of(handles_, [&connection](const AcceptorHandle* handle) {
+    return IsProof(connection.proof, handle->admission_.token, connection.transcript);
   });
   connection.stage = proved ? Stage::kParked : Stage::kOtherToken;
   if (proved || !admission.refuse_other_tokens) return true;
@@ -151,42 +151,44 @@ bool Acceptor::DropOldest(Stage stage) {
   return true;
 }
 
-absl::StatusOr<std::unique_ptr<Usher>> Usher::Create(std::shared_ptr<Acceptor> acceptor,
-                                                     Admission admission) {
-  UniqueFd bell(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!bell.valid()) return ErrnoError("cannot wait for peers");
-  return std::unique_ptr<Usher>(
-      new Usher(std::move(acceptor), std::move(admission), std::move(bell)));
+absl::StatusOr<std::unique_ptr<AcceptorHandle>> AcceptorHandle::Create(
+    std::shared_ptr<Acceptor> acceptor, Admission admission) {
+  UniqueFd wake(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!wake.valid()) return ErrnoError("cannot wait for peers");
+  return std::unique_ptr<AcceptorHandle>(
+      new AcceptorHandle(std::move(acceptor), std::move(admission), std::move(wake)));
 }
 
-Usher::Usher(std::shared_ptr<Acceptor> acceptor, Admission admission, UniqueFd bell)
-    : acceptor_(std::move(acceptor)), admission_(std::move(admission)), bell_(std::move(bell)) {
+AcceptorHandle::AcceptorHandle(std::shared_ptr<Acceptor> acceptor, Admission admission,
+                               UniqueFd wake)
+    : acceptor_(std::move(acceptor)), admission_(std::move(admission)), wake_(std::move(wake)) {
   const std::lock_guard lock(acceptor_->mutex_);
-  acceptor_->ushers_.push_back(this);
+  acceptor_->handles_.push_back(this);
   // A caller that is parked already has nothing more to say.
-  if (!acceptor_->connections_.empty()) eventfd_write(bell_.get(), 1);
+  if (!acceptor_->connections_.empty()) eventfd_write(wake_.get(), 1);
 }
 
-Usher::~Usher() {
+AcceptorHandle::~AcceptorHandle() {
   const std::lock_guard lock(acceptor_->mutex_);
-  std::erase(acceptor_->ushers_, this);
+  std::erase(acceptor_->handles_, this);
 }
 
-void Usher::Watch(std::vector<pollfd>& fds) const {
-  fds.push_back({.fd = bell_.get(), .events = POLLIN});
+void AcceptorHandle::Watch(std::vector<pollfd>& fds) const {
+  fds.push_back({.fd = wake_.get(), .events = POLLIN});
   const std::lock_guard lock(acceptor_->mutex_);
   acceptor_->Watch(fds);
 }
 
-absl::StatusOr<std::vector<Caller>> Usher::Serve(absl::FunctionRef<bool(const Hello&)> wanted) {
+absl::StatusOr<std::vector<Caller>> AcceptorHandle::Serve(
+    absl::FunctionRef<bool(const Hello&)> wanted) {
   const std::lock_guard lock(acceptor_->mutex_);
   eventfd_t rings = 0;
-  eventfd_read(bell_.get(), &rings);
+  eventfd_read(wake_.get(), &rings);
   bool changed = false;
   MUSTER_RETURN_IF_ERROR(acceptor_->Serve(admission_, changed));
   std::vector<Caller> callers = acceptor_->Claim(admission_, wanted);
-  for (const Usher* other : acceptor_->ushers_) {
-    if (other != this && (changed || !callers.empty())) eventfd_write(other->bell_.get(), 1);
+  for (const AcceptorHandle* other : acceptor_->handles_) {
+    if (other != this && (changed || !callers.empty())) eventfd_write(other->wake_.get(), 1);
   }
   return callers;
 }

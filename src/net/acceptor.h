@@ -36,10 +36,10 @@ struct Admission {
   bool refuse_other_tokens = true;
 };
 
-class Usher;
+class AcceptorHandle;
 
-// The listening side of the handshake, served through Ushers. It never blocks, and keeps its
-// connections from one rendezvous to the next. Dropping one is always safe: its dialler has no
+// The listening side of the handshake, served through AcceptorHandles. It never blocks, and keeps
+// its connections from one rendezvous to the next. Dropping one is always safe: its dialler has no
 // answer yet, and dials again. Thread-safe.
 class Acceptor {
  public:
@@ -58,7 +58,7 @@ class Acceptor {
   std::uint32_t fork_generation() const { return fork_generation_; }  // When that was called.
 
  private:
-  friend class Usher;
+  friend class AcceptorHandle;
 
   enum class Stage : std::uint8_t { kAwaitingHello, kAwaitingProof, kOtherToken, kParked };
   struct Connection {
@@ -91,18 +91,18 @@ class Acceptor {
   std::atomic<std::uint32_t> fork_generation_ = 0;
   std::mutex mutex_;
   std::vector<Connection> connections_;  // Oldest first.
-  std::vector<const Usher*> ushers_;
+  std::vector<const AcceptorHandle*> handles_;
 };
 
 // One thread's service of an acceptor. Several may serve it at once, as a communicator and one that
-// was split from it do, so each has a bell that the others ring when they change anything.
-class Usher {
+// was split from it do, so each has an eventfd that the others signal when they change anything.
+class AcceptorHandle {
  public:
-  static absl::StatusOr<std::unique_ptr<Usher>> Create(std::shared_ptr<Acceptor> acceptor,
-                                                       Admission admission);
-  Usher(const Usher&) = delete;
-  Usher& operator=(const Usher&) = delete;
-  ~Usher();
+  static absl::StatusOr<std::unique_ptr<AcceptorHandle>> Create(std::shared_ptr<Acceptor> acceptor,
+                                                                Admission admission);
+  AcceptorHandle(const AcceptorHandle&) = delete;
+  AcceptorHandle& operator=(const AcceptorHandle&) = delete;
+  ~AcceptorHandle();
 
   // Appends what to wait for before the next Serve().
   void Watch(std::vector<pollfd>& fds) const;
@@ -113,11 +113,11 @@ class Usher {
  private:
   friend class Acceptor;
 
-  Usher(std::shared_ptr<Acceptor> acceptor, Admission admission, UniqueFd bell);
+  AcceptorHandle(std::shared_ptr<Acceptor> acceptor, Admission admission, UniqueFd wake);
 
   const std::shared_ptr<Acceptor> acceptor_;
   const Admission admission_;
-  const UniqueFd bell_;
+  const UniqueFd wake_;
 };
 
 }  // namespace muster

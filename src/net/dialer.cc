@@ -41,7 +41,7 @@ absl::StatusOr<UniqueFd> Dialer::Advance() {
   } else {
     MUSTER_RETURN_IF_ERROR(stage_ == Stage::kAwaitingChallenge ? ReadChallenge() : ReadAnswer());
   }
-  return stage_ == Stage::kWelcomed ? std::move(socket_) : UniqueFd();
+  return stage_ == Stage::kAccepted ? std::move(socket_) : UniqueFd();
 }
 
 absl::Status Dialer::Connect() {
@@ -103,8 +103,8 @@ absl::Status Dialer::ReadAnswer() {
   if (filled_ < answer_.size()) return absl::OkStatus();
   const Answer answer = DecodeAnswer(answer_, rendezvous_->token, transcript_);
   switch (answer.verdict) {
-    case HandshakeVerdict::kWelcome:
-      stage_ = Stage::kWelcomed;
+    case HandshakeVerdict::kAccepted:
+      stage_ = Stage::kAccepted;
       peer_revision_ = answer.revision;
       return absl::OkStatus();
     case HandshakeVerdict::kWrongToken:

@@ -28,14 +28,14 @@ class Dialer {
   // What to wait for before the next Advance().
   pollfd Watch() const;
 
-  // The socket once the peer has welcomed it; until then an invalid one.
+  // The socket once the peer has accepted it; until then an invalid one.
   absl::StatusOr<UniqueFd> Advance();
 
   bool connected() const { return stage_ != Stage::kConnecting; }
-  std::uint8_t peer_revision() const { return peer_revision_; }  // Once welcomed.
+  std::uint8_t peer_revision() const { return peer_revision_; }  // Once accepted.
 
  private:
-  enum class Stage : std::uint8_t { kConnecting, kAwaitingChallenge, kAwaitingAnswer, kWelcomed };
+  enum class Stage : std::uint8_t { kConnecting, kAwaitingChallenge, kAwaitingAnswer, kAccepted };
 
   absl::Status Connect();
   absl::Status Redial();

@@ -42,7 +42,7 @@ struct Hello {
 };
 
 enum class HandshakeVerdict : std::uint8_t {
-  kWelcome = 0,
+  kAccepted = 0,
   kWrongToken = 1,
   kWrongRank = 2,   // The acceptor is not the rank that was dialled.
   kUnexpected = 3,  // It waits for no connection from this rank.
@@ -50,7 +50,7 @@ enum class HandshakeVerdict : std::uint8_t {
 };
 
 struct Answer {
-  HandshakeVerdict verdict = HandshakeVerdict::kWelcome;
+  HandshakeVerdict verdict = HandshakeVerdict::kAccepted;
   int rank = 0;
   std::string terms;
   std::uint8_t revision = 0;

@@ -31,9 +31,9 @@ constexpr absl::string_view kBlameKey = "muster/blamed-rank";
 constexpr absl::Duration kLinger = absl::Seconds(1);
 
 // One call of MeetPeers().
-class Meeting {
+class PendingConnect {
  public:
-  Meeting(Listener& listener, const Rendezvous& rendezvous, Met met)
+  PendingConnect(Listener& listener, const Rendezvous& rendezvous, Met met)
       : listener_(listener),
         rendezvous_(rendezvous),
         met_(met),
@@ -41,7 +41,7 @@ class Meeting {
 
   absl::Status Run() {
     MUSTER_RETURN_IF_ERROR(Start());
-    while (!std::ranges::all_of(seats_, &Seat::settled)) {
+    while (!std::ranges::all_of(slots_, &Slot::settled)) {
       if (absl::Status status = Step(); !status.ok()) {
         return disagreement_.ok() ? status : disagreement_;
       }
@@ -50,12 +50,12 @@ class Meeting {
   }
 
  private:
-  struct Seat {
+  struct Slot {
     const Rendezvous::Peer* peer = nullptr;
     std::optional<Dialer> dialer;  // While this rank dials.
     int socket = -1;
     bool settled = false;  // Connected, or known to disagree.
-    bool left = false;     // Its lifeline has closed.
+    bool left = false;     // Its watched socket has closed.
   };
 
   absl::Status Start() {
@@ -63,12 +63,13 @@ class Meeting {
       return absl::InvalidArgumentError("the terms of a rendezvous are too long");
     }
     MUSTER_ASSIGN_OR_RETURN(
-        usher_, Usher::Create(listener_.shared_acceptor(),
-                              {.token = rendezvous_.token, .peers = rendezvous_.peers.size()}));
+        acceptor_handle_,
+        AcceptorHandle::Create(listener_.shared_acceptor(),
+                               {.token = rendezvous_.token, .peers = rendezvous_.peers.size()}));
     for (const Rendezvous::Peer& peer : rendezvous_.peers) {
-      Seat& seat = seats_.emplace_back(Seat{.peer = &peer});
+      Slot& slot = slots_.emplace_back(Slot{.peer = &peer});
       if (peer.dial)
-        MUSTER_RETURN_IF_ERROR(Bear(seat, seat.dialer.emplace(rendezvous_, peer).Start()));
+        MUSTER_RETURN_IF_ERROR(Bear(slot, slot.dialer.emplace(rendezvous_, peer).Start()));
     }
     NoteActivity();
     return Serve(0);
@@ -76,38 +77,41 @@ class Meeting {
 
   absl::Status Step() {
     const absl::Time now = MonotonicNow();
-    const bool doomed = !disagreement_.ok() || Deserter() != nullptr;
-    linger_deadline_ = doomed ? std::min(linger_deadline_, now + kLinger) : absl::InfiniteFuture();
+    const bool will_fail = !disagreement_.ok() || FindClosedPeer() != nullptr;
+    linger_deadline_ =
+        will_fail ? std::min(linger_deadline_, now + kLinger) : absl::InfiniteFuture();
     const absl::Time deadline = std::min(idle_deadline_, linger_deadline_);
     if (now >= deadline) return MissingError();
     MUSTER_RETURN_IF_ERROR(CheckInterrupt());
-    if (rendezvous_.pulse && now >= pulsed_ + rendezvous_.pulse_interval) {
-      pulsed_ = now;
-      rendezvous_.pulse();
+    if (rendezvous_.heartbeat && now >= heartbeat_sent_at_ + rendezvous_.heartbeat_interval) {
+      heartbeat_sent_at_ = now;
+      rendezvous_.heartbeat();
     }
-    return Serve(PollTimeout(WakeBy(std::min(deadline, pulsed_ + rendezvous_.pulse_interval))));
+    return Serve(PollTimeout(
+        WakeBy(std::min(deadline, heartbeat_sent_at_ + rendezvous_.heartbeat_interval))));
   }
 
   absl::Status Serve(int timeout_ms) {
     const Cancellation* cancellation = rendezvous_.cancellation;
     fds_.clear();
-    for (const Seat& seat : seats_) {
-      fds_.push_back(seat.dialer ? seat.dialer->Watch() : pollfd{.fd = -1});
-      fds_.push_back({.fd = Lifeline(seat), .events = POLLRDHUP});
+    for (const Slot& slot : slots_) {
+      fds_.push_back(slot.dialer ? slot.dialer->Watch() : pollfd{.fd = -1});
+      fds_.push_back({.fd = WatchedSocket(slot), .events = POLLRDHUP});
     }
     fds_.push_back({.fd = cancellation != nullptr ? cancellation->fd() : -1, .events = POLLIN});
-    usher_->Watch(fds_);
+    acceptor_handle_->Watch(fds_);
     if (poll(fds_.data(), fds_.size(), timeout_ms) < 0 && errno != EINTR) {
       return ErrnoError("cannot wait for peers");
     }
     if (cancellation != nullptr && cancellation->cancelled()) return cancellation->reason();
 
-    for (std::size_t i = 0; i < seats_.size(); ++i) {
-      if (fds_[2 * i].revents != 0) MUSTER_RETURN_IF_ERROR(Advance(seats_[i]));
-      seats_[i].left |= fds_[(2 * i) + 1].revents != 0;
+    for (std::size_t i = 0; i < slots_.size(); ++i) {
+      if (fds_[2 * i].revents != 0) MUSTER_RETURN_IF_ERROR(Advance(slots_[i]));
+      slots_[i].left |= fds_[(2 * i) + 1].revents != 0;
     }
-    MUSTER_ASSIGN_OR_RETURN(std::vector<Caller> callers,
-                            usher_->Serve([this](const Hello& hello) { return Concerns(hello); }));
+    MUSTER_ASSIGN_OR_RETURN(
+        std::vector<Caller> callers,
+        acceptor_handle_->Serve([this](const Hello& hello) { return Concerns(hello); }));
     for (Caller& caller : callers) Admit(std::move(caller));
     return absl::OkStatus();
   }
@@ -121,38 +125,38 @@ class Meeting {
            std::ranges::count(rendezvous_.peers, hello.from, &Rendezvous::Peer::rank) != 0;
   }
 
-  int Lifeline(const Seat& seat) const {
-    if (seat.left) return -1;
-    if (!seat.settled) return seat.peer->lifeline;
-    return rendezvous_.all_or_nothing ? seat.socket : -1;
+  int WatchedSocket(const Slot& slot) const {
+    if (slot.left) return -1;
+    if (!slot.settled) return slot.peer->watched_socket;
+    return rendezvous_.all_or_nothing ? slot.socket : -1;
   }
 
   // A peer that has left, and that this rank cannot do without.
-  const Seat* Deserter() const {
-    const auto seat = std::ranges::find_if(seats_, [this](const Seat& each) {
+  const Slot* FindClosedPeer() const {
+    const auto slot = std::ranges::find_if(slots_, [this](const Slot& each) {
       return each.left && (!each.settled || rendezvous_.all_or_nothing);
     });
-    return seat == seats_.end() ? nullptr : &*seat;
+    return slot == slots_.end() ? nullptr : &*slot;
   }
 
-  absl::Status Advance(Seat& seat) {
+  absl::Status Advance(Slot& slot) {
     NoteActivity();
-    absl::StatusOr<UniqueFd> socket = seat.dialer->Advance();
-    if (!socket.ok()) return Bear(seat, socket.status());
-    if (socket->valid()) Settle(seat, {*std::move(socket), seat.dialer->peer_revision()});
+    absl::StatusOr<UniqueFd> socket = slot.dialer->Advance();
+    if (!socket.ok()) return Bear(slot, socket.status());
+    if (socket->valid()) Settle(slot, {*std::move(socket), slot.dialer->peer_revision()});
     return absl::OkStatus();
   }
 
   // Returns a dialler's error, unless the other peers could not find it out for themselves.
-  absl::Status Bear(Seat& seat, const absl::Status& error) {
+  absl::Status Bear(Slot& slot, const absl::Status& error) {
     if (error.ok() || !(absl::IsFailedPrecondition(error) || rendezvous_.partial)) return error;
-    Disagree(seat, error);
+    Disagree(slot, error);
     return absl::OkStatus();
   }
 
   void Admit(Caller caller) {
     const Hello& hello = caller.hello;
-    const auto seat = std::ranges::find_if(seats_, [&hello](const Seat& each) {
+    const auto slot = std::ranges::find_if(slots_, [&hello](const Slot& each) {
       return each.peer->rank == hello.from && !each.peer->dial && !each.settled;
     });
     Answer answer = {
@@ -161,49 +165,49 @@ class Meeting {
       answer.verdict = HandshakeVerdict::kWrongRank;
     } else if (hello.terms != rendezvous_.terms) {
       answer.verdict = HandshakeVerdict::kOtherTerms;
-    } else if (seat == seats_.end()) {
+    } else if (slot == slots_.end()) {
       answer.verdict = HandshakeVerdict::kUnexpected;
     }
     const bool sent =
         SendWhole(caller.socket.get(), EncodeAnswer(answer, rendezvous_.token, caller.transcript));
-    if (seat == seats_.end()) return;
+    if (slot == slots_.end()) return;
     if (answer.verdict == HandshakeVerdict::kOtherTerms) {
-      Disagree(*seat, OtherTermsError(rendezvous_, hello.from, hello.terms));
-    } else if (answer.verdict == HandshakeVerdict::kWelcome && sent) {
-      Settle(*seat, {std::move(caller.socket), hello.revision});
+      Disagree(*slot, OtherTermsError(rendezvous_, hello.from, hello.terms));
+    } else if (answer.verdict == HandshakeVerdict::kAccepted && sent) {
+      Settle(*slot, {std::move(caller.socket), hello.revision});
     }
   }
 
-  void Settle(Seat& seat, PeerSocket peer) {
-    seat.dialer.reset();
-    seat.socket = peer.socket.get();
-    if (peer.socket.valid()) met_(static_cast<std::size_t>(&seat - seats_.data()), std::move(peer));
-    seat.settled = true;
+  void Settle(Slot& slot, PeerSocket peer) {
+    slot.dialer.reset();
+    slot.socket = peer.socket.get();
+    if (peer.socket.valid()) met_(static_cast<std::size_t>(&slot - slots_.data()), std::move(peer));
+    slot.settled = true;
     NoteActivity();
   }
 
-  void Disagree(Seat& seat, const absl::Status& error) {
-    Settle(seat, {});
+  void Disagree(Slot& slot, const absl::Status& error) {
+    Settle(slot, {});
     disagreement_.Update(error);
   }
 
   void NoteActivity() { idle_deadline_ = MonotonicNow() + rendezvous_.timeout; }
 
-  static const char* Symptom(const Seat& seat) {
-    if (!seat.dialer) return "has not dialled this rank";
-    if (seat.dialer->connected()) return "has not answered";
+  static const char* Symptom(const Slot& slot) {
+    if (!slot.dialer) return "has not dialled this rank";
+    if (slot.dialer->connected()) return "has not answered";
     return "cannot be reached, and may have to advertise another host and port "
            "(MUSTER_ADVERTISED_HOST and MUSTER_ADVERTISED_PORT)";
   }
 
   absl::Status MissingError() const {
     std::vector<ReplicaId> missing;
-    for (const Seat& seat : seats_) {
-      if (!seat.settled) missing.push_back(ReplicaId{seat.peer->rank});
+    for (const Slot& slot : slots_) {
+      if (!slot.settled) missing.push_back(ReplicaId{slot.peer->rank});
     }
     std::ranges::sort(missing);
-    const Seat* deserter = Deserter();
-    const Seat& first = *std::ranges::find(seats_, false, &Seat::settled);
+    const Slot* deserter = FindClosedPeer();
+    const Slot& first = *std::ranges::find(slots_, false, &Slot::settled);
     std::string message = absl::StrFormat(
         "rank %d (%s) waited for %s %s: rank %d (%s) %s", rendezvous_.rank, listener_.address(),
         HumanRanks(missing),
@@ -223,10 +227,10 @@ class Meeting {
   const Rendezvous& rendezvous_;
   const Met met_;
   const std::size_t wrong_tokens_before_;
-  std::unique_ptr<Usher> usher_;
-  std::vector<Seat> seats_;
+  std::unique_ptr<AcceptorHandle> acceptor_handle_;
+  std::vector<Slot> slots_;
   std::vector<pollfd> fds_;
-  absl::Time pulsed_ = MonotonicNow();
+  absl::Time heartbeat_sent_at_ = MonotonicNow();
   absl::Time idle_deadline_;
   absl::Time linger_deadline_ = absl::InfiniteFuture();
   absl::Status disagreement_;
@@ -236,7 +240,7 @@ class Meeting {
 
 absl::Status MeetPeers(Listener& listener, const Rendezvous& rendezvous, Met met) {
   listener.acceptor().KeepFromChildren();
-  return Meeting(listener, rendezvous, met).Run();
+  return PendingConnect(listener, rendezvous, met).Run();
 }
 
 absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,

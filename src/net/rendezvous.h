@@ -23,7 +23,7 @@ enum class Purpose : std::uint8_t {
   kCollective = 1,
   kHealing = 2,
   kCollectiveData = 3,
-  kCrew = 4,                 // From a rank to the leader of its replica.
+  kShardControl = 4,         // From a rank to the first shard of its replica.
   kMemberList = 5,           // To the member that passes on the list of a quorum.
   kMoreCollectiveData = 16,  // Plus the connection's index in its link, from one.
 };
@@ -34,7 +34,8 @@ struct Rendezvous {
     int rank = 0;
     std::string address;
     bool dial = false;  // Exactly one end of each pair dials.
-    int lifeline = -1;  // Optional: a socket to this peer. If it closes, the wait is cut short.
+    int watched_socket =
+        -1;  // Optional: a socket to this peer. If it closes, the wait is cut short.
   };
   std::string token;
   Purpose purpose = Purpose::kCollective;
@@ -60,8 +61,8 @@ struct Rendezvous {
   std::uint8_t revision = 0;
 
   // Optional: is called at least this often while the wait goes on.
-  std::function<void()> pulse;
-  absl::Duration pulse_interval = absl::InfiniteDuration();
+  std::function<void()> heartbeat;
+  absl::Duration heartbeat_interval = absl::InfiniteDuration();
 };
 
 struct PeerSocket {

@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "placement/detectors.h"
 
-namespace muster::cluster {
+namespace muster::placement {
 namespace {
 
 using HostList = Sourced<std::vector<std::string>>;
@@ -134,4 +134,4 @@ LauncherReading ReadIndexedJob(const Environment& environment, const ExplicitPla
           .hosts = Hosts(absl::InvalidArgumentError("an Indexed Job gives its pods no address"))};
 }
 
-}  // namespace muster::cluster
+}  // namespace muster::placement

@@ -10,7 +10,7 @@
 #include "base/status.h"
 
 namespace muster {
-namespace cluster {
+namespace placement {
 namespace {
 
 std::function<bool(const Environment&)> AllSet(std::vector<std::string> names) {
@@ -67,27 +67,27 @@ bool HasSeveralOnAHost(const Environment& environment, const Placement& placemen
          ReadHint(environment, "MPI_LOCALNRANKS") > 1;
 }
 
-}  // namespace cluster
+}  // namespace placement
 
 std::vector<Detector> DefaultDetectors() {
-  using cluster::AllSet;
+  using placement::AllSet;
   return {
-      {"muster", AllSet({"MUSTER_RANK"}), cluster::ReadMuster},
-      {"torchrun", AllSet({"TORCHELASTIC_RUN_ID"}), cluster::ReadTorchrun},
-      {"openmpi", AllSet({"OMPI_COMM_WORLD_RANK"}), cluster::ReadOpenMpi},
+      {"muster", AllSet({"MUSTER_RANK"}), placement::ReadMuster},
+      {"torchrun", AllSet({"TORCHELASTIC_RUN_ID"}), placement::ReadTorchrun},
+      {"openmpi", AllSet({"OMPI_COMM_WORLD_RANK"}), placement::ReadOpenMpi},
       // Not PMI_RANK, which `srun --mpi=pmi2` sets too.
-      {"mpich", AllSet({"MPI_LOCALRANKID"}), cluster::ReadMpich},
-      {"slurm", cluster::InSlurmStep, cluster::ReadSlurm},
-      {"tpu", cluster::OnTpu, cluster::ReadTpu},
+      {"mpich", AllSet({"MPI_LOCALRANKID"}), placement::ReadMpich},
+      {"slurm", placement::InSlurmStep, placement::ReadSlurm},
+      {"tpu", placement::OnTpu, placement::ReadTpu},
       {"kubernetes", AllSet({"KUBERNETES_SERVICE_HOST", "RANK", "WORLD_SIZE"}),
-       cluster::ReadPyTorchJob},
-      {"kubernetes", AllSet({"JOB_COMPLETION_INDEX"}), cluster::ReadIndexedJob},
+       placement::ReadPyTorchJob},
+      {"kubernetes", AllSet({"JOB_COMPLETION_INDEX"}), placement::ReadIndexedJob},
       // torchrun's variables, set by hand.
       {"torchrun",
        [](const Environment& environment) {
          return environment.Has("RANK") && environment.Has("WORLD_SIZE");
        },
-       cluster::ReadTorchrun},
+       placement::ReadTorchrun},
   };
 }
 

@@ -6,7 +6,7 @@
 #include "placement/variables.h"
 
 // The parts of DefaultDetectors() that several files share.
-namespace muster::cluster {
+namespace muster::placement {
 
 LauncherReading ReadTorchrun(const Environment& environment, const ExplicitPlacement& known);
 LauncherReading ReadOpenMpi(const Environment& environment, const ExplicitPlacement& known);
@@ -34,4 +34,4 @@ Hosts FirstSlurmHost(const Environment& environment, const std::string& name);
 // "job.step", or empty outside Slurm.
 std::string SlurmJobId(const Environment& environment);
 
-}  // namespace muster::cluster
+}  // namespace muster::placement

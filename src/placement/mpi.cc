@@ -12,7 +12,7 @@
 #include "base/status.h"
 #include "placement/detectors.h"
 
-namespace muster::cluster {
+namespace muster::placement {
 namespace {
 
 using HostList = Sourced<std::vector<std::string>>;
@@ -185,4 +185,4 @@ LauncherReading ReadMpich(const Environment& environment, const ExplicitPlacemen
   return reading;
 }
 
-}  // namespace muster::cluster
+}  // namespace muster::placement

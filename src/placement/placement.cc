@@ -20,8 +20,8 @@
 namespace muster {
 namespace {
 
-using cluster::Malformed;
-using cluster::Number;
+using placement::Malformed;
+using placement::Number;
 using Count = Sourced<std::int64_t>;
 
 constexpr const char* kArgument = "argument";
@@ -55,7 +55,7 @@ absl::StatusOr<std::optional<Count>> ReadOverride(std::optional<int> given, cons
                                                   const Environment& environment) {
   if (given) return Count{*given, {kArgument}};
   if (!environment.Has(name)) return std::nullopt;
-  MUSTER_ASSIGN_OR_RETURN(Count count, cluster::ReadCount(environment, name));
+  MUSTER_ASSIGN_OR_RETURN(Count count, placement::ReadCount(environment, name));
   return count;
 }
 
@@ -68,11 +68,11 @@ absl::StatusOr<HostPort> ParseCoordinator(absl::string_view name, absl::string_v
   if (absl::StrContains(text, "://")) return malformed("starts with a scheme");
   const std::size_t colon = text.rfind(':');
   if (colon == absl::string_view::npos || text.back() == ']') return malformed("has no port");
-  const std::optional<std::uint16_t> port = cluster::ParsePort(text.substr(colon + 1));
+  const std::optional<std::uint16_t> port = placement::ParsePort(text.substr(colon + 1));
   if (!port) return malformed("has no port from 1 to 65535");
   if (colon == 0) return HostPort{.port = *port};
   if (text.find(':') < colon && text.front() != '[') return malformed("lacks IPv6's brackets");
-  const std::optional<std::string> host = cluster::ParseHost(text.substr(0, colon));
+  const std::optional<std::string> host = placement::ParseHost(text.substr(0, colon));
   if (!host) return malformed("starts with neither a host name nor an IP address");
   return HostPort{.host = *host, .port = *port};
 }
@@ -109,7 +109,7 @@ absl::StatusOr<Overrides> ReadOverrides(const Environment& environment,
   if (given.coordinator) {
     MUSTER_RETURN_IF_ERROR(
         ReadCoordinators("the coordinator argument", *given.coordinator, {kArgument}, overrides));
-  } else if (const auto text = cluster::ReadText(environment, "MUSTER_COORDINATOR"); text.ok()) {
+  } else if (const auto text = placement::ReadText(environment, "MUSTER_COORDINATOR"); text.ok()) {
     MUSTER_RETURN_IF_ERROR(
         ReadCoordinators("MUSTER_COORDINATOR", text->value, text->variables, overrides));
   }
@@ -140,7 +140,7 @@ Number Choose(const std::optional<Count>& replacement,
 }
 
 absl::Status Needs(absl::string_view name, absl::string_view what) {
-  return WithRemedy(cluster::NotSet(name),
+  return WithRemedy(placement::NotSet(name),
                     absl::StrCat("no launcher gives it, so set it to ", what));
 }
 
@@ -175,7 +175,7 @@ absl::Status SetAddresses(const Sourced<std::vector<std::string>>& hosts, const 
                           Placement& placement) {
   MUSTER_ASSIGN_OR_RETURN(const int number, InRange(port, "coordinator's port", 1, 65535));
   for (const std::string& text : hosts.value) {
-    const std::optional<std::string> host = cluster::ParseHost(text);
+    const std::optional<std::string> host = placement::ParseHost(text);
     if (!host) return Malformed("the coordinator's host", text, "is no host name or IP address");
     std::string address = HostPort{*host, static_cast<std::uint16_t>(number)}.ToString();
     if (placement.coordinator) {
@@ -186,7 +186,7 @@ absl::Status SetAddresses(const Sourced<std::vector<std::string>>& hosts, const 
   }
   placement.sources.coordinator = hosts.variables;
   if (port.variables != hosts.variables) {
-    placement.sources.coordinator = cluster::Joined(hosts.variables, port.variables);
+    placement.sources.coordinator = placement::Joined(hosts.variables, port.variables);
   }
   return absl::OkStatus();
 }
@@ -242,7 +242,7 @@ absl::StatusOr<const Detector*> ChooseDetector(const Environment& environment,
           absl::StrCat("the detector ", Quoted(detector.name), " needs both `matches` and `read`"));
     }
     if (!detector.matches(environment)) continue;
-    if (chosen != nullptr && detector.name == "torchrun" && cluster::IsMusterRunsOwn(environment))
+    if (chosen != nullptr && detector.name == "torchrun" && placement::IsMusterRunsOwn(environment))
       continue;
     if (chosen == nullptr) {
       chosen = &detector;
@@ -257,7 +257,7 @@ absl::StatusOr<const Detector*> ChooseDetector(const Environment& environment,
 
 void WarnOfBeingAlone(const Environment& environment, const Overrides& overrides,
                       Placement& placement) {
-  if (environment.Has("SLURM_JOB_ID") && !cluster::InSlurmStep(environment)) {
+  if (environment.Has("SLURM_JOB_ID") && !placement::InSlurmStep(environment)) {
     placement.warnings.emplace_back(
         "this is a Slurm allocation, but srun was not used, so the program runs alone as rank 0 "
         "of 1; to use every task, start it with srun");

@@ -50,7 +50,7 @@ std::optional<ProcessFacts> FactsOf(std::int64_t pid) {
   constexpr std::size_t kStartTime = 19;
   if (fields.size() <= kStartTime) return std::nullopt;
   return ProcessFacts{.name = line.substr(open + 1, close - open - 1),
-                      .parent = cluster::ParseDigits(fields[1]).value_or(0),
+                      .parent = placement::ParseDigits(fields[1]).value_or(0),
                       .start_time = fields[kStartTime]};
 }
 
@@ -74,7 +74,7 @@ std::int64_t ProxyPid(const Environment& environment) {
     if (facts->name == "hydra_pmi_proxy") return pid;
     pid = facts->parent;
   }
-  const std::int64_t fd = cluster::ReadHint(environment, "PMI_FD").value_or(-1);
+  const std::int64_t fd = placement::ReadHint(environment, "PMI_FD").value_or(-1);
   const std::optional<ucred> peer = PeerOf(static_cast<int>(fd));
   return peer ? peer->pid : 0;
 }
@@ -91,7 +91,7 @@ absl::StatusOr<std::string> JobName(const Environment& environment) {
       kRemedy));
 }
 
-sockaddr_un Mailbox(const std::string& job, int rank) {
+sockaddr_un SocketOf(const std::string& job, int rank) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   absl::StrCat(job, "-", rank).copy(&address.sun_path[1], sizeof address.sun_path - 1);
   return address;
@@ -104,9 +104,9 @@ absl::StatusOr<UniqueFd> NewSocket() {
 }
 
 // False if that rank is not listening yet. The final zero tells an empty text from a closed socket.
-absl::StatusOr<bool> Deliver(const sockaddr_un& mailbox, const std::string& text) {
+absl::StatusOr<bool> Send(const sockaddr_un& address, const std::string& text) {
   MUSTER_ASSIGN_OR_RETURN(const UniqueFd fd, NewSocket());
-  return connect(fd.get(), reinterpret_cast<const sockaddr*>(&mailbox), sizeof mailbox) == 0 &&
+  return connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 &&
          PeerIsThisUser(fd) && send(fd.get(), text.c_str(), text.size() + 1, MSG_NOSIGNAL) > 0;
 }
 
@@ -119,7 +119,7 @@ absl::Status Publish(const std::string& job, const Placement& placement, const s
   }
   while (true) {
     for (const ReplicaId rank : std::exchange(missing, {})) {
-      MUSTER_ASSIGN_OR_RETURN(const bool delivered, Deliver(Mailbox(job, Raw(rank)), text));
+      MUSTER_ASSIGN_OR_RETURN(const bool delivered, Send(SocketOf(job, Raw(rank)), text));
       if (!delivered) missing.push_back(rank);
     }
     if (missing.empty()) return absl::OkStatus();
@@ -140,10 +140,10 @@ bool AwaitInput(const UniqueFd& fd, absl::Time deadline) {
   return true;
 }
 
-absl::StatusOr<std::string> Receive(const sockaddr_un& mailbox, absl::Duration timeout) {
+absl::StatusOr<std::string> Receive(const sockaddr_un& address, absl::Duration timeout) {
   const absl::Time deadline = MonotonicNow() + timeout;
   MUSTER_ASSIGN_OR_RETURN(const UniqueFd listener, NewSocket());
-  if (bind(listener.get(), reinterpret_cast<const sockaddr*>(&mailbox), sizeof mailbox) != 0 ||
+  if (bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       listen(listener.get(), SOMAXCONN) != 0) {
     const int error = errno;
     return ErrnoError(absl::StrCat("cannot listen for the coordinator's port (", kRemedy, ")"),
@@ -174,7 +174,7 @@ absl::StatusOr<std::string> ShareFromHostingRank(const Placement& placement,
   }
   if (placement.world_size == 1) return text;
   MUSTER_ASSIGN_OR_RETURN(const std::string job, JobName(environment));
-  if (!placement.hosts_coordinator) return Receive(Mailbox(job, placement.rank), timeout);
+  if (!placement.hosts_coordinator) return Receive(SocketOf(job, placement.rank), timeout);
   MUSTER_RETURN_IF_ERROR(Publish(job, placement, text, timeout));
   return text;
 }

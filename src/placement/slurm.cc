@@ -6,7 +6,7 @@
 #include "base/status.h"
 #include "placement/detectors.h"
 
-namespace muster::cluster {
+namespace muster::placement {
 namespace {
 
 constexpr std::int64_t kInteractiveStep = 4294967290;
@@ -88,4 +88,4 @@ LauncherReading ReadSlurm(const Environment& environment, const ExplicitPlacemen
   return reading;
 }
 
-}  // namespace muster::cluster
+}  // namespace muster::placement

@@ -39,22 +39,23 @@ std::optional<std::string> Environment::GetExact(const std::string& name) const 
   return found->second;
 }
 
-cluster::Number ReadNumber(const Environment& environment, const std::string& name) {
+placement::Number ReadNumber(const Environment& environment, const std::string& name) {
   const std::optional<std::string> text = environment.GetExact(name);
-  if (!text) return cluster::NotSet(name);
-  if (const std::optional<std::int64_t> value = cluster::ParseDigits(*text)) {
+  if (!text) return placement::NotSet(name);
+  if (const std::optional<std::int64_t> value = placement::ParseDigits(*text)) {
     return Sourced<std::int64_t>{*value, {name}};
   }
-  if (cluster::IsDigits(*text)) return cluster::Malformed(name, *text, "is too large");
-  if (cluster::IsDigits(Trim(*text))) {
-    return cluster::Malformed(name, *text,
-                              "has white space, a carriage return or a byte-order mark beside its "
-                              "digits; write the digits alone");
+  if (placement::IsDigits(*text)) return placement::Malformed(name, *text, "is too large");
+  if (placement::IsDigits(Trim(*text))) {
+    return placement::Malformed(
+        name, *text,
+        "has white space, a carriage return or a byte-order mark beside its "
+        "digits; write the digits alone");
   }
-  return cluster::Malformed(name, *text, "is not a number of decimal digits alone");
+  return placement::Malformed(name, *text, "is not a number of decimal digits alone");
 }
 
-namespace cluster {
+namespace placement {
 namespace {
 
 constexpr std::size_t kMaxHostBytes = 253;
@@ -146,5 +147,5 @@ std::vector<std::string> Joined(std::vector<std::string> first,
   return first;
 }
 
-}  // namespace cluster
+}  // namespace placement
 }  // namespace muster

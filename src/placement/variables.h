@@ -11,7 +11,7 @@
 #include "muster/placement.h"
 
 // What detectors have in common: reading variables, and saying what is wrong with them.
-namespace muster::cluster {
+namespace muster::placement {
 
 using Number = absl::StatusOr<Sourced<std::int64_t>>;
 using Text = absl::StatusOr<Sourced<std::string>>;
@@ -49,4 +49,4 @@ std::vector<std::string> Joined(std::vector<std::string> first,
 inline constexpr std::int64_t kDerivedPorts = 4096;
 inline std::int64_t PortFor(std::int64_t id) { return 65536 - kDerivedPorts + id % kDerivedPorts; }
 
-}  // namespace muster::cluster
+}  // namespace muster::placement

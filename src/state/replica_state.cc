@@ -23,7 +23,7 @@ ReplicaState::ReplicaState(StateImage fixed, std::optional<StateCallbacks> callb
     : fixed_(std::move(fixed)), callbacks_(std::move(callbacks)), image_(fixed_) {}
 
 absl::Status ReplicaState::Capture() {
-  room_.reset();
+  incoming_.reset();
   if (!callbacks_) return absl::OkStatus();
   MUSTER_ASSIGN_OR_RETURN(State state, callbacks_->save());
   state.insert(state.end(), fixed_.buffers().begin(), fixed_.buffers().end());
@@ -43,29 +43,29 @@ absl::Status ReplicaState::Move(const State& buffers) {
 }
 
 absl::StatusOr<State> ReplicaState::MakeRoom(const State& layout, absl::string_view source) {
-  MUSTER_RETURN_IF_ERROR(OpenRoom());
-  return Furnish(layout, source);
+  MUSTER_RETURN_IF_ERROR(OpenIncoming());
+  return Allocate(layout, source);
 }
 
 absl::StatusOr<std::uint64_t> ReplicaState::Fetch(std::span<const TransferPeer> sources,
                                                   TransferOptions options) {
   overwritten_ = false;
   options.before_block = [this] { overwritten_ = true; };
-  if (!room_ || !fetching_) MUSTER_RETURN_IF_ERROR(OpenRoom());
+  if (!incoming_ || !fetching_) MUSTER_RETURN_IF_ERROR(OpenIncoming());
   fetching_ = true;
   if (!callbacks_) return FetchState({.image = &fixed_}, sources, options);
   const auto make_room = [this](const State& layout,
                                 absl::string_view source) -> absl::StatusOr<const StateImage*> {
-    MUSTER_RETURN_IF_ERROR(Furnish(layout, source).status());
+    MUSTER_RETURN_IF_ERROR(Allocate(layout, source).status());
     return &image_;
   };
   return FetchState({.make_room = make_room}, sources, options);
 }
 
 absl::Status ReplicaState::Load(absl::string_view source) {
-  if (!room_) return absl::InternalError(absl::StrCat("no state has come from ", source));
-  ReceivedState received = {.state = image_.buffers(), .memory = room_->memory()};
-  room_.reset();
+  if (!incoming_) return absl::InternalError(absl::StrCat("no state has come from ", source));
+  ReceivedState received = {.state = image_.buffers(), .memory = incoming_->memory()};
+  incoming_.reset();
   if (!callbacks_) return absl::OkStatus();
   std::erase_if(received.state, [this](const StateBuffer& buffer) { return IsFixed(buffer); });
   return callbacks_->load(std::move(received));
@@ -76,7 +76,7 @@ bool ReplicaState::IsFixed(const StateBuffer& buffer) const {
          std::ranges::binary_search(fixed_.buffers(), buffer.name, {}, &StateBuffer::name);
 }
 
-absl::Status ReplicaState::OpenRoom() {
+absl::Status ReplicaState::OpenIncoming() {
   fetching_ = false;
   State lent;
   if (callbacks_ && callbacks_->in_place) {
@@ -86,11 +86,11 @@ absl::Status ReplicaState::OpenRoom() {
     }
     lent = image_.buffers();
   }
-  room_.emplace(fixed_.buffers(), std::move(lent));
+  incoming_.emplace(fixed_.buffers(), std::move(lent));
   return absl::OkStatus();
 }
 
-absl::StatusOr<State> ReplicaState::Furnish(const State& layout, absl::string_view source) {
+absl::StatusOr<State> ReplicaState::Allocate(const State& layout, absl::string_view source) {
   constexpr auto kDescribe = StateImage::Use::kDescribe;
   State wanted = layout;
   State ours;
@@ -103,7 +103,7 @@ absl::StatusOr<State> ReplicaState::Furnish(const State& layout, absl::string_vi
   }
   MUSTER_ASSIGN_OR_RETURN(const StateImage theirs, StateImage::Create(std::move(ours), kDescribe));
   MUSTER_RETURN_IF_ERROR(fixed_.CheckLayout(theirs.layout(), source));
-  MUSTER_ASSIGN_OR_RETURN(State state, room_->Furnish(std::move(wanted)));
+  MUSTER_ASSIGN_OR_RETURN(State state, incoming_->Allocate(std::move(wanted)));
   MUSTER_ASSIGN_OR_RETURN(image_, StateImage::Create(state));
   return state;
 }

@@ -53,13 +53,13 @@ class ReplicaState {
   ReplicaState(StateImage fixed, std::optional<StateCallbacks> callbacks);
 
   bool IsFixed(const StateBuffer& buffer) const;
-  absl::Status OpenRoom();
-  absl::StatusOr<State> Furnish(const State& layout, absl::string_view source);
+  absl::Status OpenIncoming();
+  absl::StatusOr<State> Allocate(const State& layout, absl::string_view source);
 
   StateImage fixed_;  // The part that is not behind callbacks.
   std::optional<StateCallbacks> callbacks_;
   StateImage image_;
-  std::optional<Room> room_;  // While a state arrives.
+  std::optional<ReceiveBuffers> incoming_;  // While a state arrives.
   bool overwritten_ = false;
   bool fetching_ = false;  // That room is Fetch()'s, and may hold part of the state.
 };

@@ -142,10 +142,10 @@ std::uint64_t StateImage::Checksum(std::size_t block) const {
   return XXH3_64bits_withSeed(blocks_[block].data(), blocks_[block].size(), block);
 }
 
-std::uint64_t StateImage::Probe(std::size_t block) const {
-  constexpr std::size_t kProbedBytes = 256;
+std::uint64_t StateImage::PrefixHash(std::size_t block) const {
+  constexpr std::size_t kPrefixBytes = 256;
   const std::span<const std::byte> bytes = blocks_[block];
-  return XXH3_64bits_withSeed(bytes.data(), std::min(bytes.size(), kProbedBytes), block);
+  return XXH3_64bits_withSeed(bytes.data(), std::min(bytes.size(), kPrefixBytes), block);
 }
 
 std::uint64_t StateImage::Hash() const {

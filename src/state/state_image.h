@@ -43,7 +43,7 @@ class StateImage {
   std::uint64_t Checksum(std::size_t block) const;
   // The same for the block's first 256 bytes, which tells most blocks that differ for next to
   // nothing.
-  std::uint64_t Probe(std::size_t block) const;
+  std::uint64_t PrefixHash(std::size_t block) const;
   std::uint64_t Hash() const;
   std::vector<std::uint64_t> HashBuffers() const;  // Each with its name, type and shape.
 

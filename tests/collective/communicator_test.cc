@@ -36,7 +36,7 @@ class CommunicatorTest : public testing::TestWithParam<Links> {};
 INSTANTIATE_TEST_SUITE_P(, CommunicatorTest, AllLinks(), LinksName);
 
 TEST_P(CommunicatorTest, AllgatherReturnsEveryRanksBytesWhateverTheirLengths) {
-  const std::size_t piece = Tuning::For(6, MediumOf(GetParam())).piece_bytes;
+  const std::size_t piece = Tuning::For(6, LinkKindOf(GetParam())).piece_bytes;
   std::vector<std::vector<std::byte>> parts;
   for (const std::size_t length : {piece + 1, 0UL, (11 * piece) + 7, 1UL, piece, piece - 1}) {
     std::vector<std::byte>& part = parts.emplace_back(length);

@@ -234,19 +234,19 @@ TEST(SegmentTest, AFileThatCouldShrinkOrHasAnotherSizeIsRefused) {
   EXPECT_NE(ftruncate(sealed.get(), 0), 0);
 }
 
-TEST(MailboxTest, TakesDeliveriesOnlyFromHoldersOfTheWholeTicket) {
-  ASSERT_OK_AND_ASSIGN(Mailbox mailbox, Mailbox::Open());
+TEST(FdListenerTest, TakesFilesOnlyFromHoldersOfTheWholeAddress) {
+  ASSERT_OK_AND_ASSIGN(FdListener fd_listener, FdListener::Open());
   ASSERT_OK_AND_ASSIGN(const UniqueFd file, CreateSegmentFile(4096));
-  Ticket guess = mailbox.ticket();
+  FdAddress guess = fd_listener.fd_address();
   guess.back() = ~guess.back();
-  ASSERT_OK_AND_ASSIGN(const UniqueFd silent, ReachMailbox(guess));
-  ASSERT_OK_AND_ASSIGN(const UniqueFd forger, ReachMailbox(guess));
-  ASSERT_OK_AND_ASSIGN(const UniqueFd peer, ReachMailbox(mailbox.ticket()));
-  ASSERT_OK(Deliver(forger, guess, 1, file));
-  ASSERT_OK(Deliver(peer, mailbox.ticket(), 2, file));
+  ASSERT_OK_AND_ASSIGN(const UniqueFd silent, ReachFdListener(guess));
+  ASSERT_OK_AND_ASSIGN(const UniqueFd forger, ReachFdListener(guess));
+  ASSERT_OK_AND_ASSIGN(const UniqueFd peer, ReachFdListener(fd_listener.fd_address()));
+  ASSERT_OK(SendFd(forger, guess, 1, file));
+  ASSERT_OK(SendFd(peer, fd_listener.fd_address(), 2, file));
 
-  ASSERT_OK_AND_ASSIGN(const std::vector<Delivery> deliveries, mailbox.Collect());
-  EXPECT_THAT(deliveries, testing::ElementsAre(testing::Field(&Delivery::from, 2)));
+  ASSERT_OK_AND_ASSIGN(const std::vector<ReceivedFd> received_fds, fd_listener.Collect());
+  EXPECT_THAT(received_fds, testing::ElementsAre(testing::Field(&ReceivedFd::from, 2)));
 }
 
 class LoweredLimit {
@@ -275,36 +275,36 @@ TEST(SegmentTest, RanksThatMayMakeNoFileSoLargeUseTcp) {
   EXPECT_EQ(world.communicator(0).transport_to(1), Transport::kTcp);
 }
 
-TEST(MailboxTest, AFileForWhichThereIsNoDescriptorIsTheReceiversOwnError) {
-  ASSERT_OK_AND_ASSIGN(Mailbox mailbox, Mailbox::Open());
-  ASSERT_OK_AND_ASSIGN(const SentSegment sent, SendSegment(mailbox.ticket(), 1, 4096));
+TEST(FdListenerTest, AFileForWhichThereIsNoDescriptorIsTheReceiversOwnError) {
+  ASSERT_OK_AND_ASSIGN(FdListener fd_listener, FdListener::Open());
+  ASSERT_OK_AND_ASSIGN(const SentSegment sent, SendSegment(fd_listener.fd_address(), 1, 4096));
   const int lowest_free = UniqueFd(dup(sent.socket.get())).get();
   absl::Status collected;
   {
     const LoweredLimit limit(RLIMIT_NOFILE, lowest_free + 1);  // The connection takes the last.
-    collected = mailbox.Collect().status();
+    collected = fd_listener.Collect().status();
   }
   EXPECT_THAT(collected, StatusIs(StatusCode::kResourceExhausted, HasSubstr("ulimit -n")));
 }
 
-TEST(MailboxDeathTest, TooManyFilesOnTheirWayAreTheSendersOwnError) {
+TEST(FdListenerDeathTest, TooManyFilesOnTheirWayAreTheSendersOwnError) {
   const auto deliver_too_many = [] {
-    const Mailbox mailbox = Mailbox::Open().value();
+    const FdListener fd_listener = FdListener::Open().value();
     const UniqueFd file = CreateSegmentFile(4096).value();
-    const UniqueFd socket = ReachMailbox(mailbox.ticket()).value();
+    const UniqueFd socket = ReachFdListener(fd_listener.fd_address()).value();
     constexpr uid_t kNobody = 65534;
     if (geteuid() == 0 && setuid(kNobody) != 0) _exit(0);  // Root has no such limit.
     const LoweredLimit limit(RLIMIT_NOFILE, 8);
     absl::Status status;
-    while (status.ok()) status = Deliver(socket, mailbox.ticket(), 1, file);
+    while (status.ok()) status = SendFd(socket, fd_listener.fd_address(), 1, file);
     _exit(absl::IsResourceExhausted(status) ? 0 : 1);
   };
   EXPECT_EXIT(deliver_too_many(), testing::ExitedWithCode(0), "");
 }
 
-TEST(MailboxTest, OneThatIsNotOnThisHostIsOutOfReach) {
-  const Ticket elsewhere = Mailbox::Open()->ticket();
-  EXPECT_THAT(ReachMailbox(elsewhere),
+TEST(FdListenerTest, OneThatIsNotOnThisHostIsOutOfReach) {
+  const FdAddress elsewhere = FdListener::Open()->fd_address();
+  EXPECT_THAT(ReachFdListener(elsewhere),
               StatusIs(StatusCode::kUnavailable, HasSubstr("another host")));
 }
 

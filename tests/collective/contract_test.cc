@@ -118,7 +118,7 @@ TEST_P(ContractTest, HoldsOnBothSidesOfEveryThreshold) {
     World world = Connected(size, GetParam());
     const bool shared = world.communicator(0).transport_to(size - 1) != Transport::kTcp;
     const std::size_t piece =
-        Tuning::For(size, MediumOf(shared ? Links::kShm : Links::kTcp)).piece_bytes / 8;
+        Tuning::For(size, LinkKindOf(shared ? Links::kShm : Links::kTcp)).piece_bytes / 8;
     for (const std::size_t edge : {4UL, piece, piece * size}) {
       for (const std::size_t count : {edge - 1, edge, edge + 1}) {
         ASSERT_TRUE(KeepsTheContract(world, {.count = count, .type = DataType::kFloat64}));
@@ -128,7 +128,7 @@ TEST_P(ContractTest, HoldsOnBothSidesOfEveryThreshold) {
 }
 
 TEST_P(ContractTest, HoldsThroughMorePiecesThanAPipelineHolds) {
-  const Tuning tuning = Tuning::For(3, MediumOf(GetParam()));
+  const Tuning tuning = Tuning::For(3, LinkKindOf(GetParam()));
   for (const Algorithm algorithm : {Algorithm::kScatter, Algorithm::kRing}) {
     World world = Forced(3, GetParam(), algorithm);
     const std::size_t piece =
@@ -177,26 +177,27 @@ TEST_P(ContractTest, HoldsForSixtyFourRanks) {
   EXPECT_ALL_OK(world.Run([](Communicator& comm) { return SumOnes(comm, 1'100'001); }));
 }
 
-// Only another machine is taken for one across a network, so this tells the team that it is.
+// Only another machine is taken for one across a network, so this tells the subgroup that it is.
 TEST_P(ContractTest, HoldsInTheDeepPipelinesOfANetwork) {
   constexpr int kRanks = 3;
   constexpr std::size_t kCount = 5'000'001;
   World world(kRanks, GetParam());
   EXPECT_ALL_OK(OnThreads(kRanks, [&world](int rank) {
     MUSTER_ASSIGN_OR_RETURN(const std::unique_ptr<Group> group, world.ConnectGroup(rank));
-    Team& team = group->all();
-    team.set_fabric({.ranks = kRanks, .medium = Medium::kNetwork});
-    EXPECT_GT(kCount * 4 / kRanks, team.tuning().ring_window * team.tuning().ring_piece_bytes);
+    Subgroup& subgroup = group->all();
+    subgroup.set_topology({.ranks = kRanks, .link_kind = LinkKind::kNetwork});
+    EXPECT_GT(kCount * 4 / kRanks,
+              subgroup.tuning().ring_window * subgroup.tuning().ring_piece_bytes);
     std::vector<std::int32_t> values(kCount);
     for (const int receiver : {Reduction::kEveryRank, 1}) {
       for (const Algorithm algorithm : {Algorithm::kScatter, Algorithm::kRing}) {
         std::iota(values.begin(), values.end(), rank);
-        MUSTER_RETURN_IF_ERROR(group->mesh().Begin({.operation = Operation::kReduce}, algorithm));
+        MUSTER_RETURN_IF_ERROR(group->engine().Begin({.operation = Operation::kReduce}, algorithm));
         MUSTER_RETURN_IF_ERROR(
-            Reduce(team, algorithm,
+            Reduce(subgroup, algorithm,
                    Reduction::InPlace({DataType::kInt32}, kCount,
                                       reinterpret_cast<std::byte*>(values.data()), receiver)));
-        MUSTER_RETURN_IF_ERROR(group->mesh().Finish());
+        MUSTER_RETURN_IF_ERROR(group->engine().Finish());
         const bool summed = receiver == Reduction::kEveryRank || receiver == rank;
         EXPECT_TRUE(std::ranges::all_of(values, [&, i = 0](std::int32_t value) mutable {
           ++i;
@@ -209,12 +210,12 @@ TEST_P(ContractTest, HoldsInTheDeepPipelinesOfANetwork) {
 }
 
 // All but its last bytes are the same few pages over and over, so it takes little memory.
-class Mirage {
+class AliasedMemory {
  public:
   static constexpr std::size_t kPeriod = std::size_t{16} << 20;
   static constexpr std::size_t kBytes = (std::size_t{1} << 32) + 5;
 
-  Mirage()
+  AliasedMemory()
       : bytes_(static_cast<std::uint8_t*>(
             mmap(nullptr, kBytes, kAccess, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0))) {
     const UniqueFd file = CreateSegmentFile(kPeriod).value();
@@ -224,9 +225,9 @@ class Mirage {
                 MAP_FAILED);
     }
   }
-  Mirage(const Mirage&) = delete;
-  Mirage& operator=(const Mirage&) = delete;
-  ~Mirage() { munmap(bytes_, kBytes); }
+  AliasedMemory(const AliasedMemory&) = delete;
+  AliasedMemory& operator=(const AliasedMemory&) = delete;
+  ~AliasedMemory() { munmap(bytes_, kBytes); }
 
   std::span<std::uint8_t> bytes() const { return {bytes_, kBytes}; }
 
@@ -241,7 +242,7 @@ TEST(HugeCountTest, ElementsPastTwoToTheThirtyTwoAreReducedAndBroadcast) {
 #endif
   World world = Connected(2, Links::kTcp);
   EXPECT_ALL_OK(world.Run([](Communicator& comm) {
-    const Mirage mirage;
+    const AliasedMemory mirage;
     const std::span<std::uint8_t> bytes = mirage.bytes();
     bytes[comm.rank()] = 1;
     bytes.back() = static_cast<std::uint8_t>(7 + comm.rank());

@@ -13,15 +13,15 @@ namespace {
 
 constexpr std::size_t kMiB = std::size_t{1} << 20;
 
-Fabric Cluster(int hosts, int ranks_per_host) {
+Topology Cluster(int hosts, int ranks_per_host) {
   return {.ranks = hosts * ranks_per_host,
-          .medium = Medium::kNetwork,
+          .link_kind = LinkKind::kNetwork,
           .hosts = hosts,
           .largest_host = ranks_per_host};
 }
 
-Algorithm ForAllreduce(const Fabric& fabric, std::size_t bytes, bool any_order = false) {
-  return Choose(fabric, {Operation::kAllreduce, bytes, any_order}, Algorithm::kAuto);
+Algorithm ForAllreduce(const Topology& topology, std::size_t bytes, bool any_order = false) {
+  return Choose(topology, {Operation::kAllreduce, bytes, any_order}, Algorithm::kAuto);
 }
 
 TEST(CostModelTest, AFewRanksTakeOneRoundForLittleAndScatterMuch) {
@@ -35,8 +35,9 @@ TEST(CostModelTest, ARingFillsANetwork) {
 }
 
 TEST(CostModelTest, RanksThatShareProcessorsSendTheFewestFrames) {
-  EXPECT_EQ(ForAllreduce({.ranks = 4, .medium = Medium::kLoopback, .hosts = 4, .crowding = 2}, 8),
-            Algorithm::kStar);
+  EXPECT_EQ(
+      ForAllreduce({.ranks = 4, .link_kind = LinkKind::kLoopback, .hosts = 4, .crowding = 2}, 8),
+      Algorithm::kStar);
 }
 
 TEST(CostModelTest, ManyRanksTakeLogarithmicRoundsForLittleAndARingForMuch) {
@@ -69,13 +70,13 @@ TEST(CostModelTest, EveryTaskHasAnAlgorithmAndOnlyThreeEverLinkOneRankWithAllOfM
   }
 }
 
-TEST(FabricTest, TellsSharedMemoryLoopbackAndANetworkApart) {
-  const std::vector<Place> places = {{1, 2, 0}, {1, 2, 0}, {1, 2, 2}, {9, 64, 3}};
-  EXPECT_EQ(FabricOf(places, std::vector{0, 1}).medium, Medium::kSharedMemory);
-  EXPECT_EQ(FabricOf(places, std::vector{0, 2}).medium, Medium::kLoopback);
-  const Fabric all = FabricOf(places, std::vector{0, 1, 2, 3});
-  EXPECT_EQ(std::tuple(all.medium, all.hosts, all.largest_host, all.crowding),
-            std::tuple(Medium::kNetwork, 3, 2, 1.5));
+TEST(TopologyTest, TellsSharedMemoryLoopbackAndANetworkApart) {
+  const std::vector<RankLocation> places = {{1, 2, 0}, {1, 2, 0}, {1, 2, 2}, {9, 64, 3}};
+  EXPECT_EQ(TopologyOf(places, std::vector{0, 1}).link_kind, LinkKind::kSharedMemory);
+  EXPECT_EQ(TopologyOf(places, std::vector{0, 2}).link_kind, LinkKind::kLoopback);
+  const Topology all = TopologyOf(places, std::vector{0, 1, 2, 3});
+  EXPECT_EQ(std::tuple(all.link_kind, all.hosts, all.largest_host, all.crowding),
+            std::tuple(LinkKind::kNetwork, 3, 2, 1.5));
 }
 
 }  // namespace

@@ -28,10 +28,10 @@ absl::Status SumOnesAsGroup(Group& group, std::size_t count) {
   std::vector<float> values(count, 1);
   const Reduction sum = Reduction::InPlace({}, count, reinterpret_cast<std::byte*>(values.data()));
   const Algorithm algorithm = group.all().Choose(sum.AsTask(false));
-  MUSTER_RETURN_IF_ERROR(group.mesh().Begin(
+  MUSTER_RETURN_IF_ERROR(group.engine().Begin(
       {.operation = Operation::kAllreduce, .type = DataType::kFloat32, .count = count}, algorithm));
   MUSTER_RETURN_IF_ERROR(Reduce(group.all(), algorithm, sum));
-  return group.mesh().Finish();
+  return group.engine().Finish();
 }
 
 class FirstRevisionTest : public testing::TestWithParam<Links> {};
@@ -53,7 +53,7 @@ TEST_P(FirstRevisionTest, OneSuchRankHasAllLinkWithAllAndRefuseTheNewerCalls) {
       }
       return absl::OkStatus();
     }));
-    EXPECT_EQ(std::ssize(old->mesh().roster().peers()), size - 1);
+    EXPECT_EQ(std::ssize(old->engine().peer_table().peers()), size - 1);
     EXPECT_THAT(world.communicator(0).Broadcast(std::vector<float>(1), 0),
                 StatusIs(absl::StatusCode::kFailedPrecondition,
                          HasSubstr("a release of Muster that cannot make this broadcast")));
@@ -75,24 +75,24 @@ TEST(FirstRevisionFormatTest, AHeaderHasTheReleasedBytes) {
 TEST(FirstRevisionFormatTest, MessagesAreCutAtTheReleasedSizes) {
   struct Sizes {
     int ranks;
-    Medium medium;
+    LinkKind link_kind;
     std::size_t direct;
     std::size_t piece;
   };
-  for (const Sizes& sizes :
-       {Sizes{2, Medium::kSharedMemory, 131'072, 131'072},
-        Sizes{4, Medium::kSharedMemory, 21'845, 65'536},
-        Sizes{8, Medium::kSharedMemory, 9'362, 16'384},
-        Sizes{2, Medium::kLoopback, 524'288, 524'288}, Sizes{3, Medium::kLoopback, 98'304, 524'288},
-        Sizes{8, Medium::kLoopback, 28'086, 131'072}}) {
-    const Fabric fabric = {.ranks = sizes.ranks, .medium = sizes.medium, .revision = 0};
-    const auto chosen = [&fabric](std::size_t bytes) {
-      return Choose(fabric, {Operation::kAllreduce, bytes}, Algorithm::kRing);
+  for (const Sizes& sizes : {Sizes{2, LinkKind::kSharedMemory, 131'072, 131'072},
+                             Sizes{4, LinkKind::kSharedMemory, 21'845, 65'536},
+                             Sizes{8, LinkKind::kSharedMemory, 9'362, 16'384},
+                             Sizes{2, LinkKind::kLoopback, 524'288, 524'288},
+                             Sizes{3, LinkKind::kLoopback, 98'304, 524'288},
+                             Sizes{8, LinkKind::kLoopback, 28'086, 131'072}}) {
+    const Topology topology = {.ranks = sizes.ranks, .link_kind = sizes.link_kind, .revision = 0};
+    const auto chosen = [&topology](std::size_t bytes) {
+      return Choose(topology, {Operation::kAllreduce, bytes}, Algorithm::kRing);
     };
     EXPECT_EQ(chosen(sizes.direct), Algorithm::kDirect);
     EXPECT_EQ(chosen(sizes.direct + 1), Algorithm::kScatter);
-    EXPECT_EQ(Tuning::ForFirstRevision(sizes.ranks, sizes.medium).piece_bytes, sizes.piece);
-    EXPECT_EQ(Tuning::ForFirstRevision(sizes.ranks, sizes.medium).depth, 1);
+    EXPECT_EQ(Tuning::ForFirstRevision(sizes.ranks, sizes.link_kind).piece_bytes, sizes.piece);
+    EXPECT_EQ(Tuning::ForFirstRevision(sizes.ranks, sizes.link_kind).depth, 1);
   }
 }
 

@@ -37,12 +37,12 @@ using testing::HasSubstr;
 std::vector<Connection> Impersonate(World& world, int rank) {
   const Settings settings = Settings::From(world.options(rank)).value();
   std::vector<Connection> peers = ConnectLinks(&world.listener(rank), settings).value().connections;
-  std::array<std::byte, 24> card = {};
-  StoreLittleEndian(card.data(), OwnPlace().machine);
-  card[16] = static_cast<std::byte>(world.options(rank).transport == Transport::kTcp ? rank : 0);
-  card[22] = static_cast<std::byte>(world.options(rank).algorithm);
+  std::array<std::byte, 24> info = {};
+  StoreLittleEndian(info.data(), OwnPlace().machine);
+  info[16] = static_cast<std::byte>(world.options(rank).transport == Transport::kTcp ? rank : 0);
+  info[22] = static_cast<std::byte>(world.options(rank).algorithm);
   for (const Connection& peer : peers) {
-    EXPECT_EQ(peer.link->Send({Call(), 0}, card), Io::kDone);
+    EXPECT_EQ(peer.link->Send({Call(), 0}, info), Io::kDone);
   }
   return peers;
 }
@@ -107,7 +107,7 @@ TEST_P(HostilePeerTest, TheTimeoutMeasuresInactivityNotTheWholeCall) {
   constexpr absl::Duration kTimeout = absl::Seconds(1);
   constexpr int kPieces = 30;
   const Call call = {.number = 1, .operation = Operation::kAllgatherBytes};
-  const std::vector<std::byte> piece(Tuning::For(2, MediumOf(GetParam())).piece_bytes);
+  const std::vector<std::byte> piece(Tuning::For(2, LinkKindOf(GetParam())).piece_bytes);
   std::array<std::byte, 8> length = {};
   StoreLittleEndian<std::uint64_t>(length.data(), kPieces * piece.size());
   Send({call, length.size()}, length);

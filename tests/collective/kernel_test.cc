@@ -26,16 +26,16 @@ class KernelTest : public testing::TestWithParam<std::int64_t> {
 INSTANTIATE_TEST_SUITE_P(, KernelTest, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& each) { return hwy::TargetName(each.param); });
 
-void CheckFold(DataType type, ReduceOp op, int ranks, std::size_t begin) {
+void CheckReduce(DataType type, ReduceOp op, int ranks, std::size_t begin) {
   constexpr std::size_t kLength = 300;
   std::vector<Values> inputs = DrawInputs(ranks, type, kLength, begin);
   const std::size_t end = kLength - (2 * begin);
   Values expected = inputs.back();
-  for (std::size_t i = begin; i < end; ++i) FoldElement(inputs, op, 0, i, expected);
+  for (std::size_t i = begin; i < end; ++i) ReduceElement(inputs, op, 0, i, expected);
 
   std::vector<const std::byte*> operands(ranks);
   std::ranges::transform(inputs, operands.begin(), &Values::data);
-  Fold(Folding::Of(type, op, ranks), operands, inputs.back().data(), begin, end);
+  ReduceElements(ReduceSpec::Of(type, op, ranks), operands, inputs.back().data(), begin, end);
   ASSERT_TRUE(SameBits(inputs.back(), expected))
       << "op " << static_cast<int>(op) << " of " << ranks;
 }
@@ -45,7 +45,7 @@ TEST_P(KernelTest, FoldsEveryTypeWithEveryOperationLikeTheOracle) {
     for (const ReduceOp op : kReduceOps) {
       // Every length of tail, at every misalignment.
       for (std::size_t begin = 0; begin <= 17; ++begin) {
-        ASSERT_NO_FATAL_FAILURE(CheckFold(type, op, 1 + static_cast<int>(begin % 4), begin));
+        ASSERT_NO_FATAL_FAILURE(CheckReduce(type, op, 1 + static_cast<int>(begin % 4), begin));
       }
     }
   }

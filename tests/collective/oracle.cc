@@ -54,7 +54,7 @@ bool IsSigned(DataType type) { return NameOf(type)[0] == 'i'; }
 
 // `T` is the type in which the contract computes.
 template <typename T>
-T FoldNumbers(std::span<const Values> inputs, ReduceOp op, std::size_t first, std::size_t i) {
+T ReduceNumbers(std::span<const Values> inputs, ReduceOp op, std::size_t first, std::size_t i) {
   auto a = static_cast<T>(inputs[first].number(i));
   for (std::size_t step = 1; step < inputs.size(); ++step) {
     const auto b = static_cast<T>(inputs[(first + step) % inputs.size()].number(i));
@@ -70,7 +70,7 @@ T FoldNumbers(std::span<const Values> inputs, ReduceOp op, std::size_t first, st
   return op == ReduceOp::kAverage ? a / static_cast<T>(inputs.size()) : a;
 }
 
-std::uint64_t FoldIntegers(std::span<const Values> inputs, ReduceOp op, std::size_t i) {
+std::uint64_t ReduceIntegers(std::span<const Values> inputs, ReduceOp op, std::size_t i) {
   const DataType type = inputs[0].type();
   const auto value = [type](std::uint64_t bits) -> __int128 {
     const std::size_t unused = 64 - (8 * SizeOf(type));
@@ -181,12 +181,12 @@ std::vector<Values> DrawExactInputs(int ranks, DataType type, std::size_t count,
   return inputs;
 }
 
-void FoldElement(std::span<const Values> inputs, ReduceOp op, std::size_t first, std::size_t i,
-                 Values& result) {
-  if (!IsFloat(result.type())) return result.set_bits(i, FoldIntegers(inputs, op, i));
+void ReduceElement(std::span<const Values> inputs, ReduceOp op, std::size_t first, std::size_t i,
+                   Values& result) {
+  if (!IsFloat(result.type())) return result.set_bits(i, ReduceIntegers(inputs, op, i));
   result.set_number(i, result.type() == DataType::kFloat64
-                           ? FoldNumbers<double>(inputs, op, first, i)
-                           : FoldNumbers<float>(inputs, op, first, i));
+                           ? ReduceNumbers<double>(inputs, op, first, i)
+                           : ReduceNumbers<float>(inputs, op, first, i));
 }
 
 std::vector<std::size_t> ChunkLengths(std::size_t count, std::size_t ranks) {
@@ -201,7 +201,7 @@ Values Reduced(std::span<const Values> inputs, ReduceOp op) {
   std::size_t i = 0;
   for (const std::size_t length : ChunkLengths(result.size(), inputs.size())) {
     for (const std::size_t end = i + length; i < end; ++i)
-      FoldElement(inputs, op, chunk, i, result);
+      ReduceElement(inputs, op, chunk, i, result);
     ++chunk;
   }
   return result;

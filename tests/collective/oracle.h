@@ -59,8 +59,8 @@ std::vector<Values> DrawExactInputs(int ranks, DataType type, std::size_t count,
                                     std::uint64_t seed);
 
 // Element `i` of all inputs, folded from rank `first` on, into element `i` of `result`.
-void FoldElement(std::span<const Values> inputs, ReduceOp op, std::size_t first, std::size_t i,
-                 Values& result);
+void ReduceElement(std::span<const Values> inputs, ReduceOp op, std::size_t first, std::size_t i,
+                   Values& result);
 
 // What an allreduce must give.
 Values Reduced(std::span<const Values> inputs, ReduceOp op);

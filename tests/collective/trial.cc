@@ -33,9 +33,9 @@ Values Joined(const std::vector<Values>& parts) {
 }
 
 // Each method is one rank's call, and its check. They run at once, and only read the members.
-class Player {
+class CallChecker {
  public:
-  Player(const Trial& trial, int ranks)
+  CallChecker(const Trial& trial, int ranks)
       : trial_(trial), ranks_(ranks), root_(trial.root % ranks), each_(trial.count / ranks_) {
     const bool any_bits = trial.order == ReduceOrder::kFixed || !IsFloat(trial.type);
     inputs_ = (any_bits ? DrawInputs : DrawExactInputs)(ranks, trial.type, trial.count, trial.seed);
@@ -198,7 +198,7 @@ std::string Trial::ToString() const {
 }
 
 std::function<absl::Status(Communicator&)> Prepare(const Trial& trial, int ranks) {
-  return [player = Player(trial, ranks)](Communicator& comm) { return player.Play(comm); };
+  return [player = CallChecker(trial, ranks)](Communicator& comm) { return player.Play(comm); };
 }
 
 World Forced(int size, Links links, Algorithm algorithm) {

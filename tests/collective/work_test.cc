@@ -79,16 +79,16 @@ TEST_P(WorkTest, DestroyingTheCommunicatorAbortsOnlyUnfinishedWork) {
 
 TEST(WorkThreadTest, OnlyWorkRunsOnAnotherThreadWhichSleepsWhenThereIsNone) {
   World world = Connected(1, Links::kShm);
-  pid_t worker = 0;
+  pid_t async_queue = 0;
   ASSERT_OK(world.communicator(0)
-                .Async([&worker](Communicator& self) {
-                  worker = gettid();
+                .Async([&async_queue](Communicator& self) {
+                  async_queue = gettid();
                   // Work within Work does not wait for itself.
                   return self.Async([](Communicator& inner) { return inner.Barrier(); }).Wait();
                 })
                 .Wait());
-  EXPECT_NE(worker, gettid());
-  EXPECT_TRUE(Eventually([worker] { return IsAsleep(worker); }));
+  EXPECT_NE(async_queue, gettid());
+  EXPECT_TRUE(Eventually([async_queue] { return IsAsleep(async_queue); }));
 
   World pair = Connected(2, Links::kShm);
   const InterruptScope on_this_thread([] { return true; });

@@ -27,8 +27,8 @@ namespace muster::test {
 // With kMixed, ranks 0 and 1 share memory, as do 2 and 3, and so on; all other pairs use TCP.
 enum class Links : std::uint8_t { kTcp, kShm, kMixed };
 
-inline Medium MediumOf(Links links) {
-  return links == Links::kShm ? Medium::kSharedMemory : Medium::kLoopback;
+inline LinkKind LinkKindOf(Links links) {
+  return links == Links::kShm ? LinkKind::kSharedMemory : LinkKind::kLoopback;
 }
 
 // For suites that run on each kind of link.

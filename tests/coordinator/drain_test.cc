@@ -14,7 +14,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 absl::StatusOr<std::vector<ReplicaId>> DrainHost(const std::string& typed) {
-  std::vector<fleet::HostStatus> hosts;
+  std::vector<agents::NodeStatus> hosts;
   for (const char* name : {"gpu-0.east", "gpu-1.east", "gpu-1.west", "gpu-3", "gpu-3.west"}) {
     const int node = static_cast<int>(hosts.size());
     hosts.push_back({node, name, "present", ReplicaId{node}, /*workers=*/1});

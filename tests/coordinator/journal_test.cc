@@ -45,8 +45,8 @@ class JournalTest : public testing::Test {
   absl::StatusOr<std::vector<std::uint64_t>> Replay(const std::string& bytes) {
     memory_->bytes = bytes;
     std::vector<std::uint64_t> records;
-    MUSTER_RETURN_IF_ERROR(journal_.Replay(
-        [&](const coordination::Record& record) { records.push_back(record.identity); }));
+    MUSTER_RETURN_IF_ERROR(
+        journal_.Replay([&](const store::Record& record) { records.push_back(record.identity); }));
     return records;
   }
 

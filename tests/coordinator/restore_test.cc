@@ -9,18 +9,19 @@
 #include "rpc/codec/record_codec.h"
 #include "support/status.h"
 
-namespace muster::coordination {
+namespace muster::store {
 namespace {
 
 class RestoreTest : public testing::TestWithParam<bool> {
  protected:
   RestoreTest() {
-    for (const int node : {0, 1}) Call(node, Register{2, absl::Hours(1), false});
+    for (const int rank : {0, 1}) Call(rank, Register{2, absl::Hours(1), false});
   }
 
-  std::vector<Reply> Call(int node, const Request& request, std::uint64_t ticket = 0) {
-    const Outbox outbox = machine_.Call(absl::UnixEpoch(), CallId{++calls_},
-                                        {node, Incarnation(node + 1)}, request, {ticket, ticket});
+  std::vector<Reply> Call(int rank, const Request& request, std::uint64_t request_id = 0) {
+    const Outbox outbox =
+        machine_.Call(absl::UnixEpoch(), CallId{++calls_}, {rank, Incarnation(rank + 1)}, request,
+                      {request_id, request_id});
     records_.push_back(outbox.record);
     std::vector<Reply> replies;
     replies.reserve(outbox.replies.size());
@@ -30,14 +31,14 @@ class RestoreTest : public testing::TestWithParam<bool> {
 
   void Restart() {
     if (GetParam()) records_ = machine_.Snapshot();
-    machine_ = CoordinationMachine::Create({}).value();
+    machine_ = StoreMachine::Create({}).value();
     for (const Record& record : records_) {
       machine_.Restore(absl::UnixEpoch(), ParseRecord(SerializeRecord(record)).value());
     }
   }
 
  private:
-  CoordinationMachine machine_ = CoordinationMachine::Create({}).value();
+  StoreMachine machine_ = StoreMachine::Create({}).value();
   std::vector<Record> records_;
   std::uint64_t calls_ = 0;
 };
@@ -49,20 +50,20 @@ TEST_P(RestoreTest, AWriteThatIsSentAgainCountsOnce) {
   EXPECT_EQ(Call(0, Add{"key", 5}, 2).at(0).number, 10);
 }
 
-TEST_P(RestoreTest, ANodeThatLostTheAnswerToLiveNodesGetsItWithoutTheOthers) {
-  EXPECT_EQ(Call(0, LiveNodes{}, 1).size(), 0);
-  EXPECT_EQ(Call(1, LiveNodes{}, 1).size(), 2);
+TEST_P(RestoreTest, ARankThatLostTheAnswerToLiveRanksGetsItWithoutTheOthers) {
+  EXPECT_EQ(Call(0, LiveRanks{}, 1).size(), 0);
+  EXPECT_EQ(Call(1, LiveRanks{}, 1).size(), 2);
   Restart();
-  const std::vector<NodeInfo> live = *Call(1, LiveNodes{}, 1).at(0).nodes;
+  const std::vector<RankInfo> live = *Call(1, LiveRanks{}, 1).at(0).ranks;
   ASSERT_EQ(live.size(), 2);
-  EXPECT_EQ(std::pair(live[1].node, live[1].incarnation), std::pair(1, Incarnation{2}));
-  EXPECT_EQ(Call(1, LiveNodes{}, 2).size(), 0);
+  EXPECT_EQ(std::pair(live[1].rank, live[1].incarnation), std::pair(1, Incarnation{2}));
+  EXPECT_EQ(Call(1, LiveRanks{}, 2).size(), 0);
 }
 
-TEST_P(RestoreTest, ANodeThatLostTheAnswerToABarrierIsNotTakenForARestartedOne) {
+TEST_P(RestoreTest, ARankThatLostTheAnswerToABarrierIsNotTakenForARestartedOne) {
   const auto round = [](int counter) { return Barrier{"b", counter, absl::Hours(1), {}, true}; };
   for (const int counter : {0, 1}) {
-    for (const int node : {0, 1}) Call(node, round(counter));
+    for (const int rank : {0, 1}) Call(rank, round(counter));
     Restart();
     EXPECT_OK(Call(1, round(counter)).at(0).status);
   }
@@ -71,4 +72,4 @@ TEST_P(RestoreTest, ANodeThatLostTheAnswerToABarrierIsNotTakenForARestartedOne) 
 INSTANTIATE_TEST_SUITE_P(FromChangesAndFromASnapshot, RestoreTest, testing::Bool());
 
 }  // namespace
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -106,7 +106,7 @@ TEST(StateFileTest, CoordinatorsOnTwoHostsCannotShareADirectory) {
   EXPECT_OK(OpenStateDirectory(dir.path()));
 }
 
-struct Recorder : Coordinator::Connection {
+struct Recorder : QuorumService::Connection {
   void Send(const CoordinatorMessage& message) override {
     announced = announced || std::holds_alternative<Announcement>(message);
   }
@@ -139,20 +139,20 @@ TEST(CoordinatorTest, ASlowWriteHoldsUpItsAnnouncementButNoCallerAndLosesNoMessa
   Recorder brief;
   const auto storage = std::make_shared<SlowStorage>();
   ASSERT_OK_AND_ASSIGN(
-      const auto coordinator,
-      Coordinator::Start({.quorum = {.heartbeat_timeout = absl::Hours(1)}, .storage = storage}));
-  const ConnectionId id = coordinator->Attach(member);
-  coordinator->Receive(id, Greeting{ReplicaId{0}, Incarnation{1}});
-  coordinator->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
-  const ConnectionId other = coordinator->Attach(brief);
-  coordinator->Receive(other, Greeting{ReplicaId{1}, Incarnation{2}});
-  coordinator->Detach(other);
+      const auto quorum_service,
+      QuorumService::Start({.quorum = {.heartbeat_timeout = absl::Hours(1)}, .storage = storage}));
+  const ConnectionId id = quorum_service->Attach(member);
+  quorum_service->Receive(id, RegisterRequest{ReplicaId{0}, Incarnation{1}});
+  quorum_service->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
+  const ConnectionId other = quorum_service->Attach(brief);
+  quorum_service->Receive(other, RegisterRequest{ReplicaId{1}, Incarnation{2}});
+  quorum_service->Detach(other);
   EXPECT_FALSE(member.announced);
 
   storage->Finish();
-  coordinator->Flush();
+  quorum_service->Flush();
   EXPECT_TRUE(member.announced);
-  const JobStatus status = coordinator->status();
+  const JobStatus status = quorum_service->status();
   ASSERT_EQ(status.replicas.size(), 2U);
   EXPECT_FALSE(status.replicas[1].connected);
 }
@@ -160,34 +160,35 @@ TEST(CoordinatorTest, ASlowWriteHoldsUpItsAnnouncementButNoCallerAndLosesNoMessa
 TEST(CoordinatorTest, WhatWaitsForASlowWriteIsBounded) {
   Recorder member;
   const auto storage = std::make_shared<SlowStorage>();
-  ASSERT_OK_AND_ASSIGN(const auto coordinator, Coordinator::Start({.storage = storage}));
-  const ConnectionId id = coordinator->Attach(member);
-  coordinator->Receive(id, Greeting{ReplicaId{0}, Incarnation{1}});
-  coordinator->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
-  for (int i = 0; i < 1'000'000 && !member.closed; ++i) coordinator->Receive(id, Heartbeat{});
+  ASSERT_OK_AND_ASSIGN(const auto quorum_service, QuorumService::Start({.storage = storage}));
+  const ConnectionId id = quorum_service->Attach(member);
+  quorum_service->Receive(id, RegisterRequest{ReplicaId{0}, Incarnation{1}});
+  quorum_service->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
+  for (int i = 0; i < 1'000'000 && !member.closed; ++i) quorum_service->Receive(id, Heartbeat{});
   EXPECT_TRUE(member.closed);
 
   storage->Finish();
-  coordinator->Flush();
-  EXPECT_OK(coordinator->health());
+  quorum_service->Flush();
+  EXPECT_OK(quorum_service->health());
 }
 
 TEST(CoordinatorTest, AQuorumThatCannotBeStoredIsNeverAnnounced) {
   Recorder member;
   const test::TempDir dir;
   std::filesystem::create_symlink("/dev/full", dir / "quorum.new");
-  ASSERT_OK_AND_ASSIGN(const auto coordinator,
-                       Coordinator::Start({.storage = *OpenStateDirectory(dir.path())}));
+  ASSERT_OK_AND_ASSIGN(const auto quorum_service,
+                       QuorumService::Start({.storage = *OpenStateDirectory(dir.path())}));
 
-  const ConnectionId id = coordinator->Attach(member);
-  coordinator->Receive(id, Greeting{ReplicaId{0}, Incarnation{1}});
-  coordinator->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
-  coordinator->Flush();
+  const ConnectionId id = quorum_service->Attach(member);
+  quorum_service->Receive(id, RegisterRequest{ReplicaId{0}, Incarnation{1}});
+  quorum_service->Receive(id, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 5});
+  quorum_service->Flush();
 
   EXPECT_FALSE(member.announced);
   EXPECT_TRUE(member.closed);
-  EXPECT_THAT(coordinator->health(), StatusIs(StatusCode::kResourceExhausted,
-                                              AllOf(HasSubstr(dir.path()), HasSubstr("No space"))));
+  EXPECT_THAT(quorum_service->health(),
+              StatusIs(StatusCode::kResourceExhausted,
+                       AllOf(HasSubstr(dir.path()), HasSubstr("No space"))));
 }
 
 }  // namespace

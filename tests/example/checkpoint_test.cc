@@ -26,7 +26,7 @@ class ExampleCheckpointTest : public ExampleTest {
     return command;
   }
 
-  bool HasDraft() const {
+  bool HasTempPart() const {
     std::error_code unused;
     return std::ranges::any_of(
         std::filesystem::directory_iterator(dir_.path(), unused), [](const auto& entry) {
@@ -42,7 +42,7 @@ class ExampleCheckpointTest : public ExampleTest {
     ASSERT_TRUE(Eventually([&] {
       signal_all(SIGSTOP);
       for (const auto& [rank, pid] : pids) EXPECT_TRUE(ReachesState(pid, 'T'));
-      if (HasDraft()) return true;
+      if (HasTempPart()) return true;
       signal_all(SIGCONT);
       return false;
     }));
@@ -69,7 +69,7 @@ TEST_F(ExampleCheckpointTest, KillingEveryProcessAtAnyMomentLeadsToTheUndisturbe
     job.Wait();
     for (const auto& [rank, pid] : pids) ASSERT_TRUE(ReachesState(pid, 'Z'));
 
-    torn_writes += HasDraft() ? 1 : 0;
+    torn_writes += HasTempPart() ? 1 : 0;
     EXPECT_EQ(Events(job, "commit").at(0).at("step") > 1, life > 0);
     EXPECT_THAT(job.err(), testing::Not(HasSubstr("passes over")));
     for (const auto& commit : Events(job, "commit"))
@@ -80,7 +80,7 @@ TEST_F(ExampleCheckpointTest, KillingEveryProcessAtAnyMomentLeadsToTheUndisturbe
   const int steps = furthest + 200;
   Process last(Supervised(2, Saving(steps, /*every=*/1)));
   EXPECT_THAT(Finish(last), Each(DigestAlone(steps)));
-  EXPECT_FALSE(HasDraft());
+  EXPECT_FALSE(HasTempPart());
 }
 
 TEST_F(ExampleCheckpointTest, ASigtermToTheJobLosesNoStep) {

@@ -103,7 +103,7 @@ TEST_F(ExampleTest, NamesABadTestFileBeforeTrainingAndExitsWithTwo) {
 
 class ExampleJobTest : public ExampleTest, public testing::WithParamInterface<std::string> {
  protected:
-  Process Launch(int workers, const Words& program, const Words& flags = Patient()) {
+  Process Launch(int workers, const Words& program, const Words& flags = WithLongTimeouts()) {
     Words command = {MUSTER_CLI_PATH, "run", "-n", absl::StrCat(workers)};
     for (const Words& part : {flags, Words{"--"}, program}) {
       command.insert(command.end(), part.begin(), part.end());
@@ -111,7 +111,7 @@ class ExampleJobTest : public ExampleTest, public testing::WithParamInterface<st
     return Process(command, {{"MUSTER_TRANSPORT", GetParam()}, {"DIR", dir_.path()}});
   }
 
-  static Words Patient() { return {"--heartbeat-timeout", "10m"}; }
+  static Words WithLongTimeouts() { return {"--heartbeat-timeout", "10m"}; }
 
   // A faulty run that cannot end before Release(): until then nobody reads the last rank's
   // output, which goes to a pipe of one page.

@@ -1,5 +1,6 @@
 set(sources checkpoint.cc handshake.cc http.cc idx.cc json.cc launcher.cc links.cc mutate.cc
-  packing.cc storage.cc target.cc transfer.cc wire.cc wire_store.cc wire_torchft.cc wire_training.cc)
+  packing.cc storage.cc target.cc transfer.cc wire.cc wire_store.cc wire_torchft.cc
+  wire_training.cc)
 set(layers muster_checkpoint muster_placement muster_collective muster_server muster_state
   nlohmann_json::nlohmann_json PkgConfig::xxhash ZLIB::ZLIB)
 
@@ -18,8 +19,8 @@ if(MUSTER_FUZZ)
   return()
 endif()
 
-muster_test(fuzz_test SOURCES fuzz_test.cc ${sources} LINKS ${layers} muster_worker fashion_mnist_model
-  LABEL logic)
+muster_test(fuzz_test SOURCES fuzz_test.cc ${sources}
+  LINKS ${layers} muster_worker fashion_mnist_model LABEL logic)
 
 # Never built, but so the linter finds it.
 add_library(muster_fuzz_entry OBJECT EXCLUDE_FROM_ALL libfuzzer.cc)

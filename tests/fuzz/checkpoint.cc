@@ -81,14 +81,14 @@ bool Run(const Input& input) {
   test::WriteFile(path / Part::kManifestFile, text);
   test::WriteFile(path / Part::kDataFile, data);
 
-  Room room({}, {});
+  ReceiveBuffers buffers({}, {});
   State state;
   absl::Status status = folder.List().status();
   status.Update(folder.Read(kPart.id, [&](const State& layout) -> absl::StatusOr<State> {
     std::size_t bytes = 0;
     for (const StateBuffer& buffer : layout) bytes += buffer.array.bytes();
     Require(bytes <= data.size(), "a manifest asks for more memory than its data file fills");
-    return state = room.Furnish(layout).value();
+    return state = buffers.Allocate(layout).value();
   }));
   RequirePrintable(status);
   Require(status.ok() || absl::IsDataLoss(status) || absl::IsFailedPrecondition(status),

@@ -33,9 +33,9 @@ Bytes Fit(absl::string_view text) {
 }
 
 // Rank 0, which waits for rank 1 on a thread of its own.
-class Honest {
+class RealAcceptor {
  public:
-  Honest(Listener& listener, const std::string& peer, bool dial, bool partial)
+  RealAcceptor(Listener& listener, const std::string& peer, bool dial, bool partial)
       : plan_{.token = kToken,
               .generation = kGeneration,
               .peers = {{.rank = 1, .address = peer, .dial = dial}},
@@ -62,7 +62,7 @@ class Honest {
     stop_->Cancel(absl::CancelledError());
     const absl::Status status = result_.get();
     RequirePrintable(status);
-    Require(status.ok() == socket_.valid(), "a meeting's result disagrees with its sockets");
+    Require(status.ok() == socket_.valid(), "a rendezvous's result disagrees with its sockets");
     Require(status.ok() || absl::IsCancelled(status) || Blamed(status) == 1, status.message());
     return status.ok();
   }
@@ -77,7 +77,7 @@ class Honest {
 
 bool Accept(Listener& listener, const Piece& piece, const Piece& proof) {
   const bool knows = (piece.option & kKnowsToken) != 0;
-  Honest honest(listener, "", /*dial=*/false, (piece.option & kPartial) != 0);
+  RealAcceptor honest(listener, "", /*dial=*/false, (piece.option & kPartial) != 0);
   const UniqueFd socket = StartConnect(LocalAddress(listener.acceptor().fd()).value()).value();
   CloseAbruptly(socket.get());
   pollfd writable = {socket.get(), POLLOUT, 0};
@@ -98,7 +98,7 @@ bool Accept(Listener& listener, const Piece& piece, const Piece& proof) {
   const bool due = whole && knows && VersionOf(transcript.hello) == kProtocolVersion &&
                    hello.purpose == Purpose::kCollective && hello.generation == kGeneration &&
                    hello.from == 1 && hello.to == 0 && hello.terms == kTerms;
-  Require(honest.EndsLinked() == due, "the wrong caller was welcomed, or the right one was not");
+  Require(honest.EndsLinked() == due, "the wrong caller was accepted, or the right one was not");
   Require(knows || !whole || answer.find_first_not_of('\0', 1) == std::string::npos,
           "a stranger was told more than a verdict");
   return due;
@@ -107,8 +107,8 @@ bool Accept(Listener& listener, const Piece& piece, const Piece& proof) {
 bool Dial(Listener& listener, const Piece& piece, const Piece& reply) {
   static const UniqueFd port = ListenTcp({.host = "127.0.0.1"}).value();
   const bool knows = (piece.option & kKnowsToken) != 0;
-  Honest honest(listener, LocalAddress(port.get())->host_port().ToString(), /*dial=*/true,
-                (piece.option & kPartial) != 0);
+  RealAcceptor honest(listener, LocalAddress(port.get())->host_port().ToString(), /*dial=*/true,
+                      (piece.option & kPartial) != 0);
   honest.Await(port.get());
   const UniqueFd socket = AcceptTcp(port.get()).value();
   CloseAbruptly(socket.get());
@@ -126,7 +126,7 @@ bool Dial(Listener& listener, const Piece& piece, const Piece& reply) {
   honest.Await(port.get());  // It dials again if the connection ends too early.
 
   const bool due = whole && knows && VersionOf(transcript.challenge) == kProtocolVersion &&
-                   answer.verdict == HandshakeVerdict::kWelcome;
+                   answer.verdict == HandshakeVerdict::kAccepted;
   Require(honest.EndsLinked() == due, "the wrong answer was believed, or the right one was not");
   for (UniqueFd again; (again = AcceptTcp(port.get()).value()).valid();) CloseAbruptly(again.get());
   return due;

@@ -53,24 +53,25 @@ torchft::LighthouseService& Lighthouse() {
 }
 
 // A job of two replicas, and its pages. Each answer is held against docs/security.md.
-class Site final : Coordinator::Connection {
+class Site final : QuorumService::Connection {
  public:
   explicit Site(int option) : option_(option) {
     for (const int rank : {0, 1}) {
-      coordinator_->Receive(coordinator_->Attach(*this),
-                            Greeting{.replica = ReplicaId{rank},
-                                     .incarnation = Incarnation{1U + rank},
-                                     .world_size = 2,
-                                     .name = absl::StrCat(kMarkup, kPrivate),
-                                     .host = "node1"});
+      quorum_service_->Receive(quorum_service_->Attach(*this),
+                               RegisterRequest{.replica = ReplicaId{rank},
+                                               .incarnation = Incarnation{1U + rank},
+                                               .world_size = 2,
+                                               .name = absl::StrCat(kMarkup, kPrivate),
+                                               .host = "node1"});
     }
     const Server::Options options = {.token = Has(kGuarded) ? kToken : ""};
     const auto anyone = [this](const SocketAddress& /*peer*/) { return !Has(kGuarded); };
-    pages_ = Has(kStandby) ? StandbyPages(options, [] { return "another leads"; })
-                           : CoordinatorPages(
-                                 *coordinator_, options, [this] { return coordinator_->report(); },
-                                 LighthousePages(Lighthouse(), options.token, anyone),
-                                 [this] { return Has(kTorchftJob); });
+    pages_ = Has(kStandby)
+                 ? StandbyPages(options, [] { return "another leads"; })
+                 : CoordinatorPages(
+                       *quorum_service_, options, [this] { return quorum_service_->report(); },
+                       LighthousePages(Lighthouse(), options.token, anyone),
+                       [this] { return Has(kTorchftJob); });
   }
 
   bool Has(Option bit) const { return (option_ & bit) != 0; }
@@ -89,7 +90,7 @@ class Site final : Coordinator::Connection {
         origin.empty() || origin.ends_with("://" + absl::AsciiStrToLower(request.Header("host")));
     const bool may_change =
         request.method == "POST" && own_site && request.Header("sec-fetch-site") != "cross-site";
-    if (dismissed_.exchange(false)) {
+    if (drained_.exchange(false)) {
       Require(may_change && (Has(kGuarded) ? shows_token : !Has(kRemote)), "a stranger drained");
     }
     if (response.status == 500) {
@@ -107,15 +108,15 @@ class Site final : Coordinator::Connection {
 
  private:
   void Send(const CoordinatorMessage& message) override {
-    if (std::holds_alternative<Dismissal>(message)) dismissed_ = true;
+    if (std::holds_alternative<DrainNotice>(message)) drained_ = true;
   }
   void Close() override {}
 
   const int option_;
-  std::atomic<bool> dismissed_ = false;
+  std::atomic<bool> drained_ = false;
   std::atomic<bool> served_ = false;
-  const std::unique_ptr<Coordinator> coordinator_ =
-      Coordinator::Start({.quorum = {.heartbeat_timeout = absl::Hours(1)}}).value();
+  const std::unique_ptr<QuorumService> quorum_service_ =
+      QuorumService::Start({.quorum = {.heartbeat_timeout = absl::Hours(1)}}).value();
   HttpHandler pages_;
 };
 
@@ -153,15 +154,16 @@ bool FirstBytes(const Input& input) {
   Require(WriteAll(socket.get(), bytes) == 0, "the port took no connection");
   shutdown(socket.get(), SHUT_WR);
 
-  std::promise<Doorway::Protocol> sorted;
-  const auto serve = [&](UniqueFd fd, const SocketAddress& /*peer*/, Doorway::Protocol protocol) {
-    Require(Receive(fd.get(), SIZE_MAX) == bytes, "the doorway took some of the bytes");
+  std::promise<ProtocolMux::Protocol> sorted;
+  const auto serve = [&](UniqueFd fd, const SocketAddress& /*peer*/,
+                         ProtocolMux::Protocol protocol) {
+    Require(Receive(fd.get(), SIZE_MAX) == bytes, "the mux took some of the bytes");
     CloseAbruptly(fd.get());
     sorted.set_value(protocol);
   };
-  const Doorway doorway(UniqueFd(dup(listener.get())), Cancellation::Create().value(),
+  const ProtocolMux mux(UniqueFd(dup(listener.get())), Cancellation::Create().value(),
                         {true, true, [](const SocketAddress& /*peer*/) { return true; }, serve});
-  const Doorway::Protocol protocol = sorted.get_future().get();
+  const ProtocolMux::Protocol protocol = sorted.get_future().get();
   Require(!protocol.tls || bytes.starts_with('\x16'), "plain text passed for TLS");
   for (const std::string& offered : OfferedProtocols(bytes)) {
     Require(absl::StrContains(bytes, offered), "a protocol comes from outside the hello");

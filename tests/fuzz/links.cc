@@ -1,5 +1,5 @@
-// What a rank that has passed the handshake can send: frames, control messages and farewells, and
-// whatever it writes into shared memory.
+// What a rank that has passed the handshake can send: frames, control messages and close reasons,
+// and whatever it writes into shared memory.
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -41,9 +41,9 @@ absl::Status MakeCalls(Communicator& world, int revision) {
 }
 
 // A real rank of two, and the raw sockets of its peer.
-class Opponent {
+class RawPeer {
  public:
-  Opponent(int rank, int revision) {
+  RawPeer(int rank, int revision) {
     static std::array<std::array<Listener, 2>, 2> all = {{{Bind(), Bind()}, {Bind(), Bind()}}};
     std::array<Listener, 2>& listeners = all[rank];
     Communicator::Options options = {.rank = rank,
@@ -80,7 +80,7 @@ class Opponent {
 bool Frames(const Input& input) {
   std::array<std::string, 2> streams;
   for (const Piece& piece : std::span(input).subspan(1)) streams[piece.kind % 2] += piece.body;
-  Opponent honest(0, input[0].option % 2);
+  RawPeer honest(0, input[0].option % 2);
   Send(honest.data(), streams[0]);
   shutdown(honest.data(), SHUT_WR);
   Send(honest.control(), streams[1]);
@@ -94,7 +94,7 @@ bool Frames(const Input& input) {
 
 // What a real rank 1 sends to a real rank 0.
 Input RecordFrames(std::uint8_t revision) {
-  std::array<Opponent, 2> ranks = {Opponent(0, revision), Opponent(1, revision)};
+  std::array<RawPeer, 2> ranks = {RawPeer(0, revision), RawPeer(1, revision)};
   std::array<pollfd, 2> fds = {{{ranks[0].data(), POLLIN, 0}, {ranks[1].data(), POLLIN, 0}}};
   std::string sent;
   while (fds[0].fd >= 0 || fds[1].fd >= 0) {
@@ -107,22 +107,23 @@ Input RecordFrames(std::uint8_t revision) {
       if (rank == 1) sent += bytes;
     }
   }
-  for (Opponent& rank : ranks) RequireOk(rank.Result());
+  for (RawPeer& rank : ranks) RequireOk(rank.Result());
   return {{kFrames, revision}, {0, 0, sent}, {1, 0, Drain(ranks[1].control())}};
 }
 
-std::string Describe(const std::optional<Farewell>& farewell) {
-  if (!farewell) return "";
-  RequirePrintable({farewell->code, farewell->cause});
-  Require(farewell->blamed >= 0 && farewell->blamed < kMaxRanks, "a farewell blames no rank");
-  return absl::StrCat(farewell->next_call, " ", farewell->blamed, " ", farewell->cause);
+std::string Describe(const std::optional<CloseReason>& close_reason) {
+  if (!close_reason) return "";
+  RequirePrintable({close_reason->code, close_reason->cause});
+  Require(close_reason->blamed >= 0 && close_reason->blamed < kMaxRanks,
+          "a close reason blames no rank");
+  return absl::StrCat(close_reason->next_call, " ", close_reason->blamed, " ", close_reason->cause);
 }
 
 // All that the channel knows, and has answered, once the bytes have come `stride` at a time.
 std::string Hear(absl::string_view bytes, std::size_t stride, int revision, bool& parted) {
   SocketPair sockets;
   ControlChannel channel(std::move(sockets.near), revision);
-  channel.CallRoll();
+  channel.Ping();
   std::string heard;
   for (std::size_t at = 0; at < bytes.size() && !channel.ended(); at += stride) {
     Send(sockets.far.get(), bytes.substr(at, stride));
@@ -131,13 +132,15 @@ std::string Hear(absl::string_view bytes, std::size_t stride, int revision, bool
       heard += Drain(sockets.far.get());
     }
   }
-  parted = channel.farewell().has_value();
-  if (const std::optional<Stance>& stance = channel.stance()) {
-    absl::StrAppend(&heard, stance->call.ToString(), stance->collectives, stance->sends);
+  parted = channel.close_reason().has_value();
+  if (const std::optional<PeerProgress>& peer_progress = channel.peer_progress()) {
+    absl::StrAppend(&heard, peer_progress->call.ToString(), peer_progress->collectives,
+                    peer_progress->sends);
   }
-  return absl::StrCat(heard, channel.ended(), channel.asked(), channel.answered(),
-                      absl::FormatDuration(channel.TakeInquiry().value_or(absl::ZeroDuration())),
-                      Describe(channel.farewell()));
+  return absl::StrCat(
+      heard, channel.ended(), channel.asked(), channel.answered(),
+      absl::FormatDuration(channel.TakeBlameRequest().value_or(absl::ZeroDuration())),
+      Describe(channel.close_reason()));
 }
 
 bool Control(const Input& input) {
@@ -154,9 +157,9 @@ bool Setup(const Input& input) {
   SetupChannel channel(std::move(sockets.near), input[0].option % 2);
   Send(sockets.far.get(), input[0].body);
   std::vector<std::byte> message(1 + input[0].option / 2 % 64);
-  SetupChannel::Progress progress = kPulse;
-  while (progress == kPulse) progress = channel.Receive(message);
-  return !Describe(channel.FindFarewell()).empty() && progress == kWhole;
+  SetupChannel::Progress progress = kHeartbeat;
+  while (progress == kHeartbeat) progress = channel.Receive(message);
+  return !Describe(channel.FindCloseReason()).empty() && progress == kWhole;
 }
 
 // Each later piece has one end send or receive, or overwrites the start of a slot or of an end.
@@ -203,23 +206,23 @@ bool Run(const Input& input) {
 }
 
 std::vector<Input> Seeds() {
-  const Farewell farewell = {3, absl::StatusCode::kUnavailable, 1, "rank 1 gave up"};
+  const CloseReason close_reason = {3, absl::StatusCode::kUnavailable, 1, "rank 1 gave up"};
   SocketPair talk;
   ControlChannel control(std::move(talk.near), 1);
   control.Wake();
-  control.CallRoll();
+  control.Ping();
   Send(talk.far.get(), "\1");
   control.Read({.call = {.number = 2, .operation = Operation::kAllreduce, .count = 8}});
-  control.Inquire(absl::Seconds(1));
-  control.Close(farewell);
+  control.RequestBlame(absl::Seconds(1));
+  control.Close(close_reason);
   const std::string said = Drain(talk.far.get());
 
   SocketPair connecting;
   const SetupChannel setup(std::move(connecting.near), 1);
-  setup.Pulse();
+  setup.SendHeartbeat();
   setup.Send(BytesOf("y"));
   setup.Send(BytesOf("an offer"));
-  setup.Close(farewell);
+  setup.Close(close_reason);
 
   std::vector<Input> seeds = {RecordFrames(0),
                               RecordFrames(1),

@@ -21,8 +21,6 @@
 namespace muster::fuzz {
 namespace {
 
-namespace co = coordination;
-
 // With the first four, the first piece is what was stored, and the others are then sent to the
 // restored machine as in the target "wire". A bare one is a message that the target wraps and
 // seals.
@@ -79,13 +77,13 @@ bool RestoreQuorum(const std::string& bytes, const Input& input) {
   return ToCoordinator(input, *state);
 }
 
-bool RestoreHub(const std::string& bytes, const Input& input) {
-  std::vector<co::Record> records;
+bool RestoreStore(const std::string& bytes, const Input& input) {
+  std::vector<store::Record> records;
   const absl::Status status =
-      Journal(std::make_shared<Memory>(bytes)).Replay([&records](const co::Record& record) {
+      Journal(std::make_shared<Memory>(bytes)).Replay([&records](const store::Record& record) {
         records.push_back(record);
       });
-  return !IsDamage(status) && ToHub(input, records);
+  return !IsDamage(status) && ToStore(input, records);
 }
 
 // Answers etcd's Range on a port of its own, to a leader whose lease outlasts any run.
@@ -163,11 +161,12 @@ bool Run(const Input& input) {
     case kBareQuorum:
       return RestoreQuorum(SealQuorum(stored), input);
     case kJournal:
-      return RestoreHub(stored, input);
+      return RestoreStore(stored, input);
     case kBareRecord:
-      return RestoreHub(SealJournal(Input{{.body = LittleEndian(stored.size()) + stored}}), input);
+      return RestoreStore(SealJournal(Input{{.body = LittleEndian(stored.size()) + stored}}),
+                          input);
     case kFrames:
-      return RestoreHub(SealJournal(std::span(input).subspan(1)), {input[0]});
+      return RestoreStore(SealJournal(std::span(input).subspan(1)), {input[0]});
     default:
       return ReadEtcd(input);
   }
@@ -183,17 +182,19 @@ std::vector<Input> Seeds() {
                               .quorum = QuorumHeader{QuorumId{1}, 1, {.origin = 1}, 10},
                               .members = {{ReplicaId{0}, Incarnation{1}, LaunchId{1}, 1},
                                           {ReplicaId{1}, Incarnation{2}, LaunchId{2}, 2}}};
-  const co::NodeInfo node = {0, co::NodeState::kConnected, Incarnation{1}};
-  const co::Record record = {
+  const store::RankInfo rank = {0, store::RankState::kConnected, Incarnation{1}};
+  const store::Record record = {
       .identity = 1,
-      .job = co::Record::Job{2},
+      .job = store::Record::Job{2},
       .replaced = {Incarnation{9}},
-      .nodes = {{node, absl::Seconds(5)}},
+      .ranks = {{rank, absl::Seconds(5)}},
       .barriers = {{"b", std::vector{0, 1}, 1, {}, {{0, absl::AbortedError("why")}}}},
-      .erased = co::Delete{"x"},
+      .erased = store::Delete{"x"},
       .written = {{"a/b", std::make_shared<const std::string>("1")}},
-      .receipts = {
-          {{0, Incarnation{1}}, {3, 1}, 1, std::make_shared<std::vector<co::NodeInfo>>(1, node)}}};
+      .receipts = {{{0, Incarnation{1}},
+                    {3, 1},
+                    1,
+                    std::make_shared<std::vector<store::RankInfo>>(1, rank)}}};
   Memory quorum;
   RequireOk(StoreQuorum(quorum, state));
   const auto file = std::make_shared<Memory>();
@@ -206,8 +207,8 @@ std::vector<Input> Seeds() {
   const std::string other("\1\0", 2);
   return {After(TrainingSeeds()[0], kQuorum, quorum.bytes),
           After(TrainingSeeds()[0], kBareQuorum, SerializeState(state)),
-          After(HubSeeds()[0], kJournal, file->bytes),
-          After(HubSeeds()[0], kBareRecord, bare),
+          After(StoreSeeds()[0], kJournal, file->bytes),
+          After(StoreSeeds()[0], kBareRecord, bare),
           {{kFrames}, frame, frame},
           {{kEtcd, 0, "0000000000000003/0000000000000000"},
            {0, 0x10, last + "old"},

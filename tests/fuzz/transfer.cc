@@ -28,16 +28,16 @@ constexpr absl::string_view kLayout = "\"count\" i64[1]\n\"weights \\\"1\\\"\" f
 // A state in memory of its own, made as a healer with callbacks makes it.
 class Holder {
  public:
-  absl::StatusOr<const StateImage*> Furnish(const State& layout) {
+  absl::StatusOr<const StateImage*> Allocate(const State& layout) {
     MUSTER_RETURN_IF_ERROR(StateImage::Create(layout, StateImage::Use::kDescribe).status());
-    MUSTER_ASSIGN_OR_RETURN(State state, room_.Furnish(layout));
+    MUSTER_ASSIGN_OR_RETURN(State state, incoming_.Allocate(layout));
     MUSTER_ASSIGN_OR_RETURN(image_, StateImage::Create(std::move(state)));
     if (image_->bytes() > 1 << 20) return absl::FailedPreconditionError("it would be slow to hash");
     return &*image_;
   }
 
   const StateImage& Fill(absl::string_view layout, int byte) {
-    RequireOk(Furnish(StateImage::ParseLayout(layout).value()).status());
+    RequireOk(Allocate(StateImage::ParseLayout(layout).value()).status());
     for (const std::span<std::byte> block : image_->blocks()) {
       std::memset(block.data(), byte, block.size());
     }
@@ -47,7 +47,7 @@ class Holder {
   const StateImage& image() const { return *image_; }
 
  private:
-  Room room_ = Room({}, {});
+  ReceiveBuffers incoming_ = ReceiveBuffers({}, {});
   std::optional<StateImage> image_;
 };
 
@@ -89,7 +89,7 @@ bool Run(const Input& input) {
 
   Holder holder;
   Destination destination = {
-      .make_room = [&](const State& layout, absl::string_view) { return holder.Furnish(layout); }};
+      .make_room = [&](const State& layout, absl::string_view) { return holder.Allocate(layout); }};
   if (kind == kServe || (first.option & kAnyLayout) == 0) {
     destination.image = &holder.Fill(kLayout, 'a');
   }
@@ -117,7 +117,7 @@ std::vector<Input> Seeds() {
   const StateImage& state = holder.Fill(kLayout, 'b');
   const std::string stripe = LittleEndian(0, 4) + LittleEndian(1, 4);
   const std::string whole = "\1" + stripe;
-  const std::string skipping = "\2" + stripe + LittleEndian(state.Probe(0)) + LittleEndian(0) +
+  const std::string skipping = "\2" + stripe + LittleEndian(state.PrefixHash(0)) + LittleEndian(0) +
                                LittleEndian(1, 2);  // The first block is wanted after all.
   std::vector<Input> seeds = {{{kServe, 0, whole}}, {{kServe, 0, skipping}}};
   for (std::uint8_t option = 0; option < 4; ++option) {

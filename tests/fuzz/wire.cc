@@ -1,4 +1,5 @@
-// The protobuf messages of every protocol. This file has those of a crew and those to clients.
+// The protobuf messages of every protocol. This file has those of a replica's shards and those to
+// clients.
 #include "fuzz/wire.h"
 
 #include <sys/socket.h>
@@ -16,32 +17,33 @@
 namespace muster::fuzz {
 namespace {
 
-enum ClientKind : std::uint8_t { kNews, kAnswer, kReport, kClientKinds };
+enum ClientKind : std::uint8_t { kAgentUpdate, kAnswer, kReport, kClientKinds };
 
 // Each later piece is a message, which gets its length unless its kind is odd.
-bool ToCrew(const Input& input) {
+bool ToShard(const Input& input) {
   bool accepted = true;
   std::string stream;
-  Report all;
+  ShardReport all;
   for (const auto& [kind, option, body] : std::span(input).subspan(1)) {
     stream += kind % 2 == 0 ? LittleEndian(body.size(), 4) + body : body;
-    const std::optional<CrewMessage> message = ParseCrewMessage(body).value_or(std::nullopt);
+    const std::optional<ShardMessage> message = ParseShardMessage(body).value_or(std::nullopt);
     accepted &= message.has_value();
     if (!message) continue;
-    const std::string again = SerializeCrewMessage(*message);
-    Require(SerializeCrewMessage(ParseCrewMessage(again).value().value()) == again,
+    const std::string again = SerializeShardMessage(*message);
+    Require(SerializeShardMessage(ParseShardMessage(again).value().value()) == again,
             "a message changed when it was sent again");
-    if (const auto* report = std::get_if<Report>(&*message)) Merge(all, *report, 1).IgnoreError();
+    if (const auto* report = std::get_if<ShardReport>(&*message))
+      Merge(all, *report, 1).IgnoreError();
   }
   SocketPair sockets;
   Send(sockets.far.get(), stream);
   shutdown(sockets.far.get(), SHUT_WR);
-  std::vector<Crew::Mate> mates;
-  mates.push_back({1, std::move(sockets.near)});
-  const std::unique_ptr<Crew> crew = Crew::Start(std::move(mates), {}).value();
-  for (absl::StatusOr<Order> order; (order = crew->Receive<Order>(0)).ok();) {
-    Require(order->kind != Order::Kind::kEnter ||
-                std::cmp_less(order->position, order->quorum->members.size()),
+  std::vector<ShardControl::Peer> peers;
+  peers.push_back({1, std::move(sockets.near)});
+  const std::unique_ptr<ShardControl> control = ShardControl::Start(std::move(peers), {}).value();
+  for (absl::StatusOr<ShardCommand> command; (command = control->Receive<ShardCommand>(0)).ok();) {
+    Require(command->kind != ShardCommand::Kind::kEnter ||
+                std::cmp_less(command->position, command->quorum->members.size()),
             "an order gives a place outside its quorum");
   }
   return accepted;
@@ -49,7 +51,7 @@ bool ToCrew(const Input& input) {
 
 bool ToClient(const Piece& piece) {
   if (piece.kind % kClientKinds == kReport) {
-    const absl::StatusOr<monitor::Report> report = session::DecodeReport(piece.body);
+    const absl::StatusOr<status::Report> report = session::DecodeReport(piece.body);
     if (report.ok()) RequireShowable(*report);
     return report.ok();
   }
@@ -61,13 +63,14 @@ bool ToClient(const Piece& piece) {
             "an answer changed when it was sent again");
     return true;
   }
-  const std::optional<fleet::News> news = fleet::DecodeNews(piece.body).value_or(std::nullopt);
-  if (!news) return false;
-  if (const auto* event = std::get_if<Event>(&*news)) {
-    Require(!Describe(*event).empty() && IsJson(monitor::JsonOf(absl::UnixEpoch(), *event)),
+  const std::optional<agents::AgentUpdate> update =
+      agents::DecodeAgentUpdate(piece.body).value_or(std::nullopt);
+  if (!update) return false;
+  if (const auto* event = std::get_if<Event>(&*update)) {
+    Require(!Describe(*event).empty() && IsJson(status::JsonOf(absl::UnixEpoch(), *event)),
             "an event cannot be shown");
   }
-  RequireOk(fleet::DecodeNews(std::string(fleet::Encode(*news))).status());
+  RequireOk(agents::DecodeAgentUpdate(std::string(agents::Encode(*update))).status());
   return true;
 }
 
@@ -77,29 +80,33 @@ bool Run(const Input& input) {
       return ToCoordinator(input, std::nullopt);
     case kToMember:
       return ToMember(input);
-    case kToHub:
-      return ToHub(input, {});
+    case kToStore:
+      return ToStore(input, {});
     case kToLighthouse:
       return ToLighthouse(input);
     case kToManager:
       return ToManager(input);
-    case kToCrew:
-      return ToCrew(input);
+    case kToShard:
+      return ToShard(input);
     default:
       return ToClient(input.back());
   }
 }
 
-Input CrewSeed() {
+Input ShardSeed() {
   const auto quorum =
       std::make_shared<Quorum>(Quorum{{QuorumId{1}, 1, {}, 10}, {{ReplicaId{0}, "a:1", false}}});
-  Input seed = {{kToCrew}};
-  for (const CrewMessage& message : std::vector<CrewMessage>{
-           Order{.kind = Order::Kind::kEnter, .quorum = quorum, .round = 1, .addresses = {"a:2"}},
-           Pulse{true, 3}, Break{1, "why"}, Order{.step = 4, .end = JobFinishedError(4)},
-           Report{.fault = Fault{Fault::Kind::kVeto, ReplicaId{1}, "why"}, .address = "a:2"},
-           Parting{absl::AbortedError("why")}}) {
-    seed.push_back({.body = SerializeCrewMessage(message)});
+  Input seed = {{kToShard}};
+  for (const ShardMessage& message : std::vector<ShardMessage>{
+           ShardCommand{.kind = ShardCommand::Kind::kEnter,
+                        .quorum = quorum,
+                        .round = 1,
+                        .addresses = {"a:2"}},
+           ShardHeartbeat{true, 3}, LinksAborted{1, "why"},
+           ShardCommand{.step = 4, .end = JobFinishedError(4)},
+           ShardReport{.fault = Fault{Fault::Kind::kVeto, ReplicaId{1}, "why"}, .address = "a:2"},
+           ShardGoodbye{absl::AbortedError("why")}}) {
+    seed.push_back({.body = SerializeShardMessage(message)});
   }
   return seed;
 }
@@ -113,34 +120,33 @@ std::vector<Piece> ClientSeeds() {
       .total_steps = 10,
       .replicas = {{.activity = "training", .in_quorum = true, .own_time = absl::Seconds(1)},
                    {.replica = ranks[1], .in_quorum = true, .own_time = absl::Seconds(9)}}};
-  const monitor::Report report = {
+  const status::Report report = {
       .job = job,
-      .coordination = {.nodes = 2, .failed = ranks, .waits = {"for node 1"}},
+      .store = {.ranks = 2, .failed = ranks, .waits = {"for rank 1"}},
       .hosts = {{0, "host", "present", {}, 2, ranks}},
       .torchft = {{"a", 3, true}},
       .progress = {.elapsed = absl::Seconds(9),
                    .timeline = {{now, "waiting", "for rank 1"}},
                    .recoveries = {{.cause = "it died", .sources = ranks}},
                    .samples = {{now, 3}}}};
-  const coordination::Reply reply = {
-      .entries = {{"key", nullptr}},
-      .nodes = std::make_shared<std::vector<coordination::NodeInfo>>(1)};
+  const store::Reply reply = {.entries = {{"key", nullptr}},
+                              .ranks = std::make_shared<std::vector<store::RankInfo>>(1)};
   std::vector<Piece> seeds = {
       {kReport, 0, std::string(session::Encode(report))},
       {kAnswer, 0, std::string(session::Encode(session::Answer{2, reply}))},
-      {kAnswer, 0, std::string(session::Encode(session::Welcome{1, absl::Seconds(5), 1}))}};
-  for (const fleet::News& news : std::vector<fleet::News>{
-           fleet::Admission{0, 2}, fleet::Briefing{1, {.master = "a:1"}, job, ranks},
+      {kAnswer, 0, std::string(session::Encode(session::HelloResponse{1, absl::Seconds(5), 1}))}};
+  for (const agents::AgentUpdate& update : std::vector<agents::AgentUpdate>{
+           agents::Admission{0, 2}, agents::HeartbeatResponse{1, {.master = "a:1"}, job, ranks},
            Event(event::QuorumFormed{QuorumId{1}, 3, ranks}), Event(event::RolledBack{5, 3}),
            Event(event::Healed{ranks[1], 8, ranks}), Refusal{absl::AbortedError("no")}}) {
-    seeds.push_back({kNews, 0, std::string(fleet::Encode(news))});
+    seeds.push_back({kAgentUpdate, 0, std::string(agents::Encode(update))});
   }
   return seeds;
 }
 
 std::vector<Input> Seeds() {
-  std::vector<Input> seeds = {CrewSeed()};
-  for (const std::vector<Input>& more : {TrainingSeeds(), HubSeeds(), TorchftSeeds()}) {
+  std::vector<Input> seeds = {ShardSeed()};
+  for (const std::vector<Input>& more : {TrainingSeeds(), StoreSeeds(), TorchftSeeds()}) {
     seeds.insert(seeds.end(), more.begin(), more.end());
   }
   for (const Piece& piece : ClientSeeds()) seeds.push_back({{kToClient}, piece});
@@ -149,12 +155,12 @@ std::vector<Input> Seeds() {
 
 }  // namespace
 
-void RequireShowable(const monitor::Report& report) {
-  const absl::StatusOr<monitor::Report> read =
+void RequireShowable(const status::Report& report) {
+  const absl::StatusOr<status::Report> read =
       session::DecodeReport(std::string(session::Encode(report)));
   RequireOk(read.status());
-  Require(IsJson(monitor::JsonOf(*read)), "a report's JSON is malformed");
-  Require(monitor::MetricsOf(report).ends_with('\n'), "a report's metrics are cut short");
+  Require(IsJson(status::JsonOf(*read)), "a report's JSON is malformed");
+  Require(status::MetricsOf(report).ends_with('\n'), "a report's metrics are cut short");
 }
 
 Target WireTarget() { return {"wire", Seeds, Run}; }

@@ -16,10 +16,10 @@ namespace muster::fuzz {
 enum WireKind : std::uint8_t {
   kToCoordinator,
   kToMember,
-  kToHub,
+  kToStore,
   kToLighthouse,
   kToManager,
-  kToCrew,
+  kToShard,
   kToClient,
 };
 
@@ -31,16 +31,16 @@ inline absl::Duration TimeOf(const Piece& piece) {
 
 // These two start from what a coordinator had stored, and so serve the target "storage" too.
 bool ToCoordinator(const Input& input, const std::optional<DurableState>& stored);
-bool ToHub(const Input& input, const std::vector<coordination::Record>& stored);
+bool ToStore(const Input& input, const std::vector<store::Record>& stored);
 bool ToMember(const Input& input);
 bool ToLighthouse(const Input& input);
 bool ToManager(const Input& input);
 
 std::vector<Input> TrainingSeeds();  // For the coordinator, and then for a member.
-std::vector<Input> HubSeeds();
+std::vector<Input> StoreSeeds();
 std::vector<Input> TorchftSeeds();
 
 // Shows it in every way that `muster status` and the pages do.
-void RequireShowable(const monitor::Report& report);
+void RequireShowable(const status::Report& report);
 
 }  // namespace muster::fuzz

@@ -12,32 +12,30 @@
 namespace muster::fuzz {
 namespace {
 
-namespace co = coordination;
-
-// The option is the node, the call to abandon, or the place among XLA's methods.
+// The option is the rank, the call to abandon, or the place among XLA's methods.
 enum Kind : std::uint8_t { kNative = 1, kXla, kLost, kAbandon, kKinds };
 
-// A job of so many nodes is sound, but takes too long to set up for each input.
-bool IsCrowd(int nodes) { return nodes > 1000 && nodes <= kMaxRanks; }
+// A job of so many ranks is sound, but takes too long to set up for each input.
+bool IsCrowd(int ranks) { return ranks > 1000 && ranks <= kMaxRanks; }
 
-std::string Stored(const co::CoordinationMachine& machine) {
+std::string Stored(const store::StoreMachine& machine) {
   std::string bytes;
-  for (const co::Record& record : machine.Snapshot()) bytes += SerializeRecord(record);
+  for (const store::Record& record : machine.Snapshot()) bytes += SerializeRecord(record);
   return bytes;
 }
 
 // Each call gets one reply at most, which its client can read.
 class Service {
  public:
-  explicit Service(const co::Options& options)
-      : options_(options), machine_(co::CoordinationMachine::Create(options).value()) {}
+  explicit Service(const store::Options& options)
+      : options_(options), machine_(store::StoreMachine::Create(options).value()) {}
 
-  void Restore(const co::Record& record) {
-    if (!record.job || !IsCrowd(record.job->nodes)) machine_.Restore(now_, record);
+  void Restore(const store::Record& record) {
+    if (!record.job || !IsCrowd(record.job->ranks)) machine_.Restore(now_, record);
   }
 
   bool Take(const Piece& piece) {
-    const co::Caller caller = {piece.option % 4, Incarnation{piece.option + 1U}};
+    const store::Caller caller = {piece.option % 4, Incarnation{piece.option + 1U}};
     switch (piece.kind % kKinds) {
       case kNative:
         return Native(caller, piece.body);
@@ -47,7 +45,7 @@ class Service {
         Deliver(machine_.Lost(now_, caller, absl::Seconds(1)));
         return true;
       case kAbandon: {
-        const co::CallId call{piece.option};
+        const store::CallId call{piece.option};
         Require(machine_.Abandon(call) == (waiting_.erase(call) == 1), "a call was mislaid");
         return true;
       }
@@ -59,12 +57,12 @@ class Service {
   }
 
   void Finish() const {
-    const co::Summary summary = machine_.summary();
+    const store::Summary summary = machine_.summary();
     Require(summary.pending_calls == waiting_.size(), "the waiting calls are miscounted");
-    RequireShowable({.coordination = summary});
+    RequireShowable({.store = summary});
     Service successor(options_);
-    for (const co::Record& record : machine_.Snapshot()) {
-      const absl::StatusOr<co::Record> read = co::ParseRecord(SerializeRecord(record));
+    for (const store::Record& record : machine_.Snapshot()) {
+      const absl::StatusOr<store::Record> read = store::ParseRecord(SerializeRecord(record));
       RequireOk(read.status());
       successor.Restore(*read);
     }
@@ -77,7 +75,7 @@ class Service {
     xla::Query query;
   };
 
-  bool Native(const co::Caller& caller, const std::string& bytes) {
+  bool Native(const store::Caller& caller, const std::string& bytes) {
     const absl::StatusOr<session::Call> call = session::DecodeCall(bytes);
     session::CallAssembler assembler;
     const std::size_t half = bytes.size() / 2;
@@ -88,7 +86,7 @@ class Service {
     const std::string again(session::Encode(**assembled).front());
     Require(session::Encode(session::DecodeCall(again).value()).front() == again,
             "a call changed when it was sent again");
-    if (const auto* request = std::get_if<co::Request>(&call->body)) {
+    if (const auto* request = std::get_if<store::Request>(&call->body)) {
       Submit({.query = {caller, *request}},
              {call->oldest_write != 0 ? call->id : 0, call->oldest_write});
     }
@@ -103,19 +101,19 @@ class Service {
     return query.ok();
   }
 
-  void Submit(Waiting call, const co::Ticket& ticket) {
-    if (auto* registration = std::get_if<co::Register>(&call.query.request)) {
-      if (IsCrowd(registration->nodes)) return;
+  void Submit(Waiting call, const store::RequestId& request_id) {
+    if (auto* registration = std::get_if<store::Register>(&call.query.request)) {
+      if (IsCrowd(registration->ranks)) return;
       registration->heartbeat_timeout = absl::Seconds(5);
       registration->proves_death = call.method != nullptr;
     }
-    const co::CallId id{++calls_};
+    const store::CallId id{++calls_};
     waiting_[id] = call;
-    Deliver(machine_.Call(now_, id, call.query.caller, std::move(call.query.request), ticket));
+    Deliver(machine_.Call(now_, id, call.query.caller, std::move(call.query.request), request_id));
   }
 
-  void Deliver(const co::Outbox& outbox) {
-    RequireOk(co::ParseRecord(SerializeRecord(outbox.record)).status());
+  void Deliver(const store::Outbox& outbox) {
+    RequireOk(store::ParseRecord(SerializeRecord(outbox.record)).status());
     for (const auto& [id, reply] : outbox.replies) {
       const auto call = waiting_.extract(id);
       Require(!call.empty(), "a call was answered twice");
@@ -131,40 +129,40 @@ class Service {
     }
   }
 
-  const co::Options options_;
-  co::CoordinationMachine machine_;
+  const store::Options options_;
+  store::StoreMachine machine_;
   absl::Time now_ = absl::UnixEpoch();
   std::uint64_t calls_ = 0;
-  std::map<co::CallId, Waiting> waiting_;
+  std::map<store::CallId, Waiting> waiting_;
 };
 
-Piece Native(std::uint8_t node, co::Request request, std::uint64_t id = 2) {
-  return {kNative, node, std::string(session::Encode({id, std::move(request), 0, 1}).front())};
+Piece Native(std::uint8_t rank, store::Request request, std::uint64_t id = 2) {
+  return {kNative, rank, std::string(session::Encode({id, std::move(request), 0, 1}).front())};
 }
 
 // With whichever of the usual fields the message has.
 template <typename Message>
-std::string XlaRequest(int node) {
+std::string XlaRequest(int rank) {
   Message message;
   if constexpr (requires { message.sender(); }) {
     message.mutable_sender()->set_service_incarnation(1);
-    message.mutable_sender()->set_task_incarnation(node + 1);
+    message.mutable_sender()->set_task_incarnation(rank + 1);
   }
-  if constexpr (requires { message.set_source(node); }) message.set_source(node);
-  if constexpr (requires { message.source().id(); }) message.mutable_source()->set_id(node);
-  if constexpr (requires { message.incarnation(); }) message.set_incarnation(node + 1);
+  if constexpr (requires { message.set_source(rank); }) message.set_source(rank);
+  if constexpr (requires { message.source().id(); }) message.mutable_source()->set_id(rank);
+  if constexpr (requires { message.incarnation(); }) message.set_incarnation(rank + 1);
   if constexpr (requires { message.entry(); }) message.mutable_entry()->set_key("a/b");
   if constexpr (requires { message.key(); }) message.set_key("a/b");
   if constexpr (requires { message.timeout_ms(); }) message.set_timeout_ms(1000);
-  if constexpr (requires { message.add_tasks(node); }) message.add_tasks(node);
-  if constexpr (requires { message.add_tasks(); }) message.add_tasks()->set_id(node);
+  if constexpr (requires { message.add_tasks(rank); }) message.add_tasks(rank);
+  if constexpr (requires { message.add_tasks(); }) message.add_tasks()->set_id(rank);
   return message.SerializeAsString();
 }
 
 // `first` is the dialect's place in Methods(), whose order this follows.
 template <typename D>
 Input XlaSeed(std::uint8_t first) {
-  Input seed = {{kToHub, 2}, {kXla, first, XlaRequest<typename D::Register>(1)}};
+  Input seed = {{kToStore, 2}, {kXla, first, XlaRequest<typename D::Register>(1)}};
   const std::string from_task = XlaRequest<typename D::FromTask>(0);
   const std::string key = XlaRequest<typename D::Key>(0);
   for (const std::string& request :
@@ -181,41 +179,41 @@ Input XlaSeed(std::uint8_t first) {
 
 }  // namespace
 
-bool ToHub(const Input& input, const std::vector<co::Record>& stored) {
+bool ToStore(const Input& input, const std::vector<store::Record>& stored) {
   const int option = input[0].option;
-  Service service({.nodes = option % 4,
+  Service service({.ranks = option % 4,
                    .recoverable = (option & 4) != 0,
                    .max_store_bytes = (option & 8) != 0 ? 512U : 1U << 20U});
-  for (const co::Record& record : stored) service.Restore(record);
+  for (const store::Record& record : stored) service.Restore(record);
   bool accepted = true;
   for (const Piece& piece : std::span(input).subspan(1)) accepted &= service.Take(piece);
   service.Finish();
   return accepted;
 }
 
-std::vector<Input> HubSeeds() {
+std::vector<Input> StoreSeeds() {
   const auto value = std::make_shared<const std::string>("1");
-  const co::Barrier barrier = {"b", 0, absl::Seconds(1), {0, 1}};
+  const store::Barrier barrier = {"b", 0, absl::Seconds(1), {0, 1}};
   Input current = XlaSeed<xla::wire::Current>(0);
   current.push_back({kXla, 14, XlaRequest<xla::wire::Current::ReportError>(1)});
-  return {{{kToHub, 4},
-           Native(0, co::Register{2}),
-           Native(1, co::Register{2}),
-           Native(0, co::Heartbeat{}),
-           Native(0, co::PollForError{}),
-           Native(1, co::Get{{"a/b"}}),
-           Native(0, co::Set{{{"a/b", value}}}, 3),
-           Native(0, co::Add{"a/b", 1}, 4),
-           Native(0, co::CompareAndSet{"a/c", nullptr, value}, 5),
-           Native(1, co::List{"a"}),
-           Native(1, co::Delete{"a"}, 6),
+  return {{{kToStore, 4},
+           Native(0, store::Register{2}),
+           Native(1, store::Register{2}),
+           Native(0, store::Heartbeat{}),
+           Native(0, store::PollForError{}),
+           Native(1, store::Get{{"a/b"}}),
+           Native(0, store::Set{{{"a/b", value}}}, 3),
+           Native(0, store::Add{"a/b", 1}, 4),
+           Native(0, store::CompareAndSet{"a/c", nullptr, value}, 5),
+           Native(1, store::List{"a"}),
+           Native(1, store::Delete{"a"}, 6),
            Native(0, barrier),
            Native(1, barrier),
-           Native(0, co::LiveNodes{{0, 1}}, 7),
+           Native(0, store::LiveRanks{{0, 1}}, 7),
            {kLost, 1},
            {kTimePasses, 20},
            {kAbandon, 4},
-           Native(0, co::Shutdown{})},
+           Native(0, store::Shutdown{})},
           current,
           XlaSeed<xla::wire::Legacy>(15)};
 }

@@ -18,12 +18,12 @@ auto Parse(const std::string& bytes) {
   return wire.ParseFromString(bytes) ? Decode(wire).value_or(std::nullopt) : std::nullopt;
 }
 
-// The two machines and the chronicle, joined as in Coordinator, with a clock that the input moves.
-// Whatever they have been sent, what they send and store must be fit to read.
-class Office {
+// The two machines and the recovery tracker, joined as in QuorumService, with a clock that the
+// input moves. Whatever they have been sent, what they send and store must be fit to read.
+class Machines {
  public:
-  Office(const QuorumOptions& options, JobMachine machine)
-      : machine_(std::move(machine)), fleet_(options, machine_) {}
+  Machines(const QuorumOptions& options, JobMachine machine)
+      : machine_(std::move(machine)), agents_(options, machine_) {}
 
   bool Take(const Piece& piece) {
     const int line = piece.option % 8;
@@ -31,7 +31,7 @@ class Office {
       case kTimePasses:
         now_ += TimeOf(piece);
         Carry(machine_.Tick(now_));
-        Carry(fleet_.Tick(now_));
+        Carry(agents_.Tick(now_));
         return true;
       case kMessage: {
         const std::optional<MemberMessage> message = Parse<v1::MemberMessage>(piece.body);
@@ -39,8 +39,8 @@ class Office {
         return message.has_value();
       }
       case kHostMessage: {
-        const auto message = fleet::DecodeHostMessage(piece.body).value_or(std::nullopt);
-        if (message) Carry(fleet_.Receive(now_, lines_[8 + line], *message));
+        const auto message = agents::DecodeAgentMessage(piece.body).value_or(std::nullopt);
+        if (message) Carry(agents_.Receive(now_, lines_[8 + line], *message));
         return message.has_value();
       }
       case kDrain:
@@ -52,15 +52,15 @@ class Office {
     }
   }
 
-  monitor::Report report() const {
-    return {.job = machine_.status(), .hosts = fleet_.status(), .progress = chronicle_.Read(now_)};
+  status::Report report() const {
+    return {.job = machine_.status(), .hosts = agents_.status(), .progress = tracker_.Read(now_)};
   }
 
  private:
   void HangUp(std::size_t line) {
     const ConnectionId connection = lines_[line];
     Close(connection);
-    if (line >= 8) return fleet_.Disconnected(now_, connection);
+    if (line >= 8) return agents_.Disconnected(now_, connection);
     Carry(machine_.Disconnected(now_, connection));
   }
 
@@ -72,18 +72,18 @@ class Office {
   void Carry(const Effects& effects) {
     if (effects.persist) RequireOk(ParseState(SerializeState(*effects.persist)).status());
     Publish(effects.events);
-    chronicle_.NoteStep(now_, machine_.step());
+    tracker_.NoteStep(now_, machine_.step());
     for (const auto& [to, message] : effects.send) RequireOk(Decode(Encode(message)).status());
     for (const ConnectionId connection : effects.close) Close(connection);
   }
 
-  void Carry(const fleet::Effects& effects) {
-    for (const auto& [to, news] : effects.send) {
-      RequireOk(fleet::DecodeNews(std::string(fleet::Encode(news))).status());
+  void Carry(const agents::Effects& effects) {
+    for (const auto& [to, update] : effects.send) {
+      RequireOk(agents::DecodeAgentUpdate(std::string(agents::Encode(update))).status());
     }
     for (const ConnectionId connection : effects.close) Close(connection);
     Publish(effects.events);
-    for (const fleet::ExitReport& exit : effects.exits) {
+    for (const agents::ExitReport& exit : effects.exits) {
       if (exit.vacates) machine_.Vacate(exit.replica);
       Carry(machine_.ConfirmExit(now_, exit.replica, exit.launch, exit.restarting));
     }
@@ -93,15 +93,15 @@ class Office {
     if (events.empty()) return;
     for (const Event& event : events) {
       Require(!Describe(event).empty(), "an event has no words");
-      chronicle_.Note(now_, event);
+      tracker_.Note(now_, event);
     }
-    Carry(fleet::Effects{.send = fleet_.Spread(events).send});
+    Carry(agents::Effects{.send = agents_.ForwardEvents(events).send});
   }
 
   absl::Time now_ = absl::UnixEpoch();
   JobMachine machine_;
-  fleet::FleetMachine fleet_;
-  monitor::Chronicle chronicle_;
+  agents::AgentMachine agents_;
+  status::RecoveryTracker tracker_;
   std::vector<ConnectionId> lines_ = [] {  // Eight of members, and eight of hosts.
     std::vector<ConnectionId> lines;
     for (std::uint64_t id = 1; id <= 16; ++id) lines.push_back(ConnectionId{id});
@@ -125,8 +125,8 @@ Piece From(std::uint8_t line, const MemberMessage& message) {
   return {kMessage, line, Encode(message).SerializeAsString()};
 }
 
-Piece FromHost(std::uint8_t line, const fleet::HostMessage& message) {
-  return {kHostMessage, line, std::string(fleet::Encode(message))};
+Piece FromAgent(std::uint8_t line, const agents::AgentMessage& message) {
+  return {kHostMessage, line, std::string(agents::Encode(message))};
 }
 
 Piece To(const CoordinatorMessage& message) {
@@ -145,7 +145,7 @@ bool ToCoordinator(const Input& input, const std::optional<DurableState>& stored
   absl::StatusOr<JobMachine> machine =
       JobMachine::Create(absl::UnixEpoch(), options, /*origin=*/1, stored);
   if (!machine.ok()) return false;
-  Office office(options, *std::move(machine));
+  Machines office(options, *std::move(machine));
   bool accepted = true;
   for (const Piece& piece : std::span(input).subspan(1)) accepted &= office.Take(piece);
   RequireShowable(office.report());
@@ -183,22 +183,23 @@ std::vector<Input> TrainingSeeds() {
   const Version later = {QuorumId{1}, 4, 1};
   const QuorumHeader header = {QuorumId{1}, 1, fresh, 10};
   const auto greet = [](std::uint8_t line, int rank, int ranks) {
-    return From(line, Greeting{ReplicaId{rank},
-                               Incarnation{line + 1U},
-                               LaunchId{line + 1U},
-                               2 * ranks,
-                               0,
-                               {},
-                               ranks,
-                               kMemberRevision,
-                               "name",
-                               "host"});
+    return From(line, RegisterRequest{ReplicaId{rank},
+                                      Incarnation{line + 1U},
+                                      LaunchId{line + 1U},
+                                      2 * ranks,
+                                      0,
+                                      {},
+                                      ranks,
+                                      kMemberRevision,
+                                      "name",
+                                      "host"});
   };
   const auto join = [](std::uint8_t line, std::uint64_t number, const Version& version) {
     return From(line, muster::Join{number, version, {}, "a:1", 10, false, version.quorum});
   };
   const Fault fault = {Fault::Kind::kLinkClosed, ReplicaId{1}, "it closed"};
-  const fleet::Arrival arrival = {.nodes = 2, .incarnation = Incarnation{1}, .name = "host"};
+  const agents::AgentRegistration registration = {
+      .nodes = 2, .incarnation = Incarnation{1}, .name = "host"};
   const auto quorum = std::make_shared<Quorum>(
       Quorum{header, {{ReplicaId{0}, "a:1", false}, {ReplicaId{1}, "b:1", true}}});
   return {{{kToCoordinator},
@@ -218,36 +219,36 @@ std::vector<Input> TrainingSeeds() {
            From(2, Goodbye{"bye"}),
            join(0, 3, {QuorumId{2}, 10, 1})},
           {{kToCoordinator},
-           From(2, Inquiry{ReplicaId{0}, 2}),
+           From(2, LookupRequest{ReplicaId{0}, 2}),
            greet(0, 0, 2),
-           From(0, Whereabouts{"a:2"}),
-           From(1, Greeting{ReplicaId{2}, Incarnation{2}, {}, 4, 1, header, 2}),
+           From(0, FirstShardAddress{"a:2"}),
+           From(1, RegisterRequest{ReplicaId{2}, Incarnation{2}, {}, 4, 1, header, 2}),
            join(1, 1, later),
            join(0, 1, fresh)},
           {{kToCoordinator},
-           FromHost(0, arrival),
-           FromHost(1, fleet::Arrival{.node = 1, .incarnation = Incarnation{2}}),
-           FromHost(0, fleet::Standing{1, 0, fleet::Stage::kReady, "", "a:3"}),
-           FromHost(1, fleet::Standing{1, 0, fleet::Stage::kRunning}),
+           FromAgent(0, registration),
+           FromAgent(1, agents::AgentRegistration{.node = 1, .incarnation = Incarnation{2}}),
+           FromAgent(0, agents::AgentHeartbeat{1, 0, agents::Stage::kReady, "", "a:3"}),
+           FromAgent(1, agents::AgentHeartbeat{1, 0, agents::Stage::kRunning}),
            greet(0, 0, 1),
            greet(1, 1, 1),
            join(0, 1, fresh),
            join(1, 1, fresh),
-           FromHost(1, fleet::ExitReport{ReplicaId{1}, LaunchId{2}, true}),
+           FromAgent(1, agents::ExitReport{ReplicaId{1}, LaunchId{2}, true}),
            {kTimePasses, 10},
-           FromHost(0, fleet::Farewell{true})},
+           FromAgent(0, agents::AgentLeave{true})},
           {{kToMember},
-           To(Welcome{1, absl::Seconds(5), absl::Seconds(30)}),
+           To(RegisterResponse{1, absl::Seconds(5), absl::Seconds(30)}),
            To(HeartbeatAck{absl::UnixEpoch()}),
            To(WaitNotice{"for rank 1"}),
            To(Announcement{1, quorum}),
            {kTimePasses, 2},
            To(ChangeWanted{QuorumId{1}}),
            To(Abort{QuorumId{1}, "why"}),
-           To(Leader{"a:1", Incarnation{1}, absl::Seconds(5)}),
+           To(LookupResponse{"a:1", Incarnation{1}, absl::Seconds(5)}),
            To(Refusal{absl::UnavailableError("no")}),
            {kHangUp},
-           To(Dismissal{}),
+           To(DrainNotice{}),
            To(Released{true, false, later}),
            To(Finish{later})}};
 }

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-PATIENCE = 20.0  # Seconds allowed for anything that ought to be prompt.
+TIMEOUT = 20.0  # Seconds allowed for anything that ought to be prompt.
 
 
 def encode(message: object) -> str:
@@ -50,7 +50,7 @@ class Child:
         self.clients[node] = self.lib.get_distributed_runtime_client(
             address,
             node,
-            init_timeout=int(2 * PATIENCE),
+            init_timeout=int(2 * TIMEOUT),
             use_compression=compress,
             **self.heartbeat_options(heartbeat),
         )

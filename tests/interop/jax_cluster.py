@@ -20,7 +20,7 @@ from concurrent.futures import Future
 from typing import IO, Any
 
 import jax_client
-from jax_client import PATIENCE, decode, encode
+from jax_client import TIMEOUT, decode, encode
 
 LONG_MS = 60_000  # A protocol timeout that must never fire.
 QUIET_HEARTBEAT = 60  # Heartbeat timeout where liveness is not under test.
@@ -98,24 +98,24 @@ class Call:
     what: str
     future: Future[tuple[Any, str | None]]
 
-    def outcome(self, within: float = PATIENCE) -> tuple[Any, str | None]:
+    def outcome(self, within: float = TIMEOUT) -> tuple[Any, str | None]:
         try:
             return self.future.result(within)
         except concurrent.futures.TimeoutError:
             raise CheckError(f"{self.what}: no answer in {within:g} s") from None
 
-    def value(self, within: float = PATIENCE) -> Any:
+    def value(self, within: float = TIMEOUT) -> Any:
         value, error = self.outcome(within)
         require(error is None, f"{self.what}: {error!s:.300}")
         return value
 
-    def fails(self, code: str, within: float = PATIENCE) -> None:
+    def fails(self, code: str, within: float = TIMEOUT) -> None:
         value, error = self.outcome(within)
         require(error is not None, f"{self.what}: returned {value!r:.100}, expected {code}")
         same(str(error).partition(":")[0], code, self.what)
 
 
-def values(calls: Iterable[Call], within: float = PATIENCE) -> list[Any]:
+def values(calls: Iterable[Call], within: float = TIMEOUT) -> list[Any]:
     """Starts every call, then collects every result."""
     return [call.value(within) for call in list(calls)]
 
@@ -199,7 +199,7 @@ class Node:
         return self.call("live", ids)
 
 
-def agreed_live(nodes: Sequence[Node], ids: list[int], within: float = PATIENCE) -> dict[int, int]:
+def agreed_live(nodes: Sequence[Node], ids: list[int], within: float = TIMEOUT) -> dict[int, int]:
     """Asks who is alive, requires one common answer, and maps node id to incarnation."""
     first, *others = values((node.live(ids) for node in nodes), within)
     for other in others:
@@ -237,7 +237,7 @@ class Cluster:
             template = template.replace(f"{{{name}}}", str(value))
         self.server = Process("server", shlex.split(template), piped=False)
         self.processes.append(self.server)
-        deadline = time.monotonic() + PATIENCE / 2
+        deadline = time.monotonic() + TIMEOUT / 2
         while True:
             require(self.server.running(), "the server exited before it listened")
             require(time.monotonic() < deadline, f"nothing listens on {self.address}")
@@ -271,7 +271,7 @@ class Cluster:
         self.serve(size, recover=recover)
         nodes = [Node(i, self.worker(f"node {i}")) for i in range(size)]
         calls = (n.call("jax_initialize", self.address, size, self.heartbeat) for n in nodes)
-        same(values(calls, 3 * PATIENCE), [size] * size, "global device count")
+        same(values(calls, 3 * TIMEOUT), [size] * size, "global device count")
         return nodes
 
     def detection_limit(self) -> float:

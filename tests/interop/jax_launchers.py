@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from testbed import HOSTS, PATIENCE, Testbed, is_real_root, isolate
+from testbed import HOSTS, TIMEOUT, Testbed, is_real_root, isolate
 
 isolate()
 launcher, muster, *program = sys.argv[1:]
@@ -33,4 +33,4 @@ with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             MUSTER_RANK=1 MUSTER_COORDINATOR=127.0.0.1:7000 {worker}
             wait $!"""
         command = ["sh", "-ec", script]
-    subprocess.run(command, stdin=subprocess.DEVNULL, check=True, timeout=PATIENCE)
+    subprocess.run(command, stdin=subprocess.DEVNULL, check=True, timeout=TIMEOUT)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-PATIENCE = 600  # Seconds. Only a hang takes this long.
+TIMEOUT = 600  # Seconds. Only a hang takes this long.
 HOSTS = ("host-a", "host-b")  # This process is on the first.
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 
@@ -40,7 +40,7 @@ exec ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"
 
 
 def await_condition(condition: Callable[[], bool], what: str) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting until {what}")
@@ -48,7 +48,7 @@ def await_condition(condition: Callable[[], bool], what: str) -> None:
 
 
 def shell(script: str) -> None:
-    subprocess.run(["bash", "-ec", script], stdin=subprocess.DEVNULL, check=True, timeout=PATIENCE)
+    subprocess.run(["bash", "-ec", script], stdin=subprocess.DEVNULL, check=True, timeout=TIMEOUT)
 
 
 def isolate() -> None:

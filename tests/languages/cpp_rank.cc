@@ -6,10 +6,10 @@
 #include "muster/job.h"
 
 int main() {
-  const absl::Duration patience = absl::Minutes(5);
+  const absl::Duration timeout = absl::Minutes(5);
   const muster::Job job = muster::Job::Initialize().value();
   absl::Status status = job.store().Set("language/" + std::to_string(job.rank()), "C++");
-  status.Update(job.Barrier("introduced", patience));
+  status.Update(job.Barrier("introduced", timeout));
   const auto languages = job.store().List("language").value();
   std::array<double, 1> sum = {std::pow(10, job.rank())};
   status.Update(job.NewCommunicator().value().Allreduce(sum));

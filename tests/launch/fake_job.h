@@ -15,7 +15,7 @@
 namespace muster::launch {
 
 // A supervisor whose clock, processes and coordinator are played by the test.
-class FakeJob final : public Host {
+class FakeJob final : public SupervisorEnv {
  public:
   explicit FakeJob(int workers, RunOptions options = {})
       : launches_(workers), supervisor(WithWorkers(std::move(options), workers), *this) {

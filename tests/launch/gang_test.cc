@@ -48,7 +48,8 @@ TEST(GangTest, ACleanExitEndsNoSibling) {
 }
 
 // The last lines of the log of a job whose rank 0 is seen to exit first, and then its rank 1.
-std::vector<std::string> VerdictAfter(const Exit& first, const Exit& second, std::set<int> dying) {
+std::vector<std::string> RootCauseAfter(const Exit& first, const Exit& second,
+                                        std::set<int> dying) {
   FakeJob job(2, {.max_restarts = 0, .ranks_per_replica = 2});
   job.dying = std::move(dying);
   job.End(0, first);
@@ -59,15 +60,15 @@ std::vector<std::string> VerdictAfter(const Exit& first, const Exit& second, std
 
 TEST(GangTest, BlamesARankThatWasDyingWhenItsSiblingFailed) {
   const Exit killed = {.signal = SIGKILL, .last_output = {"allocating"}};
-  EXPECT_THAT(VerdictAfter(Crash("peer closed"), killed, {1}),
+  EXPECT_THAT(RootCauseAfter(Crash("peer closed"), killed, {1}),
               ElementsAre(StartsWith("rank 1 was killed by SIGKILL and"), "  | allocating"));
-  EXPECT_THAT(VerdictAfter(Crash("bad batch"), killed, {}),
+  EXPECT_THAT(RootCauseAfter(Crash("bad batch"), killed, {}),
               ElementsAre(StartsWith("rank 0 exited with status 1 and"), "  | bad batch"));
-  EXPECT_THAT(VerdictAfter({.signal = SIGABRT}, {.signal = SIGSEGV}, {}),
+  EXPECT_THAT(RootCauseAfter({.signal = SIGABRT}, {.signal = SIGSEGV}, {}),
               ElementsAre(StartsWith("rank 1 was killed by SIGSEGV")));
-  EXPECT_THAT(VerdictAfter(Crash(), {.status = 128 + SIGKILL}, {1}),
+  EXPECT_THAT(RootCauseAfter(Crash(), {.status = 128 + SIGKILL}, {1}),
               ElementsAre(StartsWith("rank 1 exited with status 137")));
-  EXPECT_THAT(VerdictAfter({.status = 7}, {.signal = SIGABRT}, {1}),
+  EXPECT_THAT(RootCauseAfter({.status = 7}, {.signal = SIGABRT}, {1}),
               ElementsAre(StartsWith("rank 0 exited with status 7")));
 }
 

@@ -115,7 +115,7 @@ TEST(RanksTest, AReplicaRestartsAsAWholeOnAFreshPortThatIsKeptForIt) {
 }
 
 // Rank 0 fails as soon as rank 1's end of a pipe closes, which is before rank 1 can be reaped.
-TEST(RanksTest, TheVerdictNamesTheRankThatDiedAndNotTheOneThatMissedIt) {
+TEST(RanksTest, TheExitSummaryNamesTheRankThatDiedAndNotTheOneThatMissedIt) {
   for (int round = 0; round < 5; ++round) {
     const TempDir dir;
     ASSERT_EQ(mkfifo((dir / "link").c_str(), 0600), 0);

@@ -297,12 +297,12 @@ TEST(RecoveryLogTest, ShowsFailuresThatAreSlowToRecoverOrNeverDo) {
               Contains(HasSubstr("SIGKILL at step 1 or later and the job ended")).Times(1));
 }
 
-TEST(RecoveryLogTest, WarnsOfRollbacksBenchingsAndWaitsButNotOfRoutine) {
+TEST(RecoveryLogTest, WarnsOfRollbacksQuarantinesAndWaitsButNotOfRoutine) {
   FakeJob job(2);
   job.Train({0, 1});
   EXPECT_THAT(job.log, IsEmpty());
   job.Send(event::RolledBack{9, 0});
-  job.Send(event::Benched{ReplicaId{0}, ReplicaId{1}, Seconds(1)});
+  job.Send(event::Quarantined{ReplicaId{0}, ReplicaId{1}, Seconds(1)});
   job.Send(event::Waiting{"waiting for rank 1"});
   EXPECT_EQ(job.warnings.size(), 3);
 }

@@ -5,7 +5,7 @@ import struct
 from collections import deque
 from urllib.parse import unquote
 
-from watched import PATIENCE
+from watched import TIMEOUT
 
 DATA, HEADERS, RESET, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 END_STREAM = ACK = 1
@@ -104,13 +104,13 @@ class Call:
 class Connection:
     def __init__(self, server, window=WIDEST):
         """With a `window` of zero it reads no message."""
-        self._socket = socket.create_connection(("127.0.0.1", server.port), PATIENCE)
+        self._socket = socket.create_connection(("127.0.0.1", server.port), TIMEOUT)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._input = server.rig.stack.enter_context(self._socket.makefile("rb"))
         server.rig.stack.enter_context(self._socket)
         self.calls = {}
         self.settings = {FIRST_WINDOW: 65535, LONGEST_FRAME: 16384}
-        self.farewell = None
+        self.goaway = None
         self._credit = 65535
         self._table = deque()
         self._socket.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
@@ -138,7 +138,7 @@ class Connection:
             call = self.read_frame()
             if call and call.ended:
                 return call.outcome()
-            assert self.farewell is None, self.farewell
+            assert self.goaway is None, self.goaway
 
     def send_frame(self, kind, flags, stream, payload=b""):
         head = struct.pack(">IBBI", len(payload), kind, flags, stream)[1:]
@@ -181,7 +181,7 @@ class Connection:
         if kind == WINDOW_UPDATE:
             self._credit += int.from_bytes(payload, "big")
         elif kind == GOAWAY:
-            self.farewell = payload[8:].decode()
+            self.goaway = payload[8:].decode()
         elif kind == SETTINGS and not flags & ACK:
             self.settings |= struct.iter_unpack(">HI", payload)
             self.send_frame(SETTINGS, ACK, 0)

@@ -7,13 +7,13 @@ import pytest
 from capped import KIB, MIB, ROOM, STACK
 from raw_grpc import MOST_STREAMS, Connection
 
-from watched import PATIENCE, eventually
+from watched import TIMEOUT, eventually
 
 HEALTH = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 def dial(server, source="127.0.0.1"):
-    connection = socket.create_connection(("127.0.0.1", server.port), PATIENCE, (source, 0))
+    connection = socket.create_connection(("127.0.0.1", server.port), TIMEOUT, (source, 0))
     return server.rig.stack.enter_context(connection)
 
 

@@ -8,7 +8,7 @@ import pytest
 from capped import GIB, KIB, MIB, ROOM, zeros
 
 import muster
-from watched import PATIENCE
+from watched import TIMEOUT
 
 RANKS = "1048576"
 
@@ -112,7 +112,7 @@ def test_strangers_at_a_listener(rig):
         return muster.Communicator.connect(listeners[rank], rank, addresses, token="secret")
 
     def dial():
-        return rig.stack.enter_context(socket.create_connection((host, port), PATIENCE))
+        return rig.stack.enter_context(socket.create_connection((host, port), TIMEOUT))
 
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(connect, 0)

@@ -115,7 +115,7 @@ def test_a_message_within_the_limit_is_unpacked(rig, encoding):
     assert session.answer() == FINE
     request = pack(field(1, field(1, b"jax") + field(2, bytes(MIB))))
     assert send_packed(server, INSERT, request, encoding) == FINE
-    assert send_packed(server, PARTICIPATE, pack(greeting(1, 2)), encoding) == FINE
+    assert send_packed(server, PARTICIPATE, pack(registration(1, 2)), encoding) == FINE
     status = server.status()
     assert status["store"]["keys"] == 2
     assert [member["rank"] for member in status["members"]] == [1]
@@ -145,15 +145,15 @@ def test_a_key_of_jax(rig):
     assert_unchanged(server)
 
 
-def greeting(rank, world_size):
+def registration(rank, world_size):
     return field(1, field(1, rank) + fixed64(2, 1) + field(4, world_size))
 
 
 @pytest.mark.parametrize(
     ("what", "path", "message"),
     [
-        ("a replica of a job of 2^20 + 1", PARTICIPATE, greeting(0, 2**20 + 1)),
-        ("a replica of a job of 2^31 - 1", PARTICIPATE, greeting(0, 2**31 - 1)),
+        ("a replica of a job of 2^20 + 1", PARTICIPATE, registration(0, 2**20 + 1)),
+        ("a replica of a job of 2^31 - 1", PARTICIPATE, registration(0, 2**31 - 1)),
         (
             "a host of 1,025 workers",
             SUPERVISE,
@@ -175,7 +175,7 @@ def test_a_replica_that_reads_nothing(rig):
     server = rig.serve()
     heartbeat = prefix(2) + field(2, b"")
     with server.refusing("gRPC: a replica that leaves 1,025 messages unread"):
-        call = Connection(server, window=0).call(PARTICIPATE).send(greeting(0, 2))
+        call = Connection(server, window=0).call(PARTICIPATE).send(registration(0, 2))
         code, _ = call.write(heartbeat * 1025).outcome()
     assert code != OK
     assert not any(member["connected"] for member in server.status()["members"])

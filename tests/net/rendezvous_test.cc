@@ -33,7 +33,7 @@ constexpr const char* kToken = "a-secret-that-stays-here";
 
 bool AwaitReadable(int fd) {
   pollfd entry = {.fd = fd, .events = POLLIN};
-  return poll(&entry, 1, static_cast<int>(absl::ToInt64Milliseconds(kPatience))) == 1;
+  return poll(&entry, 1, static_cast<int>(absl::ToInt64Milliseconds(kWaitTimeout))) == 1;
 }
 
 // False if the connection ends first.
@@ -251,7 +251,7 @@ TEST_F(RendezvousTest, CallersForAnotherGenerationOrPurposeAreKeptForIt) {
   EXPECT_OK(ConnectPeers(acceptor_, accepting_));
   AnswerBytes answer = {};
   ASSERT_TRUE(ReceiveWhole(next, answer));
-  EXPECT_EQ(DecodeAnswer(answer, kToken, transcripts[0]).verdict, HandshakeVerdict::kWelcome);
+  EXPECT_EQ(DecodeAnswer(answer, kToken, transcripts[0]).verdict, HandshakeVerdict::kAccepted);
 }
 
 TEST_F(RendezvousTest, OnlySoManyCallersAreKeptAndThoseThatHangUpAreDropped) {
@@ -287,11 +287,11 @@ TEST_F(RendezvousTest, APeerThatGivesUpEndsTheWaitForTheRest) {
               StatusIs(StatusCode::kUnavailable, HasSubstr("for rank 6 until rank 5 left")));
 }
 
-TEST_F(RendezvousTest, AClosedLifelineEndsTheWaitForItsPeer) {
+TEST_F(RendezvousTest, AClosedWatchedSocketEndsTheWaitForItsPeer) {
   std::future<Sockets> accepted = Accept();
   EXPECT_OK(Dial());
   ASSERT_OK_AND_ASSIGN(const std::vector<UniqueFd> lifelines, accepted.get());
-  accepting_.peers[0].lifeline = lifelines[0].get();
+  accepting_.peers[0].watched_socket = lifelines[0].get();
   EXPECT_THAT(Accept().get(), StatusIs(StatusCode::kUnavailable, HasSubstr("until rank 5 left")));
 }
 

@@ -23,13 +23,13 @@ void Send(ClientStream& stream, const MemberMessage& message) {
 }
 
 // False once the coordinator has gone.
-bool Follow(ClientStream& stream, const Greeting& greeting, Version& version) {
+bool Follow(ClientStream& stream, const RegisterRequest& registration, Version& version) {
   using Event = ClientStream::Event;
   for (Event event = stream.Next(MonotonicNow()); event != Event::kNone;
        event = stream.Next(MonotonicNow())) {
     if (event == Event::kEnded) return false;
     if (event == Event::kOpened) {
-      Send(stream, greeting);
+      Send(stream, registration);
       Send(stream, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 1'000'000});
     } else if (v1::CoordinatorMessage wire;
                wire.ParseFromString(stream.TakeMessage()) && wire.has_announcement()) {
@@ -50,12 +50,12 @@ void Play(const std::string& address, int count, const std::string& name) {
   for (Version version;; absl::SleepFor(absl::Milliseconds(500))) {
     ++version.step;
     for (int rank = 0; rank < count; ++rank) {
-      const Greeting greeting = {.replica = ReplicaId{rank},
-                                 .incarnation = Incarnation{1},
-                                 .world_size = count,
-                                 .name = rank == 7 ? name : "",
-                                 .host = absl::StrCat("gpu-", rank / 8)};
-      if (!Follow(*streams[rank], greeting, version)) return;
+      const RegisterRequest registration = {.replica = ReplicaId{rank},
+                                            .incarnation = Incarnation{1},
+                                            .world_size = count,
+                                            .name = rank == 7 ? name : "",
+                                            .host = absl::StrCat("gpu-", rank / 8)};
+      if (!Follow(*streams[rank], registration, version)) return;
       if (version.quorum == QuorumId{}) continue;
       Send(*streams[rank],
            Heartbeat{.version = version, .own_time = absl::Milliseconds(rank == 7 ? 300 : 100)});

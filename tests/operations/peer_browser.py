@@ -9,7 +9,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from rig import ODD_NAME, PATIENT, TOKEN, await_members, fetch
+from rig import LONG_HEARTBEAT, ODD_NAME, TOKEN, await_members, fetch
 from watched import eventually
 
 
@@ -107,7 +107,7 @@ def test_during_a_drill(rig, hosts, page):
 
 def test_a_token_that_is_typed_during_a_refused_request_is_kept(rig, hosts, page):
     address = f"{hosts[0].ip}:29511"  # An origin for which the tab has no token yet.
-    rig.serve(address, PATIENT, on=hosts[0].enter)
+    rig.serve(address, LONG_HEARTBEAT, on=hosts[0].enter)
     page.open(address)
     script = """
         const [token, done] = arguments;
@@ -121,7 +121,7 @@ def test_a_token_that_is_typed_during_a_refused_request_is_kept(rig, hosts, page
 
 def test_with_1000_replicas_and_an_odd_name(rig, page):
     address = rig.new_address()
-    rig.serve(address, PATIENT, MUSTER_TOKEN="")
+    rig.serve(address, LONG_HEARTBEAT, MUSTER_TOKEN="")
     rig.start(rig.build / "tests/operations/crowd", address, 1000, ODD_NAME)
     page.open(address)
     page.await_text("#tiles div", "^Members1,000")

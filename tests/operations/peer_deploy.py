@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hosts import ROUTER
-from rig import PATIENT, TOKEN, await_members
+from rig import LONG_HEARTBEAT, TOKEN, await_members
 from testbed import is_real_root
 from watched import Etcd, eventually
 
@@ -21,7 +21,7 @@ needs_root = pytest.mark.skipif(not is_real_root(), reason="slurmd needs root")
 @needs_root
 def test_srun_on_two_nodes_with_a_kill_drill(rig, testbed, training):
     testbed.start_slurm()
-    drill = ("--drill=kill", "--drill-interval=200ms", PATIENT)
+    drill = ("--drill=kill", "--drill-interval=200ms", LONG_HEARTBEAT)
     srun = ("srun", "--nodes=2", "--ntasks-per-node=1")
     job = rig.muster("run", "-n2", *drill, "--", *training.pace, *training.command, on=srun)
     job.await_log("recovered in")
@@ -71,7 +71,7 @@ os._exit(0)
 
 def test_restart_all_runs_a_plain_ddp_script_again(rig, hosts):
     options = {"program": [PEERS / "torch/bin/python", "-c", DDP], "workers": 1}
-    flags = (PATIENT, "--restart=all", "--nnodes=2")
+    flags = (LONG_HEARTBEAT, "--restart=all", "--nnodes=2")
     runs = [
         rig.host("h0:29510", *flags, f"--node-rank={i}", on=hosts[i].enter, **options)
         for i in (0, 1)

@@ -12,7 +12,7 @@ import pytest
 
 from rig import (
     FIXTURES,
-    PATIENT,
+    LONG_HEARTBEAT,
     TOKEN,
     Authority,
     await_members,
@@ -34,7 +34,7 @@ class Council:
     """Three coordinators."""
 
     def __init__(self, rig, etcd, *flags, lease="2s"):
-        self.rig, self.flags = rig, (etcd.flag, "--lease", lease, PATIENT, *flags)
+        self.rig, self.flags = rig, (etcd.flag, "--lease", lease, LONG_HEARTBEAT, *flags)
         self.servers = {}
         for _ in range(3):
             self.start(rig.new_address())
@@ -81,7 +81,7 @@ def test_the_leader_and_then_a_worker_fail(rig, etcd, fault):
 
 def test_a_leading_host_that_is_drained_hands_over_and_exits(rig, etcd):
     addresses = [rig.new_address() for _ in range(2)]
-    flags = (",".join(addresses), etcd.flag, PATIENT, "--nnodes=2", "--grace-period=1s")
+    flags = (",".join(addresses), etcd.flag, LONG_HEARTBEAT, "--nnodes=2", "--grace-period=1s")
     first = rig.host(*flags, "--node-rank=0")
     first.await_log("is leading")
     second = rig.host(*flags, "--node-rank=1")
@@ -93,7 +93,7 @@ def test_a_leading_host_that_is_drained_hands_over_and_exits(rig, etcd):
 
 
 def test_a_leading_host_that_is_stopped_stays_for_the_others_last_step(rig, etcd):
-    flags = (rig.new_address(), etcd.flag, PATIENT, "--nnodes=2", "--grace-period=10m")
+    flags = (rig.new_address(), etcd.flag, LONG_HEARTBEAT, "--nnodes=2", "--grace-period=10m")
     first = rig.host(*flags, "--node-rank=0")
     first.await_log("is leading")
     second = rig.host(*flags, "--node-rank=1")
@@ -106,7 +106,7 @@ def test_a_leading_host_that_is_stopped_stays_for_the_others_last_step(rig, etcd
 
 def test_a_leader_that_does_not_know_it_is_deposed_cannot_write(rig, etcd):
     address = rig.new_address()
-    server = rig.serve(address, etcd.flag, "--lease=1h", "--nodes=1", PATIENT)
+    server = rig.serve(address, etcd.flag, "--lease=1h", "--nodes=1", LONG_HEARTBEAT)
     client = connect(address, shutdown_on_destruction=False)
     client.store.set("before", "1")
     etcd.control("del", "/muster/leader")
@@ -126,7 +126,7 @@ def test_a_leader_that_does_not_know_it_is_deposed_cannot_write(rig, etcd):
 
 def test_a_leader_cannot_write_to_a_new_etcd_that_repeats_its_term(rig):
     etcd = Etcd(rig.stack, rig.folder, 1)
-    flags = (etcd.flag, "--lease=1h", "--nodes=1", PATIENT)
+    flags = (etcd.flag, "--lease=1h", "--nodes=1", LONG_HEARTBEAT)
     address = rig.new_address()
     old = rig.serve(address, *flags)
     term = old.await_log("in term").split()[-1]
@@ -226,7 +226,7 @@ def test_format_1_opens_whole_and_a_later_one_is_left_alone(rig, etcd):
         etcd.control("put", key, value=base64.b64decode(value))
         etcd.control("put", "/later" + key, value=b"\2" + base64.b64decode(value)[1:])
     address = rig.new_address()
-    rig.serve(address, etcd.flag, "--recoverable", PATIENT)
+    rig.serve(address, etcd.flag, "--recoverable", LONG_HEARTBEAT)
     check_stored_job(rig, address)
 
     before = etcd.control("get", "--prefix", "/later")
@@ -271,20 +271,20 @@ def test_without_a_token_only_a_named_prefix_has_standbys(rig, etcd):
 
 def test_a_piece_of_an_outdated_edition_that_came_late_is_passed_over(rig, etcd):
     address = rig.new_address()
-    server = rig.serve(address, etcd.flag, "--nodes=1", PATIENT)
+    server = rig.serve(address, etcd.flag, "--nodes=1", LONG_HEARTBEAT)
     with connect(address) as client:
         client.store.set("key", "kept")
     server.send(signal.SIGTERM)
     server.wait()
     etcd.control("put", f"/muster/store/{0:016x}/{3:016x}", value=b"\1\0late")
-    rig.serve(address, etcd.flag, "--nodes=1", PATIENT)
+    rig.serve(address, etcd.flag, "--nodes=1", LONG_HEARTBEAT)
     with connect(address) as client:
         assert client.store.get("key") == b"kept"
 
 
 def test_an_answer_that_only_waits_for_etcd_is_not_withdrawn(rig, etcd):
     address = rig.new_address()
-    rig.serve(address, etcd.flag, "--lease=1h", "--nodes=1", PATIENT)
+    rig.serve(address, etcd.flag, "--lease=1h", "--nodes=1", LONG_HEARTBEAT)
     with connect(address) as client:
         client.store.set("old", "1")
         for member in etcd.members:
@@ -311,7 +311,7 @@ def test_a_single_attempt_finds_the_leader(rig, etcd):
 def test_a_full_etcd_is_named_with_its_remedy(rig):
     etcd = Etcd(rig.stack, rig.folder, 1, flags=["--quota-backend-bytes=1000000"])
     address = rig.new_address()
-    server = rig.serve(address, etcd.flag, "--lease=2s", "--nodes=1", PATIENT)
+    server = rig.serve(address, etcd.flag, "--lease=2s", "--nodes=1", LONG_HEARTBEAT)
     script = "import muster\nstore = muster.init().store\nwhile True: store.add(60000 * 'k', 1)"
     rig.by_hand(address, 0, 1, sys.executable, "-c", script)
     assert "--auto-compaction-retention" in server.await_log("no longer leading")

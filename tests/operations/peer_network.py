@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hosts import ROUTER
-from rig import PATIENT, TOKEN, assert_refused, await_members, fetch
+from rig import LONG_HEARTBEAT, TOKEN, assert_refused, await_members, fetch
 from watched import Etcd, eventually
 
 
@@ -94,7 +94,7 @@ def fetch_from(rig, host, path, method="GET", token="", times=1):
 
 
 def start_job(rig, hosts, *flags):
-    rig.serve("0.0.0.0:29510", PATIENT, "--allow", hosts[1].ip, *flags, on=hosts[0].enter)
+    rig.serve("0.0.0.0:29510", LONG_HEARTBEAT, "--allow", hosts[1].ip, *flags, on=hosts[0].enter)
     run = rig.host("h0:29510", "--nnodes=1", on=hosts[1].enter)
     await_members(run, 2)
     return run

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 
 import muster
-from watched import PATIENCE, Watched, eventually, reserve_port
+from watched import TIMEOUT, Watched, eventually, reserve_port
 
 FIXTURES = Path(__file__).with_name("stored")
 TOKEN = "a-token-that-nothing-prints"
 ODD_NAME = "<img src=x onerror=\"document.title='taken'\">'\\&\n\x1b[2J\u009b\u202e}"
 # On a busy machine, a shorter timeout would evict workers that are only waiting for a core.
-PATIENT = "--heartbeat-timeout=10m"
+LONG_HEARTBEAT = "--heartbeat-timeout=10m"
 
 
 class Rig:
@@ -107,9 +107,9 @@ def kill_worker(host, members, rank):
 
 def fetch(address, path, method="GET", tls=None, **headers):
     if tls:
-        connection = http.client.HTTPSConnection(address, timeout=PATIENCE, context=tls)
+        connection = http.client.HTTPSConnection(address, timeout=TIMEOUT, context=tls)
     else:
-        connection = http.client.HTTPConnection(address, timeout=PATIENCE)
+        connection = http.client.HTTPConnection(address, timeout=TIMEOUT)
     try:
         connection.request(
             method, path, headers={k.replace("_", "-"): v for k, v in headers.items()}

@@ -6,7 +6,7 @@ from textwrap import dedent
 
 import pytest
 
-from rig import PATIENT
+from rig import LONG_HEARTBEAT
 
 PRELUDE = """
 import os, pathlib, signal, sys, muster
@@ -68,7 +68,13 @@ class Pair:
     def __init__(self, rig, script, *arguments):
         self.rig, self.address = rig, rig.new_address()
         self.program = (sys.executable, "-c", PRELUDE + dedent(script), rig.folder, *arguments)
-        self.flags = ("--nodes=2", "--recoverable", "--state-dir", rig.folder / "state", PATIENT)
+        self.flags = (
+            "--nodes=2",
+            "--recoverable",
+            "--state-dir",
+            rig.folder / "state",
+            LONG_HEARTBEAT,
+        )
         self.server = rig.serve(self.address, *self.flags)
         self.survivor = self.start(0)
         self.start(1).wait()

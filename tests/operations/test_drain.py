@@ -5,12 +5,14 @@ import sys
 
 import pytest
 
-from rig import PATIENT, await_members
+from rig import LONG_HEARTBEAT, await_members
 
 
 def test_a_drain_that_would_stop_the_job_or_names_nothing_is_refused(rig):
     address = rig.new_address()
-    host = rig.muster("run", "-n", 3, "--min-replicas=2", PATIENT, "--bind", address, *rig.worker)
+    host = rig.muster(
+        "run", "-n", 3, "--min-replicas=2", LONG_HEARTBEAT, "--bind", address, *rig.worker
+    )
     await_members(host, 3)
     for flags, code, message in [
         (["--rank=0,1"], 1, "would have 1 of the 2 replicas that it needs; --force"),
@@ -26,7 +28,7 @@ def test_a_drain_that_would_stop_the_job_or_names_nothing_is_refused(rig):
 
 def test_a_replica_without_a_supervisor_is_drained_by_its_name(rig):
     address = rig.new_address()
-    rig.serve(address, PATIENT)
+    rig.serve(address, LONG_HEARTBEAT)
     stays, goes = (
         rig.by_hand(address, rank, 2, MUSTER_REPLICA_NAME=f"a,{rank}") for rank in (0, 1)
     )
@@ -39,7 +41,9 @@ def test_a_replica_without_a_supervisor_is_drained_by_its_name(rig):
 
 def test_a_worker_inside_a_shell_leaves_without_a_step_being_redone(rig):
     address = rig.new_address()
-    (host,) = rig.hosts(1, address, PATIENT, program=["sh", "-c", '"$@"; exit', "sh", *rig.worker])
+    (host,) = rig.hosts(
+        1, address, LONG_HEARTBEAT, program=["sh", "-c", '"$@"; exit', "sh", *rig.worker]
+    )
     await_members(host, 2)
     assert rig.ask("drain", address, "--rank=1")[0] == 0
     assert rig.finish(host) == [0]
@@ -50,7 +54,7 @@ def test_a_worker_inside_a_shell_leaves_without_a_step_being_redone(rig):
 def test_a_worker_that_is_still_starting_is_not_called_drained_until_it_is(rig, grace):
     address = rig.new_address()
     deaf = 'trap "" TERM; echo deaf >&2; until [ -e "$0" ]; do sleep 0.02; done; exec "$@"'
-    flags = (PATIENT, "--grace-period", grace, "--nnodes=2")
+    flags = (LONG_HEARTBEAT, "--grace-period", grace, "--nnodes=2")
     first = rig.host(address, *flags, "--node-rank=0", workers=1)
     program = ["sh", "-c", deaf, rig.folder / "gate", *rig.worker]
     second = rig.host(address, *flags, "--node-rank=1", workers=1, program=program)
@@ -92,7 +96,7 @@ def test_a_drained_example_exits_with_zero(rig, root, language):
         "python": [sys.executable, root / "examples/python/fashion_mnist.py", "--steps"],
     }[language]
     address = rig.new_address()
-    rig.serve(address, PATIENT)
+    rig.serve(address, LONG_HEARTBEAT)
     _, goes = (rig.by_hand(address, rank, 2, *program, 10**12) for rank in (0, 1))
     rig.await_status(address, lambda status: status["step"] > 0)
     assert rig.ask("drain", address, "--rank=1")[0] == 0

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from rig import PATIENT, TOKEN, await_members, events_in, kill_worker
+from rig import LONG_HEARTBEAT, TOKEN, await_members, events_in, kill_worker
 
 SHOW = (
     "echo $MUSTER_RANK/$MUSTER_WORLD_SIZE $MUSTER_LOCAL_RANK $RANK/$WORLD_SIZE "
@@ -76,7 +76,7 @@ def test_under_a_launcher_the_hosts_dial_the_port_of_bind(rig):
 
 def test_the_same_command_on_every_host_needs_no_numbers(rig):
     address = rig.new_address()
-    hosts = [rig.host(address, "--nnodes=2", PATIENT) for _ in range(2)]
+    hosts = [rig.host(address, "--nnodes=2", LONG_HEARTBEAT) for _ in range(2)]
     assert rig.finish(*hosts) == [0, 1, 2, 3]
     assert all(("dashboard" in host.log) == ("this is host 0" in host.log) for host in hosts)
 
@@ -88,7 +88,7 @@ def test_a_coordinator_that_only_a_variable_names_is_not_passed_over_in_silence(
 
 def test_a_run_that_formed_no_quorum_leaves_the_next_to_wait_for_all(rig):
     address = rig.new_address()
-    rig.serve(address, "--min-replicas=4", PATIENT)
+    rig.serve(address, "--min-replicas=4", LONG_HEARTBEAT)
     assert [host.wait() for host in rig.hosts(2, address, program=["true"])] == [0, 0]
     first = rig.host(address, "--nnodes=2", "--node-rank=0")
     wanted = "waiting for ranks 2, 3 to join the first quorum"
@@ -97,7 +97,9 @@ def test_a_run_that_formed_no_quorum_leaves_the_next_to_wait_for_all(rig):
 
 
 def test_a_failure_on_another_host_is_mended_and_logged_there(rig):
-    first, second = rig.hosts(2, rig.new_address(), PATIENT, "--log-dir", rig.folder / "logs")
+    first, second = rig.hosts(
+        2, rig.new_address(), LONG_HEARTBEAT, "--log-dir", rig.folder / "logs"
+    )
     kill_worker(second, 4, rank=3)
     line = second.await_log("recovered in")  # A slow recovery has another line before it.
     assert "rank 3 was killed by SIGKILL" in line
@@ -111,7 +113,7 @@ def test_a_failure_on_another_host_is_mended_and_logged_there(rig):
 
 def test_hosts_join_and_leave_without_a_step_being_redone(rig):
     address, log = rig.new_address(), rig.folder / "events"
-    first, second = rig.hosts(2, address, PATIENT, "--event-log", log)
+    first, second = rig.hosts(2, address, LONG_HEARTBEAT, "--event-log", log)
     await_members(first, 4)
     third = rig.host(address)
     assert "this is host 2, with ranks 4, 5" in third.await_log("this is host")
@@ -147,7 +149,7 @@ def test_a_worker_that_hangs_on_another_host_is_killed_there(rig):
 
 def test_hosts_with_one_worker_each_never_drill_away_the_state(rig):
     hosts = rig.hosts(
-        2, rig.new_address(), PATIENT, "--drill=kill", "--drill-interval=1ms", workers=1
+        2, rig.new_address(), LONG_HEARTBEAT, "--drill=kill", "--drill-interval=1ms", workers=1
     )
     for _ in range(3):
         hosts[1].await_log("recovered in", len(hosts[1].err))
@@ -167,7 +169,7 @@ def test_hosts_with_one_worker_each_never_drill_away_the_state(rig):
 )
 def test_a_host_that_does_not_fit_starts_no_worker(rig, flags, variables, code, message):
     address = rig.new_address()
-    first = rig.host(address, "--nnodes=2", "--node-rank=0", PATIENT)
+    first = rig.host(address, "--nnodes=2", "--node-rank=0", LONG_HEARTBEAT)
     first.await_log("this is host 0")
     status, out, err = rig.ask("run", "--coordinator", address, *flags, "echo", "ran", **variables)
     assert (status, out, message in err) == (code, "", True), err
@@ -205,7 +207,7 @@ def test_a_wait_for_the_coordinator_or_the_first_host_ends_and_says_for_whom(rig
 
 
 def test_the_token_is_on_no_command_line(rig):
-    (host,) = rig.hosts(1, rig.new_address(), PATIENT, MUSTER_LOG="debug")
+    (host,) = rig.hosts(1, rig.new_address(), LONG_HEARTBEAT, MUSTER_LOG="debug")
     for pid in (host.pid, await_members(host, 2)["pid"]):
         with open(f"/proc/{pid}/cmdline") as command:
             assert TOKEN not in command.read()
@@ -217,14 +219,16 @@ def test_the_users_own_master_port_stands(rig):
 
 
 def test_a_host_that_never_comes_is_named(rig):
-    host = rig.host(rig.new_address(), "--nnodes=2", "--node-rank=0", "--start-timeout=1s", PATIENT)
+    host = rig.host(
+        rig.new_address(), "--nnodes=2", "--node-rank=0", "--start-timeout=1s", LONG_HEARTBEAT
+    )
     assert host.wait() == 1
     assert "(--start-timeout) of waiting for host 1 to start" in host.log
 
 
 def test_a_host_that_needs_a_coordinator_that_has_gone_gives_up(rig):
     address = rig.new_address()
-    server = rig.serve(address, PATIENT)
+    server = rig.serve(address, LONG_HEARTBEAT)
     (host,) = rig.hosts(1, address, "--start-timeout=3s", "--grace-period=100ms")
     victim = await_members(host, 2)["pid"]
     server.kill()
@@ -235,7 +239,7 @@ def test_a_host_that_needs_a_coordinator_that_has_gone_gives_up(rig):
 
 def test_a_host_with_wrong_flags_that_has_left_binds_nobody(rig):
     address = rig.new_address()
-    rig.serve(address, PATIENT)
+    rig.serve(address, LONG_HEARTBEAT)
     mistaken = rig.host(address, "--nnodes=2", "--node-rank=1", workers=3)
     mistaken.await_log("this is host 1")
     mistaken.send(signal.SIGINT)

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from muster import torchft
-from rig import ODD_NAME, PATIENT, await_members, events_in, fetch, kill_worker
+from rig import LONG_HEARTBEAT, ODD_NAME, await_members, events_in, fetch, kill_worker
 
 PHASES = ["detection", "restart", "quorum", "transfer", "first_commit"]
 
@@ -84,7 +84,7 @@ def test_it_names_a_member_that_has_fallen_silent(rig):
 
 def test_watch_follows_a_job_to_its_end_through_a_restart_of_the_coordinator(rig):
     address = rig.new_address()
-    flags = ("--state-dir", rig.folder / "state", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", LONG_HEARTBEAT)
     server = rig.serve(address, *flags)
     worker = rig.by_hand(address, 0, 1)
     watch = rig.muster("status", "--watch", "--json", "--interval=20ms", address)
@@ -107,7 +107,7 @@ def test_watch_ends_with_a_coordinator_that_stays_away(rig):
 
 def test_a_name_stays_text(rig):
     address, log = rig.new_address(), rig.folder / "events"
-    server = rig.serve(address, PATIENT, "--event-log", log, "--allow=127.0.0.1")
+    server = rig.serve(address, LONG_HEARTBEAT, "--event-log", log, "--allow=127.0.0.1")
     name = ODD_NAME + "\udcff"  # A byte that is no UTF-8.
     await_members(rig.by_hand(address, 0, 1, MUSTER_REPLICA_NAME=name), 1)
     manager = torchft.LighthouseClient(address, timedelta(seconds=100))
@@ -129,7 +129,7 @@ def test_a_name_stays_text(rig):
 
 def test_the_first_page_is_torchfts_while_only_torchft_uses_the_coordinator(rig):
     address = rig.new_address()
-    rig.serve(address, PATIENT, MUSTER_TOKEN="")
+    rig.serve(address, LONG_HEARTBEAT, MUSTER_TOKEN="")
     assert "dashboard.js" in fetch(address, "/")[1]
     assert "No quorum yet" in fetch(address, "/status")[1]
     manager = torchft.LighthouseClient(address, timedelta(seconds=100))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rig import FIXTURES, PATIENT, TOKEN, connect
+from rig import FIXTURES, LONG_HEARTBEAT, TOKEN, connect
 
 REFUSAL = "belongs to another job"
 
@@ -36,7 +36,7 @@ def test_a_job_with_another_token_is_refused_and_changes_nothing(rig, first, sec
 
 
 def test_every_host_of_a_second_job_is_told_why(rig):
-    flags = ("--state-dir", rig.folder / "state", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", LONG_HEARTBEAT)
     assert rig.finish(*rig.hosts(1, rig.new_address(), *flags)) == [0, 1]
     for host in rig.hosts(2, rig.new_address(), *flags, MUSTER_TOKEN="another"):
         assert (host.wait(), REFUSAL in host.log) == (1, True), host.log
@@ -45,7 +45,7 @@ def test_every_host_of_a_second_job_is_told_why(rig):
 def test_a_job_without_a_token_resumes_but_is_not_told_of_anothers_finish(rig):
     rig.variables["MUSTER_TOKEN"] = ""
     serve_once(rig, rig.folder / "state")
-    flags = ("--state-dir", rig.folder / "state", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", LONG_HEARTBEAT)
     assert rig.finish(*rig.hosts(1, rig.new_address(), *flags)) == [0, 1]
     (again,) = rig.hosts(1, rig.new_address(), *flags)
     assert (again.wait(), "has ended" in again.log) == (1, True), again.log
@@ -60,7 +60,7 @@ def test_a_requeued_slurm_job_resumes_and_another_is_refused(rig):
             "SLURM_STEP_NUM_TASKS": 2,
             "SLURM_STEP_NODELIST": "127.0.0.1",
         }
-        flags = ("--nnodes=2", "--state-dir", rig.folder / "state", PATIENT)
+        flags = ("--nnodes=2", "--state-dir", rig.folder / "state", LONG_HEARTBEAT)
         port = ":" + rig.new_address().split(":")[1]
         return [
             rig.host(port, *flags, program=program, workers=1, SLURM_PROCID=task, **variables)
@@ -92,7 +92,7 @@ def test_an_owner_of_format_1_is_known_and_a_later_one_is_left_alone(rig):
 
     (state / "owner").write_bytes(owner)
     address = rig.new_address()
-    rig.serve(address, "--state-dir", state, "--recoverable", PATIENT)
+    rig.serve(address, "--state-dir", state, "--recoverable", LONG_HEARTBEAT)
     with connect(address, 1) as client:
         assert client.store.get("count") == b"5"
     assert (state / "owner").read_bytes() == owner

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 
 import muster
-from rig import FIXTURES, PATIENT, await_members, check_stored_job, connect, kill_worker
+from rig import FIXTURES, LONG_HEARTBEAT, await_members, check_stored_job, connect, kill_worker
 from watched import eventually
 
 
 def test_its_death_costs_no_step_and_it_then_mends_the_next_failure(rig):
     address = rig.new_address()
-    flags = ("--state-dir", rig.folder / "state", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", LONG_HEARTBEAT)
     server = rig.serve(address, *flags)
     first, second = rig.hosts(2, address)
     before = await_members(first, 4)["step"]
@@ -35,7 +35,7 @@ def test_its_death_costs_no_step_and_it_then_mends_the_next_failure(rig):
 @pytest.mark.parametrize("supervised", [True, False])
 def test_a_worker_that_dies_while_it_is_away_is_not_waited_for(rig, supervised):
     address = rig.new_address()
-    flags = ("--state-dir", rig.folder / "state", PATIENT, "--join-timeout=10m")
+    flags = ("--state-dir", rig.folder / "state", LONG_HEARTBEAT, "--join-timeout=10m")
     server = rig.serve(address, *flags)
     if supervised:
         programs = rig.hosts(3, address, workers=1)
@@ -51,7 +51,7 @@ def test_a_worker_that_dies_while_it_is_away_is_not_waited_for(rig, supervised):
 
 def test_each_write_and_barrier_counts_once_however_it_is_killed(rig, at_once):
     address = rig.new_address()
-    flags = ("--state-dir", rig.folder / "state", "--nodes=3", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", "--nodes=3", LONG_HEARTBEAT)
     server = rig.serve(address, *flags)
     clients = at_once(lambda node: connect(address, node), range(3))
     sums, enough = [], threading.Event()
@@ -86,7 +86,7 @@ def test_each_write_and_barrier_counts_once_however_it_is_killed(rig, at_once):
 
 def test_new_processes_find_the_keys_of_those_that_died_with_it(rig):
     address = rig.new_address()
-    flags = ("--state-dir", rig.folder / "state", "--nodes=1", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", "--nodes=1", LONG_HEARTBEAT)
     server = rig.serve(address, *flags)
     with connect(address) as client:
         client.store.set("a/b", b"\0kept")
@@ -98,17 +98,17 @@ def test_new_processes_find_the_keys_of_those_that_died_with_it(rig):
 
 def test_a_client_is_told_if_the_directory_was_lost(rig):
     address = rig.new_address()
-    server = rig.serve(address, "--state-dir", rig.folder / "one", "--nodes=1", PATIENT)
+    server = rig.serve(address, "--state-dir", rig.folder / "one", "--nodes=1", LONG_HEARTBEAT)
     client = connect(address, shutdown_on_destruction=False)
     server.kill()
-    rig.serve(address, "--state-dir", rig.folder / "another", "--nodes=1", PATIENT)
+    rig.serve(address, "--state-dir", rig.folder / "another", "--nodes=1", LONG_HEARTBEAT)
     with pytest.raises(muster.MusterError, match="has forgotten this job"):
         client.store.get("anything", timeout=100)
 
 
 def test_a_full_disk_stops_it_before_the_write_is_answered(rig):
     address = rig.new_address()
-    flags = ("--state-dir", rig.folder / "state", "--nodes=1", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", "--nodes=1", LONG_HEARTBEAT)
     limited = ("sh", "-c", 'trap "" XFSZ; ulimit -f 64; exec "$@"', "sh")
     server = rig.serve(address, *flags, on=limited)
     with connect(address) as client:
@@ -125,7 +125,7 @@ def test_a_full_disk_stops_it_before_the_write_is_answered(rig):
 def test_strangers_cannot_take_the_descriptors_that_its_files_need(rig):
     address = rig.new_address()
     limited = ("sh", "-c", 'ulimit -n 96; exec "$@"', "sh")
-    server = rig.serve(address, "--state-dir", rig.folder / "state", PATIENT, on=limited)
+    server = rig.serve(address, "--state-dir", rig.folder / "state", LONG_HEARTBEAT, on=limited)
     workers = [rig.by_hand(address, rank, 2) for rank in range(2)]
     await_members(workers[0], 2)
     host, port = address.split(":")
@@ -140,13 +140,13 @@ def test_strangers_cannot_take_the_descriptors_that_its_files_need(rig):
 def test_a_directory_of_format_1_opens_whole(rig):
     address = rig.new_address()
     shutil.copytree(FIXTURES / "directory-1", rig.folder / "state")
-    rig.serve(address, "--state-dir", rig.folder / "state", "--recoverable", PATIENT)
+    rig.serve(address, "--state-dir", rig.folder / "state", "--recoverable", LONG_HEARTBEAT)
     check_stored_job(rig, address)
 
 
 def test_a_stray_that_comes_first_after_a_restart_disturbs_nothing(rig):
     address = rig.new_address()
-    flags = ("--state-dir", rig.folder / "state", "--nodes=1", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", "--nodes=1", LONG_HEARTBEAT)
     server = rig.serve(address, *flags)
     script = "import muster, signal, os\nwith muster.init() as job:\n"
     script += "  os.kill(os.getpid(), signal.SIGSTOP); job.barrier('after')"
@@ -164,13 +164,13 @@ def test_a_stray_that_comes_first_after_a_restart_disturbs_nothing(rig):
 def test_a_second_run_finds_nothing_of_the_first(rig):
     program = [sys.executable, "-c", "import muster; print(muster.init().store.add('runs', 1))"]
     for _ in range(2):
-        flags = ("--state-dir", rig.folder / "state", PATIENT)
+        flags = ("--state-dir", rig.folder / "state", LONG_HEARTBEAT)
         (host,) = rig.hosts(1, rig.new_address(), *flags, program=program, workers=1)
         assert (host.wait(), host.out) == (0, ["1"])
 
 
 def test_a_job_that_has_finished_is_said_to_have(rig):
-    flags = ("--state-dir", rig.folder / "state", PATIENT)
+    flags = ("--state-dir", rig.folder / "state", LONG_HEARTBEAT)
     assert rig.finish(*rig.hosts(1, rig.new_address(), *flags)) == [0, 1]
     (again,) = rig.hosts(1, rig.new_address(), *flags)
     # Its checkpoints went with the first run, so this one cannot give rank 0 the result.

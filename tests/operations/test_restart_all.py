@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from rig import PATIENT, await_members
+from rig import LONG_HEARTBEAT, await_members
 
 # A program that cannot heal. In its first attempts the last rank fails, and the others never end.
 FRAGILE = """
@@ -23,7 +23,7 @@ if attempt < int(sys.argv[1]):
 
 def test_restart_all_starts_every_host_afresh(rig):
     program = [sys.executable, "-c", FRAGILE, 2]
-    hosts = rig.hosts(2, rig.new_address(), PATIENT, "--restart=all", program=program)
+    hosts = rig.hosts(2, rig.new_address(), LONG_HEARTBEAT, "--restart=all", program=program)
     assert [host.wait() for host in hosts] == [0, 0]
     lines = [line.split() for host in hosts for line in host.out]
     expected = [[str(attempt), str(rank), "True"] for attempt in range(3) for rank in range(4)]
@@ -36,7 +36,7 @@ def test_restart_all_starts_every_host_afresh(rig):
 
 def test_restart_all_fails_on_every_host_at_its_limit(rig):
     program = [sys.executable, "-c", FRAGILE, 9]
-    flags = (PATIENT, "--restart=all", "--max-restarts=1")
+    flags = (LONG_HEARTBEAT, "--restart=all", "--max-restarts=1")
     for host in rig.hosts(2, rig.new_address(), *flags, program=program):
         assert (host.wait(), len(host.out)) == (1, 4)
         assert "rank 3 exited with status 3 and the job has no restarts left" in host.log
@@ -67,7 +67,7 @@ def test_each_run_on_one_coordinator_has_its_own_outcome(rig):
 
 def test_a_run_that_gave_up_on_a_lost_host_does_not_fail_the_next(rig):
     address = rig.new_address()
-    rig.serve(address, PATIENT)
+    rig.serve(address, LONG_HEARTBEAT)
     flags = ("--restart=all", "--nnodes=2")
     program = ["sh", "-c", "echo running >&2; exec sleep 600"]
     lost = rig.host(address, *flags, "--node-rank=0", program=program)
@@ -80,7 +80,13 @@ def test_a_run_that_gave_up_on_a_lost_host_does_not_fail_the_next(rig):
 
 
 def test_replicas_leave_at_once_for_a_restart_and_all_come_back(rig):
-    flags = (PATIENT, "--restart=all", "--min-replicas=2", "--grace-period=1h", "--join-timeout=1h")
+    flags = (
+        LONG_HEARTBEAT,
+        "--restart=all",
+        "--min-replicas=2",
+        "--grace-period=1h",
+        "--join-timeout=1h",
+    )
     first, second = rig.hosts(2, rig.new_address(), *flags, workers=1)
     os.kill(await_members(second, 2)["pid"], signal.SIGKILL)
     first.await_log("rollback to step")

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from muster import torchft
-from rig import PATIENT, TOKEN, Authority, assert_refused, await_members, connect, fetch
+from rig import LONG_HEARTBEAT, TOKEN, Authority, assert_refused, await_members, connect, fetch
 from watched import eventually
 
 BEARER = f"Bearer {TOKEN}"
 
 
 def start_job(rig, address, *flags):
-    rig.serve(address, PATIENT, *flags)
+    rig.serve(address, LONG_HEARTBEAT, *flags)
     workers = [rig.by_hand(address, rank, 2) for rank in range(2)]
     await_members(workers[0], 2)
     return workers
@@ -153,11 +153,11 @@ def test_hosts_and_a_rank_that_hosts_the_coordinator_speak_tls(rig):
         "MUSTER_TLS_SERVER_NAME": "job",
     }
     address = rig.new_address()
-    hosts = rig.hosts(2, address, PATIENT, workers=1)
+    hosts = rig.hosts(2, address, LONG_HEARTBEAT, workers=1)
     await_members(hosts[1], 2)
     assert "requires TLS" in rig.ask("status", address, MUSTER_TLS_CA="")[2]
     assert rig.finish(*hosts) == [0, 1]
-    assert rig.finish(rig.muster("run", "-n2", PATIENT, *rig.worker)) == [0, 1]
+    assert rig.finish(rig.muster("run", "-n2", LONG_HEARTBEAT, *rig.worker)) == [0, 1]
     address = rig.new_address()
     ranks = [rig.by_hand(address, rank, 2, MUSTER_HOSTING="hosted") for rank in range(2)]
     assert rig.finish(*ranks) == [0, 1]

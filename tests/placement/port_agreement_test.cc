@@ -30,7 +30,7 @@ class PortAgreementTest : public testing::Test {
   }
 
   absl::StatusOr<std::string> Share(int rank, const std::string& text,
-                                    absl::Duration timeout = test::kPatience) const {
+                                    absl::Duration timeout = test::kWaitTimeout) const {
     const Environment::Variables variables = {{"PMI_FD", std::to_string(rank_end_.get())}};
     return ShareFromHostingRank({.rank = rank, .world_size = 4, .hosts_coordinator = rank == 0},
                                 Environment(variables), text, timeout);
@@ -67,7 +67,7 @@ TEST_F(PortAgreementTest, RefusesATextOverTheLimit) {
 }
 
 TEST_F(PortAgreementTest, WithoutAProxyItNamesTheRemedy) {
-  EXPECT_THAT(ShareFromHostingRank({.world_size = 2}, Environment(), "", test::kPatience),
+  EXPECT_THAT(ShareFromHostingRank({.world_size = 2}, Environment(), "", test::kWaitTimeout),
               StatusIs(absl::StatusCode::kFailedPrecondition, HasSubstr("MUSTER_COORDINATOR")));
 }
 

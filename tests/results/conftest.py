@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-PATIENCE = 200  # Seconds. Only a hang takes this long.
+TIMEOUT = 200  # Seconds. Only a hang takes this long.
 
 # In the background or under nohup these are ignored, which the jobs would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -50,7 +50,7 @@ class Run:
         self.child, self.folder = child, folder
 
     def await_files(self, *names):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not all(any(self.folder.glob(name)) for name in names):
             assert self.child.poll() is None, self.child.finish()
             assert time.monotonic() < deadline

@@ -2,7 +2,7 @@
 
 import pytest
 
-TIMEOUT = "--step-timeout=4s"
+STEP_TIMEOUT = "--step-timeout=4s"
 PLACES = """
 def at(place):
     if place == os.environ["PLACE"] and RANK == 1 and once("hung"):
@@ -35,7 +35,7 @@ report()
     "place", ["start", "before the loop", "load", "save", "step", "between stages"]
 )
 def test_a_hang_anywhere_shows_its_stack_and_costs_a_restart(run, place):
-    job = run(PLACES, TIMEOUT, PLACE=place).ends()
+    job = run(PLACES, STEP_TIMEOUT, PLACE=place).ends()
     assert job.results == {0: 20, 1: 20}
     assert "and is killed" in job.log
     assert " in hang\n" in job.log
@@ -53,7 +53,7 @@ def test_when_all_hang_the_job_goes_on_from_its_checkpoint(run, workers):
                 w += 1
         report()
         """,
-        TIMEOUT,
+        STEP_TIMEOUT,
         workers=workers,
     ).ends()
     assert job.results[0] == 10

@@ -73,7 +73,7 @@ void Checker::Committed(const Version& version, bool skipped, bool by_vote) {
   if (skipped != ballot->second.skip) {
     world_.Violate(absl::StrFormat("members disagree on whether step %d is skipped", version.step));
   }
-  Era& era = *EraOf(version.quorum, version.origin);
+  QuorumRecord& era = *EraOf(version.quorum, version.origin);
   if (by_vote && era.rolled_back) world_.Violate("a quorum committed after it was rolled back");
   era.furthest_commit = std::max(era.furthest_commit, version.step);
   CheckOrphans(era);
@@ -114,7 +114,7 @@ void Checker::Formed(const DurableState& stored, const std::vector<ReplicaId>& h
       CheckSuccession(*last_, stored, healing);
     }
   }
-  Era& era = eras_.emplace_back(Era{*stored.quorum});
+  QuorumRecord& era = eras_.emplace_back(QuorumRecord{*stored.quorum});
   last_ = &era;
   for (const DurableState::Member& member : stored.members) era.members.insert(member.incarnation);
   if (!checkpoints_.empty()) era.saved_before = checkpoints_.back().version.step;
@@ -123,8 +123,8 @@ void Checker::Formed(const DurableState& stored, const std::vector<ReplicaId>& h
 void Checker::Announced(const Announcement& announcement,
                         const std::optional<DurableState>& on_disk) {
   const Quorum& quorum = *announcement.quorum;
-  const int members = announcement.referral ? announcement.referral->members
-                                            : static_cast<int>(quorum.members.size());
+  const int members = announcement.relay_parent ? announcement.relay_parent->members
+                                                : static_cast<int>(quorum.members.size());
   if (!on_disk || on_disk->quorum != quorum.header) {
     world_.Violate("a quorum was announced before it was on disk");
   }
@@ -139,9 +139,10 @@ void Checker::Announced(const Announcement& announcement,
   coverage_.quorums_with_spares += working < members ? 1 : 0;
 }
 
-Checker::Era* Checker::EraOf(QuorumId id, std::uint64_t origin) {
-  const auto found = std::ranges::find_if(
-      eras_, [&](const Era& era) { return era.header.id == id && era.header.origin == origin; });
+Checker::QuorumRecord* Checker::EraOf(QuorumId id, std::uint64_t origin) {
+  const auto found = std::ranges::find_if(eras_, [&](const QuorumRecord& era) {
+    return era.header.id == id && era.header.origin == origin;
+  });
   return found == eras_.end() ? nullptr : &*found;
 }
 
@@ -168,7 +169,7 @@ void Checker::CheckNobodyKnowsBetter(QuorumId relearned) {
   }
 }
 
-void Checker::CheckSuccession(Era& last, const DurableState& next,
+void Checker::CheckSuccession(QuorumRecord& last, const DurableState& next,
                               const std::vector<ReplicaId>& healing) {
   const Version& base = next.quorum->base;
   if (!Descends(base, last.header.base)) {
@@ -191,7 +192,7 @@ void Checker::CheckSuccession(Era& last, const DurableState& next,
   CheckOrphans(last);
 }
 
-void Checker::CheckRollback(Era& last) {
+void Checker::CheckRollback(QuorumRecord& last) {
   last.rolled_back = true;
   if (world_.plan().quorum.rollback_after != absl::InfiniteDuration()) return;
   for (const Incarnation member : last.members) {
@@ -221,7 +222,7 @@ void Checker::CheckCheckpoints(const DurableState& next) {
 }
 
 // One vote may be under way when a quorum is succeeded, but it can never get past that.
-void Checker::CheckOrphans(const Era& era) {
+void Checker::CheckOrphans(const QuorumRecord& era) {
   if (era.next_base_step && era.furthest_commit > *era.next_base_step + 1) {
     world_.Violate("a quorum went on committing beside its successor");
   }

@@ -22,7 +22,7 @@ struct Coverage {
   int orphaned_commits = 0;  // By a member that the next quorum went on without.
   int rollbacks = 0;
   int relearned_histories = 0;
-  int benchings = 0;
+  int quarantines = 0;
   int transfer_quorums = 0;
   int latecomers = 0;
   int failed_jobs = 0;
@@ -111,7 +111,7 @@ class Checker {
     int missing = 0;
     bool skip = false;
   };
-  struct Era {
+  struct QuorumRecord {
     QuorumHeader header;
     std::set<Incarnation> members;
     std::int64_t furthest_commit = 0;
@@ -120,12 +120,13 @@ class Checker {
     std::int64_t saved_before = 0;  // The step of the newest checkpoint when it formed.
   };
 
-  Era* EraOf(QuorumId id, std::uint64_t origin);
+  QuorumRecord* EraOf(QuorumId id, std::uint64_t origin);
   void CheckNobodyKnowsBetter(QuorumId relearned);
-  void CheckSuccession(Era& last, const DurableState& next, const std::vector<ReplicaId>& healing);
-  void CheckRollback(Era& last);
+  void CheckSuccession(QuorumRecord& last, const DurableState& next,
+                       const std::vector<ReplicaId>& healing);
+  void CheckRollback(QuorumRecord& last);
   void CheckCheckpoints(const DurableState& next);
-  void CheckOrphans(const Era& era);
+  void CheckOrphans(const QuorumRecord& era);
   bool Descends(Version version, const Version& ancestor) const;
 
   World& world_;
@@ -133,9 +134,9 @@ class Checker {
   std::map<Incarnation, Worker> workers_;
   std::map<Key, std::uint64_t> weights_;
   std::map<Key, Ballot> ballots_;
-  std::deque<Era> eras_;
-  Era* last_ = nullptr;  // The quorum that the coordinator must go on from.
-  bool forgot_ = false;  // And has not stored a quorum since.
+  std::deque<QuorumRecord> eras_;
+  QuorumRecord* last_ = nullptr;  // The quorum that the coordinator must go on from.
+  bool forgot_ = false;           // And has not stored a quorum since.
   std::optional<Weights> result_;
   std::optional<std::int64_t> wanted_end_;
   std::vector<Checkpoint> checkpoints_;

@@ -18,20 +18,21 @@ std::optional<DurableState> StageOf(const std::optional<DurableState>& job, int 
 
 }  // namespace
 
-CoordinatorHost::CoordinatorHost(World& world, std::deque<Checker>& checkers, Coverage& coverage,
-                                 std::function<void(const Event&)> on_event)
+CoordinatorProcess::CoordinatorProcess(World& world, std::deque<Checker>& checkers,
+                                       Coverage& coverage,
+                                       std::function<void(const Event&)> on_event)
     : world_(world), checkers_(checkers), coverage_(coverage), on_event_(std::move(on_event)) {
   world_.After(world_.UpTo(absl::Milliseconds(200)), [this] { Boot(); });
 }
 
-void CoordinatorHost::Boot() {
+void CoordinatorProcess::Boot() {
   world_.Trace([&] { return disk_ ? "coordinator starts from its disk" : "coordinator starts"; });
   machine_.emplace(*JobMachine::Create(world_.now(), world_.plan().quorum, world_.Id(), disk_));
   Apply(machine_->Tick(world_.now()));
   for (const Exit& exit : exits_) Report(exit);
 }
 
-void CoordinatorHost::Crash() {
+void CoordinatorProcess::Crash() {
   if (!machine_) return;
   const bool forget = world_.plan().amnesia && world_.Chance(60);
   world_.Trace(
@@ -50,7 +51,7 @@ void CoordinatorHost::Crash() {
   world_.After(world_.UpTo(absl::Seconds(world_.Chance(20) ? 8 : 1)), [this] { Boot(); });
 }
 
-void CoordinatorHost::FailOver() {
+void CoordinatorProcess::FailOver() {
   if (!machine_) return;
   world_.Trace([] { return "the leader falls silent"; });
   ++coverage_.failovers;
@@ -64,7 +65,7 @@ void CoordinatorHost::FailOver() {
   world_.After(lease, [this] { Boot(); });
 }
 
-bool CoordinatorHost::Dial(const std::shared_ptr<Stream>& stream) {
+bool CoordinatorProcess::Dial(const std::shared_ptr<Stream>& stream) {
   const absl::Time cut_until =
       std::max(cut_until_[{stream->replica, true}], cut_until_[{stream->replica, false}]);
   if (!machine_ || world_.now() < cut_until) return false;
@@ -73,15 +74,15 @@ bool CoordinatorHost::Dial(const std::shared_ptr<Stream>& stream) {
   return true;
 }
 
-absl::Time CoordinatorHost::Arrival(Stream& stream, bool upwards) {
+absl::Time CoordinatorProcess::Arrival(Stream& stream, bool upwards) {
   absl::Time& last = upwards ? stream.last_up : stream.last_down;
   const absl::Time sent = std::max(world_.now(), cut_until_[{stream.replica, upwards}]);
   last = std::max(last, sent + world_.Latency());
   return last;
 }
 
-void CoordinatorHost::Send(const std::shared_ptr<Stream>& stream, const MemberMessage& message) {
-  const bool opens = IsOneOf<Greeting, Inquiry>(message);
+void CoordinatorProcess::Send(const std::shared_ptr<Stream>& stream, const MemberMessage& message) {
+  const bool opens = IsOneOf<RegisterRequest, LookupRequest>(message);
   for (int copies = opens ? 1 : world_.Copies(); copies > 0; --copies) {
     world_.At(Arrival(*stream, /*upwards=*/true), [this, stream, message] {
       if (stream->reset || !streams_.contains(stream->id)) return;
@@ -90,39 +91,39 @@ void CoordinatorHost::Send(const std::shared_ptr<Stream>& stream, const MemberMe
   }
 }
 
-void CoordinatorHost::Close(const std::shared_ptr<Stream>& stream) {
+void CoordinatorProcess::Close(const std::shared_ptr<Stream>& stream) {
   world_.At(Arrival(*stream, /*upwards=*/true), [this, stream] {
     if (streams_.erase(stream->id) > 0) Apply(machine_->Disconnected(world_.now(), stream->id));
   });
 }
 
-void CoordinatorHost::Reset(const std::shared_ptr<Stream>& stream) {
+void CoordinatorProcess::Reset(const std::shared_ptr<Stream>& stream) {
   stream->reset = true;
   Close(stream);
   world_.After(world_.Latency(), stream->hang_up);
 }
 
-void CoordinatorHost::ConfirmExit(const Exit& exit) {
+void CoordinatorProcess::ConfirmExit(const Exit& exit) {
   exits_.push_back(exit);
   if (machine_) Report(exit);
 }
 
-void CoordinatorHost::ReplaceHost(ReplicaId replica) {
+void CoordinatorProcess::ReplaceHost(ReplicaId replica) {
   for (Exit& exit : exits_) {
     if (exit.replica == replica) exit.restarting |= std::exchange(exit.vacates, false);
   }
 }
 
-void CoordinatorHost::Report(const Exit& exit) {
+void CoordinatorProcess::Report(const Exit& exit) {
   if (exit.vacates) machine_->Vacate(exit.replica);
   Apply(machine_->ConfirmExit(world_.now(), exit.replica, exit.launch, exit.restarting));
 }
 
-void CoordinatorHost::Drain(ReplicaId replica) {
+void CoordinatorProcess::Drain(ReplicaId replica) {
   if (machine_) Apply(machine_->Drain(world_.now(), {replica}));
 }
 
-void CoordinatorHost::Apply(const Effects& effects) {
+void CoordinatorProcess::Apply(const Effects& effects) {
   if (effects.persist) disk_ = effects.persist;
   Audit(effects);
   for (const Event& event : effects.events) on_event_(event);
@@ -147,7 +148,7 @@ void CoordinatorHost::Apply(const Effects& effects) {
   });
 }
 
-void CoordinatorHost::Audit(const Effects& effects) {
+void CoordinatorProcess::Audit(const Effects& effects) {
   bool rollback = false;
   for (const Event& event : effects.events) {
     world_.Trace([&] { return "coordinator: " + Describe(event); });
@@ -155,7 +156,7 @@ void CoordinatorHost::Audit(const Effects& effects) {
     if (const auto* diverged = std::get_if<event::Diverged>(&event)) {
       ++(diverged->tie ? coverage_.ties : coverage_.outvoted_states);
     }
-    coverage_.benchings += std::holds_alternative<event::Benched>(event) ? 1 : 0;
+    coverage_.quarantines += std::holds_alternative<event::Quarantined>(event) ? 1 : 0;
     if (const auto* formed = std::get_if<event::QuorumFormed>(&event)) {
       if (!effects.persist) return world_.Violate("a quorum formed and was not stored");
       checkers_[formed->stage].Formed(*StageOf(effects.persist, formed->stage), formed->healing,
@@ -168,11 +169,11 @@ void CoordinatorHost::Audit(const Effects& effects) {
 }
 
 // What a host is told of the other hosts' holders comes from a cache.
-void CoordinatorHost::AuditBriefing() {
+void CoordinatorProcess::AuditBriefing() {
   const std::vector<ReplicaStatus> all = machine_->status(ReplicaId{0}, kMaxRanks).replicas;
   if (all.empty()) return;
   const auto holds = [](const ReplicaStatus& one) { return one.holds_state || one.ended_normally; };
-  const auto own = all.begin() + (++briefings_ % std::ssize(all));
+  const auto own = all.begin() + (++audits_ % std::ssize(all));
   const JobStatus told = machine_->status(own->replica, 1);
   if (told.held_below != std::any_of(all.begin(), own, holds) ||
       told.held_above != std::any_of(own + 1, all.end(), holds)) {
@@ -180,8 +181,8 @@ void CoordinatorHost::AuditBriefing() {
   }
 }
 
-void CoordinatorHost::Deliver(const std::shared_ptr<Stream>& stream,
-                              const CoordinatorMessage& message) {
+void CoordinatorProcess::Deliver(const std::shared_ptr<Stream>& stream,
+                                 const CoordinatorMessage& message) {
   if (const auto* announcement = std::get_if<Announcement>(&message)) {
     checkers_[stream->stage].Announced(*announcement, StageOf(disk_, stream->stage));
   }

@@ -35,10 +35,10 @@ struct Exit {
 };
 
 // The coordinator's process, its disk, and the network that leads to it.
-class CoordinatorHost {
+class CoordinatorProcess {
  public:
-  CoordinatorHost(World& world, std::deque<Checker>& checkers, Coverage& coverage,
-                  std::function<void(const Event&)> on_event);
+  CoordinatorProcess(World& world, std::deque<Checker>& checkers, Coverage& coverage,
+                     std::function<void(const Event&)> on_event);
 
   // For workers. Dial() fails while the coordinator is down or out of reach.
   bool Dial(const std::shared_ptr<Stream>& stream);
@@ -80,7 +80,7 @@ class CoordinatorHost {
   bool forgot_a_finish_ = false;
   absl::Time timer_ = absl::InfiniteFuture();
   std::uint64_t last_stream_ = 0;
-  int briefings_ = 0;
+  int audits_ = 0;
   std::map<ConnectionId, std::shared_ptr<Stream>> streams_;
   std::map<std::pair<ReplicaId, bool>, absl::Time> cut_until_;  // By replica and direction.
   std::vector<Exit> exits_;

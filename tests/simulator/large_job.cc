@@ -23,9 +23,9 @@ using Directive = MemberMachine::Directive;
 constexpr std::int64_t kSteps = 1000;
 constexpr absl::Duration kLongestPhase = absl::Seconds(10);
 
-class Multitude {
+class LargeJob {
  public:
-  explicit Multitude(int size)
+  explicit LargeJob(int size)
       : coordinator_(*QuorumMachine::Create(now_, {.expected_replicas = size}, 1, std::nullopt)),
         members_(size) {
     for (Member& member : members_) member.latency = UpTo(absl::Milliseconds(10));
@@ -168,8 +168,8 @@ class Multitude {
     phase_.messages += std::holds_alternative<HeartbeatAck>(message) ? 0 : 1;
     if (const auto* announcement = std::get_if<Announcement>(&message)) {
       phase_.records +=
-          std::ssize(announcement->quorum->members) + (announcement->referral ? 1 : 0);
-      if (!announcement->referral) listed_ = announcement->quorum;
+          std::ssize(announcement->quorum->members) + (announcement->relay_parent ? 1 : 0);
+      if (!announcement->relay_parent) listed_ = announcement->quorum;
     }
     Member& member = members_[ranks_[Raw(connection) - 1]];
     After(member.latency, [this, &member, connection, message = std::move(message)] {
@@ -209,10 +209,10 @@ class Multitude {
     for (int position = 0; right && position < size; ++position) {
       const MemberMachine& machine = *members_[Raw(list[position].replica)].machine;
       right = machine.position() == position && machine.version() == listed_->header.base;
-      if (!machine.referral()) continue;
+      if (!machine.relay_parent()) continue;
       const Quorum::Member& source = list[(position - 1) / kRelayFanOut];
-      right &= machine.referral()->source == source.replica &&
-               machine.referral()->source_address == source.address;
+      right &= machine.relay_parent()->source == source.replica &&
+               machine.relay_parent()->source_address == source.address;
     }
     if (right) return absl::OkStatus();
     return absl::InternalError(absl::StrCat(name, ": the members disagree on the quorum"));
@@ -238,8 +238,6 @@ class Multitude {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Phase>> SimulateMultitude(int members) {
-  return Multitude(members).Run();
-}
+absl::StatusOr<std::vector<Phase>> SimulateLargeJob(int members) { return LargeJob(members).Run(); }
 
 }  // namespace muster::sim

@@ -20,6 +20,6 @@ struct Phase {
 // Runs the state machines of a job of `members`, with no links between them. The job starts, loses
 // a member, takes it back, has half of its members leave, and has the rest die at once. An error
 // says which promise was broken.
-absl::StatusOr<std::vector<Phase>> SimulateMultitude(int members);
+absl::StatusOr<std::vector<Phase>> SimulateLargeJob(int members);
 
 }  // namespace muster::sim

@@ -29,8 +29,8 @@ int RunSeeds(std::uint64_t first, std::uint64_t count, std::ostream* trace) {
   return failed == 0 ? 0 : 1;
 }
 
-int RunMultitude(int members) {
-  const auto phases = SimulateMultitude(members);
+int RunLargeJob(int members) {
+  const auto phases = SimulateLargeJob(members);
   if (!phases.ok()) {
     std::cerr << phases.status().message() << "\n";
     return 1;
@@ -56,7 +56,7 @@ int main(int argc, char** argv) {
   if (seeded && counted) return muster::sim::RunSeeds(first, count, nullptr);
   if (counted && std::string_view(argv[1]) == "--members" && count >= 4 &&
       count <= muster::kMaxRanks) {
-    return muster::sim::RunMultitude(count);
+    return muster::sim::RunLargeJob(count);
   }
   std::cerr
       << "usage: simulate SEED, simulate FIRST_SEED COUNT, or simulate --members N (from 4)\n";

@@ -11,14 +11,14 @@
 
 namespace muster::sim {
 
-// A rank that asks the coordinator where its replica's leader is.
-class Follower {
+// A rank that asks the coordinator where its replica's first shard is.
+class OtherShard {
  public:
   using Action = std::function<void()>;
 
   // `in_process` runs an action as an event of the replica's.
-  Follower(World& world, CoordinatorHost& coordinator, Inquiry inquiry, std::string leader_address,
-           std::function<void(const Action&)> in_process);
+  OtherShard(World& world, CoordinatorProcess& coordinator, LookupRequest lookup,
+             std::string first_shard_address, std::function<void(const Action&)> in_process);
 
   bool found() const { return found_; }
   const absl::Status& refusal() const { return refusal_; }
@@ -29,9 +29,9 @@ class Follower {
   void Receive(const CoordinatorMessage& message);
 
   World& world_;
-  CoordinatorHost& coordinator_;
-  const Inquiry inquiry_;
-  const std::string leader_address_;
+  CoordinatorProcess& coordinator_;
+  const LookupRequest lookup_;
+  const std::string first_shard_address_;
   const std::function<void(const Action&)> in_process_;
   std::shared_ptr<Stream> stream_;
   bool found_ = false;

@@ -15,7 +15,7 @@
 namespace muster::sim {
 namespace {
 
-// Longer than the longest bench, which is the longest that a healthy job can be made to wait.
+// Longer than the longest quarantine, which is the longest that a healthy job can be made to wait.
 constexpr absl::Duration kTimeToEnd = absl::Minutes(12);
 
 // Starts and restarts the workers, and throws faults at them.
@@ -65,8 +65,8 @@ class Simulation {
   void ConfirmExit(const Worker& worker, bool restarting) {
     if (!world_.plan().supervised) return;
     world_.After(world_.Latency(), [this, &worker, restarting] {
-      coordinator_.ConfirmExit({worker.replica(), worker.launch(), restarting && worker.dismissed(),
-                                restarting && !worker.dismissed()});
+      coordinator_.ConfirmExit({worker.replica(), worker.launch(), restarting && worker.drained(),
+                                restarting && !worker.drained()});
     });
   }
 
@@ -110,9 +110,9 @@ class Simulation {
     const bool has_twin = std::ranges::any_of(workers_, [&](const Worker& other) {
       return other.alive() && other.replica() == worker.replica();
     });
-    cluster_.coverage.drains += worker.dismissed() ? 1 : 0;
+    cluster_.coverage.drains += worker.drained() ? 1 : 0;
     // A drained host is away for long enough that a job which will not wait for it fails.
-    if (!has_twin) StartLater(worker.replica(), absl::Seconds(worker.dismissed() ? 3 : 0));
+    if (!has_twin) StartLater(worker.replica(), absl::Seconds(worker.drained() ? 3 : 0));
   }
 
   void OnEvent(const Event& event) {
@@ -125,7 +125,7 @@ class Simulation {
       });
     }
     rollbacks_ += std::holds_alternative<event::RolledBack>(event) ? 1 : 0;
-    benchings_ += std::holds_alternative<event::Benched>(event) ? 1 : 0;
+    quarantines_ += std::holds_alternative<event::Quarantined>(event) ? 1 : 0;
     const auto* finished = std::get_if<event::Finished>(&event);
     over_ |= finished != nullptr && finished->stage + 1 == world_.plan().stages;
     if (const auto* failed = std::get_if<event::Failed>(&event)) CheckFailure(failed->error);
@@ -139,7 +139,7 @@ class Simulation {
         (says("lost every copy") && rollbacks_ >= LivelockGuard::kMaxRollbacks) ||
         ((says("differ") || says("a whole one")) && cluster_.damages > 0) ||
         (says("could not be saved") && cluster_.failed_saves > 0) ||
-        (says("keeps failing") && benchings_ >= LivelockGuard::kMaxBenchings);
+        (says("keeps failing") && quarantines_ >= LivelockGuard::kMaxQuarantines);
     if (!explained) world_.Violate("the job failed without cause: " + error.ToString());
     over_ = true;
     ++cluster_.coverage.failed_jobs;
@@ -166,40 +166,40 @@ class Simulation {
     if (alive.empty()) return;
     Worker& victim = *alive[world_.Between(0, static_cast<int>(alive.size()) - 1)];
     const absl::Duration duration = world_.UpTo(absl::Seconds(world_.Chance(50) ? 1 : 8));
-    const std::vector<Mishap>& mix = world_.plan().mix;
+    const std::vector<FaultKind>& mix = world_.plan().mix;
     switch (mix[world_.Between(0, static_cast<int>(mix.size()) - 1)]) {
-      case Mishap::kCrash:
+      case FaultKind::kCrash:
         return victim.Crash();
-      case Mishap::kFreeze:
+      case FaultKind::kFreeze:
         return victim.Freeze(duration);
-      case Mishap::kHang:
+      case FaultKind::kHang:
         return victim.Hang(duration);
-      case Mishap::kStreamReset:
+      case FaultKind::kStreamReset:
         return victim.ResetStream();
-      case Mishap::kLeave:
+      case FaultKind::kLeave:
         return world_.Chance(30) ? victim.Leave() : victim.LeaveAfterStep();
-      case Mishap::kDrain:
+      case FaultKind::kDrain:
         return coordinator_.Drain(victim.replica());
-      case Mishap::kCoordinatorCrash:
+      case FaultKind::kCoordinatorCrash:
         return coordinator_.Crash();
-      case Mishap::kFailover:
+      case FaultKind::kFailover:
         return coordinator_.FailOver();
-      case Mishap::kCutLink:
+      case FaultKind::kCutLink:
         return CutLink(victim.replica(), world_.AnyReplica(), AnyWays(), 2 * duration);
-      case Mishap::kCutOff:
+      case FaultKind::kCutOff:
         return CutOff(victim.replica(), AnyWays(), duration);
-      case Mishap::kSplit:
+      case FaultKind::kSplit:
         return Split(AnyWays(), duration);
-      case Mishap::kReplaceAlive:
+      case FaultKind::kReplaceAlive:
         return ReplaceAlive(victim, duration);
-      case Mishap::kDamage:
+      case FaultKind::kDamage:
         return victim.Damage();
-      case Mishap::kError:
+      case FaultKind::kError:
         return victim.Throw();
-      case Mishap::kTerminateAll:
+      case FaultKind::kTerminateAll:
         for (Worker* worker : alive) worker->Terminate();
         return;
-      case Mishap::kMassCrash:
+      case FaultKind::kMassCrash:
         for (Worker* worker : alive) {
           if (world_.Chance(70)) worker->Crash();
         }
@@ -256,13 +256,13 @@ class Simulation {
 
   World world_;
   std::deque<Checker> checkers_;
-  CoordinatorHost coordinator_;
+  CoordinatorProcess coordinator_;
   Cluster cluster_;
   std::deque<Worker> workers_;  // The dead too, since events still refer to them.
   int running_ = 0;             // Or about to start.
   bool over_ = false;
   int rollbacks_ = 0;
-  int benchings_ = 0;
+  int quarantines_ = 0;
 };
 
 }  // namespace

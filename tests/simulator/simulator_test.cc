@@ -31,7 +31,7 @@ TEST_P(SimulatorTest, KeepsEveryPromiseAndEndsOnceFaultsStop) {
   EXPECT_GT(coverage.orphaned_commits, 0);
   EXPECT_GT(coverage.rollbacks, 0);
   EXPECT_GT(coverage.relearned_histories, 0);
-  EXPECT_GT(coverage.benchings, 0);
+  EXPECT_GT(coverage.quarantines, 0);
   EXPECT_GT(coverage.transfer_quorums, 0);
   EXPECT_GT(coverage.latecomers, 0);
   EXPECT_GT(coverage.failed_jobs, 0);
@@ -66,9 +66,9 @@ TEST(SimulatorReplayTest, ASeedGivesTheSameRunEveryTime) {
   }
 }
 
-TEST(MultitudeTest, AQuorumOfAHundredThousandFormsAgainWithAFewRecordsSentToEach) {
+TEST(LargeJobTest, AQuorumOfAHundredThousandFormsAgainWithAFewRecordsSentToEach) {
   constexpr int kMembers = 100'000;
-  const absl::StatusOr<std::vector<Phase>> phases = SimulateMultitude(kMembers);
+  const absl::StatusOr<std::vector<Phase>> phases = SimulateLargeJob(kMembers);
   ASSERT_TRUE(phases.ok()) << phases.status();
   ASSERT_EQ(phases->size(), 5);
   for (const Phase& phase : *phases) {

@@ -99,7 +99,7 @@ void Worker::Exit(const std::optional<absl::Status>& result) {
   alive_ = false;
   CloseLinks(/*abruptly=*/true);
   if (stream_) cluster_.coordinator.Close(stream_);
-  for (Follower& follower : followers_) follower.HangUp();
+  for (OtherShard& shard : other_shards_) shard.HangUp();
   checker_.Stopped(options_.incarnation);
   on_exit_(*this, result);
 }
@@ -141,9 +141,9 @@ void Worker::Dial() {
     Run([this, weak, message] {
       if (!stream_ || stream_ != weak.lock()) return;
       machine_.Receive(clock_.now(), message);
-      const auto* dismissal = std::get_if<Dismissal>(&message);
-      if (dismissal == nullptr || dismissal->at_once) return;
-      dismissed_ = true;
+      const auto* drain_notice = std::get_if<DrainNotice>(&message);
+      if (drain_notice == nullptr || drain_notice->at_once) return;
+      drained_ = true;
       checker_.AskedToLeave(options_.incarnation);
     });
   };
@@ -174,17 +174,18 @@ void Worker::Gather() {
   const std::string address = std::to_string(Raw(options_.incarnation));
   machine_.set_address(address);
   for (int rank = 1; rank < options_.ranks_per_replica; ++rank) {
-    followers_.emplace_back(world_, cluster_.coordinator,
-                            Inquiry{replica(), options_.ranks_per_replica, stage()}, address,
-                            [this](const Action& action) { Run(action); });
+    other_shards_.emplace_back(world_, cluster_.coordinator,
+                               LookupRequest{replica(), options_.ranks_per_replica, stage()},
+                               address, [this](const Action& action) { Run(action); });
   }
   blocked_on_ = [this] {
-    for (const Follower& follower : followers_) {
-      if (!follower.refusal().ok()) machine_.Abandon(follower.refusal());
+    for (const OtherShard& shard : other_shards_) {
+      if (!shard.refusal().ok()) machine_.Abandon(shard.refusal());
     }
-    const bool whole = machine_.welcomed() && std::ranges::all_of(followers_, &Follower::found);
+    const bool whole =
+        machine_.registered() && std::ranges::all_of(other_shards_, &OtherShard::found);
     if (!whole && !machine_.ended()) return false;
-    cluster_.coverage.gathered_replicas += whole && !followers_.empty() ? 1 : 0;
+    cluster_.coverage.gathered_replicas += whole && !other_shards_.empty() ? 1 : 0;
     world_.After(world_.UpTo(absl::Milliseconds(200)), InProcess([this] { Resume(); }));
     return true;
   };
@@ -304,30 +305,30 @@ void Worker::End() {
 void Worker::Enter() {
   quorum_ = machine_.quorum();
   position_ = machine_.position();
-  if (!machine_.referral()) return Link();
-  FetchList(*machine_.referral(), world_.now() + world_.plan().collective_timeout);
+  if (!machine_.relay_parent()) return Link();
+  FetchList(*machine_.relay_parent(), world_.now() + world_.plan().collective_timeout);
 }
 
-void Worker::FetchList(const Referral& referral, absl::Time deadline) {
+void Worker::FetchList(const RelayParent& relay_parent, absl::Time deadline) {
   const QuorumHeader& header = quorum_->header;
-  const auto list = cluster_.lists.find({header.id, header.origin, referral.source});
-  const auto cut = cluster_.cuts.find({referral.source, replica()});
+  const auto list = cluster_.lists.find({header.id, header.origin, relay_parent.source});
+  const auto cut = cluster_.cuts.find({relay_parent.source, replica()});
   const bool reaches = cut == cluster_.cuts.end() || world_.now() >= cut->second;
   if (machine_.interruption()) {
     Fail({.reason = *machine_.interruption()});
   } else if (list != cluster_.lists.end() && reaches) {
     quorum_ = list->second;
     const Quorum::Member& self = quorum_->members.at(position_);
-    if (self.replica != replica() || self.heals != referral.heals) {
-      world_.Violate("a referral does not agree with the list of members");
+    if (self.replica != replica() || self.heals != relay_parent.heals) {
+      world_.Violate("a relay parent does not agree with the list of members");
     }
     ++cluster_.coverage.relayed_lists;
     Link();
   } else if (world_.now() >= deadline) {
-    Fail({Fault::Kind::kLinkTimeout, referral.source, "no list"});
+    Fail({Fault::Kind::kLinkTimeout, relay_parent.source, "no list"});
   } else {
     world_.After(world_.UpTo(absl::Milliseconds(50)),
-                 InProcess([this, referral, deadline] { FetchList(referral, deadline); }));
+                 InProcess([this, relay_parent, deadline] { FetchList(relay_parent, deadline); }));
   }
 }
 

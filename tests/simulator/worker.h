@@ -25,7 +25,7 @@ struct Cluster {
   World& world;
   std::deque<Checker>& checkers;  // By stage.
   Coverage& coverage;
-  CoordinatorHost& coordinator;
+  CoordinatorProcess& coordinator;
   LinkCuts cuts;
   std::map<std::pair<QuorumId, std::uint64_t>, Links> links;
   // Those of the members of a relayed quorum that have its list.
@@ -49,7 +49,7 @@ class Worker {
   LaunchId launch() const { return options_.launch; }
   int stage() const { return options_.stage; }
   bool alive() const { return alive_; }
-  bool dismissed() const { return dismissed_; }
+  bool drained() const { return drained_; }
 
   // Faults.
   void Crash();
@@ -88,7 +88,7 @@ class Worker {
   void Compare(Action if_equal);
   void End();
   void Enter();
-  void FetchList(const Referral& referral, absl::Time deadline);
+  void FetchList(const RelayParent& relay_parent, absl::Time deadline);
   void Link();
   void Transfer();
   void Update(bool skipped);
@@ -107,7 +107,7 @@ class Worker {
   Checker& checker_;
   MemberMachine machine_;
   OnExit on_exit_;
-  std::deque<Follower> followers_;
+  std::deque<OtherShard> other_shards_;
 
   bool alive_ = true;
   bool frozen_ = false;
@@ -119,7 +119,7 @@ class Worker {
   bool throws_ = false;
   bool breaks_ = false;
   bool review_ = false;
-  bool dismissed_ = false;
+  bool drained_ = false;
 
   std::shared_ptr<Stream> stream_;
   absl::Time timer_ = absl::InfiniteFuture();

@@ -35,7 +35,7 @@ World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(tr
   plan_.drift_percent = Chance(50) ? Between(1, 20) : 0;
   plan_.echo_percent = Chance(30) ? Between(1, 30) : 0;
   for (int count = Between(1, 24); count > 0; --count) {
-    plan_.mix.push_back(static_cast<Mishap>(Between(0, Raw(Mishap::kReplaceAlive))));
+    plan_.mix.push_back(static_cast<FaultKind>(Between(0, Raw(FaultKind::kReplaceAlive))));
   }
 
   // A restarted worker passes through a stage by its final checkpoint, and the coordinator's
@@ -48,7 +48,7 @@ World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(tr
   plan_.full_disk_percent = Chance(10) ? Between(1, 100) : 0;
   plan_.only_damage = plan_.replicas > 1 && Chance(15);
   if (!plan_.only_damage) return;
-  plan_.mix = {Mishap::kDamage};
+  plan_.mix = {FaultKind::kDamage};
   plan_.ambush_percent = plan_.veto_percent = plan_.drift_percent = 0;
   plan_.collective_timeout = quorum.join_timeout = quorum.heartbeat_timeout = absl::Seconds(5);
   quorum.rollback_after = absl::InfiniteDuration();

@@ -17,7 +17,7 @@
 
 namespace muster::sim {
 
-enum class Mishap : std::uint8_t {
+enum class FaultKind : std::uint8_t {
   kCrash,
   kMassCrash,
   kFreeze,
@@ -60,10 +60,10 @@ struct Plan {
 
   absl::Time calm_from;  // No fault starts after this.
   absl::Duration between_faults;
-  std::vector<Mishap> mix;  // Each fault is one of these, so some come often and others never.
-  int drift_percent = 0;    // The most that a worker's clock gains or loses.
-  int echo_percent = 0;     // The chance that a message comes twice.
-  int ambush_percent = 0;   // The chance of a fault at each delicate moment, such as a vote.
+  std::vector<FaultKind> mix;  // Each fault is one of these, so some come often and others never.
+  int drift_percent = 0;       // The most that a worker's clock gains or loses.
+  int echo_percent = 0;        // The chance that a message comes twice.
+  int ambush_percent = 0;      // The chance of a fault at each delicate moment, such as a vote.
   int veto_percent = 0;
   int skip_percent = 0;
   int full_disk_percent = 0;

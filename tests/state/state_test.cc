@@ -24,7 +24,7 @@ using test::StatusIs;
 using testing::AllOf;
 using testing::HasSubstr;
 
-TransferOptions Patient(bool skip_matching = false) {
+TransferOptions WithLongTimeouts(bool skip_matching = false) {
   return {.timeout = absl::Minutes(10), .skip_matching = skip_matching};
 }
 
@@ -54,7 +54,7 @@ void Connect(int source, std::vector<TransferPeer>& sources, std::vector<Transfe
 
 std::future<absl::Status> ServeInBackground(Model& model, std::vector<TransferPeer> healers) {
   return std::async(std::launch::async, [&model, healers = std::move(healers)] {
-    return ServeState(model.Image(), healers, Patient());
+    return ServeState(model.Image(), healers, WithLongTimeouts());
   });
 }
 
@@ -71,7 +71,7 @@ absl::Status FetchFrom(const std::string& bytes, bool skip_matching = false) {
   send(healers[0].socket.get(), bytes.data(), bytes.size(), 0);
   shutdown(healers[0].socket.get(), SHUT_WR);
   Model healer(0, 10);
-  return Fetch(healer.Image(), sources, Patient(skip_matching));
+  return Fetch(healer.Image(), sources, WithLongTimeouts(skip_matching));
 }
 
 // What a source of a small state answers to `request`.
@@ -81,7 +81,7 @@ absl::StatusOr<std::string> AnswerTo(const std::string& request) {
   Connect(3, sources, healers);
   send(sources[0].socket.get(), request.data(), request.size(), 0);
   Model source(1, 10);
-  MUSTER_RETURN_IF_ERROR(ServeState(source.Image(), healers, Patient()));
+  MUSTER_RETURN_IF_ERROR(ServeState(source.Image(), healers, WithLongTimeouts()));
   std::string answer(1000, '\0');
   answer.resize(recv(sources[0].socket.get(), answer.data(), answer.size(), 0));
   return answer;
@@ -125,7 +125,7 @@ TEST(TransferTest, StripesFromAnyNumberOfSourcesMakeTheWholeState) {
       Connect(rank, sources, healers);
       serving.push_back(ServeInBackground(source, std::move(healers)));
     }
-    EXPECT_OK(Fetch(healer.Image(), sources, Patient()));
+    EXPECT_OK(Fetch(healer.Image(), sources, WithLongTimeouts()));
     for (auto& result : serving) EXPECT_OK(result.get());
     EXPECT_TRUE(healer == source);
   }
@@ -164,7 +164,8 @@ TEST(TransferTest, JustTheBlocksThatDifferTravelWhereverTheyDiffer) {
       if (kind > 0) healer.weights[block * kBlockFloats + (kind - 1) * (kBlockFloats - 1)] = -1;
       matching += kind == 0 ? StateImage::kBlockBytes : 0;
     }
-    EXPECT_EQ(Heal(healer, source, 1 + trial % 12, Patient(/*skip_matching=*/true)), matching);
+    EXPECT_EQ(Heal(healer, source, 1 + trial % 12, WithLongTimeouts(/*skip_matching=*/true)),
+              matching);
   }
 }
 
@@ -178,7 +179,7 @@ TEST(TransferTest, WhatCameFromASourceThatDiedDoesNotComeAgain) {
   const int dying = healers[0].socket.get();
   const auto serving = ServeInBackground(source, std::move(healers));
   std::uint64_t had = 0;
-  TransferOptions options = Patient(/*skip_matching=*/true);
+  TransferOptions options = WithLongTimeouts(/*skip_matching=*/true);
   options.progress_interval = absl::ZeroDuration();
   options.progress = [&](std::uint64_t done, std::uint64_t total) {
     EXPECT_EQ(total, image.bytes());
@@ -187,7 +188,7 @@ TEST(TransferTest, WhatCameFromASourceThatDiedDoesNotComeAgain) {
   };
   EXPECT_EQ(Blamed(Fetch(image, sources, options)), 3);
 
-  EXPECT_GE(Heal(healer, source, 2, Patient(/*skip_matching=*/true)), had);
+  EXPECT_GE(Heal(healer, source, 2, WithLongTimeouts(/*skip_matching=*/true)), had);
   EXPECT_GT(had, image.bytes() / 2);
 }
 
@@ -212,7 +213,7 @@ TEST(TransferTest, ShowsTheFirstBufferThatDiffers) {
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
   const auto serving = ServeInBackground(source, std::move(healers));
-  EXPECT_THAT(Fetch(healer.Image(), sources, Patient()),
+  EXPECT_THAT(Fetch(healer.Image(), sources, WithLongTimeouts()),
               StatusIs(StatusCode::kFailedPrecondition,
                        HasSubstr("\"weights\" f32[10] where rank 3 has \"weights\" f32[12]")));
 }

@@ -138,7 +138,7 @@ void Process::Collect(const UniqueFd& pipe, Stream& stream) {
 
 std::optional<std::string> Process::Await(
     Stream& stream, const std::function<bool(const std::string&)>& qualifies) {
-  const auto deadline = std::chrono::steady_clock::now() + absl::ToChronoSeconds(kPatience);
+  const auto deadline = std::chrono::steady_clock::now() + absl::ToChronoSeconds(kWaitTimeout);
   while (std::chrono::steady_clock::now() < deadline) {
     std::unique_lock lock(mutex_);
     const auto line_end = [&] { return stream.text.find('\n', stream.cursor); };

@@ -59,7 +59,7 @@ class CheckpointTest : public testing::Test {
 };
 
 TEST_F(CheckpointTest, OneIsWrittenEverySoManyStepsAndAtTheEnd) {
-  const TestJob job(TestJob::Patient(2));
+  const TestJob job(TestJob::WithLongTimeouts(2));
   const auto await_the_disk = [&](Trainer& self, Step& step) {
     if (step.number() == 12) {
       EXPECT_TRUE(Eventually([&] { return std::ranges::count(Steps(), step.number()) == 1; }));
@@ -74,7 +74,7 @@ TEST_F(CheckpointTest, OneIsWrittenEverySoManyStepsAndAtTheEnd) {
 
 TEST_F(CheckpointTest, AJobResumesWithAnotherNumberOfReplicasAndNoStateTravels) {
   TrainAloneTo(7);
-  const TestJob job(TestJob::Patient(3));
+  const TestJob job(TestJob::WithLongTimeouts(3));
   Trainer a(Saving(job.OptionsFor(0)));
   Trainer b(Saving(job.OptionsFor(1)));
   Trainer c(Saving(job.OptionsFor(2)));
@@ -123,7 +123,7 @@ TEST_F(CheckpointTest, OneOfAnotherModelOrOfALongerJobIsRefusedByName) {
 }
 
 TEST_F(CheckpointTest, OnlyTheLastMemberToLeaveWritesOne) {
-  const TestJob job(TestJob::Patient(2));
+  const TestJob job(TestJob::WithLongTimeouts(2));
   Trainer first(Saving(job.OptionsFor(0)), Trainer::LeaveAfter(3));
   Trainer last(Saving(job.OptionsFor(1)), Trainer::LeaveAfter(6));
   EXPECT_TRUE(IsLeft(first.Wait())) << first.Wait();
@@ -135,7 +135,7 @@ TEST_F(CheckpointTest, OnlyTheLastMemberToLeaveWritesOne) {
 }
 
 TEST_F(CheckpointTest, ALeaverWhoseCoordinatorHasGoneWritesOneAllTheSame) {
-  TestJob job(TestJob::Patient(1));
+  TestJob job(TestJob::WithLongTimeouts(1));
   std::atomic<bool> open = false;
   Trainer leaver(Saving(job.OptionsFor(0)), [&](Trainer& self, Step& step) {
     if (step.number() == 5) self.replica().LeaveAfterStep();
@@ -151,7 +151,7 @@ TEST_F(CheckpointTest, ALeaverWhoseCoordinatorHasGoneWritesOneAllTheSame) {
 }
 
 TEST_F(CheckpointTest, ASurvivorWritesOneWhenTheJobFailsForWantOfMembers) {
-  QuorumOptions options = TestJob::Patient(2);
+  QuorumOptions options = TestJob::WithLongTimeouts(2);
   options.shrink_only = true;
   options.min_replicas = 2;
   const TestJob job(options);
@@ -162,7 +162,7 @@ TEST_F(CheckpointTest, ASurvivorWritesOneWhenTheJobFailsForWantOfMembers) {
 }
 
 TEST_F(CheckpointTest, AMemberThatWaitsForItsStepsOutcomeCanLeaveAndWritesOne) {
-  QuorumOptions options = TestJob::Patient(2);
+  QuorumOptions options = TestJob::WithLongTimeouts(2);
   options.min_replicas = 2;
   const TestJob job(options);
   std::atomic<bool> reduced = false;
@@ -186,7 +186,7 @@ TEST_F(CheckpointTest, AMemberThatWaitsForItsStepsOutcomeCanLeaveAndWritesOne) {
 }
 
 TEST_F(CheckpointTest, TheFinalOneIsWrittenAlthoughTheFirstMemberDiesAfterTheLastVote) {
-  const TestJob job(TestJob::Patient(2));
+  const TestJob job(TestJob::WithLongTimeouts(2));
   Trainer dying(Saving(job.OptionsFor(0)), [](Trainer& self, Step& step) {
     const absl::Status status = Trainer::Train(self, step);
     return step.number() == kSteps - 1 ? absl::InternalError("a crash") : status;

@@ -23,31 +23,31 @@ using testing::IsEmpty;
 using testing::SizeIs;
 
 TEST(ConnectionTest, AWrongOrMissingTokenIsRefusedAndTakesNoPlace) {
-  TestJob job(TestJob::Patient(1));
+  TestJob job(TestJob::WithLongTimeouts(1));
   for (const char* token : {"another", ""}) {
     Replica::Options options = job.OptionsFor(0);
     options.token = token;
     EXPECT_THAT(Replica::Create({}, options),
                 StatusIs(StatusCode::kUnauthenticated, HasSubstr("MUSTER_TOKEN")));
   }
-  EXPECT_THAT(job.coordinator().status().replicas, IsEmpty());
+  EXPECT_THAT(job.quorum_service().status().replicas, IsEmpty());
 }
 
 TEST(ConnectionTest, AnOpenAddressNeedsATokenOrARange) {
-  TestJob job(TestJob::Patient(1));
-  EXPECT_THAT(Server::Start(job.coordinator(), {.bind = {.host = "0.0.0.0"}}),
+  TestJob job(TestJob::WithLongTimeouts(1));
+  EXPECT_THAT(Server::Start(job.quorum_service(), {.bind = {.host = "0.0.0.0"}}),
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("--allow")));
 }
 
 TEST(ConnectionTest, ThePortIsNeverShared) {
-  TestJob job(TestJob::Patient(1));
+  TestJob job(TestJob::WithLongTimeouts(1));
   const absl::Status second =
-      Server::Start(job.coordinator(), {{"127.0.0.1", job.port()}}).status();
+      Server::Start(job.quorum_service(), {{"127.0.0.1", job.port()}}).status();
   EXPECT_THAT(std::string(second.message()), HasSubstr(std::to_string(job.port())));
 }
 
 TEST(ConnectionTest, AnAbsentCoordinatorIsNamedAtTheDeadline) {
-  TestJob job(TestJob::Patient(1));
+  TestJob job(TestJob::WithLongTimeouts(1));
   job.StopCoordinator();
   Replica::Options options = job.OptionsFor(0);
   options.connect_timeout = absl::Milliseconds(100);
@@ -57,7 +57,7 @@ TEST(ConnectionTest, AnAbsentCoordinatorIsNamedAtTheDeadline) {
 }
 
 TEST(ConnectionTest, WorkersMayStartBeforeTheCoordinator) {
-  TestJob job(TestJob::Patient(1));
+  TestJob job(TestJob::WithLongTimeouts(1));
   job.StopCoordinator();
   Forwarder forwarder(job.port());
   Replica::Options options = job.OptionsFor(0);
@@ -69,7 +69,7 @@ TEST(ConnectionTest, WorkersMayStartBeforeTheCoordinator) {
 }
 
 TEST(ConnectionTest, StrangersAtTheCoordinatorNeitherDelayTheJobNorFillTheLog) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   ASSERT_OK(Replica::Create({}));  // Whatever is logged once about the environment comes now.
   testing::internal::CaptureStderr();
   [[maybe_unused]] const std::vector<UniqueFd> before = SendStrangers(job.port(), 20);
@@ -79,12 +79,12 @@ TEST(ConnectionTest, StrangersAtTheCoordinatorNeitherDelayTheJobNorFillTheLog) {
 
   ExpectUndisturbedResult({&a, &b});
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
-  EXPECT_THAT(job.coordinator().status().replicas, SizeIs(2));
+  EXPECT_THAT(job.quorum_service().status().replicas, SizeIs(2));
   EXPECT_THAT(job.Events<event::QuorumFormed>(), SizeIs(1));
 }
 
 TEST(ConnectionTest, ABusyWorkerIsNotDead) {
-  QuorumOptions options = TestJob::Patient(2);
+  QuorumOptions options = TestJob::WithLongTimeouts(2);
   options.heartbeat_timeout = absl::Seconds(1);
   TestJob job(options);
   Trainer a(job.OptionsFor(0));
@@ -101,7 +101,7 @@ TEST(ConnectionTest, ABusyWorkerIsNotDead) {
 }
 
 TEST(ConnectionTest, AResetConnectionCostsNoStepAndNoHealing) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   Forwarder forwarder(job.port());
   Replica::Options behind = job.OptionsFor(1);
   behind.coordinator = forwarder.address();
@@ -128,7 +128,7 @@ class CoordinatorRestartTest : public testing::TestWithParam<bool> {};
 
 TEST_P(CoordinatorRestartTest, TheJobRunsOnWhileItIsDownAndItHandlesTheNextFailure) {
   const TempDir dir;
-  TestJob job(TestJob::Patient(2), GetParam() ? dir.path() : "");
+  TestJob job(TestJob::WithLongTimeouts(2), GetParam() ? dir.path() : "");
   std::atomic<bool> stopped = false;
   std::atomic<bool> restarted = false;
   Trainer a(job.OptionsFor(0), Trainer::PauseAt(2, stopped));

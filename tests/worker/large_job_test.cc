@@ -29,7 +29,7 @@ constexpr int kReplicas = kRelayFanOut + 4;
 class LargeJobTest : public testing::TestWithParam<int> {};
 
 TEST_P(LargeJobTest, GoesOnWithoutAMemberAndHealsItsSuccessor) {
-  QuorumOptions options = TestJob::Patient(kReplicas);
+  QuorumOptions options = TestJob::WithLongTimeouts(kReplicas);
   options.largest_small_job = 1;
   options.min_replicas = kReplicas - 1;
   const TestJob job(options);
@@ -72,13 +72,13 @@ class MemberListTest : public testing::Test {
                                                  .generation = GenerationOf(quorum_),
                                                  .rank = 3,
                                                  .peers = {{.rank = 4}},
-                                                 .timeout = kPatience});
+                                                 .timeout = kWaitTimeout});
       EXPECT_EQ(send(sockets.value().front().get(), bytes.data(), bytes.size(), 0), bytes.size());
     });
     const PeerAddresses peers = PeerAddresses::Create({}, {"127.0.0.1", 1}).value();
-    return RelayMemberList(own, {.timeout = kPatience, .peers = &peers},
+    return RelayMemberList(own, {.timeout = kWaitTimeout, .peers = &peers},
                            {std::make_shared<Quorum>(Quorum{quorum_.header}),
-                            Referral{2, 1, true, ReplicaId{3}, source.address()}, ReplicaId{4}});
+                            RelayParent{2, 1, true, ReplicaId{3}, source.address()}, ReplicaId{4}});
   }
 
   Quorum quorum_ = {{QuorumId{2}, 7}, {{ReplicaId{3}, "a:1", false}, {ReplicaId{4}, "b:2", true}}};

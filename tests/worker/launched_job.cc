@@ -64,11 +64,11 @@ Process& LaunchedJobTest::StartRank(int rank, int size, const std::string& scrip
 
 bool LaunchedJobTest::AwaitConnected(int count) const {
   return Eventually([&] {
-    const auto report = FetchReport({*HostPort::Parse(port_.address())}, "", kPatience);
+    const auto report = FetchReport({*HostPort::Parse(port_.address())}, "", kWaitTimeout);
     if (!report.ok()) return false;
     const auto replicas =
         std::ranges::count_if(report->report.job.replicas, &ReplicaStatus::connected);
-    return report->report.coordination.connected + replicas == count;
+    return report->report.store.connected + replicas == count;
   });
 }
 

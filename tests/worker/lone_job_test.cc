@@ -56,7 +56,7 @@ TEST(LoneJobTest, ASecondInitializeIsAnErrorUntilTheFirstJobHasEnded) {
     EXPECT_OK(first.Shutdown());
     first.Abandon();
     EXPECT_TRUE(Job::IsInitialized());
-    EXPECT_OK(second.Barrier("alone", kPatience));
+    EXPECT_OK(second.Barrier("alone", kWaitTimeout));
   }
   EXPECT_FALSE(Job::IsInitialized());
 }
@@ -80,7 +80,7 @@ TEST(LoneJobTest, EndingItEndsOtherThreadsCallsButNotItsCommunicators) {
       store.Set("waiting", "").IgnoreError();
       return store.Get("never", absl::Hours(1));
     });
-    ASSERT_OK(store.Get("waiting", kPatience));
+    ASSERT_OK(store.Get("waiting", kWaitTimeout));
     if (abandon) {
       job.Abandon();
     } else {

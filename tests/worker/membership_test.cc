@@ -16,7 +16,7 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 
 TEST(MembershipTest, AMemberThatLeavesAfterItsStepHasNoneRedone) {
-  const TestJob job(TestJob::Patient(3));
+  const TestJob job(TestJob::WithLongTimeouts(3));
   Trainer leaver(job.OptionsFor(0), Trainer::LeaveAfter(5));
   Trainer b(job.OptionsFor(1));
   Trainer c(job.OptionsFor(2));
@@ -29,14 +29,14 @@ TEST(MembershipTest, AMemberThatLeavesAfterItsStepHasNoneRedone) {
 }
 
 TEST(MembershipTest, LeavingAfterTheLastStepIsANormalEnd) {
-  const TestJob job(TestJob::Patient(2));
+  const TestJob job(TestJob::WithLongTimeouts(2));
   Trainer leaver(job.OptionsFor(0), Trainer::LeaveAfter(kSteps - 1));
   Trainer b(job.OptionsFor(1));
   ExpectUndisturbedResult({&leaver, &b});
 }
 
 TEST(MembershipTest, AReplicaThatWaitsForAQuorumCanLeave) {
-  const TestJob job(TestJob::Patient(2));
+  const TestJob job(TestJob::WithLongTimeouts(2));
   Trainer waiting(job.OptionsFor(0));
   ASSERT_TRUE(job.AwaitActivity(0, "waiting for a quorum"));
   waiting.replica().LeaveAfterStep();
@@ -44,7 +44,7 @@ TEST(MembershipTest, AReplicaThatWaitsForAQuorumCanLeave) {
 }
 
 TEST(MembershipTest, AHotSpareHasNoShareAndTakesOverWithoutHealing) {
-  QuorumOptions options = TestJob::Patient(3);
+  QuorumOptions options = TestJob::WithLongTimeouts(3);
   options.min_replicas = options.max_replicas = 2;
   const TestJob job(options);
   Trainer dying(job.OptionsFor(0), Trainer::CrashAt(5));
@@ -60,7 +60,7 @@ TEST(MembershipTest, AHotSpareHasNoShareAndTakesOverWithoutHealing) {
 }
 
 TEST(MembershipTest, AJobOfFixedSizeWaitsForAReplacement) {
-  QuorumOptions options = TestJob::Patient(2);
+  QuorumOptions options = TestJob::WithLongTimeouts(2);
   options.min_replicas = options.max_replicas = 2;
   const TestJob job(options);
   Trainer a(job.OptionsFor(0), [](Trainer& self, Step& step) {
@@ -74,7 +74,7 @@ TEST(MembershipTest, AJobOfFixedSizeWaitsForAReplacement) {
 }
 
 TEST(MembershipTest, ShrinkOnlyLetsNoNewProcessIn) {
-  QuorumOptions options = TestJob::Patient(2);
+  QuorumOptions options = TestJob::WithLongTimeouts(2);
   options.shrink_only = true;
   const TestJob job(options);
   std::atomic<bool> open = false;
@@ -89,7 +89,7 @@ TEST(MembershipTest, ShrinkOnlyLetsNoNewProcessIn) {
 }
 
 TEST(MembershipTest, ShrinkOnlyNeverGoesBelowTheMinimum) {
-  QuorumOptions options = TestJob::Patient(2);
+  QuorumOptions options = TestJob::WithLongTimeouts(2);
   options.shrink_only = true;
   options.min_replicas = 2;
   const TestJob job(options);
@@ -99,7 +99,7 @@ TEST(MembershipTest, ShrinkOnlyNeverGoesBelowTheMinimum) {
 }
 
 TEST(MembershipTest, StartedReductionsAreWholeAtTheCommitOrTheStepComesAgain) {
-  const TestJob job(TestJob::Patient(3));
+  const TestJob job(TestJob::WithLongTimeouts(3));
   const auto overlap = [](Trainer& self, Step& step) {
     std::array<std::array<std::int64_t, 1>, 3> counts = {{{1}, {2}, {3}}};
     for (auto& count : counts) step.StartAllreduce(count);

@@ -40,7 +40,7 @@ class ProcessFaultTest : public testing::TestWithParam<const char*> {
   }
 
   static QuorumOptions WithHeartbeats(int replicas, absl::Duration timeout) {
-    QuorumOptions options = TestJob::Patient(replicas);
+    QuorumOptions options = TestJob::WithLongTimeouts(replicas);
     options.heartbeat_timeout = timeout;
     return options;
   }
@@ -52,7 +52,7 @@ class ProcessFaultTest : public testing::TestWithParam<const char*> {
 };
 
 TEST_P(ProcessFaultTest, AfterAKillInMidCollectiveTheOthersCommitWithoutAnyTimeout) {
-  const TestJob job(TestJob::Patient(3));
+  const TestJob job(TestJob::WithLongTimeouts(3));
   Start(job, 0, {"reduce", "5", kill_});
   Process& b = Start(job, 1);
   Process& c = Start(job, 2);
@@ -64,7 +64,7 @@ TEST_P(ProcessFaultTest, AfterAKillInMidCollectiveTheOthersCommitWithoutAnyTimeo
 }
 
 TEST_P(ProcessFaultTest, AKillBetweenReductionAndCommitLosesNoMicroBatch) {
-  const TestJob job(TestJob::Patient(4));
+  const TestJob job(TestJob::WithLongTimeouts(4));
   Process& a = Start(job, 0);
   Start(job, 1, {"commit", "5", kill_});
   Start(job, 2, {"commit", "5", kill_});
@@ -109,7 +109,7 @@ TEST_P(ProcessFaultTest, AJobOfOneNeverLosesItsWorkerToAMissedHeartbeat) {
 }
 
 TEST(WaitingWorkerTest, SaysForWhomItWaits) {
-  QuorumOptions options = TestJob::Patient(3);
+  QuorumOptions options = TestJob::WithLongTimeouts(3);
   options.heartbeat_timeout = absl::Seconds(1);
   const TestJob job(options);
   Process worker({TOY_WORKER_PATH, "5", "100"}, job.EnvironmentFor(1));
@@ -117,7 +117,7 @@ TEST(WaitingWorkerTest, SaysForWhomItWaits) {
 }
 
 TEST(WaitingWorkerTest, SaysWhichCoordinatorItCannotReach) {
-  TestJob job(TestJob::Patient(1));
+  TestJob job(TestJob::WithLongTimeouts(1));
   job.StopCoordinator();
   Process worker({TOY_WORKER_PATH, "5", "100"}, job.EnvironmentFor(0));
   EXPECT_TRUE(worker.AwaitErr(absl::StrCat("to reach the coordinator at 127.0.0.1:", job.port())));
@@ -125,7 +125,7 @@ TEST(WaitingWorkerTest, SaysWhichCoordinatorItCannotReach) {
 
 TEST_P(ProcessFaultTest, ASourceThatDiesInMidHealIsReplacedByAnother) {
   size_ = 8'000'000;
-  QuorumOptions options = TestJob::Patient(3);
+  QuorumOptions options = TestJob::WithLongTimeouts(3);
   options.min_replicas = 3;
   const TestJob job(options);
   Process& source = Start(job, 0);

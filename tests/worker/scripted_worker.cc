@@ -38,7 +38,7 @@ namespace {
 
 using Line = absl::StatusOr<std::string>;
 
-// Far above a test's patience, so a test that ends shows that nobody waited for it.
+// Far above a test's timeout, so a test that ends shows that nobody waited for it.
 constexpr absl::Duration kLong = absl::Minutes(10);
 
 Line Say(const absl::Status& status, const std::string& line) {

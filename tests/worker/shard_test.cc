@@ -50,7 +50,7 @@ class ShardTest : public testing::Test {
 };
 
 TEST_F(ShardTest, EachShardIsHealedAndReducedWithItsOwnKind) {
-  const TestJob job(TestJob::Patient(4));
+  const TestJob job(TestJob::WithLongTimeouts(4));
   StartFour(job, 3, [](Trainer& self, Step& step) {
     EXPECT_EQ(self.replica().shard(), 1);
     EXPECT_EQ(std::pair(step.member_index(), step.members()), std::pair(1, 2));
@@ -62,8 +62,8 @@ TEST_F(ShardTest, EachShardIsHealedAndReducedWithItsOwnKind) {
   EXPECT_EQ(job.Events<event::Healed>()[0].bytes, 2 * 8000);
 }
 
-TEST_F(ShardTest, FollowersGetTheListThatTheirLeadersRelayed) {
-  QuorumOptions options = TestJob::Patient(4);
+TEST_F(ShardTest, OtherShardsGetTheListThatTheirFirstShardsRelayed) {
+  QuorumOptions options = TestJob::WithLongTimeouts(4);
   options.largest_small_job = 1;
   const TestJob job(options);
   StartFour(job);
@@ -72,7 +72,7 @@ TEST_F(ShardTest, FollowersGetTheListThatTheirLeadersRelayed) {
 
 TEST_F(ShardTest, LosingEitherRankDiscardsItsReplicaAndBothHealWhenTheyReturn) {
   for (const int victim : {2, 3}) {
-    QuorumOptions options = TestJob::Patient(4);
+    QuorumOptions options = TestJob::WithLongTimeouts(4);
     options.min_replicas = 2;
     const TestJob job(options);
     StartFour(job, victim, Trainer::CrashAt(5));
@@ -89,8 +89,8 @@ TEST_F(ShardTest, LosingEitherRankDiscardsItsReplicaAndBothHealWhenTheyReturn) {
   }
 }
 
-TEST_F(ShardTest, AFollowersVetoIsEveryRanks) {
-  const TestJob job(TestJob::Patient(4));
+TEST_F(ShardTest, ASecondShardsVetoIsEveryRanks) {
+  const TestJob job(TestJob::WithLongTimeouts(4));
   StartFour(job, 3, [](Trainer& self, Step& step) {
     if (self.attempts() != 4) return Trainer::Train(self, step);
     self.model().Reduce(step);
@@ -101,9 +101,9 @@ TEST_F(ShardTest, AFollowersVetoIsEveryRanks) {
   for (const auto& [rank, trainer] : ranks_) EXPECT_EQ(trainer->attempts(), kSteps + 1);
 }
 
-TEST_F(ShardTest, AFollowersSkipIsEveryRanksWhetherOrNotItReduced) {
+TEST_F(ShardTest, ASecondShardsSkipIsEveryRanksWhetherOrNotItReduced) {
   for (const bool reduces : {true, false}) {
-    const TestJob job(TestJob::Patient(4));
+    const TestJob job(TestJob::WithLongTimeouts(4));
     StartFour(job, 1, [reduces](Trainer& self, Step& step) {
       if (step.number() != 3) return Trainer::Train(self, step);
       if (reduces) self.model().Reduce(step);
@@ -115,7 +115,7 @@ TEST_F(ShardTest, AFollowersSkipIsEveryRanksWhetherOrNotItReduced) {
 }
 
 TEST_F(ShardTest, AnEarlySkipCountsAlthoughItFailsASlowerRanksReduction) {
-  const TestJob job(TestJob::Patient(4));
+  const TestJob job(TestJob::WithLongTimeouts(4));
   Start(job, 0, [&](Trainer& self, Step& step) {
     if (step.number() == 3) {
       std::array<std::int64_t, 1> any = {};
@@ -134,7 +134,7 @@ TEST_F(ShardTest, AnEarlySkipCountsAlthoughItFailsASlowerRanksReduction) {
 }
 
 TEST_F(ShardTest, ADriftInOneShardIsFoundAndOnlyThatShardTravels) {
-  const TestJob job(TestJob::Patient(6));
+  const TestJob job(TestJob::WithLongTimeouts(6));
   StartFour(job, 3, [](Trainer& self, Step& step) {
     if (self.attempts() == 4) self.model().weights().back() ^= 1;
     return Trainer::Train(self, step);
@@ -144,16 +144,16 @@ TEST_F(ShardTest, ADriftInOneShardIsFoundAndOnlyThatShardTravels) {
   EXPECT_EQ(job.Events<event::Healed>().back().skipped_bytes, 8000);
 }
 
-TEST_F(ShardTest, AFollowerThatAsksToLeaveTakesItsReplicaAndNoStepIsRedone) {
-  const TestJob job(TestJob::Patient(4));
+TEST_F(ShardTest, ASecondShardThatAsksToLeaveTakesItsReplicaAndNoStepIsRedone) {
+  const TestJob job(TestJob::WithLongTimeouts(4));
   StartFour(job, 3, Trainer::LeaveAfter(5));
   for (const int rank : {2, 3}) EXPECT_TRUE(IsLeft(ranks_[rank]->Wait())) << ranks_[rank]->Wait();
   ExpectResult({0, 1});
   EXPECT_EQ(ranks_[1]->attempts(), kSteps);
 }
 
-TEST_F(ShardTest, TheReplicaOfAStalledFollowerIsEvictedAndNotTheOneThatWaitsForIt) {
-  QuorumOptions options = TestJob::Patient(4);
+TEST_F(ShardTest, TheReplicaOfAStalledShardIsEvictedAndNotTheOneThatWaitsForIt) {
+  QuorumOptions options = TestJob::WithLongTimeouts(4);
   options.heartbeat_timeout = absl::Seconds(5);
   options.step_timeout = absl::Seconds(3);
   const TestJob job(options);
@@ -170,31 +170,31 @@ TEST_F(ShardTest, TheReplicaOfAStalledFollowerIsEvictedAndNotTheOneThatWaitsForI
 TEST_F(ShardTest, AJobResumesFromTheShardsThatItsLastReplicaWrote) {
   const TempDir dir;
   checkpoint_dir_ = dir.path();
-  const TestJob first(TestJob::Patient(2));
+  const TestJob first(TestJob::WithLongTimeouts(2));
   Start(first, 0);
   Start(first, 1, Trainer::LeaveAfter(5));
   for (const int rank : {0, 1}) EXPECT_TRUE(IsLeft(ranks_[rank]->Wait())) << ranks_[rank]->Wait();
 
-  const TestJob second(TestJob::Patient(4));
+  const TestJob second(TestJob::WithLongTimeouts(4));
   StartFour(second);
   ExpectResult({0, 1, 2, 3});
   EXPECT_EQ(ranks_[3]->attempts(), kSteps - 6);
 }
 
 TEST_F(ShardTest, RanksThatMakeDifferentCallsAreToldSo) {
-  const TestJob job(TestJob::Patient(2));
+  const TestJob job(TestJob::WithLongTimeouts(2));
   Start(job, 0);
   Replica::Options options = job.OptionsFor(1);
   options.ranks_per_replica = 2;
-  ASSERT_OK_AND_ASSIGN(Replica follower, Replica::Create({}, options));
-  const auto says_so = HasSubstr("rank 1 asks for the next of 7 steps while its leader asks");
-  EXPECT_THAT(std::string(follower.Next(7).status().message()), says_so);
+  ASSERT_OK_AND_ASSIGN(Replica other, Replica::Create({}, options));
+  const auto says_so = HasSubstr("rank 1 asks for the next of 7 steps while the first asks");
+  EXPECT_THAT(std::string(other.Next(7).status().message()), says_so);
   EXPECT_THAT(std::string(ranks_[0]->Wait().message()), says_so);
 }
 
 TEST_F(ShardTest, AMissingRankIsNamedByEitherOfTheTwo) {
   for (const int rank : {0, 1}) {
-    const TestJob job(TestJob::Patient(2));
+    const TestJob job(TestJob::WithLongTimeouts(2));
     Replica::Options options = job.OptionsFor(rank);
     options.ranks_per_replica = 2;
     options.connect_timeout = absl::Seconds(2);

@@ -184,7 +184,7 @@ TEST_P(StartupTest, ASecondJobOnThePortFailsAtOnceAndTakesNoPlaceInTheFirst) {
   for (const char* token : {"", "the user's one token"}) {
     Process& host = StartRank(0, 2, Work(), {{"MUSTER_TOKEN", token}});
     ASSERT_TRUE(
-        Eventually([&] { return Probe(*HostPort::Parse(port_.address()), kPatience).ok(); }));
+        Eventually([&] { return Probe(*HostPort::Parse(port_.address()), kWaitTimeout).ok(); }));
     for (const int rank : {0, 1}) {
       const auto second = SlurmEnvironment(port_.id() + 4096, rank, 2);
       ExpectFailure(Start(Work(2), With(second, {{"MUSTER_TOKEN", token}})),

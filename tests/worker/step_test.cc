@@ -24,7 +24,7 @@ TEST(StepTest, AReplicaWithNoCoordinatorTrainsAlone) {
 }
 
 TEST(StepTest, AllStartFromOneReplicasStateAndShareEachStep) {
-  TestJob job(TestJob::Patient(3));
+  TestJob job(TestJob::WithLongTimeouts(3));
   Trainer a(job.OptionsFor(0));
   Trainer b(job.OptionsFor(1));
   Trainer c(job.OptionsFor(2));
@@ -34,7 +34,7 @@ TEST(StepTest, AllStartFromOneReplicasStateAndShareEachStep) {
 }
 
 TEST(StepTest, AStateThatTheProgramLoadedIsWhereTheJobStarts) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   Replica::Options resumed = job.OptionsFor(1);
   resumed.initial_step = kSteps;
   Trainer fresh(job.OptionsFor(0));
@@ -45,7 +45,7 @@ TEST(StepTest, AStateThatTheProgramLoadedIsWhereTheJobStarts) {
 }
 
 TEST(StepTest, ANewcomerHealsAndNoStepIsRedone) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   std::atomic<bool> open = false;
   Trainer a(job.OptionsFor(0), Trainer::PauseAt(5, open));
   Trainer b(job.OptionsFor(1));
@@ -60,7 +60,7 @@ TEST(StepTest, ANewcomerHealsAndNoStepIsRedone) {
 }
 
 TEST(StepTest, ALatecomerGetsJobFinishedAndNeverANormalEnd) {
-  TestJob job(TestJob::Patient(1));
+  TestJob job(TestJob::WithLongTimeouts(1));
   ASSERT_OK(Trainer(job.OptionsFor(0)).Wait());
   const absl::Status late = Trainer(job.OptionsFor(1)).Wait();
   EXPECT_TRUE(IsJobFinished(late)) << late;
@@ -68,7 +68,7 @@ TEST(StepTest, ALatecomerGetsJobFinishedAndNeverANormalEnd) {
 }
 
 TEST(StepTest, AVetoedStepIsRedoneByAll) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   Trainer a(job.OptionsFor(0));
   Trainer b(job.OptionsFor(1), [vetoes = 0](Trainer& self, Step& step) mutable {
     if (step.number() != 3 || ++vetoes > 4) return Trainer::Train(self, step);
@@ -81,7 +81,7 @@ TEST(StepTest, AVetoedStepIsRedoneByAll) {
 }
 
 TEST(StepTest, FiveVetoesInARowFailTheJobAndNameTheCause) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   Trainer a(job.OptionsFor(0));
   Trainer b(job.OptionsFor(1), [](Trainer& /*self*/, Step& step) {
     step.Veto("the disk is on fire");
@@ -94,7 +94,7 @@ TEST(StepTest, FiveVetoesInARowFailTheJobAndNameTheCause) {
 }
 
 TEST(StepTest, MembersThatKeepDisagreeingFailTheJobWithBothCalls) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   const auto reduce = [](Trainer& /*self*/, Step& step) {
     std::vector<float> values(step.member_index() == 0 ? 409'600 : 409'598);
     step.Allreduce(values);
@@ -112,7 +112,7 @@ TEST(StepTest, MembersThatKeepDisagreeingFailTheJobWithBothCalls) {
 
 TEST(StepTest, OneMembersSkipIsEveryMembersWhetherOrNotItReduced) {
   for (const bool reduces : {true, false}) {
-    TestJob job(TestJob::Patient(2));
+    TestJob job(TestJob::WithLongTimeouts(2));
     Trainer a(job.OptionsFor(0));
     Trainer b(job.OptionsFor(1), [reduces](Trainer& self, Step& step) {
       if (step.number() != 3) return Trainer::Train(self, step);
@@ -129,7 +129,7 @@ TEST(StepTest, OneMembersSkipIsEveryMembersWhetherOrNotItReduced) {
 }
 
 TEST(StepTest, ASkipBeforeTheReductionsCountsWithBuffersToo) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   std::array<std::array<float, 1>, 2> statistics = {};
   const auto with_buffers = [&](int rank) {
     Replica::Options options = job.OptionsFor(rank);
@@ -147,7 +147,7 @@ TEST(StepTest, ASkipBeforeTheReductionsCountsWithBuffersToo) {
 }
 
 TEST(StepTest, ASkipThatOnlyFollowsFromAFailedReductionDropsNoStep) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   Trainer wary(job.OptionsFor(0), [](Trainer& self, Step& step) {
     std::array<std::int64_t, 1> count = {1};
     step.Allreduce(count);
@@ -177,7 +177,7 @@ TEST(StepTest, ALeaverWithNoHeirIsToldThatItMayHaveTheOnlyCopy) {
 }
 
 TEST(StepTest, AMemberWhoseStateDriftsIsFoundAndHealed) {
-  TestJob job(TestJob::Patient(3));
+  TestJob job(TestJob::WithLongTimeouts(3));
   Trainer drifting(job.OptionsFor(0), [](Trainer& self, Step& step) {
     if (self.attempts() == 4) self.model().weights().back() ^= 1;
     return Trainer::Train(self, step);
@@ -189,7 +189,7 @@ TEST(StepTest, AMemberWhoseStateDriftsIsFoundAndHealed) {
 }
 
 TEST(StepTest, AStateOfAnotherShapeIsRefusedAndTheOthersGoOn) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   Trainer a(job.OptionsFor(0));
   Trainer other(job.OptionsFor(1), Trainer::Train, /*size=*/999);
   EXPECT_THAT(other.Wait(), StatusIs(StatusCode::kFailedPrecondition,
@@ -198,7 +198,7 @@ TEST(StepTest, AStateOfAnotherShapeIsRefusedAndTheOthersGoOn) {
 }
 
 TEST(StepTest, AnErrorBetweenCommitAndUpdateNeverSpreadsThatState) {
-  TestJob job(TestJob::Patient(2));
+  TestJob job(TestJob::WithLongTimeouts(2));
   Trainer failing(job.OptionsFor(0), [](Trainer& self, Step& step) {
     if (step.number() < 3) return Trainer::Train(self, step);
     self.model().Reduce(step);
@@ -211,7 +211,7 @@ TEST(StepTest, AnErrorBetweenCommitAndUpdateNeverSpreadsThatState) {
 }
 
 TEST(StepTest, TheLastHolderHandsItsStateOverWhenItLeaves) {
-  TestJob job(TestJob::Patient(1));
+  TestJob job(TestJob::WithLongTimeouts(1));
   ToyModel model(0);
   ASSERT_OK_AND_ASSIGN(Replica leaver, Replica::Create(model.state(), job.OptionsFor(0)));
   for (int i = 0; i < 3; ++i) {
@@ -230,7 +230,7 @@ TEST(StepTest, TheLastHolderHandsItsStateOverWhenItLeaves) {
 }
 
 TEST(StepTest, AMemberThatHangsInItsOwnCodeIsEvictedAfterTheStepTimeout) {
-  QuorumOptions options = TestJob::Patient(2);
+  QuorumOptions options = TestJob::WithLongTimeouts(2);
   options.heartbeat_timeout = absl::Seconds(5);
   options.step_timeout = absl::Seconds(1);
   TestJob job(options);

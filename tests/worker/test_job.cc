@@ -17,7 +17,7 @@ constexpr const char* kToken = "the job's token";
 
 }  // namespace
 
-QuorumOptions TestJob::Patient(int replicas) {
+QuorumOptions TestJob::WithLongTimeouts(int replicas) {
   return {.expected_replicas = replicas,
           .join_timeout = absl::Minutes(10),
           .heartbeat_timeout = absl::Minutes(10)};
@@ -30,7 +30,7 @@ TestJob::TestJob(const QuorumOptions& options, std::string state_dir)
 
 void TestJob::StopCoordinator() {
   server_.reset();
-  coordinator_.reset();
+  quorum_service_.reset();
   if (address_.port == 0 || port_holder_.valid()) return;
   // Bound but not listening, this keeps the port from being handed out, and lets the server have
   // it.
@@ -47,11 +47,11 @@ void TestJob::RestartCoordinator() {
     const std::lock_guard lock(mutex_);
     events_.push_back(event);
   };
-  coordinator_ =
-      Coordinator::Start(
+  quorum_service_ =
+      QuorumService::Start(
           {options_, state_dir_.empty() ? nullptr : OpenStateDirectory(state_dir_).value(), record})
           .value();
-  server_ = Server::Start(*coordinator_, {.bind = address_, .token = kToken}).value();
+  server_ = Server::Start(*quorum_service_, {.bind = address_, .token = kToken}).value();
   address_.port = server_->address().port;
 }
 
@@ -60,9 +60,9 @@ Replica::Options TestJob::OptionsFor(int rank) const {
           .rank = rank,
           .world_size = std::max(rank + 1, options_.expected_replicas),
           .token = kToken,
-          .connect_timeout = kPatience,
+          .connect_timeout = kWaitTimeout,
           .collective_timeout = absl::Minutes(10),
-          .quorum_timeout = kPatience};
+          .quorum_timeout = kWaitTimeout};
 }
 
 Process::Environment TestJob::EnvironmentFor(int rank) const {
@@ -74,9 +74,10 @@ Process::Environment TestJob::EnvironmentFor(int rank) const {
 
 bool TestJob::AwaitActivity(int rank, const std::string& activity) const {
   return Eventually([&] {
-    return std::ranges::any_of(coordinator_->status().replicas, [&](const ReplicaStatus& status) {
-      return status.replica == ReplicaId{rank} && status.activity == activity;
-    });
+    return std::ranges::any_of(
+        quorum_service_->status().replicas, [&](const ReplicaStatus& status) {
+          return status.replica == ReplicaId{rank} && status.activity == activity;
+        });
   });
 }
 

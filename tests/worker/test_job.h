@@ -20,17 +20,17 @@ namespace muster::test {
 inline constexpr std::int64_t kSteps = 20;
 
 // A real coordinator on a free port of loopback. Unless a test says otherwise, every timeout is
-// longer than its patience.
+// longer than its timeout.
 class TestJob {
  public:
-  static QuorumOptions Patient(int replicas);
+  static QuorumOptions WithLongTimeouts(int replicas);
 
   explicit TestJob(const QuorumOptions& options, std::string state_dir = "");
 
   void StopCoordinator();
   void RestartCoordinator();  // On the same port.
 
-  Coordinator& coordinator() { return *coordinator_; }
+  QuorumService& quorum_service() { return *quorum_service_; }
   std::uint16_t port() const { return address_.port; }
   Replica::Options OptionsFor(int rank) const;
   Process::Environment EnvironmentFor(int rank) const;
@@ -55,7 +55,7 @@ class TestJob {
   UniqueFd port_holder_;
   mutable std::mutex mutex_;
   std::vector<Event> events_;
-  std::unique_ptr<Coordinator> coordinator_;
+  std::unique_ptr<QuorumService> quorum_service_;
   std::unique_ptr<Server> server_;
 };
 

@@ -55,9 +55,9 @@ void JudgeLinks(int world_size, Findings& findings) {
                                     : "")});
 }
 
-class Examination {
+class DoctorRun {
  public:
-  Examination(const Job& job, const Options& options, Findings& findings)
+  DoctorRun(const Job& job, const Options& options, Findings& findings)
       : job_(job),
         options_(options),
         findings_(findings),
@@ -65,9 +65,10 @@ class Examination {
 
   // Returns whether any rank has found a problem. Rank 0 is left with the findings of all.
   absl::StatusOr<bool> Run() {
-    const std::shared_ptr<const Venue> venue = CurrentJobVenue();
-    MUSTER_ASSIGN_OR_RETURN(const PeerAddresses peers,
-                            PeerAddresses::Create(venue->settings(), venue->addresses().front()));
+    const std::shared_ptr<const Bootstrap> bootstrap = CurrentJobBootstrap();
+    MUSTER_ASSIGN_OR_RETURN(
+        const PeerAddresses peers,
+        PeerAddresses::Create(bootstrap->settings(), bootstrap->addresses().front()));
     {
       MUSTER_ASSIGN_OR_RETURN(Listener listener, peers.Listen());
       MUSTER_ASSIGN_OR_RETURN(const AddressBook book,
@@ -75,15 +76,15 @@ class Examination {
                                                 listener.address(), options_.timeout, 0));
       run_ = absl::StrCat("doctor ", book.generation, " ");
       MUSTER_ASSIGN_OR_RETURN(hosts_, Gather("hosts", OwnHostName(), /*wanted=*/true));
-      SurveySetting setting = {.rank = job_.rank(),
-                               .hosts = hosts_,
-                               .token = venue->settings().token,
-                               .generation = book.generation,
-                               .timeout = options_.link_timeout,
-                               .barrier = std::bind_front(&Examination::Barrier, this)};
+      ProbeOptions setting = {.rank = job_.rank(),
+                              .hosts = hosts_,
+                              .token = bootstrap->settings().token,
+                              .generation = book.generation,
+                              .timeout = options_.link_timeout,
+                              .barrier = std::bind_front(&DoctorRun::Barrier, this)};
       for (const std::string& address : book.addresses)
         setting.addresses.push_back(peers.ToDial(address));
-      MUSTER_ASSIGN_OR_RETURN(const Findings links, SurveyLinks(listener, setting));
+      MUSTER_ASSIGN_OR_RETURN(const Findings links, ProbeLinks(listener, setting));
       findings_.Add(links);
     }
     MUSTER_ASSIGN_OR_RETURN(const bool broken, AnyProblem("links"));
@@ -146,13 +147,13 @@ class Examination {
   const Options& options_;
   Findings& findings_;
   const Store store_;
-  std::string run_;  // Tells this examination's keys and barriers from an earlier one's.
+  std::string run_;  // Tells this run's keys and barriers from an earlier one's.
   std::vector<std::string> hosts_;
 };
 
 }  // namespace
 
-bool Examine(const Options& options, const std::function<void(const Findings&)>& show) {
+bool RunChecks(const Options& options, const std::function<void(const Findings&)>& show) {
   const auto give_up = [&](Findings findings, Finding problem) {
     findings.Add(std::move(problem));
     show(findings);
@@ -170,8 +171,8 @@ bool Examine(const Options& options, const std::function<void(const Findings&)>&
                                        "coordinator's port; --timeout waits longer"));
   }
   findings.Add({Level::kOk, "coordinator", "it answers, and every rank has come"});
-  Examination examination(*job, options, findings);
-  const absl::StatusOr<bool> ill = examination.Run();
+  DoctorRun run(*job, options, findings);
+  const absl::StatusOr<bool> ill = run.Run();
   if (!ill.ok()) {
     give_up(findings, ProblemOf("ranks", ill.status(), "see what the other ranks print"));
     job->Abandon();
@@ -179,7 +180,7 @@ bool Examine(const Options& options, const std::function<void(const Findings&)>&
   }
   if (job->rank() == 0) show(findings);
   // A launcher may kill the rest as soon as one has failed.
-  examination.Barrier("shown").IgnoreError();
+  run.Barrier("shown").IgnoreError();
   return !*ill;
 }
 

@@ -15,6 +15,6 @@ struct Options {
 
 // Every rank calls this in place of the program. `show` is called on rank 0 with the findings of
 // all, or on a rank that cannot reach the others with its own. Returns whether all is well.
-bool Examine(const Options& options, const std::function<void(const Findings&)>& show);
+bool RunChecks(const Options& options, const std::function<void(const Findings&)>& show);
 
 }  // namespace muster::doctor

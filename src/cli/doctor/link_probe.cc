@@ -103,9 +103,9 @@ class Wire {
   std::vector<char> block_ = std::vector<char>(kBlockBytes);
 };
 
-class Survey {
+class LinkProbe {
  public:
-  Survey(Listener& listener, const SurveySetting& setting)
+  LinkProbe(Listener& listener, const ProbeOptions& setting)
       : listener_(listener),
         setting_(setting),
         rendezvous_{
@@ -138,17 +138,18 @@ class Survey {
 
   // It answers calls until every rank has made its own.
   absl::Status Connect() {
-    MUSTER_ASSIGN_OR_RETURN(const std::unique_ptr<Usher> usher,
-                            Usher::Create(listener_.shared_acceptor(),
-                                          {.token = setting_.token, .peers = partners_.size()}));
+    MUSTER_ASSIGN_OR_RETURN(
+        const std::unique_ptr<AcceptorHandle> handle,
+        AcceptorHandle::Create(listener_.shared_acceptor(),
+                               {.token = setting_.token, .peers = partners_.size()}));
     for (auto& [rank, partner] : partners_)
       Note(partner, partner.dialer.emplace(rendezvous_, partner.peer).Start());
     const absl::Time deadline = MonotonicNow() + setting_.timeout;
     std::future<absl::Status> all_done;
     while (!all_done.valid() ||
            all_done.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-      const bool dialling = Advance(*usher, deadline);
-      MUSTER_ASSIGN_OR_RETURN(std::vector<Caller> callers, usher->Serve([&](const Hello& hello) {
+      const bool dialling = Advance(*handle, deadline);
+      MUSTER_ASSIGN_OR_RETURN(std::vector<Caller> callers, handle->Serve([&](const Hello& hello) {
         return hello.generation == setting_.generation;
       }));
       for (Caller& caller : callers) Admit(std::move(caller));
@@ -159,13 +160,13 @@ class Survey {
   }
 
   // Returns whether any dial is still under way.
-  bool Advance(const Usher& usher, absl::Time deadline) {
+  bool Advance(const AcceptorHandle& handle, absl::Time deadline) {
     constexpr int kLookMilliseconds = 20;
     std::vector<pollfd> fds;
     fds.reserve(partners_.size());
     for (const auto& [rank, partner] : partners_)
       fds.push_back(partner.dialer ? partner.dialer->Watch() : pollfd{.fd = -1});
-    usher.Watch(fds);
+    handle.Watch(fds);
     poll(fds.data(), fds.size(), kLookMilliseconds);
     bool dialling = false;
     for (auto fd = fds.begin(); auto& [rank, partner] : partners_) {
@@ -192,7 +193,7 @@ class Survey {
     if (caller.hello.to != setting_.rank) answer.verdict = HandshakeVerdict::kWrongRank;
     const bool sent =
         SendWhole(caller.socket.get(), EncodeAnswer(answer, setting_.token, caller.transcript));
-    if (sent && answer.verdict == HandshakeVerdict::kWelcome)
+    if (sent && answer.verdict == HandshakeVerdict::kAccepted)
       partner->second.accepted = std::move(caller.socket);
   }
 
@@ -245,7 +246,7 @@ class Survey {
   }
 
   Listener& listener_;
-  const SurveySetting& setting_;
+  const ProbeOptions& setting_;
   const Rendezvous rendezvous_;
   std::map<int, Partner> partners_;
   Findings findings_;
@@ -253,8 +254,8 @@ class Survey {
 
 }  // namespace
 
-absl::StatusOr<Findings> SurveyLinks(Listener& listener, const SurveySetting& setting) {
-  return Survey(listener, setting).Run();
+absl::StatusOr<Findings> ProbeLinks(Listener& listener, const ProbeOptions& setting) {
+  return LinkProbe(listener, setting).Run();
 }
 
 }  // namespace muster::doctor

@@ -16,7 +16,7 @@ namespace muster::doctor {
 // In a larger job, a rank is paired only with those whose number differs from its own in one bit.
 inline constexpr int kMostRanksForAllPairs = 128;
 
-struct SurveySetting {
+struct ProbeOptions {
   int rank = 0;
   std::vector<std::string> addresses;  // What this rank dials, by rank.
   std::vector<std::string> hosts;      // Their names.
@@ -29,6 +29,6 @@ struct SurveySetting {
 
 // Every rank dials each of its partners, since a firewall may let one direction through, and the
 // pairs then take turns to measure their links. An error means that the ranks lost each other.
-absl::StatusOr<Findings> SurveyLinks(Listener& listener, const SurveySetting& setting);
+absl::StatusOr<Findings> ProbeLinks(Listener& listener, const ProbeOptions& setting);
 
 }  // namespace muster::doctor

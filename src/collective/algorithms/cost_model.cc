@@ -23,7 +23,7 @@ struct Prices {
   double byte;
 };
 
-// By Medium.
+// By LinkKind.
 constexpr std::array<Prices, 3> kPrices = {
     {{200, 60, 0.1}, {1500, 4000, 0.2}, {25'000, 4000, 0.8}}};
 
@@ -46,11 +46,11 @@ struct Load {
 
 // The terms in which loads are written.
 struct Shape {
-  Shape(const Fabric& fabric, const Task& task)
-      : tuning(Tuning::For(fabric.ranks, fabric.medium)),
-        n(fabric.ranks),
+  Shape(const Topology& topology, const Task& task)
+      : tuning(Tuning::For(topology.ranks, topology.link_kind)),
+        n(topology.ranks),
         peers(n - 1),
-        log(std::bit_width(static_cast<unsigned>(fabric.ranks - 1))),
+        log(std::bit_width(static_cast<unsigned>(topology.ranks - 1))),
         bytes(static_cast<double>(task.bytes)),
         part(bytes / n) {}
 
@@ -144,19 +144,21 @@ std::optional<Load> MovementLoad(const Shape& s, Operation operation, Algorithm 
   return Load{s.log, {s.log, s.log * s.bytes}, {{s.log, others}}};
 }
 
-double Cheapest(const Fabric& fabric, const Task& task) {
-  return *Cost(fabric, task, Choose(fabric, task, Algorithm::kAuto));
+double Cheapest(const Topology& topology, const Task& task) {
+  return *Cost(topology, task, Choose(topology, task, Algorithm::kAuto));
 }
 
-std::optional<double> PerHostCost(const Fabric& fabric, const Task& task) {
-  if (!task.any_order || fabric.hosts == 1 || fabric.hosts == fabric.ranks) return std::nullopt;
+std::optional<double> PerHostCost(const Topology& topology, const Task& task) {
+  if (!task.any_order || topology.hosts == 1 || topology.hosts == topology.ranks)
+    return std::nullopt;
   const std::size_t all = task.bytes * (task.widens ? 2 : 1);
   const std::size_t bytes = std::min(all, Tuning::kMostStaged);
-  const Fabric host = {.ranks = fabric.largest_host, .crowding = fabric.crowding};
-  const Fabric leaders = {.ranks = fabric.hosts, .medium = fabric.medium, .hosts = fabric.hosts};
+  const Topology host = {.ranks = topology.largest_host, .crowding = topology.crowding};
+  const Topology first_ranks = {
+      .ranks = topology.hosts, .link_kind = topology.link_kind, .hosts = topology.hosts};
   const double segments = bytes == 0 ? 1 : static_cast<double>(all) / static_cast<double>(bytes);
   return segments * (Cheapest(host, {Operation::kReduce, bytes}) +
-                     Cheapest(leaders, {Operation::kAllreduce, bytes, true}) +
+                     Cheapest(first_ranks, {Operation::kAllreduce, bytes, true}) +
                      Cheapest(host, {Operation::kBroadcast, bytes}));
 }
 
@@ -168,59 +170,61 @@ bool IsReduction(Operation operation) {
 bool LinksOneWithAll(Algorithm algorithm) { return algorithm <= Algorithm::kScatter; }
 
 // If not, an algorithm that does is the last resort.
-bool MayLinkOneWithAll(const Fabric& fabric) {
-  return fabric.medium == Medium::kNetwork ? IsFullMesh(fabric.ranks)
-                                           : fabric.ranks <= kMostLinkedLocally;
+bool MayLinkOneWithAll(const Topology& topology) {
+  return topology.link_kind == LinkKind::kNetwork ? IsFullMesh(topology.ranks)
+                                                  : topology.ranks <= kMostLinkedLocally;
 }
 
 }  // namespace
 
-std::optional<double> Cost(const Fabric& fabric, const Task& task, Algorithm algorithm) {
-  if (algorithm == Algorithm::kPerHost) return PerHostCost(fabric, task);
-  const Shape shape(fabric, task);
+std::optional<double> Cost(const Topology& topology, const Task& task, Algorithm algorithm) {
+  if (algorithm == Algorithm::kPerHost) return PerHostCost(topology, task);
+  const Shape shape(topology, task);
   const std::optional<Load> load = IsReduction(task.operation)
                                        ? ReductionLoad(shape, task, algorithm)
                                        : MovementLoad(shape, task.operation, algorithm);
   if (!load) return std::nullopt;
 
-  Prices prices = kPrices[static_cast<std::size_t>(fabric.medium)];
-  if (fabric.crowding > 1) prices.round = std::max(prices.round, kCrowdedRound);
+  Prices prices = kPrices[static_cast<std::size_t>(topology.link_kind)];
+  if (topology.crowding > 1) prices.round = std::max(prices.round, kCrowdedRound);
   // A host's ranks share its network card, and their flows compete. A ring leaves each host once.
-  if (fabric.medium == Medium::kNetwork && algorithm != Algorithm::kRing) {
-    prices.byte *= fabric.largest_host * (fabric.ranks > 2 ? kCompetingFlows : 1);
+  if (topology.link_kind == LinkKind::kNetwork && algorithm != Algorithm::kRing) {
+    prices.byte *= topology.largest_host * (topology.ranks > 2 ? kCompetingFlows : 1);
   }
   const auto time = [&prices](Traffic traffic) {
     return (traffic.frames * prices.frame) + (traffic.bytes * prices.byte);
   };
   return (load->rounds * prices.round) +
-         std::max(time(load->busiest), fabric.crowding * time(load->mean.value_or(load->busiest)));
+         std::max(time(load->busiest),
+                  topology.crowding * time(load->mean.value_or(load->busiest)));
 }
 
-Algorithm Choose(const Fabric& fabric, const Task& task, Algorithm preferred) {
-  if (fabric.ranks == 1) return Algorithm::kDirect;
-  if (fabric.revision == 0) {
+Algorithm Choose(const Topology& topology, const Task& task, Algorithm preferred) {
+  if (topology.ranks == 1) return Algorithm::kDirect;
+  if (topology.revision == 0) {
     const bool scatters =
         IsReduction(task.operation) &&
-        task.bytes > Tuning::FirstRevisionDirectBytes(fabric.ranks, fabric.medium);
+        task.bytes > Tuning::FirstRevisionDirectBytes(topology.ranks, topology.link_kind);
     return scatters ? Algorithm::kScatter : Algorithm::kDirect;
   }
-  if (preferred != Algorithm::kAuto && Cost(fabric, task, preferred)) return preferred;
+  if (preferred != Algorithm::kAuto && Cost(topology, task, preferred)) return preferred;
 
   Algorithm best = Algorithm::kAuto;
   std::pair<bool, double> least = {true, std::numeric_limits<double>::infinity()};
   for (auto each = Algorithm::kDirect; each <= Algorithm::kPerHost;
        each = static_cast<Algorithm>(static_cast<int>(each) + 1)) {
-    const std::optional<double> cost = Cost(fabric, task, each);
+    const std::optional<double> cost = Cost(topology, task, each);
     if (!cost) continue;
     // Whole nanoseconds, so that a tie goes to the earlier algorithm.
-    const std::pair rating(LinksOneWithAll(each) && !MayLinkOneWithAll(fabric), std::round(*cost));
+    const std::pair rating(LinksOneWithAll(each) && !MayLinkOneWithAll(topology),
+                           std::round(*cost));
     if (rating < least) {
       least = rating;
       best = each;
     }
   }
   // Between two ranks these are one exchange, but the ring's order lets them trade every buffer.
-  const bool trades = fabric.ranks == 2 && fabric.medium == Medium::kSharedMemory &&
+  const bool trades = topology.ranks == 2 && topology.link_kind == LinkKind::kSharedMemory &&
                       task.operation == Operation::kAllreduce && !task.widens;
   return best == Algorithm::kScatter && trades ? Algorithm::kRing : best;
 }

@@ -12,9 +12,9 @@
 namespace muster {
 
 // What the model knows of the ranks that make a call.
-struct Fabric {
+struct Topology {
   int ranks = 1;
-  Medium medium = Medium::kSharedMemory;
+  LinkKind link_kind = LinkKind::kSharedMemory;
   int hosts = 1;         // Sets of ranks that share memory.
   int largest_host = 1;  // In ranks.
   double crowding = 1;   // Ranks for each processor, on the machine where that is most; at least 1.
@@ -33,9 +33,9 @@ struct Task {
 };
 
 // In nanoseconds. Empty if the algorithm cannot do the task.
-std::optional<double> Cost(const Fabric& fabric, const Task& task, Algorithm algorithm);
+std::optional<double> Cost(const Topology& topology, const Task& task, Algorithm algorithm);
 
 // `preferred` if it can do the task, and otherwise the cheapest.
-Algorithm Choose(const Fabric& fabric, const Task& task, Algorithm preferred);
+Algorithm Choose(const Topology& topology, const Task& task, Algorithm preferred);
 
 }  // namespace muster

@@ -18,22 +18,22 @@ struct Reduction {
   static constexpr int kEveryRank = -1;
   static constexpr int kChunkOwners = -2;
 
-  Folding folding;
+  ReduceSpec spec;
   std::size_t count = 0;
   int receiver = kEveryRank;  // Or a root.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;  // For the elements that this rank wants. It may be their input.
 
-  static Reduction InPlace(const Folding& folding, std::size_t count, std::byte* data,
+  static Reduction InPlace(const ReduceSpec& spec, std::size_t count, std::byte* data,
                            int receiver = kEveryRank) {
-    return {folding, count, receiver, data, data};
+    return {spec, count, receiver, data, data};
   }
 
-  std::size_t width() const { return SizeOf(folding.type); }
+  std::size_t width() const { return SizeOf(spec.type); }
   std::size_t bytes() const { return count * width(); }
 
-  Chunk WantedBy(const Team& team, int rank) const {
-    if (receiver == kChunkOwners) return ChunkOf(count, team.size(), rank);
+  Chunk WantedBy(const Subgroup& subgroup, int rank) const {
+    if (receiver == kChunkOwners) return ChunkOf(count, subgroup.size(), rank);
     return {.end = receiver == kEveryRank || receiver == rank ? count : 0};
   }
 
@@ -42,8 +42,8 @@ struct Reduction {
   }
 
   // `part` lies within what this rank wants.
-  Bytes Output(const Team& team, Chunk part) const {
-    return {output + ((part.begin - WantedBy(team, team.rank()).begin) * width()),
+  Bytes Output(const Subgroup& subgroup, Chunk part) const {
+    return {output + ((part.begin - WantedBy(subgroup, subgroup.rank()).begin) * width()),
             part.size() * width()};
   }
 
@@ -53,8 +53,8 @@ struct Reduction {
     if (receiver == kEveryRank) operation = Operation::kAllreduce;
     return {.operation = operation,
             .bytes = bytes(),
-            .any_order = receiver == kEveryRank && (fast || !folding.rounds()),
-            .widens = folding.widens()};
+            .any_order = receiver == kEveryRank && (fast || !spec.rounds()),
+            .widens = spec.widens()};
   }
 };
 
@@ -70,13 +70,13 @@ inline std::size_t PiecesPerChunk(std::size_t count, int ranks, std::size_t leng
 }
 
 // By any algorithm that the cost model gives for it, but kPerHost.
-absl::Status Reduce(Team& team, Algorithm algorithm, const Reduction& reduction);
+absl::Status Reduce(Subgroup& subgroup, Algorithm algorithm, const Reduction& reduction);
 
 // The two that work in a pipeline of pieces, for any length.
-absl::Status ReduceByScattering(Team& team, const Reduction& reduction);
-absl::Status ReduceAroundRing(Team& team, const Reduction& reduction);
+absl::Status ReduceByScattering(Subgroup& subgroup, const Reduction& reduction);
+absl::Status ReduceAroundRing(Subgroup& subgroup, const Reduction& reduction);
 
 // An allreduce of f32, f16 or bf16 that scatters blocks of 8-bit values.
-absl::Status AllreduceQuantized(Team& team, const Reduction& reduction);
+absl::Status AllreduceQuantized(Subgroup& subgroup, const Reduction& reduction);
 
 }  // namespace muster

@@ -12,79 +12,86 @@ namespace muster {
 namespace {
 
 // At most two frames are posted between waits.
-constexpr std::size_t kUnsent = Mesh::kMaxUnsent - 2;
+constexpr std::size_t kUnsent = ProgressEngine::kMaxUnsent - 2;
 
 // A piece is scattered `depth` rounds before it is folded, and its result is read as many after, so
 // that no rank waits for what was just sent.
 template <typename Stages>
-absl::Status RunPipeline(Team& team, std::size_t pieces, Stages stages) {
-  const std::size_t depth = std::min(team.tuning().depth, pieces);
+absl::Status RunPipeline(Subgroup& subgroup, std::size_t pieces, Stages stages) {
+  const std::size_t depth = std::min(subgroup.tuning().depth, pieces);
   for (std::size_t k = 0; k < depth; ++k) stages.Scatter(k);
   for (std::size_t k = 0; k < pieces + depth; ++k) {
     if (k + depth < pieces) stages.Scatter(k + depth);
-    if (k < pieces) MUSTER_RETURN_IF_ERROR(stages.FoldAndPost(k));
+    if (k < pieces) MUSTER_RETURN_IF_ERROR(stages.ReduceAndPost(k));
     if (k >= depth) MUSTER_RETURN_IF_ERROR(stages.ReceiveResults(k - depth));
   }
-  return team.Await();
+  return subgroup.Await();
 }
 
 // No rank gets further ahead of another than the pipeline is long. So a piece that many rounds back
 // has been received, and its memory can be used again.
-std::size_t SlotsFor(const Team& team, std::size_t pieces) {
-  return std::min((2 * team.tuning().depth) + 2, pieces);
+std::size_t SlotsFor(const Subgroup& subgroup, std::size_t pieces) {
+  return std::min((2 * subgroup.tuning().depth) + 2, pieces);
 }
 
 class ExactStages {
  public:
-  ExactStages(Team& team, const Reduction& reduction, std::size_t length, std::size_t pieces)
-      : team_(team), reduction_(reduction), length_(length), slots_(SlotsFor(team, pieces)) {
-    if (reduction.receiver >= 0 && reduction.receiver != team.rank()) {
-      results_ = team.Stage(slots_ * team.tuning().piece_bytes);
+  ExactStages(Subgroup& subgroup, const Reduction& reduction, std::size_t length,
+              std::size_t pieces)
+      : subgroup_(subgroup),
+        reduction_(reduction),
+        length_(length),
+        slots_(SlotsFor(subgroup, pieces)) {
+    if (reduction.receiver >= 0 && reduction.receiver != subgroup.rank()) {
+      results_ = subgroup.Stage(slots_ * subgroup.tuning().piece_bytes);
     }
   }
 
   void Scatter(std::size_t k) {
-    for (const int other : team_.others()) team_.Post(other, reduction_.Input(Piece(other, k)));
+    for (const int other : subgroup_.others())
+      subgroup_.Post(other, reduction_.Input(Piece(other, k)));
   }
 
-  absl::Status FoldAndPost(std::size_t k) {
-    const Chunk piece = Piece(team_.rank(), k);
+  absl::Status ReduceAndPost(std::size_t k) {
+    const Chunk piece = Piece(subgroup_.rank(), k);
     const ConstBytes own = reduction_.Input(piece);
-    for (const int other : team_.others()) team_.Expect(other, own.size());
-    MUSTER_RETURN_IF_ERROR(team_.Await(kUnsent));
-    team_.SetOperand(team_.rank(), own.data());
-    for (const int other : team_.others()) team_.SetOperand(other, team_.payload(other));
+    for (const int other : subgroup_.others()) subgroup_.Expect(other, own.size());
+    MUSTER_RETURN_IF_ERROR(subgroup_.Await(kUnsent));
+    subgroup_.SetOperand(subgroup_.rank(), own.data());
+    for (const int other : subgroup_.others())
+      subgroup_.SetOperand(other, subgroup_.payload(other));
 
     const Bytes result =
         results_ != nullptr
-            ? Bytes(results_ + ((k % slots_) * team_.tuning().piece_bytes), own.size())
-            : reduction_.Output(team_, piece);
-    Fold(reduction_.folding, team_.OperandsFrom(team_.rank()), result.data(), 0, piece.size());
-    team_.Release();
-    for (const int other : team_.others()) {
-      if (GetsResults(other)) team_.Post(other, result);
+            ? Bytes(results_ + ((k % slots_) * subgroup_.tuning().piece_bytes), own.size())
+            : reduction_.Output(subgroup_, piece);
+    ReduceElements(reduction_.spec, subgroup_.OperandsFrom(subgroup_.rank()), result.data(), 0,
+                   piece.size());
+    subgroup_.Release();
+    for (const int other : subgroup_.others()) {
+      if (GetsResults(other)) subgroup_.Post(other, result);
     }
     return absl::OkStatus();
   }
 
   // A peer sends a result only once it has this rank's part of it, so that is no longer needed.
   absl::Status ReceiveResults(std::size_t k) {
-    if (!GetsResults(team_.rank())) return absl::OkStatus();
-    for (const int other : team_.others()) {
-      team_.Expect(other, reduction_.Output(team_, Piece(other, k)));
+    if (!GetsResults(subgroup_.rank())) return absl::OkStatus();
+    for (const int other : subgroup_.others()) {
+      subgroup_.Expect(other, reduction_.Output(subgroup_, Piece(other, k)));
     }
-    return team_.Await(kUnsent);
+    return subgroup_.Await(kUnsent);
   }
 
  private:
   Chunk Piece(int rank, std::size_t k) const {
-    return PieceOf(ChunkOf(reduction_.count, team_.size(), rank), length_, k);
+    return PieceOf(ChunkOf(reduction_.count, subgroup_.size(), rank), length_, k);
   }
   bool GetsResults(int rank) const {
     return reduction_.receiver == Reduction::kEveryRank || reduction_.receiver == rank;
   }
 
-  Team& team_;
+  Subgroup& subgroup_;
   const Reduction& reduction_;
   const std::size_t length_;  // Of a piece, in elements.
   const std::size_t slots_;
@@ -95,58 +102,60 @@ class ExactStages {
 // takes the result from those blocks, so all ranks have the same bits.
 class QuantizedStages {
  public:
-  QuantizedStages(Team& team, const Reduction& reduction, std::size_t length, std::size_t pieces)
-      : team_(team),
+  QuantizedStages(Subgroup& subgroup, const Reduction& reduction, std::size_t length,
+                  std::size_t pieces)
+      : subgroup_(subgroup),
         reduction_(reduction),
         length_(length),
-        slots_(SlotsFor(team, pieces)),
-        wide_(team.Stage((length * sizeof(float)) + (static_cast<std::size_t>(team.size()) *
-                                                     slots_ * QuantizedBytes(length)))) {}
+        slots_(SlotsFor(subgroup, pieces)),
+        wide_(subgroup.Stage((length * sizeof(float)) + (static_cast<std::size_t>(subgroup.size()) *
+                                                         slots_ * QuantizedBytes(length)))) {}
 
   void Scatter(std::size_t k) {
-    for (const int other : team_.others())
-      team_.Post(other, Encode(Values(Piece(other, k)), other, k));
+    for (const int other : subgroup_.others())
+      subgroup_.Post(other, Encode(Values(Piece(other, k)), other, k));
   }
 
-  absl::Status FoldAndPost(std::size_t k) {
-    const Chunk piece = Piece(team_.rank(), k);
-    for (const int other : team_.others()) team_.Expect(other, QuantizedBytes(piece.size()));
-    MUSTER_RETURN_IF_ERROR(team_.Await(kUnsent));
+  absl::Status ReduceAndPost(std::size_t k) {
+    const Chunk piece = Piece(subgroup_.rank(), k);
+    for (const int other : subgroup_.others())
+      subgroup_.Expect(other, QuantizedBytes(piece.size()));
+    MUSTER_RETURN_IF_ERROR(subgroup_.Await(kUnsent));
     const float* sums = Values(piece);
-    for (const int other : team_.others()) {
-      Dequantize(team_.payload(other), piece.size(), sums, floats());
+    for (const int other : subgroup_.others()) {
+      Dequantize(subgroup_.payload(other), piece.size(), sums, floats());
       sums = floats();
     }
-    team_.Release();
-    if (reduction_.folding.divisor != 1) {
-      Fold(reduction_.folding.Widened(), std::array<const std::byte*, 1>{wide_}, wide_, 0,
-           piece.size());
+    subgroup_.Release();
+    if (reduction_.spec.divisor != 1) {
+      ReduceElements(reduction_.spec.Widened(), std::array<const std::byte*, 1>{wide_}, wide_, 0,
+                     piece.size());
     }
-    const ConstBytes blocks = Encode(sums, team_.rank(), k);
-    for (const int other : team_.others()) team_.Post(other, blocks);
+    const ConstBytes blocks = Encode(sums, subgroup_.rank(), k);
+    for (const int other : subgroup_.others()) subgroup_.Post(other, blocks);
     Decode(blocks.data(), piece);
     return absl::OkStatus();
   }
 
   absl::Status ReceiveResults(std::size_t k) {
-    for (const int other : team_.others())
-      team_.Expect(other, QuantizedBytes(Piece(other, k).size()));
-    MUSTER_RETURN_IF_ERROR(team_.Await(kUnsent));
-    for (const int other : team_.others()) Decode(team_.payload(other), Piece(other, k));
-    team_.Release();
+    for (const int other : subgroup_.others())
+      subgroup_.Expect(other, QuantizedBytes(Piece(other, k).size()));
+    MUSTER_RETURN_IF_ERROR(subgroup_.Await(kUnsent));
+    for (const int other : subgroup_.others()) Decode(subgroup_.payload(other), Piece(other, k));
+    subgroup_.Release();
     return absl::OkStatus();
   }
 
  private:
   Chunk Piece(int rank, std::size_t k) const {
-    return PieceOf(ChunkOf(reduction_.count, team_.size(), rank), length_, k);
+    return PieceOf(ChunkOf(reduction_.count, subgroup_.size(), rank), length_, k);
   }
   float* floats() const { return reinterpret_cast<float*>(wide_); }
 
   const float* Values(Chunk piece) const {
     const std::byte* input = reduction_.Input(piece).data();
-    if (!reduction_.folding.widens()) return reinterpret_cast<const float*>(input);
-    Widen(reduction_.folding.type, input, wide_, piece.size());
+    if (!reduction_.spec.widens()) return reinterpret_cast<const float*>(input);
+    Widen(reduction_.spec.type, input, wide_, piece.size());
     return floats();
   }
 
@@ -160,13 +169,13 @@ class QuantizedStages {
   }
 
   void Decode(const std::byte* blocks, Chunk piece) const {
-    std::byte* output = reduction_.Output(team_, piece).data();
-    const bool widens = reduction_.folding.widens();
+    std::byte* output = reduction_.Output(subgroup_, piece).data();
+    const bool widens = reduction_.spec.widens();
     Dequantize(blocks, piece.size(), nullptr, widens ? floats() : reinterpret_cast<float*>(output));
-    if (widens) Narrow(reduction_.folding.type, wide_, output, piece.size());
+    if (widens) Narrow(reduction_.spec.type, wide_, output, piece.size());
   }
 
-  Team& team_;
+  Subgroup& subgroup_;
   const Reduction& reduction_;
   const std::size_t length_;
   const std::size_t slots_;
@@ -175,20 +184,20 @@ class QuantizedStages {
 
 }  // namespace
 
-absl::Status ReduceByScattering(Team& team, const Reduction& reduction) {
-  const std::size_t length = team.tuning().piece_bytes / reduction.width();
-  const std::size_t pieces = PiecesPerChunk(reduction.count, team.size(), length);
-  return RunPipeline(team, pieces, ExactStages(team, reduction, length, pieces));
+absl::Status ReduceByScattering(Subgroup& subgroup, const Reduction& reduction) {
+  const std::size_t length = subgroup.tuning().piece_bytes / reduction.width();
+  const std::size_t pieces = PiecesPerChunk(reduction.count, subgroup.size(), length);
+  return RunPipeline(subgroup, pieces, ExactStages(subgroup, reduction, length, pieces));
 }
 
-absl::Status AllreduceQuantized(Team& team, const Reduction& reduction) {
+absl::Status AllreduceQuantized(Subgroup& subgroup, const Reduction& reduction) {
   // Whole blocks, so that the result does not depend on the pieces.
   constexpr std::size_t kAllPieces = 512 * Tuning::kKiB;
   const std::size_t length =
-      std::clamp(std::bit_floor(kAllPieces / static_cast<std::size_t>(team.size())),
+      std::clamp(std::bit_floor(kAllPieces / static_cast<std::size_t>(subgroup.size())),
                  kQuantizedBlock, 128 * Tuning::kKiB);
-  const std::size_t pieces = PiecesPerChunk(reduction.count, team.size(), length);
-  return RunPipeline(team, pieces, QuantizedStages(team, reduction, length, pieces));
+  const std::size_t pieces = PiecesPerChunk(reduction.count, subgroup.size(), length);
+  return RunPipeline(subgroup, pieces, QuantizedStages(subgroup, reduction, length, pieces));
 }
 
 }  // namespace muster

@@ -43,28 +43,30 @@ class Scratch {
 };
 
 // The ranks that run an algorithm together, numbered from zero: all of a communicator's, or one
-// host's, or one from each host. Its methods are the mesh's, in those numbers.
-class Team {
+// host's, or one from each host. Its methods are the engine's, in those numbers.
+class Subgroup {
  public:
-  Team(Mesh& mesh, Scratch& scratch, std::vector<int> positions, int rank, const Fabric& fabric)
-      : mesh_(mesh),
+  Subgroup(ProgressEngine& engine, Scratch& scratch, std::vector<int> positions, int rank,
+           const Topology& topology)
+      : engine_(engine),
         scratch_(scratch),
         positions_(std::move(positions)),
         size_(static_cast<int>(positions_.size())),
         rank_(rank),
         operands_(2 * positions_.size()) {
     for (int step = 1; step < size_; ++step) others_.push_back(After(step));
-    set_fabric(fabric);
+    set_topology(topology);
   }
 
   int size() const { return size_; }
   int rank() const { return rank_; }
-  const Fabric& fabric() const { return fabric_; }
+  const Topology& topology() const { return topology_; }
   const Tuning& tuning() const { return tuning_; }
 
-  void set_fabric(const Fabric& fabric) {
-    fabric_ = fabric;
-    tuning_ = (fabric.revision == 0 ? Tuning::ForFirstRevision : Tuning::For)(size_, fabric.medium);
+  void set_topology(const Topology& topology) {
+    topology_ = topology;
+    tuning_ = (topology.revision == 0 ? Tuning::ForFirstRevision : Tuning::For)(size_,
+                                                                                topology.link_kind);
     last_choice_ = Algorithm::kAuto;
   }
 
@@ -79,19 +81,19 @@ class Team {
   Algorithm Choose(const Task& task) {
     if (last_choice_ == Algorithm::kAuto || task != last_task_) {
       last_task_ = task;
-      last_choice_ = muster::Choose(fabric_, task, mesh_.roster().settings().algorithm);
+      last_choice_ = muster::Choose(topology_, task, engine_.peer_table().settings().algorithm);
     }
     return last_choice_;
   }
 
-  void Post(int to, ConstBytes payload) { mesh_.Post(positions_[to], payload); }
-  void Expect(int from, std::size_t bytes) { mesh_.Expect(positions_[from], bytes); }
-  void Expect(int from, Bytes payload) { mesh_.Expect(positions_[from], payload); }
-  void Send(int to, ConstBytes payload) { mesh_.Send(positions_[to], payload); }
-  void Receive(int from, Bytes payload) { mesh_.Receive(positions_[from], payload); }
-  absl::Status Await(std::size_t unsent = 0) { return mesh_.Await(unsent); }
-  const std::byte* payload(int from) const { return mesh_.payload(positions_[from]); }
-  void Release() { mesh_.Release(); }
+  void Post(int to, ConstBytes payload) { engine_.Post(positions_[to], payload); }
+  void Expect(int from, std::size_t bytes) { engine_.Expect(positions_[from], bytes); }
+  void Expect(int from, Bytes payload) { engine_.Expect(positions_[from], payload); }
+  void Send(int to, ConstBytes payload) { engine_.Send(positions_[to], payload); }
+  void Receive(int from, Bytes payload) { engine_.Receive(positions_[from], payload); }
+  absl::Status Await(std::size_t unsent = 0) { return engine_.Await(unsent); }
+  const std::byte* payload(int from) const { return engine_.payload(positions_[from]); }
+  void Release() { engine_.Release(); }
 
   // For one algorithm at a time, which must have sent all of it before it returns.
   std::byte* Stage(std::size_t bytes) { return scratch_.Take(bytes); }
@@ -105,14 +107,14 @@ class Team {
   }
 
  private:
-  Mesh& mesh_;
+  ProgressEngine& engine_;
   Scratch& scratch_;
   const std::vector<int> positions_;
   const int size_;
   const int rank_;
   std::vector<int> others_;
   std::vector<const std::byte*> operands_;  // Twice over, so that each rotation is contiguous.
-  Fabric fabric_;
+  Topology topology_;
   Tuning tuning_;
   Task last_task_;
   Algorithm last_choice_ = Algorithm::kAuto;

@@ -16,34 +16,36 @@ std::uint64_t Mix(std::uint64_t hash, std::uint64_t value) {
   return hash ^ (hash >> 32);
 }
 
-Place OwnPlace() {
-  static const Place kMachine = [] {
-    Place place = {.processors = static_cast<int>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L))};
+RankLocation OwnPlace() {
+  static const RankLocation kMachine = [] {
+    RankLocation location = {.processors =
+                                 static_cast<int>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L))};
     std::string boot;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
     for (const char digit : boot)
-      place.machine = Mix(place.machine, static_cast<std::uint8_t>(digit));
-    return place;
+      location.machine = Mix(location.machine, static_cast<std::uint8_t>(digit));
+    return location;
   }();
   struct stat network = {};
   stat("/proc/thread-self/ns/net", &network);
   return {.machine = Mix(kMachine.machine, network.st_ino), .processors = kMachine.processors};
 }
 
-Fabric FabricOf(std::span<const Place> places, std::span<const int> positions) {
-  Fabric fabric = {.ranks = static_cast<int>(positions.size())};
+Topology TopologyOf(std::span<const RankLocation> locations, std::span<const int> positions) {
+  Topology topology = {.ranks = static_cast<int>(positions.size())};
   std::map<int, int> on_host;
   std::map<std::uint64_t, int> on_machine;
   for (const int position : positions) {
-    const Place& place = places[position];
-    fabric.largest_host = std::max(fabric.largest_host, ++on_host[place.host]);
-    fabric.crowding = std::max(fabric.crowding,
-                               static_cast<double>(++on_machine[place.machine]) / place.processors);
+    const RankLocation& location = locations[position];
+    topology.largest_host = std::max(topology.largest_host, ++on_host[location.host]);
+    topology.crowding =
+        std::max(topology.crowding,
+                 static_cast<double>(++on_machine[location.machine]) / location.processors);
   }
-  fabric.hosts = static_cast<int>(on_host.size());
-  if (fabric.hosts > 1)
-    fabric.medium = on_machine.size() > 1 ? Medium::kNetwork : Medium::kLoopback;
-  return fabric;
+  topology.hosts = static_cast<int>(on_host.size());
+  if (topology.hosts > 1)
+    topology.link_kind = on_machine.size() > 1 ? LinkKind::kNetwork : LinkKind::kLoopback;
+  return topology;
 }
 
 }  // namespace muster

@@ -8,7 +8,7 @@
 namespace muster {
 
 // The slowest kind of link among some ranks.
-enum class Medium : std::uint8_t { kSharedMemory, kLoopback, kNetwork };
+enum class LinkKind : std::uint8_t { kSharedMemory, kLoopback, kNetwork };
 
 // The sizes that cut an algorithm's messages. Every rank must arrive at the same ones, so changing
 // them takes a new revision of the protocol.
@@ -25,26 +25,28 @@ struct Tuning {
   std::size_t ring_window = 0;  // How many pieces each rank has on their way around the ring.
 
   // A network must be kept full for a round trip. Within a host, more would only miss the cache.
-  static Tuning For(int ranks, Medium medium) {
-    if (medium == Medium::kNetwork) return {PieceWithin(1024 * kKiB, ranks), 8, 256 * kKiB, 24};
-    if (medium == Medium::kLoopback) return {PieceWithin(1024 * kKiB, ranks), 1, 512 * kKiB, 1};
+  static Tuning For(int ranks, LinkKind link_kind) {
+    if (link_kind == LinkKind::kNetwork)
+      return {PieceWithin(1024 * kKiB, ranks), 8, 256 * kKiB, 24};
+    if (link_kind == LinkKind::kLoopback)
+      return {PieceWithin(1024 * kKiB, ranks), 1, 512 * kKiB, 1};
     return {PieceWithin(384 * kKiB, ranks), 1, 128 * kKiB, 2};
   }
 
   // Revision 0 has only pieces, and no cost model. An allreduce of up to the direct size takes one
   // round, and a larger one scatters.
-  static Tuning ForFirstRevision(int ranks, Medium medium) {
-    return {PieceWithin((medium == Medium::kSharedMemory ? 192 : 1024) * kKiB, ranks)};
+  static Tuning ForFirstRevision(int ranks, LinkKind link_kind) {
+    return {PieceWithin((link_kind == LinkKind::kSharedMemory ? 192 : 1024) * kKiB, ranks)};
   }
 
-  static std::size_t FirstRevisionDirectBytes(int ranks, Medium medium) {
-    const std::size_t piece = ForFirstRevision(ranks, medium).piece_bytes;
-    const std::size_t all = (medium == Medium::kSharedMemory ? 64 : 192) * kKiB;
+  static std::size_t FirstRevisionDirectBytes(int ranks, LinkKind link_kind) {
+    const std::size_t piece = ForFirstRevision(ranks, link_kind).piece_bytes;
+    const std::size_t all = (link_kind == LinkKind::kSharedMemory ? 64 : 192) * kKiB;
     return Peers(ranks) == 1 ? piece : std::min(all / Peers(ranks), piece);
   }
 
   static std::size_t FirstRevisionCapacity(int ranks) {
-    return ForFirstRevision(ranks, Medium::kLoopback).piece_bytes;
+    return ForFirstRevision(ranks, LinkKind::kLoopback).piece_bytes;
   }
 
  private:

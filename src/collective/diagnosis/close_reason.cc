@@ -17,19 +17,19 @@ constexpr std::size_t kCause = 16;
 
 }  // namespace
 
-void SendFarewell(int socket, const Farewell& farewell) {
-  std::array<std::byte, Farewell::kLongest> bytes = {Farewell::kFirstByte};
+void SendCloseReason(int socket, const CloseReason& close_reason) {
+  std::array<std::byte, CloseReason::kLongest> bytes = {CloseReason::kFirstByte};
   const std::size_t length =
-      farewell.cause.copy(reinterpret_cast<char*>(&bytes[kCause]), kMaxReasonBytes);
-  bytes[kCode] = static_cast<std::byte>(farewell.code);
+      close_reason.cause.copy(reinterpret_cast<char*>(&bytes[kCause]), kMaxReasonBytes);
+  bytes[kCode] = static_cast<std::byte>(close_reason.code);
   StoreLittleEndian(&bytes[kCauseBytes], static_cast<std::uint16_t>(length));
-  StoreLittleEndian(&bytes[kBlamed], static_cast<std::uint32_t>(farewell.blamed));
-  StoreLittleEndian(&bytes[kNextCall], farewell.next_call);
+  StoreLittleEndian(&bytes[kBlamed], static_cast<std::uint32_t>(close_reason.blamed));
+  StoreLittleEndian(&bytes[kNextCall], close_reason.next_call);
   send(socket, bytes.data(), kCause + length, MSG_NOSIGNAL);
   shutdown(socket, SHUT_WR);
 }
 
-ParsedFarewell ParseFarewell(std::span<const std::byte> bytes) {
+ParsedCloseReason ParseCloseReason(std::span<const std::byte> bytes) {
   if (bytes.size() < kCause) return {};
   const std::size_t length = LoadLittleEndian<std::uint16_t>(&bytes[kCauseBytes]);
   const auto blamed = LoadLittleEndian<std::uint32_t>(&bytes[kBlamed]);
@@ -40,10 +40,11 @@ ParsedFarewell ParseFarewell(std::span<const std::byte> bytes) {
   }
   if (bytes.size() < kCause + length) return {};
   const auto* cause = reinterpret_cast<const char*>(bytes.data()) + kCause;
-  return {.farewell = Farewell{.next_call = LoadLittleEndian<std::uint64_t>(&bytes[kNextCall]),
-                               .code = code,
-                               .blamed = static_cast<int>(blamed),
-                               .cause = Printable({cause, length})}};
+  return {.close_reason =
+              CloseReason{.next_call = LoadLittleEndian<std::uint64_t>(&bytes[kNextCall]),
+                          .code = code,
+                          .blamed = static_cast<int>(blamed),
+                          .cause = Printable({cause, length})}};
 }
 
 }  // namespace muster

@@ -14,7 +14,7 @@
 namespace muster {
 
 // A rank's last message to each peer, while connecting or later.
-struct Farewell {
+struct CloseReason {
   static constexpr std::byte kFirstByte{3};
   static constexpr std::size_t kLongest = 16 + kMaxReasonBytes;
 
@@ -25,12 +25,12 @@ struct Farewell {
 };
 
 // Writes it, and then nothing more can be.
-void SendFarewell(int socket, const Farewell& farewell);
+void SendCloseReason(int socket, const CloseReason& close_reason);
 
-struct ParsedFarewell {
+struct ParsedCloseReason {
   bool malformed = false;
-  std::optional<Farewell> farewell;  // If it is whole.
+  std::optional<CloseReason> close_reason;  // If it is whole.
 };
-ParsedFarewell ParseFarewell(std::span<const std::byte> bytes);
+ParsedCloseReason ParseCloseReason(std::span<const std::byte> bytes);
 
 }  // namespace muster

@@ -23,19 +23,19 @@ struct Failure {
   std::string cause_for_peers;
   int blamed = 0;
 
-  Farewell AsFarewell(std::uint64_t next_call) const {
+  CloseReason AsCloseReason(std::uint64_t next_call) const {
     return {next_call, code_for_peers, blamed, cause_for_peers};
   }
 };
 
 // Where this rank is.
-struct Scene {
+struct CallContext {
   int name = 0;
   Call call;                      // Of a SendReceive(), the receive.
   Call send;                      // The last that was begun.
   std::uint64_t collectives = 0;  // How many were begun.
 
-  Stance Toward(const Peer& peer) const;
+  PeerProgress Toward(const Peer& peer) const;
 };
 
 absl::Status CannotConnect(const Settings& settings, int position, absl::StatusCode code,
@@ -45,27 +45,27 @@ absl::Status CannotConnect(const Settings& settings, int position, absl::StatusC
 // rank, unless the reason blames another.
 Failure LocalFailure(int name, const absl::Status& reason);
 
-// Passes on what another rank's farewell says. The caller gets `message`.
-Failure Relayed(const std::string& message, const Farewell& farewell);
+// Passes on what another rank's close reason says. The caller gets `message`.
+Failure Relayed(const std::string& message, const CloseReason& close_reason);
 
 // A link could not be opened.
-Failure Unreachable(const Scene& scene, const absl::Status& error);
+Failure Unreachable(const CallContext& context, const absl::Status& error);
 
-// The lane's last frame was not the one that was due.
-Failure WrongFrame(const Scene& scene, const Peer& peer);
+// The queue's last frame was not the one that was due.
+Failure WrongFrame(const CallContext& context, const Peer& peer);
 
-// If the peer's stance shows that neither its call nor this rank's can ever end.
-std::optional<Failure> Deadlock(const Scene& scene, const Peer& peer);
+// If the peer's progress shows that neither its call nor this rank's can ever end.
+std::optional<Failure> Deadlock(const CallContext& context, const Peer& peer);
 
-Failure BrokenProtocol(const Scene& scene, const Peer& peer, absl::string_view what);
-Failure Stalled(const Scene& scene, const Peer& peer, absl::Duration timeout);
+Failure BrokenProtocol(const CallContext& context, const Peer& peer, absl::string_view what);
+Failure Stalled(const CallContext& context, const Peer& peer, absl::Duration timeout);
 
 // How well a peer's departure explains why the current call cannot end, from least to best.
 enum class Evidence : std::uint8_t { kNone, kVanished, kLeft, kGaveUp, kAccuses, kDied };
-Evidence Weigh(const Scene& scene, const Peer& peer);
+Evidence Weigh(const CallContext& context, const Peer& peer);
 
 // `gone` has left or closed its link. That may be only a consequence, so this names whichever of
 // `peers` best explains it.
-Failure Departure(const Scene& scene, const Peer& gone, std::span<Peer* const> peers);
+Failure Departure(const CallContext& context, const Peer& gone, std::span<Peer* const> peers);
 
 }  // namespace muster

@@ -18,7 +18,7 @@ std::uint64_t CoarseMicroseconds() {
 
 }  // namespace
 
-void Recorder::Begin(const FrameHeader& label, Algorithm algorithm) {
+void FlightRecorder::Begin(const FrameHeader& label, Algorithm algorithm) {
   const std::uint64_t index = begun_.load(std::memory_order_relaxed);
   Entry& entry = entries_[index % kEntries];
   for (std::size_t i = 0; i < kHeaderWords; ++i)
@@ -29,7 +29,7 @@ void Recorder::Begin(const FrameHeader& label, Algorithm algorithm) {
   begun_.store(index + 1, std::memory_order_release);
 }
 
-std::vector<CallRecord> Recorder::Read() const {
+std::vector<CallRecord> FlightRecorder::Read() const {
   struct Copy {
     FrameHeader header;
     std::uint64_t stamp;

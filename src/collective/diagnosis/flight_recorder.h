@@ -12,7 +12,7 @@
 namespace muster {
 
 // The flight recorder. One thread writes, without a lock, and any may read.
-class Recorder {
+class FlightRecorder {
  public:
   void Begin(const FrameHeader& label, Algorithm algorithm);
 

@@ -11,13 +11,13 @@
 
 namespace muster {
 
-// Attends one wait in which nothing moves. It decides when waiting has become pointless, and asks
+// Watches one wait in which nothing moves. It decides when waiting has become pointless, and asks
 // the peers until it knows whose fault that is.
-class Inquest {
+class StallDiagnoser {
  public:
-  Inquest(PeerRoster& roster, const Scene& scene, absl::Duration timeout);
+  StallDiagnoser(PeerTable& peer_table, const CallContext& context, absl::Duration timeout);
 
-  // The failure, or else nothing until the roster hears more or it is next_review().
+  // The failure, or else nothing until the peer table hears more or it is next_review().
   std::optional<Failure> Review();
   absl::Time next_review() const { return next_review_; }
 
@@ -32,18 +32,18 @@ class Inquest {
   std::optional<Failure> FindSilentPeer(absl::Duration timeout);
   const Peer& Laggard() const;
 
-  // Hears the peers out until `enough`, for up to `patience`. Gives what has ended the call
+  // Listens to the peers until `enough`, for up to `limit`. Gives what has ended the call
   // meanwhile: a cancellation, or a peer's failure.
-  std::optional<Failure> Listen(absl::Duration patience, absl::FunctionRef<bool()> enough);
+  std::optional<Failure> Listen(absl::Duration limit, absl::FunctionRef<bool()> enough);
 
-  PeerRoster& roster_;
-  const Scene& scene_;
+  PeerTable& peer_table_;
+  const CallContext& context_;
   const absl::Duration timeout_;
   const absl::Time began_;
   absl::Time deadline_;
   absl::Time next_review_;
   bool compared_ = false;
-  bool inquired_ = false;
+  bool blame_requested_ = false;
 };
 
 }  // namespace muster

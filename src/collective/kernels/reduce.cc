@@ -170,7 +170,7 @@ HWY_INLINE hn::Vec<D> Finished(D d, hn::Vec<D> folded, int divisor) {
 
 // Folds whole vectors from `i` on, and returns where it stopped.
 template <ReduceOp kOp, typename Format, typename D>
-HWY_INLINE std::size_t FoldVectors(D d, const Job job, std::size_t i) {
+HWY_INLINE std::size_t ReduceVectors(D d, const Job job, std::size_t i) {
   for (; i + hn::Lanes(d) <= job.end; i += hn::Lanes(d)) {
     auto folded = Format::Load(d, job.operands[0], i);
     for (const std::byte* operand : job.operands.subspan(1)) {
@@ -215,7 +215,7 @@ HWY_INLINE std::size_t SumByFours(D d, const Range operands, const Job job, std:
 }
 
 template <ReduceOp kOp, typename Format>
-HWY_NOINLINE void FoldAs(const Job& job) {
+HWY_NOINLINE void ReduceAs(const Job& job) {
   using T = typename Format::Lane;
   const hn::ScalableTag<T> wide;
   std::size_t i = job.begin;
@@ -225,16 +225,16 @@ HWY_NOINLINE void FoldAs(const Job& job) {
     i = all.size() == 2 ? SumByFours<Format>(wide, std::array{all[0], all[1]}, job, i)
                         : SumByFours<Format>(wide, all, job, i);
   }
-  i = FoldVectors<kOp, Format>(wide, job, i);
-  FoldVectors<kOp, Format>(hn::CappedTag<T, 1>(), job, i);
+  i = ReduceVectors<kOp, Format>(wide, job, i);
+  ReduceVectors<kOp, Format>(hn::CappedTag<T, 1>(), job, i);
 }
 
 template <typename Format>
-void FoldFloats(ReduceOp op, const Job& job) {
-  if (op == ReduceOp::kSum) return FoldAs<ReduceOp::kSum, Format>(job);
-  if (op == ReduceOp::kMax) return FoldAs<ReduceOp::kMax, Format>(job);
-  if (op == ReduceOp::kMin) return FoldAs<ReduceOp::kMin, Format>(job);
-  FoldAs<ReduceOp::kProduct, Format>(job);
+void ReduceFloats(ReduceOp op, const Job& job) {
+  if (op == ReduceOp::kSum) return ReduceAs<ReduceOp::kSum, Format>(job);
+  if (op == ReduceOp::kMax) return ReduceAs<ReduceOp::kMax, Format>(job);
+  if (op == ReduceOp::kMin) return ReduceAs<ReduceOp::kMin, Format>(job);
+  ReduceAs<ReduceOp::kProduct, Format>(job);
 }
 
 // Not every instruction set multiplies every width, and none divides.
@@ -258,26 +258,26 @@ void DivideIntegers(const Job& job) {
 }
 
 template <typename T>
-void FoldIntegers(ReduceOp op, const Job& job) {
+void ReduceIntegers(ReduceOp op, const Job& job) {
   // Unsigned arithmetic wraps, and gives the same bits.
   using Unsigned = std::make_unsigned_t<T>;
-  if (op == ReduceOp::kMax) return FoldAs<ReduceOp::kMax, Plain<T>>(job);
-  if (op == ReduceOp::kMin) return FoldAs<ReduceOp::kMin, Plain<T>>(job);
+  if (op == ReduceOp::kMax) return ReduceAs<ReduceOp::kMax, Plain<T>>(job);
+  if (op == ReduceOp::kMin) return ReduceAs<ReduceOp::kMin, Plain<T>>(job);
   if (op == ReduceOp::kProduct) return MultiplyIntegers<Unsigned>(job);
-  FoldAs<ReduceOp::kSum, Plain<Unsigned>>(job);
+  ReduceAs<ReduceOp::kSum, Plain<Unsigned>>(job);
   if (job.divisor != 1) DivideIntegers<T>(job);
 }
 
-void FoldOnTarget(const Folding& folding, Operands operands, std::byte* result, std::size_t begin,
-                  std::size_t end) {
+void ReduceOnTarget(const ReduceSpec& spec, Operands operands, std::byte* result, std::size_t begin,
+                    std::size_t end) {
   // By DataType's number.
   static constexpr std::array kKernels = {
-      FoldIntegers<std::uint8_t>,  FoldFloats<Plain<float>>,   FoldFloats<Plain<double>>,
-      FoldIntegers<std::int64_t>,  FoldFloats<Float16>,        FoldFloats<BFloat16>,
-      FoldIntegers<std::int8_t>,   FoldIntegers<std::int32_t>, FoldIntegers<std::uint32_t>,
-      FoldIntegers<std::uint64_t>, FoldIntegers<std::int16_t>, FoldIntegers<std::uint16_t>};
-  kKernels[static_cast<std::size_t>(folding.type)](folding.op,
-                                                   {operands, result, begin, end, folding.divisor});
+      ReduceIntegers<std::uint8_t>,  ReduceFloats<Plain<float>>,   ReduceFloats<Plain<double>>,
+      ReduceIntegers<std::int64_t>,  ReduceFloats<Float16>,        ReduceFloats<BFloat16>,
+      ReduceIntegers<std::int8_t>,   ReduceIntegers<std::int32_t>, ReduceIntegers<std::uint32_t>,
+      ReduceIntegers<std::uint64_t>, ReduceIntegers<std::int16_t>, ReduceIntegers<std::uint16_t>};
+  kKernels[static_cast<std::size_t>(spec.type)](spec.op,
+                                                {operands, result, begin, end, spec.divisor});
 }
 
 template <typename From, typename To, typename D>
@@ -313,17 +313,17 @@ HWY_AFTER_NAMESPACE();
 namespace muster {
 namespace {
 
-HWY_EXPORT(FoldOnTarget);
+HWY_EXPORT(ReduceOnTarget);
 HWY_EXPORT(WidenOnTarget);
 HWY_EXPORT(NarrowOnTarget);
 
 }  // namespace
 
-void Fold(const Folding& folding, std::span<const std::byte* const> operands, std::byte* result,
-          std::size_t begin, std::size_t end) {
+void ReduceElements(const ReduceSpec& spec, std::span<const std::byte* const> operands,
+                    std::byte* result, std::size_t begin, std::size_t end) {
   if (begin >= end) return;
   const DefaultFloatModes modes;
-  HWY_DYNAMIC_DISPATCH(FoldOnTarget)(folding, operands, result, begin, end);
+  HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(spec, operands, result, begin, end);
 }
 
 void Widen(DataType type, const std::byte* from, std::byte* to, std::size_t count) {

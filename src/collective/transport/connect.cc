@@ -31,10 +31,10 @@
 namespace muster {
 namespace {
 
-constexpr absl::Duration kLongestPulseInterval = absl::Seconds(1);
+constexpr absl::Duration kLongestHeartbeatInterval = absl::Seconds(1);
 
 // Of each pair of ranks, the later one dials. Unless TCP is asked for, the earlier one then offers
-// its mailbox, and the later one delivers a segment there if it can and replies whether it did.
+// its fd listener, and the later one delivers a segment there if it can and replies whether it did.
 // Pairs that are left dial further connections for their frames.
 class Connector {
  public:
@@ -59,8 +59,8 @@ class Connector {
     std::vector<UniqueFd> data;
   };
 
-  // A ticket, or zeros for none, and then the memory domain.
-  using Offer = std::array<std::byte, sizeof(Ticket) + sizeof(std::uint32_t)>;
+  // An fd address, or zeros for none, and then the memory domain.
+  using Offer = std::array<std::byte, sizeof(FdAddress) + sizeof(std::uint32_t)>;
   using Flag = std::array<std::byte, 1>;
   static constexpr Flag kNo = {std::byte{0}};
   static constexpr Flag kYes = {std::byte{1}};
@@ -91,7 +91,7 @@ class Connector {
   }
 
   // A rank that left may have said why. For one that was never met, any other may have.
-  std::optional<Farewell> FindCause(const absl::Status& error) {
+  std::optional<CloseReason> FindCause(const absl::Status& error) {
     if (!absl::IsUnavailable(error) || !Blamed(error)) return std::nullopt;
     const auto is_blamed = [&](const auto& entry) {
       return settings_.NameOf(entry.first) == Blamed(error);
@@ -99,8 +99,8 @@ class Connector {
     const bool met = std::ranges::any_of(pairs_, is_blamed);
     for (auto& entry : pairs_) {
       if (met && !is_blamed(entry)) continue;
-      std::optional<Farewell> farewell = entry.second.control.FindFarewell();
-      if (farewell && farewell->code != absl::StatusCode::kOk) return farewell;
+      std::optional<CloseReason> close_reason = entry.second.control.FindCloseReason();
+      if (close_reason && close_reason->code != absl::StatusCode::kOk) return close_reason;
     }
     return std::nullopt;
   }
@@ -112,24 +112,24 @@ class Connector {
       failure.code_for_peers = error.code();
       failure.cause_for_peers = std::string(error.message());
     }
-    if (const std::optional<Farewell> cause = FindCause(error)) {
+    if (const std::optional<CloseReason> cause = FindCause(error)) {
       failure = Relayed(absl::StrFormat("rank %d cannot connect: %s", name, cause->cause), *cause);
     }
-    for (const auto& [position, pair] : pairs_) pair.control.Close(failure.AsFarewell(0));
+    for (const auto& [position, pair] : pairs_) pair.control.Close(failure.AsCloseReason(0));
     return failure.error;
   }
 
   // Tells the ranks that are yet to hear from this one that it only waits for others.
-  void Pulse() const {
+  void SendHeartbeat() const {
     for (int distance = unsent_distance_; distance < settings_.size(); distance *= 2) {
       const auto next = pairs_.find((settings_.rank + distance) % settings_.size());
-      if (next != pairs_.end()) next->second.control.Pulse();
+      if (next != pairs_.end()) next->second.control.SendHeartbeat();
     }
   }
 
-  absl::Duration pulse_interval() const {
+  absl::Duration heartbeat_interval() const {
     if (unsent_distance_ >= settings_.size()) return absl::InfiniteDuration();
-    return std::min(settings_.timeout / 4, kLongestPulseInterval);
+    return std::min(settings_.timeout / 4, kLongestHeartbeatInterval);
   }
 
   absl::Status Meet(int connection, std::span<const int> positions, Met met) {
@@ -138,13 +138,14 @@ class Connector {
     plan.revision = static_cast<std::uint8_t>(own_revision_);
     plan.all_or_nothing = connection == 0;
     plan.partial = connection == 0 && revision_ != 0 && !IsFullMesh(settings_.size());
-    plan.pulse = [this] { Pulse(); };
-    plan.pulse_interval = pulse_interval();
+    plan.heartbeat = [this] { SendHeartbeat(); };
+    plan.heartbeat_interval = heartbeat_interval();
     for (const int position : positions) {
-      plan.peers.push_back({.rank = settings_.NameOf(position),
-                            .address = settings_.addresses[position],
-                            .dial = position < settings_.rank,
-                            .lifeline = connection == 0 ? -1 : pairs_[position].control.fd()});
+      plan.peers.push_back(
+          {.rank = settings_.NameOf(position),
+           .address = settings_.addresses[position],
+           .dial = position < settings_.rank,
+           .watched_socket = connection == 0 ? -1 : pairs_[position].control.fd()});
     }
     return MeetPeers(listener_, plan, met);
   }
@@ -193,11 +194,11 @@ class Connector {
 
   absl::Status ShareMemory() {
     const bool required = settings_.transport == Transport::kSharedMemory;
-    absl::StatusOr<Mailbox> mailbox = Mailbox::Open();
-    if (required) MUSTER_RETURN_IF_ERROR(mailbox.status());
+    absl::StatusOr<FdListener> fd_listener = FdListener::Open();
+    if (required) MUSTER_RETURN_IF_ERROR(fd_listener.status());
     Offer offer = {};
-    if (mailbox.ok()) std::ranges::copy(mailbox->ticket(), offer.begin());
-    StoreLittleEndian(&offer[sizeof(Ticket)], settings_.memory_domain);
+    if (fd_listener.ok()) std::ranges::copy(fd_listener->fd_address(), offer.begin());
+    StoreLittleEndian(&offer[sizeof(FdAddress)], settings_.memory_domain);
     for (const auto& [position, pair] : later()) pair.control.Send(offer);
     for (auto& [position, pair] : earlier()) MUSTER_RETURN_IF_ERROR(AnswerOffer(position, pair));
 
@@ -212,15 +213,15 @@ class Connector {
       }
     }
     if (senders.empty()) return absl::OkStatus();
-    MUSTER_RETURN_IF_ERROR(mailbox.status());
-    return TakeDeliveries(*mailbox, senders);
+    MUSTER_RETURN_IF_ERROR(fd_listener.status());
+    return TakeReceivedFds(*fd_listener, senders);
   }
 
   // The unix socket replaces the TCP one, as it wakes a sleeper at a fraction of the cost.
   absl::Status AnswerOffer(int position, Pair& pair) {
     Offer offer = {};
     MUSTER_RETURN_IF_ERROR(Receive(position, offer));
-    absl::StatusOr<SentSegment> sent = DeliverSegment(offer);
+    absl::StatusOr<SentSegment> sent = SendSegmentToPeer(offer);
     pair.control.Send(sent.ok() ? kYes : kNo);
     if (sent.ok()) {
       pair.control = {std::move(sent->socket), pair.control.revision()};
@@ -231,25 +232,26 @@ class Connector {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<SentSegment> DeliverSegment(const Offer& offer) const {
-    if (LoadLittleEndian<std::uint32_t>(&offer[sizeof(Ticket)]) != settings_.memory_domain) {
+  absl::StatusOr<SentSegment> SendSegmentToPeer(const Offer& offer) const {
+    if (LoadLittleEndian<std::uint32_t>(&offer[sizeof(FdAddress)]) != settings_.memory_domain) {
       return absl::UnavailableError("it is in another memory domain");
     }
-    Ticket ticket = {};
-    std::copy_n(offer.begin(), ticket.size(), ticket.begin());
-    if (ticket == Ticket{}) return absl::UnavailableError("it has no unix socket");
-    return SendSegment(ticket, settings_.rank, ShmSegmentBytes(capacity()));
+    FdAddress fd_address = {};
+    std::copy_n(offer.begin(), fd_address.size(), fd_address.begin());
+    if (fd_address == FdAddress{}) return absl::UnavailableError("it has no unix socket");
+    return SendSegment(fd_address, settings_.rank, ShmSegmentBytes(capacity()));
   }
 
-  absl::Status TakeDeliveries(Mailbox& mailbox, std::span<const int> senders) {
-    MUSTER_ASSIGN_OR_RETURN(std::vector<Delivery> deliveries, mailbox.Collect());
+  absl::Status TakeReceivedFds(FdListener& fd_listener, std::span<const int> senders) {
+    MUSTER_ASSIGN_OR_RETURN(std::vector<ReceivedFd> received_fds, fd_listener.Collect());
     for (const int position : senders) {
-      const auto delivery = std::ranges::find(deliveries, position, &Delivery::from);
-      if (delivery == deliveries.end()) return CannotShare(position, "its segment did not arrive");
-      absl::StatusOr<Segment> segment = MapSegment(delivery->file, ShmSegmentBytes(capacity()));
+      const auto received_fd = std::ranges::find(received_fds, position, &ReceivedFd::from);
+      if (received_fd == received_fds.end())
+        return CannotShare(position, "its segment did not arrive");
+      absl::StatusOr<Segment> segment = MapSegment(received_fd->file, ShmSegmentBytes(capacity()));
       if (!segment.ok()) return CannotShare(position, segment.status().message());
       Pair& pair = pairs_[position];
-      pair.control = {std::move(delivery->socket), pair.control.revision()};
+      pair.control = {std::move(received_fd->socket), pair.control.revision()};
       pair.segment = *std::move(segment);
     }
     return absl::OkStatus();
@@ -264,21 +266,22 @@ class Connector {
          progress = channel.Receive(message)) {
       if (progress == kWhole) return absl::OkStatus();
       const absl::Time now = MonotonicNow();
-      if (progress == kPulse) heard = now;
+      if (progress == kHeartbeat) heard = now;
       if (now >= heard + settings_.timeout) {
         return CannotConnect(
             settings_, position, absl::StatusCode::kDeadlineExceeded,
             absl::StrCat("it has been inactive for ", HumanDuration(settings_.timeout)));
       }
-      if (now >= pulsed_ + pulse_interval()) {
-        pulsed_ = now;
-        Pulse();
+      if (now >= heartbeat_sent_at_ + heartbeat_interval()) {
+        heartbeat_sent_at_ = now;
+        SendHeartbeat();
       }
       std::array<pollfd, 2> fds = {
           {{.fd = channel.fd(), .events = POLLIN},
            {.fd = cancellation != nullptr ? cancellation->fd() : -1, .events = POLLIN}}};
       MUSTER_RETURN_IF_ERROR(CheckInterrupt());
-      const absl::Time wake = std::min(heard + settings_.timeout, pulsed_ + pulse_interval());
+      const absl::Time wake =
+          std::min(heard + settings_.timeout, heartbeat_sent_at_ + heartbeat_interval());
       poll(fds.data(), fds.size(), PollTimeout(WakeBy(wake)));
       if (cancellation != nullptr && cancellation->cancelled()) return cancellation->reason();
     }
@@ -301,7 +304,7 @@ class Connector {
 
   // How far away the next rank is that waits for this one's news of revisions, if any does.
   int unsent_distance_ = settings_.size();
-  absl::Time pulsed_ = MonotonicNow();
+  absl::Time heartbeat_sent_at_ = MonotonicNow();
 };
 
 }  // namespace

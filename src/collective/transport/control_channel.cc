@@ -11,21 +11,21 @@
 namespace muster {
 namespace {
 
-// A message's first byte, unless it is a farewell.
+// A message's first byte, unless it is a close reason.
 constexpr std::byte kWake{0};
-constexpr std::byte kRollCall{1};
+constexpr std::byte kPing{1};
 constexpr std::byte kPresent{2};
-constexpr std::byte kStance{4};
-constexpr std::byte kInquiry{5};
+constexpr std::byte kPeerProgress{4};
+constexpr std::byte kBlameRequest{5};
 
-// Offsets in a stance.
+// Offsets in a progress report.
 constexpr std::size_t kCall = 1;
 constexpr std::size_t kCollectives = kCall + FrameHeader::kBytes;
 constexpr std::size_t kSends = kCollectives + 8;
 constexpr std::size_t kReceives = kSends + 8;
-constexpr std::size_t kStanceBytes = kReceives + 8;
+constexpr std::size_t kPeerProgressBytes = kReceives + 8;
 
-constexpr std::size_t kInquiryBytes = 9;
+constexpr std::size_t kBlameRequestBytes = 9;
 
 }  // namespace
 
@@ -35,21 +35,21 @@ void ControlChannel::Write(std::span<const std::byte> message) const {
 
 void ControlChannel::Wake() const { Write({&kWake, 1}); }
 
-void ControlChannel::CallRoll() {
+void ControlChannel::Ping() {
   asked_ = answered_ = false;
-  roll_call_queued_ = std::exchange(roll_call_out_, true);
-  if (!roll_call_queued_) Write({&kRollCall, 1});
+  ping_queued_ = std::exchange(ping_out_, true);
+  if (!ping_queued_) Write({&kPing, 1});
 }
 
 void ControlChannel::NoteAnswer() {
-  roll_call_out_ = false;
+  ping_out_ = false;
   answered_ = true;
-  if (roll_call_queued_) CallRoll();
+  if (ping_queued_) Ping();
 }
 
-void ControlChannel::Answer(const Stance& own) const {
+void ControlChannel::Answer(const PeerProgress& own) const {
   if (revision_ == 0) return Write({&kPresent, 1});
-  std::array<std::byte, kStanceBytes> bytes = {kStance};
+  std::array<std::byte, kPeerProgressBytes> bytes = {kPeerProgress};
   std::memcpy(&bytes[kCall], FrameHeader(own.call, 0).data(), FrameHeader::kBytes);
   StoreLittleEndian(&bytes[kCollectives], own.collectives);
   StoreLittleEndian(&bytes[kSends], own.sends);
@@ -57,14 +57,14 @@ void ControlChannel::Answer(const Stance& own) const {
   Write(bytes);
 }
 
-void ControlChannel::Inquire(absl::Duration timeout) const {
+void ControlChannel::RequestBlame(absl::Duration timeout) const {
   if (revision_ == 0) return;
-  std::array<std::byte, kInquiryBytes> bytes = {kInquiry};
+  std::array<std::byte, kBlameRequestBytes> bytes = {kBlameRequest};
   StoreLittleEndian(&bytes[1], static_cast<std::uint64_t>(absl::ToInt64Microseconds(timeout)));
   Write(bytes);
 }
 
-void ControlChannel::Read(const Stance& own) {
+void ControlChannel::Read(const PeerProgress& own) {
   const ssize_t count = recv(fd(), &unread_[filled_], unread_.size() - filled_, 0);
   if (count <= 0) {
     ended_ = ended_ || count == 0 || !ShouldRetry(errno);
@@ -81,22 +81,22 @@ void ControlChannel::Read(const Stance& own) {
   std::memmove(unread_.data(), rest.data(), filled_);
 }
 
-std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const Stance& own) {
+std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const PeerProgress& own) {
   const std::byte kind = bytes.front();
-  if (kind == Farewell::kFirstByte) {
-    ParsedFarewell parsed = ParseFarewell(bytes);
-    farewell_ = std::move(parsed.farewell);
-    ended_ = parsed.malformed || farewell_;
+  if (kind == CloseReason::kFirstByte) {
+    ParsedCloseReason parsed = ParseCloseReason(bytes);
+    close_reason_ = std::move(parsed.close_reason);
+    ended_ = parsed.malformed || close_reason_;
     return 0;
   }
-  if (kind == kStance) return ParseStance(bytes);
-  if (kind == kInquiry) {
-    if (bytes.size() < kInquiryBytes) return 0;
+  if (kind == kPeerProgress) return ParsePeerProgress(bytes);
+  if (kind == kBlameRequest) {
+    if (bytes.size() < kBlameRequestBytes) return 0;
     const auto microseconds = LoadLittleEndian<std::uint64_t>(&bytes[1]);
-    inquiry_ = absl::Microseconds(static_cast<std::int64_t>(microseconds & INT64_MAX));
-    return kInquiryBytes;
+    blame_request_ = absl::Microseconds(static_cast<std::int64_t>(microseconds & INT64_MAX));
+    return kBlameRequestBytes;
   }
-  if (kind == kRollCall) {
+  if (kind == kPing) {
     asked_ = true;
     Answer(own);
   }
@@ -105,18 +105,18 @@ std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const Stance
   return 1;
 }
 
-std::size_t ControlChannel::ParseStance(std::span<const std::byte> bytes) {
-  if (bytes.size() < kStanceBytes) return 0;
+std::size_t ControlChannel::ParsePeerProgress(std::span<const std::byte> bytes) {
+  if (bytes.size() < kPeerProgressBytes) return 0;
   FrameHeader header;
   std::memcpy(header.data(), &bytes[kCall], FrameHeader::kBytes);
   ended_ = !header.plausible();
   if (ended_) return 0;
-  stance_ = {.call = header.call(),
-             .collectives = LoadLittleEndian<std::uint64_t>(&bytes[kCollectives]),
-             .sends = LoadLittleEndian<std::uint64_t>(&bytes[kSends]),
-             .receives = LoadLittleEndian<std::uint64_t>(&bytes[kReceives])};
+  peer_progress_ = {.call = header.call(),
+                    .collectives = LoadLittleEndian<std::uint64_t>(&bytes[kCollectives]),
+                    .sends = LoadLittleEndian<std::uint64_t>(&bytes[kSends]),
+                    .receives = LoadLittleEndian<std::uint64_t>(&bytes[kReceives])};
   NoteAnswer();
-  return kStanceBytes;
+  return kPeerProgressBytes;
 }
 
 }  // namespace muster

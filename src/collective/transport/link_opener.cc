@@ -18,16 +18,19 @@ bool IsReady(pollfd entry) { return poll(&entry, 1, 0) > 0; }
 absl::StatusOr<std::unique_ptr<LinkOpener>> LinkOpener::Create(Options options) {
   const Settings& settings = *options.settings;
   MUSTER_ASSIGN_OR_RETURN(
-      std::unique_ptr<Usher> usher,
-      Usher::Create(options.acceptor, {.token = settings.token,
-                                       .peers = settings.addresses.size() *
-                                                static_cast<std::size_t>(settings.connections),
-                                       .refuse_other_tokens = false}));
-  return std::unique_ptr<LinkOpener>(new LinkOpener(std::move(options), std::move(usher)));
+      std::unique_ptr<AcceptorHandle> handle,
+      AcceptorHandle::Create(
+          options.acceptor,
+          {.token = settings.token,
+           .peers = settings.addresses.size() * static_cast<std::size_t>(settings.connections),
+           .refuse_other_tokens = false}));
+  return std::unique_ptr<LinkOpener>(new LinkOpener(std::move(options), std::move(handle)));
 }
 
-LinkOpener::LinkOpener(Options options, std::unique_ptr<Usher> usher)
-    : options_(std::move(options)), settings_(*options_.settings), usher_(std::move(usher)) {
+LinkOpener::LinkOpener(Options options, std::unique_ptr<AcceptorHandle> handle)
+    : options_(std::move(options)),
+      settings_(*options_.settings),
+      acceptor_handle_(std::move(handle)) {
   for (int connection = 0; connection <= settings_.connections; ++connection) {
     plans_.push_back(settings_.PlanFor(connection));
     plans_.back().generation = options_.id;
@@ -47,9 +50,10 @@ void LinkOpener::Want(int position) {
 
 absl::Status LinkOpener::Start(int position, Attempt& attempt) {
   attempt.peer = {.rank = settings_.NameOf(position), .address = settings_.addresses[position]};
-  if (const auto ticket = options_.tickets.find(position); ticket != options_.tickets.end()) {
+  if (const auto fd_address = options_.fd_addresses.find(position);
+      fd_address != options_.fd_addresses.end()) {
     absl::StatusOr<SentSegment> sent =
-        SendSegment(ticket->second, settings_.rank, ShmSegmentBytes(kLinkCapacity));
+        SendSegment(fd_address->second, settings_.rank, ShmSegmentBytes(kLinkCapacity));
     if (absl::IsResourceExhausted(sent.status())) return sent.status();
     if (!sent.ok()) {
       return CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
@@ -68,7 +72,7 @@ absl::Status LinkOpener::Start(int position, Attempt& attempt) {
   return absl::OkStatus();
 }
 
-int LinkOpener::Lifeline(const Attempt& attempt) {
+int LinkOpener::WatchedSocket(const Attempt& attempt) {
   if (attempt.sockets.empty()) return attempt.sent.socket.get();
   const auto socket = std::ranges::find_if(attempt.sockets, &UniqueFd::valid);
   return attempt.dialers.empty() && socket != attempt.sockets.end() ? socket->get() : -1;
@@ -81,11 +85,11 @@ bool LinkOpener::IsWhole(const Attempt& attempt) {
 
 void LinkOpener::Watch(std::vector<pollfd>& fds) const {
   if (!error_.ok()) return;
-  usher_->Watch(fds);
-  if (options_.mailbox) options_.mailbox->Watch(fds);
+  acceptor_handle_->Watch(fds);
+  if (options_.fd_listener) options_.fd_listener->Watch(fds);
   for (const auto& [position, attempt] : attempts_) {
     for (const auto& [connection, dialer] : attempt.dialers) fds.push_back(dialer.Watch());
-    fds.push_back({.fd = Lifeline(attempt), .events = POLLRDHUP});
+    fds.push_back({.fd = WatchedSocket(attempt), .events = POLLRDHUP});
   }
 }
 
@@ -93,10 +97,10 @@ void LinkOpener::Serve() {
   // A peer may do its part and leave, so only what had ended before this look counts.
   std::vector<int> gone;
   for (const auto& [position, attempt] : attempts_) {
-    if (IsReady({.fd = Lifeline(attempt), .events = POLLRDHUP})) gone.push_back(position);
+    if (IsReady({.fd = WatchedSocket(attempt), .events = POLLRDHUP})) gone.push_back(position);
   }
   if (error_.ok()) error_.Update(ServeCallers());
-  if (error_.ok() && options_.mailbox) error_.Update(ServeMailbox());
+  if (error_.ok() && options_.fd_listener) error_.Update(ServeFdListener());
   for (auto entry = attempts_.begin(); entry != attempts_.end() && error_.ok();) {
     auto& [position, attempt] = *entry;
     error_ = ServeDialers(attempt);
@@ -114,9 +118,10 @@ void LinkOpener::Serve() {
 }
 
 absl::Status LinkOpener::ServeCallers() {
-  MUSTER_ASSIGN_OR_RETURN(std::vector<Caller> callers, usher_->Serve([this](const Hello& hello) {
-    return hello.generation == options_.id;
-  }));
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Caller> callers,
+                          acceptor_handle_->Serve([this](const Hello& hello) {
+                            return hello.generation == options_.id;
+                          }));
   for (Caller& caller : callers) {
     const Hello& hello = caller.hello;
     const std::vector<int>& names = settings_.rank_names;
@@ -132,7 +137,7 @@ absl::Status LinkOpener::ServeCallers() {
                      connection < std::ssize(attempt->second.sockets) &&
                      !Dials(position, connection);
     const Answer answer = {
-        .verdict = due ? HandshakeVerdict::kWelcome : HandshakeVerdict::kUnexpected,
+        .verdict = due ? HandshakeVerdict::kAccepted : HandshakeVerdict::kUnexpected,
         .rank = plans_[0].rank,
         .terms = plans_[0].terms,
         .revision = kCollectiveRevision};
@@ -144,13 +149,13 @@ absl::Status LinkOpener::ServeCallers() {
   return absl::OkStatus();
 }
 
-absl::Status LinkOpener::ServeMailbox() {
-  MUSTER_ASSIGN_OR_RETURN(std::vector<Delivery> deliveries, options_.mailbox->Collect());
-  for (Delivery& delivery : deliveries) {
-    if (!options_.tickets.contains(delivery.from)) continue;
-    Want(delivery.from);
-    const auto attempt = attempts_.find(delivery.from);
-    if (attempt != attempts_.end()) attempt->second.received = std::move(delivery);
+absl::Status LinkOpener::ServeFdListener() {
+  MUSTER_ASSIGN_OR_RETURN(std::vector<ReceivedFd> received_fds, options_.fd_listener->Collect());
+  for (ReceivedFd& received_fd : received_fds) {
+    if (!options_.fd_addresses.contains(received_fd.from)) continue;
+    Want(received_fd.from);
+    const auto attempt = attempts_.find(received_fd.from);
+    if (attempt != attempts_.end()) attempt->second.received = std::move(received_fd);
   }
   return absl::OkStatus();
 }

@@ -32,8 +32,8 @@ class LinkOpener {
     std::uint64_t id = 0;  // The communicator's own, in place of a generation that may be reused.
 
     // This rank's, and by position those of the ranks that it shares memory with.
-    std::optional<Mailbox> mailbox;
-    std::map<int, Ticket> tickets;
+    std::optional<FdListener> fd_listener;
+    std::map<int, FdAddress> fd_addresses;
 
     std::set<int> linked;  // Positions that need no link.
   };
@@ -63,25 +63,25 @@ class LinkOpener {
 
     // Each rank delivers a segment. The later one's is used, and the other is only a sign of life.
     SentSegment sent;
-    std::optional<Delivery> received;
+    std::optional<ReceivedFd> received;
   };
 
-  LinkOpener(Options options, std::unique_ptr<Usher> usher);
+  LinkOpener(Options options, std::unique_ptr<AcceptorHandle> handle);
 
   bool Dials(int position, int connection) const;
   absl::Status Start(int position, Attempt& attempt);
   absl::Status ServeCallers();
-  absl::Status ServeMailbox();
+  absl::Status ServeFdListener();
   absl::Status ServeDialers(Attempt& attempt);
   absl::Status Complete(int position, Attempt& attempt);
 
   // A socket whose end means that the peer is gone, once nothing else would show that; or -1.
-  static int Lifeline(const Attempt& attempt);
+  static int WatchedSocket(const Attempt& attempt);
   static bool IsWhole(const Attempt& attempt);
 
   Options options_;
   const Settings& settings_;
-  std::unique_ptr<Usher> usher_;
+  std::unique_ptr<AcceptorHandle> acceptor_handle_;
   std::vector<Rendezvous> plans_;  // By connection.
   std::map<int, Attempt> attempts_;
   std::vector<Connection> opened_;

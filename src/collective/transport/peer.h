@@ -27,12 +27,12 @@ struct Peer : Connection {
   std::uint64_t sends = 0;
   std::uint64_t receives = 0;
 
-  bool in_call = false;  // Whether the current call has used the lane.
-  Lane lane;
+  bool in_call = false;  // Whether the current call has used the queue.
+  PeerQueue queue;
 
   bool ended() const { return control != nullptr && control->ended(); }
 
-  // Whether its end of the connection is known to be up, so that it would have said farewell.
+  // Whether its end of the connection is known to be up, so that it would have sent a close reason.
   bool confirmed() const { return control != nullptr && (!opened_late || control->heard()); }
 };
 

@@ -14,7 +14,7 @@ namespace muster {
 
 // The current call's traffic with one peer: a queue of messages to it, and one message from it. A
 // message is one frame, or is `cut` into frames of the link's stride.
-class Lane {
+class PeerQueue {
  public:
   static constexpr std::size_t kMaxUnsent = 32;
 
@@ -48,7 +48,7 @@ class Lane {
     uncut_ = cut ? payload.size() : 0;
   }
 
-  // Each moves at most one frame of a long message, so that no lane starves another.
+  // Each moves at most one frame of a long message, so that no queue starves another.
   Io PumpOut(Link& link) {
     Io io = Io::kBlocked;
     while (sent_ != posted_) {

@@ -7,8 +7,8 @@
 
 namespace muster {
 
-PeerRoster::PeerRoster(std::shared_ptr<const Settings> settings,
-                       std::shared_ptr<Cancellation> abort, std::vector<Connection> connections)
+PeerTable::PeerTable(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
+                     std::vector<Connection> connections)
     : settings_(std::move(settings)),
       abort_(std::move(abort)),
       cancellation_(settings_->cancellation.get()),
@@ -20,7 +20,7 @@ PeerRoster::PeerRoster(std::shared_ptr<const Settings> settings,
   fds_.reserve((3 * peers_.size()) + 2);
 }
 
-Peer& PeerRoster::Add(int position) {
+Peer& PeerTable::Add(int position) {
   auto& peer = by_position_[position] = std::make_unique<Peer>();
   peer->position = position;
   peer->name = settings_->NameOf(position);
@@ -30,35 +30,36 @@ Peer& PeerRoster::Add(int position) {
   return *peer;
 }
 
-Peer& PeerRoster::Reach(int position) {
+Peer& PeerTable::Reach(int position) {
   opener_->Want(position);
   return Add(position);
 }
 
-void PeerRoster::set_opener(std::unique_ptr<LinkOpener> opener) {
+void PeerTable::set_opener(std::unique_ptr<LinkOpener> opener) {
   opener_ = std::move(opener);
   if (opener_ != nullptr) AdoptOpened();
 }
 
-absl::Status PeerRoster::opener_error() const {
-  if (guest_ != nullptr && !guest_->error().ok()) return guest_->error();
+absl::Status PeerTable::opener_error() const {
+  if (other_opener_ != nullptr && !other_opener_->error().ok()) return other_opener_->error();
   return opener_ != nullptr ? opener_->error() : absl::OkStatus();
 }
 
-void PeerRoster::AdoptOpened() {
+void PeerTable::AdoptOpened() {
   for (Connection& connection : opener_->TakeOpened()) {
     const int position = connection.position;
     Peer& peer = by_position_[position] != nullptr ? *by_position_[position] : Add(position);
     const std::lock_guard lock(mutex_);
     static_cast<Connection&>(peer) = std::move(connection);
     peer.opened_late = true;
-    // This also shows the peer that from now on only a death ends the channel without a farewell.
-    peer.control->CallRoll();
-    if (farewell_) peer.control->Close(*farewell_);
+    // This also shows the peer that from now on only a death ends the channel without a close
+    // reason.
+    peer.control->Ping();
+    if (close_reason_) peer.control->Close(*close_reason_);
   }
 }
 
-void PeerRoster::Poll(absl::Time deadline, const Scene& scene) {
+void PeerTable::Poll(absl::Time deadline, const CallContext& context) {
   fds_.push_back({.fd = abort_->fd(), .events = POLLIN});
   if (cancellation_ != nullptr) fds_.push_back({.fd = cancellation_->fd(), .events = POLLIN});
   const std::size_t controls = fds_.size();
@@ -68,14 +69,14 @@ void PeerRoster::Poll(absl::Time deadline, const Scene& scene) {
   }
   const std::size_t openers = fds_.size();
   if (opener_ != nullptr) opener_->Watch(fds_);
-  if (guest_ != nullptr) guest_->Watch(fds_);
+  if (other_opener_ != nullptr) other_opener_->Watch(fds_);
 
   if (poll(fds_.data(), fds_.size(), PollTimeout(deadline)) > 0) {
     for (std::size_t i = 0; i < peers_.size(); ++i) {
-      if (fds_[controls + i].revents != 0) peers_[i]->control->Read(scene.Toward(*peers_[i]));
+      if (fds_[controls + i].revents != 0) peers_[i]->control->Read(context.Toward(*peers_[i]));
     }
     if (std::ranges::any_of(std::span(fds_).subspan(openers), &pollfd::revents)) {
-      if (guest_ != nullptr) guest_->Serve();
+      if (other_opener_ != nullptr) other_opener_->Serve();
       if (opener_ != nullptr) opener_->Serve();
       if (opener_ != nullptr) AdoptOpened();
     }
@@ -83,12 +84,12 @@ void PeerRoster::Poll(absl::Time deadline, const Scene& scene) {
   fds_.clear();
 }
 
-void PeerRoster::SayFarewell(Farewell farewell) {
+void PeerTable::SendCloseReasons(CloseReason close_reason) {
   const std::lock_guard lock(mutex_);
-  if (farewell_) return;
-  farewell_ = std::move(farewell);
+  if (close_reason_) return;
+  close_reason_ = std::move(close_reason);
   for (const Peer* peer : peers_) {
-    if (peer->control != nullptr) peer->control->Close(*farewell_);
+    if (peer->control != nullptr) peer->control->Close(*close_reason_);
   }
 }
 

@@ -20,11 +20,11 @@
 namespace muster {
 
 // The peers that this rank has links with or wants links with, and all that it hears from them
-// outside of frames. Not thread-safe, except for SayFarewell().
-class PeerRoster {
+// outside of frames. Not thread-safe, except for SendCloseReasons().
+class PeerTable {
  public:
-  PeerRoster(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-             std::vector<Connection> connections);
+  PeerTable(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
+            std::vector<Connection> connections);
 
   const Settings& settings() const { return *settings_; }
   std::span<Peer* const> peers() const { return peers_; }
@@ -40,7 +40,7 @@ class PeerRoster {
   void set_opener(std::unique_ptr<LinkOpener> opener);
 
   // While it is set, Poll() also serves the opener of another communicator.
-  void set_guest(LinkOpener* guest) { guest_ = guest; }
+  void set_other_opener(LinkOpener* other_opener) { other_opener_ = other_opener; }
   absl::Status opener_error() const;
 
   Cancellation& abort() { return *abort_; }
@@ -51,10 +51,10 @@ class PeerRoster {
 
   // What the next Poll() waits for, besides control channels, openers and cancellations.
   std::vector<pollfd>& watched() { return fds_; }
-  void Poll(absl::Time deadline, const Scene& scene);
+  void Poll(absl::Time deadline, const CallContext& context);
 
   // Only the first counts.
-  void SayFarewell(Farewell farewell);
+  void SendCloseReasons(CloseReason close_reason);
 
  private:
   Peer& Add(int position);
@@ -66,13 +66,13 @@ class PeerRoster {
   const Cancellation* const cancellation_;
   std::vector<std::unique_ptr<Peer>> by_position_;
   std::unique_ptr<LinkOpener> opener_;
-  LinkOpener* guest_ = nullptr;
+  LinkOpener* other_opener_ = nullptr;
   std::vector<pollfd> fds_;
 
   // Guards the writing of these two and of each peer's `control`, and their reading by others.
   std::mutex mutex_;
   std::vector<Peer*> peers_;
-  std::optional<Farewell> farewell_;
+  std::optional<CloseReason> close_reason_;
 };
 
 }  // namespace muster

@@ -19,140 +19,141 @@ bool IsFault(Io io) { return io == Io::kClosed || io == Io::kMismatch; }
 
 }  // namespace
 
-Mesh::Mesh(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-           std::vector<Connection> connections)
-    : roster_(std::move(settings), std::move(abort), std::move(connections)),
-      scene_{.name = roster_.settings().NameOf(roster_.settings().rank)} {
-  set_timeout(roster_.settings().timeout);
-  in_call_.reserve(roster_.peers().size());
+ProgressEngine::ProgressEngine(std::shared_ptr<const Settings> settings,
+                               std::shared_ptr<Cancellation> abort,
+                               std::vector<Connection> connections)
+    : peer_table_(std::move(settings), std::move(abort), std::move(connections)),
+      context_{.name = peer_table_.settings().NameOf(peer_table_.settings().rank)} {
+  set_timeout(peer_table_.settings().timeout);
+  in_call_.reserve(peer_table_.peers().size());
 }
 
-Mesh::~Mesh() {
+ProgressEngine::~ProgressEngine() {
   Check().IgnoreError();
-  SayFarewell(nullptr);
+  SendCloseReasons(nullptr);
 }
 
-absl::Status Mesh::Check() {
+absl::Status ProgressEngine::Check() {
   if (!failure_.ok()) return failure_;
-  const Cancellation* cancelled = roster_.Cancelled();
+  const Cancellation* cancelled = peer_table_.Cancelled();
   return cancelled != nullptr ? GiveUp(cancelled->reason()) : absl::OkStatus();
 }
 
-absl::Status Mesh::BeginSend(int to, ConstArray array) {
+absl::Status ProgressEngine::BeginSend(int to, ConstArray array) {
   Peer& peer = Use(to);
-  scene_.call = scene_.send = {.number = peer.sends++,
-                               .operation = Operation::kSend,
-                               .type = array.type,
-                               .detail = static_cast<std::uint32_t>(peer.name),
-                               .count = array.count};
-  recorder_.Begin({scene_.call, 0}, Algorithm::kDirect);
-  if (peer.ended()) return Fail(Departure(scene_, peer, roster_.peers()));
-  Relabel(scene_.call);
+  context_.call = context_.send = {.number = peer.sends++,
+                                   .operation = Operation::kSend,
+                                   .type = array.type,
+                                   .detail = static_cast<std::uint32_t>(peer.name),
+                                   .count = array.count};
+  recorder_.Begin({context_.call, 0}, Algorithm::kDirect);
+  if (peer.ended()) return Fail(Departure(context_, peer, peer_table_.peers()));
+  Relabel(context_.call);
   Send(to, {static_cast<const std::byte*>(array.data), array.bytes()});
   return absl::OkStatus();
 }
 
-void Mesh::BeginReceive(int from, Array array) {
+void ProgressEngine::BeginReceive(int from, Array array) {
   Peer& peer = Use(from);
   Call send = {.number = peer.receives++,
                .operation = Operation::kSend,
                .type = array.type,
-               .detail = static_cast<std::uint32_t>(scene_.name),
+               .detail = static_cast<std::uint32_t>(context_.name),
                .count = array.count};
-  scene_.call = send;
-  scene_.call.operation = Operation::kReceive;
-  scene_.call.detail = static_cast<std::uint32_t>(peer.name);
-  recorder_.Begin({scene_.call, 0}, Algorithm::kDirect);
+  context_.call = send;
+  context_.call.operation = Operation::kReceive;
+  context_.call.detail = static_cast<std::uint32_t>(peer.name);
+  recorder_.Begin({context_.call, 0}, Algorithm::kDirect);
   Relabel(send);
   Receive(from, {static_cast<std::byte*>(array.data), array.bytes()});
 }
 
-void Mesh::Queue(int to, std::span<const std::byte> payload, bool cut) {
+void ProgressEngine::Queue(int to, std::span<const std::byte> payload, bool cut) {
   Peer& peer = Use(to);
   // Most frames go at once. Await() repeats one that does not, and so finds a closed link too.
   Link* link = peer.link.get();
-  const bool sent = link != nullptr && peer.lane.unsent() == 0 &&
+  const bool sent = link != nullptr && peer.queue.unsent() == 0 &&
                     (!cut || payload.size() <= link->stride()) &&
                     link->Send(label_, payload) == Io::kDone;
-  if (!sent) peer.lane.Post(label_, payload, cut);
+  if (!sent) peer.queue.Post(label_, payload, cut);
 }
 
-absl::Status Mesh::Await(std::size_t unsent) {
+absl::Status ProgressEngine::Await(std::size_t unsent) {
   backoff_.Reset();
   while (true) {
-    if (const Cancellation* cancelled = roster_.Cancelled()) return GiveUp(cancelled->reason());
+    if (const Cancellation* cancelled = peer_table_.Cancelled()) return GiveUp(cancelled->reason());
     Pass pass = Pump(unsent);
     if (!pass.moved && !pass.complete && !Pause(unsent)) {
       MUSTER_RETURN_IF_ERROR(Sleep(unsent, pass));
     }
-    if (pass.fault == Io::kMismatch) return Fail(WrongFrame(scene_, *pass.faulty));
+    if (pass.fault == Io::kMismatch) return Fail(WrongFrame(context_, *pass.faulty));
     if (pass.fault == Io::kClosed) {
-      return Fail(Inquest(roster_, scene_, timeout()).OnDeparture(*pass.faulty));
+      return Fail(StallDiagnoser(peer_table_, context_, timeout()).OnDeparture(*pass.faulty));
     }
     if (pass.complete) return absl::OkStatus();
     if (pass.moved) backoff_.Reset();
   }
 }
 
-void Mesh::Release() {
+void ProgressEngine::Release() {
   for (Peer* peer : in_call_) {
-    if (peer->lane.TakeLoan()) peer->link->Release();
+    if (peer->queue.TakeLoan()) peer->link->Release();
   }
 }
 
-absl::Status Mesh::Finish() {
-  if (std::ranges::any_of(in_call_, [](const Peer* peer) { return peer->lane.busy(); })) {
+absl::Status ProgressEngine::Finish() {
+  if (std::ranges::any_of(in_call_, [](const Peer* peer) { return peer->queue.busy(); })) {
     MUSTER_RETURN_IF_ERROR(Await());
   }
   for (Peer* peer : in_call_) {
     peer->in_call = false;
-    peer->lane.Clear();
+    peer->queue.Clear();
   }
   in_call_.clear();
-  next_call_.store(scene_.collectives, std::memory_order_relaxed);
+  next_call_.store(context_.collectives, std::memory_order_relaxed);
   recorder_.Complete();
   return absl::OkStatus();
 }
 
 // A fault counts as movement, so that nobody waits after one.
-Mesh::Pass Mesh::Pump(std::size_t unsent) {
+ProgressEngine::Pass ProgressEngine::Pump(std::size_t unsent) {
   Pass pass;
   for (Peer* peer : in_call_) {
-    Lane& lane = peer->lane;
+    PeerQueue& queue = peer->queue;
     if (peer->link != nullptr) {
-      const Io out = lane.PumpOut(*peer->link);
-      const Io in = IsFault(out) ? out : lane.PumpIn(*peer->link);
+      const Io out = queue.PumpOut(*peer->link);
+      const Io in = IsFault(out) ? out : queue.PumpIn(*peer->link);
       if (IsFault(in)) return {.moved = true, .complete = false, .fault = in, .faulty = peer};
       pass.moved |= out != Io::kBlocked || in != Io::kBlocked;
     }
-    if (lane.busy(unsent)) pass.complete = false;
+    if (queue.busy(unsent)) pass.complete = false;
   }
   return pass;
 }
 
-bool Mesh::Pause(std::size_t unsent) {
+bool ProgressEngine::Pause(std::size_t unsent) {
   if (!backoff_.core_is_shared()) return backoff_.Pause(/*awaits_other_cores=*/false);
   const int processor = sched_getcpu();
   bool all_apart = true;
   for (Peer* peer : in_call_) {
     const bool apart = peer->link != nullptr && peer->link->RunsApartFrom(processor);
-    if (peer->lane.busy(unsent)) all_apart &= apart;
+    if (peer->queue.busy(unsent)) all_apart &= apart;
   }
   return backoff_.Pause(all_apart);
 }
 
 // Returns once a pass has moved something, and leaves that pass in `pass`.
-absl::Status Mesh::Sleep(std::size_t unsent, Pass& pass) {
-  Inquest inquest(roster_, scene_, timeout());
+absl::Status ProgressEngine::Sleep(std::size_t unsent, Pass& pass) {
+  StallDiagnoser diagnoser(peer_table_, context_, timeout());
   while (!pass.moved) {
-    if (std::optional<Failure> failure = inquest.Review()) return Fail(*failure);
+    if (std::optional<Failure> failure = diagnoser.Review()) return Fail(*failure);
     for (Peer* peer : in_call_) {
       if (peer->link == nullptr) continue;
-      peer->link->Watch(peer->lane.unsent() != 0, peer->lane.expecting(), roster_.watched());
+      peer->link->Watch(peer->queue.unsent() != 0, peer->queue.expecting(), peer_table_.watched());
     }
     pass = Pump(unsent);
     // Polled even after a move, or wake-ups that were not needed would pile up unread.
-    MUSTER_RETURN_IF_ERROR(Doze(pass.moved ? absl::InfinitePast() : inquest.next_review()));
+    MUSTER_RETURN_IF_ERROR(PollUntil(pass.moved ? absl::InfinitePast() : diagnoser.next_review()));
     for (Peer* peer : in_call_) {
       if (peer->link != nullptr) peer->link->StopWatching();
     }
@@ -161,53 +162,54 @@ absl::Status Mesh::Sleep(std::size_t unsent, Pass& pass) {
   return absl::OkStatus();
 }
 
-absl::Status Mesh::Doze(absl::Time deadline) {
-  roster_.Poll(WakeBy(deadline), scene_);
+absl::Status ProgressEngine::PollUntil(absl::Time deadline) {
+  peer_table_.Poll(WakeBy(deadline), context_);
   if (const absl::Status interrupt = CheckInterrupt(); !interrupt.ok()) return GiveUp(interrupt);
   return Check();
 }
 
-absl::Status Mesh::AwaitLinks(LinkOpener& opener) {
-  roster_.set_guest(&opener);
-  const absl::Cleanup dismiss = [this] { roster_.set_guest(nullptr); };
-  Inquest inquest(roster_, scene_, timeout());
+absl::Status ProgressEngine::AwaitLinks(LinkOpener& opener) {
+  peer_table_.set_other_opener(&opener);
+  const absl::Cleanup clear_opener = [this] { peer_table_.set_other_opener(nullptr); };
+  StallDiagnoser diagnoser(peer_table_, context_, timeout());
   while (opener.busy() || !opener.error().ok()) {
-    if (std::optional<Failure> failure = inquest.Review()) return Fail(*failure);
-    MUSTER_RETURN_IF_ERROR(Doze(inquest.next_review()));
+    if (std::optional<Failure> failure = diagnoser.Review()) return Fail(*failure);
+    MUSTER_RETURN_IF_ERROR(PollUntil(diagnoser.next_review()));
   }
   return absl::OkStatus();
 }
 
-absl::Status Mesh::GiveUp(const absl::Status& reason) {
-  return Fail(LocalFailure(scene_.name, reason));
+absl::Status ProgressEngine::GiveUp(const absl::Status& reason) {
+  return Fail(LocalFailure(context_.name, reason));
 }
 
-absl::Status Mesh::Reject(int from, absl::string_view what) {
-  const Settings& settings = roster_.settings();
+absl::Status ProgressEngine::Reject(int from, absl::string_view what) {
+  const Settings& settings = peer_table_.settings();
   Peer culprit;
   culprit.name = settings.NameOf(from);
   culprit.address = settings.addresses[from];
-  return Fail(BrokenProtocol(scene_, culprit, what));
+  return Fail(BrokenProtocol(context_, culprit, what));
 }
 
-void Mesh::Abort(absl::Status reason) {
-  roster_.abort().Cancel(std::move(reason));
-  const Failure failure = LocalFailure(scene_.name, roster_.abort().reason());
-  SayFarewell(&failure);
+void ProgressEngine::Abort(absl::Status reason) {
+  peer_table_.abort().Cancel(std::move(reason));
+  const Failure failure = LocalFailure(context_.name, peer_table_.abort().reason());
+  SendCloseReasons(&failure);
 }
 
-absl::Status Mesh::Fail(const Failure& failure) {
+absl::Status ProgressEngine::Fail(const Failure& failure) {
   // Peers answer an abort by leaving, and that must not pass for the cause.
-  const Cancellation& abort = roster_.abort();
+  const Cancellation& abort = peer_table_.abort();
   failure_.Update(abort.cancelled() ? abort.reason() : failure.error);
   recorder_.Fail();
-  SayFarewell(&failure);
+  SendCloseReasons(&failure);
   return failure_;
 }
 
-void Mesh::SayFarewell(const Failure* failure) {
+void ProgressEngine::SendCloseReasons(const Failure* failure) {
   const std::uint64_t next_call = next_call_.load(std::memory_order_relaxed);
-  roster_.SayFarewell(failure != nullptr ? failure->AsFarewell(next_call) : Farewell{next_call});
+  peer_table_.SendCloseReasons(failure != nullptr ? failure->AsCloseReason(next_call)
+                                                  : CloseReason{next_call});
 }
 
 }  // namespace muster

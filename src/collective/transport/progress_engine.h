@@ -28,21 +28,21 @@ namespace muster {
 // Every frame names its call. So an algorithm must let no rank finish before it has heard, at first
 // or second hand, from every other: then no collective succeeds unless all ranks agree on it. Not
 // thread-safe, except for Abort(), the timeout and the recorder.
-class Mesh {
+class ProgressEngine {
  public:
   // How many messages to one peer may be posted and not yet sent.
-  static constexpr std::size_t kMaxUnsent = Lane::kMaxUnsent;
+  static constexpr std::size_t kMaxUnsent = PeerQueue::kMaxUnsent;
 
-  Mesh(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-       std::vector<Connection> connections);
-  Mesh(const Mesh&) = delete;
-  Mesh& operator=(const Mesh&) = delete;
-  ~Mesh();
+  ProgressEngine(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
+                 std::vector<Connection> connections);
+  ProgressEngine(const ProgressEngine&) = delete;
+  ProgressEngine& operator=(const ProgressEngine&) = delete;
+  ~ProgressEngine();
 
-  PeerRoster& roster() { return roster_; }
-  const PeerRoster& roster() const { return roster_; }
-  const Recorder& recorder() const { return recorder_; }
-  const Call& call() const { return scene_.call; }
+  PeerTable& peer_table() { return peer_table_; }
+  const PeerTable& peer_table() const { return peer_table_; }
+  const FlightRecorder& recorder() const { return recorder_; }
+  const Call& call() const { return context_.call; }
   absl::Duration timeout() const { return absl::Nanoseconds(timeout_nanoseconds_.load()); }
   void set_timeout(absl::Duration timeout) {
     timeout_nanoseconds_ = absl::ToInt64Nanoseconds(timeout);
@@ -53,12 +53,12 @@ class Mesh {
 
   // Numbers a collective, and labels what is posted or expected from now on.
   absl::Status Begin(const Call& call, Algorithm algorithm) {
-    if (!failure_.ok() || roster_.Cancelled() != nullptr) return Check();
+    if (!failure_.ok() || peer_table_.Cancelled() != nullptr) return Check();
     Call numbered = call;
-    numbered.number = scene_.collectives++;
+    numbered.number = context_.collectives++;
     Relabel(numbered);
     recorder_.Begin(label_, algorithm);
-    scene_.call = numbered;
+    context_.call = numbered;
     return absl::OkStatus();
   }
   void Relabel(const Call& call) { label_ = FrameHeader(call, 0); }
@@ -71,21 +71,23 @@ class Mesh {
   void Post(int to, std::span<const std::byte> payload) { Queue(to, payload, false); }
 
   // What a peer posts, one for each Await(). With no destination, the payload is lent.
-  void Expect(int from, std::size_t bytes) { Use(from).lane.Borrow(label_, bytes); }
+  void Expect(int from, std::size_t bytes) { Use(from).queue.Borrow(label_, bytes); }
   void Expect(int from, std::span<std::byte> payload) {
-    Use(from).lane.Expect(label_, payload, false);
+    Use(from).queue.Expect(label_, payload, false);
   }
 
   // The same two, for any length.
   void Send(int to, std::span<const std::byte> payload) { Queue(to, payload, true); }
   void Receive(int from, std::span<std::byte> payload) {
-    Use(from).lane.Expect(label_, payload, true);
+    Use(from).queue.Expect(label_, payload, true);
   }
 
   // Returns when all that is expected has come and no peer has more than `unsent` messages to go.
   absl::Status Await(std::size_t unsent = 0);
 
-  const std::byte* payload(int from) const { return roster_.Find(from)->lane.incoming().payload; }
+  const std::byte* payload(int from) const {
+    return peer_table_.Find(from)->queue.incoming().payload;
+  }
   void Release();  // Gives back every lent payload.
 
   // Returns when another communicator's links are open, and fails like Await().
@@ -94,14 +96,14 @@ class Mesh {
   // Sends what is left, and counts the call as completed.
   absl::Status Finish();
 
-  // These fail the mesh: for a fault of this rank, and for a payload that makes no sense.
+  // These fail the engine: for a fault of this rank, and for a payload that makes no sense.
   absl::Status GiveUp(const absl::Status& reason);
   absl::Status Reject(int from, absl::string_view what);
 
   void Abort(absl::Status reason);
 
  private:
-  // What one pass over the lanes came to.
+  // What one pass over the queues came to.
   struct Pass {
     bool moved = false;
     bool complete = true;
@@ -110,7 +112,7 @@ class Mesh {
   };
 
   Peer& Use(int position) {
-    Peer& peer = roster_.At(position);
+    Peer& peer = peer_table_.At(position);
     if (!peer.in_call) {
       peer.in_call = true;
       in_call_.push_back(&peer);
@@ -122,19 +124,19 @@ class Mesh {
   Pass Pump(std::size_t unsent);
   bool Pause(std::size_t unsent);
   absl::Status Sleep(std::size_t unsent, Pass& pass);
-  absl::Status Doze(absl::Time deadline);
+  absl::Status PollUntil(absl::Time deadline);
   absl::Status Fail(const Failure& failure);
-  void SayFarewell(const Failure* failure);
+  void SendCloseReasons(const Failure* failure);
 
-  PeerRoster roster_;
-  Scene scene_;
+  PeerTable peer_table_;
+  CallContext context_;
   FrameHeader label_;
   std::vector<Peer*> in_call_;
   Backoff backoff_;
   std::atomic<std::int64_t> timeout_nanoseconds_ = 0;
   absl::Status failure_;
   std::atomic<std::uint64_t> next_call_ = 0;  // The first collective that is not completed.
-  Recorder recorder_;
+  FlightRecorder recorder_;
 };
 
 }  // namespace muster

@@ -10,12 +10,12 @@
 namespace muster {
 namespace {
 
-// First bytes. A peer that has finished connecting may also have sent wake-ups and a roll call,
-// which like a pulse are single bytes below a farewell's.
-constexpr std::byte kPulse{2};
+// First bytes. A peer that has finished connecting may also have sent wake-ups and a ping,
+// which like a heartbeat are single bytes below a close reason's.
+constexpr std::byte kHeartbeat{2};
 constexpr std::size_t kMessage = 128;  // Plus the length.
 
-// Of pulses, hours' worth.
+// Of heartbeats, hours' worth.
 constexpr std::size_t kMostUnread = std::size_t{64} << 10;
 
 std::byte FirstByteOf(std::span<const std::byte> message) {
@@ -30,12 +30,12 @@ void SetupChannel::Send(std::span<const std::byte> message) const {
   SendWhole(fd(), bytes);
 }
 
-void SetupChannel::Pulse() const {
-  if (revision_ != 0) SendWhole(fd(), {&kPulse, 1});
+void SetupChannel::SendHeartbeat() const {
+  if (revision_ != 0) SendWhole(fd(), {&kHeartbeat, 1});
 }
 
-void SetupChannel::Close(const Farewell& farewell) const {
-  if (revision_ != 0) SendFarewell(fd(), farewell);
+void SetupChannel::Close(const CloseReason& close_reason) const {
+  if (revision_ != 0) SendCloseReason(fd(), close_reason);
 }
 
 SetupChannel::Progress SetupChannel::Receive(std::span<std::byte> message) {
@@ -43,9 +43,10 @@ SetupChannel::Progress SetupChannel::Receive(std::span<std::byte> message) {
     std::byte first{};
     const ssize_t count = recv(fd(), &first, 1, MSG_PEEK);
     if (count < 0 && ShouldRetry(errno)) return Progress::kNone;
-    if (count <= 0 || (first != kPulse && first != FirstByteOf(message))) return Progress::kEnded;
+    if (count <= 0 || (first != kHeartbeat && first != FirstByteOf(message)))
+      return Progress::kEnded;
     recv(fd(), &first, 1, 0);
-    if (first == kPulse) return Progress::kPulse;
+    if (first == kHeartbeat) return Progress::kHeartbeat;
     in_message_ = true;
   }
   if (!ReceiveSome(fd(), message, filled_)) return Progress::kEnded;
@@ -55,14 +56,14 @@ SetupChannel::Progress SetupChannel::Receive(std::span<std::byte> message) {
   return Progress::kWhole;
 }
 
-std::optional<Farewell> SetupChannel::FindFarewell() {
+std::optional<CloseReason> SetupChannel::FindCloseReason() {
   if (revision_ == 0 || in_message_) return std::nullopt;
   std::vector<std::byte> unread(kMostUnread);
   std::size_t filled = 0;
   ReceiveSome(fd(), unread, filled);
   for (std::size_t at = 0; at < filled;) {
-    if (unread[at] == Farewell::kFirstByte) {
-      return ParseFarewell(std::span(unread).subspan(at, filled - at)).farewell;
+    if (unread[at] == CloseReason::kFirstByte) {
+      return ParseCloseReason(std::span(unread).subspan(at, filled - at)).close_reason;
     }
     const auto first = static_cast<std::size_t>(unread[at]);
     at += 1 + (first >= kMessage ? first - kMessage : 0);

@@ -16,7 +16,7 @@ namespace muster {
 // tells its kind, so that a rank can also say that it is waiting for others, or why it gives up.
 class SetupChannel {
  public:
-  enum class Progress : std::uint8_t { kNone, kPulse, kWhole, kEnded };
+  enum class Progress : std::uint8_t { kNone, kHeartbeat, kWhole, kEnded };
 
   SetupChannel() = default;
   SetupChannel(UniqueFd socket, int revision) : socket_(std::move(socket)), revision_(revision) {}
@@ -27,14 +27,14 @@ class SetupChannel {
 
   // A connection that has ended shows when it is next read.
   void Send(std::span<const std::byte> message) const;
-  void Pulse() const;
-  void Close(const Farewell& farewell) const;
+  void SendHeartbeat() const;
+  void Close(const CloseReason& close_reason) const;
 
   // Never blocks or reads past the message. It is repeated until kWhole or kEnded.
   Progress Receive(std::span<std::byte> message);
 
-  // The peer's farewell, if that has come. Nothing can be received after this.
-  std::optional<Farewell> FindFarewell();
+  // The peer's close reason, if that has come. Nothing can be received after this.
+  std::optional<CloseReason> FindCloseReason();
 
  private:
   UniqueFd socket_;

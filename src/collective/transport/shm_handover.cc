@@ -24,7 +24,7 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-// The start of a ticket names the socket, which any process can list. The rest is secret.
+// The start of an fd address names the socket, which any process can list. The rest is secret.
 constexpr std::size_t kNameBytes = 16;
 
 // Peers that are between connecting and delivering, and strangers.
@@ -39,26 +39,26 @@ UniqueFd OpenUnixSocket() {
   return OpenUninherited([] { return socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0); });
 }
 
-sockaddr_un AddressOf(const Ticket& ticket) {
+sockaddr_un AddressOf(const FdAddress& fd_address) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   const std::string name =
       "muster-" +
-      absl::BytesToHexString({reinterpret_cast<const char*>(ticket.data()), kNameBytes});
+      absl::BytesToHexString({reinterpret_cast<const char*>(fd_address.data()), kNameBytes});
   name.copy(&address.sun_path[1], name.size());
   return address;
 }
 
-// The ticket and the sender's position, with room for one descriptor.
-class Envelope {
+// The fd address and the sender's position, with room for one descriptor.
+class FdMessage {
  public:
-  Envelope() = default;
-  Envelope(const Envelope&) = delete;
-  Envelope& operator=(const Envelope&) = delete;
-  ~Envelope() = default;
+  FdMessage() = default;
+  FdMessage(const FdMessage&) = delete;
+  FdMessage& operator=(const FdMessage&) = delete;
+  ~FdMessage() = default;
 
-  bool Send(const UniqueFd& socket, const Ticket& ticket, int from, const UniqueFd& file) {
-    std::memcpy(bytes_.data(), ticket.data(), ticket.size());
-    StoreLittleEndian(&bytes_[ticket.size()], static_cast<std::uint32_t>(from));
+  bool Send(const UniqueFd& socket, const FdAddress& fd_address, int from, const UniqueFd& file) {
+    std::memcpy(bytes_.data(), fd_address.data(), fd_address.size());
+    StoreLittleEndian(&bytes_[fd_address.size()], static_cast<std::uint32_t>(from));
     cmsghdr* rights = CMSG_FIRSTHDR(&message_);
     *rights = {.cmsg_len = kRightsBytes, .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     const int fd = file.get();
@@ -67,7 +67,7 @@ class Envelope {
   }
 
   // The delivery has no file if this process had no room for another descriptor.
-  std::optional<Delivery> Receive(UniqueFd socket, const Ticket& ticket) {
+  std::optional<ReceivedFd> Receive(UniqueFd socket, const FdAddress& fd_address) {
     const ssize_t count = recvmsg(socket.get(), &message_, MSG_CMSG_CLOEXEC);
     const cmsghdr* rights = count > 0 ? CMSG_FIRSTHDR(&message_) : nullptr;
     int fd = -1;
@@ -78,11 +78,11 @@ class Envelope {
     }
     UniqueFd file(fd);
     if (count != std::ssize(bytes_) ||
-        CRYPTO_memcmp(bytes_.data(), ticket.data(), ticket.size()) != 0) {
+        CRYPTO_memcmp(bytes_.data(), fd_address.data(), fd_address.size()) != 0) {
       return std::nullopt;
     }
-    return Delivery{
-        .from = static_cast<int>(LoadLittleEndian<std::uint32_t>(&bytes_[ticket.size()])),
+    return ReceivedFd{
+        .from = static_cast<int>(LoadLittleEndian<std::uint32_t>(&bytes_[fd_address.size()])),
         .socket = std::move(socket),
         .file = std::move(file)};
   }
@@ -91,7 +91,7 @@ class Envelope {
   // Without padding, so that the kernel has no room to install a second descriptor.
   static constexpr std::size_t kRightsBytes = CMSG_LEN(sizeof(int));
 
-  std::array<std::byte, sizeof(Ticket) + sizeof(std::uint32_t)> bytes_ = {};
+  std::array<std::byte, sizeof(FdAddress) + sizeof(std::uint32_t)> bytes_ = {};
   alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof(int))> rights_ = {};
   iovec part_ = {bytes_.data(), bytes_.size()};
   msghdr message_ = {.msg_iov = &part_,
@@ -102,32 +102,33 @@ class Envelope {
 
 }  // namespace
 
-absl::StatusOr<Mailbox> Mailbox::Open() {
-  Mailbox mailbox;
-  FillRandom(mailbox.ticket_);
-  const sockaddr_un address = AddressOf(mailbox.ticket_);
-  mailbox.socket_ = OpenUnixSocket();
-  const int fd = mailbox.socket_.get();
+absl::StatusOr<FdListener> FdListener::Open() {
+  FdListener fd_listener;
+  FillRandom(fd_listener.fd_address_);
+  const sockaddr_un address = AddressOf(fd_listener.fd_address_);
+  fd_listener.socket_ = OpenUnixSocket();
+  const int fd = fd_listener.socket_.get();
   if (fd < 0 || bind(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
       listen(fd, SOMAXCONN) != 0) {
     return ErrnoError("cannot listen on a unix socket");
   }
-  return mailbox;
+  return fd_listener;
 }
 
-void Mailbox::Watch(std::vector<pollfd>& fds) const {
+void FdListener::Watch(std::vector<pollfd>& fds) const {
   fds.push_back({.fd = socket_.get(), .events = POLLIN});
   for (const UniqueFd& socket : silent_) fds.push_back({.fd = socket.get(), .events = POLLIN});
 }
 
-absl::StatusOr<std::vector<Delivery>> Mailbox::Collect() {
-  std::vector<Delivery> deliveries;
+absl::StatusOr<std::vector<ReceivedFd>> FdListener::Collect() {
+  std::vector<ReceivedFd> received_fds;
   const auto examine = [&](UniqueFd socket) {
     if (IsSilent(socket)) {
       if (silent_.size() == kMaxSilent) silent_.erase(silent_.begin());
       silent_.push_back(std::move(socket));
-    } else if (std::optional<Delivery> delivery = Envelope().Receive(std::move(socket), ticket_)) {
-      deliveries.push_back(*std::move(delivery));
+    } else if (std::optional<ReceivedFd> received_fd =
+                   FdMessage().Receive(std::move(socket), fd_address_)) {
+      received_fds.push_back(*std::move(received_fd));
     }
   };
   for (UniqueFd& socket : std::exchange(silent_, {})) examine(std::move(socket));
@@ -142,23 +143,23 @@ absl::StatusOr<std::vector<Delivery>> Mailbox::Collect() {
     }
     examine(std::move(socket));
   }
-  if (!std::ranges::all_of(deliveries, &UniqueFd::valid, &Delivery::file)) {
+  if (!std::ranges::all_of(received_fds, &UniqueFd::valid, &ReceivedFd::file)) {
     return ErrnoError("cannot receive shared memory (see ulimit -n)", EMFILE);
   }
-  return deliveries;
+  return received_fds;
 }
 
-absl::StatusOr<SentSegment> SendSegment(const Ticket& ticket, int from, std::size_t bytes) {
+absl::StatusOr<SentSegment> SendSegment(const FdAddress& fd_address, int from, std::size_t bytes) {
   SentSegment sent;
-  MUSTER_ASSIGN_OR_RETURN(sent.socket, ReachMailbox(ticket));
+  MUSTER_ASSIGN_OR_RETURN(sent.socket, ReachFdListener(fd_address));
   MUSTER_ASSIGN_OR_RETURN(const UniqueFd file, CreateSegmentFile(bytes));
   MUSTER_ASSIGN_OR_RETURN(sent.segment, MapSegment(file, bytes));
-  MUSTER_RETURN_IF_ERROR(Deliver(sent.socket, ticket, from, file));
+  MUSTER_RETURN_IF_ERROR(SendFd(sent.socket, fd_address, from, file));
   return sent;
 }
 
-absl::StatusOr<UniqueFd> ReachMailbox(const Ticket& ticket) {
-  const sockaddr_un address = AddressOf(ticket);
+absl::StatusOr<UniqueFd> ReachFdListener(const FdAddress& fd_address) {
+  const sockaddr_un address = AddressOf(fd_address);
   UniqueFd fd = OpenUnixSocket();
   if (!fd.valid() ||
       connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
@@ -167,8 +168,9 @@ absl::StatusOr<UniqueFd> ReachMailbox(const Ticket& ticket) {
   return fd;
 }
 
-absl::Status Deliver(const UniqueFd& socket, const Ticket& ticket, int from, const UniqueFd& file) {
-  if (Envelope().Send(socket, ticket, from, file)) return absl::OkStatus();
+absl::Status SendFd(const UniqueFd& socket, const FdAddress& fd_address, int from,
+                    const UniqueFd& file) {
+  if (FdMessage().Send(socket, fd_address, from, file)) return absl::OkStatus();
   // The limit also counts the descriptors that all of a user's processes have on their way.
   if (errno == ETOOMANYREFS) return ErrnoError("cannot pass shared memory (see ulimit -n)", EMFILE);
   return ErrnoError("cannot pass shared memory over a unix socket");

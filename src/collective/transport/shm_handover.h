@@ -18,45 +18,46 @@ namespace muster {
 
 // Where to deliver, and the secret that tells a peer from any other process that finds the socket.
 // It travels over the peer's authenticated connection.
-using Ticket = std::array<std::byte, 32>;
+using FdAddress = std::array<std::byte, 32>;
 
-struct Delivery {
+struct ReceivedFd {
   int from = 0;
   UniqueFd socket;  // Still connected to the sender.
   UniqueFd file;
 };
 
-class Mailbox {
+class FdListener {
  public:
-  static absl::StatusOr<Mailbox> Open();
+  static absl::StatusOr<FdListener> Open();
 
-  const Ticket& ticket() const { return ticket_; }
+  const FdAddress& fd_address() const { return fd_address_; }
 
   // Appends what to wait for before the next Collect().
   void Watch(std::vector<pollfd>& fds) const;
 
-  // Everything for which Deliver() has returned. A few connections that have sent nothing yet are
+  // Everything for which SendFd() has returned. A few connections that have sent nothing yet are
   // kept, and the others are dropped.
-  absl::StatusOr<std::vector<Delivery>> Collect();
+  absl::StatusOr<std::vector<ReceivedFd>> Collect();
 
  private:
-  Mailbox() = default;
+  FdListener() = default;
 
   UniqueFd socket_;
-  Ticket ticket_ = {};
+  FdAddress fd_address_ = {};
   std::vector<UniqueFd> silent_;  // Oldest first.
 };
 
 struct SentSegment {
-  UniqueFd socket;  // Still connected to the mailbox.
+  UniqueFd socket;  // Still connected to the fd listener.
   Segment segment;
 };
 
 // Makes a segment, and delivers it.
-absl::StatusOr<SentSegment> SendSegment(const Ticket& ticket, int from, std::size_t bytes);
+absl::StatusOr<SentSegment> SendSegment(const FdAddress& fd_address, int from, std::size_t bytes);
 
-// A connection to the mailbox, or an error if it is out of this process's reach.
-absl::StatusOr<UniqueFd> ReachMailbox(const Ticket& ticket);
-absl::Status Deliver(const UniqueFd& socket, const Ticket& ticket, int from, const UniqueFd& file);
+// A connection to the fd listener, or an error if it is out of this process's reach.
+absl::StatusOr<UniqueFd> ReachFdListener(const FdAddress& fd_address);
+absl::Status SendFd(const UniqueFd& socket, const FdAddress& fd_address, int from,
+                    const UniqueFd& file);
 
 }  // namespace muster

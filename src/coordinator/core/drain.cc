@@ -23,9 +23,9 @@ struct Candidate {
 };
 
 absl::btree_map<ReplicaId, Candidate> Candidates(const JobStatus& job,
-                                                 const std::vector<fleet::HostStatus>& hosts) {
+                                                 const std::vector<agents::NodeStatus>& hosts) {
   absl::btree_map<ReplicaId, Candidate> candidates;
-  for (const fleet::HostStatus& host : hosts) {
+  for (const agents::NodeStatus& host : hosts) {
     for (int i = 0; host.state != "left" && i < host.workers; i += job.ranks_per_replica) {
       candidates[ReplicaId{Raw(host.first_rank) + i}] = {host.node, host.name};
     }
@@ -58,7 +58,7 @@ absl::StatusOr<std::string> FullName(const std::string& typed,
 
 absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const DrainRequest& request,
                                                      const JobStatus& job,
-                                                     const std::vector<fleet::HostStatus>& hosts,
+                                                     const std::vector<agents::NodeStatus>& hosts,
                                                      int min_replicas) {
   const absl::btree_map<ReplicaId, Candidate> candidates = Candidates(job, hosts);
   absl::btree_set<ReplicaId> chosen;
@@ -72,10 +72,10 @@ absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const DrainRequest& request
     return any ? absl::OkStatus() : absl::NotFoundError("the job has no " + what);
   };
   for (const ReplicaId rank : request.ranks) {
-    const ReplicaId leader{Raw(rank) / job.ranks_per_replica * job.ranks_per_replica};
-    if (!candidates.contains(leader))
+    const ReplicaId first_rank{Raw(rank) / job.ranks_per_replica * job.ranks_per_replica};
+    if (!candidates.contains(first_rank))
       return absl::NotFoundError(absl::StrCat("the job has no rank ", Raw(rank)));
-    chosen.insert(leader);
+    chosen.insert(first_rank);
   }
   for (const int node : request.nodes) {
     MUSTER_RETURN_IF_ERROR(choose(absl::StrCat("host number ", node),

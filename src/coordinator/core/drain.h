@@ -24,7 +24,7 @@ struct DrainRequest {
 //   FailedPrecondition: fewer than `min_replicas` would be left, and it is not forced.
 absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const DrainRequest& request,
                                                      const JobStatus& job,
-                                                     const std::vector<fleet::HostStatus>& hosts,
+                                                     const std::vector<agents::NodeStatus>& hosts,
                                                      int min_replicas);
 
 }  // namespace muster

@@ -31,7 +31,7 @@ bool IsOpen(const Lines& lines, ConnectionId id) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Options options) {
+absl::StatusOr<std::unique_ptr<QuorumService>> QuorumService::Start(Options options) {
   MUSTER_RETURN_IF_ERROR(options.quorum.Validate());
   std::optional<DurableState> stored;
   if (options.storage) {
@@ -39,16 +39,16 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Start(Options options)
   }
   MUSTER_ASSIGN_OR_RETURN(JobMachine machine,
                           JobMachine::Create(MonotonicNow(), options.quorum, RandomId(), stored));
-  return std::unique_ptr<Coordinator>(new Coordinator(std::move(options), std::move(machine)));
+  return std::unique_ptr<QuorumService>(new QuorumService(std::move(options), std::move(machine)));
 }
 
-Coordinator::Coordinator(Options options, JobMachine machine)
+QuorumService::QuorumService(Options options, JobMachine machine)
     : options_(std::move(options)),
       machine_(std::move(machine)),
-      fleet_(options_.quorum, machine_, options_.in_first_host),
+      agents_(options_.quorum, machine_, options_.in_first_agent),
       timer_([this] { RunTimer(); }) {}
 
-Coordinator::~Coordinator() {
+QuorumService::~QuorumService() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -58,36 +58,37 @@ Coordinator::~Coordinator() {
 }
 
 // Before every input, so that a leader that wakes from a freeze acts on none.
-bool Coordinator::IsFit() {
-  if (options_.storage && health_.ok()) Retire(options_.storage->CheckTenure());
+bool QuorumService::IsHealthy() {
+  if (options_.storage && health_.ok()) StepDown(options_.storage->CheckLease());
   return health_.ok();
 }
 
-void Coordinator::Retire(const absl::Status& why) {
+void QuorumService::StepDown(const absl::Status& why) {
   health_.Update(why);
   if (health_.ok()) return;
   inputs_.clear();
   written_.notify_all();
   while (!connections_.empty()) CloseConnection(connections_.begin()->first);
-  while (!hosts_.empty()) CloseConnection(hosts_.begin()->first);
+  while (!agent_connections_.empty()) CloseConnection(agent_connections_.begin()->first);
 }
 
-bool Coordinator::Accepts(ConnectionId from) {
-  if (!IsFit()) return false;
-  if (inputs_.size() < kMaxQueuedInputs) return IsOpen(connections_, from) || IsOpen(hosts_, from);
+bool QuorumService::Accepts(ConnectionId from) {
+  if (!IsHealthy()) return false;
+  if (inputs_.size() < kMaxQueuedInputs)
+    return IsOpen(connections_, from) || IsOpen(agent_connections_, from);
   if (IsOpen(connections_, from)) connections_[from]->Close();
-  if (IsOpen(hosts_, from)) hosts_[from]->Close();
+  if (IsOpen(agent_connections_, from)) agent_connections_[from]->Close();
   Forget(from);
   return false;
 }
 
-void Coordinator::Submit(Input input) {
+void QuorumService::Submit(Input input) {
   inputs_.push_back(std::move(input));
   RunInputs();
 }
 
-void Coordinator::RunInputs() {
-  while (!write_ && !inputs_.empty() && IsFit()) {
+void QuorumService::RunInputs() {
+  while (!write_ && !inputs_.empty() && IsHealthy()) {
     const Input input = std::move(inputs_.front());
     inputs_.pop_front();
     input(MonotonicNow());
@@ -95,7 +96,7 @@ void Coordinator::RunInputs() {
   if (write_) timer_changed_.notify_one();
 }
 
-void Coordinator::Carry(absl::Time now, Effects effects) {
+void QuorumService::ApplyEffects(absl::Time now, Effects effects) {
   if (effects.persist && options_.storage) {
     DurableState state = *std::exchange(effects.persist, std::nullopt);
     write_ = {
@@ -103,199 +104,200 @@ void Coordinator::Carry(absl::Time now, Effects effects) {
         .then =
             [this, now, effects = std::move(effects)]() mutable {
               machine_.NoteStored(MonotonicNow());
-              Carry(now, std::move(effects));
+              ApplyEffects(now, std::move(effects));
             }};
     return;
   }
   // The hosts first: a supervisor must hear of an event before a worker can exit because of it.
   Publish(now, effects.events);
-  chronicle_.NoteStep(now, machine_.step());
+  tracker_.NoteStep(now, machine_.step());
   SendAll(connections_, effects.send);
   for (const ConnectionId id : effects.close) CloseConnection(id);
   if (effects.wake_at < std::exchange(wake_at_, effects.wake_at)) timer_changed_.notify_one();
 }
 
-void Coordinator::Carry(absl::Time now, fleet::Effects effects) {
+void QuorumService::ApplyEffects(absl::Time now, agents::Effects effects) {
   if (std::exchange(effects.fresh_start, false) && options_.on_fresh_start) {
     if (options_.storage) {
-      write_ = {
-          .run =
-              [this] {
-                options_.on_fresh_start();
-                return absl::OkStatus();
-              },
-          .then = [this, now,
-                   effects = std::move(effects)]() mutable { Carry(now, std::move(effects)); }};
+      write_ = {.run =
+                    [this] {
+                      options_.on_fresh_start();
+                      return absl::OkStatus();
+                    },
+                .then =
+                    [this, now, effects = std::move(effects)]() mutable {
+                      ApplyEffects(now, std::move(effects));
+                    }};
       return;
     }
     options_.on_fresh_start();
   }
   if (effects.new_run) machine_.ForgetExits();
-  SendAll(hosts_, effects.send);
+  SendAll(agent_connections_, effects.send);
   for (const ConnectionId id : effects.close) CloseConnection(id);
   Publish(now, effects.events);
   // Each may need a write of its own.
   std::ranges::reverse(effects.exits);
-  for (const fleet::ExitReport& exit : effects.exits) {
+  for (const agents::ExitReport& exit : effects.exits) {
     inputs_.emplace_front([this, exit](absl::Time time) {
       if (exit.vacates) machine_.Vacate(exit.replica);
-      Carry(time, machine_.ConfirmExit(time, exit.replica, exit.launch, exit.restarting));
+      ApplyEffects(time, machine_.ConfirmExit(time, exit.replica, exit.launch, exit.restarting));
     });
   }
 }
 
-void Coordinator::Publish(absl::Time now, const std::vector<Event>& events) {
+void QuorumService::Publish(absl::Time now, const std::vector<Event>& events) {
   if (events.empty()) return;
   for (const Event& event : events) {
     if (options_.on_event) options_.on_event(now, event);
-    if (std::optional<Recovery> recovery = chronicle_.Note(now, event)) {
+    if (std::optional<Recovery> recovery = tracker_.Note(now, event)) {
       Publish(now, {event::Recovered{*std::move(recovery)}});
     }
   }
-  SendAll(hosts_, fleet_.Spread(events).send);
+  SendAll(agent_connections_, agents_.ForwardEvents(events).send);
 }
 
-void Coordinator::CloseConnection(ConnectionId id) {
+void QuorumService::CloseConnection(ConnectionId id) {
   const auto member = connections_.extract(id);
   if (member && member.mapped() != nullptr) member.mapped()->Close();
-  const auto host = hosts_.extract(id);
+  const auto host = agent_connections_.extract(id);
   if (host && host.mapped() != nullptr) host.mapped()->Close();
 }
 
 // The quorum machine wakes it several times in each heartbeat timeout.
-void Coordinator::RunTimer() {
+void QuorumService::RunTimer() {
   std::unique_lock lock(mutex_);
-  while (IsFit()) {
+  while (IsHealthy()) {
     if (write_) {
       lock.unlock();
       const absl::Status written = write_->run();
       lock.lock();
       const Write write = *std::exchange(write_, std::nullopt);
-      Retire(written);
+      StepDown(written);
       if (health_.ok()) write.then();
       RunInputs();
       written_.notify_all();
       continue;
     }
     if (stopping_) break;
-    inputs_.emplace_back([this](absl::Time now) { Carry(now, machine_.Tick(now)); });
-    Submit([this](absl::Time now) { Carry(now, fleet_.Tick(now)); });
+    inputs_.emplace_back([this](absl::Time now) { ApplyEffects(now, machine_.Tick(now)); });
+    Submit([this](absl::Time now) { ApplyEffects(now, agents_.Tick(now)); });
     if (!write_) WaitUntil(timer_changed_, lock, wake_at_);
   }
 }
 
-void Coordinator::Flush() {
+void QuorumService::Flush() {
   std::unique_lock lock(mutex_);
   const auto reached = std::make_shared<bool>(false);
   Submit([reached](absl::Time /*now*/) { *reached = true; });
   written_.wait(lock, [&] { return *reached || !health_.ok(); });
 }
 
-ConnectionId Coordinator::Attach(Connection& connection) {
+ConnectionId QuorumService::Attach(Connection& connection) {
   const std::lock_guard lock(mutex_);
   const ConnectionId id{++last_connection_};
   connections_[id] = &connection;
   load_.Note(connections_.size(), heartbeat_timeout());
-  if (!IsFit() || inputs_.size() >= kMaxQueuedInputs) CloseConnection(id);
+  if (!IsHealthy() || inputs_.size() >= kMaxQueuedInputs) CloseConnection(id);
   return id;
 }
 
-ConnectionId Coordinator::Attach(HostConnection& connection) {
+ConnectionId QuorumService::Attach(AgentConnection& connection) {
   const std::lock_guard lock(mutex_);
   const ConnectionId id{++last_connection_};
-  hosts_[id] = &connection;
-  if (!IsFit() || inputs_.size() >= kMaxQueuedInputs) CloseConnection(id);
+  agent_connections_[id] = &connection;
+  if (!IsHealthy() || inputs_.size() >= kMaxQueuedInputs) CloseConnection(id);
   return id;
 }
 
-void Coordinator::Receive(ConnectionId from, const MemberMessage& message) {
+void QuorumService::Receive(ConnectionId from, const MemberMessage& message) {
   const std::lock_guard lock(mutex_);
   if (!Accepts(from)) return;
   Submit([this, from, message](absl::Time now) {
     if (!connections_.contains(from)) return;
-    Carry(now, machine_.Receive(now, from, message));
+    ApplyEffects(now, machine_.Receive(now, from, message));
     // It may have been drained while it was starting.
-    const auto* greeting = std::get_if<Greeting>(&message);
-    if (greeting == nullptr || !fleet_.IsDrained(greeting->replica)) return;
-    inputs_.emplace_front([this, replica = greeting->replica](absl::Time time) {
-      Carry(time, machine_.Drain(time, {replica}));
+    const auto* registration = std::get_if<RegisterRequest>(&message);
+    if (registration == nullptr || !agents_.IsDrained(registration->replica)) return;
+    inputs_.emplace_front([this, replica = registration->replica](absl::Time time) {
+      ApplyEffects(time, machine_.Drain(time, {replica}));
     });
   });
 }
 
-void Coordinator::Receive(ConnectionId from, const fleet::HostMessage& message) {
+void QuorumService::Receive(ConnectionId from, const agents::AgentMessage& message) {
   const std::lock_guard lock(mutex_);
   if (!Accepts(from)) return;
   Submit([this, from, message](absl::Time now) {
-    if (hosts_.contains(from)) Carry(now, fleet_.Receive(now, from, message));
+    if (agent_connections_.contains(from)) ApplyEffects(now, agents_.Receive(now, from, message));
   });
 }
 
-void Coordinator::Detach(ConnectionId connection) {
+void QuorumService::Detach(ConnectionId connection) {
   const std::lock_guard lock(mutex_);
   Forget(connection);
 }
 
-void Coordinator::Forget(ConnectionId id) {
-  if (IsOpen(hosts_, id)) {
-    hosts_[id] = nullptr;
+void QuorumService::Forget(ConnectionId id) {
+  if (IsOpen(agent_connections_, id)) {
+    agent_connections_[id] = nullptr;
     Submit([this, id](absl::Time now) {
-      if (hosts_.erase(id) > 0) fleet_.Disconnected(now, id);
+      if (agent_connections_.erase(id) > 0) agents_.Disconnected(now, id);
     });
   } else if (IsOpen(connections_, id)) {
     connections_[id] = nullptr;
     Submit([this, id](absl::Time now) {
-      if (connections_.erase(id) > 0) Carry(now, machine_.Disconnected(now, id));
+      if (connections_.erase(id) > 0) ApplyEffects(now, machine_.Disconnected(now, id));
     });
   }
 }
 
-void Coordinator::ConfirmExit(ReplicaId replica, LaunchId launch, bool restarting) {
+void QuorumService::ConfirmExit(ReplicaId replica, LaunchId launch, bool restarting) {
   const std::lock_guard lock(mutex_);
-  if (!IsFit()) return;
+  if (!IsHealthy()) return;
   Submit([=, this](absl::Time now) {
-    Carry(now, fleet::Effects{.exits = {{replica, launch, restarting}}});
+    ApplyEffects(now, agents::Effects{.exits = {{replica, launch, restarting}}});
   });
 }
 
-absl::StatusOr<std::vector<ReplicaId>> Coordinator::Drain(const DrainRequest& request) {
+absl::StatusOr<std::vector<ReplicaId>> QuorumService::Drain(const DrainRequest& request) {
   const std::lock_guard lock(mutex_);
-  if (!IsFit()) return health_;
-  if (fleet_.restarts_all()) {
+  if (!IsHealthy()) return health_;
+  if (agents_.restarts_all()) {
     return absl::FailedPreconditionError("a job with --restart all cannot go on without a worker");
   }
   MUSTER_ASSIGN_OR_RETURN(
       std::vector<ReplicaId> replicas,
-      ChooseToDrain(request, machine_.status(), fleet_.status(), options_.quorum.min_replicas));
+      ChooseToDrain(request, machine_.status(), agents_.status(), options_.quorum.min_replicas));
   // The hosts first, so that none restarts a worker that has left.
-  Submit([this, replicas](absl::Time now) { Carry(now, fleet_.Drain(replicas)); });
-  Submit([this, replicas](absl::Time now) { Carry(now, machine_.Drain(now, replicas)); });
+  Submit([this, replicas](absl::Time now) { ApplyEffects(now, agents_.Drain(replicas)); });
+  Submit([this, replicas](absl::Time now) { ApplyEffects(now, machine_.Drain(now, replicas)); });
   return replicas;
 }
 
-JobStatus Coordinator::status() const {
+JobStatus QuorumService::status() const {
   const std::lock_guard lock(mutex_);
   return machine_.status();
 }
 
-monitor::Report Coordinator::report() const {
+status::Report QuorumService::report() const {
   const std::lock_guard lock(mutex_);
   return {.job = machine_.status(),
-          .hosts = fleet_.status(),
-          .hosts_waiting = fleet_.waiting(),
-          .progress = chronicle_.Read(MonotonicNow()),
+          .hosts = agents_.status(),
+          .hosts_waiting = agents_.waiting(),
+          .progress = tracker_.Read(MonotonicNow()),
           .heartbeat_timeout = options_.quorum.heartbeat_timeout,
           .term = options_.storage ? options_.storage->term() : 0};
 }
 
-std::vector<int> Coordinator::Dependants(bool or_expected) const {
+std::vector<int> QuorumService::Dependents(bool or_expected) const {
   const std::lock_guard lock(mutex_);
-  return fleet_.Dependants(or_expected);
+  return agents_.Dependents(or_expected);
 }
 
-absl::Status Coordinator::health() const {
+absl::Status QuorumService::health() const {
   const std::lock_guard lock(mutex_);
-  return health_.ok() && options_.storage ? options_.storage->CheckTenure() : health_;
+  return health_.ok() && options_.storage ? options_.storage->CheckLease() : health_;
 }
 
 }  // namespace muster

@@ -27,10 +27,10 @@
 
 namespace muster {
 
-// Runs the machines of the quorum and the hosts with a clock, a timer thread and storage.
+// Runs the machines of the quorum and the agents with a clock, a timer thread and storage.
 // Thread-safe. The timer thread does the writing, so no caller waits for a disk. Meanwhile the
 // machines stand still, with what they have decided held back and their inputs queued.
-class Coordinator {
+class QuorumService {
  public:
   struct Options {
     QuorumOptions quorum;
@@ -41,30 +41,30 @@ class Coordinator {
     // All workers of `--restart all` have gone, and start again once this returns. With storage it
     // may block. It must not call back.
     std::function<void()> on_fresh_start;
-    bool in_first_host = false;  // In the `muster run` of host 0, and not elected.
+    bool in_first_agent = false;  // In the `muster run` of host 0, and not elected.
   };
 
-  // The way to one member or host. Its methods are called as `on_event` is, under the same rules.
+  // The way to one member or agent. Its methods are called as `on_event` is, under the same rules.
   template <typename Message>
-  class Line {
+  class Sink {
    public:
-    virtual ~Line() = default;
+    virtual ~Sink() = default;
     virtual void Send(const Message& message) = 0;
     virtual void Close() = 0;  // After what was sent.
   };
-  using Connection = Line<CoordinatorMessage>;
-  using HostConnection = Line<fleet::News>;
+  using Connection = Sink<CoordinatorMessage>;
+  using AgentConnection = Sink<agents::AgentUpdate>;
 
-  static absl::StatusOr<std::unique_ptr<Coordinator>> Start(Options options);
-  Coordinator(const Coordinator&) = delete;
-  Coordinator& operator=(const Coordinator&) = delete;
-  ~Coordinator();
+  static absl::StatusOr<std::unique_ptr<QuorumService>> Start(Options options);
+  QuorumService(const QuorumService&) = delete;
+  QuorumService& operator=(const QuorumService&) = delete;
+  ~QuorumService();
 
   // `connection` must stay valid until Detach() returns.
   ConnectionId Attach(Connection& connection);
-  ConnectionId Attach(HostConnection& connection);
+  ConnectionId Attach(AgentConnection& connection);
   void Receive(ConnectionId from, const MemberMessage& message);
-  void Receive(ConnectionId from, const fleet::HostMessage& message);
+  void Receive(ConnectionId from, const agents::AgentMessage& message);
   void Detach(ConnectionId connection);
 
   // The process started as `launch`, and all its children, have exited. `restarting` says whether
@@ -79,8 +79,8 @@ class Coordinator {
 
   absl::Duration heartbeat_timeout() const { return options_.quorum.heartbeat_timeout; }
   JobStatus status() const;
-  monitor::Report report() const;                       // Those parts of one that it knows.
-  std::vector<int> Dependants(bool or_expected) const;  // As in FleetMachine.
+  status::Report report() const;                        // Those parts of one that it knows.
+  std::vector<int> Dependents(bool or_expected) const;  // As in AgentMachine.
 
   // Not OK once the state could not be stored, or another may have been elected. From then on the
   // coordinator acts as if it were down, which a running quorum survives.
@@ -94,32 +94,32 @@ class Coordinator {
     std::function<void()> then;
   };
 
-  Coordinator(Options options, JobMachine machine);
+  QuorumService(Options options, JobMachine machine);
 
   // The caller of these holds the lock.
-  bool IsFit();
-  void Retire(const absl::Status& why);
+  bool IsHealthy();
+  void StepDown(const absl::Status& why);
   bool Accepts(ConnectionId from);
   void Submit(Input input);
   void RunInputs();
-  void Carry(absl::Time now, Effects effects);
-  void Carry(absl::Time now, fleet::Effects effects);
+  void ApplyEffects(absl::Time now, Effects effects);
+  void ApplyEffects(absl::Time now, agents::Effects effects);
   void Publish(absl::Time now, const std::vector<Event>& events);
   void CloseConnection(ConnectionId id);
-  void Forget(ConnectionId id);  // Its line has closed.
+  void Forget(ConnectionId id);  // Its connection has closed.
   void RunTimer();
 
   const Options options_;
 
   mutable std::mutex mutex_;
   JobMachine machine_;
-  fleet::FleetMachine fleet_;
-  monitor::Chronicle chronicle_;
+  agents::AgentMachine agents_;
+  status::RecoveryTracker tracker_;
   std::deque<Input> inputs_;
   std::optional<Write> write_;
-  // A line is null from its Detach() until its last inputs have had their turn.
+  // A connection is null from its Detach() until its last inputs have had their turn.
   std::unordered_map<ConnectionId, Connection*> connections_;
-  std::unordered_map<ConnectionId, HostConnection*> hosts_;
+  std::unordered_map<ConnectionId, AgentConnection*> agent_connections_;
   std::uint64_t last_connection_ = 0;
   HeartbeatLoad load_;
   absl::Status health_;

@@ -17,13 +17,13 @@
 
 namespace muster {
 
-using coordination::CallId;
-using coordination::CoordinationMachine;
-using coordination::Record;
+using store::CallId;
+using store::Record;
+using store::StoreMachine;
 
-class Hub::Impl {
+class StoreService::Impl {
  public:
-  Impl(Options options, CoordinationMachine machine)
+  Impl(Options options, StoreMachine machine)
       : options_(std::move(options)), machine_(std::move(machine)) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
@@ -46,27 +46,27 @@ class Hub::Impl {
         machine_.Restore(MonotonicNow(), record);
       }));
       MUSTER_RETURN_IF_ERROR(journal_->Rewrite(Snapshot()));
-      // Again, so that the time that this took is not held against the nodes.
+      // Again, so that the time that this took is not held against the ranks.
       machine_.Restore(MonotonicNow(), Snapshot().front());
-      scribe_ = std::jthread([this] { RunScribe(); });
+      journal_writer_ = std::jthread([this] { RunJournalWriter(); });
     }
     timer_ = std::jthread([this] { RunTimer(); });
     return absl::OkStatus();
   }
 
  private:
-  friend class Hub;
+  friend class StoreService;
 
   // An answer that may depend on the first `after` records.
   struct Held {
     std::uint64_t after = 0;
     CallId call = {};
-    coordination::Reply reply;
+    store::Reply reply;
   };
 
   // The caller of these holds the lock.
-  bool IsFit() {
-    if (options_.storage && health_.ok()) health_ = options_.storage->CheckTenure();
+  bool IsHealthy() {
+    if (options_.storage && health_.ok()) health_ = options_.storage->CheckLease();
     return health_.ok();
   }
 
@@ -76,11 +76,11 @@ class Hub::Impl {
     return records;
   }
 
-  void Answer(CallId call, const coordination::Reply& reply) {
+  void Answer(CallId call, const store::Reply& reply) {
     if (const auto callback = callbacks_.extract(call)) callback.mapped()(reply);
   }
 
-  void Deliver(coordination::Outbox outbox, std::optional<CallId> urgent = std::nullopt) {
+  void Deliver(store::Outbox outbox, std::optional<CallId> urgent = std::nullopt) {
     if (journal_ && !outbox.record.empty()) {
       unstored_.push_back(std::move(outbox.record));
       ++recorded_;
@@ -104,7 +104,7 @@ class Hub::Impl {
 
   void RunTimer() {
     std::unique_lock lock(mutex_);
-    while (!stopping_ && IsFit()) {
+    while (!stopping_ && IsHealthy()) {
       Deliver(machine_.Tick(MonotonicNow()));
       timer_due_ = machine_.wake_at();
       WaitUntil(timer_changed_, lock, timer_due_);
@@ -113,7 +113,7 @@ class Hub::Impl {
 
   // All that came during one write goes into the next, so a slow disk delays calls but does not
   // limit their number, and no heartbeat waits for it.
-  void RunScribe() {
+  void RunJournalWriter() {
     std::unique_lock lock(mutex_);
     while (health_.ok()) {
       journal_changed_.wait(lock, [&] { return stopping_ || !unstored_.empty(); });
@@ -140,7 +140,7 @@ class Hub::Impl {
   std::optional<Journal> journal_;
 
   std::mutex mutex_;
-  CoordinationMachine machine_;
+  StoreMachine machine_;
   std::unordered_map<CallId, OnReply> callbacks_;
   std::uint64_t last_call_ = 0;
   std::vector<Record> unstored_;
@@ -152,91 +152,90 @@ class Hub::Impl {
   bool stopping_ = false;
   std::condition_variable timer_changed_;
   std::condition_variable journal_changed_;
-  std::jthread scribe_;
+  std::jthread journal_writer_;
   std::jthread timer_;
 };
 
-absl::StatusOr<std::unique_ptr<Hub>> Hub::Start(Options options) {
+absl::StatusOr<std::unique_ptr<StoreService>> StoreService::Start(Options options) {
   MUSTER_RETURN_IF_ERROR(options.Validate());
-  MUSTER_ASSIGN_OR_RETURN(CoordinationMachine machine,
-                          CoordinationMachine::Create(options.coordination));
+  MUSTER_ASSIGN_OR_RETURN(StoreMachine machine, StoreMachine::Create(options.store));
   auto impl = std::make_unique<Impl>(std::move(options), std::move(machine));
   MUSTER_RETURN_IF_ERROR(impl->Start());
-  return std::unique_ptr<Hub>(new Hub(std::move(impl)));
+  return std::unique_ptr<StoreService>(new StoreService(std::move(impl)));
 }
 
-absl::Status Hub::Options::Validate() const {
+absl::Status StoreService::Options::Validate() const {
   if (heartbeat_timeout <= absl::ZeroDuration() || xla_heartbeat_timeout <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("the heartbeat timeout must be above zero");
   }
-  return coordination.Validate();
+  return store.Validate();
 }
 
-Hub::Hub(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
-Hub::~Hub() = default;
+StoreService::StoreService(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+StoreService::~StoreService() = default;
 
-const Hub::Options& Hub::options() const { return impl_->options_; }
-std::uint64_t Hub::incarnation() const { return impl_->incarnation_; }
-std::uint64_t Hub::identity() const { return impl_->identity_; }
+const StoreService::Options& StoreService::options() const { return impl_->options_; }
+std::uint64_t StoreService::incarnation() const { return impl_->incarnation_; }
+std::uint64_t StoreService::identity() const { return impl_->identity_; }
 
-CallId Hub::Submit(const coordination::Caller& caller, coordination::Request request,
-                   OnReply on_reply, const coordination::Ticket& ticket) {
+CallId StoreService::Submit(const store::Caller& caller, store::Request request, OnReply on_reply,
+                            const store::RequestId& request_id) {
   const std::lock_guard lock(impl_->mutex_);
   const CallId call{++impl_->last_call_};
-  if (!impl_->IsFit()) return call;
-  const bool urgent = std::holds_alternative<coordination::Heartbeat>(request);
+  if (!impl_->IsHealthy()) return call;
+  const bool urgent = std::holds_alternative<store::Heartbeat>(request);
   impl_->callbacks_.emplace(call, std::move(on_reply));
   impl_->Deliver(impl_->machine_.Call(MonotonicNow(), call, caller, std::move(request),
-                                      impl_->journal_ ? ticket : coordination::Ticket()),
+                                      impl_->journal_ ? request_id : store::RequestId()),
                  urgent ? std::optional(call) : std::nullopt);
   return call;
 }
 
-bool Hub::Abandon(CallId call) {
+bool StoreService::Abandon(CallId call) {
   const std::lock_guard lock(impl_->mutex_);
   if (impl_->callbacks_.erase(call) == 0) return false;
   impl_->machine_.Abandon(call);  // It has none, if the answer is only waiting to be stored.
   return true;
 }
 
-std::optional<coordination::MissingNodes> Hub::Withdraw(CallId call) {
+std::optional<store::MissingRanks> StoreService::Withdraw(CallId call) {
   const std::lock_guard lock(impl_->mutex_);
-  std::optional<coordination::MissingNodes> missing = impl_->machine_.Withdraw(call);
+  std::optional<store::MissingRanks> missing = impl_->machine_.Withdraw(call);
   if (missing) impl_->callbacks_.erase(call);
   return missing;
 }
 
-void Hub::Lost(const coordination::Caller& caller, absl::Duration grace) {
+void StoreService::Lost(const store::Caller& caller, absl::Duration grace) {
   const std::lock_guard lock(impl_->mutex_);
-  if (impl_->IsFit()) impl_->Deliver(impl_->machine_.Lost(MonotonicNow(), caller, grace));
+  if (impl_->IsHealthy()) impl_->Deliver(impl_->machine_.Lost(MonotonicNow(), caller, grace));
 }
 
-void Hub::NotePhase(int first, int ranks, coordination::Phase phase) {
+void StoreService::NotePhase(int first, int ranks, store::Phase phase) {
   const std::lock_guard lock(impl_->mutex_);
-  if (impl_->IsFit())
+  if (impl_->IsHealthy())
     impl_->Deliver(impl_->machine_.NotePhase(MonotonicNow(), first, ranks, phase));
 }
 
-void Hub::Reset() {
+void StoreService::Reset() {
   const std::lock_guard lock(impl_->mutex_);
-  if (impl_->IsFit()) impl_->Deliver(impl_->machine_.Reset(MonotonicNow()));
+  if (impl_->IsHealthy()) impl_->Deliver(impl_->machine_.Reset(MonotonicNow()));
 }
 
-void Hub::Flush() {
+void StoreService::Flush() {
   std::unique_lock lock(impl_->mutex_);
   const std::uint64_t upto = impl_->recorded_;
   impl_->journal_changed_.wait(lock,
                                [&] { return impl_->stored_ >= upto || !impl_->health_.ok(); });
 }
 
-coordination::Summary Hub::summary() const {
+store::Summary StoreService::summary() const {
   const std::lock_guard lock(impl_->mutex_);
   return impl_->machine_.summary();
 }
 
-absl::Status Hub::health() const {
+absl::Status StoreService::health() const {
   const std::lock_guard lock(impl_->mutex_);
-  impl_->IsFit();
+  impl_->IsHealthy();
   return impl_->health_;
 }
 

@@ -14,16 +14,16 @@
 
 namespace muster {
 
-// Runs the coordination machine (nodes, store, barriers) with a clock and a timer. Every wire
+// Runs the store's machine (ranks, store, barriers) with a clock and a timer. Every wire
 // protocol is an adapter onto it. Thread-safe.
-class Hub {
+class StoreService {
  public:
   struct Options {
-    coordination::Options coordination;
+    store::Options store;
     absl::Duration heartbeat_timeout = absl::Seconds(5);        // For native clients.
     absl::Duration xla_heartbeat_timeout = absl::Seconds(100);  // XLA's own default.
 
-    // A node has failed, or start-up has long been waiting for some. Called as a reply is.
+    // A rank has failed, or start-up has long been waiting for some. Called as a reply is.
     std::function<void(const std::string& line)> on_trouble;
     // If set, the state outlives this run, and nothing is answered before it is stored.
     std::shared_ptr<Storage> storage;
@@ -32,41 +32,42 @@ class Hub {
   };
 
   // Called once, unless the call is abandoned: within Submit(), or later on any thread, though
-  // never later for a heartbeat. It runs under the hub's lock, so it must not block or call back.
-  using OnReply = std::function<void(const coordination::Reply&)>;
+  // never later for a heartbeat. It runs under the store service's lock, so it must not block or
+  // call back.
+  using OnReply = std::function<void(const store::Reply&)>;
 
-  static absl::StatusOr<std::unique_ptr<Hub>> Start(Options options);
-  Hub(const Hub&) = delete;
-  Hub& operator=(const Hub&) = delete;
-  ~Hub();
+  static absl::StatusOr<std::unique_ptr<StoreService>> Start(Options options);
+  StoreService(const StoreService&) = delete;
+  StoreService& operator=(const StoreService&) = delete;
+  ~StoreService();
 
   const Options& options() const;
   std::uint64_t incarnation() const;  // Of this run of the service; never zero.
   std::uint64_t identity() const;     // Of the stored state; zero if there is none.
 
-  coordination::CallId Submit(const coordination::Caller& caller, coordination::Request request,
-                              OnReply on_reply, const coordination::Ticket& ticket = {});
+  store::CallId Submit(const store::Caller& caller, store::Request request, OnReply on_reply,
+                       const store::RequestId& request_id = {});
 
   // Frees a wait, and withdraws its arrival. False if it was answered already. Either way, its
   // callback is not running and will not run once this returns.
-  bool Abandon(coordination::CallId call);
+  bool Abandon(store::CallId call);
 
   // The same, unless its answer is decided and only waits to be stored. Then that is still given,
   // and the result is empty.
-  std::optional<coordination::MissingNodes> Withdraw(coordination::CallId call);
+  std::optional<store::MissingRanks> Withdraw(store::CallId call);
 
   // The caller's connection has dropped. It fails unless it is heard from within `grace`. Ignored
   // for a process that has shut down or been replaced.
-  void Lost(const coordination::Caller& caller, absl::Duration grace);
+  void Lost(const store::Caller& caller, absl::Duration grace);
 
-  // These two are as in CoordinationMachine.
-  void NotePhase(int first, int ranks, coordination::Phase phase);
+  // These two are as in StoreMachine.
+  void NotePhase(int first, int ranks, store::Phase phase);
   void Reset();
 
   // Returns once every answer that is decided has been given, or never will be.
   void Flush();
 
-  coordination::Summary summary() const;
+  store::Summary summary() const;
 
   // Not OK once the state could not be stored, or another coordinator may have been elected. From
   // then on it answers nothing.
@@ -74,7 +75,7 @@ class Hub {
 
  private:
   class Impl;
-  explicit Hub(std::unique_ptr<Impl> impl);
+  explicit StoreService(std::unique_ptr<Impl> impl);
   std::unique_ptr<Impl> impl_;
 };
 

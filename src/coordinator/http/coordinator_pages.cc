@@ -21,7 +21,7 @@ constexpr const char* kMetricsType = "text/plain; version=0.0.4; charset=utf-8";
 // What a coordinator has to show, or else why it has nothing.
 struct Source {
   std::function<absl::Status()> readiness;
-  std::function<monitor::Report()> report;
+  std::function<status::Report()> report;
   std::function<absl::StatusOr<std::vector<ReplicaId>>(const DrainRequest&)> drain;
   HttpHandler lighthouse;
   std::function<bool()> is_torchft_job;
@@ -98,11 +98,11 @@ class Pages {
     if (page) return {200, kDashboardHtml, kHtmlType};
     const absl::Status ready = source_.readiness();
     if (path == "/metrics") {
-      return {200, ready.ok() ? monitor::MetricsOf(source_.report()) : monitor::MetricsOfStandby(),
+      return {200, ready.ok() ? status::MetricsOf(source_.report()) : status::MetricsOfStandby(),
               kMetricsType};
     }
     if (!ready.ok()) return Text(503, ready.message());
-    return {200, monitor::JsonOf(source_.report()), "application/json"};
+    return {200, status::JsonOf(source_.report()), "application/json"};
   }
 
   HttpResponse Drain(const HttpRequest& request) const {
@@ -144,12 +144,12 @@ class Pages {
 
 }  // namespace
 
-HttpHandler CoordinatorPages(Coordinator& coordinator, const Server::Options& options,
-                             std::function<monitor::Report()> report, HttpHandler lighthouse,
+HttpHandler CoordinatorPages(QuorumService& quorum_service, const Server::Options& options,
+                             std::function<status::Report()> report, HttpHandler lighthouse,
                              std::function<bool()> is_torchft_job) {
-  return Pages(options, {[&coordinator] { return coordinator.health(); }, std::move(report),
-                         std::bind_front(&Coordinator::Drain, &coordinator), std::move(lighthouse),
-                         std::move(is_torchft_job)});
+  return Pages(options, {[&quorum_service] { return quorum_service.health(); }, std::move(report),
+                         std::bind_front(&QuorumService::Drain, &quorum_service),
+                         std::move(lighthouse), std::move(is_torchft_job)});
 }
 
 HttpHandler StandbyPages(const Server::Options& options, std::function<std::string()> why) {

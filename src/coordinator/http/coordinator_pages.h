@@ -12,8 +12,8 @@
 namespace muster {
 
 // `lighthouse` has torchft's routes, and may be null. It has "/" too, while `is_torchft_job`.
-HttpHandler CoordinatorPages(Coordinator& coordinator, const Server::Options& options,
-                             std::function<monitor::Report()> report, HttpHandler lighthouse,
+HttpHandler CoordinatorPages(QuorumService& quorum_service, const Server::Options& options,
+                             std::function<status::Report()> report, HttpHandler lighthouse,
                              std::function<bool()> is_torchft_job);
 
 HttpHandler StandbyPages(const Server::Options& options, std::function<std::string()> why);

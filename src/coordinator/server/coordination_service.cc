@@ -45,28 +45,28 @@ class CoordinationService::Impl {
  public:
   std::string address;
   std::mutex mutex;
-  std::unique_ptr<CoordinatorHost> host;
+  std::unique_ptr<CoordinatorServer> coordinator;
 };
 
 absl::StatusOr<CoordinationService> CoordinationService::Start(const Options& options) {
   MUSTER_RETURN_IF_ERROR(Validate(options));
-  CoordinatorHost::Options host;
-  MUSTER_ASSIGN_OR_RETURN(host.server, ServerOptionsFrom(options));
-  host.coordinator.quorum.expected_replicas = options.node_count;
-  host.hub.coordination = {.nodes = options.node_count,
-                           .recoverable = options.recoverable,
-                           .registration_timeout = options.registration_timeout,
-                           .shutdown_timeout = options.shutdown_timeout};
-  host.hub.on_trouble = [](const std::string& line) { LogWarning(line); };
+  CoordinatorServer::Options coordinator;
+  MUSTER_ASSIGN_OR_RETURN(coordinator.server, ServerOptionsFrom(options));
+  coordinator.quorum_service.quorum.expected_replicas = options.node_count;
+  coordinator.store_service.store = {.ranks = options.node_count,
+                                     .recoverable = options.recoverable,
+                                     .registration_timeout = options.registration_timeout,
+                                     .shutdown_timeout = options.shutdown_timeout};
+  coordinator.store_service.on_trouble = [](const std::string& line) { LogWarning(line); };
   if (const std::optional<absl::Duration> timeout = options.heartbeat_timeout) {
-    host.coordinator.quorum.heartbeat_timeout = *timeout;
-    host.hub.heartbeat_timeout = *timeout;
-    host.hub.xla_heartbeat_timeout = *timeout;
+    coordinator.quorum_service.quorum.heartbeat_timeout = *timeout;
+    coordinator.store_service.heartbeat_timeout = *timeout;
+    coordinator.store_service.xla_heartbeat_timeout = *timeout;
   }
 
   auto impl = std::make_unique<Impl>();
-  MUSTER_ASSIGN_OR_RETURN(impl->host, CoordinatorHost::Start(std::move(host)));
-  impl->address = impl->host->address().ToString();
+  MUSTER_ASSIGN_OR_RETURN(impl->coordinator, CoordinatorServer::Start(std::move(coordinator)));
+  impl->address = impl->coordinator->address().ToString();
   return CoordinationService(std::move(impl));
 }
 
@@ -79,7 +79,7 @@ std::string CoordinationService::address() const { return impl_->address; }
 
 void CoordinationService::Shutdown() {
   const std::lock_guard lock(impl_->mutex);
-  impl_->host.reset();
+  impl_->coordinator.reset();
 }
 
 }  // namespace muster

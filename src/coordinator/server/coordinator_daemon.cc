@@ -30,37 +30,39 @@ constexpr absl::Duration kTimeToTellClients = absl::Seconds(5);
 
 }  // namespace
 
-Keeper::Keeper(UniqueFd listener, Options options)
+CoordinatorDaemon::CoordinatorDaemon(UniqueFd listener, Options options)
     : listener_(std::move(listener)), options_(std::move(options)) {}
 
-absl::StatusOr<std::unique_ptr<Keeper>> Keeper::Start(UniqueFd listener, Options options) {
-  std::unique_ptr<Keeper> keeper(new Keeper(std::move(listener), std::move(options)));
-  MUSTER_RETURN_IF_ERROR(keeper->Prepare());
-  const Options& own = keeper->options_;
+absl::StatusOr<std::unique_ptr<CoordinatorDaemon>> CoordinatorDaemon::Start(UniqueFd listener,
+                                                                            Options options) {
+  std::unique_ptr<CoordinatorDaemon> daemon_options(
+      new CoordinatorDaemon(std::move(listener), std::move(options)));
+  MUSTER_RETURN_IF_ERROR(daemon_options->Prepare());
+  const Options& own = daemon_options->options_;
   if (!own.etcd.members.empty()) {
-    MUSTER_ASSIGN_OR_RETURN(keeper->election_, Election::Create(own.etcd, own.address));
-    const std::string& prefix = keeper->election_->prefix();
-    keeper->OwnPlace("the etcd prefix " + Quoted(prefix), "--etcd-prefix",
-                     "the key " + Quoted(prefix + "/owner"));
-    MUSTER_RETURN_IF_ERROR(keeper->StandBy());
-    keeper->thread_ = std::thread(&Keeper::RunElections, keeper.get());
-    return keeper;
+    MUSTER_ASSIGN_OR_RETURN(daemon_options->election_, Election::Create(own.etcd, own.address));
+    const std::string& prefix = daemon_options->election_->prefix();
+    daemon_options->OwnPlace("the etcd prefix " + Quoted(prefix), "--etcd-prefix",
+                             "the key " + Quoted(prefix + "/owner"));
+    MUSTER_RETURN_IF_ERROR(daemon_options->StandBy());
+    daemon_options->thread_ = std::thread(&CoordinatorDaemon::RunElections, daemon_options.get());
+    return daemon_options;
   }
   std::shared_ptr<Storage> storage;
   if (!own.state_dir.empty()) {
     MUSTER_ASSIGN_OR_RETURN(storage, OpenStateDirectory(own.state_dir));
-    keeper->OwnPlace("the state directory " + Quoted(own.state_dir), "--state-dir",
-                     storage->NameOf(Storage::Part::kOwner));
+    daemon_options->OwnPlace("the state directory " + Quoted(own.state_dir), "--state-dir",
+                             storage->NameOf(Storage::Part::kOwner));
   }
-  absl::Status status = keeper->Lead(storage);
-  if (status.ok()) return keeper;
+  absl::Status status = daemon_options->Lead(storage);
+  if (status.ok()) return daemon_options;
   storage.reset();  // Its own job may want the lock.
-  keeper->TellClients(status);
+  daemon_options->TellClients(status);
   return status;
 }
 
-void Keeper::OwnPlace(std::string place, std::string flag, std::string record) {
-  const Server::Options& server = options_.host.server;
+void CoordinatorDaemon::OwnPlace(std::string place, std::string flag, std::string record) {
+  const Server::Options& server = options_.coordinator.server;
   // A launcher's job id differs for each srun, mpirun or torchrun of one Slurm job.
   const std::string allocation =
       server.is_guarded_by_job_id() ? GetEnv("SLURM_JOB_ID").value_or("") : "";
@@ -68,23 +70,24 @@ void Keeper::OwnPlace(std::string place, std::string flag, std::string record) {
                                         std::move(record)});
 }
 
-void Keeper::TellClients(const absl::Status& why) {
+void CoordinatorDaemon::TellClients(const absl::Status& why) {
   if (!absl::IsAlreadyExists(why)) return;
-  options_.on_news(true, "refusing its clients, as its state is another job's");
+  options_.on_log(true, "refusing its clients, as its state is another job's");
   standby_.reset();
-  auto server = Server::StartRefusing(
-      options_.host.server, absl::StrCat("its state belongs to another job; give this job its own ",
+  auto server =
+      Server::StartRefusing(options_.coordinator.server,
+                            absl::StrCat("its state belongs to another job; give this job its own ",
                                          election_ ? "--etcd-prefix" : "--state-dir"));
   if (!server.ok()) return;
   standby_ = *std::move(server);
   refusing_until_ = MonotonicNow() + kTimeToTellClients;
 }
 
-absl::Status Keeper::Prepare() {
-  CoordinatorHost::Options& host = options_.host;
-  MUSTER_RETURN_IF_ERROR(host.coordinator.quorum.Validate());
-  MUSTER_RETURN_IF_ERROR(host.hub.Validate());
-  if (host.server.allow_only && host.server.allow.empty()) {
+absl::Status CoordinatorDaemon::Prepare() {
+  CoordinatorServer::Options& coordinator = options_.coordinator;
+  MUSTER_RETURN_IF_ERROR(coordinator.quorum_service.quorum.Validate());
+  MUSTER_RETURN_IF_ERROR(coordinator.store_service.Validate());
+  if (coordinator.server.allow_only && coordinator.server.allow.empty()) {
     return absl::InvalidArgumentError("--allow-only needs --allow");
   }
   if (!options_.etcd.members.empty()) {
@@ -92,12 +95,12 @@ absl::Status Keeper::Prepare() {
       return absl::InvalidArgumentError(
           "the state is kept either in --state-dir or in --etcd; give one");
     }
-    host.hub.coordination.max_store_bytes = kMaxStoreBytesInEtcd;
+    coordinator.store_service.store.max_store_bytes = kMaxStoreBytesInEtcd;
   }
   MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener_.get()));
-  host.server.listener = listener_.get();
-  host.server.bind.port = bound.host_port().port;
-  if (host.server.bind.host.empty()) host.server.bind.host = bound.host_port().host;
+  coordinator.server.listener = listener_.get();
+  coordinator.server.bind.port = bound.host_port().port;
+  if (coordinator.server.bind.host.empty()) coordinator.server.bind.host = bound.host_port().host;
   if (options_.address.empty()) {
     options_.address =
         HostPort{bound.is_unspecified() ? OwnHostName() : address().host, address().port}
@@ -106,15 +109,15 @@ absl::Status Keeper::Prepare() {
   if (options_.event_log.empty()) return absl::OkStatus();
   MUSTER_RETURN_IF_ERROR(WithContext(Appender::Prepare(options_.event_log), "--event-log"));
   events_.emplace();
-  host.coordinator.on_event = [this, next = host.coordinator.on_event](absl::Time time,
-                                                                       const Event& event) {
-    events_->Append(options_.event_log, monitor::JsonOf(time, event));
+  coordinator.quorum_service.on_event = [this, next = coordinator.quorum_service.on_event](
+                                            absl::Time time, const Event& event) {
+    events_->Append(options_.event_log, status::JsonOf(time, event));
     if (next) next(time, event);
   };
   return absl::OkStatus();
 }
 
-Keeper::~Keeper() {
+CoordinatorDaemon::~CoordinatorDaemon() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -126,45 +129,46 @@ Keeper::~Keeper() {
   leading_.reset();
 }
 
-std::shared_ptr<CoordinatorHost> Keeper::leading() const {
+std::shared_ptr<CoordinatorServer> CoordinatorDaemon::leading() const {
   const std::lock_guard lock(mutex_);
   return leading_;
 }
 
-absl::Status Keeper::health() const {
+absl::Status CoordinatorDaemon::health() const {
   if (!election_) return leading()->health();
   const std::lock_guard lock(mutex_);
   return health_;
 }
 
-absl::Status Keeper::Lead(const std::shared_ptr<Storage>& storage) {
+absl::Status CoordinatorDaemon::Lead(const std::shared_ptr<Storage>& storage) {
   if (storage) MUSTER_RETURN_IF_ERROR(ownership_->Claim(storage, seen_alive_));
   seen_alive_ = true;
-  CoordinatorHost::Options options = options_.host;
-  options.coordinator.storage = options.hub.storage = storage;
-  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<CoordinatorHost> host,
-                          CoordinatorHost::Start(std::move(options)));
-  if (const JobStatus job = host->coordinator().status(); job.finished || !job.failure.ok()) {
-    options_.on_news(true,
-                     "keeping a job that has already ended; another job needs another "
-                     "--state-dir or --etcd-prefix");
+  CoordinatorServer::Options options = options_.coordinator;
+  options.quorum_service.storage = options.store_service.storage = storage;
+  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<CoordinatorServer> coordinator,
+                          CoordinatorServer::Start(std::move(options)));
+  if (const JobStatus job = coordinator->quorum_service().status();
+      job.finished || !job.failure.ok()) {
+    options_.on_log(true,
+                    "keeping a job that has already ended; another job needs another "
+                    "--state-dir or --etcd-prefix");
   }
   const std::lock_guard lock(mutex_);
-  leading_ = std::move(host);
+  leading_ = std::move(coordinator);
   return absl::OkStatus();
 }
 
-absl::Status Keeper::StandBy() {
+absl::Status CoordinatorDaemon::StandBy() {
   const auto why = [this] {
     const std::lock_guard lock(mutex_);
-    return "this coordinator stands by: " + standing_;
+    return "this coordinator stands by: " + standby_reason_;
   };
-  MUSTER_ASSIGN_OR_RETURN(standby_, Server::StartStandby(options_.host.server, why));
+  MUSTER_ASSIGN_OR_RETURN(standby_, Server::StartStandby(options_.coordinator.server, why));
   return absl::OkStatus();
 }
 
 // Null once it is to stop.
-absl::StatusOr<std::shared_ptr<Storage>> Keeper::AwaitElection() {
+absl::StatusOr<std::shared_ptr<Storage>> CoordinatorDaemon::AwaitElection() {
   std::optional<std::string> told;
   std::optional<Ownership::Match> match;
   do {
@@ -183,16 +187,16 @@ absl::StatusOr<std::shared_ptr<Storage>> Keeper::AwaitElection() {
     // Which member of etcd was tried last is no news.
     const std::string gist = result.ok() ? standing : "";
     if (std::exchange(told, gist) != gist)
-      options_.on_news(!result.ok(), "standing by: " + standing);
+      options_.on_log(!result.ok(), "standing by: " + standing);
     const std::lock_guard lock(mutex_);
-    standing_ = standing;
+    standby_reason_ = standing;
   } while (Pause());
   return nullptr;
 }
 
 // A coordinator stands by only for a leader that is known to be of its own job.
-absl::Status Keeper::CheckLeader(Ownership::Match match, const std::string& leader) {
-  const bool named = options_.host.server.token.empty() && options_.etcd.prefix_given;
+absl::Status CoordinatorDaemon::CheckLeader(Ownership::Match match, const std::string& leader) {
+  const bool named = options_.coordinator.server.token.empty() && options_.etcd.prefix_given;
   if (match == Ownership::Match::kSame || named) seen_alive_ = true;
   if (seen_alive_) return absl::OkStatus();
   // The key of a leader that has died goes with its lease.
@@ -206,21 +210,21 @@ absl::Status Keeper::CheckLeader(Ownership::Match match, const std::string& lead
 }
 
 // Returns why it has stopped leading, which is OK if it was told to.
-absl::Status Keeper::Serve(const std::shared_ptr<Storage>& storage) {
+absl::Status CoordinatorDaemon::Serve(const std::shared_ptr<Storage>& storage) {
   // That ends the streams that clients hold here, and their next ones wait on the port.
   standby_.reset();
   MUSTER_RETURN_IF_ERROR(Lead(storage));
-  options_.on_news(false, absl::StrCat("leading, in term ", storage->term()));
-  std::shared_ptr<CoordinatorHost> host = leading();
+  options_.on_log(false, absl::StrCat("leading, in term ", storage->term()));
+  std::shared_ptr<CoordinatorServer> coordinator = leading();
   absl::Status health;
-  while (health.ok() && Pause()) health = host->health();
+  while (health.ok() && Pause()) health = coordinator->health();
   const std::lock_guard lock(mutex_);
   leading_.reset();  // It stops after the lock has gone, with `host`.
-  standing_ = std::string(health.message());
+  standby_reason_ = std::string(health.message());
   return health;
 }
 
-void Keeper::RunElections() {
+void CoordinatorDaemon::RunElections() {
   absl::Status fatal;
   while (fatal.ok()) {
     absl::StatusOr<std::shared_ptr<Storage>> storage = AwaitElection();
@@ -230,7 +234,7 @@ void Keeper::RunElections() {
     if (absl::IsDataLoss(why) || absl::IsFailedPrecondition(why) || absl::IsAlreadyExists(why)) {
       fatal = why;  // Another term would end alike.
     } else {
-      options_.on_news(true, absl::StrCat("no longer leading: ", why.message()));
+      options_.on_log(true, absl::StrCat("no longer leading: ", why.message()));
       fatal = StandBy();
       if (!Pause()) return;
     }
@@ -240,7 +244,7 @@ void Keeper::RunElections() {
   health_ = fatal;
 }
 
-bool Keeper::Pause() {
+bool CoordinatorDaemon::Pause() {
   std::unique_lock lock(mutex_);
   return !changed_.wait_for(lock, kLookInterval, [&] { return stopping_; });
 }

@@ -21,37 +21,40 @@ namespace muster {
 
 // The coordinator of `muster serve` or `muster run`: its port, where it keeps its state, and its
 // event log. With etcd it stands by until it is elected, and again once it is deposed. Thread-safe.
-class Keeper {
+class CoordinatorDaemon {
  public:
   struct Options {
-    CoordinatorHost::Options host;
+    CoordinatorServer::Options coordinator;
     std::string state_dir;
     EtcdOptions etcd;
     std::string event_log;
     std::string address;  // How the standbys name this one. By default, by its host's name.
     // What becomes of this coordinator. Called on any thread, and must not block.
-    std::function<void(bool trouble, const std::string& line)> on_news;
+    std::function<void(bool trouble, const std::string& line)> on_log;
   };
 
   // InvalidArgument: the message names the flag. AlreadyExists: the state is another job's.
-  static absl::StatusOr<std::unique_ptr<Keeper>> Start(UniqueFd listener, Options options);
+  static absl::StatusOr<std::unique_ptr<CoordinatorDaemon>> Start(UniqueFd listener,
+                                                                  Options options);
 
-  Keeper(const Keeper&) = delete;
-  Keeper& operator=(const Keeper&) = delete;
+  CoordinatorDaemon(const CoordinatorDaemon&) = delete;
+  CoordinatorDaemon& operator=(const CoordinatorDaemon&) = delete;
   // A leader resigns, so that a standby takes over at once. One whose state is another job's first
   // stays a few seconds, to say so to the hosts and workers that started with it.
-  ~Keeper();
+  ~CoordinatorDaemon();
 
-  const HostPort& address() const { return options_.host.server.bind; }  // With the port taken.
+  const HostPort& address() const {
+    return options_.coordinator.server.bind;
+  }  // With the port taken.
 
   // Null while it stands by. Without etcd it is always the same.
-  std::shared_ptr<CoordinatorHost> leading() const;
+  std::shared_ptr<CoordinatorServer> leading() const;
 
   // Not OK once it cannot go on.
   absl::Status health() const;
 
  private:
-  Keeper(UniqueFd listener, Options options);
+  CoordinatorDaemon(UniqueFd listener, Options options);
 
   absl::Status Prepare();
   absl::Status Lead(const std::shared_ptr<Storage>& storage);
@@ -76,8 +79,8 @@ class Keeper {
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::shared_ptr<CoordinatorHost> leading_;
-  std::string standing_ = "it has only just started";  // Why it does not lead.
+  std::shared_ptr<CoordinatorServer> leading_;
+  std::string standby_reason_ = "it has only just started";  // Why it does not lead.
   absl::Status health_;
   bool stopping_ = false;
   std::thread thread_;

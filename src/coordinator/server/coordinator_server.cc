@@ -6,27 +6,30 @@
 
 namespace muster {
 
-absl::StatusOr<std::unique_ptr<CoordinatorHost>> CoordinatorHost::Start(Options options) {
-  std::unique_ptr<CoordinatorHost> host(new CoordinatorHost);
+absl::StatusOr<std::unique_ptr<CoordinatorServer>> CoordinatorServer::Start(Options options) {
+  std::unique_ptr<CoordinatorServer> coordinator(new CoordinatorServer);
   // The store may take long to read, which must not count as the members' silence.
-  MUSTER_ASSIGN_OR_RETURN(host->hub_, Hub::Start(std::move(options.hub)));
-  options.coordinator.on_fresh_start = [hub = host->hub_.get()] {
-    hub->Reset();
-    hub->Flush();
+  MUSTER_ASSIGN_OR_RETURN(coordinator->store_service_,
+                          StoreService::Start(std::move(options.store_service)));
+  options.quorum_service.on_fresh_start = [store_service = coordinator->store_service_.get()] {
+    store_service->Reset();
+    store_service->Flush();
   };
-  MUSTER_ASSIGN_OR_RETURN(host->coordinator_, Coordinator::Start(std::move(options.coordinator)));
-  MUSTER_ASSIGN_OR_RETURN(host->server_,
-                          Server::Start(*host->coordinator_, options.server, host->hub_.get()));
-  return host;
+  MUSTER_ASSIGN_OR_RETURN(coordinator->quorum_service_,
+                          QuorumService::Start(std::move(options.quorum_service)));
+  MUSTER_ASSIGN_OR_RETURN(coordinator->server_,
+                          Server::Start(*coordinator->quorum_service_, options.server,
+                                        coordinator->store_service_.get()));
+  return coordinator;
 }
 
-CoordinatorHost::~CoordinatorHost() {
-  if (server_) coordinator_->Flush();
+CoordinatorServer::~CoordinatorServer() {
+  if (server_) quorum_service_->Flush();
 }
 
-absl::Status CoordinatorHost::health() const {
-  absl::Status health = coordinator_->health();
-  health.Update(hub_->health());
+absl::Status CoordinatorServer::health() const {
+  absl::Status health = quorum_service_->health();
+  health.Update(store_service_->health());
   return health;
 }
 

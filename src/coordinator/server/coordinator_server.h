@@ -11,32 +11,32 @@
 
 namespace muster {
 
-// A whole coordinator: the quorum machine and the coordination service, on one port. Destroying it
+// A whole coordinator: the quorum service and the store service, on one port. Destroying it
 // delivers the answers that are under way, and then closes every connection. Thread-safe.
-class CoordinatorHost {
+class CoordinatorServer {
  public:
   struct Options {
-    Coordinator::Options coordinator;
-    Hub::Options hub;
+    QuorumService::Options quorum_service;
+    StoreService::Options store_service;
     Server::Options server;
   };
 
-  static absl::StatusOr<std::unique_ptr<CoordinatorHost>> Start(Options options);
-  CoordinatorHost(const CoordinatorHost&) = delete;
-  CoordinatorHost& operator=(const CoordinatorHost&) = delete;
-  ~CoordinatorHost();
+  static absl::StatusOr<std::unique_ptr<CoordinatorServer>> Start(Options options);
+  CoordinatorServer(const CoordinatorServer&) = delete;
+  CoordinatorServer& operator=(const CoordinatorServer&) = delete;
+  ~CoordinatorServer();
 
   const HostPort& address() const { return server_->address(); }  // With the port that was taken.
-  Coordinator& coordinator() const { return *coordinator_; }
-  Hub& hub() const { return *hub_; }
+  QuorumService& quorum_service() const { return *quorum_service_; }
+  StoreService& store_service() const { return *store_service_; }
 
   absl::Status health() const;  // That of both.
 
  private:
-  CoordinatorHost() = default;
+  CoordinatorServer() = default;
 
-  std::unique_ptr<Hub> hub_;
-  std::unique_ptr<Coordinator> coordinator_;
+  std::unique_ptr<StoreService> store_service_;
+  std::unique_ptr<QuorumService> quorum_service_;
   std::unique_ptr<Server> server_;  // Last, so that it stops first.
 };
 

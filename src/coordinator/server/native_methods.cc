@@ -25,13 +25,16 @@ namespace {
 constexpr std::size_t kMaxMessageBytes = std::size_t{64} << 10U;
 
 // One replica's stream.
-class MemberStream final : public StreamHandler, public Coordinator::Connection {
+class MemberStream final : public StreamHandler, public QuorumService::Connection {
  public:
-  MemberStream(Coordinator& coordinator, Hub* hub, ServerStream& stream)
-      : coordinator_(coordinator), hub_(hub), stream_(stream), id_(coordinator.Attach(*this)) {}
+  MemberStream(QuorumService& quorum_service, StoreService* store_service, ServerStream& stream)
+      : quorum_service_(quorum_service),
+        store_service_(store_service),
+        stream_(stream),
+        id_(quorum_service.Attach(*this)) {}
   MemberStream(const MemberStream&) = delete;
   MemberStream& operator=(const MemberStream&) = delete;
-  ~MemberStream() override { coordinator_.Detach(id_); }
+  ~MemberStream() override { quorum_service_.Detach(id_); }
 
   bool OnMessage(const std::string& bytes) override {
     v1::MemberMessage wire;
@@ -42,15 +45,15 @@ class MemberStream final : public StreamHandler, public Coordinator::Connection 
       return false;
     }
     if (!*message) return true;
-    if (const auto* greeting = std::get_if<Greeting>(&**message)) {
-      first_rank_ = Raw(greeting->replica);
-      ranks_ = greeting->ranks_per_replica;
-      stages_ = greeting->stage + 1;
+    if (const auto* registration = std::get_if<RegisterRequest>(&**message)) {
+      first_rank_ = Raw(registration->replica);
+      ranks_ = registration->ranks_per_replica;
+      stages_ = registration->stage + 1;
     }
     if (std::holds_alternative<Join>(**message) && !std::exchange(joined_, true)) {
       NotePhase({.begun = stages_});
     }
-    coordinator_.Receive(id_, **message);
+    quorum_service_.Receive(id_, **message);
     return true;
   }
 
@@ -63,12 +66,13 @@ class MemberStream final : public StreamHandler, public Coordinator::Connection 
 
  private:
   // The barriers go by it when a process is restarted.
-  void NotePhase(coordination::Phase phase) {
-    if (hub_ != nullptr && ranks_ > 0) hub_->NotePhase(first_rank_, ranks_, phase);
+  void NotePhase(store::Phase phase) {
+    if (store_service_ != nullptr && ranks_ > 0)
+      store_service_->NotePhase(first_rank_, ranks_, phase);
   }
 
-  Coordinator& coordinator_;
-  Hub* const hub_;
+  QuorumService& quorum_service_;
+  StoreService* const store_service_;
   ServerStream& stream_;
   std::atomic<int> first_rank_ = 0;
   std::atomic<int> ranks_ = 0;
@@ -78,37 +82,37 @@ class MemberStream final : public StreamHandler, public Coordinator::Connection 
 };
 
 // That of one host's `muster run`.
-class HostStream final : public StreamHandler, public Coordinator::HostConnection {
+class AgentStream final : public StreamHandler, public QuorumService::AgentConnection {
  public:
-  HostStream(Coordinator& coordinator, ServerStream& stream)
-      : coordinator_(coordinator), stream_(stream), id_(coordinator.Attach(*this)) {}
-  HostStream(const HostStream&) = delete;
-  HostStream& operator=(const HostStream&) = delete;
-  ~HostStream() override { coordinator_.Detach(id_); }
+  AgentStream(QuorumService& quorum_service, ServerStream& stream)
+      : quorum_service_(quorum_service), stream_(stream), id_(quorum_service.Attach(*this)) {}
+  AgentStream(const AgentStream&) = delete;
+  AgentStream& operator=(const AgentStream&) = delete;
+  ~AgentStream() override { quorum_service_.Detach(id_); }
 
   bool OnMessage(const std::string& bytes) override {
-    const auto message = fleet::DecodeHostMessage(bytes);
+    const auto message = agents::DecodeAgentMessage(bytes);
     if (!message.ok()) {
       Send(Refusal{message.status()});
     } else if (*message) {
-      coordinator_.Receive(id_, **message);
+      quorum_service_.Receive(id_, **message);
     }
     return message.ok();
   }
 
-  void Send(const fleet::News& news) override { stream_.Send(fleet::Encode(news)); }
+  void Send(const agents::AgentUpdate& update) override { stream_.Send(agents::Encode(update)); }
   void Close() override { stream_.Close(absl::OkStatus()); }
 
  private:
-  Coordinator& coordinator_;
+  QuorumService& quorum_service_;
   ServerStream& stream_;
   const ConnectionId id_;
 };
 
 // Keeps a stream open for as long as the server lasts, and echoes what comes.
-class Vigil final : public StreamHandler {
+class EchoStream final : public StreamHandler {
  public:
-  explicit Vigil(ServerStream& stream) : stream_(stream) {}
+  explicit EchoStream(ServerStream& stream) : stream_(stream) {}
 
   bool OnMessage(const std::string& bytes) override {
     stream_.Send(absl::Cord(bytes));
@@ -126,7 +130,7 @@ StreamMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
       wire.set_number(*number);
       stream.Send(absl::Cord(wire.SerializeAsString()));
     }
-    return std::make_unique<Vigil>(stream);
+    return std::make_unique<EchoStream>(stream);
   };
   return {.name = kLeadMethod, .max_message_bytes = 16, .max_unsent_messages = 4, .open = open};
 }
@@ -140,8 +144,8 @@ StreamMethod HealthMethod(std::function<bool()> serving) {
   return {.name = kHealthMethod, .token = "", .open = open, .needs_tls = false};
 }
 
-StreamMethod DrainMethod(Coordinator& coordinator, const Server::Options& options) {
-  const auto respond = [&coordinator, local = options.is_guarded_by_job_id()](
+StreamMethod DrainMethod(QuorumService& quorum_service, const Server::Options& options) {
+  const auto respond = [&quorum_service, local = options.is_guarded_by_job_id()](
                            const std::string& bytes,
                            const SocketAddress& peer) -> absl::StatusOr<std::string> {
     if (local && !peer.is_loopback()) {
@@ -151,11 +155,11 @@ StreamMethod DrainMethod(Coordinator& coordinator, const Server::Options& option
     v1::DrainRequest wire;
     if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
     MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas,
-                            coordinator.Drain({session::RanksFrom(wire.ranks()),
-                                               {wire.nodes().begin(), wire.nodes().end()},
-                                               {wire.hosts().begin(), wire.hosts().end()},
-                                               {wire.names().begin(), wire.names().end()},
-                                               wire.force()}));
+                            quorum_service.Drain({session::RanksFrom(wire.ranks()),
+                                                  {wire.nodes().begin(), wire.nodes().end()},
+                                                  {wire.hosts().begin(), wire.hosts().end()},
+                                                  {wire.names().begin(), wire.names().end()},
+                                                  wire.force()}));
     v1::Drained answer;
     session::Put(replicas, *answer.mutable_replicas());
     return answer.SerializeAsString();
@@ -168,45 +172,46 @@ StreamMethod DrainMethod(Coordinator& coordinator, const Server::Options& option
 
 }  // namespace
 
-std::vector<StreamMethod> NativeMethods(Coordinator& coordinator, Hub* hub,
+std::vector<StreamMethod> NativeMethods(QuorumService& quorum_service, StoreService* store_service,
                                         const Server::Options& options,
-                                        const std::function<monitor::Report()>& report) {
-  const auto participate = [&coordinator, hub](ServerStream& stream) {
-    return std::make_unique<MemberStream>(coordinator, hub, stream);
+                                        const std::function<status::Report()>& report) {
+  const auto participate = [&quorum_service, store_service](ServerStream& stream) {
+    return std::make_unique<MemberStream>(quorum_service, store_service, stream);
   };
-  const auto supervise = [&coordinator](ServerStream& stream) {
-    return std::make_unique<HostStream>(coordinator, stream);
+  const auto supervise = [&quorum_service](ServerStream& stream) {
+    return std::make_unique<AgentStream>(quorum_service, stream);
   };
   const auto probe = [standalone = options.standalone](ServerStream& stream) {
-    stream.Send(session::Encode(monitor::Report{.standalone = standalone}));
+    stream.Send(session::Encode(status::Report{.standalone = standalone}));
     return nullptr;
   };
-  const auto status = [&coordinator, report](ServerStream& stream) {
-    const absl::Status health = coordinator.health();
+  const auto status = [&quorum_service, report](ServerStream& stream) {
+    const absl::Status health = quorum_service.health();
     if (health.ok()) stream.Send(session::Encode(report()));
     if (!health.ok()) stream.Close(absl::UnavailableError(health.message()));
     return nullptr;
   };
-  const auto term = [&coordinator, number = coordinator.report().term] {
-    return coordinator.health().ok() ? std::optional(number) : std::nullopt;
+  const auto term = [&quorum_service, number = quorum_service.report().term] {
+    return quorum_service.health().ok() ? std::optional(number) : std::nullopt;
   };
   std::vector<StreamMethod> methods = {
       {.name = kParticipateMethod,
        .max_message_bytes = kMaxMessageBytes,
        .max_unsent_messages = 1024,
        .open = participate},
-      // Each of a host's workers may bring a few events at once, and each event a briefing.
+      // Each of a host's workers may bring a few events at once, and each event a heartbeat
+      // response.
       {.name = kSuperviseMethod,
        .max_message_bytes = kMaxMessageBytes,
-       .max_unsent_messages = 16 * fleet::kMaxWorkers,
+       .max_unsent_messages = 16 * agents::kMaxWorkers,
        .open = supervise},
       {.name = kProbeMethod, .token = "", .open = probe},
       {.name = kStatusMethod, .token = options.status_token, .open = status},
       LeadMethod(term),
-      DrainMethod(coordinator, options),
-      HealthMethod([&coordinator] { return coordinator.health().ok(); })};
-  if (hub != nullptr) {
-    methods.push_back(SessionMethod(*hub));
+      DrainMethod(quorum_service, options),
+      HealthMethod([&quorum_service] { return quorum_service.health().ok(); })};
+  if (store_service != nullptr) {
+    methods.push_back(SessionMethod(*store_service));
     methods.push_back(XlaRuntimeMethod(options.bind.host));
   }
   return methods;

@@ -11,11 +11,11 @@
 
 namespace muster {
 
-// The methods of proto/muster/v1, and gRPC's health check. Without a hub, only those that need
-// none.
-std::vector<StreamMethod> NativeMethods(Coordinator& coordinator, Hub* hub,
+// The methods of proto/muster/v1, and gRPC's health check. Without a store service, only those that
+// need none.
+std::vector<StreamMethod> NativeMethods(QuorumService& quorum_service, StoreService* store_service,
                                         const Server::Options& options,
-                                        const std::function<monitor::Report()>& report);
+                                        const std::function<status::Report()>& report);
 
 // Those that a coordinator has while another leads.
 std::vector<StreamMethod> StandbyMethods();

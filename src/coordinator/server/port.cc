@@ -49,11 +49,11 @@ void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
 }
 
 // A gRPC server, and perhaps HTTP servers, that are handed their connections.
-class Frontage {
+class ServerSet {
  public:
   // `options` must outlive it.
-  Frontage(const Port::Options& options,
-           const std::function<Port::Services(grpc::ServerBuilder&)>& make_services) {
+  ServerSet(const Port::Options& options,
+            const std::function<Port::Services(grpc::ServerBuilder&)>& make_services) {
     grpc::ServerBuilder builder;
     const auto accept = [&](std::shared_ptr<grpc::ServerCredentials> credentials) {
       return builder.experimental().AddExternalConnectionAcceptor(
@@ -69,10 +69,10 @@ class Frontage {
     if (services.http) http_.emplace(services.http);
     if (services.http && options.tls) https_.emplace(services.http, &*options.tls);
   }
-  Frontage(const Frontage&) = delete;
-  Frontage& operator=(const Frontage&) = delete;
+  ServerSet(const ServerSet&) = delete;
+  ServerSet& operator=(const ServerSet&) = delete;
 
-  ~Frontage() {
+  ~ServerSet() {
     http_.reset();
     https_.reset();
     const absl::Time deadline = MonotonicNow() + kTimeToDrain;
@@ -83,7 +83,7 @@ class Frontage {
 
   bool has_http() const { return http_.has_value(); }
 
-  void Serve(int listener, UniqueFd fd, const SocketAddress& peer, Doorway::Protocol protocol) {
+  void Serve(int listener, UniqueFd fd, const SocketAddress& peer, ProtocolMux::Protocol protocol) {
     if (protocol.http) return (protocol.tls ? https_ : http_)->Serve(std::move(fd), peer);
     for (const auto& adapter : adapters_) adapter->OnConnection(fd.get(), peer);
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
@@ -116,7 +116,7 @@ std::string OutsideAllow(const SocketAddress& peer) {
 }
 
 // What tells a stranger why it is refused, and hangs up soon.
-Port::Services MakeGatehouse(grpc::ServerBuilder& builder) {
+Port::Services MakeRejectServer(grpc::ServerBuilder& builder) {
   constexpr int kMilliseconds = 2000;
   builder.SetMaxReceiveMessageSize(0);
   for (const char* limit : {GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, GRPC_ARG_MAX_CONNECTION_AGE_MS,
@@ -139,15 +139,14 @@ class GrpcPort final : public Port {
            const std::function<Services(grpc::ServerBuilder&)>& make_services)
       : options_(std::move(options)),
         listener_fd_(listener.get()),
-        frontage_(options_,
-                  [&](grpc::ServerBuilder& builder) {
-                    SetLimits(builder, options_);
-                    return make_services(builder);
-                  }),
-        doorway_(
-            std::move(listener), std::move(stop),
-            {frontage_.has_http(), options_.tls.has_value(),
-             std::bind_front(&GrpcPort::Opens, this), std::bind_front(&GrpcPort::Serve, this)}) {}
+        servers_(options_,
+                 [&](grpc::ServerBuilder& builder) {
+                   SetLimits(builder, options_);
+                   return make_services(builder);
+                 }),
+        mux_(std::move(listener), std::move(stop),
+             {servers_.has_http(), options_.tls.has_value(),
+              std::bind_front(&GrpcPort::Opens, this), std::bind_front(&GrpcPort::Serve, this)}) {}
 
  private:
   bool Admits(const SocketAddress& peer) const {
@@ -166,24 +165,24 @@ class GrpcPort final : public Port {
     return ++explained_ <= kRefusalsExplainedPerSecond;
   }
 
-  void Serve(UniqueFd fd, const SocketAddress& peer, Doorway::Protocol protocol) {
+  void Serve(UniqueFd fd, const SocketAddress& peer, ProtocolMux::Protocol protocol) {
     CloseIfUnreachable(fd.get(), options_.allowed_silence);
-    if (Admits(peer)) return frontage_.Serve(listener_fd_, std::move(fd), peer, protocol);
-    if (!gatehouse_) gatehouse_.emplace(options_, MakeGatehouse);
-    gatehouse_->Serve(listener_fd_, std::move(fd), peer, protocol);
+    if (Admits(peer)) return servers_.Serve(listener_fd_, std::move(fd), peer, protocol);
+    if (!reject_server_) reject_server_.emplace(options_, MakeRejectServer);
+    reject_server_->Serve(listener_fd_, std::move(fd), peer, protocol);
   }
 
   const Options options_;
   const int listener_fd_;
-  Frontage frontage_;
+  ServerSet servers_;
 
-  // For the doorway's thread.
+  // For the mux's thread.
   bool warned_ = false;
   absl::Time second_began_;
   int explained_ = 0;
-  std::optional<Frontage> gatehouse_;
+  std::optional<ServerSet> reject_server_;
 
-  Doorway doorway_;  // Last, so that it stops first.
+  ProtocolMux mux_;  // Last, so that it stops first.
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ namespace muster {
 
 // Accepts connections on a listening socket and sorts them by their first bytes, on a thread of its
 // own, until it is destroyed.
-class Doorway {
+class ProtocolMux {
  public:
   struct Protocol {
     bool http = false;  // Otherwise gRPC.
@@ -34,14 +34,14 @@ class Doorway {
   // Connections may not take these last descriptors, which the process needs for its files.
   static constexpr int kSpareDescriptors = 16;
 
-  Doorway(UniqueFd listener, std::shared_ptr<Cancellation> stop, Options options);
-  Doorway(const Doorway&) = delete;
-  Doorway& operator=(const Doorway&) = delete;
-  ~Doorway();
+  ProtocolMux(UniqueFd listener, std::shared_ptr<Cancellation> stop, Options options);
+  ProtocolMux(const ProtocolMux&) = delete;
+  ProtocolMux& operator=(const ProtocolMux&) = delete;
+  ~ProtocolMux();
 
  private:
   // A connection that has not said enough yet.
-  struct Visitor {
+  struct PendingConnection {
     UniqueFd fd;
     SocketAddress peer;
     absl::Time deadline;
@@ -50,14 +50,14 @@ class Doorway {
 
   void Run();
   bool AcceptSome();
-  void WarnOfCrowd();
-  static void Await(Visitor& visitor, std::size_t bytes);
-  void Sort(Visitor& visitor, bool last_chance) const;
+  void WarnOfOverflow();
+  static void Await(PendingConnection& connection, std::size_t bytes);
+  void Sort(PendingConnection& connection, bool last_chance) const;
 
   const UniqueFd listener_;
   const std::shared_ptr<Cancellation> stop_;
   const Options options_;
-  std::deque<Visitor> visitors_;  // The oldest first.
+  std::deque<PendingConnection> pending_;  // The oldest first.
   bool warned_ = false;
   std::thread thread_;
 };

@@ -30,57 +30,59 @@ Port::Options PortOptions(const Server::Options& options, absl::Duration silence
   return {.open_to_all = !options.token.empty() && !options.allow_only,
           .allow = options.allow,
           // An XLA client sends a value in one message. The other methods have lower limits.
-          .max_message_bytes = coordination::kMaxBatchBytes,
+          .max_message_bytes = store::kMaxBatchBytes,
           .allowed_silence = std::max(silence, between_calls),
           .longest_idle = std::max(absl::Minutes(1), between_calls),
           .tls = options.tls};
 }
 
-std::vector<monitor::TorchftReplica> ReplicasOf(torchft::LighthouseService& lighthouse) {
+std::vector<status::TorchftReplica> ReplicasOf(torchft::LighthouseService& lighthouse) {
   const torchft::LighthouseService::View view = lighthouse.view();
-  std::map<std::string, monitor::TorchftReplica> known;
+  std::map<std::string, status::TorchftReplica> known;
   for (const auto& alive : view.alive) known[alive.replica_id] = {alive.replica_id};
   for (const torchft::QuorumMember& member : view.previous->participants) {
     known[member.replica_id] = {member.replica_id, member.step, /*in_quorum=*/true};
   }
-  std::vector<monitor::TorchftReplica> replicas;
+  std::vector<status::TorchftReplica> replicas;
   replicas.reserve(known.size());
   for (auto& [name, replica] : known) replicas.push_back(std::move(replica));
   return replicas;
 }
 
-Port::Services MakeServices(grpc::ServerBuilder& builder, Coordinator& coordinator, Hub* hub,
-                            const Server::Options& options) {
+Port::Services MakeServices(grpc::ServerBuilder& builder, QuorumService& quorum_service,
+                            StoreService* store_service, const Server::Options& options) {
   // For the protocols that can carry neither a token nor TLS. Where there is none, the door has
   // decided.
   const auto admits = [open = options.token.empty() && !options.tls, allow = options.allow](
                           const SocketAddress& peer) { return open || InRanges(allow, peer); };
   std::unique_ptr<torchft::LighthouseService> lighthouse;
   if (options.lighthouse) {
-    const auto fenced = [admits, &coordinator](const SocketAddress& peer) {
-      return admits(peer) && coordinator.health().ok();
+    const auto fenced = [admits, &quorum_service](const SocketAddress& peer) {
+      return admits(peer) && quorum_service.health().ok();
     };
     lighthouse = std::make_unique<torchft::LighthouseService>(builder, *options.lighthouse, fenced);
   }
-  const auto report = [&coordinator, hub, standalone = options.standalone,
+  const auto report = [&quorum_service, store_service, standalone = options.standalone,
                        torchft = lighthouse.get()] {
-    monitor::Report whole = coordinator.report();
+    status::Report whole = quorum_service.report();
     whole.standalone = standalone;
-    if (hub != nullptr) whole.coordination = hub->summary();
+    if (store_service != nullptr) whole.store = store_service->summary();
     if (torchft != nullptr) whole.torchft = ReplicasOf(*torchft);
     return whole;
   };
-  const auto is_torchft_job = [&coordinator, torchft = lighthouse.get()] {
-    return !ReplicasOf(*torchft).empty() && coordinator.status().replicas.empty();
+  const auto is_torchft_job = [&quorum_service, torchft = lighthouse.get()] {
+    return !ReplicasOf(*torchft).empty() && quorum_service.status().replicas.empty();
   };
   Port::Services services = {
       .http = CoordinatorPages(
-          coordinator, options, report,
+          quorum_service, options, report,
           lighthouse ? LighthousePages(*lighthouse, options.token, admits) : nullptr,
           is_torchft_job)};
-  services.adapters.push_back(MakeStreamService(builder, options.token, options.tls,
-                                                NativeMethods(coordinator, hub, options, report)));
-  if (hub != nullptr) services.adapters.push_back(MakeXlaAdapter(builder, *hub, admits));
+  services.adapters.push_back(
+      MakeStreamService(builder, options.token, options.tls,
+                        NativeMethods(quorum_service, store_service, options, report)));
+  if (store_service != nullptr)
+    services.adapters.push_back(MakeXlaAdapter(builder, *store_service, admits));
   if (lighthouse) services.adapters.push_back(std::move(lighthouse));
   return services;
 }
@@ -116,15 +118,16 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Open(
       new Server({options.bind.host, bound.host_port().port}, std::move(port)));
 }
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Start(Coordinator& coordinator,
-                                                      const Options& options, Hub* hub) {
-  absl::Duration silence = coordinator.heartbeat_timeout();
-  if (hub != nullptr) {
-    silence =
-        std::max({silence, hub->options().heartbeat_timeout, hub->options().xla_heartbeat_timeout});
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(QuorumService& quorum_service,
+                                                      const Options& options,
+                                                      StoreService* store_service) {
+  absl::Duration silence = quorum_service.heartbeat_timeout();
+  if (store_service != nullptr) {
+    silence = std::max({silence, store_service->options().heartbeat_timeout,
+                        store_service->options().xla_heartbeat_timeout});
   }
   return Open(options, silence, [&](grpc::ServerBuilder& builder) {
-    return MakeServices(builder, coordinator, hub, options);
+    return MakeServices(builder, quorum_service, store_service, options);
   });
 }
 

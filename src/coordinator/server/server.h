@@ -18,7 +18,7 @@
 
 namespace muster {
 
-class Hub;
+class StoreService;
 
 // Puts a coordinator on a port. Destroying it delivers the answers that are under way, and then
 // closes every connection.
@@ -41,10 +41,12 @@ class Server {
     bool is_guarded_by_job_id() const { return !token.empty() && status_token == ""; }
   };
 
-  // `coordinator` and `hub` must outlive the server. Without a hub it serves replicas alone.
-  // InvalidArgument: the address is not loopback, and there is neither a token nor a range.
-  static absl::StatusOr<std::unique_ptr<Server>> Start(Coordinator& coordinator,
-                                                       const Options& options, Hub* hub = nullptr);
+  // `quorum_service` and `store_service` must outlive the server. Without a store service it serves
+  // replicas alone. InvalidArgument: the address is not loopback, and there is neither a token nor
+  // a range.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(QuorumService& quorum_service,
+                                                       const Options& options,
+                                                       StoreService* store_service = nullptr);
 
   // For a coordinator that does not lead: it answers health checks, and tells all else `why`.
   static absl::StatusOr<std::unique_ptr<Server>> StartStandby(

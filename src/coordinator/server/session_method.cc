@@ -29,9 +29,9 @@ constexpr std::size_t kMaxMessageBytes = session::kPartBytes + 1024;
 // The sessions of one service, and which stream each is on. For the service's thread.
 class SessionTable {
  public:
-  explicit SessionTable(Hub& hub) : hub_(hub) {}
+  explicit SessionTable(StoreService& store_service) : store_service_(store_service) {}
 
-  Hub& hub() const { return hub_; }
+  StoreService& store_service() const { return store_service_; }
 
   // A client may be back before its old stream is seen to have dropped. That one must then neither
   // bring more calls nor be taken for the client's death.
@@ -46,8 +46,9 @@ class SessionTable {
       return absl::AbortedError("this client has a later stream");
     }
     if (entry.stream != nullptr) entry.stream->Cancel();
-    if (!hello.resume) entry.session = std::make_unique<NodeSession>(hub_, hello, answers_read);
-    load_.Note(entries_.size(), hub_.options().heartbeat_timeout);
+    if (!hello.resume)
+      entry.session = std::make_unique<StoreSession>(store_service_, hello, answers_read);
+    load_.Note(entries_.size(), store_service_.options().heartbeat_timeout);
     entry.attempt = hello.attempt;
     entry.stream = &stream;
     entry.session->Attach(stream, answers_read);
@@ -55,13 +56,13 @@ class SessionTable {
   }
 
   // Null if the session has ended, or has moved to another stream.
-  NodeSession* Find(const session::Hello& hello, const ServerStream& stream) const {
+  StoreSession* Find(const session::Hello& hello, const ServerStream& stream) const {
     const auto entry = entries_.find(KeyOf(hello));
     if (entry == entries_.end() || entry->second.stream != &stream) return nullptr;
     return entry->second.session.get();
   }
 
-  // The session ends, and its node fails, unless the client is back within `grace`.
+  // The session ends, and its rank fails, unless the client is back within `grace`.
   void Detach(const session::Hello& hello, absl::Duration grace) {
     Entry& entry = entries_.at(KeyOf(hello));
     entry.session->Detach();
@@ -73,7 +74,7 @@ class SessionTable {
     } else {
       dropped_.emplace_back(MonotonicNow() + grace, hello);
     }
-    if (!draining_) hub_.Lost(hello.caller, grace);
+    if (!draining_) store_service_.Lost(hello.caller, grace);
   }
 
   // Returns when it is next due.
@@ -92,25 +93,25 @@ class SessionTable {
 
   // For any thread.
   void BeginDraining() {
-    // The last node's Shutdown answers all under the hub's lock, and the first to be answered may
-    // be what shuts this service down. This lets the other answers go first.
-    if (!draining_.exchange(true)) hub_.Flush();
+    // The last rank's Shutdown answers all under the store service's lock, and the first to be
+    // answered may be what shuts this service down. This lets the other answers go first.
+    if (!draining_.exchange(true)) store_service_.Flush();
   }
 
  private:
   using Key = std::pair<int, Incarnation>;
 
   struct Entry {
-    std::unique_ptr<NodeSession> session;
+    std::unique_ptr<StoreSession> session;
     std::uint64_t attempt = 0;
     ServerStream* stream = nullptr;
   };
 
   static Key KeyOf(const session::Hello& hello) {
-    return {hello.caller.node, hello.caller.incarnation};
+    return {hello.caller.rank, hello.caller.incarnation};
   }
 
-  Hub& hub_;
+  StoreService& store_service_;
   std::map<Key, Entry> entries_;
   std::deque<std::pair<absl::Time, session::Hello>> dropped_;
   HeartbeatLoad load_;
@@ -120,9 +121,10 @@ class SessionTable {
 class SessionStream final : public StreamHandler {
  public:
   SessionStream(SessionTable& table, ServerStream& stream) : table_(table), stream_(stream) {
-    const Hub& hub = table_.hub();
-    stream_.Send(Encode(
-        session::Welcome{hub.incarnation(), hub.options().heartbeat_timeout, hub.identity()}));
+    const StoreService& store_service = table_.store_service();
+    stream_.Send(Encode(session::HelloResponse{store_service.incarnation(),
+                                               store_service.options().heartbeat_timeout,
+                                               store_service.identity()}));
   }
 
   SessionStream(const SessionStream&) = delete;
@@ -142,7 +144,7 @@ class SessionStream final : public StreamHandler {
 
   bool Drain() override {
     table_.BeginDraining();
-    if (table_.hub().identity() != 0) {
+    if (table_.store_service().identity() != 0) {
       stream_.Close(absl::UnavailableError("it is stopping, and another may take its place"));
     } else {
       stream_.Send(Encode(session::Closing{}));
@@ -154,7 +156,7 @@ class SessionStream final : public StreamHandler {
   absl::Status Handle(const std::string& message) {
     MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(message));
     if (!hello_) return Greet(call);
-    NodeSession* const session = table_.Find(*hello_, stream_);
+    StoreSession* const session = table_.Find(*hello_, stream_);
     if (session == nullptr) return absl::AbortedError("the session is no longer on this stream");
     if (auto* part = std::get_if<session::Part>(&call.body)) return Assemble(*part, *session);
     if (!std::holds_alternative<session::Leave>(call.body)) return session->Handle(std::move(call));
@@ -172,7 +174,7 @@ class SessionStream final : public StreamHandler {
     return absl::OkStatus();
   }
 
-  absl::Status Assemble(session::Part& part, NodeSession& session) {
+  absl::Status Assemble(session::Part& part, StoreSession& session) {
     // The client's own heartbeats wait behind the parts, which may take long on a slow link.
     session.Heartbeat();
     MUSTER_ASSIGN_OR_RETURN(std::optional<session::Call> call, assembler_.Add(std::move(part)));
@@ -187,12 +189,12 @@ class SessionStream final : public StreamHandler {
 
 }  // namespace
 
-StreamMethod SessionMethod(Hub& hub) {
-  const auto table = std::make_shared<SessionTable>(hub);
+StreamMethod SessionMethod(StoreService& store_service) {
+  const auto table = std::make_shared<SessionTable>(store_service);
   return {
       .name = kSessionMethod,
       .max_message_bytes = kMaxMessageBytes,
-      .max_unsent_messages = 2 * NodeSession::kMaxUnreadAnswers,
+      .max_unsent_messages = 2 * StoreSession::kMaxUnreadAnswers,
       .open =
           [table](ServerStream& stream) { return std::make_unique<SessionStream>(*table, stream); },
       .tick = [table] { return table->Expire(); }};

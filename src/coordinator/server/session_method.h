@@ -5,7 +5,7 @@
 
 namespace muster {
 
-// Coordination.Session: each stream brings one CoordinationClient's calls to `hub`.
-StreamMethod SessionMethod(Hub& hub);
+// Coordination.Session: each stream brings one CoordinationClient's calls to `store_service`.
+StreamMethod SessionMethod(StoreService& store_service);
 
 }  // namespace muster

@@ -12,46 +12,44 @@
 namespace muster {
 namespace {
 
-namespace co = coordination;
-
 constexpr std::size_t kMaxUnreadBytes = std::size_t{1} << 30U;
 
 }  // namespace
 
-NodeSession::~NodeSession() {
+StoreSession::~StoreSession() {
   std::unique_lock lock(mutex_);
   const auto pending = std::exchange(pending_, {});
   lock.unlock();
-  for (const auto& [id, call] : pending) hub_.Abandon(call);
+  for (const auto& [id, call] : pending) store_service_.Abandon(call);
 }
 
-void NodeSession::Attach(ServerStream& stream, std::uint64_t answers_read) {
+void StoreSession::Attach(ServerStream& stream, std::uint64_t answers_read) {
   const std::lock_guard lock(mutex_);
   stream_ = &stream;
   Forget(answers_read);
   for (const absl::Cord& message : unread_) Send(message);
 }
 
-void NodeSession::Detach() {
+void StoreSession::Detach() {
   const std::lock_guard lock(mutex_);
   stream_ = nullptr;
 }
 
-bool NodeSession::registered() const {
+bool StoreSession::registered() const {
   const std::lock_guard lock(mutex_);
   return registered_;
 }
 
-absl::Status NodeSession::Handle(session::Call call) {
+absl::Status StoreSession::Handle(session::Call call) {
   std::unique_lock lock(mutex_);
   Forget(call.answers_read);
   if (unread_.size() >= kMaxUnreadAnswers) {
     return absl::ResourceExhaustedError(
         absl::StrCat("this client has left ", kMaxUnreadAnswers, " answers unread"));
   }
-  auto* request = std::get_if<co::Request>(&call.body);
+  auto* request = std::get_if<store::Request>(&call.body);
   const bool abandons = std::holds_alternative<session::Abandon>(call.body);
-  if (request != nullptr && std::holds_alternative<co::Heartbeat>(*request)) {
+  if (request != nullptr && std::holds_alternative<store::Heartbeat>(*request)) {
     lock.unlock();
     Heartbeat();
     return absl::OkStatus();
@@ -77,45 +75,47 @@ absl::Status NodeSession::Handle(session::Call call) {
   return absl::OkStatus();
 }
 
-void NodeSession::Heartbeat() {
-  const auto answer = [this](const co::Reply& reply) {
+void StoreSession::Heartbeat() {
+  const auto answer = [this](const store::Reply& reply) {
     const std::lock_guard lock(mutex_);
     Send(Encode(session::Answer{session::kHeartbeatId, reply}));
   };
-  // The hub would take a heartbeat from a process that it has turned away for its rank's failure.
+  // The store service would take a heartbeat from a process that it has turned away for its rank's
+  // failure.
   if (registered()) {
-    hub_.Submit(caller_, co::Heartbeat{}, answer);  // Answered before it returns.
+    store_service_.Submit(caller_, store::Heartbeat{}, answer);  // Answered before it returns.
   } else {
     answer({});
   }
 }
 
-void NodeSession::Submit(std::uint64_t id, co::Request request, std::uint64_t oldest_write) {
-  auto* registration = std::get_if<co::Register>(&request);
+void StoreSession::Submit(std::uint64_t id, store::Request request, std::uint64_t oldest_write) {
+  auto* registration = std::get_if<store::Register>(&request);
   const bool registers = registration != nullptr;
   if (registers) {
-    registration->heartbeat_timeout = hub_.options().heartbeat_timeout;
+    registration->heartbeat_timeout = store_service_.options().heartbeat_timeout;
     registration->proves_death = false;  // Its stream does that.
   }
-  const co::CallId call = hub_.Submit(caller_, std::move(request),
-                                      [this, id, registers](const co::Reply& reply) {
-                                        const std::lock_guard lock(mutex_);
-                                        registered_ |= registers && reply.status.ok();
-                                        Answer(id, reply);
-                                        pending_.erase(id);
-                                      },
-                                      {oldest_write != 0 ? id : 0, oldest_write});
+  const store::CallId call =
+      store_service_.Submit(caller_, std::move(request),
+                            [this, id, registers](const store::Reply& reply) {
+                              const std::lock_guard lock(mutex_);
+                              registered_ |= registers && reply.status.ok();
+                              Answer(id, reply);
+                              pending_.erase(id);
+                            },
+                            {oldest_write != 0 ? id : 0, oldest_write});
   const std::lock_guard lock(mutex_);
   if (const auto entry = pending_.find(id); entry != pending_.end()) entry->second = call;
 }
 
-void NodeSession::Abandon(std::uint64_t id) {
+void StoreSession::Abandon(std::uint64_t id) {
   std::unique_lock lock(mutex_);
   const auto entry = pending_.find(id);
   if (entry == pending_.end()) return;
-  const co::CallId call = entry->second;
+  const store::CallId call = entry->second;
   lock.unlock();
-  std::optional<co::MissingNodes> missing = hub_.Withdraw(call);
+  std::optional<store::MissingRanks> missing = store_service_.Withdraw(call);
   if (!missing) return;
   lock.lock();
   pending_.erase(id);
@@ -123,7 +123,7 @@ void NodeSession::Abandon(std::uint64_t id) {
               .missing = *std::move(missing)});
 }
 
-absl::Status NodeSession::CheckRoom() const {
+absl::Status StoreSession::CheckRoom() const {
   if (pending_.size() >= kMaxPendingCalls) {
     return absl::ResourceExhaustedError(
         absl::StrCat("this client has ", kMaxPendingCalls, " calls waiting, which is the limit"));
@@ -135,20 +135,20 @@ absl::Status NodeSession::CheckRoom() const {
   return absl::OkStatus();
 }
 
-void NodeSession::Forget(std::uint64_t answers_read) {
+void StoreSession::Forget(std::uint64_t answers_read) {
   for (; answers_read_ < answers_read && !unread_.empty(); ++answers_read_) {
     unread_bytes_ -= unread_.front().size();
     unread_.pop_front();
   }
 }
 
-void NodeSession::Answer(std::uint64_t id, const co::Reply& reply) {
+void StoreSession::Answer(std::uint64_t id, const store::Reply& reply) {
   unread_.push_back(Encode(session::Answer{id, reply}));
   unread_bytes_ += unread_.back().size();
   Send(unread_.back());
 }
 
-void NodeSession::Send(const absl::Cord& message) {
+void StoreSession::Send(const absl::Cord& message) {
   if (stream_ == nullptr) return;
   if (message.size() > session::kPartBytes) stream_->Send(Encode(session::Bulk{}));
   stream_->Send(message);

@@ -22,17 +22,16 @@
 namespace muster {
 namespace {
 
-absl::StatusOr<Hub::Options> HubOptionsOf(const v1::XlaRuntimeRequest& request) {
-  if (request.nodes() < 1 || request.nodes() > kMaxRanks ||
+absl::StatusOr<StoreService::Options> StoreOptionsOf(const v1::XlaRuntimeRequest& request) {
+  if (request.ranks() < 1 || request.ranks() > kMaxRanks ||
       request.heartbeat_timeout_micros() <= 0 || request.registration_timeout_micros() <= 0 ||
       request.shutdown_timeout_micros() <= 0) {
-    return absl::InvalidArgumentError("the number of nodes or a timeout is out of range");
+    return absl::InvalidArgumentError("the number of ranks or a timeout is out of range");
   }
-  return Hub::Options{
-      .coordination = {.nodes = request.nodes(),
-                       .registration_timeout =
-                           absl::Microseconds(request.registration_timeout_micros()),
-                       .shutdown_timeout = absl::Microseconds(request.shutdown_timeout_micros())},
+  return StoreService::Options{
+      .store = {.ranks = request.ranks(),
+                .registration_timeout = absl::Microseconds(request.registration_timeout_micros()),
+                .shutdown_timeout = absl::Microseconds(request.shutdown_timeout_micros())},
       .xla_heartbeat_timeout = absl::Microseconds(request.heartbeat_timeout_micros()),
       .on_trouble = [](const std::string& line) { LogWarning("JAX's runtime: " + line); }};
 }
@@ -43,20 +42,21 @@ class Runtime {
                                                         const v1::XlaRuntimeRequest& request) {
     auto runtime = std::make_unique<Runtime>();
     runtime->round_ = request.round();
-    MUSTER_ASSIGN_OR_RETURN(const Hub::Options options, HubOptionsOf(request));
-    MUSTER_ASSIGN_OR_RETURN(runtime->hub_, Hub::Start(options));
+    MUSTER_ASSIGN_OR_RETURN(const StoreService::Options options, StoreOptionsOf(request));
+    MUSTER_ASSIGN_OR_RETURN(runtime->store_service_, StoreService::Start(options));
     MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenTcp({.host = host}));
     MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
     runtime->number_ = bound.host_port().port;
 
     const auto make_services = [self = runtime.get()](grpc::ServerBuilder& builder) {
       Port::Services services;
-      services.adapters.push_back(MakeXlaAdapter(
-          builder, *self->hub_, [self](const SocketAddress& peer) { return self->Admits(peer); }));
+      services.adapters.push_back(
+          MakeXlaAdapter(builder, *self->store_service_,
+                         [self](const SocketAddress& peer) { return self->Admits(peer); }));
       return services;
     };
     const Port::Options port = {.open_to_all = true,
-                                .max_message_bytes = coordination::kMaxBatchBytes,
+                                .max_message_bytes = store::kMaxBatchBytes,
                                 .allowed_silence = options.xla_heartbeat_timeout};
     MUSTER_ASSIGN_OR_RETURN(runtime->port_, Port::Open(std::move(listener), port, make_services));
     return runtime;
@@ -80,7 +80,7 @@ class Runtime {
   std::uint16_t number_ = 0;
   std::mutex mutex_;
   std::set<std::string> hosts_;
-  std::unique_ptr<Hub> hub_;
+  std::unique_ptr<StoreService> store_service_;
   std::unique_ptr<Port> port_;  // Last, so that it stops first.
 };
 

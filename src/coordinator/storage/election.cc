@@ -59,22 +59,22 @@ absl::StatusOr<std::optional<std::string>> Election::Owner() const {
 }
 
 absl::StatusOr<Election::Result> Election::Stand() const {
-  etcd::Range seat;
-  seat.set_key(LeaderKey(options_.prefix));
+  etcd::Range leader_key;
+  leader_key.set_key(LeaderKey(options_.prefix));
   MUSTER_ASSIGN_OR_RETURN(const etcd::Found holder,
-                          client_->Read(seat, MonotonicNow() + absl::Seconds(2)));
+                          client_->Read(leader_key, MonotonicNow() + absl::Seconds(2)));
   if (holder.pairs_size() > 0) return Result{.leader = holder.pairs(0).value()};
 
   const absl::Time asked = MonotonicNow();
   const absl::Time deadline = asked + std::min(options_.lease / 2, absl::Seconds(4));
   MUSTER_ASSIGN_OR_RETURN(const etcd::Lease lease, client_->Grant(options_.lease, deadline));
-  etcd::Transaction claim = etcd::IfCreatedAt(seat.key(), 0);
+  etcd::Transaction claim = etcd::IfCreatedAt(leader_key.key(), 0);
   etcd::Put& put = *claim.add_then()->mutable_put();
-  put.set_key(seat.key());
+  put.set_key(leader_key.key());
   put.set_value(address_);
   put.set_lease(lease.id());
   // The key itself tells who has won, also if the claim was sent twice.
-  *claim.add_then()->mutable_read() = *claim.add_otherwise()->mutable_read() = seat;
+  *claim.add_then()->mutable_read() = *claim.add_otherwise()->mutable_read() = leader_key;
   const absl::StatusOr<etcd::Outcome> outcome = client_->Transact(claim, deadline);
   etcd::Pair winner;
   for (int i = 0; outcome.ok() && i < outcome->results_size(); ++i) {

@@ -39,8 +39,8 @@ std::string Explain(const absl::Status& error, const HostPort& member, bool secu
 }  // namespace
 
 Client::Client(const std::vector<HostPort>& members, const std::optional<ClientTls>& tls,
-               absl::Duration patience)
-    : patience_(patience), secure_(tls.has_value()) {
+               absl::Duration attempt_timeout)
+    : attempt_timeout_(attempt_timeout), secure_(tls.has_value()) {
   for (const HostPort& member : members) members_.emplace_back(member, tls);
 }
 
@@ -50,10 +50,10 @@ absl::StatusOr<Reply> Client::Call(const char* method, const std::string& reques
   constexpr absl::Duration kPause = absl::Milliseconds(50);
   std::string text;
   for (std::size_t tries = 1;; ++tries) {
-    std::size_t turn = favourite_;
+    std::size_t turn = preferred_;
     UnaryClient& member = members_[turn % members_.size()];
     const absl::StatusOr<std::string> bytes =
-        member.Call(method, request, std::min(patience_, deadline - MonotonicNow()));
+        member.Call(method, request, std::min(attempt_timeout_, deadline - MonotonicNow()));
     if (Reply reply; bytes.ok() && reply.ParseFromString(*bytes)) return reply;
     const absl::Status error =
         bytes.ok() ? absl::UnavailableError("its answer is malformed") : bytes.status();
@@ -63,7 +63,7 @@ absl::StatusOr<Reply> Client::Call(const char* method, const std::string& reques
     }
     if (!MayPass(error)) return absl::FailedPreconditionError(text);
     member.Disconnect();
-    favourite_.compare_exchange_strong(turn, turn + 1);
+    preferred_.compare_exchange_strong(turn, turn + 1);
     if (MonotonicNow() + kPause >= deadline) return absl::UnavailableError(text);
     if (tries % members_.size() == 0) absl::SleepFor(kPause);
   }

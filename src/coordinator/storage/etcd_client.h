@@ -20,9 +20,9 @@ namespace muster::etcd {
 // safe to repeat. Unavailable: none answered. Thread-safe.
 class Client {
  public:
-  // A member that has not answered within `patience` is passed over.
+  // A member that has not answered within `attempt_timeout` is passed over.
   Client(const std::vector<HostPort>& members, const std::optional<ClientTls>& tls,
-         absl::Duration patience);
+         absl::Duration attempt_timeout);
 
   absl::StatusOr<Found> Read(const Range& range, absl::Time deadline);
   absl::StatusOr<Outcome> Transact(const Transaction& transaction, absl::Time deadline);
@@ -35,9 +35,9 @@ class Client {
   absl::StatusOr<Reply> Call(const char* method, const std::string& request, absl::Time deadline);
 
   std::deque<UnaryClient> members_;
-  const absl::Duration patience_;
+  const absl::Duration attempt_timeout_;
   const bool secure_;
-  std::atomic<std::size_t> favourite_ = 0;
+  std::atomic<std::size_t> preferred_ = 0;
 };
 
 // A transaction that holds only if `key` was made at that revision, or is absent for zero.

@@ -29,10 +29,10 @@ constexpr double kTrustedShare = 0.9;  // Of a lease, as this clock may run slow
 
 class EtcdStorage final : public Storage {
  public:
-  EtcdStorage(std::shared_ptr<etcd::Client> client, Tenure tenure)
+  EtcdStorage(std::shared_ptr<etcd::Client> client, LeaderLease leader_lease)
       : client_(std::move(client)),
-        tenure_(std::move(tenure)),
-        sure_until_(tenure_.asked + tenure_.length * kTrustedShare),
+        leader_lease_(std::move(leader_lease)),
+        sure_until_(leader_lease_.asked + leader_lease_.length * kTrustedShare),
         renewer_([this] { KeepRenewing(); }) {}
   EtcdStorage(const EtcdStorage&) = delete;
   EtcdStorage& operator=(const EtcdStorage&) = delete;
@@ -40,33 +40,33 @@ class EtcdStorage final : public Storage {
   ~EtcdStorage() override {
     End(absl::CancelledError("it has resigned")).IgnoreError();
     renewer_.join();
-    client_->Revoke(tenure_.lease, MonotonicNow() + absl::Seconds(1));
+    client_->Revoke(leader_lease_.lease, MonotonicNow() + absl::Seconds(1));
   }
 
   absl::StatusOr<std::optional<std::string>> Read(Part part) override {
-    if (part == Part::kOwner) return ReadOwner(*client_, tenure_.prefix, sure_until());
+    if (part == Part::kOwner) return ReadOwner(*client_, leader_lease_.prefix, sure_until());
     Reading reading;
     etcd::Range range;
     range.set_key(Folder(part));
     range.set_end(Folder(part) + "\xff");
     range.set_limit(kPiecesPerRead);
     while (true) {
-      MUSTER_RETURN_IF_ERROR(CheckTenure());
+      MUSTER_RETURN_IF_ERROR(CheckLease());
       MUSTER_ASSIGN_OR_RETURN(const etcd::Found found, client_->Read(range, sure_until()));
       for (const etcd::Pair& pair : found.pairs()) {
         const absl::string_view name =
             absl::string_view(pair.key()).substr(std::min(pair.key().size(), Folder(part).size()));
-        if (!Take(name, pair.value(), reading) && reading.misfit.empty()) {
-          reading.misfit = pair.key();
+        if (!Take(name, pair.value(), reading) && reading.malformed.empty()) {
+          reading.malformed = pair.key();
           reading.misfit_edition = reading.place.edition;
         }
         range.set_key(pair.key() + '\0');
       }
       if (!found.more() || found.pairs().empty()) break;
     }
-    if (!reading.misfit.empty()) {
+    if (!reading.malformed.empty()) {
       return absl::DataLossError(absl::StrCat(
-          "cannot read ", NameOf(part), ": the key ", Quoted(reading.misfit),
+          "cannot read ", NameOf(part), ": the key ", Quoted(reading.malformed),
           " is out of place, or has a later format; another job needs another --etcd-prefix"));
     }
     places_[Raw(part)].edition = reading.place.edition;
@@ -77,7 +77,7 @@ class EtcdStorage final : public Storage {
     if (part == Part::kOwner) {
       etcd::Transaction write = Fence();
       etcd::Put& put = *write.add_then()->mutable_put();
-      put.set_key(OwnerKey(tenure_.prefix));
+      put.set_key(OwnerKey(leader_lease_.prefix));
       put.set_value(std::string(bytes));
       return Commit(write);
     }
@@ -91,10 +91,11 @@ class EtcdStorage final : public Storage {
   }
 
   std::string NameOf(Part part) const override {
-    return Quoted(part == Part::kOwner ? OwnerKey(tenure_.prefix) : Folder(part)) + " in etcd";
+    return Quoted(part == Part::kOwner ? OwnerKey(leader_lease_.prefix) : Folder(part)) +
+           " in etcd";
   }
 
-  absl::Status CheckTenure() const override {
+  absl::Status CheckLease() const override {
     const std::lock_guard lock(mutex_);
     if (ended_.ok() && MonotonicNow() >= sure_until_) {
       ended_ = absl::UnavailableError("its lease has run out");
@@ -102,7 +103,7 @@ class EtcdStorage final : public Storage {
     return ended_;
   }
 
-  std::uint64_t term() const override { return static_cast<std::uint64_t>(tenure_.term); }
+  std::uint64_t term() const override { return static_cast<std::uint64_t>(leader_lease_.term); }
 
  private:
   // Of the next piece.
@@ -116,7 +117,7 @@ class EtcdStorage final : public Storage {
     std::string bytes;
     bool sealed = false;
     std::optional<std::string> last_whole;  // Of an earlier edition.
-    std::string misfit;  // The first bad key, unless a later edition has been sealed.
+    std::string malformed;  // The first bad key, unless a later edition has been sealed.
     std::uint64_t misfit_edition = 0;
   };
 
@@ -136,15 +137,16 @@ class EtcdStorage final : public Storage {
     if (name != NameOf(reading.place) || value.size() < 2 || value[0] != kFormat) return false;
     ++reading.place.piece;
     reading.sealed |= value[1] != 0;
-    if (reading.sealed && edition > reading.misfit_edition) reading.misfit.clear();
+    if (reading.sealed && edition > reading.misfit_edition) reading.malformed.clear();
     absl::StrAppend(&reading.bytes, value.substr(2));
     return true;
   }
 
-  std::string Folder(Part part) const { return tenure_.prefix + kFolders[Raw(part)]; }
+  std::string Folder(Part part) const { return leader_lease_.prefix + kFolders[Raw(part)]; }
 
   etcd::Transaction Fence() const {
-    return etcd::IfStillHeld(LeaderKey(tenure_.prefix), tenure_.term, tenure_.lease);
+    return etcd::IfStillHeld(LeaderKey(leader_lease_.prefix), leader_lease_.term,
+                             leader_lease_.lease);
   }
 
   // A request that is delayed, and repeated meanwhile, puts the same value or deletes what is
@@ -171,33 +173,33 @@ class EtcdStorage final : public Storage {
   }
 
   absl::Status Commit(const etcd::Transaction& write) {
-    MUSTER_RETURN_IF_ERROR(CheckTenure());
+    MUSTER_RETURN_IF_ERROR(CheckLease());
     const absl::StatusOr<etcd::Outcome> outcome = client_->Transact(write, sure_until());
     if (!outcome.ok()) return End(outcome.status());
     return outcome->held() ? absl::OkStatus() : End(absl::UnavailableError("it has been deposed"));
   }
 
   void KeepRenewing() {
-    for (absl::Time asked = tenure_.asked;
-         SleepUntil(asked + tenure_.length / kRenewalsPerLease);) {
+    for (absl::Time asked = leader_lease_.asked;
+         SleepUntil(asked + leader_lease_.length / kRenewalsPerLease);) {
       asked = MonotonicNow();
-      absl::StatusOr<etcd::Lease> lease = client_->Renew(tenure_.lease, sure_until());
+      absl::StatusOr<etcd::Lease> lease = client_->Renew(leader_lease_.lease, sure_until());
       if (lease.ok() && lease->seconds() <= 0)
         lease = absl::UnavailableError("its lease is revoked");
       if (!lease.ok()) return End(lease.status()).IgnoreError();
       // Someone may have deleted the key, and another leader have made it again.
       if (!Commit(Fence()).ok()) return;
       const std::lock_guard lock(mutex_);
-      sure_until_ = asked + tenure_.length * kTrustedShare;
+      sure_until_ = asked + leader_lease_.length * kTrustedShare;
     }
   }
 
-  // False if the tenure is over.
+  // False if the lease is over.
   bool SleepUntil(absl::Time due) {
     for (std::unique_lock lock(mutex_); ended_.ok() && MonotonicNow() < due;) {
       WaitUntil(changed_, lock, due);
     }
-    return CheckTenure().ok();
+    return CheckLease().ok();
   }
 
   absl::Time sure_until() const {
@@ -213,7 +215,7 @@ class EtcdStorage final : public Storage {
   }
 
   const std::shared_ptr<etcd::Client> client_;
-  const Tenure tenure_;
+  const LeaderLease leader_lease_;
   std::array<Place, kFolders.size()> places_;
 
   mutable std::mutex mutex_;
@@ -235,8 +237,9 @@ absl::StatusOr<std::optional<std::string>> ReadOwner(etcd::Client& client,
   return found.pairs(0).value();
 }
 
-std::shared_ptr<Storage> MakeEtcdStorage(std::shared_ptr<etcd::Client> client, Tenure tenure) {
-  return std::make_shared<EtcdStorage>(std::move(client), std::move(tenure));
+std::shared_ptr<Storage> MakeEtcdStorage(std::shared_ptr<etcd::Client> client,
+                                         LeaderLease leader_lease) {
+  return std::make_shared<EtcdStorage>(std::move(client), std::move(leader_lease));
 }
 
 }  // namespace muster

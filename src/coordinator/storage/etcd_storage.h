@@ -13,7 +13,7 @@
 namespace muster {
 
 // One coordinator's time as the leader.
-struct Tenure {
+struct LeaderLease {
   std::string prefix;
   std::int64_t term = 0;  // The revision at which it made the leader's key.
   std::int64_t lease = 0;
@@ -24,7 +24,7 @@ struct Tenure {
 inline std::string LeaderKey(const std::string& prefix) { return prefix + "/leader"; }
 inline std::string OwnerKey(const std::string& prefix) { return prefix + "/owner"; }
 
-// It needs no tenure, so a standby can see whose the prefix is.
+// It needs no lease, so a standby can see whose the prefix is.
 absl::StatusOr<std::optional<std::string>> ReadOwner(etcd::Client& client,
                                                      const std::string& prefix,
                                                      absl::Time deadline);
@@ -36,6 +36,7 @@ absl::StatusOr<std::optional<std::string>> ReadOwner(etcd::Client& client,
 // below PREFIX/store, both numbers in 16 hexadecimal digits. Each value starts with the byte 1, and
 // then has a 1 if it ends what Replace() wrote, or else a 0. The last edition with such an end
 // counts. The owner is the value of PREFIX/owner, as it is.
-std::shared_ptr<Storage> MakeEtcdStorage(std::shared_ptr<etcd::Client> client, Tenure tenure);
+std::shared_ptr<Storage> MakeEtcdStorage(std::shared_ptr<etcd::Client> client,
+                                         LeaderLease leader_lease);
 
 }  // namespace muster

@@ -17,7 +17,7 @@
 namespace muster {
 namespace {
 
-using coordination::Record;
+using store::Record;
 
 constexpr Storage::Part kPart = Storage::Part::kJournal;
 constexpr absl::string_view kHeader = "\1muster-store\n";
@@ -72,7 +72,7 @@ absl::Status ReadRecords(absl::string_view content, absl::FunctionRef<void(const
       return absl::DataLossError("a record in it is cut short");
     }
     const absl::string_view bytes = content.substr(kNumberBytes, NumberAt(content, 0));
-    MUSTER_ASSIGN_OR_RETURN(const Record record, coordination::ParseRecord(bytes));
+    MUSTER_ASSIGN_OR_RETURN(const Record record, store::ParseRecord(bytes));
     apply(record);
     content.remove_prefix(kNumberBytes + bytes.size());
   }

@@ -25,10 +25,10 @@ class Journal {
 
   // An appended frame that is damaged and has no whole one after it was cut off by a crash, before
   // any call learned of it, and is left out. DataLoss: there is other damage.
-  absl::Status Replay(absl::FunctionRef<void(const coordination::Record&)> apply) const;
+  absl::Status Replay(absl::FunctionRef<void(const store::Record&)> apply) const;
 
-  absl::Status Rewrite(const std::vector<coordination::Record>& snapshot);
-  absl::Status Append(const std::vector<coordination::Record>& changes);  // After a Rewrite().
+  absl::Status Rewrite(const std::vector<store::Record>& snapshot);
+  absl::Status Append(const std::vector<store::Record>& changes);  // After a Rewrite().
 
   bool wants_rewrite() const;  // The changes have outgrown the snapshot.
 

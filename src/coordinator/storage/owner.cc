@@ -89,7 +89,7 @@ absl::Status Ownership::Claim(const std::shared_ptr<Storage>& storage, bool seen
   } else {
     // What this release cannot read is left as it is.
     MUSTER_RETURN_IF_ERROR(LoadQuorum(*storage).status());
-    MUSTER_RETURN_IF_ERROR(Journal(storage).Replay([](const coordination::Record& /*record*/) {}));
+    MUSTER_RETURN_IF_ERROR(Journal(storage).Replay([](const store::Record& /*record*/) {}));
     std::string salt(kFieldBytes, '\0');
     FillRandom(std::as_writable_bytes(std::span(salt)));
     MUSTER_RETURN_IF_ERROR(Derive(salt));

@@ -42,10 +42,11 @@ class StateDirectory final : public Storage {
   absl::Status Replace(Part part, absl::string_view bytes) override {
     const int directory = directory_.get();
     const char* const name = kNames[Raw(part)];
-    const std::string draft = std::string(name) + ".new";
-    UniqueFd fd(openat(directory, draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
+    const std::string temporary = std::string(name) + ".new";
+    UniqueFd fd(
+        openat(directory, temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
     if (!fd.valid() || WriteAll(fd.get(), bytes) != 0 || fsync(fd.get()) != 0 ||
-        renameat(directory, draft.c_str(), directory, name) != 0 || fsync(directory) != 0) {
+        renameat(directory, temporary.c_str(), directory, name) != 0 || fsync(directory) != 0) {
       return Failed(part, errno);
     }
     files_[Raw(part)] = std::move(fd);

@@ -32,7 +32,7 @@ class Storage {
   virtual std::string NameOf(Part part) const = 0;  // For errors.
 
   // Not OK from the moment that another coordinator may have taken over. Cheap and thread-safe.
-  virtual absl::Status CheckTenure() const { return absl::OkStatus(); }
+  virtual absl::Status CheckLease() const { return absl::OkStatus(); }
   virtual std::uint64_t term() const { return 0; }  // Rises with each election.
 };
 

@@ -8,7 +8,7 @@
 
 namespace muster::launch {
 
-void Relay::Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err) {
+void OutputForwarder::Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err) {
   Source& source = sources_[Raw(rank)];
   source.launch = launch;
   source.channels[0] = {Stream::kOut, std::move(out), LineBuffer()};
@@ -16,7 +16,7 @@ void Relay::Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err) 
   source.tail = {};
 }
 
-std::vector<std::string> Relay::Detach(ReplicaId rank) {
+std::vector<std::string> OutputForwarder::Detach(ReplicaId rank) {
   Source& source = sources_[Raw(rank)];
   for (Channel& channel : source.channels) {
     // Only what is there now: a process that escaped may hold the pipe, and write for ever.
@@ -32,7 +32,7 @@ std::vector<std::string> Relay::Detach(ReplicaId rank) {
   return source.tail.Lines();
 }
 
-void Relay::AddPollEntries(std::vector<pollfd>& entries) const {
+void OutputForwarder::AddPollEntries(std::vector<pollfd>& entries) const {
   for (const Source& source : sources_) {
     for (const Channel& channel : source.channels) {
       entries.push_back(
@@ -41,7 +41,7 @@ void Relay::AddPollEntries(std::vector<pollfd>& entries) const {
   }
 }
 
-void Relay::Pump(std::span<const pollfd> entries) {
+void OutputForwarder::Pump(std::span<const pollfd> entries) {
   const std::size_t first = first_;
   for (std::size_t turn = 0; turn < entries.size(); ++turn) {
     const std::size_t index = (first + turn) % entries.size();
@@ -55,7 +55,7 @@ void Relay::Pump(std::span<const pollfd> entries) {
   }
 }
 
-std::size_t Relay::Read(Source& source, Channel& channel) {
+std::size_t OutputForwarder::Read(Source& source, Channel& channel) {
   const ssize_t size = read(channel.pipe.get(), bytes_.data(), bytes_.size());
   if (size <= 0) {
     if (size == 0 || (errno != EAGAIN && errno != EINTR)) channel.pipe.Reset();
@@ -67,7 +67,7 @@ std::size_t Relay::Read(Source& source, Channel& channel) {
   return static_cast<std::size_t>(size);
 }
 
-void Relay::Emit(Source& source, const Channel& channel, std::string text) {
+void OutputForwarder::Emit(Source& source, const Channel& channel, std::string text) {
   source.tail.Add(text);
   copy_(ReplicaId{static_cast<int>(&source - sources_.data())}, text);
   console_.Write(channel.stream, source.launch, std::move(text));

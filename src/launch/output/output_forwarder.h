@@ -19,11 +19,11 @@ namespace muster::launch {
 
 // Carries each worker's output from its pipes to the console, in whole lines. While the console is
 // full the pipes are not read, so a worker waits for a slow reader as it would if run alone.
-class Relay {
+class OutputForwarder {
  public:
   // `copy` gets each rank's lines too. Ranks are local ones here.
   using Copy = std::function<void(ReplicaId rank, const std::string& lines)>;
-  Relay(int workers, Console& console, Copy copy)
+  OutputForwarder(int workers, Console& console, Copy copy)
       : console_(console), copy_(std::move(copy)), sources_(workers) {}
 
   void Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err);

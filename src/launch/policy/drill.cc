@@ -18,28 +18,28 @@ constexpr absl::Duration kRetry = absl::Milliseconds(20);
 // A victim that cannot be spared for this long gives way to another, so the drill goes on.
 constexpr absl::Duration kMaxWaitForVictim = absl::Seconds(10);
 
-bool InTheJob(const Worker& worker) { return worker.is_active(); }
+bool InTheJob(const SupervisedReplica& replica) { return replica.is_active(); }
 
 }  // namespace
 
-Drill::Drill(const RunOptions& options, Host& host)
+Drill::Drill(const RunOptions& options, SupervisorEnv& env)
     : options_(options.drill),
       first_rank_(options.first_rank()),
       ranks_per_replica_(options.ranks_per_replica),
       fewest_(options.quorum.shrink_only ? options.quorum.min_replicas
                                          : static_cast<int>(!options.has_other_hosts())),
-      host_(host),
+      env_(env),
       random_(options_.seed),
-      immunity_(options.replicas()) {
+      startup_grace_(options.replicas()) {
   if (options_.kind == DrillKind::kNone) return;
   if (options.replicas() <= fewest_) {
     GiveUp();
     return;
   }
-  host_.Log(LogInfo,
-            absl::StrFormat("drill: %s for one worker every %s, with --drill-seed %d",
-                            SignalName(signal()), HumanDuration(options_.interval), options_.seed));
-  wake_at_ = host_.Now() + options_.interval;
+  env_.Log(LogInfo,
+           absl::StrFormat("drill: %s for one worker every %s, with --drill-seed %d",
+                           SignalName(signal()), HumanDuration(options_.interval), options_.seed));
+  wake_at_ = env_.Now() + options_.interval;
 }
 
 int Drill::signal() const { return options_.kind == DrillKind::kStop ? SIGSTOP : SIGKILL; }
@@ -47,74 +47,75 @@ int Drill::signal() const { return options_.kind == DrillKind::kStop ? SIGSTOP :
 void Drill::OnEvent(absl::Time time, const Event& event) {
   any_connected_ |= std::holds_alternative<event::Connected>(event);
   const auto* commit = std::get_if<event::Committed>(&event);
-  if (commit == nullptr || !strike_ || commit->quorum <= strike_->quorum) return;
-  // However short the interval, the job gets to run for as long as the strike held it up.
-  wake_at_ = std::max(strike_->time + options_.interval, time + (time - strike_->time));
-  strike_.reset();
+  if (commit == nullptr || !injection_ || commit->quorum <= injection_->quorum) return;
+  // However short the interval, the job gets to run for as long as the fault held it up.
+  wake_at_ = std::max(injection_->time + options_.interval, time + (time - injection_->time));
+  injection_.reset();
 }
 
-std::optional<ReplicaId> Drill::Tick(std::span<const Worker> workers) {
-  const absl::Time now = host_.Now();
+std::optional<ReplicaId> Drill::Tick(std::span<const SupervisedReplica> replicas) {
+  const absl::Time now = env_.Now();
   if (now < wake_at_) return std::nullopt;
-  if (any_connected_ && std::ranges::count_if(workers, InTheJob) <= fewest_) {
+  if (any_connected_ && std::ranges::count_if(replicas, InTheJob) <= fewest_) {
     wake_at_ = absl::InfiniteFuture();
-    if (host_.Status().finished) return std::nullopt;
+    if (env_.Status().finished) return std::nullopt;
     GiveUp();
     return std::nullopt;
   }
-  if (!victim_ || !InTheJob(workers[ReplicaOf(*victim_)]) || now > drawn_at_ + kMaxWaitForVictim) {
-    Draw(workers);
+  if (!victim_ || !InTheJob(replicas[ReplicaOf(*victim_)]) || now > drawn_at_ + kMaxWaitForVictim) {
+    Draw(replicas);
   }
   wake_at_ = now + kRetry;
-  const JobStatus job = host_.Status();
-  if (!victim_ || !CanSpare(*victim_, workers, job)) return std::nullopt;
+  const JobStatus job = env_.Status();
+  if (!victim_ || !CanSpare(*victim_, replicas, job)) return std::nullopt;
 
-  host_.Log(LogInfo,
-            absl::StrFormat("drill: sending %s to rank %d", SignalName(signal()), Raw(*victim_)));
+  env_.Log(LogInfo,
+           absl::StrFormat("drill: sending %s to rank %d", SignalName(signal()), Raw(*victim_)));
   if (any_connected_) {
-    strike_ = {.time = now, .quorum = job.quorum};
+    injection_ = {.time = now, .quorum = job.quorum};
     wake_at_ = absl::InfiniteFuture();
   } else {
-    const int replica = ReplicaOf(*victim_);
-    immunity_[replica] = 2 * (now - workers[replica].start_at);
+    const int index = ReplicaOf(*victim_);
+    startup_grace_[index] = 2 * (now - replicas[index].start_at);
     wake_at_ = now + options_.interval;
   }
   return std::exchange(victim_, std::nullopt);
 }
 
-void Drill::Draw(std::span<const Worker> workers) {
+void Drill::Draw(std::span<const SupervisedReplica> replicas) {
   std::vector<ReplicaId> ranks;
-  for (const Worker& worker : workers) {
-    if (!InTheJob(worker)) continue;
+  for (const SupervisedReplica& replica : replicas) {
+    if (!InTheJob(replica)) continue;
     for (int shard = 0; shard < ranks_per_replica_; ++shard) {
-      ranks.push_back(ReplicaId{Raw(worker.rank) + shard});
+      ranks.push_back(ReplicaId{Raw(replica.rank) + shard});
     }
   }
   victim_.reset();
   if (!ranks.empty()) victim_ = ranks[random_() % ranks.size()];
-  drawn_at_ = host_.Now();
+  drawn_at_ = env_.Now();
 }
 
-bool Drill::CanSpare(ReplicaId rank, std::span<const Worker> workers, const JobStatus& job) const {
-  const Worker& victim = workers[ReplicaOf(rank)];
+bool Drill::CanSpare(ReplicaId rank, std::span<const SupervisedReplica> replicas,
+                     const JobStatus& job) const {
+  const SupervisedReplica& victim = replicas[ReplicaOf(rank)];
   if (!victim.healthy() || !victim.gang.running(Raw(rank) - Raw(victim.rank)) || job.finished) {
     return false;
   }
-  // Hosts strike without a word to each other, so none relies on a higher one.
+  // Agents inject faults without a word to each other, so none relies on a higher one.
   if (any_connected_)
-    return victim.committed && (job.held_below || AnotherHoldsState(victim, workers, job));
+    return victim.committed && (job.held_below || AnotherHoldsState(victim, replicas, job));
   // A program that never connects shows no progress, and may begin again from nothing. Each start
   // lives twice as long as the last, so that one of them reaches the end.
-  return job.replicas.empty() && host_.Now() >= victim.start_at + immunity_[ReplicaOf(rank)];
+  return job.replicas.empty() && env_.Now() >= victim.start_at + startup_grace_[ReplicaOf(rank)];
 }
 
 void Drill::GiveUp() {
-  host_.Log(LogWarning,
-            fewest_ > 1
-                ? "drill: with --shrink-only, another victim would leave fewer than "
-                  "--min-replicas, so the drill does nothing more"
-                : "drill: there is only one replica, and the last holder of the state is never "
-                  "hit, so the drill does nothing; it needs two replicas or more");
+  env_.Log(LogWarning,
+           fewest_ > 1
+               ? "drill: with --shrink-only, another victim would leave fewer than "
+                 "--min-replicas, so the drill does nothing more"
+               : "drill: there is only one replica, and the last holder of the state is never "
+                 "hit, so the drill does nothing; it needs two replicas or more");
   wake_at_ = absl::InfiniteFuture();
 }
 

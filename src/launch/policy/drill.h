@@ -17,40 +17,41 @@ namespace muster::launch {
 // spared yet is waited for, not passed over.
 class Drill {
  public:
-  Drill(const RunOptions& options, Host& host);
+  Drill(const RunOptions& options, SupervisorEnv& env);
 
   void OnEvent(absl::Time time, const Event& event);
 
   // The rank that the caller must now hit with signal(), if any.
-  std::optional<ReplicaId> Tick(std::span<const Worker> workers);
+  std::optional<ReplicaId> Tick(std::span<const SupervisedReplica> replicas);
 
   absl::Time wake_at() const { return wake_at_; }
   int signal() const;
 
  private:
-  // The latest strike, until the job has committed a step after it.
-  struct Strike {
+  // The latest fault, until the job has committed a step after it.
+  struct Injection {
     absl::Time time;
     QuorumId quorum;
   };
 
-  void Draw(std::span<const Worker> workers);
+  void Draw(std::span<const SupervisedReplica> replicas);
   int ReplicaOf(ReplicaId rank) const { return (Raw(rank) - first_rank_) / ranks_per_replica_; }
-  bool CanSpare(ReplicaId rank, std::span<const Worker> workers, const JobStatus& job) const;
+  bool CanSpare(ReplicaId rank, std::span<const SupervisedReplica> replicas,
+                const JobStatus& job) const;
   void GiveUp();
 
   DrillOptions options_;
   int first_rank_;
   int ranks_per_replica_;
   int fewest_;  // How many of this host's replicas must stay in the job.
-  Host& host_;
+  SupervisorEnv& env_;
   std::mt19937_64 random_;  // The standard fixes its output, unlike that of the distributions.
   absl::Time wake_at_ = absl::InfiniteFuture();
   std::optional<ReplicaId> victim_;
   absl::Time drawn_at_;
-  std::optional<Strike> strike_;
+  std::optional<Injection> injection_;
   bool any_connected_ = false;
-  std::vector<absl::Duration> immunity_;  // By replica, while no worker has connected.
+  std::vector<absl::Duration> startup_grace_;  // By replica, while no worker has connected.
 };
 
 }  // namespace muster::launch

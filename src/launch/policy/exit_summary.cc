@@ -10,17 +10,17 @@
 
 namespace muster::launch {
 
-void Verdict::Suspect(ReplicaId rank, const Exit& exit) {
+void ExitSummary::Suspect(ReplicaId rank, const Exit& exit) {
   if (!error_names_suspect_) suspect_ = {.rank = rank, .exit = exit};
 }
 
-void Verdict::Clear(ReplicaId rank) {
+void ExitSummary::Clear(ReplicaId rank) {
   if (error_.ok() && suspect_ && suspect_->rank == rank) suspect_.reset();
 }
 
-void Verdict::Fail(const absl::Status& error) { error_.Update(error); }
+void ExitSummary::Fail(const absl::Status& error) { error_.Update(error); }
 
-void Verdict::FailBecauseOf(ReplicaId rank, const Exit& exit, const std::string& reason) {
+void ExitSummary::FailBecauseOf(ReplicaId rank, const Exit& exit, const std::string& reason) {
   if (!error_.ok()) return;
   Suspect(rank, exit);
   error_names_suspect_ = true;
@@ -28,12 +28,12 @@ void Verdict::FailBecauseOf(ReplicaId rank, const Exit& exit, const std::string&
       absl::StrFormat("rank %d %s %s", Raw(rank) + exit.shard, DescribeExit(exit), reason));
 }
 
-void Verdict::Interrupt(int signal) {
+void ExitSummary::Interrupt(int signal) {
   if (signal_ == 0) signal_ = signal;
 }
 
-int Verdict::Report(const Totals& totals, Host& host) {
-  if (!error_.ok()) ReportError(host);
+int ExitSummary::Report(const Totals& totals, SupervisorEnv& env) {
+  if (!error_.ok()) ReportError(env);
   if (absl::IsInvalidArgument(error_)) return 2;
 
   std::string line = absl::StrFormat("the job %s %s, %s", Outcome(totals),
@@ -41,12 +41,12 @@ int Verdict::Report(const Totals& totals, Host& host) {
   for (const std::string& remark : totals.remarks) {
     if (!remark.empty()) absl::StrAppend(&line, "; ", remark);
   }
-  host.Log(LogInfo, std::move(line));
+  env.Log(LogInfo, std::move(line));
   if (signal_ != 0) return 128 + signal_;
   return error_.ok() ? 0 : 1;
 }
 
-std::string Verdict::Outcome(const Totals& totals) const {
+std::string ExitSummary::Outcome(const Totals& totals) const {
   const JobStatus& job = totals.job;
   const std::string stage = job.stage > 0 ? absl::StrCat(" of stage ", job.stage + 1) : "";
   const std::string when = job.total_steps == 0 ? "after"
@@ -58,18 +58,18 @@ std::string Verdict::Outcome(const Totals& totals) const {
   return job.finished ? totals.summary.Result(job) : "ended " + when;
 }
 
-void Verdict::ReportError(Host& host) const {
+void ExitSummary::ReportError(SupervisorEnv& env) const {
   std::string message(error_.message());
   if (suspect_ && !error_names_suspect_) {
     absl::StrAppend(&message, "; last failure: rank ", Raw(suspect_->rank) + suspect_->exit.shard,
                     " ", DescribeExit(suspect_->exit));
   }
   if (!suspect_ || suspect_->exit.last_output.empty()) {
-    host.Log(LogError, message);
+    env.Log(LogError, message);
     return;
   }
-  host.Log(LogError, message + "; its last output:");
-  for (const std::string& line : suspect_->exit.last_output) host.Log(LogError, "  | " + line);
+  env.Log(LogError, message + "; its last output:");
+  for (const std::string& line : suspect_->exit.last_output) env.Log(LogError, "  | " + line);
 }
 
 }  // namespace muster::launch

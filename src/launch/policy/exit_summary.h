@@ -14,8 +14,8 @@
 namespace muster::launch {
 
 // Collects what decides the exit status, and writes the last lines of the log. It takes a
-// replica by its leader's rank, and names the rank that the `Exit` is of.
-class Verdict {
+// replica by its first rank, and names the rank that the `Exit` is of.
+class ExitSummary {
  public:
   // A worker's failure explains a later error of the job, unless that worker recovers first.
   void Suspect(ReplicaId rank, const Exit& exit);
@@ -38,18 +38,18 @@ class Verdict {
     std::vector<std::string> remarks;  // Those that are not empty end the last line.
   };
   // Logs the error, if any, and the summary. Returns the exit status.
-  int Report(const Totals& totals, Host& host);
+  int Report(const Totals& totals, SupervisorEnv& env);
 
  private:
-  struct Culprit {
+  struct RootCause {
     ReplicaId rank;
     Exit exit;
   };
   std::string Outcome(const Totals& totals) const;  // Up to the elapsed time.
-  void ReportError(Host& host) const;
+  void ReportError(SupervisorEnv& env) const;
 
   absl::Status error_;
-  std::optional<Culprit> suspect_;
+  std::optional<RootCause> suspect_;
   bool error_names_suspect_ = false;
   int signal_ = 0;
 };

@@ -9,11 +9,11 @@
 namespace muster::launch {
 
 absl::StatusOr<LaunchId> Gang::Start() {
-  *this = Gang(leader_, size(), *host_);
-  MUSTER_ASSIGN_OR_RETURN(const LaunchId launch, host_->Start(leader_));
+  *this = Gang(first_rank_, size(), *env_);
+  MUSTER_ASSIGN_OR_RETURN(const LaunchId launch, env_->Start(first_rank_));
   ranks_[0].running = true;
   for (int shard = 1; shard < size() && !failed_at_; ++shard) {
-    const absl::Status status = host_->Start(RankOf(shard)).status();
+    const absl::Status status = env_->Start(RankOf(shard)).status();
     ranks_[shard].running = status.ok();
     if (!status.ok()) OnExit(shard, {.start_error = std::string(status.message())}, {});
   }
@@ -22,39 +22,39 @@ absl::StatusOr<LaunchId> Gang::Start() {
 
 void Gang::Signal(int signal) const {
   for (int shard = 0; shard < size(); ++shard) {
-    if (running(shard)) host_->Signal(RankOf(shard), signal);
+    if (running(shard)) env_->Signal(RankOf(shard), signal);
   }
 }
 
 void Gang::StopPrograms(int signal) const {
   for (int shard = 0; shard < size(); ++shard) {
-    if (running(shard)) host_->StopProgram(RankOf(shard), signal);
+    if (running(shard)) env_->StopProgram(RankOf(shard), signal);
   }
 }
 
 bool Gang::SignalHandlers(int signal) const {
   bool any = false;
   for (int shard = 0; shard < size(); ++shard) {
-    any |= running(shard) && host_->SignalHandlers(RankOf(shard), signal);
+    any |= running(shard) && env_->SignalHandlers(RankOf(shard), signal);
   }
   return any;
 }
 
 void Gang::Resume() const {
   for (int shard = 0; shard < size(); ++shard) {
-    if (running(shard) && !ranks_[shard].stopped_at) host_->Signal(RankOf(shard), SIGCONT);
+    if (running(shard) && !ranks_[shard].stopped_at) env_->Signal(RankOf(shard), SIGCONT);
   }
 }
 
 void Gang::Kill() {
   kill_at_ = absl::InfiniteFuture();
   for (int shard = 0; shard < size(); ++shard) {
-    if (running(shard) && !host_->IsDying(RankOf(shard))) ranks_[shard].killed = true;
+    if (running(shard) && !env_->IsDying(RankOf(shard))) ranks_[shard].killed = true;
   }
   Signal(SIGKILL);
 }
 
-std::optional<Exit> Gang::OnExit(int shard, const Exit& exit, absl::Duration patience) {
+std::optional<Exit> Gang::OnExit(int shard, const Exit& exit, absl::Duration exit_timeout) {
   Rank& rank = ranks_[shard];
   rank.running = false;
   if (!exit.clean()) {
@@ -62,19 +62,20 @@ std::optional<Exit> Gang::OnExit(int shard, const Exit& exit, absl::Duration pat
     failure.shard = shard;
     if (rank.killed && rank.stopped_at) failure.symptom = "was stopped";
     if (!failed_at_) {
-      failed_at_ = host_->Now();
-      kill_at_ = *failed_at_ + patience;
+      failed_at_ = env_->Now();
+      kill_at_ = *failed_at_ + exit_timeout;
     }
   }
   Tick();
   if (std::ranges::any_of(ranks_, &Rank::running)) return std::nullopt;
   if (failures_.empty()) return exit;
-  return std::ranges::max(failures_, {}, [this](const Exit& failure) { return Guilt(failure); });
+  return std::ranges::max(failures_, {},
+                          [this](const Exit& failure) { return BlameScore(failure); });
 }
 
 // A dying process closes its sockets before its parent hears of it, so a sibling that fails for
 // lack of it may well be seen first. The order of the exits therefore only breaks ties.
-int Gang::Guilt(const Exit& exit) const {
+int Gang::BlameScore(const Exit& exit) const {
   if (!exit.symptom.empty()) return 2;
   if (ranks_[exit.shard].killed && exit.signal == SIGKILL) return 0;
   // An uncaught error and a closed socket raise these two. Others come from outside, or from a bug.
@@ -83,13 +84,13 @@ int Gang::Guilt(const Exit& exit) const {
 }
 
 void Gang::OnStopped(int shard) {
-  if (!ranks_[shard].stopped_at) ranks_[shard].stopped_at = host_->Now();
+  if (!ranks_[shard].stopped_at) ranks_[shard].stopped_at = env_->Now();
 }
 
 void Gang::OnContinued(int shard) { ranks_[shard].stopped_at.reset(); }
 
 absl::Time Gang::Tick() {
-  if (host_->Now() >= kill_at_) Kill();
+  if (env_->Now() >= kill_at_) Kill();
   return kill_at_;
 }
 

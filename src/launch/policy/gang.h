@@ -13,23 +13,25 @@
 namespace muster::launch {
 
 // The processes of one replica, which start and die together. It shows them to the supervisor as
-// one worker, and works out which of them was at fault. A shard is a rank less the leader's.
+// one replica, and works out which of them was at fault. A shard is a rank less the first.
 class Gang {
  public:
-  Gang(ReplicaId leader, int size, Host& host) : leader_(leader), host_(&host), ranks_(size) {}
+  Gang(ReplicaId first_rank, int size, SupervisorEnv& env)
+      : first_rank_(first_rank), env_(&env), ranks_(size) {}
 
-  // Returns the leader's launch. If a later rank cannot start, that is the gang's first failure.
+  // Returns the first shard's launch. If a later rank cannot start, that is the gang's first
+  // failure.
   absl::StatusOr<LaunchId> Start();
 
   void Signal(int signal) const;
-  void StopPrograms(int signal) const;  // These two are as Host's.
+  void StopPrograms(int signal) const;  // These two are as SupervisorEnv's.
   bool SignalHandlers(int signal) const;
   void Resume() const;  // Continues the ranks that are not known to be stopped.
   void Kill();
 
   // Returns the replica's exit once all ranks have gone: a clean one, or that of the rank at fault.
-  // After a failure, the others have `patience` to exit by themselves.
-  std::optional<Exit> OnExit(int shard, const Exit& exit, absl::Duration patience);
+  // After a failure, the others have `exit_timeout` to exit by themselves.
+  std::optional<Exit> OnExit(int shard, const Exit& exit, absl::Duration exit_timeout);
   void OnStopped(int shard);
   void OnContinued(int shard);
 
@@ -53,11 +55,11 @@ class Gang {
     std::optional<absl::Time> stopped_at;
   };
 
-  ReplicaId RankOf(int shard) const { return ReplicaId{Raw(leader_) + shard}; }
-  int Guilt(const Exit& exit) const;
+  ReplicaId RankOf(int shard) const { return ReplicaId{Raw(first_rank_) + shard}; }
+  int BlameScore(const Exit& exit) const;
 
-  ReplicaId leader_;
-  Host* host_;
+  ReplicaId first_rank_;
+  SupervisorEnv* env_;
   std::vector<Rank> ranks_;
   std::vector<Exit> failures_;  // In the order of their exits.
   std::optional<absl::Time> failed_at_;

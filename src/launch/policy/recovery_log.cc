@@ -42,7 +42,7 @@ void RecoveryLog::OnFailure(ReplicaId rank, Failure failure) {
   if (!failure.orderly) ++failures_;
   timeline.failure = std::move(failure);
   // Once the survivors have a new quorum, the job's step may be past that of the failure.
-  const JobStatus job = host_.Status();
+  const JobStatus job = env_.Status();
   if (timeline.quorum == QuorumId{} || job.quorum <= timeline.quorum) {
     timeline.reported_step = job.step;
   }
@@ -52,10 +52,10 @@ void RecoveryLog::OnStart(ReplicaId rank) {
   Timeline& timeline = ranks_[Raw(rank) - first_rank_];
   if (!timeline.failure) return;
   if (any_connected_) {
-    timeline.restarted = host_.Now();
+    timeline.restarted = env_.Now();
   } else {
     // Nothing more may ever be heard of this program.
-    Close(rank, absl::StrCat("was restarted in ", Between(timeline.failure->began, host_.Now())));
+    Close(rank, absl::StrCat("was restarted in ", Between(timeline.failure->began, env_.Now())));
   }
 }
 
@@ -71,7 +71,7 @@ void RecoveryLog::Close(ReplicaId rank, absl::string_view outcome) {
 }
 
 absl::Time RecoveryLog::Tick() {
-  const absl::Time now = host_.Now();
+  const absl::Time now = env_.Now();
   absl::Time wake_at = absl::InfiniteFuture();
   for (int rank = 0; std::cmp_less(rank, ranks_.size()); ++rank) {
     Timeline& timeline = ranks_[rank];
@@ -185,7 +185,7 @@ void RecoveryLog::LogLine(ReplicaId rank, const Failure& failure, absl::string_v
   }
   if (timeline.restarted) parts.push_back(Phases(timeline, failure));
   absl::StrAppend(&line, " and ", outcome, parts.empty() ? "" : ": ", absl::StrJoin(parts, "; "));
-  host_.Log(failure.orderly ? LogInfo : LogWarning, std::move(line));
+  env_.Log(failure.orderly ? LogInfo : LogWarning, std::move(line));
 }
 
 }  // namespace muster::launch

@@ -13,7 +13,7 @@
 namespace muster::launch {
 
 // Follows each failure to its end, and logs it in one line with the time of each phase.
-// Give it only events about each replica's latest start. A replica goes by its leader's rank.
+// Give it only events about each replica's latest start. A replica goes by its first rank.
 class RecoveryLog {
  public:
   // A recovery that takes longer than this is announced while it goes on.
@@ -27,8 +27,8 @@ class RecoveryLog {
     bool orderly = false;  // It left between two steps, which is no warning and is not counted.
   };
 
-  RecoveryLog(int first_rank, int workers, Host& host)
-      : host_(host), first_rank_(first_rank), ranks_(workers) {}
+  RecoveryLog(int first_rank, int workers, SupervisorEnv& env)
+      : env_(env), first_rank_(first_rank), ranks_(workers) {}
 
   void OnFailure(ReplicaId rank, Failure failure);
   void OnStart(ReplicaId rank);
@@ -73,7 +73,7 @@ class RecoveryLog {
   static std::string Phases(const Timeline& timeline, const Failure& failure);
   void LogLine(ReplicaId rank, const Failure& failure, absl::string_view outcome) const;
 
-  Host& host_;
+  SupervisorEnv& env_;
   int first_rank_;
   std::vector<Timeline> ranks_;
   bool any_connected_ = false;

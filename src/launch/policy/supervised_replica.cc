@@ -6,45 +6,47 @@
 
 namespace muster::launch {
 
-ReplicaStatus StatusOf(const Worker& worker, const JobStatus& job) {
+ReplicaStatus StatusOf(const SupervisedReplica& replica, const JobStatus& job) {
   const auto found =
-      std::ranges::lower_bound(job.replicas, worker.rank, {}, &ReplicaStatus::replica);
-  const bool same = found != job.replicas.end() && found->replica == worker.rank &&
-                    found->launch == worker.launch;
+      std::ranges::lower_bound(job.replicas, replica.rank, {}, &ReplicaStatus::replica);
+  const bool same = found != job.replicas.end() && found->replica == replica.rank &&
+                    found->launch == replica.launch;
   return same ? *found : ReplicaStatus{};
 }
 
-bool AnotherHoldsState(const Worker& worker, std::span<const Worker> workers,
-                       const JobStatus& job) {
+bool AnotherHoldsState(const SupervisedReplica& replica,
+                       std::span<const SupervisedReplica> replicas, const JobStatus& job) {
   // The coordinator takes a heartbeat timeout to notice a stop, so its word alone is not enough.
-  return std::ranges::any_of(workers, [&](const Worker& other) {
-    if (other.rank == worker.rank || !other.healthy()) return false;
+  return std::ranges::any_of(replicas, [&](const SupervisedReplica& other) {
+    if (other.rank == replica.rank || !other.healthy()) return false;
     const ReplicaStatus status = StatusOf(other, job);
     return status.holds_state || status.ended_normally;
   });
 }
 
-RecoveryLog::Failure FailureOf(const Worker& worker, const Exit& exit, absl::Time now) {
-  if (worker.left_at && exit.fatal_signal() == SIGTERM) {
+RecoveryLog::Failure FailureOf(const SupervisedReplica& replica, const Exit& exit, absl::Time now) {
+  if (replica.left_at && exit.fatal_signal() == SIGTERM) {
     return {
-        .what = "left on SIGTERM", .began = *worker.left_at, .shard = exit.shard, .orderly = true};
+        .what = "left on SIGTERM", .began = *replica.left_at, .shard = exit.shard, .orderly = true};
   }
   RecoveryLog::Failure failure = {.what = DescribeExit(exit),
-                                  .began = worker.gang.failed_at().value_or(now),
+                                  .began = replica.gang.failed_at().value_or(now),
                                   .shard = exit.shard};
   // Its siblings gave up on it before the supervisor did.
-  if (const std::optional<Gang::Stop> stop = worker.gang.stopped(); stop && !exit.symptom.empty()) {
+  if (const std::optional<Gang::Stop> stop = replica.gang.stopped();
+      stop && !exit.symptom.empty()) {
     failure.detected = std::exchange(failure.began, stop->since);
   }
   return failure;
 }
 
-RecoveryLog::Failure HangOf(const Worker& worker, const std::string& symptom, absl::Time now) {
-  if (const std::optional<Gang::Stop> stop = worker.gang.stopped()) {
+RecoveryLog::Failure HangOf(const SupervisedReplica& replica, const std::string& symptom,
+                            absl::Time now) {
+  if (const std::optional<Gang::Stop> stop = replica.gang.stopped()) {
     return {.what = "was stopped", .began = stop->since, .detected = now, .shard = stop->shard};
   }
-  // The coordinator hears only the leader, which may have been waiting for another rank.
-  const char* who = worker.gang.size() > 1 ? "or another of its replica " : "";
+  // The coordinator hears only the first shard, which may have been waiting for another rank.
+  const char* who = replica.gang.size() > 1 ? "or another of its replica " : "";
   return {.what = who + symptom, .began = now, .detected = now};
 }
 

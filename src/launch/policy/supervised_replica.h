@@ -15,15 +15,15 @@
 namespace muster::launch {
 
 // What the supervisor knows of a replica's latest start.
-struct Worker {
+struct SupervisedReplica {
   enum class Phase : std::uint8_t {
     kDue,
     kRunning,
-    kBenched,  // It keeps failing, and the job does not wait for its next start.
+    kBackingOff,  // It keeps failing, and the job does not wait for its next start.
     kDone,
   };
 
-  ReplicaId rank = {};  // Its leader's, as is `launch`.
+  ReplicaId rank = {};  // Its first shard's, as is `launch`.
   Gang gang;
   Phase phase = Phase::kDue;
   absl::Time start_at = absl::InfinitePast();  // When it is due, or when it started.
@@ -45,7 +45,7 @@ struct Worker {
   // Once it has exited.
   Exit exit;
   int stages = 0;             // Those whose final state it had.
-  std::string limit_reached;  // Why it is benched.
+  std::string limit_reached;  // Why it is backing off.
 
   void Kill() {
     killed = true;
@@ -60,13 +60,15 @@ struct Worker {
 };
 
 // The coordinator's view of this very start; all false if it has made no contact.
-ReplicaStatus StatusOf(const Worker& worker, const JobStatus& job);
+ReplicaStatus StatusOf(const SupervisedReplica& replica, const JobStatus& job);
 
-// Whether the job's state would outlive `worker` on this host. `workers` are all of this host's.
-bool AnotherHoldsState(const Worker& worker, std::span<const Worker> workers, const JobStatus& job);
+// Whether the job's state would outlive `replica` on this host. `replicas` are all of this host's.
+bool AnotherHoldsState(const SupervisedReplica& replica,
+                       std::span<const SupervisedReplica> replicas, const JobStatus& job);
 
-// For the log: how a worker ended, and what is wrong with one that is about to be killed.
-RecoveryLog::Failure FailureOf(const Worker& worker, const Exit& exit, absl::Time now);
-RecoveryLog::Failure HangOf(const Worker& worker, const std::string& symptom, absl::Time now);
+// For the log: how a replica ended, and what is wrong with one that is about to be killed.
+RecoveryLog::Failure FailureOf(const SupervisedReplica& replica, const Exit& exit, absl::Time now);
+RecoveryLog::Failure HangOf(const SupervisedReplica& replica, const std::string& symptom,
+                            absl::Time now);
 
 }  // namespace muster::launch

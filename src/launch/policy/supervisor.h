@@ -20,19 +20,19 @@
 
 namespace muster::launch {
 
-// Decides when workers start, restart and die. A worker is a whole replica here, and its Gang deals
-// with the processes. It does no I/O of its own. Not thread-safe.
+// Decides when replicas start, restart and die. Each one's Gang deals with its workers. It does no
+// I/O of its own. Not thread-safe.
 class Supervisor {
  public:
   // `summary` is that of the attempts before, under `--restart all`.
-  Supervisor(const RunOptions& options, Host& host, RunSummary summary = {});
+  Supervisor(const RunOptions& options, SupervisorEnv& env, RunSummary summary = {});
 
   void OnEvent(absl::Time time, const Event& event);
 
   // Makes up for the events that were lost while the coordinator was out of reach.
   void OnStatus(const JobStatus& job);
 
-  // The replica of that leader is to leave, and is not restarted. Safe to repeat.
+  // The replica with that first rank is to leave, and is not restarted. Safe to repeat.
   void Drain(ReplicaId rank);
 
   // Under `--restart all`, for another host's failure. With an error there is no restart.
@@ -59,19 +59,19 @@ class Supervisor {
   bool done() const;
   bool needs_coordinator() const;  // A restarted worker has yet to reach it.
   bool awaits_first_quorum() const { return any_connected_ && !any_quorum_; }
-  const absl::Status& error() const { return verdict_.error(); }
+  const absl::Status& error() const { return exit_summary_.error(); }
 
   RunSummary summary() const;
 
-  // Once it is done: settles whether the job has succeeded. `objection` fails one that finished.
-  JobFolder::Ending Conclude(const absl::Status& objection = {});
+  // Once it is done: settles whether the job has succeeded. `error` fails one that finished.
+  JobFolder::Ending Conclude(const absl::Status& error = {});
   // Then logs the end of the job, and returns the exit status. `state` says where that is.
   int Finish(const std::string& state = "");
 
  private:
   int ReplicaOf(ReplicaId rank) const { return options_.ReplicaOf(rank); }
   int ShardOf(ReplicaId rank) const { return Raw(rank) % options_.ranks_per_replica; }
-  Worker* Find(ReplicaId rank, LaunchId launch);
+  SupervisedReplica* Find(ReplicaId rank, LaunchId launch);
   void On(const event::Connected& event);
   void On(const event::Evicted& event);
   void On(const event::QuorumFormed& event);
@@ -81,34 +81,34 @@ class Supervisor {
   void On(const event::Failed& event);
   void On(const auto& /*event*/) {}
 
-  void Start(Worker& worker);
-  void KillHung(Worker& worker, const std::string& symptom = "hung");
+  void Start(SupervisedReplica& replica);
+  void KillHung(SupervisedReplica& replica, const std::string& symptom = "hung");
   void SignalAll(int signal);
-  void OnWorkerExit(Worker& worker, const Exit& exit, const JobStatus& job);
-  void RecordFailure(const Worker& worker, const Exit& exit);
-  void PlanRestart(Worker& worker, const Exit& exit, const JobStatus& job);
-  void FailBecauseOf(const Worker& worker);
+  void OnReplicaExit(SupervisedReplica& replica, const Exit& exit, const JobStatus& job);
+  void RecordFailure(const SupervisedReplica& replica, const Exit& exit);
+  void PlanRestart(SupervisedReplica& replica, const Exit& exit, const JobStatus& job);
+  void FailBecauseOf(const SupervisedReplica& replica);
   bool GoesOnElsewhere(const JobStatus& job) const;
   void CheckResult(const JobStatus& job);
-  void PlanRestartOfAll(const Worker& worker, const Exit& exit);
+  void PlanRestartOfAll(const SupervisedReplica& replica, const Exit& exit);
   void CancelRestarts();
   void AskToStop(int signal);
 
   // Each does what is due, and returns when it next has work.
-  absl::Time TickWorker(Worker& worker);
-  absl::Time TickStopped(Worker& worker, absl::Time stopped_at);
+  absl::Time TickReplica(SupervisedReplica& replica);
+  absl::Time TickStopped(SupervisedReplica& replica, absl::Time stopped_at);
   absl::Time TickDrill();
   absl::Time TickJob();
   absl::Time TickEnding();
 
   const RunOptions options_;
-  Host& host_;
+  SupervisorEnv& env_;
   const absl::Time began_;
-  std::vector<Worker> workers_;
+  std::vector<SupervisedReplica> replicas_;
   std::vector<RestartPolicy> policies_;
   RecoveryLog recoveries_;
   Drill drill_;
-  Verdict verdict_;
+  ExitSummary exit_summary_;
   RunSummary summary_;
   std::vector<ReplicaId> missing_;  // At the end: those that did not get there.
 

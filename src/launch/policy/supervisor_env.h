@@ -16,17 +16,17 @@ using LogLevel = void (*)(absl::string_view);
 
 // All that the policy classes know of the world, so that tests can stand in for it.
 // No call blocks for long or calls back.
-class Host {
+class SupervisorEnv {
  public:
-  Host() = default;
-  Host(const Host&) = delete;
-  Host& operator=(const Host&) = delete;
-  virtual ~Host() = default;
+  SupervisorEnv() = default;
+  SupervisorEnv(const SupervisorEnv&) = delete;
+  SupervisorEnv& operator=(const SupervisorEnv&) = delete;
+  virtual ~SupervisorEnv() = default;
 
   virtual absl::Time Now() = 0;
   virtual void Log(LogLevel level, std::string message) = 0;
 
-  // These take the rank of one process. A replica's leader starts before its other ranks.
+  // These take the rank of one process. A replica's first shard starts before its other ranks.
   // InvalidArgument: the program cannot be executed.
   virtual absl::StatusOr<LaunchId> Start(ReplicaId rank) = 0;
   virtual void Signal(ReplicaId rank, int signal) = 0;  // To its whole process group.
@@ -40,7 +40,7 @@ class Host {
   virtual bool AskToSave() = 0;
   virtual absl::Time SavingAt() = 0;  // When a worker was last on its way to a checkpoint.
 
-  // As in Coordinator.
+  // As in QuorumService.
   virtual JobStatus Status() = 0;
   virtual void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) = 0;
 

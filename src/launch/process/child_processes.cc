@@ -42,46 +42,47 @@ absl::StatusOr<rlimit> ReserveDescriptors(int workers) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Family>> Family::Create(int workers) {
+absl::StatusOr<std::unique_ptr<ChildProcesses>> ChildProcesses::Create(int workers) {
   MUSTER_ASSIGN_OR_RETURN(const rlimit open_files, ReserveDescriptors(workers));
-  const std::vector<pid_t> strangers = ChildrenOf(getpid());
+  const std::vector<pid_t> inherited = ChildrenOf(getpid());
   if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0) return ErrnoError("cannot become a subreaper");
-  MUSTER_ASSIGN_OR_RETURN(Guardian guardian, Guardian::Start());
-  return std::unique_ptr<Family>(
-      new Family(workers, std::move(guardian), {strangers.begin(), strangers.end()}, open_files));
+  MUSTER_ASSIGN_OR_RETURN(OrphanReaper reaper, OrphanReaper::Start());
+  return std::unique_ptr<ChildProcesses>(new ChildProcesses(
+      workers, std::move(reaper), {inherited.begin(), inherited.end()}, open_files));
 }
 
-Family::Family(int workers, Guardian guardian, std::set<pid_t> strangers, rlimit open_files)
-    : guardian_(std::move(guardian)),
-      strangers_(std::move(strangers)),
+ChildProcesses::ChildProcesses(int workers, OrphanReaper reaper, std::set<pid_t> inherited,
+                               rlimit open_files)
+    : reaper_(std::move(reaper)),
+      strangers_(std::move(inherited)),
       open_files_(open_files),
       members_(workers) {}
 
-Family::~Family() {
+ChildProcesses::~ChildProcesses() {
   // Each generation that dies hands the next to this process.
   const absl::Time deadline = MonotonicNow() + kTimeToDie;
   while (MonotonicNow() < deadline) {
     std::vector<pid_t> children = ChildrenOf(getpid());
     std::erase_if(children, [this](pid_t pid) { return strangers_.contains(pid); });
     if (children.empty()) return;
-    if (children.size() > 1) std::erase(children, guardian_.pid());  // It goes last.
+    if (children.size() > 1) std::erase(children, reaper_.pid());  // It goes last.
     for (const pid_t child : children) kill(child, SIGKILL);
     absl::SleepFor(absl::Milliseconds(1));
     for (const pid_t child : children) waitpid(child, nullptr, WNOHANG);
   }
 }
 
-absl::StatusOr<Child> Family::Start(ReplicaId rank, LaunchId launch, SpawnOptions options) {
+absl::StatusOr<Child> ChildProcesses::Start(ReplicaId rank, LaunchId launch, SpawnOptions options) {
   options.variables[kLaunchIdVariable] = absl::StrCat(Raw(launch));
   options.open_files = open_files_;
-  guardian_.Watch(rank, launch, 0);  // In case this process dies before it knows the group.
+  reaper_.Watch(rank, launch, 0);  // In case this process dies before it knows the group.
   MUSTER_ASSIGN_OR_RETURN(Child child, Spawn(std::move(options)));
-  guardian_.Watch(rank, launch, child.pid);
+  reaper_.Watch(rank, launch, child.pid);
   members_[Raw(rank)] = {.pid = child.pid, .launch = launch};
   return child;
 }
 
-void Family::Signal(ReplicaId rank, int signal) {
+void ChildProcesses::Signal(ReplicaId rank, int signal) {
   const Member& member = members_[Raw(rank)];
   if (member.pid == 0 || member.is_over()) return;
   kill(-member.pid, signal);
@@ -92,7 +93,7 @@ void Family::Signal(ReplicaId rank, int signal) {
   if (signal == SIGKILL) SetProgram(rank, 0);
 }
 
-std::vector<pid_t> Family::ProcessesOf(ReplicaId rank) const {
+std::vector<pid_t> ChildProcesses::ProcessesOf(ReplicaId rank) const {
   const Member& member = members_[Raw(rank)];
   std::vector<pid_t> found;
   if (member.pid != 0 && !member.is_over())
@@ -103,20 +104,20 @@ std::vector<pid_t> Family::ProcessesOf(ReplicaId rank) const {
   return found;
 }
 
-void Family::SetProgram(ReplicaId rank, pid_t program) {
+void ChildProcesses::SetProgram(ReplicaId rank, pid_t program) {
   Member& member = members_[Raw(rank)];
   if (member.is_over()) return;
   member.program = program == member.pid ? 0 : program;
   member.exited_at = MonotonicNow();
 }
 
-bool Family::IsDying(ReplicaId rank) const {
+bool ChildProcesses::IsDying(ReplicaId rank) const {
   const Member& member = members_[Raw(rank)];
   return member.pid == 0 || member.is_over() ||
          Inspect(member.exit ? member.program : member.pid).value_or(ProcessInfo{}).exiting;
 }
 
-std::vector<Family::Change> Family::Reap() {
+std::vector<ChildProcesses::Change> ChildProcesses::Reap() {
   std::vector<Change> changes;
   int status = 0;
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
@@ -137,13 +138,13 @@ std::vector<Family::Change> Family::Reap() {
     const bool gone = group_gone[rank] && member.strays.empty();
     if (!member.is_over() || (!gone && MonotonicNow() < member.exited_at + kTimeToDie)) continue;
     changes.push_back({ReplicaId{rank}, Change::Kind::kExited, *std::move(member.exit)});
-    guardian_.Watch(ReplicaId{rank}, member.launch, 0);
+    reaper_.Watch(ReplicaId{rank}, member.launch, 0);
     member = {};
   }
   return changes;
 }
 
-absl::Time Family::wake_at() const {
+absl::Time ChildProcesses::wake_at() const {
   absl::Time wake_at = absl::InfiniteFuture();
   for (const Member& member : members_) {
     if (!member.is_over()) continue;
@@ -153,7 +154,7 @@ absl::Time Family::wake_at() const {
   return wake_at;
 }
 
-void Family::OnWaitStatus(pid_t pid, int status, std::vector<Change>& changes) {
+void ChildProcesses::OnWaitStatus(pid_t pid, int status, std::vector<Change>& changes) {
   const bool ended = WIFEXITED(status) || WIFSIGNALED(status);
   if (ended) {
     strangers_.erase(pid);
@@ -175,9 +176,9 @@ void Family::OnWaitStatus(pid_t pid, int status, std::vector<Change>& changes) {
 
 // setsid(1), timeout(1) and shells with job control all put their children in other groups. Those
 // of a worker that is still running, such as a daemon that it uses, are left alone.
-void Family::KillStrays() {
+void ChildProcesses::KillStrays() {
   for (const pid_t child : ChildrenOf(getpid())) {
-    if (child == guardian_.pid() || strangers_.contains(child) ||
+    if (child == reaper_.pid() || strangers_.contains(child) ||
         std::ranges::count(members_, child, &Member::pid) > 0) {
       continue;
     }

@@ -21,7 +21,7 @@ namespace muster::launch {
 
 // The workers' processes and all that they start. It reaps every child of this process and adopts
 // their orphans, so there can be only one. Use it from the main thread alone.
-class Family {
+class ChildProcesses {
  public:
   struct Change {
     enum class Kind : std::uint8_t {
@@ -37,10 +37,10 @@ class Family {
 
   // Forks, so call it before any thread starts.
   // InvalidArgument: the limit on open files is too low for this many workers.
-  static absl::StatusOr<std::unique_ptr<Family>> Create(int workers);
-  Family(const Family&) = delete;
-  Family& operator=(const Family&) = delete;
-  ~Family();  // Kills every descendant.
+  static absl::StatusOr<std::unique_ptr<ChildProcesses>> Create(int workers);
+  ChildProcesses(const ChildProcesses&) = delete;
+  ChildProcesses& operator=(const ChildProcesses&) = delete;
+  ~ChildProcesses();  // Kills every descendant.
 
   absl::StatusOr<Child> Start(ReplicaId rank, LaunchId launch, SpawnOptions options);
   void Signal(ReplicaId rank, int signal);
@@ -69,11 +69,11 @@ class Family {
     bool is_over() const { return exit && program == 0; }
   };
 
-  Family(int workers, Guardian guardian, std::set<pid_t> strangers, rlimit open_files);
+  ChildProcesses(int workers, OrphanReaper reaper, std::set<pid_t> inherited, rlimit open_files);
   void OnWaitStatus(pid_t pid, int status, std::vector<Change>& changes);
   void KillStrays();
 
-  Guardian guardian_;
+  OrphanReaper reaper_;
   std::set<pid_t> strangers_;  // Children from before exec, such as the tee of `> >(tee log)`.
   rlimit open_files_;          // As it was given to this process.
   std::vector<Member> members_;

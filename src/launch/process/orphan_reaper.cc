@@ -19,7 +19,7 @@
 namespace muster::launch {
 namespace {
 
-struct Ward {
+struct ReapedGroup {
   LaunchId launch;
   ReplicaId rank;
   pid_t group;
@@ -32,12 +32,12 @@ bool IsAlive(pid_t pid) {
 
 // Those that left their worker's group turn up, a generation at a time, as orphans of the same
 // process that has adopted this one.
-void KillAll(const std::map<ReplicaId, Ward>& wards, pid_t supervisor) {
+void KillAll(const std::map<ReplicaId, ReapedGroup>& groups, pid_t supervisor) {
   std::set<LaunchId> launches;
   std::set<pid_t> dying = {supervisor};
-  for (const auto& [rank, ward] : wards) {
-    launches.insert(ward.launch);
-    if (ward.group > 0 && kill(-ward.group, SIGKILL) == 0) dying.insert(ward.group);
+  for (const auto& [rank, entry] : groups) {
+    launches.insert(entry.launch);
+    if (entry.group > 0 && kill(-entry.group, SIGKILL) == 0) dying.insert(entry.group);
   }
   const std::uint64_t job_began = Inspect(getpid()).value_or(ProcessInfo{}).start_ticks;
   const absl::Time deadline = MonotonicNow() + absl::Seconds(10);
@@ -63,23 +63,23 @@ void KillAll(const std::map<ReplicaId, Ward>& wards, pid_t supervisor) {
   // Whoever reads the supervisor's output must see it end.
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) close(fd);
 
-  std::map<ReplicaId, Ward> wards;
+  std::map<ReplicaId, ReapedGroup> groups;
   while (true) {
-    Ward ward = {};
-    const ssize_t size = recv(socket, &ward, sizeof ward, 0);
-    if (size == sizeof ward) {
-      wards[ward.rank] = ward;
+    ReapedGroup entry = {};
+    const ssize_t size = recv(socket, &entry, sizeof entry, 0);
+    if (size == sizeof entry) {
+      groups[entry.rank] = entry;
     } else if (size >= 0 || errno != EINTR) {
       break;
     }
   }
-  KillAll(wards, supervisor);
+  KillAll(groups, supervisor);
   _exit(0);
 }
 
 }  // namespace
 
-absl::StatusOr<Guardian> Guardian::Start() {
+absl::StatusOr<OrphanReaper> OrphanReaper::Start() {
   std::array<int, 2> ends = {};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     return ErrnoError("cannot make a socket pair");
@@ -93,13 +93,13 @@ absl::StatusOr<Guardian> Guardian::Start() {
     ours.Reset();
     Guard(theirs.get(), supervisor);
   }
-  return Guardian(pid, std::move(ours));
+  return OrphanReaper(pid, std::move(ours));
 }
 
-void Guardian::Watch(ReplicaId rank, LaunchId launch, pid_t group) const {
-  // A guardian that someone has stopped or killed must not take the job with it.
-  const Ward ward = {.launch = launch, .rank = rank, .group = group};
-  send(socket_.get(), &ward, sizeof ward, MSG_DONTWAIT | MSG_NOSIGNAL);
+void OrphanReaper::Watch(ReplicaId rank, LaunchId launch, pid_t group) const {
+  // A reaper that someone has stopped or killed must not take the job with it.
+  const ReapedGroup entry = {.launch = launch, .rank = rank, .group = group};
+  send(socket_.get(), &entry, sizeof entry, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 }  // namespace muster::launch

@@ -13,10 +13,10 @@ namespace muster::launch {
 
 // A small process that sleeps until this one dies without cleaning up, and then kills the
 // workers' descendants. The kernel's parent-death signal reaches only the workers themselves.
-class Guardian {
+class OrphanReaper {
  public:
   // Forks, so call it before any thread starts.
-  static absl::StatusOr<Guardian> Start();
+  static absl::StatusOr<OrphanReaper> Start();
 
   pid_t pid() const { return pid_; }
 
@@ -24,7 +24,7 @@ class Guardian {
   void Watch(ReplicaId rank, LaunchId launch, pid_t group) const;
 
  private:
-  Guardian(pid_t pid, UniqueFd socket) : pid_(pid), socket_(std::move(socket)) {}
+  OrphanReaper(pid_t pid, UniqueFd socket) : pid_(pid), socket_(std::move(socket)) {}
 
   pid_t pid_;
   UniqueFd socket_;

@@ -38,7 +38,7 @@ void Programs::Expect(ReplicaId rank, LaunchId launch) {
   program = {.launch = launch, .was_wrapped = program.wrapped || program.was_wrapped};
 }
 
-void Programs::Pump(Family& family, JobFolder& folder) {
+void Programs::Pump(ChildProcesses& family, JobFolder& folder) {
   std::vector<epoll_event> ready(peers_.size() + 1);
   ready.resize(std::max(0, epoll_wait(fd(), ready.data(), static_cast<int>(ready.size()), 0)));
   for (const epoll_event& event : ready) {
@@ -51,7 +51,7 @@ void Programs::Pump(Family& family, JobFolder& folder) {
   }
 }
 
-void Programs::Read(int fd, Family& family, JobFolder& folder) {
+void Programs::Read(int fd, ChildProcesses& family, JobFolder& folder) {
   Peer& peer = peers_.at(fd);
   absl::StatusOr<std::optional<local::Message>> message;
   while ((message = peer.channel.Receive()).ok()) {
@@ -73,7 +73,7 @@ void Programs::Read(int fd, Family& family, JobFolder& folder) {
   peers_.erase(fd);
 }
 
-void Programs::Greet(Peer& peer, LaunchId launch, Family& family) {
+void Programs::Greet(Peer& peer, LaunchId launch, ChildProcesses& family) {
   const auto program = std::ranges::find(programs_, launch, &Program::launch);
   if (launch == LaunchId{} || program == programs_.end()) return;
   const ReplicaId rank{static_cast<int>(program - programs_.begin())};

@@ -29,7 +29,7 @@ class Programs {
   int fd() const { return events_.get(); }
 
   void Expect(ReplicaId rank, LaunchId launch);
-  void Pump(Family& family, JobFolder& folder);  // Takes in all that they have said.
+  void Pump(ChildProcesses& family, JobFolder& folder);  // Takes in all that they have said.
 
   pid_t PidOf(ReplicaId rank) const;  // Zero if it has none.
   // False if it has none. A signal that `stops` it goes to its group too, once it has gone.
@@ -60,8 +60,8 @@ class Programs {
   };
 
   Programs(local::Port port, UniqueFd events, int workers);
-  void Read(int fd, Family& family, JobFolder& folder);
-  void Greet(Peer& peer, LaunchId launch, Family& family);
+  void Read(int fd, ChildProcesses& family, JobFolder& folder);
+  void Greet(Peer& peer, LaunchId launch, ChildProcesses& family);
   void Note(Program& program, const local::Message& message, JobFolder& folder);
 
   local::Port port_;

@@ -13,76 +13,76 @@
 #include "protocol/agents/messages.h"
 #include "protocol/quorum/job_machine.h"
 
-namespace muster::fleet {
+namespace muster::agents {
 
 // What the caller must do next, in the order of the fields.
 struct Effects {
   bool fresh_start = false;  // Every process of the last attempt has gone.
   bool new_run = false;      // The exits so far were those of a run that formed no quorum.
-  std::vector<std::pair<ConnectionId, News>> send;
+  std::vector<std::pair<ConnectionId, AgentUpdate>> send;
   std::vector<ConnectionId> close;
   std::vector<Event> events;
   std::vector<ExitReport> exits;  // For the quorum machine.
 };
 
-// The coordinator's side of a job's hosts: their numbers, when their workers start, and what each
+// The coordinator's side of a job's agents: their numbers, when their workers start, and what each
 // needs to hear of the job. It has no socket, thread or clock. Not thread-safe.
-class FleetMachine {
+class AgentMachine {
  public:
-  // `job` must outlive it. `in_first_host`: it runs in the `muster run` of host 0.
-  FleetMachine(const QuorumOptions& rules, const JobMachine& job, bool in_first_host = false)
-      : rules_(rules), job_(job), in_first_host_(in_first_host) {}
+  // `job` must outlive it. `in_first_agent`: it runs in the `muster run` of node 0.
+  AgentMachine(const QuorumOptions& rules, const JobMachine& job, bool in_first_agent = false)
+      : rules_(rules), job_(job), in_first_agent_(in_first_agent) {}
 
-  [[nodiscard]] Effects Receive(absl::Time now, ConnectionId from, const HostMessage& message);
+  [[nodiscard]] Effects Receive(absl::Time now, ConnectionId from, const AgentMessage& message);
   void Disconnected(absl::Time now, ConnectionId connection);
   [[nodiscard]] Effects Tick(absl::Time now);  // Several times in each heartbeat timeout.
 
-  // Passes the events on, each to the hosts that it concerns.
-  [[nodiscard]] Effects Spread(const std::vector<Event>& events);
+  // Passes the events on, each to the nodes that it concerns.
+  [[nodiscard]] Effects ForwardEvents(const std::vector<Event>& events);
 
-  // Has their hosts restart these replicas no more.
+  // Has their nodes restart these replicas no more.
   [[nodiscard]] Effects Drain(const std::vector<ReplicaId>& replicas);
 
   bool IsDrained(ReplicaId replica) const;  // And its process may still be running.
   bool restarts_all() const { return shape_ && shape_->restart_all; }
-  std::string waiting() const { return hosts_.empty() ? "" : plan_.waiting; }
-  std::vector<HostStatus> status() const;
+  std::string waiting() const { return agents_.empty() ? "" : plan_.waiting; }
+  std::vector<NodeStatus> status() const;
 
-  // The hosts that are present, or that the job starts with and that have not come yet.
-  std::vector<int> Dependants(bool or_expected) const;
+  // The nodes that are present, or that the job starts with and that have not come yet.
+  std::vector<int> Dependents(bool or_expected) const;
 
  private:
   enum class State : std::uint8_t { kPresent, kLost, kLeft };
 
-  struct Host {
-    Arrival arrival;
+  struct Agent {
+    AgentRegistration registration;
     std::optional<ConnectionId> connection;
     State state = State::kPresent;
     absl::Time lost_at;  // Unless it is heard from.
-    std::optional<Standing> standing;
+    std::optional<AgentHeartbeat> heartbeat;
     absl::btree_set<ReplicaId> drained;
     bool done = false;                   // Its workers have all ended cleanly.
     absl::btree_set<ReplicaId> retired;  // It starts these no more.
   };
 
-  void Admit(absl::Time now, ConnectionId from, Arrival arrival);
-  void ForgetEndedRun(const Arrival& arrival);
+  void Admit(absl::Time now, ConnectionId from, AgentRegistration registration);
+  void ForgetEndedRun(const AgentRegistration& registration);
   bool AllHaveLeft() const;
   std::vector<int> Absent() const;
-  void ReportExits(int node, const Host& host, bool restarting, bool vacates);
-  absl::Status CheckShape(Arrival& arrival) const;
+  void ReportExits(int node, const Agent& agent, bool restarting, bool vacates);
+  absl::Status CheckShape(AgentRegistration& registration) const;
   int ChooseNode(int workers) const;
-  void Handle(int node, Host& host, const Arrival& arrival);
-  void Handle(int node, Host& host, const Standing& standing);
-  void Handle(int node, Host& host, const ExitReport& report);
-  void Handle(int node, Host& host, const Farewell& farewell);
-  void Depart(int node, Host& host, State state);
-  void Detach(Host& host);
+  void Handle(int node, Agent& agent, const AgentRegistration& registration);
+  void Handle(int node, Agent& agent, const AgentHeartbeat& heartbeat);
+  void Handle(int node, Agent& agent, const ExitReport& report);
+  void Handle(int node, Agent& agent, const AgentLeave& leave);
+  void Depart(int node, Agent& agent, State state);
+  void Detach(Agent& agent);
   void Restart(int attempt, const std::string& reason);
   void Replan();
   void ReplanAttempt();
   void ReplanEnd();
-  void Brief(int node, const Host& host);
+  void SendHeartbeatResponse(int node, const Agent& agent);
   Effects End();
   ReplicaId FirstRank(int node) const { return ReplicaId{node * shape_->workers}; }
   int NodeOf(ReplicaId rank) const { return Raw(rank) / shape_->workers; }
@@ -90,9 +90,9 @@ class FleetMachine {
 
   const QuorumOptions rules_;
   const JobMachine& job_;
-  const bool in_first_host_;
-  std::optional<Arrival> shape_;  // The first host's, which the others must match.
-  absl::btree_map<int, Host> hosts_;
+  const bool in_first_agent_;
+  std::optional<AgentRegistration> shape_;  // The first node's, which the others must match.
+  absl::btree_map<int, Agent> agents_;
   absl::btree_map<ConnectionId, int> connections_;
   Plan plan_;
   Plan announced_;
@@ -104,4 +104,4 @@ class FleetMachine {
 // "host 3" or "hosts 0-2, 5", from ascending numbers.
 std::string HumanHosts(const std::vector<int>& nodes);
 
-}  // namespace muster::fleet
+}  // namespace muster::agents

@@ -12,16 +12,17 @@
 #include "protocol/quorum/messages.h"
 #include "protocol/quorum/options.h"
 
-// What each host's `muster run` and the coordinator say to each other. Both repeat how things stand
-// rather than what has changed, so a lost message or a restart of the coordinator needs no repair.
-namespace muster::fleet {
+// What each node's agent, which is its `muster run`, and the coordinator say to each other. Both
+// repeat how things stand rather than what has changed, so a lost message or a restart of the
+// coordinator needs no repair.
+namespace muster::agents {
 
-inline constexpr int kMaxWorkers = 1024;  // Of one host.
+inline constexpr int kMaxWorkers = 1024;  // Of one node.
 
 // The first message of each connection.
-struct Arrival {
+struct AgentRegistration {
   int node = -1;  // Negative leaves the choice to the coordinator.
-  int nodes = 0;  // How many the job starts with. Zero if this host was not told.
+  int nodes = 0;  // How many the job starts with. Zero if this node was not told.
   Incarnation incarnation = {};
   std::string name;
   std::string job_id;  // The launcher's, if the coordinator's address came from it too.
@@ -34,8 +35,8 @@ struct Arrival {
 
 enum class Stage : std::uint8_t { kReady, kRunning, kStopping, kDone, kGaveUp };
 
-// Also the heartbeat. Each is answered by a briefing.
-struct Standing {
+// The agent's whole state. Each is answered by a HeartbeatResponse.
+struct AgentHeartbeat {
   std::uint64_t number = 0;
   int attempt = 0;  // While it is stopping: the next one.
   Stage stage = Stage::kReady;
@@ -43,7 +44,7 @@ struct Standing {
   std::string master;  // From node 0: what its rank 0 may listen on, as "host:port".
 };
 
-// As for Coordinator::ConfirmExit(). Safe to repeat.
+// As for QuorumService::ConfirmExit(). Safe to repeat.
 struct ExitReport {
   ReplicaId replica = {};
   LaunchId launch = {};
@@ -52,11 +53,11 @@ struct ExitReport {
 };
 
 // It starts no more workers.
-struct Farewell {
+struct AgentLeave {
   bool vacates = false;
 };
 
-using HostMessage = std::variant<Arrival, Standing, ExitReport, Farewell>;
+using AgentMessage = std::variant<AgentRegistration, AgentHeartbeat, ExitReport, AgentLeave>;
 
 struct Admission {
   int node = 0;
@@ -65,31 +66,31 @@ struct Admission {
   std::uint64_t run = 0;  // As in QuorumHeader.
 };
 
-// What all hosts are to do.
+// What all nodes are to do.
 struct Plan {
   int attempt = 0;
   std::string reason;  // For the latest restart.
   bool go = false;     // Workers may start.
   std::string master;  // Empty if node 0 has not said.
-  bool done = false;   // No host has a worker left to run.
+  bool done = false;   // No node has a worker left to run.
   absl::Status failure;
-  std::string waiting;  // For the hosts that the job needs to start.
-  bool clean = false;   // It is done, and every host's workers have ended cleanly.
+  std::string waiting;  // For the nodes that the job needs to start.
+  bool clean = false;   // It is done, and every node's workers have ended cleanly.
 
   bool operator==(const Plan&) const = default;
 };
 
-struct Briefing {
-  std::uint64_t number = 0;  // Of the last Standing that was heard.
+struct HeartbeatResponse {
+  std::uint64_t number = 0;  // Of the last AgentHeartbeat that was heard.
   Plan plan;
-  JobStatus job;  // Of this host's ranks.
+  JobStatus job;  // Of this node's ranks.
   std::vector<ReplicaId> drained;
 };
 
-// After AlreadyExists, a host may try again: the one that has its number may have died.
-using News = std::variant<Admission, Briefing, Event, Refusal>;
+// After AlreadyExists, a node may try again: the one that has its number may have died.
+using AgentUpdate = std::variant<Admission, HeartbeatResponse, Event, Refusal>;
 
-struct HostStatus {
+struct NodeStatus {
   int node = 0;
   std::string name;
   std::string state;  // "present", "draining", "out of reach" or "left".
@@ -98,4 +99,4 @@ struct HostStatus {
   std::vector<ReplicaId> leaving;  // Drained, and not known to have exited.
 };
 
-}  // namespace muster::fleet
+}  // namespace muster::agents

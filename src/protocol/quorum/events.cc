@@ -53,7 +53,7 @@ std::string Line(const event::Committed& e) {
                          Raw(e.quorum));
 }
 
-std::string Line(const event::Benched& e) {
+std::string Line(const event::Quarantined& e) {
   return absl::StrFormat("rank %d sits out for %s, because its link to rank %d keeps failing",
                          Raw(e.replica), HumanDuration(e.duration), Raw(e.peer));
 }
@@ -84,7 +84,7 @@ std::string Line(const event::Failed& e) { return std::string(e.error.message())
 
 std::string Line(const event::Draining& e) { return "draining " + HumanRanks(e.replicas); }
 
-std::string Line(const event::HostChanged& e) {
+std::string Line(const event::NodeChanged& e) {
   constexpr std::array kVerbs = {"joined", "left", "is out of reach"};
   return absl::StrFormat("host %d (%s) %s", e.node, Quoted(e.name), kVerbs[Raw(e.kind)]);
 }
@@ -122,10 +122,10 @@ const char* NameOf(const Event& event) {
 }
 
 bool IsTrouble(const Event& event) {
-  if (const auto* host = std::get_if<event::HostChanged>(&event)) {
-    return host->kind == event::HostChanged::Kind::kLost;
+  if (const auto* host = std::get_if<event::NodeChanged>(&event)) {
+    return host->kind == event::NodeChanged::Kind::kLost;
   }
-  return IsOneOf<event::Evicted, event::QuorumBroken, event::Benched, event::RolledBack,
+  return IsOneOf<event::Evicted, event::QuorumBroken, event::Quarantined, event::RolledBack,
                  event::Waiting, event::Misconfigured, event::Failed, event::Restarting,
                  event::Diverged>(event);
 }

@@ -90,7 +90,7 @@ struct Committed {
 };
 
 // One end of a link that keeps failing sits out for a while.
-struct Benched {
+struct Quarantined {
   ReplicaId replica;
   ReplicaId peer;
   absl::Duration duration;
@@ -135,7 +135,7 @@ struct Draining {
 };
 
 // A host's `muster run` has come or gone.
-struct HostChanged {
+struct NodeChanged {
   enum class Kind : std::uint8_t { kJoined, kLeft, kLost };
   int node = 0;
   std::string name;
@@ -155,11 +155,11 @@ struct Recovered {
 
 }  // namespace event
 
-using Event =
-    std::variant<event::Connected, event::Evicted, event::QuorumBroken, event::QuorumFormed,
-                 event::Healed, event::Committed, event::Benched, event::RolledBack, event::Waiting,
-                 event::Misconfigured, event::Finished, event::Failed, event::Left, event::Draining,
-                 event::HostChanged, event::Restarting, event::Recovered, event::Diverged>;
+using Event = std::variant<event::Connected, event::Evicted, event::QuorumBroken,
+                           event::QuorumFormed, event::Healed, event::Committed, event::Quarantined,
+                           event::RolledBack, event::Waiting, event::Misconfigured, event::Finished,
+                           event::Failed, event::Left, event::Draining, event::NodeChanged,
+                           event::Restarting, event::Recovered, event::Diverged>;
 
 // One line for a log.
 std::string Describe(const Event& event);

@@ -21,15 +21,15 @@ namespace muster {
 // How many quorums in a row may form only to pass the state on, before the job stops trying.
 inline constexpr int kMaxTransferQuorums = 3;
 
-struct Situation {
+struct DecisionInput {
   absl::Time now;
   absl::Time started;  // This run of the coordinator.
   const QuorumOptions& options;
-  const Roster& roster;
-  const std::optional<History>& history;
+  const ReplicaTable& replica_table;
+  const std::optional<LastQuorum>& last_quorum;
   const LivelockGuard& guard;
-  bool history_complete = false;  // False while an unheard replica might know a later quorum.
-  bool grace_over = false;        // Stragglers have had the join timeout.
+  bool last_quorum_known = false;  // False while an unheard replica might know a later quorum.
+  bool grace_over = false;         // Stragglers have had the join timeout.
   int transfer_quorums = 0;
   std::int64_t total_steps = 0;  // Or the step at which the program has stopped the job.
   absl::Duration waited;         // Since a member of the last quorum first joined.
@@ -49,7 +49,7 @@ struct Wait {
     kHolders,
     kRestarts,
     kTooFew,
-    kBenched,
+    kQuarantined,
   };
   Cause cause = Cause::kNoJoin;
   std::vector<ReplicaId> ranks;  // Who is waited for.
@@ -80,7 +80,7 @@ struct Ask {
 };
 
 // The states of `version` differ, and these are not the majority's.
-struct Discredit {
+struct DiscardStates {
   std::vector<ReplicaId> replicas;
   Version version;
   bool tie = false;
@@ -96,11 +96,12 @@ struct Fail {
 
 }  // namespace decision
 
-using Decision = std::variant<decision::Wait, decision::Form, decision::Finalize, decision::Release,
-                              decision::Fail, decision::Stop, decision::Ask, decision::Discredit>;
+using Decision =
+    std::variant<decision::Wait, decision::Form, decision::Finalize, decision::Release,
+                 decision::Fail, decision::Stop, decision::Ask, decision::DiscardStates>;
 
-Decision Decide(const Situation& situation);
+Decision Decide(const DecisionInput& decision_input);
 
-std::string Describe(const decision::Wait& wait, const Situation& situation);
+std::string Describe(const decision::Wait& wait, const DecisionInput& decision_input);
 
 }  // namespace muster

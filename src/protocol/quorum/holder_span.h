@@ -26,8 +26,9 @@ class HolderSpan {
 
   void IncludeAll() { *this = {}; }
 
-  std::optional<std::pair<ReplicaId, ReplicaId>> Find(const Roster& roster, Holds holds) {
-    const auto& all = roster.processes();
+  std::optional<std::pair<ReplicaId, ReplicaId>> Find(const ReplicaTable& replica_table,
+                                                      Holds holds) {
+    const auto& all = replica_table.processes();
     auto first = all.lower_bound(first_);
     while (first != all.end() && first->first <= last_ && !holds(first->first, first->second)) {
       ++first;

@@ -37,7 +37,7 @@ class JobMachine {
   std::int64_t step() const { return current().step(); }
   bool started() const { return highest_id_ != QuorumId{}; }
   std::uint64_t run() const { return current().run(); }
-  const Roster& roster() const { return current().roster(); }
+  const ReplicaTable& replica_table() const { return current().replica_table(); }
 
  private:
   struct Stage {

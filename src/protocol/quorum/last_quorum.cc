@@ -2,23 +2,25 @@
 
 namespace muster {
 
-Seat* History::SeatOf(ReplicaId replica, const ReplicaRecord& process) {
-  const auto found = seats.find(replica);
-  const bool seated = found != seats.end() && found->second.incarnation == process.incarnation;
-  return seated ? &found->second : nullptr;
+QuorumMember* LastQuorum::MemberOf(ReplicaId replica, const ReplicaRecord& process) {
+  const auto found = members.find(replica);
+  const bool in_last_quorum =
+      found != members.end() && found->second.incarnation == process.incarnation;
+  return in_last_quorum ? &found->second : nullptr;
 }
 
-const Seat* History::SeatOf(ReplicaId replica, const ReplicaRecord& process) const {
-  const auto found = seats.find(replica);
-  const bool seated = found != seats.end() && found->second.incarnation == process.incarnation;
-  return seated ? &found->second : nullptr;
+const QuorumMember* LastQuorum::MemberOf(ReplicaId replica, const ReplicaRecord& process) const {
+  const auto found = members.find(replica);
+  const bool in_last_quorum =
+      found != members.end() && found->second.incarnation == process.incarnation;
+  return in_last_quorum ? &found->second : nullptr;
 }
 
-bool History::IsCurrent(const std::optional<Version>& version) const {
+bool LastQuorum::IsCurrent(const std::optional<Version>& version) const {
   return version && (version == header.base || header.Committed(*version));
 }
 
-std::optional<Version> History::BroughtBy(const Join& join) const {
+std::optional<Version> LastQuorum::BroughtBy(const Join& join) const {
   // It has given this quorum up, even if the checkpoint that it then read was the base.
   if (join.reloaded == header.id) return std::nullopt;
   if (IsCurrent(join.version)) return join.version;
@@ -27,9 +29,9 @@ std::optional<Version> History::BroughtBy(const Join& join) const {
   return std::nullopt;
 }
 
-bool History::IsHolder(ReplicaId replica, const ReplicaRecord& process) const {
-  const Seat* seat = SeatOf(replica, process);
-  return seat != nullptr && seat->has_state && process.presence == Presence::kConnected &&
+bool LastQuorum::IsHolder(ReplicaId replica, const ReplicaRecord& process) const {
+  const QuorumMember* member = MemberOf(replica, process);
+  return member != nullptr && member->has_state && process.presence == Presence::kConnected &&
          process.responsive();
 }
 

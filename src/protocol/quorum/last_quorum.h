@@ -45,8 +45,8 @@ struct StateReport {
   bool suspect = false;
 };
 
-// A member's place in the last quorum. It outlasts the member, which a restart may replace.
-struct Seat {
+// A member of the last quorum. It outlasts the member's process, which a restart may replace.
+struct QuorumMember {
   Incarnation incarnation = {};
   LaunchId launch = {};
   std::uint64_t admission = 0;
@@ -54,23 +54,23 @@ struct Seat {
   bool has_state = false;             // As far as the coordinator has heard.
   bool committed = false;             // It has reported a commit in this quorum.
   bool left_in_order = false;         // After a vote that ended the quorum for all.
-  absl::Time last_vouched;            // Kept here once a restart has taken over its rank.
+  absl::Time lease_renewed_at;        // Kept here once a restart has taken over its rank.
   std::optional<StateReport> report;  // It counts even once the member has gone.
 };
 
 // The last quorum, from which every later state must descend.
-struct History {
+struct LastQuorum {
   QuorumHeader header;
-  absl::btree_map<ReplicaId, Seat> seats;
+  absl::btree_map<ReplicaId, QuorumMember> members;
   // The newest version that a member has left with, which those that stay may be prepared for.
   std::optional<Version> left_with;
   absl::Time left_at = absl::InfinitePast();  // When a member last left.
   std::string difference;  // How the members' states were found to differ, if they were.
   bool difference_counted = false;
 
-  // The seat, if it is this very process's.
-  Seat* SeatOf(ReplicaId replica, const ReplicaRecord& process);
-  const Seat* SeatOf(ReplicaId replica, const ReplicaRecord& process) const;
+  // The member, if it is this very process.
+  QuorumMember* MemberOf(ReplicaId replica, const ReplicaRecord& process);
+  const QuorumMember* MemberOf(ReplicaId replica, const ReplicaRecord& process) const;
 
   // The base, or a version that this quorum committed.
   bool IsCurrent(const std::optional<Version>& version) const;

@@ -14,60 +14,60 @@ void LivelockGuard::NoteFault(ReplicaId reporter, const Fault& fault) {
   } else if (fault.kind != Fault::Kind::kInterrupted && fault.peer && fault.peer != reporter) {
     // A member that gives up closes all its links, so a closing says less than a timeout, and one
     // that both ends report says more than one that only one does.
-    Accusation& accusation = accusations_[std::minmax(reporter, *fault.peer)];
-    accusation.weight += fault.kind == Fault::Kind::kLinkTimeout ? 3 : 1;
-    if (accusation.reason.empty()) accusation.reason = fault.reason;
+    FaultReport& report = reports_[std::minmax(reporter, *fault.peer)];
+    report.weight += fault.kind == Fault::Kind::kLinkTimeout ? 3 : 1;
+    if (report.reason.empty()) report.reason = fault.reason;
   }
 }
 
-absl::StatusOr<std::optional<event::Benched>> LivelockGuard::Judge(
+absl::StatusOr<std::optional<event::Quarantined>> LivelockGuard::Judge(
     absl::Time now, const Version& base, bool whole, const std::vector<ReplicaId>& lacking_base) {
-  const auto accusations = std::exchange(accusations_, {});
+  const auto reports = std::exchange(reports_, {});
   const auto veto = std::exchange(veto_, std::nullopt);
   const bool other_cause = std::exchange(other_cause_, false);
-  if (std::exchange(stuck_at_, base) != base) vetoes_ = benchings_ = 0;
+  if (std::exchange(stuck_at_, base) != base) vetoes_ = quarantines_ = 0;
 
   if (veto && ++vetoes_ >= kMaxVetoes) {
     return absl::AbortedError(
         absl::StrFormat("the job failed: step %d was vetoed %d times in a row, last by %s",
                         base.step, vetoes_, *veto));
   }
-  if (veto || other_cause || !whole || accusations.empty()) return std::nullopt;
+  if (veto || other_cause || !whole || reports.empty()) return std::nullopt;
 
-  const auto& [link, accusation] = *std::max_element(
-      accusations.begin(), accusations.end(),
+  const auto& [link, report] = *std::max_element(
+      reports.begin(), reports.end(),
       [](const auto& a, const auto& b) { return a.second.weight < b.second.weight; });
-  const std::optional<event::Benched> benched = Strike(now, link, lacking_base);
-  if (benched && ++benchings_ > kMaxBenchings) {
+  const std::optional<event::Quarantined> quarantined = NoteLinkFailure(now, link, lacking_base);
+  if (quarantined && ++quarantines_ > kMaxQuarantines) {
     return absl::AbortedError(absl::StrFormat(
         "the job failed: the link between ranks %d and %d keeps failing, and step %d cannot commit "
         "without it (%s)",
-        Raw(link.first), Raw(link.second), base.step, accusation.reason));
+        Raw(link.first), Raw(link.second), base.step, report.reason));
   }
-  return benched;
+  return quarantined;
 }
 
-std::optional<event::Benched> LivelockGuard::Strike(absl::Time now, const Link& link,
-                                                    const std::vector<ReplicaId>& lacking_base) {
+std::optional<event::Quarantined> LivelockGuard::NoteLinkFailure(
+    absl::Time now, const Link& link, const std::vector<ReplicaId>& lacking_base) {
   absl::erase_if(links_, [now](const auto& entry) {
-    return now - entry.second.last_failure > 3 * kLongestBench;
+    return now - entry.second.last_failure > 3 * kLongestQuarantine;
   });
   LinkRecord& record = links_[link];
   record.last_failure = now;
-  const int repeats = ++record.failures - kLinkFailuresToBench;
+  const int repeats = ++record.failures - kLinkFailuresToQuarantine;
   if (repeats < 0) return std::nullopt;
 
-  // Bench the end that has less to offer; failing that, the one with the worse record.
+  // Quarantine the end that has less to offer; failing that, the one with the worse record.
   const auto blame = [&](ReplicaId replica) {
     return std::tuple(std::ranges::binary_search(lacking_base, replica), FailuresOf(replica),
                       replica);
   };
-  const auto [spared, benched] =
+  const auto [spared, quarantined] =
       blame(link.first) < blame(link.second) ? link : Link(link.second, link.first);
   const absl::Duration duration =
-      std::min(kFirstBench * (1 << std::min(repeats, 16)), kLongestBench);
-  benched_until_[benched] = now + duration;
-  return event::Benched{.replica = benched, .peer = spared, .duration = duration};
+      std::min(kFirstQuarantine * (1 << std::min(repeats, 16)), kLongestQuarantine);
+  quarantined_until_[quarantined] = now + duration;
+  return event::Quarantined{.replica = quarantined, .peer = spared, .duration = duration};
 }
 
 int LivelockGuard::FailuresOf(ReplicaId replica) const {
@@ -98,9 +98,9 @@ absl::Status LivelockGuard::NoteDifference(std::int64_t step, const std::string&
       differences_, step, where, kDifferenceAdvice));
 }
 
-bool LivelockGuard::IsBenched(absl::Time now, ReplicaId replica) const {
-  const auto found = benched_until_.find(replica);
-  return found != benched_until_.end() && now < found->second;
+bool LivelockGuard::IsQuarantined(absl::Time now, ReplicaId replica) const {
+  const auto found = quarantined_until_.find(replica);
+  return found != quarantined_until_.end() && now < found->second;
 }
 
 }  // namespace muster

@@ -27,10 +27,10 @@ class LivelockGuard {
   static constexpr int kMaxDifferences = 5;
   // Differences that are further apart are accidents, and not the program's doing.
   static constexpr std::int64_t kStepsToForgetDifference = 10'000;
-  static constexpr int kLinkFailuresToBench = 3;
-  static constexpr int kMaxBenchings = 8;  // In a row, with no step committed.
-  static constexpr absl::Duration kFirstBench = absl::Seconds(5);
-  static constexpr absl::Duration kLongestBench = absl::Minutes(10);
+  static constexpr int kLinkFailuresToQuarantine = 3;
+  static constexpr int kMaxQuarantines = 8;  // In a row, with no step committed.
+  static constexpr absl::Duration kFirstQuarantine = absl::Seconds(5);
+  static constexpr absl::Duration kLongestQuarantine = absl::Minutes(10);
 
   // A member's account of how the last quorum ended.
   void NoteFault(ReplicaId reporter, const Fault& fault);
@@ -40,9 +40,8 @@ class LivelockGuard {
   // Closes the account of the last quorum, whose newest version is `base`; a second call finds
   // nothing. `whole` says that all its members have joined again, so that no death explains it.
   // Aborted: the job must fail.
-  absl::StatusOr<std::optional<event::Benched>> Judge(absl::Time now, const Version& base,
-                                                      bool whole,
-                                                      const std::vector<ReplicaId>& lacking_base);
+  absl::StatusOr<std::optional<event::Quarantined>> Judge(
+      absl::Time now, const Version& base, bool whole, const std::vector<ReplicaId>& lacking_base);
 
   // Aborted: the job keeps losing its state without getting further than before.
   absl::Status NoteRollback(std::int64_t from_step, std::int64_t to_step);
@@ -50,11 +49,11 @@ class LivelockGuard {
   // FailedPrecondition: the states keep coming to differ.
   absl::Status NoteDifference(std::int64_t step, const std::string& where);
 
-  bool IsBenched(absl::Time now, ReplicaId replica) const;
+  bool IsQuarantined(absl::Time now, ReplicaId replica) const;
 
  private:
   using Link = std::pair<ReplicaId, ReplicaId>;  // Lower rank first.
-  struct Accusation {
+  struct FaultReport {
     int weight = 0;
     std::string reason;
   };
@@ -63,24 +62,24 @@ class LivelockGuard {
     absl::Time last_failure;
   };
 
-  std::optional<event::Benched> Strike(absl::Time now, const Link& link,
-                                       const std::vector<ReplicaId>& lacking_base);
+  std::optional<event::Quarantined> NoteLinkFailure(absl::Time now, const Link& link,
+                                                    const std::vector<ReplicaId>& lacking_base);
   int FailuresOf(ReplicaId replica) const;
 
-  absl::btree_map<Link, Accusation> accusations_;
+  absl::btree_map<Link, FaultReport> reports_;
   std::optional<std::string> veto_;
   bool other_cause_ = false;
 
   std::optional<Version> stuck_at_;
   int vetoes_ = 0;
-  int benchings_ = 0;
+  int quarantines_ = 0;
   int rollbacks_ = 0;
   int differences_ = 0;
   std::int64_t last_difference_ = 0;
   std::int64_t furthest_step_ = -1;
   std::int64_t furthest_base_ = -1;
   absl::btree_map<Link, LinkRecord> links_;
-  absl::btree_map<ReplicaId, absl::Time> benched_until_;
+  absl::btree_map<ReplicaId, absl::Time> quarantined_until_;
 };
 
 }  // namespace muster

@@ -43,12 +43,12 @@ void MemberMachine::Connected(absl::Time now) {
   connected_ = true;
   last_received_ = now;
   outbox_ = {};
-  outbox_.send.emplace_back(Greeting{options_.replica, options_.incarnation, options_.launch,
-                                     options_.world_size, admission_, last_quorum_,
-                                     options_.ranks_per_replica, kMemberRevision, options_.name,
-                                     options_.host, options_.stage});
+  outbox_.send.emplace_back(RegisterRequest{options_.replica, options_.incarnation, options_.launch,
+                                            options_.world_size, admission_, last_quorum_,
+                                            options_.ranks_per_replica, kMemberRevision,
+                                            options_.name, options_.host, options_.stage});
   SendHeartbeat(now);
-  SendWhereabouts();
+  SendFirstShardAddress();
   // The last join may have been used for a quorum whose announcement was lost. This renounces it.
   if (phase_ == Phase::kJoining) SendJoin();
 }
@@ -61,7 +61,7 @@ void MemberMachine::Disconnected(const absl::Status& why) {
   // Later on, a stranger on the coordinator's port is no reason to stop training.
   const bool refused =
       absl::IsUnauthenticated(why) || absl::IsPermissionDenied(why) || absl::IsUnimplemented(why);
-  if (refused && !welcomed()) End(why);
+  if (refused && !registered()) End(why);
 }
 
 void MemberMachine::Receive(absl::Time now, const CoordinatorMessage& message) {
@@ -77,7 +77,7 @@ void MemberMachine::Tick(absl::Time now) {
   }
   if (connected_ && now >= next_heartbeat_) SendHeartbeat(now);
 
-  if (!welcomed() && now >= connect_deadline_) {
+  if (!registered() && now >= connect_deadline_) {
     Abandon(absl::DeadlineExceededError(
         absl::StrFormat("not admitted within %s: %s", HumanDuration(options_.connect_timeout),
                         disconnection_.ok() ? "it does not answer" : disconnection_.message())));
@@ -95,17 +95,17 @@ absl::Time MemberMachine::wake_at() const {
   absl::Time wake = absl::InfiniteFuture();
   if (ended()) return wake;
   if (connected_) wake = std::min(next_heartbeat_, last_received_ + heartbeat_timeout_);
-  if (!welcomed()) wake = std::min(wake, connect_deadline_);
+  if (!registered()) wake = std::min(wake, connect_deadline_);
   if (phase_ == Phase::kJoining) wake = std::min(wake, join_deadline_);
   return wake;
 }
 
 MemberMachine::Outbox MemberMachine::TakeOutbox() { return std::exchange(outbox_, {}); }
 
-void MemberMachine::Handle(absl::Time now, const Welcome& welcome) {
-  admission_ = welcome.admission;
-  heartbeat_timeout_ = welcome.heartbeat_timeout;
-  lease_ = welcome.lease;
+void MemberMachine::Handle(absl::Time now, const RegisterResponse& register_response) {
+  admission_ = register_response.admission;
+  heartbeat_timeout_ = register_response.heartbeat_timeout;
+  lease_ = register_response.lease;
   next_heartbeat_ = std::min(next_heartbeat_, now + heartbeat_interval());
 }
 
@@ -120,10 +120,10 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   const Quorum& quorum = *announcement.quorum;
   const auto self = std::ranges::find(quorum.members, options_.replica, &Quorum::Member::replica);
   const bool listed = self != quorum.members.end();
-  referral_ = announcement.referral;
-  heals_ = referral_ ? referral_->heals : listed && self->heals;
+  relay_parent_ = announcement.relay_parent;
+  heals_ = relay_parent_ ? relay_parent_->heals : listed && self->heals;
   Resolve(quorum.header.base);
-  if ((!listed && !referral_) || (!heals_ && version_ != quorum.header.base)) {
+  if ((!listed && !relay_parent_) || (!heals_ && version_ != quorum.header.base)) {
     Abandon(
         absl::InternalError("the coordinator announced a quorum that does not fit this member"));
     return;
@@ -131,10 +131,11 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   phase_ = Phase::kAnnounced;
   quorum_ = announcement.quorum;
   last_quorum_ = quorum.header;
-  position_ = referral_ ? referral_->position : static_cast<int>(self - quorum.members.begin());
+  position_ =
+      relay_parent_ ? relay_parent_->position : static_cast<int>(self - quorum.members.begin());
   change_wanted_ = false;
   change_agreed_ = quorum.transfer_only;
-  has_peers_ |= referral_ || quorum.members.size() > 1;
+  has_peers_ |= relay_parent_ || quorum.members.size() > 1;
   KeepEarliest(stop_step_, quorum.header.stop_step);
   suspect_ = false;
   reloaded_ = {};  // A coordinator that has lost its record may use that id again.
@@ -166,10 +167,10 @@ void MemberMachine::Handle(absl::Time /*now*/, const Released& released) {
   End(absl::OkStatus());
 }
 
-void MemberMachine::Handle(absl::Time /*now*/, const Dismissal& dismissal) {
+void MemberMachine::Handle(absl::Time /*now*/, const DrainNotice& drain_notice) {
   LeaveAfterStep();
-  if (!dismissal.at_once || !terminating_) return;
-  hurried_ = true;
+  if (!drain_notice.at_once || !terminating_) return;
+  must_leave_now_ = true;
   if (quorum_) interruption_ = "the job is being stopped";
 }
 
@@ -194,7 +195,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const Refusal& refusal) {
 
 void MemberMachine::set_address(std::string address) {
   address_ = std::move(address);
-  if (connected_) SendWhereabouts();
+  if (connected_) SendFirstShardAddress();
 }
 
 void MemberMachine::SetVersion(const std::optional<Version>& version) {
@@ -228,7 +229,7 @@ void MemberMachine::RequestLeave(Departure departure) {
 void MemberMachine::Terminate(absl::Time now) {
   LeaveAfterStep();
   if (!std::exchange(terminating_, true) && connected_) SendHeartbeat(now);
-  if (hurried() && quorum_) interruption_ = "the job is being stopped";
+  if (must_leave_now() && quorum_) interruption_ = "the job is being stopped";
 }
 
 void MemberMachine::LeaveAfterStep() {
@@ -375,11 +376,11 @@ void MemberMachine::StartJoining(absl::Time now) {
   if (connected_) SendJoin();
 }
 
-void MemberMachine::SendWhereabouts() {
-  // Once it has joined it takes no more followers, which a restarted coordinator would not know.
+void MemberMachine::SendFirstShardAddress() {
+  // Once it has joined it admits no more shards, which a restarted coordinator would not know.
   const bool gathering = phase_ == Phase::kIdle && !last_quorum_;
   if (options_.ranks_per_replica > 1 && gathering && !address_.empty()) {
-    outbox_.send.emplace_back(Whereabouts{address_});
+    outbox_.send.emplace_back(FirstShardAddress{address_});
   }
 }
 

@@ -78,7 +78,7 @@ class MemberMachine {
   absl::Time wake_at() const;
   Outbox TakeOutbox();
   const absl::Status& disconnection() const { return disconnection_; }
-  bool welcomed() const { return admission_ != 0; }
+  bool registered() const { return admission_ != 0; }
   absl::Duration heartbeat_timeout() const { return heartbeat_timeout_; }
   // When a member was last known to be at work. Until then, no wait for it counts.
   absl::Time members_busy_at() const { return members_busy_at_; }
@@ -107,9 +107,10 @@ class MemberMachine {
   bool leaving() const { return leaving_; }
   Departure departure() const { return departure_; }
   // The same, when a signal is about to end the process. If that is so for all the holders of the
-  // state, or there is nobody to ask, hurried() says that the loop should not finish its step.
+  // state, or there is nobody to ask, must_leave_now() says that the loop should not finish its
+  // step.
   void Terminate(absl::Time now);
-  bool hurried() const { return terminating_ && (hurried_ || !connected_); }
+  bool must_leave_now() const { return terminating_ && (must_leave_now_ || !connected_); }
 
   // How it ended, if end_status() is OK. Unless it has finished, it has left.
   bool finished() const { return finished_; }  // The state is the job's final one.
@@ -143,7 +144,7 @@ class MemberMachine {
   const std::shared_ptr<const Quorum>& quorum() const { return quorum_; }
   int position() const { return position_; }  // Among the members.
   // If there is one, quorum() has no members, and the loop must get their list from the source.
-  const std::optional<Referral>& referral() const { return referral_; }
+  const std::optional<RelayParent>& relay_parent() const { return relay_parent_; }
   // Set when the loop must break off whatever it is doing on the links.
   const std::optional<std::string>& interruption() const { return interruption_; }
   const std::optional<Version>& version() const { return version_; }
@@ -153,7 +154,7 @@ class MemberMachine {
  private:
   enum class Phase : std::uint8_t { kIdle, kJoining, kAnnounced, kEntering, kInQuorum, kEnded };
 
-  void Handle(absl::Time now, const Welcome& welcome);
+  void Handle(absl::Time now, const RegisterResponse& register_response);
   void Handle(absl::Time now, const HeartbeatAck& ack);
   void Handle(absl::Time now, const Announcement& announcement);
   void Handle(absl::Time now, const ChangeWanted& change);
@@ -162,15 +163,16 @@ class MemberMachine {
   void Handle(absl::Time now, const Finish& finish);
   void Handle(absl::Time now, const Released& released);
   void Handle(absl::Time now, const Refusal& refusal);
-  void Handle(absl::Time /*now*/, const Leader& /*leader*/) {}  // For followers.
-  void Handle(absl::Time now, const Dismissal& dismissal);
+  void Handle(absl::Time /*now*/, const LookupResponse& /*response*/) {
+  }  // For a replica's other shards.
+  void Handle(absl::Time now, const DrainNotice& drain_notice);
   void Handle(absl::Time now, const Request& request);
 
   void HangUp(const absl::Status& why);
   void LeaveQuorum(std::optional<Fault> fault);
   std::optional<Directive> WorkBeforeJoining();
   void StartJoining(absl::Time now);
-  void SendWhereabouts();
+  void SendFirstShardAddress();
   void SendJoin();
   void SendHeartbeat(absl::Time now);
   void Resolve(const Version& base);
@@ -187,7 +189,8 @@ class MemberMachine {
   std::string address_;
   Outbox outbox_;
 
-  // The session. Until the Welcome, the timeout allows for a coordinator that is being mobbed.
+  // The session. Until the RegisterResponse, the timeout allows for a coordinator that is being
+  // mobbed.
   bool connected_ = false;
   bool hung_up_ = false;
   absl::Status disconnection_;
@@ -216,7 +219,7 @@ class MemberMachine {
   bool leaving_ = false;
   Departure departure_ = Departure::kAsked;
   bool terminating_ = false;
-  bool hurried_ = false;
+  bool must_leave_now_ = false;
   bool finished_ = false;
   std::optional<Released> released_;
   bool in_program_ = false;
@@ -242,7 +245,7 @@ class MemberMachine {
   // The quorum.
   std::shared_ptr<const Quorum> quorum_;
   std::optional<QuorumHeader> last_quorum_;
-  std::optional<Referral> referral_;
+  std::optional<RelayParent> relay_parent_;
   int position_ = 0;
   bool heals_ = false;
   bool has_peers_ = false;  // Or has had.

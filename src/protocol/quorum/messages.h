@@ -36,7 +36,7 @@ struct Quorum {
 };
 
 // What a member of a relayed quorum is told in place of the list.
-struct Referral {
+struct RelayParent {
   int members = 0;
   int position = 0;
   bool heals = false;
@@ -66,12 +66,12 @@ struct Fault {
 };
 
 // The first message of each connection.
-struct Greeting {
+struct RegisterRequest {
   ReplicaId replica = {};
   Incarnation incarnation = {};
   LaunchId launch = {};
   int world_size = 1;
-  std::uint64_t admission = 0;  // From the first Welcome; zero before it.
+  std::uint64_t admission = 0;  // From the first RegisterResponse; zero before it.
   std::optional<QuorumHeader> last_quorum;
   int ranks_per_replica = 1;  // `replica` is the first of them, and `world_size` counts ranks.
   int revision = 0;
@@ -146,22 +146,22 @@ struct Goodbye {
   std::string reason;
 };
 
-// Where the leader of a replica of several ranks waits for the others, until its first join.
-struct Whereabouts {
+// Where the first shard of a replica of several ranks waits for the others, until its first join.
+struct FirstShardAddress {
   std::string address;
 };
 
-// The first and only message of a follower's connection.
-struct Inquiry {
-  ReplicaId leader = {};
+// The first and only message of a connection from any shard but the first.
+struct LookupRequest {
+  ReplicaId first_rank = {};
   int ranks_per_replica = 1;
   int stage = 0;
 };
 
-using MemberMessage =
-    std::variant<Greeting, Heartbeat, Join, HealReport, Goodbye, Whereabouts, Inquiry>;
+using MemberMessage = std::variant<RegisterRequest, Heartbeat, Join, HealReport, Goodbye,
+                                   FirstShardAddress, LookupRequest>;
 
-struct Welcome {
+struct RegisterResponse {
   std::uint64_t admission = 0;  // Orders the incarnations of a replica.
   absl::Duration heartbeat_timeout;
   absl::Duration lease;  // How long after an answered heartbeat a member may commit.
@@ -175,8 +175,8 @@ struct HeartbeatAck {
 
 struct Announcement {
   std::uint64_t join_number = 0;
-  std::shared_ptr<const Quorum> quorum;  // Without members, if there is a referral.
-  std::optional<Referral> referral;
+  std::shared_ptr<const Quorum> quorum;  // Without members, if there is a relay parent.
+  std::optional<RelayParent> relay_parent;
 };
 
 struct ChangeWanted {
@@ -226,20 +226,20 @@ struct Refusal {
   absl::Status error;
 };
 
-// Answers an inquiry, each time that the leader gives its whereabouts.
-struct Leader {
+// Answers a lookup, each time that the first shard gives its address.
+struct LookupResponse {
   std::string address;
   Incarnation incarnation = {};
   absl::Duration heartbeat_timeout;
 };
 
 // The member is to leave after its next step, as an operator wants.
-struct Dismissal {
+struct DrainNotice {
   bool at_once = false;  // Or now: it is terminating, and so is every other holder of the state.
 };
 
 using CoordinatorMessage =
-    std::variant<Welcome, HeartbeatAck, Announcement, ChangeWanted, Abort, WaitNotice, Finish,
-                 Released, Refusal, Leader, Dismissal, Request>;
+    std::variant<RegisterResponse, HeartbeatAck, Announcement, ChangeWanted, Abort, WaitNotice,
+                 Finish, Released, Refusal, LookupResponse, DrainNotice, Request>;
 
 }  // namespace muster

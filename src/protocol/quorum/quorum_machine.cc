@@ -38,7 +38,7 @@ QuorumMachine::QuorumMachine(absl::Time now, const QuorumOptions& options, std::
     : options_(options),
       origin_(origin),
       run_(origin),
-      roster_(options),
+      replica_table_(options),
       started_(now),
       now_(now),
       next_sweep_(now) {}
@@ -50,22 +50,22 @@ absl::StatusOr<QuorumMachine> QuorumMachine::Create(absl::Time now, const Quorum
   QuorumMachine machine(now, options, origin);
   if (!stored) return machine;
 
-  machine.roster_.RememberShape(stored->expected_replicas, stored->ranks_per_replica);
+  machine.replica_table_.RememberShape(stored->expected_replicas, stored->ranks_per_replica);
   machine.final_version_ = stored->final_version;
   machine.final_hash_ = stored->final_hash;
   machine.failure_ = stored->failure;
   machine.stage_ = stored->stage;
   if (stored->quorum) {
-    History& history = machine.history_.emplace(History{.header = *stored->quorum});
+    LastQuorum& last_quorum = machine.last_quorum_.emplace(LastQuorum{.header = *stored->quorum});
     for (const DurableState::Member& m : stored->members) {
-      machine.roster_.Remember(now, m.replica, m.incarnation, m.launch, m.admission);
-      history.seats[m.replica] = {m.incarnation, m.launch, m.admission, m.dead};
-      if (m.dead) machine.roster_.Find(m.replica)->presence = Presence::kGone;
+      machine.replica_table_.Remember(now, m.replica, m.incarnation, m.launch, m.admission);
+      last_quorum.members[m.replica] = {m.incarnation, m.launch, m.admission, m.dead};
+      if (m.dead) machine.replica_table_.Find(m.replica)->presence = Presence::kGone;
     }
-    machine.history_complete_ = true;
-    machine.total_steps_ = history.header.total_steps;
-    machine.stop_step_ = history.header.stop_step;
-    machine.newest_step_ = stored->final_version.value_or(history.header.base).step;
+    machine.last_quorum_known_ = true;
+    machine.total_steps_ = last_quorum.header.total_steps;
+    machine.stop_step_ = last_quorum.header.stop_step;
+    machine.newest_step_ = stored->final_version.value_or(last_quorum.header.base).step;
   }
   return machine;
 }
@@ -75,7 +75,7 @@ QuorumMachine QuorumMachine::ForStage(absl::Time now, int stage) const {
   next.stage_ = stage;
   next.run_ = run();
   next.failure_ = failure_;
-  next.roster_.Inherit(roster_, finished());
+  next.replica_table_.Inherit(replica_table_, finished());
   return next;
 }
 
@@ -89,7 +89,7 @@ Effects QuorumMachine::Fail(absl::Time now, const absl::Status& error) {
 void QuorumMachine::Begin(absl::Time now) {
   now_ = now;
   if (now - next_sweep_ > options_.heartbeat_timeout / 4) {
-    roster_.ForgiveSilence(now);
+    replica_table_.ForgiveSilence(now);
     next_sweep_ = now;
   }
 }
@@ -103,17 +103,17 @@ Effects QuorumMachine::Receive(absl::Time now, ConnectionId from, const MemberMe
   Begin(now);
   if (const auto known = connections_.find(from); known != connections_.end()) {
     const ReplicaId replica = known->second;
-    ReplicaRecord& process = *roster_.Find(replica);
+    ReplicaRecord& process = *replica_table_.Find(replica);
     process.last_heard = now;
     process.silent = false;
     std::visit([&](const auto& content) { Handle(replica, process, content); }, message);
     if (Holds(replica, process)) holders_.Include(replica);
-  } else if (inquiries_.all().contains(from)) {
-    TurnAway(from, absl::InvalidArgumentError("nothing may follow an inquiry"));
-  } else if (const Greeting* greeting = std::get_if<Greeting>(&message)) {
-    Greet(from, *greeting);
-  } else if (const Inquiry* inquiry = std::get_if<Inquiry>(&message)) {
-    Inquire(from, *inquiry);
+  } else if (lookups_.all().contains(from)) {
+    RefuseConnection(from, absl::InvalidArgumentError("nothing may follow a lookup"));
+  } else if (const RegisterRequest* registration = std::get_if<RegisterRequest>(&message)) {
+    Register(from, *registration);
+  } else if (const LookupRequest* lookup = std::get_if<LookupRequest>(&message)) {
+    HandleLookup(from, *lookup);
   } else {
     effects_.close.push_back(from);
   }
@@ -122,11 +122,11 @@ Effects QuorumMachine::Receive(absl::Time now, ConnectionId from, const MemberMe
 
 Effects QuorumMachine::Disconnected(absl::Time now, ConnectionId connection) {
   Begin(now);
-  inquiries_.Remove(connection);
+  lookups_.Remove(connection);
   if (const auto known = connections_.find(connection); known != connections_.end()) {
     // The quorum goes on: if the member is dead its links will say so, and if not it will be back.
     const ReplicaId replica = known->second;
-    Detach(*roster_.Find(replica));
+    Detach(*replica_table_.Find(replica));
     EvaluateAfter(replica);
   }
   return End();
@@ -136,14 +136,15 @@ Effects QuorumMachine::ConfirmExit(absl::Time now, ReplicaId replica, LaunchId l
                                    bool restarting) {
   Begin(now);
   if (launch == LaunchId{}) return End();
-  roster_.NoteExit(replica, launch, restarting);
-  if (ReplicaRecord* process = roster_.Find(replica);
+  replica_table_.NoteExit(replica, launch, restarting);
+  if (ReplicaRecord* process = replica_table_.Find(replica);
       process != nullptr && process->launch == launch) {
     MarkGone(replica, *process, "exited");
   }
-  if (history_) {
-    const auto seat = history_->seats.find(replica);
-    if (seat != history_->seats.end() && seat->second.launch == launch) seat->second.dead = true;
+  if (last_quorum_) {
+    const auto member = last_quorum_->members.find(replica);
+    if (member != last_quorum_->members.end() && member->second.launch == launch)
+      member->second.dead = true;
   }
   EvaluateAfter(replica);
   return End();
@@ -153,10 +154,10 @@ Effects QuorumMachine::Drain(absl::Time now, const std::vector<ReplicaId>& repli
   Begin(now);
   effects_.events.emplace_back(event::Draining{replicas});
   for (const ReplicaId replica : replicas) {
-    ReplicaRecord* process = roster_.Find(replica);
+    ReplicaRecord* process = replica_table_.Find(replica);
     if (process == nullptr || !process->monitored()) continue;
     process->draining = true;
-    Send(*process, Dismissal{});
+    Send(*process, DrainNotice{});
   }
   return End();
 }
@@ -169,7 +170,7 @@ Effects QuorumMachine::Tick(absl::Time now) {
 }
 
 void QuorumMachine::Handle(ReplicaId /*replica*/, ReplicaRecord& process,
-                           const Greeting& /*greeting*/) {
+                           const RegisterRequest& /*registration*/) {
   Refuse(process, absl::InvalidArgumentError("a connection may be opened only once"));
 }
 
@@ -179,14 +180,14 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Hear
   if (heartbeat.terminating && !process.terminating) {
     next_sweep_ = std::min(next_sweep_, now_ + kTimeToHearOfOthers);
   }
-  roster_.NoteHeartbeat(now_, process, heartbeat);
+  replica_table_.NoteHeartbeat(now_, process, heartbeat);
   KeepEarliest(stop_step_, heartbeat.stop_step);
   NoteVersion(replica, process);
-  if (history_ && history_->SeatOf(replica, process) != nullptr) {
+  if (last_quorum_ && last_quorum_->MemberOf(replica, process) != nullptr) {
     last_busy_ = std::max(last_busy_, process.last_busy);
   }
-  // Until the history is known, its quorum may be one that an earlier coordinator rolled back.
-  const bool renews_lease = !process.stalled && (history_complete_ || !process.last_quorum);
+  // Until the last quorum is known, its own may be one that an earlier coordinator rolled back.
+  const bool renews_lease = !process.stalled && (last_quorum_known_ || !process.last_quorum);
   Send(process,
        HeartbeatAck{renews_lease ? heartbeat.sent_at : absl::UnixEpoch(), now_ - last_busy_});
 }
@@ -205,10 +206,10 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Join
 
   if (!waiting_since_) waiting_since_ = now_;
   if (!notice_.empty()) Send(process, WaitNotice{notice_});
-  if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
-    NoteSeatJoined(replica, *seat, join);
+  if (QuorumMember* member = last_quorum_ ? last_quorum_->MemberOf(replica, process) : nullptr) {
+    NoteMemberJoined(replica, *member, join);
     if (ended()) return;
-  } else if (!join.leaving && !guard_.IsBenched(now_, replica)) {
+  } else if (!join.leaving && !guard_.IsQuarantined(now_, replica)) {
     WantChange();
   }
   const bool done = join.version && join.version->step >= stop_step_.value_or(join.total_steps);
@@ -231,36 +232,37 @@ void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process, const Good
 }
 
 void QuorumMachine::NoteVersion(ReplicaId replica, const ReplicaRecord& process) {
-  Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr;
-  if (seat == nullptr || !history_->IsCurrent(process.version) ||
+  QuorumMember* member = last_quorum_ ? last_quorum_->MemberOf(replica, process) : nullptr;
+  if (member == nullptr || !last_quorum_->IsCurrent(process.version) ||
       process.asked == Request::Kind::kDiscard || process.asked == Request::Kind::kReload) {
     return;
   }
-  seat->has_state = true;
+  member->has_state = true;
   newest_step_ = std::max(newest_step_, process.version->step);
-  if (!history_->header.Committed(*process.version) || std::exchange(seat->committed, true)) return;
+  if (!last_quorum_->header.Committed(*process.version) || std::exchange(member->committed, true))
+    return;
 
   effects_.events.emplace_back(
-      event::Committed{replica, process.launch, history_->header.id, process.version->step});
+      event::Committed{replica, process.launch, last_quorum_->header.id, process.version->step});
   if (std::exchange(round_.all_have_state, true)) return;
   // A commit took every member's vote, so all have healed. One that has joined has said for itself.
-  for (auto& [other, other_seat] : history_->seats) {
-    const ReplicaRecord& record = *roster_.Find(other);
-    other_seat.has_state |= !record.join && !record.asked;
+  for (auto& [other, other_member] : last_quorum_->members) {
+    const ReplicaRecord& record = *replica_table_.Find(other);
+    other_member.has_state |= !record.join && !record.asked;
   }
   holders_.IncludeAll();
 }
 
-void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& join) {
-  seat.has_state = history_->BroughtBy(join).has_value();
-  if (seat.has_state && history_->IsCurrent(join.version)) {
-    seat.report = {*join.version, join.hash, join.suspect};
+void QuorumMachine::NoteMemberJoined(ReplicaId replica, QuorumMember& member, const Join& join) {
+  member.has_state = last_quorum_->BroughtBy(join).has_value();
+  if (member.has_state && last_quorum_->IsCurrent(join.version)) {
+    member.report = {*join.version, join.hash, join.suspect};
   }
   if (!round_.first_join) {
     round_.first_join = now_;
     next_sweep_ = std::min(next_sweep_, now_ + std::min(options_.join_timeout, kTimeToCompare));
   }
-  if (join.last_quorum != history_->header.id) {
+  if (join.last_quorum != last_quorum_->header.id) {
     guard_.NoteOtherCause();
     Break(absl::StrFormat("rank %d missed its announcement", Raw(replica)));
   } else if (join.fault && join.fault->kind == Fault::Kind::kFatal) {
@@ -269,13 +271,13 @@ void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& jo
     Apply(decision::Fail{absl::FailedPreconditionError("the job failed: " + join.fault->reason)});
   } else if (join.fault) {
     if (join.fault->kind == Fault::Kind::kDiverged) {
-      history_->difference = std::max(history_->difference, join.fault->reason);
+      last_quorum_->difference = std::max(last_quorum_->difference, join.fault->reason);
     }
     if (join.fault->kind == Fault::Kind::kInterrupted && !round_.broken) guard_.NoteOtherCause();
     guard_.NoteFault(replica, *join.fault);
-    ReplicaRecord* const peer = join.fault->peer ? roster_.Find(*join.fault->peer) : nullptr;
+    ReplicaRecord* const peer = join.fault->peer ? replica_table_.Find(*join.fault->peer) : nullptr;
     if (peer != nullptr && peer->presence == Presence::kRemembered) {
-      peer->accused = true;
+      peer->link_closed = true;
       next_sweep_ = std::min(next_sweep_, std::max(now_, next_decision_));
     }
     const bool diverged = join.fault->kind == Fault::Kind::kDiverged;
@@ -287,26 +289,26 @@ void QuorumMachine::NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& jo
 }
 
 void QuorumMachine::WantChange() {
-  if (!history_complete_ || round_.broken || std::exchange(round_.change_wanted, true)) return;
-  SendToSeats(ChangeWanted{history_->header.id});
+  if (!last_quorum_known_ || round_.broken || std::exchange(round_.change_wanted, true)) return;
+  SendToMembers(ChangeWanted{last_quorum_->header.id});
 }
 
 void QuorumMachine::Break(const std::string& reason) {
   if (round_.broken) return;
   round_.broken = reason;
-  if (!ended()) effects_.events.emplace_back(event::QuorumBroken{history_->header.id, reason});
-  SendToSeats(Abort{history_->header.id, reason});
+  if (!ended()) effects_.events.emplace_back(event::QuorumBroken{last_quorum_->header.id, reason});
+  SendToMembers(Abort{last_quorum_->header.id, reason});
 }
 
 void QuorumMachine::MarkGone(ReplicaId replica, ReplicaRecord& process, const std::string& reason) {
   const bool was_running = process.monitored();
   Detach(process);
   process.presence = Presence::kGone;
-  if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
-    seat->dead = true;
+  if (QuorumMember* member = last_quorum_ ? last_quorum_->MemberOf(replica, process) : nullptr) {
+    member->dead = true;
     if (!was_running) return;
     // An abort could overtake the last vote, which the others may still be hearing.
-    if (!seat->left_in_order) Break(absl::StrFormat("rank %d %s", Raw(replica), reason));
+    if (!member->left_in_order) Break(absl::StrFormat("rank %d %s", Raw(replica), reason));
     death_unchecked_ = true;
   }
 }
@@ -343,9 +345,9 @@ void QuorumMachine::Send(const ReplicaRecord& process, CoordinatorMessage messag
   effects_.send.emplace_back(process.connection, std::move(message));
 }
 
-void QuorumMachine::SendToSeats(const CoordinatorMessage& message) {
-  for (const auto& [replica, seat] : history_->seats) {
-    const ReplicaRecord* process = roster_.Find(replica, seat.incarnation);
+void QuorumMachine::SendToMembers(const CoordinatorMessage& message) {
+  for (const auto& [replica, member] : last_quorum_->members) {
+    const ReplicaRecord* process = replica_table_.Find(replica, member.incarnation);
     if (process != nullptr && !process->join) Send(*process, message);
   }
 }
@@ -355,8 +357,8 @@ void QuorumMachine::Refuse(ReplicaRecord& process, const absl::Status& error) {
   Detach(process);
 }
 
-void QuorumMachine::TurnAway(ConnectionId connection, const absl::Status& error) {
-  inquiries_.Remove(connection);
+void QuorumMachine::RefuseConnection(ConnectionId connection, const absl::Status& error) {
+  lookups_.Remove(connection);
   effects_.send.emplace_back(connection, Refusal{error});
   effects_.close.push_back(connection);
 }
@@ -367,79 +369,82 @@ void QuorumMachine::Detach(ReplicaRecord& process) {
   effects_.close.push_back(process.connection);
   process.presence = Presence::kDisconnected;
   process.join.reset();
-  process.whereabouts.clear();
+  process.first_shard_address.clear();
 }
 
 void QuorumMachine::Persist() {
   DurableState& state =
-      effects_.persist.emplace(DurableState{.expected_replicas = roster_.world_size(),
+      effects_.persist.emplace(DurableState{.expected_replicas = replica_table_.world_size(),
                                             .final_version = final_version_,
                                             .failure = failure_,
-                                            .ranks_per_replica = roster_.ranks_per_replica(),
+                                            .ranks_per_replica = replica_table_.ranks_per_replica(),
                                             .final_hash = final_hash_,
                                             .stage = stage_});
-  if (!history_) return;
-  state.quorum = history_->header;
-  for (const auto& [replica, seat] : history_->seats) {
-    state.members.push_back({replica, seat.incarnation, seat.launch, seat.admission, seat.dead});
+  if (!last_quorum_) return;
+  state.quorum = last_quorum_->header;
+  for (const auto& [replica, member] : last_quorum_->members) {
+    state.members.push_back(
+        {replica, member.incarnation, member.launch, member.admission, member.dead});
   }
 }
 
-void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
-  if (const absl::Status error = CheckAdmissible(greeting); !error.ok()) {
+void QuorumMachine::Register(ConnectionId from, const RegisterRequest& registration) {
+  if (const absl::Status error = CheckAdmissible(registration); !error.ok()) {
     // One that was released while it was leaving may have missed that.
-    const ReplicaRecord* known = roster_.Find(greeting.replica, greeting.incarnation);
+    const ReplicaRecord* known =
+        replica_table_.Find(registration.replica, registration.incarnation);
     if (known != nullptr && known->presence == Presence::kGone) {
       effects_.send.emplace_back(from, known->released.value_or(Released{}));
     }
     if (absl::IsInvalidArgument(error) || absl::IsFailedPrecondition(error)) {
       effects_.events.emplace_back(event::Misconfigured{std::string(error.message())});
     }
-    TurnAway(from, error);
+    RefuseConnection(from, error);
     return;
   }
 
-  const int nodes = options_.expected_replicas;
-  if (Raw(greeting.replica) < nodes && greeting.world_size != nodes &&
+  const int expected = options_.expected_replicas;
+  if (Raw(registration.replica) < expected && registration.world_size != expected &&
       !std::exchange(world_size_questioned_, true)) {
     effects_.events.emplace_back(event::Misconfigured{absl::StrFormat(
         "rank %d has a world size of %d, but the coordinator expects %d replicas (--nodes), and "
         "starts when it has those",
-        Raw(greeting.replica), greeting.world_size, nodes)});
+        Raw(registration.replica), registration.world_size, expected)});
   }
 
-  ReplicaRecord* before = roster_.Find(greeting.replica);
+  ReplicaRecord* before = replica_table_.Find(registration.replica);
   const bool first_of_rank = before == nullptr;
-  const bool restarted = first_of_rank || before->incarnation != greeting.incarnation;
+  const bool restarted = first_of_rank || before->incarnation != registration.incarnation;
   if (before != nullptr) {
     Detach(*before);
-    Seat* seat = restarted && history_ ? history_->SeatOf(greeting.replica, *before) : nullptr;
-    if (seat != nullptr && !seat->left_in_order) {
+    QuorumMember* member =
+        restarted && last_quorum_ ? last_quorum_->MemberOf(registration.replica, *before) : nullptr;
+    if (member != nullptr && !member->left_in_order) {
       // Not marked dead: cut off on another host, the old process may still be running.
-      seat->last_vouched = before->last_vouched;
+      member->lease_renewed_at = before->lease_renewed_at;
       guard_.NoteOtherCause();
-      Break(absl::StrFormat("rank %d was restarted", Raw(greeting.replica)));
+      Break(absl::StrFormat("rank %d was restarted", Raw(registration.replica)));
     }
   }
 
-  ReplicaRecord& process = roster_.Admit(now_, greeting);
+  ReplicaRecord& process = replica_table_.Admit(now_, registration);
   process.connection = from;
-  process.last_quorum = greeting.last_quorum;
+  process.last_quorum = registration.last_quorum;
   process.last_heard = now_;
   process.silent = false;
-  connections_[from] = greeting.replica;
-  if (Holds(greeting.replica, process)) holders_.Include(greeting.replica);
-  if (!history_ && connections_.size() == 1) RecheckInquiries();
+  connections_[from] = registration.replica;
+  if (Holds(registration.replica, process)) holders_.Include(registration.replica);
+  if (!last_quorum_ && connections_.size() == 1) RecheckLookups();
   if (restarted)
-    effects_.events.emplace_back(
-        event::Connected{greeting.replica, greeting.launch, greeting.name, greeting.host});
-  Send(process,
-       Welcome{process.admission, options_.heartbeat_timeout, options_.rollback_after / 2});
-  if (process.draining) Send(process, Dismissal{});
+    effects_.events.emplace_back(event::Connected{registration.replica, registration.launch,
+                                                  registration.name, registration.host});
+  Send(process, RegisterResponse{process.admission, options_.heartbeat_timeout,
+                                 options_.rollback_after / 2});
+  if (process.draining) Send(process, DrainNotice{});
 
-  if (!history_complete_) {
+  if (!last_quorum_known_) {
     if (first_of_rank) ++reported_;
-    LearnHistory(greeting, process);
+    LearnLastQuorum(registration, process);
   } else {
     CatchUp(process);
   }
@@ -449,7 +454,7 @@ void QuorumMachine::Greet(ConnectionId from, const Greeting& greeting) {
 void QuorumMachine::CatchUp(const ReplicaRecord& process) {
   if (!process.last_quorum || process.join) return;
   const QuorumId id = process.last_quorum->id;
-  if (process.last_quorum != history_->header) {
+  if (process.last_quorum != last_quorum_->header) {
     Send(process, Abort{id, "a later quorum has formed"});
   } else if (round_.broken) {
     Send(process, Abort{id, *round_.broken});
@@ -458,97 +463,104 @@ void QuorumMachine::CatchUp(const ReplicaRecord& process) {
   }
 }
 
-absl::Status QuorumMachine::CheckAdmissible(const Greeting& greeting) const {
+absl::Status QuorumMachine::CheckAdmissible(const RegisterRequest& registration) const {
   MUSTER_RETURN_IF_ERROR(failure_);
-  MUSTER_RETURN_IF_ERROR(CheckSettings(greeting));
-  MUSTER_RETURN_IF_ERROR(CheckNoOutsider(greeting));
-  MUSTER_RETURN_IF_ERROR(roster_.CheckNotReplaced(greeting));
-  const ReplicaRecord* current = roster_.Find(greeting.replica);
-  if (current == nullptr || current->incarnation == greeting.incarnation || !history_ || ended()) {
+  MUSTER_RETURN_IF_ERROR(CheckSettings(registration));
+  MUSTER_RETURN_IF_ERROR(CheckNoOutsider(registration));
+  MUSTER_RETURN_IF_ERROR(replica_table_.CheckNotReplaced(registration));
+  const ReplicaRecord* current = replica_table_.Find(registration.replica);
+  if (current == nullptr || current->incarnation == registration.incarnation || !last_quorum_ ||
+      ended()) {
     return absl::OkStatus();
   }
   // Letting the newcomer in would end the process that it replaces, which may only be frozen.
-  const Seat* seat = history_->SeatOf(greeting.replica, *current);
-  if (seat == nullptr || seat->dead || now_ - current->last_vouched >= options_.rollback_after) {
+  const QuorumMember* member = last_quorum_->MemberOf(registration.replica, *current);
+  if (member == nullptr || member->dead ||
+      now_ - current->lease_renewed_at >= options_.rollback_after) {
     return absl::OkStatus();
   }
   const auto holders = FindHolders();
-  if (holders && *holders != std::pair(greeting.replica, greeting.replica)) return absl::OkStatus();
+  if (holders && *holders != std::pair(registration.replica, registration.replica))
+    return absl::OkStatus();
   return absl::UnavailableError(absl::StrFormat(
       "an earlier process of rank %d may hold the only copy of the state, and is not known to have "
       "exited. Give each worker its own MUSTER_RANK; or, if it is dead, start a new job or use "
       "--rollback-after",
-      Raw(greeting.replica)));
+      Raw(registration.replica)));
 }
 
-absl::Status QuorumMachine::CheckSettings(const Greeting& greeting) const {
-  MUSTER_RETURN_IF_ERROR(CheckLeader(greeting.replica, greeting.ranks_per_replica));
-  if (greeting.world_size % greeting.ranks_per_replica != 0) {
+absl::Status QuorumMachine::CheckSettings(const RegisterRequest& registration) const {
+  MUSTER_RETURN_IF_ERROR(CheckFirstRank(registration.replica, registration.ranks_per_replica));
+  if (registration.world_size % registration.ranks_per_replica != 0) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "rank %d has a world size of %d, which does not make whole replicas of %d ranks",
-        Raw(greeting.replica), greeting.world_size, greeting.ranks_per_replica));
+        Raw(registration.replica), registration.world_size, registration.ranks_per_replica));
   }
-  if (options_.max_replicas > 0 && greeting.revision < 1) {
+  if (options_.max_replicas > 0 && registration.revision < 1) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "rank %d runs a release of Muster that knows no spares, and would take a wrong share of "
         "the work; upgrade it, or drop --max-replicas and --fixed-size",
-        Raw(greeting.replica)));
+        Raw(registration.replica)));
   }
   return absl::OkStatus();
 }
 
-absl::Status QuorumMachine::CheckNoOutsider(const Greeting& greeting) const {
-  if (!options_.shrink_only || greeting.last_quorum || finished()) return absl::OkStatus();
-  const ReplicaRecord* current = roster_.Find(greeting.replica);
+absl::Status QuorumMachine::CheckNoOutsider(const RegisterRequest& registration) const {
+  if (!options_.shrink_only || registration.last_quorum || finished()) return absl::OkStatus();
+  const ReplicaRecord* current = replica_table_.Find(registration.replica);
   const bool taken = current != nullptr && current->has_served;
-  // While the history is being learned, even an outsider's report is needed for a vacant rank.
-  const bool admitted = taken ? current->incarnation == greeting.incarnation : !history_complete_;
-  return admitted ? absl::OkStatus() : ShutOut(greeting.replica);
+  // While the last quorum is being learned, even an outsider's report is needed for a vacant rank.
+  const bool admitted =
+      taken ? current->incarnation == registration.incarnation : !last_quorum_known_;
+  return admitted ? absl::OkStatus() : OutsiderError(registration.replica);
 }
 
-absl::Status QuorumMachine::ShutOut(ReplicaId replica) {
+absl::Status QuorumMachine::OutsiderError(ReplicaId replica) {
   return absl::FailedPreconditionError(absl::StrFormat(
       "a new process cannot join as rank %d: the job has started, and runs with --shrink-only",
       Raw(replica)));
 }
 
 // Those that were let in before it was known who the job's members are.
-void QuorumMachine::DismissOutsiders() {
+void QuorumMachine::RefuseOutsiders() {
   if (!options_.shrink_only) return;
-  for (auto& [replica, process] : roster_.processes()) {
+  for (auto& [replica, process] : replica_table_.processes()) {
     if (process.has_served || !process.monitored()) continue;
-    Refuse(process, ShutOut(replica));
+    Refuse(process, OutsiderError(replica));
     process.presence = Presence::kGone;
   }
 }
 
 // With no record of its own, the coordinator pieces the last quorum together from what the replicas
 // remember, and trusts the result only when every expected one has been heard.
-void QuorumMachine::LearnHistory(const Greeting& greeting, const ReplicaRecord& process) {
-  if (greeting.last_quorum && (!history_ || greeting.last_quorum->id > history_->header.id)) {
-    history_ = History{.header = *greeting.last_quorum};
+void QuorumMachine::LearnLastQuorum(const RegisterRequest& registration,
+                                    const ReplicaRecord& process) {
+  if (registration.last_quorum &&
+      (!last_quorum_ || registration.last_quorum->id > last_quorum_->header.id)) {
+    last_quorum_ = LastQuorum{.header = *registration.last_quorum};
     round_ = {};
-    newest_step_ = history_->header.base.step;
-    total_steps_ = history_->header.total_steps;
-    KeepEarliest(stop_step_, history_->header.stop_step);
-    for (auto& [replica, other] : roster_.processes()) {
+    newest_step_ = last_quorum_->header.base.step;
+    total_steps_ = last_quorum_->header.total_steps;
+    KeepEarliest(stop_step_, last_quorum_->header.stop_step);
+    for (auto& [replica, other] : replica_table_.processes()) {
       if (other.join) AcceptTotalSteps(replica, other, *other.join);
     }
   }
-  if (!history_) return;
-  if (greeting.last_quorum == history_->header &&
-      history_->SeatOf(greeting.replica, process) == nullptr) {
-    history_->seats[greeting.replica] = {process.incarnation, process.launch, process.admission};
+  if (!last_quorum_) return;
+  if (registration.last_quorum == last_quorum_->header &&
+      last_quorum_->MemberOf(registration.replica, process) == nullptr) {
+    last_quorum_->members[registration.replica] = {process.incarnation, process.launch,
+                                                   process.admission};
   }
 
-  if (reported_ < roster_.expected()) return;
-  for (int i = 0; i < roster_.expected(); ++i) {
-    if (roster_.Find(roster_.Expected(i)) == nullptr) return;
+  if (reported_ < replica_table_.expected()) return;
+  for (int i = 0; i < replica_table_.expected(); ++i) {
+    if (replica_table_.Find(replica_table_.Expected(i)) == nullptr) return;
   }
-  history_complete_ = true;
-  DismissOutsiders();
+  last_quorum_known_ = true;
+  RefuseOutsiders();
   Persist();
-  for (const auto& [replica, other] : roster_.processes()) CatchUp(other);
+  for (const auto& [replica, other] : replica_table_.processes()) CatchUp(other);
   // The last to report has not been a straggler until now.
   if (round_.first_join) round_.first_join = now_;
   next_sweep_ = now_;
@@ -557,7 +569,7 @@ void QuorumMachine::LearnHistory(const Greeting& greeting, const ReplicaRecord& 
 // The first quorum fixes the job's length. Until then, those who are waiting do.
 bool QuorumMachine::AcceptTotalSteps(ReplicaId replica, ReplicaRecord& process, const Join& join) {
   if (join.leaving || total_steps_ == join.total_steps) return true;
-  if (!history_ && std::ranges::none_of(roster_.processes(), [](const auto& entry) {
+  if (!last_quorum_ && std::ranges::none_of(replica_table_.processes(), [](const auto& entry) {
         return entry.second.join && !entry.second.join->leaving;
       })) {
     total_steps_ = join.total_steps;
@@ -574,145 +586,149 @@ bool QuorumMachine::AcceptTotalSteps(ReplicaId replica, ReplicaRecord& process, 
 }
 
 // The first quorum fixes the number of ranks per replica. Until then, those who are connected do.
-absl::Status QuorumMachine::CheckLeader(ReplicaId leader, int ranks) const {
-  if ((history_ || !connections_.empty()) && ranks != roster_.ranks_per_replica()) {
+absl::Status QuorumMachine::CheckFirstRank(ReplicaId first_rank, int ranks) const {
+  if ((last_quorum_ || !connections_.empty()) && ranks != replica_table_.ranks_per_replica()) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the replica of rank %d has a ranks_per_replica of %d, but the job's is %d; give every "
         "worker the same MUSTER_RANKS_PER_REPLICA",
-        Raw(leader), ranks, roster_.ranks_per_replica()));
+        Raw(first_rank), ranks, replica_table_.ranks_per_replica()));
   }
-  if (Raw(leader) % ranks != 0) {
+  if (Raw(first_rank) % ranks != 0) {
     return absl::InvalidArgumentError(
         absl::StrFormat("rank %d cannot lead a replica of %d ranks, as it is no multiple of that",
-                        Raw(leader), ranks));
+                        Raw(first_rank), ranks));
   }
-  const int nodes = options_.expected_replicas;
-  if (nodes % ranks != 0) {
+  const int expected = options_.expected_replicas;
+  if (expected % ranks != 0) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the coordinator expects %d workers (--nodes), which do not make whole "
                         "replicas of %d ranks",
-                        nodes, ranks));
+                        expected, ranks));
   }
-  if (nodes > 0 && nodes / ranks < options_.min_replicas) {
+  if (expected > 0 && expected / ranks < options_.min_replicas) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "--min-replicas is %d, but %d workers with %d ranks per replica make only %d",
-        options_.min_replicas, nodes, ranks, nodes / ranks));
+        options_.min_replicas, expected, ranks, expected / ranks));
   }
   return absl::OkStatus();
 }
 
-absl::Status QuorumMachine::CheckInquiry(const Inquiry& inquiry) const {
+absl::Status QuorumMachine::CheckLookup(const LookupRequest& lookup) const {
   MUSTER_RETURN_IF_ERROR(failure_);
-  if (inquiry.ranks_per_replica == 1) {
-    return absl::InvalidArgumentError("a replica of one rank has no followers");
+  if (lookup.ranks_per_replica == 1) {
+    return absl::InvalidArgumentError("a replica of one rank has no other shards");
   }
-  return CheckLeader(inquiry.leader, inquiry.ranks_per_replica);
+  return CheckFirstRank(lookup.first_rank, lookup.ranks_per_replica);
 }
 
-void QuorumMachine::Inquire(ConnectionId from, const Inquiry& inquiry) {
-  absl::Status error = CheckInquiry(inquiry);
-  // A leader that has been in a quorum takes no followers, and no other leader gets in.
-  if (error.ok() && options_.shrink_only && history_complete_ && !finished()) {
-    error = ShutOut(inquiry.leader);
+void QuorumMachine::HandleLookup(ConnectionId from, const LookupRequest& lookup) {
+  absl::Status error = CheckLookup(lookup);
+  // A first shard that has been in a quorum admits no more shards, and no new replica gets in.
+  if (error.ok() && options_.shrink_only && last_quorum_known_ && !finished()) {
+    error = OutsiderError(lookup.first_rank);
   }
   if (!error.ok()) {
-    TurnAway(from, error);
+    RefuseConnection(from, error);
     return;
   }
-  if (const std::optional<ConnectionId> surplus = inquiries_.Add(from, inquiry)) {
-    TurnAway(*surplus,
-             absl::UnavailableError(absl::StrFormat(
-                 "too many followers are looking for rank %d; give each worker its own MUSTER_RANK",
-                 Raw(inquiry.leader))));
+  if (const std::optional<ConnectionId> surplus = lookups_.Add(from, lookup)) {
+    RefuseConnection(
+        *surplus,
+        absl::UnavailableError(absl::StrFormat(
+            "too many shards are looking for rank %d; give each worker its own MUSTER_RANK",
+            Raw(lookup.first_rank))));
     if (surplus == from) return;
   }
-  if (const ReplicaRecord* leader = roster_.Find(inquiry.leader)) Introduce(from, *leader);
+  if (const ReplicaRecord* first_shard = replica_table_.Find(lookup.first_rank))
+    AnswerLookup(from, *first_shard);
 }
 
 void QuorumMachine::Handle(ReplicaId /*replica*/, ReplicaRecord& process,
-                           const Inquiry& /*inquiry*/) {
-  Refuse(process, absl::InvalidArgumentError("an inquiry needs a connection of its own"));
+                           const LookupRequest& /*lookup*/) {
+  Refuse(process, absl::InvalidArgumentError("a lookup needs a connection of its own"));
 }
 
 void QuorumMachine::Handle(ReplicaId replica, ReplicaRecord& process,
-                           const Whereabouts& whereabouts) {
-  process.whereabouts = whereabouts.address;
-  for (const ConnectionId follower : inquiries_.For(replica)) Introduce(follower, process);
+                           const FirstShardAddress& first_shard_address) {
+  process.first_shard_address = first_shard_address.address;
+  for (const ConnectionId asker : lookups_.For(replica)) AnswerLookup(asker, process);
 }
 
-void QuorumMachine::Introduce(ConnectionId follower, const ReplicaRecord& leader) {
-  if (leader.whereabouts.empty() || leader.last_join_number != 0) return;
+void QuorumMachine::AnswerLookup(ConnectionId asker, const ReplicaRecord& first_shard) {
+  if (first_shard.first_shard_address.empty() || first_shard.last_join_number != 0) return;
   effects_.send.emplace_back(
-      follower, Leader{leader.whereabouts, leader.incarnation, options_.heartbeat_timeout});
+      asker, LookupResponse{first_shard.first_shard_address, first_shard.incarnation,
+                            options_.heartbeat_timeout});
 }
 
-void QuorumMachine::RecheckInquiries() {
+void QuorumMachine::RecheckLookups() {
   std::vector<std::pair<ConnectionId, absl::Status>> refused;
-  for (const auto& [connection, inquiry] : inquiries_.all()) {
-    if (absl::Status error = CheckInquiry(inquiry); !error.ok()) {
+  for (const auto& [connection, lookup] : lookups_.all()) {
+    if (absl::Status error = CheckLookup(lookup); !error.ok()) {
       refused.emplace_back(connection, std::move(error));
     }
   }
-  for (const auto& [connection, error] : refused) TurnAway(connection, error);
+  for (const auto& [connection, error] : refused) RefuseConnection(connection, error);
 }
 
 void QuorumMachine::Sweep() {
   // The floor bounds the work when many fall silent one after another.
   const absl::Duration floor = options_.heartbeat_timeout / 100;
-  next_sweep_ = std::clamp(roster_.MarkSilent(now_), now_ + std::min(floor, absl::Milliseconds(50)),
-                           now_ + std::min(options_.heartbeat_timeout / 4, absl::Seconds(1)));
+  next_sweep_ =
+      std::clamp(replica_table_.MarkSilent(now_), now_ + std::min(floor, absl::Milliseconds(50)),
+                 now_ + std::min(options_.heartbeat_timeout / 4, absl::Seconds(1)));
   for (const absl::Duration wait : {options_.join_timeout, kTimeToCompare}) {
     if (round_.first_join && now_ < *round_.first_join + wait) {
       next_sweep_ = std::min(next_sweep_, *round_.first_join + wait);
     }
   }
-  next_sweep_ = std::min(next_sweep_, roster_.MarkMissing(now_));
+  next_sweep_ = std::min(next_sweep_, replica_table_.MarkMissing(now_));
   holders_.IncludeAll();
   EvictUnresponsive();
   if (ended()) return;
 
-  // A bench runs out, and a frozen replica wakes, without a new join.
-  for (const auto& [replica, process] : roster_.processes()) {
-    if (process.join && process.responsive() && !guard_.IsBenched(now_, replica)) WantChange();
+  // A quarantine runs out, and a frozen replica wakes, without a new join.
+  for (const auto& [replica, process] : replica_table_.processes()) {
+    if (process.join && process.responsive() && !guard_.IsQuarantined(now_, replica)) WantChange();
   }
-  HurryIfAllTerminate();
+  DrainIfAllTerminate();
   Evaluate();
   ReportWaiting();
 }
 
 // With nobody left to train on, a step that is under way only stands between the state and its
 // checkpoint.
-void QuorumMachine::HurryIfAllTerminate() {
-  if (!history_ || std::ranges::any_of(roster_.processes(), [&](const auto& entry) {
+void QuorumMachine::DrainIfAllTerminate() {
+  if (!last_quorum_ || std::ranges::any_of(replica_table_.processes(), [&](const auto& entry) {
         const ReplicaRecord& process = entry.second;
-        return history_->IsHolder(entry.first, process) && !process.terminating &&
+        return last_quorum_->IsHolder(entry.first, process) && !process.terminating &&
                !(process.join && process.join->leaving);
       })) {
     return;
   }
-  for (const auto& [replica, process] : roster_.processes()) {
-    if (process.terminating && !process.join) Send(process, Dismissal{.at_once = true});
+  for (const auto& [replica, process] : replica_table_.processes()) {
+    if (process.terminating && !process.join) Send(process, DrainNotice{.at_once = true});
   }
 }
 
 void QuorumMachine::EvictUnresponsive() {
   // Only a recent word counts: when all fall silent together, the fault is the network's.
   const bool state_is_safe =
-      history_ && std::ranges::any_of(roster_.processes(), [&](const auto& entry) {
-        return history_->IsHolder(entry.first, entry.second) &&
+      last_quorum_ && std::ranges::any_of(replica_table_.processes(), [&](const auto& entry) {
+        return last_quorum_->IsHolder(entry.first, entry.second) &&
                now_ - entry.second.last_heard < options_.heartbeat_timeout / 2;
       });
-  const bool alone = roster_.expected() == 1 && roster_.processes().size() == 1;
+  const bool alone = replica_table_.expected() == 1 && replica_table_.processes().size() == 1;
 
-  for (auto& [replica, process] : roster_.processes()) {
+  for (auto& [replica, process] : replica_table_.processes()) {
     if (!process.monitored() || process.evicted || !(process.silent || process.stalled)) continue;
-    const bool seated = history_ && history_->SeatOf(replica, process) != nullptr;
-    const bool given_up = now_ - process.last_vouched >= options_.rollback_after;
+    const bool in_last_quorum = last_quorum_ && last_quorum_->MemberOf(replica, process) != nullptr;
+    const bool given_up = now_ - process.lease_renewed_at >= options_.rollback_after;
     // A supervisor kills it and confirms that, so the job can safely go back to its checkpoint.
     const bool hung = process.launch != LaunchId{} &&
                       (!process.silent || now_ - process.last_heard >= options_.step_timeout);
     const bool needed =
-        (alone && process.silent) || (seated && !state_is_safe && !given_up && !ended());
+        (alone && process.silent) || (in_last_quorum && !state_is_safe && !given_up && !ended());
     if (needed && !hung) continue;
 
     process.evicted = true;
@@ -722,7 +738,7 @@ void QuorumMachine::EvictUnresponsive() {
     effects_.events.emplace_back(
         event::Evicted{replica, process.launch, reason,
                        now_ - (process.silent ? process.last_heard : process.last_call)});
-    if (seated) {
+    if (in_last_quorum) {
       guard_.NoteOtherCause();
       Break(absl::StrFormat("rank %d %s", Raw(replica), reason));
     }
@@ -733,12 +749,12 @@ void QuorumMachine::ReportWaiting() {
   std::string reason;
   const absl::Duration quiet = std::min(options_.heartbeat_timeout, absl::Seconds(5));
   if (waiting_since_ && now_ - *waiting_since_ >= quiet) {
-    reason = Describe(wait_, situation());
+    reason = Describe(wait_, decision_input());
   }
-  if (reason.empty() && history_) reason = DescribeDelay();
+  if (reason.empty() && last_quorum_) reason = DescribeDelay();
   if (std::exchange(notice_, reason) == reason || reason.empty()) return;
   effects_.events.emplace_back(event::Waiting{reason});
-  for (const auto& [replica, process] : roster_.processes()) {
+  for (const auto& [replica, process] : replica_table_.processes()) {
     if (process.join) Send(process, WaitNotice{reason});
   }
 }
@@ -749,8 +765,9 @@ std::string QuorumMachine::DescribeDelay() const {
   std::vector<ReplicaId> spared;
   std::vector<ReplicaId> slow;
   bool anyone_waits = false;
-  for (const auto& [replica, process] : roster_.processes()) {
-    if (!process.monitored() || process.evicted || history_->SeatOf(replica, process) == nullptr) {
+  for (const auto& [replica, process] : replica_table_.processes()) {
+    if (!process.monitored() || process.evicted ||
+        last_quorum_->MemberOf(replica, process) == nullptr) {
       continue;
     }
     if (process.silent || process.stalled) {
@@ -774,19 +791,20 @@ std::string QuorumMachine::DescribeDelay() const {
 }
 
 ReplicaStatus QuorumMachine::StatusOf(ReplicaId replica, const ReplicaRecord& process) const {
-  const Seat* const seat = history_ ? history_->SeatOf(replica, process) : nullptr;
-  const bool in_quorum = seat != nullptr && process.monitored();
+  const QuorumMember* const member =
+      last_quorum_ ? last_quorum_->MemberOf(replica, process) : nullptr;
+  const bool in_quorum = member != nullptr && process.monitored();
   return {.replica = replica,
           .launch = process.launch,
           .activity = ActivityOf(process, in_quorum),
           .step = process.version ? process.version->step : 0,
           .connected = process.presence == Presence::kConnected,
           .in_quorum = in_quorum,
-          .holds_state = history_ && history_->IsHolder(replica, process),
+          .holds_state = last_quorum_ && last_quorum_->IsHolder(replica, process),
           .ended_normally = process.ended_normally,
           .name = process.name,
           .host = process.host,
-          .committed = seat != nullptr && seat->committed,
+          .committed = member != nullptr && member->committed,
           .evicted = process.evicted && process.monitored(),
           .draining = process.draining && process.monitored(),
           .own_time = process.own_time,
@@ -795,11 +813,11 @@ ReplicaStatus QuorumMachine::StatusOf(ReplicaId replica, const ReplicaRecord& pr
 }
 
 bool QuorumMachine::Holds(ReplicaId replica, const ReplicaRecord& process) const {
-  return process.ended_normally || (history_ && history_->IsHolder(replica, process));
+  return process.ended_normally || (last_quorum_ && last_quorum_->IsHolder(replica, process));
 }
 
 std::optional<std::pair<ReplicaId, ReplicaId>> QuorumMachine::FindHolders() const {
-  return holders_.Find(roster_, [this](ReplicaId replica, const ReplicaRecord& process) {
+  return holders_.Find(replica_table_, [this](ReplicaId replica, const ReplicaRecord& process) {
     return Holds(replica, process);
   });
 }
@@ -810,9 +828,9 @@ JobStatus QuorumMachine::status(ReplicaId first, int count) const {
                       .total_steps = total_steps_.value_or(0),
                       .finished = final_version_.has_value(),
                       .failure = failure_,
-                      .ranks_per_replica = roster_.ranks_per_replica(),
+                      .ranks_per_replica = replica_table_.ranks_per_replica(),
                       .stage = stage_};
-  const auto& processes = roster_.processes();
+  const auto& processes = replica_table_.processes();
   const auto begin = processes.lower_bound(first);
   const auto end = processes.lower_bound(ReplicaId{Raw(first) + count});
   for (auto at = begin; at != end; ++at) status.replicas.push_back(StatusOf(at->first, at->second));
@@ -826,14 +844,14 @@ JobStatus QuorumMachine::status(ReplicaId first, int count) const {
 JobStatus QuorumMachine::status() const {
   JobStatus all = status(ReplicaId{0}, kMaxRanks);
   if (!ended()) {
-    const Decision decision = Decide(situation());
+    const Decision decision = Decide(decision_input());
     if (const auto* wait = std::get_if<decision::Wait>(&decision)) {
-      all.waiting = Describe(*wait, situation());
+      all.waiting = Describe(*wait, decision_input());
     }
   }
   int position = -1;
   for (ReplicaStatus& replica : all.replicas) {
-    if (history_ && history_->seats.contains(replica.replica)) ++position;
+    if (last_quorum_ && last_quorum_->members.contains(replica.replica)) ++position;
     replica.spare = replica.in_quorum && options_.IsSpare(position);
     if (replica.spare && replica.activity == kTraining) replica.activity = "spare";
   }
@@ -859,30 +877,31 @@ void QuorumMachine::NoteStored(absl::Time now) {
 }
 
 void QuorumMachine::Evaluate() {
-  if (large()) next_decision_ = now_ + options_.pause_per_replica * roster_.processes().size();
+  if (large())
+    next_decision_ = now_ + options_.pause_per_replica * replica_table_.processes().size();
   decision_wanted_ = false;
   bool more = true;
   while (more && !ended()) {
     wait_ = {};
     more = std::visit(
         [&](auto&& decision) { return Apply(std::forward<decltype(decision)>(decision)); },
-        Decide(situation()));
+        Decide(decision_input()));
   }
   holders_.IncludeAll();
   // With no holder left, a rollback rests on these deaths, and nobody would report them again.
-  if (std::exchange(death_unchecked_, false) && history_complete_ && !FindHolders()) Persist();
+  if (std::exchange(death_unchecked_, false) && last_quorum_known_ && !FindHolders()) Persist();
 }
 
-Situation QuorumMachine::situation() const {
+DecisionInput QuorumMachine::decision_input() const {
   constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
   const std::optional<absl::Time> since = round_.first_join ? round_.first_join : waiting_since_;
   return {.now = now_,
           .started = started_,
           .options = options_,
-          .roster = roster_,
-          .history = history_,
+          .replica_table = replica_table_,
+          .last_quorum = last_quorum_,
           .guard = guard_,
-          .history_complete = history_complete_,
+          .last_quorum_known = last_quorum_known_,
           .grace_over = since && now_ - *since >= options_.join_timeout,
           .transfer_quorums = transfer_quorums_,
           .total_steps = std::min(total_steps_.value_or(kNever), stop_step_.value_or(kNever)),
@@ -895,7 +914,7 @@ bool QuorumMachine::Apply(decision::Wait wait) {
     return entry.second.asked && entry.second.responsive();
   };
   if (wait.cause == decision::Wait::Cause::kNoJoin && waiting_since_ &&
-      std::ranges::none_of(roster_.processes(), was_asked)) {
+      std::ranges::none_of(replica_table_.processes(), was_asked)) {
     waiting_since_.reset();
   }
   wait_ = std::move(wait);
@@ -908,16 +927,16 @@ bool QuorumMachine::Apply(const decision::Form& form) {
         decision::Fail{absl::DataLossError("the job failed: its last quorum has the highest id, so "
                                            "a member or the state is damaged")});
   }
-  if (history_) {
+  if (last_quorum_) {
     bool whole = true;
     bool abandoned = false;
     std::vector<ReplicaId> lacking_base;
     std::vector<ReplicaId> dropped;
-    for (const auto& [replica, seat] : history_->seats) {
-      const ReplicaRecord* process = roster_.Find(replica, seat.incarnation);
+    for (const auto& [replica, member] : last_quorum_->members) {
+      const ReplicaRecord* process = replica_table_.Find(replica, member.incarnation);
       const bool joined = process != nullptr && process->join;
       whole &= joined;
-      abandoned |= !joined && !seat.left_in_order;
+      abandoned |= !joined && !member.left_in_order;
       if (!joined && process != nullptr && process->responsive()) dropped.push_back(replica);
       if (joined && !process->join->Brings(form.base)) lacking_base.push_back(replica);
     }
@@ -957,9 +976,9 @@ void QuorumMachine::Announce(const decision::Form& form) {
                                 .members = form.members,
                                 .stage = stage_,
                                 .fresh = form.base.quorum == QuorumId{}};
-  history_ = History{.header = quorum->header};
+  last_quorum_ = LastQuorum{.header = quorum->header};
   for (const ReplicaId replica : form.members) {
-    ReplicaRecord& process = *roster_.Find(replica);
+    ReplicaRecord& process = *replica_table_.Find(replica);
     const bool heals = !process.join->Brings(form.base);
     if (heals) formed.healing.push_back(replica);
     if (options_.IsSpare(static_cast<int>(quorum->members.size())))
@@ -967,22 +986,22 @@ void QuorumMachine::Announce(const decision::Form& form) {
     if (!std::exchange(process.has_served, true)) process.first_step = form.base.step;
     quorum->revision = std::min(quorum->revision, process.revision);
     quorum->members.push_back({replica, process.join->address, heals});
-    history_->seats[replica] = {.incarnation = process.incarnation,
-                                .launch = process.launch,
-                                .admission = process.admission,
-                                .has_state = !heals};
+    last_quorum_->members[replica] = {.incarnation = process.incarnation,
+                                      .launch = process.launch,
+                                      .admission = process.admission,
+                                      .has_state = !heals};
   }
   quorum->relayed = quorum->revision >= 2 && std::ssize(form.members) > options_.largest_small_job;
   AnswerJoins(quorum);
   effects_.events.emplace_back(std::move(formed));
 
-  history_complete_ = true;
+  last_quorum_known_ = true;
   round_ = {};
   newest_step_ = form.base.step;
   transfer_quorums_ = form.transfer_only ? transfer_quorums_ + 1 : 0;
   waiting_since_.reset();
   notice_.clear();
-  DismissOutsiders();
+  RefuseOutsiders();
   Persist();
 }
 
@@ -992,12 +1011,12 @@ void QuorumMachine::AnswerJoins(const std::shared_ptr<const Quorum>& quorum) {
   const int members = static_cast<int>(quorum->members.size());
   for (int position = 0; position < members; ++position) {
     const Quorum::Member& member = quorum->members[position];
-    ReplicaRecord& process = *roster_.Find(member.replica);
+    ReplicaRecord& process = *replica_table_.Find(member.replica);
     Announcement announcement = {std::exchange(process.join, std::nullopt)->number, quorum};
     if (quorum->relayed && position > 0) {
       const Quorum::Member& source = quorum->members[RelaySourceOf(position)];
       announcement.quorum = unlisted;
-      announcement.referral = {members, position, member.heals, source.replica, source.address};
+      announcement.relay_parent = {members, position, member.heals, source.replica, source.address};
     }
     Send(process, std::move(announcement));
   }
@@ -1009,7 +1028,7 @@ bool QuorumMachine::Apply(const decision::Finalize& finalize) {
   newest_step_ = finalize.version.step;
   Persist();
   effects_.events.emplace_back(event::Finished{finalize.version.step, stage_});
-  for (auto& [replica, process] : roster_.processes()) {
+  for (auto& [replica, process] : replica_table_.processes()) {
     if (process.join) AnswerAfterFinish(process);
   }
   return false;
@@ -1017,7 +1036,7 @@ bool QuorumMachine::Apply(const decision::Finalize& finalize) {
 
 bool QuorumMachine::Apply(const decision::Release& release) {
   for (const auto& [replica, answer] : release.answers) {
-    ReplicaRecord& process = *roster_.Find(replica);
+    ReplicaRecord& process = *replica_table_.Find(replica);
     process.released = answer;
     Send(process, answer);
     const bool failed = process.join->departure == Departure::kError;
@@ -1025,11 +1044,11 @@ bool QuorumMachine::Apply(const decision::Release& release) {
       effects_.events.emplace_back(
           event::Left{replica, process.launch, !answer.others_have_state && !answer.outdated});
     }
-    if (Seat* seat = history_ ? history_->SeatOf(replica, process) : nullptr) {
-      seat->left_in_order =
-          process.join->change_agreed && process.join->last_quorum == history_->header.id;
-      if (!failed) history_->left_at = now_;
-      KeepNewest(history_->left_with, answer.newest);
+    if (QuorumMember* member = last_quorum_ ? last_quorum_->MemberOf(replica, process) : nullptr) {
+      member->left_in_order =
+          process.join->change_agreed && process.join->last_quorum == last_quorum_->header.id;
+      if (!failed) last_quorum_->left_at = now_;
+      KeepNewest(last_quorum_->left_with, answer.newest);
     }
     MarkGone(replica, process, failed ? "dropped out" : "left");
   }
@@ -1043,35 +1062,35 @@ bool QuorumMachine::Apply(const decision::Stop& stop) {
 
 bool QuorumMachine::Apply(const decision::Ask& ask) {
   for (int turn = 0; const ReplicaId replica : ask.replicas) {
-    ReplicaRecord& process = *roster_.Find(replica);
-    Seat* const seat = history_ ? history_->SeatOf(replica, process) : nullptr;
-    if (seat != nullptr && ask.kind == Request::Kind::kDiscard) seat->has_state = false;
+    ReplicaRecord& process = *replica_table_.Find(replica);
+    QuorumMember* const member = last_quorum_ ? last_quorum_->MemberOf(replica, process) : nullptr;
+    if (member != nullptr && ask.kind == Request::Kind::kDiscard) member->has_state = false;
     Ask(process, {.kind = ask.kind, .version = ask.version, .turn = turn++});
   }
   return true;
 }
 
-bool QuorumMachine::Apply(const decision::Discredit& discredit) {
-  std::string& difference = history_->difference;
+bool QuorumMachine::Apply(const decision::DiscardStates& discard) {
+  std::string& difference = last_quorum_->difference;
   if (difference.empty()) difference = "their hashes";
   effects_.events.emplace_back(
-      event::Diverged{discredit.replicas, discredit.version.step, difference, discredit.tie});
-  if (!std::exchange(history_->difference_counted, true)) {
-    absl::Status error = guard_.NoteDifference(discredit.version.step, difference);
+      event::Diverged{discard.replicas, discard.version.step, difference, discard.tie});
+  if (!std::exchange(last_quorum_->difference_counted, true)) {
+    absl::Status error = guard_.NoteDifference(discard.version.step, difference);
     if (!error.ok()) return Apply(decision::Fail{std::move(error)});
   }
-  return Apply(decision::Ask{discredit.replicas, Request::Kind::kDiscard});
+  return Apply(decision::Ask{discard.replicas, Request::Kind::kDiscard});
 }
 
 bool QuorumMachine::Apply(const decision::Fail& fail) {
   failure_ = fail.error;
   Persist();
   effects_.events.emplace_back(event::Failed{failure_});
-  for (auto& [replica, process] : roster_.processes()) {
+  for (auto& [replica, process] : replica_table_.processes()) {
     Refuse(process, failure_);
     if (process.monitored()) process.presence = Presence::kEnded;
   }
-  RecheckInquiries();
+  RecheckLookups();
   return false;
 }
 

@@ -54,9 +54,9 @@ class QuorumMachine {
   [[nodiscard]] Effects ConfirmExit(absl::Time now, ReplicaId replica, LaunchId launch,
                                     bool restarting);
   // Before that, if its exit is to make the job wait for a successor rather than fail.
-  void Vacate(ReplicaId replica) { roster_.Vacate(replica); }
+  void Vacate(ReplicaId replica) { replica_table_.Vacate(replica); }
   // Before the first quorum: another run begins, whose replicas are all to be waited for.
-  void ForgetExits() { roster_.ForgetExits(); }
+  void ForgetExits() { replica_table_.ForgetExits(); }
   // Tells those of the replicas that are running to leave after their next step.
   [[nodiscard]] Effects Drain(absl::Time now, const std::vector<ReplicaId>& replicas);
   [[nodiscard]] Effects Tick(absl::Time now);
@@ -68,16 +68,16 @@ class QuorumMachine {
   JobStatus status(ReplicaId first, int count) const;
 
   std::int64_t step() const { return newest_step_; }
-  bool started() const { return history_.has_value(); }
+  bool started() const { return last_quorum_.has_value(); }
   bool in_progress() const { return total_steps_ && !final_version_; }
   bool finished() const { return final_version_.has_value(); }
-  bool idle() const { return ended() && connections_.empty() && inquiries_.all().empty(); }
+  bool idle() const { return ended() && connections_.empty() && lookups_.all().empty(); }
   const absl::Status& failure() const { return failure_; }
   QuorumId highest_id() const { return std::max(highest_id_, last_id()); }
   std::uint64_t run() const {
-    return history_ && history_->header.run != 0 ? history_->header.run : run_;
+    return last_quorum_ && last_quorum_->header.run != 0 ? last_quorum_->header.run : run_;
   }
-  const Roster& roster() const { return roster_; }
+  const ReplicaTable& replica_table() const { return replica_table_; }
 
  private:
   // What has happened to the last quorum since it formed.
@@ -94,37 +94,38 @@ class QuorumMachine {
   Effects End();
 
   // Who is let in.
-  void Greet(ConnectionId from, const Greeting& greeting);
-  absl::Status CheckAdmissible(const Greeting& greeting) const;
-  absl::Status CheckSettings(const Greeting& greeting) const;
-  absl::Status CheckNoOutsider(const Greeting& greeting) const;
-  static absl::Status ShutOut(ReplicaId replica);
-  void DismissOutsiders();
+  void Register(ConnectionId from, const RegisterRequest& registration);
+  absl::Status CheckAdmissible(const RegisterRequest& registration) const;
+  absl::Status CheckSettings(const RegisterRequest& registration) const;
+  absl::Status CheckNoOutsider(const RegisterRequest& registration) const;
+  static absl::Status OutsiderError(ReplicaId replica);
+  void RefuseOutsiders();
   void CatchUp(const ReplicaRecord& process);
-  void LearnHistory(const Greeting& greeting, const ReplicaRecord& process);
+  void LearnLastQuorum(const RegisterRequest& registration, const ReplicaRecord& process);
   bool AcceptTotalSteps(ReplicaId replica, ReplicaRecord& process, const Join& join);
 
   // Replicas of several ranks.
-  absl::Status CheckLeader(ReplicaId leader, int ranks) const;
-  absl::Status CheckInquiry(const Inquiry& inquiry) const;
-  void Inquire(ConnectionId from, const Inquiry& inquiry);
-  void Handle(ReplicaId replica, ReplicaRecord& process, const Inquiry& inquiry);
-  void Handle(ReplicaId replica, ReplicaRecord& process, const Whereabouts& whereabouts);
-  void Introduce(ConnectionId follower, const ReplicaRecord& leader);
-  void RecheckInquiries();
+  absl::Status CheckFirstRank(ReplicaId first_rank, int ranks) const;
+  absl::Status CheckLookup(const LookupRequest& lookup) const;
+  void HandleLookup(ConnectionId from, const LookupRequest& lookup);
+  void Handle(ReplicaId replica, ReplicaRecord& process, const LookupRequest& lookup);
+  void Handle(ReplicaId replica, ReplicaRecord& process,
+              const FirstShardAddress& first_shard_address);
+  void AnswerLookup(ConnectionId asker, const ReplicaRecord& first_shard);
+  void RecheckLookups();
 
-  void Handle(ReplicaId replica, ReplicaRecord& process, const Greeting& greeting);
+  void Handle(ReplicaId replica, ReplicaRecord& process, const RegisterRequest& registration);
   void Handle(ReplicaId replica, ReplicaRecord& process, const Heartbeat& heartbeat);
   void Handle(ReplicaId replica, ReplicaRecord& process, const Join& join);
   void Handle(ReplicaId replica, ReplicaRecord& process, const HealReport& report);
   void Handle(ReplicaId replica, ReplicaRecord& process, const Goodbye& goodbye);
   void NoteVersion(ReplicaId replica, const ReplicaRecord& process);
-  void NoteSeatJoined(ReplicaId replica, Seat& seat, const Join& join);
+  void NoteMemberJoined(ReplicaId replica, QuorumMember& member, const Join& join);
 
   // Who is unresponsive, and what is reported of it.
   void Sweep();
   void EvictUnresponsive();
-  void HurryIfAllTerminate();
+  void DrainIfAllTerminate();
   void ReportWaiting();
   std::string DescribeDelay() const;
   ReplicaStatus StatusOf(ReplicaId replica, const ReplicaRecord& process) const;
@@ -135,7 +136,7 @@ class QuorumMachine {
   void EvaluateAfter(ReplicaId changed);
   void EvaluateSoon();
   void Evaluate();
-  Situation situation() const;
+  DecisionInput decision_input() const;
   // Each returns whether there may be more to decide.
   bool Apply(decision::Wait wait);
   bool Apply(const decision::Form& form);
@@ -144,7 +145,7 @@ class QuorumMachine {
   bool Apply(const decision::Fail& fail);
   bool Apply(const decision::Stop& stop);
   bool Apply(const decision::Ask& ask);
-  bool Apply(const decision::Discredit& discredit);
+  bool Apply(const decision::DiscardStates& discard);
   void Announce(const decision::Form& form);
   void AnswerJoins(const std::shared_ptr<const Quorum>& quorum);
 
@@ -154,13 +155,13 @@ class QuorumMachine {
   void AnswerAfterFinish(ReplicaRecord& process);
   void Ask(ReplicaRecord& process, Request request);
   void Send(const ReplicaRecord& process, CoordinatorMessage message);
-  void SendToSeats(const CoordinatorMessage& message);
+  void SendToMembers(const CoordinatorMessage& message);
   void Refuse(ReplicaRecord& process, const absl::Status& error);
-  void TurnAway(ConnectionId connection, const absl::Status& error);  // One with no member.
+  void RefuseConnection(ConnectionId connection, const absl::Status& error);  // One with no member.
   void Detach(ReplicaRecord& process);
   void Persist();
-  bool large() const { return std::ssize(roster_.processes()) > options_.largest_small_job; }
-  QuorumId last_id() const { return history_ ? history_->header.id : QuorumId{}; }
+  bool large() const { return std::ssize(replica_table_.processes()) > options_.largest_small_job; }
+  QuorumId last_id() const { return last_quorum_ ? last_quorum_->header.id : QuorumId{}; }
   bool ended() const { return final_version_ || !failure_.ok(); }
 
   QuorumOptions options_;
@@ -168,14 +169,14 @@ class QuorumMachine {
   std::uint64_t run_;
   int stage_ = 0;
   QuorumId highest_id_ = {};
-  Roster roster_;
+  ReplicaTable replica_table_;
   LivelockGuard guard_;
   absl::btree_map<ConnectionId, ReplicaId> connections_;
-  Inquiries inquiries_;
+  ShardLookups lookups_;
 
-  std::optional<History> history_;
-  bool history_complete_ = false;
-  int reported_ = 0;  // Expected replicas heard from, while the history is not complete.
+  std::optional<LastQuorum> last_quorum_;
+  bool last_quorum_known_ = false;
+  int reported_ = 0;  // Expected replicas heard from, until the last quorum is known.
   Round round_;
   mutable HolderSpan holders_;
   std::optional<Version> final_version_;

@@ -31,11 +31,11 @@ struct ReplicaRecord {
   Presence presence = Presence::kRemembered;
   ConnectionId connection = {};  // While connected.
   absl::Time last_heard;
-  absl::Time last_vouched;  // Its last heartbeat that renewed its lease: not one while stalled.
+  absl::Time lease_renewed_at;  // Its last heartbeat that renewed its lease: not one while stalled.
 
-  std::optional<QuorumHeader> last_quorum;  // As of its last greeting.
+  std::optional<QuorumHeader> last_quorum;  // As of its last registration.
   int revision = 0;
-  std::string whereabouts;  // A leader's, while it is connected.
+  std::string first_shard_address;  // A first shard's, while it is connected.
   std::string name;
   std::string host;
   std::optional<Version> version;
@@ -51,9 +51,9 @@ struct ReplicaRecord {
   bool stalled = false;
   bool evicted = false;  // Reported once for each silence or stall.
   bool ended_normally = false;
-  bool has_served = false;      // It has had a seat in some quorum.
+  bool has_served = false;      // It has been a member of some quorum.
   std::int64_t first_step = 0;  // Of that quorum, if this coordinator formed it.
-  bool accused = false;         // A member's link to it has closed.
+  bool link_closed = false;     // A member's link to it has closed.
   bool draining = false;
   std::optional<Released> released;
 
@@ -71,12 +71,12 @@ struct ReplicaRecord {
 };
 
 // Who the job's replicas are, and whether each is alive.
-class Roster {
+class ReplicaTable {
  public:
   // A supervisor's word on a replica that has no process.
-  enum class Outlook : std::uint8_t { kUnknown, kRestarting, kRetired };
+  enum class RestartIntent : std::uint8_t { kUnknown, kRestarting, kRetired };
 
-  explicit Roster(const QuorumOptions& options);
+  explicit ReplicaTable(const QuorumOptions& options);
 
   ReplicaRecord* Find(ReplicaId replica);
   const ReplicaRecord* Find(ReplicaId replica) const;
@@ -89,21 +89,21 @@ class Roster {
   // How many replicas the job should have, and the id of each.
   int expected() const { return world_size_ / ranks_per_replica_; }
   ReplicaId Expected(int index) const { return ReplicaId{index * ranks_per_replica_}; }
-  Outlook outlook(ReplicaId replica) const;
+  RestartIntent restart_intent(ReplicaId replica) const;
 
   // A vacant rank's host was taken out on purpose, and another may come in its place.
   void Vacate(ReplicaId replica) { vacant_.insert(replica); }
   bool has_vacancy() const { return !vacant_.empty(); }
 
   // For the stage after that of `earlier`, which need not wait for those that did not `finish` it.
-  void Inherit(const Roster& earlier, bool finished);
+  void Inherit(const ReplicaTable& earlier, bool finished);
 
-  // Aborted: `greeting` comes from an incarnation that has been replaced or is known to have
+  // Aborted: `registration` comes from an incarnation that has been replaced or is known to have
   // exited.
-  absl::Status CheckNotReplaced(const Greeting& greeting) const;
+  absl::Status CheckNotReplaced(const RegisterRequest& registration) const;
 
-  // Makes `greeting` the replica's incarnation, and fences any other.
-  ReplicaRecord& Admit(absl::Time now, const Greeting& greeting);
+  // Makes `registration` the replica's incarnation, and fences any other.
+  ReplicaRecord& Admit(absl::Time now, const RegisterRequest& registration);
 
   void Remember(absl::Time now, ReplicaId replica, Incarnation incarnation, LaunchId launch,
                 std::uint64_t admission);
@@ -116,8 +116,8 @@ class Roster {
   // Marks who has been silent for too long, and returns when the next could be.
   absl::Time MarkSilent(absl::Time now);
 
-  // After a restart, stops waiting for the accused once the others have stopped coming back.
-  // Returns when to call again.
+  // After a restart, stops waiting for those whose links have closed, once the others have stopped
+  // coming back. Returns when to call again.
   absl::Time MarkMissing(absl::Time now);
 
   // After a time in which the coordinator itself did not run: that silence was nobody's fault.
@@ -131,9 +131,10 @@ class Roster {
   int ranks_per_replica_ = 1;
   absl::Time last_return_ = absl::InfinitePast();        // Of a process that was only remembered.
   absl::btree_map<ReplicaId, ReplicaRecord> processes_;  // Ordered, so that replays agree.
-  absl::btree_map<ReplicaId, Outlook> outlooks_;
+  absl::btree_map<ReplicaId, RestartIntent> restart_intents_;
   absl::btree_set<ReplicaId> vacant_;
-  // Each replica's last few dead incarnations and launches, whose greetings may still be in flight.
+  // Each replica's last few dead incarnations and launches, whose registrations may still be in
+  // flight.
   absl::btree_map<ReplicaId, std::vector<std::uint64_t>> fenced_;
 };
 

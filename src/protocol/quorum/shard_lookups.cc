@@ -4,26 +4,26 @@
 
 namespace muster {
 
-std::optional<ConnectionId> Inquiries::Add(ConnectionId from, const Inquiry& inquiry) {
-  all_[from] = inquiry;
-  std::vector<ConnectionId>& held = by_leader_[inquiry.leader];
+std::optional<ConnectionId> ShardLookups::Add(ConnectionId from, const LookupRequest& lookup) {
+  all_[from] = lookup;
+  std::vector<ConnectionId>& held = by_first_rank_[lookup.first_rank];
   held.push_back(from);
-  const int most = 2 * (inquiry.ranks_per_replica - 1);
+  const int most = 2 * (lookup.ranks_per_replica - 1);
   if (std::ssize(held) > most || std::ssize(all_) > kMaxRanks) return held.front();
   return std::nullopt;
 }
 
-void Inquiries::Remove(ConnectionId connection) {
+void ShardLookups::Remove(ConnectionId connection) {
   const auto entry = all_.extract(connection);
   if (!entry) return;
-  const auto held = by_leader_.find(entry.mapped().leader);
+  const auto held = by_first_rank_.find(entry.mapped().first_rank);
   std::erase(held->second, connection);
-  if (held->second.empty()) by_leader_.erase(held);
+  if (held->second.empty()) by_first_rank_.erase(held);
 }
 
-std::vector<ConnectionId> Inquiries::For(ReplicaId leader) const {
-  const auto held = by_leader_.find(leader);
-  return held == by_leader_.end() ? std::vector<ConnectionId>() : held->second;
+std::vector<ConnectionId> ShardLookups::For(ReplicaId first_rank) const {
+  const auto held = by_first_rank_.find(first_rank);
+  return held == by_first_rank_.end() ? std::vector<ConnectionId>() : held->second;
 }
 
 }  // namespace muster

@@ -9,20 +9,20 @@
 
 namespace muster {
 
-// The connections of the followers that are looking for their leaders.
-class Inquiries {
+// The connections of the shards that are looking for their replica's first.
+class ShardLookups {
  public:
-  // Returns a connection that must go to make room. A leader may have two for each of its
-  // followers, as that of a lost host stays open, and then the oldest goes.
-  std::optional<ConnectionId> Add(ConnectionId from, const Inquiry& inquiry);
+  // Returns a connection that must go to make room. A first shard may have two for each of its
+  // other shards, as that of a lost host stays open, and then the oldest goes.
+  std::optional<ConnectionId> Add(ConnectionId from, const LookupRequest& lookup);
   void Remove(ConnectionId connection);
 
-  std::vector<ConnectionId> For(ReplicaId leader) const;
-  const absl::btree_map<ConnectionId, Inquiry>& all() const { return all_; }
+  std::vector<ConnectionId> For(ReplicaId first_rank) const;
+  const absl::btree_map<ConnectionId, LookupRequest>& all() const { return all_; }
 
  private:
-  absl::btree_map<ConnectionId, Inquiry> all_;
-  absl::btree_map<ReplicaId, std::vector<ConnectionId>> by_leader_;  // Oldest first.
+  absl::btree_map<ConnectionId, LookupRequest> all_;
+  absl::btree_map<ReplicaId, std::vector<ConnectionId>> by_first_rank_;  // Oldest first.
 };
 
 }  // namespace muster

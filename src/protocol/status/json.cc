@@ -7,7 +7,7 @@
 
 #include <nlohmann/json.hpp>
 
-namespace muster::monitor {
+namespace muster::status {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -98,7 +98,7 @@ Json FieldsOf(const event::Healed& e) {
 
 Json FieldsOf(const event::Connected& e) { return {{"name", e.name}, {"host", e.host}}; }
 
-Json FieldsOf(const event::Benched& e) {
+Json FieldsOf(const event::Quarantined& e) {
   return {{"peer", Raw(e.peer)}, {"seconds", Seconds(e.duration)}};
 }
 
@@ -110,7 +110,7 @@ Json FieldsOf(const event::Diverged& e) { return {{"ranks", Ranks(e.replicas)}, 
 
 Json FieldsOf(const event::Draining& e) { return {{"ranks", Ranks(e.replicas)}}; }
 
-Json FieldsOf(const event::HostChanged& e) {
+Json FieldsOf(const event::NodeChanged& e) {
   constexpr std::array kChanges = {"joined", "left", "lost"};
   return {{"node", e.node}, {"host", e.name}, {"change", kChanges[Raw(e.kind)]}};
 }
@@ -122,7 +122,7 @@ Json FieldsOf(const auto& /*event*/) { return Json::object(); }
 }  // namespace
 
 std::string JsonOf(const Report& report) {
-  const coordination::Summary& nodes = report.coordination;
+  const store::Summary& summary = report.store;
   const absl::Status& failure = report.failure();
   Json object = {{"standalone", report.standalone},
                  {"quorum", Raw(report.job.quorum)},
@@ -135,13 +135,13 @@ std::string JsonOf(const Report& report) {
                  {"ranks_per_replica", report.job.ranks_per_replica},
                  {"members", ArrayOf(report.job.replicas, MemberJson)},
                  {"nodes",
-                  {{"expected", nodes.nodes},
-                   {"connected", nodes.connected},
-                   {"started", nodes.started},
-                   {"failed", Ranks(nodes.failed)}}},
-                 {"store", {{"keys", nodes.keys}, {"bytes", nodes.store_bytes}}},
+                  {{"expected", summary.ranks},
+                   {"connected", summary.connected},
+                   {"started", summary.started},
+                   {"failed", Ranks(summary.failed)}}},
+                 {"store", {{"keys", summary.keys}, {"bytes", summary.store_bytes}}},
                  {"term", report.term}};
-  object["hosts"] = ArrayOf(report.hosts, [](const fleet::HostStatus& host) {
+  object["hosts"] = ArrayOf(report.hosts, [](const agents::NodeStatus& host) {
     return Json{{"node", host.node},
                 {"name", host.name},
                 {"state", host.state},
@@ -173,4 +173,4 @@ std::string JsonOf(absl::Time time, const Event& event) {
   return Line(object);
 }
 
-}  // namespace muster::monitor
+}  // namespace muster::status

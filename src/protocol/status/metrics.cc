@@ -12,7 +12,7 @@
 
 #include "base/text.h"
 
-namespace muster::monitor {
+namespace muster::status {
 namespace {
 
 using Labels = std::vector<prometheus::ClientMetric::Label>;
@@ -72,14 +72,14 @@ void AddJob(const Report& report, Exposition& out) {
       .Add(Stragglers(job).size());
   AddCounts(job.replicas, &ReplicaStatus::activity, "activity",
             out.Family("replicas", "Replicas, by what they are doing."));
-  AddCounts(report.hosts, &fleet::HostStatus::state, "state",
+  AddCounts(report.hosts, &agents::NodeStatus::state, "state",
             out.Family("hosts", "Hosts with a muster run, by their state."));
-  const coordination::Summary& nodes = report.coordination;
-  out.Family("nodes_connected", "Ranks that are connected to the store.").Add(nodes.connected);
-  out.Family("store_keys", "Keys in the store.").Add(nodes.keys);
-  out.Family("store_bytes", "The store's size.").Add(nodes.store_bytes);
+  const store::Summary& summary = report.store;
+  out.Family("nodes_connected", "Ranks that are connected to the store.").Add(summary.connected);
+  out.Family("store_keys", "Keys in the store.").Add(summary.keys);
+  out.Family("store_bytes", "The store's size.").Add(summary.store_bytes);
   out.Family("pending_calls", "Calls that wait in the store or at a barrier.")
-      .Add(nodes.pending_calls);
+      .Add(summary.pending_calls);
 }
 
 void AddProgress(const Progress& progress, Exposition& out) {
@@ -154,4 +154,4 @@ std::string MetricsOfStandby() {
   return out.Text();
 }
 
-}  // namespace muster::monitor
+}  // namespace muster::status

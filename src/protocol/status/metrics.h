@@ -5,7 +5,7 @@
 
 #include "protocol/status/report.h"
 
-namespace muster::monitor {
+namespace muster::status {
 
 // Only so many replicas have series of their own, the lowest ranks first.
 inline constexpr std::size_t kMostReplicaSeries = 10'000;
@@ -16,4 +16,4 @@ std::string MetricsOf(const Report& report);
 // All that a standby says: that it does not lead.
 std::string MetricsOfStandby();
 
-}  // namespace muster::monitor
+}  // namespace muster::status

@@ -7,7 +7,7 @@
 
 #include "base/variants.h"
 
-namespace muster::monitor {
+namespace muster::status {
 namespace {
 
 constexpr absl::Duration kSampleInterval = absl::Seconds(1);
@@ -26,7 +26,7 @@ std::optional<double> Progress::goodput() const {
   return std::clamp(1 - absl::FDivDuration(lost, elapsed), 0.0, 1.0);
 }
 
-std::optional<Recovery> Chronicle::Note(absl::Time now, const Event& event) {
+std::optional<Recovery> RecoveryTracker::Note(absl::Time now, const Event& event) {
   // Each member has these, and they would crowd the rest out.
   const bool routine = IsOneOf<event::Committed>(event) ||
                        (IsOneOf<event::Connected, event::Healed>(event) && !began_);
@@ -35,13 +35,13 @@ std::optional<Recovery> Chronicle::Note(absl::Time now, const Event& event) {
   std::visit([&](const auto& which) { On(now, which); }, event);
 
   const auto* commit = std::get_if<event::Committed>(&event);
-  const auto absence = commit != nullptr ? absent_.find(commit->replica) : absent_.end();
-  if (absence == absent_.end() || !absence->second.recovery.phases[Recovery::kQuorum]) {
+  const auto open = commit != nullptr ? absent_.find(commit->replica) : absent_.end();
+  if (open == absent_.end() || !open->second.recovery.phases[Recovery::kQuorum]) {
     return std::nullopt;
   }
-  Recovery recovery = std::move(absence->second.recovery);
-  recovery.phases[Recovery::kFirstCommit] = now - absence->second.phase_began;
-  absent_.erase(absence);
+  Recovery recovery = std::move(open->second.recovery);
+  recovery.phases[Recovery::kFirstCommit] = now - open->second.phase_began;
+  absent_.erase(open);
   ++totals_.recoveries;
   for (std::size_t i = 0; i < recovery.phases.size(); ++i) {
     totals_.phases[i] += recovery.phases[i].value_or(absl::ZeroDuration());
@@ -50,7 +50,7 @@ std::optional<Recovery> Chronicle::Note(absl::Time now, const Event& event) {
   return recovery;
 }
 
-void Chronicle::NoteStep(absl::Time now, std::int64_t step) {
+void RecoveryTracker::NoteStep(absl::Time now, std::int64_t step) {
   if (!began_ || (!samples_.empty() && samples_.back().step == step)) return;
   // The last one is always the newest, and stays once it is far enough from the one before.
   if (samples_.size() > 1 &&
@@ -60,9 +60,9 @@ void Chronicle::NoteStep(absl::Time now, std::int64_t step) {
   Keep(samples_, {now, step}, kMostSamples);
 }
 
-void Chronicle::Unseat(absl::Time now, ReplicaId replica, const std::string& cause,
-                       absl::Duration unnoticed) {
-  if (seated_.erase(replica) == 0) return;
+void RecoveryTracker::RemoveMember(absl::Time now, ReplicaId replica, const std::string& cause,
+                                   absl::Duration unnoticed) {
+  if (members_.erase(replica) == 0) return;
   // One that had not got as far as a commit is still on its way back from the last failure.
   if (absent_.contains(replica)) return;
   ++totals_.failures;
@@ -72,7 +72,7 @@ void Chronicle::Unseat(absl::Time now, ReplicaId replica, const std::string& cau
       noticed};
 }
 
-void Chronicle::Halt(absl::Time since) {
+void RecoveryTracker::Halt(absl::Time since) {
   if (!began_) return;
   if (!halted_) {
     const double rate = RateAt(samples_.empty() ? since : samples_.back().time);
@@ -82,93 +82,95 @@ void Chronicle::Halt(absl::Time since) {
 }
 
 // The step that ends a halt is work like any other.
-absl::Duration Chronicle::HaltedFor(absl::Time now) const {
+absl::Duration RecoveryTracker::HaltedFor(absl::Time now) const {
   return halted_ ? std::max(now - *halted_ - step_time_, absl::ZeroDuration())
                  : absl::ZeroDuration();
 }
 
-void Chronicle::On(absl::Time now, const event::Connected& event) {
-  Unseat(now, event.replica, break_ ? break_->text : "it was restarted", {});
-  const auto absence = absent_.find(event.replica);
-  if (absence == absent_.end()) return;
-  Recovery& recovery = absence->second.recovery;
+void RecoveryTracker::On(absl::Time now, const event::Connected& event) {
+  RemoveMember(now, event.replica, break_ ? break_->text : "it was restarted", {});
+  const auto open = absent_.find(event.replica);
+  if (open == absent_.end()) return;
+  Recovery& recovery = open->second.recovery;
   const absl::Duration detection = *recovery.phases[Recovery::kDetection];
   recovery.phases = {detection, now - recovery.began - detection};
-  absence->second.phase_began = now;
+  open->second.phase_began = now;
 }
 
-void Chronicle::On(absl::Time now, const event::Evicted& event) {
-  if (!seated_.contains(event.replica)) return;
-  Unseat(now, event.replica, "it " + event.reason, event.unnoticed_for);
+void RecoveryTracker::On(absl::Time now, const event::Evicted& event) {
+  if (!members_.contains(event.replica)) return;
+  RemoveMember(now, event.replica, "it " + event.reason, event.unnoticed_for);
   Halt(now - event.unnoticed_for);
 }
 
-void Chronicle::On(absl::Time now, const event::QuorumBroken& event) {
+void RecoveryTracker::On(absl::Time now, const event::QuorumBroken& event) {
   break_ = {.time = now, .text = event.reason};
   Halt(now);
 }
 
-void Chronicle::On(absl::Time now, const event::QuorumFormed& event) {
+void RecoveryTracker::On(absl::Time now, const event::QuorumFormed& event) {
   ++totals_.quorums;
   ended_ = absl::InfiniteFuture();
   Halt(now);
   std::vector<ReplicaId> missing;
-  std::ranges::set_difference(seated_, event.members, std::back_inserter(missing));
+  std::ranges::set_difference(members_, event.members, std::back_inserter(missing));
   for (const ReplicaId replica : missing) {
-    Unseat(now, replica, break_ ? break_->text : "it did not join the next quorum", {});
+    RemoveMember(now, replica, break_ ? break_->text : "it did not join the next quorum", {});
   }
   break_.reset();
-  seated_ = {event.members.begin(), event.members.end()};
-  for (auto& [replica, absence] : absent_) {
-    if (!seated_.contains(replica) || absence.recovery.phases[Recovery::kQuorum]) continue;
-    absence.recovery.phases[Recovery::kQuorum] = now - std::exchange(absence.phase_began, now);
+  members_ = {event.members.begin(), event.members.end()};
+  for (auto& [replica, open] : absent_) {
+    if (!members_.contains(replica) || open.recovery.phases[Recovery::kQuorum]) continue;
+    open.recovery.phases[Recovery::kQuorum] = now - std::exchange(open.phase_began, now);
   }
 }
 
-void Chronicle::On(absl::Time now, const event::Healed& event) {
+void RecoveryTracker::On(absl::Time now, const event::Healed& event) {
   totals_.healed_bytes += event.bytes;
-  const auto absence = absent_.find(event.replica);
-  if (absence == absent_.end()) return;
-  Recovery& recovery = absence->second.recovery;
+  const auto open = absent_.find(event.replica);
+  if (open == absent_.end()) return;
+  Recovery& recovery = open->second.recovery;
   recovery.phases[Recovery::kTransfer] =
       recovery.phases[Recovery::kTransfer].value_or(absl::ZeroDuration()) +
-      (now - std::exchange(absence->second.phase_began, now));
+      (now - std::exchange(open->second.phase_began, now));
   recovery.bytes = event.bytes;
   recovery.sources = event.sources;
   std::ranges::sort(recovery.sources);
 }
 
-void Chronicle::On(absl::Time now, const event::Committed& event) {
+void RecoveryTracker::On(absl::Time now, const event::Committed& event) {
   if (!began_) began_ = now;
   // After a restart, this is how the coordinator learns who is in the quorum.
-  if (totals_.quorums == 0 && !absent_.contains(event.replica)) seated_.insert(event.replica);
+  if (totals_.quorums == 0 && !absent_.contains(event.replica)) members_.insert(event.replica);
   // A report may come after the quorum's end.
   if (break_ || std::exchange(committed_, event.quorum) == event.quorum) return;
   lost_ += HaltedFor(now);
   halted_.reset();
-  for (auto& [replica, absence] : absent_) {
-    Recovery& recovery = absence.recovery;
+  for (auto& [replica, open] : absent_) {
+    Recovery& recovery = open.recovery;
     if (!recovery.survivors_resumed) recovery.survivors_resumed = now - recovery.began;
   }
 }
 
-void Chronicle::On(absl::Time now, const event::RolledBack& event) {
+void RecoveryTracker::On(absl::Time now, const event::RolledBack& event) {
   ++totals_.rollbacks;
   Halt(now);
   lost_ += step_time_ * (event.from_step - event.to_step);
 }
 
-void Chronicle::On(absl::Time /*now*/, const event::Left& event) { seated_.erase(event.replica); }
-
-// Whoever connects from now on is passing through, or starting the next stage.
-void Chronicle::On(absl::Time now, const event::Finished& /*event*/) {
-  ended_ = now;
-  seated_.clear();
+void RecoveryTracker::On(absl::Time /*now*/, const event::Left& event) {
+  members_.erase(event.replica);
 }
 
-void Chronicle::On(absl::Time now, const event::Failed& /*event*/) { ended_ = now; }
+// Whoever connects from now on is passing through, or starting the next stage.
+void RecoveryTracker::On(absl::Time now, const event::Finished& /*event*/) {
+  ended_ = now;
+  members_.clear();
+}
 
-double Chronicle::RateAt(absl::Time now) const {
+void RecoveryTracker::On(absl::Time now, const event::Failed& /*event*/) { ended_ = now; }
+
+double RecoveryTracker::RateAt(absl::Time now) const {
   if (samples_.size() < 2) return 0;
   const Progress::Sample& last = samples_.back();
   // Steps are heard of now and then, so the time since the last counts only once one is overdue.
@@ -184,7 +186,7 @@ double Chronicle::RateAt(absl::Time now) const {
   return static_cast<double>(last.step - first->step) / absl::ToDoubleSeconds(end - first->time);
 }
 
-Progress Chronicle::Read(absl::Time now) const {
+Progress RecoveryTracker::Read(absl::Time now) const {
   const absl::Time until = std::min(now, ended_);
   Progress progress = {.now = now,
                        .steps_per_second = until == now ? RateAt(now) : 0,
@@ -195,7 +197,7 @@ Progress Chronicle::Read(absl::Time now) const {
                        .recoveries = {recoveries_.begin(), recoveries_.end()},
                        .samples = {samples_.begin(), samples_.end()}};
   std::vector<Recovery>& recoveries = progress.recoveries;
-  for (const auto& [replica, absence] : absent_) recoveries.push_back(absence.recovery);
+  for (const auto& [replica, open] : absent_) recoveries.push_back(open.recovery);
   std::ranges::sort(recoveries, {},
                     [](const Recovery& one) { return std::pair(one.began, one.replica); });
   if (recoveries.size() > kMostRecoveries) {
@@ -204,4 +206,4 @@ Progress Chronicle::Read(absl::Time now) const {
   return progress;
 }
 
-}  // namespace muster::monitor
+}  // namespace muster::status

@@ -14,7 +14,7 @@
 
 #include "protocol/quorum/events.h"
 
-namespace muster::monitor {
+namespace muster::status {
 
 // How a job has fared under this run of its coordinator.
 struct Progress {
@@ -53,7 +53,7 @@ struct Progress {
 };
 
 // Turns the coordinator's events into a Progress. It has no clock. Not thread-safe.
-class Chronicle {
+class RecoveryTracker {
  public:
   static constexpr std::size_t kMostEntries = 200;
   static constexpr std::size_t kMostRecoveries = 100;
@@ -66,7 +66,7 @@ class Chronicle {
   Progress Read(absl::Time now) const;
 
  private:
-  struct Absence {
+  struct OpenRecovery {
     Recovery recovery;
     absl::Time phase_began;
   };
@@ -82,8 +82,8 @@ class Chronicle {
   void On(absl::Time now, const event::Finished& event);
   void On(absl::Time now, const event::Failed& event);
   void On(absl::Time /*now*/, const auto& /*event*/) {}
-  void Unseat(absl::Time now, ReplicaId replica, const std::string& cause,
-              absl::Duration unnoticed);
+  void RemoveMember(absl::Time now, ReplicaId replica, const std::string& cause,
+                    absl::Duration unnoticed);
   void Halt(absl::Time since);
   absl::Duration HaltedFor(absl::Time now) const;
   double RateAt(absl::Time now) const;
@@ -93,8 +93,8 @@ class Chronicle {
   std::deque<Recovery> recoveries_;
   std::deque<Progress::Sample> samples_;
 
-  absl::btree_set<ReplicaId> seated_;
-  absl::btree_map<ReplicaId, Absence> absent_;
+  absl::btree_set<ReplicaId> members_;
+  absl::btree_map<ReplicaId, OpenRecovery> absent_;
   std::optional<Progress::Entry> break_;  // Of the present quorum.
   QuorumId committed_ = {};
 
@@ -105,4 +105,4 @@ class Chronicle {
   absl::Duration lost_;
 };
 
-}  // namespace muster::monitor
+}  // namespace muster::status

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "base/time.h"
 
-namespace muster::monitor {
+namespace muster::status {
 namespace {
 
 bool IsWorking(const ReplicaStatus& replica) {
@@ -28,8 +28,8 @@ absl::Duration MedianOwnTime(const JobStatus& job) {
 }
 
 // Names the members for which `lag` is over `limit`.
-void AddHoldup(const JobStatus& job, absl::Duration ReplicaStatus::* lag, absl::Duration limit,
-               const char* symptom, std::vector<std::string>& waits) {
+void AddDelay(const JobStatus& job, absl::Duration ReplicaStatus::* lag, absl::Duration limit,
+              const char* symptom, std::vector<std::string>& waits) {
   std::vector<ReplicaId> ranks;
   absl::Duration least = absl::InfiniteDuration();
   for (const ReplicaStatus& replica : job.replicas) {
@@ -61,16 +61,16 @@ std::vector<Straggler> Stragglers(const JobStatus& job) {
 
 std::vector<std::string> Waits(const Report& report) {
   const JobStatus& job = report.job;
-  std::vector<std::string> waits = report.coordination.waits;
+  std::vector<std::string> waits = report.store.waits;
   if (!report.hosts_waiting.empty()) waits.push_back(report.hosts_waiting);
   // Until a replica comes, the job may be one that has none.
   if (job.replicas.empty() || job.finished || !job.failure.ok()) return waits;
   if (!job.waiting.empty()) waits.push_back(job.waiting);
   // A member has five heartbeats for each timeout.
-  AddHoldup(job, &ReplicaStatus::heard_ago, report.heartbeat_timeout * 0.4, "silent", waits);
-  AddHoldup(job, &ReplicaStatus::in_program_for, std::max(absl::Seconds(2), 2 * MedianOwnTime(job)),
-            "in the program's own code", waits);
+  AddDelay(job, &ReplicaStatus::heard_ago, report.heartbeat_timeout * 0.4, "silent", waits);
+  AddDelay(job, &ReplicaStatus::in_program_for, std::max(absl::Seconds(2), 2 * MedianOwnTime(job)),
+           "in the program's own code", waits);
   return waits;
 }
 
-}  // namespace muster::monitor
+}  // namespace muster::status

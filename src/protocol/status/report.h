@@ -12,7 +12,7 @@
 #include "protocol/status/recovery_tracker.h"
 #include "protocol/store/options.h"
 
-namespace muster::monitor {
+namespace muster::status {
 
 // A replica that the coordinator's Lighthouse knows.
 struct TorchftReplica {
@@ -25,17 +25,15 @@ struct TorchftReplica {
 struct Report {
   bool standalone = false;
   JobStatus job;
-  coordination::Summary coordination;
-  std::vector<fleet::HostStatus> hosts;
+  store::Summary store;
+  std::vector<agents::NodeStatus> hosts;
   std::string hosts_waiting;
   std::vector<TorchftReplica> torchft;
   Progress progress;
   absl::Duration heartbeat_timeout;
   std::uint64_t term = 0;  // Of an elected coordinator.
 
-  const absl::Status& failure() const {
-    return job.failure.ok() ? coordination.failure : job.failure;
-  }
+  const absl::Status& failure() const { return job.failure.ok() ? store.failure : job.failure; }
 };
 
 struct Straggler {
@@ -49,4 +47,4 @@ std::vector<Straggler> Stragglers(const JobStatus& job);
 // A sentence for each thing that holds the job up.
 std::vector<std::string> Waits(const Report& report);
 
-}  // namespace muster::monitor
+}  // namespace muster::status

@@ -11,7 +11,7 @@
 #include "base/text.h"
 #include "base/time.h"
 
-namespace muster::coordination {
+namespace muster::store {
 namespace {
 
 constexpr std::size_t kFailuresKept = 16;
@@ -20,11 +20,11 @@ constexpr std::uint64_t kFirstRoundsKept = 256;
 
 std::string NameOf(const std::string& id) { return "barrier " + Quoted(id); }
 
-absl::Status UnknownRoundError(const std::string& id, int node) {
+absl::Status UnknownRoundError(const std::string& id, int rank) {
   return absl::FailedPreconditionError(absl::StrFormat(
       "rank %d was restarted, and %s is used more than once, so it is unknown which round this "
       "call is for; put the round's number in the barrier's name",
-      node, NameOf(id)));
+      rank, NameOf(id)));
 }
 
 absl::Status StillInDoubtError(const HeldCalls::Call& call) {
@@ -32,12 +32,12 @@ absl::Status StillInDoubtError(const HeldCalls::Call& call) {
       "rank %d was restarted after %s had passed, and within %s the others neither came to it "
       "again nor went on to another. If it is used once, give it a longer timeout; if not, put the "
       "round's number in the barrier's name",
-      call.node, NameOf(call.barrier), HumanDuration(call.timeout)));
+      call.rank, NameOf(call.barrier), HumanDuration(call.timeout)));
 }
 
 }  // namespace
 
-void Barriers::Arrive(absl::Time now, CallId call, int node, const Barrier& request,
+void Barriers::Arrive(absl::Time now, CallId call, int rank, const Barrier& request,
                       const Membership& membership, Outbox& outbox) {
   // An error that is not a round's gives the counter before the caller's, so that it tries again.
   const auto refuse = [&](absl::Status error) {
@@ -55,19 +55,19 @@ void Barriers::Arrive(absl::Time now, CallId call, int node, const Barrier& requ
   auto barrier = table_.find(request.id);
   const Series* known = barrier == table_.end() ? nullptr : &barrier->second;
   review_due_ = true;
-  if (known != nullptr && IsInDoubt(*known, node, request, membership)) {
+  if (known != nullptr && IsInDoubt(*known, rank, request, membership)) {
     const absl::Duration timeout = std::max(request.timeout, absl::ZeroDuration());
-    return held_.Add(call, {request.id, node, request.counter, timeout, now + timeout});
+    return held_.Add(call, {request.id, rank, request.counter, timeout, now + timeout});
   }
   if (const auto past = known != nullptr ? Replay(*known, request) : std::nullopt) {
     return outbox.Answer(call, *past);
   }
-  const absl::StatusOr<NodeSet> nodes = NodeSet::Of(request.nodes, membership.count());
+  const absl::StatusOr<RankSet> ranks = RankSet::Of(request.ranks, membership.count());
   const bool opens = Opens(known, request);
   if (opens && request.replay) {
-    // A call that is wrong by itself should not use up a round, or fix the series's nodes.
+    // A call that is wrong by itself should not use up a round, or fix the series's ranks.
     const Table::value_type fresh = {request.id, Series{.counter = request.counter}};
-    if (absl::Status error = Check(fresh, node, request.counter, nodes); !error.ok())
+    if (absl::Status error = Check(fresh, rank, request.counter, ranks); !error.ok())
       return refuse(std::move(error));
   }
   if (opens) {
@@ -80,34 +80,34 @@ void Barriers::Arrive(absl::Time now, CallId call, int node, const Barrier& requ
                   .try_emplace(request.id, Series{.counter = request.counter - 1,
                                                   .known_from = request.counter})
                   .first;
-    Open(now, barrier, request, nodes);
+    Open(now, barrier, request, ranks);
   } else if (known == nullptr) {
     return outbox.Answer(
         call, Reply{absl::InternalError(absl::StrFormat("%s is new, but rank %d is at its round %d",
-                                                        NameOf(request.id), node, request.counter)),
+                                                        NameOf(request.id), rank, request.counter)),
                     -1});
   }
 
   Series& series = barrier->second;
   const bool wildcard = recoverable_ && !request.replay && request.counter == 0;
-  absl::Status error = Check(*barrier, node, wildcard ? series.counter : request.counter, nodes);
+  absl::Status error = Check(*barrier, rank, wildcard ? series.counter : request.counter, ranks);
   if (error.ok() && opens && !recoverable_) {
-    if (const std::optional<std::string> why = membership.WhyNotAll(*nodes)) {
+    if (const std::optional<std::string> why = membership.WhyNotAll(*ranks)) {
       error = absl::InternalError(absl::StrCat(NameOf(request.id), " cannot be reached: ", *why));
     }
   }
   if (!error.ok() || !series.open) {
     outbox.Answer(call, Reply{error.ok() ? series.result : error, series.counter});
     // A stray call from outside does not spoil a round for those who are in it.
-    if (series.open && (opens || series.nodes->contains(node))) End(barrier, error, outbox);
+    if (series.open && (opens || series.ranks->contains(rank))) End(barrier, error, outbox);
     return;
   }
 
-  Withdraw(barrier, node, absl::CancelledError("a later call has replaced this one"), outbox);
-  series.arrived[node] = call;
-  if (series.missing) series.missing->Arrive(node);
-  calls_[call] = {barrier, node};
-  if (std::ssize(series.arrived) < series.nodes->size()) return;
+  Withdraw(barrier, rank, absl::CancelledError("a later call has replaced this one"), outbox);
+  series.arrived[rank] = call;
+  if (series.missing) series.missing->Arrive(rank);
+  calls_[call] = {barrier, rank};
+  if (std::ssize(series.arrived) < series.ranks->size()) return;
   if (FirstPass(series) == series.counter) {
     series.generation = membership.generation();
     series.stages_finished = membership.phase().finished;
@@ -124,16 +124,16 @@ std::int64_t Barriers::FirstPass(const Series& series) {
 }
 
 // Rounds that failed let nobody through, and later ones are asked for only after this one.
-bool Barriers::IsInDoubt(const Series& series, int node, const Barrier& request,
+bool Barriers::IsInDoubt(const Series& series, int rank, const Barrier& request,
                          const Membership& membership) {
-  if (!request.replay || membership.generation(node) <= series.generation) return false;
+  if (!request.replay || membership.generation(rank) <= series.generation) return false;
   const bool over =
       series.open ? request.counter < series.counter : request.counter <= series.counter;
-  return over && request.counter == FirstPass(series) && series.nodes && series.nodes->size() > 1;
+  return over && request.counter == FirstPass(series) && series.ranks && series.ranks->size() > 1;
 }
 
-void Barriers::NoteBlocked(CallId call, int node) {
-  blocked_[call] = {node, rounds_finished_};
+void Barriers::NoteBlocked(CallId call, int rank) {
+  blocked_[call] = {rank, rounds_finished_};
   review_due_ = true;
 }
 
@@ -147,14 +147,14 @@ void Barriers::ReviewHeld(absl::Time now, const Membership& membership, Outbox& 
     for (const auto& [id, held] : held_.by_barrier()) {
       const auto barrier = table_.find(id);
       if (barrier == table_.end() || barrier->second.counter != FirstPass(barrier->second)) {
-        for (const auto& [node, call] : held) refused.push_back(call);
+        for (const auto& [rank, call] : held) refused.push_back(call);
       } else {
         std::ranges::copy(Replaying(barrier->second, held, membership), std::back_inserter(passed));
       }
     }
     for (const CallId id : refused) {
       const HeldCalls::Call call = held_.Take(id);
-      outbox.Answer(id, Reply{UnknownRoundError(call.barrier, call.node), call.counter - 1});
+      outbox.Answer(id, Reply{UnknownRoundError(call.barrier, call.rank), call.counter - 1});
     }
     for (const CallId id : passed) outbox.Answer(id, Reply{.number = held_.Take(id).counter});
   }
@@ -170,13 +170,13 @@ std::vector<CallId> Barriers::Replaying(const Series& series, const HeldCalls::K
                                         const Membership& membership) const {
   const bool all = NoneCanOpenAnother(series, membership);
   const bool training_since = membership.phase().begun > series.stages_finished;
-  // Later rounds of other barriers, which did not pass. A node that one of them needs has not been
+  // Later rounds of other barriers, which did not pass. A rank that one of them needs has not been
   // past it, and so has not come to a next round of this one.
   std::vector<const Series*> unpassed;
   for (const auto& [deadline, id] : open_) {
     const Series& other = table_.at(id);
     if (std::ranges::any_of(other.arrived, [&](const auto& arrival) {
-          return series.nodes->contains(arrival.first);
+          return series.ranks->contains(arrival.first);
         })) {
       unpassed.push_back(&other);
     }
@@ -184,7 +184,7 @@ std::vector<CallId> Barriers::Replaying(const Series& series, const HeldCalls::K
   if (const auto failed = last_failed_ ? table_.find(*last_failed_) : table_.end();
       failed != table_.end()) {
     const Series& other = failed->second;
-    if (!other.result.ok() && other.nodes && other.finished_as > series.finished_as) {
+    if (!other.result.ok() && other.ranks && other.finished_as > series.finished_as) {
       unpassed.push_back(&other);
     }
   }
@@ -192,9 +192,9 @@ std::vector<CallId> Barriers::Replaying(const Series& series, const HeldCalls::K
   std::vector<CallId> calls;
   if (!all && !training_since && unpassed.empty()) return calls;
   for (const HeldCalls::Key& key : held) {
-    const int node = key.first;
-    const auto needs_it = [&](const Series* other) { return other->nodes->contains(node); };
-    if (all || (training_since && membership.stages_begun(node) <= series.stages_finished) ||
+    const int rank = key.first;
+    const auto needs_it = [&](const Series* other) { return other->ranks->contains(rank); };
+    if (all || (training_since && membership.stages_begun(rank) <= series.stages_finished) ||
         std::ranges::any_of(unpassed, needs_it)) {
       calls.push_back(key.second);
     }
@@ -202,29 +202,29 @@ std::vector<CallId> Barriers::Replaying(const Series& series, const HeldCalls::K
   return calls;
 }
 
-// One of its nodes has come to its program's end, or each is waiting for something else.
+// One of its ranks has come to its program's end, or each is waiting for something else.
 bool Barriers::NoneCanOpenAnother(const Series& series, const Membership& membership) const {
-  const NodeSet& nodes = *series.nodes;
+  const RankSet& ranks = *series.ranks;
   if (membership.connected() + membership.failed() < membership.count()) {
-    for (int i = 0; i < nodes.size(); ++i) {
-      if (membership.node(nodes[i]).state == NodeState::kDisconnected) return true;
+    for (int i = 0; i < ranks.size(); ++i) {
+      if (membership.rank(ranks[i]).state == RankState::kDisconnected) return true;
     }
   }
-  // Until training is over, a node that has failed is expected to have a successor.
+  // Until training is over, a rank that has failed is expected to have a successor.
   const Phase phase = membership.phase();
   const bool finished = phase.finished > 0 && phase.finished == phase.begun;
   const std::size_t most = held_.size() + blocked_.size() + (finished ? membership.failed() : 0);
-  if (std::cmp_less(most, nodes.size())) return false;
+  if (std::cmp_less(most, ranks.size())) return false;
 
   absl::btree_set<int> blocked;
   for (const auto& [call, wait] : blocked_) {
     // One from before the round is another thread's, and holds nothing up.
-    if (wait.since >= series.finished_as) blocked.insert(wait.node);
+    if (wait.since >= series.finished_as) blocked.insert(wait.rank);
   }
-  for (int i = 0; i < nodes.size(); ++i) {
-    const int node = nodes[i];
-    const bool failed = membership.node(node).state == NodeState::kFailed;
-    if (failed ? !finished : !blocked.contains(node) && !held_.AnyOf(node)) return false;
+  for (int i = 0; i < ranks.size(); ++i) {
+    const int rank = ranks[i];
+    const bool failed = membership.rank(rank).state == RankState::kFailed;
+    if (failed ? !finished : !blocked.contains(rank) && !held_.AnyOf(rank)) return false;
   }
   return true;
 }
@@ -251,38 +251,38 @@ bool Barriers::Opens(const Series* series, const Barrier& request) const {
 }
 
 void Barriers::Open(absl::Time now, Ref barrier, const Barrier& request,
-                    const absl::StatusOr<NodeSet>& nodes) {
+                    const absl::StatusOr<RankSet>& ranks) {
   Series& series = barrier->second;
   if (finished_.erase(series.finished_as) > 0) finished_bytes_ -= series.bytes;
-  if (!series.nodes && nodes.ok()) series.nodes = *nodes;
+  if (!series.ranks && ranks.ok()) series.ranks = *ranks;
   ++series.counter;
   series.open = true;
   series.timeout = std::max(request.timeout, absl::ZeroDuration());
   series.deadline = now + series.timeout;
-  series.bytes = 2 * barrier->first.size() + (series.nodes ? series.nodes->bytes() : 0);
+  series.bytes = 2 * barrier->first.size() + (series.ranks ? series.ranks->bytes() : 0);
   open_bytes_ += series.bytes;
   open_.emplace(series.deadline, barrier->first);
 }
 
-absl::Status Barriers::Check(const Table::value_type& barrier, int node, std::int64_t counter,
-                             const absl::StatusOr<NodeSet>& nodes) {
+absl::Status Barriers::Check(const Table::value_type& barrier, int rank, std::int64_t counter,
+                             const absl::StatusOr<RankSet>& ranks) {
   const auto& [id, series] = barrier;
   if (counter != series.counter) {
     return absl::InternalError(absl::StrFormat("%s is at round %d, but rank %d is at round %d",
-                                               NameOf(id), series.counter, node, counter));
+                                               NameOf(id), series.counter, rank, counter));
   }
-  if (!nodes.ok()) return WithContext(nodes.status(), NameOf(id));
-  if (series.nodes && *nodes != *series.nodes) {
+  if (!ranks.ok()) return WithContext(ranks.status(), NameOf(id));
+  if (series.ranks && *ranks != *series.ranks) {
     return absl::InvalidArgumentError(absl::StrFormat("%s is for %s, but rank %d named %s",
-                                                      NameOf(id), series.nodes->Describe(), node,
-                                                      nodes->Describe()));
+                                                      NameOf(id), series.ranks->Describe(), rank,
+                                                      ranks->Describe()));
   }
-  if (nodes->contains(node)) return absl::OkStatus();
+  if (ranks->contains(rank)) return absl::OkStatus();
   return absl::InvalidArgumentError(
-      absl::StrFormat("%s is for %s, and not for rank %d", NameOf(id), nodes->Describe(), node));
+      absl::StrFormat("%s is for %s, and not for rank %d", NameOf(id), ranks->Describe(), rank));
 }
 
-absl::Status Barriers::Cancel(int node, const CancelBarrier& request, Outbox& outbox) {
+absl::Status Barriers::Cancel(int rank, const CancelBarrier& request, Outbox& outbox) {
   const auto barrier = table_.find(request.id);
   if (barrier == table_.end() || !barrier->second.open ||
       barrier->second.counter != request.counter) {
@@ -290,7 +290,7 @@ absl::Status Barriers::Cancel(int node, const CancelBarrier& request, Outbox& ou
         absl::StrFormat("round %d of %s is not open", request.counter, NameOf(request.id)));
   }
   End(barrier,
-      absl::CancelledError(absl::StrFormat("rank %d cancelled %s", node, NameOf(request.id))),
+      absl::CancelledError(absl::StrFormat("rank %d cancelled %s", rank, NameOf(request.id))),
       outbox);
   return absl::OkStatus();
 }
@@ -302,48 +302,48 @@ bool Barriers::Abandon(CallId call) {
   }
   const auto entry = calls_.extract(call);
   if (!entry) return false;
-  const auto [barrier, node] = entry.mapped();
+  const auto [barrier, rank] = entry.mapped();
   Series& series = barrier->second;
-  series.arrived.erase(node);
+  series.arrived.erase(rank);
   if (series.arrived.empty()) series.missing.reset();
-  if (series.missing) series.missing->Withdraw(node);
+  if (series.missing) series.missing->Withdraw(rank);
   return true;
 }
 
-std::optional<MissingNodes> Barriers::MissingFrom(CallId call) {
+std::optional<MissingRanks> Barriers::MissingFrom(CallId call) {
   const auto entry = calls_.find(call);
   if (entry == calls_.end()) return std::nullopt;
   Series& series = entry->second.first->second;
   if (!series.missing) {
-    series.missing.emplace(*series.nodes, [&](int node) { return !series.arrived.contains(node); });
+    series.missing.emplace(*series.ranks, [&](int rank) { return !series.arrived.contains(rank); });
   }
   return series.missing->missing();
 }
 
 void Barriers::OnDeparture(const Membership::Departure& departure, Outbox& outbox) {
   review_due_ = true;
-  while (const std::optional<CallId> call = held_.AnyOf(departure.node)) {
+  while (const std::optional<CallId> call = held_.AnyOf(departure.rank)) {
     outbox.Answer(*call,
                   Reply{absl::AbortedError(departure.reason), held_.Take(*call).counter - 1});
   }
   std::vector<Ref> affected;
   for (const auto& [deadline, id] : open_) {
     const auto barrier = table_.find(id);
-    if (barrier->second.nodes->contains(departure.node)) affected.push_back(barrier);
+    if (barrier->second.ranks->contains(departure.rank)) affected.push_back(barrier);
   }
   for (const Ref barrier : affected) {
     const absl::Status error = absl::InternalError(
         absl::StrCat(NameOf(barrier->first), " cannot be reached: ", departure.reason));
     if (recoverable_) {
-      Withdraw(barrier, departure.node, error, outbox);
+      Withdraw(barrier, departure.rank, error, outbox);
     } else {
       End(barrier, error, outbox);
     }
   }
 }
 
-void Barriers::Withdraw(Ref barrier, int node, const absl::Status& status, Outbox& outbox) {
-  const auto arrival = barrier->second.arrived.find(node);
+void Barriers::Withdraw(Ref barrier, int rank, const absl::Status& status, Outbox& outbox) {
+  const auto arrival = barrier->second.arrived.find(rank);
   if (arrival == barrier->second.arrived.end()) return;
   outbox.Answer(arrival->second, Reply{status, barrier->second.counter});
   Abandon(arrival->second);
@@ -351,7 +351,7 @@ void Barriers::Withdraw(Ref barrier, int node, const absl::Status& status, Outbo
 
 void Barriers::End(Ref barrier, const absl::Status& result, Outbox& outbox) {
   Series& series = barrier->second;
-  for (const auto& [node, call] : std::exchange(series.arrived, {})) {
+  for (const auto& [rank, call] : std::exchange(series.arrived, {})) {
     calls_.erase(call);
     outbox.Answer(call, Reply{result, series.counter});
   }
@@ -389,7 +389,7 @@ void Barriers::Retire(Ref barrier) {
 Record::Series Barriers::RecordOf(const Table::value_type& barrier) {
   const auto& [id, series] = barrier;
   return {.id = id,
-          .nodes = series.nodes ? std::optional(series.nodes->listed()) : std::nullopt,
+          .ranks = series.ranks ? std::optional(series.ranks->listed()) : std::nullopt,
           .counter = series.counter - (series.open ? 1 : 0),
           .result = series.result,
           .failures = series.failures,
@@ -398,7 +398,7 @@ Record::Series Barriers::RecordOf(const Table::value_type& barrier) {
           .stages_finished = series.stages_finished};
 }
 
-void Barriers::Restore(const Record& record, int node_count) {
+void Barriers::Restore(const Record& record, int rank_count) {
   forgot_any_ = true;
   for (const Record::Series& stored : record.barriers) {
     const auto barrier = table_.try_emplace(stored.id).first;
@@ -410,10 +410,10 @@ void Barriers::Restore(const Record& record, int node_count) {
               .known_from = stored.known_from,
               .generation = stored.generation,
               .stages_finished = stored.stages_finished};
-    if (stored.nodes) {
-      if (auto nodes = NodeSet::Of(*stored.nodes, node_count); nodes.ok()) series.nodes = *nodes;
+    if (stored.ranks) {
+      if (auto ranks = RankSet::Of(*stored.ranks, rank_count); ranks.ok()) series.ranks = *ranks;
     }
-    series.bytes = 2 * stored.id.size() + (series.nodes ? series.nodes->bytes() : 0);
+    series.bytes = 2 * stored.id.size() + (series.ranks ? series.ranks->bytes() : 0);
     Retire(barrier);
   }
 }
@@ -431,7 +431,7 @@ void Barriers::Snapshot(Record& record) const {
 void Barriers::Reset(const absl::Status& why, Outbox& outbox) {
   for (const auto& [call, arrival] : calls_) outbox.Answer(call, why);
   for (const auto& [id, held] : held_.by_barrier()) {
-    for (const auto& [node, call] : held) outbox.Answer(call, why);
+    for (const auto& [rank, call] : held) outbox.Answer(call, why);
   }
   *this = Barriers(recoverable_);
 }
@@ -453,7 +453,7 @@ absl::Time Barriers::next_deadline() const {
 }
 
 std::string Barriers::Missing(const Series& series) {
-  return series.nodes->Describe([&](int node) { return !series.arrived.contains(node); });
+  return series.ranks->Describe([&](int rank) { return !series.arrived.contains(rank); });
 }
 
 void Barriers::Summarize(Summary& summary) const {
@@ -467,11 +467,11 @@ void Barriers::Summarize(Summary& summary) const {
   for (const auto& [id, held] : held_.by_barrier()) {
     if (summary.waits.size() >= kMaxShown) break;
     std::vector<ReplicaId> ranks;
-    for (const auto& [node, call] : held) ranks.push_back(ReplicaId{node});
+    for (const auto& [rank, call] : held) ranks.push_back(ReplicaId{rank});
     summary.waits.push_back(absl::StrFormat(
         "waiting for the others to go on from %s, before restarted %s may pass it again",
         NameOf(id), HumanRanks(ranks)));
   }
 }
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -19,9 +19,9 @@
 #include "protocol/store/outbox.h"
 #include "protocol/store/rank_set.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
-// Each id names a series of rounds among the same nodes.
+// Each id names a series of rounds among the same ranks.
 //
 // A restarted process counts its rounds from zero, whether it starts from the top or resumes in the
 // middle. So it is refused a name that has passed a round and has had another. If the round that
@@ -29,23 +29,23 @@ namespace muster::coordination {
 // others open the next, and is refused, or until they show that they have gone on, and passes.
 class Barriers {
  public:
-  // A finished barrier is remembered, for latecomers and restarted nodes, until it is the oldest of
+  // A finished barrier is remembered, for latecomers and restarted ranks, until it is the oldest of
   // this many or of this much. The same limits hold for the open ones, whose call is then refused.
   static constexpr std::size_t kMaxCount = 16'384;
   static constexpr std::size_t kMaxBytes = std::size_t{64} << 20U;
 
   explicit Barriers(bool recoverable) : recoverable_(recoverable) {}
 
-  // The caller is a connected node.
-  void Arrive(absl::Time now, CallId call, int node, const Barrier& request,
+  // The caller is a connected rank.
+  void Arrive(absl::Time now, CallId call, int rank, const Barrier& request,
               const Membership& membership, Outbox& outbox);
-  absl::Status Cancel(int node, const CancelBarrier& request, Outbox& outbox);
+  absl::Status Cancel(int rank, const CancelBarrier& request, Outbox& outbox);
   bool Abandon(CallId call);
-  std::optional<MissingNodes> MissingFrom(CallId call);  // Empty if the call is not waiting here.
+  std::optional<MissingRanks> MissingFrom(CallId call);  // Empty if the call is not waiting here.
   void OnDeparture(const Membership::Departure& departure, Outbox& outbox);
 
-  // The node waits for others in a call of some other kind.
-  void NoteBlocked(CallId call, int node);
+  // The rank waits for others in a call of some other kind.
+  void NoteBlocked(CallId call, int rank);
   void NoteUnblocked(CallId call);
   // Call at the end of each event.
   void ReviewHeld(absl::Time now, const Membership& membership, Outbox& outbox);
@@ -54,13 +54,13 @@ class Barriers {
   absl::Time next_deadline() const;
   void Summarize(Summary& summary) const;
 
-  void Restore(const Record& record, int node_count);
+  void Restore(const Record& record, int rank_count);
   void Snapshot(Record& record) const;
   void Reset(const absl::Status& why, Outbox& outbox);  // Ends and forgets them all.
 
  private:
   struct Series {
-    std::optional<NodeSet> nodes;  // Fixed by the first round that names a valid set.
+    std::optional<RankSet> ranks;  // Fixed by the first round that names a valid set.
     std::int64_t counter = 0;
     bool open = false;
     absl::Status result;  // Of this round once it is over, and else of the one before.
@@ -80,12 +80,12 @@ class Barriers {
   using Ref = Table::iterator;
 
   struct Blocked {
-    int node = 0;
+    int rank = 0;
     std::uint64_t since = 0;  // As `rounds_finished_` was then.
   };
 
   static std::int64_t FirstPass(const Series& series);
-  static bool IsInDoubt(const Series& series, int node, const Barrier& request,
+  static bool IsInDoubt(const Series& series, int rank, const Barrier& request,
                         const Membership& membership);
   std::vector<CallId> Replaying(const Series& series, const HeldCalls::Keys& held,
                                 const Membership& membership) const;
@@ -94,10 +94,10 @@ class Barriers {
   static std::optional<Reply> Replay(const Series& series, const Barrier& request);
   bool Opens(const Series* series, const Barrier& request) const;
   void Open(absl::Time now, Ref barrier, const Barrier& request,
-            const absl::StatusOr<NodeSet>& nodes);
-  static absl::Status Check(const Table::value_type& barrier, int node, std::int64_t counter,
-                            const absl::StatusOr<NodeSet>& nodes);
-  void Withdraw(Ref barrier, int node, const absl::Status& status, Outbox& outbox);
+            const absl::StatusOr<RankSet>& ranks);
+  static absl::Status Check(const Table::value_type& barrier, int rank, std::int64_t counter,
+                            const absl::StatusOr<RankSet>& ranks);
+  void Withdraw(Ref barrier, int rank, const absl::Status& status, Outbox& outbox);
   void End(Ref barrier, const absl::Status& result, Outbox& outbox);
   void Retire(Ref barrier);
   static Record::Series RecordOf(const Table::value_type& barrier);
@@ -120,4 +120,4 @@ class Barriers {
   Phase reviewed_phase_;
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

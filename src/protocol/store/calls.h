@@ -17,18 +17,18 @@
 
 // The calls of the coordination service, whichever wire protocol brought them. Nothing here needs
 // checking by an adapter: the machine takes any value.
-namespace muster::coordination {
+namespace muster::store {
 
 enum class CallId : std::uint64_t {};
 
 // What a protocol says of the sender. A call from an incarnation that was replaced is Aborted.
 struct Caller {
-  int node = -1;                 // Store calls may leave this out.
+  int rank = -1;                 // Store calls may leave this out.
   Incarnation incarnation = {};  // Zero if the protocol does not say.
 };
 
 // Lets a write that is sent again after a restart of the service take effect only once.
-struct Ticket {
+struct RequestId {
   std::uint64_t number = 0;  // Rises with each of the caller's writes. Zero for none.
   std::uint64_t oldest = 0;  // The caller has the answers to all those before this one.
 };
@@ -41,32 +41,32 @@ struct Entry {
   Value value;
 };
 
-// Answered when all nodes have registered; later, at once. Safe to repeat.
-//   InvalidArgument: no such node, or `nodes` is not the service's count.
+// Answered when all ranks have registered; later, at once. Safe to repeat.
+//   InvalidArgument: no such rank, or `ranks` is not the service's count.
 //   FailedPrecondition: neither the service nor the caller knows the count.
-//   AlreadyExists: a later process took this node's place during start-up.
+//   AlreadyExists: a later process took this rank's place during start-up.
 //   DeadlineExceeded: the registration timeout passed; the message lists who is missing.
-//   Aborted: the node is taken or has failed, in a job that is not recoverable.
+//   Aborted: the rank is taken or has failed, in a job that is not recoverable.
 //   FailedPrecondition: such a job has shut down.
 struct Register {
-  int nodes = 0;                     // Zero if the protocol does not say.
-  absl::Duration heartbeat_timeout;  // The silence after which this node fails.
-  // In a job that is not recoverable: whether a second process for a node shows that the first has
+  int ranks = 0;                     // Zero if the protocol does not say.
+  absl::Duration heartbeat_timeout;  // The silence after which this rank fails.
+  // In a job that is not recoverable: whether a second process for a rank shows that the first has
   // died. If not, it is a stray, and is only refused.
   bool proves_death = true;
 };
 
 struct Heartbeat {
-  std::string error;  // If there is one, the node gives up, and fails with this as the cause.
+  std::string error;  // If there is one, the rank gives up, and fails with this as the cause.
 };
 
-// Never answered OK: it ends with the job's first failure, or Cancelled when the node shuts down or
+// Never answered OK: it ends with the job's first failure, or Cancelled when the rank shuts down or
 // polls again. Abandoning it is harmless; an adapter that takes that for death says so with Lost().
 struct PollForError {};
 
-// Answered when all nodes have called it; in a recoverable job, at once.
+// Answered when all ranks have called it; in a recoverable job, at once.
 struct Shutdown {
-  bool last_call = false;  // The node will come to no more barriers, so those fail at once.
+  bool last_call = false;  // The rank will come to no more barriers, so those fail at once.
 };
 
 // All or none. AlreadyExists names the key. ResourceExhausted names the limit.
@@ -112,8 +112,8 @@ struct Barrier {
   std::string id;
   std::int64_t counter = 0;  // Zero, and then one more than the last reply's.
   absl::Duration timeout;
-  std::vector<int> nodes;  // Empty means all.
-  // What a restarted node does in a recoverable job. If set, it is told how a round that is over
+  std::vector<int> ranks;  // Empty means all.
+  // What a restarted rank does in a recoverable job. If set, it is told how a round that is over
   // ended, as far as Barriers can tell which round it means; FailedPrecondition if it cannot. If
   // not, counter zero joins the open round or opens the next, as XLA expects.
   bool replay = false;
@@ -124,19 +124,19 @@ struct CancelBarrier {
   std::int64_t counter = 0;
 };
 
-// Answered, alike for all, when every connected node of the set has called. Reply::nodes has those.
-struct LiveNodes {
-  std::vector<int> nodes;
+// Answered, alike for all, when every connected rank of the set has called. Reply::ranks has those.
+struct LiveRanks {
+  std::vector<int> ranks;
 };
 
-// Answered when the nodes' version is not this one. Reply::nodes has all, Reply::number the
+// Answered when the ranks' version is not this one. Reply::ranks has all, Reply::number the
 // version.
 struct Watch {
   std::int64_t version = -1;
 };
 
 using Request = std::variant<Register, Heartbeat, PollForError, Shutdown, Set, Get, List, Delete,
-                             Add, CompareAndSet, Barrier, CancelBarrier, LiveNodes, Watch>;
+                             Add, CompareAndSet, Barrier, CancelBarrier, LiveRanks, Watch>;
 
 inline bool IsWrite(const Request& request) {
   return IsOneOf<Set, Add, CompareAndSet, Delete>(request);
@@ -150,29 +150,29 @@ struct Phase {
   bool operator==(const Phase&) const = default;
 };
 
-enum class NodeState : std::uint8_t { kDisconnected, kConnected, kFailed };
+enum class RankState : std::uint8_t { kDisconnected, kConnected, kFailed };
 
-struct NodeInfo {
-  int node = 0;
-  NodeState state = NodeState::kDisconnected;
+struct RankInfo {
+  int rank = 0;
+  RankState state = RankState::kDisconnected;
   Incarnation incarnation = {};
   absl::Status error;  // Why it failed.
 };
 
 // Whom a call was waiting for, in a size that does not grow with the job.
-struct MissingNodes {
+struct MissingRanks {
   static constexpr std::size_t kMaxRanges = 8;
 
   int count = 0;
-  std::vector<std::pair<int, int>> ranges;  // The lowest ones: each has its first and last node.
+  std::vector<std::pair<int, int>> ranges;  // The lowest ones: each has its first and last rank.
 };
 
 struct Reply {
   absl::Status status;
   std::int64_t number = 0;
   std::vector<Entry> entries;
-  std::shared_ptr<const std::vector<NodeInfo>> nodes;  // Ascending; one list serves many replies.
-  MissingNodes missing;                                // If the call was withdrawn.
+  std::shared_ptr<const std::vector<RankInfo>> ranks;  // Ascending; one list serves many replies.
+  MissingRanks missing;                                // If the call was withdrawn.
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -13,24 +13,24 @@
 
 #include "protocol/store/calls.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
-// Restarted nodes' calls of barriers, which wait until it is known what round they are for.
+// Restarted ranks' calls of barriers, which wait until it is known what round they are for.
 class HeldCalls {
  public:
   struct Call {
     std::string barrier;
-    int node = 0;
+    int rank = 0;
     std::int64_t counter = 0;
     absl::Duration timeout;
     absl::Time deadline;
   };
-  using Key = std::pair<int, CallId>;  // The node comes first.
+  using Key = std::pair<int, CallId>;  // The rank comes first.
   using Keys = absl::btree_set<Key>;
 
   void Add(CallId id, Call call) {
-    by_barrier_[call.barrier].emplace(call.node, id);
-    by_node_.emplace(call.node, id);
+    by_barrier_[call.barrier].emplace(call.rank, id);
+    by_rank_.emplace(call.rank, id);
     by_deadline_.emplace(call.deadline, id);
     calls_.emplace(id, std::move(call));
   }
@@ -39,9 +39,9 @@ class HeldCalls {
   Call Take(CallId id) {
     Call call = std::move(calls_.extract(id).mapped());
     const auto barrier = by_barrier_.find(call.barrier);
-    barrier->second.erase({call.node, id});
+    barrier->second.erase({call.rank, id});
     if (barrier->second.empty()) by_barrier_.erase(barrier);
-    by_node_.erase({call.node, id});
+    by_rank_.erase({call.rank, id});
     by_deadline_.erase({call.deadline, id});
     return call;
   }
@@ -50,9 +50,9 @@ class HeldCalls {
   std::size_t size() const { return calls_.size(); }
   const std::map<std::string, Keys>& by_barrier() const { return by_barrier_; }
 
-  std::optional<CallId> AnyOf(int node) const {
-    const auto first = by_node_.lower_bound({node, CallId{}});
-    if (first == by_node_.end() || first->first != node) return std::nullopt;
+  std::optional<CallId> AnyOf(int rank) const {
+    const auto first = by_rank_.lower_bound({rank, CallId{}});
+    if (first == by_rank_.end() || first->first != rank) return std::nullopt;
     return first->second;
   }
 
@@ -64,8 +64,8 @@ class HeldCalls {
  private:
   absl::btree_map<CallId, Call> calls_;
   std::map<std::string, Keys> by_barrier_;
-  Keys by_node_;
+  Keys by_rank_;
   absl::btree_set<std::pair<absl::Time, CallId>> by_deadline_;
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

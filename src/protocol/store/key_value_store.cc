@@ -13,7 +13,7 @@
 #include "base/time.h"
 #include "protocol/store/options.h"
 
-namespace muster::coordination {
+namespace muster::store {
 namespace {
 
 constexpr std::size_t kOverheadBytes = 128;
@@ -262,4 +262,4 @@ absl::Time KeyValueStore::next_deadline() const {
   return deadlines_.empty() ? absl::InfiniteFuture() : deadlines_.begin()->first;
 }
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -12,7 +12,7 @@
 #include "protocol/store/calls.h"
 #include "protocol/store/outbox.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
 // Without slashes at the ends, or runs of them.
 std::string NormalizeKey(absl::string_view key);
@@ -67,4 +67,4 @@ class KeyValueStore {
   absl::btree_set<std::pair<absl::Time, CallId>> deadlines_;
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

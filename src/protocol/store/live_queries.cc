@@ -5,65 +5,65 @@
 
 #include <absl/strings/str_format.h>
 
-namespace muster::coordination {
+namespace muster::store {
 namespace {
 
-bool IsLive(const Membership& membership, int node) {
-  return membership.node(node).state == NodeState::kConnected;
+bool IsLive(const Membership& membership, int rank) {
+  return membership.rank(rank).state == RankState::kConnected;
 }
 
 }  // namespace
 
-void LiveQueries::Ask(CallId call, int node, LiveNodes request, const Membership& membership,
+void LiveQueries::Ask(CallId call, int rank, LiveRanks request, const Membership& membership,
                       Outbox& outbox) {
   // Ranks that do not exist count as dead.
-  const bool all = request.nodes.empty();
-  std::erase_if(request.nodes, [&](int id) { return id < 0 || id >= membership.count(); });
-  const bool emptied = !all && request.nodes.empty();
-  const absl::StatusOr<NodeSet> nodes = NodeSet::Of(std::move(request.nodes), membership.count());
-  if (!nodes.ok()) return outbox.Answer(call, nodes.status());
-  if (emptied || !nodes->contains(node)) {
+  const bool all = request.ranks.empty();
+  std::erase_if(request.ranks, [&](int id) { return id < 0 || id >= membership.count(); });
+  const bool emptied = !all && request.ranks.empty();
+  const absl::StatusOr<RankSet> ranks = RankSet::Of(std::move(request.ranks), membership.count());
+  if (!ranks.ok()) return outbox.Answer(call, ranks.status());
+  if (emptied || !ranks->contains(rank)) {
     return outbox.Answer(call,
                          absl::InvalidArgumentError(absl::StrFormat(
-                             "rank %d asked which of a set are live, but is not in it", node)));
+                             "rank %d asked which of a set are live, but is not in it", rank)));
   }
 
-  const auto query = table_.try_emplace(*nodes).first;
-  if (const auto [earlier, is_new] = query->second.asked.try_emplace(node, call); !is_new) {
+  const auto query = table_.try_emplace(*ranks).first;
+  if (const auto [earlier, is_new] = query->second.asked.try_emplace(rank, call); !is_new) {
     outbox.Answer(earlier->second, absl::CancelledError("a later call has replaced this one"));
     calls_.erase(std::exchange(earlier->second, call));
   }
-  calls_[call] = {query, node};
-  if (query->second.missing) query->second.missing->Arrive(node);
+  calls_[call] = {query, rank};
+  if (query->second.missing) query->second.missing->Arrive(rank);
   AnswerIfComplete(query, membership, outbox);
 }
 
 bool LiveQueries::Abandon(CallId call) {
   const auto entry = calls_.extract(call);
   if (!entry) return false;
-  const auto [query, node] = entry.mapped();
-  query->second.asked.erase(node);
-  if (query->second.missing) query->second.missing->Withdraw(node);
+  const auto [query, rank] = entry.mapped();
+  query->second.asked.erase(rank);
+  if (query->second.missing) query->second.missing->Withdraw(rank);
   if (query->second.asked.empty()) table_.erase(query);
   return true;
 }
 
-std::optional<MissingNodes> LiveQueries::MissingFrom(CallId call, const Membership& membership) {
+std::optional<MissingRanks> LiveQueries::MissingFrom(CallId call, const Membership& membership) {
   const auto entry = calls_.find(call);
   if (entry == calls_.end()) return std::nullopt;
-  const NodeSet& nodes = entry->second.first->first;
+  const RankSet& ranks = entry->second.first->first;
   Query& query = entry->second.first->second;
   if (!query.missing) {
     query.missing.emplace(
-        nodes, [&](int node) { return IsLive(membership, node) && !query.asked.contains(node); });
+        ranks, [&](int rank) { return IsLive(membership, rank) && !query.asked.contains(rank); });
   }
   return query.missing->missing();
 }
 
 void LiveQueries::OnDeparture(const Membership::Departure& departure, Outbox& outbox) {
   std::vector<CallId> orphans;
-  for (const auto& [nodes, query] : table_) {
-    const auto asked = query.asked.find(departure.node);
+  for (const auto& [ranks, query] : table_) {
+    const auto asked = query.asked.find(departure.rank);
     if (asked != query.asked.end()) orphans.push_back(asked->second);
   }
   for (const CallId call : orphans) {
@@ -79,19 +79,19 @@ void LiveQueries::Review(const Membership& membership, Outbox& outbox) {
 
 void LiveQueries::AnswerIfComplete(Table::iterator query, const Membership& membership,
                                    Outbox& outbox) {
-  auto& [nodes, state] = *query;
+  auto& [ranks, state] = *query;
   if (std::exchange(state.counted_at, membership.version()) != membership.version()) {
     state.missing.reset();
     state.live = 0;
-    for (int i = 0; i < nodes.size(); ++i) state.live += IsLive(membership, nodes[i]) ? 1 : 0;
+    for (int i = 0; i < ranks.size(); ++i) state.live += IsLive(membership, ranks[i]) ? 1 : 0;
   }
   if (std::ssize(state.asked) < state.live) return;
 
-  auto live = std::make_shared<std::vector<NodeInfo>>();
-  for (const auto& [node, call] : state.asked) live->push_back(membership.node(node));
-  for (const auto& [node, call] : state.asked) {
+  auto live = std::make_shared<std::vector<RankInfo>>();
+  for (const auto& [rank, call] : state.asked) live->push_back(membership.rank(rank));
+  for (const auto& [rank, call] : state.asked) {
     calls_.erase(call);
-    outbox.Answer(call, Reply{.nodes = live});
+    outbox.Answer(call, Reply{.ranks = live});
   }
   table_.erase(query);
 }
@@ -105,9 +105,9 @@ void LiveQueries::Summarize(const Membership& membership, Summary& summary) cons
   if (table_.empty()) return;
   const auto& entry = *table_.begin();
   summary.waits.push_back(
-      absl::StrFormat("waiting for %s to ask who is live", entry.first.Describe([&](int node) {
-        return IsLive(membership, node) && !entry.second.asked.contains(node);
+      absl::StrFormat("waiting for %s to ask who is live", entry.first.Describe([&](int rank) {
+        return IsLive(membership, rank) && !entry.second.asked.contains(rank);
       })));
 }
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -13,16 +13,16 @@
 #include "protocol/store/outbox.h"
 #include "protocol/store/rank_set.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
-// Tells the live nodes of a set who they are, once all of them have asked.
+// Tells the live ranks of a set who they are, once all of them have asked.
 class LiveQueries {
  public:
-  // The caller is a connected node.
-  void Ask(CallId call, int node, LiveNodes request, const Membership& membership, Outbox& outbox);
+  // The caller is a connected rank.
+  void Ask(CallId call, int rank, LiveRanks request, const Membership& membership, Outbox& outbox);
   bool Abandon(CallId call);
   // Empty if the call is not waiting here.
-  std::optional<MissingNodes> MissingFrom(CallId call, const Membership& membership);
+  std::optional<MissingRanks> MissingFrom(CallId call, const Membership& membership);
   void OnDeparture(const Membership::Departure& departure, Outbox& outbox);
 
   // Call after each change of membership, and after its departures.
@@ -39,7 +39,7 @@ class LiveQueries {
     std::int64_t counted_at = -1;  // The membership's version when `live` was counted.
     std::optional<MissingTracker> missing;
   };
-  using Table = std::map<NodeSet, Query>;  // Its iterators last.
+  using Table = std::map<RankSet, Query>;  // Its iterators last.
 
   void AnswerIfComplete(Table::iterator query, const Membership& membership, Outbox& outbox);
 
@@ -47,4 +47,4 @@ class LiveQueries {
   absl::btree_map<CallId, std::pair<Table::iterator, int>> calls_;
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -17,14 +17,14 @@
 #include "protocol/store/outbox.h"
 #include "protocol/store/rank_set.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
-// Each node's life: registration, heartbeats, failure, replacement and shutdown.
+// Each rank's life: registration, heartbeats, failure, replacement and shutdown.
 class Membership {
  public:
-  // A process that has stopped being a connected node.
+  // A process that has stopped being a connected rank.
   struct Departure {
-    int node = 0;
+    int rank = 0;
     std::string reason;  // "rank 3 shut down"
   };
 
@@ -34,7 +34,7 @@ class Membership {
   absl::Status CheckNotReplaced(const Caller& caller) const;
   // Aborted: it has been given up on.
   absl::Status CheckNotFailed(const Caller& caller) const;
-  // Fails unless the caller is a connected node.
+  // Fails unless the caller is a connected rank.
   absl::Status CheckConnected(const Caller& caller) const;
 
   void Apply(absl::Time now, CallId call, const Caller& caller, const Register& request,
@@ -48,10 +48,10 @@ class Membership {
   void Apply(absl::Time now, CallId call, const Caller& caller, const Watch& request,
              Outbox& outbox);
   bool Abandon(CallId call);
-  std::optional<MissingNodes> MissingFrom(CallId call);  // Empty if the call is not waiting here.
+  std::optional<MissingRanks> MissingFrom(CallId call);  // Empty if the call is not waiting here.
   void Lost(absl::Time now, const Caller& caller, absl::Duration grace);
   // The processes of these ranks have come to the step loop, or to its end.
-  void NotePhase(int first, int ranks, Phase phase);
+  void NotePhase(int first, int size, Phase phase);
 
   void Expire(absl::Time now, Outbox& outbox);
   absl::Time next_deadline() const;
@@ -61,7 +61,7 @@ class Membership {
   // Answers the watchers if anything has changed, and returns who has departed since the last call.
   std::vector<Departure> Publish(Outbox& outbox);
 
-  // What outlives a restart. Restored nodes have a heartbeat timeout from
+  // What outlives a restart. Restored ranks have a heartbeat timeout from
   // `now` to come back.
   void Restore(absl::Time now, const Record& record);
   void Snapshot(Record& record) const;
@@ -71,23 +71,23 @@ class Membership {
   bool started() const { return started_; }
   int connected() const { return connected_; }
   int failed() const { return static_cast<int>(failed_.size()); }
-  int count() const { return static_cast<int>(nodes_.size()); }
-  const NodeInfo& node(int id) const { return nodes_[id].info; }
-  // Counts the restarts. A node's is the count with which its present process came.
+  int count() const { return static_cast<int>(ranks_.size()); }
+  const RankInfo& rank(int id) const { return ranks_[id].info; }
+  // Counts the restarts. A rank's is the count with which its present process came.
   std::uint64_t generation() const { return generation_; }
-  std::uint64_t generation(int id) const { return nodes_[id].generation; }
+  std::uint64_t generation(int id) const { return ranks_[id].generation; }
   Phase phase() const { return phase_; }
-  int stages_begun(int id) const { return nodes_[id].stages_begun; }  // By its present process.
-  // Why one of `nodes` can come to no barrier, unless a new process takes its place.
-  std::optional<std::string> WhyNotAll(const NodeSet& nodes) const;
+  int stages_begun(int id) const { return ranks_[id].stages_begun; }  // By its present process.
+  // Why one of `ranks` can come to no barrier, unless a new process takes its place.
+  std::optional<std::string> WhyNotAll(const RankSet& ranks) const;
   std::int64_t version() const { return version_; }
   void Summarize(Summary& summary) const;
 
  private:
-  // The calls that a node may have waiting, one of each.
+  // The calls that a rank may have waiting, one of each.
   using Slot = std::optional<CallId>;
-  struct Node {
-    NodeInfo info;
+  struct Rank {
+    RankInfo info;
     absl::Duration heartbeat_timeout;
     absl::Time deadline = absl::InfiniteFuture();
     bool lost = false;
@@ -98,34 +98,34 @@ class Membership {
     Slot shutdown;
   };
   struct Parked {
-    int node;
-    Slot Node::* slot;
+    int rank;
+    Slot Rank::* slot;
   };
 
   void Resize(int count);
-  absl::Status CheckId(int node) const;
+  absl::Status CheckId(int rank) const;
   absl::Status CheckCount(const Caller& caller, const Register& request);
-  void AwaitStart(absl::Time now, CallId call, Node& node, Outbox& outbox);
-  void Replace(Node& node, Incarnation incarnation, Outbox& outbox);
-  void Connect(absl::Time now, Node& node);
-  void Disconnect(Node& node, Outbox& outbox);
-  void Fail(Node& node, const absl::Status& error, Outbox& outbox);
+  void AwaitStart(absl::Time now, CallId call, Rank& rank, Outbox& outbox);
+  void Replace(Rank& rank, Incarnation incarnation, Outbox& outbox);
+  void Connect(absl::Time now, Rank& rank);
+  void Disconnect(Rank& rank, Outbox& outbox);
+  void Fail(Rank& rank, const absl::Status& error, Outbox& outbox);
   void Broadcast(const absl::Status& error, Outbox& outbox);
-  void SetState(Node& node, NodeState state);
-  void SetDeadline(Node& node, absl::Time deadline);
+  void SetState(Rank& rank, RankState state);
+  void SetDeadline(Rank& rank, absl::Time deadline);
 
-  void Park(CallId call, Node& node, Slot Node::* slot);
-  void Answer(Node& node, Slot Node::* slot, const absl::Status& status, Outbox& outbox);
-  void AnswerAll(Slot Node::* slot, const absl::Status& status, Outbox& outbox);
-  std::optional<MissingTracker>* TrackerOf(Slot Node::* slot);  // Null for a poll.
-  std::string Missing(Slot Node::* slot) const;
+  void Park(CallId call, Rank& rank, Slot Rank::* slot);
+  void Answer(Rank& rank, Slot Rank::* slot, const absl::Status& status, Outbox& outbox);
+  void AnswerAll(Slot Rank::* slot, const absl::Status& status, Outbox& outbox);
+  std::optional<MissingTracker>* TrackerOf(Slot Rank::* slot);  // Null for a poll.
+  std::string Missing(Slot Rank::* slot) const;
   void Fence(Incarnation incarnation);
-  static Record::Node RecordOf(const Node& node);
+  static Record::Rank RecordOf(const Rank& rank);
   void RecordChanges(Record& record);
-  Reply NodeList();
+  Reply RankList();
 
   Options options_;
-  std::vector<Node> nodes_;
+  std::vector<Rank> ranks_;
   absl::btree_map<CallId, Parked> parked_;
   absl::btree_set<std::pair<absl::Time, int>> deadlines_;
   absl::btree_set<int> failed_;
@@ -151,10 +151,10 @@ class Membership {
 
   std::int64_t version_ = 0;
   absl::btree_map<CallId, std::int64_t> watchers_;         // With the version that each has seen.
-  std::shared_ptr<const std::vector<NodeInfo>> snapshot_;  // Null after a change.
+  std::shared_ptr<const std::vector<RankInfo>> snapshot_;  // Null after a change.
   std::vector<Departure> departures_;
   absl::btree_set<int> changed_;  // Since the last Publish().
   absl::Status recorded_failure_;
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

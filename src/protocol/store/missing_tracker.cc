@@ -2,57 +2,57 @@
 
 #include <iterator>
 
-namespace muster::coordination {
+namespace muster::store {
 
-MissingTracker::MissingTracker(const NodeSet& nodes, absl::FunctionRef<bool(int)> is_missing) {
-  for (int i = 0; i < nodes.size(); ++i) {
-    if (is_missing(nodes[i])) unseen_.Insert(nodes[i]);
+MissingTracker::MissingTracker(const RankSet& ranks, absl::FunctionRef<bool(int)> is_missing) {
+  for (int i = 0; i < ranks.size(); ++i) {
+    if (is_missing(ranks[i])) unseen_.Insert(ranks[i]);
   }
 }
 
-void MissingTracker::Arrive(int node) {
-  unseen_.Erase(node);
-  withdrawn_.Erase(node);
+void MissingTracker::Arrive(int rank) {
+  unseen_.Erase(rank);
+  withdrawn_.Erase(rank);
 }
 
-void MissingTracker::Withdraw(int node) { withdrawn_.Insert(node); }
+void MissingTracker::Withdraw(int rank) { withdrawn_.Insert(rank); }
 
-MissingNodes MissingTracker::missing() const {
-  MissingNodes unseen = unseen_.First();
+MissingRanks MissingTracker::missing() const {
+  MissingRanks unseen = unseen_.First();
   if (unseen.count > 0) return unseen;
   return withdrawn_.First();
 }
 
-void MissingTracker::Ranges::Insert(int node) {
-  Erase(node);
+void MissingTracker::Ranges::Insert(int rank) {
+  Erase(rank);
   ++count_;
-  const auto above = last_by_first_.extract(node + 1);
-  const int last = above ? above.mapped() : node;
-  const auto next = last_by_first_.lower_bound(node);
-  if (next != last_by_first_.begin() && std::prev(next)->second == node - 1) {
+  const auto above = last_by_first_.extract(rank + 1);
+  const int last = above ? above.mapped() : rank;
+  const auto next = last_by_first_.lower_bound(rank);
+  if (next != last_by_first_.begin() && std::prev(next)->second == rank - 1) {
     std::prev(next)->second = last;
   } else {
-    last_by_first_[node] = last;
+    last_by_first_[rank] = last;
   }
 }
 
-void MissingTracker::Ranges::Erase(int node) {
-  const auto next = last_by_first_.upper_bound(node);
-  if (next == last_by_first_.begin() || std::prev(next)->second < node) return;
+void MissingTracker::Ranges::Erase(int rank) {
+  const auto next = last_by_first_.upper_bound(rank);
+  if (next == last_by_first_.begin() || std::prev(next)->second < rank) return;
   const int first = std::prev(next)->first;
   const int last = last_by_first_.extract(first).mapped();
-  if (first < node) last_by_first_[first] = node - 1;
-  if (node < last) last_by_first_[node + 1] = last;
+  if (first < rank) last_by_first_[first] = rank - 1;
+  if (rank < last) last_by_first_[rank + 1] = last;
   --count_;
 }
 
-MissingNodes MissingTracker::Ranges::First() const {
-  MissingNodes nodes = {.count = count_};
+MissingRanks MissingTracker::Ranges::First() const {
+  MissingRanks ranks = {.count = count_};
   for (const auto& [first, last] : last_by_first_) {
-    if (nodes.ranges.size() == MissingNodes::kMaxRanges) break;
-    nodes.ranges.emplace_back(first, last);
+    if (ranks.ranges.size() == MissingRanks::kMaxRanges) break;
+    ranks.ranges.emplace_back(first, last);
   }
-  return nodes;
+  return ranks;
 }
 
-}  // namespace muster::coordination
+}  // namespace muster::store

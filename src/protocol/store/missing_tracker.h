@@ -6,27 +6,27 @@
 #include "protocol/store/calls.h"
 #include "protocol/store/rank_set.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
 // Who is missing from one wait. A wait makes one when its first call is withdrawn, so that only
-// that call walks the nodes.
+// that call walks the ranks.
 class MissingTracker {
  public:
-  MissingTracker(const NodeSet& nodes, absl::FunctionRef<bool(int)> is_missing);
+  MissingTracker(const RankSet& ranks, absl::FunctionRef<bool(int)> is_missing);
 
-  void Arrive(int node);
-  void Withdraw(int node);
+  void Arrive(int rank);
+  void Withdraw(int rank);
 
   // Those that have not come. Those that came and gave up would hide them, and are named only when
   // there is nobody else.
-  MissingNodes missing() const;
+  MissingRanks missing() const;
 
  private:
   class Ranges {
    public:
-    void Insert(int node);
-    void Erase(int node);
-    MissingNodes First() const;
+    void Insert(int rank);
+    void Erase(int rank);
+    MissingRanks First() const;
 
    private:
     absl::btree_map<int, int> last_by_first_;
@@ -37,4 +37,4 @@ class MissingTracker {
   Ranges withdrawn_;
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

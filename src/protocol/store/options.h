@@ -10,7 +10,7 @@
 
 #include "base/ids.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
 inline constexpr std::size_t kMaxKeyBytes = std::size_t{64} << 10U;  // A barrier's id too.
 inline constexpr std::size_t kMaxValueBytes = std::size_t{256} << 20U;
@@ -18,8 +18,8 @@ inline constexpr std::size_t kMaxValueBytes = std::size_t{256} << 20U;
 inline constexpr std::size_t kMaxBatchBytes = kMaxValueBytes + (std::size_t{16} << 20U);
 
 struct Options {
-  int nodes = 0;  // Zero takes the count from the first node that gives one.
-  // A failure is then one node's and not the job's, and a new process may take its place.
+  int ranks = 0;  // Zero takes the count from the first rank that gives one.
+  // A failure is then one rank's and not the job's, and a new process may take its place.
   bool recoverable = false;
   absl::Duration registration_timeout = absl::Minutes(60);  // From the first registration.
   absl::Duration shutdown_timeout = absl::Minutes(5);       // From the first call.
@@ -30,7 +30,7 @@ struct Options {
 
 // How the service stands, for `muster status`.
 struct Summary {
-  int nodes = 0;
+  int ranks = 0;
   bool started = false;  // All have registered.
   int connected = 0;
   std::vector<ReplicaId> failed;
@@ -43,4 +43,4 @@ struct Summary {
   std::size_t barriers = 0;  // Open or remembered.
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

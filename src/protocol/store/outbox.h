@@ -9,7 +9,7 @@
 #include "protocol/store/calls.h"
 #include "protocol/store/record.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
 // What one event has led to. The machine's parts add to it, and its caller delivers it.
 struct Outbox {
@@ -21,4 +21,4 @@ struct Outbox {
   void Answer(CallId call, absl::Status status) { Answer(call, Reply{std::move(status)}); }
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

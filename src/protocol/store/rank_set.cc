@@ -5,25 +5,25 @@
 
 #include <absl/strings/str_format.h>
 
-namespace muster::coordination {
+namespace muster::store {
 
-absl::StatusOr<NodeSet> NodeSet::Of(std::vector<int> nodes, int count) {
-  if (nodes.empty()) return All(count);
-  std::ranges::sort(nodes);
-  if (nodes.front() < 0 || nodes.back() >= count) {
+absl::StatusOr<RankSet> RankSet::Of(std::vector<int> ranks, int count) {
+  if (ranks.empty()) return All(count);
+  std::ranges::sort(ranks);
+  if (ranks.front() < 0 || ranks.back() >= count) {
     return absl::InvalidArgumentError(
         absl::StrFormat("there is no rank %d in a job of %d",
-                        nodes.front() < 0 ? nodes.front() : nodes.back(), count));
+                        ranks.front() < 0 ? ranks.front() : ranks.back(), count));
   }
-  if (const auto twice = std::ranges::adjacent_find(nodes); twice != nodes.end()) {
+  if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
     return absl::InvalidArgumentError(absl::StrFormat("rank %d is named twice", *twice));
   }
-  const auto size = static_cast<int>(nodes.size());
-  return size == count ? All(count) : NodeSet(std::move(nodes), size);
+  const auto size = static_cast<int>(ranks.size());
+  return size == count ? All(count) : RankSet(std::move(ranks), size);
 }
 
-bool NodeSet::contains(int node) const {
-  return listed_.empty() ? node >= 0 && node < size_ : std::ranges::binary_search(listed_, node);
+bool RankSet::contains(int rank) const {
+  return listed_.empty() ? rank >= 0 && rank < size_ : std::ranges::binary_search(listed_, rank);
 }
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -7,23 +7,23 @@
 
 #include "base/text.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
-// Some or all of a job's nodes. All of them take no memory.
-class NodeSet {
+// Some or all of a job's ranks. All of them take no memory.
+class RankSet {
  public:
-  static NodeSet All(int count) { return {{}, count}; }
+  static RankSet All(int count) { return {{}, count}; }
 
-  // An empty list means all. InvalidArgument: a node is out of range, or is named twice.
-  static absl::StatusOr<NodeSet> Of(std::vector<int> nodes, int count);
+  // An empty list means all. InvalidArgument: a rank is out of range, or is named twice.
+  static absl::StatusOr<RankSet> Of(std::vector<int> ranks, int count);
 
   int size() const { return size_; }
   int operator[](int index) const { return listed_.empty() ? index : listed_[index]; }
-  bool contains(int node) const;
+  bool contains(int rank) const;
   const std::vector<int>& listed() const { return listed_; }  // As Of() takes them.
   std::size_t bytes() const { return listed_.size() * sizeof(int); }
 
-  // "ranks 1, 3", of the nodes that `wanted` picks.
+  // "ranks 1, 3", of the ranks that `wanted` picks.
   template <typename Predicate>
   std::string Describe(const Predicate& wanted) const {
     std::vector<ReplicaId> ranks;
@@ -33,16 +33,16 @@ class NodeSet {
     return HumanRanks(ranks);
   }
   std::string Describe() const {
-    return Describe([](int /*node*/) { return true; });
+    return Describe([](int /*rank*/) { return true; });
   }
 
-  auto operator<=>(const NodeSet&) const = default;
+  auto operator<=>(const RankSet&) const = default;
 
  private:
-  NodeSet(std::vector<int> listed, int size) : listed_(std::move(listed)), size_(size) {}
+  RankSet(std::vector<int> listed, int size) : listed_(std::move(listed)), size_(size) {}
 
   std::vector<int> listed_;  // Ascending; empty for all.
   int size_;
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -10,11 +10,11 @@
 #include "base/limits.h"
 #include "base/status.h"
 
-namespace muster::coordination {
+namespace muster::store {
 namespace {
 
 // While heartbeats are due the machine wakes this often, so that it can tell a pause of its own.
-constexpr absl::Duration kPulse = absl::Milliseconds(250);
+constexpr absl::Duration kHeartbeat = absl::Milliseconds(250);
 
 template <typename T, typename... Kinds>
 constexpr bool kIsOneOf = (std::is_same_v<T, Kinds> || ...);
@@ -22,9 +22,9 @@ constexpr bool kIsOneOf = (std::is_same_v<T, Kinds> || ...);
 }  // namespace
 
 absl::Status Options::Validate() const {
-  if (nodes < 0 || nodes > kMaxRanks) {
+  if (ranks < 0 || ranks > kMaxRanks) {
     return absl::InvalidArgumentError(
-        absl::StrFormat("the number of nodes is %d; it must be from 1 to %d", nodes, kMaxRanks));
+        absl::StrFormat("the number of ranks is %d; it must be from 1 to %d", ranks, kMaxRanks));
   }
   if (registration_timeout <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("the registration timeout must be above zero");
@@ -35,26 +35,26 @@ absl::Status Options::Validate() const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<CoordinationMachine> CoordinationMachine::Create(const Options& options) {
+absl::StatusOr<StoreMachine> StoreMachine::Create(const Options& options) {
   MUSTER_RETURN_IF_ERROR(options.Validate());
-  return CoordinationMachine(options);
+  return StoreMachine(options);
 }
 
-CoordinationMachine::CoordinationMachine(const Options& options)
+StoreMachine::StoreMachine(const Options& options)
     : membership_(options),
       store_(options.max_store_bytes),
       barriers_(options.recoverable),
       recoverable_(options.recoverable) {}
 
-Outbox CoordinationMachine::Call(absl::Time now, CallId call, const Caller& caller, Request request,
-                                 const Ticket& ticket) {
+Outbox StoreMachine::Call(absl::Time now, CallId call, const Caller& caller, Request request,
+                          const RequestId& request_id) {
   ForgiveOwnPause(now);
   ++pending_;
   Outbox outbox;
-  if (deserted_) NoteCaller(caller, request, outbox);
-  const bool may_block = recoverable_ && IsOneOf<Get, LiveNodes>(request);
-  Dispatch(now, call, caller, std::move(request), ticket, outbox);
-  if (may_block && outbox.replies.empty()) barriers_.NoteBlocked(call, caller.node);
+  if (awaits_return_) NoteCaller(caller, request, outbox);
+  const bool may_block = recoverable_ && IsOneOf<Get, LiveRanks>(request);
+  Dispatch(now, call, caller, std::move(request), request_id, outbox);
+  if (may_block && outbox.replies.empty()) barriers_.NoteBlocked(call, caller.rank);
   // The limit is on waiting, so that the call that would end the waits still gets through.
   if (pending_ - outbox.replies.size() > kMaxPendingCalls && Abandon(call)) {
     ++pending_;
@@ -66,10 +66,10 @@ Outbox CoordinationMachine::Call(absl::Time now, CallId call, const Caller& call
 
 // A job that is not recoverable makes way for a new one once its restored processes have gone.
 // Until then a newcomer is refused, as it would have been before the restart.
-void CoordinationMachine::NoteCaller(const Caller& caller, const Request& request, Outbox& outbox) {
-  const bool has_place = caller.node >= 0 && caller.node < membership_.count();
-  if (has_place && membership_.node(caller.node).incarnation == caller.incarnation) {
-    deserted_ = false;
+void StoreMachine::NoteCaller(const Caller& caller, const Request& request, Outbox& outbox) {
+  const bool has_place = caller.rank >= 0 && caller.rank < membership_.count();
+  if (has_place && membership_.rank(caller.rank).incarnation == caller.incarnation) {
+    awaits_return_ = false;
     return;
   }
   const auto* registration = std::get_if<Register>(&request);
@@ -80,65 +80,65 @@ void CoordinationMachine::NoteCaller(const Caller& caller, const Request& reques
   }
 }
 
-void CoordinationMachine::ForgetJob(bool keys_too, Outbox& outbox) {
+void StoreMachine::ForgetJob(bool keys_too, Outbox& outbox) {
   const absl::Status why = absl::AbortedError("the job has been started again");
   barriers_.Reset(why, outbox);
   live_queries_.Reset(why, outbox);
   membership_.Reset(why, outbox);
-  receipts_ = {};
-  deserted_ = false;
+  dedup_ = {};
+  awaits_return_ = false;
   outbox.record.afresh = true;
   if (keys_too) store_.Apply(Delete{}, outbox);
 }
 
-Outbox CoordinationMachine::Reset(absl::Time now) {
+Outbox StoreMachine::Reset(absl::Time now) {
   Outbox outbox;
   ForgetJob(/*keys_too=*/true, outbox);
   return Settle(now, std::move(outbox));
 }
 
-void CoordinationMachine::Restore(absl::Time now, const Record& record) {
+void StoreMachine::Restore(absl::Time now, const Record& record) {
   if (Outbox unsent; record.afresh) ForgetJob(/*keys_too=*/false, unsent);
   membership_.Restore(now, record);
   store_.Restore(record);
-  for (const Record::Receipt& receipt : record.receipts) receipts_.Add(receipt);
+  for (const Record::Receipt& receipt : record.receipts) dedup_.Add(receipt);
   if (!membership_.started()) return;
   barriers_.Restore(record, membership_.count());
-  deserted_ = true;
+  awaits_return_ = true;
 }
 
-std::vector<Record> CoordinationMachine::Snapshot() const {
+std::vector<Record> StoreMachine::Snapshot() const {
   std::vector<Record> records(1);
   membership_.Snapshot(records.front());
   barriers_.Snapshot(records.front());
-  receipts_.Snapshot(records.front());
+  dedup_.Snapshot(records.front());
   store_.Snapshot(records);
   return records;
 }
 
 template <typename Kind>
-Reply CoordinationMachine::Write(const Caller& caller, const Ticket& ticket, const Kind& write,
-                                 Outbox& outbox) {
+Reply StoreMachine::Write(const Caller& caller, const RequestId& request_id, const Kind& write,
+                          Outbox& outbox) {
   Reply reply = store_.Apply(write, outbox);
   // One that changed nothing may as well be tried again.
-  if (ticket.number != 0 && !outbox.record.empty() && membership_.CheckConnected(caller).ok()) {
-    receipts_.Add(
-        outbox.record.receipts.emplace_back(Record::Receipt{caller, ticket, reply.number}));
+  if (request_id.number != 0 && !outbox.record.empty() && membership_.CheckConnected(caller).ok()) {
+    dedup_.Add(
+        outbox.record.receipts.emplace_back(Record::Receipt{caller, request_id, reply.number}));
   }
   return reply;
 }
 
-void CoordinationMachine::Dispatch(absl::Time now, CallId call, const Caller& caller,
-                                   Request request, const Ticket& ticket, Outbox& outbox) {
-  if (std::optional<Reply> earlier = receipts_.Find(caller, ticket, request)) {
+void StoreMachine::Dispatch(absl::Time now, CallId call, const Caller& caller, Request request,
+                            const RequestId& request_id, Outbox& outbox) {
+  if (std::optional<Reply> earlier = dedup_.Find(caller, request_id, request)) {
     return outbox.Answer(call, *std::move(earlier));
   }
   absl::Status error;
   if (!std::holds_alternative<Register>(request)) error = membership_.CheckNotReplaced(caller);
-  if (IsOneOf<Barrier, CancelBarrier, LiveNodes>(request)) {
+  if (IsOneOf<Barrier, CancelBarrier, LiveRanks>(request)) {
     error.Update(membership_.CheckConnected(caller));
   }
-  // Survivors may have taken over the keys of a node that was only stopped.
+  // Survivors may have taken over the keys of a rank that was only stopped.
   if (IsWrite(request)) {
     error.Update(membership_.CheckNotFailed(caller));
   }
@@ -152,18 +152,18 @@ void CoordinationMachine::Dispatch(absl::Time now, CallId call, const Caller& ca
   std::visit(
       [&]<typename Kind>(Kind& content) {
         if constexpr (kIsOneOf<Kind, Set, Add, CompareAndSet, Delete>) {
-          outbox.Answer(call, Write(caller, ticket, content, outbox));
+          outbox.Answer(call, Write(caller, request_id, content, outbox));
         } else if constexpr (kIsOneOf<Kind, List>) {
           outbox.Answer(call, store_.Apply(content, outbox));
         } else if constexpr (kIsOneOf<Kind, Get>) {
           store_.Await(now, call, std::move(content), outbox);
         } else if constexpr (kIsOneOf<Kind, Barrier>) {
-          barriers_.Arrive(now, call, caller.node, content, membership_, outbox);
+          barriers_.Arrive(now, call, caller.rank, content, membership_, outbox);
         } else if constexpr (kIsOneOf<Kind, CancelBarrier>) {
-          outbox.Answer(call, barriers_.Cancel(caller.node, content, outbox));
-        } else if constexpr (kIsOneOf<Kind, LiveNodes>) {
-          if (ticket.number != 0) ticketed_[call] = {caller, ticket};
-          live_queries_.Ask(call, caller.node, std::move(content), membership_, outbox);
+          outbox.Answer(call, barriers_.Cancel(caller.rank, content, outbox));
+        } else if constexpr (kIsOneOf<Kind, LiveRanks>) {
+          if (request_id.number != 0) with_request_id_[call] = {caller, request_id};
+          live_queries_.Ask(call, caller.rank, std::move(content), membership_, outbox);
         } else {
           membership_.Apply(now, call, caller, content, outbox);
         }
@@ -171,45 +171,45 @@ void CoordinationMachine::Dispatch(absl::Time now, CallId call, const Caller& ca
       request);
 }
 
-Outbox CoordinationMachine::Lost(absl::Time now, const Caller& caller, absl::Duration grace) {
+Outbox StoreMachine::Lost(absl::Time now, const Caller& caller, absl::Duration grace) {
   ForgiveOwnPause(now);
   membership_.Lost(now, caller, grace);
   return Settle(now, {});
 }
 
-Outbox CoordinationMachine::NotePhase(absl::Time now, int first, int ranks, Phase phase) {
+Outbox StoreMachine::NotePhase(absl::Time now, int first, int size, Phase phase) {
   ForgiveOwnPause(now);
-  membership_.NotePhase(first, ranks, phase);
+  membership_.NotePhase(first, size, phase);
   return Settle(now, {});
 }
 
-Outbox CoordinationMachine::Tick(absl::Time now) {
+Outbox StoreMachine::Tick(absl::Time now) {
   ForgiveOwnPause(now);
   return Settle(now, {});
 }
 
-bool CoordinationMachine::Abandon(CallId call) {
+bool StoreMachine::Abandon(CallId call) {
   barriers_.NoteUnblocked(call);
   const bool found = store_.Abandon(call) || barriers_.Abandon(call) ||
                      live_queries_.Abandon(call) || membership_.Abandon(call);
-  ticketed_.erase(call);
+  with_request_id_.erase(call);
   pending_ -= found ? 1 : 0;
   return found;
 }
 
-std::optional<MissingNodes> CoordinationMachine::Withdraw(CallId call) {
-  std::optional<MissingNodes> missing = barriers_.MissingFrom(call);
+std::optional<MissingRanks> StoreMachine::Withdraw(CallId call) {
+  std::optional<MissingRanks> missing = barriers_.MissingFrom(call);
   if (!missing) missing = live_queries_.MissingFrom(call, membership_);
   if (!missing) missing = membership_.MissingFrom(call);
   if (!Abandon(call)) return std::nullopt;
-  return missing.value_or(MissingNodes{});
+  return missing.value_or(MissingRanks{});
 }
 
-void CoordinationMachine::ForgiveOwnPause(absl::Time now) {
-  if (now - wake_at_ > kPulse) membership_.PostponeHeartbeats(now - wake_at_ + kPulse);
+void StoreMachine::ForgiveOwnPause(absl::Time now) {
+  if (now - wake_at_ > kHeartbeat) membership_.PostponeHeartbeats(now - wake_at_ + kHeartbeat);
 }
 
-Outbox CoordinationMachine::Settle(absl::Time now, Outbox outbox) {
+Outbox StoreMachine::Settle(absl::Time now, Outbox outbox) {
   membership_.Expire(now, outbox);
   for (const Membership::Departure& departure : membership_.Publish(outbox)) {
     barriers_.OnDeparture(departure, outbox);
@@ -222,26 +222,26 @@ Outbox CoordinationMachine::Settle(absl::Time now, Outbox outbox) {
   store_.Expire(now, outbox);
   for (const auto& [call, reply] : outbox.replies) barriers_.NoteUnblocked(call);
   barriers_.ReviewHeld(now, membership_, outbox);
-  if (!ticketed_.empty()) RecordAnswers(outbox);
+  if (!with_request_id_.empty()) RecordAnswers(outbox);
 
   absl::Time members_due = membership_.next_deadline();
-  if (members_due != absl::InfiniteFuture()) members_due = std::min(members_due, now + kPulse);
+  if (members_due != absl::InfiniteFuture()) members_due = std::min(members_due, now + kHeartbeat);
   wake_at_ = std::min({members_due, barriers_.next_deadline(), store_.next_deadline()});
   pending_ -= outbox.replies.size();
   return outbox;
 }
 
-// A node that asked again would wait for the others, which have had their answer and gone on.
-void CoordinationMachine::RecordAnswers(Outbox& outbox) {
+// A rank that asked again would wait for the others, which have had their answer and gone on.
+void StoreMachine::RecordAnswers(Outbox& outbox) {
   for (const auto& [call, reply] : outbox.replies) {
-    auto receipt = ticketed_.extract(call);
-    if (!receipt || !reply.nodes) continue;
-    receipt.mapped().nodes = reply.nodes;
-    receipts_.Add(outbox.record.receipts.emplace_back(std::move(receipt.mapped())));
+    auto receipt = with_request_id_.extract(call);
+    if (!receipt || !reply.ranks) continue;
+    receipt.mapped().ranks = reply.ranks;
+    dedup_.Add(outbox.record.receipts.emplace_back(std::move(receipt.mapped())));
   }
 }
 
-Summary CoordinationMachine::summary() const {
+Summary StoreMachine::summary() const {
   Summary summary = {
       .keys = store_.keys(), .store_bytes = store_.bytes(), .pending_calls = pending_};
   membership_.Summarize(summary);
@@ -250,4 +250,4 @@ Summary CoordinationMachine::summary() const {
   return summary;
 }
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -18,27 +18,27 @@
 #include "protocol/store/options.h"
 #include "protocol/store/outbox.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
-// Nodes, store and barriers. It has no socket, thread or clock, so equal inputs give equal replies.
+// Ranks, store and barriers. It has no socket, thread or clock, so equal inputs give equal replies.
 // Each call gets one reply, at once or later, unless it is abandoned. Not thread-safe. `now` must
 // never decrease.
-class CoordinationMachine {
+class StoreMachine {
  public:
   static constexpr std::size_t kMaxPendingCalls = std::size_t{1} << 22U;
 
-  static absl::StatusOr<CoordinationMachine> Create(const Options& options);
+  static absl::StatusOr<StoreMachine> Create(const Options& options);
 
   // `call` must not have been used before.
   [[nodiscard]] Outbox Call(absl::Time now, CallId call, const Caller& caller, Request request,
-                            const Ticket& ticket = {});
+                            const RequestId& request_id = {});
   [[nodiscard]] Outbox Lost(absl::Time now, const Caller& caller, absl::Duration grace);
   // As in Membership. It tells a barrier of the set-up from one that may come again.
-  [[nodiscard]] Outbox NotePhase(absl::Time now, int first, int ranks, Phase phase);
+  [[nodiscard]] Outbox NotePhase(absl::Time now, int first, int size, Phase phase);
   [[nodiscard]] Outbox Tick(absl::Time now);
   bool Abandon(CallId call);
   // The same, and says whom the call was waiting for. Empty if it was not waiting.
-  std::optional<MissingNodes> Withdraw(CallId call);
+  std::optional<MissingRanks> Withdraw(CallId call);
 
   // Forgets the job and its keys, and fences its processes, for a new set of them.
   [[nodiscard]] Outbox Reset(absl::Time now);
@@ -51,15 +51,15 @@ class CoordinationMachine {
   Summary summary() const;
 
  private:
-  explicit CoordinationMachine(const Options& options);
+  explicit StoreMachine(const Options& options);
 
   void ForgiveOwnPause(absl::Time now);
   void Dispatch(absl::Time now, CallId call, const Caller& caller, Request request,
-                const Ticket& ticket, Outbox& outbox);
+                const RequestId& request_id, Outbox& outbox);
   void NoteCaller(const Caller& caller, const Request& request, Outbox& outbox);
   void ForgetJob(bool keys_too, Outbox& outbox);
   template <typename Kind>
-  Reply Write(const Caller& caller, const Ticket& ticket, const Kind& write, Outbox& outbox);
+  Reply Write(const Caller& caller, const RequestId& request_id, const Kind& write, Outbox& outbox);
   Outbox Settle(absl::Time now, Outbox outbox);
   void RecordAnswers(Outbox& outbox);
 
@@ -67,13 +67,14 @@ class CoordinationMachine {
   KeyValueStore store_;
   Barriers barriers_;
   LiveQueries live_queries_;
-  Receipts receipts_;
-  absl::btree_map<CallId, Record::Receipt> ticketed_;  // The waiting LiveNodes that have a ticket.
+  DedupTable dedup_;
+  absl::btree_map<CallId, Record::Receipt>
+      with_request_id_;  // The waiting LiveRanks that have a request id.
   bool recoverable_;
-  bool deserted_ = false;  // The job was restored, and none of its processes has come back.
+  bool awaits_return_ = false;  // The job was restored, and none of its processes has come back.
   std::int64_t reviewed_version_ = 0;
   std::size_t pending_ = 0;
   absl::Time wake_at_ = absl::InfiniteFuture();
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -17,7 +17,6 @@
 namespace muster {
 namespace {
 
-namespace co = coordination;
 using Options = CoordinationClient::Options;
 
 absl::Status Validate(const Options& options) {
@@ -59,14 +58,14 @@ absl::StatusOr<std::vector<HostPort>> ParseAddresses(const Options& options) {
   return addresses;
 }
 
-NodeLink::Options LinkOptions(const Options& options, const std::vector<HostPort>& addresses) {
+StoreLink::Options LinkOptions(const Options& options, const std::vector<HostPort>& addresses) {
   const absl::Duration timeout = options.heartbeat_interval
                                      ? *options.heartbeat_interval * options.max_missed_heartbeats
                                      : options.heartbeat_timeout;
   return {.addresses = addresses,
           .elected = addresses.size() > 1 + options.other_addresses.size(),
           .stream = {kSessionMethod, options.token, options.compression},
-          .node = options.node_id,
+          .rank = options.node_id,
           .one_attempt = options.init_timeout == absl::ZeroDuration(),
           .poll_for_errors = options.poll_for_errors,
           .rpc_timeout = options.rpc_timeout,
@@ -77,7 +76,7 @@ NodeLink::Options LinkOptions(const Options& options, const std::vector<HostPort
           .service_name = options.service_name};
 }
 
-absl::Status StatusOf(const absl::StatusOr<co::Reply>& reply) {
+absl::Status StatusOf(const absl::StatusOr<store::Reply>& reply) {
   return reply.ok() ? reply->status : reply.status();
 }
 
@@ -95,7 +94,7 @@ absl::StatusOr<std::shared_ptr<CoordinationChannel>> CoordinationChannel::Create
 CoordinationChannel::CoordinationChannel(Options options, std::vector<HostPort> addresses)
     : options_(std::move(options)), addresses_(std::move(addresses)) {}
 
-absl::StatusOr<std::shared_ptr<NodeLink>> CoordinationChannel::CurrentLink() const {
+absl::StatusOr<std::shared_ptr<StoreLink>> CoordinationChannel::CurrentLink() const {
   const std::lock_guard lock(mutex_);
   if (link_) return link_;
   return absl::FailedPreconditionError("the client is not connected; call Connect() first");
@@ -104,8 +103,8 @@ absl::StatusOr<std::shared_ptr<NodeLink>> CoordinationChannel::CurrentLink() con
 absl::Status CoordinationChannel::Connect() {
   const std::lock_guard lifecycle(lifecycle_mutex_);
   if (CurrentLink().ok()) return absl::FailedPreconditionError("the client has connected before");
-  const auto link = std::make_shared<NodeLink>(LinkOptions(options_, addresses_));
-  const auto publish = [this](std::shared_ptr<NodeLink> value) {
+  const auto link = std::make_shared<StoreLink>(LinkOptions(options_, addresses_));
+  const auto publish = [this](std::shared_ptr<StoreLink> value) {
     const std::lock_guard lock(mutex_);
     link_ = std::move(value);
   };
@@ -114,8 +113,8 @@ absl::Status CoordinationChannel::Connect() {
   const absl::Duration timeout = options_.init_timeout == absl::ZeroDuration()
                                      ? absl::InfiniteDuration()
                                      : options_.init_timeout;
-  absl::Status status = StatusOf(link->Call(co::Register{.nodes = options_.node_count},
-                                            NodeLink::Wait{timeout, "to connect"}));
+  absl::Status status = StatusOf(link->Call(store::Register{.ranks = options_.node_count},
+                                            StoreLink::Wait{timeout, "to connect"}));
   if (!status.ok()) {
     publish(nullptr);
     link->Close();
@@ -124,25 +123,25 @@ absl::Status CoordinationChannel::Connect() {
 }
 
 absl::Status CoordinationChannel::Shutdown() {
-  MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<NodeLink> link, CurrentLink());
+  MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<StoreLink> link, CurrentLink());
   const std::lock_guard lifecycle(lifecycle_mutex_);
   if (!shutdown_) {
     shutdown_ = StatusOf(
-        link->Call(co::Shutdown{}, NodeLink::Wait{options_.shutdown_timeout, "to shut down"}));
+        link->Call(store::Shutdown{}, StoreLink::Wait{options_.shutdown_timeout, "to shut down"}));
     link->Close();
   }
   return *shutdown_;
 }
 
 void CoordinationChannel::Disconnect() {
-  const absl::StatusOr<std::shared_ptr<NodeLink>> link = CurrentLink();
+  const absl::StatusOr<std::shared_ptr<StoreLink>> link = CurrentLink();
   if (!link.ok()) return;
   hung_up_ = true;
   (*link)->Close();
 }
 
 void CoordinationChannel::Close() {
-  const absl::StatusOr<std::shared_ptr<NodeLink>> connected = CurrentLink();
+  const absl::StatusOr<std::shared_ptr<StoreLink>> connected = CurrentLink();
   if (!connected.ok()) return;
   std::unique_lock lifecycle(lifecycle_mutex_);
   const bool shuts_down =
@@ -156,27 +155,27 @@ void CoordinationChannel::Close() {
   (*connected)->AwaitCallback();
 }
 
-absl::StatusOr<co::Reply> CoordinationChannel::Call(co::Request request,
-                                                    const std::optional<NodeLink::Wait>& wait) {
-  MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<NodeLink> link, CurrentLink());
-  absl::StatusOr<co::Reply> reply = link->Call(std::move(request), wait);
+absl::StatusOr<store::Reply> CoordinationChannel::Call(store::Request request,
+                                                       const std::optional<StoreLink::Wait>& wait) {
+  MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<StoreLink> link, CurrentLink());
+  absl::StatusOr<store::Reply> reply = link->Call(std::move(request), wait);
   MUSTER_RETURN_IF_ERROR(StatusOf(reply));
   return reply;
 }
 
 absl::Status CoordinationChannel::Barrier(const std::string& name, absl::Duration timeout,
-                                          const std::vector<int>& nodes) {
-  MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<NodeLink> link, CurrentLink());
+                                          const std::vector<int>& ranks) {
+  MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<StoreLink> link, CurrentLink());
   const std::string title = "barrier " + Quoted(name);
   std::unique_lock lock(mutex_);
   Rounds& rounds = barriers_[name];
   if (std::exchange(rounds.waiting, true)) {
     return absl::FailedPreconditionError("another thread of this process is at " + title);
   }
-  co::Barrier request = {name, rounds.next, timeout, nodes, /*replay=*/true};
+  store::Barrier request = {name, rounds.next, timeout, ranks, /*replay=*/true};
   lock.unlock();
-  const absl::StatusOr<co::Reply> reply =
-      link->Call(std::move(request), NodeLink::Wait{timeout, "to reach " + title});
+  const absl::StatusOr<store::Reply> reply =
+      link->Call(std::move(request), StoreLink::Wait{timeout, "to reach " + title});
   lock.lock();
   rounds.waiting = false;
   // A call that was withdrawn or turned away has not used its round.
@@ -187,12 +186,12 @@ absl::Status CoordinationChannel::Barrier(const std::string& name, absl::Duratio
 }
 
 absl::Status CoordinationChannel::health() const {
-  const absl::StatusOr<std::shared_ptr<NodeLink>> connected = CurrentLink();
+  const absl::StatusOr<std::shared_ptr<StoreLink>> connected = CurrentLink();
   return connected.ok() ? (*connected)->health() : absl::OkStatus();
 }
 
 std::optional<SocketAddress> CoordinationChannel::service() const {
-  const absl::StatusOr<std::shared_ptr<NodeLink>> connected = CurrentLink();
+  const absl::StatusOr<std::shared_ptr<StoreLink>> connected = CurrentLink();
   return connected.ok() ? (*connected)->service() : std::nullopt;
 }
 

@@ -30,11 +30,11 @@ class CoordinationChannel {
   void Close();  // The client is being destroyed.
 
   // The reply's status is OK.
-  absl::StatusOr<coordination::Reply> Call(
-      coordination::Request request, const std::optional<NodeLink::Wait>& wait = std::nullopt);
+  absl::StatusOr<store::Reply> Call(store::Request request,
+                                    const std::optional<StoreLink::Wait>& wait = std::nullopt);
 
   absl::Status Barrier(const std::string& name, absl::Duration timeout,
-                       const std::vector<int>& nodes);
+                       const std::vector<int>& ranks);
 
   absl::Status health() const;
   std::optional<SocketAddress> service() const;
@@ -46,7 +46,7 @@ class CoordinationChannel {
   };
 
   CoordinationChannel(CoordinationClient::Options options, std::vector<HostPort> addresses);
-  absl::StatusOr<std::shared_ptr<NodeLink>> CurrentLink() const;
+  absl::StatusOr<std::shared_ptr<StoreLink>> CurrentLink() const;
 
   const CoordinationClient::Options options_;
   const std::vector<HostPort> addresses_;
@@ -56,7 +56,7 @@ class CoordinationChannel {
   std::optional<absl::Status> shutdown_;
 
   mutable std::mutex mutex_;
-  std::shared_ptr<NodeLink> link_;  // From the start of Connect(), unless that fails.
+  std::shared_ptr<StoreLink> link_;  // From the start of Connect(), unless that fails.
   std::unordered_map<std::string, Rounds> barriers_;
 };
 

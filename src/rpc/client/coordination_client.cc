@@ -69,10 +69,10 @@ Store CoordinationClient::store() const { return {channel_, ""}; }
 absl::Status CoordinationClient::Barrier(const std::string& name, absl::Duration timeout,
                                          const std::vector<int>& nodes) const {
   MUSTER_RETURN_IF_ERROR(CheckNodes(nodes));
-  if (name.size() > coordination::kMaxKeyBytes) {
+  if (name.size() > store::kMaxKeyBytes) {
     return absl::ResourceExhaustedError(absl::StrCat("the name of barrier ", Quoted(name),
                                                      " is over the limit of ",
-                                                     HumanBytes(coordination::kMaxKeyBytes)));
+                                                     HumanBytes(store::kMaxKeyBytes)));
   }
   return channel_->Barrier(name, std::max(timeout, absl::ZeroDuration()), nodes);
 }
@@ -80,13 +80,12 @@ absl::Status CoordinationClient::Barrier(const std::string& name, absl::Duration
 absl::StatusOr<std::vector<CoordinationClient::Node>> CoordinationClient::LiveNodes(
     absl::Duration timeout, const std::vector<int>& nodes) const {
   MUSTER_RETURN_IF_ERROR(CheckNodes(nodes));
-  const NodeLink::Wait wait = {std::max(timeout, absl::ZeroDuration()), "to ask who is live"};
-  MUSTER_ASSIGN_OR_RETURN(const coordination::Reply reply,
-                          channel_->Call(coordination::LiveNodes{nodes}, wait));
+  const StoreLink::Wait wait = {std::max(timeout, absl::ZeroDuration()), "to ask who is live"};
+  MUSTER_ASSIGN_OR_RETURN(const store::Reply reply, channel_->Call(store::LiveRanks{nodes}, wait));
   std::vector<Node> live;
-  if (!reply.nodes) return live;
-  for (const coordination::NodeInfo& node : *reply.nodes) {
-    live.push_back({node.node, Raw(node.incarnation)});
+  if (!reply.ranks) return live;
+  for (const store::RankInfo& info : *reply.ranks) {
+    live.push_back({info.rank, Raw(info.incarnation)});
   }
   return live;
 }

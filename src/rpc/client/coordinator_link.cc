@@ -15,7 +15,7 @@ absl::StatusOr<bool> CoordinatorLink::Handler::OnBytes(const std::string& bytes)
   if (!wire.ParseFromString(bytes)) return absl::InternalError("it is malformed");
   MUSTER_ASSIGN_OR_RETURN(const std::optional<CoordinatorMessage> message, Decode(wire));
   if (message) OnMessage(*message);
-  return wire.has_welcome();
+  return wire.has_register_response();
 }
 
 CoordinatorLink::CoordinatorLink(std::vector<HostPort> coordinators, const std::string& token,

@@ -10,15 +10,15 @@
 
 namespace muster {
 
-LeaderSearch::LeaderSearch(const std::vector<HostPort>& coordinators, const std::string& token,
-                           Inquiry inquiry)
-    : inquiry_(inquiry), link_(coordinators, token, *this) {
+FirstShardLookup::FirstShardLookup(const std::vector<HostPort>& coordinators,
+                                   const std::string& token, LookupRequest lookup)
+    : lookup_(lookup), link_(coordinators, token, *this) {
   link_.Start();
 }
 
-LeaderSearch::~LeaderSearch() { link_.Stop(); }
+FirstShardLookup::~FirstShardLookup() { link_.Stop(); }
 
-absl::StatusOr<LeaderSearch::Finding> LeaderSearch::Next(absl::Time deadline) {
+absl::StatusOr<FirstShardLookup::Result> FirstShardLookup::Next(absl::Time deadline) {
   std::unique_lock lock(mutex_);
   while (!fresh_ && refusal_.ok()) {
     if (MonotonicNow() >= deadline) {
@@ -31,23 +31,23 @@ absl::StatusOr<LeaderSearch::Finding> LeaderSearch::Next(absl::Time deadline) {
   MUSTER_RETURN_IF_ERROR(refusal_);
   fresh_ = false;
   MUSTER_ASSIGN_OR_RETURN(outdated_, Cancellation::Create());
-  return Finding{*leader_, *coordinator_, outdated_};
+  return Result{*first_shard_, *coordinator_, outdated_};
 }
 
-void LeaderSearch::OnConnected(const SocketAddress& coordinator) {
+void FirstShardLookup::OnConnected(const SocketAddress& coordinator) {
   {
     const std::lock_guard lock(mutex_);
     coordinator_ = coordinator;
     outage_ = absl::OkStatus();
   }
-  link_.Send(inquiry_);
+  link_.Send(lookup_);
 }
 
-void LeaderSearch::OnMessage(const CoordinatorMessage& message) {
+void FirstShardLookup::OnMessage(const CoordinatorMessage& message) {
   const std::lock_guard lock(mutex_);
-  if (const auto* leader = std::get_if<Leader>(&message)) {
-    if (leader_ && leader_->incarnation == leader->incarnation) return;
-    leader_ = *leader;
+  if (const auto* first_shard = std::get_if<LookupResponse>(&message)) {
+    if (first_shard_ && first_shard_->incarnation == first_shard->incarnation) return;
+    first_shard_ = *first_shard;
     fresh_ = true;
     Announce();
   } else if (const auto* refusal = std::get_if<Refusal>(&message)) {
@@ -56,7 +56,7 @@ void LeaderSearch::OnMessage(const CoordinatorMessage& message) {
   }
 }
 
-bool LeaderSearch::OnDisconnected(const absl::Status& why) {
+bool FirstShardLookup::OnDisconnected(const absl::Status& why) {
   const std::lock_guard lock(mutex_);
   outage_.Update(why);
   if (IsRefusal(why) || absl::IsUnimplemented(why)) {
@@ -66,8 +66,9 @@ bool LeaderSearch::OnDisconnected(const absl::Status& why) {
   return refusal_.ok();
 }
 
-void LeaderSearch::Announce() {
-  if (outdated_) outdated_->Cancel(absl::CancelledError("the coordinator has news of the leader"));
+void FirstShardLookup::Announce() {
+  if (outdated_)
+    outdated_->Cancel(absl::CancelledError("the coordinator has news of the replica's first rank"));
   changed_.notify_all();
 }
 

@@ -13,24 +13,24 @@
 
 namespace muster {
 
-// Asks the coordinator where a replica's leader waits for its followers, and listens for news.
-class LeaderSearch final : private CoordinatorLink::Handler {
+// Asks the coordinator where a replica's first shard waits for the others, and listens for news.
+class FirstShardLookup final : private CoordinatorLink::Handler {
  public:
-  struct Finding {
-    Leader leader;
+  struct Result {
+    LookupResponse first_shard;
     SocketAddress coordinator;               // Where it answered.
     std::shared_ptr<Cancellation> outdated;  // Cancelled when Next() has more to tell.
   };
 
-  LeaderSearch(const std::vector<HostPort>& coordinators, const std::string& token,
-               Inquiry inquiry);
-  LeaderSearch(const LeaderSearch&) = delete;
-  LeaderSearch& operator=(const LeaderSearch&) = delete;
-  ~LeaderSearch() override;
+  FirstShardLookup(const std::vector<HostPort>& coordinators, const std::string& token,
+                   LookupRequest lookup);
+  FirstShardLookup(const FirstShardLookup&) = delete;
+  FirstShardLookup& operator=(const FirstShardLookup&) = delete;
+  ~FirstShardLookup() override;
 
   // Gives each process that leads once. Interruptible. Any error but these is a refusal.
   //   DeadlineExceeded: the message says what was heard last.
-  absl::StatusOr<Finding> Next(absl::Time deadline);
+  absl::StatusOr<Result> Next(absl::Time deadline);
 
  private:
   void OnConnected(const SocketAddress& coordinator) override;
@@ -40,12 +40,12 @@ class LeaderSearch final : private CoordinatorLink::Handler {
 
   void Announce();  // Needs the lock.
 
-  const Inquiry inquiry_;
+  const LookupRequest lookup_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::optional<SocketAddress> coordinator_;
-  std::optional<Leader> leader_;
+  std::optional<LookupResponse> first_shard_;
   bool fresh_ = false;
   std::shared_ptr<Cancellation> outdated_;
   absl::Status outage_;

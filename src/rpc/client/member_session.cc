@@ -42,7 +42,7 @@ MemberSession::~MemberSession() { link_.Stop(); }
 absl::StatusOr<SocketAddress> MemberSession::Connect() {
   link_.Start();
   Access access = machine();
-  while (!machine_.welcomed() && !machine_.ended()) access.Wait();
+  while (!machine_.registered() && !machine_.ended()) access.Wait();
   if (machine_.ended()) return machine_.end_status();
   return *coordinator_;
 }
@@ -71,7 +71,7 @@ void MemberSession::OnMessage(const CoordinatorMessage& message) {
     if (on_members_busy_) on_members_busy_(machine_.members_busy_at());
   }
   changed_.notify_all();
-  if (std::holds_alternative<Welcome>(message)) warn_at_ = lost_at_ = std::nullopt;
+  if (std::holds_alternative<RegisterResponse>(message)) warn_at_ = lost_at_ = std::nullopt;
   if (const auto* notice = std::get_if<WaitNotice>(&message)) Warn(notice->reason);
 }
 

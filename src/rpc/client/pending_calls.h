@@ -17,21 +17,22 @@ namespace muster {
 
 // The client's half of a session: the calls that have no answer yet, kept so that a new stream can
 // repeat them. Not thread-safe.
-class CallLedger {
+class PendingCalls {
  public:
   struct Waiter {
     // An error here is the client's own; the service's are in the reply.
-    std::optional<absl::StatusOr<coordination::Reply>> outcome;
+    std::optional<absl::StatusOr<store::Reply>> outcome;
     std::condition_variable settled;
   };
 
-  // Greets the service on `stream` and repeats the calls. Later ones go there too, until Detach().
+  // Says hello to the service on `stream` and repeats the calls. Later ones go there too, until
+  // Detach().
   void Attach(ClientStream& stream, const session::Hello& hello);
   void Detach() { stream_ = nullptr; }
   ClientStream* stream() const { return stream_; }
 
   // Returns the call's number. `waiter` may be null, and must live until it is settled or released.
-  std::uint64_t Post(coordination::Request request, Waiter* waiter);
+  std::uint64_t Post(store::Request request, Waiter* waiter);
   void Heartbeat();
   void Leave();
 
@@ -54,7 +55,7 @@ class CallLedger {
   };
 
   std::vector<absl::Cord> Send(session::Call call);
-  void Wake(Entry& entry, absl::StatusOr<coordination::Reply> outcome);
+  void Wake(Entry& entry, absl::StatusOr<store::Reply> outcome);
 
   ClientStream* stream_ = nullptr;
   std::map<std::uint64_t, Entry> calls_;

@@ -27,7 +27,7 @@ absl::StatusOr<Reading> Read(const std::vector<SocketAddress>& addresses, const 
   MUSTER_RETURN_IF_ERROR(dialed.status.ok() ? absl::OkStatus() : CheckInterrupt());
   if (IsRefusal(dialed.status)) return dialed.status;
   if (!dialed.status.ok()) return Nobody(where, dialed.status);
-  absl::StatusOr<monitor::Report> report = session::DecodeReport(dialed.first_message);
+  absl::StatusOr<status::Report> report = session::DecodeReport(dialed.first_message);
   if (!report.ok()) return Nobody(where, report.status());
   return Reading{*std::move(report), dialed.stream->address()};
 }

@@ -28,7 +28,7 @@ absl::StatusOr<CoordinatorInfo> Probe(const SocketAddress& address, absl::Durati
 bool StandsBy(const HostPort& address, absl::Duration timeout);
 
 struct Reading {
-  monitor::Report report;
+  status::Report report;
   SocketAddress source;
 };
 

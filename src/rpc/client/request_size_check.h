@@ -16,15 +16,15 @@ namespace muster {
 
 // Adds up one call to the store, so that what the service would refuse is refused before it is
 // sent.
-class CallScale {
+class RequestSizeCheck {
  public:
   // ResourceExhausted: the message names the limit.
   absl::Status Add(const std::string& key, std::size_t value_bytes = 0) {
-    namespace co = coordination;
-    if (key.size() > co::kMaxKeyBytes) return Over("the key " + Quoted(key), co::kMaxKeyBytes);
-    MUSTER_RETURN_IF_ERROR(co::CheckValueSize(key, value_bytes));
+    if (key.size() > store::kMaxKeyBytes)
+      return Over("the key " + Quoted(key), store::kMaxKeyBytes);
+    MUSTER_RETURN_IF_ERROR(store::CheckValueSize(key, value_bytes));
     bytes_ += key.size() + value_bytes;
-    if (bytes_ > co::kMaxBatchBytes) return Over("the size of one call", co::kMaxBatchBytes);
+    if (bytes_ > store::kMaxBatchBytes) return Over("the size of one call", store::kMaxBatchBytes);
     return CheckCount(++keys_);
   }
 

@@ -14,18 +14,18 @@
 namespace muster {
 namespace {
 
-namespace co = coordination;
-
 absl::StatusOr<std::string> FullKey(const std::string& prefix, const std::string& key) {
   std::string full = prefix + key;
-  MUSTER_RETURN_IF_ERROR(CallScale().Add(full));
+  MUSTER_RETURN_IF_ERROR(RequestSizeCheck().Add(full));
   return full;
 }
 
-co::Value Share(std::string value) { return std::make_shared<const std::string>(std::move(value)); }
+store::Value Share(std::string value) {
+  return std::make_shared<const std::string>(std::move(value));
+}
 
 absl::StatusOr<std::vector<std::optional<std::string>>> ValuesOf(
-    const absl::StatusOr<co::Reply>& reply, std::size_t count) {
+    const absl::StatusOr<store::Reply>& reply, std::size_t count) {
   if (!reply.ok()) return reply.status();
   if (reply->entries.size() != count) {
     return absl::InternalError(absl::StrFormat("the coordinator sent %d values for %d keys",
@@ -33,7 +33,7 @@ absl::StatusOr<std::vector<std::optional<std::string>>> ValuesOf(
   }
   std::vector<std::optional<std::string>> values(count);
   for (std::size_t i = 0; i < count; ++i) {
-    if (const co::Value& value = reply->entries[i].value) values[i] = *value;
+    if (const store::Value& value = reply->entries[i].value) values[i] = *value;
   }
   return values;
 }
@@ -45,7 +45,7 @@ Store::Store(std::shared_ptr<CoordinationChannel> channel, std::string prefix)
     : channel_(std::move(channel)), prefix_(std::move(prefix)) {}
 
 Store Store::WithPrefix(const std::string& prefix) const {
-  const std::string path = co::NormalizeKey(prefix_ + prefix);
+  const std::string path = store::NormalizeKey(prefix_ + prefix);
   return {channel_, path.empty() ? path : path + "/"};
 }
 
@@ -56,12 +56,12 @@ absl::Status Store::Set(const std::string& key, std::string value, Overwrite ove
 }
 
 absl::Status Store::SetMany(std::vector<Entry> entries, Overwrite overwrite) const {
-  co::Set request = {.overwrite = overwrite == Overwrite::kYes};
-  CallScale scale;
+  store::Set request = {.overwrite = overwrite == Overwrite::kYes};
+  RequestSizeCheck size_check;
   for (auto& [key, value] : entries) {
-    const co::Entry& entry =
-        request.entries.emplace_back(co::Entry{prefix_ + key, Share(std::move(value))});
-    MUSTER_RETURN_IF_ERROR(scale.Add(entry.key, entry.value->size()));
+    const store::Entry& entry =
+        request.entries.emplace_back(store::Entry{prefix_ + key, Share(std::move(value))});
+    MUSTER_RETURN_IF_ERROR(size_check.Add(entry.key, entry.value->size()));
   }
   return channel_->Call(std::move(request)).status();
 }
@@ -73,14 +73,14 @@ absl::StatusOr<std::string> Store::Get(const std::string& key, absl::Duration ti
 
 absl::StatusOr<std::vector<std::string>> Store::GetMany(const std::vector<std::string>& keys,
                                                         absl::Duration timeout) const {
-  MUSTER_RETURN_IF_ERROR(CallScale::CheckCount(keys.size()));
-  co::Get request = {.timeout = std::max(timeout, absl::ZeroDuration())};
-  CallScale scale;
+  MUSTER_RETURN_IF_ERROR(RequestSizeCheck::CheckCount(keys.size()));
+  store::Get request = {.timeout = std::max(timeout, absl::ZeroDuration())};
+  RequestSizeCheck size_check;
   for (const std::string& key : keys) {
-    MUSTER_RETURN_IF_ERROR(scale.Add(request.keys.emplace_back(prefix_ + key)));
+    MUSTER_RETURN_IF_ERROR(size_check.Add(request.keys.emplace_back(prefix_ + key)));
   }
-  const NodeLink::Wait wait = {request.timeout,
-                               keys.size() == 1 ? "to set " + Quoted(keys[0]) : "to set the keys"};
+  const StoreLink::Wait wait = {request.timeout,
+                                keys.size() == 1 ? "to set " + Quoted(keys[0]) : "to set the keys"};
   MUSTER_ASSIGN_OR_RETURN(auto found,
                           ValuesOf(channel_->Call(std::move(request), wait), keys.size()));
   std::vector<std::string> values;
@@ -94,14 +94,14 @@ absl::StatusOr<std::vector<std::string>> Store::GetMany(const std::vector<std::s
 
 absl::StatusOr<std::optional<std::string>> Store::TryGet(const std::string& key) const {
   MUSTER_ASSIGN_OR_RETURN(std::string full, FullKey(prefix_, key));
-  co::Get request = {.keys = {std::move(full)}, .wait = false};
+  store::Get request = {.keys = {std::move(full)}, .wait = false};
   MUSTER_ASSIGN_OR_RETURN(auto values, ValuesOf(channel_->Call(std::move(request)), 1));
   return std::move(values.front());
 }
 
 absl::StatusOr<std::vector<Store::Entry>> Store::List(const std::string& directory) const {
   MUSTER_ASSIGN_OR_RETURN(std::string full, FullKey(prefix_, directory));
-  MUSTER_ASSIGN_OR_RETURN(const co::Reply reply, channel_->Call(co::List{std::move(full)}));
+  MUSTER_ASSIGN_OR_RETURN(const store::Reply reply, channel_->Call(store::List{std::move(full)}));
   std::vector<Entry> entries;
   entries.reserve(reply.entries.size());
   for (const auto& [key, value] : reply.entries) {
@@ -115,24 +115,25 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List(const std::string& directo
 
 absl::Status Store::Delete(const std::string& key) const {
   MUSTER_ASSIGN_OR_RETURN(std::string full, FullKey(prefix_, key));
-  return channel_->Call(co::Delete{std::move(full)}).status();
+  return channel_->Call(store::Delete{std::move(full)}).status();
 }
 
 absl::StatusOr<std::int64_t> Store::Add(const std::string& key, std::int64_t amount) const {
   MUSTER_ASSIGN_OR_RETURN(std::string full, FullKey(prefix_, key));
-  MUSTER_ASSIGN_OR_RETURN(const co::Reply reply, channel_->Call(co::Add{std::move(full), amount}));
+  MUSTER_ASSIGN_OR_RETURN(const store::Reply reply,
+                          channel_->Call(store::Add{std::move(full), amount}));
   return reply.number;
 }
 
 absl::StatusOr<Store::Exchange> Store::CompareAndSet(const std::string& key,
                                                      const std::optional<std::string>& expected,
                                                      std::string desired) const {
-  co::CompareAndSet request = {prefix_ + key, expected ? Share(*expected) : nullptr,
-                               Share(std::move(desired))};
-  CallScale scale;
-  MUSTER_RETURN_IF_ERROR(scale.Add(request.key, request.desired->size()));
-  MUSTER_RETURN_IF_ERROR(scale.Add(request.key, expected ? expected->size() : 0));
-  const absl::StatusOr<co::Reply> reply = channel_->Call(std::move(request));
+  store::CompareAndSet request = {prefix_ + key, expected ? Share(*expected) : nullptr,
+                                  Share(std::move(desired))};
+  RequestSizeCheck size_check;
+  MUSTER_RETURN_IF_ERROR(size_check.Add(request.key, request.desired->size()));
+  MUSTER_RETURN_IF_ERROR(size_check.Add(request.key, expected ? expected->size() : 0));
+  const absl::StatusOr<store::Reply> reply = channel_->Call(std::move(request));
   MUSTER_ASSIGN_OR_RETURN(auto values, ValuesOf(reply, 1));
   return Exchange{reply->number == 1, std::move(values.front())};
 }

@@ -17,8 +17,6 @@
 namespace muster {
 namespace {
 
-namespace co = coordination;
-
 // A caller reads its own answer from the stream, which saves waking two threads. The link's thread
 // takes over when an answer, or the next call, is this long in coming.
 constexpr absl::Duration kCallersTurn = absl::Milliseconds(5);
@@ -31,9 +29,9 @@ constexpr absl::Duration kTimeToHangUp = absl::Seconds(1);
 constexpr absl::Duration kQuietWait = absl::Seconds(5);
 
 // The link's thread wakes this often, so that it can tell a pause of its own process.
-constexpr absl::Duration kPulse = absl::Seconds(1);
+constexpr absl::Duration kHeartbeat = absl::Seconds(1);
 
-std::string Describe(const co::MissingNodes& missing) {
+std::string Describe(const store::MissingRanks& missing) {
   std::vector<ReplicaId> ranks;
   for (const auto& [first, last] : missing.ranges) {
     for (int rank = first; rank <= last; ++rank) ranks.push_back(ReplicaId{rank});
@@ -45,9 +43,9 @@ std::string Describe(const co::MissingNodes& missing) {
 
 }  // namespace
 
-NodeLink::NodeLink(Options options)
+StoreLink::StoreLink(Options options)
     : options_(std::move(options)),
-      caller_{options_.node, Incarnation{RandomId()}},
+      caller_{options_.rank, Incarnation{RandomId()}},
       last_heard_(MonotonicNow()),
       last_checked_(last_heard_) {
   if (options_.elected)
@@ -55,23 +53,23 @@ NodeLink::NodeLink(Options options)
   thread_ = std::thread([this] { Run(); });
 }
 
-NodeLink::~NodeLink() {
+StoreLink::~StoreLink() {
   Close();
   AwaitCallback();
 }
 
-void NodeLink::Close() {
+void StoreLink::Close() {
   std::call_once(closed_, [this] {
     Lock lock(mutex_);
     ended_ = true;
     Refuse(absl::FailedPreconditionError("the client has shut down"));
     changed_.notify_all();
-    if (ledger_.stream() != nullptr) {
-      ledger_.Leave();
-      ledger_.stream()->CloseGently();
+    if (pending_.stream() != nullptr) {
+      pending_.Leave();
+      pending_.stream()->CloseGently();
       changed_.wait_for(lock, absl::ToChronoMilliseconds(kTimeToHangUp),
-                        [&] { return ledger_.stream() == nullptr; });
-      if (ledger_.stream() != nullptr) ledger_.stream()->Cancel();
+                        [&] { return pending_.stream() == nullptr; });
+      if (pending_.stream() != nullptr) pending_.stream()->Cancel();
     }
     lock.unlock();
     thread_.join();
@@ -79,27 +77,28 @@ void NodeLink::Close() {
   });
 }
 
-void NodeLink::AwaitCallback() {
+void StoreLink::AwaitCallback() {
   if (callback_thread_.joinable()) callback_thread_.join();
 }
 
-absl::Status NodeLink::health() const {
+absl::Status StoreLink::health() const {
   const std::lock_guard lock(mutex_);
   return failure_;
 }
 
-std::optional<SocketAddress> NodeLink::service() const {
+std::optional<SocketAddress> StoreLink::service() const {
   const std::lock_guard lock(mutex_);
   return service_;
 }
 
-absl::StatusOr<co::Reply> NodeLink::Call(co::Request request, const std::optional<Wait>& wait) {
+absl::StatusOr<store::Reply> StoreLink::Call(store::Request request,
+                                             const std::optional<Wait>& wait) {
   Waiter waiter;
-  const bool registers = std::holds_alternative<co::Register>(request);
-  const bool shuts_down = std::holds_alternative<co::Shutdown>(request);
+  const bool registers = std::holds_alternative<store::Register>(request);
+  const bool shuts_down = std::holds_alternative<store::Shutdown>(request);
   Lock lock(mutex_);
   MUSTER_RETURN_IF_ERROR(refusal_);
-  const std::uint64_t id = ledger_.Post(std::move(request), &waiter);
+  const std::uint64_t id = pending_.Post(std::move(request), &waiter);
   if (registers) registration_ = id;
   if (shuts_down) shutdown_ = id;
 
@@ -107,18 +106,18 @@ absl::StatusOr<co::Reply> NodeLink::Call(co::Request request, const std::optiona
       lock, waiter, MonotonicNow() + (wait ? wait->timeout + kHeadStart : options_.rpc_timeout));
   if (waiter.outcome) return *std::move(waiter.outcome);
   if (wait && interrupt.ok()) return Withdraw(lock, id, waiter, *wait);
-  ledger_.Abandon(id);
-  ledger_.Release(id);
+  pending_.Abandon(id);
+  pending_.Release(id);
   return interrupt.ok() ? NoAnswer(options_.rpc_timeout) : interrupt;
 }
 
 // Every wait of a caller's for the service is here. An error is an interrupt.
-absl::Status NodeLink::Await(Lock& lock, Waiter& waiter, absl::Time deadline) {
+absl::Status StoreLink::Await(Lock& lock, Waiter& waiter, absl::Time deadline) {
   const absl::Time turn_ends = std::min(deadline, MonotonicNow() + kCallersTurn);
-  while (!waiter.outcome && !pumping_ && ledger_.stream() != nullptr &&
+  while (!waiter.outcome && !pumping_ && pending_.stream() != nullptr &&
          Pump(lock, turn_ends) == ClientStream::Event::kMessage && MonotonicNow() < turn_ends) {
   }
-  if (ledger_.has_waiters() && !pumping_) changed_.notify_all();
+  if (pending_.has_waiters() && !pumping_) changed_.notify_all();
   while (!waiter.outcome && MonotonicNow() < deadline) {
     MUSTER_RETURN_IF_ERROR(WaitInterruptibly(waiter.settled, lock, deadline));
   }
@@ -126,39 +125,39 @@ absl::Status NodeLink::Await(Lock& lock, Waiter& waiter, absl::Time deadline) {
 }
 
 // The service answers with who is missing, unless the real answer is already on its way.
-absl::StatusOr<co::Reply> NodeLink::Withdraw(Lock& lock, std::uint64_t id, Waiter& waiter,
-                                             const Wait& wait) {
-  ledger_.Abandon(id);
+absl::StatusOr<store::Reply> StoreLink::Withdraw(Lock& lock, std::uint64_t id, Waiter& waiter,
+                                                 const Wait& wait) {
+  pending_.Abandon(id);
   const absl::Time limit = MonotonicNow() + options_.rpc_timeout;
-  for (bool hopeful = ledger_.stream() != nullptr; hopeful && !waiter.outcome;) {
-    hopeful = Await(lock, waiter, std::min(limit, MonotonicNow() + kTimeToWithdraw)).ok() &&
-              bulk_coming_ && MonotonicNow() < limit;
+  for (bool connected = pending_.stream() != nullptr; connected && !waiter.outcome;) {
+    connected = Await(lock, waiter, std::min(limit, MonotonicNow() + kTimeToWithdraw)).ok() &&
+                bulk_coming_ && MonotonicNow() < limit;
   }
   if (!waiter.outcome) {
-    ledger_.Release(id);
+    pending_.Release(id);
     return NoAnswer(wait.timeout);
   }
-  absl::StatusOr<co::Reply>& outcome = *waiter.outcome;
+  absl::StatusOr<store::Reply>& outcome = *waiter.outcome;
   if (!outcome.ok() || !absl::IsCancelled(outcome->status)) return std::move(outcome);
   return absl::DeadlineExceededError(absl::StrCat("gave up after ", HumanDuration(wait.timeout),
                                                   " of waiting for ", Describe(outcome->missing),
                                                   " ", wait.topic));
 }
 
-absl::Status NodeLink::NoAnswer(absl::Duration within) const {
+absl::Status StoreLink::NoAnswer(absl::Duration within) const {
   return Named(absl::StatusCode::kDeadlineExceeded,
                absl::StrCat("did not answer within ", HumanDuration(within),
                             outage_.ok() ? "" : ": ", outage_.message()));
 }
 
-void NodeLink::Run() {
+void StoreLink::Run() {
   RetryPause pause;
   while (true) {
     const Dialed dialed = Dial();
     Lock lock(mutex_);
     if (ended_) return;
     absl::Status why = dialed.status;
-    if (why.ok() && news_of_leader_ && registered_)
+    if (why.ok() && leader_changed_ && registered_)
       why = absl::UnavailableError("another leads now");
     if (why.ok()) why = Greet(*dialed.stream, dialed.first_message);
     if (why.ok()) {
@@ -169,31 +168,31 @@ void NodeLink::Run() {
     NoteOutage(why, dialed.refused);
     changed_.notify_all();
     if (!changed_.wait_for(lock, absl::ToChronoMicroseconds(pause.Next()),
-                           [&] { return ended_ || news_of_leader_; }) &&
+                           [&] { return ended_ || leader_changed_; }) &&
         watch_) {
       watch_->Doubt();
     }
     if (ended_) return;
-    if (std::exchange(news_of_leader_, false)) pause.Reset();
+    if (std::exchange(leader_changed_, false)) pause.Reset();
   }
 }
 
-void NodeLink::OnElected() {
+void StoreLink::OnElected() {
   const std::lock_guard lock(mutex_);
   if (!registered_ && options_.one_attempt) return;
-  news_of_leader_ = true;
-  if (ledger_.stream() != nullptr) ledger_.stream()->Cancel();
+  leader_changed_ = true;
+  if (pending_.stream() != nullptr) pending_.stream()->Cancel();
   changed_.notify_all();
 }
 
-absl::StatusOr<std::vector<SocketAddress>> NodeLink::Targets() {
+absl::StatusOr<std::vector<SocketAddress>> StoreLink::Targets() {
   Lock lock(mutex_);
   // With a single attempt, there is no time to wait for the watch.
   if (watch_ && (registered_ || !options_.one_attempt)) {
     MUSTER_ASSIGN_OR_RETURN(const SocketAddress leader, watch_->leader());
     return std::vector{leader};
   }
-  if (registered_ && welcome_.identity == 0) return std::vector{*service_};
+  if (registered_ && hello_response_.identity == 0) return std::vector{*service_};
   lock.unlock();
   // Each time, since a name may not exist yet, or may have moved.
   std::vector<SocketAddress> addresses;
@@ -207,47 +206,49 @@ absl::StatusOr<std::vector<SocketAddress>> NodeLink::Targets() {
   return addresses;
 }
 
-Dialed NodeLink::Dial() {
+Dialed StoreLink::Dial() {
   const absl::StatusOr<std::vector<SocketAddress>> addresses = Targets();
   if (!addresses.ok()) return {addresses.status()};
   return DialFirst(*addresses, options_.stream, kTimeToDial, [this] {
     const std::lock_guard lock(mutex_);
     CheckSilence();
-    return !ended_ && !news_of_leader_;
+    return !ended_ && !leader_changed_;
   });
 }
 
-absl::Status NodeLink::Greet(ClientStream& stream, const std::string& welcome) {
-  const absl::StatusOr<session::ServiceMessage> message = session::DecodeServiceMessage(welcome);
-  const auto* greeting = message.ok() ? std::get_if<session::Welcome>(&*message) : nullptr;
-  if (greeting == nullptr) return absl::InternalError("what it sent is no greeting");
-  if (registered_ && greeting->incarnation != welcome_.incarnation) {
-    if (welcome_.identity == 0 || greeting->identity != welcome_.identity) {
+absl::Status StoreLink::Greet(ClientStream& stream, const std::string& hello_response) {
+  const absl::StatusOr<session::ServiceMessage> message =
+      session::DecodeServiceMessage(hello_response);
+  const auto* response = message.ok() ? std::get_if<session::HelloResponse>(&*message) : nullptr;
+  if (response == nullptr) return absl::InternalError("it did not begin as a coordinator does");
+  if (registered_ && response->incarnation != hello_response_.incarnation) {
+    if (hello_response_.identity == 0 || response->identity != hello_response_.identity) {
       return absl::AbortedError("it was restarted, and has forgotten this job");
     }
     rejoining_ = true;
   }
-  welcome_ = *greeting;
+  hello_response_ = *response;
   service_ = stream.address();
   outage_ = absl::OkStatus();
   last_heard_ = last_checked_ = MonotonicNow();
-  ledger_.Attach(stream, {caller_, ++attempts_, registered_ && !rejoining_, rejoining_});
+  pending_.Attach(stream, {caller_, ++attempts_, registered_ && !rejoining_, rejoining_});
   return absl::OkStatus();
 }
 
 // Returns why the stream ended.
-absl::Status NodeLink::Follow(Lock& lock) {
-  const absl::Duration interval = std::max(
-      absl::Milliseconds(1), std::min(options_.heartbeat_interval, welcome_.heartbeat_timeout / 5));
+absl::Status StoreLink::Follow(Lock& lock) {
+  const absl::Duration interval =
+      std::max(absl::Milliseconds(1),
+               std::min(options_.heartbeat_interval, hello_response_.heartbeat_timeout / 5));
   absl::Time next_beat = MonotonicNow() + interval;
   while (true) {
     const absl::Time now = MonotonicNow();
     if (now >= next_beat) {
-      ledger_.Heartbeat();
+      pending_.Heartbeat();
       next_beat = now + interval;
     }
-    const absl::Time due = std::min(next_beat, now + kPulse);
-    if (pumping_ || (now < callers_turn_until_ && !ledger_.has_waiters() && !ended_)) {
+    const absl::Time due = std::min(next_beat, now + kHeartbeat);
+    if (pumping_ || (now < callers_turn_until_ && !pending_.has_waiters() && !ended_)) {
       WaitUntil(changed_, lock, std::min(due, now + kCallersTurn));
       continue;
     }
@@ -255,18 +256,18 @@ absl::Status NodeLink::Follow(Lock& lock) {
     if (event == ClientStream::Event::kEnded) break;
     if (event == ClientStream::Event::kNone) CheckSilence();
   }
-  absl::Status why = ledger_.stream()->status();
-  ledger_.Detach();
+  absl::Status why = pending_.stream()->status();
+  pending_.Detach();
   bulk_coming_ = false;
   return why;
 }
 
-void NodeLink::NoteOutage(const absl::Status& why, bool refused) {
+void StoreLink::NoteOutage(const absl::Status& why, bool refused) {
   const absl::Time now = MonotonicNow();
   outage_ = why;
   // One that stores its state may be back, for as long as it may be silent.
-  refused_since_ =
-      refused && welcome_.identity == 0 ? std::min(refused_since_, now) : absl::InfiniteFuture();
+  refused_since_ = refused && hello_response_.identity == 0 ? std::min(refused_since_, now)
+                                                            : absl::InfiniteFuture();
   // A reset may show as any of these.
   const bool passing = absl::IsUnavailable(why) || absl::IsCancelled(why) || absl::IsUnknown(why);
   if (!passing) {
@@ -282,15 +283,15 @@ void NodeLink::NoteOutage(const absl::Status& why, bool refused) {
   CheckSilence();
 }
 
-void NodeLink::CheckSilence() {
+void StoreLink::CheckSilence() {
   const absl::Time now = MonotonicNow();
   // Time in which this process did not run is not held against the service.
-  if (now - std::max(last_heard_, std::exchange(last_checked_, now)) > 2 * kPulse)
+  if (now - std::max(last_heard_, std::exchange(last_checked_, now)) > 2 * kHeartbeat)
     last_heard_ = now;
   const absl::Duration limit = bulk_coming_
                                    ? std::max(options_.heartbeat_timeout, options_.rpc_timeout)
                                    : options_.heartbeat_timeout;
-  // Until the node has registered, the call's own deadline bounds the wait, if it has one.
+  // Until the rank has registered, the call's own deadline bounds the wait, if it has one.
   const bool watched = registered_ || (options_.one_attempt && service_);
   if (!watched || now - last_heard_ < limit) return;
   Fail(Named(absl::StatusCode::kUnavailable,
@@ -298,8 +299,8 @@ void NodeLink::CheckSilence() {
                           outage_.message())));
 }
 
-ClientStream::Event NodeLink::Pump(Lock& lock, absl::Time deadline) {
-  ClientStream& stream = *ledger_.stream();
+ClientStream::Event StoreLink::Pump(Lock& lock, absl::Time deadline) {
+  ClientStream& stream = *pending_.stream();
   pumping_ = true;
   lock.unlock();
   const ClientStream::Event event = stream.Next(deadline);
@@ -324,11 +325,11 @@ ClientStream::Event NodeLink::Pump(Lock& lock, absl::Time deadline) {
   return event;
 }
 
-void NodeLink::Receive(session::Answer answer) {
+void StoreLink::Receive(session::Answer answer) {
   const std::uint64_t id = answer.id;
   const absl::Status status = answer.reply.status;
   rejoining_ = false;
-  if (id != session::kHeartbeatId && ledger_.Settle(std::move(answer))) {
+  if (id != session::kHeartbeatId && pending_.Settle(std::move(answer))) {
     callers_turn_until_ = last_heard_ + kCallersTurn;
   }
   if (id == 0) return;
@@ -336,14 +337,14 @@ void NodeLink::Receive(session::Answer answer) {
     if (!status.ok() && !absl::IsCancelled(status)) Fail(status);
   } else if (id == registration_ && status.ok()) {
     registered_ = true;
-    if (options_.poll_for_errors) poll_ = ledger_.Post(co::PollForError{}, nullptr);
+    if (options_.poll_for_errors) poll_ = pending_.Post(store::PollForError{}, nullptr);
   } else if (id == shutdown_ && status.ok()) {
     ended_ = true;  // The service may now go away, and that is no failure.
   }
 }
 
-// The link keeps beating, so that the service does not take this node for a second failure.
-void NodeLink::Fail(const absl::Status& error) {
+// The link keeps beating, so that the service does not take this rank for a second failure.
+void StoreLink::Fail(const absl::Status& error) {
   if (ended_ || !failure_.ok()) return;
   if (registered_) failure_ = error;
   if (registered_ && options_.on_failure) {
@@ -353,20 +354,20 @@ void NodeLink::Fail(const absl::Status& error) {
   }
 }
 
-void NodeLink::Refuse(const absl::Status& error) {
+void StoreLink::Refuse(const absl::Status& error) {
   refusal_.Update(error);
-  ledger_.Refuse(refusal_);
+  pending_.Refuse(refusal_);
 }
 
-void NodeLink::End(const absl::Status& error) {
+void StoreLink::End(const absl::Status& error) {
   if (ended_) return;
   Fail(error);
   Refuse(error);
   ended_ = true;
-  if (ledger_.stream() != nullptr) ledger_.stream()->Cancel();
+  if (pending_.stream() != nullptr) pending_.stream()->Cancel();
 }
 
-absl::Status NodeLink::Named(absl::StatusCode code, absl::string_view problem) const {
+absl::Status StoreLink::Named(absl::StatusCode code, absl::string_view problem) const {
   std::string address =
       (registered_ ? service_->host_port() : options_.addresses.front()).ToString();
   if (options_.elected) address = JoinAddresses(options_.addresses);

@@ -23,13 +23,13 @@ namespace muster {
 
 // One incarnation's session with the coordination service: its stream, which is dialled again when
 // it drops, its heartbeats, and its calls. Thread-safe.
-class NodeLink {
+class StoreLink {
  public:
   struct Options {
     std::vector<HostPort> addresses;  // At least one.
     bool elected = false;             // They are several coordinators, and not several ways to one.
     ClientStream::Options stream;
-    int node = 0;
+    int rank = 0;
     bool one_attempt = false;  // To reach the service, at first.
     bool poll_for_errors = true;
     absl::Duration rpc_timeout;
@@ -39,20 +39,20 @@ class NodeLink {
     std::string service_name;
   };
 
-  // How long a call may wait for other nodes.
+  // How long a call may wait for other ranks.
   struct Wait {
     absl::Duration timeout;
     std::string topic;  // As in "waiting for rank 2 to connect": "to connect".
   };
 
-  explicit NodeLink(Options options);  // Begins to dial.
-  NodeLink(const NodeLink&) = delete;
-  NodeLink& operator=(const NodeLink&) = delete;
-  ~NodeLink();
+  explicit StoreLink(Options options);  // Begins to dial.
+  StoreLink(const StoreLink&) = delete;
+  StoreLink& operator=(const StoreLink&) = delete;
+  ~StoreLink();
 
   // An error means that the service gave no verdict. The call is then withdrawn.
-  absl::StatusOr<coordination::Reply> Call(coordination::Request request,
-                                           const std::optional<Wait>& wait = std::nullopt);
+  absl::StatusOr<store::Reply> Call(store::Request request,
+                                    const std::optional<Wait>& wait = std::nullopt);
 
   // Tells the service, and hangs up. Pending and later calls fail. Safe to repeat.
   void Close();
@@ -64,12 +64,12 @@ class NodeLink {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  using Waiter = CallLedger::Waiter;
+  using Waiter = PendingCalls::Waiter;
 
   // On a caller's thread.
   absl::Status Await(Lock& lock, Waiter& waiter, absl::Time deadline);
-  absl::StatusOr<coordination::Reply> Withdraw(Lock& lock, std::uint64_t id, Waiter& waiter,
-                                               const Wait& wait);
+  absl::StatusOr<store::Reply> Withdraw(Lock& lock, std::uint64_t id, Waiter& waiter,
+                                        const Wait& wait);
   absl::Status NoAnswer(absl::Duration within) const;
 
   // On the link's own thread.
@@ -77,7 +77,7 @@ class NodeLink {
   absl::StatusOr<std::vector<SocketAddress>> Targets();
   Dialed Dial();
   void OnElected();
-  absl::Status Greet(ClientStream& stream, const std::string& welcome);
+  absl::Status Greet(ClientStream& stream, const std::string& hello_response);
   absl::Status Follow(Lock& lock);
   void NoteOutage(const absl::Status& why, bool refused);
   void CheckSilence();
@@ -91,11 +91,11 @@ class NodeLink {
   absl::Status Named(absl::StatusCode code, absl::string_view problem) const;
 
   const Options options_;
-  const coordination::Caller caller_;
+  const store::Caller caller_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  CallLedger ledger_;
+  PendingCalls pending_;
   bool pumping_ = false;  // Some thread is in the stream's Next().
   absl::Time callers_turn_until_ = absl::InfinitePast();
 
@@ -106,14 +106,14 @@ class NodeLink {
 
   bool registered_ = false;
   bool rejoining_ = false;  // A later run of the service has yet to answer.
-  bool news_of_leader_ = false;
+  bool leader_changed_ = false;
   bool ended_ = false;    // It will not dial again.
   absl::Status failure_;  // What health() gives.
   absl::Status refusal_;  // What calls fail with.
   absl::Status outage_;   // Why there is no stream.
 
   std::optional<SocketAddress> service_;
-  session::Welcome welcome_;
+  session::HelloResponse hello_response_;
   std::uint64_t attempts_ = 0;
   bool bulk_coming_ = false;
   bool said_waiting_ = false;

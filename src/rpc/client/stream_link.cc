@@ -7,7 +7,7 @@
 namespace muster {
 namespace {
 
-constexpr absl::Duration kFarewellTimeout = absl::Seconds(1);
+constexpr absl::Duration kGoodbyeTimeout = absl::Seconds(1);
 
 }  // namespace
 
@@ -29,7 +29,7 @@ void StreamLink::Stop() {
     changed_.notify_all();
     // The coordinator answers by ending the stream, once it has read all that was sent.
     if (stream_ != nullptr) stream_->CloseGently();
-    changed_.wait_for(lock, absl::ToChronoMilliseconds(kFarewellTimeout),
+    changed_.wait_for(lock, absl::ToChronoMilliseconds(kGoodbyeTimeout),
                       [&] { return stream_ == nullptr; });
     if (stream_ != nullptr) stream_->Cancel();
   }

@@ -8,10 +8,10 @@
 namespace muster {
 
 absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator, const std::string& token,
-                                        const XlaRuntimeTerms& terms) {
+                                        const XlaRuntimeOptions& terms) {
   v1::XlaRuntimeRequest request;
   request.set_round(terms.round);
-  request.set_nodes(terms.nodes);
+  request.set_ranks(terms.ranks);
   request.set_heartbeat_timeout_micros(absl::ToInt64Microseconds(terms.heartbeat_timeout));
   request.set_registration_timeout_micros(absl::ToInt64Microseconds(terms.registration_timeout));
   request.set_shutdown_timeout_micros(absl::ToInt64Microseconds(terms.shutdown_timeout));

@@ -11,9 +11,9 @@
 namespace muster {
 
 // The first rank to ask with a round decides the rest.
-struct XlaRuntimeTerms {
+struct XlaRuntimeOptions {
   std::uint64_t round = 0;
-  int nodes = 0;
+  int ranks = 0;
   absl::Duration heartbeat_timeout;
   absl::Duration registration_timeout;  // Also how long this request may take.
   absl::Duration shutdown_timeout;
@@ -22,6 +22,6 @@ struct XlaRuntimeTerms {
 // Has the coordinator admit this host's XLA clients, and gives the address that they must dial.
 // Interruptible.
 absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator, const std::string& token,
-                                        const XlaRuntimeTerms& terms);
+                                        const XlaRuntimeOptions& terms);
 
 }  // namespace muster

@@ -11,14 +11,14 @@
 #include "rpc/codec/fields.h"
 #include "rpc/codec/report_codec.h"
 
-namespace muster::fleet {
+namespace muster::agents {
 namespace {
 
 using session::FromMicros;
 using session::Put;
 using session::RanksFrom;
 using session::StatusFrom;
-using WireEvent = v1::News::Event;
+using WireEvent = v1::AgentUpdate::Event;
 
 constexpr int kMostAttempts = std::numeric_limits<int>::max() / 2;
 
@@ -30,67 +30,67 @@ bool Within(std::int64_t value, std::int64_t lowest, std::int64_t highest) {
 
 std::string Cut(const std::string& reason) { return reason.substr(0, kMaxReasonBytes); }
 
-void Write(const Arrival& arrival, v1::HostMessage& message) {
-  v1::HostMessage::Arrival& wire = *message.mutable_arrival();
-  wire.set_node(arrival.node);
-  wire.set_nodes(arrival.nodes);
-  wire.set_incarnation(Raw(arrival.incarnation));
-  wire.set_name(arrival.name.substr(0, kMaxNameBytes));
-  wire.set_job_id(arrival.job_id);
-  wire.set_workers(arrival.workers);
-  wire.set_ranks_per_replica(arrival.ranks_per_replica);
-  wire.set_restart_all(arrival.restart_all);
-  wire.set_returning(arrival.returning);
+void Write(const AgentRegistration& registration, v1::AgentMessage& message) {
+  v1::AgentMessage::AgentRegistration& wire = *message.mutable_registration();
+  wire.set_node(registration.node);
+  wire.set_nodes(registration.nodes);
+  wire.set_incarnation(Raw(registration.incarnation));
+  wire.set_name(registration.name.substr(0, kMaxNameBytes));
+  wire.set_job_id(registration.job_id);
+  wire.set_workers(registration.workers);
+  wire.set_ranks_per_replica(registration.ranks_per_replica);
+  wire.set_restart_all(registration.restart_all);
+  wire.set_returning(registration.returning);
 }
 
-void Write(const Standing& standing, v1::HostMessage& message) {
-  v1::HostMessage::Standing& wire = *message.mutable_standing();
-  wire.set_number(standing.number);
-  wire.set_attempt(standing.attempt);
-  wire.set_stage(Raw(standing.stage));
-  wire.set_reason(Cut(standing.reason));
-  wire.set_master(standing.master);
+void Write(const AgentHeartbeat& heartbeat, v1::AgentMessage& message) {
+  v1::AgentMessage::AgentHeartbeat& wire = *message.mutable_heartbeat();
+  wire.set_number(heartbeat.number);
+  wire.set_attempt(heartbeat.attempt);
+  wire.set_stage(Raw(heartbeat.stage));
+  wire.set_reason(Cut(heartbeat.reason));
+  wire.set_master(heartbeat.master);
 }
 
-void Write(const ExitReport& report, v1::HostMessage& message) {
+void Write(const ExitReport& report, v1::AgentMessage& message) {
   message.mutable_exit()->set_replica(Raw(report.replica));
   message.mutable_exit()->set_launch(Raw(report.launch));
   message.mutable_exit()->set_restarting(report.restarting);
   message.mutable_exit()->set_vacates(report.vacates);
 }
 
-void Write(const Farewell& farewell, v1::HostMessage& message) {
-  message.mutable_farewell()->set_vacates(farewell.vacates);
+void Write(const AgentLeave& leave, v1::AgentMessage& message) {
+  message.mutable_leave()->set_vacates(leave.vacates);
 }
 
-absl::StatusOr<std::optional<HostMessage>> Read(const v1::HostMessage::Arrival& wire) {
+absl::StatusOr<std::optional<AgentMessage>> Read(const v1::AgentMessage::AgentRegistration& wire) {
   if (wire.node() >= kMaxRanks || !Within(wire.nodes(), 0, kMaxRanks) || wire.incarnation() == 0 ||
       !Within(wire.workers(), 1, kMaxWorkers) || wire.ranks_per_replica() < 1 ||
       wire.workers() % wire.ranks_per_replica() != 0) {
     return Malformed();
   }
-  return Arrival{wire.node(),
-                 wire.nodes(),
-                 Incarnation{wire.incarnation()},
-                 wire.name().substr(0, kMaxNameBytes),
-                 Cut(wire.job_id()),
-                 wire.workers(),
-                 wire.ranks_per_replica(),
-                 wire.restart_all(),
-                 wire.returning()};
+  return AgentRegistration{wire.node(),
+                           wire.nodes(),
+                           Incarnation{wire.incarnation()},
+                           wire.name().substr(0, kMaxNameBytes),
+                           Cut(wire.job_id()),
+                           wire.workers(),
+                           wire.ranks_per_replica(),
+                           wire.restart_all(),
+                           wire.returning()};
 }
 
-absl::StatusOr<std::optional<HostMessage>> Read(const v1::HostMessage::Standing& wire) {
+absl::StatusOr<std::optional<AgentMessage>> Read(const v1::AgentMessage::AgentHeartbeat& wire) {
   if (!Within(wire.attempt(), 0, kMostAttempts) || !Within(wire.stage(), 0, Raw(Stage::kGaveUp)) ||
       wire.master().size() > kMaxAddressBytes) {
     return Malformed();
   }
-  return Standing{wire.number(), wire.attempt(), static_cast<Stage>(wire.stage()),
-                  Cut(wire.reason()), wire.master()};
+  return AgentHeartbeat{wire.number(), wire.attempt(), static_cast<Stage>(wire.stage()),
+                        Cut(wire.reason()), wire.master()};
 }
 
-void Write(const Admission& admission, v1::News& news) {
-  v1::News::Admission& wire = *news.mutable_admission();
+void Write(const Admission& admission, v1::AgentUpdate& update) {
+  v1::AgentUpdate::Admission& wire = *update.mutable_admission();
   const QuorumOptions& rules = admission.rules;
   wire.set_node(admission.node);
   wire.set_nodes(admission.nodes);
@@ -104,10 +104,10 @@ void Write(const Admission& admission, v1::News& news) {
   wire.set_rollback_after_micros(absl::ToInt64Microseconds(rules.rollback_after));
 }
 
-void Write(const Briefing& briefing, v1::News& news) {
-  v1::News::Briefing& wire = *news.mutable_briefing();
-  const Plan& plan = briefing.plan;
-  wire.set_number(briefing.number);
+void Write(const HeartbeatResponse& heartbeat_response, v1::AgentUpdate& update) {
+  v1::AgentUpdate::HeartbeatResponse& wire = *update.mutable_heartbeat_response();
+  const Plan& plan = heartbeat_response.plan;
+  wire.set_number(heartbeat_response.number);
   wire.set_attempt(plan.attempt);
   wire.set_reason(plan.reason);
   wire.set_go(plan.go);
@@ -116,12 +116,12 @@ void Write(const Briefing& briefing, v1::News& news) {
   wire.set_clean(plan.clean);
   Put(plan.failure, *wire.mutable_failure());
   wire.set_waiting(plan.waiting);
-  session::PutJob(briefing.job, *wire.mutable_job());
-  Put(briefing.drained, *wire.mutable_drained());
+  session::PutJob(heartbeat_response.job, *wire.mutable_job());
+  Put(heartbeat_response.drained, *wire.mutable_drained());
 }
 
-void Write(const Event& event, v1::News& news) {
-  WireEvent& wire = *news.mutable_event();
+void Write(const Event& event, v1::AgentUpdate& update) {
+  WireEvent& wire = *update.mutable_event();
   wire.set_kind(NameOf(event));
   const auto common = [&](const auto& e) {
     if constexpr (requires { e.replica; }) wire.set_replica(Raw(e.replica));
@@ -144,7 +144,7 @@ void Write(const Event& event, v1::News& news) {
         wire.set_detail(static_cast<std::int64_t>(e.skipped_bytes));
       },
       [&](const event::Left& e) { wire.set_detail(e.last_holder ? 1 : 0); },
-      [&](const event::Benched& e) { wire.set_number(Raw(e.peer)); },
+      [&](const event::Quarantined& e) { wire.set_number(Raw(e.peer)); },
       [&](const event::RolledBack& e) {
         wire.set_number(e.from_step);
         wire.set_step(e.to_step);
@@ -155,7 +155,7 @@ void Write(const Event& event, v1::News& news) {
       },
       [&](const event::Misconfigured& e) { wire.set_text(e.problem); },
       [&](const event::Failed& e) { wire.set_text(std::string(e.error.message())); },
-      [&](const event::HostChanged& e) {
+      [&](const event::NodeChanged& e) {
         wire.set_number(e.node);
         wire.set_detail(Raw(e.kind));
       },
@@ -164,9 +164,11 @@ void Write(const Event& event, v1::News& news) {
   std::visit(particular, event);
 }
 
-void Write(const Refusal& refusal, v1::News& news) { Put(refusal.error, *news.mutable_refusal()); }
+void Write(const Refusal& refusal, v1::AgentUpdate& update) {
+  Put(refusal.error, *update.mutable_refusal());
+}
 
-absl::StatusOr<std::optional<News>> Read(const v1::News::Admission& wire) {
+absl::StatusOr<std::optional<AgentUpdate>> Read(const v1::AgentUpdate::Admission& wire) {
   const QuorumOptions rules = {.min_replicas = wire.min_replicas(),
                                .max_replicas = wire.max_replicas(),
                                .shrink_only = wire.shrink_only(),
@@ -181,17 +183,17 @@ absl::StatusOr<std::optional<News>> Read(const v1::News::Admission& wire) {
   return Admission{wire.node(), wire.nodes(), rules, wire.run()};
 }
 
-absl::StatusOr<std::optional<News>> Read(const v1::News::Briefing& wire) {
+absl::StatusOr<std::optional<AgentUpdate>> Read(const v1::AgentUpdate::HeartbeatResponse& wire) {
   if (!Within(wire.attempt(), 0, kMostAttempts + 1)) return Malformed();
-  return Briefing{wire.number(),
-                  {wire.attempt(), wire.reason(), wire.go(), wire.master(), wire.done(),
-                   StatusFrom(wire.failure()), wire.waiting(), wire.clean()},
-                  session::JobFrom(wire.job()),
-                  RanksFrom(wire.drained())};
+  return HeartbeatResponse{wire.number(),
+                           {wire.attempt(), wire.reason(), wire.go(), wire.master(), wire.done(),
+                            StatusFrom(wire.failure()), wire.waiting(), wire.clean()},
+                           session::JobFrom(wire.job()),
+                           RanksFrom(wire.drained())};
 }
 
-absl::StatusOr<std::optional<News>> Read(const WireEvent& wire) {
-  using Change = event::HostChanged::Kind;
+absl::StatusOr<std::optional<AgentUpdate>> Read(const WireEvent& wire) {
+  using Change = event::NodeChanged::Kind;
   const ReplicaId replica{wire.replica()};
   const LaunchId launch{wire.launch()};
   const QuorumId quorum{wire.quorum()};
@@ -210,14 +212,14 @@ absl::StatusOr<std::optional<News>> Read(const WireEvent& wire) {
       event::Healed{replica, static_cast<std::uint64_t>(wire.number()), RanksFrom(wire.ranks()),
                     duration, static_cast<std::uint64_t>(wire.detail())},
       event::Committed{replica, launch, quorum, wire.step()},
-      event::Benched{replica, ReplicaId{small}, duration},
+      event::Quarantined{replica, ReplicaId{small}, duration},
       event::RolledBack{wire.number(), wire.step()},
       event::Waiting{wire.text()},
       event::Misconfigured{wire.text()},
       event::Finished{wire.step(), stage},
       event::Failed{absl::AbortedError(wire.text())},
       event::Left{replica, launch, wire.detail() != 0},
-      event::HostChanged{small, wire.text(), change}};
+      event::NodeChanged{small, wire.text(), change}};
   for (Event& reading : readings) {
     if (wire.kind() == NameOf(reading)) return std::move(reading);
   }
@@ -233,31 +235,31 @@ absl::Cord Serialize(const Message& message) {
 
 }  // namespace
 
-absl::Cord Encode(const HostMessage& message) { return Serialize<v1::HostMessage>(message); }
+absl::Cord Encode(const AgentMessage& message) { return Serialize<v1::AgentMessage>(message); }
 
-absl::Cord Encode(const News& news) { return Serialize<v1::News>(news); }
+absl::Cord Encode(const AgentUpdate& update) { return Serialize<v1::AgentUpdate>(update); }
 
-absl::StatusOr<std::optional<HostMessage>> DecodeHostMessage(const std::string& bytes) {
-  v1::HostMessage wire;
+absl::StatusOr<std::optional<AgentMessage>> DecodeAgentMessage(const std::string& bytes) {
+  v1::AgentMessage wire;
   if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
-  if (wire.has_arrival()) return Read(wire.arrival());
-  if (wire.has_standing()) return Read(wire.standing());
-  if (wire.has_farewell()) return Farewell{wire.farewell().vacates()};
+  if (wire.has_registration()) return Read(wire.registration());
+  if (wire.has_heartbeat()) return Read(wire.heartbeat());
+  if (wire.has_leave()) return AgentLeave{wire.leave().vacates()};
   if (!wire.has_exit()) return std::nullopt;
   if (!Within(wire.exit().replica(), 0, kMaxRanks - 1)) return Malformed();
   return ExitReport{ReplicaId{wire.exit().replica()}, LaunchId{wire.exit().launch()},
                     wire.exit().restarting(), wire.exit().vacates()};
 }
 
-absl::StatusOr<std::optional<News>> DecodeNews(const std::string& bytes) {
-  v1::News wire;
+absl::StatusOr<std::optional<AgentUpdate>> DecodeAgentUpdate(const std::string& bytes) {
+  v1::AgentUpdate wire;
   if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
   if (wire.has_admission()) return Read(wire.admission());
-  if (wire.has_briefing()) return Read(wire.briefing());
+  if (wire.has_heartbeat_response()) return Read(wire.heartbeat_response());
   if (wire.has_event()) return Read(wire.event());
   if (!wire.has_refusal()) return std::nullopt;
   if (wire.refusal().code() == 0) return Malformed();
   return Refusal{StatusFrom(wire.refusal())};
 }
 
-}  // namespace muster::fleet
+}  // namespace muster::agents

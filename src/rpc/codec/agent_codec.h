@@ -10,12 +10,12 @@
 
 // The messages of muster.v1.Fleet. Decoding checks every field, and gives nothing for a kind that a
 // later release added.
-namespace muster::fleet {
+namespace muster::agents {
 
-absl::Cord Encode(const HostMessage& message);
-absl::Cord Encode(const News& news);
+absl::Cord Encode(const AgentMessage& message);
+absl::Cord Encode(const AgentUpdate& update);
 
-absl::StatusOr<std::optional<HostMessage>> DecodeHostMessage(const std::string& bytes);
-absl::StatusOr<std::optional<News>> DecodeNews(const std::string& bytes);
+absl::StatusOr<std::optional<AgentMessage>> DecodeAgentMessage(const std::string& bytes);
+absl::StatusOr<std::optional<AgentUpdate>> DecodeAgentUpdate(const std::string& bytes);
 
-}  // namespace muster::fleet
+}  // namespace muster::agents

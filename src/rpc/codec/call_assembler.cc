@@ -23,7 +23,7 @@ absl::Status Over(absl::string_view what, const std::string& limit) {
   return absl::ResourceExhaustedError(absl::StrCat(what, " is over the limit of ", limit));
 }
 
-absl::Status TooLarge() { return Over("a call", HumanBytes(coordination::kMaxBatchBytes)); }
+absl::Status TooLarge() { return Over("a call", HumanBytes(store::kMaxBatchBytes)); }
 
 }  // namespace
 
@@ -75,17 +75,17 @@ absl::Status CallAssembler::TakeNumber(std::uint64_t number) {
 absl::Status CallAssembler::Count(std::uint64_t field, std::uint64_t length) {
   const bool is_key = field == v1::SessionCall::kKeysFieldNumber;
   const bool is_value = field == v1::SessionCall::kValuesFieldNumber;
-  if (is_value && length > coordination::kMaxValueBytes) {
-    return Over("a value", HumanBytes(coordination::kMaxValueBytes));
+  if (is_value && length > store::kMaxValueBytes) {
+    return Over("a value", HumanBytes(store::kMaxValueBytes));
   }
   if (length > kMaxCallBytes) return TooLarge();
   if (is_key && ++keys_ > kMaxKeysPerCall) {
     return Over("a call", absl::StrCat(kMaxKeysPerCall, " keys"));
   }
   if (is_key || is_value) batch_bytes_ += length;
-  if (field == v1::SessionCall::kNodesFieldNumber) nodes_bytes_ += length;
-  if (batch_bytes_ > coordination::kMaxBatchBytes) return TooLarge();
-  return nodes_bytes_ > std::size_t{16} * kMaxRanks ? Malformed() : absl::OkStatus();
+  if (field == v1::SessionCall::kRanksFieldNumber) ranks_bytes_ += length;
+  if (batch_bytes_ > store::kMaxBatchBytes) return TooLarge();
+  return ranks_bytes_ > std::size_t{16} * kMaxRanks ? Malformed() : absl::OkStatus();
 }
 
 }  // namespace muster::session

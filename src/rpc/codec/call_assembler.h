@@ -36,7 +36,7 @@ class CallAssembler {
   std::size_t fields_ = 0;
   std::size_t keys_ = 0;
   std::size_t batch_bytes_ = 0;
-  std::size_t nodes_bytes_ = 0;
+  std::size_t ranks_bytes_ = 0;
 };
 
 }  // namespace muster::session

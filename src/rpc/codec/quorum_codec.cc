@@ -31,21 +31,21 @@ class Reader {
     return value;
   }
 
-  Greeting Read(const FromMember::Greeting& wire) {
+  RegisterRequest Read(const FromMember::RegisterRequest& wire) {
     Require(wire.incarnation() != 0, "incarnation");
     Require(wire.world_size() > wire.replica() && wire.world_size() <= kMaxRanks, "world size");
-    Greeting greeting = {.replica = Rank(wire.replica()),
-                         .incarnation = Incarnation{wire.incarnation()},
-                         .launch = LaunchId{wire.launch()},
-                         .world_size = wire.world_size(),
-                         .admission = Counter(wire.admission(), "admission"),
-                         .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
-                         .revision = Revision(wire.revision()),
-                         .name = wire.name().substr(0, kMaxNameBytes),
-                         .host = wire.host().substr(0, kMaxNameBytes),
-                         .stage = Stage(wire.stage())};
-    if (wire.has_last_quorum()) greeting.last_quorum = Read(wire.last_quorum());
-    return greeting;
+    RegisterRequest registration = {.replica = Rank(wire.replica()),
+                                    .incarnation = Incarnation{wire.incarnation()},
+                                    .launch = LaunchId{wire.launch()},
+                                    .world_size = wire.world_size(),
+                                    .admission = Counter(wire.admission(), "admission"),
+                                    .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
+                                    .revision = Revision(wire.revision()),
+                                    .name = wire.name().substr(0, kMaxNameBytes),
+                                    .host = wire.host().substr(0, kMaxNameBytes),
+                                    .stage = Stage(wire.stage())};
+    if (wire.has_last_quorum()) registration.last_quorum = Read(wire.last_quorum());
+    return registration;
   }
 
   Heartbeat Read(const FromMember::Heartbeat& wire) {
@@ -95,13 +95,16 @@ class Reader {
     return report;
   }
 
-  Whereabouts Read(const FromMember::Whereabouts& wire) { return {Address(wire.address())}; }
-
-  Inquiry Read(const FromMember::Inquiry& wire) {
-    return {Rank(wire.leader()), RanksPerReplica(wire.ranks_per_replica()), Stage(wire.stage())};
+  FirstShardAddress Read(const FromMember::FirstShardAddress& wire) {
+    return {Address(wire.address())};
   }
 
-  Welcome Read(const ToMember::Welcome& wire) {
+  LookupRequest Read(const FromMember::LookupRequest& wire) {
+    return {Rank(wire.first_rank()), RanksPerReplica(wire.ranks_per_replica()),
+            Stage(wire.stage())};
+  }
+
+  RegisterResponse Read(const ToMember::RegisterResponse& wire) {
     Require(wire.admission() != 0, "admission");
     Require(wire.lease_micros() >= 0, "lease");
     return {wire.admission(), HeartbeatTimeout(wire.heartbeat_timeout_micros()),
@@ -115,11 +118,13 @@ class Reader {
                      .revision = Revision(wire.revision()),
                      .active = wire.active(),
                      .relayed = wire.relayed()};
-    const int members = wire.has_referral() ? wire.referral().members() : wire.members_size();
+    const int members =
+        wire.has_relay_parent() ? wire.relay_parent().members() : wire.members_size();
     Require(wire.active() >= 0 && wire.active() <= members, "number of active members");
-    if (wire.has_referral()) {
-      Require(wire.relayed() && wire.members().empty(), "referral");
-      return {wire.join_number(), std::make_shared<const Quorum>(quorum), Read(wire.referral())};
+    if (wire.has_relay_parent()) {
+      Require(wire.relayed() && wire.members().empty(), "relay parent");
+      return {wire.join_number(), std::make_shared<const Quorum>(quorum),
+              Read(wire.relay_parent())};
     }
     for (const ToMember::Announcement::Member& member : wire.members()) {
       const ReplicaId replica = Rank(member.replica());
@@ -131,7 +136,7 @@ class Reader {
     return {wire.join_number(), std::make_shared<const Quorum>(std::move(quorum))};
   }
 
-  Referral Read(const ToMember::Announcement::Referral& wire) {
+  RelayParent Read(const ToMember::Announcement::RelayParent& wire) {
     Require(wire.members() <= kMaxRanks, "number of members");
     Require(wire.position() > 0 && wire.position() < wire.members(), "position");
     return {wire.members(), wire.position(), wire.heals(), Rank(wire.source()),
@@ -142,7 +147,7 @@ class Reader {
     return {wire.others_have_state(), wire.outdated(), ReadIf(wire.has_newest(), wire.newest())};
   }
 
-  Leader Read(const ToMember::Leader& wire) {
+  LookupResponse Read(const ToMember::LookupResponse& wire) {
     Require(wire.incarnation() != 0, "incarnation");
     return {Address(wire.address()), Incarnation{wire.incarnation()},
             HeartbeatTimeout(wire.heartbeat_timeout_micros())};
@@ -261,8 +266,8 @@ class Reader {
 
 std::optional<MemberMessage> ReadKind(Reader& reader, const FromMember& wire) {
   switch (wire.kind_case()) {
-    case FromMember::kGreeting:
-      return reader.Read(wire.greeting());
+    case FromMember::kRegistration:
+      return reader.Read(wire.registration());
     case FromMember::kHeartbeat:
       return reader.Read(wire.heartbeat());
     case FromMember::kJoin:
@@ -271,10 +276,10 @@ std::optional<MemberMessage> ReadKind(Reader& reader, const FromMember& wire) {
       return reader.Read(wire.heal_report());
     case FromMember::kGoodbye:
       return Goodbye{Cut(wire.goodbye().reason())};
-    case FromMember::kWhereabouts:
-      return reader.Read(wire.whereabouts());
-    case FromMember::kInquiry:
-      return reader.Read(wire.inquiry());
+    case FromMember::kFirstShardAddress:
+      return reader.Read(wire.first_shard_address());
+    case FromMember::kLookup:
+      return reader.Read(wire.lookup());
     case FromMember::KIND_NOT_SET:
       break;
   }
@@ -283,8 +288,8 @@ std::optional<MemberMessage> ReadKind(Reader& reader, const FromMember& wire) {
 
 std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire) {
   switch (wire.kind_case()) {
-    case ToMember::kWelcome:
-      return reader.Read(wire.welcome());
+    case ToMember::kRegisterResponse:
+      return reader.Read(wire.register_response());
     case ToMember::kHeartbeatAck:
       return HeartbeatAck{absl::FromUnixMicros(wire.heartbeat_ack().sent_at_micros()),
                           session::FromMicros(wire.heartbeat_ack().idle_for_micros())};
@@ -302,10 +307,10 @@ std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire)
       return reader.Read(wire.released());
     case ToMember::kRefusal:
       return Refusal{reader.Read(wire.refusal())};
-    case ToMember::kLeader:
-      return reader.Read(wire.leader());
-    case ToMember::kDismissal:
-      return Dismissal{wire.dismissal().at_once()};
+    case ToMember::kLookupResponse:
+      return reader.Read(wire.lookup_response());
+    case ToMember::kDrainNotice:
+      return DrainNotice{wire.drain_notice().at_once()};
     case ToMember::kRequest:
       return reader.Read(wire.request());
     case ToMember::KIND_NOT_SET:
@@ -336,19 +341,19 @@ void Write(const absl::Status& error, v1::Error* wire) {
   wire->set_message(std::string(error.message().substr(0, 2 * kMaxReasonBytes)));
 }
 
-void Write(const Greeting& greeting, FromMember& message) {
-  FromMember::Greeting* wire = message.mutable_greeting();
-  wire->set_replica(Raw(greeting.replica));
-  wire->set_incarnation(Raw(greeting.incarnation));
-  wire->set_launch(Raw(greeting.launch));
-  wire->set_world_size(greeting.world_size);
-  wire->set_admission(greeting.admission);
-  if (greeting.last_quorum) Write(*greeting.last_quorum, wire->mutable_last_quorum());
-  wire->set_ranks_per_replica(greeting.ranks_per_replica);
-  wire->set_revision(greeting.revision);
-  wire->set_name(greeting.name.substr(0, kMaxNameBytes));
-  wire->set_host(greeting.host.substr(0, kMaxNameBytes));
-  wire->set_stage(greeting.stage);
+void Write(const RegisterRequest& registration, FromMember& message) {
+  FromMember::RegisterRequest* wire = message.mutable_registration();
+  wire->set_replica(Raw(registration.replica));
+  wire->set_incarnation(Raw(registration.incarnation));
+  wire->set_launch(Raw(registration.launch));
+  wire->set_world_size(registration.world_size);
+  wire->set_admission(registration.admission);
+  if (registration.last_quorum) Write(*registration.last_quorum, wire->mutable_last_quorum());
+  wire->set_ranks_per_replica(registration.ranks_per_replica);
+  wire->set_revision(registration.revision);
+  wire->set_name(registration.name.substr(0, kMaxNameBytes));
+  wire->set_host(registration.host.substr(0, kMaxNameBytes));
+  wire->set_stage(registration.stage);
 }
 
 void Write(const Heartbeat& heartbeat, FromMember& message) {
@@ -400,22 +405,23 @@ void Write(const Goodbye& goodbye, FromMember& message) {
   message.mutable_goodbye()->set_reason(Cut(goodbye.reason));
 }
 
-void Write(const Whereabouts& whereabouts, FromMember& message) {
-  message.mutable_whereabouts()->set_address(whereabouts.address);
+void Write(const FirstShardAddress& first_shard_address, FromMember& message) {
+  message.mutable_first_shard_address()->set_address(first_shard_address.address);
 }
 
-void Write(const Inquiry& inquiry, FromMember& message) {
-  message.mutable_inquiry()->set_leader(Raw(inquiry.leader));
-  message.mutable_inquiry()->set_ranks_per_replica(inquiry.ranks_per_replica);
-  message.mutable_inquiry()->set_stage(inquiry.stage);
+void Write(const LookupRequest& lookup, FromMember& message) {
+  message.mutable_lookup()->set_first_rank(Raw(lookup.first_rank));
+  message.mutable_lookup()->set_ranks_per_replica(lookup.ranks_per_replica);
+  message.mutable_lookup()->set_stage(lookup.stage);
 }
 
-void Write(const Welcome& welcome, ToMember& message) {
-  ToMember::Welcome* wire = message.mutable_welcome();
-  wire->set_admission(welcome.admission);
-  wire->set_heartbeat_timeout_micros(absl::ToInt64Microseconds(welcome.heartbeat_timeout));
-  if (welcome.lease != absl::InfiniteDuration()) {
-    wire->set_lease_micros(absl::ToInt64Microseconds(welcome.lease));
+void Write(const RegisterResponse& register_response, ToMember& message) {
+  ToMember::RegisterResponse* wire = message.mutable_register_response();
+  wire->set_admission(register_response.admission);
+  wire->set_heartbeat_timeout_micros(
+      absl::ToInt64Microseconds(register_response.heartbeat_timeout));
+  if (register_response.lease != absl::InfiniteDuration()) {
+    wire->set_lease_micros(absl::ToInt64Microseconds(register_response.lease));
   }
 }
 
@@ -438,13 +444,13 @@ void Write(const Announcement& announcement, ToMember& message) {
     entry->set_heals(member.heals);
   }
   wire->set_relayed(announcement.quorum->relayed);
-  if (!announcement.referral) return;
-  ToMember::Announcement::Referral* referral = wire->mutable_referral();
-  referral->set_members(announcement.referral->members);
-  referral->set_position(announcement.referral->position);
-  referral->set_heals(announcement.referral->heals);
-  referral->set_source(Raw(announcement.referral->source));
-  referral->set_source_address(announcement.referral->source_address);
+  if (!announcement.relay_parent) return;
+  ToMember::Announcement::RelayParent* relay_parent = wire->mutable_relay_parent();
+  relay_parent->set_members(announcement.relay_parent->members);
+  relay_parent->set_position(announcement.relay_parent->position);
+  relay_parent->set_heals(announcement.relay_parent->heals);
+  relay_parent->set_source(Raw(announcement.relay_parent->source));
+  relay_parent->set_source_address(announcement.relay_parent->source_address);
 }
 
 void Write(const ChangeWanted& change, ToMember& message) {
@@ -471,15 +477,15 @@ void Write(const Released& released, ToMember& message) {
   if (released.newest) Write(*released.newest, wire->mutable_newest());
 }
 
-void Write(const Leader& leader, ToMember& message) {
-  ToMember::Leader* wire = message.mutable_leader();
-  wire->set_address(leader.address);
-  wire->set_incarnation(Raw(leader.incarnation));
-  wire->set_heartbeat_timeout_micros(absl::ToInt64Microseconds(leader.heartbeat_timeout));
+void Write(const LookupResponse& response, ToMember& message) {
+  ToMember::LookupResponse* wire = message.mutable_lookup_response();
+  wire->set_address(response.address);
+  wire->set_incarnation(Raw(response.incarnation));
+  wire->set_heartbeat_timeout_micros(absl::ToInt64Microseconds(response.heartbeat_timeout));
 }
 
-void Write(const Dismissal& dismissal, ToMember& message) {
-  message.mutable_dismissal()->set_at_once(dismissal.at_once);
+void Write(const DrainNotice& drain_notice, ToMember& message) {
+  message.mutable_drain_notice()->set_at_once(drain_notice.at_once);
 }
 
 void Write(const Request& request, ToMember& message) {

@@ -10,27 +10,27 @@
 #include "muster/v1/journal.pb.h"
 #include "rpc/codec/fields.h"
 
-namespace muster::coordination {
+namespace muster::store {
 namespace {
 
 using session::Put;
 using session::StatusFrom;
 using Wire = v1::JournalRecord;
 
-void Write(const Record::Node& node, Wire::Node& wire) {
-  wire.set_id(node.info.node);
-  wire.set_state(Raw(node.info.state));
-  wire.set_incarnation(Raw(node.info.incarnation));
-  if (!node.info.error.ok()) Put(node.info.error, *wire.mutable_error());
-  wire.set_heartbeat_timeout_micros(absl::ToInt64Microseconds(node.heartbeat_timeout));
-  wire.set_generation(node.generation);
-  wire.set_stages_begun(node.stages_begun);
+void Write(const Record::Rank& rank, Wire::Node& wire) {
+  wire.set_id(rank.info.rank);
+  wire.set_state(Raw(rank.info.state));
+  wire.set_incarnation(Raw(rank.info.incarnation));
+  if (!rank.info.error.ok()) Put(rank.info.error, *wire.mutable_error());
+  wire.set_heartbeat_timeout_micros(absl::ToInt64Microseconds(rank.heartbeat_timeout));
+  wire.set_generation(rank.generation);
+  wire.set_stages_begun(rank.stages_begun);
 }
 
 void Write(const Record::Series& series, Wire::Series& wire) {
   wire.set_id(series.id);
-  wire.set_nodes_known(series.nodes.has_value());
-  if (series.nodes) wire.mutable_nodes()->Add(series.nodes->begin(), series.nodes->end());
+  wire.set_nodes_known(series.ranks.has_value());
+  if (series.ranks) wire.mutable_nodes()->Add(series.ranks->begin(), series.ranks->end());
   wire.set_counter(series.counter);
   if (!series.result.ok()) Put(series.result, *wire.mutable_result());
   for (const auto& [round, error] : series.failures) {
@@ -43,31 +43,31 @@ void Write(const Record::Series& series, Wire::Series& wire) {
   wire.set_stages_finished(series.stages_finished);
 }
 
-// One list of nodes is the answer to many, and is written once.
+// One list of ranks is the answer to many, and is written once.
 void WriteReceipts(const std::vector<Record::Receipt>& receipts, Wire& record) {
   std::map<const void*, std::uint32_t> lists;
   for (const Record::Receipt& receipt : receipts) {
     Wire::Receipt& wire = *record.add_receipts();
-    wire.set_node(receipt.caller.node);
+    wire.set_node(receipt.caller.rank);
     wire.set_incarnation(Raw(receipt.caller.incarnation));
-    wire.set_ticket(receipt.ticket.number);
-    wire.set_oldest(receipt.ticket.oldest);
+    wire.set_ticket(receipt.request_id.number);
+    wire.set_oldest(receipt.request_id.oldest);
     wire.set_number(receipt.number);
-    if (!receipt.nodes) continue;
-    const auto [list, is_new] = lists.emplace(receipt.nodes.get(), lists.size() + 1);
+    if (!receipt.ranks) continue;
+    const auto [list, is_new] = lists.emplace(receipt.ranks.get(), lists.size() + 1);
     wire.set_node_list(list->second);
     if (!is_new) continue;
-    Wire::NodeList& nodes = *record.add_node_lists();
-    for (const NodeInfo& node : *receipt.nodes) Write({node}, *nodes.add_nodes());
+    Wire::NodeList& ranks = *record.add_node_lists();
+    for (const RankInfo& rank : *receipt.ranks) Write({rank}, *ranks.add_nodes());
   }
 }
 
 bool ReadReceipts(const Wire& record, std::vector<Record::Receipt>& receipts) {
-  std::vector<std::shared_ptr<std::vector<NodeInfo>>> lists(1);
+  std::vector<std::shared_ptr<std::vector<RankInfo>>> lists(1);
   for (const Wire::NodeList& list : record.node_lists()) {
-    lists.push_back(std::make_shared<std::vector<NodeInfo>>());
-    for (const Wire::Node& node : list.nodes()) {
-      lists.back()->push_back({node.id(), NodeState::kConnected, Incarnation{node.incarnation()}});
+    lists.push_back(std::make_shared<std::vector<RankInfo>>());
+    for (const Wire::Node& rank : list.nodes()) {
+      lists.back()->push_back({rank.id(), RankState::kConnected, Incarnation{rank.incarnation()}});
     }
   }
   for (const Wire::Receipt& wire : record.receipts()) {
@@ -87,7 +87,7 @@ Record::Series Read(const Wire::Series& wire) {
                            .known_from = wire.known_from(),
                            .generation = wire.generation(),
                            .stages_finished = wire.stages_finished()};
-  if (wire.nodes_known()) series.nodes.emplace(wire.nodes().begin(), wire.nodes().end());
+  if (wire.nodes_known()) series.ranks.emplace(wire.nodes().begin(), wire.nodes().end());
   for (const auto& failure : wire.failures()) {
     series.failures[failure.round()] = StatusFrom(failure.error());
   }
@@ -101,13 +101,13 @@ std::string SerializeRecord(const Record& record) {
   wire.set_identity(record.identity);
   wire.set_afresh(record.afresh);
   if (record.job) {
-    wire.mutable_job()->set_nodes(record.job->nodes);
+    wire.mutable_job()->set_nodes(record.job->ranks);
     wire.mutable_job()->set_stages_begun(record.job->phase.begun);
     wire.mutable_job()->set_stages_finished(record.job->phase.finished);
     Put(record.job->failure, *wire.mutable_job()->mutable_failure());
   }
   for (const Incarnation incarnation : record.replaced) wire.add_replaced(Raw(incarnation));
-  for (const Record::Node& node : record.nodes) Write(node, *wire.add_nodes());
+  for (const Record::Rank& rank : record.ranks) Write(rank, *wire.add_nodes());
   for (const Record::Series& series : record.barriers) Write(series, *wire.add_barriers());
   if (record.erased) {
     wire.mutable_erased()->set_key(record.erased->key);
@@ -139,13 +139,13 @@ absl::StatusOr<Record> ParseRecord(absl::string_view bytes) {
   for (const std::uint64_t incarnation : wire.replaced()) {
     record.replaced.push_back(Incarnation{incarnation});
   }
-  for (const Wire::Node& node : wire.nodes()) {
-    if (node.state() < 0 || node.state() > Raw(NodeState::kFailed)) return malformed;
-    record.nodes.push_back({{node.id(), static_cast<NodeState>(node.state()),
-                             Incarnation{node.incarnation()}, StatusFrom(node.error())},
-                            session::FromMicros(node.heartbeat_timeout_micros()),
-                            node.generation(),
-                            node.stages_begun()});
+  for (const Wire::Node& rank : wire.nodes()) {
+    if (rank.state() < 0 || rank.state() > Raw(RankState::kFailed)) return malformed;
+    record.ranks.push_back({{rank.id(), static_cast<RankState>(rank.state()),
+                             Incarnation{rank.incarnation()}, StatusFrom(rank.error())},
+                            session::FromMicros(rank.heartbeat_timeout_micros()),
+                            rank.generation(),
+                            rank.stages_begun()});
   }
   for (const Wire::Series& series : wire.barriers()) record.barriers.push_back(Read(series));
   if (wire.has_erased()) record.erased = {wire.erased().key(), wire.erased().has_root()};
@@ -157,4 +157,4 @@ absl::StatusOr<Record> ParseRecord(absl::string_view bytes) {
   return record;
 }
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -8,9 +8,9 @@
 #include "protocol/store/record.h"
 
 // A Record as a muster.v1.JournalRecord.
-namespace muster::coordination {
+namespace muster::store {
 
 std::string SerializeRecord(const Record& record);
 absl::StatusOr<Record> ParseRecord(absl::string_view bytes);  // DataLoss if it is none.
 
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -11,10 +11,8 @@
 namespace muster::session {
 namespace {
 
-namespace co = coordination;
-
-void PutSummary(const co::Summary& summary, v1::Report::Nodes& wire) {
-  wire.set_count(summary.nodes);
+void PutSummary(const store::Summary& summary, v1::Report::Store& wire) {
+  wire.set_count(summary.ranks);
   wire.set_started(summary.started);
   wire.set_connected(summary.connected);
   Put(summary.failed, *wire.mutable_failed());
@@ -27,16 +25,16 @@ void PutSummary(const co::Summary& summary, v1::Report::Nodes& wire) {
   wire.set_barriers(summary.barriers);
 }
 
-co::Summary SummaryFrom(const v1::Report::Nodes& wire) {
-  co::Summary summary = {.nodes = wire.count(),
-                         .started = wire.started(),
-                         .connected = wire.connected(),
-                         .failure = StatusFrom(wire.failure()),
-                         .waits = {wire.waits().begin(), wire.waits().end()},
-                         .keys = wire.keys(),
-                         .store_bytes = wire.store_bytes(),
-                         .pending_calls = wire.pending_calls(),
-                         .barriers = wire.barriers()};
+store::Summary SummaryFrom(const v1::Report::Store& wire) {
+  store::Summary summary = {.ranks = wire.count(),
+                            .started = wire.started(),
+                            .connected = wire.connected(),
+                            .failure = StatusFrom(wire.failure()),
+                            .waits = {wire.waits().begin(), wire.waits().end()},
+                            .keys = wire.keys(),
+                            .store_bytes = wire.store_bytes(),
+                            .pending_calls = wire.pending_calls(),
+                            .barriers = wire.barriers()};
   summary.failed = RanksFrom(wire.failed());
   summary.shut_down = RanksFrom(wire.shut_down());
   return summary;
@@ -50,13 +48,13 @@ std::optional<absl::Duration> FromMicrosIfAny(std::int64_t micros) {
   return micros < 0 ? std::nullopt : std::optional(FromMicros(micros));
 }
 
-void PutProgress(const monitor::Progress& progress, v1::Report::Progress& wire) {
+void PutProgress(const status::Progress& progress, v1::Report::Progress& wire) {
   wire.set_now(absl::ToUnixMicros(progress.now));
   wire.set_steps_per_second(progress.steps_per_second);
   wire.set_elapsed(Micros(progress.elapsed));
   wire.set_lost(Micros(progress.lost));
   wire.set_failures(progress.totals.failures);
-  for (const monitor::Progress::Entry& entry : progress.timeline) {
+  for (const status::Progress::Entry& entry : progress.timeline) {
     v1::Report::Progress::Entry& out = *wire.add_timeline();
     out.set_time(absl::ToUnixMicros(entry.time));
     out.set_kind(entry.kind);
@@ -73,19 +71,19 @@ void PutProgress(const monitor::Progress& progress, v1::Report::Progress& wire) 
     out.set_bytes(recovery.bytes);
     Put(recovery.sources, *out.mutable_sources());
   }
-  for (const monitor::Progress::Sample& sample : progress.samples) {
+  for (const status::Progress::Sample& sample : progress.samples) {
     v1::Report::Progress::Sample& out = *wire.add_samples();
     out.set_time(absl::ToUnixMicros(sample.time));
     out.set_step(sample.step);
   }
 }
 
-monitor::Progress ProgressFrom(const v1::Report::Progress& wire) {
-  monitor::Progress progress = {.now = absl::FromUnixMicros(wire.now()),
-                                .steps_per_second = wire.steps_per_second(),
-                                .elapsed = FromMicros(wire.elapsed()),
-                                .lost = FromMicros(wire.lost()),
-                                .totals = {.failures = wire.failures()}};
+status::Progress ProgressFrom(const v1::Report::Progress& wire) {
+  status::Progress progress = {.now = absl::FromUnixMicros(wire.now()),
+                               .steps_per_second = wire.steps_per_second(),
+                               .elapsed = FromMicros(wire.elapsed()),
+                               .lost = FromMicros(wire.lost()),
+                               .totals = {.failures = wire.failures()}};
   for (const auto& entry : wire.timeline()) {
     progress.timeline.push_back(
         {absl::FromUnixMicros(entry.time()), entry.kind(), entry.text(), entry.trouble()});
@@ -176,13 +174,13 @@ JobStatus JobFrom(const v1::Report::Training& wire) {
   return job;
 }
 
-absl::Cord Encode(const monitor::Report& report) {
+absl::Cord Encode(const status::Report& report) {
   v1::Report wire;
   wire.set_standalone(report.standalone);
   PutJob(report.job, *wire.mutable_training());
-  PutSummary(report.coordination, *wire.mutable_nodes());
+  PutSummary(report.store, *wire.mutable_store());
   PutProgress(report.progress, *wire.mutable_progress());
-  for (const fleet::HostStatus& host : report.hosts) {
+  for (const agents::NodeStatus& host : report.hosts) {
     v1::Report::Host& out = *wire.add_hosts();
     out.set_node(host.node);
     out.set_name(host.name);
@@ -191,7 +189,7 @@ absl::Cord Encode(const monitor::Report& report) {
     out.set_workers(host.workers);
     Put(host.leaving, *out.mutable_leaving());
   }
-  for (const monitor::TorchftReplica& replica : report.torchft) {
+  for (const status::TorchftReplica& replica : report.torchft) {
     v1::Report::TorchftReplica& out = *wire.add_torchft();
     out.set_name(replica.name);
     out.set_step(replica.step);
@@ -203,16 +201,16 @@ absl::Cord Encode(const monitor::Report& report) {
   return absl::Cord(wire.SerializeAsString());
 }
 
-absl::StatusOr<monitor::Report> DecodeReport(const std::string& bytes) {
+absl::StatusOr<status::Report> DecodeReport(const std::string& bytes) {
   v1::Report wire;
   if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("its report is malformed");
-  monitor::Report report = {.standalone = wire.standalone(),
-                            .job = JobFrom(wire.training()),
-                            .coordination = SummaryFrom(wire.nodes()),
-                            .hosts_waiting = wire.hosts_waiting(),
-                            .progress = ProgressFrom(wire.progress()),
-                            .heartbeat_timeout = FromMicros(wire.heartbeat_timeout_micros()),
-                            .term = wire.term()};
+  status::Report report = {.standalone = wire.standalone(),
+                           .job = JobFrom(wire.training()),
+                           .store = SummaryFrom(wire.store()),
+                           .hosts_waiting = wire.hosts_waiting(),
+                           .progress = ProgressFrom(wire.progress()),
+                           .heartbeat_timeout = FromMicros(wire.heartbeat_timeout_micros()),
+                           .term = wire.term()};
   for (const v1::Report::Host& host : wire.hosts()) {
     report.hosts.push_back({host.node(), host.name(), host.state(), ReplicaId{host.first_rank()},
                             host.workers(), RanksFrom(host.leaving())});

@@ -18,7 +18,6 @@
 namespace muster::session {
 namespace {
 
-namespace co = coordination;
 using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedOutputStream;
 
@@ -34,9 +33,9 @@ void AppendField(absl::Cord& message, int field, const absl::Cord& value) {
 }
 
 template <typename Wire>
-absl::Cord WithValues(Wire& wire, const std::vector<co::Value>& values) {
+absl::Cord WithValues(Wire& wire, const std::vector<store::Value>& values) {
   constexpr std::size_t kLargestCopy = 4096;
-  const auto is_large = [](const co::Value& value) {
+  const auto is_large = [](const store::Value& value) {
     return value && value->size() > kLargestCopy;
   };
   const auto first_large = std::ranges::find_if(values, is_large);
@@ -51,73 +50,73 @@ absl::Cord WithValues(Wire& wire, const std::vector<co::Value>& values) {
   return message;
 }
 
-co::Value TakeValue(std::string* bytes) {
+store::Value TakeValue(std::string* bytes) {
   return std::make_shared<const std::string>(std::move(*bytes));
 }
 
 // Fills in a request, but for its values, which it collects.
 struct RequestWriter {
   v1::SessionCall& wire;
-  std::vector<co::Value>& values;
+  std::vector<store::Value>& values;
 
-  void operator()(const co::Register& call) { wire.mutable_enrol()->set_node_count(call.nodes); }
-  void operator()(const co::Heartbeat& /*call*/) { wire.mutable_heartbeat(); }
-  void operator()(const co::PollForError& /*call*/) { wire.mutable_poll_for_error(); }
-  void operator()(const co::Shutdown& /*call*/) { wire.mutable_shutdown(); }
+  void operator()(const store::Register& call) { wire.mutable_enrol()->set_rank_count(call.ranks); }
+  void operator()(const store::Heartbeat& /*call*/) { wire.mutable_heartbeat(); }
+  void operator()(const store::PollForError& /*call*/) { wire.mutable_poll_for_error(); }
+  void operator()(const store::Shutdown& /*call*/) { wire.mutable_shutdown(); }
 
-  void operator()(const co::Set& call) {
+  void operator()(const store::Set& call) {
     wire.mutable_set()->set_overwrite(call.overwrite);
-    for (const co::Entry& entry : call.entries) {
+    for (const store::Entry& entry : call.entries) {
       wire.add_keys(entry.key);
       values.push_back(entry.value);
     }
   }
 
-  void operator()(const co::Get& call) {
+  void operator()(const store::Get& call) {
     wire.mutable_get()->set_wait(call.wait);
     wire.mutable_get()->set_timeout_micros(absl::ToInt64Microseconds(call.timeout));
     for (const std::string& key : call.keys) wire.add_keys(key);
   }
 
-  void operator()(const co::List& call) {
+  void operator()(const store::List& call) {
     wire.mutable_list();
     wire.add_keys(call.directory);
   }
 
-  void operator()(const co::Delete& call) {
+  void operator()(const store::Delete& call) {
     wire.mutable_erase();
     wire.add_keys(call.key);
   }
 
-  void operator()(const co::Add& call) {
+  void operator()(const store::Add& call) {
     wire.set_add(call.amount);
     wire.add_keys(call.key);
   }
 
-  void operator()(const co::CompareAndSet& call) {
+  void operator()(const store::CompareAndSet& call) {
     wire.mutable_compare_and_set();
     wire.add_keys(call.key);
     values.push_back(call.desired);
     if (call.expected) values.push_back(call.expected);
   }
 
-  void operator()(const co::Barrier& call) {
+  void operator()(const store::Barrier& call) {
     v1::SessionCall::Barrier& barrier = *wire.mutable_barrier();
     barrier.set_counter(call.counter);
     barrier.set_timeout_micros(absl::ToInt64Microseconds(call.timeout));
     barrier.set_replay(call.replay);
     wire.add_keys(call.id);
-    wire.mutable_nodes()->Add(call.nodes.begin(), call.nodes.end());
+    wire.mutable_ranks()->Add(call.ranks.begin(), call.ranks.end());
   }
 
-  void operator()(const co::LiveNodes& call) {
-    wire.mutable_live_nodes();
-    wire.mutable_nodes()->Add(call.nodes.begin(), call.nodes.end());
+  void operator()(const store::LiveRanks& call) {
+    wire.mutable_live_ranks();
+    wire.mutable_ranks()->Add(call.ranks.begin(), call.ranks.end());
   }
 
   // XLA's alone. The service answers a call without a kind with Unimplemented.
-  void operator()(const co::CancelBarrier& /*call*/) {}
-  void operator()(const co::Watch& /*call*/) {}
+  void operator()(const store::CancelBarrier& /*call*/) {}
+  void operator()(const store::Watch& /*call*/) {}
 };
 
 absl::Cord EncodePart(const absl::Cord& data, bool last) {
@@ -130,51 +129,52 @@ absl::Cord EncodePart(const absl::Cord& data, bool last) {
   return message;
 }
 
-absl::StatusOr<co::Request> OneKeyRequestFrom(v1::SessionCall& wire) {
+absl::StatusOr<store::Request> OneKeyRequestFrom(v1::SessionCall& wire) {
   if (wire.keys_size() != 1) return Malformed();
   std::string key = std::move(*wire.mutable_keys(0));
-  if (wire.has_list()) return co::List{std::move(key)};
-  if (wire.has_erase()) return co::Delete{std::move(key)};
-  if (wire.has_add()) return co::Add{std::move(key), wire.add()};
+  if (wire.has_list()) return store::List{std::move(key)};
+  if (wire.has_erase()) return store::Delete{std::move(key)};
+  if (wire.has_add()) return store::Add{std::move(key), wire.add()};
   if (wire.has_barrier()) {
-    return co::Barrier{.id = std::move(key),
-                       .counter = wire.barrier().counter(),
-                       .timeout = FromMicros(wire.barrier().timeout_micros()),
-                       .nodes = {wire.nodes().begin(), wire.nodes().end()},
-                       .replay = wire.barrier().replay()};
+    return store::Barrier{.id = std::move(key),
+                          .counter = wire.barrier().counter(),
+                          .timeout = FromMicros(wire.barrier().timeout_micros()),
+                          .ranks = {wire.ranks().begin(), wire.ranks().end()},
+                          .replay = wire.barrier().replay()};
   }
   if (wire.values_size() != 1 && wire.values_size() != 2) return Malformed();
-  co::CompareAndSet call = {.key = std::move(key), .desired = TakeValue(wire.mutable_values(0))};
+  store::CompareAndSet call = {.key = std::move(key), .desired = TakeValue(wire.mutable_values(0))};
   if (wire.values_size() == 2) call.expected = TakeValue(wire.mutable_values(1));
   return call;
 }
 
-absl::StatusOr<co::Request> RequestFrom(v1::SessionCall& wire) {
-  if (wire.has_enrol()) return co::Register{.nodes = wire.enrol().node_count()};
-  if (wire.has_heartbeat()) return co::Heartbeat{};
-  if (wire.has_poll_for_error()) return co::PollForError{};
-  if (wire.has_shutdown()) return co::Shutdown{.last_call = true};
-  if (wire.has_live_nodes()) return co::LiveNodes{{wire.nodes().begin(), wire.nodes().end()}};
+absl::StatusOr<store::Request> RequestFrom(v1::SessionCall& wire) {
+  if (wire.has_enrol()) return store::Register{.ranks = wire.enrol().rank_count()};
+  if (wire.has_heartbeat()) return store::Heartbeat{};
+  if (wire.has_poll_for_error()) return store::PollForError{};
+  if (wire.has_shutdown()) return store::Shutdown{.last_call = true};
+  if (wire.has_live_ranks()) return store::LiveRanks{{wire.ranks().begin(), wire.ranks().end()}};
   if (wire.has_get()) {
-    co::Get call = {.wait = wire.get().wait(), .timeout = FromMicros(wire.get().timeout_micros())};
+    store::Get call = {.wait = wire.get().wait(),
+                       .timeout = FromMicros(wire.get().timeout_micros())};
     for (std::string& key : *wire.mutable_keys()) call.keys.push_back(std::move(key));
     return call;
   }
   if (!wire.has_set()) return OneKeyRequestFrom(wire);
   if (wire.keys_size() != wire.values_size()) return Malformed();
-  co::Set call = {.overwrite = wire.set().overwrite()};
+  store::Set call = {.overwrite = wire.set().overwrite()};
   for (int i = 0; i < wire.keys_size(); ++i) {
     call.entries.push_back({std::move(*wire.mutable_keys(i)), TakeValue(wire.mutable_values(i))});
   }
   return call;
 }
 
-void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, std::vector<co::Value>& values) {
-  const co::Reply& reply = answer.reply;
+void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, std::vector<store::Value>& values) {
+  const store::Reply& reply = answer.reply;
   wire.set_id(answer.id);
   if (!reply.status.ok()) Put(reply.status, *wire.mutable_error());
   wire.set_number(reply.number);
-  for (const co::Entry& entry : reply.entries) {
+  for (const store::Entry& entry : reply.entries) {
     if (!entry.value) wire.add_missing(static_cast<std::uint32_t>(values.size()));
     wire.add_keys(entry.key);
     values.push_back(entry.value);
@@ -184,29 +184,29 @@ void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, std::vector<co::Va
     wire.mutable_awaited()->add_ranges(first);
     wire.mutable_awaited()->add_ranges(last);
   }
-  if (!reply.nodes) return;
-  for (const co::NodeInfo& info : *reply.nodes) {
-    v1::SessionAnswer::Node& node = *wire.add_nodes();
-    node.set_id(info.node);
-    node.set_incarnation(Raw(info.incarnation));
+  if (!reply.ranks) return;
+  for (const store::RankInfo& info : *reply.ranks) {
+    v1::SessionAnswer::Rank& rank = *wire.add_ranks();
+    rank.set_id(info.rank);
+    rank.set_incarnation(Raw(info.incarnation));
   }
 }
 
-absl::StatusOr<co::MissingNodes> MissingFrom(const v1::SessionAnswer::Awaited& wire) {
+absl::StatusOr<store::MissingRanks> MissingFrom(const v1::SessionAnswer::Awaited& wire) {
   const auto& ends = wire.ranges();
-  if (ends.size() % 2 != 0 || std::cmp_greater(ends.size() / 2, co::MissingNodes::kMaxRanges) ||
+  if (ends.size() % 2 != 0 || std::cmp_greater(ends.size() / 2, store::MissingRanks::kMaxRanges) ||
       !std::ranges::is_sorted(ends) || wire.count() < 0 ||
       (!ends.empty() && (ends[0] < 0 || ends[ends.size() - 1] >= kMaxRanks))) {
     return Malformed();
   }
-  co::MissingNodes missing = {.count = wire.count()};
+  store::MissingRanks missing = {.count = wire.count()};
   for (int i = 0; i < ends.size(); i += 2) missing.ranges.emplace_back(ends[i], ends[i + 1]);
   return missing;
 }
 
 absl::StatusOr<ServiceMessage> AnswerFrom(v1::SessionAnswer& wire) {
   if (wire.keys_size() != wire.values_size()) return Malformed();
-  co::Reply reply = {.status = StatusFrom(wire.error()), .number = wire.number()};
+  store::Reply reply = {.status = StatusFrom(wire.error()), .number = wire.number()};
   MUSTER_ASSIGN_OR_RETURN(reply.missing, MissingFrom(wire.awaited()));
   for (int i = 0; i < wire.keys_size(); ++i) {
     reply.entries.push_back({std::move(*wire.mutable_keys(i)), TakeValue(wire.mutable_values(i))});
@@ -215,12 +215,12 @@ absl::StatusOr<ServiceMessage> AnswerFrom(v1::SessionAnswer& wire) {
     if (place >= reply.entries.size()) return Malformed();
     reply.entries[place].value = nullptr;
   }
-  if (wire.nodes_size() > 0) {
-    auto nodes = std::make_shared<std::vector<co::NodeInfo>>();
-    for (const v1::SessionAnswer::Node& node : wire.nodes()) {
-      nodes->push_back({node.id(), co::NodeState::kConnected, Incarnation{node.incarnation()}});
+  if (wire.ranks_size() > 0) {
+    auto ranks = std::make_shared<std::vector<store::RankInfo>>();
+    for (const v1::SessionAnswer::Rank& rank : wire.ranks()) {
+      ranks->push_back({rank.id(), store::RankState::kConnected, Incarnation{rank.incarnation()}});
     }
-    reply.nodes = std::move(nodes);
+    reply.ranks = std::move(ranks);
   }
   return Answer{wire.id(), std::move(reply)};
 }
@@ -229,13 +229,13 @@ absl::StatusOr<ServiceMessage> AnswerFrom(v1::SessionAnswer& wire) {
 
 std::vector<absl::Cord> Encode(const Call& call) {
   v1::SessionCall wire;
-  std::vector<co::Value> values;
+  std::vector<store::Value> values;
   wire.set_id(call.id);
   wire.set_answers_read(call.answers_read);
   wire.set_oldest_write(call.oldest_write);
   std::visit(Overloaded{[](const Unknown&) {},
                         [&](const Hello& hello) {
-                          wire.mutable_hello()->set_node(hello.caller.node);
+                          wire.mutable_hello()->set_rank(hello.caller.rank);
                           wire.mutable_hello()->set_incarnation(Raw(hello.caller.incarnation));
                           wire.mutable_hello()->set_attempt(hello.attempt);
                           wire.mutable_hello()->set_resume(hello.resume);
@@ -247,7 +247,7 @@ std::vector<absl::Cord> Encode(const Call& call) {
                         },
                         [&](const Abandon&) { wire.mutable_abandon(); },
                         [&](const Leave&) { wire.mutable_leave(); },
-                        [&](const co::Request& request) {
+                        [&](const store::Request& request) {
                           std::visit(RequestWriter{wire, values}, request);
                         }},
              call.body);
@@ -263,18 +263,19 @@ std::vector<absl::Cord> Encode(const Call& call) {
 
 absl::Cord Encode(const ServiceMessage& message) {
   v1::SessionAnswer wire;
-  std::vector<co::Value> values;
-  std::visit(Overloaded{[](const Unknown&) {},
-                        [&](const Welcome& welcome) {
-                          wire.mutable_welcome()->set_incarnation(welcome.incarnation);
-                          wire.mutable_welcome()->set_identity(welcome.identity);
-                          wire.mutable_welcome()->set_heartbeat_timeout_micros(
-                              absl::ToInt64Microseconds(welcome.heartbeat_timeout));
-                        },
-                        [&](const Answer& answer) { PutAnswer(answer, wire, values); },
-                        [&](const Bulk&) { wire.mutable_bulk(); },
-                        [&](const Closing&) { wire.mutable_closing(); }},
-             message);
+  std::vector<store::Value> values;
+  std::visit(
+      Overloaded{[](const Unknown&) {},
+                 [&](const HelloResponse& hello_response) {
+                   wire.mutable_hello_response()->set_incarnation(hello_response.incarnation);
+                   wire.mutable_hello_response()->set_identity(hello_response.identity);
+                   wire.mutable_hello_response()->set_heartbeat_timeout_micros(
+                       absl::ToInt64Microseconds(hello_response.heartbeat_timeout));
+                 },
+                 [&](const Answer& answer) { PutAnswer(answer, wire, values); },
+                 [&](const Bulk&) { wire.mutable_bulk(); },
+                 [&](const Closing&) { wire.mutable_closing(); }},
+      message);
   return WithValues(wire, values);
 }
 
@@ -285,7 +286,7 @@ absl::StatusOr<Call> DecodeCall(const std::string& bytes) {
       .id = wire.id(), .answers_read = wire.answers_read(), .oldest_write = wire.oldest_write()};
   if (wire.has_hello()) {
     const v1::SessionCall::Hello& hello = wire.hello();
-    call.body = Hello{{hello.node(), Incarnation{hello.incarnation()}},
+    call.body = Hello{{hello.rank(), Incarnation{hello.incarnation()}},
                       hello.attempt(),
                       hello.resume(),
                       hello.rejoin()};
@@ -307,9 +308,10 @@ absl::StatusOr<ServiceMessage> DecodeServiceMessage(const std::string& bytes) {
   if (wire.has_id()) return AnswerFrom(wire);
   if (wire.has_bulk()) return Bulk{};
   if (wire.has_closing()) return Closing{};
-  if (!wire.has_welcome()) return Unknown{};
-  return Welcome{wire.welcome().incarnation(),
-                 FromMicros(wire.welcome().heartbeat_timeout_micros()), wire.welcome().identity()};
+  if (!wire.has_hello_response()) return Unknown{};
+  return HelloResponse{wire.hello_response().incarnation(),
+                       FromMicros(wire.hello_response().heartbeat_timeout_micros()),
+                       wire.hello_response().identity()};
 }
 
 }  // namespace muster::session

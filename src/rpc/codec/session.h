@@ -20,7 +20,7 @@ namespace muster::session {
 inline constexpr std::size_t kPartBytes = std::size_t{1} << 20U;
 inline constexpr std::size_t kMaxKeysPerCall = std::size_t{1} << 20U;
 // A batch, and the few bytes that frame each of its keys and values.
-inline constexpr std::size_t kMaxCallBytes = coordination::kMaxBatchBytes + 16 * kMaxKeysPerCall;
+inline constexpr std::size_t kMaxCallBytes = store::kMaxBatchBytes + 16 * kMaxKeysPerCall;
 
 inline constexpr std::uint64_t kHeartbeatId = 1;
 
@@ -28,7 +28,7 @@ inline constexpr std::uint64_t kHeartbeatId = 1;
 inline constexpr absl::Duration kTimeToReconnect = absl::Seconds(1);
 
 struct Hello {
-  coordination::Caller caller;
+  store::Caller caller;
   std::uint64_t attempt = 0;
   bool resume = false;
   bool rejoin = false;
@@ -45,12 +45,12 @@ struct Unknown {};  // A kind that a later release added.
 
 struct Call {
   std::uint64_t id = 0;
-  std::variant<Unknown, Hello, Part, Abandon, Leave, coordination::Request> body;
+  std::variant<Unknown, Hello, Part, Abandon, Leave, store::Request> body;
   std::uint64_t answers_read = 0;
   std::uint64_t oldest_write = 0;
 };
 
-struct Welcome {
+struct HelloResponse {
   std::uint64_t incarnation = 0;
   absl::Duration heartbeat_timeout;
   std::uint64_t identity = 0;
@@ -58,13 +58,13 @@ struct Welcome {
 
 struct Answer {
   std::uint64_t id = 0;
-  coordination::Reply reply;
+  store::Reply reply;
 };
 
 struct Bulk {};
 struct Closing {};
 
-using ServiceMessage = std::variant<Unknown, Welcome, Answer, Bulk, Closing>;
+using ServiceMessage = std::variant<Unknown, HelloResponse, Answer, Bulk, Closing>;
 
 // One message, or several parts. They share large values with `call`.
 std::vector<absl::Cord> Encode(const Call& call);

@@ -7,44 +7,47 @@
 
 namespace muster {
 
-Lanes::~Lanes() {
-  for (Lane& lane : others_) {
-    lane.Shutdown();
+CompletionQueuePool::~CompletionQueuePool() {
+  for (CountedQueue& queue : others_) {
+    queue.Shutdown();
     void* tag = nullptr;
-    for (bool ok = false; lane.Next(&tag, &ok);) {
+    for (bool ok = false; queue.Next(&tag, &ok);) {
     }
   }
 }
 
-grpc::CompletionQueue* Lanes::Enter() {
-  if (first_calls_ < kCallsPerLane) {
+grpc::CompletionQueue* CompletionQueuePool::Enter() {
+  if (first_calls_ < kCallsPerQueue) {
     ++first_calls_;
     return &first_;
   }
-  const auto roomy =
-      std::ranges::find_if(others_, [](const Lane& lane) { return lane.calls < kCallsPerLane; });
-  Lane& lane = roomy != others_.end() ? *roomy : others_.emplace_back();
-  ++lane.calls;
+  const auto with_room = std::ranges::find_if(
+      others_, [](const CountedQueue& queue) { return queue.calls < kCallsPerQueue; });
+  CountedQueue& queue = with_room != others_.end() ? *with_room : others_.emplace_back();
+  ++queue.calls;
   ++other_calls_;
-  return &lane;
+  return &queue;
 }
 
-void Lanes::Leave(const grpc::CompletionQueue* queue) {
+void CompletionQueuePool::Leave(const grpc::CompletionQueue* queue) {
   if (queue == &first_) {
     --first_calls_;
     return;
   }
-  --std::ranges::find_if(others_, [&](const Lane& lane) { return &lane == queue; })->calls;
+  --std::ranges::find_if(others_, [&](const CountedQueue& other) {
+      return &other == queue;
+    })->calls;
   --other_calls_;
 }
 
-grpc::CompletionQueue::NextStatus Lanes::Next(void** tag, bool* ok, absl::Time deadline) {
+grpc::CompletionQueue::NextStatus CompletionQueuePool::Next(void** tag, bool* ok,
+                                                            absl::Time deadline) {
   if (other_calls_ == 0) return first_.AsyncNext(tag, ok, GrpcDeadline(deadline));
   if (turn_ == others_.size() && MonotonicNow() >= polled_enough_) turn_ = 0;
   while (turn_ < others_.size()) {
-    Lane& lane = others_[turn_];
-    if (lane.calls > 0 && lane.AsyncNext(tag, ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
-                              grpc::CompletionQueue::GOT_EVENT) {
+    CountedQueue& queue = others_[turn_];
+    if (queue.calls > 0 && queue.AsyncNext(tag, ok, gpr_inf_past(GPR_CLOCK_MONOTONIC)) ==
+                               grpc::CompletionQueue::GOT_EVENT) {
       return grpc::CompletionQueue::GOT_EVENT;
     }
     if (++turn_ == others_.size()) polled_enough_ = MonotonicNow() + absl::Milliseconds(1);

@@ -13,14 +13,14 @@ namespace muster {
 // round of N streams would cost N squared.
 //
 // Only one queue can be waited on. While others are in use, they are looked at every millisecond.
-class Lanes {
+class CompletionQueuePool {
  public:
-  static constexpr int kCallsPerLane = 1024;
+  static constexpr int kCallsPerQueue = 1024;
 
-  explicit Lanes(grpc::CompletionQueue& first) : first_(first) {}
-  Lanes(const Lanes&) = delete;
-  Lanes& operator=(const Lanes&) = delete;
-  ~Lanes();
+  explicit CompletionQueuePool(grpc::CompletionQueue& first) : first_(first) {}
+  CompletionQueuePool(const CompletionQueuePool&) = delete;
+  CompletionQueuePool& operator=(const CompletionQueuePool&) = delete;
+  ~CompletionQueuePool();
 
   // The queue for a new call, which leaves once it has no operation under way.
   grpc::CompletionQueue* Enter();
@@ -30,13 +30,13 @@ class Lanes {
   grpc::CompletionQueue::NextStatus Next(void** tag, bool* ok, absl::Time deadline);
 
  private:
-  struct Lane : grpc::CompletionQueue {
+  struct CountedQueue : grpc::CompletionQueue {
     int calls = 0;
   };
 
   grpc::CompletionQueue& first_;
   int first_calls_ = 0;
-  std::deque<Lane> others_;
+  std::deque<CountedQueue> others_;
   int other_calls_ = 0;
   std::size_t turn_ = 0;  // Whose it is. After the last of the others comes the first.
   absl::Time polled_enough_ = absl::InfinitePast();

@@ -89,7 +89,7 @@ struct Shared {
   std::vector<StreamMethod> methods;
   RawService service;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
-  std::optional<Lanes> lanes;
+  std::optional<CompletionQueuePool> queues;
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -104,7 +104,7 @@ class GrpcStream final : public ServerStream {
   static void Await(Shared& shared, std::size_t method) {
     auto* self = new GrpcStream(shared, method);
     shared.service.RequestAsyncBidiStreaming(static_cast<int>(method), &self->context_,
-                                             &self->stream_, self->lane_, shared.queue.get(),
+                                             &self->stream_, self->call_queue_, shared.queue.get(),
                                              &self->on_call_);
   }
 
@@ -152,7 +152,7 @@ class GrpcStream final : public ServerStream {
   // Nothing may be used after this.
   void Delete() {
     Shared& shared = shared_;
-    shared.lanes->Leave(lane_);
+    shared.queues->Leave(call_queue_);
     delete this;
     const std::lock_guard lock(shared.mutex);
     if (--shared.streams == 0) shared.changed.notify_all();
@@ -241,7 +241,7 @@ class GrpcStream final : public ServerStream {
 
   Shared& shared_;
   const std::size_t index_;
-  grpc::CompletionQueue* const lane_ = shared_.lanes->Enter();
+  grpc::CompletionQueue* const call_queue_ = shared_.queues->Enter();
   grpc::ServerContext context_;
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
   Completion on_call_ = [this](bool ok) { OnCall(ok); };
@@ -269,7 +269,7 @@ class StreamService final : public Adapter {
     for (const StreamMethod& method : shared_.methods) shared_.service.Add(method.name);
     builder.RegisterService(&shared_.service);
     shared_.queue = builder.AddCompletionQueue();
-    shared_.lanes.emplace(*shared_.queue);
+    shared_.queues.emplace(*shared_.queue);
   }
 
   void Start() override {
@@ -307,7 +307,7 @@ class StreamService final : public Adapter {
       }
       void* tag = nullptr;
       bool ok = false;
-      const auto outcome = shared_.lanes->Next(&tag, &ok, due);
+      const auto outcome = shared_.queues->Next(&tag, &ok, due);
       if (outcome == grpc::CompletionQueue::SHUTDOWN) return;
       if (outcome == grpc::CompletionQueue::TIMEOUT) continue;
       // A copy, because the call may delete the stream that holds the original.

@@ -82,7 +82,7 @@ class Call final : public UnaryCall {
 
   Service& service_;
   const int method_;
-  grpc::CompletionQueue* lane_ = nullptr;
+  grpc::CompletionQueue* call_queue_ = nullptr;
   std::shared_ptr<Call> self_;
   grpc::ServerContext context_;
   grpc::ServerAsyncReader<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
@@ -149,10 +149,10 @@ class Service final : public UnaryService {
       own_thread_ = std::this_thread::get_id();
     }
     while (true) {
-      const absl::Time due = DoChores();
+      const absl::Time due = RunDueTasks();
       void* tag = nullptr;
       bool ok = false;
-      const auto outcome = lanes_.Next(&tag, &ok, due);
+      const auto outcome = queues_.Next(&tag, &ok, due);
       if (outcome == grpc::CompletionQueue::SHUTDOWN) return;
       if (outcome == grpc::CompletionQueue::TIMEOUT) continue;
       if (tag != &alarm_) {
@@ -165,7 +165,7 @@ class Service final : public UnaryService {
   }
 
   // Returns when there are more.
-  absl::Time DoChores() {
+  absl::Time RunDueTasks() {
     while (!deadlines_.empty() && deadlines_.begin()->first <= MonotonicNow()) {
       Call& call = *deadlines_.begin()->second;
       const std::function<void()> on_abandoned = std::exchange(call.on_abandoned_, nullptr);
@@ -191,10 +191,10 @@ class Service final : public UnaryService {
   void Await(int method) {
     const auto call = std::make_shared<Call>(*this, method);
     call->self_ = call;
-    call->lane_ = lanes_.Enter();
+    call->call_queue_ = queues_.Enter();
     Count(calls_, 1);
     call->context_.AsyncNotifyWhenDone(&call->end_);
-    service_.RequestAsyncClientStreaming(method, &call->context_, &call->stream_, call->lane_,
+    service_.RequestAsyncClientStreaming(method, &call->context_, &call->stream_, call->call_queue_,
                                          queue_.get(), &call->progress_);
   }
 
@@ -211,7 +211,7 @@ class Service final : public UnaryService {
       OnEnded(call);  // gRPC reports no other end of a call that never began.
     }
     if (!call.ended_ || call.busy_) return;
-    lanes_.Leave(call.lane_);
+    queues_.Leave(call.call_queue_);
     std::exchange(call.self_, nullptr).reset();
     Count(calls_, -1);
   }
@@ -252,7 +252,7 @@ class Service final : public UnaryService {
   const Options options_;
   RawService service_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  Lanes lanes_{*queue_};
+  CompletionQueuePool queues_{*queue_};
   std::set<std::pair<absl::Time, Call*>> deadlines_;  // For the service's thread alone.
   std::thread thread_;
 

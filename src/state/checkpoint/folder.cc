@@ -55,13 +55,13 @@ absl::Status Try(const fs::path& folder) {
   return SyncDirectory(folder);
 }
 
-// Gives the manifest's buffers the memory that `room` offers.
+// Gives the manifest's buffers the memory that `allocate` offers.
 absl::Status Place(Manifest& manifest,
-                   absl::FunctionRef<absl::StatusOr<State>(const State&)> room) {
+                   absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) {
   State wanted;
   for (const Manifest::Entry& entry : manifest.entries) wanted.push_back(entry.buffer);
   std::ranges::sort(wanted, {}, &StateBuffer::name);
-  MUSTER_ASSIGN_OR_RETURN(State given, room(wanted));
+  MUSTER_ASSIGN_OR_RETURN(State given, allocate(wanted));
   std::ranges::sort(given, {}, &StateBuffer::name);
   for (Manifest::Entry& entry : manifest.entries) {
     Array& array = entry.buffer.array;
@@ -85,16 +85,16 @@ absl::Status Store(const fs::path& folder, const Part& part, Snapshot& state) {
   const fs::path path = folder / part.Name();
   if (absl::Status there = Verify(folder, part); !absl::IsDataLoss(there)) return there;
 
-  Draft draft;
-  MUSTER_RETURN_IF_ERROR(draft.Begin(folder, part));
-  MUSTER_RETURN_IF_ERROR(WritePart(part, state, draft));
-  absl::Status published = draft.Publish(path);
+  TempPart temp_part;
+  MUSTER_RETURN_IF_ERROR(temp_part.Begin(folder, part));
+  MUSTER_RETURN_IF_ERROR(WritePart(part, state, temp_part));
+  absl::Status published = temp_part.Publish(path);
   if (!absl::IsAlreadyExists(published)) return published;
 
   // Either another writer was quicker, or a damaged one is in the way.
   if (absl::Status there = Verify(folder, part); !absl::IsDataLoss(there)) return there;
   if (HoldsOnlyOurFiles(path)) MUSTER_RETURN_IF_ERROR(Discard(path));
-  return draft.Publish(path);
+  return temp_part.Publish(path);
 }
 
 }  // namespace
@@ -162,13 +162,15 @@ absl::StatusOr<std::vector<CheckpointId>> CheckpointFolder::List() const {
 }
 
 CheckpointFolder::Presence CheckpointFolder::Find(CheckpointId id) const {
-  // The drafts first, so that one which is published meanwhile is found under its new name.
-  const std::vector<Part> drafts = SweepDrafts(shared_->path).value_or(std::vector<Part>());
+  // The temporary parts first, so that one which is published meanwhile is found under its new
+  // name.
+  const std::vector<Part> temp_parts = SweepTempParts(shared_->path).value_or(std::vector<Part>());
   const std::vector<Checkpoint> found =
       FindCheckpoints(shared_->path).value_or(std::vector<Checkpoint>());
   const auto checkpoint = std::ranges::find(found, id, &Checkpoint::id);
   if (checkpoint != found.end() && checkpoint->complete()) return Presence::kThere;
-  return std::ranges::count(drafts, id, &Part::id) > 0 ? Presence::kUnderWay : Presence::kAbsent;
+  return std::ranges::count(temp_parts, id, &Part::id) > 0 ? Presence::kUnderWay
+                                                           : Presence::kAbsent;
 }
 
 const fs::path& CheckpointFolder::path() const { return shared_->path; }
@@ -180,7 +182,7 @@ std::string CheckpointFolder::PathOf(CheckpointId id) const {
 }
 
 absl::Status CheckpointFolder::Read(
-    CheckpointId id, absl::FunctionRef<absl::StatusOr<State>(const State&)> room) const {
+    CheckpointId id, absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) const {
   const fs::path& folder = shared_->path;
   const auto unless_pruned = [&](absl::Status status) {
     std::error_code error;
@@ -192,7 +194,7 @@ absl::Status CheckpointFolder::Read(
 
   absl::StatusOr<Manifest> manifest = InspectPart(folder, {id, shared_->shard});
   MUSTER_RETURN_IF_ERROR(unless_pruned(manifest.status()));
-  MUSTER_RETURN_IF_ERROR(Place(*manifest, room));
+  MUSTER_RETURN_IF_ERROR(Place(*manifest, allocate));
   MUSTER_RETURN_IF_ERROR(unless_pruned(ReadData(folder, *manifest)));
 
   const std::lock_guard lock(shared_->mutex);

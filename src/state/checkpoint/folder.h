@@ -36,9 +36,9 @@ class CheckpointFolder {
   // The directory of this shard's files.
   std::string PathOf(CheckpointId id) const;
 
-  // `room` gets names, types and shapes with null data, in the order of the names. It returns the
-  // same buffers with memory, in any order; its error is passed on unchanged. After an error that
-  // memory holds anything. Interruptible.
+  // `allocate` gets names, types and shapes with null data, in the order of the names. It returns
+  // the same buffers with memory, in any order; its error is passed on unchanged. After an error
+  // that memory holds anything. Interruptible.
   //
   // A success means that the job resumes from `id`: the newer checkpoints that are there now will
   // not count among those kept.
@@ -46,7 +46,7 @@ class CheckpointFolder {
   //   NotFound: it was pruned meanwhile, so there is a newer one. List() again.
   //   FailedPrecondition: it has a later release's format.
   absl::Status Read(CheckpointId id,
-                    absl::FunctionRef<absl::StatusOr<State>(const State&)> room) const;
+                    absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) const;
 
   // Atomic and durable; then prunes. A failure leaves nothing behind, and costs no checkpoint. If a
   // good one with this id is there already, it stays. Interruptible.

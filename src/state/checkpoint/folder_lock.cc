@@ -109,14 +109,14 @@ absl::StatusOr<std::unique_ptr<FolderLock>> FolderLock::Take(const fs::path& fol
   const std::string name = absl::StrFormat("%s%016x_%s_%d_%016x", kPrefix, run, KernelId(),
                                            absl::ToUnixMicros(absl::Now()), RandomId());
   // It gets its name only once it is locked, or it would look dead for a moment.
-  const fs::path draft = folder / (".muster-new-" + RandomToken());
-  UniqueFd file(open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
+  const fs::path temp_part = folder / (".muster-new-" + RandomToken());
+  UniqueFd file(open(temp_part.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
   const struct flock whole = {.l_type = F_WRLCK};
   if (file.valid()) fcntl(file.get(), F_SETLK, &whole);  // Without locks, the touches tell.
   const std::lock_guard lock(Own().mutex);
-  if (!file.valid() || std::rename(draft.c_str(), (folder / name).c_str()) != 0) {
+  if (!file.valid() || std::rename(temp_part.c_str(), (folder / name).c_str()) != 0) {
     const int error = errno;
-    unlink(draft.c_str());
+    unlink(temp_part.c_str());
     return ErrnoError("cannot write in " + QuotedPath(folder), error);
   }
   Own().names.insert(name);

@@ -74,26 +74,27 @@ absl::StatusOr<InputFile> OpenData(const std::filesystem::path& folder, const Ma
 
 }  // namespace
 
-absl::Status WritePart(const Part& part, Snapshot& state, Draft& draft) {
+absl::Status WritePart(const Part& part, Snapshot& state, TempPart& temp_part) {
   MUSTER_ASSIGN_OR_RETURN(const State ordered, InSafetensorsOrder(state.layout()));
   MUSTER_ASSIGN_OR_RETURN(const std::string header, SafetensorsHeader(ordered, part.id.step));
   Manifest manifest = {.id = part.id, .shard = part.shard, .header_bytes = header.size()};
   manifest.header_checksum = XXH3_64bits(header.data(), header.size());
-  MUSTER_RETURN_IF_ERROR(draft.data().Append(std::as_bytes(std::span(header))));
+  MUSTER_RETURN_IF_ERROR(temp_part.data().Append(std::as_bytes(std::span(header))));
   std::vector<std::byte> piece(std::min<std::uint64_t>(state.bytes(), kPieceBytes));
   for (const StateBuffer& buffer : ordered) {
     MUSTER_ASSIGN_OR_RETURN(const std::uint64_t checksum,
-                            WriteAndHash(draft.data(), state, buffer, piece));
+                            WriteAndHash(temp_part.data(), state, buffer, piece));
     manifest.entries.push_back({buffer, checksum});
   }
-  MUSTER_RETURN_IF_ERROR(draft.data().Sync());
+  MUSTER_RETURN_IF_ERROR(temp_part.data().Sync());
 
   const std::string text = FormatManifest(manifest);
   if (text.size() > Manifest::kMaxBytes) {
     return absl::InvalidArgumentError("the state's names and shapes take more than " +
                                       HumanBytes(Manifest::kMaxBytes));
   }
-  MUSTER_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(draft.path() / Part::kManifestFile));
+  MUSTER_ASSIGN_OR_RETURN(OutputFile file,
+                          OutputFile::Create(temp_part.path() / Part::kManifestFile));
   MUSTER_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(text))));
   return file.Sync();
 }

@@ -13,8 +13,8 @@
 // DataLoss for damage, and FailedPrecondition for a later release's format.
 namespace muster {
 
-// Fills the draft, and flushes its files.
-absl::Status WritePart(const Part& part, Snapshot& state, Draft& draft);
+// Fills the temporary part, and flushes its files.
+absl::Status WritePart(const Part& part, Snapshot& state, TempPart& temp_part);
 
 // Checks all that can be known without reading the data.
 absl::StatusOr<Manifest> InspectPart(const std::filesystem::path& folder, const Part& part);

@@ -104,7 +104,7 @@ bool HoldsOnlyOurFiles(const fs::path& directory) {
 }
 
 void Erase(const fs::path& directory) {
-  // The data file goes last: a draft without one is taken to be empty.
+  // The data file goes last: a temporary part without one is taken to be empty.
   unlink((directory / Part::kManifestFile).c_str());
   unlink((directory / Part::kDataFile).c_str());
   rmdir(directory.c_str());

@@ -18,14 +18,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Whether some shard neither has its part nor is writing it. The drafts were listed first, so one
-// that has been published since is found under its new name.
+// Whether some shard neither has its part nor is writing it. The temporary parts were listed first,
+// so one that has been published since is found under its new name.
 bool IsOrphaned(const fs::path& folder, const Checkpoint& checkpoint,
-                const std::vector<Part>& drafts) {
+                const std::vector<Part>& temp_parts) {
   for (int index = 0; index < checkpoint.shards; ++index) {
     const Part part = {checkpoint.id, {index, checkpoint.shards}};
     std::error_code error;
-    if (std::ranges::count(drafts, part) == 0 && !fs::exists(folder / part.Name(), error) &&
+    if (std::ranges::count(temp_parts, part) == 0 && !fs::exists(folder / part.Name(), error) &&
         !error) {
       return true;
     }
@@ -45,7 +45,7 @@ bool HoldsOtherFiles(const fs::path& folder, const Checkpoint& checkpoint) {
 
 absl::Status RemoveLeftovers(const fs::path& folder, const Part& next) {
   EmptyTrash(folder);
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<Part> drafts, SweepDrafts(folder));
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Part> temp_parts, SweepTempParts(folder));
   if (next.shard.count == 1) return absl::OkStatus();
 
   MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(folder));
@@ -55,7 +55,7 @@ absl::Status RemoveLeftovers(const fs::path& folder, const Part& next) {
     const fs::path path = folder / own.Name();
     if (checkpoint.complete() || checkpoint.id.step >= next.id.step ||
         checkpoint.shards != next.shard.count || !HoldsOnlyOurFiles(path) ||
-        !IsOrphaned(folder, checkpoint, drafts)) {
+        !IsOrphaned(folder, checkpoint, temp_parts)) {
       continue;
     }
     LogWarning(absl::StrFormat(

@@ -25,13 +25,13 @@ constexpr const char* kFirstLine = "1 muster-stopped";
 
 absl::Status StopRecord::Write(const std::filesystem::path& folder) const {
   if (Read(folder) == *this) return absl::OkStatus();
-  const std::filesystem::path draft = folder / (".muster-new-" + RandomToken());
-  const absl::Cleanup remove = [&] { unlink(draft.c_str()); };
+  const std::filesystem::path temp_part = folder / (".muster-new-" + RandomToken());
+  const absl::Cleanup remove = [&] { unlink(temp_part.c_str()); };
   const std::string text = absl::StrFormat("%s\nstep %d of %d\n", kFirstLine, step, total_steps);
-  MUSTER_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(draft));
+  MUSTER_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(temp_part));
   MUSTER_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(text))));
   MUSTER_RETURN_IF_ERROR(file.Sync());
-  if (std::rename(draft.c_str(), (folder / kFile).c_str()) == 0) return SyncDirectory(folder);
+  if (std::rename(temp_part.c_str(), (folder / kFile).c_str()) == 0) return SyncDirectory(folder);
   const int error = errno;
   return ErrnoError("cannot write " + QuotedPath(folder / kFile), error);
 }

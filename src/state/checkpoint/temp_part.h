@@ -12,13 +12,13 @@
 namespace muster {
 
 // A part that is being written, under a hidden name of its own. Its writer holds a lock on the data
-// file, and removes a draft that it does not publish.
-class Draft {
+// file, and removes a temporary part that it does not publish.
+class TempPart {
  public:
-  Draft() = default;
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft();
+  TempPart() = default;
+  TempPart(const TempPart&) = delete;
+  TempPart& operator=(const TempPart&) = delete;
+  ~TempPart();
 
   absl::Status Begin(const std::filesystem::path& folder, const Part& part);
 
@@ -35,7 +35,8 @@ class Draft {
   std::optional<OutputFile> data_;
 };
 
-// Removes the drafts whose writers have died, and tells what the others are drafts of.
-absl::StatusOr<std::vector<Part>> SweepDrafts(const std::filesystem::path& folder);
+// Removes the temporary parts whose writers have died, and tells which parts the others will
+// become.
+absl::StatusOr<std::vector<Part>> SweepTempParts(const std::filesystem::path& folder);
 
 }  // namespace muster

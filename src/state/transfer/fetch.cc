@@ -33,11 +33,11 @@ struct Tally {
   std::function<void()> before_block;
 };
 
-class Fetch final : public Exchange {
+class Fetch final : public TransferStream {
  public:
   Fetch(Destination& destination, Tally& tally, const TransferPeer& source, Stripe stripe,
         Format format)
-      : Exchange(source),
+      : TransferStream(source),
         destination_(destination),
         tally_(tally),
         stripe_(stripe),
@@ -51,7 +51,7 @@ class Fetch final : public Exchange {
     kRequest,
     kLength,
     kLayout,
-    kProbes,
+    kPrefixHashes,
     kMark,
     kBlock,
     kChecksum,
@@ -79,7 +79,7 @@ class Fetch final : public Exchange {
         break;
       case Stage::kLayout:
         return OnLayout();
-      case Stage::kProbes:
+      case Stage::kPrefixHashes:
       case Stage::kWanted:
         OpenBlock(0);
         break;
@@ -103,9 +103,9 @@ class Fetch final : public Exchange {
       return absl::OkStatus();
     }
     for (std::size_t i = 0; i < wanted_.size(); ++i)
-      probes_.push_back(state().Probe(stripe_.Block(i)));
-    stage_ = Stage::kProbes;
-    Send(std::as_writable_bytes(std::span(probes_)));
+      prefix_hashes_.push_back(state().PrefixHash(stripe_.Block(i)));
+    stage_ = Stage::kPrefixHashes;
+    Send(std::as_writable_bytes(std::span(prefix_hashes_)));
     return absl::OkStatus();
   }
 
@@ -114,7 +114,7 @@ class Fetch final : public Exchange {
       Await(Stage::kBlock, state().blocks()[block()]);
       return absl::OkStatus();
     }
-    if (header_.tag() != Raw(Mark::kProbeMatched) || second_pass_) {
+    if (header_.tag() != Raw(Mark::kPrefixMatched) || second_pass_) {
       return absl::DataLossError(absl::StrFormat("it did not send block %d", block()));
     }
     if (header_.value() == state().Checksum(block())) Settle(tally_.skipped);
@@ -159,7 +159,7 @@ class Fetch final : public Exchange {
   Stage stage_ = Stage::kRequest;
   Header header_;
   std::string layout_;
-  std::vector<std::uint64_t> probes_;
+  std::vector<std::uint64_t> prefix_hashes_;
   std::vector<std::uint8_t> wanted_;
   std::size_t index_ = 0;
   bool second_pass_ = false;
@@ -184,7 +184,7 @@ absl::StatusOr<std::uint64_t> FetchState(Destination destination,
   if (sources.empty()) return absl::InvalidArgumentError("there is no source to heal from");
   transfer::Tally tally = {.before_block = options.before_block};
   std::deque<transfer::Fetch> fetches;
-  std::vector<transfer::Exchange*> open;
+  std::vector<transfer::TransferStream*> open;
   open.reserve(sources.size());
   for (const TransferPeer& source : sources) {
     const transfer::Stripe stripe = {static_cast<std::uint32_t>(open.size()),

@@ -48,7 +48,7 @@ std::shared_ptr<void> MapZeros(std::size_t bytes) {
 
 }  // namespace
 
-Room::Room(const State& fixed, State lent) {
+ReceiveBuffers::ReceiveBuffers(const State& fixed, State lent) {
   // The largest first, so that a view does not displace the whole that it is part of.
   std::ranges::sort(lent, [](const StateBuffer& a, const StateBuffer& b) {
     return a.array.bytes() != b.array.bytes() ? a.array.bytes() > b.array.bytes() : a.name < b.name;
@@ -56,49 +56,49 @@ Room::Room(const State& fixed, State lent) {
   lent.insert(lent.begin(), fixed.begin(), fixed.end());
   Claims claims;
   for (const StateBuffer& buffer : lent) {
-    if (claims.Add(buffer.array)) places_.emplace(buffer.name, Place{.buffer = buffer});
+    if (claims.Add(buffer.array)) slots_.emplace(buffer.name, Slot{.buffer = buffer});
   }
 }
 
-absl::StatusOr<State> Room::Furnish(State layout) {
+absl::StatusOr<State> ReceiveBuffers::Allocate(State layout) {
   const auto limit = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   absl::Status too_large = absl::FailedPreconditionError(absl::StrFormat(
       "the job's state does not fit in this host's memory, %s in all", HumanBytes(limit)));
 
-  std::map<std::string, Place> used;
-  std::vector<StateBuffer*> homeless;
+  std::map<std::string, Slot> used;
+  std::vector<StateBuffer*> unplaced;
   std::size_t total = 0;
   for (StateBuffer& buffer : layout) {
-    const auto place = places_.find(buffer.name);
-    if (place != places_.end() && place->second.buffer.array.type == buffer.array.type &&
-        place->second.buffer.shape == buffer.shape) {
-      buffer.array = place->second.buffer.array;
-      used.insert(*place);
+    const auto slot = slots_.find(buffer.name);
+    if (slot != slots_.end() && slot->second.buffer.array.type == buffer.array.type &&
+        slot->second.buffer.shape == buffer.shape) {
+      buffer.array = slot->second.buffer.array;
+      used.insert(*slot);
       continue;
     }
     if (buffer.array.count > limit) return too_large;
     total += Padded(buffer.array);
     if (total > limit) return too_large;
-    homeless.push_back(&buffer);
+    unplaced.push_back(&buffer);
   }
-  std::erase_if(places_, [](const auto& place) { return place.second.memory != nullptr; });
-  places_.merge(used);
-  if (homeless.empty()) return layout;
+  std::erase_if(slots_, [](const auto& slot) { return slot.second.memory != nullptr; });
+  slots_.merge(used);
+  if (unplaced.empty()) return layout;
 
   const std::shared_ptr<void> memory = MapZeros(total);
   if (memory == nullptr) return too_large;
   auto* next = static_cast<std::byte*>(memory.get());
-  for (StateBuffer* buffer : homeless) {
+  for (StateBuffer* buffer : unplaced) {
     buffer->array.data = next;
     next += Padded(buffer->array);
-    places_[buffer->name] = {*buffer, memory};
+    slots_[buffer->name] = {*buffer, memory};
   }
   return layout;
 }
 
-std::shared_ptr<void> Room::memory() const {
+std::shared_ptr<void> ReceiveBuffers::memory() const {
   auto all = std::make_shared<std::set<std::shared_ptr<void>>>();
-  for (const auto& [name, place] : places_) all->insert(place.memory);
+  for (const auto& [name, slot] : slots_) all->insert(slot.memory);
   return all;
 }
 

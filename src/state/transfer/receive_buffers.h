@@ -11,27 +11,27 @@
 namespace muster {
 
 // Memory for a state that is about to arrive: the program's own where that fits, and else new.
-class Room {
+class ReceiveBuffers {
  public:
   // Offers the program's buffers, whose shapes are filled in. Those of `fixed` share no memory.
   // Those of `lent` may, and one that overlaps another that is on offer is left out.
-  Room(const State& fixed, State lent);
+  ReceiveBuffers(const State& fixed, State lent);
 
-  // Gives each buffer of `layout` its memory. New memory is zero, and stays on offer with whatever
+  // Gives each buffer of `layout` its memory. New memory is zero, and stays available with whatever
   // is put in it, for as long as each later layout has its buffer.
   //   FailedPrecondition: the new memory would be more than this host has.
-  absl::StatusOr<State> Furnish(State layout);
+  absl::StatusOr<State> Allocate(State layout);
 
   // What keeps the new memory.
   std::shared_ptr<void> memory() const;
 
  private:
-  struct Place {
+  struct Slot {
     StateBuffer buffer;
     std::shared_ptr<void> memory;  // Null for the program's.
   };
 
-  std::map<std::string, Place> places_;
+  std::map<std::string, Slot> slots_;
 };
 
 }  // namespace muster

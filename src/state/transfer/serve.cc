@@ -18,9 +18,9 @@ namespace transfer {
 namespace {
 
 // What all of a source's connections share. However many heal, it hashes each block once.
-class Offer {
+class ChecksumCache {
  public:
-  explicit Offer(const StateImage& state)
+  explicit ChecksumCache(const StateImage& state)
       : state_(state), layout_(state.layout()), checksums_(state.blocks().size()) {}
 
   const StateImage& state() const { return state_; }
@@ -37,9 +37,10 @@ class Offer {
   std::vector<std::optional<std::uint64_t>> checksums_;
 };
 
-class Serve final : public Exchange {
+class Serve final : public TransferStream {
  public:
-  Serve(Offer& offer, const TransferPeer& healer) : Exchange(healer), offer_(offer) {
+  Serve(ChecksumCache& checksums, const TransferPeer& healer)
+      : TransferStream(healer), cache_(checksums) {
     Receive(header_.bytes());
   }
 
@@ -53,8 +54,8 @@ class Serve final : public Exchange {
   absl::Status Advance() override {
     if (stage_ == Stage::kRequest) return OnRequest();
     if (std::exchange(stage_, Stage::kBlocks) == Stage::kLayout && format_ == Format::kSkipping) {
-      probes_.resize(wanted_.size());
-      Receive(std::as_writable_bytes(std::span(probes_)));
+      prefix_hashes_.resize(wanted_.size());
+      Receive(std::as_writable_bytes(std::span(prefix_hashes_)));
     } else if (index_ < wanted_.size()) {
       SendBatch();
     } else if (format_ == Format::kWhole || std::exchange(second_pass_, true)) {
@@ -76,11 +77,11 @@ class Serve final : public Exchange {
     if (stripe_.first >= stripe_.count) {
       return absl::DataLossError("it asked for a stripe that cannot be");
     }
-    wanted_.assign(stripe_.Size(offer_.state()), 1);
-    header_ = Header(Raw(format_), offer_.layout().size());
+    wanted_.assign(stripe_.Size(cache_.state()), 1);
+    header_ = Header(Raw(format_), cache_.layout().size());
     stage_ = Stage::kLayout;
     Send(header_.bytes());
-    Send(offer_.layout());
+    Send(cache_.layout());
     return absl::OkStatus();
   }
 
@@ -92,25 +93,25 @@ class Serve final : public Exchange {
       const std::size_t block = stripe_.Block(index_);
       const bool skipping = format_ == Format::kSkipping;
       const bool follows =
-          !skipping || second_pass_ || probes_[index_] != offer_.state().Probe(block);
+          !skipping || second_pass_ || prefix_hashes_[index_] != cache_.state().PrefixHash(block);
       Header& mark = marks_[blocks++];
       mark =
-          Header(Raw(follows ? Mark::kBlockFollows : Mark::kProbeMatched), offer_.Checksum(block));
-      bytes += offer_.state().blocks()[block].size();
+          Header(Raw(follows ? Mark::kBlockFollows : Mark::kPrefixMatched), cache_.Checksum(block));
+      bytes += cache_.state().blocks()[block].size();
       if (skipping) Send(mark.bytes());
-      if (follows) Send(offer_.state().blocks()[block]);
+      if (follows) Send(cache_.state().blocks()[block]);
       if (!skipping) Send(mark.value_bytes());
     }
   }
 
-  Offer& offer_;
+  ChecksumCache& cache_;
   Format format_ = Format::kWhole;
   Stripe stripe_;
 
   Stage stage_ = Stage::kRequest;
   Header header_;
   std::array<Header, kBatchBlocks> marks_;
-  std::vector<std::uint64_t> probes_;
+  std::vector<std::uint64_t> prefix_hashes_;
   std::vector<std::uint8_t> wanted_;
   std::size_t index_ = 0;
   bool second_pass_ = false;
@@ -121,11 +122,12 @@ class Serve final : public Exchange {
 
 absl::Status ServeState(const StateImage& state, std::span<const TransferPeer> healers,
                         const TransferOptions& options) {
-  transfer::Offer offer(state);
+  transfer::ChecksumCache checksums(state);
   std::deque<transfer::Serve> serves;
-  std::vector<transfer::Exchange*> open;
+  std::vector<transfer::TransferStream*> open;
   open.reserve(healers.size());
-  for (const TransferPeer& healer : healers) open.push_back(&serves.emplace_back(offer, healer));
+  for (const TransferPeer& healer : healers)
+    open.push_back(&serves.emplace_back(checksums, healer));
   return RunAll(std::move(open), "serving the state to", options, [] {});
 }
 

@@ -18,11 +18,11 @@
 // layout, and then each block whose index leaves that stripe as remainder, followed by its
 // checksum.
 //
-// Format 2 starts alike, with the byte 2. After the layout, the healer sends the Probe() of each
-// block of the stripe as it has it. For each block the source then sends a byte and the checksum:
-// 0 if the probe is its own too, or else 1, and the block after it. The healer answers with a byte
-// for each block, 1 if it still lacks it, and those come as in the first pass. So a healer with
-// nothing in common hashes no block twice.
+// Format 2 starts alike, with the byte 2. After the layout, the healer sends the PrefixHash() of
+// each block of the stripe as it has it. For each block the source then sends a byte and the
+// checksum: 0 if that hash is its own too, or else 1, and the block after it. The healer answers
+// with a byte for each block, 1 if it still lacks it, and those come as in the first pass. So a
+// healer with nothing in common hashes no block twice.
 namespace muster {
 
 struct TransferPeer {

@@ -21,7 +21,8 @@ static_assert(std::endian::native == std::endian::little, "buffers travel as the
 
 constexpr int kCallsPerTurn = 8;
 
-absl::Status Failure(const Exchange& exchange, absl::string_view role, const absl::Status& error) {
+absl::Status Failure(const TransferStream& exchange, absl::string_view role,
+                     const absl::Status& error) {
   if (absl::IsFailedPrecondition(error)) return error;
   return Blame(
       WithContext(error, absl::StrFormat("%s rank %d, after %s", role, exchange.peer_rank(),
@@ -41,11 +42,11 @@ std::uint64_t Header::value() const {
   return value;
 }
 
-pollfd Exchange::Interest() const {
+pollfd TransferStream::Interest() const {
   return {peer_.socket.get(), static_cast<std::int16_t>(sending_ ? POLLOUT : POLLIN), 0};
 }
 
-absl::Status Exchange::Move() {
+absl::Status TransferStream::Move() {
   const int fd = peer_.socket.get();
   for (int calls = 0; calls < kCallsPerTurn && !done_; ++calls) {
     msghdr message = {.msg_iov = windows_.data(), .msg_iovlen = windows_.size()};
@@ -59,7 +60,7 @@ absl::Status Exchange::Move() {
   return absl::OkStatus();
 }
 
-void Exchange::Consume(std::size_t bytes) {
+void TransferStream::Consume(std::size_t bytes) {
   moved_ += bytes;
   auto window = windows_.begin();
   for (; window != windows_.end() && window->iov_len <= bytes; ++window) bytes -= window->iov_len;
@@ -68,23 +69,23 @@ void Exchange::Consume(std::size_t bytes) {
   windows_.erase(windows_.begin(), window);
 }
 
-void Exchange::Receive(std::span<std::byte> window) {
+void TransferStream::Receive(std::span<std::byte> window) {
   if (!window.empty()) windows_.push_back({window.data(), window.size()});
   sending_ = false;
 }
 
-void Exchange::Send(std::span<std::byte> window) {
+void TransferStream::Send(std::span<std::byte> window) {
   if (!window.empty()) windows_.push_back({window.data(), window.size()});
   sending_ = true;
 }
 
-absl::Status RunAll(std::vector<Exchange*> open, absl::string_view role,
+absl::Status RunAll(std::vector<TransferStream*> open, absl::string_view role,
                     const TransferOptions& options, const std::function<void()>& on_turn) {
   std::vector<pollfd> fds;
   absl::Time deadline = MonotonicNow() + options.timeout;
   while (!open.empty()) {
     fds.clear();
-    for (const Exchange* exchange : open) fds.push_back(exchange->Interest());
+    for (const TransferStream* exchange : open) fds.push_back(exchange->Interest());
     if (options.cancellation != nullptr) fds.push_back({options.cancellation->fd(), POLLIN, 0});
     const int ready = poll(fds.data(), fds.size(), PollTimeout(WakeBy(deadline)));
     if (ready < 0 && errno != EINTR) return ErrnoError("cannot wait for the state's transfer");
@@ -105,7 +106,7 @@ absl::Status RunAll(std::vector<Exchange*> open, absl::string_view role,
     }
     on_turn();
     deadline = MonotonicNow() + options.timeout;
-    std::erase_if(open, [](const Exchange* exchange) { return exchange->done(); });
+    std::erase_if(open, [](const TransferStream* exchange) { return exchange->done(); });
   }
   return absl::OkStatus();
 }

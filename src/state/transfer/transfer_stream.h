@@ -21,7 +21,7 @@ namespace muster::transfer {
 enum class Format : std::uint8_t { kWhole = 1, kSkipping = 2 };
 
 // What stands before a block in format 2.
-enum class Mark : std::uint8_t { kProbeMatched = 0, kBlockFollows = 1 };
+enum class Mark : std::uint8_t { kPrefixMatched = 0, kBlockFollows = 1 };
 
 // One byte, and a number.
 class Header {
@@ -50,12 +50,12 @@ struct Stripe {
 };
 
 // One end of one stripe's connection: a series of windows of memory to fill or to empty.
-class Exchange {
+class TransferStream {
  public:
-  explicit Exchange(const TransferPeer& peer) : peer_(peer) {}
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
-  virtual ~Exchange() = default;
+  explicit TransferStream(const TransferPeer& peer) : peer_(peer) {}
+  TransferStream(const TransferStream&) = delete;
+  TransferStream& operator=(const TransferStream&) = delete;
+  virtual ~TransferStream() = default;
 
   bool done() const { return done_; }
   int peer_rank() const { return peer_.rank; }
@@ -86,7 +86,7 @@ class Exchange {
 
 // Moves them all until they are done. `role` starts an error, which blames the peer. `on_turn` is
 // called whenever something has moved.
-absl::Status RunAll(std::vector<Exchange*> open, absl::string_view role,
+absl::Status RunAll(std::vector<TransferStream*> open, absl::string_view role,
                     const TransferOptions& options, const std::function<void()>& on_turn);
 
 }  // namespace muster::transfer

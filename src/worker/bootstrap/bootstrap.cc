@@ -31,60 +31,60 @@ constexpr const char* kAnotherPort =
 // For a coordinator to say what it is. Only a listener that is something else takes this long.
 constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
 
-absl::Duration AnswerTimeout(const Patience& patience) {
-  return std::clamp(patience.left(), absl::Milliseconds(100), kAnswerTimeout);
+absl::Duration AnswerTimeout(const RetryDeadline& retry) {
+  return std::clamp(retry.left(), absl::Milliseconds(100), kAnswerTimeout);
 }
 
 // Between two attempts: every wait for the coordinator to appear goes through here.
-absl::Status KeepWaiting(Patience& patience, int rank, const std::string& awaited) {
-  if (patience.ShouldReport()) {
+absl::Status KeepWaiting(RetryDeadline& retry, int rank, const std::string& awaited) {
+  if (retry.ShouldReport()) {
     LogWarning(absl::StrFormat("rank %d is waiting for %s", rank, awaited));
   }
-  if (patience.Pause()) return absl::OkStatus();
+  if (retry.Pause()) return absl::OkStatus();
   MUSTER_RETURN_IF_ERROR(CheckInterrupt());
   return absl::DeadlineExceededError(absl::StrFormat("rank %d has waited %s for %s", rank,
-                                                     HumanDuration(patience.timeout()), awaited));
+                                                     HumanDuration(retry.timeout()), awaited));
 }
 
-struct JobVenue {
+struct JobBootstrap {
   std::mutex mutex;
-  std::shared_ptr<const Venue> venue;
+  std::shared_ptr<const Bootstrap> bootstrap;
 };
 
 // Never destroyed: a process that exits on an error should not wait for the others.
-JobVenue& TheJobVenue() {
-  static auto* const slot = new JobVenue;
+JobBootstrap& TheJobBootstrap() {
+  static auto* const slot = new JobBootstrap;
   return *slot;
 }
 
 }  // namespace
 
-std::shared_ptr<const Venue> CurrentJobVenue() {
-  const std::lock_guard lock(TheJobVenue().mutex);
-  return TheJobVenue().venue;
+std::shared_ptr<const Bootstrap> CurrentJobBootstrap() {
+  const std::lock_guard lock(TheJobBootstrap().mutex);
+  return TheJobBootstrap().bootstrap;
 }
 
-void SetCurrentJobVenue(std::shared_ptr<const Venue> venue) {
+void SetCurrentJobBootstrap(std::shared_ptr<const Bootstrap> bootstrap) {
   // The last one goes after the lock, as that may take long.
-  const std::lock_guard lock(TheJobVenue().mutex);
-  TheJobVenue().venue.swap(venue);
+  const std::lock_guard lock(TheJobBootstrap().mutex);
+  TheJobBootstrap().bootstrap.swap(bootstrap);
 }
 
-absl::StatusOr<std::shared_ptr<const Venue>> Venue::Open(const VenueOptions& options) {
+absl::StatusOr<std::shared_ptr<const Bootstrap>> Bootstrap::Open(const BootstrapOptions& options) {
   const Environment environment = Environment::OfProcess();
-  MUSTER_ASSIGN_OR_RETURN(VenueSettings settings, ReadVenueSettings(options, environment));
-  std::shared_ptr<Venue> venue(new Venue(std::move(settings)));
-  Patience patience(options.timeout);
-  MUSTER_RETURN_IF_ERROR(venue->Establish(environment, patience));
-  if (options.user == VenueUser::kJob) MUSTER_RETURN_IF_ERROR(venue->AwaitVacancy(patience));
-  venue->searched_for_ = absl::Floor(patience.waited(), absl::Seconds(1));
-  return std::shared_ptr<const Venue>(std::move(venue));
+  MUSTER_ASSIGN_OR_RETURN(BootstrapConfig settings, ReadBootstrapConfig(options, environment));
+  std::shared_ptr<Bootstrap> bootstrap(new Bootstrap(std::move(settings)));
+  RetryDeadline retry(options.timeout);
+  MUSTER_RETURN_IF_ERROR(bootstrap->Establish(environment, retry));
+  if (options.user == BootstrapUser::kJob) MUSTER_RETURN_IF_ERROR(bootstrap->AwaitVacancy(retry));
+  bootstrap->searched_for_ = absl::Floor(retry.waited(), absl::Seconds(1));
+  return std::shared_ptr<const Bootstrap>(std::move(bootstrap));
 }
 
-Venue::Venue(VenueSettings settings)
+Bootstrap::Bootstrap(BootstrapConfig settings)
     : settings_(std::move(settings)), credential_(HostedCredential()) {}
 
-absl::Status Venue::Establish(const Environment& environment, Patience& patience) {
+absl::Status Bootstrap::Establish(const Environment& environment, RetryDeadline& retry) {
   const bool provided = settings_.hosting == Hosting::kProvided;
   if (provided && settings_.addresses.empty()) {
     return absl::InvalidArgumentError(
@@ -104,16 +104,16 @@ absl::Status Venue::Establish(const Environment& environment, Patience& patience
     address_ = settings_.addresses.front();
     return absl::OkStatus();
   }
-  return placement().hosts_coordinator && !provided ? HostOrJoin(patience) : Find(patience);
+  return placement().hosts_coordinator && !provided ? HostOrJoin(retry) : Find(retry);
 }
 
-absl::Status Venue::HostAlone() {
+absl::Status Bootstrap::HostAlone() {
   if (settings_.token.empty()) settings_.token = RandomToken();
   credential_ = settings_.token;
   return Host({.host = kLoopback});
 }
 
-absl::Status Venue::AgreeOnPort(const Environment& environment) {
+absl::Status Bootstrap::AgreeOnPort(const Environment& environment) {
   absl::Status hosting;
   std::string text = "failed";
   if (placement().hosts_coordinator) {
@@ -138,11 +138,11 @@ absl::Status Venue::AgreeOnPort(const Environment& environment) {
   return absl::OkStatus();
 }
 
-absl::Status Venue::HostOrJoin(Patience& patience) {
+absl::Status Bootstrap::HostOrJoin(RetryDeadline& retry) {
   const HostPort& address = settings_.addresses.front();
   if (settings_.hosting != Hosting::kHosted && !settings_.bind) {
-    MUSTER_ASSIGN_OR_RETURN(const bool own, AwaitIsOwnHost(patience));
-    if (!own && placement().coordinator_host_given) return Find(patience);
+    MUSTER_ASSIGN_OR_RETURN(const bool own, AwaitIsOwnHost(retry));
+    if (!own && placement().coordinator_host_given) return Find(retry);
     if (!own) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "rank %d is to host the coordinator, but the address that %s gives, %s, is another "
@@ -163,8 +163,8 @@ absl::Status Venue::HostOrJoin(Patience& patience) {
   if (!absl::IsAlreadyExists(hosting)) return hosting;
 
   if (settings_.hosting != Hosting::kHosted) {
-    const absl::StatusOr<Sighting> owner = LookForCoordinator(Candidates(), kAnswerTimeout);
-    if (owner.ok() && owner->standalone) return Find(patience);
+    const absl::StatusOr<ProbeResult> owner = LookForCoordinator(Candidates(), kAnswerTimeout);
+    if (owner.ok() && owner->standalone) return Find(retry);
   }
   if (HostedCoordinator::AnyInThisProcess()) {
     return absl::FailedPreconditionError(absl::StrFormat(
@@ -176,7 +176,7 @@ absl::Status Venue::HostOrJoin(Patience& patience) {
       "%s. Another job or program has that port; %s", hosting.message(), kAnotherPort));
 }
 
-absl::StatusOr<bool> Venue::AwaitIsOwnHost(Patience& patience) const {
+absl::StatusOr<bool> Bootstrap::AwaitIsOwnHost(RetryDeadline& retry) const {
   const std::vector<HostPort>& addresses = settings_.addresses;
   if (addresses.size() > 1) {
     // Every node may have some of them, such as a container bridge's, so one proves little.
@@ -187,13 +187,13 @@ absl::StatusOr<bool> Venue::AwaitIsOwnHost(Patience& patience) const {
     absl::StatusOr<bool> own = IsOwnHost(addresses.front());
     if (own.ok()) return own;
     MUSTER_RETURN_IF_ERROR(
-        KeepWaiting(patience, placement().rank,
+        KeepWaiting(retry, placement().rank,
                     absl::StrCat("the coordinator's name (", own.status().message(),
                                  "); MUSTER_COORDINATOR=HOST:PORT replaces it")));
   }
 }
 
-absl::Status Venue::Host(const HostPort& fallback) {
+absl::Status Bootstrap::Host(const HostPort& fallback) {
   HostPort bind = settings_.bind.value_or(fallback);
   if (bind.host.empty()) bind.host = fallback.host;
   if (bind.port == 0) bind.port = fallback.port;
@@ -219,7 +219,7 @@ absl::Status Venue::Host(const HostPort& fallback) {
   return absl::OkStatus();
 }
 
-absl::Status Venue::Find(Patience& patience) {
+absl::Status Bootstrap::Find(RetryDeadline& retry) {
   const std::vector<HostPort> candidates = Candidates();
   const bool awaits_rank =
       settings_.hosting != Hosting::kProvided && !placement().hosts_coordinator;
@@ -230,21 +230,20 @@ absl::Status Venue::Find(Patience& patience) {
                          ? "; if this rank should host it, set MUSTER_HOSTING=hosted"
                          : "";
   while (true) {
-    const absl::StatusOr<Sighting> sighting =
-        LookForCoordinator(candidates, AnswerTimeout(patience));
-    if (sighting.ok()) {
-      address_ = sighting->address;
-      standalone_ = sighting->standalone;
+    const absl::StatusOr<ProbeResult> probed = LookForCoordinator(candidates, AnswerTimeout(retry));
+    if (probed.ok()) {
+      address_ = probed->address;
+      standalone_ = probed->standalone;
       break;
     }
-    if (IsRefusal(sighting.status()))
+    if (IsRefusal(probed.status()))
       return WithContext(
-          sighting.status(),
+          probed.status(),
           absl::StrFormat("rank %d cannot join the coordinator at %s", placement().rank,
                           JoinAddresses(settings_.addresses, " or ")));
     MUSTER_RETURN_IF_ERROR(
-        KeepWaiting(patience, placement().rank,
-                    absl::StrCat(awaited, " (", sighting.status().message(), ")", hint)));
+        KeepWaiting(retry, placement().rank,
+                    absl::StrCat(awaited, " (", probed.status().message(), ")", hint)));
   }
   if (!*standalone_) return absl::OkStatus();
   credential_ = settings_.token;
@@ -256,14 +255,14 @@ absl::Status Venue::Find(Patience& patience) {
 }
 
 // To register with a job that has started is to restart one of its ranks, which would fail it.
-absl::Status Venue::AwaitVacancy(Patience& patience) const {
+absl::Status Bootstrap::AwaitVacancy(RetryDeadline& retry) const {
   if (hosted_here() || standalone_.value_or(false) || settings_.launch != LaunchId{}) {
     return absl::OkStatus();
   }
   while (true) {
-    const auto reading = FetchReport({address_}, settings_.token, AnswerTimeout(patience));
+    const auto reading = FetchReport({address_}, settings_.token, AnswerTimeout(retry));
     if (!reading.ok() || reading->report.standalone) return absl::OkStatus();
-    const coordination::Summary& job = reading->report.coordination;
+    const store::Summary& job = reading->report.store;
     // A rank that has shut down is starting the next job, while the others end the last.
     const bool running = job.failure.ok() && job.connected > 0 &&
                          std::ranges::count(job.shut_down, ReplicaId{placement().rank}) == 0;
@@ -277,11 +276,11 @@ absl::Status Venue::AwaitVacancy(Patience& patience) const {
     const std::string awaited = absl::StrFormat(
         "rank 0 to start a new coordinator at %s, where the last job has %s", address_.ToString(),
         job.failure.ok() ? "ended" : absl::StrCat("failed (", job.failure.message(), ")"));
-    MUSTER_RETURN_IF_ERROR(KeepWaiting(patience, placement().rank, awaited));
+    MUSTER_RETURN_IF_ERROR(KeepWaiting(retry, placement().rank, awaited));
   }
 }
 
-std::vector<HostPort> Venue::Candidates() const {
+std::vector<HostPort> Bootstrap::Candidates() const {
   std::vector<HostPort> candidates = settings_.addresses;
   const HostPort loopback = {kLoopback, candidates.front().port};
   const bool bound_everywhere = settings_.hosting != Hosting::kProvided &&
@@ -302,29 +301,29 @@ std::vector<HostPort> Venue::Candidates() const {
 }
 
 // The job's id counts beside a token too, since one user's jobs often share that.
-std::string Venue::HostedCredential() const {
+std::string Bootstrap::HostedCredential() const {
   if (!placement().job_id.empty()) return absl::StrCat(settings_.token, "/", placement().job_id);
   return settings_.token.empty() ? absl::StrCat("/", placement().world_size) : settings_.token;
 }
 
-absl::Duration Venue::Left(absl::Duration timeout) const {
+absl::Duration Bootstrap::Left(absl::Duration timeout) const {
   return std::max(timeout - searched_for_, std::min(timeout, absl::Seconds(1)));
 }
 
-bool Venue::LivesInARank() const {
+bool Bootstrap::LivesInARank() const {
   if (standalone_) return !*standalone_;
   if (settings_.launch != LaunchId{}) return false;
-  const absl::StatusOr<Sighting> sighting = LookForCoordinator({address_}, kAnswerTimeout);
-  return sighting.ok() && !sighting->standalone;
+  const absl::StatusOr<ProbeResult> probed = LookForCoordinator({address_}, kAnswerTimeout);
+  return probed.ok() && !probed->standalone;
 }
 
-std::string Venue::Name() const {
+std::string Bootstrap::Name() const {
   const bool in_rank_zero =
       !standalone_.value_or(true) && placement().hosts_coordinator == (placement().rank == 0);
   return in_rank_zero ? "rank 0's coordinator" : "the coordinator";
 }
 
-absl::Status Venue::Explain(const absl::Status& error) const {
+absl::Status Bootstrap::Explain(const absl::Status& error) const {
   const std::string context = absl::StrFormat("rank %d cannot join the coordinator at %s",
                                               placement().rank, JoinAddresses(addresses()));
   if (!absl::IsUnauthenticated(error) || !LivesInARank()) return WithContext(error, context);

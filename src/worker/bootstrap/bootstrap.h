@@ -14,23 +14,23 @@
 
 namespace muster {
 
-class Patience;
+class RetryDeadline;
 
 inline constexpr const char* kHostedCoordinatorAdvice =
     "A job whose coordinator is in rank 0 does not survive rank 0; with `muster run` or `muster "
     "serve` it does";
 
-// Where a job meets: its coordinator, which this process has found or is hosting. A Job and its
+// A job's coordinator, which this process has found or is hosting. A Job and its
 // Replica share one, and a hosted coordinator stops when the last of them lets go. Immutable.
-class Venue {
+class Bootstrap {
  public:
   // May block for `options.timeout`.
   //   InvalidArgument: an option or a variable is wrong.
   //   FailedPrecondition: this rank cannot host, or the port is another job's.
   //   DeadlineExceeded: no coordinator answered.
-  static absl::StatusOr<std::shared_ptr<const Venue>> Open(const VenueOptions& options);
+  static absl::StatusOr<std::shared_ptr<const Bootstrap>> Open(const BootstrapOptions& options);
 
-  const VenueSettings& settings() const { return settings_; }
+  const BootstrapConfig& settings() const { return settings_; }
   const Placement& placement() const { return settings_.placement; }
 
   // One, unless there are several coordinators that elect a leader.
@@ -57,20 +57,20 @@ class Venue {
   absl::Status Explain(const absl::Status& error) const;
 
  private:
-  explicit Venue(VenueSettings settings);
+  explicit Bootstrap(BootstrapConfig settings);
 
-  absl::Status Establish(const Environment& environment, Patience& patience);
+  absl::Status Establish(const Environment& environment, RetryDeadline& retry);
   absl::Status HostAlone();
   absl::Status AgreeOnPort(const Environment& environment);
-  absl::Status HostOrJoin(Patience& patience);
-  absl::StatusOr<bool> AwaitIsOwnHost(Patience& patience) const;
+  absl::Status HostOrJoin(RetryDeadline& retry);
+  absl::StatusOr<bool> AwaitIsOwnHost(RetryDeadline& retry) const;
   absl::Status Host(const HostPort& fallback);
-  absl::Status Find(Patience& patience);
-  absl::Status AwaitVacancy(Patience& patience) const;
+  absl::Status Find(RetryDeadline& retry);
+  absl::Status AwaitVacancy(RetryDeadline& retry) const;
   std::vector<HostPort> Candidates() const;
   std::string HostedCredential() const;
 
-  VenueSettings settings_;
+  BootstrapConfig settings_;
   HostPort address_;
   std::string credential_;
   absl::Duration searched_for_;
@@ -78,8 +78,8 @@ class Venue {
   std::unique_ptr<HostedCoordinator> hosted_;
 };
 
-// The venue of the process's Job, or null. Thread-safe.
-std::shared_ptr<const Venue> CurrentJobVenue();
-void SetCurrentJobVenue(std::shared_ptr<const Venue> venue);
+// That of the process's Job, or null. Thread-safe.
+std::shared_ptr<const Bootstrap> CurrentJobBootstrap();
+void SetCurrentJobBootstrap(std::shared_ptr<const Bootstrap> bootstrap);
 
 }  // namespace muster

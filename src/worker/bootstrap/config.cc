@@ -42,7 +42,7 @@ absl::StatusOr<HostPort> ParseBindAddress(absl::string_view text) {
   return HostPort{.port = parsed.port};
 }
 
-absl::StatusOr<std::optional<HostPort>> ReadBindAddress(const VenueOptions& options,
+absl::StatusOr<std::optional<HostPort>> ReadBindAddress(const BootstrapOptions& options,
                                                         const Environment& environment) {
   constexpr const char* kName = "MUSTER_COORDINATOR_BIND_ADDRESS";
   const auto text = options.bind_address ? options.bind_address : environment.Get(kName);
@@ -52,7 +52,8 @@ absl::StatusOr<std::optional<HostPort>> ReadBindAddress(const VenueOptions& opti
   return WithContext(address.status(), options.bind_address ? "bind_address" : kName);
 }
 
-absl::StatusOr<Hosting> ChooseHosting(const VenueOptions& options, const VenueSettings& settings,
+absl::StatusOr<Hosting> ChooseHosting(const BootstrapOptions& options,
+                                      const BootstrapConfig& settings,
                                       const Environment& environment) {
   if (options.hosting != Hosting::kAuto) return options.hosting;
   const std::string text = environment.Get("MUSTER_HOSTING").value_or("auto");
@@ -70,7 +71,8 @@ absl::StatusOr<Hosting> ChooseHosting(const VenueOptions& options, const VenueSe
   // A replica that is placed by hand is meant to outlive any rank, so it waits for `muster serve`.
   const bool by_hand =
       options.placement.coordinator || options.placement.rank || launcher == "none";
-  const bool expected = launcher == "muster" || (options.user == VenueUser::kReplica && by_hand);
+  const bool expected =
+      launcher == "muster" || (options.user == BootstrapUser::kReplica && by_hand);
   return expected && !settings.bind ? Hosting::kProvided : Hosting::kAuto;
 }
 
@@ -116,9 +118,9 @@ void WarnOfProxies() {
 
 }  // namespace
 
-absl::StatusOr<VenueSettings> ReadVenueSettings(const VenueOptions& options,
-                                                const Environment& environment) {
-  VenueSettings settings = {
+absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& options,
+                                                    const Environment& environment) {
+  BootstrapConfig settings = {
       .token = options.token.value_or(environment.Get("MUSTER_TOKEN").value_or("")),
       .timeout = options.timeout,
       .terms = options.terms};

@@ -17,29 +17,29 @@
 
 namespace muster {
 
-enum class VenueUser : bool { kJob, kReplica };
+enum class BootstrapUser : bool { kJob, kReplica };
 
 // How a coordinator that a rank hosts treats its job.
-struct HostingTerms {
+struct HostingOptions {
   bool recoverable = false;
   std::optional<absl::Duration> heartbeat_timeout;
   absl::Duration shutdown_timeout;
 };
 
 // What Job::Options and Replica::Options have in common.
-struct VenueOptions {
+struct BootstrapOptions {
   ExplicitPlacement placement;
   std::vector<Detector> detectors = DefaultDetectors();
   std::optional<std::string> token;
   std::optional<std::string> bind_address;
   Hosting hosting = Hosting::kAuto;
-  VenueUser user = VenueUser::kJob;
+  BootstrapUser user = BootstrapUser::kJob;
   absl::Duration timeout;
-  HostingTerms terms;
+  HostingOptions terms;
 };
 
 // Those options, completed from the environment and checked.
-struct VenueSettings {
+struct BootstrapConfig {
   Placement placement;
   std::vector<HostPort> addresses;  // The coordinator's, best first. May be empty.
   std::string token;
@@ -48,7 +48,7 @@ struct VenueSettings {
   std::optional<HostPort> bind;  // An empty host or a port of zero is left to the default.
   Hosting hosting = Hosting::kAuto;
   absl::Duration timeout;
-  HostingTerms terms;
+  HostingOptions terms;
   // The MUSTER_LISTEN_ and MUSTER_ADVERTISED_ variables. What they do not set is empty or zero.
   Listener::Options listener;
   std::string name;  // MUSTER_REPLICA_NAME
@@ -59,8 +59,8 @@ struct VenueSettings {
 
 // Also logs, once per process, what is odd about the environment.
 // InvalidArgument: the message names the option or variable.
-absl::StatusOr<VenueSettings> ReadVenueSettings(const VenueOptions& options,
-                                                const Environment& environment);
+absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& options,
+                                                    const Environment& environment);
 
 // Those of `detectors` that `launcher` leaves: see Job::Options.
 absl::StatusOr<std::vector<Detector>> ChooseDetectors(const std::vector<Detector>& detectors,

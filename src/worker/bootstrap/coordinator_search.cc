@@ -60,17 +60,17 @@ std::vector<Attempt>::iterator AwaitAny(std::vector<Attempt>& attempts, absl::Ti
   return attempts.begin() + (ended - fds.begin());
 }
 
-absl::StatusOr<Sighting> Identify(Attempt& attempt, absl::Duration timeout) {
+absl::StatusOr<ProbeResult> Identify(Attempt& attempt, absl::Duration timeout) {
   MUSTER_RETURN_IF_ERROR(ConnectError(attempt.socket.get()));
   attempt.socket.Reset();
   MUSTER_ASSIGN_OR_RETURN(const CoordinatorInfo info, Probe(attempt.number, timeout));
-  return Sighting{*attempt.candidate, info.standalone};
+  return ProbeResult{*attempt.candidate, info.standalone};
 }
 
 }  // namespace
 
-absl::StatusOr<Sighting> LookForCoordinator(const std::vector<HostPort>& candidates,
-                                            absl::Duration timeout) {
+absl::StatusOr<ProbeResult> LookForCoordinator(const std::vector<HostPort>& candidates,
+                                               absl::Duration timeout) {
   std::vector<std::string> failures;
   std::vector<Attempt> attempts = StartAttempts(candidates, failures);
   const absl::Time deadline = MonotonicNow() + std::min(timeout, kConnectTimeout);
@@ -78,11 +78,11 @@ absl::StatusOr<Sighting> LookForCoordinator(const std::vector<HostPort>& candida
   while (!attempts.empty()) {
     const auto attempt = AwaitAny(attempts, deadline);
     if (attempt == attempts.end()) break;
-    absl::StatusOr<Sighting> sighting = Identify(*attempt, timeout);
-    if (sighting.ok()) return sighting;
-    if (IsRefusal(sighting.status())) refusal = sighting.status();
+    absl::StatusOr<ProbeResult> probed = Identify(*attempt, timeout);
+    if (probed.ok()) return probed;
+    if (IsRefusal(probed.status())) refusal = probed.status();
     failures.push_back(
-        absl::StrCat(attempt->number.host_port().host, ": ", sighting.status().message()));
+        absl::StrCat(attempt->number.host_port().host, ": ", probed.status().message()));
     attempts.erase(attempt);
   }
   MUSTER_RETURN_IF_ERROR(refusal);

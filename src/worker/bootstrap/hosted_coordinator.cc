@@ -27,32 +27,33 @@ void LogEvent(absl::Time /*time*/, const Event& event) {
   (IsTrouble(event) ? LogWarning : LogDebug)(Describe(event));
 }
 
-absl::StatusOr<std::unique_ptr<CoordinatorHost>> StartOn(
+absl::StatusOr<std::unique_ptr<CoordinatorServer>> StartOn(
     const UniqueFd& listener, const HostedCoordinator::Options& options) {
   MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
-  CoordinatorHost::Options wanted;
+  CoordinatorServer::Options wanted;
   wanted.server = {.bind = {options.bind.host.empty() ? bound.host_port().host : options.bind.host},
                    .token = options.credential,
                    .standalone = false,
                    .status_token = options.status_token,
                    .listener = listener.get()};
   MUSTER_ASSIGN_OR_RETURN(wanted.server.tls, ReadServerTls(TlsFiles::OfThisServer()));
-  wanted.coordinator.quorum.expected_replicas = options.world_size;
-  wanted.hub.coordination = {.nodes = options.world_size,
-                             .recoverable = options.terms.recoverable,
-                             .registration_timeout = options.registration_timeout,
-                             .shutdown_timeout = options.terms.shutdown_timeout};
+  wanted.quorum_service.quorum.expected_replicas = options.world_size;
+  wanted.store_service.store = {.ranks = options.world_size,
+                                .recoverable = options.terms.recoverable,
+                                .registration_timeout = options.registration_timeout,
+                                .shutdown_timeout = options.terms.shutdown_timeout};
   if (const std::optional<absl::Duration> timeout = options.terms.heartbeat_timeout) {
-    wanted.coordinator.quorum.heartbeat_timeout = wanted.hub.heartbeat_timeout = *timeout;
+    wanted.quorum_service.quorum.heartbeat_timeout = wanted.store_service.heartbeat_timeout =
+        *timeout;
   }
   // A process that is alone learns of all trouble from its own calls.
   if (options.world_size == 1) {
-    wanted.hub.heartbeat_timeout = absl::Hours(24);
+    wanted.store_service.heartbeat_timeout = absl::Hours(24);
   } else {
-    wanted.coordinator.on_event = LogEvent;
-    wanted.hub.on_trouble = [](const std::string& line) { LogWarning(line); };
+    wanted.quorum_service.on_event = LogEvent;
+    wanted.store_service.on_trouble = [](const std::string& line) { LogWarning(line); };
   }
-  return CoordinatorHost::Start(std::move(wanted));
+  return CoordinatorServer::Start(std::move(wanted));
 }
 
 std::vector<ReplicaId> UnfinishedReplicas(const JobStatus& status, bool or_disconnected) {
@@ -70,13 +71,14 @@ std::vector<ReplicaId> UnfinishedReplicas(const JobStatus& status, bool or_disco
 }
 
 // Who still needs the coordinator, in words. Empty if nobody does.
-std::string Dependants(const CoordinatorHost& host, bool or_disconnected) {
+std::string Dependents(const CoordinatorServer& coordinator, bool or_disconnected) {
   const std::vector<ReplicaId> ranks =
-      UnfinishedReplicas(host.coordinator().status(), or_disconnected);
+      UnfinishedReplicas(coordinator.quorum_service().status(), or_disconnected);
   if (!ranks.empty()) return HumanRanks(ranks);
-  const coordination::Summary nodes = host.hub().summary();
-  if (!nodes.started || !nodes.failure.ok() || nodes.connected == 0 || nodes.nodes == 1) return "";
-  return absl::StrFormat("%d of %d ranks", nodes.connected, nodes.nodes);
+  const store::Summary summary = coordinator.store_service().summary();
+  if (!summary.started || !summary.failure.ok() || summary.connected == 0 || summary.ranks == 1)
+    return "";
+  return absl::StrFormat("%d of %d ranks", summary.connected, summary.ranks);
 }
 
 }  // namespace
@@ -92,14 +94,15 @@ absl::StatusOr<std::unique_ptr<HostedCoordinator>> HostedCoordinator::Start(
     return IsPortTaken(listener.status()) ? absl::AlreadyExistsError(why)
                                           : absl::FailedPreconditionError(why);
   }
-  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<CoordinatorHost> host, StartOn(*listener, options));
+  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<CoordinatorServer> coordinator,
+                          StartOn(*listener, options));
   return std::unique_ptr<HostedCoordinator>(
-      new HostedCoordinator(std::move(host), options.terms.shutdown_timeout));
+      new HostedCoordinator(std::move(coordinator), options.terms.shutdown_timeout));
 }
 
-HostedCoordinator::HostedCoordinator(std::unique_ptr<CoordinatorHost> host,
+HostedCoordinator::HostedCoordinator(std::unique_ptr<CoordinatorServer> coordinator,
                                      absl::Duration shutdown_timeout)
-    : host_(std::move(host)), shutdown_timeout_(shutdown_timeout) {
+    : coordinator_(std::move(coordinator)), shutdown_timeout_(shutdown_timeout) {
   ++hosted_in_this_process;
 }
 
@@ -107,31 +110,31 @@ bool HostedCoordinator::AnyInThisProcess() { return hosted_in_this_process > 0; 
 
 HostedCoordinator::~HostedCoordinator() {
   --hosted_in_this_process;
-  Patience patience(shutdown_timeout_);
+  RetryDeadline retry(shutdown_timeout_);
   absl::Duration last_needed;
   while (true) {
-    std::string ranks = Dependants(*host_, /*or_disconnected=*/false);
+    std::string ranks = Dependents(*coordinator_, /*or_disconnected=*/false);
     if (!ranks.empty()) {
-      last_needed = patience.waited();
-    } else if (patience.waited() - last_needed < kTimeToRedial) {
-      ranks = Dependants(*host_, /*or_disconnected=*/true);
+      last_needed = retry.waited();
+    } else if (retry.waited() - last_needed < kTimeToRedial) {
+      ranks = Dependents(*coordinator_, /*or_disconnected=*/true);
     }
     if (ranks.empty()) return;
-    if (patience.ShouldReport()) {
+    if (retry.ShouldReport()) {
       LogWarning(absl::StrFormat("keeping the coordinator up for %s, for at most %s more", ranks,
-                                 HumanDuration(patience.left())));
+                                 HumanDuration(retry.left())));
     }
-    if (!patience.Pause()) {
+    if (!retry.Pause()) {
       LogWarning(absl::StrFormat(
           "stopping the coordinator after %s, although %s cannot finish without it; `muster run` "
           "and `muster serve` keep it in a process of its own",
-          HumanDuration(std::min(shutdown_timeout_, patience.waited())), ranks));
+          HumanDuration(std::min(shutdown_timeout_, retry.waited())), ranks));
       return;
     }
   }
 }
 
-const HostPort& HostedCoordinator::bound() const { return host_->address(); }
+const HostPort& HostedCoordinator::bound() const { return coordinator_->address(); }
 
 HostPort HostedCoordinator::local_address() const {
   const bool everywhere = bound().host == "::" || bound().host == "0.0.0.0";

@@ -11,7 +11,7 @@
 
 namespace muster {
 
-class CoordinatorHost;
+class CoordinatorServer;
 
 // The coordinator that runs inside one of a job's ranks.
 class HostedCoordinator {
@@ -22,7 +22,7 @@ class HostedCoordinator {
     std::string status_token;  // What `muster status` must; it cannot know the job's id.
     int world_size = 1;
     absl::Duration registration_timeout;
-    HostingTerms terms;
+    HostingOptions terms;
   };
 
   // AlreadyExists: the port is taken.
@@ -38,9 +38,10 @@ class HostedCoordinator {
   HostPort local_address() const;  // Where this host reaches it.
 
  private:
-  HostedCoordinator(std::unique_ptr<CoordinatorHost> host, absl::Duration shutdown_timeout);
+  HostedCoordinator(std::unique_ptr<CoordinatorServer> coordinator,
+                    absl::Duration shutdown_timeout);
 
-  std::unique_ptr<CoordinatorHost> host_;
+  std::unique_ptr<CoordinatorServer> coordinator_;
   absl::Duration shutdown_timeout_;
 };
 

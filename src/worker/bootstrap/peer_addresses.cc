@@ -9,7 +9,7 @@
 
 namespace muster {
 
-absl::StatusOr<PeerAddresses> PeerAddresses::Create(const VenueSettings& settings,
+absl::StatusOr<PeerAddresses> PeerAddresses::Create(const BootstrapConfig& settings,
                                                     const HostPort& coordinator) {
   MUSTER_ASSIGN_OR_RETURN(const std::vector<SocketAddress> remote, Resolve(coordinator));
   MUSTER_ASSIGN_OR_RETURN(const SocketAddress local, SourceAddressToward(remote.front()));

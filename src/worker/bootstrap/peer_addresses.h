@@ -17,7 +17,7 @@ namespace muster {
 class PeerAddresses {
  public:
   // `coordinator` is the numeric address at which it answered.
-  static absl::StatusOr<PeerAddresses> Create(const VenueSettings& settings,
+  static absl::StatusOr<PeerAddresses> Create(const BootstrapConfig& settings,
                                               const HostPort& coordinator);
 
   // A listener for this rank, as the variables say or else by the rule above.

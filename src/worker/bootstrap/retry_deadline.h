@@ -10,9 +10,9 @@
 namespace muster {
 
 // Paces the attempts at something that announces no change.
-class Patience {
+class RetryDeadline {
  public:
-  explicit Patience(absl::Duration timeout) : timeout_(timeout) {}
+  explicit RetryDeadline(absl::Duration timeout) : timeout_(timeout) {}
 
   absl::Duration timeout() const { return timeout_; }
   absl::Duration waited() const { return MonotonicNow() - start_; }

@@ -37,7 +37,7 @@ class Exchange {
         rank_(rank),
         world_size_(world_size),
         offer_(absl::StrCat(RandomId(), " ", address)),
-        patience_(timeout),
+        retry_(timeout),
         last_round_(last_round) {}
 
   absl::StatusOr<AddressBook> Run() {
@@ -93,7 +93,7 @@ class Exchange {
     return round_ == last_round_ ? absl::OkStatus() : store_.Set(StaleKey(round_), "");
   }
 
-  absl::Duration Left() const { return std::max(patience_.left(), absl::Milliseconds(1)); }
+  absl::Duration Left() const { return std::max(retry_.left(), absl::Milliseconds(1)); }
 
   absl::Status NameTheMissing(const absl::Status& timeout) const {
     const auto entries = store_.List(absl::StrCat(kOffers, "/", round_));
@@ -108,14 +108,14 @@ class Exchange {
     if (missing.empty() || missing.front() == ReplicaId{0}) missing = {ReplicaId{0}};
     return absl::DeadlineExceededError(
         absl::StrFormat("%s did not ask for one within %s; every rank must", HumanRanks(missing),
-                        HumanDuration(patience_.timeout())));
+                        HumanDuration(retry_.timeout())));
   }
 
   const Store& store_;
   const int rank_;
   const int world_size_;
   const std::string offer_;
-  const Patience patience_;
+  const RetryDeadline retry_;
   const std::int64_t last_round_;
   std::int64_t round_ = 0;
 };

@@ -29,7 +29,7 @@ namespace muster {
 namespace {
 
 // A hosted coordinator's own deadline comes first, as that tells every rank who is missing.
-constexpr absl::Duration kHostsExtraPatience = absl::Seconds(5);
+constexpr absl::Duration kHostsExtraTimeout = absl::Seconds(5);
 
 enum class Phase : std::uint8_t { kNoJob, kStarting, kInitialized };
 std::atomic<Phase> process_phase = Phase::kNoJob;
@@ -43,7 +43,7 @@ absl::Status CheckDeviceIds(const std::vector<int>& ids) {
       "local_device_ids is [%s]; none may be negative or come twice", absl::StrJoin(ids, ", ")));
 }
 
-absl::StatusOr<std::shared_ptr<const Venue>> OpenVenue(const Job::Options& options) {
+absl::StatusOr<std::shared_ptr<const Bootstrap>> OpenBootstrap(const Job::Options& options) {
   MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"initialization_timeout", options.initialization_timeout},
                                         {"shutdown_timeout", options.shutdown_timeout}}));
   if (options.heartbeat_timeout < absl::Milliseconds(50) ||
@@ -53,38 +53,38 @@ absl::StatusOr<std::shared_ptr<const Venue>> OpenVenue(const Job::Options& optio
   if (options.local_device_ids) MUSTER_RETURN_IF_ERROR(CheckDeviceIds(*options.local_device_ids));
   MUSTER_ASSIGN_OR_RETURN(std::vector<Detector> detectors,
                           ChooseDetectors(options.detectors, options.launcher));
-  return Venue::Open(
+  return Bootstrap::Open(
       {.placement = {options.coordinator, options.rank, options.world_size, options.local_rank},
        .detectors = std::move(detectors),
        .token = options.token,
        .bind_address = options.bind_address,
        .hosting = options.hosting,
-       .user = VenueUser::kJob,
+       .user = BootstrapUser::kJob,
        .timeout = options.initialization_timeout,
        .terms = {.recoverable = options.recoverable,
                  .heartbeat_timeout = options.heartbeat_timeout,
                  .shutdown_timeout = options.shutdown_timeout}});
 }
 
-absl::StatusOr<CoordinationClient> ConnectTo(const Venue& venue) {
-  const VenueSettings& settings = venue.settings();
+absl::StatusOr<CoordinationClient> ConnectTo(const Bootstrap& bootstrap) {
+  const BootstrapConfig& settings = bootstrap.settings();
   MUSTER_ASSIGN_OR_RETURN(
       CoordinationClient client,
       CoordinationClient::Create(
-          {.address = JoinAddresses(venue.addresses()),
+          {.address = JoinAddresses(bootstrap.addresses()),
            .node_id = settings.placement.rank,
            .node_count = settings.placement.world_size,
-           .token = venue.credential(),
-           .init_timeout = venue.Left(settings.timeout) +
-                           (venue.hosted_here() ? kHostsExtraPatience : absl::ZeroDuration()),
+           .token = bootstrap.credential(),
+           .init_timeout = bootstrap.Left(settings.timeout) +
+                           (bootstrap.hosted_here() ? kHostsExtraTimeout : absl::ZeroDuration()),
            .shutdown_timeout = settings.terms.shutdown_timeout,
            // Rank 0 is held to the same limit as the others. A provided one may take longer.
-           .heartbeat_timeout = venue.known_to_be_in_another_rank()
+           .heartbeat_timeout = bootstrap.known_to_be_in_another_rank()
                                     ? *settings.terms.heartbeat_timeout
                                     : CoordinationClient::Options().heartbeat_timeout,
            .shutdown_on_destruction = false,
-           .service_name = venue.Name()}));
-  if (const absl::Status error = client.Connect(); !error.ok()) return venue.Explain(error);
+           .service_name = bootstrap.Name()}));
+  if (const absl::Status error = client.Connect(); !error.ok()) return bootstrap.Explain(error);
   return client;
 }
 
@@ -93,25 +93,26 @@ absl::StatusOr<CoordinationClient> ConnectTo(const Venue& venue) {
 class Job::Impl {
  public:
   static absl::StatusOr<std::unique_ptr<Impl>> Start(const Options& options) {
-    MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Venue> venue, OpenVenue(options));
-    MUSTER_ASSIGN_OR_RETURN(CoordinationClient client, ConnectTo(*venue));
+    MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Bootstrap> bootstrap, OpenBootstrap(options));
+    MUSTER_ASSIGN_OR_RETURN(CoordinationClient client, ConnectTo(*bootstrap));
     MUSTER_ASSIGN_OR_RETURN(const HostPort coordinator, HostPort::Parse(client.service_address()));
     MUSTER_ASSIGN_OR_RETURN(PeerAddresses peers,
-                            PeerAddresses::Create(venue->settings(), coordinator));
-    return std::make_unique<Impl>(options, std::move(venue), std::move(client), std::move(peers));
+                            PeerAddresses::Create(bootstrap->settings(), coordinator));
+    return std::make_unique<Impl>(options, std::move(bootstrap), std::move(client),
+                                  std::move(peers));
   }
 
-  Impl(const Options& options, std::shared_ptr<const Venue> venue, CoordinationClient client,
-       PeerAddresses peers)
-      : placement_(venue->placement()),
+  Impl(const Options& options, std::shared_ptr<const Bootstrap> bootstrap,
+       CoordinationClient client, PeerAddresses peers)
+      : placement_(bootstrap->placement()),
         local_device_ids_(options.local_device_ids.value_or(std::vector{placement_.local_rank})),
-        token_(venue->settings().token),
-        credential_(venue->credential()),
-        coordinators_(venue->addresses()),
+        token_(bootstrap->settings().token),
+        credential_(bootstrap->credential()),
+        coordinators_(bootstrap->addresses()),
         peers_(std::move(peers)),
-        venue_(std::move(venue)),
+        bootstrap_(std::move(bootstrap)),
         client_(std::move(client)) {
-    SetCurrentJobVenue(venue_);
+    SetCurrentJobBootstrap(bootstrap_);
   }
 
   Impl(const Impl&) = delete;
@@ -131,8 +132,8 @@ class Job::Impl {
     result_ = client_.Shutdown();
     client_.Disconnect();
     ended_ = true;
-    SetCurrentJobVenue(nullptr);
-    venue_.reset();
+    SetCurrentJobBootstrap(nullptr);
+    bootstrap_.reset();
     process_phase = Phase::kNoJob;
     return result_;
   }
@@ -184,7 +185,7 @@ class Job::Impl {
   std::mutex linking_;  // Guards the next.
   std::int64_t last_round_ = 0;
   std::mutex ending_;  // Guards the next two.
-  std::shared_ptr<const Venue> venue_;
+  std::shared_ptr<const Bootstrap> bootstrap_;
   absl::Status result_;
   std::atomic<bool> ended_ = false;
   CoordinationClient client_;

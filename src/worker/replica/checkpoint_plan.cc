@@ -24,24 +24,25 @@ bool CheckpointPlan::Wants(std::int64_t step, absl::Time now) const {
   return (IsNewInterval(step) || since >= options_.interval) && since >= kTrainingPerCost * cost_;
 }
 
-CheckpointPlan::Bid CheckpointPlan::BidFor(std::int64_t step, int position, absl::Time now) const {
+CheckpointPlan::Proposal CheckpointPlan::ProposalFor(std::int64_t step, int position,
+                                                     absl::Time now) const {
   // A member whose own writes fail, as for a full disk of its host's, gives way to the next.
   return {.needed = IsNeeded(step),
-          .fitness = -(own_failures_ * kMaxRanks + position),
+          .priority = -(own_failures_ * kMaxRanks + position),
           .failures = wrote_last_ ? failures_ : 0,
           .cost = wrote_last_ ? cost_ : absl::ZeroDuration(),
           .since_last = now - last_};
 }
 
-CheckpointPlan::Turn CheckpointPlan::Decide(std::int64_t step, const Bid& own, const Bid& all,
-                                            absl::Time now) {
+CheckpointPlan::Turn CheckpointPlan::Decide(std::int64_t step, const Proposal& own,
+                                            const Proposal& all, absl::Time now) {
   cost_ = all.cost;
   if (!all.needed && all.since_last < kTrainingPerCost * all.cost) return Turn::kNobody;
   stored_step_ = step;
   last_ = now;
   requested_ = false;
   failures_ = all.failures;
-  wrote_last_ = own.fitness == all.fitness;
+  wrote_last_ = own.priority == all.priority;
   return wrote_last_ ? Turn::kOwn : Turn::kOther;
 }
 

@@ -18,11 +18,11 @@ class CheckpointPlan {
   };
 
   // A member's say. The members' bids are combined by taking the most of each field.
-  struct Bid {
-    bool needed = false;               // Whatever it costs.
-    std::int64_t fitness = INT64_MIN;  // To write it. No two members' are equal.
-    std::int64_t failures = 0;         // In a row, if the last write was this member's.
-    absl::Duration cost;               // Of that write.
+  struct Proposal {
+    bool needed = false;                // Whatever it costs.
+    std::int64_t priority = INT64_MIN;  // To write it. No two members' are equal.
+    std::int64_t failures = 0;          // In a row, if the last write was this member's.
+    absl::Duration cost;                // Of that write.
     absl::Duration since_last;
   };
 
@@ -33,10 +33,10 @@ class CheckpointPlan {
 
   // Whether to ask for a checkpoint of `step`.
   bool Wants(std::int64_t step, absl::Time now) const;
-  Bid BidFor(std::int64_t step, int position, absl::Time now) const;
+  Proposal ProposalFor(std::int64_t step, int position, absl::Time now) const;
 
   enum class Turn : std::uint8_t { kNobody, kOther, kOwn };
-  Turn Decide(std::int64_t step, const Bid& own, const Bid& all, absl::Time now);
+  Turn Decide(std::int64_t step, const Proposal& own, const Proposal& all, absl::Time now);
   // After a write of its own. False if the job must fail.
   [[nodiscard]] bool NoteResult(bool written, absl::Duration cost);
 

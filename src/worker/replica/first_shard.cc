@@ -37,50 +37,51 @@ constexpr std::int64_t kCommitsToChange = 200;
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Role>> LeaderRole::Start(Context context, const Venue& venue) {
-  std::unique_ptr<LeaderRole> leader(new LeaderRole(std::move(context), venue));
-  MemberSession& session = leader->session_;
+absl::StatusOr<std::unique_ptr<ShardRole>> FirstShardRole::Start(Context context,
+                                                                 const Bootstrap& bootstrap) {
+  std::unique_ptr<FirstShardRole> role(new FirstShardRole(std::move(context), bootstrap));
+  MemberSession& session = role->session_;
   const absl::StatusOr<SocketAddress> coordinator = session.Connect();
-  if (!coordinator.ok()) return venue.Explain(coordinator.status());
-  if (!venue.hosted_here() && venue.LivesInARank()) {
-    session.LimitOutages(leader->context_.options.coordinator_timeout, kHostedCoordinatorAdvice);
+  if (!coordinator.ok()) return bootstrap.Explain(coordinator.status());
+  if (!bootstrap.hosted_here() && bootstrap.LivesInARank()) {
+    session.LimitOutages(role->context_.options.coordinator_timeout, kHostedCoordinatorAdvice);
   }
-  absl::Status status = leader->worker_.Listen(*coordinator);
+  absl::Status status = role->executor_.Listen(*coordinator);
   if (status.ok()) {
-    session.machine()->set_address(leader->worker_.listener().address());
-    status = leader->GatherFollowers(venue);
+    session.machine()->set_address(role->executor_.listener().address());
+    status = role->GatherOtherShards(bootstrap);
   }
-  if (!status.ok()) return leader->Abandon(status);
+  if (!status.ok()) return role->Abandon(status);
   // What the program does before its loop is under the step timeout too, unless that is a stage.
-  if (!leader->context_.stage.queued()) leader->SetWaiting(false);
-  return leader;
+  if (!role->context_.stage.queued()) role->SetWaiting(false);
+  return role;
 }
 
-LeaderRole::LeaderRole(Context context, const Venue& venue)
+FirstShardRole::FirstShardRole(Context context, const Bootstrap& bootstrap)
     : context_(std::move(context)),
-      worker_(context_.worker),
+      executor_(context_.executor),
       incarnation_{RandomId()},
-      supervised_(venue.settings().launch != LaunchId{}),
-      pulses_(worker_.shard().count - 1, Pulse{.in_program = true}),
-      session_(venue.addresses(), venue.credential(),
-               {.replica = ReplicaId{worker_.rank()},
+      supervised_(bootstrap.settings().launch != LaunchId{}),
+      heartbeats_(executor_.shard().count - 1, ShardHeartbeat{.in_program = true}),
+      session_(bootstrap.addresses(), bootstrap.credential(),
+               {.replica = ReplicaId{executor_.rank()},
                 .incarnation = incarnation_,
-                .launch = venue.settings().launch,
-                .world_size = venue.placement().world_size,
-                .ranks_per_replica = worker_.shard().count,
+                .launch = bootstrap.settings().launch,
+                .world_size = bootstrap.placement().world_size,
+                .ranks_per_replica = executor_.shard().count,
                 .initial_step = context_.options.initial_step,
-                .connect_timeout = venue.Left(context_.options.connect_timeout),
+                .connect_timeout = bootstrap.Left(context_.options.connect_timeout),
                 .quorum_timeout = context_.options.quorum_timeout,
-                .name = venue.settings().name,
+                .name = bootstrap.settings().name,
                 .host = OwnHostName(),
                 .stage = context_.stage.number(),
-                .has_folder = worker_.folder().has_value(),
+                .has_folder = executor_.folder().has_value(),
                 .compares = context_.options.hash_interval > 0,
                 // So that news of a busy member comes before a wait for it runs out.
                 .longest_heartbeat_interval =
                     std::max(context_.options.collective_timeout / 4, absl::Milliseconds(10))},
-               [this](absl::Time time) { worker_.NoteMembersBusy(time); }) {
-  if (!worker_.folder()) return;
+               [this](absl::Time time) { executor_.NoteMembersBusy(time); }) {
+  if (!executor_.folder()) return;
   const Replica::Options& options = context_.options;
   const CheckpointPlan::Options plan = {
       .every = options.checkpoint_every,
@@ -88,68 +89,71 @@ LeaderRole::LeaderRole(Context context, const Venue& venue)
       .every_is_a_wish = context_.has_default_folder &&
                          options.checkpoint_every == Replica::Options().checkpoint_every};
   checkpoints_.emplace(
-      *worker_.folder(),
-      ReplicaCheckpoints::Options{worker_.rank(), context_.stage.number(), options.shutdown_timeout,
-                                  plan},
-      [this](const Order& order) { return DoOwnWork([&] { return Have(order); }); },
+      *executor_.folder(),
+      ReplicaCheckpoints::Options{executor_.rank(), context_.stage.number(),
+                                  options.shutdown_timeout, plan},
+      [this](const ShardCommand& command) {
+        return DoOwnWork([&] { return RunOnAllShards(command); });
+      },
       context_.supervisor);
 }
 
-absl::Status LeaderRole::GatherFollowers(const Venue& venue) {
-  std::vector<Crew::Mate> followers;
-  if (worker_.shard().count > 1) {
+absl::Status FirstShardRole::GatherOtherShards(const Bootstrap& bootstrap) {
+  std::vector<ShardControl::Peer> others;
+  if (executor_.shard().count > 1) {
     MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<Cancellation> ended, Cancellation::Create());
     session_.machine().CancelAtEnd(ended);
-    Rendezvous rendezvous = CrewRendezvous(worker_.token(), worker_.rank(), incarnation_);
-    rendezvous.timeout = venue.Left(context_.options.connect_timeout);
+    Rendezvous rendezvous = ShardRendezvous(executor_.token(), executor_.rank(), incarnation_);
+    rendezvous.timeout = bootstrap.Left(context_.options.connect_timeout);
     rendezvous.cancellation = ended.get();
     rendezvous.all_or_nothing = true;
-    for (int shard = 1; shard < worker_.shard().count; ++shard) {
-      rendezvous.peers.push_back({.rank = worker_.rank() + shard, .address = "of this replica"});
+    for (int shard = 1; shard < executor_.shard().count; ++shard) {
+      rendezvous.peers.push_back({.rank = executor_.rank() + shard, .address = "of this replica"});
     }
     MUSTER_ASSIGN_OR_RETURN(std::vector<UniqueFd> sockets,
-                            ConnectPeers(worker_.listener(), rendezvous));
+                            ConnectPeers(executor_.listener(), rendezvous));
     for (UniqueFd& socket : sockets) {
-      followers.push_back({rendezvous.peers[followers.size()].rank, std::move(socket)});
+      others.push_back({rendezvous.peers[others.size()].rank, std::move(socket)});
     }
   }
 
-  Crew::Options options = {
-      .rank = worker_.rank(),
+  ShardControl::Options options = {
+      .rank = executor_.rank(),
       .silence_limit = session_.machine()->heartbeat_timeout(),
-      .pulse = [this] { return OwnPulse(); },
-      .on_pulse = [this](std::size_t follower, const Pulse& pulse) { OnPulse(follower, pulse); },
+      .heartbeat = [this] { return OwnHeartbeat(); },
+      .on_heartbeat = [this](std::size_t other,
+                             const ShardHeartbeat& heartbeat) { OnHeartbeat(other, heartbeat); },
       .on_failure = [this](const absl::Status& error) { session_.Abandon(error); }};
-  MUSTER_ASSIGN_OR_RETURN(crew_, Crew::Start(std::move(followers), std::move(options)));
-  for (std::size_t follower = 0; follower < crew_->size(); ++follower) {
-    MUSTER_ASSIGN_OR_RETURN(const Report first, crew_->Receive<Report>(follower));
-    absl::StrAppend(&follower_addresses_, first.address, "\n");
+  MUSTER_ASSIGN_OR_RETURN(control_, ShardControl::Start(std::move(others), std::move(options)));
+  for (std::size_t other = 0; other < control_->size(); ++other) {
+    MUSTER_ASSIGN_OR_RETURN(const ShardReport first, control_->Receive<ShardReport>(other));
+    absl::StrAppend(&other_addresses_, first.address, "\n");
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Order> LeaderRole::Call(Report call) {
+absl::StatusOr<ShardCommand> FirstShardRole::Call(ShardReport call) {
   MUSTER_RETURN_IF_ERROR(Collect(call));
   if (call.wants_checkpoint && checkpoints_) checkpoints_->plan().Request();
   SetWaiting(true);
   if (call.leave_after_step) session_.machine()->LeaveAfterStep();
-  absl::StatusOr<Order> answer =
-      call.kind == Report::Kind::kEndStep ? EndStep(call) : AdvanceToStep(call);
-  if (answer.ok()) crew_->Send(*answer);
+  absl::StatusOr<ShardCommand> answer =
+      call.kind == ShardReport::Kind::kEndStep ? EndStep(call) : AdvanceToStep(call);
+  if (answer.ok()) control_->Send(*answer);
   SetWaiting(false);
   return answer;
 }
 
-absl::Status LeaderRole::Abandon(const absl::Status& error) {
+absl::Status FirstShardRole::Abandon(const absl::Status& error) {
   session_.Abandon(error);
   if (checkpoints_) checkpoints_->Unlock();
   absl::Status cause = session_.machine()->end_status();
   cause.Update(error);
-  if (crew_) crew_->Quit(cause);
+  if (control_) control_->Quit(cause);
   return cause;
 }
 
-void LeaderRole::AnnounceStop() {
+void FirstShardRole::AnnounceStop() {
   const absl::Time now = MonotonicNow();
   const absl::Time deadline = now + absl::Seconds(1);
   session_.machine()->Stop(now);
@@ -157,77 +161,79 @@ void LeaderRole::AnnounceStop() {
   while (machine->awaits_ack(now) && MonotonicNow() < deadline) machine.Wait(deadline);
 }
 
-void LeaderRole::SetWaiting(bool waiting) {
+void FirstShardRole::SetWaiting(bool waiting) {
   const MemberSession::Access machine = session_.machine();
   waiting_ = waiting;
   NoteActivity(machine);
 }
 
-void LeaderRole::AddOwnWork(int depth) {
+void FirstShardRole::AddOwnWork(int depth) {
   const MemberSession::Access machine = session_.machine();
   own_work_ += depth;
   NoteActivity(machine);
 }
 
 // A write in the background must not hide that the program hangs.
-void LeaderRole::NoteProgress() {
+void FirstShardRole::NoteProgress() {
   const MemberSession::Access machine = session_.machine();
   if (own_work_ > 0) NoteActivity(machine);
 }
 
-void LeaderRole::Terminate() { session_.machine()->Terminate(MonotonicNow()); }
+void FirstShardRole::Terminate() { session_.machine()->Terminate(MonotonicNow()); }
 
-void LeaderRole::LeaveNow() {
+void FirstShardRole::LeaveNow() {
   {
     const MemberSession::Access machine = session_.machine();
     leave_now_ = true;
   }
-  crew_->Send(OwnPulse());
+  control_->Send(OwnHeartbeat());
 }
 
-bool LeaderRole::leaves_now() {
+bool FirstShardRole::leaves_now() {
   const MemberSession::Access machine = session_.machine();
-  return leave_now_ || machine->hurried();
+  return leave_now_ || machine->must_leave_now();
 }
 
-Pulse LeaderRole::OwnPulse() {
-  return {.leave_now = leaves_now(), .members_idle_for = worker_.members_idle_for()};
+ShardHeartbeat FirstShardRole::OwnHeartbeat() {
+  return {.leave_now = leaves_now(), .members_idle_for = executor_.members_idle_for()};
 }
 
-void LeaderRole::OnPulse(std::size_t follower, const Pulse& pulse) {
+void FirstShardRole::OnHeartbeat(std::size_t other, const ShardHeartbeat& heartbeat) {
   const MemberSession::Access machine = session_.machine();
-  if (pulse.leave_after_step) machine->LeaveAfterStep();
-  if (pulse.terminating) machine->Terminate(MonotonicNow());
-  if (pulse.stops && !pulses_[follower].stops) machine->Stop(MonotonicNow());
-  leave_now_ |= pulse.leave_now;
-  if (std::exchange(pulses_[follower], pulse).calls != pulse.calls) NoteActivity(machine);
+  if (heartbeat.leave_after_step) machine->LeaveAfterStep();
+  if (heartbeat.terminating) machine->Terminate(MonotonicNow());
+  if (heartbeat.stops && !heartbeats_[other].stops) machine->Stop(MonotonicNow());
+  leave_now_ |= heartbeat.leave_now;
+  if (std::exchange(heartbeats_[other], heartbeat).calls != heartbeat.calls) NoteActivity(machine);
 }
 
 // While one rank waits for another replica, its siblings may well be waiting for it in turn.
-void LeaderRole::NoteActivity(const MemberSession::Access& machine) {
-  const bool own_work = own_work_ > 0 || std::ranges::any_of(pulses_, &Pulse::own_work);
+void FirstShardRole::NoteActivity(const MemberSession::Access& machine) {
+  const bool own_work =
+      own_work_ > 0 || std::ranges::any_of(heartbeats_, &ShardHeartbeat::own_work);
   machine->set_in_program(
-      MonotonicNow(), own_work || (!waiting_ && std::ranges::all_of(pulses_, &Pulse::in_program)));
+      MonotonicNow(),
+      own_work || (!waiting_ && std::ranges::all_of(heartbeats_, &ShardHeartbeat::in_program)));
 }
 
-absl::Status LeaderRole::Collect(Report& all) {
-  for (std::size_t follower = 0; follower < crew_->size(); ++follower) {
-    MUSTER_ASSIGN_OR_RETURN(const Report one, crew_->Receive<Report>(follower));
-    MUSTER_RETURN_IF_ERROR(Merge(all, one, crew_->rank_of(follower)));
+absl::Status FirstShardRole::Collect(ShardReport& all) {
+  for (std::size_t other = 0; other < control_->size(); ++other) {
+    MUSTER_ASSIGN_OR_RETURN(const ShardReport one, control_->Receive<ShardReport>(other));
+    MUSTER_RETURN_IF_ERROR(Merge(all, one, control_->rank_of(other)));
   }
   return absl::OkStatus();
 }
 
-// Has every rank carry out the order.
-absl::StatusOr<Report> LeaderRole::Have(const Order& order) {
-  crew_->Send(order);
-  MUSTER_ASSIGN_OR_RETURN(Report all, worker_.Carry(order));
+// Has every rank carry out the command.
+absl::StatusOr<ShardReport> FirstShardRole::RunOnAllShards(const ShardCommand& command) {
+  control_->Send(command);
+  MUSTER_ASSIGN_OR_RETURN(ShardReport all, executor_.Execute(command));
   MUSTER_RETURN_IF_ERROR(Collect(all));
   return all;
 }
 
-absl::StatusOr<Order> LeaderRole::AdvanceToStep(const Report& call) {
-  const bool leaves = call.kind == Report::Kind::kLeave;
+absl::StatusOr<ShardCommand> FirstShardRole::AdvanceToStep(const ShardReport& call) {
+  const bool leaves = call.kind == ShardReport::Kind::kLeave;
   if (!leaves && !std::exchange(total_steps_, call.total_steps)) MUSTER_RETURN_IF_ERROR(Resume());
   if (call.stop) session_.machine()->Stop(MonotonicNow());
   if (leaves) session_.machine()->RequestLeave(call.departure);
@@ -251,9 +257,9 @@ absl::StatusOr<Order> LeaderRole::AdvanceToStep(const Report& call) {
         break;
       case Directive::kStep:
         if (!std::exchange(skip_agreed_, false)) {
-          return Order{.kind = Order::Kind::kStep,
-                       .step = step_,
-                       .watches_gradients = initial_hash_.has_value()};
+          return ShardCommand{.kind = ShardCommand::Kind::kStep,
+                              .step = step_,
+                              .watches_gradients = initial_hash_.has_value()};
         }
         MUSTER_RETURN_IF_ERROR(
             Vote({.skip = true, .writing = call.writing, .stop = stop_with_skip_}).status());
@@ -265,7 +271,7 @@ absl::StatusOr<Order> LeaderRole::AdvanceToStep(const Report& call) {
   }
 }
 
-absl::StatusOr<MemberMachine::Directive> LeaderRole::AwaitDirective() {
+absl::StatusOr<MemberMachine::Directive> FirstShardRole::AwaitDirective() {
   Directive directive = Directive::kWait;
   MUSTER_RETURN_IF_ERROR(Await([&](MemberSession::Access& machine) {
     directive = machine->Advance(MonotonicNow(), total_steps_.value_or(kMaxSteps));
@@ -274,23 +280,24 @@ absl::StatusOr<MemberMachine::Directive> LeaderRole::AwaitDirective() {
     } else {
       machine.Guard(nullptr);
       // Or another replica's ranks would wait on their links for a step that never comes.
-      if (worker_.linked()) crew_->Send(Order{.kind = Order::Kind::kUnlink});
-      worker_.Unlink();
+      if (executor_.linked()) control_->Send(ShardCommand{.kind = ShardCommand::Kind::kUnlink});
+      executor_.Unlink();
     }
     return directive != Directive::kWait;
   }));
   return directive;
 }
 
-// Every wait for the coordinator, during which the program's memory must hold `intact_`.
-absl::Status LeaderRole::Await(absl::FunctionRef<bool(MemberSession::Access&)> done) {
+// Every wait for the coordinator, during which the program's memory must hold `applied_version_`.
+absl::Status FirstShardRole::Await(absl::FunctionRef<bool(MemberSession::Access&)> done) {
   std::optional<absl::Time> save_at;
   while (true) {
     Departure departure = Departure::kAsked;
     {
       MemberSession::Access machine = session_.machine();
       const bool is_done = done(machine);
-      if (!machine->ended()) intact_ = machine->suspect() ? std::nullopt : machine->version();
+      if (!machine->ended())
+        applied_version_ = machine->suspect() ? std::nullopt : machine->version();
       if (is_done) return absl::OkStatus();
       departure = machine->departure();
       if (!save_at || MonotonicNow() < *save_at) {
@@ -303,16 +310,16 @@ absl::Status LeaderRole::Await(absl::FunctionRef<bool(MemberSession::Access&)> d
       }
     }
     save_at = absl::InfiniteFuture();
-    if (checkpoints_ && intact_ && !IsFresh(*intact_)) {
-      MUSTER_RETURN_IF_ERROR(checkpoints_->Save(*intact_, position_).status());
+    if (checkpoints_ && applied_version_ && !IsFresh(*applied_version_)) {
+      MUSTER_RETURN_IF_ERROR(checkpoints_->Save(*applied_version_, position_).status());
     }
     if (departure == Departure::kError) session_.Abandon(absl::CancelledError("it has failed"));
   }
 }
 
-absl::Status LeaderRole::Enter() {
+absl::Status FirstShardRole::Enter() {
   absl::StatusOr<std::shared_ptr<Cancellation>> cancellation = Cancellation::Create();
-  Order enter = {.kind = Order::Kind::kEnter, .round = ++round_};
+  ShardCommand enter = {.kind = ShardCommand::Kind::kEnter, .round = ++round_};
   {
     MemberSession::Access machine = session_.machine();
     enter.quorum = machine->quorum();
@@ -331,9 +338,9 @@ absl::Status LeaderRole::Enter() {
     return absl::OkStatus();
   }
   MUSTER_RETURN_IF_ERROR(cancellation.ok() ? Link(enter, *std::move(cancellation))
-                                           : worker_.Absorb(cancellation.status()));
-  if (worker_.linked()) MUSTER_RETURN_IF_ERROR(Transfer(*enter.quorum));
-  if (!worker_.linked()) {
+                                           : executor_.RecordLinkError(cancellation.status()));
+  if (executor_.linked()) MUSTER_RETURN_IF_ERROR(Transfer(*enter.quorum));
+  if (!executor_.linked()) {
     LeaveQuorum();
     return absl::OkStatus();
   }
@@ -351,7 +358,7 @@ absl::Status LeaderRole::Enter() {
   return absl::OkStatus();
 }
 
-absl::Status LeaderRole::LockFolder(const Quorum& quorum) {
+absl::Status FirstShardRole::LockFolder(const Quorum& quorum) {
   if (!checkpoints_ || position_ >= kLockHolders) return absl::OkStatus();
   absl::Status error = checkpoints_->Lock(quorum.header.run);
   if (error.ok() || absl::IsAlreadyExists(error) || IsInterrupted(error)) return error;
@@ -360,66 +367,66 @@ absl::Status LeaderRole::LockFolder(const Quorum& quorum) {
   return absl::OkStatus();
 }
 
-absl::Status LeaderRole::Link(Order& enter, std::shared_ptr<Cancellation> cancellation) {
+absl::Status FirstShardRole::Link(ShardCommand& enter, std::shared_ptr<Cancellation> cancellation) {
   if (enter.quorum->relayed) {
-    const ListRelay relay = {enter.quorum, session_.machine()->referral(),
-                             ReplicaId{worker_.rank()}, cancellation.get()};
-    const auto listed = RelayMemberList(worker_.listener(), worker_.link_options(), relay);
-    if (!listed.ok()) return worker_.Absorb(listed.status());
+    const RelayOptions relay = {enter.quorum, session_.machine()->relay_parent(),
+                                ReplicaId{executor_.rank()}, cancellation.get()};
+    const auto listed = RelayMemberList(executor_.listener(), executor_.link_options(), relay);
+    if (!listed.ok()) return executor_.RecordLinkError(listed.status());
     enter.quorum = *listed;
   }
-  crew_->Watch(enter.round, cancellation);
-  MUSTER_RETURN_IF_ERROR(worker_.Link(enter, std::move(cancellation)));
-  if (!worker_.linked() || crew_->size() == 0) return absl::OkStatus();
-  auto addresses = worker_.links().ExchangeLines(follower_addresses_, crew_->size());
-  if (!addresses.ok()) return worker_.Absorb(addresses.status());
+  control_->Watch(enter.round, cancellation);
+  MUSTER_RETURN_IF_ERROR(executor_.Link(enter, std::move(cancellation)));
+  if (!executor_.linked() || control_->size() == 0) return absl::OkStatus();
+  auto addresses = executor_.links().ExchangeLines(other_addresses_, control_->size());
+  if (!addresses.ok()) return executor_.RecordLinkError(addresses.status());
   enter.addresses = *std::move(addresses);
-  MUSTER_ASSIGN_OR_RETURN(Report report, Have(enter));
-  if (report.fault) worker_.Fail(*std::move(report.fault));
+  MUSTER_ASSIGN_OR_RETURN(ShardReport report, RunOnAllShards(enter));
+  if (report.fault) executor_.Fail(*std::move(report.fault));
   return absl::OkStatus();
 }
 
-absl::Status LeaderRole::Transfer(const Quorum& quorum) {
+absl::Status FirstShardRole::Transfer(const Quorum& quorum) {
   const Version& base = quorum.header.base;
-  const bool heals = worker_.links().heals();
+  const bool heals = executor_.links().heals();
   step_ = base.step;
-  Report report;
-  if (worker_.links().anyone_heals()) {
+  ShardReport report;
+  if (executor_.links().anyone_heals()) {
     // Stripes from sources that differ would make a state that none of them has.
     MUSTER_ASSIGN_OR_RETURN(const auto agreed,
-                            Compare(!heals && worker_.links().holders() > 1, {}));
+                            Compare(!heals && executor_.links().holders() > 1, {}));
     if (!agreed) return absl::OkStatus();
 
     const absl::Time start = MonotonicNow();
-    std::vector<ReplicaId> sources = worker_.links().Partners();
+    std::vector<ReplicaId> sources = executor_.links().Partners();
     if (heals) {
-      intact_.reset();
+      applied_version_.reset();
       session_.machine()->BeginHeal();
     }
-    MUSTER_ASSIGN_OR_RETURN(report, Have({.kind = Order::Kind::kTransfer}));
+    MUSTER_ASSIGN_OR_RETURN(report, RunOnAllShards({.kind = ShardCommand::Kind::kTransfer}));
     if (report.fault) {
       if (heals && !report.overwritten) session_.machine()->CancelHeal();
-      worker_.Fail(*std::move(report.fault));
+      executor_.Fail(*std::move(report.fault));
       return absl::OkStatus();
     }
     if (heals) {
       HealReport healed = {report.bytes, std::move(sources), MonotonicNow() - start,
                            report.skipped_bytes};
-      LogDebug(absl::StrFormat("rank %d: healed %s in %s", worker_.rank(), HumanBytes(healed.bytes),
-                               HumanDuration(healed.duration)));
-      intact_ = base;
+      LogDebug(absl::StrFormat("rank %d: healed %s in %s", executor_.rank(),
+                               HumanBytes(healed.bytes), HumanDuration(healed.duration)));
+      applied_version_ = base;
       session_.machine()->Healed(MonotonicNow(), std::move(healed));
     }
   }
   const absl::StatusOr<bool> skip =
-      worker_.links().AwaitAll(report.bytes, skip_wanted_ == base.step);
+      executor_.links().AwaitAll(report.bytes, skip_wanted_ == base.step);
   skip_agreed_ = skip.value_or(false);
   stop_with_skip_ &= skip_wanted_ == base.step;
-  return worker_.Absorb(skip.status());
+  return executor_.RecordLinkError(skip.status());
 }
 
-absl::StatusOr<Order> LeaderRole::End() {
-  Order end = {.kind = Order::Kind::kEnd};
+absl::StatusOr<ShardCommand> FirstShardRole::End() {
+  ShardCommand end = {.kind = ShardCommand::Kind::kEnd};
   bool finished = false;
   std::optional<int> turns;  // Set if no replica may be left to write the state.
   {
@@ -427,8 +434,8 @@ absl::StatusOr<Order> LeaderRole::End() {
     end.end = machine->end_status();
     end.others_have_state = machine->others_have_state();
     finished = machine->finished();
-    if (finished) intact_ = machine->version();
-    end.step = intact_ ? intact_->step : step_;
+    if (finished) applied_version_ = machine->version();
+    end.step = applied_version_ ? applied_version_->step : step_;
     // These errors say that the job has failed or is out of reach, and nothing against this state.
     if (absl::IsAborted(end.end) || absl::IsUnavailable(end.end) || absl::IsDataLoss(end.end) ||
         absl::IsDeadlineExceeded(end.end)) {
@@ -441,47 +448,47 @@ absl::StatusOr<Order> LeaderRole::End() {
   if (!checkpoints_) return end;
   if (finished) {
     // The job has a checkpoint of it, but perhaps not one that this host can read.
-    MUSTER_RETURN_IF_ERROR(checkpoints_->Save(*intact_, position_).status());
-  } else if (turns && intact_ && !IsFresh(*intact_)) {
-    MUSTER_RETURN_IF_ERROR(checkpoints_->SaveAnywhere(*intact_, *turns, run_));
+    MUSTER_RETURN_IF_ERROR(checkpoints_->Save(*applied_version_, position_).status());
+  } else if (turns && applied_version_ && !IsFresh(*applied_version_)) {
+    MUSTER_RETURN_IF_ERROR(checkpoints_->SaveAnywhere(*applied_version_, *turns, run_));
   }
   MUSTER_RETURN_IF_ERROR(checkpoints_->Flush().status());
   checkpoints_->Unlock();
   return end;
 }
 
-absl::Status LeaderRole::Resume() {
+absl::Status FirstShardRole::Resume() {
   if (!checkpoints_) return absl::OkStatus();
   const std::optional<Version> own = session_.machine()->version();
-  MUSTER_ASSIGN_OR_RETURN(intact_, checkpoints_->LoadNewest(own, *total_steps_));
-  step_ = intact_ ? intact_->step : 0;
+  MUSTER_ASSIGN_OR_RETURN(applied_version_, checkpoints_->LoadNewest(own, *total_steps_));
+  step_ = applied_version_ ? applied_version_->step : 0;
   const bool stopped =
       StopRecord::Read(checkpoints_->folder().path()) == StopRecord{step_, *total_steps_};
   const MemberSession::Access machine = session_.machine();
   if (machine->ended()) return absl::OkStatus();
-  machine->SetVersion(intact_);
+  machine->SetVersion(applied_version_);
   if (stopped) machine->Stop(MonotonicNow());
   return absl::OkStatus();
 }
 
-absl::Status LeaderRole::Load() {
+absl::Status FirstShardRole::Load() {
   const Request request = session_.machine()->request();
-  const std::optional<Version> own = intact_;
+  const std::optional<Version> own = applied_version_;
   if (checkpoints_) {
     // The checkpoint to go back to may be the one that this replica is still writing.
     MUSTER_RETURN_IF_ERROR(checkpoints_->Flush().status());
-    MUSTER_ASSIGN_OR_RETURN(intact_,
+    MUSTER_ASSIGN_OR_RETURN(applied_version_,
                             request.kind == Request::Kind::kLoadFinal
                                 ? checkpoints_->Load(own, request.version)
                                 : checkpoints_->LoadNewest(own, total_steps_.value_or(kMaxSteps)));
   }
   const MemberSession::Access machine = session_.machine();
-  if (intact_ != own) machine->SetVersion(intact_);
+  if (applied_version_ != own) machine->SetVersion(applied_version_);
   machine->Loaded();
   return absl::OkStatus();
 }
 
-absl::Status LeaderRole::Save() {
+absl::Status FirstShardRole::Save() {
   const Request request = session_.machine()->request();
   ReplicaCheckpoints::DiskResult result;
   if (checkpoints_) {
@@ -491,10 +498,10 @@ absl::Status LeaderRole::Save() {
   return absl::OkStatus();
 }
 
-absl::Status LeaderRole::NoteWrite() {
+absl::Status FirstShardRole::NoteWrite() {
   if (!checkpoints_ || !checkpoints_->writing()) return absl::OkStatus();
   MUSTER_ASSIGN_OR_RETURN(const ReplicaCheckpoints::DiskResult result, checkpoints_->Flush());
-  if (!checkpoints_->plan().NoteResult(result.error.ok(), worker_.write_cost())) {
+  if (!checkpoints_->plan().NoteResult(result.error.ok(), executor_.write_cost())) {
     LeaveQuorum({.kind = Fault::Kind::kFatal,
                  .reason = absl::StrFormat("%d checkpoints in a row could not be written: %s",
                                            CheckpointPlan::kMaxFailures, result.error.message())});
@@ -503,7 +510,7 @@ absl::Status LeaderRole::NoteWrite() {
 }
 
 // `muster run` says the same in its own log.
-void LeaderRole::LogResumption(const Quorum& quorum) const {
+void FirstShardRole::LogResumption(const Quorum& quorum) const {
   const QuorumHeader& header = quorum.header;
   const auto source = checkpoints_ ? checkpoints_->SourceOf(header.base) : std::nullopt;
   const auto first_holder = std::ranges::find(quorum.members, false, &Quorum::Member::heals);
@@ -516,8 +523,8 @@ void LeaderRole::LogResumption(const Quorum& quorum) const {
                                        header.base.step, header.total_steps, *source));
 }
 
-absl::StatusOr<Order> LeaderRole::EndStep(const Report& call) {
-  Order answer = {.kind = Order::Kind::kOutcome, .outcome = Outcome::kRedo};
+absl::StatusOr<ShardCommand> FirstShardRole::EndStep(const ShardReport& call) {
+  ShardCommand answer = {.kind = ShardCommand::Kind::kOutcome, .outcome = Outcome::kRedo};
   if (call.fault) {
     LeaveQuorum(*call.fault);
   } else {
@@ -525,16 +532,16 @@ absl::StatusOr<Order> LeaderRole::EndStep(const Report& call) {
   }
   if (answer.outcome == Outcome::kApply && call.reduced_gradient) ++gradient_commits_;
   // After a failed reduction the program judged unspecified values, so its skip means nothing.
-  const bool still_wanted = call.skip && !call.spoilt && answer.outcome == Outcome::kRedo;
+  const bool still_wanted = call.skip && !call.links_failed && answer.outcome == Outcome::kRedo;
   skip_wanted_ = still_wanted ? std::optional(step_) : std::nullopt;
   stop_with_skip_ = still_wanted && call.stop;
   return answer;
 }
 
-absl::StatusOr<MemberMachine::Outcome> LeaderRole::Vote(const Report& call) {
+absl::StatusOr<MemberMachine::Outcome> FirstShardRole::Vote(const ShardReport& call) {
   const absl::Time now = MonotonicNow();
   if (const auto vote = session_.machine()->Prepare(now, call.skip, call.stop)) {
-    const auto tally = worker_.links().Vote(
+    const auto tally = executor_.links().Vote(
         step_, {.vote = *vote,
                 .compare = IsComparisonDue(call.stop),
                 .save = checkpoints_ && !call.writing && checkpoints_->plan().Wants(step_ + 1, now),
@@ -545,7 +552,7 @@ absl::StatusOr<MemberMachine::Outcome> LeaderRole::Vote(const Report& call) {
       review_->save &= !tally->writing && !tally->vote.stop && step_ + 1 != total_steps_;
       session_.machine()->HeardAllVotes(MonotonicNow(), tally->vote);
     } else {
-      MUSTER_RETURN_IF_ERROR(worker_.Absorb(tally.status()));
+      MUSTER_RETURN_IF_ERROR(executor_.RecordLinkError(tally.status()));
       LeaveQuorum();
     }
   }
@@ -553,9 +560,9 @@ absl::StatusOr<MemberMachine::Outcome> LeaderRole::Vote(const Report& call) {
   MUSTER_RETURN_IF_ERROR(Await([&](const MemberSession::Access& machine) {
     outcome = machine->outcome();
     if (outcome == Outcome::kApply || outcome == Outcome::kSkip) {
-      intact_ = machine->version();
+      applied_version_ = machine->version();
     } else {
-      worker_.Unlink();
+      executor_.Unlink();
     }
     return outcome != Outcome::kPending;
   }));
@@ -563,9 +570,9 @@ absl::StatusOr<MemberMachine::Outcome> LeaderRole::Vote(const Report& call) {
 }
 
 // After 1, 2, 4 and so on steps too, so that a difference of the program's making shows early.
-bool LeaderRole::IsComparisonDue(bool stop) const {
+bool FirstShardRole::IsComparisonDue(bool stop) const {
   const std::int64_t interval = context_.options.hash_interval;
-  if (interval == 0 || (worker_.links().size() == 1 && !initial_hash_)) return false;
+  if (interval == 0 || (executor_.links().size() == 1 && !initial_hash_)) return false;
   const std::int64_t steps = step_ + 1;
   const std::int64_t since = steps - compared_since_;
   return steps % interval == 0 || steps == total_steps_ || stop ||
@@ -573,16 +580,17 @@ bool LeaderRole::IsComparisonDue(bool stop) const {
 }
 
 // What the last vote asked for, now that the update is applied.
-absl::Status LeaderRole::Review() {
+absl::Status FirstShardRole::Review() {
   const std::optional<QuorumLinks::Ballot> review = std::exchange(review_, std::nullopt);
-  if (!review || !(review->compare || review->save) || !worker_.linked()) return absl::OkStatus();
-  const Version version = *intact_;
+  if (!review || !(review->compare || review->save) || !executor_.linked()) return absl::OkStatus();
+  const Version version = *applied_version_;
   step_ = version.step;
   const bool saves = review->save && checkpoints_;
-  const CheckpointPlan::Bid own =
-      saves ? checkpoints_->plan().BidFor(step_, position_, MonotonicNow()) : CheckpointPlan::Bid{};
-  MUSTER_ASSIGN_OR_RETURN(const std::optional<CheckpointPlan::Bid> all,
-                          Compare(worker_.links().size() > 1 || initial_hash_, own));
+  const CheckpointPlan::Proposal own =
+      saves ? checkpoints_->plan().ProposalFor(step_, position_, MonotonicNow())
+            : CheckpointPlan::Proposal{};
+  MUSTER_ASSIGN_OR_RETURN(const std::optional<CheckpointPlan::Proposal> all,
+                          Compare(executor_.links().size() > 1 || initial_hash_, own));
   if (!all) {
     LeaveQuorum();
   } else if (initial_hash_ && gradient_commits_ >= kCommitsToChange) {
@@ -592,7 +600,7 @@ absl::Status LeaderRole::Review() {
              "the state (%s) is still as it began, after %d commits that reduced gradients, so it "
              "is not what the program trains. Change the arrays in place, as `w -= g` does and "
              "`w = w - g` does not, and remove any checkpoints of this run",
-             worker_.BufferNames(), gradient_commits_)});
+             executor_.BufferNames(), gradient_commits_)});
   } else if (saves) {
     const auto turn = checkpoints_->plan().Decide(step_, own, *all, MonotonicNow());
     if (turn == CheckpointPlan::Turn::kOwn) return checkpoints_->Write(version);
@@ -602,35 +610,37 @@ absl::Status LeaderRole::Review() {
 }
 
 // Gives the members' bids if their states agree. Otherwise the links have closed.
-absl::StatusOr<std::optional<CheckpointPlan::Bid>> LeaderRole::Compare(bool hashes,
-                                                                       CheckpointPlan::Bid bid) {
-  QuorumLinks::Comparison own = {.bid = bid};
+absl::StatusOr<std::optional<CheckpointPlan::Proposal>> FirstShardRole::Compare(
+    bool hashes, CheckpointPlan::Proposal proposal) {
+  QuorumLinks::Comparison own = {.proposal = proposal};
   if (hashes && context_.options.hash_interval > 0) {
     MUSTER_ASSIGN_OR_RETURN(own.hash, HashState());
   }
-  const absl::StatusOr<QuorumLinks::Comparison> all = worker_.links().Compare(step_, own);
-  MUSTER_RETURN_IF_ERROR(worker_.Absorb(all.status()));
+  const absl::StatusOr<QuorumLinks::Comparison> all = executor_.links().Compare(step_, own);
+  MUSTER_RETURN_IF_ERROR(executor_.RecordLinkError(all.status()));
   if (!all.ok()) return std::nullopt;
-  if (!all->differ) return all->bid;
+  if (!all->differ) return all->proposal;
 
   compared_since_ = step_;
-  if (own.hash) intact_.reset();
-  MUSTER_ASSIGN_OR_RETURN(const Report report, Have({.kind = Order::Kind::kFindDifference}));
-  worker_.Unlink();
+  if (own.hash) applied_version_.reset();
+  MUSTER_ASSIGN_OR_RETURN(const ShardReport report,
+                          RunOnAllShards({.kind = ShardCommand::Kind::kFindDifference}));
+  executor_.Unlink();
   session_.machine()->FoundDifference(report.buffers);
   return std::nullopt;
 }
 
-absl::StatusOr<std::uint64_t> LeaderRole::HashState() {
-  MUSTER_ASSIGN_OR_RETURN(const Report all, Have({.kind = Order::Kind::kHash}));
+absl::StatusOr<std::uint64_t> FirstShardRole::HashState() {
+  MUSTER_ASSIGN_OR_RETURN(const ShardReport all,
+                          RunOnAllShards({.kind = ShardCommand::Kind::kHash}));
   session_.machine()->Hashed(all.hash);
   if (initial_hash_ != all.hash) initial_hash_.reset();
   return all.hash;
 }
 
 // Tells the machine why the worker has closed its links.
-void LeaderRole::LeaveQuorum() {
-  Fault fault = worker_.TakeFault().value_or(Fault{});
+void FirstShardRole::LeaveQuorum() {
+  Fault fault = executor_.TakeFault().value_or(Fault{});
   const MemberSession::Access machine = session_.machine();
   if (fault.kind == Fault::Kind::kLocal) {
     // A restart may cure it. To stay would only end quorum after quorum for the others.
@@ -640,8 +650,8 @@ void LeaderRole::LeaveQuorum() {
   machine->Fail(MonotonicNow(), std::move(fault));
 }
 
-void LeaderRole::LeaveQuorum(Fault fault) {
-  worker_.Fail(std::move(fault));
+void FirstShardRole::LeaveQuorum(Fault fault) {
+  executor_.Fail(std::move(fault));
   LeaveQuorum();
 }
 

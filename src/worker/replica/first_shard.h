@@ -18,12 +18,13 @@ namespace muster {
 
 // The first rank of a replica, or its only one. It is the member that the coordinator knows, and
 // carries out the MemberMachine's directives with the replica's other ranks.
-class LeaderRole final : public Role {
+class FirstShardRole final : public ShardRole {
  public:
-  // Blocks until the coordinator has admitted it and its followers have called.
-  static absl::StatusOr<std::unique_ptr<Role>> Start(Context context, const Venue& venue);
+  // Blocks until the coordinator has admitted it and the other shards have called.
+  static absl::StatusOr<std::unique_ptr<ShardRole>> Start(Context context,
+                                                          const Bootstrap& bootstrap);
 
-  absl::StatusOr<Order> Call(Report call) override;
+  absl::StatusOr<ShardCommand> Call(ShardReport call) override;
   absl::Status Abandon(const absl::Status& error) override;
   void AnnounceStop() override;
   void SetWaiting(bool waiting) override;
@@ -36,26 +37,26 @@ class LeaderRole final : public Role {
   using Directive = MemberMachine::Directive;
   using Outcome = MemberMachine::Outcome;
 
-  LeaderRole(Context context, const Venue& venue);
+  FirstShardRole(Context context, const Bootstrap& bootstrap);
 
   // The replica's other ranks.
-  absl::Status GatherFollowers(const Venue& venue);
-  void OnPulse(std::size_t follower, const Pulse& pulse);
-  Pulse OwnPulse();
+  absl::Status GatherOtherShards(const Bootstrap& bootstrap);
+  void OnHeartbeat(std::size_t other, const ShardHeartbeat& heartbeat);
+  ShardHeartbeat OwnHeartbeat();
   void AddOwnWork(int depth) override;
   void NoteActivity(const MemberSession::Access& machine);
-  absl::Status Collect(Report& all);
-  absl::StatusOr<Report> Have(const Order& order);
+  absl::Status Collect(ShardReport& all);
+  absl::StatusOr<ShardReport> RunOnAllShards(const ShardCommand& command);
 
   // Between steps.
-  absl::StatusOr<Order> AdvanceToStep(const Report& call);
+  absl::StatusOr<ShardCommand> AdvanceToStep(const ShardReport& call);
   absl::StatusOr<Directive> AwaitDirective();
   absl::Status Await(absl::FunctionRef<bool(MemberSession::Access&)> done);
   absl::Status Enter();
   absl::Status LockFolder(const Quorum& quorum);
-  absl::Status Link(Order& enter, std::shared_ptr<Cancellation> cancellation);
+  absl::Status Link(ShardCommand& enter, std::shared_ptr<Cancellation> cancellation);
   absl::Status Transfer(const Quorum& quorum);
-  absl::StatusOr<Order> End();
+  absl::StatusOr<ShardCommand> End();
 
   // Checkpoints.
   absl::Status Resume();
@@ -65,28 +66,29 @@ class LeaderRole final : public Role {
   void LogResumption(const Quorum& quorum) const;
 
   // At the end of a step.
-  absl::StatusOr<Order> EndStep(const Report& call);
-  absl::StatusOr<Outcome> Vote(const Report& call);
+  absl::StatusOr<ShardCommand> EndStep(const ShardReport& call);
+  absl::StatusOr<Outcome> Vote(const ShardReport& call);
   bool IsComparisonDue(bool stop) const;
   absl::Status Review();
-  absl::StatusOr<std::optional<CheckpointPlan::Bid>> Compare(bool hashes, CheckpointPlan::Bid bid);
+  absl::StatusOr<std::optional<CheckpointPlan::Proposal>> Compare(
+      bool hashes, CheckpointPlan::Proposal proposal);
   absl::StatusOr<std::uint64_t> HashState();
   void LeaveQuorum();
   void LeaveQuorum(Fault fault);
 
   const Context context_;
-  ShardWorker& worker_;
+  ShardExecutor& executor_;
   const Incarnation incarnation_;
   const bool supervised_;
   std::optional<ReplicaCheckpoints> checkpoints_;
-  std::string follower_addresses_;  // Each ends in a newline.
+  std::string other_addresses_;  // Each ends in a newline.
 
   std::optional<std::int64_t> total_steps_;
   std::int64_t step_ = 0;
   std::uint64_t round_ = 0;
   int position_ = 0;  // In the last quorum that it entered.
   // What the program's memory holds, even once the machine has ended and forgotten that.
-  std::optional<Version> intact_;
+  std::optional<Version> applied_version_;
   std::uint64_t run_ = 0;
   absl::Status local_error_;  // For which it is leaving.
 
@@ -104,10 +106,10 @@ class LeaderRole final : public Role {
   bool waiting_ = true;
   int own_work_ = 0;
   bool leave_now_ = false;
-  std::vector<Pulse> pulses_;
+  std::vector<ShardHeartbeat> heartbeats_;
 
   MemberSession session_;
-  std::unique_ptr<Crew> crew_;  // Its thread uses the session.
+  std::unique_ptr<ShardControl> control_;  // Its thread uses the session.
 };
 
 }  // namespace muster

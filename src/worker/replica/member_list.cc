@@ -24,10 +24,10 @@ namespace {
 
 constexpr std::uint8_t kFormat = 1;
 
-class Sending final : public transfer::Exchange {
+class Sending final : public transfer::TransferStream {
  public:
   Sending(const TransferPeer& peer, std::string& list)
-      : Exchange(peer), header_(kFormat, list.size()) {
+      : TransferStream(peer), header_(kFormat, list.size()) {
     Send(header_.bytes());
     Send(std::as_writable_bytes(std::span(list)));
   }
@@ -41,9 +41,10 @@ class Sending final : public transfer::Exchange {
   transfer::Header header_;
 };
 
-class Receiving final : public transfer::Exchange {
+class Receiving final : public transfer::TransferStream {
  public:
-  Receiving(const TransferPeer& peer, const ListRelay& relay) : Exchange(peer), relay_(relay) {
+  Receiving(const TransferPeer& peer, const RelayOptions& relay)
+      : TransferStream(peer), relay_(relay) {
     Receive(header_.bytes());
   }
 
@@ -55,7 +56,7 @@ class Receiving final : public transfer::Exchange {
       Finish();
       return Parse();
     }
-    const std::uint64_t most = (relay_.referral->members + 1) * (kMaxAddressBytes + 32);
+    const std::uint64_t most = (relay_.relay_parent->members + 1) * (kMaxAddressBytes + 32);
     if (header_.tag() != kFormat || header_.value() == 0 || header_.value() > most) {
       return absl::DataLossError(
           absl::StrCat("it sent ", HumanBytes(header_.value()), " in format ", header_.tag()));
@@ -71,38 +72,39 @@ class Receiving final : public transfer::Exchange {
       const absl::StatusOr<std::optional<CoordinatorMessage>> message = Decode(wire);
       if (message.ok()) quorum_ = std::get<Announcement>(**message).quorum;
     }
-    const Referral& referral = *relay_.referral;
+    const RelayParent& relay_parent = *relay_.relay_parent;
     if (quorum_ != nullptr && quorum_->header == relay_.announced->header &&
-        std::ssize(quorum_->members) == referral.members &&
-        quorum_->members[referral.position].replica == relay_.self &&
-        quorum_->members[referral.position].heals == referral.heals) {
+        std::ssize(quorum_->members) == relay_parent.members &&
+        quorum_->members[relay_parent.position].replica == relay_.self &&
+        quorum_->members[relay_parent.position].heals == relay_parent.heals) {
       return absl::OkStatus();
     }
     return absl::DataLossError("its list is not that of the quorum that was announced");
   }
 
-  const ListRelay& relay_;
+  const RelayOptions& relay_;
   transfer::Header header_;
   std::string list_;
   std::shared_ptr<const Quorum> quorum_;
 };
 
-class Relay {
+class MemberListRelay {
  public:
-  Relay(Listener& listener, const QuorumLinks::Options& options, const ListRelay& relay)
+  MemberListRelay(Listener& listener, const QuorumLinks::Options& options,
+                  const RelayOptions& relay)
       : listener_(listener), options_(options), relay_(relay) {}
 
   absl::StatusOr<std::shared_ptr<const Quorum>> Fetch() const {
-    const Referral& referral = *relay_.referral;
+    const RelayParent& relay_parent = *relay_.relay_parent;
     // The further down, the longer the wait, so that the one next to a fault reports it first.
     absl::Duration timeout = options_.timeout;
-    for (int above = referral.position; above > 0; above = RelaySourceOf(above)) {
+    for (int above = relay_parent.position; above > 0; above = RelaySourceOf(above)) {
       timeout += options_.timeout / 2;
     }
-    MUSTER_ASSIGN_OR_RETURN(
-        const std::vector<TransferPeer> source,
-        Meet({{Raw(referral.source), options_.peers->ToDial(referral.source_address), true}},
-             timeout));
+    MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> source,
+                            Meet({{Raw(relay_parent.source),
+                                   options_.peers->ToDial(relay_parent.source_address), true}},
+                                 timeout));
     Receiving receiving(source.front(), relay_);
     MUSTER_RETURN_IF_ERROR(transfer::RunAll({&receiving}, "getting the list of members from",
                                             {timeout, relay_.cancellation}, [] {}));
@@ -110,7 +112,7 @@ class Relay {
   }
 
   absl::Status PassOn(const std::shared_ptr<const Quorum>& quorum) const {
-    const int first = (relay_.referral ? relay_.referral->position * kRelayFanOut : 0) + 1;
+    const int first = (relay_.relay_parent ? relay_.relay_parent->position * kRelayFanOut : 0) + 1;
     const int end = std::min(first + kRelayFanOut, static_cast<int>(quorum->members.size()));
     if (first >= end) return absl::OkStatus();
     std::vector<Rendezvous::Peer> next;
@@ -123,7 +125,7 @@ class Relay {
     MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> peers, Meet(std::move(next), timeout));
     std::string list = Encode(Announcement{.quorum = quorum}).SerializeAsString();
     std::deque<Sending> sendings;
-    std::vector<transfer::Exchange*> open;
+    std::vector<transfer::TransferStream*> open;
     open.reserve(peers.size());
     for (const TransferPeer& peer : peers) open.push_back(&sendings.emplace_back(peer, list));
     return transfer::RunAll(std::move(open), "passing the list of members to",
@@ -145,17 +147,17 @@ class Relay {
 
   Listener& listener_;
   const QuorumLinks::Options& options_;
-  const ListRelay& relay_;
+  const RelayOptions& relay_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Quorum>> RelayMemberList(Listener& listener,
                                                               const QuorumLinks::Options& options,
-                                                              const ListRelay& relay) {
-  const Relay member(listener, options, relay);
+                                                              const RelayOptions& relay) {
+  const MemberListRelay member(listener, options, relay);
   std::shared_ptr<const Quorum> quorum = relay.announced;
-  if (relay.referral) {
+  if (relay.relay_parent) {
     MUSTER_ASSIGN_OR_RETURN(quorum, member.Fetch());
   }
   MUSTER_RETURN_IF_ERROR(member.PassOn(quorum));

@@ -12,9 +12,9 @@
 // CoordinatorMessage that announces the whole quorum.
 namespace muster {
 
-struct ListRelay {
+struct RelayOptions {
   std::shared_ptr<const Quorum> announced;
-  std::optional<Referral> referral;  // The first member has none.
+  std::optional<RelayParent> relay_parent;  // The first member has none.
   ReplicaId self = {};
   const Cancellation* cancellation = nullptr;
 };
@@ -22,6 +22,6 @@ struct ListRelay {
 // Gives the quorum with its members, once this one has passed them on. Errors are as the links'.
 absl::StatusOr<std::shared_ptr<const Quorum>> RelayMemberList(Listener& listener,
                                                               const QuorumLinks::Options& options,
-                                                              const ListRelay& relay);
+                                                              const RelayOptions& relay);
 
 }  // namespace muster

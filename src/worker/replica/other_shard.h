@@ -11,13 +11,14 @@
 
 namespace muster {
 
-// Any rank of a replica but its first. It asks the coordinator only where its leader is.
-class FollowerRole final : public Role {
+// Any rank of a replica but its first. It asks the coordinator only where the first is.
+class OtherShardRole final : public ShardRole {
  public:
-  // Blocks until the leader has all its followers.
-  static absl::StatusOr<std::unique_ptr<Role>> Start(Context context, const Venue& venue);
+  // Blocks until the first shard has heard from all the others.
+  static absl::StatusOr<std::unique_ptr<ShardRole>> Start(Context context,
+                                                          const Bootstrap& bootstrap);
 
-  absl::StatusOr<Order> Call(Report call) override;
+  absl::StatusOr<ShardCommand> Call(ShardReport call) override;
   absl::Status Abandon(const absl::Status& error) override;
   void AnnounceStop() override;
   void SetWaiting(bool waiting) override;
@@ -27,18 +28,18 @@ class FollowerRole final : public Role {
   bool leaves_now() override;
 
  private:
-  explicit FollowerRole(Context context);
+  explicit OtherShardRole(Context context);
 
   void AddOwnWork(int depth) override;
-  Pulse OwnPulse() const;
+  ShardHeartbeat OwnHeartbeat() const;
 
-  absl::Status JoinLeader(const Venue& venue);
-  absl::StatusOr<UniqueFd> Dial(const Leader& leader, const Cancellation& outdated,
+  absl::Status JoinFirstShard(const Bootstrap& bootstrap);
+  absl::StatusOr<UniqueFd> Dial(const LookupResponse& first_shard, const Cancellation& outdated,
                                 absl::Time deadline);
-  absl::StatusOr<Report> Obey(const Order& order);
+  absl::StatusOr<ShardReport> ExecuteCommand(const ShardCommand& command);
 
   const Context context_;
-  ShardWorker& worker_;
+  ShardExecutor& executor_;
   std::int64_t step_ = 0;
   std::atomic<bool> waiting_ = false;
   std::atomic<std::uint64_t> calls_ = 0;
@@ -46,7 +47,7 @@ class FollowerRole final : public Role {
   std::atomic<bool> terminating_ = false;
   std::atomic<bool> leave_now_ = false;
   std::atomic<bool> stops_ = false;
-  std::unique_ptr<Crew> crew_;  // Its thread uses the above.
+  std::unique_ptr<ShardControl> control_;  // Its thread uses the above.
 };
 
 }  // namespace muster

@@ -170,17 +170,17 @@ absl::StatusOr<QuorumLinks::Ballot> QuorumLinks::Vote(std::int64_t step, const B
 absl::StatusOr<QuorumLinks::Comparison> QuorumLinks::Compare(std::int64_t step,
                                                              const Comparison& own) {
   const auto hash = std::bit_cast<std::int64_t>(own.hash.value_or(0));
-  const CheckpointPlan::Bid& bid = own.bid;
+  const CheckpointPlan::Proposal& proposal = own.proposal;
   MUSTER_ASSIGN_OR_RETURN(
-      const auto all,
-      Most(communicator_, step,
-           std::array{own.hash ? hash : kNeutral, own.hash ? ~hash : kNeutral, Flag(bid.needed),
-                      bid.fitness, bid.failures, absl::ToInt64Microseconds(bid.cost),
-                      absl::ToInt64Microseconds(bid.since_last)}));
-  const auto [high, low, needed, fitness, failures, cost, since_last] = all;
+      const auto all, Most(communicator_, step,
+                           std::array{own.hash ? hash : kNeutral, own.hash ? ~hash : kNeutral,
+                                      Flag(proposal.needed), proposal.priority, proposal.failures,
+                                      absl::ToInt64Microseconds(proposal.cost),
+                                      absl::ToInt64Microseconds(proposal.since_last)}));
+  const auto [high, low, needed, priority, failures, cost, since_last] = all;
   return Comparison{.differ = !AllAgree(high, low),
-                    .bid = {needed != 0, fitness, failures, absl::Microseconds(cost),
-                            absl::Microseconds(since_last)}};
+                    .proposal = {needed != 0, priority, failures, absl::Microseconds(cost),
+                                 absl::Microseconds(since_last)}};
 }
 
 absl::StatusOr<std::vector<std::size_t>> QuorumLinks::FindDifferences(

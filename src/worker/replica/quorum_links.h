@@ -44,7 +44,7 @@ class QuorumLinks {
   struct Comparison {
     std::optional<std::uint64_t> hash;
     bool differ = false;  // In the result.
-    CheckpointPlan::Bid bid;
+    CheckpointPlan::Proposal proposal;
   };
 
   // `listener` must outlive the links.

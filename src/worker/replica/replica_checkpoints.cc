@@ -29,18 +29,18 @@ Version VersionOf(CheckpointId id) { return {.step = id.step, .origin = id.tag};
 }  // namespace
 
 ReplicaCheckpoints::ReplicaCheckpoints(CheckpointFolder folder, const Options& options,
-                                       RunOrder run_order, const SupervisorLink& supervisor)
+                                       RunCommand run_order, const SupervisorLink& supervisor)
     : folder_(std::move(folder)),
       options_(options),
       run_order_(std::move(run_order)),
       supervisor_(supervisor),
       plan_(options.plan, MonotonicNow()) {}
 
-absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Run(Order::Kind kind,
+absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Run(ShardCommand::Kind kind,
                                                                        CheckpointId id, int place,
                                                                        std::uint64_t run) {
   MUSTER_ASSIGN_OR_RETURN(
-      Report report,
+      ShardReport report,
       run_order_({.kind = kind, .step = id.step, .tag = id.tag, .position = place, .round = run}));
   return DiskResult{std::move(report.damage)};
 }
@@ -52,7 +52,7 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
   // A job that is ending may write a newer one while this one is read.
   int rereads_left = 2;
   if (own) plan_.NoteStored(own->step);
-  bool spoilt = false;
+  bool links_failed = false;
   for (int pruned = 0; pruned < kMaxPruned;) {
     MUSTER_ASSIGN_OR_RETURN(const std::vector<CheckpointId> ids, folder_.List());
     const auto id = std::ranges::find_if(ids, [&](auto each) { return !WasRejected(each); });
@@ -65,19 +65,19 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
                           "more steps, or give another directory",
                           path, id->step, total_steps));
     }
-    MUSTER_ASSIGN_OR_RETURN(const DiskResult read, Run(Order::Kind::kRead, *id));
+    MUSTER_ASSIGN_OR_RETURN(const DiskResult read, Run(ShardCommand::Kind::kRead, *id));
     if (read.error.ok()) {
-      (spoilt ? LogWarning : LogDebug)(absl::StrFormat(
+      (links_failed ? LogWarning : LogDebug)(absl::StrFormat(
           "rank %d loaded step %d from the checkpoint %s", options_.rank, id->step, path));
       loaded_ = *id;
       plan_.NoteStored(id->step);
       own = VersionOf(*id);
-      spoilt = false;
+      links_failed = false;
       if (rereads_left-- == 0) break;
       continue;
     }
     own.reset();
-    spoilt = true;
+    links_failed = true;
     rejected_.push_back(*id);
     if (absl::IsNotFound(read.error)) {
       ++pruned;
@@ -86,7 +86,7 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
                                id->step, read.error.message()));
     }
   }
-  if (spoilt) {
+  if (links_failed) {
     LogError(absl::StrFormat(
         "rank %d could read no checkpoint, so it needs another replica's state. To start again "
         "from the beginning, move the checkpoints away",
@@ -100,7 +100,7 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::Load(std::optional<Ve
   const CheckpointId id = IdOf(wanted);
   if (own && own->quorum == QuorumId{} && IdOf(*own) == id) return wanted;
   if (folder_.Find(id) != CheckpointFolder::Presence::kThere) return own;
-  MUSTER_ASSIGN_OR_RETURN(const DiskResult read, Run(Order::Kind::kRead, id));
+  MUSTER_ASSIGN_OR_RETURN(const DiskResult read, Run(ShardCommand::Kind::kRead, id));
   if (read.error.ok()) return wanted;
   LogError(absl::StrFormat("rank %d cannot read the job's final state: %s", options_.rank,
                            read.error.message()));
@@ -125,7 +125,7 @@ absl::Status ReplicaCheckpoints::Lock(std::uint64_t run) {
 absl::Status ReplicaCheckpoints::Write(const Version& version) {
   expected_.reset();
   writing_ = true;
-  return Run(Order::Kind::kWrite, IdOf(version)).status();
+  return Run(ShardCommand::Kind::kWrite, IdOf(version)).status();
 }
 
 void ReplicaCheckpoints::NoteOthersWrite(const Version& version) { expected_ = IdOf(version); }
@@ -139,7 +139,7 @@ void ReplicaCheckpoints::CheckOthersWrite() {
 
 absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Flush() {
   if (!std::exchange(writing_, false)) return DiskResult{};
-  return Run(Order::Kind::kFlush, {});
+  return Run(ShardCommand::Kind::kFlush, {});
 }
 
 // It goes by the folder, as an earlier write may have failed, or another member may have made it.
@@ -156,7 +156,7 @@ absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Save(const Ve
     const absl::Duration waited = MonotonicNow() - start;
     if (waited >=
         (presence == kAbsent ? std::min(turns, kMaxTurns) * kTurn : options_.write_timeout)) {
-      MUSTER_ASSIGN_OR_RETURN(result, Run(Order::Kind::kWriteNow, IdOf(version)));
+      MUSTER_ASSIGN_OR_RETURN(result, Run(ShardCommand::Kind::kWriteNow, IdOf(version)));
       break;
     }
     MUSTER_RETURN_IF_ERROR(SleepInterruptibly(std::max(absl::Milliseconds(5), waited / 10)));
@@ -172,7 +172,7 @@ absl::Status ReplicaCheckpoints::SaveAnywhere(const Version& version, int turns,
   if (result.error.ok()) return absl::OkStatus();
   const std::vector<std::string> places = RescueFolders(run, options_.stage);
   for (int place = 0; place < std::ssize(places); ++place) {
-    MUSTER_ASSIGN_OR_RETURN(result, Run(Order::Kind::kRescue, IdOf(version), place, run));
+    MUSTER_ASSIGN_OR_RETURN(result, Run(ShardCommand::Kind::kRescue, IdOf(version), place, run));
     if (!result.error.ok()) continue;
     MUSTER_ASSIGN_OR_RETURN(const std::filesystem::path path, ParseLocalPath(places[place]));
     LogWarning(absl::StrFormat("rank %d has saved step %d in %s instead; move it to %s to resume",

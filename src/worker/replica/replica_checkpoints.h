@@ -18,11 +18,11 @@
 
 namespace muster {
 
-// Reads and writes a whole replica's checkpoints, by its leader's orders to all its ranks. An error
-// that is returned ends the replica.
+// Reads and writes a whole replica's checkpoints, by its first shard's commands to all its ranks.
+// An error that is returned ends the replica.
 class ReplicaCheckpoints {
  public:
-  using RunOrder = std::function<absl::StatusOr<Report>(const Order&)>;
+  using RunCommand = std::function<absl::StatusOr<ShardReport>(const ShardCommand&)>;
 
   // What the disk did, which ends nothing by itself.
   struct DiskResult {
@@ -37,7 +37,7 @@ class ReplicaCheckpoints {
   };
 
   // `supervisor` must outlive it.
-  ReplicaCheckpoints(CheckpointFolder folder, const Options& options, RunOrder run_order,
+  ReplicaCheckpoints(CheckpointFolder folder, const Options& options, RunCommand run_order,
                      const SupervisorLink& supervisor);
 
   const CheckpointFolder& folder() const { return folder_; }
@@ -71,13 +71,13 @@ class ReplicaCheckpoints {
   absl::Status SaveAnywhere(const Version& version, int turns, std::uint64_t run);
 
  private:
-  absl::StatusOr<DiskResult> Run(Order::Kind kind, CheckpointId id, int place = 0,
+  absl::StatusOr<DiskResult> Run(ShardCommand::Kind kind, CheckpointId id, int place = 0,
                                  std::uint64_t run = 0);
   bool WasRejected(CheckpointId id) const;
 
   const CheckpointFolder folder_;
   const Options options_;
-  const RunOrder run_order_;
+  const RunCommand run_order_;
   const SupervisorLink& supervisor_;
   CheckpointPlan plan_;
   std::unique_ptr<FolderLock> lock_;

@@ -10,9 +10,9 @@
 
 namespace muster {
 
-std::string SerializeCrewMessage(const CrewMessage& message);
+std::string SerializeShardMessage(const ShardMessage& message);
 
 // Checks every field. Empty for a kind of message that a later release added.
-absl::StatusOr<std::optional<CrewMessage>> ParseCrewMessage(absl::string_view bytes);
+absl::StatusOr<std::optional<ShardMessage>> ParseShardMessage(absl::string_view bytes);
 
 }  // namespace muster

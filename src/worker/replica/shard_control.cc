@@ -26,10 +26,10 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "lengths travel as they lie in memory");
 
 constexpr std::uint32_t kMaxMessageBytes = 512U << 20U;  // Room for the most ranks' addresses.
-constexpr std::size_t kMaxUnread = 16;                   // Calls and orders come one at a time.
-constexpr int kPulsesPerLimit = 5;
+constexpr std::size_t kMaxUnread = 16;                   // Calls and commands come one at a time.
+constexpr int kHeartbeatsPerLimit = 5;
 
-// A failure is left for the reading end to find, after what the mate has sent.
+// A failure is left for the reading end to find, after what the peer has sent.
 void SendSome(int socket, std::string& unsent) {
   const ssize_t size = send(socket, unsent.data(), unsent.size(), MSG_NOSIGNAL);
   if (size >= 0) {
@@ -41,68 +41,70 @@ void SendSome(int socket, std::string& unsent) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Crew>> Crew::Start(std::vector<Mate> mates, Options options) {
+absl::StatusOr<std::unique_ptr<ShardControl>> ShardControl::Start(std::vector<Peer> peers,
+                                                                  Options options) {
   UniqueFd wake;
-  if (!mates.empty()) {
+  if (!peers.empty()) {
     wake.Reset(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     if (!wake.valid()) return ErrnoError("cannot make an eventfd");
   }
-  return std::unique_ptr<Crew>(new Crew(std::move(mates), std::move(options), std::move(wake)));
+  return std::unique_ptr<ShardControl>(
+      new ShardControl(std::move(peers), std::move(options), std::move(wake)));
 }
 
-Crew::Crew(std::vector<Mate> mates, Options options, UniqueFd wake)
-    : options_(std::move(options)), wake_(std::move(wake)), next_pulse_(MonotonicNow()) {
-  for (Mate& mate : mates) {
-    lines_.push_back(
-        {.rank = mate.rank, .socket = std::move(mate.socket), .last_heard = next_pulse_});
+ShardControl::ShardControl(std::vector<Peer> peers, Options options, UniqueFd wake)
+    : options_(std::move(options)), wake_(std::move(wake)), next_heartbeat_(MonotonicNow()) {
+  for (Peer& peer : peers) {
+    connections_.push_back(
+        {.rank = peer.rank, .socket = std::move(peer.socket), .last_heard = next_heartbeat_});
   }
-  if (!lines_.empty()) thread_ = std::thread([this] { Run(); });
+  if (!connections_.empty()) thread_ = std::thread([this] { Run(); });
 }
 
-Crew::~Crew() {
+ShardControl::~ShardControl() {
   if (!thread_.joinable()) return;
   Quit(absl::CancelledError("the program ended its loop"));
   thread_.join();
 }
 
-void Crew::Send(const CrewMessage& message) {
-  if (lines_.empty()) return;
+void ShardControl::Send(const ShardMessage& message) {
+  if (connections_.empty()) return;
   const std::lock_guard lock(mutex_);
   if (failure_.ok()) Post(message);
 }
 
-absl::StatusOr<CrewMessage> Crew::Next(std::size_t mate) {
+absl::StatusOr<ShardMessage> ShardControl::Next(std::size_t peer) {
   std::unique_lock lock(mutex_);
-  std::deque<CrewMessage>& inbox = lines_[mate].inbox;
+  std::deque<ShardMessage>& inbox = connections_[peer].inbox;
   while (inbox.empty()) {
     MUSTER_RETURN_IF_ERROR(failure_);
     MUSTER_RETURN_IF_ERROR(WaitInterruptibly(changed_, lock, absl::InfiniteFuture()));
   }
-  CrewMessage message = std::move(inbox.front());
+  ShardMessage message = std::move(inbox.front());
   inbox.pop_front();
   return message;
 }
 
-void Crew::Watch(std::uint64_t round, std::shared_ptr<Cancellation> links) {
-  if (lines_.empty()) return;
+void ShardControl::Watch(std::uint64_t round, std::shared_ptr<Cancellation> links) {
+  if (connections_.empty()) return;
   const std::lock_guard lock(mutex_);
-  PassOnBreak();
-  if (last_break_.round == round) links->Cancel(absl::CancelledError(last_break_.reason));
+  PassOnAbort();
+  if (last_abort_.round == round) links->Cancel(absl::CancelledError(last_abort_.reason));
   if (!failure_.ok()) links->Cancel(absl::CancelledError(failure_.message()));
   round_ = round;
   links_ = std::move(links);
   eventfd_write(wake_.get(), 1);
 }
 
-void Crew::Quit(const absl::Status& reason) {
-  if (lines_.empty()) return;
+void ShardControl::Quit(const absl::Status& reason) {
+  if (connections_.empty()) return;
   const std::lock_guard lock(mutex_);
   Fail(reason, absl::AbortedError(absl::StrFormat("rank %d of this replica dropped out: %s",
                                                   options_.rank, reason.message())));
 }
 
-void Crew::Run() {
-  pthread_setname_np(pthread_self(), "muster-crew");
+void ShardControl::Run() {
+  pthread_setname_np(pthread_self(), "muster-shards");
   absl::Status error;
   while (error.ok()) error = Turn();
   {
@@ -113,121 +115,124 @@ void Crew::Run() {
   options_.on_failure(error);
 }
 
-absl::Status Crew::Turn() {
+absl::Status ShardControl::Turn() {
   std::vector<pollfd> entries;
   std::shared_ptr<Cancellation> links;
   {
     const std::lock_guard lock(mutex_);
     MUSTER_RETURN_IF_ERROR(failure_);
-    PassOnBreak();
-    for (Line& line : lines_) {
-      if (!line.unsent.empty()) SendSome(line.socket.get(), line.unsent);
-      const int events = line.unsent.empty() ? POLLIN : POLLIN | POLLOUT;
-      entries.push_back({line.socket.get(), static_cast<std::int16_t>(events), 0});
+    PassOnAbort();
+    for (Connection& connection : connections_) {
+      if (!connection.unsent.empty()) SendSome(connection.socket.get(), connection.unsent);
+      const int events = connection.unsent.empty() ? POLLIN : POLLIN | POLLOUT;
+      entries.push_back({connection.socket.get(), static_cast<std::int16_t>(events), 0});
     }
     links = links_;
   }
   entries.push_back({wake_.get(), POLLIN, 0});
   if (links) entries.push_back({links->fd(), POLLIN, 0});
-  poll(entries.data(), entries.size(), PollTimeout(next_pulse_));
+  poll(entries.data(), entries.size(), PollTimeout(next_heartbeat_));
   eventfd_t count = 0;
   eventfd_read(wake_.get(), &count);
-  for (std::size_t mate = 0; mate < lines_.size(); ++mate) {
-    if (entries[mate].revents != 0) MUSTER_RETURN_IF_ERROR(Read(mate));
+  for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
+    if (entries[peer].revents != 0) MUSTER_RETURN_IF_ERROR(Read(peer));
   }
 
   const absl::Time now = MonotonicNow();
-  if (now < next_pulse_) return absl::OkStatus();
+  if (now < next_heartbeat_) return absl::OkStatus();
   MUSTER_RETURN_IF_ERROR(CheckSilence(now));
-  next_pulse_ = now + options_.silence_limit / kPulsesPerLimit;
-  Send(options_.pulse());
+  next_heartbeat_ = now + options_.silence_limit / kHeartbeatsPerLimit;
+  Send(options_.heartbeat());
   return absl::OkStatus();
 }
 
-absl::Status Crew::Read(std::size_t mate) {
-  Line& line = lines_[mate];
+absl::Status ShardControl::Read(std::size_t peer) {
+  Connection& connection = connections_[peer];
   std::array<char, 16384> piece;  // NOLINT(*-member-init)
-  const ssize_t size = recv(line.socket.get(), piece.data(), piece.size(), 0);
+  const ssize_t size = recv(connection.socket.get(), piece.data(), piece.size(), 0);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return absl::OkStatus();
-  if (size <= 0) return Lost(line, "has gone");
-  line.last_heard = MonotonicNow();
-  line.unparsed.append(piece.data(), static_cast<std::size_t>(size));
+  if (size <= 0) return Lost(connection, "has gone");
+  connection.last_heard = MonotonicNow();
+  connection.unparsed.append(piece.data(), static_cast<std::size_t>(size));
 
-  for (std::uint32_t length = 0; line.unparsed.size() >= sizeof length;) {
-    std::memcpy(&length, line.unparsed.data(), sizeof length);
-    if (length > kMaxMessageBytes) return Lost(line, "sent a message of " + HumanBytes(length));
-    if (line.unparsed.size() < sizeof length + length) break;
-    auto message = ParseCrewMessage(absl::string_view(line.unparsed).substr(sizeof length, length));
+  for (std::uint32_t length = 0; connection.unparsed.size() >= sizeof length;) {
+    std::memcpy(&length, connection.unparsed.data(), sizeof length);
+    if (length > kMaxMessageBytes)
+      return Lost(connection, "sent a message of " + HumanBytes(length));
+    if (connection.unparsed.size() < sizeof length + length) break;
+    auto message =
+        ParseShardMessage(absl::string_view(connection.unparsed).substr(sizeof length, length));
     if (!message.ok()) {
-      return Lost(line, absl::StrFormat("sent a bad message (%s)", message.status().message()));
+      return Lost(connection,
+                  absl::StrFormat("sent a bad message (%s)", message.status().message()));
     }
-    line.unparsed.erase(0, sizeof length + length);
-    if (*message) MUSTER_RETURN_IF_ERROR(Accept(mate, **std::move(message)));
+    connection.unparsed.erase(0, sizeof length + length);
+    if (*message) MUSTER_RETURN_IF_ERROR(Accept(peer, **std::move(message)));
   }
   return absl::OkStatus();
 }
 
-absl::Status Crew::Accept(std::size_t mate, CrewMessage message) {
-  Line& line = lines_[mate];
-  if (const auto* parting = std::get_if<Parting>(&message)) {
-    return parting->reason.ok() ? Lost(line, "has gone") : parting->reason;
+absl::Status ShardControl::Accept(std::size_t peer, ShardMessage message) {
+  Connection& connection = connections_[peer];
+  if (const auto* goodbye = std::get_if<ShardGoodbye>(&message)) {
+    return goodbye->reason.ok() ? Lost(connection, "has gone") : goodbye->reason;
   }
-  if (const auto* pulse = std::get_if<Pulse>(&message)) {
-    options_.on_pulse(mate, *pulse);
+  if (const auto* heartbeat = std::get_if<ShardHeartbeat>(&message)) {
+    options_.on_heartbeat(peer, *heartbeat);
     return absl::OkStatus();
   }
   const std::lock_guard lock(mutex_);
-  if (const auto* break_off = std::get_if<Break>(&message)) {
-    if (break_off->round > last_break_.round) last_break_ = *break_off;
-    if (links_ && break_off->round == round_) {
-      links_->Cancel(absl::CancelledError(break_off->reason));
+  if (const auto* links_aborted = std::get_if<LinksAborted>(&message)) {
+    if (links_aborted->round > last_abort_.round) last_abort_ = *links_aborted;
+    if (links_ && links_aborted->round == round_) {
+      links_->Cancel(absl::CancelledError(links_aborted->reason));
     }
     return absl::OkStatus();
   }
-  if (line.inbox.size() == kMaxUnread) return Lost(line, "sent messages out of turn");
-  line.inbox.push_back(std::move(message));
+  if (connection.inbox.size() == kMaxUnread) return Lost(connection, "sent messages out of turn");
+  connection.inbox.push_back(std::move(message));
   changed_.notify_all();
   return absl::OkStatus();
 }
 
-absl::Status Crew::CheckSilence(absl::Time now) {
+absl::Status ShardControl::CheckSilence(absl::Time now) {
   // If this process did not run either, as after Ctrl-Z, the silence says nothing.
-  const bool overslept = now - next_pulse_ > options_.silence_limit / 4;
-  for (Line& line : lines_) {
-    if (overslept) line.last_heard = now;
-    if (now - line.last_heard >= options_.silence_limit) {
-      return Lost(line, "sent no heartbeat for " + HumanDuration(options_.silence_limit));
+  const bool was_paused = now - next_heartbeat_ > options_.silence_limit / 4;
+  for (Connection& connection : connections_) {
+    if (was_paused) connection.last_heard = now;
+    if (now - connection.last_heard >= options_.silence_limit) {
+      return Lost(connection, "sent no heartbeat for " + HumanDuration(options_.silence_limit));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Crew::Lost(const Line& line, absl::string_view how) const {
+absl::Status ShardControl::Lost(const Connection& connection, absl::string_view how) const {
   return Blame(absl::AbortedError(absl::StrFormat(
-                   "rank %d %s, and its replica cannot go on without it", line.rank, how)),
-               line.rank);
+                   "rank %d %s, and its replica cannot go on without it", connection.rank, how)),
+               connection.rank);
 }
 
-void Crew::Post(const CrewMessage& message) {
-  const std::string bytes = SerializeCrewMessage(message);
+void ShardControl::Post(const ShardMessage& message) {
+  const std::string bytes = SerializeShardMessage(message);
   const auto length = std::bit_cast<std::array<char, 4>>(static_cast<std::uint32_t>(bytes.size()));
-  for (Line& line : lines_) {
-    line.unsent.append(length.data(), length.size()).append(bytes);
-    SendSome(line.socket.get(), line.unsent);
-    if (!line.unsent.empty()) eventfd_write(wake_.get(), 1);
+  for (Connection& connection : connections_) {
+    connection.unsent.append(length.data(), length.size()).append(bytes);
+    SendSome(connection.socket.get(), connection.unsent);
+    if (!connection.unsent.empty()) eventfd_write(wake_.get(), 1);
   }
 }
 
-void Crew::PassOnBreak() {
+void ShardControl::PassOnAbort() {
   if (!links_ || !links_->cancelled() || !failure_.ok()) return;
-  Post(Break{round_, std::string(std::exchange(links_, nullptr)->reason().message())});
+  Post(LinksAborted{round_, std::string(std::exchange(links_, nullptr)->reason().message())});
 }
 
-void Crew::Fail(const absl::Status& error, const absl::Status& for_mates) {
+void ShardControl::Fail(const absl::Status& error, const absl::Status& for_peers) {
   if (!failure_.ok()) return;
   failure_ = error;
-  Post(Parting{for_mates});
-  for (const Line& line : lines_) shutdown(line.socket.get(), SHUT_WR);
+  Post(ShardGoodbye{for_peers});
+  for (const Connection& connection : connections_) shutdown(connection.socket.get(), SHUT_WR);
   if (links_) links_->Cancel(absl::CancelledError(error.message()));
   eventfd_write(wake_.get(), 1);
   changed_.notify_all();

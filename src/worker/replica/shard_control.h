@@ -22,97 +22,98 @@
 
 namespace muster {
 
-// One rank's connections within its replica: the leader's to each follower, or a follower's to the
-// leader. A thread watches them, so that a loss or an abort is felt whatever the program is doing.
-// The first failure sticks, and is passed on to the other ranks. Thread-safe.
-class Crew {
+// One rank's connections within its replica: the first shard's to each of the others, or another's
+// to the first. A thread watches them, so that a loss or an abort is felt whatever the program is
+// doing. The first failure sticks, and is passed on to the other ranks. Thread-safe.
+class ShardControl {
  public:
-  struct Mate {
+  struct Peer {
     int rank = 0;
     UniqueFd socket;  // Connected and non-blocking.
   };
 
-  // The functions are called on the crew's thread, with no lock held.
+  // The functions are called on this object's thread, with no lock held.
   struct Options {
     int rank = 0;
     absl::Duration silence_limit = absl::InfiniteDuration();
-    std::function<Pulse()> pulse = [] { return Pulse{}; };
-    std::function<void(std::size_t mate, const Pulse&)> on_pulse = [](auto&&...) {};
+    std::function<ShardHeartbeat()> heartbeat = [] { return ShardHeartbeat{}; };
+    std::function<void(std::size_t peer, const ShardHeartbeat&)> on_heartbeat = [](auto&&...) {};
     std::function<void(const absl::Status&)> on_failure = [](auto&&...) {};
   };
 
-  // With no mates, it has no thread.
-  static absl::StatusOr<std::unique_ptr<Crew>> Start(std::vector<Mate> mates, Options options);
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
-  ~Crew();
+  // With no peers, it has no thread.
+  static absl::StatusOr<std::unique_ptr<ShardControl>> Start(std::vector<Peer> peers,
+                                                             Options options);
+  ShardControl(const ShardControl&) = delete;
+  ShardControl& operator=(const ShardControl&) = delete;
+  ~ShardControl();
 
-  std::size_t size() const { return lines_.size(); }
-  int rank_of(std::size_t mate) const { return lines_[mate].rank; }
+  std::size_t size() const { return connections_.size(); }
+  int rank_of(std::size_t peer) const { return connections_[peer].rank; }
 
-  // To every mate. It never waits.
-  void Send(const CrewMessage& message);
+  // To every peer. It never waits.
+  void Send(const ShardMessage& message);
 
-  // A mate's next message, which must be a T: a Report or an Order.
+  // A peer's next message, which must be a T: a ShardReport or a ShardCommand.
   template <typename T>
-  absl::StatusOr<T> Receive(std::size_t mate) {
-    absl::StatusOr<CrewMessage> message = Next(mate);
+  absl::StatusOr<T> Receive(std::size_t peer) {
+    absl::StatusOr<ShardMessage> message = Next(peer);
     if (!message.ok()) return message.status();
     if (T* wanted = std::get_if<T>(&*message)) return std::move(*wanted);
-    return Lost(lines_[mate], "sent a message out of turn");
+    return Lost(connections_[peer], "sent a message out of turn");
   }
 
   // When one rank's `links` of a round are cancelled, every rank's are. So are they by a failure.
   void Watch(std::uint64_t round, std::shared_ptr<Cancellation> links);
 
-  // Fails the crew, and tells the mates why.
+  // Fails every call, and tells the peers why.
   void Quit(const absl::Status& reason);
 
  private:
-  struct Line {
+  struct Connection {
     int rank = 0;
     UniqueFd socket;
     std::string unsent;
-    std::deque<CrewMessage> inbox;
+    std::deque<ShardMessage> inbox;
     // These are the thread's alone.
     std::string unparsed;
     absl::Time last_heard;
   };
 
-  Crew(std::vector<Mate> mates, Options options, UniqueFd wake);
+  ShardControl(std::vector<Peer> peers, Options options, UniqueFd wake);
 
-  absl::StatusOr<CrewMessage> Next(std::size_t mate);
+  absl::StatusOr<ShardMessage> Next(std::size_t peer);
   void Run();
   absl::Status Turn();
-  absl::Status Read(std::size_t mate);
-  absl::Status Accept(std::size_t mate, CrewMessage message);
+  absl::Status Read(std::size_t peer);
+  absl::Status Accept(std::size_t peer, ShardMessage message);
   absl::Status CheckSilence(absl::Time now);
-  absl::Status Lost(const Line& line, absl::string_view how) const;
+  absl::Status Lost(const Connection& connection, absl::string_view how) const;
 
   // These need the lock.
-  void Post(const CrewMessage& message);
-  void PassOnBreak();
-  void Fail(const absl::Status& error, const absl::Status& for_mates);
+  void Post(const ShardMessage& message);
+  void PassOnAbort();
+  void Fail(const absl::Status& error, const absl::Status& for_peers);
 
   const Options options_;
   const UniqueFd wake_;
-  absl::Time next_pulse_;  // The thread's alone.
+  absl::Time next_heartbeat_;  // The thread's alone.
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Line> lines_;
+  std::vector<Connection> connections_;
   std::uint64_t round_ = 0;
-  std::shared_ptr<Cancellation> links_;  // Until the mates have been told of its cancellation.
-  Break last_break_;
+  std::shared_ptr<Cancellation> links_;  // Until the peers have been told of its cancellation.
+  LinksAborted last_abort_;
   absl::Status failure_;
   std::thread thread_;
 };
 
-// What the two ends of a follower's call to its leader have in common.
-inline Rendezvous CrewRendezvous(std::string token, int rank, Incarnation leader) {
+// What the two ends of a shard's call to the first have in common.
+inline Rendezvous ShardRendezvous(std::string token, int rank, Incarnation first_shard) {
   return {.token = std::move(token),
-          .purpose = Purpose::kCrew,
-          .generation = Raw(leader),
+          .purpose = Purpose::kShardControl,
+          .generation = Raw(first_shard),
           .rank = rank};
 }
 

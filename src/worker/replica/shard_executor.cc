@@ -27,21 +27,22 @@
 namespace muster {
 namespace {
 
-// The quorum, with each leader replaced by its rank that has this shard.
-absl::StatusOr<std::shared_ptr<const Quorum>> LaneOf(const Order& enter, Shard shard) {
+// The quorum, with each member replaced by its rank that has this shard.
+absl::StatusOr<std::shared_ptr<const Quorum>> QuorumOfShard(const ShardCommand& enter,
+                                                            Shard shard) {
   if (shard.index == 0) return enter.quorum;
-  const auto followers = static_cast<std::size_t>(shard.count - 1);
-  auto lane = std::make_shared<Quorum>(*enter.quorum);
-  if (enter.addresses.size() != lane->members.size() * followers) {
-    return absl::DataLossError("this replica's leader sent the wrong number of addresses");
+  const auto others = static_cast<std::size_t>(shard.count - 1);
+  auto of_shard = std::make_shared<Quorum>(*enter.quorum);
+  if (enter.addresses.size() != of_shard->members.size() * others) {
+    return absl::DataLossError("this replica's first rank sent the wrong number of addresses");
   }
   auto next = static_cast<std::size_t>(shard.index - 1);
-  for (Quorum::Member& member : lane->members) {
+  for (Quorum::Member& member : of_shard->members) {
     member.replica = ReplicaId{Raw(member.replica) + shard.index};
     member.address = enter.addresses[next];
-    next += followers;
+    next += others;
   }
-  return lane;
+  return of_shard;
 }
 
 std::string NamesOf(const State& buffers, const std::vector<std::size_t>& positions) {
@@ -58,38 +59,38 @@ std::string NamesOf(const State& buffers, const std::vector<std::size_t>& positi
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ShardWorker>> ShardWorker::Create(ReplicaState state,
-                                                                 const Replica::Options& options,
-                                                                 const VenueSettings& settings,
-                                                                 Shard shard, const Stage& stage) {
-  std::unique_ptr<ShardWorker> worker(new ShardWorker(std::move(state), options, settings, shard));
+absl::StatusOr<std::unique_ptr<ShardExecutor>> ShardExecutor::Create(
+    ReplicaState state, const Replica::Options& options, const BootstrapConfig& settings,
+    Shard shard, const Stage& stage) {
+  std::unique_ptr<ShardExecutor> executor(
+      new ShardExecutor(std::move(state), options, settings, shard));
   // What cannot be opened should fail before this process takes over its rank.
   if (options.listener) {
-    MUSTER_ASSIGN_OR_RETURN(worker->listener_, Listener::Bind(*options.listener));
+    MUSTER_ASSIGN_OR_RETURN(executor->listener_, Listener::Bind(*options.listener));
   }
-  worker->stage_ = stage.number();
+  executor->stage_ = stage.number();
   if (!stage.folder().empty()) {
     MUSTER_ASSIGN_OR_RETURN(
-        worker->folder_, CheckpointFolder::Open(stage.folder(), shard, options.checkpoints_kept));
-    worker->writer_.emplace(*worker->folder_);
+        executor->folder_, CheckpointFolder::Open(stage.folder(), shard, options.checkpoints_kept));
+    executor->writer_.emplace(*executor->folder_);
   }
-  return worker;
+  return executor;
 }
 
-ShardWorker::ShardWorker(ReplicaState state, const Replica::Options& options,
-                         VenueSettings settings, Shard shard)
+ShardExecutor::ShardExecutor(ReplicaState state, const Replica::Options& options,
+                             BootstrapConfig settings, Shard shard)
     : state_(std::move(state)),
       settings_(std::move(settings)),
       shard_(shard),
       transport_(options.transport),
       timeout_(options.collective_timeout) {}
 
-ShardWorker::~ShardWorker() {
+ShardExecutor::~ShardExecutor() {
   Unlink();
   if (writer_) writer_->Wait().IgnoreError();
 }
 
-absl::Status ShardWorker::Listen(const SocketAddress& coordinator) {
+absl::Status ShardExecutor::Listen(const SocketAddress& coordinator) {
   MUSTER_ASSIGN_OR_RETURN(peers_, PeerAddresses::Create(settings_, coordinator.host_port()));
   if (!listener_) {
     MUSTER_ASSIGN_OR_RETURN(listener_, peers_->Listen());
@@ -98,38 +99,39 @@ absl::Status ShardWorker::Listen(const SocketAddress& coordinator) {
   return absl::OkStatus();
 }
 
-QuorumLinks::Options ShardWorker::link_options() const {
+QuorumLinks::Options ShardExecutor::link_options() const {
   return {token(), transport_, timeout_, &*peers_, [this] { return members_idle_for(); }};
 }
 
-absl::Duration ShardWorker::members_idle_for() const {
+absl::Duration ShardExecutor::members_idle_for() const {
   return MonotonicNow() - absl::FromUnixMicros(members_busy_at_);
 }
 
-absl::Status ShardWorker::Link(const Order& enter, std::shared_ptr<Cancellation> cancellation) {
+absl::Status ShardExecutor::Link(const ShardCommand& enter,
+                                 std::shared_ptr<Cancellation> cancellation) {
   Unlink();
   fault_.reset();
   cancellation_ = std::move(cancellation);
-  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Quorum> lane, LaneOf(enter, shard_));
+  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Quorum> of_shard, QuorumOfShard(enter, shard_));
   absl::StatusOr<QuorumLinks> links = QuorumLinks::Connect(
-      *listener_, link_options(), std::move(lane), enter.position, cancellation_);
-  if (!links.ok()) return Absorb(links.status());
+      *listener_, link_options(), std::move(of_shard), enter.position, cancellation_);
+  if (!links.ok()) return RecordLinkError(links.status());
   links_ = *std::move(links);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Report> ShardWorker::Carry(const Order& order) {
-  using enum Order::Kind;
-  Report report;
-  if (order.kind == kHash) {
+absl::StatusOr<ShardReport> ShardExecutor::Execute(const ShardCommand& command) {
+  using enum ShardCommand::Kind;
+  ShardReport report;
+  if (command.kind == kHash) {
     MUSTER_RETURN_IF_ERROR(Capture());
     // The factor tells the shards apart in the sum, and loses no bit as it is odd.
     report.hash = state_.image().Hash() * (2 * static_cast<std::uint64_t>(shard_.index) + 1);
-  } else if (order.uses_disk()) {
-    MUSTER_RETURN_IF_ERROR(UseDisk(order, report));
+  } else if (command.uses_disk()) {
+    MUSTER_RETURN_IF_ERROR(UseDisk(command, report));
   } else {
-    if (links_ && order.kind == kFindDifference) MUSTER_RETURN_IF_ERROR(FindDifference(report));
-    if (links_ && order.kind == kTransfer) {
+    if (links_ && command.kind == kFindDifference) MUSTER_RETURN_IF_ERROR(FindDifference(report));
+    if (links_ && command.kind == kTransfer) {
       MUSTER_RETURN_IF_ERROR(links_->heals() ? Heal(report) : Serve(report));
     }
     report.fault = TakeFault();
@@ -137,11 +139,11 @@ absl::StatusOr<Report> ShardWorker::Carry(const Order& order) {
   return report;
 }
 
-absl::Status ShardWorker::Capture() {
+absl::Status ShardExecutor::Capture() {
   return std::exchange(captured_, true) ? absl::OkStatus() : state_.Capture();
 }
 
-bool ShardWorker::LooksLikeGradient(Array array) const {
+bool ShardExecutor::LooksLikeGradient(Array array) const {
   const State& buffers = state_.buffers();
   const auto is_as_large = [&](const StateBuffer& each) { return each.array.count == array.count; };
   const auto is_smaller = [&](const StateBuffer& each) { return each.array.count < array.count; };
@@ -153,48 +155,49 @@ bool ShardWorker::LooksLikeGradient(Array array) const {
                              [](std::byte byte) { return byte != std::byte{}; });
 }
 
-std::string ShardWorker::BufferNames() const {
+std::string ShardExecutor::BufferNames() const {
   std::vector<std::size_t> all(state_.buffers().size());
   std::iota(all.begin(), all.end(), 0);
   return NamesOf(state_.buffers(), all);
 }
 
-absl::Status ShardWorker::FindDifference(Report& report) {
+absl::Status ShardExecutor::FindDifference(ShardReport& report) {
   const auto positions = links_->FindDifferences(captured_ ? state_.image().HashBuffers()
                                                            : std::vector<std::uint64_t>());
   if (positions.ok()) report.buffers = NamesOf(state_.buffers(), *positions);
-  return Absorb(positions.status());
+  return RecordLinkError(positions.status());
 }
 
-absl::Status ShardWorker::UseDisk(const Order& order, Report& report) {
-  using enum Order::Kind;
+absl::Status ShardExecutor::UseDisk(const ShardCommand& command, ShardReport& report) {
+  using enum ShardCommand::Kind;
   using Copy = CheckpointWriter::Copy;
-  const CheckpointId id = {.step = order.step, .tag = order.tag};
+  const CheckpointId id = {.step = command.step, .tag = command.tag};
   if (!writer_) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "rank %d has no checkpoint_dir, although its replica's leader has", rank()));
+        "rank %d has no checkpoint_dir, although its replica's first rank has", rank()));
   }
-  if (order.kind == kRead) return Read(id, report);
-  if (order.kind != kFlush) MUSTER_RETURN_IF_ERROR(Capture());
-  if (order.kind == kWrite || order.kind == kWriteNow) {
-    writer_->Start(id, state_.buffers(), order.kind == kWrite ? Copy::kIfQuicker : Copy::kNever);
+  if (command.kind == kRead) return Read(id, report);
+  if (command.kind != kFlush) MUSTER_RETURN_IF_ERROR(Capture());
+  if (command.kind == kWrite || command.kind == kWriteNow) {
+    writer_->Start(id, state_.buffers(), command.kind == kWrite ? Copy::kIfQuicker : Copy::kNever);
   }
-  if (order.kind != kWrite) report.damage = order.kind == kRescue ? Rescue(order) : writer_->Wait();
+  if (command.kind != kWrite)
+    report.damage = command.kind == kRescue ? Rescue(command) : writer_->Wait();
   return PastInterrupt();
 }
 
-absl::Status ShardWorker::Rescue(const Order& order) {
-  const std::vector<std::string> places = RescueFolders(order.round, stage_);
+absl::Status ShardExecutor::Rescue(const ShardCommand& command) {
+  const std::vector<std::string> places = RescueFolders(command.round, stage_);
   MUSTER_ASSIGN_OR_RETURN(
       const std::filesystem::path path,
-      ParseLocalPath(places[static_cast<std::size_t>(order.position) % places.size()]));
+      ParseLocalPath(places[static_cast<std::size_t>(command.position) % places.size()]));
   mkdir(path.c_str(), 0700);  // Other users may share the place.
   const absl::Cleanup remove_if_empty = [&] { rmdir(path.c_str()); };
   MUSTER_ASSIGN_OR_RETURN(const CheckpointFolder folder, CheckpointFolder::Open(path, shard_, 1));
-  return folder.Write({.step = order.step, .tag = order.tag}, state_.buffers());
+  return folder.Write({.step = command.step, .tag = command.tag}, state_.buffers());
 }
 
-absl::Status ShardWorker::Heal(Report& report) {
+absl::Status ShardExecutor::Heal(ShardReport& report) {
   const std::string sources = HumanRanks(links_->Partners());
   LogDebug(absl::StrFormat("rank %d: healing from %s", rank(), sources));
   ForgetCapture();
@@ -206,20 +209,20 @@ absl::Status ShardWorker::Heal(Report& report) {
   report.overwritten = skipped.ok() || state_.overwritten();
   // No other quorum would cure a state of the wrong layout.
   if (absl::IsFailedPrecondition(skipped.status())) return skipped.status();
-  if (!skipped.ok()) return Absorb(skipped.status());
+  if (!skipped.ok()) return RecordLinkError(skipped.status());
   report.bytes = state_.image().bytes();
   report.skipped_bytes = *skipped;
   return state_.Load(sources);
 }
 
-absl::Status ShardWorker::Serve(Report& report) {
+absl::Status ShardExecutor::Serve(ShardReport& report) {
   // Even with nobody to serve, as the state's size tells how long to wait for the others.
   MUSTER_RETURN_IF_ERROR(Capture());
   report.bytes = state_.image().bytes();
-  return Absorb(links_->ServeState(state_.image()));
+  return RecordLinkError(links_->ServeState(state_.image()));
 }
 
-absl::Status ShardWorker::Read(CheckpointId id, Report& report) {
+absl::Status ShardExecutor::Read(CheckpointId id, ShardReport& report) {
   ForgetCapture();
   const std::string source = "the checkpoint " + Printable(folder_->PathOf(id));
   absl::Status result =
@@ -230,7 +233,7 @@ absl::Status ShardWorker::Read(CheckpointId id, Report& report) {
   return absl::OkStatus();
 }
 
-void ShardWorker::Unlink() {
+void ShardExecutor::Unlink() {
   // First, so that the peers see a closed link and not an abort of this rank's making.
   links_.reset();
   started_.clear();
@@ -241,33 +244,33 @@ void ShardWorker::Unlink() {
   }
 }
 
-void ShardWorker::StartAllreduce(Array array, const ReduceOptions& options) {
+void ShardExecutor::StartAllreduce(Array array, const ReduceOptions& options) {
   started_.push_back(links_->communicator().AllreduceAsync(array, options));
 }
 
-absl::Status ShardWorker::FinishStarted() {
+absl::Status ShardExecutor::FinishStarted() {
   absl::Status result;
   for (const Work& work : started_) result.Update(work.Wait());
   started_.clear();
   return result;
 }
 
-absl::Status ShardWorker::Absorb(const absl::Status& result) {
+absl::Status ShardExecutor::RecordLinkError(const absl::Status& result) {
   if (IsInterrupted(result)) return result;
   if (result.ok()) return absl::OkStatus();
   Fault fault = FaultOf(result);
-  // The coordinator knows a replica by its leader.
+  // The coordinator knows a replica by its first shard.
   if (fault.peer) fault.peer = ReplicaId{Raw(*fault.peer) / shard_.count * shard_.count};
   Fail(std::move(fault));
   return absl::OkStatus();
 }
 
-void ShardWorker::Fail(Fault fault) {
+void ShardExecutor::Fail(Fault fault) {
   LogDebug(absl::StrFormat("rank %d leaves its quorum: %s", rank(), fault.reason));
   Unlink();
   fault_ = std::move(fault);
 }
 
-std::optional<Fault> ShardWorker::TakeFault() { return std::exchange(fault_, std::nullopt); }
+std::optional<Fault> ShardExecutor::TakeFault() { return std::exchange(fault_, std::nullopt); }
 
 }  // namespace muster

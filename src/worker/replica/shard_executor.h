@@ -25,15 +25,15 @@ namespace muster {
 //
 // A failure of the links is no error here: it closes them, and is kept for TakeFault(). An error
 // that is returned is one that no other quorum would cure, and ends the replica.
-class ShardWorker {
+class ShardExecutor {
  public:
-  static absl::StatusOr<std::unique_ptr<ShardWorker>> Create(ReplicaState state,
-                                                             const Replica::Options& options,
-                                                             const VenueSettings& settings,
-                                                             Shard shard, const Stage& stage);
-  ShardWorker(const ShardWorker&) = delete;
-  ShardWorker& operator=(const ShardWorker&) = delete;
-  ~ShardWorker();  // Waits for a checkpoint that is being written.
+  static absl::StatusOr<std::unique_ptr<ShardExecutor>> Create(ReplicaState state,
+                                                               const Replica::Options& options,
+                                                               const BootstrapConfig& settings,
+                                                               Shard shard, const Stage& stage);
+  ShardExecutor(const ShardExecutor&) = delete;
+  ShardExecutor& operator=(const ShardExecutor&) = delete;
+  ~ShardExecutor();  // Waits for a checkpoint that is being written.
 
   int rank() const { return settings_.placement.rank; }
   Shard shard() const { return shard_; }
@@ -62,9 +62,9 @@ class ShardWorker {
   QuorumLinks::Options link_options() const;
 
   // All that there is to a kEnter.
-  absl::Status Link(const Order& enter, std::shared_ptr<Cancellation> cancellation);
-  // Any order that is not an answer.
-  absl::StatusOr<Report> Carry(const Order& order);
+  absl::Status Link(const ShardCommand& enter, std::shared_ptr<Cancellation> cancellation);
+  // Any command that is not an answer.
+  absl::StatusOr<ShardReport> Execute(const ShardCommand& command);
 
   bool linked() const { return links_.has_value(); }
   QuorumLinks& links() { return *links_; }
@@ -75,27 +75,27 @@ class ShardWorker {
   absl::Status FinishStarted();  // Gives a result of the links.
 
   // Takes the result of a call on the links.
-  absl::Status Absorb(const absl::Status& result);
+  absl::Status RecordLinkError(const absl::Status& result);
   void Fail(Fault fault);
   std::optional<Fault> TakeFault();
 
  private:
-  ShardWorker(ReplicaState state, const Replica::Options& options, VenueSettings settings,
-              Shard shard);
+  ShardExecutor(ReplicaState state, const Replica::Options& options, BootstrapConfig settings,
+                Shard shard);
 
   absl::Status Capture();
-  absl::Status FindDifference(Report& report);
-  absl::Status UseDisk(const Order& order, Report& report);
-  absl::Status Rescue(const Order& order);
-  absl::Status Heal(Report& report);
-  absl::Status Serve(Report& report);
-  absl::Status Read(CheckpointId id, Report& report);
+  absl::Status FindDifference(ShardReport& report);
+  absl::Status UseDisk(const ShardCommand& command, ShardReport& report);
+  absl::Status Rescue(const ShardCommand& command);
+  absl::Status Heal(ShardReport& report);
+  absl::Status Serve(ShardReport& report);
+  absl::Status Read(CheckpointId id, ShardReport& report);
 
   ReplicaState state_;
   bool captured_ = false;
   int stage_ = 0;
   std::atomic<std::int64_t> members_busy_at_ = 0;
-  const VenueSettings settings_;
+  const BootstrapConfig settings_;
   const Shard shard_;
   const Transport transport_;
   const absl::Duration timeout_;

@@ -8,11 +8,11 @@
 namespace muster {
 namespace {
 
-using Kind = Report::Kind;
+using Kind = ShardReport::Kind;
 
 constexpr const char* kLeftPayload = "muster/left";
 
-std::string CallOf(const Report& report) {
+std::string CallOf(const ShardReport& report) {
   if (report.kind == Kind::kNext) {
     return absl::StrFormat("asks for the next of %d steps", report.total_steps);
   }
@@ -21,7 +21,7 @@ std::string CallOf(const Report& report) {
 
 }  // namespace
 
-absl::Status Merge(Report& all, const Report& one, int rank) {
+absl::Status Merge(ShardReport& all, const ShardReport& one, int rank) {
   if (all.kind == Kind::kLeave || one.kind == Kind::kLeave) {
     // The others cannot go on without it. It is a break only if it is every rank's.
     all.kind = Kind::kLeave;
@@ -29,13 +29,13 @@ absl::Status Merge(Report& all, const Report& one, int rank) {
   } else if (all.kind != one.kind ||
              (all.kind == Kind::kNext && all.total_steps != one.total_steps)) {
     return absl::FailedPreconditionError(absl::StrFormat(
-        "the ranks of a replica must make the same calls, but rank %d %s while its leader %s", rank,
+        "the ranks of a replica must make the same calls, but rank %d %s while the first %s", rank,
         CallOf(one), CallOf(all)));
   }
   // One rank's fault interrupts the others, and the later kinds say more of the cause.
   if (one.fault && (!all.fault || one.fault->kind > all.fault->kind)) all.fault = one.fault;
   all.skip |= one.skip;
-  all.spoilt |= one.spoilt;
+  all.links_failed |= one.links_failed;
   all.leave_after_step |= one.leave_after_step;
   all.writing |= one.writing;
   all.stop |= one.stop;

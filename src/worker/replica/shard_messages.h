@@ -11,12 +11,13 @@
 
 #include "protocol/quorum/member_machine.h"
 
-// What the ranks of one replica say to each other. Each brings its program's call to the leader as
-// a Report. The leader then gives Orders, each of which every rank carries out and reports on,
-// until one answers the call. A replica of one rank does the same, with nobody to talk to.
+// What the ranks of one replica say to each other. Each brings its program's call to the first
+// shard as a ShardReport. The first shard then gives ShardCommands, each of which every rank
+// carries out and reports on, until one answers the call. A replica of one rank does the same, with
+// nobody to talk to.
 namespace muster {
 
-struct Report {
+struct ShardReport {
   // The numbers travel.
   enum class Kind : std::uint8_t { kDone = 0, kNext = 1, kLeave = 2, kEndStep = 3 };
 
@@ -25,7 +26,7 @@ struct Report {
 
   // Of a call.
   bool skip = false;
-  bool spoilt = false;  // The links had failed before the program ended the step.
+  bool links_failed = false;  // The links had failed before the program ended the step.
   bool leave_after_step = false;
   bool writing = false;  // A checkpoint.
   bool stop = false;
@@ -34,8 +35,8 @@ struct Report {
   Departure departure = Departure::kAsked;
   std::int64_t total_steps = 0;
 
-  // Of an order.
-  std::string address;  // In a follower's first report: where other replicas reach it.
+  // Of a command.
+  std::string address;  // In a shard's first report: where other replicas reach it.
   absl::Status damage;  // To a checkpoint.
   std::uint64_t hash = 0;
   std::uint64_t bytes = 0;  // In the state.
@@ -44,7 +45,7 @@ struct Report {
   std::string buffers;       // Their names, for people.
 };
 
-struct Order {
+struct ShardCommand {
   // The numbers travel.
   enum class Kind : std::uint8_t {
     kEnter,     // Link up with `quorum`.
@@ -71,7 +72,7 @@ struct Order {
   std::shared_ptr<const Quorum> quorum;
   int position = 0;
   std::uint64_t round = 0;             // Counts the quorums that this replica has entered.
-  std::vector<std::string> addresses;  // Of every member's followers, member by member.
+  std::vector<std::string> addresses;  // Of every member's other shards, member by member.
 
   MemberMachine::Outcome outcome = MemberMachine::Outcome::kRedo;
 
@@ -83,8 +84,8 @@ struct Order {
   bool answers() const { return kind >= Kind::kStep; }
 };
 
-// A follower's sign of life, and the leader's.
-struct Pulse {
+// A sign of life, in either direction.
+struct ShardHeartbeat {
   bool in_program = false;
   std::uint64_t calls = 0;
   bool leave_after_step = false;
@@ -92,24 +93,25 @@ struct Pulse {
   bool terminating = false;
   bool leave_now = false;
   bool stops = false;
-  absl::Duration members_idle_for = absl::InfiniteDuration();  // In the leader's.
+  absl::Duration members_idle_for = absl::InfiniteDuration();  // In the first shard's.
 };
 
 // Ends the waits on the links of a round, on every rank.
-struct Break {
+struct LinksAborted {
   std::uint64_t round = 0;
   std::string reason;
 };
 
-struct Parting {
+struct ShardGoodbye {
   absl::Status reason;
 };
 
-using CrewMessage = std::variant<Report, Order, Pulse, Break, Parting>;
+using ShardMessage =
+    std::variant<ShardReport, ShardCommand, ShardHeartbeat, LinksAborted, ShardGoodbye>;
 
-// Adds a follower's report to that of the ranks before it.
+// Adds a shard's report to that of the ranks before it.
 // FailedPrecondition: their programs made different calls.
-absl::Status Merge(Report& all, const Report& one, int rank);
+absl::Status Merge(ShardReport& all, const ShardReport& one, int rank);
 
 // The error of a replica that has left because it was asked to.
 absl::Status LeftError(std::int64_t step);

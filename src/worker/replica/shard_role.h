@@ -14,23 +14,24 @@
 
 namespace muster {
 
-// How a rank gets the answer to its program's call: a leader works it out, and a follower asks.
-class Role {
+// How a rank gets the answer to its program's call: the first shard works it out, and the others
+// ask.
+class ShardRole {
  public:
   // All that it refers to outlives the role.
   struct Context {
     const Replica::Options& options;
-    ShardWorker& worker;
+    ShardExecutor& executor;
     std::function<bool()> wants_to_leave;  // Thread-safe.
     const Stage& stage;
     const SupervisorLink& supervisor;
     bool has_default_folder = false;
   };
 
-  virtual ~Role() = default;
+  virtual ~ShardRole() = default;
 
   // After an error, the caller must call Abandon() and nothing else.
-  virtual absl::StatusOr<Order> Call(Report call) = 0;
+  virtual absl::StatusOr<ShardCommand> Call(ShardReport call) = 0;
 
   // Gives the state up. Returns `error`, or an earlier cause of the replica's end.
   virtual absl::Status Abandon(const absl::Status& error) = 0;

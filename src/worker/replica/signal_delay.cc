@@ -26,7 +26,7 @@ std::atomic<std::uint64_t> checkpoint_signals = 0;
 
 std::mutex mutex;
 int delays = 0;
-std::atomic<void (*)()> last_act = nullptr;
+std::atomic<void (*)()> flush_hook = nullptr;
 
 struct sigaction ActionOf(int signal) {
   struct sigaction action = {};
@@ -100,7 +100,7 @@ SignalDelay::~SignalDelay() {
   const std::lock_guard lock(mutex);
   if (owner != getpid() || --delays > 0) return;
   if (first_signal != 0) {
-    if (void (*const flush)() = last_act) flush();
+    if (void (*const flush)() = flush_hook) flush();
     std::fflush(nullptr);  // NOLINT(cert-err33-c)
   }
   owner = 0;
@@ -114,7 +114,7 @@ void SignalDelay::DeliverNow() {
   if (const int signal = first_signal.exchange(0)) Deliver(signal);
 }
 
-void SignalDelay::SetLastAct(void (*flush)()) { last_act = flush; }
+void SignalDelay::SetFlushHook(void (*flush)()) { flush_hook = flush; }
 
 void CountCheckpointSignals() {
   if (ActionOf(SIGUSR1).sa_handler == SIG_DFL) Install(SIGUSR1, OnCheckpointSignal);

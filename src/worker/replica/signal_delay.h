@@ -23,7 +23,7 @@ class SignalDelay {
   static void DeliverNow();
 
   // For a language binding: `flush` is called on the dying thread, to write out what it holds.
-  static void SetLastAct(void (*flush)());
+  static void SetFlushHook(void (*flush)());
 };
 
 // From now on SIGUSR1 is counted, unless the program handles or ignores it. That lasts beyond the

@@ -56,29 +56,30 @@ absl::Status CheckOptions(const Replica::Options& options) {
       .status();
 }
 
-absl::StatusOr<std::shared_ptr<const Venue>> VenueFor(const Replica::Options& options) {
-  std::shared_ptr<const Venue> venue = CurrentJobVenue();
-  if (!venue || (options.coordinator && options.coordinator != venue->placement().coordinator)) {
-    return Venue::Open({.placement = {options.coordinator, options.rank, options.world_size},
-                        .token = options.token,
-                        .bind_address = options.bind_address,
-                        .hosting = options.hosting,
-                        .user = VenueUser::kReplica,
-                        .timeout = options.connect_timeout,
-                        .terms = {.shutdown_timeout = options.shutdown_timeout}});
+absl::StatusOr<std::shared_ptr<const Bootstrap>> BootstrapFor(const Replica::Options& options) {
+  std::shared_ptr<const Bootstrap> bootstrap = CurrentJobBootstrap();
+  if (!bootstrap ||
+      (options.coordinator && options.coordinator != bootstrap->placement().coordinator)) {
+    return Bootstrap::Open({.placement = {options.coordinator, options.rank, options.world_size},
+                            .token = options.token,
+                            .bind_address = options.bind_address,
+                            .hosting = options.hosting,
+                            .user = BootstrapUser::kReplica,
+                            .timeout = options.connect_timeout,
+                            .terms = {.shutdown_timeout = options.shutdown_timeout}});
   }
   const auto differs = [](const auto& given, const auto& own) { return given && *given != own; };
-  if (differs(options.rank, venue->placement().rank) ||
-      differs(options.world_size, venue->placement().world_size) ||
-      differs(options.token, venue->settings().token)) {
+  if (differs(options.rank, bootstrap->placement().rank) ||
+      differs(options.world_size, bootstrap->placement().world_size) ||
+      differs(options.token, bootstrap->settings().token)) {
     return absl::InvalidArgumentError(
         "the replica's rank, world_size or token differs from that of this process's Job; leave "
         "them unset, or give the replica a coordinator of its own");
   }
-  return venue;
+  return bootstrap;
 }
 
-absl::StatusOr<Shard> ShardOf(const Replica::Options& options, const VenueSettings& settings) {
+absl::StatusOr<Shard> ShardOf(const Replica::Options& options, const BootstrapConfig& settings) {
   const int count = options.ranks_per_replica.value_or(settings.ranks_per_replica);
   const Placement& placement = settings.placement;
   if (count < 1 || placement.world_size % count != 0) {
@@ -91,7 +92,7 @@ absl::StatusOr<Shard> ShardOf(const Replica::Options& options, const VenueSettin
 }
 
 // A hang in either is the program's own. `role` is set before the first call.
-void CountAsOwnWork(StateCallbacks& callbacks, const std::shared_ptr<Role*>& role) {
+void CountAsOwnWork(StateCallbacks& callbacks, const std::shared_ptr<ShardRole*>& role) {
   if (!callbacks.save || !callbacks.load) return;
   callbacks.save = [role, save = std::move(callbacks.save)] { return (*role)->DoOwnWork(save); };
   callbacks.load = [role, load = std::move(callbacks.load)](ReceivedState state) {
@@ -107,13 +108,13 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   MUSTER_RETURN_IF_ERROR(CheckOptions(options));
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
   state.insert(state.end(), options.buffers.begin(), options.buffers.end());
-  const auto role = std::make_shared<Role*>();
+  const auto role = std::make_shared<ShardRole*>();
   if (callbacks) CountAsOwnWork(*callbacks, role);
   // A mistake in the state should show at once, and not after a wait for the coordinator.
   MUSTER_ASSIGN_OR_RETURN(ReplicaState whole,
                           ReplicaState::Create(std::move(state), std::move(callbacks)));
-  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Venue> venue, VenueFor(options));
-  const VenueSettings& settings = venue->settings();
+  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Bootstrap> bootstrap, BootstrapFor(options));
+  const BootstrapConfig& settings = bootstrap->settings();
   MUSTER_ASSIGN_OR_RETURN(const Shard shard, ShardOf(options, settings));
 
   // A worker of `muster run` may also train something by itself, with a coordinator of its own.
@@ -128,29 +129,29 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   MUSTER_ASSIGN_OR_RETURN(Stage stage, Stage::Take(job, root.path, supervisor.earlier_stages()));
 
   std::unique_ptr<StepLoop> loop(
-      new StepLoop(options, venue, std::move(stage), supervisor, root.is_default));
-  MUSTER_ASSIGN_OR_RETURN(
-      loop->worker_, ShardWorker::Create(std::move(whole), options, settings, shard, loop->stage_));
+      new StepLoop(options, bootstrap, std::move(stage), supervisor, root.is_default));
+  MUSTER_ASSIGN_OR_RETURN(loop->executor_, ShardExecutor::Create(std::move(whole), options,
+                                                                 settings, shard, loop->stage_));
   CountCheckpointSignals();
-  Role::Context context = {
-      loop->options_, *loop->worker_, [self = loop.get()] { return self->WantsToLeave(); },
-      loop->stage_,   supervisor,     root.is_default};
-  const auto start = shard.index == 0 ? LeaderRole::Start : FollowerRole::Start;
-  MUSTER_ASSIGN_OR_RETURN(loop->role_, start(std::move(context), *venue));
+  ShardRole::Context context = {
+      loop->options_, *loop->executor_, [self = loop.get()] { return self->WantsToLeave(); },
+      loop->stage_,   supervisor,       root.is_default};
+  const auto start = shard.index == 0 ? FirstShardRole::Start : OtherShardRole::Start;
+  MUSTER_ASSIGN_OR_RETURN(loop->role_, start(std::move(context), *bootstrap));
   *role = loop->role_.get();
   return loop;
 }
 
-StepLoop::StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue, Stage stage,
-                   SupervisorLink& supervisor, bool has_default_folder)
+StepLoop::StepLoop(Replica::Options options, std::shared_ptr<const Bootstrap> bootstrap,
+                   Stage stage, SupervisorLink& supervisor, bool has_default_folder)
     : options_(std::move(options)),
-      placement_(venue->placement()),
+      placement_(bootstrap->placement()),
       stage_(std::move(stage)),
       supervisor_(supervisor),
-      supervised_(venue->settings().launch != LaunchId{}),
+      supervised_(bootstrap->settings().launch != LaunchId{}),
       has_default_folder_(has_default_folder),
       buffers_(options_.buffers),
-      venue_(std::move(venue)) {}
+      bootstrap_(std::move(bootstrap)) {}
 
 StepLoop::~StepLoop() {
   if (role_) Fail(absl::CancelledError("the program ended its loop"));
@@ -170,13 +171,13 @@ absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
   }
   total_steps_ = total_steps;
 
-  const Order answer = Call({.kind = Report::Kind::kNext, .total_steps = total_steps});
-  if (answer.kind != Order::Kind::kStep) {
+  const ShardCommand answer = Call({.kind = ShardReport::Kind::kNext, .total_steps = total_steps});
+  if (answer.kind != ShardCommand::Kind::kStep) {
     Close();
     MUSTER_RETURN_IF_ERROR(answer.end);
     return nullptr;
   }
-  const QuorumLinks& links = worker_->links();
+  const QuorumLinks& links = executor_->links();
   step_.number_ = answer.step;
   step_.members_ = links.size();
   step_.active_members_ = links.active();
@@ -214,13 +215,14 @@ absl::Status StepLoop::CheckRetry() {
 }
 
 std::optional<std::uint64_t> StepLoop::HashOwnState() {
-  worker_->ForgetCapture();
-  const absl::StatusOr<Report> report = worker_->Carry({.kind = Order::Kind::kHash});
+  executor_->ForgetCapture();
+  const absl::StatusOr<ShardReport> report =
+      executor_->Execute({.kind = ShardCommand::Kind::kHash});
   return report.ok() ? std::optional(report->hash) : std::nullopt;
 }
 
 void StepLoop::Begin() {
-  const bool saves = worker_->folder().has_value();
+  const bool saves = executor_->folder().has_value();
   if (options_.leave_on_sigterm) {
     signals_.emplace(SignalDelay::Options{
         .int_and_hup = saves, .runtime_handles_sigint = options_.runtime_handles_sigint});
@@ -239,7 +241,7 @@ absl::StatusOr<Replica::Handover> StepLoop::Leave() {
   const std::lock_guard lock(mutex_);
   left_ = true;
   if (step_open_) buffers_.Restore();
-  const Order answer = Depart(Departure::kAsked);
+  const ShardCommand answer = Depart(Departure::kAsked);
   Close();
   if (!IsLeftError(answer.end)) MUSTER_RETURN_IF_ERROR(answer.end);
   return answer.others_have_state ? Replica::Handover::kDone : Replica::Handover::kNotKnown;
@@ -249,7 +251,7 @@ absl::Status StepLoop::Break() {
   const std::lock_guard lock(mutex_);
   if (end_ || !total_steps_) return absl::OkStatus();
   if (step_open_) buffers_.Restore();
-  const Order answer = Depart(Departure::kBreak);
+  const ShardCommand answer = Depart(Departure::kBreak);
   // The program goes on to its next stage, even if the others have not finished this one.
   if (IsLeftError(answer.end)) {
     left_ = true;
@@ -262,7 +264,7 @@ absl::Status StepLoop::Break() {
 void StepLoop::Fail(const absl::Status& error) {
   const std::lock_guard lock(mutex_);
   const bool in_loop = !end_ && total_steps_;
-  if (in_loop && worker_->folder() && updating_ == 0) {
+  if (in_loop && executor_->folder() && updating_ == 0) {
     if (step_open_) buffers_.Restore();
     role_->LeaveNow();
     Depart(Departure::kError, Fault{.reason = std::string(error.message())});
@@ -277,18 +279,19 @@ void StepLoop::Abandon(const absl::Status& error) {
   GiveUp(error).IgnoreError();
 }
 
-Order StepLoop::Depart(Departure departure, std::optional<Fault> fault) {
+ShardCommand StepLoop::Depart(Departure departure, std::optional<Fault> fault) {
   if (std::exchange(step_open_, false)) {
-    worker_->Unlink();
+    executor_->Unlink();
     stop_wanted_ = false;
   }
-  return Call({.kind = Report::Kind::kLeave, .fault = std::move(fault), .departure = departure});
+  return Call(
+      {.kind = ShardReport::Kind::kLeave, .fault = std::move(fault), .departure = departure});
 }
 
 absl::Status StepLoop::GiveUp(absl::Status error) {
   if (!end_) {
-    worker_->Unlink();
-    End({.kind = Order::Kind::kEnd, .end = role_->Abandon(error)});
+    executor_->Unlink();
+    End({.kind = ShardCommand::Kind::kEnd, .end = role_->Abandon(error)});
   }
   Close();
   return error;
@@ -298,36 +301,37 @@ bool StepLoop::WantsToLeave() const {
   return leave_wanted_ || (options_.leave_on_sigterm && SignalDelay::pending() != 0);
 }
 
-Order StepLoop::Call(Report call) {
+ShardCommand StepLoop::Call(ShardReport call) {
   if (end_) return *end_;
-  const bool ends_step = call.kind == Report::Kind::kEndStep;
-  const Order::Kind expected = ends_step ? Order::Kind::kOutcome : Order::Kind::kStep;
+  const bool ends_step = call.kind == ShardReport::Kind::kEndStep;
+  const ShardCommand::Kind expected =
+      ends_step ? ShardCommand::Kind::kOutcome : ShardCommand::Kind::kStep;
   call.leave_after_step = WantsToLeave();
-  call.writing = worker_->writing();
+  call.writing = executor_->writing();
   call.stop = std::exchange(stop_wanted_, false);
   call.wants_checkpoint =
       std::exchange(checkpoint_signals_, CheckpointSignals()) != checkpoint_signals_;
-  if (call.wants_checkpoint && !worker_->folder()) {
+  if (call.wants_checkpoint && !executor_->folder()) {
     LogWarning("SIGUSR1 asks for a checkpoint, but the replica has no checkpoint_dir");
   }
   updating_ = 0;
-  worker_->ForgetCapture();
-  absl::StatusOr<Order> answer = role_->Call(std::move(call));
+  executor_->ForgetCapture();
+  absl::StatusOr<ShardCommand> answer = role_->Call(std::move(call));
   if (answer.ok() && answer->kind == expected) return *std::move(answer);
-  if (answer.ok() && answer->kind == Order::Kind::kEnd) {
+  if (answer.ok() && answer->kind == ShardCommand::Kind::kEnd) {
     End(*std::move(answer));
   } else {
-    GiveUp(answer.ok() ? absl::DataLossError("this replica's leader answered another call")
+    GiveUp(answer.ok() ? absl::DataLossError("this replica's first rank answered another call")
                        : answer.status())
         .IgnoreError();
   }
   return *end_;
 }
 
-void StepLoop::End(Order end) {
+void StepLoop::End(ShardCommand end) {
   step_open_ = false;
   failed_ = true;
-  worker_->Unlink();
+  executor_->Unlink();
   if (end.end.ok() && total_steps_) {
     std::optional<StopRecord> stop;
     // A program that ends its loop for a signal means to be resumed.
@@ -336,7 +340,7 @@ void StepLoop::End(Order end) {
     }
     stage_.Finish(stop);
     // `muster run` removes the record once the program has come to its end.
-    if (stop && supervised_ && worker_->folder()) stop->Write(stage_.folder()).IgnoreError();
+    if (stop && supervised_ && executor_->folder()) stop->Write(stage_.folder()).IgnoreError();
     supervisor_.Send({Notice::kStage, 0, stage_.root()});
   }
   end_ = std::move(end);
@@ -350,7 +354,7 @@ void StepLoop::Close() {
                             end_->step, sigabbrev_np(signal)));
   }
   // The program may now exit without destructors, so a hosted coordinator ends its work here.
-  if (end.ok() || IsJobFinishedError(end) || IsLeftError(end)) venue_.reset();
+  if (end.ok() || IsJobFinishedError(end) || IsLeftError(end)) bootstrap_.reset();
   if (watcher_.get_stop_token().stop_requested() || !watcher_.joinable()) return;
   supervisor_.Send({Notice::kLoop, 0});
   signals_.reset();
@@ -380,7 +384,7 @@ void StepLoop::Watch(const std::stop_token& stop) {
     if (signalled && now - std::max(*asked_at, moved_at) >= options_.leave_timeout) {
       SignalDelay::DeliverNow();
     }
-    if (!worker_->folder()) continue;
+    if (!executor_->folder()) continue;
     if (asked_at && now - *asked_at >= kTimeToFinishStep) role_->Terminate();
     if (leaver.joinable() || !role_->leaves_now()) continue;
     role_->LeaveNow();
@@ -401,7 +405,7 @@ void StepLoop::Watch(const std::stop_token& stop) {
 void StepLoop::LeaveForProgram() {
   const std::lock_guard lock(mutex_);
   if (end_ || updating_ != 0) return;  // The program's next call does it.
-  if (const absl::Status error = worker_->MoveBuffers(buffers_.remembered()); !error.ok()) return;
+  if (const absl::Status error = executor_->MoveBuffers(buffers_.remembered()); !error.ok()) return;
   Depart(Departure::kAsked);
   Close();
 }
@@ -409,18 +413,18 @@ void StepLoop::LeaveForProgram() {
 void StepLoop::OnLinks(const char* call, absl::FunctionRef<absl::Status(Communicator&)> body) {
   if (!CheckOpen(call) || failed()) return;
   role_->SetWaiting(true);
-  absl::Status result = worker_->FinishStarted();
-  if (result.ok()) result = body(worker_->links().communicator());
+  absl::Status result = executor_->FinishStarted();
+  if (result.ok()) result = body(executor_->links().communicator());
   role_->SetWaiting(false);
   failed_ = !result.ok();
-  if (absl::Status error = worker_->Absorb(result); !error.ok()) {
+  if (absl::Status error = executor_->RecordLinkError(result); !error.ok()) {
     GiveUp(std::move(error)).IgnoreError();
   }
 }
 
 void StepLoop::NoteReduction(Array array) {
   if (watches_gradients_ && !reduced_gradient_ && step_open_) {
-    reduced_gradient_ = worker_->LooksLikeGradient(array);
+    reduced_gradient_ = executor_->LooksLikeGradient(array);
   }
 }
 
@@ -433,7 +437,7 @@ void StepLoop::Allreduce(Array array, const ReduceOptions& options) {
 void StepLoop::StartAllreduce(Array array, const ReduceOptions& options) {
   const std::lock_guard lock(mutex_);
   NoteReduction(array);
-  if (CheckOpen("StartAllreduce") && !failed()) worker_->StartAllreduce(array, options);
+  if (CheckOpen("StartAllreduce") && !failed()) executor_->StartAllreduce(array, options);
 }
 
 void StepLoop::Wait() {
@@ -454,19 +458,19 @@ std::vector<std::vector<std::byte>> StepLoop::AllgatherBytes(std::span<const std
 bool StepLoop::Commit(bool skip) {
   const std::lock_guard lock(mutex_);
   if (!CheckOpen(skip ? "Skip" : "Commit")) return false;
-  if (worker_->has_started()) {
+  if (executor_->has_started()) {
     OnLinks("Commit", [](Communicator& /*links*/) { return absl::OkStatus(); });
   }
   // A rank that does not skip may well have failed because another did so before the reductions.
-  const bool spoilt = skip && failed();
+  const bool links_failed = skip && failed();
   if (!buffers_.empty()) {
     const Array staged = buffers_.Stage(step_.member_index_ == 0);
     OnLinks("Commit", [&](Communicator& links) { return links.Allreduce(staged); });
   }
-  const Order answer =
-      EndStep({.skip = skip, .spoilt = spoilt, .reduced_gradient = reduced_gradient_});
-  const bool apply =
-      answer.kind == Order::Kind::kOutcome && answer.outcome == MemberMachine::Outcome::kApply;
+  const ShardCommand answer =
+      EndStep({.skip = skip, .links_failed = links_failed, .reduced_gradient = reduced_gradient_});
+  const bool apply = answer.kind == ShardCommand::Kind::kOutcome &&
+                     answer.outcome == MemberMachine::Outcome::kApply;
   if (!apply) return false;
   updating_ = step_.number_ + 1;
   buffers_.ApplyStaged();
@@ -477,7 +481,7 @@ void StepLoop::Veto(const std::string& reason) {
   const std::lock_guard lock(mutex_);
   if (!CheckOpen("Veto")) return;
   // If the links have failed already, that is likely what the program objects to.
-  if (!failed()) worker_->Fail({.kind = Fault::Kind::kVeto, .reason = reason});
+  if (!failed()) executor_->Fail({.kind = Fault::Kind::kVeto, .reason = reason});
   EndStep({});
 }
 
@@ -487,15 +491,15 @@ void StepLoop::Stop() {
   if (stop_wanted_ && !step_open_ && !end_) role_->AnnounceStop();
 }
 
-Order StepLoop::EndStep(Report call) {
+ShardCommand StepLoop::EndStep(ShardReport call) {
   step_open_ = false;
   // Until the outcome is known, the state must be that of the last commit.
   buffers_.Restore();
-  call.kind = Report::Kind::kEndStep;
-  call.fault = worker_->TakeFault();
-  Order answer = Call(std::move(call));
+  call.kind = ShardReport::Kind::kEndStep;
+  call.fault = executor_->TakeFault();
+  ShardCommand answer = Call(std::move(call));
   redone_ = answer.outcome == MemberMachine::Outcome::kRedo;
-  failed_ = !worker_->linked();
+  failed_ = !executor_->linked();
   return answer;
 }
 

@@ -26,8 +26,9 @@
 
 namespace muster {
 
-// Behind Replica and Step: checks the program's calls, and takes them to this rank's Role. When the
-// job is stopped in a long step, a thread of its own makes the last call in the program's place.
+// Behind Replica and Step: checks the program's calls, and takes them to this rank's ShardRole.
+// When the job is stopped in a long step, a thread of its own makes the last call in the program's
+// place.
 class StepLoop {
  public:
   static absl::StatusOr<std::unique_ptr<StepLoop>> Create(State state,
@@ -38,7 +39,7 @@ class StepLoop {
   ~StepLoop();
 
   const Placement& placement() const { return placement_; }
-  Shard shard() const { return worker_->shard(); }
+  Shard shard() const { return executor_->shard(); }
 
   absl::StatusOr<Step*> Next(std::int64_t total_steps);
   absl::StatusOr<Replica::Handover> Leave();
@@ -57,7 +58,7 @@ class StepLoop {
   void Stop();
 
  private:
-  StepLoop(Replica::Options options, std::shared_ptr<const Venue> venue, Stage stage,
+  StepLoop(Replica::Options options, std::shared_ptr<const Bootstrap> bootstrap, Stage stage,
            SupervisorLink& supervisor, bool has_default_folder);
 
   // The caller of these holds the lock.
@@ -65,11 +66,11 @@ class StepLoop {
   absl::Status CheckRetry();
   std::optional<std::uint64_t> HashOwnState();
   void Begin();
-  Order Call(Report call);
-  Order EndStep(Report call);
-  Order Depart(Departure departure, std::optional<Fault> fault = std::nullopt);
+  ShardCommand Call(ShardReport call);
+  ShardCommand EndStep(ShardReport call);
+  ShardCommand Depart(Departure departure, std::optional<Fault> fault = std::nullopt);
   absl::Status GiveUp(absl::Status error);  // Returns `error`.
-  void End(Order end);
+  void End(ShardCommand end);
   void Close();
   void OnLinks(const char* call, absl::FunctionRef<absl::Status(Communicator&)> body);
   void NoteReduction(Array array);
@@ -90,10 +91,10 @@ class StepLoop {
 
   std::mutex mutex_;
   StepBuffers buffers_;
-  std::optional<SignalDelay> signals_;  // May end the process, so it outlives the rest.
-  std::shared_ptr<const Venue> venue_;  // Outlives the role, whose farewell it may wait for.
-  std::unique_ptr<ShardWorker> worker_;
-  std::unique_ptr<Role> role_;
+  std::optional<SignalDelay> signals_;          // May end the process, so it outlives the rest.
+  std::shared_ptr<const Bootstrap> bootstrap_;  // Outlives the role, whose goodbye it may wait for.
+  std::unique_ptr<ShardExecutor> executor_;
+  std::unique_ptr<ShardRole> role_;
 
   Step step_{*this};
   bool step_open_ = false;
@@ -104,7 +105,7 @@ class StepLoop {
   bool left_ = false;
   std::uint64_t checkpoint_signals_ = CheckpointSignals();
   std::optional<std::int64_t> total_steps_;
-  std::optional<Order> end_;
+  std::optional<ShardCommand> end_;
 
   std::atomic<bool> leave_wanted_ = false;
   std::atomic<bool> failed_ = true;

@@ -10,7 +10,7 @@
 #include "rpc/codec/agent_codec.h"
 #include "support/status.h"
 
-namespace muster::fleet {
+namespace muster::agents {
 namespace {
 
 using test::StatusIs;
@@ -19,8 +19,8 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using Code = absl::StatusCode;
 
-// Every message crosses the wire format. A host is known by the number of its connection.
-class FleetMachineTest : public testing::Test {
+// Every message crosses the wire format. A node is known by the number of its connection.
+class AgentMachineTest : public testing::Test {
  protected:
   struct Heard {
     int node = -1;
@@ -29,30 +29,30 @@ class FleetMachineTest : public testing::Test {
     std::vector<Event> events;
   };
 
-  void Say(int host, const HostMessage& message) {
-    const HostMessage decoded = DecodeHostMessage(std::string(Encode(message))).value().value();
-    Take(fleet_.Receive(now_, ConnectionId(host), decoded));
+  void Say(int host, const AgentMessage& message) {
+    const AgentMessage decoded = DecodeAgentMessage(std::string(Encode(message))).value().value();
+    Take(agents_.Receive(now_, ConnectionId(host), decoded));
   }
 
   int Arrive(int host, int node, bool restart_all = false) {
-    Say(host, Arrival{.node = node,
-                      .nodes = 2,
-                      .incarnation = Incarnation(host),
-                      .name = "h" + std::to_string(host),
-                      .workers = 2,
-                      .restart_all = restart_all});
+    Say(host, AgentRegistration{.node = node,
+                                .nodes = 2,
+                                .incarnation = Incarnation(host),
+                                .name = "h" + std::to_string(host),
+                                .workers = 2,
+                                .restart_all = restart_all});
     return heard_[host].node;
   }
 
   void Stand(int host, int attempt, Stage stage) {
-    Say(host, Standing{.attempt = attempt, .stage = stage, .reason = "why", .master = "h:1"});
+    Say(host, AgentHeartbeat{.attempt = attempt, .stage = stage, .reason = "why", .master = "h:1"});
   }
 
   void Pass(int seconds, const std::vector<int>& beating = {}) {
     for (int i = 0; i < seconds; ++i) {
       now_ += absl::Seconds(1);
       for (const int host : beating) Stand(host, 0, Stage::kRunning);
-      Take(fleet_.Tick(now_));
+      Take(agents_.Tick(now_));
     }
   }
 
@@ -60,34 +60,35 @@ class FleetMachineTest : public testing::Test {
     fresh_starts_ += effects.fresh_start ? 1 : 0;
     for (const ExitReport& exit : effects.exits) exits_.push_back(Raw(exit.replica));
     for (const auto& [connection, sent] : effects.send) {
-      const News news = DecodeNews(std::string(Encode(sent))).value().value();
+      const AgentUpdate update = DecodeAgentUpdate(std::string(Encode(sent))).value().value();
       Heard& heard = heard_[static_cast<int>(Raw(connection))];
-      if (const auto* admission = std::get_if<Admission>(&news)) heard.node = admission->node;
-      if (const auto* briefing = std::get_if<Briefing>(&news)) heard.plan = briefing->plan;
-      if (const auto* refusal = std::get_if<Refusal>(&news)) heard.refusal = refusal->error;
-      if (const auto* event = std::get_if<Event>(&news)) heard.events.push_back(*event);
+      if (const auto* admission = std::get_if<Admission>(&update)) heard.node = admission->node;
+      if (const auto* heartbeat_response = std::get_if<HeartbeatResponse>(&update))
+        heard.plan = heartbeat_response->plan;
+      if (const auto* refusal = std::get_if<Refusal>(&update)) heard.refusal = refusal->error;
+      if (const auto* event = std::get_if<Event>(&update)) heard.events.push_back(*event);
     }
   }
 
   std::vector<std::string> States() const {
     std::vector<std::string> states;
-    for (const HostStatus& host : fleet_.status()) states.push_back(host.state);
+    for (const NodeStatus& host : agents_.status()) states.push_back(host.state);
     return states;
   }
 
   absl::Time now_ = absl::UnixEpoch();
   JobMachine job_ = JobMachine::Create(now_, {}, 1, std::nullopt).value();
-  FleetMachine fleet_{{}, job_};
+  AgentMachine agents_{{}, job_};
   std::map<int, Heard> heard_;
   std::vector<int> exits_;
   int fresh_starts_ = 0;
 };
 
-TEST_F(FleetMachineTest, TheNumberOfAHostThatLeftIsGivenAgainButNotThatOfALostOne) {
+TEST_F(AgentMachineTest, TheNumberOfAHostThatLeftIsGivenAgainButNotThatOfALostOne) {
   EXPECT_EQ(Arrive(1, -1), 0);
   EXPECT_EQ(Arrive(2, -1), 1);
   EXPECT_EQ(Arrive(3, -1), 2);
-  Say(3, Farewell{});
+  Say(3, AgentLeave{});
   EXPECT_THAT(exits_, ElementsAre(4, 5));
   Pass(7, {1});
   EXPECT_THAT(States(), ElementsAre("present", "out of reach", "left"));
@@ -96,7 +97,7 @@ TEST_F(FleetMachineTest, TheNumberOfAHostThatLeftIsGivenAgainButNotThatOfALostOn
   EXPECT_EQ(Arrive(6, 1), 1);
 }
 
-TEST_F(FleetMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefore) {
+TEST_F(AgentMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefore) {
   const DurableState stored = {.expected_replicas = 4,
                                .quorum = QuorumHeader{.id = QuorumId{2}},
                                .members = {{ReplicaId{0}, Incarnation{1}, LaunchId{1}, 1}}};
@@ -104,34 +105,34 @@ TEST_F(FleetMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefo
   EXPECT_EQ(Arrive(1, -1), 2);
 }
 
-TEST_F(FleetMachineTest, InTheFirstHostItKeepsThatNumberAndTellsALatecomerOfTheFailure) {
-  FleetMachine fleet({}, job_, /*in_first_host=*/true);
-  const auto say = [&](int host, const HostMessage& message) {
-    Take(fleet.Receive(now_, ConnectionId(host), message));
+TEST_F(AgentMachineTest, InTheFirstHostItKeepsThatNumberAndTellsALatecomerOfTheFailure) {
+  AgentMachine machine({}, job_, /*in_first_agent=*/true);
+  const auto say = [&](int host, const AgentMessage& message) {
+    Take(machine.Receive(now_, ConnectionId(host), message));
   };
   const auto arrive = [&](int host, int node) {
-    say(host,
-        Arrival{.node = node, .nodes = 3, .incarnation = Incarnation(host), .restart_all = true});
+    say(host, AgentRegistration{
+                  .node = node, .nodes = 3, .incarnation = Incarnation(host), .restart_all = true});
   };
   arrive(1, -1);
   EXPECT_EQ(heard_[1].node, 1);
   arrive(2, 0);
-  say(2, Standing{.stage = Stage::kGaveUp, .reason = "tired"});
-  for (const int host : {1, 2}) say(host, Farewell{});
+  say(2, AgentHeartbeat{.stage = Stage::kGaveUp, .reason = "tired"});
+  for (const int host : {1, 2}) say(host, AgentLeave{});
   arrive(3, 2);
-  say(3, Standing{});
+  say(3, AgentHeartbeat{});
   EXPECT_THAT(heard_[3].plan.failure, StatusIs(Code::kAborted, "tired"));
 }
 
-TEST_F(FleetMachineTest, ANumberIsRefusedUntilItsHolderHasGone) {
+TEST_F(AgentMachineTest, ANumberIsRefusedUntilItsHolderHasGone) {
   Arrive(1, 0);
   Arrive(2, 0);
   EXPECT_THAT(heard_[2].refusal, StatusIs(Code::kAlreadyExists, HasSubstr("\"h1\" is host 0")));
-  fleet_.Disconnected(now_, ConnectionId{1});
+  agents_.Disconnected(now_, ConnectionId{1});
   EXPECT_EQ(Arrive(3, 0), 0);
 }
 
-TEST_F(FleetMachineTest, APauseOfTheCoordinatorLosesNoHost) {
+TEST_F(AgentMachineTest, APauseOfTheCoordinatorLosesNoHost) {
   Arrive(1, 0);
   Pass(1);
   now_ += absl::Hours(1);
@@ -141,12 +142,12 @@ TEST_F(FleetMachineTest, APauseOfTheCoordinatorLosesNoHost) {
   EXPECT_THAT(States(), ElementsAre("out of reach"));
 }
 
-TEST_F(FleetMachineTest, AHostSpeaksAndHearsOnlyOfItsOwnRanks) {
+TEST_F(AgentMachineTest, AHostSpeaksAndHearsOnlyOfItsOwnRanks) {
   Arrive(1, 0);
   Arrive(2, 1);
   Say(1, ExitReport{ReplicaId{2}, LaunchId{1}});
   EXPECT_THAT(exits_, IsEmpty());
-  Take(fleet_.Spread(
+  Take(agents_.ForwardEvents(
       {event::Evicted{.replica = ReplicaId{0}, .launch = {}},
        event::QuorumFormed{.quorum = QuorumId{1}, .members = {ReplicaId{1}, ReplicaId{3}}}}));
   EXPECT_EQ(heard_[1].events.size(), 2);
@@ -155,7 +156,7 @@ TEST_F(FleetMachineTest, AHostSpeaksAndHearsOnlyOfItsOwnRanks) {
               ElementsAre(ReplicaId{3}));
 }
 
-TEST_F(FleetMachineTest, NoWorkerOfTheNextAttemptStartsWhileOneOfTheLastLives) {
+TEST_F(AgentMachineTest, NoWorkerOfTheNextAttemptStartsWhileOneOfTheLastLives) {
   for (const int host : {1, 2}) Arrive(host, host - 1, true);
   for (const int host : {1, 2}) Stand(host, 0, Stage::kReady);
   EXPECT_TRUE(heard_[1].plan.go);
@@ -174,37 +175,38 @@ TEST_F(FleetMachineTest, NoWorkerOfTheNextAttemptStartsWhileOneOfTheLastLives) {
   EXPECT_TRUE(heard_[1].plan.done);
 }
 
-TEST_F(FleetMachineTest, ANewCoordinatorLearnsTheAttemptAndRestartsNothing) {
+TEST_F(AgentMachineTest, ANewCoordinatorLearnsTheAttemptAndRestartsNothing) {
   for (const int host : {1, 2}) Arrive(host, host - 1, true);
   for (const int host : {1, 2}) Stand(host, 2, Stage::kRunning);
   EXPECT_EQ(std::pair(heard_[1].plan.attempt, heard_[1].plan.go), std::pair(2, true));
   EXPECT_EQ(fresh_starts_, 0);
 }
 
-TEST_F(FleetMachineTest, ItOutlivesWhateverDecodes) {
-  const std::vector<HostMessage> messages = {
-      Arrival{.node = 1, .nodes = 2, .incarnation = Incarnation{1}, .workers = 2},
-      Arrival{.nodes = 2, .incarnation = Incarnation{2}, .workers = 2, .restart_all = true},
-      Standing{.attempt = 1, .stage = Stage::kDone, .master = "h:1"},
-      ExitReport{ReplicaId{2}, LaunchId{1}}, Farewell{}};
+TEST_F(AgentMachineTest, ItOutlivesWhateverDecodes) {
+  const std::vector<AgentMessage> messages = {
+      AgentRegistration{.node = 1, .nodes = 2, .incarnation = Incarnation{1}, .workers = 2},
+      AgentRegistration{
+          .nodes = 2, .incarnation = Incarnation{2}, .workers = 2, .restart_all = true},
+      AgentHeartbeat{.attempt = 1, .stage = Stage::kDone, .master = "h:1"},
+      ExitReport{ReplicaId{2}, LaunchId{1}}, AgentLeave{}};
   std::mt19937 random(8);
   int admitted = 0;
   for (int round = 0; round < 300; ++round) {
-    FleetMachine fleet({}, job_);
+    AgentMachine machine({}, job_);
     for (int i = 0; i < 50; ++i) {
       std::string bytes(Encode(messages[random() % messages.size()]));
       if (random() % 2 == 0) bytes[random() % bytes.size()] = static_cast<char>(random());
-      const auto message = DecodeHostMessage(bytes);
+      const auto message = DecodeAgentMessage(bytes);
       if (!message.ok() || !*message) continue;
-      for (const auto& [to, news] :
-           fleet.Receive(now_, ConnectionId(random() % 4), **message).send) {
-        ASSERT_OK(DecodeNews(std::string(Encode(news))));
+      for (const auto& [to, update] :
+           machine.Receive(now_, ConnectionId(random() % 4), **message).send) {
+        ASSERT_OK(DecodeAgentUpdate(std::string(Encode(update))));
       }
     }
-    admitted += static_cast<int>(fleet.status().size());
+    admitted += static_cast<int>(machine.status().size());
   }
   EXPECT_GT(admitted, 300);
 }
 
 }  // namespace
-}  // namespace muster::fleet
+}  // namespace muster::agents

@@ -12,11 +12,11 @@ TEST(LeaseTest, ACoordinatorWithoutItsRecordRenewsNoneUntilAllHaveReported) {
   const QuorumOptions options = {.expected_replicas = 2, .rollback_after = absl::Minutes(1)};
   QuorumMachine machine = QuorumMachine::Create(now, options, 1, {}).value();
   const auto report = [&](int rank) {
-    const Greeting greeting = {.replica = ReplicaId{rank},
-                               .incarnation = Incarnation(rank + 1),
-                               .world_size = 2,
-                               .last_quorum = QuorumHeader{QuorumId{7}}};
-    ASSERT_FALSE(machine.Receive(now, ConnectionId(rank + 1), greeting).send.empty());
+    const RegisterRequest registration = {.replica = ReplicaId{rank},
+                                          .incarnation = Incarnation(rank + 1),
+                                          .world_size = 2,
+                                          .last_quorum = QuorumHeader{QuorumId{7}}};
+    ASSERT_FALSE(machine.Receive(now, ConnectionId(rank + 1), registration).send.empty());
   };
   const auto renews = [&] {
     const Effects effects = machine.Receive(now, ConnectionId{1}, Heartbeat{now});

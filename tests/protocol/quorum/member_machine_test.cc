@@ -24,7 +24,7 @@ class MemberMachineTest : public testing::Test {
  protected:
   void Start(absl::Duration lease = absl::InfiniteDuration()) {
     machine_.Connected(now_);
-    machine_.Receive(now_, Welcome{1, absl::Hours(1), lease});
+    machine_.Receive(now_, RegisterResponse{1, absl::Hours(1), lease});
     machine_.Receive(now_, HeartbeatAck{now_});
     ASSERT_EQ(Advance(), Directive::kWait);
     Announce(LastJoin()->number, QuorumId{1}, kFresh);

@@ -26,8 +26,9 @@ TEST(PacingTest, TheDeathOfALargeJobTakesFewWritesToASlowDisk) {
 
   for (int rank = 0; rank < kReplicas; ++rank) {
     const auto id = static_cast<std::uint64_t>(rank) + 1;
-    const Greeting greeting = {ReplicaId{rank}, Incarnation{id}, LaunchId{1000 + id}, kReplicas};
-    carry(machine.Receive(now, ConnectionId{id}, greeting));
+    const RegisterRequest registration = {ReplicaId{rank}, Incarnation{id}, LaunchId{1000 + id},
+                                          kReplicas};
+    carry(machine.Receive(now, ConnectionId{id}, registration));
     carry(machine.Receive(now, ConnectionId{id},
                           Join{.number = 1, .version = Version{.origin = id}, .total_steps = 9}));
   }

@@ -96,7 +96,7 @@ void Scenario::RunFor(int rank, const std::string& verb, const Words& words) {
   } else if (verb == "drop") {
     Apply(machine_->Disconnected(now_, *std::exchange(member.connection, std::nullopt)));
   } else if (verb == "exit") {
-    Apply(machine_->ConfirmExit(now_, ReplicaId{rank}, member.greeting.launch,
+    Apply(machine_->ConfirmExit(now_, ReplicaId{rank}, member.registration.launch,
                                 !words.contains("for_good")));
   } else if (verb == "freeze" || verb == "wake" || verb == "hang" || verb == "stick" ||
              verb == "at") {
@@ -112,21 +112,22 @@ void Scenario::RunFor(int rank, const std::string& verb, const Words& words) {
 void Scenario::Connect(int rank, const Words& words) {
   Member& member = members_[rank];
   if (words.contains("old")) {
-    std::swap(member.greeting, *member.earlier);
-  } else if (words.contains("new") || member.greeting.incarnation == Incarnation{}) {
+    std::swap(member.registration, *member.earlier);
+  } else if (words.contains("new") || member.registration.incarnation == Incarnation{}) {
     const std::uint64_t id = ++last_id_;
-    member = {.greeting = {ReplicaId{rank}, Incarnation{id}, LaunchId{supervised_ ? id + 500 : 0},
-                           std::max(rank + 1, options_.expected_replicas)},
-              .earlier = member.greeting,
-              .version = Version{.origin = id}};
+    member = {
+        .registration = {ReplicaId{rank}, Incarnation{id}, LaunchId{supervised_ ? id + 500 : 0},
+                         std::max(rank + 1, options_.expected_replicas)},
+        .earlier = member.registration,
+        .version = Version{.origin = id}};
   }
-  if (words.contains("world")) member.greeting.world_size = std::stoi(words.at("world"));
+  if (words.contains("world")) member.registration.world_size = std::stoi(words.at("world"));
   member.connection = ConnectionId{++last_id_};
-  Apply(machine_->Receive(now_, *member.connection, member.greeting));
+  Apply(machine_->Receive(now_, *member.connection, member.registration));
 }
 
 void Scenario::SendJoin(Member& member, const Words& words) {
-  const std::optional<QuorumHeader>& last = member.greeting.last_quorum;
+  const std::optional<QuorumHeader>& last = member.registration.last_quorum;
   muster::Join join = {.number = ++member.joins,
                        .version = member.version,
                        .total_steps = words.contains("steps") ? std::stoi(words.at("steps")) : 100,
@@ -179,10 +180,10 @@ void Scenario::Apply(const Effects& effects) {
     for (const auto& [connection, message] : effects.send) {
       if (member.connection != connection) continue;
       told[Show(message)].push_back(ReplicaId{rank});
-      if (const auto* welcome = std::get_if<Welcome>(&message)) {
-        member.greeting.admission = welcome->admission;
+      if (const auto* register_response = std::get_if<RegisterResponse>(&message)) {
+        member.registration.admission = register_response->admission;
       } else if (const auto* announcement = std::get_if<Announcement>(&message)) {
-        member.greeting.last_quorum = announcement->quorum->header;
+        member.registration.last_quorum = announcement->quorum->header;
         member.version = announcement->quorum->header.base;
       }
     }
@@ -201,9 +202,9 @@ void Scenario::Record(const Event& event) {
     if (!formed->healing.empty()) line += " healing=" + Join(formed->healing);
   } else if (const auto* evicted = std::get_if<event::Evicted>(&event)) {
     line = absl::StrFormat("evict %d", Raw(evicted->replica));
-  } else if (const auto* benched = std::get_if<event::Benched>(&event)) {
-    line =
-        absl::StrFormat("bench %d for %s", Raw(benched->replica), HumanDuration(benched->duration));
+  } else if (const auto* quarantined = std::get_if<event::Quarantined>(&event)) {
+    line = absl::StrFormat("quarantine %d for %s", Raw(quarantined->replica),
+                           HumanDuration(quarantined->duration));
   } else if (const auto* rollback = std::get_if<event::RolledBack>(&event)) {
     line = absl::StrFormat("rollback from %d to %d", rollback->from_step, rollback->to_step);
   } else if (std::holds_alternative<event::Waiting>(event) ||

@@ -37,8 +37,8 @@ class Scenario {
  private:
   using Words = std::map<std::string, std::string>;
   struct Member {
-    Greeting greeting;
-    std::optional<Greeting> earlier;
+    RegisterRequest registration;
+    std::optional<RegisterRequest> earlier;
     std::optional<ConnectionId> connection;
     std::optional<Version> version;
     std::uint64_t joins = 0;

@@ -4,7 +4,7 @@
 
 #include "protocol/status/report.h"
 
-namespace muster::monitor {
+namespace muster::status {
 namespace {
 
 using testing::ElementsAre;
@@ -13,76 +13,76 @@ using testing::IsEmpty;
 absl::Time At(double seconds) { return absl::UnixEpoch() + absl::Seconds(seconds); }
 
 // Two members have trained for 10 s, at a step per second.
-class ChronicleTest : public testing::Test {
+class RecoveryTrackerTest : public testing::Test {
  protected:
-  ChronicleTest() {
+  RecoveryTrackerTest() {
     Form(0, 1, {ReplicaId{0}, ReplicaId{1}});
     Commit(0, 0, 1);
-    for (int step = 0; step <= 10; ++step) chronicle_.NoteStep(At(step), step);
+    for (int step = 0; step <= 10; ++step) tracker_.NoteStep(At(step), step);
   }
 
   void Form(double time, std::uint64_t quorum, const std::vector<ReplicaId>& members) {
-    chronicle_.Note(At(time), event::QuorumFormed{.quorum = QuorumId{quorum}, .members = members});
+    tracker_.Note(At(time), event::QuorumFormed{.quorum = QuorumId{quorum}, .members = members});
   }
 
   std::optional<Recovery> Commit(double time, int rank, std::uint64_t quorum) {
-    return chronicle_.Note(At(time), event::Committed{ReplicaId{rank}, {}, QuorumId{quorum}});
+    return tracker_.Note(At(time), event::Committed{ReplicaId{rank}, {}, QuorumId{quorum}});
   }
 
-  Chronicle chronicle_;
+  RecoveryTracker tracker_;
 };
 
-TEST_F(ChronicleTest, ARecoveryHasItsPhasesAndCostsTheTimeWithoutSteps) {
-  chronicle_.Note(At(15), event::Evicted{ReplicaId{1}, {}, "fell silent", absl::Seconds(5)});
+TEST_F(RecoveryTrackerTest, ARecoveryHasItsPhasesAndCostsTheTimeWithoutSteps) {
+  tracker_.Note(At(15), event::Evicted{ReplicaId{1}, {}, "fell silent", absl::Seconds(5)});
   Form(15, 2, {ReplicaId{0}});
   EXPECT_FALSE(Commit(16, 0, 2));
-  chronicle_.Note(At(18), event::Connected{ReplicaId{1}, {}});
+  tracker_.Note(At(18), event::Connected{ReplicaId{1}, {}});
   Form(19, 3, {ReplicaId{0}, ReplicaId{1}});
-  chronicle_.Note(At(21), event::Healed{ReplicaId{1}, 8, {ReplicaId{0}}});
-  EXPECT_FALSE(chronicle_.Read(At(21)).recoveries.at(0).done());
+  tracker_.Note(At(21), event::Healed{ReplicaId{1}, 8, {ReplicaId{0}}});
+  EXPECT_FALSE(tracker_.Read(At(21)).recoveries.at(0).done());
 
   const Recovery recovery = Commit(22, 1, 3).value();
   EXPECT_THAT(recovery.phases, ElementsAre(absl::Seconds(5), absl::Seconds(3), absl::Seconds(1),
                                            absl::Seconds(2), absl::Seconds(1)));
   EXPECT_EQ(recovery.survivors_resumed, absl::Seconds(6));
-  const Progress progress = chronicle_.Read(At(28));
+  const Progress progress = tracker_.Read(At(28));
   EXPECT_EQ(progress.lost, absl::Seconds(5 + 2));
   EXPECT_EQ(progress.goodput(), 0.75);
   EXPECT_EQ(progress.totals.failures, 1);
 }
 
-TEST_F(ChronicleTest, AMemberThatLeavesHasNotFailed) {
-  chronicle_.Note(At(10), event::Left{ReplicaId{1}, {}});
+TEST_F(RecoveryTrackerTest, AMemberThatLeavesHasNotFailed) {
+  tracker_.Note(At(10), event::Left{ReplicaId{1}, {}});
   Form(10, 2, {ReplicaId{0}});
   Commit(11, 0, 2);
-  const Progress progress = chronicle_.Read(At(11));
+  const Progress progress = tracker_.Read(At(11));
   EXPECT_THAT(progress.recoveries, IsEmpty());
   EXPECT_EQ(progress.goodput(), 1);
 }
 
-TEST_F(ChronicleTest, StepsThatAreRolledBackAreLost) {
-  chronicle_.Note(At(10), event::RolledBack{10, 6});
-  EXPECT_EQ(chronicle_.Read(At(10)).lost, absl::Seconds(4));
+TEST_F(RecoveryTrackerTest, StepsThatAreRolledBackAreLost) {
+  tracker_.Note(At(10), event::RolledBack{10, 6});
+  EXPECT_EQ(tracker_.Read(At(10)).lost, absl::Seconds(4));
 }
 
-TEST_F(ChronicleTest, TheRateFallsOnlyOnceAStepIsOverdue) {
-  EXPECT_EQ(chronicle_.Read(At(11.5)).steps_per_second, 1);
-  EXPECT_EQ(chronicle_.Read(At(17)).steps_per_second, 0.5);
-  EXPECT_EQ(chronicle_.Read(At(60)).steps_per_second, 0);
+TEST_F(RecoveryTrackerTest, TheRateFallsOnlyOnceAStepIsOverdue) {
+  EXPECT_EQ(tracker_.Read(At(11.5)).steps_per_second, 1);
+  EXPECT_EQ(tracker_.Read(At(17)).steps_per_second, 0.5);
+  EXPECT_EQ(tracker_.Read(At(60)).steps_per_second, 0);
 }
 
-TEST_F(ChronicleTest, ItKeepsOnlyTheLatest) {
+TEST_F(RecoveryTrackerTest, ItKeepsOnlyTheLatest) {
   for (int i = 11; i < 2000; ++i) {
-    chronicle_.Note(At(i), event::Connected{ReplicaId{1}, {}});
+    tracker_.Note(At(i), event::Connected{ReplicaId{1}, {}});
     Form(i, i, {ReplicaId{0}, ReplicaId{1}});
     Commit(i, 1, i);
-    chronicle_.NoteStep(At(i), i);
+    tracker_.NoteStep(At(i), i);
   }
-  const Progress progress = chronicle_.Read(At(2000));
+  const Progress progress = tracker_.Read(At(2000));
   EXPECT_EQ(progress.totals.recoveries, 1989);
-  EXPECT_EQ(progress.timeline.size(), Chronicle::kMostEntries);
-  EXPECT_EQ(progress.recoveries.size(), Chronicle::kMostRecoveries);
-  EXPECT_EQ(progress.samples.size(), Chronicle::kMostSamples);
+  EXPECT_EQ(progress.timeline.size(), RecoveryTracker::kMostEntries);
+  EXPECT_EQ(progress.recoveries.size(), RecoveryTracker::kMostRecoveries);
+  EXPECT_EQ(progress.samples.size(), RecoveryTracker::kMostSamples);
   EXPECT_EQ(progress.samples.back().step, 1999);
 }
 
@@ -108,4 +108,4 @@ TEST(StragglerTest, IsHalfAsSlowAgainAsTheMedianAndNotByMereJitter) {
 }
 
 }  // namespace
-}  // namespace muster::monitor
+}  // namespace muster::status

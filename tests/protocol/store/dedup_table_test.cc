@@ -4,19 +4,19 @@
 
 #include <gtest/gtest.h>
 
-namespace muster::coordination {
+namespace muster::store {
 namespace {
 
-TEST(ReceiptsTest, WhatIsKeptDoesNotDependOnTheOrderOfArrival) {
-  const Record::Receipt early = {.ticket = {4, 1}};
-  const Record::Receipt late = {.ticket = {5, 5}};
+TEST(DedupTableTest, WhatIsKeptDoesNotDependOnTheOrderOfArrival) {
+  const Record::Receipt early = {.request_id = {4, 1}};
+  const Record::Receipt late = {.request_id = {5, 5}};
   for (const auto& order : {std::array{early, late}, std::array{late, early}}) {
-    Receipts receipts;
+    DedupTable receipts;
     for (const Record::Receipt& receipt : order) receipts.Add(receipt);
-    EXPECT_FALSE(receipts.Find(early.caller, early.ticket, Set{}));
-    EXPECT_TRUE(receipts.Find(late.caller, late.ticket, Set{}));
+    EXPECT_FALSE(receipts.Find(early.caller, early.request_id, Set{}));
+    EXPECT_TRUE(receipts.Find(late.caller, late.request_id, Set{}));
   }
 }
 
 }  // namespace
-}  // namespace muster::coordination
+}  // namespace muster::store

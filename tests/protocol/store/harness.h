@@ -12,7 +12,7 @@
 
 #include "protocol/store/store_machine.h"
 
-namespace muster::coordination {
+namespace muster::store {
 
 inline Value Text(std::string text) { return std::make_shared<const std::string>(std::move(text)); }
 
@@ -21,11 +21,10 @@ class Harness {
  public:
   static constexpr absl::Duration kHeartbeatTimeout = absl::Seconds(100);
 
-  explicit Harness(const Options& options)
-      : machine_(CoordinationMachine::Create(options).value()) {}
+  explicit Harness(const Options& options) : machine_(StoreMachine::Create(options).value()) {}
 
-  // The process that node `id` has after `restarts`.
-  static Caller Node(int id, int restarts = 0) {
+  // The process that rank `id` has after `restarts`.
+  static Caller Rank(int id, int restarts = 0) {
     return {id, Incarnation{static_cast<std::uint64_t>(1 + id + 1000 * restarts)}};
   }
 
@@ -38,15 +37,15 @@ class Harness {
   CallId Connect(const Caller& caller) { return Call(caller, Register{0, kHeartbeatTimeout}); }
 
   void ConnectAll() {
-    const int nodes = machine_.summary().nodes;
-    for (int id = 0; id < nodes; ++id) Connect(Node(id));
+    const int ranks = machine_.summary().ranks;
+    for (int id = 0; id < ranks; ++id) Connect(Rank(id));
   }
 
   void Lose(const Caller& caller, absl::Duration grace = absl::ZeroDuration()) {
     Keep(machine_.Lost(now_, caller, grace));
   }
 
-  void NotePhase(int node, Phase phase) { Keep(machine_.NotePhase(now_, node, 1, phase)); }
+  void NotePhase(int rank, Phase phase) { Keep(machine_.NotePhase(now_, rank, 1, phase)); }
 
   void Wait(absl::Duration duration) {
     const absl::Time end = now_ + duration;
@@ -67,7 +66,7 @@ class Harness {
     return (*this)[Call(caller, std::move(request))];
   }
 
-  CoordinationMachine& machine() { return machine_; }
+  StoreMachine& machine() { return machine_; }
   const std::vector<std::string>& trouble() const { return trouble_; }
 
  private:
@@ -78,11 +77,11 @@ class Harness {
     trouble_.insert(trouble_.end(), outbox.trouble.begin(), outbox.trouble.end());
   }
 
-  CoordinationMachine machine_;
+  StoreMachine machine_;
   absl::Time now_ = absl::UnixEpoch();
   std::uint64_t last_call_ = 0;
   std::map<CallId, Reply> replies_;
   std::vector<std::string> trouble_;
 };
 
-}  // namespace muster::coordination
+}  // namespace muster::store

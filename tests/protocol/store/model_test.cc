@@ -8,7 +8,7 @@
 
 #include "protocol/store/harness.h"
 
-namespace muster::coordination {
+namespace muster::store {
 namespace {
 
 constexpr unsigned kSeeds = 300;
@@ -144,12 +144,12 @@ TEST(ModelTest, TheStoreIsAMapWhoseReadersWakeWhenTheirKeysAreAllThere) {
   }
 }
 
-// Nodes call two overlapping barriers, give up, and are restarted. A round must end exactly when
-// every one of its nodes has a call waiting in it.
-TEST(ModelTest, ABarrierReleasesAllItsNodesTogetherAndNobodyEarlier) {
+// Ranks call two overlapping barriers, give up, and are restarted. A round must end exactly when
+// every one of its ranks has a call waiting in it.
+TEST(ModelTest, ABarrierReleasesAllItsRanksTogetherAndNobodyEarlier) {
   struct Model {
     std::string id;
-    std::vector<int> nodes;
+    std::vector<int> ranks;
     std::int64_t round = 0;
     std::map<int, CallId> waiting;
   };
@@ -157,30 +157,30 @@ TEST(ModelTest, ABarrierReleasesAllItsNodesTogetherAndNobodyEarlier) {
   for (unsigned seed = 0; seed < kSeeds && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    Harness job({.nodes = 4, .recoverable = true});
+    Harness job({.ranks = 4, .recoverable = true});
     job.ConnectAll();
     std::vector<int> restarts(4);
     std::vector<Model> barriers = {{"all", {0, 1, 2, 3}}, {"pair", {3, 1}}};
     for (int step = 0; step < 200; ++step) {
       Model& barrier = barriers[random() % 2];
-      const int node = barrier.nodes[random() % barrier.nodes.size()];
+      const int rank = barrier.ranks[random() % barrier.ranks.size()];
       if (random() % 20 == 0) {
-        job.Connect(Harness::Node(node, ++restarts[node]));
-        for (Model& each : barriers) each.waiting.erase(node);
-      } else if (!barrier.waiting.contains(node)) {
-        barrier.waiting[node] =
-            job.Call(Harness::Node(node, restarts[node]),
-                     Barrier{barrier.id, barrier.round, absl::Hours(1), barrier.nodes, true});
+        job.Connect(Harness::Rank(rank, ++restarts[rank]));
+        for (Model& each : barriers) each.waiting.erase(rank);
+      } else if (!barrier.waiting.contains(rank)) {
+        barrier.waiting[rank] =
+            job.Call(Harness::Rank(rank, restarts[rank]),
+                     Barrier{barrier.id, barrier.round, absl::Hours(1), barrier.ranks, true});
       } else if (random() % 4 == 0) {
-        EXPECT_TRUE(job.machine().Abandon(barrier.waiting.extract(node).mapped()));
+        EXPECT_TRUE(job.machine().Abandon(barrier.waiting.extract(rank).mapped()));
       }
 
-      const bool complete = barrier.waiting.size() == barrier.nodes.size();
+      const bool complete = barrier.waiting.size() == barrier.ranks.size();
       for (const auto& [id, call] : barrier.waiting) {
         ASSERT_EQ(job.waiting(call), !complete);
         EXPECT_TRUE(!complete || (job[call].status.ok() && job[call].number == barrier.round));
       }
-      if (complete) barrier = {barrier.id, barrier.nodes, barrier.round + 1};
+      if (complete) barrier = {barrier.id, barrier.ranks, barrier.round + 1};
       rounds += complete ? 1 : 0;
       ASSERT_EQ(job.machine().summary().pending_calls,
                 barriers[0].waiting.size() + barriers[1].waiting.size());
@@ -190,4 +190,4 @@ TEST(ModelTest, ABarrierReleasesAllItsNodesTogetherAndNobodyEarlier) {
 }
 
 }  // namespace
-}  // namespace muster::coordination
+}  // namespace muster::store

@@ -36,7 +36,7 @@ TEST(ClientTest, ABadOptionIsNamed) {
            {"rpc_timeout", [](Options& options) { options.rpc_timeout = {}; }},
            {"init_timeout", [](Options& options) { options.init_timeout = -kShort; }},
            {"max_missed", [](Options& options) { options.max_missed_heartbeats = 0; }}}) {
-    Options options = PatientOptions("127.0.0.1:1", 0);
+    Options options = LongTimeoutOptions("127.0.0.1:1", 0);
     spoil(options);
     EXPECT_THAT(CoordinationClient::Create(options),
                 StatusIs(StatusCode::kInvalidArgument, HasSubstr(name)));
@@ -44,7 +44,7 @@ TEST(ClientTest, ABadOptionIsNamed) {
 }
 
 TEST(ClientTest, ConnectAndShutdownEachWaitForAll) {
-  const Cluster cluster({.nodes = 2});
+  const Cluster cluster({.ranks = 2});
   CoordinationClient first = cluster.MakeClient(0);
   CoordinationClient second = cluster.MakeClient(1);
   EXPECT_THAT(first.store().Set("a", "b"),
@@ -65,7 +65,7 @@ TEST(ClientTest, ConnectAndShutdownEachWaitForAll) {
 }
 
 TEST(ClientTest, AnInitTimeoutOfZeroMakesOneAttempt) {
-  Options options = PatientOptions(ClosedAddress(), 0);
+  Options options = LongTimeoutOptions(ClosedAddress(), 0);
   options.init_timeout = absl::ZeroDuration();
   EXPECT_THAT(
       CoordinationClient::Create(options)->Connect(),
@@ -74,7 +74,7 @@ TEST(ClientTest, AnInitTimeoutOfZeroMakesOneAttempt) {
 
 TEST(ClientTest, ATimeoutListsWhoIsMissingHoweverManyBarriersAreOpen) {
   constexpr int kOpen = 20;
-  Cluster cluster({.nodes = 3});
+  Cluster cluster({.ranks = 3});
   cluster.ConnectAll();
   std::vector<std::future<absl::Status>> waits;
   for (int i = 0; i < kOpen; ++i) {
@@ -87,7 +87,7 @@ TEST(ClientTest, ATimeoutListsWhoIsMissingHoweverManyBarriersAreOpen) {
 }
 
 TEST(ClientTest, ATimeoutListsWhoIsMissing) {
-  Cluster cluster({.nodes = 3});
+  Cluster cluster({.ranks = 3});
   const auto hasty = [](Options& options) { options.init_timeout = absl::Seconds(1); };
   EXPECT_THAT(cluster.MakeClient(1, hasty).Connect(),
               StatusIs(StatusCode::kDeadlineExceeded, HasSubstr("ranks 0, 2")));
@@ -100,13 +100,13 @@ TEST(ClientTest, ATimeoutListsWhoIsMissing) {
       StatusIs(StatusCode::kDeadlineExceeded, AllOf(HasSubstr("ranks 1, 2"), HasSubstr("loaded"))));
   EXPECT_THAT(cluster[0].LiveNodes(kShort),
               StatusIs(StatusCode::kDeadlineExceeded, HasSubstr("ranks 1, 2")));
-  EXPECT_EQ(cluster.summary().pending_calls, 3);  // Each node's poll for errors.
+  EXPECT_EQ(cluster.summary().pending_calls, 3);  // Each rank's poll for errors.
   EXPECT_THAT(cluster[2].Shutdown(),
               StatusIs(StatusCode::kDeadlineExceeded, HasSubstr("ranks 0, 1")));
 }
 
 TEST(ClientTest, TheWrongTokenOrCountIsRefusedAtOnce) {
-  const Cluster cluster({.nodes = 2}, "secret");
+  const Cluster cluster({.ranks = 2}, "secret");
   EXPECT_THAT(cluster.MakeClient(0, [](Options& options) { options.token = "guess"; }).Connect(),
               StatusIs(StatusCode::kUnauthenticated, HasSubstr("MUSTER_TOKEN")));
   EXPECT_THAT(cluster.MakeClient(0, [](Options& options) { options.node_count = 3; }).Connect(),
@@ -116,7 +116,7 @@ TEST(ClientTest, TheWrongTokenOrCountIsRefusedAtOnce) {
 }
 
 TEST(ClientTest, APeersFailureEndsPendingAndLaterCalls) {
-  Cluster cluster({.nodes = 2});
+  Cluster cluster({.ranks = 2});
   cluster.ConnectAll();
   auto get = Async([&] { return cluster[0].store().Get("never", kLong); });
   cluster.Destroy(1);
@@ -129,7 +129,7 @@ TEST(ClientTest, APeersFailureEndsPendingAndLaterCalls) {
 
 TEST(ClientTest, WithACallbackTheStoreOutlivesAPeer) {
   std::promise<absl::Status> failure;
-  Cluster cluster({.nodes = 2});
+  Cluster cluster({.ranks = 2});
   cluster.ConnectAll([&](Options& options) {
     if (options.node_id == 1) return;
     options.on_failure = [&](const absl::Status& error) { failure.set_value(error); };
@@ -141,7 +141,7 @@ TEST(ClientTest, WithACallbackTheStoreOutlivesAPeer) {
 }
 
 TEST(ClientTest, WithoutPollingAPeersFailureShowsOnlyWhereItIsNeeded) {
-  Cluster cluster({.nodes = 2});
+  Cluster cluster({.ranks = 2});
   cluster.ConnectAll([](Options& options) { options.poll_for_errors = false; });
   cluster.Destroy(1);
 
@@ -151,7 +151,7 @@ TEST(ClientTest, WithoutPollingAPeersFailureShowsOnlyWhereItIsNeeded) {
 }
 
 TEST(ClientTest, ASilentServiceIsNoticedAfterTheMissedBeats) {
-  Cluster cluster({.nodes = 1});
+  Cluster cluster({.ranks = 1});
   Forwarder forwarder(cluster.address().port);
   cluster.ConnectAll([&](Options& options) {
     options.address = forwarder.address();
@@ -163,16 +163,16 @@ TEST(ClientTest, ASilentServiceIsNoticedAfterTheMissedBeats) {
               StatusIs(StatusCode::kUnavailable, HasSubstr("silent for 1s")));
 }
 
-TEST(ClientTest, APausedNodeHasItsWholeHeartbeatTimeout) {
-  CoordinatorHost::Options options;
-  options.hub.coordination.nodes = 1;
-  options.hub.heartbeat_timeout = absl::Seconds(4);
-  options.hub.xla_heartbeat_timeout = options.coordinator.quorum.heartbeat_timeout =
+TEST(ClientTest, APausedClientHasItsWholeHeartbeatTimeout) {
+  CoordinatorServer::Options options;
+  options.store_service.store.ranks = 1;
+  options.store_service.heartbeat_timeout = absl::Seconds(4);
+  options.store_service.xla_heartbeat_timeout = options.quorum_service.quorum.heartbeat_timeout =
       absl::Milliseconds(500);
-  ASSERT_OK_AND_ASSIGN(const auto host, CoordinatorHost::Start(options));
+  ASSERT_OK_AND_ASSIGN(const auto host, CoordinatorServer::Start(options));
   Forwarder forwarder(host->address().port);
-  CoordinationClient::Options client_options = PatientOptions(forwarder.address(), 0);
-  client_options.heartbeat_timeout = options.hub.heartbeat_timeout;
+  CoordinationClient::Options client_options = LongTimeoutOptions(forwarder.address(), 0);
+  client_options.heartbeat_timeout = options.store_service.heartbeat_timeout;
   client_options.heartbeat_interval = absl::Seconds(1);
   client_options.max_missed_heartbeats = 1000;
   ASSERT_OK_AND_ASSIGN(CoordinationClient client, CoordinationClient::Create(client_options));
@@ -180,13 +180,13 @@ TEST(ClientTest, APausedNodeHasItsWholeHeartbeatTimeout) {
 
   forwarder.Freeze();
 
-  ASSERT_TRUE(Eventually([&] { return !host->hub().summary().failure.ok(); }));
-  EXPECT_THAT(host->hub().summary().failure,
+  ASSERT_TRUE(Eventually([&] { return !host->store_service().summary().failure.ok(); }));
+  EXPECT_THAT(host->store_service().summary().failure,
               StatusIs(StatusCode::kUnavailable, HasSubstr("no heartbeat for 4")));
 }
 
 TEST(ClientTest, ACallThatGetsNoAnswerEndsAtTheRpcTimeout) {
-  Cluster cluster({.nodes = 1});
+  Cluster cluster({.ranks = 1});
   Forwarder forwarder(cluster.address().port);
   cluster.ConnectAll([&](Options& options) {
     options.address = forwarder.address();
@@ -199,7 +199,7 @@ TEST(ClientTest, ACallThatGetsNoAnswerEndsAtTheRpcTimeout) {
 }
 
 TEST(ClientTest, AServiceThatShutsDownEndsTheCalls) {
-  Cluster cluster({.nodes = 1});
+  Cluster cluster({.ranks = 1});
   cluster.ConnectAll();
   auto get = Async([&] { return cluster[0].store().Get("never", kLong); });
   cluster.StopService();
@@ -207,7 +207,7 @@ TEST(ClientTest, AServiceThatShutsDownEndsTheCalls) {
 }
 
 TEST(ClientTest, DestructionShutsDownIfAsked) {
-  Cluster cluster({.nodes = 2});
+  Cluster cluster({.ranks = 2});
   cluster.ConnectAll([](Options& options) { options.shutdown_on_destruction = true; });
   auto destruction = Async([&] { cluster.Destroy(1); });
   ASSERT_TRUE(cluster.Says("waiting for rank 0 to shut down"));
@@ -215,7 +215,7 @@ TEST(ClientTest, DestructionShutsDownIfAsked) {
 }
 
 TEST(ClientTest, CompressedValuesArriveWhole) {
-  Cluster cluster({.nodes = 2});
+  Cluster cluster({.ranks = 2});
   cluster.ConnectAll([](Options& options) { options.compression = options.node_id == 0; });
   const std::string value(3 << 20, 'x');
   ASSERT_OK(cluster[0].store().Set("large", value));
@@ -223,7 +223,7 @@ TEST(ClientTest, CompressedValuesArriveWhole) {
 }
 
 TEST(ClientTest, SurvivorsAgreeOnWhoIsLiveAndASuccessorFencesItsPredecessor) {
-  Cluster cluster({.nodes = 3, .recoverable = true});
+  Cluster cluster({.ranks = 3, .recoverable = true});
   cluster.ConnectAll();
   auto first = Async([&] { return cluster[0].LiveNodes(kLong).value(); });
   auto second = Async([&] { return cluster[2].LiveNodes(kLong).value(); });
@@ -242,7 +242,7 @@ TEST(ClientTest, SurvivorsAgreeOnWhoIsLiveAndASuccessorFencesItsPredecessor) {
 TEST(ServiceTest, ServesOnAPortThatItDoesNotShare) {
   ASSERT_OK_AND_ASSIGN(CoordinationService service, CoordinationService::Start({}));
   ASSERT_OK_AND_ASSIGN(auto client,
-                       CoordinationClient::Create(PatientOptions(service.address(), 0)));
+                       CoordinationClient::Create(LongTimeoutOptions(service.address(), 0)));
   ASSERT_OK(client.Connect());
   EXPECT_THAT(
       std::string(
@@ -258,7 +258,7 @@ TEST(ServiceTest, ItsRegistrationTimeoutTellsEveryWaiterWhoIsMissing) {
   ASSERT_OK_AND_ASSIGN(
       const CoordinationService service,
       CoordinationService::Start({.node_count = 2, .registration_timeout = kShort}));
-  EXPECT_THAT(CoordinationClient::Create(PatientOptions(service.address(), 0))->Connect(),
+  EXPECT_THAT(CoordinationClient::Create(LongTimeoutOptions(service.address(), 0))->Connect(),
               StatusIs(StatusCode::kDeadlineExceeded, HasSubstr("rank 1 did not connect")));
 }
 

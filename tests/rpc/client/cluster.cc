@@ -8,9 +8,9 @@
 
 namespace muster::test {
 
-CoordinationClient::Options PatientOptions(const std::string& address, int node) {
+CoordinationClient::Options LongTimeoutOptions(const std::string& address, int rank) {
   return {.address = address,
-          .node_id = node,
+          .node_id = rank,
           .rpc_timeout = kLong,
           .init_timeout = kLong,
           .shutdown_timeout = kLong,
@@ -24,16 +24,17 @@ std::string ClosedAddress() {
   return LocalAddress(listener.get())->host_port().ToString();
 }
 
-Cluster::Cluster(const coordination::Options& options, const std::string& token)
-    : nodes_(options.nodes),
+Cluster::Cluster(const store::Options& options, const std::string& token)
+    : ranks_(options.ranks),
       token_(token),
-      host_(CoordinatorHost::Start({.hub = {.coordination = options, .heartbeat_timeout = kLong},
+      host_(
+          CoordinatorServer::Start({.store_service = {.store = options, .heartbeat_timeout = kLong},
                                     .server = {.token = token}})
-                .value()),
+              .value()),
       address_(host_->address()) {}
 
-CoordinationClient Cluster::MakeClient(int node, const Adjust& adjust) const {
-  CoordinationClient::Options options = PatientOptions(address_.ToString(), node);
+CoordinationClient Cluster::MakeClient(int rank, const Adjust& adjust) const {
+  CoordinationClient::Options options = LongTimeoutOptions(address_.ToString(), rank);
   options.token = token_;
   if (adjust) adjust(options);
   return CoordinationClient::Create(std::move(options)).value();
@@ -41,8 +42,8 @@ CoordinationClient Cluster::MakeClient(int node, const Adjust& adjust) const {
 
 void Cluster::ConnectAll(const Adjust& adjust) {
   std::vector<std::future<absl::Status>> connects;
-  for (int node = 0; node < nodes_; ++node) {
-    clients_.push_back(std::make_unique<CoordinationClient>(MakeClient(node, adjust)));
+  for (int rank = 0; rank < ranks_; ++rank) {
+    clients_.push_back(std::make_unique<CoordinationClient>(MakeClient(rank, adjust)));
     connects.push_back(Async([client = clients_.back().get()] { return client->Connect(); }));
   }
   for (auto& connect : connects) EXPECT_OK(connect.get());

@@ -24,7 +24,7 @@ auto Async(Function function) {
 }
 
 // Options with no timeout that a test can reach. The client does not shut down when destroyed.
-CoordinationClient::Options PatientOptions(const std::string& address, int node);
+CoordinationClient::Options LongTimeoutOptions(const std::string& address, int rank);
 
 // An address of loopback on which nothing listens.
 std::string ClosedAddress();
@@ -34,23 +34,23 @@ class Cluster {
  public:
   using Adjust = std::function<void(CoordinationClient::Options&)>;
 
-  explicit Cluster(const coordination::Options& options, const std::string& token = "");
+  explicit Cluster(const store::Options& options, const std::string& token = "");
 
-  CoordinationClient MakeClient(int node, const Adjust& adjust = {}) const;
+  CoordinationClient MakeClient(int rank, const Adjust& adjust = {}) const;
   void ConnectAll(const Adjust& adjust = {});
-  CoordinationClient& operator[](int node) { return *clients_.at(node); }
-  void Destroy(int node) { clients_.at(node).reset(); }
+  CoordinationClient& operator[](int rank) { return *clients_.at(rank); }
+  void Destroy(int rank) { clients_.at(rank).reset(); }
 
   const HostPort& address() const { return address_; }
-  coordination::Summary summary() const { return host_->hub().summary(); }
+  store::Summary summary() const { return host_->store_service().summary(); }
   // Waits until the service says that it is waiting, in these words.
   [[nodiscard]] bool Says(const std::string& wait) const;
   void StopService() { host_.reset(); }
 
  private:
-  int nodes_;
+  int ranks_;
   std::string token_;
-  std::unique_ptr<CoordinatorHost> host_;
+  std::unique_ptr<CoordinatorServer> host_;
   HostPort address_;
   std::vector<std::unique_ptr<CoordinationClient>> clients_;
 };

@@ -21,7 +21,7 @@
 namespace muster::test {
 namespace {
 
-constexpr int kNodes = 4;
+constexpr int kRanks = 4;
 using Value = std::optional<std::int64_t>;
 
 struct Operation {
@@ -35,8 +35,8 @@ struct Operation {
   int ended = 0;
 };
 
-// One list for each node, in its own order.
-using History = std::array<std::vector<Operation>, kNodes>;
+// One list for each rank, in its own order.
+using History = std::array<std::vector<Operation>, kRanks>;
 
 // The model: changes `value`, and returns the answer.
 Value Apply(const Operation& operation, Value& value) {
@@ -60,21 +60,21 @@ class OrderSearch {
  public:
   explicit OrderSearch(const History& history) : history_(history) {}
 
-  bool Succeeds(std::array<std::size_t, kNodes> done = {}, Value value = std::nullopt) {
+  bool Succeeds(std::array<std::size_t, kRanks> done = {}, Value value = std::nullopt) {
     if (!tried_.emplace(done, value).second) return false;
     int first_end = INT32_MAX;
-    for (int node = 0; node < kNodes; ++node) {
-      if (done[node] == history_[node].size()) continue;
-      first_end = std::min(first_end, history_[node][done[node]].ended);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if (done[rank] == history_[rank].size()) continue;
+      first_end = std::min(first_end, history_[rank][done[rank]].ended);
     }
     if (first_end == INT32_MAX) return true;
-    for (int node = 0; node < kNodes; ++node) {
-      if (done[node] == history_[node].size()) continue;
-      const Operation& next = history_[node][done[node]];
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if (done[rank] == history_[rank].size()) continue;
+      const Operation& next = history_[rank][done[rank]];
       Value after = value;
       if (next.began > first_end || Apply(next, after) != next.answer) continue;
       auto more = done;
-      ++more[node];
+      ++more[rank];
       if (Succeeds(more, after)) return true;
     }
     return false;
@@ -82,7 +82,7 @@ class OrderSearch {
 
  private:
   const History& history_;
-  std::set<std::pair<std::array<std::size_t, kNodes>, Value>> tried_;
+  std::set<std::pair<std::array<std::size_t, kRanks>, Value>> tried_;
 };
 
 Value Number(const std::optional<std::string>& text) {
@@ -119,22 +119,22 @@ class HistoryTest : public testing::Test {
     cluster_.ConnectAll([&](auto& options) { options.address = forwarder_.address(); });
   }
 
-  // Node 0 resets every connection at each call of `reset`.
+  // Rank 0 resets every connection at each call of `reset`.
   template <typename Body>
-  void OnEveryNode(const Body& body) {
-    std::vector<std::future<void>> nodes;
-    nodes.reserve(kNodes);
-    for (int node = 0; node < kNodes; ++node) {
-      nodes.push_back(Async([&, node] {
-        body(node, [&] {
-          if (node == 0) forwarder_.ResetAll();
+  void OnEveryRank(const Body& body) {
+    std::vector<std::future<void>> ranks;
+    ranks.reserve(kRanks);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      ranks.push_back(Async([&, rank] {
+        body(rank, [&] {
+          if (rank == 0) forwarder_.ResetAll();
         });
       }));
     }
-    for (auto& node : nodes) node.get();
+    for (auto& rank : ranks) rank.get();
   }
 
-  Cluster cluster_{{.nodes = kNodes}};
+  Cluster cluster_{{.ranks = kRanks}};
   Forwarder forwarder_{cluster_.address().port};
   std::atomic<int> clock_ = 0;
 };
@@ -153,9 +153,9 @@ TEST(OrderSearchTest, AcceptsAnOverlapButNotAStaleReadOrARepeatedAdd) {
 TEST_F(HistoryTest, EachStoreCallTakesEffectOnceBetweenItsStartAndItsEnd) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     History history;
-    OnEveryNode([&](int node, const auto& reset) {
-      std::mt19937 random((seed * kNodes) + node);
-      const Store store = cluster_[node].store().WithPrefix(std::to_string(seed));
+    OnEveryRank([&](int rank, const auto& reset) {
+      std::mt19937 random((seed * kRanks) + rank);
+      const Store store = cluster_[rank].store().WithPrefix(std::to_string(seed));
       for (int i = 0; i < 150; ++i) {
         if (i == 50) reset();
         Operation operation = {static_cast<Operation::Kind>(random() % Operation::kKinds),
@@ -164,30 +164,30 @@ TEST_F(HistoryTest, EachStoreCallTakesEffectOnceBetweenItsStartAndItsEnd) {
         operation.began = ++clock_;
         operation.answer = Perform(store, operation);
         operation.ended = ++clock_;
-        history[node].push_back(operation);
+        history[rank].push_back(operation);
       }
     });
     ASSERT_TRUE(OrderSearch(history).Succeeds()) << "seed " << seed;
   }
-  EXPECT_GT(forwarder_.connections(), kNodes);
+  EXPECT_GT(forwarder_.connections(), kRanks);
 }
 
 TEST_F(HistoryTest, NobodyLeavesARoundOfABarrierBeforeAllItsNodesHaveEnteredIt) {
   constexpr int kRounds = 200;
   // Every round has a barrier of all, and one for each half.
   std::vector<std::atomic<int>> entered(3 * kRounds);
-  OnEveryNode([&](int node, const auto& reset) {
-    const int half = node % 2;
+  OnEveryRank([&](int rank, const auto& reset) {
+    const int half = rank % 2;
     for (int round = 0; round < kRounds; ++round) {
       if (round % 40 == 20) reset();
       std::atomic<int>& pair = entered[(3 * round) + half];
       ++pair;
-      ASSERT_OK(cluster_[node].Barrier("half " + std::to_string(half), kLong, {half, half + 2}));
+      ASSERT_OK(cluster_[rank].Barrier("half " + std::to_string(half), kLong, {half, half + 2}));
       ASSERT_EQ(pair, 2);
       std::atomic<int>& all = entered[(3 * round) + 2];
       ++all;
-      ASSERT_OK(cluster_[node].Barrier("all", kLong));
-      ASSERT_EQ(all, kNodes);
+      ASSERT_OK(cluster_[rank].Barrier("all", kLong));
+      ASSERT_EQ(all, kRanks);
     }
   });
 }

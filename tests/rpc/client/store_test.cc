@@ -23,12 +23,12 @@ using testing::Pair;
 class StoreTest : public testing::Test {
  protected:
   StoreTest() { cluster_.ConnectAll(); }
-  Store store(int node = 0) { return cluster_[node].store(); }
+  Store store(int rank = 0) { return cluster_[rank].store(); }
 
-  Cluster cluster_{{.nodes = 2}};
+  Cluster cluster_{{.ranks = 2}};
 };
 
-TEST_F(StoreTest, CarriesAnyBytesBetweenNodes) {
+TEST_F(StoreTest, CarriesAnyBytesBetweenRanks) {
   const std::string bytes("\0\xff\n", 3);
   ASSERT_OK(store().SetMany({{bytes, bytes}, {"empty", ""}}));
 
@@ -97,8 +97,8 @@ TEST_F(StoreTest, CompareAndSetTellsEmptyFromMissing) {
 }
 
 TEST_F(StoreTest, TakesTheLargestKeyAndValueAndNoMore) {
-  const std::string key(coordination::kMaxKeyBytes, 'k');
-  std::string value(coordination::kMaxValueBytes, 'v');
+  const std::string key(store::kMaxKeyBytes, 'k');
+  std::string value(store::kMaxValueBytes, 'v');
   value.back() = 'w';
   ASSERT_OK(store().Set(key, value));
   EXPECT_TRUE(store(1).Get(key, kLong).value() == value);
@@ -117,7 +117,7 @@ TEST_F(StoreTest, TakesTheLargestKeyAndValueAndNoMore) {
 }
 
 TEST(FullStoreTest, RefusesUntilSomethingIsDeleted) {
-  Cluster cluster({.nodes = 1, .max_store_bytes = 1 << 20});
+  Cluster cluster({.ranks = 1, .max_store_bytes = 1 << 20});
   cluster.ConnectAll();
   const Store store = cluster[0].store();
   const std::string value(600'000, 'v');
@@ -129,19 +129,19 @@ TEST(FullStoreTest, RefusesUntilSomethingIsDeleted) {
 }
 
 TEST(StoreSizesTest, KeepsValuesWholeAroundEveryChangeOfEncoding) {
-  Cluster cluster({.nodes = 2});
+  Cluster cluster({.ranks = 2});
   cluster.ConnectAll([](auto& options) { options.compression = options.node_id == 1; });
   std::mt19937 random(1);
   for (const int size : {1023, 4096, 4097, (1 << 20) - 20, 1 << 20, (3 << 20) + 1}) {
     std::string value(size, '\0');
     for (char& byte : value) byte = static_cast<char>(random() % 7);
-    for (const int node : {0, 1}) {
-      ASSERT_OK(cluster[node].store().SetMany({{"a", "x"}, {"b", value}, {"c", ""}, {"d", "y"}}));
+    for (const int rank : {0, 1}) {
+      ASSERT_OK(cluster[rank].store().SetMany({{"a", "x"}, {"b", value}, {"c", ""}, {"d", "y"}}));
       const std::vector<std::string> expected = {"x", value, "", "y"};
-      EXPECT_TRUE(cluster[1 - node].store().GetMany({"a", "b", "c", "d"}, kLong).value() ==
+      EXPECT_TRUE(cluster[1 - rank].store().GetMany({"a", "b", "c", "d"}, kLong).value() ==
                   expected)
           << size;
-      ASSERT_OK(cluster[node].store().Delete("b"));
+      ASSERT_OK(cluster[rank].store().Delete("b"));
     }
   }
 }

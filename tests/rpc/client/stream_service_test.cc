@@ -18,9 +18,10 @@ namespace {
 constexpr int kLastWords = 50;
 
 // Answers the first message with many, and closes.
-class Talker final : public StreamHandler {
+class BurstHandler final : public StreamHandler {
  public:
-  Talker(ServerStream& stream, std::promise<void>& closed) : stream_(stream), closed_(closed) {}
+  BurstHandler(ServerStream& stream, std::promise<void>& closed)
+      : stream_(stream), closed_(closed) {}
 
   bool OnMessage(const std::string& /*message*/) override {
     for (int i = 0; i < kLastWords; ++i) stream_.Send(absl::Cord("word"));
@@ -41,7 +42,7 @@ TEST(StreamServiceTest, AServerThatStopsDeliversWhatAClosedStreamStillHolds) {
   ASSERT_OK_AND_ASSIGN(const SocketAddress address, LocalAddress(listener.get()));
   const auto make_services = [&](grpc::ServerBuilder& builder) {
     const auto open = [&](ServerStream& stream) {
-      return std::make_unique<Talker>(stream, closed);
+      return std::make_unique<BurstHandler>(stream, closed);
     };
     Port::Services services;
     services.adapters.push_back(MakeStreamService(builder, "", std::nullopt,

@@ -19,7 +19,7 @@ constexpr Version kVersion = {QuorumId{3}, 40, 0xABCDEF, true};
 constexpr QuorumHeader kHeader = {QuorumId{4}, 0x123456, kVersion, 100};
 
 std::vector<MemberMessage> MemberMessages() {
-  return {Greeting{ReplicaId{1}, Incarnation{2}, LaunchId{3}, 4, 5, kHeader},
+  return {RegisterRequest{ReplicaId{1}, Incarnation{2}, LaunchId{3}, 4, 5, kHeader},
           Heartbeat{absl::FromUnixMicros(99), kVersion, true, 7},
           Join{6, kVersion, kVersion, "host:1", 100, true, QuorumId{4},
                Fault{Fault::Kind::kLinkTimeout, ReplicaId{0}, "\xff not UTF-8"}},
@@ -30,9 +30,9 @@ Announcement AnnouncementOf(std::vector<Quorum::Member> members) {
   return {6, std::make_shared<Quorum>(Quorum{kHeader, std::move(members), true})};
 }
 
-Announcement ReferralTo(int position, int members) {
+Announcement RelayParentOf(int position, int members) {
   return {6, std::make_shared<Quorum>(Quorum{.header = kHeader, .active = 2, .relayed = true}),
-          Referral{members, position, true, ReplicaId{3}, "a:1"}};
+          RelayParent{members, position, true, ReplicaId{3}, "a:1"}};
 }
 
 template <typename Message>
@@ -47,10 +47,11 @@ void ExpectRoundTrip(const Message& message) {
 TEST(CodecTest, EveryMessageSurvivesTheWire) {
   for (const MemberMessage& message : MemberMessages()) ExpectRoundTrip(message);
   for (const CoordinatorMessage& message : std::vector<CoordinatorMessage>{
-           Welcome{1, absl::Seconds(5), absl::InfiniteDuration()},
-           Welcome{1, absl::Seconds(5), absl::Seconds(30)}, HeartbeatAck{absl::FromUnixMicros(99)},
+           RegisterResponse{1, absl::Seconds(5), absl::InfiniteDuration()},
+           RegisterResponse{1, absl::Seconds(5), absl::Seconds(30)},
+           HeartbeatAck{absl::FromUnixMicros(99)},
            AnnouncementOf({{ReplicaId{0}, "a:1", false}, {ReplicaId{5}, "b:2", true}}),
-           ReferralTo(9, 100), ChangeWanted{QuorumId{4}}, Abort{QuorumId{4}, "why"},
+           RelayParentOf(9, 100), ChangeWanted{QuorumId{4}}, Abort{QuorumId{4}, "why"},
            WaitNotice{"whom"}, Finish{kVersion}, Released{true},
            Refusal{absl::AbortedError("no")}}) {
     ExpectRoundTrip(message);
@@ -68,16 +69,16 @@ TEST(CodecTest, AFieldOutOfRangeIsNamed) {
   const auto refused = [](const char* field) {
     return StatusIs(absl::StatusCode::kInvalidArgument, HasSubstr(field));
   };
-  EXPECT_THAT(Decode(Encode(Greeting{ReplicaId{-1}, Incarnation{1}})), refused("rank"));
-  EXPECT_THAT(Decode(Encode(Greeting{ReplicaId{0}, Incarnation{1}, {}, kMaxRanks + 1})),
+  EXPECT_THAT(Decode(Encode(RegisterRequest{ReplicaId{-1}, Incarnation{1}})), refused("rank"));
+  EXPECT_THAT(Decode(Encode(RegisterRequest{ReplicaId{0}, Incarnation{1}, {}, kMaxRanks + 1})),
               refused("world size"));
   EXPECT_THAT(Decode(Encode(Join{.version = Version{.step = -1}})), refused("step"));
   EXPECT_THAT(Decode(Encode(Join{.address = std::string(1000, 'x')})), refused("address"));
   EXPECT_THAT(Decode(Encode(AnnouncementOf({{ReplicaId{1}}, {ReplicaId{1}}}))), refused("order"));
   EXPECT_THAT(Decode(Encode(AnnouncementOf({{ReplicaId{1}, "a:1", true}}))), refused("sources"));
-  EXPECT_THAT(Decode(Encode(ReferralTo(100, 100))), refused("position"));
-  EXPECT_THAT(Decode(Encode(ReferralTo(1, kMaxRanks + 1))), refused("number of members"));
-  EXPECT_THAT(Decode(Encode(Welcome{1})), refused("heartbeat timeout"));
+  EXPECT_THAT(Decode(Encode(RelayParentOf(100, 100))), refused("position"));
+  EXPECT_THAT(Decode(Encode(RelayParentOf(1, kMaxRanks + 1))), refused("number of members"));
+  EXPECT_THAT(Decode(Encode(RegisterResponse{1})), refused("heartbeat timeout"));
 }
 
 TEST(CodecTest, TheMachineOutlivesWhateverDecodes) {

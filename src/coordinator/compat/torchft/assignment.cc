@@ -28,16 +28,16 @@ absl::StatusOr<QuorumResult> Assign(const Quorum& quorum, const std::string& rep
       .commit_failures =
           std::ranges::max(members, {}, &QuorumMember::commit_failures)->commit_failures,
       .max_step = std::ranges::max(members, {}, &QuorumMember::step)->step};
-  std::vector<const QuorumMember*> leaders;
+  std::vector<const QuorumMember*> up_to_date;
   for (const QuorumMember* member : members) {
     result.replica_ids.push_back(member->replica_id);
     if (member->step != result.max_step) continue;
-    if (member == *own) result.max_replica_rank = std::ssize(leaders);
-    leaders.push_back(member);
+    if (member == *own) result.max_replica_rank = std::ssize(up_to_date);
+    up_to_date.push_back(member);
   }
-  result.max_world_size = std::ssize(leaders);
+  result.max_world_size = std::ssize(up_to_date);
   // Each rank of a replica leans on another leader, to spread the load.
-  const QuorumMember* primary = leaders[group_rank % std::ssize(leaders)];
+  const QuorumMember* primary = up_to_date[group_rank % std::ssize(up_to_date)];
   result.store_address = primary->store_address;
 
   std::vector<bool> heals;

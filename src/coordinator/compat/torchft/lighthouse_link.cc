@@ -30,7 +30,7 @@ LighthouseLink::LighthouseLink(std::shared_ptr<UnaryClient> lighthouse, Options 
     : lighthouse_(std::move(lighthouse)),
       options_(std::move(options)),
       name_("the Lighthouse at " + Printable(lighthouse_->address().ToString())),
-      heart_([this] { Beat(); }),
+      heartbeat_thread_([this] { Beat(); }),
       asker_([this] { Serve(); }) {}
 
 LighthouseLink::~LighthouseLink() {
@@ -39,7 +39,7 @@ LighthouseLink::~LighthouseLink() {
     stopping_ = true;
   }
   changed_.notify_all();
-  heart_.join();
+  heartbeat_thread_.join();
   asker_.join();
   lighthouse_->Disconnect();
 }
@@ -85,12 +85,12 @@ void LighthouseLink::Serve() {
     if (stopping_) return;
     const Question question = *std::exchange(next_, std::nullopt);
     lock.unlock();
-    absl::StatusOr<Quorum> answer = Insist(question);
+    absl::StatusOr<Quorum> answer = AskWithRetries(question);
     if (IsWanted(question)) options_.on_answer(question.number, std::move(answer));
   }
 }
 
-absl::StatusOr<Quorum> LighthouseLink::Insist(const Question& question) {
+absl::StatusOr<Quorum> LighthouseLink::AskWithRetries(const Question& question) {
   std::int64_t failures = 0;
   absl::Time last_contact = MonotonicNow();
   while (true) {

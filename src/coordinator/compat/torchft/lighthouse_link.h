@@ -46,7 +46,7 @@ class LighthouseLink {
  private:
   void Beat();
   void Serve();
-  absl::StatusOr<Quorum> Insist(const Question& question);
+  absl::StatusOr<Quorum> AskWithRetries(const Question& question);
   absl::StatusOr<Quorum> Attempt(const Question& question);
   bool IsWanted(const Question& question) const { return wanted_ == question.number && !stopping_; }
 
@@ -62,7 +62,7 @@ class LighthouseLink {
   std::atomic<std::uint64_t> connections_given_up_ = 0;
   std::atomic<bool> stopping_ = false;
 
-  std::thread heart_;
+  std::thread heartbeat_thread_;
   std::thread asker_;
 };
 

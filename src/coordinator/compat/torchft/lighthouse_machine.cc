@@ -90,7 +90,7 @@ std::vector<std::string> LighthouseMachine::Close(Connection connection) {
     std::erase(entry->second.connections, connection);
     if (!entry->second.connections.empty()) continue;
     dead.push_back(replica_id);
-    Bury(entry);
+    MarkDead(entry);
   }
   return dead;
 }
@@ -104,7 +104,7 @@ std::shared_ptr<const Quorum> LighthouseMachine::Decide(absl::Time now) {
   while (!by_silence_.empty()) {
     const auto entry = replicas_.find(*by_silence_.front());
     if (now - entry->second.heard < rules_.heartbeat_timeout) break;
-    Bury(entry);
+    MarkDead(entry);
   }
   if (Judge() != Verdict::kIssue) return nullptr;
 
@@ -168,7 +168,7 @@ void LighthouseMachine::Count(const Replica& replica, int sign) {
   }
 }
 
-void LighthouseMachine::Bury(Ref replica) {
+void LighthouseMachine::MarkDead(Ref replica) {
   Replica& dead = replica->second;
   Count(dead, -1);
   by_silence_.erase(*std::exchange(dead.alive, std::nullopt));
@@ -231,12 +231,12 @@ std::string LighthouseMachine::Absent() const {
       absent > kMostShown ? absl::StrCat(" and ", absent - kMostShown, " more") : "");
 }
 
-std::vector<LighthouseMachine::Sighting> LighthouseMachine::Alive() const {
-  std::vector<Sighting> sightings;
+std::vector<LighthouseMachine::LastSeen> LighthouseMachine::Alive() const {
+  std::vector<LastSeen> last_seen;
   for (const auto& [replica_id, replica] : replicas_) {
-    if (replica.alive) sightings.push_back({replica_id, now_ - replica.heard, replica.present()});
+    if (replica.alive) last_seen.push_back({replica_id, now_ - replica.heard, replica.present()});
   }
-  return sightings;
+  return last_seen;
 }
 
 }  // namespace muster::torchft

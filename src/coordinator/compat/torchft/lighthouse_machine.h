@@ -34,7 +34,7 @@ class LighthouseMachine {
   static constexpr std::size_t kMaxReplicas = std::size_t{1} << 17U;
   static constexpr std::size_t kMaxWaitingBytes = std::size_t{256} << 20U;
 
-  struct Sighting {
+  struct LastSeen {
     std::string replica_id;
     absl::Duration silence;
     bool waiting = false;
@@ -60,7 +60,7 @@ class LighthouseMachine {
   // These are as of the last Decide().
   absl::Time wake_at() const;
   std::string Reason() const;  // Why there is no quorum.
-  std::vector<Sighting> Alive() const;
+  std::vector<LastSeen> Alive() const;
   const std::shared_ptr<const Quorum>& previous() const { return previous_; }
   std::size_t known_replicas() const { return replicas_.size(); }
 
@@ -85,7 +85,7 @@ class LighthouseMachine {
   Verdict Judge() const;
   Quorum Form() const;
   void Count(const Replica& replica, int sign);
-  void Bury(Ref replica);
+  void MarkDead(Ref replica);
   void Prune(Ref replica);
   std::string Absent() const;
 

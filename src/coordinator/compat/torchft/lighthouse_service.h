@@ -23,7 +23,7 @@ class LighthouseService final : public Adapter {
   struct View {
     std::shared_ptr<const Quorum> previous;
     std::string reason;
-    std::vector<LighthouseMachine::Sighting> alive;
+    std::vector<LighthouseMachine::LastSeen> alive;
   };
 
   LighthouseService(grpc::ServerBuilder& builder, const LighthouseRules& rules,

@@ -20,11 +20,11 @@
 namespace muster::xla {
 namespace {
 
-using coordination::NodeInfo;
-using coordination::NodeState;
-using coordination::Reply;
 using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
+using store::RankInfo;
+using store::RankState;
+using store::Reply;
 using wire::Current;
 using wire::Legacy;
 using Answer = absl::StatusOr<std::string>;
@@ -108,7 +108,7 @@ absl::StatusOr<Query> Read(absl::string_view body, int last_field, Message& mess
     if (!message.has_source()) return UnknownLayout();
     query.wants_recovery = message.source().recoverable();
   }
-  if constexpr (requires { message.source(); }) query.caller.node = IdOf(message.source());
+  if constexpr (requires { message.source(); }) query.caller.rank = IdOf(message.source());
   if constexpr (requires { message.incarnation(); }) {
     if (message.incarnation() == 0) return UnknownLayout();
     query.caller.incarnation = Incarnation{message.incarnation()};
@@ -129,7 +129,7 @@ absl::StatusOr<Query> DecodeReport(absl::string_view body) {
   Current::ReportError message;
   MUSTER_ASSIGN_OR_RETURN(Query query,
                           Read(body, Current::ReportError::kMessageFieldNumber, message));
-  query.request = coordination::Heartbeat{
+  query.request = store::Heartbeat{
       .error = absl::StrCat(absl::StatusCodeToString(absl::StatusCode{message.code()}), ": ",
                             Printable(message.message().substr(0, kMaxErrorBytes)))};
   return query;
@@ -138,8 +138,8 @@ absl::StatusOr<Query> DecodeReport(absl::string_view body) {
 template <typename Message>
 absl::Status ScreenInsert(absl::string_view start) {
   const absl::string_view entry = FieldOf(start, Message::kEntryFieldNumber).start;
-  return coordination::CheckValueSize(FieldOf(entry, wire::Entry::kKeyFieldNumber).start,
-                                      FieldOf(entry, wire::Entry::kValueFieldNumber).length);
+  return store::CheckValueSize(FieldOf(entry, wire::Entry::kKeyFieldNumber).start,
+                               FieldOf(entry, wire::Entry::kValueFieldNumber).length);
 }
 
 template <typename Message>
@@ -148,7 +148,7 @@ absl::StatusOr<Query> DecodeInsert(absl::string_view body) {
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, Message::kOverwriteFieldNumber, message));
   if (!message.has_entry()) return UnknownLayout();
   wire::Entry& entry = *message.mutable_entry();
-  coordination::Set set = {.overwrite = message.overwrite()};
+  store::Set set = {.overwrite = message.overwrite()};
   set.entries.push_back({std::move(*entry.mutable_key()),
                          std::make_shared<const std::string>(std::move(*entry.mutable_value()))});
   query.request = std::move(set);
@@ -159,7 +159,7 @@ template <typename Message, bool kWait>
 absl::StatusOr<Query> DecodeGet(absl::string_view body) {
   Message message;
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, Message::kKeyFieldNumber, message));
-  query.request = coordination::Get{.keys = {message.key()}, .wait = kWait};
+  query.request = store::Get{.keys = {message.key()}, .wait = kWait};
   return query;
 }
 
@@ -176,7 +176,7 @@ template <typename Message>
 absl::StatusOr<Query> DecodeIncrement(absl::string_view body) {
   Message message;
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, Message::kAmountFieldNumber, message));
-  query.request = coordination::Add{.key = message.key(), .amount = message.amount()};
+  query.request = store::Add{.key = message.key(), .amount = message.amount()};
   query.key = message.key();
   return query;
 }
@@ -185,10 +185,10 @@ template <typename Message>
 absl::StatusOr<Query> DecodeBarrier(absl::string_view body) {
   Message message;
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, Message::kCounterFieldNumber, message));
-  query.request = coordination::Barrier{.id = message.id(),
-                                        .counter = message.counter(),
-                                        .timeout = absl::Milliseconds(message.timeout_ms()),
-                                        .nodes = IdsOf(message.tasks())};
+  query.request = store::Barrier{.id = message.id(),
+                                 .counter = message.counter(),
+                                 .timeout = absl::Milliseconds(message.timeout_ms()),
+                                 .ranks = IdsOf(message.tasks())};
   return query;
 }
 
@@ -197,7 +197,7 @@ absl::StatusOr<Query> DecodeCancelBarrier(absl::string_view body) {
   constexpr int kLast = std::max<int>(Message::kCounterFieldNumber, Message::kSourceFieldNumber);
   Message message;
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, kLast, message));
-  query.request = coordination::CancelBarrier{.id = message.id(), .counter = message.counter()};
+  query.request = store::CancelBarrier{.id = message.id(), .counter = message.counter()};
   return query;
 }
 
@@ -205,7 +205,7 @@ template <typename Message>
 absl::StatusOr<Query> DecodeAlive(absl::string_view body) {
   Message message;
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, Message::kTasksFieldNumber, message));
-  query.request = coordination::LiveNodes{IdsOf(message.tasks())};
+  query.request = store::LiveRanks{IdsOf(message.tasks())};
   return query;
 }
 
@@ -213,7 +213,7 @@ template <typename Message>
 absl::StatusOr<Query> DecodeWatch(absl::string_view body) {
   Message message;
   MUSTER_ASSIGN_OR_RETURN(Query query, Read(body, Message::kVersionFieldNumber, message));
-  query.request = coordination::Watch{message.version()};
+  query.request = store::Watch{message.version()};
   return query;
 }
 
@@ -235,7 +235,7 @@ std::string EntryResponse(const std::string& key, const std::string& value) {
 }
 
 Answer EncodeValue(const Query& /*query*/, const Reply& reply, std::uint64_t /*service*/) {
-  const coordination::Entry& entry = reply.entries.front();
+  const store::Entry& entry = reply.entries.front();
   if (!entry.value) return absl::NotFoundError(absl::StrCat("no key ", Quoted(entry.key)));
   return EntryResponse(entry.key, *entry.value);
 }
@@ -246,7 +246,7 @@ Answer EncodeSum(const Query& query, const Reply& reply, std::uint64_t /*service
 
 Answer EncodeList(const Query& /*query*/, const Reply& reply, std::uint64_t /*service*/) {
   wire::ListResponse response;
-  for (const coordination::Entry& entry : reply.entries) {
+  for (const store::Entry& entry : reply.entries) {
     wire::Entry& added = *response.add_entries();
     added.set_key(entry.key);
     added.set_value(*entry.value);
@@ -263,20 +263,20 @@ Answer EncodeCounter(const Query& /*query*/, const Reply& reply, std::uint64_t /
 template <typename Dialect>
 Answer EncodeAlive(const Query& /*query*/, const Reply& reply, std::uint64_t /*service*/) {
   typename Dialect::AliveResponse response;
-  for (const NodeInfo& node : *reply.nodes) {
+  for (const RankInfo& rank : *reply.ranks) {
     if constexpr (std::is_same_v<Dialect, Current>) {
-      response.add_tasks(node.node);
+      response.add_tasks(rank.rank);
     } else {
-      *response.add_tasks() = TaskOf(node.node);
+      *response.add_tasks() = TaskOf(rank.rank);
     }
-    response.add_incarnations(Raw(node.incarnation));
+    response.add_incarnations(Raw(rank.incarnation));
   }
   return response.SerializeAsString();
 }
 
-wire::TaskState StateOf(const NodeInfo& node) {
-  if (node.state == NodeState::kFailed) return wire::TASK_STATE_ERROR;
-  return node.state == NodeState::kConnected ? wire::TASK_STATE_CONNECTED
+wire::TaskState StateOf(const RankInfo& rank) {
+  if (rank.state == RankState::kFailed) return wire::TASK_STATE_ERROR;
+  return rank.state == RankState::kConnected ? wire::TASK_STATE_CONNECTED
                                              : wire::TASK_STATE_DISCONNECTED;
 }
 
@@ -284,18 +284,18 @@ template <typename Dialect>
 Answer EncodeWatch(const Query& /*query*/, const Reply& reply, std::uint64_t /*service*/) {
   typename Dialect::WatchResponse response;
   response.set_version(reply.number);
-  for (const NodeInfo& node : *reply.nodes) {
+  for (const RankInfo& rank : *reply.ranks) {
     auto& info = *response.add_tasks();
-    info.set_state(StateOf(node));
-    info.set_incarnation(Raw(node.incarnation));
-    info.set_error_code(static_cast<int>(node.error.code()));
-    info.set_error_message(ErrorText(node.error));
+    info.set_state(StateOf(rank));
+    info.set_incarnation(Raw(rank.incarnation));
+    info.set_error_code(static_cast<int>(rank.error.code()));
+    info.set_error_message(ErrorText(rank.error));
     if constexpr (std::is_same_v<Dialect, Current>) {
-      info.set_task(node.node);
-      if (!node.error.ok()) info.mutable_error_origin()->set_source(node.node);
+      info.set_task(rank.rank);
+      if (!rank.error.ok()) info.mutable_error_origin()->set_source(rank.rank);
     } else {
-      *info.mutable_task() = TaskOf(node.node);
-      if (!node.error.ok()) *info.mutable_error_origin()->mutable_source() = info.task();
+      *info.mutable_task() = TaskOf(rank.rank);
+      if (!rank.error.ok()) *info.mutable_error_origin()->mutable_source() = info.task();
     }
   }
   return response.SerializeAsString();
@@ -303,7 +303,7 @@ Answer EncodeWatch(const Query& /*query*/, const Reply& reply, std::uint64_t /*s
 
 template <typename D>
 void AddDialect(absl::string_view service, absl::string_view watch, std::vector<Method>& methods) {
-  namespace calls = coordination;
+  namespace calls = store;
   using enum Role;
   const auto add = [&](absl::string_view name, Role role, auto* decode, auto* encode) {
     methods.push_back({absl::StrCat("/", service, "/", name), role, decode, encode});

@@ -12,13 +12,14 @@
 
 #include "protocol/store/calls.h"
 
-// Translates between XLA's messages, in both dialects, and the hub's calls. There is no I/O here.
+// Translates between XLA's messages, in both dialects, and the store service's calls. There is no
+// I/O here.
 namespace muster::xla {
 
-// A request, in the hub's terms.
+// A request, in the store service's terms.
 struct Query {
-  coordination::Caller caller;
-  coordination::Request request;
+  store::Caller caller;
+  store::Request request;
   std::optional<std::uint64_t> service;  // The run of the service that the client registered with.
   bool wants_recovery = false;
   std::string key;  // As it was sent, for the answer.
@@ -34,8 +35,8 @@ struct Method {
   // FailedPrecondition: the layout is not one that we know.
   absl::StatusOr<Query> (*decode)(absl::string_view body);
 
-  // For a reply that is OK. It does not look at `query.request`, which the hub has taken.
-  absl::StatusOr<std::string> (*encode)(const Query& query, const coordination::Reply& reply,
+  // For a reply that is OK. It does not look at `query.request`, which the store service has taken.
+  absl::StatusOr<std::string> (*encode)(const Query& query, const store::Reply& reply,
                                         std::uint64_t service);
 
   // A list of tasks is many times larger once it is parsed, so only a value may be longer.

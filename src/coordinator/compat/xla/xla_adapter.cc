@@ -12,8 +12,8 @@
 #include "rpc/grpc/address_gate.h"
 #include "rpc/grpc/unary_service.h"
 
-// The hub's replies are handed to the service's thread, so that nothing is encoded or sent under
-// the hub's lock.
+// The store service's replies are handed to the service's thread, so that nothing is encoded or
+// sent under the store service's lock.
 namespace muster::xla {
 namespace {
 
@@ -23,9 +23,9 @@ void Refuse(UnaryCall& call, const absl::Status& error, const ErrorFacts& facts 
 
 class XlaAdapter final : public Adapter {
  public:
-  XlaAdapter(grpc::ServerBuilder& builder, Hub& hub,
+  XlaAdapter(grpc::ServerBuilder& builder, StoreService& store_service,
              std::function<bool(const SocketAddress&)> admits)
-      : hub_(hub), admission_("an XLA client", std::move(admits)) {
+      : store_service_(store_service), admission_("an XLA client", std::move(admits)) {
     UnaryService::Options options = {.admit = [this](UnaryCall& call) {
       const absl::Status refusal = admission_.Check(call.peer());
       if (!refusal.ok()) Refuse(call, refusal);
@@ -53,61 +53,61 @@ class XlaAdapter final : public Adapter {
   void Handle(const Method& method, const UnaryCallPtr& call, absl::string_view request) {
     absl::StatusOr<Query> query = method.decode(request);
     if (!query.ok()) return Refuse(*call, query.status());
-    if (query->service.value_or(hub_.incarnation()) != hub_.incarnation()) {
+    if (query->service.value_or(store_service_.incarnation()) != store_service_.incarnation()) {
       return Refuse(*call,
                     absl::InternalError("this client registered with another run of the "
                                         "coordinator; restart the job"),
-                    {.other_service = hub_.incarnation()});
+                    {.other_service = store_service_.incarnation()});
     }
     if (const absl::Status ready = Complete(method, *query); !ready.ok())
       return Refuse(*call, ready);
 
     const auto kept = std::make_shared<Query>(*std::move(query));
-    const coordination::CallId wait =
-        hub_.Submit(kept->caller, std::move(kept->request),
-                    [this, &method, call, kept](const coordination::Reply& reply) {
-                      service_->Post([this, &method, call, kept, reply] {
-                        Answer(method, *call, *kept, reply);
-                      });
-                    });
+    const store::CallId wait =
+        store_service_.Submit(kept->caller, std::move(kept->request),
+                              [this, &method, call, kept](const store::Reply& reply) {
+                                service_->Post([this, &method, call, kept, reply] {
+                                  Answer(method, *call, *kept, reply);
+                                });
+                              });
     call->OnAbandoned([this, wait, caller = kept->caller, role = method.role] {
       // A client holds its poll for life, and aborts if it breaks. So it is dead either way.
-      if (hub_.Abandon(wait) && role == Role::kPoll && !closing_)
-        hub_.Lost(caller, absl::ZeroDuration());
+      if (store_service_.Abandon(wait) && role == Role::kPoll && !closing_)
+        store_service_.Lost(caller, absl::ZeroDuration());
     });
   }
 
-  // Adds what the hub needs and the protocol does not say.
+  // Adds what the store service needs and the protocol does not say.
   absl::Status Complete(const Method& method, Query& query) const {
     if (method.role == Role::kRegister) {
-      if (query.wants_recovery && !hub_.options().coordination.recoverable) {
+      if (query.wants_recovery && !store_service_.options().store.recoverable) {
         return absl::FailedPreconditionError(
             "this client asks for a recoverable job; start the coordinator with --recoverable");
       }
       query.request =
-          coordination::Register{.heartbeat_timeout = hub_.options().xla_heartbeat_timeout};
+          store::Register{.heartbeat_timeout = store_service_.options().xla_heartbeat_timeout};
     } else if (method.role == Role::kPoll && query.caller.incarnation == Incarnation{}) {
       // Tied to one process now, so that its end cannot be taken for a successor's.
-      const auto known = incarnations_.find(query.caller.node);
+      const auto known = incarnations_.find(query.caller.rank);
       if (known != incarnations_.end()) query.caller.incarnation = known->second;
     }
     return absl::OkStatus();
   }
 
   void Answer(const Method& method, UnaryCall& call, const Query& query,
-              const coordination::Reply& reply) {
+              const store::Reply& reply) {
     if (!reply.status.ok()) {
       ErrorFacts facts;
       if (method.role == Role::kBarrier) facts.barrier_counter = reply.number;
       return Refuse(call, reply.status, facts);
     }
-    if (method.role == Role::kRegister) incarnations_[query.caller.node] = query.caller.incarnation;
-    absl::StatusOr<std::string> answer = method.encode(query, reply, hub_.incarnation());
+    if (method.role == Role::kRegister) incarnations_[query.caller.rank] = query.caller.incarnation;
+    absl::StatusOr<std::string> answer = method.encode(query, reply, store_service_.incarnation());
     if (!answer.ok()) return Refuse(call, answer.status());
     call.Finish(absl::Cord(*std::move(answer)));
   }
 
-  Hub& hub_;
+  StoreService& store_service_;
   AddressGate admission_;
   std::unique_ptr<UnaryService> service_;
   std::atomic<bool> closing_ = false;        // Polls now end because the server does.
@@ -119,9 +119,9 @@ class XlaAdapter final : public Adapter {
 
 namespace muster {
 
-std::unique_ptr<Adapter> MakeXlaAdapter(grpc::ServerBuilder& builder, Hub& hub,
+std::unique_ptr<Adapter> MakeXlaAdapter(grpc::ServerBuilder& builder, StoreService& store_service,
                                         std::function<bool(const SocketAddress&)> admits) {
-  return std::make_unique<xla::XlaAdapter>(builder, hub, std::move(admits));
+  return std::make_unique<xla::XlaAdapter>(builder, store_service, std::move(admits));
 }
 
 }  // namespace muster

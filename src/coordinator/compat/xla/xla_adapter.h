@@ -14,8 +14,8 @@ class ServerBuilder;
 namespace muster {
 
 // XLA's coordination service, for unmodified jaxlib clients. They cannot show a token, so `admits`
-// is asked about the address of each call. `hub` must outlive the adapter.
-std::unique_ptr<Adapter> MakeXlaAdapter(grpc::ServerBuilder& builder, Hub& hub,
+// is asked about the address of each call. `store_service` must outlive the adapter.
+std::unique_ptr<Adapter> MakeXlaAdapter(grpc::ServerBuilder& builder, StoreService& store_service,
                                         std::function<bool(const SocketAddress&)> admits);
 
 }  // namespace muster

@@ -99,7 +99,7 @@ class RawCall {
  public:
   RawCall(const std::shared_ptr<grpc::Channel>& channel, const std::string& path,
           const std::string& request) {
-    context_.set_deadline(std::chrono::system_clock::now() + absl::ToChronoSeconds(kPatience));
+    context_.set_deadline(std::chrono::system_clock::now() + absl::ToChronoSeconds(kWaitTimeout));
     result_ = std::async(std::launch::async,
                          [=, this] { return Perform(*channel, path, grpc::Slice(request)); });
   }

@@ -21,13 +21,13 @@ class XlaRuntimeTest : public testing::Test {
  protected:
   void Serve(const std::string& host) {
     ASSERT_OK_AND_ASSIGN(host_,
-                         CoordinatorHost::Start({.server = {.bind = {host}, .token = "secret"}}));
+                         CoordinatorServer::Start({.server = {.bind = {host}, .token = "secret"}}));
   }
 
   absl::StatusOr<HostPort> Open(std::uint64_t round, const std::string& token = "secret",
-                                int nodes = 1) const {
+                                int ranks = 1) const {
     return OpenXlaRuntime(Resolve({"127.0.0.1", host_->address().port})->front(), token,
-                          {round, nodes, absl::Hours(1), kPatience, absl::Hours(1)});
+                          {round, ranks, absl::Hours(1), kWaitTimeout, absl::Hours(1)});
   }
 
   static absl::Status Register(const HostPort& address, std::uint64_t incarnation) {
@@ -38,7 +38,7 @@ class XlaRuntimeTest : public testing::Test {
     return call.Wait().status;
   }
 
-  std::unique_ptr<CoordinatorHost> host_;
+  std::unique_ptr<CoordinatorServer> host_;
 };
 
 TEST_F(XlaRuntimeTest, ARoundHasOnePortAndTheNextRoundStartsAfresh) {
@@ -47,7 +47,7 @@ TEST_F(XlaRuntimeTest, ARoundHasOnePortAndTheNextRoundStartsAfresh) {
   EXPECT_EQ(Open(1)->port, first.port);
   EXPECT_OK(Register(first, 11));
   EXPECT_OK(Register(Open(2).value(), 12));
-  EXPECT_FALSE(host_->hub().summary().started);
+  EXPECT_FALSE(host_->store_service().summary().started);
   EXPECT_THAT(Register(host_->address(), 13), StatusIs(Code::kPermissionDenied, _));
 }
 
@@ -55,7 +55,7 @@ TEST_F(XlaRuntimeTest, ARequestWithoutTheTokenOrOutOfRangeDisturbsNothing) {
   Serve("127.0.0.1");
   ASSERT_OK_AND_ASSIGN(const HostPort first, Open(1));
   EXPECT_THAT(Open(2, "guess"), StatusIs(Code::kUnauthenticated, HasSubstr("token")));
-  EXPECT_THAT(Open(2, "secret", 0), StatusIs(Code::kInvalidArgument, HasSubstr("nodes")));
+  EXPECT_THAT(Open(2, "secret", 0), StatusIs(Code::kInvalidArgument, HasSubstr("ranks")));
   EXPECT_OK(Register(first, 11));
 }
 

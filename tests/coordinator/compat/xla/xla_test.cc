@@ -32,18 +32,19 @@ std::string EntryOf(const std::string& key, const std::string& value) {
   return BytesField(1, key) + BytesField(2, value);
 }
 
-// A coordinator for two nodes, and clients of the current dialect.
+// A coordinator for two ranks, and clients of the current dialect.
 class XlaTest : public testing::Test {
  protected:
   XlaTest() {
-    options_.hub.coordination.nodes = 2;
-    options_.hub.xla_heartbeat_timeout = options_.hub.heartbeat_timeout = absl::Hours(1);
-    options_.hub.on_trouble = [this](const std::string& /*line*/) { ++troubles_; };
+    options_.store_service.store.ranks = 2;
+    options_.store_service.xla_heartbeat_timeout = options_.store_service.heartbeat_timeout =
+        absl::Hours(1);
+    options_.store_service.on_trouble = [this](const std::string& /*line*/) { ++troubles_; };
   }
 
   void Serve() {
-    ASSERT_OK_AND_ASSIGN(host_, CoordinatorHost::Start(options_));
-    service_ = host_->hub().incarnation();
+    ASSERT_OK_AND_ASSIGN(host_, CoordinatorServer::Start(options_));
+    service_ = host_->store_service().incarnation();
     const bool v6 = host_->address().host.find(':') != std::string::npos;
     channel_ = ChannelTo((v6 ? "ipv6:" : "ipv4:") + host_->address().ToString());
   }
@@ -110,7 +111,7 @@ class XlaTest : public testing::Test {
     return legacy_ ? message.part(field).number(2) : message.number(field);
   }
 
-  coordination::Summary summary() const { return host_->hub().summary(); }
+  store::Summary summary() const { return host_->store_service().summary(); }
 
   bool AwaitPending(std::size_t calls) const {
     return Eventually([&] { return summary().pending_calls == calls; });
@@ -120,8 +121,8 @@ class XlaTest : public testing::Test {
   std::vector<std::uint64_t> incarnations_ = {100, 101};
   std::uint64_t service_ = 0;
   std::atomic<int> troubles_ = 0;
-  CoordinatorHost::Options options_;
-  std::unique_ptr<CoordinatorHost> host_;
+  CoordinatorServer::Options options_;
+  std::unique_ptr<CoordinatorServer> host_;
   std::shared_ptr<grpc::Channel> channel_;
 };
 
@@ -134,7 +135,7 @@ INSTANTIATE_TEST_SUITE_P(Both, XlaDialectTest, testing::Bool(),
                          [](const auto& dialect) { return dialect.param ? "Legacy" : "Current"; });
 
 TEST_P(XlaDialectTest, AWatchWaitsForAChangeAndShowsEveryTask) {
-  options_.hub.coordination.recoverable = true;
+  options_.store_service.store.recoverable = true;
   StartJob();
   const RawMessage before = Watch(-1).Wait().response;
   ASSERT_EQ(before.all(1).size(), 2U);
@@ -185,7 +186,7 @@ TEST_P(XlaDialectTest, ADroppedPollFailsTheJobAtOnce) {
 }
 
 TEST_P(XlaDialectTest, TheEndOfAnOldPollDoesNotFailTheSuccessor) {
-  options_.hub.coordination.recoverable = true;
+  options_.store_service.store.recoverable = true;
   StartJob();
   // Which of the two the server sees first is left to chance.
   for (int restart = 0; restart < 50; ++restart) {
@@ -245,10 +246,10 @@ TEST_P(XlaDialectTest, SharesTheJobWithANativeClient) {
   ASSERT_OK(native.store().Set("from/native", "one"));
   EXPECT_EQ(read.Wait().response.part(1).part(2).bytes, "one");
   ASSERT_OK(Insert("from/xla", "two").Wait().status);
-  EXPECT_EQ(native.store().Get("from/xla", kPatience).value_or(""), "two");
+  EXPECT_EQ(native.store().Get("from/xla", kWaitTimeout).value_or(""), "two");
 
   const RawCall barrier = Barrier(0, "both", 0);
-  EXPECT_OK(native.Barrier("both", kPatience));
+  EXPECT_OK(native.Barrier("both", kWaitTimeout));
   EXPECT_OK(barrier.Wait().status);
 }
 
@@ -262,8 +263,8 @@ TEST_F(XlaTest, ATaskThatReportsAnErrorFailsTheJob) {
 }
 
 TEST_F(XlaTest, APausedTaskHasItsWholeHeartbeatTimeout) {
-  options_.hub.coordination.nodes = 1;
-  options_.hub.xla_heartbeat_timeout = absl::Seconds(3);
+  options_.store_service.store.ranks = 1;
+  options_.store_service.xla_heartbeat_timeout = absl::Seconds(3);
   Serve();
   Forwarder forwarder(host_->address().port);
   channel_ = ChannelTo("ipv4:" + forwarder.address());
