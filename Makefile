@@ -23,8 +23,8 @@ configure_everything = python=$$(scripts/python-env) && newer=$$(scripts/python-
 	MUSTER_FRAMEWORKS_PYTHON="$$newer")
 build_everything = $(configure_everything) && cmake --build --preset release -j$(JOBS)
 
-.PHONY: all install wheel demo check build-tests test test-full test-interop build-asan build-tsan \
-	test-asan test-tsan lint format bench soak fuzz clean help
+.PHONY: all install wheel demo check build-tests test test-full test-interop test-gpu build-asan \
+	build-tsan test-asan test-tsan lint format bench soak fuzz clean help
 .NOTPARALLEL:
 
 all: ## Build build/bin/muster and build/bin/fashion-mnist
@@ -67,6 +67,9 @@ test-interop: ## Test against real launchers and other systems' clients, install
 	@scripts/install-packages build python test interop
 	@$(build_everything)
 	@scripts/test-full interop
+
+test-gpu: ## Check the wheel in dist/ on one GPU, with no network
+	tests/gpu/run $(ARGS)
 
 build-asan build-tsan: build-%:
 	@scripts/install-packages build test
@@ -116,4 +119,4 @@ clean: ## Remove what was built
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 	@echo 'JOBS=N sets the number of compilers, and TEST_JOBS=N that of tests. PARTS picks from test-full.'
-	@echo 'ARGS goes to ctest, scripts/check, scripts/soak or tests/fuzz/run.'
+	@echo 'ARGS goes to ctest, scripts/check, scripts/soak, tests/gpu/run or tests/fuzz/run.'

@@ -1,0 +1,23 @@
+"""Sets a torch worker up to share the one GPU."""
+
+import hashlib
+import os
+
+import torch
+
+from faults import RANK
+
+# NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+os.environ |= {"NCCL_HOSTID": f"rank-{RANK}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+
+ON_GPU = os.environ["CHECK_DEVICE"] == "cuda"
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+BACKENDS = {"links": "muster", "group": "nccl" if ON_GPU else "gloo"}
+if ON_GPU:
+    torch.cuda.set_device(DEVICE)
+
+
+def digest(tensors):
+    values = [each.detach().double().flatten().cpu() for each in tensors]
+    return hashlib.sha256(repr(torch.cat(values).tolist()).encode()).hexdigest()[:16]
