@@ -14,6 +14,7 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "muster/cancellation.h"
 #include "muster/communicator.h"
 #include "muster/hosting.h"
 #include "muster/state.h"
@@ -62,6 +63,10 @@ class Step {
   // Whether a call has failed, so that this attempt cannot commit.
   bool failed() const;
 
+  // Is cancelled as soon as this attempt's quorum ends. Another thread can then end the program's
+  // waits for other members that Muster does not see, such as NCCL's.
+  std::shared_ptr<const Cancellation> quorum_end() const;
+
   // True: every member's results are whole, so apply the update now.
   // False: leave the state alone. The step comes again, unless a member skipped it.
   [[nodiscard]] bool Commit();
@@ -86,6 +91,7 @@ class Step {
   int active_members_ = 0;
   int member_index_ = 0;
   std::uint64_t quorum_ = 0;
+  std::shared_ptr<const Cancellation> quorum_end_;
 };
 
 // One copy of the training state, which stays equal to the others while processes die.

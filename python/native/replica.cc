@@ -1,5 +1,6 @@
 #include "muster/replica.h"
 
+#include <fcntl.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <array>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "arrays.h"
+#include "base/posix.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "bindings.h"
@@ -218,6 +220,13 @@ bool Failed(PythonReplica& self) {
   return self.step().failed();
 }
 
+// The caller owns the descriptor, which becomes readable when the quorum ends.
+int OpenQuorumEnd(PythonReplica& self) {
+  const int fd = fcntl(self.step().quorum_end()->fd(), F_DUPFD_CLOEXEC, 0);
+  if (fd < 0) Raise(ErrnoError("cannot watch the quorum"));
+  return fd;
+}
+
 // A process that dies of the SIGTERM which it has put off runs no exit handlers.
 void FlushOutput() {
   RunLocked([] { nb::module_::import_("muster._events").attr("flush")(); }).IgnoreError();
@@ -276,6 +285,7 @@ void BindReplica(nb::module_& module) {
       .def("wait", [](Self& self) { self.CallStep([](Step& step) { step.Wait(); }); })
       .def("allgather_bytes", AllgatherBytes, nb::arg().none())
       .def("failed", Failed)
+      .def("open_quorum_end", OpenQuorumEnd)
       .def("commit", Commit)
       .def("skip", [](Self& self) { self.CallStep([](Step& step) { step.Skip(); }); })
       .def("stop", Stop)

@@ -151,6 +151,30 @@ def test_layouts_types_and_what_is_frozen_come_back(tmp_path, form, make):
     assert_close(train(7, tmp_path), train(7, None), atol=0, rtol=0, check_stride=True)
 
 
+def test_an_optimizers_tensors_stay_where_they_are(tmp_path):
+    """A CUDA graph holds their addresses. These moments are strided, so they arrive as copies."""
+
+    def train(rate):
+        model = nn.Conv2d(6, 3, 2).to(memory_format=torch.channels_last)
+        groups = [{"params": [each]} for each in model.parameters()]
+        optimizer = torch.optim.AdamW(groups, torch.tensor(rate), fused=True)
+        model(DATA[0].view(1, 6, 2, 2) * rate).sum().backward()
+        optimizer.step()
+
+        def tensors():
+            moments = [tensor for each in optimizer.state.values() for tensor in each.values()]
+            return moments + [group["lr"] for group in optimizer.param_groups]
+
+        before = tensors()
+        with Replica(model, optimizer, checkpoint_dir=tmp_path) as replica:
+            for step in replica.steps(1):
+                step.commit()
+        assert list(map(id, tensors())) == list(map(id, before))
+        return before
+
+    assert_close(train(0.1), train(0.2), atol=0, rtol=0)
+
+
 def test_the_buffers_of_a_module_that_is_not_optimized_stay_equal():
     def program(rank, place):
         student, teacher = Training().model, Training().model

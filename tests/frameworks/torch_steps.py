@@ -53,11 +53,26 @@ def accumulate(count):
     return body
 
 
+class LateCopy(_buckets.Bucket):
+    """As a device's bucket: the links reduce a copy, which is not there when first asked for."""
+
+    def seal(self, count):
+        super().seal(count)
+        self.copy, self.asked = self.flat.clone(), False
+
+    def on_host(self, wait):
+        ready, self.asked = self.asked or wait, True
+        return self.copy if ready else None
+
+    def to_device(self):
+        self.flat.copy_(self.copy)
+
+
 @pytest.mark.parametrize("count", [2, 3, 7])
 @pytest.mark.parametrize("way", ["links", "no overlap", "staged", "gloo", "exact", "quantized"])
 def test_the_gradient_is_the_whole_batchs_however_unequal_the_shares(way, count, monkeypatch):
     if way == "staged":
-        monkeypatch.setattr(_replica, "Bucket", _buckets.StagedBucket)
+        monkeypatch.setattr(_replica, "Bucket", LateCopy)
     options = {"overlap": way != "no overlap", "backend": "gloo" if way == "gloo" else "muster"}
     results = one_step(
         3, accumulate(count), exact=way == "exact", quantized=way == "quantized", **options
@@ -256,7 +271,7 @@ def backward_late(step, model, optimizer):
         (lambda _, __, optimizer: Replica(nn.Linear(1, 1), optimizer), "in no module"),
         (lambda _, model, __: Replica(model, 5), "has no state_dict"),
         (lambda _, model, __: Replica(model, backend="mpi"), "backend is 'mpi'"),
-        (lambda _, model, __: Replica(model, backend="nccl"), "needs a model on a GPU"),
+        (lambda _, model, __: Replica(model, backend="nccl"), "needs a model on one GPU"),
         (lambda _, model, __: Replica(model, exact=True, quantized=True), "at most one"),
     ],
 )

@@ -1,8 +1,8 @@
 """Muster for PyTorch.
 
-`Replica` is data parallelism that survives failures, and `Sampler` feeds it from a `DataLoader`.
-`DiLoCo` and `LocalSGD` communicate only now and then. Importing this also registers the
-`torch.distributed` backend "muster" and the init method "muster://".
+`Replica` takes the place of DistributedDataParallel and survives failures, and `Sampler` feeds it
+from a `DataLoader`. `DiLoCo` and `LocalSGD` communicate only now and then. Importing this package
+also registers the `torch.distributed` backend "muster" and the init method "muster://".
 """
 
 from muster.torch._backend import ProcessGroup

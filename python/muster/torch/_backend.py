@@ -17,8 +17,8 @@ from torch import Tensor
 from muster import _job
 from muster._collectives import Communicator
 from muster._errors import InvalidArgumentError, MusterError
-from muster.torch._backend_lanes import Call, Lane, Work
-from muster.torch._backend_links import Links, Meeting
+from muster.torch._backend_links import Links, Rendezvous
+from muster.torch._backend_queues import Call, CallQueue, Work
 from muster.torch._backend_tensors import Operands, lengths, reduction
 from muster.torch._store import Store, current_job
 
@@ -46,7 +46,7 @@ def _only(items: Sequence[Any]) -> Any:
 
 
 class ProcessGroup(dist.ProcessGroup):
-    """A process group on Muster's collectives. `names` has the global rank of each of its ranks.
+    """The `torch.distributed.ProcessGroup` that `init_process_group("muster")` makes.
 
     Collectives run one after another. Messages in each direction between two ranks have links and a
     thread of their own, from their first use, so that they wait for nothing else.
@@ -59,10 +59,10 @@ class ProcessGroup(dist.ProcessGroup):
         self._store, self._names, self._rank, self._size = store, names, rank, len(names)
         self._name = self._description = ""
         self.set_timeout(timeout)
-        self._links = Links(Meeting(store, names, rank, timeout))
+        self._links = Links(Rendezvous(store, names, rank, timeout))
         self._lock = threading.Lock()
-        self._pairs: dict[tuple[int, int], Lane] | None = {}  # None once closed.
-        self._all = Lane(names, lambda *_: communicator)
+        self._pairs: dict[tuple[int, int], CallQueue] | None = {}  # None once closed.
+        self._all = CallQueue(names, lambda *_: communicator)
         try:
             communicator = self._links.connect_all(self._timeout)
         except MusterError as error:
@@ -70,7 +70,12 @@ class ProcessGroup(dist.ProcessGroup):
         self.barrier().wait()  # Rank 0 may have the store, and the others may still be reading it.
 
     def _start(
-        self, name: str, opts: Options, operands: Operands, *calls: Call, lane: Lane | None = None
+        self,
+        name: str,
+        opts: Options,
+        operands: Operands,
+        *calls: Call,
+        queue: CallQueue | None = None,
     ) -> Work:
         def make(communicator: Communicator) -> None:
             for call in calls:
@@ -80,7 +85,7 @@ class ProcessGroup(dist.ProcessGroup):
         limit = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timedelta())
         own = limit.total_seconds()  # Negative if it is not set.
         work = Work(name, make, operands.results, own if own > 0 else self._timeout)
-        return (lane or self._all).submit(work, blocking=not getattr(opts, "asyncOp", True))
+        return (queue or self._all).submit(work, blocking=not getattr(opts, "asyncOp", True))
 
     def _each(self, tensors: Tensors) -> Tensors:
         if len(tensors) != self._size:
@@ -212,7 +217,7 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Options = None) -> Work:
         return self._start("barrier", opts, Operands(), Communicator.barrier)
 
-    def _pair(self, receiver: int, sender: int) -> Lane:
+    def _pair(self, receiver: int, sender: int) -> CallQueue:
         if receiver == sender or not (0 <= receiver < self._size and 0 <= sender < self._size):
             peer = receiver + sender - self._rank
             raise InvalidArgumentError(f"{peer} is not another rank of the group")
@@ -222,21 +227,21 @@ class ProcessGroup(dist.ProcessGroup):
             if (receiver, sender) not in self._pairs:
                 connect = functools.partial(self._links.connect_pair, receiver, sender)
                 names = [self._names[receiver], self._names[sender]]
-                self._pairs[receiver, sender] = Lane(names, connect)
+                self._pairs[receiver, sender] = CallQueue(names, connect)
             return self._pairs[receiver, sender]
 
     def send(self, tensors: Tensors, to: int, tag: int = 0) -> Work:
-        operands, lane = Operands(), self._pair(to, self._rank)
+        operands, queue = Operands(), self._pair(to, self._rank)
         array = operands.read(_only(tensors))
 
         def call(comm: Communicator) -> None:
             comm.send(torch.tensor(tag, device="cpu"), 0)
             comm.send(array, 0)
 
-        return self._start("send", None, operands, call, lane=lane)
+        return self._start("send", None, operands, call, queue=queue)
 
     def recv(self, tensors: Tensors, source: int, tag: int = 0) -> Work:
-        operands, lane = Operands(), self._pair(self._rank, source)
+        operands, queue = Operands(), self._pair(self._rank, source)
         array = operands.write(_only(tensors))
 
         def call(comm: Communicator) -> None:
@@ -248,7 +253,7 @@ class ProcessGroup(dist.ProcessGroup):
                 )
             comm.receive(array, 1)
 
-        work = self._start("recv", None, operands, call, lane=lane)
+        work = self._start("recv", None, operands, call, queue=queue)
         work.source = source
         return work
 
@@ -265,8 +270,8 @@ class ProcessGroup(dist.ProcessGroup):
         if not finish:
             self._all.abort(dist.DistBackendError("the process group was aborted"))
         self._all.close(finish)
-        for lane in pairs.values():
-            lane.close(finish=False)
+        for queue in pairs.values():
+            queue.close(finish=False)
         self._links.close()
 
     def shutdown(self) -> None:
@@ -324,7 +329,7 @@ def _rendezvous(
         if (own := getattr(job, name)) != value:
             raise InvalidArgumentError(f"{name} is {value}, but this process's job has {own}")
     # `muster run` keeps the store while it restarts workers, and Gloo would dial the dead.
-    number, _notes = Meeting(Store(job), range(job.world_size), job.rank, timeout).open()
+    number, _notes = Rendezvous(Store(job), range(job.world_size), job.rank, timeout).open()
     yield Store(job, f"torch/{number:016x}"), job.rank, job.world_size
 
 

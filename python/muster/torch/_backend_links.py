@@ -30,7 +30,7 @@ _KEYS = "muster/1"  # With the version of what is stored there.
 _ALL_INTERFACES = ("::", "[::]", "0.0.0.0")
 
 
-class Meeting:
+class Rendezvous:
     """Ranks that exchange texts through a store. `names` has the global rank of each."""
 
     def __init__(
@@ -172,18 +172,22 @@ def _open_port(local: str, hidden: bool) -> _Port:
 class Links:
     """A group's addresses and secret, from which it makes communicators. All ranks make one."""
 
-    def __init__(self, meeting: Meeting) -> None:
-        self._store, self._size, self._rank = meeting.store, len(meeting.names), meeting.rank
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._store, self._size, self._rank = (
+            rendezvous.store,
+            len(rendezvous.names),
+            rendezvous.rank,
+        )
         self._port: _Port | None = None
         self._token, self._generation, self._addresses = "", 0, [""]
         if self._size == 1:
             return
         remote, local = _route(self._store)
-        self._generation, notes = meeting.open(local)
+        self._generation, notes = rendezvous.open(local)
         self._place = f"{_KEYS}/{self._generation:016x}"
         self._port = _open_port(local, _is_loopback(local) and not all(map(_is_loopback, notes)))
         own = f"{secrets.token_hex(16)} {self._port.listener.address}"
-        offers = [each.split(" ", 1) for each in meeting.gather(self._place, own)]
+        offers = [each.split(" ", 1) for each in rendezvous.gather(self._place, own)]
         self._token = os.environ.get("MUSTER_TOKEN") or offers[0][0]
         self._addresses = [address for _, address in offers]
         if remote != local and not _is_loopback(remote):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -52,9 +53,11 @@ class Bucket:
         pieces = zip(self.flat.split(self._sizes), parts, strict=True)
         self._views = [piece.view(part.shape) for piece, part in pieces]
         self._gradients = list(map(sharded_as, parameters, self._views))
+        self._device = None if self.flat.is_cpu else self.flat.device
         self.clear()
 
     def clear(self) -> None:
+        self._streams: set[torch.Stream] = set()  # Each hook runs on its forward pass's.
         self.used = [0] * len(self.parameters)  # How many gradients each has had.
         self.awaited = set(range(len(self.parameters)))  # In the last micro-batch.
         self.refused = False
@@ -66,9 +69,15 @@ class Bucket:
         else:
             torch.mul(gradient, 1 / count, out=self._views[slot])
         self.used[slot] += 1
+        if self._device is not None:
+            self._streams.add(torch.accelerator.current_stream(self._device))
 
     def seal(self, count: int) -> None:
-        """After the last `add`."""
+        """After the last `add`. The current stream then sees all of them."""
+        if self._streams:
+            current = torch.accelerator.current_stream(self._device)
+            for stream in self._streams - {current}:
+                current.wait_stream(stream)
         for view, used in zip(self._views, self.used, strict=True):
             if not used:
                 view.zero_()
@@ -76,6 +85,9 @@ class Bucket:
     def on_host(self, wait: bool) -> object | None:
         """What Muster's links reduce in place, once it is ready."""
         return self.flat
+
+    def to_device(self) -> None:
+        """Once the links have reduced what `on_host` gave."""
 
     def open(self, count: int, weight: float) -> None:
         """After the reduction: makes the sum a mean."""
@@ -91,28 +103,38 @@ class Bucket:
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)
 
 
+@functools.cache
+def _copy_streams(device: torch.device) -> tuple[torch.Stream, torch.Stream]:
+    """To the host and back, so that neither waits for the other, nor for the backward pass."""
+    return torch.Stream(device), torch.Stream(device)
+
+
 class StagedBucket(Bucket):
     """A device's bucket, which goes through pinned host memory."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__(parameters)
-        self._host = torch.empty_like(self.flat, device="cpu", pin_memory=not self.flat.is_cpu)
+        self._host = torch.empty_like(self.flat, device="cpu", pin_memory=True)
+        self._out, self._back = _copy_streams(self.flat.device)
         self._copied: Any = None
+        self.flat.record_stream(self._out)  # A step that fails may leave its copy behind.
 
     def seal(self, count: int) -> None:
         super().seal(count)
-        self._host.copy_(self.flat, non_blocking=True)
-        if not self.flat.is_cpu:
-            self._copied = torch.accelerator.current_stream(self.flat.device).record_event()
+        self._out.wait_stream(torch.accelerator.current_stream(self._device))
+        with self._out:
+            self._host.copy_(self.flat, non_blocking=True)
+        self._copied = self._out.record_event()
 
     def on_host(self, wait: bool) -> object | None:
-        if self._copied is not None and wait:
+        if wait:
             self._copied.synchronize()
-        return self._host if self._copied is None or self._copied.query() else None
+        return self._host if self._copied.query() else None
 
-    def open(self, count: int, weight: float) -> None:
-        self.flat.copy_(self._host, non_blocking=True)
-        super().open(count, weight)
+    def to_device(self) -> None:
+        with self._back:
+            self.flat.copy_(self._host, non_blocking=True)
+        torch.accelerator.current_stream(self._device).wait_stream(self._back)
 
 
 class ExactBucket(Bucket):

@@ -1,5 +1,6 @@
 """The buffers that a forward pass changes, such as BatchNorm's statistics."""
 
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -11,38 +12,66 @@ from muster.torch._shards import is_sharded, local, sharded_as
 
 
 class _Copy:
-    """Tensors end to end in host memory, as integers."""
+    """Room for tensors on their own devices, which reaches the host in one copy for each device."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         # Each starts at a multiple of 16 bytes, the longest element.
         words = [2 * -(-each.numel() * each.element_size() // 16) for each in tensors]
-        self.flat = torch.zeros(sum(words), dtype=torch.int64, device="cpu")
-        pieces = self.flat.split(words) if words else ()
-        self.parts = [
-            part.view(each.dtype)[: each.numel()].view(each.shape)
-            for each, part in zip(tensors, pieces, strict=True)
-        ]
+        starts = [0, *itertools.accumulate(words)]
+        self.host = torch.zeros(starts[-1], dtype=torch.int64, device="cpu")
+        self.parts: list[Tensor] = []
+        self._mirrors: list[tuple[Tensor, Tensor]] = []  # A part of `host`, and a device's copy.
+        for run in _runs([each.device for each in tensors]):
+            on_host = self.host[starts[run.start] : starts[run.stop]]
+            flat = on_host.to(tensors[run.start].device)
+            if not flat.is_cpu:
+                self._mirrors.append((on_host, flat))
+            for each, part in zip(tensors[run], flat.split(words[run]), strict=True):
+                self.parts.append(part.view(each.dtype)[: each.numel()].view(each.shape))
+        # One kernel can copy tensors of one type.
+        self._runs = _runs([(each.device, each.dtype) for each in tensors])
+
+    @torch.no_grad()
+    def read(self, tensors: list[Tensor]) -> None:
+        for run in self._runs:
+            torch._foreach_copy_(self.parts[run], tensors[run])
+
+    @torch.no_grad()
+    def write(self, tensors: list[Tensor]) -> None:
+        for run in self._runs:
+            torch._foreach_copy_(tensors[run], self.parts[run])
+
+    def to_host(self) -> None:
+        for on_host, flat in self._mirrors:
+            on_host.copy_(flat)
+
+    def to_devices(self) -> None:
+        for on_host, flat in self._mirrors:
+            flat.copy_(on_host, non_blocking=True)  # Pageable memory has been read on return.
 
 
-@torch.no_grad()
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+def _runs(keys: list[object]) -> list[slice]:
+    lengths = (len(list(run)) for _, run in itertools.groupby(keys))
+    return list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(lengths)])))
 
 
 class Buffers:
     """Puts them back when a step does not commit, and makes them the first member's if it does."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        # Not the tensors, since a module may replace those.
-        self._places = {
-            (module, name): f"{path}.{name}".lstrip(".")
+    def __init__(self, modules: Iterable[nn.Module], devices: Iterable[torch.device]) -> None:
+        found = [
+            (str(buffer.dtype), module, name, f"{path}.{name}".lstrip("."))
             for root in modules
             for path, module in root.named_modules()
             for name, buffer in module._buffers.items()
             if buffer is not None and name not in module._non_persistent_buffers_set
-        }
+        ]
+        found.sort(key=lambda each: each[0])
+        # Not the tensors, since a module may replace those.
+        self._places = {(module, name): path for _, module, name, path in found}
         self._before = self._after = _Copy([])
-        self._in_step = False
+        self._in_step = self._is_first = False
+        self._events = {each: torch.Event(each) for each in set(devices) if each.type != "cpu"}
 
     def _live(self) -> list[Tensor]:
         buffers = (module._buffers[name] for module, name in self._places)
@@ -62,13 +91,17 @@ class Buffers:
         if self._places and not self._before.parts:
             self._before, self._after = _Copy(self._live()), _Copy(self._live())
         if self._places:
-            _copy(self._before.parts, self._checked())
+            self._before.read(self._checked())
+        for device, event in self._events.items():
+            event.record(torch.accelerator.current_stream(device))
         self._in_step = True
 
     def stand_ins(self) -> dict[int, Tensor] | None:
         """During a step, each buffer's value as of the last commit, by the buffer's `id`."""
         if not self._in_step:
             return None
+        for event in self._events.values():  # The caller's stream may not be the program's.
+            event.synchronize()
         live = (module._buffers[name] for module, name in self._places)
         return {
             id(now): sharded_as(now, before) if is_sharded(now) else before
@@ -77,18 +110,25 @@ class Buffers:
 
     def restore(self) -> None:
         if self._places:
-            _copy(self._checked(), self._before.parts)
+            self._before.write(self._checked())
         self._in_step = False
 
     def agree(self, step: Step) -> None:
         """With zeros from all the others, a sum has the first member's bits."""
         if not self._places:
             return
-        self._after.flat.zero_()
-        if step.member_index == 0:
-            _copy(self._after.parts, self._checked())
-        step.allreduce(self._after.flat)
+        self._is_first = step.member_index == 0
+        if self._is_first:
+            self._after.read(self._checked())
+        else:
+            self._after.host.zero_()
+        if step.members > 1:
+            if self._is_first:
+                self._after.to_host()
+            step.allreduce(self._after.host)
 
     def apply(self) -> None:
         if self._places:
-            _copy(self._live(), self._after.parts)
+            if not self._is_first:
+                self._after.to_devices()
+            self._after.write(self._live())

@@ -42,6 +42,13 @@ class Sampler:
 
     The epochs' samples form one stream, of which each step takes the next `micro_batches` batches
     of `batch_size`. In a replica of several ranks, each rank gets a batch for each micro-batch.
+
+    Args:
+        dataset: The loader's dataset. The sampler uses only its length.
+        batch_size: The samples in one micro-batch.
+        micro_batches: The micro-batches in one step, over all members together.
+        shuffle: Whether each epoch has a random order of its own.
+        seed: Fixes those orders. It must be the same on every worker.
     """
 
     def __init__(
@@ -70,7 +77,7 @@ class Sampler:
         )
 
     def samples(self, step: int, micro_batch: int, shard: int = 0, shards: int = 1) -> list[int]:
-        """Their indices in the dataset."""
+        """Returns the dataset's indices for one micro-batch, for `shard` of a replica's `shards`."""
         first = ((step * self.micro_batches + micro_batch) * shards + shard) * self.batch_size
         found: list[int] = []
         while (missing := self.batch_size - len(found)) > 0:

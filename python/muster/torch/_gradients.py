@@ -6,6 +6,7 @@ import array
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,8 @@ from muster import _events
 from muster._errors import FailureError, InvalidArgumentError
 from muster._replica import Step
 from muster.torch._buckets import Bucket, group
-from muster.torch._reducers import GroupError, ProcessGroupReducer, NativeReducer
+from muster.torch._process_group import GroupError
+from muster.torch._reducers import NativeReducer, ProcessGroupReducer
 from muster.torch._shards import is_sharded, local, sum_over_shards
 
 # Weights are added as multiples of this, so that their sum does not depend on the members.
@@ -89,12 +91,13 @@ class Gradients:
         self._step: Step | None = None
         self._failures_alone = 0
         self._discarding = False
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
 
     def begin(self, step: Step) -> None:
-        if self._reducer.begin(step) or self._trainable != self._find_trainable():
-            self._build()
         for parameter in self._parameters:
             parameter.grad = None
+        if self._reducer.begin(step) or self._trainable != self._find_trainable():
+            self._build()
         for bucket in self._buckets:
             bucket.clear()
         self._step = step
@@ -177,16 +180,17 @@ class Gradients:
         parameter.grad = None
         if step.spare or self._discarding:
             return
-        if index < self._started:
-            self._give_up_overlap()
-            return
         bucket = self._buckets[index]
         plain = not gradient.requires_grad and not is_sharded(gradient)
-        bucket.add(slot, gradient if plain else local(gradient), self._count)
-        self._weights.on_gradient()
-        if self._last and self._overlap:
-            bucket.awaited.discard(slot)
-            self._start_ready(step)
+        with self._lock:
+            if index < self._started:
+                self._give_up_overlap()
+                return
+            bucket.add(slot, gradient if plain else local(gradient), self._count)
+            self._weights.on_gradient()
+            if self._last and self._overlap:
+                bucket.awaited.discard(slot)
+                self._start_ready(step)
 
     def _start_ready(self, step: Step) -> None:
         # All members must start them in the same order. Nothing is left to overlap with the last.
@@ -219,6 +223,9 @@ class Gradients:
             bucket.seal(self._count)
         try:
             self._reducer.finish(step, rest)
+            # The device is still busy, so the time that this takes is hidden.
+            self._hand_out_mean(step, weight)
+            self._reducer.wait(step)
         except GroupError as error:
             self._failures_alone += error.alone
             if self._failures_alone == _MOST_FAILURES_ALONE:
@@ -228,6 +235,7 @@ class Gradients:
             return
         self._failures_alone = 0
 
+    def _hand_out_mean(self, step: Step, weight: int) -> None:
         refused = any(bucket.refused for bucket in self._buckets)
         tally = array.array("q", [0 if step.spare else weight, refused])
         for bucket in self._buckets:

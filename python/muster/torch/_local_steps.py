@@ -31,7 +31,11 @@ from muster.torch._state import State
 
 
 class LocalStep:
-    """One step of this member's own. It needs no commit."""
+    """One step that this member takes by itself, which `DiLoCo.steps` yields. It needs no commit.
+
+    `number` counts local steps from zero. `members` is the number of members that train, and
+    `member_index` is this one's position among them.
+    """
 
     def __init__(
         self, number: int, round_: _replica.Step, model: nn.Module, source: BatchSource
@@ -48,7 +52,7 @@ class LocalStep:
         self._stops = True
 
     def micro_batches(self, count: int) -> Iterator[int]:
-        """This member's part of `range(count)`. Afterwards the gradients are their mean."""
+        """Yields this member's part of `range(count)`. Afterwards the gradients are their mean."""
         share = self._round.share(at_least("count", count, 1))
         self._weight = len(share)
         for index in share:
@@ -60,7 +64,7 @@ class LocalStep:
                     parameter.grad.div_(len(share))
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        """As `micro_batches`, but gives their data. The loader's `batch_sampler` is a `Sampler`."""
+        """Yields this member's micro-batches from a loader whose `batch_sampler` is a `Sampler`."""
         return self._source.batches(loader, self.number, self._round.share, self.micro_batches)
 
 
@@ -111,15 +115,24 @@ class _RoundLength:
 
 
 class DiLoCo(_replica.Replica):
-    """Members take `sync_every` steps of their own, and then an outer optimizer takes one.
+    """A `muster.Replica` whose members train apart, and then take one outer optimizer's step.
 
-    `outer_optimizer` is called with the global parameters, whose gradient is the members' mean
-    distance from them. `scheduler` is the local optimizer's, which the program steps once in each
-    step, and Muster brings up to date after a restart.
-
-    Streaming: `fragments` are modules or lists of parameters, which take turns to be averaged,
-    while the next `delay` steps run. `alpha` is the part of its local value that a fragment keeps.
-    The other options are `muster.Replica`'s.
+    Args:
+        model: The model that this member trains.
+        outer_optimizer: A function that makes an optimizer from the global parameters. Their
+            gradient is the members' mean distance from them.
+        sync_every: The local steps between two averages of a parameter.
+        scheduler: The local optimizer's scheduler. Step it once in each step, and Muster brings it
+            up to date after a restart.
+        fragments: For streaming DiLoCo: modules or lists of parameters that take turns to be
+            averaged, each once in `sync_every` steps. The default is the whole model.
+        delay: How many local steps run while a fragment's average is in flight.
+        alpha: The fraction of its local value that a fragment keeps after an average.
+        quantized: Sends 8 bits for each element of an average.
+        seed: Seeds torch's generators for each micro-batch. None leaves them alone.
+        checkpoint_every: The local steps between two checkpoints, rounded up to whole rounds.
+        **options: The options of `muster.Replica`, apart from `buffers`, `in_place` and
+            `initial_step`.
     """
 
     def __init__(
@@ -224,7 +237,13 @@ class DiLoCo(_replica.Replica):
 
 
 class LocalSGD(DiLoCo):
-    """Members take `sync_every` steps of their own, and then all take the mean of their models."""
+    """A `DiLoCo` whose members all take the plain mean of their models.
+
+    Args:
+        model: The model that this member trains.
+        sync_every: The local steps between two averages.
+        **options: The other options of `DiLoCo`.
+    """
 
     def __init__(self, model: nn.Module, *, sync_every: int, **options: Any) -> None:
         outer = functools.partial(torch.optim.SGD, lr=1.0)

@@ -20,7 +20,7 @@ from muster.torch._buckets import Bucket, ExactBucket, StagedBucket
 from muster.torch._buffers import Buffers
 from muster.torch._data import BatchSource, at_least
 from muster.torch._gradients import Gradients
-from muster.torch._reducers import ProcessGroupReducer, NativeReducer
+from muster.torch._reducers import NativeReducer, ProcessGroupReducer
 from muster.torch._shards import local
 from muster.torch._state import State, Stateful, Trainable, named
 
@@ -29,9 +29,9 @@ _LONGEST_TIMEOUT = 365 * 86400.0
 
 
 class Step:
-    """One attempt at one step. What it does not define, such as `number`, is `muster.Step`'s.
+    """One attempt at one step. It also has every attribute of `muster.Step`, such as `number`.
 
-    The gradients become the weighted mean over all members' micro-batches, and reach `.grad` when
+    The gradients become the weighted mean over all members' micro-batches. They reach `.grad` when
     the loop over this member's micro-batches ends, or else in `reduce` or `commit`.
     """
 
@@ -50,12 +50,12 @@ class Step:
         return getattr(self._step, name)
 
     def share(self, count: int) -> range:
-        """As `muster.Step.share`. In a loop over it, each backward pass counts once."""
+        """Returns what `muster.Step.share` does. In a loop over it, each backward counts once."""
         self._gradients.count_passes(at_least("count", count, 1))
         return self._step.share(count)
 
     def micro_batches(self, count: int) -> Iterator[int]:
-        """This member's part of `range(count)`, with torch's random numbers seeded for each."""
+        """Yields this member's part of `range(count)`, and seeds torch's generators for each."""
         step = self._step
         share = step.share(at_least("count", count, 1))
         self._gradients.expect(count)
@@ -69,20 +69,23 @@ class Step:
         self._source.seed(step.number, count)  # An update that draws any must draw the same ones.
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        """As `micro_batches`, but gives their data. The loader's `batch_sampler` is a `Sampler`."""
+        """Yields this member's micro-batches from a loader whose `batch_sampler` is a `Sampler`."""
         return self._source.batches(loader, self._step.number, self._step.share, self.micro_batches)
 
     def backward(self, loss: Tensor, weight: float) -> None:
-        """`loss.backward()`, for a mean over `weight` items, such as tokens. The default is 1."""
+        """Runs the backward pass of a loss that is a mean over `weight` items, such as tokens.
+
+        It multiplies the loss by `weight`. A plain `loss.backward()` has a weight of 1.
+        """
         self._gradients.backward(loss, float(weight))
 
     def reduce(self) -> None:
-        """Waits for the mean. It means nothing unless `commit` then returns True."""
+        """Waits for the mean gradient, which means nothing unless `commit` then returns True."""
         self._step._handle("reduce")
         self._gradients.reduce()
 
     def commit(self) -> bool:
-        """True: step the optimizer now. False: leave the state alone."""
+        """Returns whether the step committed. Step the optimizer only if it did."""
         if not self._prepare("commit"):
             return False
         self.committed = self._step.commit()
@@ -91,7 +94,7 @@ class Step:
         return self.committed
 
     def skip(self) -> None:
-        """Moves on without an update, on every member."""
+        """Has every member go to the next step with no update."""
         if self._prepare("skip"):
             self._step.skip()
 
@@ -148,12 +151,24 @@ def _bucket_for_links(parameters: list[nn.Parameter]) -> Bucket:
 
 
 class Replica(_replica.Replica):
-    """A `muster.Replica` for a model, and whatever else has a `state_dict` that steps change.
+    """A `muster.Replica` for a PyTorch model. It takes the place of DistributedDataParallel.
 
-    `exact` makes the weights the same with any members and any failures. `quantized` sends 8 bits
-    for each element. `backend` names what averages the gradients: Muster's links, or a process
-    group of torch's. `seed` is that of the micro-batches' random numbers; None leaves those alone.
-    The other options are `muster.Replica`'s.
+    `exact`, `quantized` and a `backend` other than "muster" cannot be combined.
+
+    Args:
+        model: The model itself, not wrapped in DDP.
+        *others: Whatever else a step changes: optimizers, schedulers, a `GradScaler`, or any object
+            with `state_dict` and `load_state_dict`.
+        exact: Adds gradients in fixed point, so that the weights are the same with any number of
+            workers and any failures.
+        quantized: Sends 8 bits for each element of a gradient.
+        backend: What averages the gradients: Muster's own collectives, or a process group of
+            torch's, `"nccl"` or `"gloo"`.
+        overlap: Whether reductions start during the last backward pass of a step.
+        bucket_bytes: The size of the gradients in one reduction. The first bucket has 1 MiB.
+        seed: Seeds torch's generators for each micro-batch, together with the step's number and the
+            micro-batch's index. None leaves the generators alone.
+        **options: The options of `muster.Replica`, apart from `buffers` and `in_place`.
     """
 
     def __init__(
@@ -177,9 +192,10 @@ class Replica(_replica.Replica):
         kind = _BACKENDS[choice("backend", backend, {n: i for i, n in enumerate(_BACKENDS)})]
         if flag("exact", exact) + flag("quantized", quantized) + (kind != "muster") > 1:
             raise InvalidArgumentError("choose at most one of exact, quantized and another backend")
-        if kind == "nccl" and not (dist.is_nccl_available() and devices[0].type == "cuda"):
+        on_one_gpu = len(set(devices)) == 1 and devices[0].type == "cuda"
+        if kind == "nccl" and not (dist.is_nccl_available() and on_one_gpu):
             raise InvalidArgumentError(
-                'backend="nccl" needs a model on a GPU, and a torch with NCCL'
+                'backend="nccl" needs a model on one GPU, and a torch with NCCL'
             )
         limit = seconds("collective_timeout", options.get("collective_timeout", 300.0))
         timeout = timedelta(seconds=min(limit, _LONGEST_TIMEOUT))
@@ -193,7 +209,7 @@ class Replica(_replica.Replica):
             flag("overlap", overlap),
         )
         self._buffers = buffers = Buffers(
-            [model, *(each for each in others if isinstance(each, nn.Module))]
+            [model, *(each for each in others if isinstance(each, nn.Module))], devices
         )
         self._optimizers = [each for each in others if isinstance(each, Optimizer)]
         self._attempt: Step | None = None
@@ -206,7 +222,7 @@ class Replica(_replica.Replica):
         self._source = BatchSource(seed, devices, self.shard, self.ranks_per_replica)
 
     def steps(self, total: int) -> _replica.Steps[Step]:  # type: ignore[override]
-        """As `muster.Replica.steps`. Each attempt starts with no gradients."""
+        """Yields attempts as `muster.Replica.steps` does. Each starts with no gradients."""
         return _replica.Steps(lambda: self._with_gradients(total))
 
     def _with_gradients(self, total: int) -> Iterator[Step]:
@@ -233,5 +249,6 @@ class Replica(_replica.Replica):
             self._attempt._end()
 
     def leave(self) -> bool:
+        """Does the same as `muster.Replica.leave`, after undoing an attempt that is still open."""
         self._undo_attempt()
         return super().leave()

@@ -77,6 +77,25 @@ def _as_it_was(theirs: Tensor, loaded: Tensor, parameter: Tensor) -> Tensor:
     return loaded
 
 
+@torch.no_grad()
+def _overwrite(own: Any, theirs: Any, written: set[int]) -> Any:
+    """`theirs`, in the tensors of `own` where those fit: a CUDA graph holds their addresses."""
+    if isinstance(theirs, Mapping) and isinstance(own, Mapping):
+        return {key: _overwrite(own.get(key), value, written) for key, value in theirs.items()}
+    values = theirs.part if _is_shard(theirs) else theirs
+    if not (isinstance(values, Tensor) and isinstance(own, Tensor)):
+        return theirs
+    home = local(own)
+    if (home.shape, home.dtype) != (values.shape, values.dtype) or 0 in home.stride():
+        return theirs
+    if home.data_ptr() not in written:
+        written.add(home.data_ptr())
+        home.copy_(values)
+    elif not torch.equal(home.cpu(), values):  # Groups may share a learning rate, or not.
+        return theirs
+    return own
+
+
 def _load_optimizer(optimizer: Optimizer, theirs: Any) -> None:
     own = optimizer.state_dict()
     sizes = [[len(group["params"]) for group in each["param_groups"]] for each in (own, theirs)]
@@ -86,12 +105,18 @@ def _load_optimizer(optimizer: Optimizer, theirs: Any) -> None:
             f"{sizes[1]}; give it all its groups before the loop"
         )
     parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+    written: set[int] = set()
     state = {  # Some keep an entry that is no parameter's.
         index: _conform(values, own["state"].get(index), parameters.get(index))
-        for index, values in theirs["state"].items()
+        for index, values in _overwrite(own["state"], theirs["state"], written).items()
     }
-    groups = _conform(theirs["param_groups"], own["param_groups"])
+    groups = [
+        _conform(_overwrite(mine, group, written), mine)
+        for mine, group in zip(own["param_groups"], theirs["param_groups"], strict=True)
+    ]
     optimizer.load_state_dict({**theirs, "state": state, "param_groups": groups})
+    for loaded, group in zip(optimizer.param_groups, groups, strict=True):  # Loading copies these.
+        loaded.update({key: value for key, value in group.items() if isinstance(value, Tensor)})
     for index, parameter in parameters.items():
         for key, value in state.get(index, {}).items():
             loaded = optimizer.state[parameter]

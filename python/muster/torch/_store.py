@@ -31,9 +31,11 @@ def _bytes(value: bytes | str) -> bytes:
 
 
 class Store(dist.Store):
-    """A torch Store whose keys are in a job's coordinator, below `directory`.
+    """A `torch.distributed.Store` whose keys are in a job's coordinator. It is thread-safe.
 
-    The default job is this process's, for which `muster.init()` is called if need be. Thread-safe.
+    Args:
+        job: The job. The default is this process's, for which `muster.init()` is called if needed.
+        directory: The prefix of the keys in the job's own store.
     """
 
     def __init__(self, job: Job | None = None, directory: str = "torch") -> None:
@@ -82,7 +84,10 @@ class Store(dist.Store):
     def compare_set(
         self, key: str, expected_value: bytes | str, desired_value: bytes | str
     ) -> bytes:
-        """An empty `expected_value` also matches a missing key. Any other is then returned."""
+        """Does what torch's does. An empty `expected_value` also matches a missing key.
+
+        If the key is missing and `expected_value` is not empty, it returns `expected_value`.
+        """
         expected = _bytes(expected_value)
         _, value = self._keys.compare_and_set(_path(key), expected or None, desired_value)
         if value == expected == b"":
@@ -95,7 +100,7 @@ class Store(dist.Store):
             done, old = self._keys.compare_and_set(_path(key), old, (old or b"") + _bytes(value))
 
     def delete_key(self, key: str) -> bool:
-        """Of ranks that delete one key at once, more than one may be told that it was there."""
+        """Deletes a key. If ranks do so at once, more than one may be told that it was there."""
         if found := _path(key) in self._keys:
             self._keys.delete(_path(key))
         return found

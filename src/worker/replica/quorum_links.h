@@ -56,6 +56,7 @@ class QuorumLinks {
   int position() const { return communicator_.rank(); }
   int active() const;  // How many of the first members share the work.
   std::uint64_t generation() const;
+  std::shared_ptr<const Cancellation> cancellation() const { return cancellation_; }
   Communicator& communicator() { return communicator_; }
 
   // Every member's lines, member by member. Each must give `count`, and end each in a newline.

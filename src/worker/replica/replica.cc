@@ -35,6 +35,8 @@ std::vector<std::vector<std::byte>> Step::AllgatherBytes(std::span<const std::by
 
 bool Step::failed() const { return loop_.failed(); }
 
+std::shared_ptr<const Cancellation> Step::quorum_end() const { return quorum_end_; }
+
 bool Step::Commit() { return loop_.Commit(/*skip=*/false); }
 
 void Step::Skip() { loop_.Commit(/*skip=*/true); }

@@ -183,6 +183,7 @@ absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
   step_.active_members_ = links.active();
   step_.member_index_ = links.position();
   step_.quorum_ = links.generation();
+  step_.quorum_end_ = links.cancellation();
   step_open_ = true;
   failed_ = redone_ = reduced_gradient_ = false;
   watches_gradients_ = answer.watches_gradients;

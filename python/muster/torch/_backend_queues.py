@@ -70,7 +70,7 @@ class Work(dist.Work):
         return future
 
 
-class Lane:
+class CallQueue:
     """A communicator and the calls that wait for it. The first failure sticks. Thread-safe.
 
     `names` has the global rank of each of the communicator's. `connect` is called for the first
@@ -91,7 +91,7 @@ class Lane:
         self._unfinished = 0
         self._thread: threading.Thread | None = None
         self._closed = False
-        _lanes.add(self)
+        _queues.add(self)
 
     def submit(self, work: Work, blocking: bool) -> Work:
         """A `blocking` call is made on the caller's thread, if no other is before it."""
@@ -188,11 +188,11 @@ class Lane:
             self._communicator.close()
 
 
-_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
+_queues: weakref.WeakSet[CallQueue] = weakref.WeakSet()
 
 
 @atexit.register
 def _close_all() -> None:
     """A thread that is inside torch when the interpreter ends would abort the process."""
-    for lane in list(_lanes):
-        lane.close(finish=False)
+    for each in list(_queues):
+        each.close(finish=False)
