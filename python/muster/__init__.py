@@ -1,7 +1,7 @@
-"""Keeps distributed training running when processes die.
+"""Fault-tolerant distributed training.
 
-`init` finds this process's place under its launcher, and gives a store, barriers and collectives.
-`Replica` is the step loop that survives failures.
+`Replica` is the step loop that survives the death of workers. `init` connects a process to the
+other ranks of its job, and gives it a key-value store, barriers and collectives.
 """
 
 from muster._calls import Work

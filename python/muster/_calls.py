@@ -25,11 +25,11 @@ class Work:
         self._handle = handle
 
     def done(self) -> bool:
-        """Whether the call has ended, well or not. It never waits."""
+        """Returns whether the call has ended, with or without an error. It never waits."""
         return self._handle.done()
 
     def wait(self, timeout: Duration | None = None) -> bool:
-        """Waits for the call, and raises its error. False: it goes on, as `timeout` ran out."""
+        """Waits for the call, and raises its error. Returns False if `timeout` runs out first."""
         return self._handle.wait(seconds("timeout", timeout, optional=True))
 
 
@@ -47,10 +47,11 @@ class Calls(Generic[_Result]):
     def allreduce(
         self, array: object, op: Op = "sum", *, order: Order = "fixed", quantized: bool = False
     ) -> _Result:
-        """Reduces in place, to the same bits on every rank.
+        """Reduces `array` in place, to the same bits on every rank.
 
-        With `order="fast"` the bits may depend on the hosts. `quantized` sends 8 bits for each
-        element of a sum or average of float32, float16 or bfloat16.
+        `op` is "sum", "average", "product", "min" or "max". With `order="fast"`, the bits may
+        depend on which ranks share a node. `quantized` sends 8 bits for each element of a sum or
+        average of float32, float16 or bfloat16.
         """
         # The usual values skip the checks, a good part of what Python adds to a short call.
         return self._handle.allreduce(
@@ -62,11 +63,11 @@ class Calls(Generic[_Result]):
         )
 
     def reduce(self, array: object, root: int, op: Op = "sum") -> _Result:
-        """The root's array gets what `allreduce` would give. The others' are only read."""
+        """Gives the root's array what `allreduce` with `op` would. The others' are only read."""
         return self._handle.reduce(self._wrap, array, root, choice("op", op, OPS))
 
     def reduce_scatter(self, input: object, output: object, op: Op = "sum") -> _Result:
-        """`output` gets this rank's `Communicator.chunk` of what `allreduce` would give."""
+        """Gives `output` this rank's `Communicator.chunk` of an `allreduce` with `op`."""
         return self._handle.reduce_scatter(self._wrap, input, output, choice("op", op, OPS))
 
     def allgather(
@@ -94,16 +95,20 @@ class Calls(Generic[_Result]):
         input_counts: Iterable[int] | None = None,
         output_counts: Iterable[int] | None = None,
     ) -> _Result:
-        """Part r of `input` goes to rank r, and part r of `output` comes from it.
+        """Sends part r of `input` to rank r, and receives part r of `output` from it.
 
-        The parts lie end to end, and are of equal length unless both lists of counts are given.
+        The parts lie end to end. They are of equal length, unless both `input_counts` and
+        `output_counts` give their lengths.
         """
         sent = lengths("input_counts", input_counts)
         received = lengths("output_counts", output_counts)
         return self._handle.all_to_all(self._wrap, input, output, sent, received)
 
     def send(self, array: object, to: int) -> _Result:
-        """May wait until the peer receives, so ranks that send to each other use `send_receive`."""
+        """Sends the array to rank `to`.
+
+        It may wait until the peer receives, so ranks that send to each other use `send_receive`.
+        """
         return self._handle.send(self._wrap, array, to)
 
     def receive(self, array: object, source: int) -> _Result:

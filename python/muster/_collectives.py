@@ -29,7 +29,11 @@ if TYPE_CHECKING:
 class Listener(Resource["_core.Listener"]):
     """The TCP port on which a rank's peers reach it, for `Communicator.connect`.
 
-    Port zero takes a free one. A host of "0.0.0.0" or "::" needs an `advertised_host`.
+    Args:
+        host: The address to listen on. `"0.0.0.0"` and `"::"` need an `advertised_host`.
+        port: The port to listen on. Zero takes a free one.
+        advertised_host: The host name or address that peers dial, if it is not `host`.
+        advertised_port: The port that peers dial, if it is not `port`.
     """
 
     def __init__(
@@ -63,7 +67,14 @@ _CALL_STATES: tuple[_CallState, ...] = ("running", "completed", "failed")
 
 
 class CallRecord(NamedTuple):
-    """An entry of the flight recorder. `began` is on the clock of `time.time`."""
+    """An entry of the flight recorder, which `Communicator.recent_calls` returns.
+
+    Attributes:
+        call: A description of the call.
+        algorithm: The algorithm that ran it.
+        began: When it began, on the clock of `time.time`.
+        state: `"running"`, `"completed"` or `"failed"`.
+    """
 
     call: str
     algorithm: Algorithm
@@ -74,8 +85,8 @@ class CallRecord(NamedTuple):
 class Communicator(Resource["_core.Communicator"], Calls[None]):
     """Deterministic collectives, from `Job.communicator` or `Communicator.connect`.
 
-    Every rank must make the same calls in the same order, one at a time. The first failure sticks,
-    and every other rank fails with it; the exception's `rank` is the one at fault.
+    Every rank must make the same calls in the same order, one at a time. After one failure, every
+    later call fails on every rank, and the exception's `rank` is the rank at fault.
     """
 
     def __init__(self, handle: _core.Communicator, timeout: float) -> None:
@@ -99,10 +110,20 @@ class Communicator(Resource["_core.Communicator"], Calls[None]):
         connections: int | None = None,
         algorithm: Algorithm = "auto",
     ) -> Communicator:
-        """Links up with no coordinator, given every rank's `Listener.address` in order.
+        """A class method that connects the ranks to each other without a coordinator.
 
-        `token` is the job's secret. `generation` tells apart communicators that share listeners.
-        `connections` carry each TCP link's data, and `algorithm` serves every call that it can.
+        Args:
+            listener: This rank's `Listener`.
+            rank: This rank's position in `addresses`.
+            addresses: Every rank's `Listener.address`, in order.
+            token: The job's secret.
+            timeout: How long a peer may be inactive, also while connecting.
+            transport: `"tcp"`, `"shm"` or `"auto"`, which follows `MUSTER_TRANSPORT` and otherwise
+                uses shared memory within a node.
+            generation: A number that tells apart communicators that share listeners.
+            connections: How many connections carry each TCP link's data. The default is
+                `MUSTER_CONNECTIONS`, or else 1.
+            algorithm: The algorithm for every call that it can run. `"auto"` chooses for each call.
         """
         limit = seconds("timeout", timeout)
         options = {
@@ -124,15 +145,17 @@ class Communicator(Resource["_core.Communicator"], Calls[None]):
 
     @property
     def rank(self) -> int:
+        """This process's number in the communicator."""
         return self._rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the communicator."""
         return self._world_size
 
     @property
     def timeout(self) -> float:
-        """For how many seconds a peer may be inactive. It can be set."""
+        """How many seconds a peer may be inactive. The program may set it."""
         return self._timeout
 
     @timeout.setter
@@ -143,7 +166,7 @@ class Communicator(Resource["_core.Communicator"], Calls[None]):
         self._timeout = limit
 
     def transport_to(self, peer: int) -> Literal["tcp", "shm"]:
-        """The kind of the link to another rank."""
+        """Returns the kind of the link to another rank: `"tcp"` or `"shm"`."""
         if not (number := self._handle.transport_to(peer)):
             raise InvalidArgumentError(f"{peer} is not another rank of {self!r}")
         return "tcp" if number == TRANSPORTS["tcp"] else "shm"
@@ -157,14 +180,14 @@ class Communicator(Resource["_core.Communicator"], Calls[None]):
         return Background(self._handle, self)
 
     def chunk(self, count: int, rank: int | None = None) -> slice:
-        """The elements that a `reduce_scatter` of `count` gives to `rank`, or else to this one."""
+        """Returns the slice of `count` elements that `reduce_scatter` gives `rank`, or this one."""
         rank = self._rank if rank is None else rank
         if count < 0 or not 0 <= rank < self._world_size:
             raise InvalidArgumentError(f"{self!r} has no chunk {rank} of {count} elements")
         return slice(*core.chunk_of(count, self._world_size, rank))
 
     def allgather_bytes(self, data: Value) -> list[bytes]:
-        """Every rank's bytes, by rank. Their lengths may differ."""
+        """Returns every rank's bytes, by rank. Their lengths may differ."""
         return self._handle.allgather_bytes(data)
 
     def barrier(self) -> None:
@@ -172,26 +195,29 @@ class Communicator(Resource["_core.Communicator"], Calls[None]):
         self._handle.barrier()
 
     def split(self, color: int, key: int = 0) -> Communicator:
-        """A communicator of the ranks that give the same `color`, in order of `key`, then rank."""
+        """Returns a communicator of the ranks with this `color`, ordered by `key`, then rank."""
         return Communicator(self._handle.split(color, key), self._timeout)
 
     def recent_calls(self) -> list[CallRecord]:
-        """From any thread: this rank's last calls, the oldest first."""
+        """Returns this rank's last calls, the oldest first. Any thread may call it."""
         return [
             CallRecord(call, algorithm, began, _CALL_STATES[state])
             for call, algorithm, began, state in self._handle.recent_calls()
         ]
 
     def abort(self, reason: str = "the program aborted the communicator") -> None:
-        """From any thread: the pending call and all later ones fail, on every rank."""
+        """Fails the pending call and all later ones, on every rank, with `reason`. Thread-safe."""
         self._handle.abort(reason)
 
 
 class ExactSum:
     """A sum of float32 arrays whose bits do not depend on order, or on which rank added what.
 
-    Each value is rounded once to a multiple of 2**-fraction_bits, and added as an integer.
-    `max_terms` is the most values that all ranks together add to one element between clears.
+    Args:
+        size: The number of elements.
+        max_terms: The most values that all ranks together add to one element between two clears.
+        fraction_bits: Each value is rounded once to a multiple of `2**-fraction_bits`, and added as
+            an integer.
     """
 
     def __init__(self, size: int, max_terms: int, fraction_bits: int = 32) -> None:

@@ -20,9 +20,19 @@ if TYPE_CHECKING:
 class CoordinationService(Resource["_core.Service"]):
     """A coordinator inside this process, for `CoordinationClient`, `Replica` and JAX's clients.
 
-    Port zero takes a free one. An address other than loopback needs a `token`, or ranges to
-    `allow`. In a `recoverable` job a node's failure is not the job's, and a new process may take
-    its place. `heartbeat_timeout` is by default 5 s, and 100 s for JAX's clients.
+    Args:
+        bind_address: The `"host:port"` to listen on. Port zero takes a free one. An address other
+            than loopback needs `token` or `allow`.
+        node_count: How many ranks the job has.
+        token: The secret that clients must have.
+        allow: Address ranges in CIDR form. Without a token, the service admits clients from these
+            and from loopback. With one, it admits JAX's clients from these.
+        heartbeat_timeout: How long a client may be silent before it counts as failed. The default
+            is 5 s, and 100 s for JAX's clients.
+        registration_timeout: How long all clients have to connect, counted from the first.
+        shutdown_timeout: How long all clients have to shut down, counted from the first.
+        recoverable: Whether the job survives a rank's failure, and lets a new process take that
+            rank.
     """
 
     _exit_order = 3
@@ -58,7 +68,7 @@ class CoordinationService(Resource["_core.Service"]):
 
     @property
     def address(self) -> str:
-        """The "host:port" that it took."""
+        """The "host:port" on which the service listens."""
         return self._address
 
     def shutdown(self) -> None:
@@ -67,11 +77,28 @@ class CoordinationService(Resource["_core.Service"]):
 
 
 class CoordinationClient(Resource["_core.Client"]):
-    """One node's connection to a coordinator. A `with` block connects it and shuts it down.
+    """One process's connection to a coordinator. A `with` block connects it and shuts it down.
 
-    An `init_timeout` of zero makes one attempt. The service may be silent for `heartbeat_timeout`,
-    or for `max_missed_heartbeats` times a `heartbeat_interval`. `on_failure` is called once, on a
-    thread of its own, when that passes or the job fails; without it, pending and later calls raise.
+    As in JAX's client, the word "node" in this class's names stands for a rank.
+
+    Args:
+        address: The coordinator's `"host:port"`, or several with commas between them.
+        node_id: This process's rank.
+        node_count: The number of ranks. If it is given, it must match the service's.
+        token: The job's secret.
+        rpc_timeout: The limit for a call that waits for no other rank.
+        init_timeout: The limit for `connect`. Zero makes one attempt to reach the service.
+        shutdown_timeout: The limit for `shutdown`.
+        heartbeat_timeout: How long the service may be silent.
+        heartbeat_interval: If it is given, this times `max_missed_heartbeats` replaces
+            `heartbeat_timeout`.
+        max_missed_heartbeats: How many such intervals the service may be silent for.
+        compression: Whether to compress messages of 1 KiB or more with gzip.
+        shutdown_on_destruction: Whether dropping the client shuts it down. Otherwise that counts as
+            this rank's failure.
+        poll_for_errors: Whether to hear of another rank's failure as it happens.
+        on_failure: A function that Muster calls once, on a thread of its own, when the service goes
+            silent or the job fails. Without one, pending and later calls raise.
     """
 
     _exit_order = 2
@@ -129,15 +156,16 @@ class CoordinationClient(Resource["_core.Client"]):
 
     @property
     def store(self) -> Store:
+        """The job's key-value store."""
         return Store(self._store, owner=self)
 
     def connect(self) -> None:
-        """Waits until all nodes have connected. A `TimeoutError` lists those that are missing."""
+        """Waits until all ranks have connected. A `TimeoutError` lists those that are missing."""
         self._handle.connect()
         self._connected = True
 
     def shutdown(self) -> None:
-        """Waits until all nodes have called it, unless the job is recoverable. Safe to repeat."""
+        """Waits until all ranks have called it, unless the job is recoverable. Safe to repeat."""
         try:
             if self._connected and not self.closed:
                 self._handle.shutdown()
@@ -156,15 +184,18 @@ class CoordinationClient(Resource["_core.Client"]):
     def barrier(
         self, name: str, timeout: Duration = 300.0, nodes: Iterable[int] | None = None
     ) -> None:
-        """Waits for `nodes`, or for all. A `TimeoutError` lists those that are missing."""
+        """Waits until the ranks in `nodes`, or all ranks, have called it with this `name`.
+
+        After `timeout` it raises a `TimeoutError` that lists the missing ranks.
+        """
         self._handle.barrier(name, seconds("timeout", timeout), subset("nodes", nodes))
 
     def live_nodes(
         self, timeout: Duration = 300.0, nodes: Iterable[int] | None = None
     ) -> dict[int, int]:
-        """Waits until every live one of `nodes`, or of all, has asked.
+        """Waits up to `timeout` until every live rank in `nodes`, or in the job, has asked.
 
-        Each gets the same answer: the live nodes, with an incarnation that differs for each
-        process that has had the id.
+        Each gets the same answer: the live ranks, each with its incarnation. An incarnation is a
+        number that differs for each process that has had the rank.
         """
         return self._handle.live_nodes(seconds("timeout", timeout), subset("nodes", nodes))

@@ -15,47 +15,64 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Placement:
-    """A process's place in its job."""
+    """A process's place in its job, which `detect` and `Job.placement` give.
+
+    Attributes:
+        launcher: The name of the launcher that was detected.
+        rank: The process's number in the job.
+        world_size: The number of ranks.
+        local_rank: The process's number among the ranks on its node.
+        coordinator: The coordinator's `"host:port"`. It is None if the process is alone, or if the
+            ranks have yet to agree on a port.
+        sources: For each value, the environment variables that it came from.
+        warnings: What Muster found doubtful in those variables.
+        also_matched: The other launchers that matched, which usually started this one.
+    """
 
     launcher: str
     rank: int
     world_size: int
     local_rank: int
     coordinator: str | None
-    """The "host:port", unless the process is alone or the ranks have yet to agree on a port."""
     sources: Mapping[str, list[str]] = field(repr=False, hash=False)
-    """For each value, the variables that it came from."""
     warnings: list[str] = field(repr=False, hash=False)
     also_matched: list[str] = field(repr=False, hash=False)
-    """The launchers that matched too: usually those around this one."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What a `Detector` finds. Arguments and MUSTER_ variables replace these, value by value."""
+    """What a `Detector` finds. Arguments and `MUSTER_` variables override it, value by value.
+
+    Attributes:
+        rank: The process's number in the job.
+        world_size: The number of ranks.
+        local_rank: The process's number among the ranks on its node.
+        host: The coordinator's host name, which is rank 0's unless a coordinator runs elsewhere.
+        port: The coordinator's port.
+        job_id: A text that is the same on all ranks, and different for another job.
+    """
 
     rank: int | None = None
     world_size: int | None = None
     local_rank: int | None = None
     host: str | None = None
-    """The coordinator's, which is rank 0's unless one is provided."""
     port: int | None = None
     job_id: str = ""
-    """The same on all ranks, and different for another job."""
 
 
 class Detector(Protocol):
     """Recognizes a launcher. Any object with these two members is one."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The launcher's name."""
 
     def read(self, environment: Mapping[str, str], /) -> Reading | None:
-        """None if this launcher did not start the process."""
+        """Returns what the variables say, or None if this launcher did not start the process."""
 
 
 def default_detectors() -> list[_core.Detector]:
-    """The built-in detectors, in order, to be extended or thinned out. Each has a `name`."""
+    """Returns the built-in detectors in order, as a list to edit. Each has a `name`."""
     return core.default_detectors()
 
 
@@ -80,9 +97,16 @@ def detect(
     local_rank: int | None = None,
     detectors: Iterable[Detector | _core.Detector] | None = None,
 ) -> Placement:
-    """What `init` would make of `environment`, by default this process's. It opens no socket.
+    """Returns the `Placement` that `init` would find. It opens no socket.
 
-    The first of `detectors` that matches is used, and each argument wins over its value.
+    Args:
+        environment: The variables to read. The default is this process's.
+        coordinator: Overrides the launcher's `"host:port"`.
+        rank: Overrides the launcher's rank.
+        world_size: Overrides the launcher's number of ranks.
+        local_rank: Overrides the launcher's local rank.
+        detectors: The launchers to look for. The first that matches is used, and the default is
+            `default_detectors()`.
     """
     variables = dict(os.environ if environment is None else environment)
     options = {

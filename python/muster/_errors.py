@@ -2,29 +2,32 @@
 
 
 class MusterError(Exception):
-    """The base of Muster's exceptions. Each is also a `TimeoutError` or a `RuntimeError`."""
+    """The base of Muster's exceptions. Each is also a `TimeoutError` or a `RuntimeError`.
+
+    Attributes:
+        code: The status code, by gRPC's name for it, such as `"UNAVAILABLE"`.
+        rank: The rank at fault if a collective names one, and otherwise None.
+    """
 
     code: str = "UNKNOWN"
-    """The status code, by gRPC's name for it, such as "UNAVAILABLE"."""
 
     rank: int | None = None
-    """The rank at fault, if a collective names one."""
 
 
 class DeadlineError(MusterError, TimeoutError):
-    """A wait ran out. The message says for whom or what it was."""
+    """A wait timed out. The message says what was waited for. It is also a `TimeoutError`."""
 
     code = "DEADLINE_EXCEEDED"
 
 
 class FailureError(MusterError, RuntimeError):
-    """Any other failure."""
+    """Any failure but a timeout. It is a `RuntimeError`, and the base of the other exceptions."""
 
     code = "FAILED_PRECONDITION"
 
 
 class InvalidArgumentError(FailureError, ValueError):
-    """An argument, an array or an environment variable is wrong."""
+    """An argument, an array or an environment variable is wrong. It is also a `ValueError`."""
 
     code = "INVALID_ARGUMENT"
 
@@ -36,19 +39,26 @@ class AlreadyExistsError(FailureError):
 
 
 class OutOfRangeError(FailureError, ArithmeticError):
-    """A value is not finite, or is too large for an `ExactSum`."""
+    """A value is not finite, or is too large for an `ExactSum`. It is also an `ArithmeticError`."""
 
     code = "OUT_OF_RANGE"
 
 
 class JobFinished(FailureError):  # noqa: N818
-    """The job ended without this replica, and left it no checkpoint of the final state."""
+    """Training ended before this worker joined, and left it no checkpoint of the final state.
+
+    The worker does not have the final weights, so it must exit without saving.
+    """
 
     code = "JOB_FINISHED"
 
 
 class Left(FailureError):  # noqa: N818
-    """The replica has left the job, as it was asked to. Its state is not the result."""
+    """The replica was asked to leave the job, and has left.
+
+    That follows `muster drain`, `Replica.leave_after_step` or a SIGTERM to another rank of the
+    replica. The worker does not have the final weights, so exit with status 0 and save nothing.
+    """
 
     code = "LEFT"
 

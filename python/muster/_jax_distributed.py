@@ -29,8 +29,16 @@ def initialize(
     """Makes the job's ranks the processes of one JAX runtime. Call it before JAX computes anything.
 
     It returns the process's `Job`, which it starts unless `muster.init` has been called. If any
-    process dies, JAX aborts the others. JAX's `preemption_service` takes SIGTERM for a notice,
-    after which the process runs on.
+    process dies, JAX aborts the others.
+
+    Args:
+        local_device_ids: This process's devices. The default is `JAX_LOCAL_DEVICE_IDS`. Without
+            that, ranks that share a node each take the device of their local rank.
+        timeout: How long to wait for all processes to start.
+        heartbeat_timeout: How long a process may be silent before it counts as failed.
+        shutdown_timeout: How long to wait for all processes to end.
+        preemption_service: Whether JAX takes SIGTERM as a notice of preemption, after which the
+            process keeps running.
     """
     global _running
     if jax.distributed.is_initialized():

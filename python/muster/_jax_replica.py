@@ -64,7 +64,7 @@ class _StateHolder:
 
 
 class Step:
-    """One attempt at one step. What it does not define, such as `share`, is `muster.Step`'s.
+    """One attempt at one step. It also has every attribute of `muster.Step`, such as `share`.
 
     Its reductions return new trees, whose values mean nothing unless `commit` then returns True.
     """
@@ -80,9 +80,10 @@ class Step:
         return getattr(self._step, name)
 
     def allreduce(self, tree: _Tree, op: Op = "sum", *, quantized: bool = False) -> _Tree:
-        """Reduces each leaf over the members, in one call for each type of leaf.
+        """Returns the tree with each leaf reduced by `op` over the members.
 
-        `quantized` sends 8 bits for each element of the floats of up to 32 bits.
+        It makes one call for each type of leaf. `quantized` sends 8 bits for each element of the
+        floats of up to 32 bits.
         """
         flat = Flat(tree, "the tree")
         self._reduce(flat, op, quantized)
@@ -90,10 +91,10 @@ class Step:
         return result
 
     def mean(self, tree: _Tree, weight: float, *, quantized: bool = False) -> _Tree:
-        """The mean of the members' trees, in which this one counts for `weight`: its samples.
+        """Returns the mean of the members' trees, in which this one counts for `weight`.
 
         The values of a tree of weight zero play no part, even if they are NaN. If all weights are
-        zero, so is the mean.
+        zero, so is the mean. `quantized` is as in `allreduce`.
         """
         if not 0 <= (weight := float(weight)) < math.inf:
             raise InvalidArgumentError(f"weight is {weight}; it must be finite, and not negative")
@@ -109,7 +110,7 @@ class Step:
     def mean_over(
         self, count: int, function: Callable[[int], _Tree], *, exact: bool = False
     ) -> _Tree:
-        """The mean of `function(index)` over `range(count)`, of which each member does its share.
+        """Returns the mean of `function(index)` over `range(count)`. The members share the calls.
 
         A member whose share is empty calls `function(0)`, for the shapes alone. An `exact` mean has
         the same bits with any members; it is NaN throughout if `ExactSum` refuses a value.
@@ -146,7 +147,7 @@ class Step:
         return result
 
     def commit(self) -> bool:
-        """True: compute the next state, and assign it to `replica.state`. False: do neither."""
+        """Returns whether the step committed. If so, assign the next state to `replica.state`."""
         named_leaves(self._holder.tree(), "the state")  # One that is gone must not be voted for.
         committed = self._step.commit()
         self._holder.due = self._step.number if committed else None
@@ -189,10 +190,14 @@ class Step:
 
 
 class Replica(_replica.Replica):
-    """A `muster.Replica` whose state is a pytree. The options are the same.
+    """A `muster.Replica` whose state is a pytree.
 
     The replica owns the state's JAX arrays, as if they had been donated to it. When it heals or
     resumes it deletes them, so a program that goes on with a stale state gets an error.
+
+    Args:
+        state: Any pytree of arrays, random keys and numbers.
+        **options: The options of `muster.Replica`, apart from `buffers` and `in_place`.
     """
 
     def __init__(self, state: object, **options: Any) -> None:
@@ -232,5 +237,6 @@ class Replica(_replica.Replica):
                 self._holder.check()
 
     def leave(self) -> bool:
+        """Does the same as `muster.Replica.leave`. Assign the last committed state first."""
         self._holder.check()
         return super().leave()

@@ -32,10 +32,10 @@ _current: Job | None = None
 
 
 class Job(Resource["_core.Job"]):
-    """What `init` returns. Thread-safe.
+    """This process's connection to the other ranks, which `init` returns. It is thread-safe.
 
-    It is shut down at the end of a `with` block or of the program. After an exception it does not
-    wait for the other ranks, which learn that this one has failed.
+    The job is shut down at the end of a `with` block or of the program. After an exception it does
+    not wait for the other ranks, which learn that this one has failed.
     """
 
     _exit_order = 2
@@ -54,45 +54,59 @@ class Job(Resource["_core.Job"]):
 
     @property
     def rank(self) -> int:
+        """This process's number in the job."""
         return self._placement.rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return self._placement.world_size
 
     @property
     def local_rank(self) -> int:
+        """This process's number among the job's ranks on its node."""
         return self._placement.local_rank
 
     @property
     def local_device_ids(self) -> tuple[int, ...]:
-        """For the program's use: Muster opens no device."""
+        """The devices that the program should use. Muster itself opens none."""
         return self._local_device_ids
 
     @property
     def placement(self) -> Placement:
+        """What Muster read from the launcher."""
         return self._placement
 
     @property
     def store(self) -> Store:
+        """The job's key-value store."""
         return self._store
 
     def barrier(
         self, name: str, timeout: Duration = 300.0, ranks: Iterable[int] | None = None
     ) -> None:
-        """Waits for `ranks`, or for all. A `TimeoutError` lists those that are missing."""
+        """Waits until `ranks`, or all ranks, have called it with this `name`.
+
+        After `timeout` it raises a `TimeoutError` that lists the missing ranks.
+        """
         self._handle.barrier(name, seconds("timeout", timeout), subset("ranks", ranks))
 
     def live_ranks(
         self, timeout: Duration = 300.0, ranks: Iterable[int] | None = None
     ) -> dict[int, int]:
-        """As `CoordinationClient.live_nodes`: each live rank, with its incarnation."""
+        """Returns each live one of `ranks`, or of all ranks, with its incarnation.
+
+        It waits up to `timeout` for them all to ask, as `CoordinationClient.live_nodes` does.
+        """
         return self._handle.live_nodes(seconds("timeout", timeout), subset("ranks", ranks))
 
     def communicator(
         self, *, timeout: Duration = 300.0, transport: Transport = "auto"
     ) -> Communicator:
-        """A new communicator of all ranks, which must all call this, in the same order."""
+        """Returns a new communicator of all ranks, which must all call this in the same order.
+
+        `timeout` and `transport` are as in `Communicator.connect`.
+        """
         limit = seconds("timeout", timeout)
         options = {"timeout": limit, "transport": choice("transport", transport, TRANSPORTS)}
         return Communicator(self._handle.communicator(options), limit)
@@ -110,7 +124,7 @@ class Job(Resource["_core.Job"]):
             self._handle.close()
 
     def close(self) -> None:
-        """The same as `shutdown`."""
+        """Does the same as `shutdown`."""
         self.shutdown()
 
     def _close_after_error(self) -> None:
@@ -138,11 +152,31 @@ def init(
     recoverable: bool = False,
     heartbeat_timeout: Duration = 5.0,
 ) -> Job:
-    """Finds or hosts the coordinator, and waits until every rank has connected.
+    """Finds or starts the coordinator, waits until every rank has connected, and returns the `Job`.
 
-    The launcher is detected, and each argument wins over its value. `coordinator` is "host:port".
-    `launcher` names the one detector to use, or is "none". The last three arguments are for a
-    coordinator that rank 0 hosts. A process has one job at a time.
+    Muster detects the launcher, and each argument overrides what the launcher says. A process has
+    one job at a time. The last three arguments apply to a coordinator that runs inside rank 0.
+
+    Args:
+        coordinator: The coordinator's `"host:port"`. `":port"` keeps the detected host name.
+        rank: This process's number in the job.
+        world_size: The number of ranks.
+        local_rank: This process's number among the ranks on its node.
+        local_device_ids: The devices for the program to use. The default is the local rank.
+        token: The job's secret. The default is `MUSTER_TOKEN`.
+        launcher: The name of the one detector to use, or `"none"`. The default is the first that
+            matches.
+        detectors: The launchers to look for, in order. The default is `default_detectors()`.
+        timeout: How long to wait for all ranks. The error names the missing ones.
+        shutdown_timeout: How long to wait for the other ranks to shut down.
+        hosting: `"hosted"` has rank 0 run the coordinator, and `"provided"` connects to one that is
+            already running. `"auto"` follows `MUSTER_HOSTING`, and otherwise decides from the
+            launcher and the other arguments.
+        bind_address: Where the coordinator listens: `"host:port"`, `"host"` or `":port"`. The
+            default is `MUSTER_COORDINATOR_BIND_ADDRESS`, or else all interfaces.
+        recoverable: Whether the job survives a rank's failure, and lets a new process take that
+            rank.
+        heartbeat_timeout: How long a rank may be silent before it counts as failed.
     """
     global _current
     if is_initialized():
@@ -169,7 +203,7 @@ def init(
 
 
 def is_initialized() -> bool:
-    """True from `init` until the job is shut down."""
+    """Returns True from `init` until the job is shut down."""
     return _current is not None and not _current.closed
 
 

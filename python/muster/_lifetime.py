@@ -48,11 +48,11 @@ class Resource(Generic[_Handle]):
 
     @property
     def closed(self) -> bool:
-        """True once this has been closed, and in a forked child."""
+        """True once the object has been closed, and in a forked child."""
         return not self._handle.open
 
     def close(self) -> None:
-        """Frees the sockets and threads. Safe to repeat."""
+        """Frees the object's sockets and threads. It is safe to call again."""
         self._handle.close()
 
     def _close_after_error(self) -> None:

@@ -36,7 +36,10 @@ _Attempt = TypeVar("_Attempt")
 
 
 class Step:
-    """One attempt at one step. It must end in exactly one of `commit`, `skip` and `veto`."""
+    """One attempt at one training step, which `Replica.steps` yields.
+
+    The program must end each attempt with exactly one of `commit`, `skip` and `veto`.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class Step:
 
     @property
     def number(self) -> int:
-        """Counts from zero. A step that does not commit comes again with the same number."""
+        """The step's number, from zero. A step that is redone has the same number again."""
         return self._number
 
     @property
@@ -74,22 +77,22 @@ class Step:
 
     @property
     def member_index(self) -> int:
-        """This replica's position among them."""
+        """This replica's position among the members, from zero. It can change between steps."""
         return self._member_index
 
     @property
     def active_members(self) -> int:
-        """How many of the first members share the work. The rest are hot spares."""
+        """How many members share the work. They come first, and the rest are hot spares."""
         return self._active_members
 
     @property
     def spare(self) -> bool:
-        """A spare's `share` is empty, but it makes the same calls and updates as the others."""
+        """Whether this member is a hot spare, which has an empty `share` but makes every call."""
         return self._member_index >= self._active_members
 
     @property
     def quorum(self) -> int:
-        """The same on every member, and new whenever the members have linked up anew."""
+        """The quorum's id. All members see the same one, and it changes whenever they reconnect."""
         return self._quorum
 
     @property
@@ -98,50 +101,58 @@ class Step:
         return self._handle("failed").failed()
 
     def share(self, count: int) -> range:
-        """This member's part of `range(count)`. The members' parts cover it exactly once."""
+        """Returns this member's part of `range(count)`. The parts cover it exactly once."""
         return range(*self._handle("share").share(count))
 
     def allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
-        """As `Communicator.allreduce`, over the members. A peer's failure shows in `commit`."""
+        """Reduces `array` in place over the members.
+
+        `op` and `quantized` are as in `Communicator.allreduce`. If a peer fails, this call does not
+        raise: the array's contents are unspecified, and `commit` returns False.
+        """
         self._handle("allreduce").allreduce(
             array, choice("op", op, OPS), flag("quantized", quantized)
         )
 
     def start_allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
-        """The same, in the background. The array is in use until `wait` or the step's end."""
+        """Starts an `allreduce`, with the same `op` and `quantized`, in the background.
+
+        Leave the array alone until `wait` returns or the step ends.
+        """
         self._handle("start_allreduce").start_allreduce(
             pinned(array), choice("op", op, OPS), flag("quantized", quantized)
         )
 
     def wait(self) -> None:
-        """For the reductions that were started."""
+        """Waits for the reductions that `start_allreduce` started."""
         self._handle("wait").wait()
 
     def allgather_bytes(self, data: Value) -> list[bytes]:
-        """Every member's bytes, by position. After a failure the list is empty."""
+        """Returns every member's bytes, by `member_index`. After a failure the list is empty."""
         return self._handle("allgather_bytes").allgather_bytes(data)
 
     def commit(self) -> bool:
-        """True: every member's results are whole, so apply the update now.
+        """Votes for the step, and returns whether it committed.
 
-        False: leave the state alone. The step comes again, unless a member skipped it.
+        If it returns True, apply the update now. If it returns False, leave the state alone: the
+        loop yields the same step again, unless a member skipped it.
         """
         self._applied = self._end("commit").commit()
         return self._applied
 
     def skip(self) -> None:
-        """Moves on without an update, on every member: for a batch that gave NaN."""
+        """Has every member go to the next step with no update, as for a batch that gave NaN."""
         self._end("skip").skip()
 
     def veto(self, reason: str) -> None:
-        """Has every member redo the step. Five in a row fail the job, with the last reason."""
+        """Has every member redo the step. Five vetoes in a row fail the job, and show `reason`."""
         self._end("veto").veto(str(reason))
 
     def stop(self) -> None:
-        """Ends the job for every member after this step, as if it were the last.
+        """Makes this step the last one, for every member.
 
-        Call it before or after the commit, on one member or on all. It has no effect if the
-        attempt is redone.
+        Call it before or after the commit, on one member or on all. It has no effect if the attempt
+        is redone.
         """
         self._replica._handle.stop()
 
@@ -172,27 +183,58 @@ class Steps(Generic[_Attempt]):
 
 
 class Replica(Resource["_core.Replica"]):
-    """One copy of the training state, which stays equal to the others while processes die.
+    """One copy of the training state, which Muster keeps equal to the others while workers die.
 
-    `state` is all that a step changes and later steps depend on. It may change only after a
-    `Step.commit` that returned True. It is one of:
+    Change the state only after a `Step.commit` that returned True. `coordinator`, `rank`,
+    `world_size` and `token` come from the process's `Job` if it has one, and otherwise from the
+    launcher. With neither, the replica trains alone. If there is a `Job`, its `shutdown_timeout`,
+    `hosting` and `bind_address` replace the ones given here.
 
-    - a dict of arrays, perhaps nested, which are healed in place;
-    - a pair of callbacks `(save, load)`, for a state whose parts come and go. `save()` returns
-      arrays and plain values in dicts, lists and tuples, and `load(state)` gets a copy of that.
-      With `in_place`, the arrays that `save()` returned are overwritten where they fit, so that
-      healing needs no memory for a copy.
-
-    `buffers` are the arrays that the forward pass changes, such as BatchNorm's statistics: names
-    from `state`, or a dict of further arrays. They are put back when a step does not commit, and
-    are made equal on all members when it does.
-
-    With a `checkpoint_dir` that all replicas share, the loop resumes from its newest whole
-    checkpoint. One is written every `checkpoint_every` steps or `checkpoint_interval` seconds.
-    Without it, `muster run` provides a folder for the one run.
-
-    What is not given comes from the process's `Job` if it has one, and else from the launcher. With
-    neither, the replica trains alone.
+    Args:
+        state: Everything that a step changes and later steps depend on. It is a dict of arrays,
+            which may be nested and which Muster heals in place, or a pair of callbacks `(save,
+            load)`. `save()` returns arrays and plain values in dicts, lists and tuples, and
+            `load(state)` receives another replica's.
+        buffers: The arrays that the forward pass changes, such as BatchNorm's statistics, as names
+            from `state` or as a dict of further arrays. Muster restores them when a step does not
+            commit, and copies the first member's to all members when it does.
+        coordinator: The coordinator's `"host:port"`.
+        rank: This process's number in the job.
+        world_size: The number of ranks. A rank beyond the job's first size may join if its own
+            `world_size` covers it.
+        token: The job's secret. The default is `MUSTER_TOKEN`.
+        transport: `"tcp"`, `"shm"` or `"auto"`, which follows `MUSTER_TRANSPORT` and otherwise uses
+            shared memory within a node.
+        initial_step: How many steps the state already holds, if the program loaded it from a file.
+            The job starts from the state that is furthest along.
+        hash_interval: The steps between two comparisons of the members' states. Zero turns off
+            every comparison.
+        connect_timeout: How long to wait for the first contact with the coordinator.
+        collective_timeout: How long a link to a peer may be inactive. Time that the peer spends in
+            its own code does not count.
+        quorum_timeout: How long each wait for a quorum may take, apart from time that a peer spends
+            in its own code. The error names the ranks that were waited for.
+        coordinator_timeout: How long a coordinator that runs inside another rank may be out of
+            reach.
+        shutdown_timeout: How long a rank that runs the coordinator waits for the others at the end.
+        hosting: `"hosted"` has rank 0 run the coordinator, and `"provided"` connects to one that is
+            already running. `"auto"` follows `MUSTER_HOSTING`, and otherwise decides from the
+            launcher and the other arguments.
+        bind_address: Where a coordinator inside rank 0 listens.
+        in_place: With callbacks, lets Muster heal straight into the arrays that `save()` returned,
+            so that healing needs no memory for a second copy.
+        checkpoint_dir: A folder that all replicas share. The loop resumes from its newest complete
+            checkpoint. The default is `MUSTER_CHECKPOINT_DIR`, or else a folder that `muster run`
+            provides for the one run. `~` is expanded, and a URL is refused.
+        checkpoint_every: The steps between two checkpoints.
+        checkpoint_interval: Muster also writes a checkpoint after this long, or after 150 times
+            what the last one cost if that is longer.
+        checkpoints_kept: How many of the newest checkpoints stay on disk.
+        ranks_per_replica: How many consecutive ranks make one replica, each with a shard of the
+            state. The default is `MUSTER_RANKS_PER_REPLICA`, or else 1.
+        leave_on_sigterm: Whether Muster delays SIGTERM during the loop until the replica has
+            finished its step and left. With a checkpoint folder it also delays SIGINT and SIGHUP.
+        leave_timeout: How long Muster delays such a signal while nothing makes progress.
     """
 
     _exit_order = 1
@@ -278,27 +320,30 @@ class Replica(Resource["_core.Replica"]):
 
     @property
     def rank(self) -> int:
+        """This process's number in the job."""
         return self._rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks, which stays the same when one dies. See also `Step.members`."""
         return self._world_size
 
     @property
     def ranks_per_replica(self) -> int:
-        """So many consecutive ranks make one replica, and each has a shard of its state."""
+        """How many consecutive ranks make one replica, each with a shard of its state."""
         return self._ranks_per_replica
 
     @property
     def shard(self) -> int:
-        """This rank's position in its replica."""
+        """This rank's position in its replica, from zero."""
         return self._rank % self._ranks_per_replica
 
     def steps(self, total: int) -> Steps[Step]:
-        """Yields attempts until `total` steps are done, joining and healing as needed.
+        """Yields attempts until the job has done `total` steps, and joins and heals as needed.
 
-        When the loop ends normally, the state is the job's final one, in a restarted worker too.
-        A `break` by all members ends the job there. One member's, or an exception, drops out.
+        When the loop ends normally, the state is the job's final one, in a restarted worker too. If
+        all members `break`, the job ends there. If only this one does, or the loop's body raises,
+        this replica drops out and the others go on.
         """
         return Steps(lambda: self._attempts(total))
 
@@ -364,7 +409,7 @@ class Replica(Resource["_core.Replica"]):
     def leave(self) -> bool:
         """Leaves a job that goes on, and ends the loop. Call it once the last update is applied.
 
-        Returns whether another replica has the job's state. If not, save it if it matters.
+        Returns whether another replica has the job's state. If none has, save it if it matters.
         """
         self._in_place.check()
         self._left = True
@@ -373,12 +418,12 @@ class Replica(Resource["_core.Replica"]):
     def leave_after_step(self) -> None:
         """Has the loop raise `Left` once its next step has ended, so that no member redoes one.
 
-        Safe on any thread, and in a signal handler.
+        It is safe to call on any thread, and in a signal handler.
         """
         self._handle.leave_after_step()
 
     def close(self) -> None:
-        """Frees the sockets and threads. In the loop, it counts as a `break`. Safe to repeat."""
+        """Frees the sockets and threads. In the loop it counts as a `break`. It may be repeated."""
         self._end_loop(by_break=True)
         super().close()
 

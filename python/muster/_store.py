@@ -33,27 +33,27 @@ class Store:
         return self.try_get(key) is not None
 
     def set(self, key: str, value: Value, *, overwrite: bool = True) -> None:
-        """Without `overwrite`, a key that is there raises `AlreadyExistsError`."""
+        """Sets the key. Without `overwrite`, a key that exists raises `AlreadyExistsError`."""
         self._handle.set_many({key: value}, bool(overwrite))
 
     def set_many(self, entries: Mapping[str, Value], *, overwrite: bool = True) -> None:
-        """Sets all of them at once, or none."""
+        """Sets all the entries at once, or none of them. `overwrite` is as in `set`."""
         self._handle.set_many(dict(entries), bool(overwrite))
 
     def get(self, key: str, timeout: Duration = 300.0) -> bytes:
-        """Waits until the key exists, or raises `TimeoutError`."""
+        """Waits until the key exists, and returns its value. After `timeout` it raises."""
         return self._handle.get_many([key], seconds("timeout", timeout))[0]
 
     def get_many(self, keys: Iterable[str], timeout: Duration = 300.0) -> builtins.list[bytes]:
-        """Waits until all the keys exist, and returns their values in order."""
+        """Waits up to `timeout` until all the keys exist, and returns their values in order."""
         return self._handle.get_many(texts("keys", keys), seconds("timeout", timeout))
 
     def try_get(self, key: str) -> bytes | None:
-        """The value, or None if there is none just now."""
+        """Returns the value without waiting, or None if the key does not exist."""
         return self._handle.try_get(key)
 
     def list(self, directory: str) -> dict[str, bytes]:
-        """Every entry below `directory`, at any depth, in byte order."""
+        """Returns every entry below `directory`, at any depth, in byte order."""
         return self._handle.list_directory(directory)
 
     def delete(self, key: str) -> None:
@@ -61,7 +61,10 @@ class Store:
         self._handle.delete(key)
 
     def add(self, key: str, amount: int = 1) -> int:
-        """Adds to a 64-bit decimal integer, zero if missing, and returns the sum. Atomic."""
+        """Atomically adds `amount` to a 64-bit decimal integer, and returns the sum.
+
+        A missing key counts as zero.
+        """
         return self._handle.add(key, amount)
 
     def compare_and_set(
@@ -74,6 +77,6 @@ class Store:
         return self._handle.compare_and_set(key, expected, desired)
 
     def with_prefix(self, prefix: str) -> Store:
-        """The view in which "key" is this one's "prefix/key"."""
+        """Returns a view in which "key" stands for this view's "prefix/key"."""
         path = f"{self._prefix}/{prefix}".strip("/")
         return Store(self._handle.with_prefix(prefix), path, self._owner)

@@ -1,4 +1,4 @@
-"""A stand-in for `torchft._torchft`, with the arguments of early 2025 and of today.
+"""A stand-in for `torchft._torchft`, with the arguments of torchft 0.2.0 and of early 2025.
 
 Call `install` before using torchft, or leave the script as it is and start it with
 `python -m muster.torchft SCRIPT [ARGUMENT ...]`.
@@ -45,7 +45,12 @@ _NATIVE_MODULE = "torchft._torchft"
 
 @dataclass
 class Timestamp:
-    """A Unix time."""
+    """A Unix time.
+
+    Attributes:
+        seconds: Whole seconds since 1970.
+        nanos: The nanoseconds after that.
+    """
 
     seconds: int
     nanos: int
@@ -56,10 +61,10 @@ class QuorumMember:
     """One replica of a `Quorum`, as it described itself.
 
     Args:
-        replica_id: Its name.
-        address: Its Manager's.
-        store_address: Its TCPStore's.
-        step: How many it has committed.
+        replica_id: The replica's name.
+        address: The address of its Manager.
+        store_address: The address of its TCPStore.
+        step: How many steps it has committed.
         world_size: How many ranks it has.
         shrink_only: Whether it asked to keep newcomers out.
         data: Whatever it wanted the others to know.
@@ -79,9 +84,9 @@ class Quorum:
     """The replicas that take part in a step.
 
     Args:
-        quorum_id: Rises when the members change, or one has failed to commit.
-        participants: In the byte order of their ids.
-        created: When it was issued.
+        quorum_id: A number that rises when the members change, or one has failed to commit.
+        participants: The members, in the byte order of their ids.
+        created: When the quorum was issued.
     """
 
     quorum_id: int
@@ -97,7 +102,25 @@ def _earlier_name_of(name: str) -> Any:
 
 @dataclass
 class QuorumResult:
-    """What a quorum means for one rank: its replica's place, and who heals from whom."""
+    """What a quorum means for one rank: its replica's place, and who heals from whom.
+
+    It also has torchft's earlier names `recover_src_rank`, `recover_dst_ranks` and `max_rank`.
+
+    Attributes:
+        quorum_id: The quorum's id.
+        replica_rank: This replica's position among the members.
+        replica_world_size: The number of members.
+        recover_src_manager_address: The Manager of the replica to heal from.
+        recover_src_replica_rank: That replica's position, or None if this one need not heal.
+        recover_dst_replica_ranks: The positions of the replicas that heal from this one.
+        store_address: The TCPStore in which this rank's process group meets.
+        max_step: The highest step of any member.
+        max_replica_rank: This replica's position among the members at that step, or None.
+        max_world_size: The number of members at that step.
+        heal: Whether this replica must heal.
+        commit_failures: The highest count of failed commits that a member reported.
+        replica_ids: The members' names.
+    """
 
     quorum_id: int = 0
     replica_rank: int = 0
@@ -150,7 +173,7 @@ class LighthouseServer(Resource["_core.LighthouseServer"]):
 
     Args:
         bind: "host:port". Port zero takes a free one.
-        min_replicas: The fewest replicas of a quorum.
+        min_replicas: The fewest replicas that a quorum may have.
         join_timeout_ms: The wait for replicas that are alive but late; 100 if None.
         quorum_tick_ms: Has no effect, as a quorum is issued when it is ready.
         heartbeat_timeout_ms: How long a replica may be silent; 5000 if None.
@@ -195,12 +218,12 @@ class ManagerServer(Resource["_core.ManagerServer"]):
     Args:
         replica_id: The replica's name, which a restart should change.
         lighthouse_addr: "http://host:port".
-        hostname: By which the other replicas reach this server.
+        hostname: The name by which the other replicas reach this server.
         bind: "host:port". Port zero takes a free one.
         store_addr: The "host:port" of the replica's TCPStore.
         world_size: How many ranks the replica has.
         heartbeat_interval: The time between heartbeats.
-        connect_timeout: For the first contact with the Lighthouse, and its return after an outage.
+        connect_timeout: How long to wait for the Lighthouse, at the start and after an outage.
         quorum_retries: Further attempts after one has failed; negative for no limit.
     """
 
@@ -266,7 +289,11 @@ class LighthouseClient:
         shrink_only: bool = False,
         data: dict[Any, Any] | None = None,
     ) -> Quorum:
-        """Waits for a quorum that has this replica. `data` reaches the others as JSON."""
+        """Waits up to `timeout` for a quorum that has this replica.
+
+        `address`, `store_address`, `step`, `world_size`, `shrink_only` and `data` describe the
+        replica, as in `QuorumMember`. `data` reaches the others as JSON.
+        """
         if not isinstance(data, dict | None):
             raise TypeError(f"data is a {type(data).__name__}; give a dict or None")
         limit = seconds("timeout", timeout)
@@ -285,7 +312,7 @@ class LighthouseClient:
         return Quorum(quorum_id, participants, Timestamp(*divmod(created, 10**9)))
 
     def heartbeat(self, replica_id: str, timeout: Duration = timedelta(seconds=5)) -> None:
-        """Says that the replica is alive. That lapses when this client is dropped."""
+        """Reports within `timeout` that the replica is alive, until this client is dropped."""
         limit = seconds("timeout", timeout)
         with _worded_as_torchft():
             self._handle.heartbeat(replica_id, limit)
@@ -375,7 +402,10 @@ class ManagerClient:
         *,
         rank: int | None = None,
     ) -> bool:
-        """Waits for the replica's other ranks. True if all voted yes, on the same step."""
+        """Votes `should_commit` on `step`, and waits up to `timeout` for the replica's other ranks.
+
+        Returns True if all voted yes on the same step. `group_rank`, or `rank`, is the voter.
+        """
         voter = rank if group_rank is None else group_rank
         _required(group_rank=voter, step=step, should_commit=should_commit, timeout=timeout)
         limit = seconds("timeout", timeout or 0)
