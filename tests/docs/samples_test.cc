@@ -29,14 +29,10 @@ void Update(std::vector<float>& weights, const std::vector<float>& gradient) {
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "samples/collectives.inc"
 #include "samples/coordination.inc"
+#include "samples/cpp.inc"
 #include "samples/job.inc"
-#include "samples/replica.inc"
 
 namespace {
-
-absl::Status Readme(std::vector<float>& weights, std::vector<float>& gradient) {
-#include "samples/README.inc"
-}
 
 TEST(SamplesTest, AddingADetector) {
 #include "samples/launchers.inc"
@@ -46,12 +42,11 @@ TEST(SamplesTest, AddingADetector) {
 }
 // NOLINTEND(bugprone-suspicious-include)
 
-TEST(SamplesTest, TheStepLoops) {
+TEST(SamplesTest, TheStepLoop) {
   std::vector<float> weights = {0};
   std::vector<float> gradient = {0};
-  ASSERT_OK(Readme(weights, gradient));
   ASSERT_OK(Train(weights, gradient));
-  EXPECT_EQ(weights[0], 16 * (3000 + 1000));
+  EXPECT_EQ(weights[0], 16 * 1000);
 }
 
 TEST(SamplesTest, JobsClientsAndCommunicators) {

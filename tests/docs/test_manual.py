@@ -41,3 +41,8 @@ def test_every_flag_is_in_the_manual(root, build, start):
     assert {"--workers", "--fixed-root"} <= flags
     manual = "".join(page.read_text() for page in pages(root))
     assert flags - set(re.findall(r"--[\w-]+", manual)) == set()
+
+
+def test_the_readme_links_every_page(root):
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", (root / "README.md").read_text()))
+    assert {page.name for page in (root / "docs").glob("*.md")} - linked == set()

@@ -1,9 +1,19 @@
-"""The manual's pages on PyTorch and JAX."""
+"""The manual's samples for PyTorch and JAX."""
 
 import difflib
 import re
+from pathlib import Path
 
 import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+# tests/docs runs the other samples, and tests/interop/test_torch_distributed.py the backend's.
+SAMPLES = [
+    pytest.param(text, id=f"{page.stem}-{index}")
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for index, text in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    if re.search(r"import muster\.(torch|jax)\b", text) and 'process_group("muster"' not in text
+]
 
 
 def test_the_manuals_diff_is_that_of_the_two_scripts(root):
@@ -16,13 +26,13 @@ def test_the_manuals_diff_is_that_of_the_two_scripts(root):
     assert sorted(shown.splitlines()) == sorted(line[0] + line[6:] for line in changes)
 
 
-@pytest.mark.parametrize("page", ["torch.md", "jax.md"])
-def test_the_manuals_samples(start, root, build, frameworks, page):
+def test_each_frameworks_page_has_a_sample():
+    pages = {sample.id.rpartition("-")[0] for sample in SAMPLES}
+    assert {"README", "getting-started", "torch", "jax"} <= pages
+
+
+@pytest.mark.parametrize("text", SAMPLES)
+def test_the_manuals_samples(start, build, frameworks, text):
     python, variables = frameworks
-    samples = re.findall(r"```python\n(.*?)```", (root / "docs" / page).read_text(), re.S)
-    # tests/interop/test_torch_distributed.py runs the backend's.
-    samples = [text for text in samples if 'init_process_group("muster"' not in text]
-    assert samples
-    for text in samples:
-        run = [build / "bin/muster", "run", "-n2", "--max-restarts=0", "--heartbeat-timeout=10m"]
-        start(*run, "--", python, "-c", text, **variables).output()
+    run = [build / "bin/muster", "run", "-n2", "--max-restarts=0", "--heartbeat-timeout=10m"]
+    start(*run, "--", python, "-c", text, **variables).output()
