@@ -37,7 +37,7 @@ struct TransferOptions {
   const Cancellation* cancellation = nullptr;
 
   // For the healer alone.
-  bool skip_matching = false;  // Asks for format 2, which the sources must know.
+  bool skip_matching = true;  // Asks for format 2.
   TransferProgress progress;
   absl::Duration progress_interval = absl::Seconds(5);
   std::function<void()> before_block;  // Each time that the destination is about to be written.
