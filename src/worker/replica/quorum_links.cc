@@ -118,7 +118,6 @@ absl::StatusOr<std::uint64_t> QuorumLinks::FetchState(ReplicaState& state,
   MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> sources, MeetPartners());
   return state.Fetch(sources, {.timeout = options_.timeout,
                                .cancellation = cancellation_.get(),
-                               .skip_matching = quorum_->revision >= 1,
                                .progress = std::move(progress)});
 }
 
