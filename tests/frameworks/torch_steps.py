@@ -139,6 +139,33 @@ def test_the_gradients_of_a_step_that_a_peer_has_left_are_zeros(backend):
     assert set(on_ranks(2, program)[0]) == {(True, True), (False, False)}
 
 
+def test_a_process_group_is_aborted_while_the_program_waits_for_its_device(monkeypatch):
+    entered, aborted = threading.Event(), threading.Event()
+    gloo = torch.distributed.ProcessGroupGloo
+
+    class Group:
+        def __init__(self, store, rank, size, timeout):
+            self.allreduce = gloo(store, rank, size, timeout).allreduce
+            self.abort = aborted.set if (rank, size) == (0, 2) else lambda: None
+
+    def program(rank, place):
+        model, outcomes = copy.deepcopy(MLP), []
+        with Replica(model, backend="gloo", **place) as replica:
+            for step in replica.steps(1):
+                if rank == 1 and not aborted.is_set():
+                    assert entered.wait(100)
+                    step.veto("it fails before its reductions")
+                    continue
+                entered.set()
+                assert aborted.wait(100)  # As a wait for a device would, until NCCL is aborted.
+                accumulate(2)(step, model)
+                outcomes.append(step.commit())
+        return outcomes
+
+    monkeypatch.setattr(torch.distributed, "ProcessGroupGloo", Group)
+    assert on_ranks(2, program) == [[False, True], [True]]
+
+
 def test_without_micro_batches_each_member_that_has_a_loss_counts_once():
     def body(step, model):
         if step.member_index < 2:

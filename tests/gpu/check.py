@@ -102,7 +102,7 @@ def preemption(jobs):
     return {}
 
 
-CHECKS = {
+DRILLS = {
     "links-drill": drill(3, "kill_drill.py", "links", "--faults=0:kill,2:freeze"),
     "group-drill": drill(3, "kill_drill.py", "group", "--faults=0:kill,2:freeze"),
     "group-drill-with-sync": drill(
@@ -114,6 +114,10 @@ CHECKS = {
     "preemption": preemption,
     "quantized-drill": drill(2, "mixed_precision.py", "quantized", "--faults=0:kill"),
     "diloco-drill": drill(2, "diloco_drill.py", "--faults=0:kill"),
+}
+if importlib.util.find_spec("jax"):
+    DRILLS["jax-drill"] = drill(2, "jax_drill.py", "--faults=0:kill")
+CHECKS = DRILLS | {
     "two-devices": once(2, "streams.py", "links", "two_devices"),
     **{
         f"{backend}-{case.replace('_', '-')}": once(2, "streams.py", backend, case)
@@ -121,8 +125,6 @@ CHECKS = {
         for case in ("side_streams", "other_stream", "blocking_copies")
     },
 }
-if importlib.util.find_spec("jax"):
-    CHECKS["jax-drill"] = drill(2, "jax_drill.py", "--faults=0:kill")
 # These have the GPU to themselves, as they time something.
 MEASUREMENTS = {
     "healing": once(2, "healing.py"),
@@ -148,10 +150,10 @@ def run_check(args, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(CHECKS | MEASUREMENTS)}")
-    parser.add_argument("--device", default="cuda", help="with cpu, Gloo stands in for NCCL")
+    parser.add_argument("--device", default="cuda", help="cpu runs the drills alone, with Gloo")
     parser.add_argument("--logs", type=Path, default=Path("build/gpu-logs"))
     parser.add_argument("--timeout", type=int, default=150, help="seconds for each job")
-    parser.add_argument("--jobs", type=int, default=max(1, os.cpu_count() // 3))
+    parser.add_argument("--jobs", type=int, default=max(2, os.cpu_count() // 3))
     args = parser.parse_args()
     if unknown := set(args.names) - set(CHECKS | MEASUREMENTS):
         parser.error(f"there is no check named {min(unknown)}")
@@ -160,8 +162,10 @@ def main():
         sys.exit(f"{sys.executable} has no torch that sees a GPU")
     args.logs.mkdir(parents=True, exist_ok=True)
 
+    wanted = args.names or (DRILLS if args.device == "cpu" else CHECKS | MEASUREMENTS)
+
     def chosen(names):
-        return [name for name in names if name in (args.names or names)]
+        return [name for name in names if name in wanted]
 
     with ThreadPoolExecutor(args.jobs) as pool:
         results = list(pool.map(partial(run_check, args), chosen(CHECKS)))

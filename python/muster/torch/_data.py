@@ -77,7 +77,7 @@ class Sampler:
         )
 
     def samples(self, step: int, micro_batch: int, shard: int = 0, shards: int = 1) -> list[int]:
-        """Returns the dataset's indices for one micro-batch, for `shard` of a replica's `shards`."""
+        """Returns the dataset's indices of one micro-batch, for one `shard` of `shards`."""
         first = ((step * self.micro_batches + micro_batch) * shards + shard) * self.batch_size
         found: list[int] = []
         while (missing := self.batch_size - len(found)) > 0:
