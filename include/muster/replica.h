@@ -28,7 +28,6 @@ class Step {
  public:
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
-  ~Step() = default;
 
   // Counts from zero. A step that does not commit comes again with the same number.
   std::int64_t number() const { return number_; }
@@ -50,42 +49,43 @@ class Step {
 
   // Reduces in place over the members. A failure leaves the array unspecified, and shows in
   // Commit().
-  void Allreduce(Array array, ReduceOp op = ReduceOp::kSum);
-  void Allreduce(Array array, const ReduceOptions& options);
+  void Allreduce(Array array, ReduceOp op = ReduceOp::kSum) { Allreduce(array, {.op = op}); }
+  virtual void Allreduce(Array array, const ReduceOptions& options) = 0;
 
   // The same, in the background. The array is in use until the step's next other call returns.
-  void StartAllreduce(Array array, const ReduceOptions& options = {});
-  void Wait();
+  void StartAllreduce(Array array) { StartAllreduce(array, {}); }
+  virtual void StartAllreduce(Array array, const ReduceOptions& options) = 0;
+  virtual void Wait() = 0;
 
   // Every member's bytes, by position. Empty after a failure.
-  std::vector<std::vector<std::byte>> AllgatherBytes(std::span<const std::byte> bytes);
+  virtual std::vector<std::vector<std::byte>> AllgatherBytes(std::span<const std::byte> bytes) = 0;
 
   // Whether a call has failed, so that this attempt cannot commit.
-  bool failed() const;
+  virtual bool failed() const = 0;
 
   // Is cancelled as soon as this attempt's quorum ends. Another thread can then end the program's
   // waits for other members that Muster does not see, such as NCCL's.
-  std::shared_ptr<const Cancellation> quorum_end() const;
+  std::shared_ptr<const Cancellation> quorum_end() const { return quorum_end_; }
 
   // True: every member's results are whole, so apply the update now.
   // False: leave the state alone. The step comes again, unless a member skipped it.
-  [[nodiscard]] bool Commit();
+  [[nodiscard]] virtual bool Commit() = 0;
 
   // Moves on without an update, on every member: for a batch that gave NaN.
-  void Skip();
+  virtual void Skip() = 0;
 
   // Has every member redo the step. Five in a row fail the job, with the last `reason`.
-  void Veto(const std::string& reason);
+  virtual void Veto(const std::string& reason) = 0;
 
   // Ends the job for every member after this step, as if it were the last. Call it before or after
   // the commit, on one member or on all. It has no effect if the attempt is redone.
-  void Stop();
+  virtual void Stop() = 0;
 
  private:
   friend class StepLoop;
-  explicit Step(StepLoop& loop) : loop_(loop) {}
+  Step() = default;
+  virtual ~Step() = default;
 
-  StepLoop& loop_;
   std::int64_t number_ = 0;
   int members_ = 0;
   int active_members_ = 0;

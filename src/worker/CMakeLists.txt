@@ -2,11 +2,11 @@ muster_library(worker
   SOURCES bootstrap/bootstrap.cc bootstrap/config.cc bootstrap/coordinator_search.cc
           bootstrap/hosted_coordinator.cc bootstrap/peer_addresses.cc
           job/address_exchange.cc job/job.cc job/job_links.cc
-          replica/checkpoint_plan.cc replica/checkpoint_settings.cc replica/first_shard.cc
-          replica/member_list.cc replica/other_shard.cc replica/quorum_links.cc replica/replica.cc
-          replica/replica_checkpoints.cc replica/shard_codec.cc replica/shard_control.cc
-          replica/shard_executor.cc replica/shard_messages.cc replica/signal_delay.cc
-          replica/stack_dump.cc replica/stage.cc replica/step_loop.cc replica/supervisor_link.cc
+          replica/checkpoint_plan.cc replica/first_shard.cc replica/member_list.cc
+          replica/other_shard.cc replica/quorum_links.cc replica/replica.cc
+          replica/replica_checkpoints.cc replica/shard_control.cc replica/shard_executor.cc
+          replica/shard_messages.cc replica/signal_delay.cc replica/stack_dump.cc replica/stage.cc
+          replica/supervisor_link.cc
   USES placement collective state checkpoint server client
   PRIVATE absl::symbolize)
 

@@ -11,7 +11,6 @@
 #include "rpc/codec/agent_codec.h"
 #include "rpc/codec/report_codec.h"
 #include "rpc/codec/session.h"
-#include "worker/replica/shard_codec.h"
 #include "worker/replica/shard_control.h"
 
 namespace muster::fuzz {
@@ -23,17 +22,16 @@ enum ClientKind : std::uint8_t { kAgentUpdate, kAnswer, kReport, kClientKinds };
 bool ToShard(const Input& input) {
   bool accepted = true;
   std::string stream;
-  ShardReport all;
+  shard::Call all;
   for (const auto& [kind, option, body] : std::span(input).subspan(1)) {
     stream += kind % 2 == 0 ? LittleEndian(body.size(), 4) + body : body;
-    const std::optional<ShardMessage> message = ParseShardMessage(body).value_or(std::nullopt);
-    accepted &= message.has_value();
-    if (!message) continue;
-    const std::string again = SerializeShardMessage(*message);
-    Require(SerializeShardMessage(ParseShardMessage(again).value().value()) == again,
+    const absl::StatusOr<shard::Message> message = shard::Parse(body);
+    accepted &= message.ok();
+    if (!message.ok()) continue;
+    const std::string again = shard::Serialize(*message);
+    Require(shard::Serialize(shard::Parse(again).value()) == again,
             "a message changed when it was sent again");
-    if (const auto* report = std::get_if<ShardReport>(&*message))
-      Merge(all, *report, 1).IgnoreError();
+    if (const auto* call = std::get_if<shard::Call>(&*message)) all.Add(*call, 1).IgnoreError();
   }
   SocketPair sockets;
   Send(sockets.far.get(), stream);
@@ -41,10 +39,11 @@ bool ToShard(const Input& input) {
   std::vector<ShardControl::Peer> peers;
   peers.push_back({1, std::move(sockets.near)});
   const std::unique_ptr<ShardControl> control = ShardControl::Start(std::move(peers), {}).value();
-  for (absl::StatusOr<ShardCommand> command; (command = control->Receive<ShardCommand>(0)).ok();) {
-    Require(command->kind != ShardCommand::Kind::kEnter ||
-                std::cmp_less(command->position, command->quorum->members.size()),
-            "an order gives a place outside its quorum");
+  for (absl::StatusOr<shard::Command> command;
+       (command = control->Receive<shard::Command>(0)).ok();) {
+    const auto* enter = std::get_if<shard::Enter>(&*command);
+    Require(enter == nullptr || std::cmp_less(enter->position, enter->quorum->members.size()),
+            "a command gives a place outside its quorum");
   }
   return accepted;
 }
@@ -97,16 +96,17 @@ Input ShardSeed() {
   const auto quorum =
       std::make_shared<Quorum>(Quorum{{QuorumId{1}, 1, {}, 10}, {{ReplicaId{0}, "a:1", false}}});
   Input seed = {{kToShard}};
-  for (const ShardMessage& message : std::vector<ShardMessage>{
-           ShardCommand{.kind = ShardCommand::Kind::kEnter,
-                        .quorum = quorum,
-                        .round = 1,
-                        .addresses = {"a:2"}},
-           ShardHeartbeat{true, 3}, LinksAborted{1, "why"},
-           ShardCommand{.step = 4, .end = JobFinishedError(4)},
-           ShardReport{.fault = Fault{Fault::Kind::kVeto, ReplicaId{1}, "why"}, .address = "a:2"},
-           ShardGoodbye{absl::AbortedError("why")}}) {
-    seed.push_back({.body = SerializeShardMessage(message)});
+  const Fault fault = {Fault::Kind::kVeto, ReplicaId{1}, "why"};
+  for (const shard::Message& message : std::vector<shard::Message>{
+           shard::Enter{.quorum = quorum, .round = 1, .addresses = {"a:2"}},
+           shard::Heartbeat{true, 3}, shard::LinksAborted{1, "why"}, shard::Transfer{},
+           shard::UseDisk{shard::UseDisk::Kind::kRescue, {4, 7}, 1, 9}, shard::BeginStep{3, true},
+           MemberMachine::Outcome::kSkip, shard::End{JobFinishedError(4), 4}, shard::Hello{"a:2"},
+           shard::Call{shard::Next{10}}, shard::Call{shard::EndStep{.skip = true}, fault},
+           shard::Call{shard::Leave{Departure::kError}}, shard::Transferred{fault, 8, 4, true},
+           shard::DiskResult{absl::DataLossError("why")},
+           shard::Goodbye{absl::AbortedError("why")}}) {
+    seed.push_back({.body = shard::Serialize(message)});
   }
   return seed;
 }

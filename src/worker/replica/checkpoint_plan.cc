@@ -15,7 +15,7 @@ bool CheckpointPlan::IsNewInterval(std::int64_t step) const {
 }
 
 bool CheckpointPlan::IsNeeded(std::int64_t step) const {
-  return requested_ || (IsNewInterval(step) && !options_.every_is_a_wish);
+  return requested_ || (IsNewInterval(step) && !options_.every_is_default);
 }
 
 bool CheckpointPlan::Wants(std::int64_t step, absl::Time now) const {

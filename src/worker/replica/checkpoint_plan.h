@@ -14,10 +14,10 @@ class CheckpointPlan {
   struct Options {
     std::int64_t every = 1;
     absl::Duration interval = absl::InfiniteDuration();
-    bool every_is_a_wish = false;  // Nobody has asked for it, so it too must be cheap.
+    bool every_is_default = false;  // Nobody has asked for it, so it too must be cheap.
   };
 
-  // A member's say. The members' bids are combined by taking the most of each field.
+  // The members' proposals are combined by taking the most of each field.
   struct Proposal {
     bool needed = false;                // Whatever it costs.
     std::int64_t priority = INT64_MIN;  // To write it. No two members' are equal.

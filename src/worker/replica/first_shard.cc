@@ -1,13 +1,11 @@
-#include "worker/replica/first_shard.h"
-
 #include <algorithm>
 #include <bit>
 #include <utility>
 
+#include <absl/functional/function_ref.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
-#include "base/interrupt.h"
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/random.h"
@@ -15,10 +13,13 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "muster/interrupt.h"
-#include "net/rendezvous.h"
 #include "net/this_host.h"
+#include "rpc/client/member_session.h"
 #include "state/checkpoint/stop_record.h"
 #include "worker/replica/member_list.h"
+#include "worker/replica/replica_checkpoints.h"
+#include "worker/replica/shard_control.h"
+#include "worker/replica/shard_role.h"
 
 namespace muster {
 namespace {
@@ -29,40 +30,113 @@ constexpr absl::Duration kLeavePoll = absl::Milliseconds(100);
 constexpr absl::Duration kPromptRelease = absl::Seconds(2);
 // So many members lock the folder, so that a large job does not fill it with their files.
 constexpr int kLockHolders = 8;
-
-bool IsFresh(const Version& version) { return version.quorum == QuorumId{}; }
-
 // So many gradients that leave the state as it began are no accident.
 constexpr std::int64_t kCommitsToChange = 200;
 
-}  // namespace
+bool IsFresh(const Version& version) { return version.quorum == QuorumId{}; }
 
-absl::StatusOr<std::unique_ptr<ShardRole>> FirstShardRole::Start(Context context,
-                                                                 const Bootstrap& bootstrap) {
-  std::unique_ptr<FirstShardRole> role(new FirstShardRole(std::move(context), bootstrap));
-  MemberSession& session = role->session_;
-  const absl::StatusOr<SocketAddress> coordinator = session.Connect();
-  if (!coordinator.ok()) return bootstrap.Explain(coordinator.status());
-  if (!bootstrap.hosted_here() && bootstrap.LivesInARank()) {
-    session.LimitOutages(role->context_.options.coordinator_timeout, kHostedCoordinatorAdvice);
+// The first rank of a replica, or its only one. It is the member that the coordinator knows, and
+// carries out the MemberMachine's directives with the replica's other ranks.
+class FirstShardRole final : public ShardRole {
+ public:
+  FirstShardRole(Context context, const Bootstrap& bootstrap);
+  absl::Status Start(const Bootstrap& bootstrap);
+
+  absl::StatusOr<shard::Answer> Call(shard::Call call) override;
+  absl::Status Abandon(const absl::Status& error) override;
+  void AnnounceStop() override;
+  void Terminate() override { session_.machine()->Terminate(MonotonicNow()); }
+  void LeaveNow() override;
+  bool leaves_now() override { return leave_now_ || session_.machine()->must_leave_now(); }
+
+ private:
+  using Directive = MemberMachine::Directive;
+  using Outcome = MemberMachine::Outcome;
+
+  // The replica's other ranks.
+  absl::Status GatherOtherShards(const Bootstrap& bootstrap);
+  void OnHeartbeat(std::size_t other, const shard::Heartbeat& heartbeat);
+  shard::Heartbeat OwnHeartbeat();
+  void NoteActivity() override { NoteActivity(session_.machine()); }
+  void NoteActivity(const MemberSession::Access& machine);
+
+  // Adds the other ranks' reports to this one's.
+  template <typename Report>
+  absl::StatusOr<Report> Collect(absl::StatusOr<Report> all) {
+    for (std::size_t other = 0; all.ok() && other < control_->size(); ++other) {
+      MUSTER_ASSIGN_OR_RETURN(const Report one, control_->Receive<Report>(other));
+      all->Add(one);
+    }
+    return all;
   }
-  absl::Status status = role->executor_.Listen(*coordinator);
-  if (status.ok()) {
-    session.machine()->set_address(role->executor_.listener().address());
-    status = role->GatherOtherShards(bootstrap);
+
+  auto RunOnAllShards(const auto& command) {
+    control_->Send(command);
+    return Collect(executor_.Execute(command));
   }
-  if (!status.ok()) return role->Abandon(status);
-  // What the program does before its loop is under the step timeout too, unless that is a stage.
-  if (!role->context_.stage.queued()) role->SetWaiting(false);
-  return role;
-}
+
+  // Between steps.
+  absl::StatusOr<shard::Answer> AdvanceToStep(const shard::Call& call);
+  absl::StatusOr<Directive> AwaitDirective();
+  absl::Status Await(absl::FunctionRef<bool(MemberSession::Access&)> done);
+  absl::Status Enter();
+  absl::Status LockFolder(const Quorum& quorum);
+  absl::Status Link(shard::Enter& enter, std::shared_ptr<Cancellation> cancellation);
+  absl::Status Transfer(const Quorum& quorum);
+  absl::StatusOr<shard::Answer> End();
+
+  // Checkpoints.
+  absl::Status Resume();
+  absl::Status Load();
+  absl::Status Save();
+  absl::Status NoteWrite();
+  void LogResumption(const Quorum& quorum) const;
+
+  // At the end of a step.
+  absl::StatusOr<shard::Answer> EndStep(const shard::Call& call, const shard::EndStep& end);
+  absl::StatusOr<Outcome> Vote(bool skip, bool stop, bool writing);
+  bool IsComparisonDue(bool stop) const;
+  absl::Status Review();
+  absl::StatusOr<std::optional<CheckpointPlan::Proposal>> Compare(
+      bool hashes, CheckpointPlan::Proposal proposal);
+  absl::StatusOr<std::uint64_t> HashState();
+  absl::Status LeaveOnError(const absl::Status& result);
+  void LeaveQuorum(Fault fault);
+
+  const Incarnation incarnation_;
+  const bool supervised_;
+  std::optional<ReplicaCheckpoints> checkpoints_;
+  std::string other_addresses_;  // Each ends in a newline.
+
+  std::optional<std::int64_t> total_steps_;
+  std::int64_t step_ = 0;
+  std::uint64_t round_ = 0;
+  int position_ = 0;  // In the last quorum that it entered.
+  // What the program's memory holds, even once the machine has ended and forgotten that.
+  std::optional<Version> applied_version_;
+  std::uint64_t run_ = 0;
+  absl::Status local_error_;  // For which it is leaving.
+
+  std::optional<QuorumLinks::Ballot> review_;  // What the last vote asks for after the update.
+  std::int64_t compared_since_ = 0;            // The step of the start, or of the last difference.
+  std::optional<std::uint64_t> initial_hash_;  // Until the state is seen to have changed.
+  std::int64_t gradient_commits_ = 0;
+  // A member may skip without making the step's collectives, which puts it out of step with the
+  // others. It then brings the wish to the next quorum, where all skip before any computes.
+  std::optional<std::int64_t> skip_wanted_;
+  bool stop_with_skip_ = false;
+  bool skip_agreed_ = false;
+
+  std::vector<shard::Heartbeat> heartbeats_;  // The session's lock guards them.
+  MemberSession session_;
+  std::unique_ptr<ShardControl> control_;  // Its thread uses the session.
+};
 
 FirstShardRole::FirstShardRole(Context context, const Bootstrap& bootstrap)
-    : context_(std::move(context)),
-      executor_(context_.executor),
+    : ShardRole(std::move(context)),
       incarnation_{RandomId()},
       supervised_(bootstrap.settings().launch != LaunchId{}),
-      heartbeats_(executor_.shard().count - 1, ShardHeartbeat{.in_program = true}),
+      heartbeats_(executor_.shard().count - 1, shard::Heartbeat{.in_program = true}),
       session_(bootstrap.addresses(), bootstrap.credential(),
                {.replica = ReplicaId{executor_.rank()},
                 .incarnation = incarnation_,
@@ -81,21 +155,39 @@ FirstShardRole::FirstShardRole(Context context, const Bootstrap& bootstrap)
                 .longest_heartbeat_interval =
                     std::max(context_.options.collective_timeout / 4, absl::Milliseconds(10))},
                [this](absl::Time time) { executor_.NoteMembersBusy(time); }) {
+  waiting_ = true;
   if (!executor_.folder()) return;
   const Replica::Options& options = context_.options;
   const CheckpointPlan::Options plan = {
       .every = options.checkpoint_every,
       .interval = options.checkpoint_interval,
-      .every_is_a_wish = context_.has_default_folder &&
-                         options.checkpoint_every == Replica::Options().checkpoint_every};
+      .every_is_default = context_.has_default_folder &&
+                          options.checkpoint_every == Replica::Options().checkpoint_every};
   checkpoints_.emplace(
       *executor_.folder(),
       ReplicaCheckpoints::Options{executor_.rank(), context_.stage.number(),
                                   options.shutdown_timeout, plan},
-      [this](const ShardCommand& command) {
+      [this](const shard::UseDisk& command) {
         return DoOwnWork([&] { return RunOnAllShards(command); });
       },
       context_.supervisor);
+}
+
+absl::Status FirstShardRole::Start(const Bootstrap& bootstrap) {
+  const absl::StatusOr<SocketAddress> coordinator = session_.Connect();
+  if (!coordinator.ok()) return bootstrap.Explain(coordinator.status());
+  if (!bootstrap.hosted_here() && bootstrap.LivesInARank()) {
+    session_.LimitOutages(context_.options.coordinator_timeout, kHostedCoordinatorAdvice);
+  }
+  absl::Status status = executor_.Listen(*coordinator);
+  if (status.ok()) {
+    session_.machine()->set_address(executor_.listener().address());
+    status = GatherOtherShards(bootstrap);
+  }
+  if (!status.ok()) return Abandon(status);
+  // What the program does before its loop is under the step timeout too, unless that is a stage.
+  if (!context_.stage.queued()) SetWaiting(false);
+  return absl::OkStatus();
 }
 
 absl::Status FirstShardRole::GatherOtherShards(const Bootstrap& bootstrap) {
@@ -122,23 +214,26 @@ absl::Status FirstShardRole::GatherOtherShards(const Bootstrap& bootstrap) {
       .silence_limit = session_.machine()->heartbeat_timeout(),
       .heartbeat = [this] { return OwnHeartbeat(); },
       .on_heartbeat = [this](std::size_t other,
-                             const ShardHeartbeat& heartbeat) { OnHeartbeat(other, heartbeat); },
+                             const shard::Heartbeat& heartbeat) { OnHeartbeat(other, heartbeat); },
       .on_failure = [this](const absl::Status& error) { session_.Abandon(error); }};
   MUSTER_ASSIGN_OR_RETURN(control_, ShardControl::Start(std::move(others), std::move(options)));
   for (std::size_t other = 0; other < control_->size(); ++other) {
-    MUSTER_ASSIGN_OR_RETURN(const ShardReport first, control_->Receive<ShardReport>(other));
-    absl::StrAppend(&other_addresses_, first.address, "\n");
+    MUSTER_ASSIGN_OR_RETURN(const shard::Hello hello, control_->Receive<shard::Hello>(other));
+    absl::StrAppend(&other_addresses_, hello.address, "\n");
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<ShardCommand> FirstShardRole::Call(ShardReport call) {
-  MUSTER_RETURN_IF_ERROR(Collect(call));
+absl::StatusOr<shard::Answer> FirstShardRole::Call(shard::Call call) {
+  for (std::size_t other = 0; other < control_->size(); ++other) {
+    MUSTER_ASSIGN_OR_RETURN(const shard::Call one, control_->Receive<shard::Call>(other));
+    MUSTER_RETURN_IF_ERROR(call.Add(one, control_->rank_of(other)));
+  }
   if (call.wants_checkpoint && checkpoints_) checkpoints_->plan().Request();
   SetWaiting(true);
   if (call.leave_after_step) session_.machine()->LeaveAfterStep();
-  absl::StatusOr<ShardCommand> answer =
-      call.kind == ShardReport::Kind::kEndStep ? EndStep(call) : AdvanceToStep(call);
+  const auto* end = std::get_if<shard::EndStep>(&call.kind);
+  absl::StatusOr<shard::Answer> answer = end != nullptr ? EndStep(call, *end) : AdvanceToStep(call);
   if (answer.ok()) control_->Send(*answer);
   SetWaiting(false);
   return answer;
@@ -161,82 +256,40 @@ void FirstShardRole::AnnounceStop() {
   while (machine->awaits_ack(now) && MonotonicNow() < deadline) machine.Wait(deadline);
 }
 
-void FirstShardRole::SetWaiting(bool waiting) {
-  const MemberSession::Access machine = session_.machine();
-  waiting_ = waiting;
-  NoteActivity(machine);
-}
-
-void FirstShardRole::AddOwnWork(int depth) {
-  const MemberSession::Access machine = session_.machine();
-  own_work_ += depth;
-  NoteActivity(machine);
-}
-
-// A write in the background must not hide that the program hangs.
-void FirstShardRole::NoteProgress() {
-  const MemberSession::Access machine = session_.machine();
-  if (own_work_ > 0) NoteActivity(machine);
-}
-
-void FirstShardRole::Terminate() { session_.machine()->Terminate(MonotonicNow()); }
-
 void FirstShardRole::LeaveNow() {
-  {
-    const MemberSession::Access machine = session_.machine();
-    leave_now_ = true;
-  }
+  leave_now_ = true;
   control_->Send(OwnHeartbeat());
 }
 
-bool FirstShardRole::leaves_now() {
-  const MemberSession::Access machine = session_.machine();
-  return leave_now_ || machine->must_leave_now();
-}
-
-ShardHeartbeat FirstShardRole::OwnHeartbeat() {
+shard::Heartbeat FirstShardRole::OwnHeartbeat() {
   return {.leave_now = leaves_now(), .members_idle_for = executor_.members_idle_for()};
 }
 
-void FirstShardRole::OnHeartbeat(std::size_t other, const ShardHeartbeat& heartbeat) {
+void FirstShardRole::OnHeartbeat(std::size_t other, const shard::Heartbeat& heartbeat) {
   const MemberSession::Access machine = session_.machine();
   if (heartbeat.leave_after_step) machine->LeaveAfterStep();
   if (heartbeat.terminating) machine->Terminate(MonotonicNow());
   if (heartbeat.stops && !heartbeats_[other].stops) machine->Stop(MonotonicNow());
-  leave_now_ |= heartbeat.leave_now;
+  if (heartbeat.leave_now) leave_now_ = true;
   if (std::exchange(heartbeats_[other], heartbeat).calls != heartbeat.calls) NoteActivity(machine);
 }
 
 // While one rank waits for another replica, its siblings may well be waiting for it in turn.
 void FirstShardRole::NoteActivity(const MemberSession::Access& machine) {
   const bool own_work =
-      own_work_ > 0 || std::ranges::any_of(heartbeats_, &ShardHeartbeat::own_work);
+      own_work_ > 0 || std::ranges::any_of(heartbeats_, &shard::Heartbeat::own_work);
   machine->set_in_program(
       MonotonicNow(),
-      own_work || (!waiting_ && std::ranges::all_of(heartbeats_, &ShardHeartbeat::in_program)));
+      own_work || (!waiting_ && std::ranges::all_of(heartbeats_, &shard::Heartbeat::in_program)));
 }
 
-absl::Status FirstShardRole::Collect(ShardReport& all) {
-  for (std::size_t other = 0; other < control_->size(); ++other) {
-    MUSTER_ASSIGN_OR_RETURN(const ShardReport one, control_->Receive<ShardReport>(other));
-    MUSTER_RETURN_IF_ERROR(Merge(all, one, control_->rank_of(other)));
-  }
-  return absl::OkStatus();
-}
-
-// Has every rank carry out the command.
-absl::StatusOr<ShardReport> FirstShardRole::RunOnAllShards(const ShardCommand& command) {
-  control_->Send(command);
-  MUSTER_ASSIGN_OR_RETURN(ShardReport all, executor_.Execute(command));
-  MUSTER_RETURN_IF_ERROR(Collect(all));
-  return all;
-}
-
-absl::StatusOr<ShardCommand> FirstShardRole::AdvanceToStep(const ShardReport& call) {
-  const bool leaves = call.kind == ShardReport::Kind::kLeave;
-  if (!leaves && !std::exchange(total_steps_, call.total_steps)) MUSTER_RETURN_IF_ERROR(Resume());
+absl::StatusOr<shard::Answer> FirstShardRole::AdvanceToStep(const shard::Call& call) {
+  const auto* next = std::get_if<shard::Next>(&call.kind);
+  if (next != nullptr && !std::exchange(total_steps_, next->total_steps))
+    MUSTER_RETURN_IF_ERROR(Resume());
   if (call.stop) session_.machine()->Stop(MonotonicNow());
-  if (leaves) session_.machine()->RequestLeave(call.departure);
+  if (next == nullptr)
+    session_.machine()->RequestLeave(std::get<shard::Leave>(call.kind).departure);
   if (call.fault) LeaveQuorum(*call.fault);
   if (!call.writing) MUSTER_RETURN_IF_ERROR(NoteWrite());
   while (true) {
@@ -256,13 +309,9 @@ absl::StatusOr<ShardCommand> FirstShardRole::AdvanceToStep(const ShardReport& ca
         MUSTER_RETURN_IF_ERROR(Load());
         break;
       case Directive::kStep:
-        if (!std::exchange(skip_agreed_, false)) {
-          return ShardCommand{.kind = ShardCommand::Kind::kStep,
-                              .step = step_,
-                              .watches_gradients = initial_hash_.has_value()};
-        }
-        MUSTER_RETURN_IF_ERROR(
-            Vote({.skip = true, .writing = call.writing, .stop = stop_with_skip_}).status());
+        if (!std::exchange(skip_agreed_, false))
+          return shard::BeginStep{step_, initial_hash_.has_value()};
+        MUSTER_RETURN_IF_ERROR(Vote(/*skip=*/true, stop_with_skip_, call.writing).status());
         break;
       case Directive::kWait:
       case Directive::kEnd:
@@ -280,7 +329,7 @@ absl::StatusOr<MemberMachine::Directive> FirstShardRole::AwaitDirective() {
     } else {
       machine.Guard(nullptr);
       // Or another replica's ranks would wait on their links for a step that never comes.
-      if (executor_.linked()) control_->Send(ShardCommand{.kind = ShardCommand::Kind::kUnlink});
+      if (executor_.linked()) control_->Send(shard::Unlink{});
       executor_.Unlink();
     }
     return directive != Directive::kWait;
@@ -319,7 +368,7 @@ absl::Status FirstShardRole::Await(absl::FunctionRef<bool(MemberSession::Access&
 
 absl::Status FirstShardRole::Enter() {
   absl::StatusOr<std::shared_ptr<Cancellation>> cancellation = Cancellation::Create();
-  ShardCommand enter = {.kind = ShardCommand::Kind::kEnter, .round = ++round_};
+  shard::Enter enter = {.round = ++round_};
   {
     MemberSession::Access machine = session_.machine();
     enter.quorum = machine->quorum();
@@ -338,12 +387,9 @@ absl::Status FirstShardRole::Enter() {
     return absl::OkStatus();
   }
   MUSTER_RETURN_IF_ERROR(cancellation.ok() ? Link(enter, *std::move(cancellation))
-                                           : executor_.RecordLinkError(cancellation.status()));
+                                           : LeaveOnError(cancellation.status()));
   if (executor_.linked()) MUSTER_RETURN_IF_ERROR(Transfer(*enter.quorum));
-  if (!executor_.linked()) {
-    LeaveQuorum();
-    return absl::OkStatus();
-  }
+  if (!executor_.linked()) return absl::OkStatus();
   const Version& base = enter.quorum->header.base;
   if (IsFresh(base)) {
     compared_since_ = base.step;
@@ -367,22 +413,24 @@ absl::Status FirstShardRole::LockFolder(const Quorum& quorum) {
   return absl::OkStatus();
 }
 
-absl::Status FirstShardRole::Link(ShardCommand& enter, std::shared_ptr<Cancellation> cancellation) {
+absl::Status FirstShardRole::Link(shard::Enter& enter, std::shared_ptr<Cancellation> cancellation) {
   if (enter.quorum->relayed) {
     const RelayOptions relay = {enter.quorum, session_.machine()->relay_parent(),
                                 ReplicaId{executor_.rank()}, cancellation.get()};
     const auto listed = RelayMemberList(executor_.listener(), executor_.link_options(), relay);
-    if (!listed.ok()) return executor_.RecordLinkError(listed.status());
+    if (!listed.ok()) return LeaveOnError(listed.status());
     enter.quorum = *listed;
   }
   control_->Watch(enter.round, cancellation);
-  MUSTER_RETURN_IF_ERROR(executor_.Link(enter, std::move(cancellation)));
-  if (!executor_.linked() || control_->size() == 0) return absl::OkStatus();
-  auto addresses = executor_.links().ExchangeLines(other_addresses_, control_->size());
-  if (!addresses.ok()) return executor_.RecordLinkError(addresses.status());
-  enter.addresses = *std::move(addresses);
-  MUSTER_ASSIGN_OR_RETURN(ShardReport report, RunOnAllShards(enter));
-  if (report.fault) executor_.Fail(*std::move(report.fault));
+  MUSTER_ASSIGN_OR_RETURN(shard::Linked linked, executor_.Link(enter, std::move(cancellation)));
+  if (!linked.fault && control_->size() > 0) {
+    auto addresses = executor_.links().ExchangeLines(other_addresses_, control_->size());
+    if (!addresses.ok()) return LeaveOnError(addresses.status());
+    enter.addresses = *std::move(addresses);
+    control_->Send(enter);
+    MUSTER_ASSIGN_OR_RETURN(linked, Collect<shard::Linked>(linked));
+  }
+  if (linked.fault) LeaveQuorum(*std::move(linked.fault));
   return absl::OkStatus();
 }
 
@@ -390,7 +438,7 @@ absl::Status FirstShardRole::Transfer(const Quorum& quorum) {
   const Version& base = quorum.header.base;
   const bool heals = executor_.links().heals();
   step_ = base.step;
-  ShardReport report;
+  shard::Transferred report;
   if (executor_.links().anyone_heals()) {
     // Stripes from sources that differ would make a state that none of them has.
     MUSTER_ASSIGN_OR_RETURN(const auto agreed,
@@ -403,10 +451,10 @@ absl::Status FirstShardRole::Transfer(const Quorum& quorum) {
       applied_version_.reset();
       session_.machine()->BeginHeal();
     }
-    MUSTER_ASSIGN_OR_RETURN(report, RunOnAllShards({.kind = ShardCommand::Kind::kTransfer}));
+    MUSTER_ASSIGN_OR_RETURN(report, RunOnAllShards(shard::Transfer{}));
     if (report.fault) {
       if (heals && !report.overwritten) session_.machine()->CancelHeal();
-      executor_.Fail(*std::move(report.fault));
+      LeaveQuorum(*std::move(report.fault));
       return absl::OkStatus();
     }
     if (heals) {
@@ -422,29 +470,29 @@ absl::Status FirstShardRole::Transfer(const Quorum& quorum) {
       executor_.links().AwaitAll(report.bytes, skip_wanted_ == base.step);
   skip_agreed_ = skip.value_or(false);
   stop_with_skip_ &= skip_wanted_ == base.step;
-  return executor_.RecordLinkError(skip.status());
+  return LeaveOnError(skip.status());
 }
 
-absl::StatusOr<ShardCommand> FirstShardRole::End() {
-  ShardCommand end = {.kind = ShardCommand::Kind::kEnd};
+absl::StatusOr<shard::Answer> FirstShardRole::End() {
+  shard::End end;
   bool finished = false;
   std::optional<int> turns;  // Set if no replica may be left to write the state.
   {
     const MemberSession::Access machine = session_.machine();
-    end.end = machine->end_status();
+    end.status = machine->end_status();
     end.others_have_state = machine->others_have_state();
     finished = machine->finished();
     if (finished) applied_version_ = machine->version();
     end.step = applied_version_ ? applied_version_->step : step_;
     // These errors say that the job has failed or is out of reach, and nothing against this state.
-    if (absl::IsAborted(end.end) || absl::IsUnavailable(end.end) || absl::IsDataLoss(end.end) ||
-        absl::IsDeadlineExceeded(end.end)) {
+    if (absl::IsAborted(end.status) || absl::IsUnavailable(end.status) ||
+        absl::IsDataLoss(end.status) || absl::IsDeadlineExceeded(end.status)) {
       turns = position_;
     }
     if (machine->last_holder()) turns = 0;
-    if (end.end.ok() && !finished) end.end = LeftError(end.step);
+    if (end.status.ok() && !finished) end.status = shard::LeftError(end.step);
   }
-  if (!local_error_.ok()) end.end = local_error_;
+  if (!local_error_.ok()) end.status = local_error_;
   if (!checkpoints_) return end;
   if (finished) {
     // The job has a checkpoint of it, but perhaps not one that this host can read.
@@ -490,7 +538,7 @@ absl::Status FirstShardRole::Load() {
 
 absl::Status FirstShardRole::Save() {
   const Request request = session_.machine()->request();
-  ReplicaCheckpoints::DiskResult result;
+  shard::DiskResult result;
   if (checkpoints_) {
     MUSTER_ASSIGN_OR_RETURN(result, checkpoints_->Save(request.version, request.turn));
   }
@@ -500,7 +548,7 @@ absl::Status FirstShardRole::Save() {
 
 absl::Status FirstShardRole::NoteWrite() {
   if (!checkpoints_ || !checkpoints_->writing()) return absl::OkStatus();
-  MUSTER_ASSIGN_OR_RETURN(const ReplicaCheckpoints::DiskResult result, checkpoints_->Flush());
+  MUSTER_ASSIGN_OR_RETURN(const shard::DiskResult result, checkpoints_->Flush());
   if (!checkpoints_->plan().NoteResult(result.error.ok(), executor_.write_cost())) {
     LeaveQuorum({.kind = Fault::Kind::kFatal,
                  .reason = absl::StrFormat("%d checkpoints in a row could not be written: %s",
@@ -523,38 +571,37 @@ void FirstShardRole::LogResumption(const Quorum& quorum) const {
                                        header.base.step, header.total_steps, *source));
 }
 
-absl::StatusOr<ShardCommand> FirstShardRole::EndStep(const ShardReport& call) {
-  ShardCommand answer = {.kind = ShardCommand::Kind::kOutcome, .outcome = Outcome::kRedo};
+absl::StatusOr<shard::Answer> FirstShardRole::EndStep(const shard::Call& call,
+                                                      const shard::EndStep& end) {
+  Outcome outcome = Outcome::kRedo;
   if (call.fault) {
     LeaveQuorum(*call.fault);
   } else {
-    MUSTER_ASSIGN_OR_RETURN(answer.outcome, Vote(call));
+    MUSTER_ASSIGN_OR_RETURN(outcome, Vote(end.skip, call.stop, call.writing));
   }
-  if (answer.outcome == Outcome::kApply && call.reduced_gradient) ++gradient_commits_;
+  if (outcome == Outcome::kApply && end.reduced_gradient) ++gradient_commits_;
   // After a failed reduction the program judged unspecified values, so its skip means nothing.
-  const bool still_wanted = call.skip && !call.links_failed && answer.outcome == Outcome::kRedo;
+  const bool still_wanted = end.skip && !end.links_failed && outcome == Outcome::kRedo;
   skip_wanted_ = still_wanted ? std::optional(step_) : std::nullopt;
   stop_with_skip_ = still_wanted && call.stop;
-  return answer;
+  return outcome;
 }
 
-absl::StatusOr<MemberMachine::Outcome> FirstShardRole::Vote(const ShardReport& call) {
+absl::StatusOr<MemberMachine::Outcome> FirstShardRole::Vote(bool skip, bool stop, bool writing) {
   const absl::Time now = MonotonicNow();
-  if (const auto vote = session_.machine()->Prepare(now, call.skip, call.stop)) {
+  if (const auto vote = session_.machine()->Prepare(now, skip, stop)) {
     const auto tally = executor_.links().Vote(
         step_, {.vote = *vote,
-                .compare = IsComparisonDue(call.stop),
-                .save = checkpoints_ && !call.writing && checkpoints_->plan().Wants(step_ + 1, now),
-                .writing = call.writing});
+                .compare = IsComparisonDue(stop),
+                .save = checkpoints_ && !writing && checkpoints_->plan().Wants(step_ + 1, now),
+                .writing = writing});
     if (tally.ok()) {
       review_ = *tally;
       // A slow disk makes checkpoints rarer, and the last one is for the coordinator to ask for.
       review_->save &= !tally->writing && !tally->vote.stop && step_ + 1 != total_steps_;
       session_.machine()->HeardAllVotes(MonotonicNow(), tally->vote);
-    } else {
-      MUSTER_RETURN_IF_ERROR(executor_.RecordLinkError(tally.status()));
-      LeaveQuorum();
     }
+    MUSTER_RETURN_IF_ERROR(LeaveOnError(tally.status()));
   }
   Outcome outcome = Outcome::kPending;
   MUSTER_RETURN_IF_ERROR(Await([&](const MemberSession::Access& machine) {
@@ -591,9 +638,8 @@ absl::Status FirstShardRole::Review() {
             : CheckpointPlan::Proposal{};
   MUSTER_ASSIGN_OR_RETURN(const std::optional<CheckpointPlan::Proposal> all,
                           Compare(executor_.links().size() > 1 || initial_hash_, own));
-  if (!all) {
-    LeaveQuorum();
-  } else if (initial_hash_ && gradient_commits_ >= kCommitsToChange) {
+  if (!all) return absl::OkStatus();
+  if (initial_hash_ && gradient_commits_ >= kCommitsToChange) {
     LeaveQuorum(
         {.kind = Fault::Kind::kUnsound,
          .reason = absl::StrFormat(
@@ -609,7 +655,7 @@ absl::Status FirstShardRole::Review() {
   return absl::OkStatus();
 }
 
-// Gives the members' bids if their states agree. Otherwise the links have closed.
+// Gives the members' proposals if their states agree. Otherwise this one has left the quorum.
 absl::StatusOr<std::optional<CheckpointPlan::Proposal>> FirstShardRole::Compare(
     bool hashes, CheckpointPlan::Proposal proposal) {
   QuorumLinks::Comparison own = {.proposal = proposal};
@@ -617,30 +663,35 @@ absl::StatusOr<std::optional<CheckpointPlan::Proposal>> FirstShardRole::Compare(
     MUSTER_ASSIGN_OR_RETURN(own.hash, HashState());
   }
   const absl::StatusOr<QuorumLinks::Comparison> all = executor_.links().Compare(step_, own);
-  MUSTER_RETURN_IF_ERROR(executor_.RecordLinkError(all.status()));
+  MUSTER_RETURN_IF_ERROR(LeaveOnError(all.status()));
   if (!all.ok()) return std::nullopt;
   if (!all->differ) return all->proposal;
 
   compared_since_ = step_;
   if (own.hash) applied_version_.reset();
-  MUSTER_ASSIGN_OR_RETURN(const ShardReport report,
-                          RunOnAllShards({.kind = ShardCommand::Kind::kFindDifference}));
+  MUSTER_ASSIGN_OR_RETURN(const auto difference, RunOnAllShards(shard::FindDifference{}));
   executor_.Unlink();
-  session_.machine()->FoundDifference(report.buffers);
+  session_.machine()->FoundDifference(difference.buffers);
+  LeaveQuorum({});
   return std::nullopt;
 }
 
 absl::StatusOr<std::uint64_t> FirstShardRole::HashState() {
-  MUSTER_ASSIGN_OR_RETURN(const ShardReport all,
-                          RunOnAllShards({.kind = ShardCommand::Kind::kHash}));
+  MUSTER_ASSIGN_OR_RETURN(const shard::Hashed all, RunOnAllShards(shard::Hash{}));
   session_.machine()->Hashed(all.hash);
   if (initial_hash_ != all.hash) initial_hash_.reset();
   return all.hash;
 }
 
-// Tells the machine why the worker has closed its links.
-void FirstShardRole::LeaveQuorum() {
-  Fault fault = executor_.TakeFault().value_or(Fault{});
+// Takes the result of a call on the links.
+absl::Status FirstShardRole::LeaveOnError(const absl::Status& result) {
+  MUSTER_ASSIGN_OR_RETURN(std::optional<Fault> fault, executor_.CheckLinks(result));
+  if (fault) LeaveQuorum(*std::move(fault));
+  return absl::OkStatus();
+}
+
+void FirstShardRole::LeaveQuorum(Fault fault) {
+  executor_.CloseLinks(fault);
   const MemberSession::Access machine = session_.machine();
   if (fault.kind == Fault::Kind::kLocal) {
     // A restart may cure it. To stay would only end quorum after quorum for the others.
@@ -650,9 +701,13 @@ void FirstShardRole::LeaveQuorum() {
   machine->Fail(MonotonicNow(), std::move(fault));
 }
 
-void FirstShardRole::LeaveQuorum(Fault fault) {
-  executor_.Fail(std::move(fault));
-  LeaveQuorum();
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ShardRole>> StartFirstShard(ShardRole::Context context,
+                                                           const Bootstrap& bootstrap) {
+  auto role = std::make_unique<FirstShardRole>(std::move(context), bootstrap);
+  MUSTER_RETURN_IF_ERROR(role->Start(bootstrap));
+  return role;
 }
 
 }  // namespace muster

@@ -88,79 +88,60 @@ class Receiving final : public transfer::TransferStream {
   std::shared_ptr<const Quorum> quorum_;
 };
 
-class MemberListRelay {
- public:
-  MemberListRelay(Listener& listener, const QuorumLinks::Options& options,
-                  const RelayOptions& relay)
-      : listener_(listener), options_(options), relay_(relay) {}
-
-  absl::StatusOr<std::shared_ptr<const Quorum>> Fetch() const {
-    const RelayParent& relay_parent = *relay_.relay_parent;
-    // The further down, the longer the wait, so that the one next to a fault reports it first.
-    absl::Duration timeout = options_.timeout;
-    for (int above = relay_parent.position; above > 0; above = RelaySourceOf(above)) {
-      timeout += options_.timeout / 2;
-    }
-    MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> source,
-                            Meet({{Raw(relay_parent.source),
-                                   options_.peers->ToDial(relay_parent.source_address), true}},
-                                 timeout));
-    Receiving receiving(source.front(), relay_);
-    MUSTER_RETURN_IF_ERROR(transfer::RunAll({&receiving}, "getting the list of members from",
-                                            {timeout, relay_.cancellation}, [] {}));
-    return receiving.quorum();
+absl::StatusOr<std::shared_ptr<const Quorum>> Fetch(Listener& listener, Rendezvous rendezvous,
+                                                    const QuorumLinks::Options& options,
+                                                    const RelayOptions& relay) {
+  const RelayParent& parent = *relay.relay_parent;
+  // The further down, the longer the wait, so that the one next to a fault reports it first.
+  for (int above = parent.position; above > 0; above = RelaySourceOf(above)) {
+    rendezvous.timeout += options.timeout / 2;
   }
+  rendezvous.peers = {{Raw(parent.source), options.peers->ToDial(parent.source_address), true}};
+  MUSTER_ASSIGN_OR_RETURN(const auto source, ConnectForTransfer(listener, rendezvous));
+  Receiving receiving(source.front(), relay);
+  MUSTER_RETURN_IF_ERROR(transfer::RunAll({&receiving}, "getting the list of members from",
+                                          {rendezvous.timeout, relay.cancellation}, [] {}));
+  return receiving.quorum();
+}
 
-  absl::Status PassOn(const std::shared_ptr<const Quorum>& quorum) const {
-    const int first = (relay_.relay_parent ? relay_.relay_parent->position * kRelayFanOut : 0) + 1;
-    const int end = std::min(first + kRelayFanOut, static_cast<int>(quorum->members.size()));
-    if (first >= end) return absl::OkStatus();
-    std::vector<Rendezvous::Peer> next;
-    next.reserve(end - first);
-    for (int position = first; position < end; ++position) {
-      next.push_back({Raw(quorum->members[position].replica), quorum->members[position].address});
-    }
-    // The shortest wait of all, or those that wait for this member would blame it first.
-    const absl::Duration timeout = options_.timeout / 2;
-    MUSTER_ASSIGN_OR_RETURN(const std::vector<TransferPeer> peers, Meet(std::move(next), timeout));
-    std::string list = Encode(Announcement{.quorum = quorum}).SerializeAsString();
-    std::deque<Sending> sendings;
-    std::vector<transfer::TransferStream*> open;
-    open.reserve(peers.size());
-    for (const TransferPeer& peer : peers) open.push_back(&sendings.emplace_back(peer, list));
-    return transfer::RunAll(std::move(open), "passing the list of members to",
-                            {timeout, relay_.cancellation}, [] {});
+absl::Status PassOn(Listener& listener, Rendezvous rendezvous,
+                    const std::shared_ptr<const Quorum>& quorum, int position) {
+  const int first = position * kRelayFanOut + 1;
+  const int end = std::min(first + kRelayFanOut, static_cast<int>(quorum->members.size()));
+  if (first >= end) return absl::OkStatus();
+  for (int next = first; next < end; ++next) {
+    rendezvous.peers.push_back({Raw(quorum->members[next].replica), quorum->members[next].address});
   }
-
- private:
-  absl::StatusOr<std::vector<TransferPeer>> Meet(std::vector<Rendezvous::Peer> peers,
-                                                 absl::Duration timeout) const {
-    return ConnectForTransfer(listener_, {.token = options_.token,
-                                          .purpose = Purpose::kMemberList,
-                                          .generation = GenerationOf(*relay_.announced),
-                                          .rank = Raw(relay_.self),
-                                          .peers = std::move(peers),
-                                          .timeout = timeout,
-                                          .cancellation = relay_.cancellation,
-                                          .partial = true});
-  }
-
-  Listener& listener_;
-  const QuorumLinks::Options& options_;
-  const RelayOptions& relay_;
-};
+  // The shortest wait of all, or those that wait for this member would blame it first.
+  rendezvous.timeout /= 2;
+  MUSTER_ASSIGN_OR_RETURN(const auto peers, ConnectForTransfer(listener, rendezvous));
+  std::string list = Encode(Announcement{.quorum = quorum}).SerializeAsString();
+  std::deque<Sending> sendings;
+  std::vector<transfer::TransferStream*> open;
+  open.reserve(peers.size());
+  for (const TransferPeer& peer : peers) open.push_back(&sendings.emplace_back(peer, list));
+  return transfer::RunAll(std::move(open), "passing the list of members to",
+                          {rendezvous.timeout, rendezvous.cancellation}, [] {});
+}
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const Quorum>> RelayMemberList(Listener& listener,
                                                               const QuorumLinks::Options& options,
                                                               const RelayOptions& relay) {
-  const MemberListRelay member(listener, options, relay);
+  const Rendezvous rendezvous = {.token = options.token,
+                                 .purpose = Purpose::kMemberList,
+                                 .generation = GenerationOf(*relay.announced),
+                                 .rank = Raw(relay.self),
+                                 .timeout = options.timeout,
+                                 .cancellation = relay.cancellation,
+                                 .partial = true};
   std::shared_ptr<const Quorum> quorum = relay.announced;
   if (relay.relay_parent) {
-    MUSTER_ASSIGN_OR_RETURN(quorum, member.Fetch());
+    MUSTER_ASSIGN_OR_RETURN(quorum, Fetch(listener, rendezvous, options, relay));
   }
-  MUSTER_RETURN_IF_ERROR(member.PassOn(quorum));
+  const int position = relay.relay_parent ? relay.relay_parent->position : 0;
+  MUSTER_RETURN_IF_ERROR(PassOn(listener, rendezvous, quorum, position));
   return quorum;
 }
 

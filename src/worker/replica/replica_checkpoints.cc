@@ -12,12 +12,13 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "state/checkpoint/files.h"
-#include "worker/replica/checkpoint_settings.h"
+#include "worker/replica/shard_executor.h"
 
 namespace muster {
 namespace {
 
 using Notice = local::Message::Kind;
+using enum shard::UseDisk::Kind;
 
 CheckpointId IdOf(const Version& version) {
   return {.step = version.step, .tag = version.origin + Raw(version.quorum)};
@@ -29,21 +30,12 @@ Version VersionOf(CheckpointId id) { return {.step = id.step, .origin = id.tag};
 }  // namespace
 
 ReplicaCheckpoints::ReplicaCheckpoints(CheckpointFolder folder, const Options& options,
-                                       RunCommand run_order, const SupervisorLink& supervisor)
+                                       UseDisk use_disk, const SupervisorLink& supervisor)
     : folder_(std::move(folder)),
       options_(options),
-      run_order_(std::move(run_order)),
+      use_disk_(std::move(use_disk)),
       supervisor_(supervisor),
       plan_(options.plan, MonotonicNow()) {}
-
-absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Run(ShardCommand::Kind kind,
-                                                                       CheckpointId id, int place,
-                                                                       std::uint64_t run) {
-  MUSTER_ASSIGN_OR_RETURN(
-      ShardReport report,
-      run_order_({.kind = kind, .step = id.step, .tag = id.tag, .position = place, .round = run}));
-  return DiskResult{std::move(report.damage)};
-}
 
 absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optional<Version> own,
                                                                       std::int64_t total_steps) {
@@ -52,10 +44,11 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
   // A job that is ending may write a newer one while this one is read.
   int rereads_left = 2;
   if (own) plan_.NoteStored(own->step);
-  bool links_failed = false;
+  bool spoilt = false;
   for (int pruned = 0; pruned < kMaxPruned;) {
     MUSTER_ASSIGN_OR_RETURN(const std::vector<CheckpointId> ids, folder_.List());
-    const auto id = std::ranges::find_if(ids, [&](auto each) { return !WasRejected(each); });
+    const auto id = std::ranges::find_if(
+        ids, [&](auto each) { return std::ranges::count(rejected_, each) == 0; });
     if (id == ids.end()) break;
     if (own && id->step <= own->step) return own;
     const std::string path = Printable(folder_.PathOf(*id));
@@ -65,19 +58,19 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
                           "more steps, or give another directory",
                           path, id->step, total_steps));
     }
-    MUSTER_ASSIGN_OR_RETURN(const DiskResult read, Run(ShardCommand::Kind::kRead, *id));
+    MUSTER_ASSIGN_OR_RETURN(const DiskResult read, use_disk_({kRead, *id}));
     if (read.error.ok()) {
-      (links_failed ? LogWarning : LogDebug)(absl::StrFormat(
+      (spoilt ? LogWarning : LogDebug)(absl::StrFormat(
           "rank %d loaded step %d from the checkpoint %s", options_.rank, id->step, path));
       loaded_ = *id;
       plan_.NoteStored(id->step);
       own = VersionOf(*id);
-      links_failed = false;
+      spoilt = false;
       if (rereads_left-- == 0) break;
       continue;
     }
     own.reset();
-    links_failed = true;
+    spoilt = true;
     rejected_.push_back(*id);
     if (absl::IsNotFound(read.error)) {
       ++pruned;
@@ -86,7 +79,7 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
                                id->step, read.error.message()));
     }
   }
-  if (links_failed) {
+  if (spoilt) {
     LogError(absl::StrFormat(
         "rank %d could read no checkpoint, so it needs another replica's state. To start again "
         "from the beginning, move the checkpoints away",
@@ -100,7 +93,7 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::Load(std::optional<Ve
   const CheckpointId id = IdOf(wanted);
   if (own && own->quorum == QuorumId{} && IdOf(*own) == id) return wanted;
   if (folder_.Find(id) != CheckpointFolder::Presence::kThere) return own;
-  MUSTER_ASSIGN_OR_RETURN(const DiskResult read, Run(ShardCommand::Kind::kRead, id));
+  MUSTER_ASSIGN_OR_RETURN(const DiskResult read, use_disk_({kRead, id}));
   if (read.error.ok()) return wanted;
   LogError(absl::StrFormat("rank %d cannot read the job's final state: %s", options_.rank,
                            read.error.message()));
@@ -125,7 +118,7 @@ absl::Status ReplicaCheckpoints::Lock(std::uint64_t run) {
 absl::Status ReplicaCheckpoints::Write(const Version& version) {
   expected_.reset();
   writing_ = true;
-  return Run(ShardCommand::Kind::kWrite, IdOf(version)).status();
+  return use_disk_({kWrite, IdOf(version)}).status();
 }
 
 void ReplicaCheckpoints::NoteOthersWrite(const Version& version) { expected_ = IdOf(version); }
@@ -137,14 +130,13 @@ void ReplicaCheckpoints::CheckOthersWrite() {
   if (presence != CheckpointFolder::Presence::kUnderWay) expected_.reset();
 }
 
-absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Flush() {
+absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Flush() {
   if (!std::exchange(writing_, false)) return DiskResult{};
-  return Run(ShardCommand::Kind::kFlush, {});
+  return use_disk_({kFlush});
 }
 
 // It goes by the folder, as an earlier write may have failed, or another member may have made it.
-absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Save(const Version& version,
-                                                                        int turns) {
+absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Save(const Version& version, int turns) {
   using enum CheckpointFolder::Presence;
   constexpr absl::Duration kTurn = absl::Milliseconds(250);
   constexpr int kMaxTurns = 8;
@@ -156,7 +148,7 @@ absl::StatusOr<ReplicaCheckpoints::DiskResult> ReplicaCheckpoints::Save(const Ve
     const absl::Duration waited = MonotonicNow() - start;
     if (waited >=
         (presence == kAbsent ? std::min(turns, kMaxTurns) * kTurn : options_.write_timeout)) {
-      MUSTER_ASSIGN_OR_RETURN(result, Run(ShardCommand::Kind::kWriteNow, IdOf(version)));
+      MUSTER_ASSIGN_OR_RETURN(result, use_disk_({kWriteNow, IdOf(version)}));
       break;
     }
     MUSTER_RETURN_IF_ERROR(SleepInterruptibly(std::max(absl::Milliseconds(5), waited / 10)));
@@ -171,8 +163,8 @@ absl::Status ReplicaCheckpoints::SaveAnywhere(const Version& version, int turns,
   MUSTER_ASSIGN_OR_RETURN(DiskResult result, Save(version, turns));
   if (result.error.ok()) return absl::OkStatus();
   const std::vector<std::string> places = RescueFolders(run, options_.stage);
-  for (int place = 0; place < std::ssize(places); ++place) {
-    MUSTER_ASSIGN_OR_RETURN(result, Run(ShardCommand::Kind::kRescue, IdOf(version), place, run));
+  for (std::uint32_t place = 0; place < places.size(); ++place) {
+    MUSTER_ASSIGN_OR_RETURN(result, use_disk_({kRescue, IdOf(version), place, run}));
     if (!result.error.ok()) continue;
     MUSTER_ASSIGN_OR_RETURN(const std::filesystem::path path, ParseLocalPath(places[place]));
     LogWarning(absl::StrFormat("rank %d has saved step %d in %s instead; move it to %s to resume",
@@ -184,10 +176,6 @@ absl::Status ReplicaCheckpoints::SaveAnywhere(const Version& version, int turns,
   LogError(absl::StrFormat("rank %d could save step %d nowhere else either: %s", options_.rank,
                            version.step, result.error.message()));
   return absl::OkStatus();
-}
-
-bool ReplicaCheckpoints::WasRejected(CheckpointId id) const {
-  return std::ranges::count(rejected_, id) > 0;
 }
 
 }  // namespace muster

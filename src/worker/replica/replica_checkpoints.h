@@ -22,12 +22,8 @@ namespace muster {
 // An error that is returned ends the replica.
 class ReplicaCheckpoints {
  public:
-  using RunCommand = std::function<absl::StatusOr<ShardReport>(const ShardCommand&)>;
-
-  // What the disk did, which ends nothing by itself.
-  struct DiskResult {
-    absl::Status error;
-  };
+  using DiskResult = shard::DiskResult;
+  using UseDisk = std::function<absl::StatusOr<DiskResult>(const shard::UseDisk&)>;
 
   struct Options {
     int rank = 0;
@@ -37,7 +33,7 @@ class ReplicaCheckpoints {
   };
 
   // `supervisor` must outlive it.
-  ReplicaCheckpoints(CheckpointFolder folder, const Options& options, RunCommand run_order,
+  ReplicaCheckpoints(CheckpointFolder folder, const Options& options, UseDisk use_disk,
                      const SupervisorLink& supervisor);
 
   const CheckpointFolder& folder() const { return folder_; }
@@ -71,13 +67,9 @@ class ReplicaCheckpoints {
   absl::Status SaveAnywhere(const Version& version, int turns, std::uint64_t run);
 
  private:
-  absl::StatusOr<DiskResult> Run(ShardCommand::Kind kind, CheckpointId id, int place = 0,
-                                 std::uint64_t run = 0);
-  bool WasRejected(CheckpointId id) const;
-
   const CheckpointFolder folder_;
   const Options options_;
-  const RunCommand run_order_;
+  const UseDisk use_disk_;
   const SupervisorLink& supervisor_;
   CheckpointPlan plan_;
   std::unique_ptr<FolderLock> lock_;

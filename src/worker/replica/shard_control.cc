@@ -1,11 +1,9 @@
 #include "worker/replica/shard_control.h"
 
-#include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
@@ -17,8 +15,8 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "net/rendezvous.h"
-#include "worker/replica/shard_codec.h"
+#include "base/wait.h"
+#include "net/socket.h"
 
 namespace muster {
 namespace {
@@ -34,7 +32,7 @@ void SendSome(int socket, std::string& unsent) {
   const ssize_t size = send(socket, unsent.data(), unsent.size(), MSG_NOSIGNAL);
   if (size >= 0) {
     unsent.erase(0, static_cast<std::size_t>(size));
-  } else if (errno != EAGAIN && errno != EINTR) {
+  } else if (!ShouldRetry(errno)) {
     unsent.clear();
   }
 }
@@ -67,20 +65,20 @@ ShardControl::~ShardControl() {
   thread_.join();
 }
 
-void ShardControl::Send(const ShardMessage& message) {
+void ShardControl::Send(const shard::Message& message) {
   if (connections_.empty()) return;
   const std::lock_guard lock(mutex_);
   if (failure_.ok()) Post(message);
 }
 
-absl::StatusOr<ShardMessage> ShardControl::Next(std::size_t peer) {
+absl::StatusOr<shard::Message> ShardControl::Next(std::size_t peer) {
   std::unique_lock lock(mutex_);
-  std::deque<ShardMessage>& inbox = connections_[peer].inbox;
+  std::deque<shard::Message>& inbox = connections_[peer].inbox;
   while (inbox.empty()) {
     MUSTER_RETURN_IF_ERROR(failure_);
     MUSTER_RETURN_IF_ERROR(WaitInterruptibly(changed_, lock, absl::InfiniteFuture()));
   }
-  ShardMessage message = std::move(inbox.front());
+  shard::Message message = std::move(inbox.front());
   inbox.pop_front();
   return message;
 }
@@ -131,7 +129,7 @@ absl::Status ShardControl::Turn() {
   }
   entries.push_back({wake_.get(), POLLIN, 0});
   if (links) entries.push_back({links->fd(), POLLIN, 0});
-  poll(entries.data(), entries.size(), PollTimeout(next_heartbeat_));
+  WaitReadyUninterruptibly(entries, next_heartbeat_);
   eventfd_t count = 0;
   eventfd_read(wake_.get(), &count);
   for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
@@ -140,7 +138,11 @@ absl::Status ShardControl::Turn() {
 
   const absl::Time now = MonotonicNow();
   if (now < next_heartbeat_) return absl::OkStatus();
-  MUSTER_RETURN_IF_ERROR(CheckSilence(now));
+  detector_.NoteRunning(now);
+  for (const Connection& connection : connections_) {
+    if (now < detector_.Deadline(connection.last_heard)) continue;
+    return Lost(connection, "sent no heartbeat for " + HumanDuration(options_.silence_limit));
+  }
   next_heartbeat_ = now + options_.silence_limit / kHeartbeatsPerLimit;
   Send(options_.heartbeat());
   return absl::OkStatus();
@@ -150,7 +152,7 @@ absl::Status ShardControl::Read(std::size_t peer) {
   Connection& connection = connections_[peer];
   std::array<char, 16384> piece;  // NOLINT(*-member-init)
   const ssize_t size = recv(connection.socket.get(), piece.data(), piece.size(), 0);
-  if (size < 0 && (errno == EAGAIN || errno == EINTR)) return absl::OkStatus();
+  if (size < 0 && ShouldRetry(errno)) return absl::OkStatus();
   if (size <= 0) return Lost(connection, "has gone");
   connection.last_heard = MonotonicNow();
   connection.unparsed.append(piece.data(), static_cast<std::size_t>(size));
@@ -161,28 +163,28 @@ absl::Status ShardControl::Read(std::size_t peer) {
       return Lost(connection, "sent a message of " + HumanBytes(length));
     if (connection.unparsed.size() < sizeof length + length) break;
     auto message =
-        ParseShardMessage(absl::string_view(connection.unparsed).substr(sizeof length, length));
+        shard::Parse(absl::string_view(connection.unparsed).substr(sizeof length, length));
     if (!message.ok()) {
       return Lost(connection,
                   absl::StrFormat("sent a bad message (%s)", message.status().message()));
     }
     connection.unparsed.erase(0, sizeof length + length);
-    if (*message) MUSTER_RETURN_IF_ERROR(Accept(peer, **std::move(message)));
+    MUSTER_RETURN_IF_ERROR(Accept(peer, *std::move(message)));
   }
   return absl::OkStatus();
 }
 
-absl::Status ShardControl::Accept(std::size_t peer, ShardMessage message) {
+absl::Status ShardControl::Accept(std::size_t peer, shard::Message message) {
   Connection& connection = connections_[peer];
-  if (const auto* goodbye = std::get_if<ShardGoodbye>(&message)) {
+  if (const auto* goodbye = std::get_if<shard::Goodbye>(&message)) {
     return goodbye->reason.ok() ? Lost(connection, "has gone") : goodbye->reason;
   }
-  if (const auto* heartbeat = std::get_if<ShardHeartbeat>(&message)) {
+  if (const auto* heartbeat = std::get_if<shard::Heartbeat>(&message)) {
     options_.on_heartbeat(peer, *heartbeat);
     return absl::OkStatus();
   }
   const std::lock_guard lock(mutex_);
-  if (const auto* links_aborted = std::get_if<LinksAborted>(&message)) {
+  if (const auto* links_aborted = std::get_if<shard::LinksAborted>(&message)) {
     if (links_aborted->round > last_abort_.round) last_abort_ = *links_aborted;
     if (links_ && links_aborted->round == round_) {
       links_->Cancel(absl::CancelledError(links_aborted->reason));
@@ -195,26 +197,14 @@ absl::Status ShardControl::Accept(std::size_t peer, ShardMessage message) {
   return absl::OkStatus();
 }
 
-absl::Status ShardControl::CheckSilence(absl::Time now) {
-  // If this process did not run either, as after Ctrl-Z, the silence says nothing.
-  const bool was_paused = now - next_heartbeat_ > options_.silence_limit / 4;
-  for (Connection& connection : connections_) {
-    if (was_paused) connection.last_heard = now;
-    if (now - connection.last_heard >= options_.silence_limit) {
-      return Lost(connection, "sent no heartbeat for " + HumanDuration(options_.silence_limit));
-    }
-  }
-  return absl::OkStatus();
-}
-
 absl::Status ShardControl::Lost(const Connection& connection, absl::string_view how) const {
   return Blame(absl::AbortedError(absl::StrFormat(
                    "rank %d %s, and its replica cannot go on without it", connection.rank, how)),
                connection.rank);
 }
 
-void ShardControl::Post(const ShardMessage& message) {
-  const std::string bytes = SerializeShardMessage(message);
+void ShardControl::Post(const shard::Message& message) {
+  const std::string bytes = shard::Serialize(message);
   const auto length = std::bit_cast<std::array<char, 4>>(static_cast<std::uint32_t>(bytes.size()));
   for (Connection& connection : connections_) {
     connection.unsent.append(length.data(), length.size()).append(bytes);
@@ -225,13 +215,14 @@ void ShardControl::Post(const ShardMessage& message) {
 
 void ShardControl::PassOnAbort() {
   if (!links_ || !links_->cancelled() || !failure_.ok()) return;
-  Post(LinksAborted{round_, std::string(std::exchange(links_, nullptr)->reason().message())});
+  Post(
+      shard::LinksAborted{round_, std::string(std::exchange(links_, nullptr)->reason().message())});
 }
 
 void ShardControl::Fail(const absl::Status& error, const absl::Status& for_peers) {
   if (!failure_.ok()) return;
   failure_ = error;
-  Post(ShardGoodbye{for_peers});
+  Post(shard::Goodbye{for_peers});
   for (const Connection& connection : connections_) shutdown(connection.socket.get(), SHUT_WR);
   if (links_) links_->Cancel(absl::CancelledError(error.message()));
   eventfd_write(wake_.get(), 1);

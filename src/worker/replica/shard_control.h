@@ -15,6 +15,7 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "base/failure_detector.h"
 #include "base/posix.h"
 #include "muster/cancellation.h"
 #include "net/rendezvous.h"
@@ -36,8 +37,8 @@ class ShardControl {
   struct Options {
     int rank = 0;
     absl::Duration silence_limit = absl::InfiniteDuration();
-    std::function<ShardHeartbeat()> heartbeat = [] { return ShardHeartbeat{}; };
-    std::function<void(std::size_t peer, const ShardHeartbeat&)> on_heartbeat = [](auto&&...) {};
+    std::function<shard::Heartbeat()> heartbeat = [] { return shard::Heartbeat{}; };
+    std::function<void(std::size_t peer, const shard::Heartbeat&)> on_heartbeat = [](auto&&...) {};
     std::function<void(const absl::Status&)> on_failure = [](auto&&...) {};
   };
 
@@ -52,12 +53,12 @@ class ShardControl {
   int rank_of(std::size_t peer) const { return connections_[peer].rank; }
 
   // To every peer. It never waits.
-  void Send(const ShardMessage& message);
+  void Send(const shard::Message& message);
 
-  // A peer's next message, which must be a T: a ShardReport or a ShardCommand.
+  // A peer's next message, which must be a T.
   template <typename T>
   absl::StatusOr<T> Receive(std::size_t peer) {
-    absl::StatusOr<ShardMessage> message = Next(peer);
+    absl::StatusOr<shard::Message> message = Next(peer);
     if (!message.ok()) return message.status();
     if (T* wanted = std::get_if<T>(&*message)) return std::move(*wanted);
     return Lost(connections_[peer], "sent a message out of turn");
@@ -74,7 +75,7 @@ class ShardControl {
     int rank = 0;
     UniqueFd socket;
     std::string unsent;
-    std::deque<ShardMessage> inbox;
+    std::deque<shard::Message> inbox;
     // These are the thread's alone.
     std::string unparsed;
     absl::Time last_heard;
@@ -82,29 +83,30 @@ class ShardControl {
 
   ShardControl(std::vector<Peer> peers, Options options, UniqueFd wake);
 
-  absl::StatusOr<ShardMessage> Next(std::size_t peer);
+  absl::StatusOr<shard::Message> Next(std::size_t peer);
   void Run();
   absl::Status Turn();
   absl::Status Read(std::size_t peer);
-  absl::Status Accept(std::size_t peer, ShardMessage message);
-  absl::Status CheckSilence(absl::Time now);
+  absl::Status Accept(std::size_t peer, shard::Message message);
   absl::Status Lost(const Connection& connection, absl::string_view how) const;
 
   // These need the lock.
-  void Post(const ShardMessage& message);
+  void Post(const shard::Message& message);
   void PassOnAbort();
   void Fail(const absl::Status& error, const absl::Status& for_peers);
 
   const Options options_;
   const UniqueFd wake_;
-  absl::Time next_heartbeat_;  // The thread's alone.
+  // These are the thread's alone.
+  absl::Time next_heartbeat_;
+  FailureDetector detector_{options_.silence_limit};
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Connection> connections_;
   std::uint64_t round_ = 0;
   std::shared_ptr<Cancellation> links_;  // Until the peers have been told of its cancellation.
-  LinksAborted last_abort_;
+  shard::LinksAborted last_abort_;
   absl::Status failure_;
   std::thread thread_;
 };

@@ -17,18 +17,18 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/path.h"
+#include "base/posix.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "muster/interrupt.h"
 #include "net/acceptor.h"
-#include "worker/replica/checkpoint_settings.h"
 
 namespace muster {
 namespace {
 
 // The quorum, with each member replaced by its rank that has this shard.
-absl::StatusOr<std::shared_ptr<const Quorum>> QuorumOfShard(const ShardCommand& enter,
+absl::StatusOr<std::shared_ptr<const Quorum>> QuorumOfShard(const shard::Enter& enter,
                                                             Shard shard) {
   if (shard.index == 0) return enter.quorum;
   const auto others = static_cast<std::size_t>(shard.count - 1);
@@ -107,36 +107,22 @@ absl::Duration ShardExecutor::members_idle_for() const {
   return MonotonicNow() - absl::FromUnixMicros(members_busy_at_);
 }
 
-absl::Status ShardExecutor::Link(const ShardCommand& enter,
-                                 std::shared_ptr<Cancellation> cancellation) {
+absl::StatusOr<shard::Linked> ShardExecutor::Link(const shard::Enter& enter,
+                                                  std::shared_ptr<Cancellation> cancellation) {
   Unlink();
-  fault_.reset();
   cancellation_ = std::move(cancellation);
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<const Quorum> of_shard, QuorumOfShard(enter, shard_));
   absl::StatusOr<QuorumLinks> links = QuorumLinks::Connect(
       *listener_, link_options(), std::move(of_shard), enter.position, cancellation_);
-  if (!links.ok()) return RecordLinkError(links.status());
-  links_ = *std::move(links);
-  return absl::OkStatus();
+  MUSTER_ASSIGN_OR_RETURN(std::optional<Fault> fault, CheckLinks(links.status()));
+  if (!fault) links_ = *std::move(links);
+  return shard::Linked{std::move(fault)};
 }
 
-absl::StatusOr<ShardReport> ShardExecutor::Execute(const ShardCommand& command) {
-  using enum ShardCommand::Kind;
-  ShardReport report;
-  if (command.kind == kHash) {
-    MUSTER_RETURN_IF_ERROR(Capture());
-    // The factor tells the shards apart in the sum, and loses no bit as it is odd.
-    report.hash = state_.image().Hash() * (2 * static_cast<std::uint64_t>(shard_.index) + 1);
-  } else if (command.uses_disk()) {
-    MUSTER_RETURN_IF_ERROR(UseDisk(command, report));
-  } else {
-    if (links_ && command.kind == kFindDifference) MUSTER_RETURN_IF_ERROR(FindDifference(report));
-    if (links_ && command.kind == kTransfer) {
-      MUSTER_RETURN_IF_ERROR(links_->heals() ? Heal(report) : Serve(report));
-    }
-    report.fault = TakeFault();
-  }
-  return report;
+absl::StatusOr<shard::Hashed> ShardExecutor::Execute(shard::Hash /*command*/) {
+  MUSTER_RETURN_IF_ERROR(Capture());
+  // The factor tells the shards apart in the sum, and loses no bit as it is odd.
+  return shard::Hashed{state_.image().Hash() * (2 * static_cast<std::uint64_t>(shard_.index) + 1)};
 }
 
 absl::Status ShardExecutor::Capture() {
@@ -161,43 +147,24 @@ std::string ShardExecutor::BufferNames() const {
   return NamesOf(state_.buffers(), all);
 }
 
-absl::Status ShardExecutor::FindDifference(ShardReport& report) {
+absl::StatusOr<shard::Difference> ShardExecutor::Execute(shard::FindDifference /*command*/) {
+  if (!links_) return shard::Difference{};
   const auto positions = links_->FindDifferences(captured_ ? state_.image().HashBuffers()
                                                            : std::vector<std::uint64_t>());
-  if (positions.ok()) report.buffers = NamesOf(state_.buffers(), *positions);
-  return RecordLinkError(positions.status());
+  MUSTER_RETURN_IF_ERROR(CheckLinks(positions.status()).status());
+  return shard::Difference{positions.ok() ? NamesOf(state_.buffers(), *positions) : ""};
 }
 
-absl::Status ShardExecutor::UseDisk(const ShardCommand& command, ShardReport& report) {
-  using enum ShardCommand::Kind;
-  using Copy = CheckpointWriter::Copy;
-  const CheckpointId id = {.step = command.step, .tag = command.tag};
-  if (!writer_) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "rank %d has no checkpoint_dir, although its replica's first rank has", rank()));
-  }
-  if (command.kind == kRead) return Read(id, report);
-  if (command.kind != kFlush) MUSTER_RETURN_IF_ERROR(Capture());
-  if (command.kind == kWrite || command.kind == kWriteNow) {
-    writer_->Start(id, state_.buffers(), command.kind == kWrite ? Copy::kIfQuicker : Copy::kNever);
-  }
-  if (command.kind != kWrite)
-    report.damage = command.kind == kRescue ? Rescue(command) : writer_->Wait();
-  return PastInterrupt();
+absl::StatusOr<shard::Transferred> ShardExecutor::Execute(shard::Transfer /*command*/) {
+  if (!links_) return shard::Transferred{};
+  if (links_->heals()) return Heal();
+  // Even with nobody to serve, as the state's size tells how long to wait for the others.
+  MUSTER_RETURN_IF_ERROR(Capture());
+  MUSTER_ASSIGN_OR_RETURN(auto fault, CheckLinks(links_->ServeState(state_.image())));
+  return shard::Transferred{std::move(fault), state_.image().bytes()};
 }
 
-absl::Status ShardExecutor::Rescue(const ShardCommand& command) {
-  const std::vector<std::string> places = RescueFolders(command.round, stage_);
-  MUSTER_ASSIGN_OR_RETURN(
-      const std::filesystem::path path,
-      ParseLocalPath(places[static_cast<std::size_t>(command.position) % places.size()]));
-  mkdir(path.c_str(), 0700);  // Other users may share the place.
-  const absl::Cleanup remove_if_empty = [&] { rmdir(path.c_str()); };
-  MUSTER_ASSIGN_OR_RETURN(const CheckpointFolder folder, CheckpointFolder::Open(path, shard_, 1));
-  return folder.Write({.step = command.step, .tag = command.tag}, state_.buffers());
-}
-
-absl::Status ShardExecutor::Heal(ShardReport& report) {
+absl::StatusOr<shard::Transferred> ShardExecutor::Heal() {
   const std::string sources = HumanRanks(links_->Partners());
   LogDebug(absl::StrFormat("rank %d: healing from %s", rank(), sources));
   ForgetCapture();
@@ -206,31 +173,51 @@ absl::Status ShardExecutor::Heal(ShardReport& report) {
         LogInfo(absl::StrFormat("rank %d is healing from %s, and has %s of %s", rank(), sources,
                                 HumanBytes(done), HumanBytes(total)));
       });
-  report.overwritten = skipped.ok() || state_.overwritten();
   // No other quorum would cure a state of the wrong layout.
   if (absl::IsFailedPrecondition(skipped.status())) return skipped.status();
-  if (!skipped.ok()) return RecordLinkError(skipped.status());
-  report.bytes = state_.image().bytes();
-  report.skipped_bytes = *skipped;
-  return state_.Load(sources);
+  MUSTER_ASSIGN_OR_RETURN(auto fault, CheckLinks(skipped.status()));
+  if (fault) return shard::Transferred{.fault = fault, .overwritten = state_.overwritten()};
+  const std::uint64_t bytes = state_.image().bytes();
+  MUSTER_RETURN_IF_ERROR(state_.Load(sources));
+  return shard::Transferred{.bytes = bytes, .skipped_bytes = *skipped, .overwritten = true};
 }
 
-absl::Status ShardExecutor::Serve(ShardReport& report) {
-  // Even with nobody to serve, as the state's size tells how long to wait for the others.
-  MUSTER_RETURN_IF_ERROR(Capture());
-  report.bytes = state_.image().bytes();
-  return RecordLinkError(links_->ServeState(state_.image()));
+absl::StatusOr<shard::DiskResult> ShardExecutor::Execute(const shard::UseDisk& command) {
+  using enum shard::UseDisk::Kind;
+  using Copy = CheckpointWriter::Copy;
+  if (!writer_) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rank %d has no checkpoint_dir, although its replica's first rank has", rank()));
+  }
+  const auto kind = command.kind;
+  if (kind == kRead) return Read(command.id);
+  if (kind != kFlush) MUSTER_RETURN_IF_ERROR(Capture());
+  if (kind == kWrite || kind == kWriteNow) {
+    writer_->Start(command.id, state_.buffers(), kind == kWrite ? Copy::kIfQuicker : Copy::kNever);
+  }
+  shard::DiskResult result;
+  if (kind != kWrite) result.error = kind == kRescue ? Rescue(command) : writer_->Wait();
+  MUSTER_RETURN_IF_ERROR(PastInterrupt());
+  return result;
 }
 
-absl::Status ShardExecutor::Read(CheckpointId id, ShardReport& report) {
+absl::StatusOr<shard::DiskResult> ShardExecutor::Read(CheckpointId id) {
   ForgetCapture();
   const std::string source = "the checkpoint " + Printable(folder_->PathOf(id));
-  absl::Status result =
+  const absl::Status result =
       folder_->Read(id, [&](const State& layout) { return state_.MakeRoom(layout, source); });
-  if (result.ok()) return state_.Load(source);
-  if (!absl::IsDataLoss(result) && !absl::IsNotFound(result)) return result;
-  report.damage = std::move(result);
-  return absl::OkStatus();
+  if (absl::IsDataLoss(result) || absl::IsNotFound(result)) return shard::DiskResult{result};
+  MUSTER_RETURN_IF_ERROR(result.ok() ? state_.Load(source) : result);
+  return shard::DiskResult{};
+}
+
+absl::Status ShardExecutor::Rescue(const shard::UseDisk& command) {
+  const std::vector<std::string> places = RescueFolders(command.run, stage_);
+  MUSTER_ASSIGN_OR_RETURN(const auto path, ParseLocalPath(places[command.place % places.size()]));
+  mkdir(path.c_str(), 0700);  // Other users may share the place.
+  const absl::Cleanup remove_if_empty = [&] { rmdir(path.c_str()); };
+  MUSTER_ASSIGN_OR_RETURN(const CheckpointFolder folder, CheckpointFolder::Open(path, shard_, 1));
+  return folder.Write(command.id, state_.buffers());
 }
 
 void ShardExecutor::Unlink() {
@@ -255,22 +242,24 @@ absl::Status ShardExecutor::FinishStarted() {
   return result;
 }
 
-absl::Status ShardExecutor::RecordLinkError(const absl::Status& result) {
+absl::StatusOr<std::optional<Fault>> ShardExecutor::CheckLinks(const absl::Status& result) {
   if (IsInterrupted(result)) return result;
-  if (result.ok()) return absl::OkStatus();
+  if (result.ok()) return std::nullopt;
   Fault fault = FaultOf(result);
   // The coordinator knows a replica by its first shard.
   if (fault.peer) fault.peer = ReplicaId{Raw(*fault.peer) / shard_.count * shard_.count};
-  Fail(std::move(fault));
-  return absl::OkStatus();
+  CloseLinks(fault);
+  return fault;
 }
 
-void ShardExecutor::Fail(Fault fault) {
-  LogDebug(absl::StrFormat("rank %d leaves its quorum: %s", rank(), fault.reason));
+void ShardExecutor::CloseLinks(const Fault& why) {
+  LogDebug(absl::StrFormat("rank %d leaves its quorum: %s", rank(), why.reason));
   Unlink();
-  fault_ = std::move(fault);
 }
 
-std::optional<Fault> ShardExecutor::TakeFault() { return std::exchange(fault_, std::nullopt); }
+std::vector<std::string> RescueFolders(std::uint64_t run, int stage) {
+  const std::string name = absl::StrFormat("muster-rescued-%016x-%d", run, stage + 1);
+  return {"./" + name, "~/" + name, GetEnv("TMPDIR").value_or("/var/tmp") + "/" + name};
+}
 
 }  // namespace muster

@@ -23,7 +23,7 @@ namespace muster {
 // One rank's part of a replica: its state, its links to the same shard of the other members, and
 // its checkpoints. It decides nothing.
 //
-// A failure of the links is no error here: it closes them, and is kept for TakeFault(). An error
+// A failure of the links is no error here: it closes them, and is given as a Fault. An error
 // that is returned is one that no other quorum would cure, and ends the replica.
 class ShardExecutor {
  public:
@@ -61,10 +61,12 @@ class ShardExecutor {
 
   QuorumLinks::Options link_options() const;
 
-  // All that there is to a kEnter.
-  absl::Status Link(const ShardCommand& enter, std::shared_ptr<Cancellation> cancellation);
-  // Any command that is not an answer.
-  absl::StatusOr<ShardReport> Execute(const ShardCommand& command);
+  absl::StatusOr<shard::Linked> Link(const shard::Enter& enter,
+                                     std::shared_ptr<Cancellation> cancellation);
+  absl::StatusOr<shard::Transferred> Execute(shard::Transfer command);
+  absl::StatusOr<shard::Hashed> Execute(shard::Hash command);
+  absl::StatusOr<shard::Difference> Execute(shard::FindDifference command);
+  absl::StatusOr<shard::DiskResult> Execute(const shard::UseDisk& command);
 
   bool linked() const { return links_.has_value(); }
   QuorumLinks& links() { return *links_; }
@@ -74,22 +76,18 @@ class ShardExecutor {
   bool has_started() const { return !started_.empty(); }
   absl::Status FinishStarted();  // Gives a result of the links.
 
-  // Takes the result of a call on the links.
-  absl::Status RecordLinkError(const absl::Status& result);
-  void Fail(Fault fault);
-  std::optional<Fault> TakeFault();
+  // Takes the result of a call on the links, and closes them if that has failed.
+  absl::StatusOr<std::optional<Fault>> CheckLinks(const absl::Status& result);
+  void CloseLinks(const Fault& why);
 
  private:
   ShardExecutor(ReplicaState state, const Replica::Options& options, BootstrapConfig settings,
                 Shard shard);
 
   absl::Status Capture();
-  absl::Status FindDifference(ShardReport& report);
-  absl::Status UseDisk(const ShardCommand& command, ShardReport& report);
-  absl::Status Rescue(const ShardCommand& command);
-  absl::Status Heal(ShardReport& report);
-  absl::Status Serve(ShardReport& report);
-  absl::Status Read(CheckpointId id, ShardReport& report);
+  absl::StatusOr<shard::Transferred> Heal();
+  absl::StatusOr<shard::DiskResult> Read(CheckpointId id);
+  absl::Status Rescue(const shard::UseDisk& command);
 
   ReplicaState state_;
   bool captured_ = false;
@@ -108,7 +106,9 @@ class ShardExecutor {
   std::shared_ptr<Cancellation> cancellation_;
   std::vector<Work> started_;
   std::optional<QuorumLinks> links_;
-  std::optional<Fault> fault_;
 };
+
+// Where a state may go that cannot be written to its own folder, best first.
+std::vector<std::string> RescueFolders(std::uint64_t run, int stage);
 
 }  // namespace muster

@@ -7,85 +7,124 @@
 #include <variant>
 #include <vector>
 
-#include <absl/status/status.h>
+#include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
 
 #include "protocol/quorum/member_machine.h"
+#include "state/checkpoint/folder.h"
 
-// What the ranks of one replica say to each other. Each brings its program's call to the first
-// shard as a ShardReport. The first shard then gives ShardCommands, each of which every rank
-// carries out and reports on, until one answers the call. A replica of one rank does the same, with
-// nobody to talk to.
-namespace muster {
+// What the ranks of one replica say to each other. Each brings its program's Call to the first
+// shard. That one gives Commands, which every rank carries out and reports on, and then an Answer.
+// A replica of one rank does the same, with nobody to talk to.
+namespace muster::shard {
 
-struct ShardReport {
-  // The numbers travel.
-  enum class Kind : std::uint8_t { kDone = 0, kNext = 1, kLeave = 2, kEndStep = 3 };
+// A shard's first message.
+struct Hello {
+  std::string address;  // Where other replicas reach it.
+};
 
-  Kind kind = Kind::kDone;
-  std::optional<Fault> fault;  // Why this rank has closed its links.
+struct Next {
+  std::int64_t total_steps = 0;
+};
 
-  // Of a call.
+struct Leave {
+  Departure departure = Departure::kAsked;
+};
+
+struct EndStep {
   bool skip = false;
-  bool links_failed = false;  // The links had failed before the program ended the step.
+  bool links_failed = false;      // The links had failed before the program ended the step.
+  bool reduced_gradient = false;  // Or what looks like one, and is not all zeros.
+};
+
+struct Call {
+  std::variant<Next, Leave, EndStep> kind;
+  std::optional<Fault> fault;  // Why this rank has closed its links.
   bool leave_after_step = false;
   bool writing = false;  // A checkpoint.
   bool stop = false;
   bool wants_checkpoint = false;
-  bool reduced_gradient = false;  // Or what looks like one, and is not all zeros.
-  Departure departure = Departure::kAsked;
-  std::int64_t total_steps = 0;
 
-  // Of a command.
-  std::string address;  // In a shard's first report: where other replicas reach it.
-  absl::Status damage;  // To a checkpoint.
-  std::uint64_t hash = 0;
+  // FailedPrecondition: the program of `rank` has made another call than those before it.
+  absl::Status Add(const Call& one, int rank);
+};
+
+// The reports on commands. Add() takes in that of another shard.
+
+struct Linked {
+  std::optional<Fault> fault;
+  void Add(const Linked& one);
+};
+
+struct Transferred {
+  std::optional<Fault> fault;
   std::uint64_t bytes = 0;  // In the state.
   std::uint64_t skipped_bytes = 0;
   bool overwritten = false;  // By a heal, whole or not.
-  std::string buffers;       // Their names, for people.
+  void Add(const Transferred& one);
 };
 
-struct ShardCommand {
-  // The numbers travel.
-  enum class Kind : std::uint8_t {
-    kEnter,     // Link up with `quorum`.
-    kTransfer,  // Heal or serve.
-    kUnlink,    // It takes no report.
-    kHash,
-    kFindDifference,  // From the other members' states.
-    kRead,            // The checkpoint of `step` and `tag`.
-    kWrite,           // The same, in the background.
-    kFlush,           // Wait for that, and give its result.
-    kWriteNow,        // Both, so that no copy is made.
-    kRescue,          // The same, in the rescue folder at `position` for the run `round`.
+struct Hashed {
+  std::uint64_t hash = 0;
+  void Add(const Hashed& one) { hash += one.hash; }
+};
 
-    // These answer a call.
-    kStep,
-    kOutcome,
-    kEnd,
-  };
+struct Difference {
+  std::string buffers;  // Their names, for people.
+  void Add(const Difference& one) { buffers = buffers.empty() ? one.buffers : buffers; }
+};
 
-  Kind kind = Kind::kEnd;
-  std::int64_t step = 0;
-  std::uint64_t tag = 0;
+// What the disk did, which ends nothing by itself.
+struct DiskResult {
+  absl::Status error;
+  void Add(const DiskResult& one) { error.Update(one.error); }
+};
 
+// Link up with a quorum.
+struct Enter {
   std::shared_ptr<const Quorum> quorum;
   int position = 0;
   std::uint64_t round = 0;             // Counts the quorums that this replica has entered.
   std::vector<std::string> addresses;  // Of every member's other shards, member by member.
-
-  MemberMachine::Outcome outcome = MemberMachine::Outcome::kRedo;
-
-  absl::Status end;
-  bool others_have_state = false;
-  bool watches_gradients = false;  // In this step.
-
-  bool uses_disk() const { return kind >= Kind::kRead && kind <= Kind::kRescue; }
-  bool answers() const { return kind >= Kind::kStep; }
 };
 
+struct Unlink {};    // It takes no report.
+struct Transfer {};  // Heal or serve.
+struct Hash {};
+struct FindDifference {};  // From the other members' states.
+
+struct UseDisk {
+  // The numbers travel.
+  enum class Kind : std::uint8_t {
+    kRead,
+    kWrite,     // In the background.
+    kFlush,     // Wait for that, and give its result.
+    kWriteNow,  // Both, so that no copy is made.
+    kRescue,    // The same, in the rescue folder `place` of `run`.
+  };
+
+  Kind kind = Kind::kRead;
+  CheckpointId id;
+  std::uint32_t place = 0;
+  std::uint64_t run = 0;
+};
+
+struct BeginStep {
+  std::int64_t step = 0;
+  bool watches_gradients = false;
+};
+
+struct End {
+  absl::Status status;
+  std::int64_t step = 0;
+  bool others_have_state = false;
+};
+
+using Answer = std::variant<BeginStep, MemberMachine::Outcome, End>;
+using Command = std::variant<Enter, Unlink, Transfer, Hash, FindDifference, UseDisk, Answer>;
+
 // A sign of life, in either direction.
-struct ShardHeartbeat {
+struct Heartbeat {
   bool in_program = false;
   std::uint64_t calls = 0;
   bool leave_after_step = false;
@@ -102,19 +141,17 @@ struct LinksAborted {
   std::string reason;
 };
 
-struct ShardGoodbye {
+struct Goodbye {
   absl::Status reason;
 };
 
-using ShardMessage =
-    std::variant<ShardReport, ShardCommand, ShardHeartbeat, LinksAborted, ShardGoodbye>;
+using Message = std::variant<Hello, Call, Command, Linked, Transferred, Hashed, Difference,
+                             DiskResult, Heartbeat, LinksAborted, Goodbye>;
 
-// Adds a shard's report to that of the ranks before it.
-// FailedPrecondition: their programs made different calls.
-absl::Status Merge(ShardReport& all, const ShardReport& one, int rank);
+std::string Serialize(const Message& message);
+absl::StatusOr<Message> Parse(absl::string_view bytes);  // Checks every field.
 
-// The error of a replica that has left because it was asked to.
+// The error of a replica that has left because it was asked to, for which IsLeft() is true.
 absl::Status LeftError(std::int64_t step);
-bool IsLeftError(const absl::Status& status);
 
-}  // namespace muster
+}  // namespace muster::shard

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <memory>
+#include <utility>
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/status/status.h>
@@ -31,7 +34,7 @@ class ShardRole {
   virtual ~ShardRole() = default;
 
   // After an error, the caller must call Abandon() and nothing else.
-  virtual absl::StatusOr<ShardCommand> Call(ShardReport call) = 0;
+  virtual absl::StatusOr<shard::Answer> Call(shard::Call call) = 0;
 
   // Gives the state up. Returns `error`, or an earlier cause of the replica's end.
   virtual absl::Status Abandon(const absl::Status& error) = 0;
@@ -40,7 +43,10 @@ class ShardRole {
   virtual void AnnounceStop() = 0;
 
   // Time that is spent waiting for other replicas does not count toward the step timeout.
-  virtual void SetWaiting(bool waiting) = 0;
+  void SetWaiting(bool waiting) {
+    waiting_ = waiting;
+    NoteActivity();
+  }
   // That of a callback or of the disk does, although it is spent inside a call.
   template <typename Body>
   auto DoOwnWork(const Body& body) {
@@ -49,15 +55,38 @@ class ShardRole {
     return body();
   }
 
-  // These are for any thread.
-  virtual void NoteProgress() = 0;
+  // These are for any thread. A write in the background must not hide that the program hangs.
+  void NoteProgress() {
+    if (own_work_ > 0) NoteActivity();
+  }
   virtual void Terminate() = 0;  // A signal is about to end the process.
   // The replica's ranks are not to finish their step: one has left it, or the job is stopping.
   virtual void LeaveNow() = 0;
-  virtual bool leaves_now() = 0;
+  virtual bool leaves_now() { return leave_now_; }
 
  protected:
-  virtual void AddOwnWork(int depth) = 0;
+  explicit ShardRole(Context context) : context_(std::move(context)) {}
+
+  virtual void NoteActivity() = 0;  // This rank has got further, or does something else now.
+  void AddOwnWork(int depth) {
+    own_work_ += depth;
+    NoteActivity();
+  }
+
+  const Context context_;
+  ShardExecutor& executor_ = context_.executor;
+  std::atomic<bool> waiting_ = false;
+  std::atomic<int> own_work_ = 0;
+  std::atomic<bool> leave_now_ = false;
 };
+
+// For a replica's first rank. Blocks until the coordinator has admitted it and the other shards
+// have called.
+absl::StatusOr<std::unique_ptr<ShardRole>> StartFirstShard(ShardRole::Context context,
+                                                           const Bootstrap& bootstrap);
+
+// For any other. Blocks until the first shard has heard from them all.
+absl::StatusOr<std::unique_ptr<ShardRole>> StartOtherShard(ShardRole::Context context,
+                                                           const Bootstrap& bootstrap);
 
 }  // namespace muster
