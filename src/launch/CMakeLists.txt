@@ -7,4 +7,4 @@ muster_library(launch
           policy/supervised_replica.cc policy/supervisor.cc
           process/child_processes.cc process/orphan_reaper.cc process/process_tree.cc
           process/programs.cc process/reserved_port.cc process/signals.cc process/spawn.cc
-  USES agents checkpoint client core placement quorum server)
+  USES agents checkpoint client core placement quorum server status worker)

@@ -15,13 +15,12 @@
 #include "placement/detectors.h"
 #include "rpc/client/probe.h"
 #include "rpc/grpc/client_stream.h"
+#include "worker/bootstrap/hosting.h"
 
 namespace muster::launch {
 namespace {
 
-constexpr const char* kLoopback = "127.0.0.1";
-
-// Those that start one process on each host. Below the others, `muster run` is itself a worker.
+// Those that start one process on each node. Below the others, `muster run` is itself a worker.
 std::vector<Detector> OuterLaunchers(const Environment& environment) {
   std::vector<Detector> detectors = DefaultDetectors();
   const bool nested = environment.Has("MUSTER_RANK") || environment.Has("TORCHELASTIC_RUN_ID");
@@ -31,8 +30,8 @@ std::vector<Detector> OuterLaunchers(const Environment& environment) {
   return detectors;
 }
 
-// Several of them on one host are separate jobs, such as the runs of a sweep.
-absl::Status CheckOnePerHost(const Environment& environment, const Placement& placement) {
+// Several of them on one node are separate jobs, such as the runs of a sweep.
+absl::Status CheckOnePerNode(const Environment& environment, const Placement& placement) {
   if (!placement::HasSeveralOnAHost(environment, placement)) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrFormat("the launcher has started several on one host; --nnodes %d would join them",
@@ -71,10 +70,7 @@ absl::Status Adopt(const Placement& placement, NodePlacement& result) {
   result.node = placement.rank;
   result.nodes = placement.world_size;
   if (!placement.coordinator) return absl::InvalidArgumentError("give --coordinator HOST:PORT");
-  MUSTER_ASSIGN_OR_RETURN(result.coordinators, ParseAddressList(*placement.coordinator));
-  for (const std::string& other : placement.other_addresses) {
-    MUSTER_ASSIGN_OR_RETURN(result.coordinators.emplace_back(), HostPort::Parse(other));
-  }
+  MUSTER_ASSIGN_OR_RETURN(result.coordinators, CoordinatorsOf(placement));
   if (!placement.coordinator_host_given) result.job_id = placement.job_id;
   return absl::OkStatus();
 }
@@ -98,20 +94,11 @@ absl::Status PlaceByFlags(const NodeOptions& options, const Environment& environ
   return absl::OkStatus();
 }
 
-absl::StatusOr<UniqueFd> ListenFor(const HostPort& address, const NodeOptions& options) {
-  if (options.bind)
-    return ListenTcp(
-        {options.bind->host, options.bind->port != 0 ? options.bind->port : address.port});
-  if (!IsLoopbackHost(address.host)) return ListenEverywhere(address.port);
-  return ListenTcp(
-      {absl::EqualsIgnoreCase(address.host, "localhost") ? kLoopback : address.host, address.port});
-}
-
-// On the first of the coordinators' addresses that is this host's, and that none has taken.
+// On the first of the coordinators' addresses that is this node's, and that none has taken.
 absl::Status HostIfVacant(const NodeOptions& options, NodePlacement& result) {
   for (const HostPort& address : result.coordinators) {
     if (!IsKnownToBeOwnHost(address)) continue;
-    absl::StatusOr<UniqueFd> listener = ListenFor(address, options);
+    absl::StatusOr<UniqueFd> listener = ListenAt(BindAddressFor(address, options.bind));
     if (IsPortTaken(listener.status())) continue;
     MUSTER_ASSIGN_OR_RETURN(result.listener, std::move(listener));
     if (options.elected) {
@@ -124,21 +111,22 @@ absl::Status HostIfVacant(const NodeOptions& options, NodePlacement& result) {
   return absl::OkStatus();
 }
 
-absl::Status HostIfOwn(const NodeOptions& options, bool forced, NodePlacement& result) {
+absl::Status HostIfOwn(const NodeOptions& options, Hosting hosting, NodePlacement& result) {
   const HostPort address = result.coordinators.front();
   const bool derived = !result.job_id.empty();
   const absl::StatusOr<bool> own =
       result.coordinators.size() > 1 ? std::ranges::any_of(result.coordinators, IsKnownToBeOwnHost)
                                      : IsOwnHost(address);
-  if (!forced && !own.value_or(derived)) {
-    if (!derived) return absl::OkStatus();
+  const HostingChoice choice = ChooseToHost(hosting, own.value_or(derived), derived);
+  if (choice == HostingChoice::kJoin) return absl::OkStatus();
+  if (choice == HostingChoice::kWrongNode) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "this host is to run the coordinator, but the launcher's address, %s, is another host's; "
         "give --coordinator HOST:PORT",
         JoinAddresses(result.coordinators, " or ")));
   }
-  absl::StatusOr<UniqueFd> listener = ListenFor(address, options);
-  if (IsPortTaken(listener.status()) && !forced) {
+  absl::StatusOr<UniqueFd> listener = ListenAt(BindAddressFor(address, options.bind));
+  if (IsPortTaken(listener.status()) && choice == HostingChoice::kHostUnlessProvided) {
     const absl::StatusOr<CoordinatorInfo> owner = Probe(address, absl::Seconds(5));
     if (owner.ok() ? owner->standalone : IsRefusal(owner.status())) return absl::OkStatus();
   }
@@ -147,7 +135,7 @@ absl::Status HostIfOwn(const NodeOptions& options, bool forced, NodePlacement& r
         listener.status().message(), "; give this job another port with --coordinator HOST:PORT"));
   }
   MUSTER_ASSIGN_OR_RETURN(result.listener, std::move(listener));
-  // Of the launcher's several addresses, some may be a bridge's that every host has.
+  // Of the launcher's several addresses, some may be a bridge's that every node has.
   if (!options.bind && (result.coordinators.size() > 1 || !Resolve(address).ok())) {
     result.coordinators = {{kLoopback, address.port}};
   }
@@ -156,17 +144,13 @@ absl::Status HostIfOwn(const NodeOptions& options, bool forced, NodePlacement& r
 
 absl::Status ChooseHosting(const NodeOptions& options, const Environment& environment, bool first,
                            NodePlacement& result) {
-  const std::string hosting = environment.Get("MUSTER_HOSTING").value_or("auto");
-  const bool forced = absl::EqualsIgnoreCase(hosting, "hosted") || options.bind;
-  if (absl::EqualsIgnoreCase(hosting, "provided")) return absl::OkStatus();
-  if (!forced && !absl::EqualsIgnoreCase(hosting, "auto")) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "MUSTER_HOSTING is %s; set it to hosted, provided or auto", Quoted(hosting)));
-  }
+  MUSTER_ASSIGN_OR_RETURN(const Hosting hosting, ReadHosting(environment));
+  if (hosting == Hosting::kProvided) return absl::OkStatus();
   const bool listed = result.job_id.empty() && result.coordinators.size() > 1;
   const bool unnumbered_initial = result.node < 0 && result.nodes > 0 && !listed;
   if (options.elected || unnumbered_initial) return HostIfVacant(options, result);
-  if (first && !listed) return HostIfOwn(options, forced, result);
+  if (first && !listed)
+    return HostIfOwn(options, options.bind ? Hosting::kHosted : hosting, result);
   if (!listed && !std::ranges::all_of(result.coordinators, IsKnownToBeOwnHost)) {
     std::erase_if(result.coordinators, IsKnownToBeOwnHost);
   }
@@ -186,7 +170,7 @@ absl::StatusOr<NodePlacement> FindNodePlacement(const NodeOptions& options,
   absl::StatusOr<Placement> placement =
       launched ? PlaceByLauncher(options, environment) : Placement();
   if (launched && !asked && placement.ok()) {
-    if (absl::Status shared = CheckOnePerHost(environment, *placement); !shared.ok()) {
+    if (absl::Status shared = CheckOnePerNode(environment, *placement); !shared.ok()) {
       placement = std::move(shared);
     }
   }
@@ -206,7 +190,7 @@ absl::StatusOr<NodePlacement> FindNodePlacement(const NodeOptions& options,
   MUSTER_RETURN_IF_ERROR(placement.status());
 
   NodePlacement result = {.token = environment.Get("MUSTER_TOKEN").value_or("")};
-  // A launcher of this one process, such as a lone srun, does not make it the first host.
+  // A launcher of this one process, such as a lone srun, does not make it the first node.
   const bool placed = launched && (placement->world_size > 1 || !placement->coordinator_host_given);
   MUSTER_RETURN_IF_ERROR(placed ? Adopt(*placement, result)
                                 : PlaceByFlags(options, environment, result));

@@ -1,7 +1,7 @@
 muster_library(worker
   SOURCES bootstrap/bootstrap.cc bootstrap/config.cc bootstrap/coordinator_search.cc
-          bootstrap/hosted_coordinator.cc bootstrap/peer_addresses.cc
-          job/address_exchange.cc job/job.cc job/job_links.cc
+          bootstrap/hosting.cc bootstrap/peer_addresses.cc
+          job/address_exchange.cc job/job.cc
           replica/checkpoint_plan.cc replica/first_shard.cc replica/member_list.cc
           replica/other_shard.cc replica/quorum_links.cc replica/replica.cc
           replica/replica_checkpoints.cc replica/shard_control.cc replica/shard_executor.cc

@@ -3,6 +3,7 @@
 #include <array>
 #include <filesystem>
 #include <future>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,12 +35,16 @@ Detector Always(const std::string& name, int local_rank) {
 
 std::vector<SocketAddress> Listeners() {
   std::vector<SocketAddress> addresses;
+  std::set<std::filesystem::path> sockets;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
     const int fd = std::stoi(entry.path().filename());
     int listens = 0;
     socklen_t size = sizeof listens;
     getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size);
-    if (listens != 0) addresses.push_back(LocalAddress(fd).value());
+    // Several descriptors may share one socket.
+    if (listens != 0 && sockets.insert(std::filesystem::read_symlink(entry.path())).second) {
+      addresses.push_back(LocalAddress(fd).value());
+    }
   }
   return addresses;
 }

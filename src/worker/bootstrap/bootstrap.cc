@@ -4,16 +4,15 @@
 #include <mutex>
 #include <utility>
 
-#include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
 
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "coordinator/server/coordinator_daemon.h"
 #include "net/this_host.h"
 #include "placement/port_agreement.h"
 #include "rpc/client/probe.h"
@@ -24,7 +23,6 @@
 namespace muster {
 namespace {
 
-constexpr const char* kLoopback = "127.0.0.1";
 constexpr const char* kAnotherPort =
     "give this job another port with MUSTER_COORDINATOR=:PORT (or HOST:PORT)";
 
@@ -96,7 +94,9 @@ absl::Status Bootstrap::Establish(const Environment& environment, RetryDeadline&
     return absl::OkStatus();
   }
   if (!provided && placement().world_size == 1 && !placement().coordinator_host_given) {
-    return HostAlone();
+    if (settings_.token.empty()) settings_.token = RandomToken();
+    credential_ = settings_.token;
+    return Host({.host = kLoopback});
   }
   if (placement().port_to_be_agreed) return AgreeOnPort(environment);
   // Without a job id, either kind of coordinator takes the same credential.
@@ -104,13 +104,7 @@ absl::Status Bootstrap::Establish(const Environment& environment, RetryDeadline&
     address_ = settings_.addresses.front();
     return absl::OkStatus();
   }
-  return placement().hosts_coordinator && !provided ? HostOrJoin(retry) : Find(retry);
-}
-
-absl::Status Bootstrap::HostAlone() {
-  if (settings_.token.empty()) settings_.token = RandomToken();
-  credential_ = settings_.token;
-  return Host({.host = kLoopback});
+  return placement().hosts_coordinator ? HostOrJoin(retry) : Find(retry);
 }
 
 absl::Status Bootstrap::AgreeOnPort(const Environment& environment) {
@@ -139,30 +133,29 @@ absl::Status Bootstrap::AgreeOnPort(const Environment& environment) {
 }
 
 absl::Status Bootstrap::HostOrJoin(RetryDeadline& retry) {
-  const HostPort& address = settings_.addresses.front();
-  if (settings_.hosting != Hosting::kHosted && !settings_.bind) {
-    MUSTER_ASSIGN_OR_RETURN(const bool own, AwaitIsOwnHost(retry));
-    if (!own && placement().coordinator_host_given) return Find(retry);
-    if (!own) {
-      return absl::FailedPreconditionError(absl::StrFormat(
-          "rank %d is to host the coordinator, but the address that %s gives, %s, is another "
-          "host's; set MUSTER_COORDINATOR=HOST:PORT to the host of rank %d",
-          placement().rank, placement().launcher, JoinAddresses(settings_.addresses, " or "),
-          placement().rank));
-    }
+  bool own = true;
+  if (settings_.hosting == Hosting::kAuto && !settings_.bind) {
+    MUSTER_ASSIGN_OR_RETURN(own, AwaitIsOwnHost(retry));
+  }
+  const auto choice = ChooseToHost(settings_.hosting, own, !placement().coordinator_host_given);
+  if (choice == HostingChoice::kJoin) return Find(retry);
+  if (choice == HostingChoice::kWrongNode) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "rank %d is to host the coordinator, but the address that %s gives, %s, is another "
+        "host's; set MUSTER_COORDINATOR=HOST:PORT to the host of rank %d",
+        placement().rank, placement().launcher, JoinAddresses(settings_.addresses, " or "),
+        placement().rank));
   }
 
   // Even a loopback address may be only this rank's way to say "here".
-  HostPort fallback = {.port = address.port};
-  if (placement().single_host && IsLoopbackHost(address.host)) {
-    fallback.host = absl::EqualsIgnoreCase(address.host, "localhost") ? kLoopback : address.host;
-  } else if (placement().world_size == 1) {
-    fallback.host = kLoopback;
+  HostPort address = settings_.addresses.front();
+  if (!placement().single_host || !IsLoopbackHost(address.host)) {
+    address.host = placement().world_size == 1 ? kLoopback : "";
   }
-  absl::Status hosting = Host(fallback);
+  absl::Status hosting = Host(address);
   if (!absl::IsAlreadyExists(hosting)) return hosting;
 
-  if (settings_.hosting != Hosting::kHosted) {
+  if (choice == HostingChoice::kHostUnlessProvided) {
     const absl::StatusOr<ProbeResult> owner = LookForCoordinator(Candidates(), kAnswerTimeout);
     if (owner.ok() && owner->standalone) return Find(retry);
   }
@@ -193,27 +186,20 @@ absl::StatusOr<bool> Bootstrap::AwaitIsOwnHost(RetryDeadline& retry) const {
   }
 }
 
-absl::Status Bootstrap::Host(const HostPort& fallback) {
-  HostPort bind = settings_.bind.value_or(fallback);
-  if (bind.host.empty()) bind.host = fallback.host;
-  if (bind.port == 0) bind.port = fallback.port;
-  auto hosted = HostedCoordinator::Start({.bind = bind,
-                                          .credential = credential_,
-                                          .status_token = settings_.token,
-                                          .world_size = placement().world_size,
-                                          .registration_timeout = settings_.timeout,
-                                          .terms = settings_.terms});
+absl::Status Bootstrap::Host(const HostPort& address) {
+  auto hosted =
+      HostedCoordinator::Start(BindAddressFor(address, settings_.bind), credential_, settings_);
   MUSTER_RETURN_IF_ERROR(WithContext(
       hosted.status(), absl::StrFormat("rank %d cannot host the coordinator", placement().rank)));
   hosted_ = *std::move(hosted);
-  address_ = hosted_->local_address();
+  address_ = LocalAddressOf(hosted_->daemon());
   standalone_ = false;
   // An agreed port comes with an id that only the ranks know.
   if (settings_.token.empty() && !placement().port_to_be_agreed) {
     WarnOnce(absl::StrFormat(
         "MUSTER_TOKEN is not set, so the coordinator on %s checks only %s, which stops strays but "
         "not attackers",
-        hosted_->bound().ToString(),
+        hosted_->daemon().address().ToString(),
         placement().job_id.empty() ? "the number of ranks" : "the launcher's job id"));
   }
   return absl::OkStatus();
@@ -266,7 +252,7 @@ absl::Status Bootstrap::AwaitVacancy(RetryDeadline& retry) const {
     // A rank that has shut down is starting the next job, while the others end the last.
     const bool running = job.failure.ok() && job.connected > 0 &&
                          std::ranges::count(job.shut_down, ReplicaId{placement().rank}) == 0;
-    if (!job.started || (running && settings_.terms.recoverable)) return absl::OkStatus();
+    if (!job.started || (running && settings_.hosted.recoverable)) return absl::OkStatus();
     if (running) {
       return absl::FailedPreconditionError(absl::StrFormat(
           "rank %d cannot join the coordinator at %s: its job has started already. If that is "

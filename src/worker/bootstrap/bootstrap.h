@@ -10,7 +10,7 @@
 
 #include "net/address.h"
 #include "worker/bootstrap/config.h"
-#include "worker/bootstrap/hosted_coordinator.h"
+#include "worker/bootstrap/hosting.h"
 
 namespace muster {
 
@@ -60,11 +60,10 @@ class Bootstrap {
   explicit Bootstrap(BootstrapConfig settings);
 
   absl::Status Establish(const Environment& environment, RetryDeadline& retry);
-  absl::Status HostAlone();
   absl::Status AgreeOnPort(const Environment& environment);
   absl::Status HostOrJoin(RetryDeadline& retry);
   absl::StatusOr<bool> AwaitIsOwnHost(RetryDeadline& retry) const;
-  absl::Status Host(const HostPort& fallback);
+  absl::Status Host(const HostPort& address);
   absl::Status Find(RetryDeadline& retry);
   absl::Status AwaitVacancy(RetryDeadline& retry) const;
   std::vector<HostPort> Candidates() const;

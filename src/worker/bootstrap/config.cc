@@ -56,14 +56,8 @@ absl::StatusOr<Hosting> ChooseHosting(const BootstrapOptions& options,
                                       const BootstrapConfig& settings,
                                       const Environment& environment) {
   if (options.hosting != Hosting::kAuto) return options.hosting;
-  const std::string text = environment.Get("MUSTER_HOSTING").value_or("auto");
-  if (absl::EqualsIgnoreCase(text, "hosted")) return Hosting::kHosted;
-  if (absl::EqualsIgnoreCase(text, "provided")) return Hosting::kProvided;
-  if (!absl::EqualsIgnoreCase(text, "auto")) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("MUSTER_HOSTING is %s; set it to hosted, provided or auto", Quoted(text)));
-  }
-  if (!settings.placement.coordinator_host_given) return Hosting::kAuto;
+  MUSTER_ASSIGN_OR_RETURN(const Hosting wanted, ReadHosting(environment));
+  if (wanted != Hosting::kAuto || !settings.placement.coordinator_host_given) return wanted;
   if (settings.elected()) return Hosting::kProvided;
   // The others dial `muster run`, so a second coordinator would split the job.
   if (settings.launch != LaunchId{} && !options.placement.coordinator) return Hosting::kProvided;
@@ -74,16 +68,6 @@ absl::StatusOr<Hosting> ChooseHosting(const BootstrapOptions& options,
   const bool expected =
       launcher == "muster" || (options.user == BootstrapUser::kReplica && by_hand);
   return expected && !settings.bind ? Hosting::kProvided : Hosting::kAuto;
-}
-
-absl::StatusOr<std::vector<HostPort>> AddressesOf(const Placement& placement) {
-  std::vector<HostPort> addresses;
-  if (!placement.coordinator) return addresses;
-  MUSTER_ASSIGN_OR_RETURN(addresses.emplace_back(), HostPort::Parse(*placement.coordinator));
-  for (const std::string& other : placement.other_addresses) {
-    MUSTER_ASSIGN_OR_RETURN(addresses.emplace_back(), HostPort::Parse(other));
-  }
-  return addresses;
 }
 
 absl::StatusOr<Listener::Options> ReadListener(const Environment& environment) {
@@ -99,7 +83,6 @@ absl::StatusOr<Listener::Options> ReadListener(const Environment& environment) {
 
 // Names only: a proxy's URL may hold a password.
 void WarnOfProxies() {
-  static std::once_flag once;
   std::set<std::string> names;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const absl::string_view variable = *entry;
@@ -110,10 +93,8 @@ void WarnOfProxies() {
     }
   }
   if (names.empty()) return;
-  std::call_once(once, [&] {
-    LogWarning(absl::StrFormat("ignoring %s: Muster connects directly, never through a proxy",
-                               absl::StrJoin(names, ", ")));
-  });
+  WarnOnce(absl::StrFormat("ignoring %s: Muster connects directly, never through a proxy",
+                           absl::StrJoin(names, ", ")));
 }
 
 }  // namespace
@@ -123,10 +104,10 @@ absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& opti
   BootstrapConfig settings = {
       .token = options.token.value_or(environment.Get("MUSTER_TOKEN").value_or("")),
       .timeout = options.timeout,
-      .terms = options.terms};
+      .hosted = options.hosted};
   MUSTER_ASSIGN_OR_RETURN(settings.placement,
                           Detect(environment, options.placement, options.detectors));
-  MUSTER_ASSIGN_OR_RETURN(settings.addresses, AddressesOf(settings.placement));
+  MUSTER_ASSIGN_OR_RETURN(settings.addresses, CoordinatorsOf(settings.placement));
   MUSTER_ASSIGN_OR_RETURN(const auto launch, ReadUpTo(environment, "MUSTER_LAUNCH_ID", UINT64_MAX));
   settings.launch = LaunchId{launch};
   if (constexpr const char* kName = "MUSTER_RANKS_PER_REPLICA"; environment.Get(kName)) {
@@ -145,6 +126,25 @@ absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& opti
   for (const std::string& warning : settings.placement.warnings) WarnOnce(warning);
   WarnOfProxies();
   return settings;
+}
+
+absl::StatusOr<Hosting> ReadHosting(const Environment& environment) {
+  const std::string text = environment.Get("MUSTER_HOSTING").value_or("auto");
+  if (absl::EqualsIgnoreCase(text, "hosted")) return Hosting::kHosted;
+  if (absl::EqualsIgnoreCase(text, "provided")) return Hosting::kProvided;
+  if (absl::EqualsIgnoreCase(text, "auto")) return Hosting::kAuto;
+  return absl::InvalidArgumentError(
+      absl::StrFormat("MUSTER_HOSTING is %s; set it to hosted, provided or auto", Quoted(text)));
+}
+
+absl::StatusOr<std::vector<HostPort>> CoordinatorsOf(const Placement& placement) {
+  std::vector<HostPort> addresses;
+  if (!placement.coordinator) return addresses;
+  MUSTER_ASSIGN_OR_RETURN(addresses.emplace_back(), HostPort::Parse(*placement.coordinator));
+  for (const std::string& other : placement.other_addresses) {
+    MUSTER_ASSIGN_OR_RETURN(addresses.emplace_back(), HostPort::Parse(other));
+  }
+  return addresses;
 }
 
 absl::StatusOr<std::vector<Detector>> ChooseDetectors(const std::vector<Detector>& detectors,

@@ -35,7 +35,7 @@ struct BootstrapOptions {
   Hosting hosting = Hosting::kAuto;
   BootstrapUser user = BootstrapUser::kJob;
   absl::Duration timeout;
-  HostingOptions terms;
+  HostingOptions hosted;
 };
 
 // Those options, completed from the environment and checked.
@@ -48,7 +48,7 @@ struct BootstrapConfig {
   std::optional<HostPort> bind;  // An empty host or a port of zero is left to the default.
   Hosting hosting = Hosting::kAuto;
   absl::Duration timeout;
-  HostingOptions terms;
+  HostingOptions hosted;
   // The MUSTER_LISTEN_ and MUSTER_ADVERTISED_ variables. What they do not set is empty or zero.
   Listener::Options listener;
   std::string name;  // MUSTER_REPLICA_NAME
@@ -61,6 +61,9 @@ struct BootstrapConfig {
 // InvalidArgument: the message names the option or variable.
 absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& options,
                                                     const Environment& environment);
+
+absl::StatusOr<Hosting> ReadHosting(const Environment& environment);  // MUSTER_HOSTING
+absl::StatusOr<std::vector<HostPort>> CoordinatorsOf(const Placement& placement);
 
 // Those of `detectors` that `launcher` leaves: see Job::Options.
 absl::StatusOr<std::vector<Detector>> ChooseDetectors(const std::vector<Detector>& detectors,

@@ -1,7 +1,5 @@
 #include "worker/bootstrap/coordinator_search.h"
 
-#include <poll.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <string>
@@ -12,6 +10,7 @@
 
 #include "base/status.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "net/socket.h"
 #include "rpc/client/probe.h"
 #include "rpc/grpc/client_stream.h"
@@ -54,8 +53,7 @@ std::vector<Attempt>::iterator AwaitAny(std::vector<Attempt>& attempts, absl::Ti
   std::vector<pollfd> fds;
   fds.reserve(attempts.size());
   for (const Attempt& attempt : attempts) fds.push_back({attempt.socket.get(), POLLOUT, 0});
-  while (poll(fds.data(), fds.size(), PollTimeout(deadline)) < 0 && errno == EINTR) {
-  }
+  WaitReadyUninterruptibly(fds, deadline);
   const auto ended = std::ranges::find_if(fds, [](const pollfd& fd) { return fd.revents != 0; });
   return attempts.begin() + (ended - fds.begin());
 }

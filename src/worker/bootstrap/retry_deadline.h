@@ -6,6 +6,7 @@
 
 #include "base/interrupt.h"
 #include "base/time.h"
+#include "base/wait.h"
 
 namespace muster {
 
@@ -18,12 +19,10 @@ class RetryDeadline {
   absl::Duration waited() const { return MonotonicNow() - start_; }
   absl::Duration left() const { return std::max(timeout_ - waited(), absl::ZeroDuration()); }
 
-  // Sleeps, a little longer each time. False when the time is up, or on an interrupt.
+  // Sleeps, longer each time. False when the time is up, or on an interrupt.
   bool Pause() {
-    if (left() == absl::ZeroDuration()) return false;
-    if (!SleepInterruptibly(std::min(pause_, left())).ok()) return false;
-    pause_ = std::min(pause_ * 1.5, kLongestPause);
-    return true;
+    return left() > absl::ZeroDuration() &&
+           SleepInterruptibly(std::min(pauses_.Next(), left())).ok();
   }
 
   // True when the wait is worth a line in the log: after some seconds, and then ever more rarely.
@@ -34,11 +33,9 @@ class RetryDeadline {
   }
 
  private:
-  static constexpr absl::Duration kLongestPause = absl::Milliseconds(250);
-
   absl::Duration timeout_;
   absl::Time start_ = MonotonicNow();
-  absl::Duration pause_ = absl::Milliseconds(1);
+  Backoff pauses_{absl::Milliseconds(1), absl::Milliseconds(250)};
   absl::Duration next_report_ = absl::Seconds(5);
 };
 

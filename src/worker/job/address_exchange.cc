@@ -42,7 +42,7 @@ class Exchange {
 
   absl::StatusOr<AddressBook> Run() {
     MUSTER_ASSIGN_OR_RETURN(round_, store_.Add(kLatestRound, 0));
-    const absl::StatusOr<std::vector<std::string>> offers = rank_ == 0 ? Lead() : Follow();
+    const absl::StatusOr<std::vector<std::string>> offers = rank_ == 0 ? Collect() : Offer();
     if (absl::IsDeadlineExceeded(offers.status())) return NameTheMissing(offers.status());
     MUSTER_RETURN_IF_ERROR(offers.status());
 
@@ -60,7 +60,7 @@ class Exchange {
   }
 
  private:
-  absl::StatusOr<std::vector<std::string>> Lead() {
+  absl::StatusOr<std::vector<std::string>> Collect() {
     MUSTER_RETURN_IF_ERROR(MarkStale());
     ++round_;
     MUSTER_RETURN_IF_ERROR(store_.Delete(kOffers));
@@ -77,7 +77,7 @@ class Exchange {
     return offers;
   }
 
-  absl::StatusOr<std::vector<std::string>> Follow() {
+  absl::StatusOr<std::vector<std::string>> Offer() {
     for (round_ = std::max<std::int64_t>(round_, 1);; ++round_) {
       MUSTER_RETURN_IF_ERROR(store_.Get(OpenKey(round_), Left()).status());
       MUSTER_RETURN_IF_ERROR(store_.Set(OfferKey(round_, rank_), offer_));

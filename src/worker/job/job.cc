@@ -2,34 +2,40 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdint>
 #include <exception>
 #include <mutex>
 #include <set>
+#include <thread>
 #include <tuple>
 #include <utility>
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "base/interrupt.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "base/time.h"
+#include "base/wait.h"
+#include "net/acceptor.h"
 #include "rpc/client/xla_runtime.h"
 #include "rpc/grpc/grpc_support.h"
 #include "worker/bootstrap/bootstrap.h"
 #include "worker/bootstrap/peer_addresses.h"
-#include "worker/job/job_links.h"
+#include "worker/job/address_exchange.h"
 
 namespace muster {
 namespace {
 
 // A hosted coordinator's own deadline comes first, as that tells every rank who is missing.
 constexpr absl::Duration kHostsExtraTimeout = absl::Seconds(5);
+constexpr absl::Duration kHealthInterval = absl::Milliseconds(250);
 
 enum class Phase : std::uint8_t { kNoJob, kStarting, kInitialized };
 std::atomic<Phase> process_phase = Phase::kNoJob;
@@ -61,9 +67,9 @@ absl::StatusOr<std::shared_ptr<const Bootstrap>> OpenBootstrap(const Job::Option
        .hosting = options.hosting,
        .user = BootstrapUser::kJob,
        .timeout = options.initialization_timeout,
-       .terms = {.recoverable = options.recoverable,
-                 .heartbeat_timeout = options.heartbeat_timeout,
-                 .shutdown_timeout = options.shutdown_timeout}});
+       .hosted = {.recoverable = options.recoverable,
+                  .heartbeat_timeout = options.heartbeat_timeout,
+                  .shutdown_timeout = options.shutdown_timeout}});
 }
 
 absl::StatusOr<CoordinationClient> ConnectTo(const Bootstrap& bootstrap) {
@@ -77,15 +83,34 @@ absl::StatusOr<CoordinationClient> ConnectTo(const Bootstrap& bootstrap) {
            .token = bootstrap.credential(),
            .init_timeout = bootstrap.Left(settings.timeout) +
                            (bootstrap.hosted_here() ? kHostsExtraTimeout : absl::ZeroDuration()),
-           .shutdown_timeout = settings.terms.shutdown_timeout,
+           .shutdown_timeout = settings.hosted.shutdown_timeout,
            // Rank 0 is held to the same limit as the others. A provided one may take longer.
            .heartbeat_timeout = bootstrap.known_to_be_in_another_rank()
-                                    ? *settings.terms.heartbeat_timeout
+                                    ? *settings.hosted.heartbeat_timeout
                                     : CoordinationClient::Options().heartbeat_timeout,
            .shutdown_on_destruction = false,
            .service_name = bootstrap.Name()}));
   if (const absl::Status error = client.Connect(); !error.ok()) return bootstrap.Explain(error);
   return client;
+}
+
+// A rank that dies before it has dialled closes no link, so only the coordinator can tell of it.
+absl::StatusOr<Communicator> ConnectWhileHealthy(const std::function<absl::Status()>& check,
+                                                 Listener& listener,
+                                                 Communicator::Options options) {
+  MUSTER_ASSIGN_OR_RETURN(options.cancellation, Cancellation::Create());
+  MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<Cancellation> done, Cancellation::Create());
+  const std::jthread watcher([&] {
+    pollfd entry = {.fd = done->fd(), .events = POLLIN};
+    while (!WaitReadyUninterruptibly({&entry, 1}, MonotonicNow() + kHealthInterval)) {
+      if (const absl::Status health = check(); !health.ok()) {
+        options.cancellation->Cancel(health);
+        return;
+      }
+    }
+  });
+  const absl::Cleanup stop_watching = [&] { done->Cancel(absl::CancelledError()); };
+  return Communicator::Connect(&listener, options);
 }
 
 }  // namespace
@@ -146,11 +171,31 @@ class Job::Impl {
 
   absl::StatusOr<Communicator> NewCommunicator(const CommunicatorOptions& options) {
     const std::lock_guard lock(linking_);
-    const auto health = [this] {
-      return ended_ ? absl::FailedPreconditionError("this Job has ended") : client_.health();
-    };
-    return LinkAllRanks({placement_, peers_, token_, client_.store(), health}, options,
-                        last_round_);
+    MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"timeout", options.timeout}}));
+    MUSTER_RETURN_IF_ERROR(CheckUsable());
+    Communicator::Options wanted = {.rank = placement_.rank,
+                                    .addresses = {""},
+                                    .token = token_,
+                                    .timeout = options.timeout,
+                                    .transport = options.transport};
+    if (placement_.world_size == 1) return Communicator::Connect(nullptr, wanted);
+
+    MUSTER_ASSIGN_OR_RETURN(Listener listener, peers_.Listen());
+    listener.acceptor().KeepFromChildren();
+    const Store store = client_.store().WithPrefix(".muster/addresses");
+    const absl::Status restarted = absl::AbortedError("a rank was restarted");
+    while (true) {
+      MUSTER_ASSIGN_OR_RETURN(const AddressBook book,
+                              ExchangeAddresses(store, placement_.rank, placement_.world_size,
+                                                listener.address(), options.timeout, last_round_));
+      last_round_ = book.round;
+      wanted.generation = book.generation;
+      wanted.addresses = book.addresses;
+      for (std::string& address : wanted.addresses) address = peers_.ToDial(address);
+      const auto check = [&] { return IsStale(store, book) ? restarted : CheckUsable(); };
+      absl::StatusOr<Communicator> communicator = ConnectWhileHealthy(check, listener, wanted);
+      if (communicator.ok() || !PastInterrupt().ok() || !IsStale(store, book)) return communicator;
+    }
   }
 
   // Where it answers now, with the name under which it was dialled.
@@ -173,6 +218,10 @@ class Job::Impl {
   const CoordinationClient& client() const { return client_; }
 
  private:
+  absl::Status CheckUsable() const {
+    return ended_ ? absl::FailedPreconditionError("this Job has ended") : client_.health();
+  }
+
   const pid_t pid_ = getpid();
   const int exceptions_at_start_ = std::uncaught_exceptions();
   const Placement placement_;

@@ -74,7 +74,7 @@ absl::StatusOr<std::shared_ptr<const Bootstrap>> BootstrapFor(const Replica::Opt
                             .hosting = options.hosting,
                             .user = BootstrapUser::kReplica,
                             .timeout = options.connect_timeout,
-                            .terms = {.shutdown_timeout = options.shutdown_timeout}});
+                            .hosted = {.shutdown_timeout = options.shutdown_timeout}});
   }
   const auto differs = [](const auto& given, const auto& own) { return given && *given != own; };
   if (differs(options.rank, bootstrap->placement().rank) ||

@@ -1,18 +1,20 @@
-#include "worker/bootstrap/hosted_coordinator.h"
+#include "worker/bootstrap/hosting.h"
 
 #include <algorithm>
 #include <atomic>
 #include <utility>
 #include <vector>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 
 #include "base/log.h"
 #include "base/posix.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "coordinator/server/coordinator_server.h"
+#include "coordinator/server/coordinator_daemon.h"
 #include "net/socket.h"
+#include "net/this_host.h"
 #include "worker/bootstrap/retry_deadline.h"
 
 namespace muster {
@@ -27,33 +29,28 @@ void LogEvent(absl::Time /*time*/, const Event& event) {
   (IsTrouble(event) ? LogWarning : LogDebug)(Describe(event));
 }
 
-absl::StatusOr<std::unique_ptr<CoordinatorServer>> StartOn(
-    const UniqueFd& listener, const HostedCoordinator::Options& options) {
-  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
+CoordinatorServer::Options OptionsFor(const BootstrapConfig& settings) {
+  const int ranks = settings.placement.world_size;
   CoordinatorServer::Options wanted;
-  wanted.server = {.bind = {options.bind.host.empty() ? bound.host_port().host : options.bind.host},
-                   .token = options.credential,
-                   .standalone = false,
-                   .status_token = options.status_token,
-                   .listener = listener.get()};
-  MUSTER_ASSIGN_OR_RETURN(wanted.server.tls, ReadServerTls(TlsFiles::OfThisServer()));
-  wanted.quorum_service.quorum.expected_replicas = options.world_size;
-  wanted.store_service.store = {.ranks = options.world_size,
-                                .recoverable = options.terms.recoverable,
-                                .registration_timeout = options.registration_timeout,
-                                .shutdown_timeout = options.terms.shutdown_timeout};
-  if (const std::optional<absl::Duration> timeout = options.terms.heartbeat_timeout) {
-    wanted.quorum_service.quorum.heartbeat_timeout = wanted.store_service.heartbeat_timeout =
-        *timeout;
+  // `muster status` cannot know the job's id.
+  wanted.server = {.standalone = false, .status_token = settings.token};
+  wanted.quorum_service.quorum.expected_replicas = ranks;
+  wanted.store_service.store = {.ranks = ranks,
+                                .recoverable = settings.hosted.recoverable,
+                                .registration_timeout = settings.timeout,
+                                .shutdown_timeout = settings.hosted.shutdown_timeout};
+  if (const std::optional<absl::Duration> timeout = settings.hosted.heartbeat_timeout) {
+    wanted.quorum_service.quorum.heartbeat_timeout = *timeout;
+    wanted.store_service.heartbeat_timeout = *timeout;
   }
   // A process that is alone learns of all trouble from its own calls.
-  if (options.world_size == 1) {
+  if (ranks == 1) {
     wanted.store_service.heartbeat_timeout = absl::Hours(24);
   } else {
     wanted.quorum_service.on_event = LogEvent;
     wanted.store_service.on_trouble = [](const std::string& line) { LogWarning(line); };
   }
-  return CoordinatorServer::Start(std::move(wanted));
+  return wanted;
 }
 
 std::vector<ReplicaId> UnfinishedReplicas(const JobStatus& status, bool or_disconnected) {
@@ -83,26 +80,54 @@ std::string Dependents(const CoordinatorServer& coordinator, bool or_disconnecte
 
 }  // namespace
 
+HostingChoice ChooseToHost(Hosting hosting, bool is_own, bool is_derived) {
+  if (hosting == Hosting::kProvided) return HostingChoice::kJoin;
+  if (hosting == Hosting::kHosted) return HostingChoice::kHost;
+  if (is_own) return HostingChoice::kHostUnlessProvided;
+  return is_derived ? HostingChoice::kWrongNode : HostingChoice::kJoin;
+}
+
+HostPort BindAddressFor(const HostPort& address, const std::optional<HostPort>& bind) {
+  HostPort result = bind.value_or(HostPort());
+  if (result.port == 0) result.port = address.port;
+  if (result.host.empty() && IsLoopbackHost(address.host)) {
+    result.host = absl::EqualsIgnoreCase(address.host, "localhost") ? kLoopback : address.host;
+  }
+  return result;
+}
+
+absl::StatusOr<UniqueFd> ListenAt(const HostPort& bind) {
+  return bind.host.empty() ? ListenEverywhere(bind.port) : ListenTcp(bind);
+}
+
+HostPort LocalAddressOf(const CoordinatorDaemon& coordinator) {
+  const auto& [host, port] = coordinator.address();
+  return {host == "::" || host == "0.0.0.0" ? kLoopback : host, port};
+}
+
 absl::StatusOr<std::unique_ptr<HostedCoordinator>> HostedCoordinator::Start(
-    const Options& options) {
+    const HostPort& bind, const std::string& credential, const BootstrapConfig& settings) {
   // Each rank has a connection for its Job and one for its Replica, and links to this rank.
-  RaiseOpenFileLimit(512 + (6 * static_cast<std::uint64_t>(options.world_size)));
-  const absl::StatusOr<UniqueFd> listener =
-      options.bind.host.empty() ? ListenEverywhere(options.bind.port) : ListenTcp(options.bind);
+  RaiseOpenFileLimit(512 + (6 * static_cast<std::uint64_t>(settings.placement.world_size)));
+  absl::StatusOr<UniqueFd> listener = ListenAt(bind);
   if (!listener.ok()) {
     const absl::string_view why = listener.status().message();
     return IsPortTaken(listener.status()) ? absl::AlreadyExistsError(why)
                                           : absl::FailedPreconditionError(why);
   }
-  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<CoordinatorServer> coordinator,
-                          StartOn(*listener, options));
+  CoordinatorDaemon::Options options = {OptionsFor(settings)};
+  options.coordinator.server.bind = bind;
+  options.coordinator.server.token = credential;
+  MUSTER_ASSIGN_OR_RETURN(options.coordinator.server.tls, ReadServerTls(TlsFiles::OfThisServer()));
+  options.on_log = [](bool /*trouble*/, const std::string& line) { LogWarning(line); };
+  MUSTER_ASSIGN_OR_RETURN(auto daemon, CoordinatorDaemon::Start(*std::move(listener), options));
   return std::unique_ptr<HostedCoordinator>(
-      new HostedCoordinator(std::move(coordinator), options.terms.shutdown_timeout));
+      new HostedCoordinator(std::move(daemon), settings.hosted.shutdown_timeout));
 }
 
-HostedCoordinator::HostedCoordinator(std::unique_ptr<CoordinatorServer> coordinator,
+HostedCoordinator::HostedCoordinator(std::unique_ptr<CoordinatorDaemon> daemon,
                                      absl::Duration shutdown_timeout)
-    : coordinator_(std::move(coordinator)), shutdown_timeout_(shutdown_timeout) {
+    : daemon_(std::move(daemon)), shutdown_timeout_(shutdown_timeout) {
   ++hosted_in_this_process;
 }
 
@@ -113,11 +138,11 @@ HostedCoordinator::~HostedCoordinator() {
   RetryDeadline retry(shutdown_timeout_);
   absl::Duration last_needed;
   while (true) {
-    std::string ranks = Dependents(*coordinator_, /*or_disconnected=*/false);
+    std::string ranks = Dependents(*daemon_->leading(), /*or_disconnected=*/false);
     if (!ranks.empty()) {
       last_needed = retry.waited();
     } else if (retry.waited() - last_needed < kTimeToRedial) {
-      ranks = Dependents(*coordinator_, /*or_disconnected=*/true);
+      ranks = Dependents(*daemon_->leading(), /*or_disconnected=*/true);
     }
     if (ranks.empty()) return;
     if (retry.ShouldReport()) {
@@ -132,13 +157,6 @@ HostedCoordinator::~HostedCoordinator() {
       return;
     }
   }
-}
-
-const HostPort& HostedCoordinator::bound() const { return coordinator_->address(); }
-
-HostPort HostedCoordinator::local_address() const {
-  const bool everywhere = bound().host == "::" || bound().host == "0.0.0.0";
-  return {everywhere ? "127.0.0.1" : bound().host, bound().port};
 }
 
 }  // namespace muster
