@@ -60,7 +60,7 @@ AgentClient::State AgentClient::state() const {
 JobStatus AgentClient::job() {
   if (own_ != nullptr) CatchUp();
   const Lock lock(mutex_);
-  return state_.heartbeat_response.job;
+  return state_.response.job;
 }
 
 AgentClient::Updates AgentClient::TakeUpdates() {
@@ -91,9 +91,8 @@ void AgentClient::CatchUp() {
   SendHeartbeat(lock);
   polling_ = false;
   const std::uint64_t number = heartbeat_.number;
-  late_ = !changed_.wait_for(lock, absl::ToChronoMilliseconds(kTimeToCatchUp), [&] {
-    return !admitted_ || state_.heartbeat_response.number >= number;
-  });
+  late_ = !changed_.wait_for(lock, absl::ToChronoMilliseconds(kTimeToCatchUp),
+                             [&] { return !admitted_ || state_.response.number >= number; });
 }
 
 void AgentClient::Register(Lock& lock) {
@@ -143,20 +142,19 @@ void AgentClient::Take(const agents::Admission& admission) {
   registration_.returning = true;
 }
 
-void AgentClient::Take(const agents::HeartbeatResponse& heartbeat_response) {
+void AgentClient::Take(const agents::HeartbeatResponse& response) {
   // One that was not asked for may come during a poll.
-  if (heartbeat_response.plan != state_.heartbeat_response.plan ||
-      heartbeat_response.drained != state_.heartbeat_response.drained)
+  if (response.plan != state_.response.plan || response.drained != state_.response.drained)
     eventfd_write(wake_, 1);
-  state_.heartbeat_response = heartbeat_response;
-  updates_.job = heartbeat_response.job;
+  state_.response = response;
+  updates_.job = response.job;
 }
 
 void AgentClient::Take(const Event& event) { updates_.events.emplace_back(last_heard_, event); }
 
 void AgentClient::Take(const Refusal& refusal) {
   close_reason_ = refusal.error;
-  // The host that has this number may have died, which takes a heartbeat timeout to show.
+  // The node that has this number may have died, which takes a heartbeat timeout to show.
   displaced_since_ = std::min(displaced_since_, last_heard_);
   if (!absl::IsAlreadyExists(refusal.error) ||
       last_heard_ - displaced_since_ > 2 * heartbeat_timeout_) {
@@ -188,8 +186,7 @@ bool AgentClient::OnDisconnected(const absl::Status& why) {
   // Later on, a stranger on the coordinator's port is no reason to stop.
   if (!state_.admission && IsRefusal(why)) state_.refusal.Update(why);
   if (!state_.admission && absl::IsUnimplemented(why)) {
-    state_.refusal.Update(
-        absl::UnimplementedError("it is not a Muster coordinator, or is too old a one"));
+    state_.refusal.Update(absl::UnimplementedError("it is not a Muster coordinator"));
   }
   changed_.notify_all();
   eventfd_write(wake_, 1);

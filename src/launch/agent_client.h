@@ -25,19 +25,17 @@ class AgentClient final : private QuorumService::AgentConnection, private Stream
  public:
   struct State {
     std::optional<agents::Admission> admission;
-    agents::HeartbeatResponse heartbeat_response;
-    std::optional<SocketAddress>
-        coordinator;       // Where it last answered, unless it is in this process.
-    absl::Status outage;   // Why there is no connection.
-    absl::Time lost_at;    // When that began.
-    absl::Status refusal;  // There will be none again.
+    agents::HeartbeatResponse response;
+    std::optional<SocketAddress> coordinator;  // Where it last answered, if in another process.
+    absl::Status outage;                       // Why there is no connection.
+    absl::Time lost_at;                        // When that began.
+    absl::Status refusal;                      // There will be none again.
   };
 
   struct Updates {
     std::vector<std::pair<absl::Time, Event>> events;
-    std::optional<JobStatus>
-        job;                // If there was a heartbeat response. It is no newer than the events.
-    bool returned = false;  // From an outage.
+    std::optional<JobStatus> job;  // Of a heartbeat response. It is no newer than the events.
+    bool returned = false;         // From an outage.
   };
 
   // Adds to the eventfd `wake` when there are updates, or the state has changed.
@@ -73,7 +71,7 @@ class AgentClient final : private QuorumService::AgentConnection, private Stream
   absl::Time OnTick() override;
 
   void Take(const agents::Admission& admission);
-  void Take(const agents::HeartbeatResponse& heartbeat_response);
+  void Take(const agents::HeartbeatResponse& response);
   void Take(const Event& event);
   void Take(const Refusal& refusal);
   void Register(Lock& lock);

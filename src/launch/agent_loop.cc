@@ -19,11 +19,13 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "base/wait.h"
 #include "launch/process/process_tree.h"
 #include "launch/worker_variables.h"
 #include "net/socket.h"
 #include "net/this_host.h"
 #include "rpc/client/probe.h"
+#include "worker/bootstrap/hosting.h"
 
 namespace muster::launch {
 namespace {
@@ -37,10 +39,10 @@ constexpr absl::Duration kTimeToFlush = absl::Seconds(2);
 constexpr absl::Duration kQuietWait = absl::Seconds(5);
 constexpr absl::Duration kLookInterval = absl::Milliseconds(100);
 constexpr absl::Duration kProbeTimeout = absl::Seconds(1);
-// For hosts that have not come yet, when this one has failed.
+// For nodes that have not come yet, when this one has failed.
 constexpr absl::Duration kShortLinger = absl::Seconds(10);
 
-// The flags that this host was given, and that the coordinator's overrule.
+// The flags that this node was given, and that the coordinator's overrule.
 bool Disagree(const QuorumOptions& own, const QuorumOptions& rules) {
   const auto differs = [&](auto field) {
     return own.*field != QuorumOptions().*field && own.*field != rules.*field;
@@ -81,8 +83,7 @@ int AgentLoop::Run() {
     status = 128 + interrupted_by_;
   } else if (!outcome.ok()) {
     Log(LogError, std::string(outcome.status().message()));
-    if (options_.restart_all)
-      Report(agents::Stage::kGaveUp, std::string(outcome.status().message()));
+    if (options_.restart_all) Report(Stage::kGaveUp, std::string(outcome.status().message()));
   }
   children_.reset();
   client_->Leave({.vacates = interrupted_by_ != 0 || !outcome.ok()});
@@ -96,14 +97,16 @@ int AgentLoop::Run() {
 }
 
 void AgentLoop::Supervise(Supervisor& supervisor) {
-  last_turn_ = Now();
+  FailureDetector pauses(options_.quorum.heartbeat_timeout);
+  pauses.NoteRunning(Now());
   FollowCoordinator(supervisor, {.job = client_->job()});
   for (absl::Time wake_at = supervisor.Tick(); !supervisor.done(); wake_at = supervisor.Tick()) {
     // Waking often is what shows that this process was itself suspended.
-    Wait(std::min({wake_at, children_->wake_at(), Now() + options_.quorum.heartbeat_timeout / 4}));
+    Wait(std::min({wake_at, children_->wake_at(), Now() + pauses.check_interval()}));
     HandleSignals(supervisor);
-    HandleChanges(supervisor);
-    HandleOutputError(supervisor);
+    HandleChanges(supervisor, pauses);
+    // A closed pipe ends the job, as it would end the program alone. A full disk does not.
+    if (NoteOutputError() && out_error_ == EPIPE) supervisor.Interrupt(SIGPIPE, SIGTERM);
   }
   console_.ShowStatus("");
 }
@@ -123,7 +126,7 @@ absl::StatusOr<LaunchId> AgentLoop::Start(ReplicaId rank) {
       // The last start's port is still held here, so the new one differs from it.
       MUSTER_ASSIGN_OR_RETURN(port, ReservedPort::Take());
     }
-    start.master = {"127.0.0.1", port.number};
+    start.master = {kLoopback, port.number};
   }
   SpawnOptions spawn = {options_.command, WorkerVariables(options_, placement_, start)};
   if (placement_.is_private) spawn.variables["MUSTER_TLS_CA"] = "";
@@ -170,15 +173,15 @@ void AgentLoop::ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) {
 }
 
 void AgentLoop::Wait(absl::Time deadline) {
-  entries_ = {{.fd = signals_.fd(), .events = POLLIN},
-              {.fd = wake_.get(), .events = POLLIN},
-              {.fd = children_ ? programs_.fd() : -1, .events = POLLIN}};
-  const std::size_t own = entries_.size();
-  forwarder_.AddPollEntries(entries_);
-  poll(entries_.data(), entries_.size(), PollTimeout(deadline));
+  std::vector<pollfd> entries = {{.fd = signals_.fd(), .events = POLLIN},
+                                 {.fd = wake_.get(), .events = POLLIN},
+                                 {.fd = children_ ? programs_.fd() : -1, .events = POLLIN}};
+  const std::size_t own = entries.size();
+  forwarder_.AddPollEntries(entries);
+  WaitReadyUninterruptibly(entries, deadline);
   eventfd_t count = 0;
   eventfd_read(wake_.get(), &count);
-  forwarder_.Pump(std::span(entries_).subspan(own));
+  forwarder_.Pump(std::span(entries).subspan(own));
   if (children_) programs_.Pump(*children_, folder_);
 }
 
@@ -199,18 +202,15 @@ void AgentLoop::HandleSignals(Supervisor& supervisor) {
 }
 
 // Events go first: what a worker told the coordinator happened before its exit.
-void AgentLoop::HandleChanges(Supervisor& supervisor) {
+void AgentLoop::HandleChanges(Supervisor& supervisor, FailureDetector& pauses) {
   std::vector<ChildProcesses::Change> changes = children_->Reap();
   if (!changes.empty()) {
     programs_.Pump(*children_, folder_);
     client_->CatchUp();
   }
   const AgentClient::Updates updates = client_->TakeUpdates();
-  const absl::Time now = Now();
-  if (now - std::exchange(last_turn_, now) > options_.quorum.heartbeat_timeout / 2 ||
-      updates.returned) {
-    supervisor.OnTimeLost();
-  }
+  if (pauses.NoteRunning(Now()) > absl::ZeroDuration() || updates.returned) supervisor.OnTimeLost();
+  if (!programs_.refusal().ok()) supervisor.StopAll(programs_.refusal());
   for (const auto& [time, event] : updates.events) supervisor.OnEvent(time, event);
   FollowCoordinator(supervisor, updates);
   for (ChildProcesses::Change& change : changes) {
@@ -229,9 +229,13 @@ void AgentLoop::HandleChanges(Supervisor& supervisor) {
   }
 }
 
-// A closed pipe ends the job, as it would end the program alone. A full disk does not.
-void AgentLoop::HandleOutputError(Supervisor& supervisor) {
-  if (NoteOutputError() && out_error_ == EPIPE) supervisor.Interrupt(SIGPIPE, SIGTERM);
+// While no worker runs.
+std::optional<int> AgentLoop::NextEndingSignal() {
+  std::optional<int> signal;
+  while ((signal = signals_.Next()) && !EndsTheJob(*signal)) {
+    if (*signal == SIGTSTP) kill(getpid(), SIGSTOP);
+  }
+  return signal;
 }
 
 // True the first time that there is one.
@@ -250,9 +254,7 @@ int AgentLoop::Flush(int status) {
     // A thread that is stuck in write(2) cannot be joined.
     if (Now() >= deadline) std::_Exit(status);
     Wait(deadline);
-    while (const std::optional<int> signal = signals_.Next()) {
-      if (*signal == SIGTSTP) kill(getpid(), SIGSTOP);
-      if (!EndsTheJob(*signal)) continue;
+    while (const std::optional<int> signal = NextEndingSignal()) {
       if (interrupted_by_ == 0) status = 128 + *signal;
       deadline = Now();
     }
@@ -296,14 +298,10 @@ absl::Status AgentLoop::StartCoordinator(CoordinatorDaemon::Options daemon_optio
     Log(trouble ? LogWarning : LogInfo, "this host's coordinator is " + line);
   };
   if (!placement_.coordinators.empty()) RaiseOpenFileLimit();
-  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(placement_.listener.get()));
   const char* scheme = server.tls ? "https" : "http";
   MUSTER_ASSIGN_OR_RETURN(
       daemon_, CoordinatorDaemon::Start(std::move(placement_.listener), std::move(daemon_options)));
-  if (placement_.coordinators.empty()) {
-    placement_.coordinators = {
-        {bound.is_unspecified() ? "127.0.0.1" : bound.host_port().host, bound.host_port().port}};
-  }
+  if (placement_.coordinators.empty()) placement_.coordinators = {LocalAddressOf(*daemon_)};
   Log(placement_.is_private && !console_.is_terminal() ? LogDebug : LogInfo,
       absl::StrFormat(
           "the dashboard is at %s://%s/", scheme,
@@ -320,9 +318,7 @@ absl::Status AgentLoop::Await(absl::Duration timeout,
     for (const auto& [time, event] : client_->TakeUpdates().events) {
       Log(LevelOf(event, options_.node), Describe(event));
     }
-    while (const std::optional<int> signal = signals_.Next()) {
-      if (*signal == SIGTSTP) kill(getpid(), SIGSTOP);
-      if (!EndsTheJob(*signal)) continue;
+    if (const std::optional<int> signal = NextEndingSignal()) {
       if (interrupted_by_ == 0) interrupted_by_ = *signal;
       return absl::CancelledError();
     }
@@ -342,7 +338,7 @@ absl::Status AgentLoop::Await(absl::Duration timeout,
 absl::Status AgentLoop::Register() {
   MUSTER_RETURN_IF_ERROR(Await(options_.start_timeout, [&]() -> std::string {
     const AgentClient::State state = client_->state();
-    if (state.admission && state.heartbeat_response.number > 0) return "";
+    if (state.admission && state.response.number > 0) return "";
     return absl::StrFormat("waiting for the coordinator at %s: %s",
                            JoinAddresses(placement_.coordinators), state.outage.message());
   }));
@@ -357,14 +353,14 @@ absl::Status AgentLoop::Register() {
   options_.quorum = admission.rules;
   options_.node = admission.node;
   options_.nodes = admission.nodes;
-  attempt_ = state.heartbeat_response.plan.attempt;
-  if (state.heartbeat_response.job.finished && !state.heartbeat_response.job.held_below &&
-      !state.heartbeat_response.job.held_above) {
+  attempt_ = state.response.plan.attempt;
+  if (const JobStatus& job = state.response.job;
+      job.finished && !job.held_below && !job.held_above) {
     Log(LogWarning,
         "the coordinator's job has already finished, so there is nothing to train; another job "
         "needs another coordinator, with its own --state-dir or --etcd-prefix");
   }
-  if (options_.has_other_hosts()) {
+  if (options_.has_other_nodes()) {
     std::vector<ReplicaId> ranks(options_.workers);
     std::ranges::generate(ranks,
                           [next = options_.first_rank()]() mutable { return ReplicaId{next++}; });
@@ -376,11 +372,11 @@ absl::Status AgentLoop::Register() {
 void AgentLoop::Report(Stage stage, const std::string& reason) {
   agents::AgentHeartbeat heartbeat = {.attempt = attempt_, .stage = stage, .reason = reason};
   if (job_port_.socket.valid()) {
-    // Loopback stands for the coordinator's host.
+    // Loopback stands for the coordinator's node.
     const std::optional<SocketAddress> coordinator = client_->state().coordinator;
     const auto own = coordinator ? SourceAddressToward(*coordinator) : absl::UnknownError("");
     heartbeat.master =
-        HostPort{own.ok() ? own->host_port().host : "127.0.0.1", job_port_.number}.ToString();
+        HostPort{own.ok() ? own->host_port().host : kLoopback, job_port_.number}.ToString();
   }
   client_->Report(std::move(heartbeat));
 }
@@ -396,7 +392,7 @@ absl::Status AgentLoop::AwaitStart() {
   absl::Status verdict;
   MUSTER_RETURN_IF_ERROR(Await(options_.start_timeout, [&]() -> std::string {
     state = client_->state();
-    const agents::Plan& plan = state.heartbeat_response.plan;
+    const agents::Plan& plan = state.response.plan;
     const int before = attempt_;
     verdict = FollowRestart(plan);
     if (attempt_ != before) Report(Stage::kReady);
@@ -407,7 +403,7 @@ absl::Status AgentLoop::AwaitStart() {
   }));
   MUSTER_RETURN_IF_ERROR(verdict);
   master_.reset();
-  if (const absl::StatusOr<HostPort> master = HostPort::Parse(state.heartbeat_response.plan.master);
+  if (const absl::StatusOr<HostPort> master = HostPort::Parse(state.response.plan.master);
       master.ok()) {
     master_ = *master;
     if (IsLoopbackHost(master->host) && state.coordinator && !IsOwnAddress(*state.coordinator)) {
@@ -428,7 +424,7 @@ absl::StatusOr<int> AgentLoop::RunAttempts() {
     summary = supervisor.summary();
     if (options_.restart_all && interrupted_by_ == 0 && out_error_ != EPIPE &&
         supervisor.error().ok()) {
-      if (!restarting_all_) MUSTER_RETURN_IF_ERROR(AwaitOtherHosts());
+      if (!restarting_all_) MUSTER_RETURN_IF_ERROR(AwaitOtherNodes());
       if (restarting_all_) continue;
     }
     if (options_.restart_all && !supervisor.error().ok()) {
@@ -436,7 +432,7 @@ absl::StatusOr<int> AgentLoop::RunAttempts() {
     }
     children_.reset();
     JobFolder::Ending ending = supervisor.Conclude(folder_.CheckNoLaterStage(Status().stage));
-    if (ending == JobFolder::Ending::kClean && !HaveAllHostsEndedCleanly()) {
+    if (ending == JobFolder::Ending::kClean && !HaveAllNodesEndedCleanly()) {
       ending = JobFolder::Ending::kFinished;
     }
     const JobStatus job = Status();
@@ -446,66 +442,58 @@ absl::StatusOr<int> AgentLoop::RunAttempts() {
   }
 }
 
-// A worker of another host may yet fail, and come back for the final checkpoint.
-bool AgentLoop::HaveAllHostsEndedCleanly() {
-  if (!options_.has_other_hosts() || options_.restart_all || !folder_.uses_default()) return true;
+// A worker of another node may yet fail, and come back for the final checkpoint.
+bool AgentLoop::HaveAllNodesEndedCleanly() {
+  if (!options_.has_other_nodes() || options_.restart_all || !folder_.uses_default()) return true;
   Report(Stage::kDone);
   agents::Plan plan;
   const auto waiting_for = [&]() -> std::string {
     const AgentClient::State state = client_->state();
-    plan = state.heartbeat_response.plan;
+    plan = state.response.plan;
     const bool lost = !state.outage.ok() && Now() - state.lost_at >= kQuietWait;
     return plan.done || lost ? "" : "waiting for the other hosts' workers to end";
   };
   return Await(absl::InfiniteDuration(), waiting_for).ok() && plan.clean;
 }
 
-// This host's workers have succeeded, but must run again if another's fails.
-absl::Status AgentLoop::AwaitOtherHosts() {
+// This node's workers have succeeded, but must run again if another's fails.
+absl::Status AgentLoop::AwaitOtherNodes() {
   Report(Stage::kDone);
   absl::Status verdict;
   MUSTER_RETURN_IF_ERROR(Await(absl::InfiniteDuration(), [&]() -> std::string {
     const AgentClient::State state = client_->state();
-    verdict = FollowRestart(state.heartbeat_response.plan);
+    verdict = FollowRestart(state.response.plan);
     if (!state.outage.ok() && Now() - state.lost_at >= options_.start_timeout) {
       verdict.Update(WithContext(
           state.outage,
           "it is not known how the other hosts ended, as the coordinator is out of reach"));
     }
-    if (state.heartbeat_response.plan.done) verdict = absl::OkStatus();
-    const bool over = state.heartbeat_response.plan.done || !verdict.ok() || restarting_all_;
+    if (state.response.plan.done) verdict = absl::OkStatus();
+    const bool over = state.response.plan.done || !verdict.ok() || restarting_all_;
     return over ? "" : "waiting for the other hosts' workers to end";
   }));
   return verdict;
 }
 
-absl::Status AgentLoop::CheckRestarts(int count) const {
+absl::Status AgentLoop::BeginRestart(int attempt, const std::string& reason) {
   const int most = options_.max_restarts.value_or(RunOptions::kDefaultRestartsOfAll);
-  if (count <= most) return absl::OkStatus();
-  return absl::AbortedError(
-      absl::StrFormat("the job has no restarts left (--max-restarts is %d)", most));
-}
-
-absl::Status AgentLoop::RestartAll(const std::string& reason) {
-  MUSTER_RETURN_IF_ERROR(CheckRestarts(attempt_ + 1));
+  if (attempt > most) {
+    return absl::AbortedError(
+        absl::StrFormat("the job has no restarts left (--max-restarts is %d)", most));
+  }
+  attempt_ = attempt;
   restarting_all_ = true;
-  Log(LogWarning, Describe(event::Restarting{++attempt_, reason}));
+  Log(LogWarning, Describe(event::Restarting{attempt, reason}));
   Report(Stage::kStopping, reason);
   return absl::OkStatus();
 }
 
-// Takes up another host's restart. An error ends the job.
+// Takes up another node's restart. An error ends the job.
 absl::Status AgentLoop::FollowRestart(const agents::Plan& plan) {
-  MUSTER_RETURN_IF_ERROR(plan.failure);
-  if (plan.attempt <= attempt_) return absl::OkStatus();
-  if (const absl::Status limit = CheckRestarts(plan.attempt); !limit.ok()) {
-    return absl::AbortedError(absl::StrCat(plan.reason, ", and ", limit.message()));
-  }
-  attempt_ = plan.attempt;
-  restarting_all_ = true;
-  Log(LogWarning, Describe(event::Restarting{attempt_, plan.reason}));
-  Report(Stage::kStopping, plan.reason);
-  return absl::OkStatus();
+  if (!plan.failure.ok() || plan.attempt <= attempt_) return plan.failure;
+  const absl::Status limit = BeginRestart(plan.attempt, plan.reason);
+  return limit.ok() ? limit
+                    : absl::AbortedError(absl::StrCat(plan.reason, ", and ", limit.message()));
 }
 
 void AgentLoop::FollowCoordinator(Supervisor& supervisor, const AgentClient::Updates& updates) {
@@ -519,12 +507,12 @@ void AgentLoop::FollowCoordinator(Supervisor& supervisor, const AgentClient::Upd
   if (!updates.job) return;
   // One in this process loses no event.
   if (state.coordinator) supervisor.OnStatus(*updates.job);
-  for (const ReplicaId rank : state.heartbeat_response.drained) supervisor.Drain(rank);
-  const absl::Status verdict = FollowRestart(state.heartbeat_response.plan);
+  for (const ReplicaId rank : state.response.drained) supervisor.Drain(rank);
+  const absl::Status verdict = FollowRestart(state.response.plan);
   if (!verdict.ok() || restarting_all_) supervisor.StopAll(verdict);
 }
 
-// Workers that are still training need neither the coordinator nor a host that never came.
+// Workers that are still training need neither the coordinator nor a node that never came.
 absl::Status AgentLoop::CheckTimeouts(const Supervisor& supervisor,
                                       const AgentClient::State& state) {
   const absl::Time since = Now() - options_.start_timeout;
@@ -533,7 +521,7 @@ absl::Status AgentLoop::CheckTimeouts(const Supervisor& supervisor,
                   absl::StrCat("waiting for the coordinator, whose job may have ended: ",
                                state.outage.message()));
   }
-  const std::string& waiting = state.heartbeat_response.plan.waiting;
+  const std::string& waiting = state.response.plan.waiting;
   const bool overdue = began_ <= since && !waiting.empty() && !options_.restart_all &&
                        supervisor.awaits_first_quorum();
   return overdue ? GaveUp(options_.start_timeout, waiting) : absl::OkStatus();
@@ -555,11 +543,11 @@ void AgentLoop::WatchCoordinator() {
           : "the coordinator is back");
 }
 
-// The other hosts need this one's coordinator to finish.
+// The other nodes need this one's coordinator to finish.
 void AgentLoop::Linger(int status) {
   if (!daemon_ || placement_.is_private) return;
   const bool interrupted = interrupted_by_ != 0;
-  // Standbys that were stopped or drained with this host have gone by then.
+  // Standbys that were stopped or drained with this node have gone by then.
   absl::Time next_probe = Now() + options_.grace_period;
   const auto has_successor = [&] {
     if (!placement_.own_candidate || Now() < next_probe) return false;

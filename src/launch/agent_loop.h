@@ -1,7 +1,5 @@
 #pragma once
 
-#include <poll.h>
-
 #include <functional>
 #include <memory>
 #include <optional>
@@ -9,6 +7,7 @@
 #include <vector>
 
 #include "base/appender.h"
+#include "base/failure_detector.h"
 #include "base/posix.h"
 #include "base/time.h"
 #include "coordinator/server/coordinator_daemon.h"
@@ -31,7 +30,7 @@ class AgentLoop final : public SupervisorEnv {
   AgentLoop(RunOptions options, NodePlacement placement, SignalReader signals, UniqueFd wake,
             std::unique_ptr<ChildProcesses> children, Programs programs);
 
-  // Starts the coordinator, if this host has one, and calls it.
+  // Starts the coordinator, if this node has one, and calls it.
   absl::Status Connect(CoordinatorDaemon::Options daemon_options);
   int Run();  // Returns the exit status.
 
@@ -49,7 +48,9 @@ class AgentLoop final : public SupervisorEnv {
   absl::Time SavingAt() override { return programs_.saving_at(); }
   JobStatus Status() override { return client_->job(); }
   void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) override;
-  absl::Status RestartAll(const std::string& reason) override;
+  absl::Status RestartAll(const std::string& reason) override {
+    return BeginRestart(attempt_ + 1, reason);
+  }
 
  private:
   ReplicaId Local(ReplicaId rank) const { return ReplicaId{options_.LocalRank(rank)}; }
@@ -58,21 +59,21 @@ class AgentLoop final : public SupervisorEnv {
   void Supervise(Supervisor& supervisor);
   void Wait(absl::Time deadline);
   void HandleSignals(Supervisor& supervisor);
-  void HandleChanges(Supervisor& supervisor);
-  void HandleOutputError(Supervisor& supervisor);
+  void HandleChanges(Supervisor& supervisor, FailureDetector& pauses);
+  std::optional<int> NextEndingSignal();
   bool NoteOutputError();
   void CopyToLog(ReplicaId local_rank, const std::string& lines);
   int Flush(int status);
 
-  // With the coordinator and the other hosts.
+  // With the coordinator and the other nodes.
   absl::Status StartCoordinator(CoordinatorDaemon::Options daemon_options);
   absl::Status Register();
   absl::StatusOr<int> RunAttempts();
   absl::Status AwaitStart();
-  absl::Status AwaitOtherHosts();
-  bool HaveAllHostsEndedCleanly();
+  absl::Status AwaitOtherNodes();
+  bool HaveAllNodesEndedCleanly();
   absl::Status FollowRestart(const agents::Plan& plan);
-  absl::Status CheckRestarts(int count) const;
+  absl::Status BeginRestart(int attempt, const std::string& reason);
   void FollowCoordinator(Supervisor& supervisor, const AgentClient::Updates& updates);
   absl::Status CheckTimeouts(const Supervisor& supervisor, const AgentClient::State& state);
   void WatchCoordinator();
@@ -90,9 +91,7 @@ class AgentLoop final : public SupervisorEnv {
   Console console_;
   std::optional<Appender> logs_;
   OutputForwarder forwarder_;
-  std::vector<pollfd> entries_;
   const absl::Time began_ = MonotonicNow();
-  absl::Time last_turn_;
   int interrupted_by_ = 0;  // A signal.
   int out_error_ = 0;
   std::string last_line_;

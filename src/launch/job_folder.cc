@@ -70,7 +70,7 @@ std::string JobFolder::Close(Ending ending) {
   const bool is_default = IsDefault(last_);
   if (ending == Ending::kClean && !last_.empty()) StopRecord::Remove(last_);
   if (ending == Ending::kClean && uses_default_) {
-    std::error_code error;  // Other hosts may be removing it too.
+    std::error_code error;  // Other nodes may be removing it too.
     fs::remove_all(default_, error);
     if (is_default) return "the program has had the final state, so no checkpoint is kept";
   }

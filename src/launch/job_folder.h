@@ -12,11 +12,11 @@
 
 namespace muster::launch {
 
-// Where this host's workers keep checkpoints: in a folder that the user has named, or else in one
+// Where this node's workers keep checkpoints: in a folder that the user has named, or else in one
 // that is this run's alone, which they make when they need it.
 class JobFolder {
  public:
-  // `run` is the same on all hosts of a job, and so is the folder if they share a file system.
+  // `run` is the same on all nodes of a job, and so is the folder if they share a file system.
   void ChooseDefault(std::uint64_t run);
   const std::filesystem::path& default_path() const { return default_; }  // Empty if there is none.
   bool uses_default() const { return uses_default_; }

@@ -12,7 +12,7 @@
 
 namespace muster::launch {
 
-// What the flags of `muster run` say of the job's hosts.
+// What the flags of `muster run` say of the job's nodes.
 struct NodeOptions {
   std::optional<int> nodes;
   std::optional<int> node;
@@ -25,10 +25,10 @@ struct NodeOptions {
 struct NodePlacement {
   int node = 0;                           // Negative if the coordinator is to choose.
   int nodes = 1;                          // Zero if it is to say.
-  std::vector<HostPort> coordinators;     // What this host dials. None if it is a job by itself.
-  UniqueFd listener;                      // If this host runs a coordinator.
+  std::vector<HostPort> coordinators;     // What this node dials. None if it is a job by itself.
+  UniqueFd listener;                      // If this node runs a coordinator.
   std::optional<HostPort> own_candidate;  // Which of `coordinators` that is, in an election.
-  bool is_alone = false;                  // Neither a flag nor a launcher has named other hosts.
+  bool is_alone = false;                  // Neither a flag nor a launcher has named other nodes.
   bool is_private = false;                // Its port is one of loopback that nobody else knows.
   std::string token;
   bool token_is_job_id = false;

@@ -25,32 +25,31 @@ struct RunOptions {
   static constexpr int kDefaultRestartsOfAll = 3;
 
   std::vector<std::string> command;
-  int workers = 0;  // Processes on this host.
+  int workers = 0;  // Processes on this node.
   QuorumOptions quorum;
   std::optional<int> max_restarts;  // Of any one replica, or of all together.
   bool restart_all = false;
   int ranks_per_replica = 1;
   // From a request to stop until SIGKILL.
   absl::Duration grace_period = absl::Seconds(10);
-  // For the coordinator to answer, and for the other hosts to come.
+  // For the coordinator to answer, and for the other nodes to come.
   absl::Duration start_timeout = absl::Minutes(10);
   std::string log_dir;
   std::string checkpoint_dir;  // For a program that names none.
   DrillOptions drill;
 
-  // This host's place, once the coordinator has confirmed it.
+  // This node's place, once the coordinator has confirmed it.
   int node = 0;
   int nodes = 1;
 
   int replicas() const { return workers / ranks_per_replica; }
   int first_rank() const { return node * workers; }
   int world_size() const { return std::max(nodes, node + 1) * workers; }
-  bool has_other_hosts() const { return world_size() > workers; }
+  bool has_other_nodes() const { return world_size() > workers; }
   bool owns(ReplicaId rank) const { return Raw(rank) >= first_rank() && LocalRank(rank) < workers; }
   int LocalRank(ReplicaId rank) const { return Raw(rank) - first_rank(); }
-  int ReplicaOf(ReplicaId rank) const {
-    return LocalRank(rank) / ranks_per_replica;
-  }  // Of this host.
+  // Its index among this node's.
+  int ReplicaOf(ReplicaId rank) const { return LocalRank(rank) / ranks_per_replica; }
 };
 
 }  // namespace muster::launch

@@ -30,11 +30,7 @@ void OpenMissingStreams() {
 }
 
 absl::Status Validate(const RunOptions& options) {
-  if (options.command.empty() || options.workers < 1 || options.workers > agents::kMaxWorkers) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("a job needs a program, and -n from 1 to %d", agents::kMaxWorkers));
-  }
-  if (options.ranks_per_replica < 1 || options.workers % options.ranks_per_replica != 0) {
+  if (options.workers % options.ranks_per_replica != 0) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "-n is %d, which is no multiple of --ranks-per-replica (%d); -n counts processes",
         options.workers, options.ranks_per_replica));

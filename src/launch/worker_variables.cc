@@ -13,10 +13,10 @@ using Variables = std::map<std::string, std::string>;
 
 std::string Text(int number) { return absl::StrCat(number); }
 
-// A rank and a size that the user gave are the program's own affair, as under torchft, unless the
+// A rank and a size that the user gave are the program's own, as under torchft, unless the
 // job is of a kind that needs torchrun's.
 bool LeavesTorchAlone(const RunOptions& options) {
-  return !options.has_other_hosts() && !options.restart_all && options.ranks_per_replica == 1 &&
+  return !options.has_other_nodes() && !options.restart_all && options.ranks_per_replica == 1 &&
          (GetEnv("RANK") || GetEnv("WORLD_SIZE"));
 }
 

@@ -15,7 +15,8 @@ enum class Stream : std::uint8_t { kOut, kErr };
 // blocks the caller; O_NONBLOCK would also change the streams for the shell that shares them.
 class Console {
  public:
-  // Adds to the eventfd `wake` when full(), idle() or out_error() may have changed.
+  // Adds to the eventfd `wake`, unless that is -1, when full(), idle() or out_error() may have
+  // changed.
   explicit Console(int wake);
   Console(const Console&) = delete;
   Console& operator=(const Console&) = delete;

@@ -17,7 +17,7 @@ namespace muster::launch {
 // spared yet is waited for, not passed over.
 class Drill {
  public:
-  Drill(const RunOptions& options, SupervisorEnv& env);
+  Drill(const RunOptions& options, SupervisorEnv& env);  // Both must outlive it.
 
   void OnEvent(absl::Time time, const Event& event);
 
@@ -35,15 +35,12 @@ class Drill {
   };
 
   void Draw(std::span<const SupervisedReplica> replicas);
-  int ReplicaOf(ReplicaId rank) const { return (Raw(rank) - first_rank_) / ranks_per_replica_; }
   bool CanSpare(ReplicaId rank, std::span<const SupervisedReplica> replicas,
                 const JobStatus& job) const;
   void GiveUp();
 
-  DrillOptions options_;
-  int first_rank_;
-  int ranks_per_replica_;
-  int fewest_;  // How many of this host's replicas must stay in the job.
+  const RunOptions& options_;
+  int fewest_;  // How many of this node's replicas must stay in the job.
   SupervisorEnv& env_;
   std::mt19937_64 random_;  // The standard fixes its output, unlike that of the distributions.
   absl::Time wake_at_ = absl::InfiniteFuture();

@@ -1,12 +1,9 @@
 #include "launch/policy/exit_summary.h"
 
-#include <utility>
-
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
 #include "base/log.h"
-#include "base/time.h"
 
 namespace muster::launch {
 
@@ -17,8 +14,6 @@ void ExitSummary::Suspect(ReplicaId rank, const Exit& exit) {
 void ExitSummary::Clear(ReplicaId rank) {
   if (error_.ok() && suspect_ && suspect_->rank == rank) suspect_.reset();
 }
-
-void ExitSummary::Fail(const absl::Status& error) { error_.Update(error); }
 
 void ExitSummary::FailBecauseOf(ReplicaId rank, const Exit& exit, const std::string& reason) {
   if (!error_.ok()) return;
@@ -32,30 +27,24 @@ void ExitSummary::Interrupt(int signal) {
   if (signal_ == 0) signal_ = signal;
 }
 
-int ExitSummary::Report(const Totals& totals, SupervisorEnv& env) {
+int ExitSummary::Report(const std::string& last_line, SupervisorEnv& env) const {
   if (!error_.ok()) ReportError(env);
   if (absl::IsInvalidArgument(error_)) return 2;
-
-  std::string line = absl::StrFormat("the job %s %s, %s", Outcome(totals),
-                                     HumanDuration(totals.elapsed), totals.summary.Details());
-  for (const std::string& remark : totals.remarks) {
-    if (!remark.empty()) absl::StrAppend(&line, "; ", remark);
-  }
-  env.Log(LogInfo, std::move(line));
+  env.Log(LogInfo, last_line);
   if (signal_ != 0) return 128 + signal_;
   return error_.ok() ? 0 : 1;
 }
 
-std::string ExitSummary::Outcome(const Totals& totals) const {
-  const JobStatus& job = totals.job;
+std::string ExitSummary::Outcome(const JobStatus& job, bool goes_on_elsewhere,
+                                 const RunSummary& run) const {
   const std::string stage = job.stage > 0 ? absl::StrCat(" of stage ", job.stage + 1) : "";
   const std::string when = job.total_steps == 0 ? "after"
                                                 : absl::StrFormat("at step %d of %d%s after",
                                                                   job.step, job.total_steps, stage);
   if (signal_ != 0) return absl::StrCat("was stopped by ", SignalName(signal_), " ", when);
   if (!error_.ok()) return "failed " + when;
-  if (totals.goes_on_elsewhere) return "goes on without this host, which left " + when;
-  return job.finished ? totals.summary.Result(job) : "ended " + when;
+  if (goes_on_elsewhere) return "goes on without this host, which left " + when;
+  return job.finished ? run.Result(job) : "ended " + when;
 }
 
 void ExitSummary::ReportError(SupervisorEnv& env) const {
@@ -65,8 +54,7 @@ void ExitSummary::ReportError(SupervisorEnv& env) const {
                     " ", DescribeExit(suspect_->exit));
   }
   if (!suspect_ || suspect_->exit.last_output.empty()) {
-    env.Log(LogError, message);
-    return;
+    return env.Log(LogError, message);
   }
   env.Log(LogError, message + "; its last output:");
   for (const std::string& line : suspect_->exit.last_output) env.Log(LogError, "  | " + line);

@@ -2,10 +2,8 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include <absl/status/status.h>
-#include <absl/time/time.h>
 
 #include "launch/policy/exit.h"
 #include "launch/policy/run_summary.h"
@@ -23,29 +21,23 @@ class ExitSummary {
   bool has_suspect() const { return suspect_.has_value(); }
 
   // The first error stays. InvalidArgument means wrong usage.
-  void Fail(const absl::Status& error);
+  void Fail(const absl::Status& error) { error_.Update(error); }
   void FailBecauseOf(ReplicaId rank, const Exit& exit, const std::string& reason);
   void Interrupt(int signal);
 
   const absl::Status& error() const { return error_; }
   bool is_success() const { return error_.ok() && signal_ == 0; }
 
-  struct Totals {
-    JobStatus job;
-    bool goes_on_elsewhere = false;
-    absl::Duration elapsed;
-    const RunSummary& summary;
-    std::vector<std::string> remarks;  // Those that are not empty end the last line.
-  };
-  // Logs the error, if any, and the summary. Returns the exit status.
-  int Report(const Totals& totals, SupervisorEnv& env);
+  // How the job ended, as the last line of the log has it before the elapsed time.
+  std::string Outcome(const JobStatus& job, bool goes_on_elsewhere, const RunSummary& run) const;
+  // Logs the error, if any, and then `last_line`. Returns the exit status.
+  int Report(const std::string& last_line, SupervisorEnv& env) const;
 
  private:
   struct RootCause {
     ReplicaId rank;
     Exit exit;
   };
-  std::string Outcome(const Totals& totals) const;  // Up to the elapsed time.
   void ReportError(SupervisorEnv& env) const;
 
   absl::Status error_;

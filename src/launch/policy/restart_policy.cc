@@ -1,6 +1,5 @@
 #include "launch/policy/restart_policy.h"
 
-#include <algorithm>
 #include <utility>
 
 #include <absl/strings/str_format.h>
@@ -11,7 +10,8 @@ void RestartPolicy::OnCommit() {
   committed_ = true;
   starts_without_commit_ = 0;
   failed_after_loop_ = false;
-  bench_ = kMaxBackoff;
+  delays_.Reset();
+  long_delays_.Reset();
   next_delay_ = absl::ZeroDuration();
 }
 
@@ -30,7 +30,7 @@ absl::StatusOr<absl::Duration> RestartPolicy::OnFailure(bool after_loop) {
     return absl::AbortedError("has failed twice after its last step");
   }
   ++restarts_;
-  return std::exchange(next_delay_, std::clamp(next_delay_ * 2, kFirstBackoff, kMaxBackoff));
+  return std::exchange(next_delay_, delays_.Next());
 }
 
 }  // namespace muster::launch

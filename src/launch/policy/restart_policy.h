@@ -1,22 +1,19 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
-#include <utility>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "base/wait.h"
+
 namespace muster::launch {
 
-// Decides whether and when one rank starts again.
+// Decides whether and when one replica starts again.
 class RestartPolicy {
  public:
   static constexpr int kMaxStartsWithoutCommit = 5;
-  static constexpr absl::Duration kFirstBackoff = absl::Milliseconds(100);
-  static constexpr absl::Duration kMaxBackoff = absl::Seconds(5);
-  static constexpr absl::Duration kLongestQuarantine = absl::Minutes(5);
 
   explicit RestartPolicy(std::optional<int> max_restarts) : max_restarts_(max_restarts) {}
 
@@ -27,9 +24,7 @@ class RestartPolicy {
   absl::StatusOr<absl::Duration> OnFailure(bool after_loop = false);
 
   // After such an error, if the job can go on without it: when it is tried again.
-  absl::Duration NextBench() {
-    return std::exchange(bench_, std::min(2 * bench_, kLongestQuarantine));
-  }
+  absl::Duration NextLongDelay() { return long_delays_.Next(); }
 
  private:
   std::optional<int> max_restarts_;
@@ -38,7 +33,8 @@ class RestartPolicy {
   bool committed_ = false;                  // Since the last failure.
   bool failed_after_loop_ = false;
   absl::Duration next_delay_;
-  absl::Duration bench_ = kMaxBackoff;
+  Backoff delays_{absl::Milliseconds(100), absl::Seconds(5)};
+  Backoff long_delays_{absl::Seconds(5), absl::Minutes(5)};
 };
 
 }  // namespace muster::launch

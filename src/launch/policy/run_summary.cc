@@ -1,6 +1,7 @@
 #include "launch/policy/run_summary.h"
 
 #include <algorithm>
+#include <span>
 #include <variant>
 
 #include <absl/strings/str_cat.h>
@@ -17,12 +18,9 @@ std::string Count(std::int64_t count, const char* noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
-std::string List(std::vector<std::string> items) {
-  if (items.size() > kMostListed) {
-    items.resize(kMostListed);
-    items.emplace_back("...");
-  }
-  return absl::StrJoin(items, ", ");
+std::string List(std::span<const std::int64_t> steps) {
+  const std::size_t shown = std::min(steps.size(), kMostListed);
+  return absl::StrJoin(steps.first(shown), ", ") + (shown < steps.size() ? ", ..." : "");
 }
 
 }  // namespace
@@ -70,9 +68,9 @@ std::string RunSummary::Result(const JobStatus& job) const {
         job.total_steps);
   }
   if (stages_.size() > 1) {
-    std::vector<std::string> steps;
+    std::vector<std::int64_t> steps;
     steps.reserve(stages_.size());
-    for (const auto& [number, stage] : stages_) steps.push_back(absl::StrCat(stage.last));
+    for (const auto& [number, stage] : stages_) steps.push_back(stage.last);
     return absl::StrFormat("finished %d stages, of %s steps, in", stages_.size(), List(steps));
   }
   if (job.step >= job.total_steps) return absl::StrCat("finished ", Count(job.step, "step"), " in");
@@ -84,9 +82,7 @@ std::string RunSummary::Details() const {
   std::string text =
       absl::StrFormat("with %s and %s", Count(failures_, "failure"), Count(heals_, "heal"));
   if (!rollbacks_.empty()) {
-    std::vector<std::string> steps;
-    steps.reserve(rollbacks_.size());
-    for (const std::int64_t step : rollbacks_) steps.push_back(absl::StrCat(step));
+    std::vector<std::int64_t> steps = rollbacks_;
     steps.erase(std::ranges::unique(steps).begin(), steps.end());
     absl::StrAppend(&text, ", and ", Count(std::ssize(rollbacks_), "rollback"), " (to step ",
                     List(steps), ")");

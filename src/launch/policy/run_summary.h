@@ -26,7 +26,7 @@ class RunSummary {
   struct Stage {
     std::int64_t first = 0;
     std::int64_t last = 0;
-    bool resumed = false;  // If `first` is above zero without that, this host joined there.
+    bool resumed = false;  // If `first` is above zero without that, this node joined there.
   };
 
   std::int64_t Trained() const;

@@ -62,7 +62,7 @@ struct SupervisedReplica {
 // The coordinator's view of this very start; all false if it has made no contact.
 ReplicaStatus StatusOf(const SupervisedReplica& replica, const JobStatus& job);
 
-// Whether the job's state would outlive `replica` on this host. `replicas` are all of this host's.
+// Whether the job's state would outlive `replica` on this node. `replicas` are all of this node's.
 bool AnotherHoldsState(const SupervisedReplica& replica,
                        std::span<const SupervisedReplica> replicas, const JobStatus& job);
 

@@ -46,8 +46,8 @@ Supervisor::Supervisor(const RunOptions& options, SupervisorEnv& env, RunSummary
       env_(env),
       began_(env.Now()),
       policies_(options.replicas(), RestartPolicy(options.max_restarts)),
-      recoveries_(options.first_rank(), options.workers, env),
-      drill_(options, env),
+      recoveries_(env),
+      drill_(options_, env),
       summary_(std::move(summary)) {
   for (int index = 0; index < options.replicas(); ++index) {
     const ReplicaId first_rank{options.first_rank() + index * options.ranks_per_replica};
@@ -67,8 +67,10 @@ void Supervisor::OnEvent(absl::Time time, const Event& event) {
   const bool stale = std::visit(
       [&](const auto& which) {
         On(which);
-        if constexpr (requires { which.launch; })
-          return options_.owns(which.replica) && !Find(which.replica, which.launch);
+        if constexpr (requires { which.launch; }) {
+          const SupervisedReplica* replica = Find(which.replica, which.launch);
+          return options_.owns(which.replica) && (replica == nullptr || replica->killed);
+        }
         return false;
       },
       event);
@@ -128,7 +130,7 @@ void Supervisor::On(const event::Failed& event) {
   if (std::exchange(ending_, true)) return;
   exit_summary_.Fail(absl::AbortedError(event.error.message()));
   terminate_at_ = env_.Now() + kTimeToHearOfFailure;
-  CancelRestarts();
+  for (SupervisedReplica& replica : replicas_) CancelRestart(replica);
 }
 
 void Supervisor::OnExit(ReplicaId rank, const Exit& exit) {
@@ -173,15 +175,11 @@ void Supervisor::OnReplicaExit(SupervisedReplica& replica, const Exit& exit, con
       replica.start_at = job.finished ? env_.Now() : absl::InfiniteFuture();
     }
   } else {
-    RecordFailure(replica, exit);
+    // What the supervisor killed was recorded then.
+    if (!replica.killed) recoveries_.OnFailure(rank, FailureOf(replica, exit, env_.Now()));
     PlanRestart(replica, replica.exit, job);
   }
   env_.ConfirmExit(rank, replica.launch, replica.phase == Phase::kDue);
-}
-
-void Supervisor::RecordFailure(const SupervisedReplica& replica, const Exit& exit) {
-  // What the supervisor killed was recorded then.
-  if (!replica.killed) recoveries_.OnFailure(replica.rank, FailureOf(replica, exit, env_.Now()));
 }
 
 void Supervisor::PlanRestart(SupervisedReplica& replica, const Exit& exit, const JobStatus& job) {
@@ -215,11 +213,11 @@ void Supervisor::PlanRestart(SupervisedReplica& replica, const Exit& exit, const
     FailBecauseOf(replica);
     return AskToStop(SIGTERM);
   }
-  const absl::Duration backoff = policy.NextBench();
+  const absl::Duration backoff = policy.NextLongDelay();
   replica.phase = Phase::kBackingOff;
   replica.start_at = env_.Now() + backoff;
   const bool alone =
-      std::ranges::none_of(replicas_, &SupervisedReplica::is_active) && !options_.has_other_hosts();
+      std::ranges::none_of(replicas_, &SupervisedReplica::is_active) && !options_.has_other_nodes();
   recoveries_.Close(replica.rank,
                     alone || !trains_ || job.finished
                         ? "was not restarted"
@@ -277,14 +275,10 @@ void Supervisor::SignalAll(int signal) {
   for (const SupervisedReplica& replica : replicas_) replica.gang.Signal(signal);
 }
 
-void Supervisor::SuspendWorkers() { SignalAll(SIGSTOP); }
-
 void Supervisor::ResumeWorkers() {
   for (const SupervisedReplica& replica : replicas_) replica.gang.Resume();
   OnTimeLost();
 }
-
-void Supervisor::OnTimeLost() { resumed_at_ = env_.Now(); }
 
 absl::Time Supervisor::Tick() {
   absl::Time wake_at = ending_ ? absl::InfiniteFuture() : TickJob();
@@ -304,7 +298,7 @@ absl::Time Supervisor::TickJob() {
   const bool has_begun = job.total_steps > 0 || job.quorum != QuorumId{};
   trains_ |= has_begun;
   const bool is_early = now < began_ + options_.quorum.join_timeout;
-  others_go_on_ = options_.has_other_hosts() && !job.finished &&
+  others_go_on_ = options_.has_other_nodes() && !job.finished &&
                   (job.held_below || job.held_above || (job.quorum == QuorumId{} && is_early));
 
   std::vector<ReplicaId> running;
@@ -366,7 +360,7 @@ absl::Time Supervisor::TickStopped(SupervisedReplica& replica, absl::Time stoppe
   const absl::Time due = since + options_.quorum.heartbeat_timeout;
   if (env_.Now() < due) return due;
   const JobStatus job = env_.Status();
-  const bool alone = replicas_.size() == 1 && !options_.has_other_hosts();
+  const bool alone = replicas_.size() == 1 && !options_.has_other_nodes();
   const bool needed = replica.joined && !job.finished && !job.held_below && !job.held_above &&
                       !AnotherHoldsState(replica, replicas_, job);
   // It may be in a debugger. A job that trains goes back to its checkpoint in the end.
@@ -427,14 +421,14 @@ void Supervisor::Start(SupervisedReplica& replica) {
              .start_at = env_.Now(),
              .launch = launch.value_or(replica.launch)};
   if (launch.ok()) {
-    recoveries_.OnStart(replica.rank);
+    recoveries_.OnStart(replica.rank, any_connected_);
   } else if (first) {
     exit_summary_.Fail(launch.status());
     AskToStop(SIGTERM);
   } else {
     // The program may be in the middle of a rebuild, which is no reason to lose the job.
     replica.exit = {.start_error = std::string(launch.status().message())};
-    RecordFailure(replica, replica.exit);
+    recoveries_.OnFailure(replica.rank, FailureOf(replica, replica.exit, env_.Now()));
     PlanRestart(replica, replica.exit, env_.Status());
     env_.ConfirmExit(replica.rank, replica.launch, replica.phase == Phase::kDue);
   }
@@ -455,20 +449,16 @@ void Supervisor::KillHung(SupervisedReplica& replica, const std::string& symptom
   replica.kill_at = env_.Now() + kTimeToDump;
 }
 
-void Supervisor::CancelRestarts() {
-  for (SupervisedReplica& replica : replicas_) {
-    if (replica.running()) continue;
-    // Or the last holder of the state would wait to hand it over.
-    if (std::exchange(replica.phase, Phase::kDone) == Phase::kDue) {
-      env_.ConfirmExit(replica.rank, replica.launch, /*restarting=*/false);
-    }
-  }
+void Supervisor::CancelRestart(SupervisedReplica& replica) {
+  if (replica.running() || std::exchange(replica.phase, Phase::kDone) != Phase::kDue) return;
+  // Or the last holder of the state would wait to hand it over.
+  env_.ConfirmExit(replica.rank, replica.launch, /*restarting=*/false);
 }
 
 void Supervisor::AskToStop(int signal) {
   ending_ = true;
   asked_to_stop_ = true;
-  CancelRestarts();
+  for (SupervisedReplica& replica : replicas_) CancelRestart(replica);
   for (const SupervisedReplica& replica : replicas_) replica.gang.StopPrograms(signal);
   SignalAll(SIGCONT);
   terminate_at_ = absl::InfiniteFuture();
@@ -499,10 +489,10 @@ JobFolder::Ending Supervisor::Conclude(const absl::Status& error) {
                                                         : JobFolder::Ending::kFinished;
 }
 
-// Before the first quorum nobody holds the state, and a host that was drained leaves it to the
+// Before the first quorum nobody holds the state, and a node that was drained leaves it to the
 // rest.
 bool Supervisor::GoesOnElsewhere(const JobStatus& job) const {
-  const bool drained_early = job.quorum == QuorumId{} && options_.has_other_hosts() &&
+  const bool drained_early = job.quorum == QuorumId{} && options_.has_other_nodes() &&
                              std::ranges::all_of(replicas_, &SupervisedReplica::drained);
   return !job.finished && (job.held_below || job.held_above || drained_early);
 }
@@ -541,32 +531,33 @@ int Supervisor::Finish(const std::string& state) {
   }
   const RunSummary whole = summary();
   const JobStatus job = env_.Status();
-  std::string missing;
-  if (!missing_.empty()) missing = HumanRanks(missing_) + " did not end with the final state";
+  std::string line =
+      absl::StrFormat("the job %s %s, %s", exit_summary_.Outcome(job, GoesOnElsewhere(job), whole),
+                      HumanDuration(env_.Now() - began_), whole.Details());
+  if (!missing_.empty()) line += "; " + HumanRanks(missing_) + " did not end with the final state";
   // A wrapper such as `| tee` hides a failure that comes before the Replica.
   if (exit_summary_.is_success() && job.total_steps == 0 && !job.finished &&
       !options_.restart_all) {
-    missing = "no worker began a step loop";
+    line += "; no worker began a step loop";
   }
-  return exit_summary_.Report(
-      {job, GoesOnElsewhere(job), env_.Now() - began_, whole, {missing, state}}, env_);
+  return exit_summary_.Report(state.empty() ? line : line + "; " + state, env_);
 }
 
 LogLevel LevelOf(const Event& event, int own_node) {
-  if (const auto* env = std::get_if<event::NodeChanged>(&event)) {
-    if (env->node == own_node) return LogDebug;
-    return IsTrouble(event) ? LogWarning : LogInfo;
+  if (const auto* change = std::get_if<event::NodeChanged>(&event)) {
+    if (change->node == own_node) return LogDebug;
+    if (!IsTrouble(event)) return LogInfo;
   }
-  const bool warn = IsOneOf<event::RolledBack, event::Quarantined, event::Misconfigured,
-                            event::Waiting, event::Diverged>(event);
-  return warn ? LogWarning : LogDebug;
+  const bool has_own_line =
+      IsOneOf<event::Evicted, event::QuorumBroken, event::Failed, event::Restarting>(event);
+  return IsTrouble(event) && !has_own_line ? LogWarning : LogDebug;
 }
 
 void Supervisor::OnStatus(const JobStatus& job) {
   if (job.finished) On(event::Finished{job.step, job.stage});
   if (!job.failure.ok()) On(event::Failed{job.failure});
   any_quorum_ |= job.quorum != QuorumId{};
-  // Workers that were cut off with this host need as long to be heard again.
+  // Workers that were cut off with this node need as long to be heard again.
   const bool settled = env_.Now() >= resumed_at_ + options_.quorum.heartbeat_timeout;
   for (const ReplicaStatus& status : job.replicas) {
     SupervisedReplica* const replica = Find(status.replica, status.launch);
@@ -584,16 +575,12 @@ void Supervisor::Drain(ReplicaId rank) {
   if (!options_.owns(rank) || ending_) return;
   SupervisedReplica& replica = replicas_[ReplicaOf(rank)];
   if (std::exchange(replica.drained, true)) return;
-  if (replica.running()) {
-    // The coordinator tells those that it knows, since a signal would end a shell around them.
-    if (replica.connected) return;
-    replica.gang.StopPrograms(SIGTERM);
-    replica.kill_at = env_.Now() + options_.grace_period;
-  } else if (std::exchange(replica.phase, SupervisedReplica::Phase::kDone) ==
-             SupervisedReplica::Phase::kDue) {
-    recoveries_.Close(replica.rank, "was drained");
-    env_.ConfirmExit(replica.rank, replica.launch, /*restarting=*/false);
-  }
+  if (replica.phase == Phase::kDue) recoveries_.Close(replica.rank, "was drained");
+  CancelRestart(replica);
+  // The coordinator tells those that it knows, since a signal would end a shell around them.
+  if (!replica.running() || replica.connected) return;
+  replica.gang.StopPrograms(SIGTERM);
+  replica.kill_at = env_.Now() + options_.grace_period;
 }
 
 bool Supervisor::needs_coordinator() const {

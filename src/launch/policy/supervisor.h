@@ -35,8 +35,10 @@ class Supervisor {
   // The replica with that first rank is to leave, and is not restarted. Safe to repeat.
   void Drain(ReplicaId rank);
 
-  // Under `--restart all`, for another host's failure. With an error there is no restart.
+  // Fails the job with `error`. Without one it is for a restart of all, after another node's
+  // failure.
   void StopAll(const absl::Status& error);
+
   // These take the rank of one process.
   void OnExit(ReplicaId rank, const Exit& exit);  // Its children have gone too.
   void OnOrphaned(ReplicaId rank);  // Its wrapper has exited, and its program has not.
@@ -49,10 +51,10 @@ class Supervisor {
   void Forward(int signal);
 
   // Stops and continues the workers that are not stopped already.
-  void SuspendWorkers();
+  void SuspendWorkers() { SignalAll(SIGSTOP); }
   void ResumeWorkers();
   // This process did not run for a while, so that time says nothing about the workers.
-  void OnTimeLost();
+  void OnTimeLost() { resumed_at_ = env_.Now(); }
 
   // Call it after each batch of the calls above. Returns when it is next due.
   absl::Time Tick();
@@ -85,13 +87,12 @@ class Supervisor {
   void KillHung(SupervisedReplica& replica, const std::string& symptom = "hung");
   void SignalAll(int signal);
   void OnReplicaExit(SupervisedReplica& replica, const Exit& exit, const JobStatus& job);
-  void RecordFailure(const SupervisedReplica& replica, const Exit& exit);
   void PlanRestart(SupervisedReplica& replica, const Exit& exit, const JobStatus& job);
   void FailBecauseOf(const SupervisedReplica& replica);
   bool GoesOnElsewhere(const JobStatus& job) const;
   void CheckResult(const JobStatus& job);
   void PlanRestartOfAll(const SupervisedReplica& replica, const Exit& exit);
-  void CancelRestarts();
+  void CancelRestart(SupervisedReplica& replica);
   void AskToStop(int signal);
 
   // Each does what is due, and returns when it next has work.
@@ -119,7 +120,7 @@ class Supervisor {
   bool trains_ = false;                        // Some worker of the job has a Replica.
   std::set<ReplicaId> failed_after_training_;  // By their programs' own doing.
   int finished_stages_ = 0;
-  bool others_go_on_ = true;  // Other hosts.
+  bool others_go_on_ = true;  // Other nodes.
   absl::Time next_look_ = absl::InfinitePast();
   std::optional<absl::Time> exits_awaited_since_;
 
@@ -134,7 +135,7 @@ class Supervisor {
   absl::Time abandon_at_ = absl::InfiniteFuture();
 };
 
-// How loudly a host logs an event of the coordinator's. A worker's failure has a line of its own.
+// How loudly a node logs an event of the coordinator's. A worker's failure has a line of its own.
 LogLevel LevelOf(const Event& event, int own_node);
 
 }  // namespace muster::launch

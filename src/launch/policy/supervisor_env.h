@@ -44,7 +44,7 @@ class SupervisorEnv {
   virtual JobStatus Status() = 0;
   virtual void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) = 0;
 
-  // Under `--restart all`: has every host stop its workers. An error says which limit is reached.
+  // Under `--restart all`: has every node stop its workers. An error says which limit is reached.
   virtual absl::Status RestartAll(const std::string& reason) = 0;
 };
 

@@ -30,9 +30,8 @@ absl::StatusOr<rlimit> ReserveDescriptors(int workers) {
   // Two pipes and two connections each, and the connection of a start that is on its way out.
   const rlim_t needed = 64 + (5 * static_cast<rlim_t>(workers));
   constexpr rlim_t kSpare = 4096;  // So that stray connections cannot make a restart fail.
-  const rlimit after = {.rlim_cur = std::clamp(needed + kSpare, before.rlim_cur, before.rlim_max),
-                        .rlim_max = before.rlim_max};
-  if (after.rlim_cur < needed || setrlimit(RLIMIT_NOFILE, &after) != 0) {
+  RaiseOpenFileLimit(needed + kSpare);
+  if (before.rlim_max < needed) {
     return absl::InvalidArgumentError(
         absl::StrFormat("-n %d needs %d open files, but the limit is %d; raise it with ulimit -n",
                         workers, needed, before.rlim_max));
@@ -56,7 +55,7 @@ ChildProcesses::ChildProcesses(int workers, OrphanReaper reaper, std::set<pid_t>
     : reaper_(std::move(reaper)),
       strangers_(std::move(inherited)),
       open_files_(open_files),
-      members_(workers) {}
+      workers_(workers) {}
 
 ChildProcesses::~ChildProcesses() {
   // Each generation that dies hands the next to this process.
@@ -78,26 +77,38 @@ absl::StatusOr<Child> ChildProcesses::Start(ReplicaId rank, LaunchId launch, Spa
   reaper_.Watch(rank, launch, 0);  // In case this process dies before it knows the group.
   MUSTER_ASSIGN_OR_RETURN(Child child, Spawn(std::move(options)));
   reaper_.Watch(rank, launch, child.pid);
-  members_[Raw(rank)] = {.pid = child.pid, .launch = launch};
+  workers_[Raw(rank)] = {.pid = child.pid, .launch = launch};
   return child;
 }
 
+absl::Status ChildProcesses::Fork(ReplicaId rank, const std::function<int()>& body) {
+  const pid_t parent = getpid();
+  const pid_t pid = fork();
+  if (pid < 0) return ErrnoError("cannot start a process");
+  if (pid == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    _exit(getppid() == parent ? body() : 1);
+  }
+  workers_[Raw(rank)] = {.pid = pid};
+  return absl::OkStatus();
+}
+
 void ChildProcesses::Signal(ReplicaId rank, int signal) {
-  const Member& member = members_[Raw(rank)];
-  if (member.pid == 0 || member.is_over()) return;
-  kill(-member.pid, signal);
+  const Worker& worker = workers_[Raw(rank)];
+  if (worker.pid == 0 || worker.is_over()) return;
+  kill(-worker.pid, signal);
   // Either may have joined another group.
-  for (const pid_t pid : {member.exit ? 0 : member.pid, member.program}) {
-    if (pid != 0 && getpgid(pid) != member.pid) kill(pid, signal);
+  for (const pid_t pid : {worker.exit ? 0 : worker.pid, worker.program}) {
+    if (pid != 0 && getpgid(pid) != worker.pid) kill(pid, signal);
   }
   if (signal == SIGKILL) SetProgram(rank, 0);
 }
 
 std::vector<pid_t> ChildProcesses::ProcessesOf(ReplicaId rank) const {
-  const Member& member = members_[Raw(rank)];
+  const Worker& worker = workers_[Raw(rank)];
   std::vector<pid_t> found;
-  if (member.pid != 0 && !member.is_over())
-    found.push_back(member.exit ? member.program : member.pid);
+  if (worker.pid != 0 && !worker.is_over())
+    found.push_back(worker.exit ? worker.program : worker.pid);
   for (std::size_t i = 0; i < found.size(); ++i) {
     std::ranges::copy(ChildrenOf(found[i]), std::back_inserter(found));
   }
@@ -105,16 +116,16 @@ std::vector<pid_t> ChildProcesses::ProcessesOf(ReplicaId rank) const {
 }
 
 void ChildProcesses::SetProgram(ReplicaId rank, pid_t program) {
-  Member& member = members_[Raw(rank)];
-  if (member.is_over()) return;
-  member.program = program == member.pid ? 0 : program;
-  member.exited_at = MonotonicNow();
+  Worker& worker = workers_[Raw(rank)];
+  if (worker.is_over()) return;
+  worker.program = program == worker.pid ? 0 : program;
+  worker.exited_at = MonotonicNow();
 }
 
 bool ChildProcesses::IsDying(ReplicaId rank) const {
-  const Member& member = members_[Raw(rank)];
-  return member.pid == 0 || member.is_over() ||
-         Inspect(member.exit ? member.program : member.pid).value_or(ProcessInfo{}).exiting;
+  const Worker& worker = workers_[Raw(rank)];
+  return worker.pid == 0 || worker.is_over() ||
+         Inspect(worker.exit ? worker.program : worker.pid).value_or(ProcessInfo{}).exiting;
 }
 
 std::vector<ChildProcesses::Change> ChildProcesses::Reap() {
@@ -125,31 +136,31 @@ std::vector<ChildProcesses::Change> ChildProcesses::Reap() {
   }
   if (wake_at() == absl::InfiniteFuture()) return changes;
 
-  // Look at the groups first: a member that dies after this has not yet handed over its children.
+  // Look at the groups first: a process that dies after this has not yet handed over its children.
   std::vector<bool> group_gone;
-  group_gone.reserve(members_.size());
-  for (const Member& member : members_) {
-    group_gone.push_back(member.is_over() && kill(-member.pid, SIGKILL) != 0);
+  group_gone.reserve(workers_.size());
+  for (const Worker& worker : workers_) {
+    group_gone.push_back(worker.is_over() && kill(-worker.pid, SIGKILL) != 0);
   }
   KillStrays();
-  for (int rank = 0; std::cmp_less(rank, members_.size()); ++rank) {
-    Member& member = members_[rank];
-    member.swept = member.is_over();
-    const bool gone = group_gone[rank] && member.strays.empty();
-    if (!member.is_over() || (!gone && MonotonicNow() < member.exited_at + kTimeToDie)) continue;
-    changes.push_back({ReplicaId{rank}, Change::Kind::kExited, *std::move(member.exit)});
-    reaper_.Watch(ReplicaId{rank}, member.launch, 0);
-    member = {};
+  for (int rank = 0; std::cmp_less(rank, workers_.size()); ++rank) {
+    Worker& worker = workers_[rank];
+    worker.swept = worker.is_over();
+    const bool gone = group_gone[rank] && worker.strays.empty();
+    if (!worker.is_over() || (!gone && MonotonicNow() < worker.exited_at + kTimeToDie)) continue;
+    changes.push_back({ReplicaId{rank}, Change::Kind::kExited, *std::move(worker.exit)});
+    reaper_.Watch(ReplicaId{rank}, worker.launch, 0);
+    worker = {};
   }
   return changes;
 }
 
 absl::Time ChildProcesses::wake_at() const {
   absl::Time wake_at = absl::InfiniteFuture();
-  for (const Member& member : members_) {
-    if (!member.is_over()) continue;
+  for (const Worker& worker : workers_) {
+    if (!worker.is_over()) continue;
     wake_at =
-        std::min(wake_at, member.exited_at + (member.swept ? kTimeToDie : absl::ZeroDuration()));
+        std::min(wake_at, worker.exited_at + (worker.swept ? kTimeToDie : absl::ZeroDuration()));
   }
   return wake_at;
 }
@@ -158,16 +169,16 @@ void ChildProcesses::OnWaitStatus(pid_t pid, int status, std::vector<Change>& ch
   const bool ended = WIFEXITED(status) || WIFSIGNALED(status);
   if (ended) {
     strangers_.erase(pid);
-    for (Member& member : members_) member.strays.erase(pid);
+    for (Worker& worker : workers_) worker.strays.erase(pid);
   }
-  const auto member = std::ranges::find(members_, pid, &Member::pid);
-  if (member == members_.end() || member->exit) return;
-  const ReplicaId rank{static_cast<int>(member - members_.begin())};
+  const auto worker = std::ranges::find(workers_, pid, &Worker::pid);
+  if (worker == workers_.end() || worker->exit) return;
+  const ReplicaId rank{static_cast<int>(worker - workers_.begin())};
   if (ended) {
-    member->exit = WIFSIGNALED(status) ? Exit{.signal = WTERMSIG(status)}
+    worker->exit = WIFSIGNALED(status) ? Exit{.signal = WTERMSIG(status)}
                                        : Exit{.status = WEXITSTATUS(status)};
-    member->exited_at = MonotonicNow();
-    if (!member->is_over()) changes.push_back({rank, Change::Kind::kOrphaned});
+    worker->exited_at = MonotonicNow();
+    if (!worker->is_over()) changes.push_back({rank, Change::Kind::kOrphaned});
   } else {
     changes.push_back(
         {rank, WIFSTOPPED(status) ? Change::Kind::kStopped : Change::Kind::kContinued});
@@ -179,12 +190,12 @@ void ChildProcesses::OnWaitStatus(pid_t pid, int status, std::vector<Change>& ch
 void ChildProcesses::KillStrays() {
   for (const pid_t child : ChildrenOf(getpid())) {
     if (child == reaper_.pid() || strangers_.contains(child) ||
-        std::ranges::count(members_, child, &Member::pid) > 0) {
+        std::ranges::count(workers_, child, &Worker::pid) > 0) {
       continue;
     }
-    const auto member = std::ranges::find(members_, LaunchOf(child), &Member::launch);
-    if (member != members_.end() && member->is_over() && kill(child, SIGKILL) == 0) {
-      member->strays.insert(child);
+    const auto worker = std::ranges::find(workers_, LaunchOf(child), &Worker::launch);
+    if (worker != workers_.end() && worker->is_over() && kill(child, SIGKILL) == 0) {
+      worker->strays.insert(child);
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -43,9 +44,11 @@ class ChildProcesses {
   ~ChildProcesses();  // Kills every descendant.
 
   absl::StatusOr<Child> Start(ReplicaId rank, LaunchId launch, SpawnOptions options);
+  // The child exits with what `body` returns. This process must have no other thread.
+  absl::Status Fork(ReplicaId rank, const std::function<int()>& body);
   void Signal(ReplicaId rank, int signal);
   std::vector<pid_t> ProcessesOf(ReplicaId rank) const;
-  bool IsChild(ReplicaId rank, pid_t pid) const { return members_[Raw(rank)].pid == pid; }
+  bool IsChild(ReplicaId rank, pid_t pid) const { return workers_[Raw(rank)].pid == pid; }
   // The process that has the worker's state, or zero. While that one lives, the exit of a wrapper
   // around it kills nothing.
   void SetProgram(ReplicaId rank, pid_t program);
@@ -57,7 +60,7 @@ class ChildProcesses {
   absl::Time wake_at() const;
 
  private:
-  struct Member {
+  struct Worker {
     pid_t pid = 0;  // Also its group's id; zero when there is none.
     LaunchId launch = {};
     std::optional<Exit> exit;  // Until it has been reported.
@@ -76,7 +79,7 @@ class ChildProcesses {
   OrphanReaper reaper_;
   std::set<pid_t> strangers_;  // Children from before exec, such as the tee of `> >(tee log)`.
   rlimit open_files_;          // As it was given to this process.
-  std::vector<Member> members_;
+  std::vector<Worker> workers_;
 };
 
 }  // namespace muster::launch

@@ -57,7 +57,7 @@ void KillAll(const std::map<ReplicaId, ReapedGroup>& groups, pid_t supervisor) {
   }
 }
 
-[[noreturn]] void Guard(int socket, pid_t supervisor) {
+[[noreturn]] void RunReaper(int socket, pid_t supervisor) {
   setpgid(0, 0);  // To outlive a SIGKILL for the supervisor's whole group.
   prctl(PR_SET_NAME, "muster-guardian");
   // Whoever reads the supervisor's output must see it end.
@@ -91,7 +91,7 @@ absl::StatusOr<OrphanReaper> OrphanReaper::Start() {
   if (pid < 0) return ErrnoError("cannot start a process");
   if (pid == 0) {
     ours.Reset();
-    Guard(theirs.get(), supervisor);
+    RunReaper(theirs.get(), supervisor);
   }
   return OrphanReaper(pid, std::move(ours));
 }

@@ -1,9 +1,7 @@
 #include "launch/process/process_tree.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
-#include <array>
 #include <cstddef>
 #include <filesystem>
 #include <string>
@@ -22,12 +20,7 @@ namespace {
 std::optional<std::string> ReadProc(pid_t pid, absl::string_view name) {
   const UniqueFd file(open(absl::StrCat("/proc/", pid, "/", name).c_str(), O_RDONLY | O_CLOEXEC));
   if (!file.valid()) return std::nullopt;
-  std::string text;
-  std::array<char, 4096> buffer = {};
-  for (ssize_t size = 0; (size = read(file.get(), buffer.data(), buffer.size())) > 0;) {
-    text.append(buffer.data(), static_cast<std::size_t>(size));
-  }
-  return text;
+  return ReadAll(file.get(), SIZE_MAX / 2, name).value_or("");
 }
 
 // For kernels that were built without the "children" file.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/limits.h"
+#include "base/release.h"
 #include "base/status.h"
 #include "base/time.h"
 #include "launch/process/process_tree.h"
@@ -38,11 +39,11 @@ void Programs::Expect(ReplicaId rank, LaunchId launch) {
   program = {.launch = launch, .was_wrapped = program.wrapped || program.was_wrapped};
 }
 
-void Programs::Pump(ChildProcesses& family, JobFolder& folder) {
+void Programs::Pump(ChildProcesses& children, JobFolder& folder) {
   std::vector<epoll_event> ready(peers_.size() + 1);
   ready.resize(std::max(0, epoll_wait(fd(), ready.data(), static_cast<int>(ready.size()), 0)));
   for (const epoll_event& event : ready) {
-    if (event.data.fd != port_.fd()) Read(event.data.fd, family, folder);
+    if (event.data.fd != port_.fd()) Read(event.data.fd, children, folder);
   }
   // Last, so that a wrapper's next program is heard only after all that the one before has said.
   while (std::optional<local::Channel> channel = port_.Accept()) {
@@ -51,13 +52,13 @@ void Programs::Pump(ChildProcesses& family, JobFolder& folder) {
   }
 }
 
-void Programs::Read(int fd, ChildProcesses& family, JobFolder& folder) {
+void Programs::Read(int fd, ChildProcesses& children, JobFolder& folder) {
   Peer& peer = peers_.at(fd);
   absl::StatusOr<std::optional<local::Message>> message;
   while ((message = peer.channel.Receive()).ok()) {
     if (!*message) return;
     if (!peer.rank) {
-      Greet(peer, LaunchId{(*message)->number}, family);
+      Greet(peer, **message, children);
     } else if (Program& program = programs_[Raw(*peer.rank)]; program.fd == fd) {
       Note(program, **message, folder);
     }
@@ -67,31 +68,34 @@ void Programs::Read(int fd, ChildProcesses& family, JobFolder& folder) {
     Program& program = programs_[Raw(*peer.rank)];
     program.fd = -1;
     program.in_loop = false;
-    family.SetProgram(*peer.rank, 0);
-    if (program.stop_signal != 0 && program.wrapped) family.Signal(*peer.rank, program.stop_signal);
+    children.SetProgram(*peer.rank, 0);
+    if (program.stop_signal != 0 && program.wrapped)
+      children.Signal(*peer.rank, program.stop_signal);
   }
   peers_.erase(fd);
 }
 
-void Programs::Greet(Peer& peer, LaunchId launch, ChildProcesses& family) {
+void Programs::Greet(Peer& peer, const local::Message& hello, ChildProcesses& children) {
+  const LaunchId launch{hello.number};
   const auto program = std::ranges::find(programs_, launch, &Program::launch);
   if (launch == LaunchId{} || program == programs_.end()) return;
   const ReplicaId rank{static_cast<int>(program - programs_.begin())};
+  refusal_.Update(CheckRelease("a worker", hello.text));
   // The next line of a script would take the place of the one that failed, in that one's stage.
   std::string command = CommandOf(peer.channel.peer());
   if (program->wrapped && program->fd < 0 && program->status != 0 && command != program->command) {
     program->passed_over = true;
-    return family.Signal(rank, SIGKILL);
+    return children.Signal(rank, SIGKILL);
   }
   program->command = std::move(command);
   peer.rank = rank;
   program->fd = peer.channel.fd();
-  program->wrapped = !family.IsChild(rank, peer.channel.peer());
+  program->wrapped = !children.IsChild(rank, peer.channel.peer());
   program->status.reset();
   program->stages.resize(program->stages_of_exited);
-  family.SetProgram(rank, peer.channel.peer());
+  children.SetProgram(rank, peer.channel.peer());
   for (const std::string& root : program->stages) peer.channel.Send({Kind::kStage, 0, root});
-  peer.channel.Send({Kind::kHello});
+  peer.channel.Send({Kind::kHello, 0, Release()});
 }
 
 void Programs::Note(Program& program, const local::Message& message, JobFolder& folder) {

@@ -29,8 +29,10 @@ class Programs {
   int fd() const { return events_.get(); }
 
   void Expect(ReplicaId rank, LaunchId launch);
-  void Pump(ChildProcesses& family, JobFolder& folder);  // Takes in all that they have said.
+  void Pump(ChildProcesses& children, JobFolder& folder);  // Takes in all that they have said.
 
+  // FailedPrecondition: one of them is of another release.
+  const absl::Status& refusal() const { return refusal_; }
   pid_t PidOf(ReplicaId rank) const;  // Zero if it has none.
   // False if it has none. A signal that `stops` it goes to its group too, once it has gone.
   bool Signal(ReplicaId rank, int signal, bool stops);
@@ -60,14 +62,15 @@ class Programs {
   };
 
   Programs(local::Port port, UniqueFd events, int workers);
-  void Read(int fd, ChildProcesses& family, JobFolder& folder);
-  void Greet(Peer& peer, LaunchId launch, ChildProcesses& family);
+  void Read(int fd, ChildProcesses& children, JobFolder& folder);
+  void Greet(Peer& peer, const local::Message& hello, ChildProcesses& children);
   void Note(Program& program, const local::Message& message, JobFolder& folder);
 
   local::Port port_;
   UniqueFd events_;
   std::map<int, Peer> peers_;
   std::vector<Program> programs_;
+  absl::Status refusal_;
   absl::Time saving_at_ = absl::InfinitePast();
   std::uint64_t saved_step_ = 0;
 };

@@ -5,6 +5,8 @@
 
 #include <csignal>
 
+#include "base/wait.h"
+
 namespace muster::launch {
 
 absl::StatusOr<SignalReader> SignalReader::Open(std::span<const int> signals) {
@@ -26,7 +28,9 @@ absl::StatusOr<SignalReader> SignalReader::Open(std::span<const int> signals) {
   return SignalReader(std::move(fd));
 }
 
-std::optional<int> SignalReader::Next() {
+std::optional<int> SignalReader::Next(absl::Time deadline) {
+  pollfd entry = {fd(), POLLIN, 0};
+  WaitReadyUninterruptibly({&entry, 1}, deadline);
   signalfd_siginfo info = {};
   if (read(fd_.get(), &info, sizeof info) != sizeof info) return std::nullopt;
   return static_cast<int>(info.ssi_signo);

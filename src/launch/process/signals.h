@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "base/posix.h"
 
@@ -20,7 +21,7 @@ class SignalReader {
   static absl::StatusOr<SignalReader> Open(std::span<const int> signals);
 
   int fd() const { return fd_.get(); }
-  std::optional<int> Next();  // Does not block.
+  std::optional<int> Next(absl::Time deadline = absl::InfinitePast());  // Waits until then.
 
  private:
   explicit SignalReader(UniqueFd fd) : fd_(std::move(fd)) {}

@@ -26,7 +26,7 @@ std::optional<double> Progress::goodput() const {
   return std::clamp(1 - absl::FDivDuration(lost, elapsed), 0.0, 1.0);
 }
 
-std::optional<Recovery> RecoveryTracker::Note(absl::Time now, const Event& event) {
+std::optional<Timeline> RecoveryTracker::Note(absl::Time now, const Event& event) {
   // Each member has these, and they would crowd the rest out.
   const bool routine = IsOneOf<event::Committed>(event) ||
                        (IsOneOf<event::Connected, event::Healed>(event) && !began_);
@@ -36,17 +36,18 @@ std::optional<Recovery> RecoveryTracker::Note(absl::Time now, const Event& event
 
   const auto* commit = std::get_if<event::Committed>(&event);
   const auto open = commit != nullptr ? absent_.find(commit->replica) : absent_.end();
-  if (open == absent_.end() || !open->second.recovery.phases[Recovery::kQuorum]) {
-    return std::nullopt;
-  }
-  Recovery recovery = std::move(open->second.recovery);
-  recovery.phases[Recovery::kFirstCommit] = now - open->second.phase_began;
-  absent_.erase(open);
+  if (open == absent_.end()) return std::nullopt;
+  // Otherwise the commit is from before the failure.
+  const auto& phases = open->second.phases;
+  if (!phases[Recovery::kRestart] && !phases[Recovery::kQuorum]) return std::nullopt;
+  Timeline recovery = std::move(absent_.extract(open).mapped());
+  if (recovery.left) return std::nullopt;
+  recovery.phases[Recovery::kFirstCommit] = now - recovery.phase_began;
   ++totals_.recoveries;
   for (std::size_t i = 0; i < recovery.phases.size(); ++i) {
     totals_.phases[i] += recovery.phases[i].value_or(absl::ZeroDuration());
   }
-  Keep(recoveries_, recovery, kMostRecoveries);
+  Keep<Recovery>(recoveries_, recovery, kMostRecoveries);
   return recovery;
 }
 
@@ -64,12 +65,28 @@ void RecoveryTracker::RemoveMember(absl::Time now, ReplicaId replica, const std:
                                    absl::Duration unnoticed) {
   if (members_.erase(replica) == 0) return;
   // One that had not got as far as a commit is still on its way back from the last failure.
-  if (absent_.contains(replica)) return;
+  if (absent_.contains(replica) && !absent_[replica].left) return;
   ++totals_.failures;
   const absl::Time noticed = break_ && unnoticed == absl::ZeroDuration() ? break_->time : now;
   absent_[replica] = {
       {.replica = replica, .cause = cause, .began = noticed - unnoticed, .phases = {unnoticed}},
-      noticed};
+      noticed,
+      quorum_};
+}
+
+void RecoveryTracker::NoteFailure(ReplicaId replica, absl::Time began,
+                                  std::optional<absl::Time> detected) {
+  if (absent_.contains(replica) && absent_[replica].phases[Recovery::kQuorum]) Forget(replica);
+  // The survivors may have gone on before the supervisor has seen the exit.
+  RemoveMember(began, replica, "", {});
+  Timeline& open = absent_.try_emplace(replica, Timeline{{replica, "", began}}).first->second;
+  // A dying process closes its sockets before its parent hears of it.
+  if (!detected && began - open.began < absl::Seconds(1)) began = std::min(began, open.began);
+  if (open.survivors_resumed) *open.survivors_resumed += open.began - began;
+  open.began = began;
+  open.phase_began = detected.value_or(began);
+  open.phases = {open.phase_began - began};
+  open.left = false;
 }
 
 void RecoveryTracker::Halt(absl::Time since) {
@@ -91,10 +108,10 @@ void RecoveryTracker::On(absl::Time now, const event::Connected& event) {
   RemoveMember(now, event.replica, break_ ? break_->text : "it was restarted", {});
   const auto open = absent_.find(event.replica);
   if (open == absent_.end()) return;
-  Recovery& recovery = open->second.recovery;
+  Timeline& recovery = open->second;
   const absl::Duration detection = *recovery.phases[Recovery::kDetection];
   recovery.phases = {detection, now - recovery.began - detection};
-  open->second.phase_began = now;
+  recovery.phase_began = now;
 }
 
 void RecoveryTracker::On(absl::Time now, const event::Evicted& event) {
@@ -119,9 +136,11 @@ void RecoveryTracker::On(absl::Time now, const event::QuorumFormed& event) {
   }
   break_.reset();
   members_ = {event.members.begin(), event.members.end()};
+  quorum_ = event.quorum;
   for (auto& [replica, open] : absent_) {
-    if (!members_.contains(replica) || open.recovery.phases[Recovery::kQuorum]) continue;
-    open.recovery.phases[Recovery::kQuorum] = now - std::exchange(open.phase_began, now);
+    if (open.last_quorum != QuorumId{} && !open.step) open.step = event.step;
+    if (!members_.contains(replica) || open.phases[Recovery::kQuorum]) continue;
+    open.phases[Recovery::kQuorum] = now - std::exchange(open.phase_began, now);
   }
 }
 
@@ -129,10 +148,11 @@ void RecoveryTracker::On(absl::Time now, const event::Healed& event) {
   totals_.healed_bytes += event.bytes;
   const auto open = absent_.find(event.replica);
   if (open == absent_.end()) return;
-  Recovery& recovery = open->second.recovery;
+  Timeline& recovery = open->second;
   recovery.phases[Recovery::kTransfer] =
       recovery.phases[Recovery::kTransfer].value_or(absl::ZeroDuration()) +
-      (now - std::exchange(open->second.phase_began, now));
+      (now - std::exchange(recovery.phase_began, now));
+  recovery.heal = event;
   recovery.bytes = event.bytes;
   recovery.sources = event.sources;
   std::ranges::sort(recovery.sources);
@@ -142,13 +162,18 @@ void RecoveryTracker::On(absl::Time now, const event::Committed& event) {
   if (!began_) began_ = now;
   // After a restart, this is how the coordinator learns who is in the quorum.
   if (totals_.quorums == 0 && !absent_.contains(event.replica)) members_.insert(event.replica);
+  quorum_ = std::max(quorum_, event.quorum);
   // A report may come after the quorum's end.
   if (break_ || std::exchange(committed_, event.quorum) == event.quorum) return;
   lost_ += HaltedFor(now);
   halted_.reset();
   for (auto& [replica, open] : absent_) {
-    Recovery& recovery = open.recovery;
-    if (!recovery.survivors_resumed) recovery.survivors_resumed = now - recovery.began;
+    if (!open.step || open.survivors_resumed) continue;
+    // With no survivors, the first commit is that of a restarted replica that had none to heal
+    // from.
+    const bool alone = replica == event.replica && open.phases[Recovery::kQuorum] &&
+                       !open.phases[Recovery::kTransfer];
+    if (!alone) open.survivors_resumed = now - open.began;
   }
 }
 
@@ -158,8 +183,11 @@ void RecoveryTracker::On(absl::Time now, const event::RolledBack& event) {
   lost_ += step_time_ * (event.from_step - event.to_step);
 }
 
-void RecoveryTracker::On(absl::Time /*now*/, const event::Left& event) {
-  members_.erase(event.replica);
+void RecoveryTracker::On(absl::Time now, const event::Left& event) {
+  if (members_.erase(event.replica) == 0) return;
+  const Recovery recovery = {
+      .replica = event.replica, .began = now, .phases = {absl::ZeroDuration()}};
+  absent_.try_emplace(event.replica, Timeline{recovery, now, quorum_, /*left=*/true});
 }
 
 // Whoever connects from now on is passing through, or starting the next stage.
@@ -197,7 +225,9 @@ Progress RecoveryTracker::Read(absl::Time now) const {
                        .recoveries = {recoveries_.begin(), recoveries_.end()},
                        .samples = {samples_.begin(), samples_.end()}};
   std::vector<Recovery>& recoveries = progress.recoveries;
-  for (const auto& [replica, open] : absent_) recoveries.push_back(open.recovery);
+  for (const auto& [replica, open] : absent_) {
+    if (!open.left) recoveries.push_back(open);
+  }
   std::ranges::sort(recoveries, {},
                     [](const Recovery& one) { return std::pair(one.began, one.replica); });
   if (recoveries.size() > kMostRecoveries) {

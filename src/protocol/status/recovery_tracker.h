@@ -52,7 +52,17 @@ struct Progress {
   std::optional<double> goodput() const;
 };
 
-// Turns the coordinator's events into a Progress. It has no clock. Not thread-safe.
+// A recovery, with what else the events have told of it.
+struct Timeline : Recovery {
+  absl::Time phase_began;
+  QuorumId last_quorum = {};         // Zero if the replica was in none when it failed.
+  bool left = false;                 // At its own wish, which is no failure by itself.
+  std::optional<std::int64_t> step;  // Of the quorum after `last_quorum`.
+  event::Healed heal;
+};
+
+// Turns the coordinator's events into each failure's timeline, and into a Progress. It has no
+// clock. Not thread-safe.
 class RecoveryTracker {
  public:
   static constexpr std::size_t kMostEntries = 200;
@@ -60,17 +70,18 @@ class RecoveryTracker {
   static constexpr std::size_t kMostSamples = 600;
 
   // Returns the recovery that the event completes, if any.
-  std::optional<Recovery> Note(absl::Time now, const Event& event);
+  std::optional<Timeline> Note(absl::Time now, const Event& event);
   void NoteStep(absl::Time now, std::int64_t step);
+
+  // For a supervisor, which sees more of a failure than the events tell. `detected` is for a stop
+  // or a hang. The timeline stays open until the replica commits, or until Forget().
+  void NoteFailure(ReplicaId replica, absl::Time began, std::optional<absl::Time> detected);
+  const Timeline& TimelineOf(ReplicaId replica) const { return absent_.at(replica); }
+  void Forget(ReplicaId replica) { absent_.erase(replica); }
 
   Progress Read(absl::Time now) const;
 
  private:
-  struct OpenRecovery {
-    Recovery recovery;
-    absl::Time phase_began;
-  };
-
   void On(absl::Time now, const event::Connected& event);
   void On(absl::Time now, const event::Evicted& event);
   void On(absl::Time now, const event::QuorumBroken& event);
@@ -94,8 +105,9 @@ class RecoveryTracker {
   std::deque<Progress::Sample> samples_;
 
   absl::btree_set<ReplicaId> members_;
-  absl::btree_map<ReplicaId, OpenRecovery> absent_;
+  absl::btree_map<ReplicaId, Timeline> absent_;
   std::optional<Progress::Entry> break_;  // Of the present quorum.
+  QuorumId quorum_ = {};
   QuorumId committed_ = {};
 
   std::optional<absl::Time> began_;

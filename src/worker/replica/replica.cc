@@ -250,6 +250,7 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
   MUSTER_ASSIGN_OR_RETURN(const CheckpointRoot root,
                           ChooseCheckpointRoot(options, !aside, launch != LaunchId{}));
   SupervisorLink& supervisor = SupervisorLink::Open(launch);
+  MUSTER_RETURN_IF_ERROR(supervisor.refusal());
   const std::string job = absl::StrCat(settings.placement.coordinator.value_or(""), " ",
                                        settings.placement.rank, " ", settings.token);
   MUSTER_ASSIGN_OR_RETURN(Stage stage, Stage::Take(job, root.path, supervisor.earlier_stages()));

@@ -1,6 +1,5 @@
 #include "worker/replica/supervisor_link.h"
 
-#include <poll.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -11,6 +10,9 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/release.h"
+#include "base/time.h"
+#include "base/wait.h"
 #include "worker/replica/signal_delay.h"
 #include "worker/replica/stack_dump.h"
 
@@ -18,6 +20,8 @@ namespace muster {
 namespace {
 
 using Kind = local::Message::Kind;
+
+constexpr absl::Duration kTimeToAnswer = absl::Minutes(1);
 
 // Never freed, as its thread runs until the process ends.
 std::atomic<SupervisorLink*> supervised = nullptr;
@@ -45,7 +49,6 @@ void SupervisorLink::NoteExit(int status) {
 }
 
 SupervisorLink::SupervisorLink(LaunchId launch) : process_(getpid()) {
-  constexpr int kTimeToAnswerMs = 60'000;
   const std::optional<std::string> address = GetEnv(local::kAddressVariable);
   if (launch == LaunchId{} || !address) return;
   absl::StatusOr<local::Channel> channel = local::Channel::Dial(*address);
@@ -54,11 +57,12 @@ SupervisorLink::SupervisorLink(LaunchId launch) : process_(getpid()) {
     return;
   }
   channel_ = *std::move(channel);
-  Send({Kind::kHello, Raw(launch)});
-  for (std::optional<local::Message> message;
-       (message = Await(kTimeToAnswerMs)) && message->kind == Kind::kStage;) {
+  Send({Kind::kHello, Raw(launch), Release()});
+  std::optional<local::Message> message;
+  while ((message = Await(MonotonicNow() + kTimeToAnswer)) && message->kind == Kind::kStage) {
     earlier_stages_.push_back(message->text);
   }
+  if (message) refusal_ = CheckRelease("`muster run`", message->text);
   std::thread([this] { Run(); }).detach();
 }
 
@@ -67,8 +71,9 @@ void SupervisorLink::Send(const local::Message& message) const {
 }
 
 // Empty once the channel has closed, or the time is over.
-std::optional<local::Message> SupervisorLink::Await(int timeout_ms) const {
-  for (pollfd entry = {channel_->fd(), POLLIN, 0}; poll(&entry, 1, timeout_ms) != 0;) {
+std::optional<local::Message> SupervisorLink::Await(absl::Time deadline) const {
+  for (pollfd entry = {channel_->fd(), POLLIN, 0};
+       WaitReadyUninterruptibly({&entry, 1}, deadline);) {
     absl::StatusOr<std::optional<local::Message>> message = channel_->Receive();
     if (!message.ok()) break;
     if (*message) return *std::move(message);
@@ -82,7 +87,7 @@ void SupervisorLink::Run() {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  while (const std::optional<local::Message> message = Await(-1)) {
+  while (const std::optional<local::Message> message = Await(absl::InfiniteFuture())) {
     if (message->kind == Kind::kSave) save_wanted_ = true;
     if (message->kind == Kind::kSignal && message->number < NSIG) {
       const int signal = static_cast<int>(message->number);

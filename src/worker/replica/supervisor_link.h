@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include <absl/time/time.h>
+
 #include "base/ids.h"
 #include "net/local_channel.h"
 
@@ -23,6 +25,8 @@ class SupervisorLink {
 
   void Send(const local::Message& message) const;
 
+  // FailedPrecondition: `muster run` is of another release.
+  const absl::Status& refusal() const { return refusal_; }
   // The folders of the stages that earlier programs of the same wrapper have finished.
   const std::vector<std::string>& earlier_stages() const { return earlier_stages_; }
   // The process is about to be killed, for a signal that the program handles itself.
@@ -32,11 +36,12 @@ class SupervisorLink {
 
  private:
   explicit SupervisorLink(LaunchId launch);
-  std::optional<local::Message> Await(int timeout_ms) const;
+  std::optional<local::Message> Await(absl::Time deadline) const;
   void Run();
 
   const pid_t process_;
   std::optional<local::Channel> channel_;
+  absl::Status refusal_;
   std::vector<std::string> earlier_stages_;
   std::atomic<bool> save_wanted_ = false;
   std::atomic<bool> program_was_signalled_ = false;

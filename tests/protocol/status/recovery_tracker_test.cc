@@ -60,6 +60,30 @@ TEST_F(RecoveryTrackerTest, AMemberThatLeavesHasNotFailed) {
   EXPECT_EQ(progress.goodput(), 1);
 }
 
+TEST_F(RecoveryTrackerTest, AMemberThatLeftAndCameBackHasNotRecovered) {
+  tracker_.Note(At(10), event::Left{ReplicaId{1}, {}});
+  Form(10, 2, {ReplicaId{0}});
+  tracker_.Note(At(12), event::Connected{ReplicaId{1}, {}});
+  Form(13, 3, {ReplicaId{0}, ReplicaId{1}});
+  EXPECT_FALSE(Commit(14, 1, 3));
+  EXPECT_EQ(tracker_.Read(At(14)).totals.failures, 0);
+}
+
+TEST_F(RecoveryTrackerTest, ASupervisorsLateNewsKeepsWhenTheSurvivorsResumed) {
+  Form(13, 2, {ReplicaId{0}});
+  Commit(14, 0, 2);
+  tracker_.NoteFailure(ReplicaId{1}, At(10), At(15));
+  const Timeline& timeline = tracker_.TimelineOf(ReplicaId{1});
+  EXPECT_EQ(timeline.phases[Recovery::kDetection], absl::Seconds(5));
+  EXPECT_EQ(timeline.survivors_resumed, absl::Seconds(4));
+}
+
+TEST_F(RecoveryTrackerTest, WithNoSurvivorsNoneResume) {
+  for (const int rank : {0, 1}) tracker_.Note(At(12), event::Connected{ReplicaId{rank}, {}});
+  Form(13, 2, {ReplicaId{0}, ReplicaId{1}});
+  EXPECT_EQ(Commit(14, 0, 2).value().survivors_resumed, std::nullopt);
+}
+
 TEST_F(RecoveryTrackerTest, StepsThatAreRolledBackAreLost) {
   tracker_.Note(At(10), event::RolledBack{10, 6});
   EXPECT_EQ(tracker_.Read(At(10)).lost, absl::Seconds(4));
