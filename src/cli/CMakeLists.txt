@@ -3,7 +3,6 @@ muster_view(view cli .)
 
 add_executable(muster_cli
   bench.cc
-  bench/ranks.cc
   command.cc
   completion.cc
   coordinator_flags.cc
@@ -26,8 +25,7 @@ target_link_libraries(muster_cli PRIVATE
   muster_doctor
   muster_launch
   muster_placement
+  muster_worker
   nlohmann_json::nlohmann_json
 )
-set_source_files_properties(parser.cc PROPERTIES
-  COMPILE_DEFINITIONS MUSTER_VERSION="${PROJECT_VERSION}")
 muster_program(muster_cli muster)

@@ -1,23 +1,28 @@
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <cstdio>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include <absl/strings/ascii.h>
-#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
-#include <absl/strings/str_split.h>
 
+#include "base/posix.h"
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "cli/bench/ranks.h"
+#include "cli/bench/group.h"
 #include "cli/command.h"
-#include "cli/commands.h"
+#include "launch/process/child_processes.h"
+#include "launch/process/signals.h"
+#include "muster/listener.h"
 
 namespace muster::cli {
 namespace {
@@ -78,10 +83,91 @@ absl::StatusOr<std::vector<std::size_t>> ParseSizes(absl::string_view text) {
   return sizes;
 }
 
-absl::StatusOr<Transport> ParseTransport(absl::string_view text) {
-  if (absl::EqualsIgnoreCase(Trim(text), "tcp")) return Transport::kTcp;
-  if (absl::EqualsIgnoreCase(Trim(text), "shm")) return Transport::kSharedMemory;
-  return absl::InvalidArgumentError(absl::StrFormat("%s is neither tcp nor shm", Quoted(text)));
+struct Bench {
+  BenchCase what;  // Its size is each of `sizes` in turn.
+  int ranks = 2;
+  std::vector<std::size_t> sizes;  // In bytes.
+  Transport transport = Transport::kAuto;
+  bool json = false;
+};
+
+const char* LinkName(Transport transport) {
+  if (transport == Transport::kAuto) return "none";
+  return transport == Transport::kTcp ? "tcp" : "shm";
+}
+
+absl::Status Report(const Bench& bench, Transport transport, const Timing& timing) {
+  if (bench.json) {
+    absl::PrintF(R"({"bytes":%d,"ranks":%d,"transport":"%s","median_us":%.4f,)"
+                 R"("operation":"%s","algorithm":"%s"})"
+                 "\n",
+                 timing.bytes, bench.ranks, LinkName(transport), timing.microseconds,
+                 NameOf(bench.what.operation), NameOf(timing.algorithm));
+  } else {
+    const double gigabytes = static_cast<double>(timing.bytes) / timing.microseconds / 1e3;
+    absl::PrintF("%10s %6d %10s %12.2f %8.2f  %s\n", HumanBytes(timing.bytes), bench.ranks,
+                 LinkName(transport), timing.microseconds, gigabytes, NameOf(timing.algorithm));
+  }
+  return std::fflush(stdout) == 0 ? absl::OkStatus() : ErrnoError("cannot write the results");
+}
+
+absl::Status RunRank(const Bench& bench, Listener& listener, const Communicator::Options& options) {
+  BindToProcessor(options.rank, bench.ranks);
+  MUSTER_ASSIGN_OR_RETURN(Communicator communicator, Communicator::Connect(&listener, options));
+  const Transport transport = bench.ranks > 1 ? communicator.transport_to(1) : bench.transport;
+  if (options.rank == 0 && !bench.json) {
+    absl::PrintF("%10s %6s %10s %12s %8s  %s\n", "size", "ranks", "transport", "median us", "GB/s",
+                 "algorithm");
+  }
+  MusterGroup group(communicator);
+  BenchCase what = bench.what;
+  for (const std::size_t bytes : bench.sizes) {
+    what.bytes = bytes;
+    MUSTER_ASSIGN_OR_RETURN(const Timing timing, group.Time(what));
+    if (options.rank == 0) MUSTER_RETURN_IF_ERROR(Report(bench, transport, timing));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckMemory(const Bench& bench) {
+  const auto memory = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  const std::size_t largest = std::ranges::max(bench.sizes);
+  const int buffers = bench.ranks * (Workload::InPlace(bench.what.operation) ? 1 : 2);
+  if (largest <= memory / static_cast<std::size_t>(buffers)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%d buffers of %s do not fit in this host's %s of memory", buffers,
+                      HumanBytes(largest), HumanBytes(memory)));
+}
+
+// Forks the ranks, so the process must have no other thread. Prints a line for each size.
+absl::Status Run(const Bench& bench) {
+  MUSTER_RETURN_IF_ERROR(CheckMemory(bench));
+  Communicator::Options options = {.token = RandomToken(), .transport = bench.transport};
+  std::vector<Listener> listeners;
+  for (int rank = 0; rank < bench.ranks; ++rank) {
+    MUSTER_ASSIGN_OR_RETURN(Listener listener, Listener::Bind({}));
+    options.addresses.push_back(listener.address());
+    listeners.push_back(std::move(listener));
+  }
+  MUSTER_ASSIGN_OR_RETURN(auto signals, launch::SignalReader::Open(std::array{SIGCHLD}));
+  MUSTER_ASSIGN_OR_RETURN(const auto children, launch::ChildProcesses::Create(bench.ranks));
+  for (options.rank = 0; options.rank < bench.ranks; ++options.rank) {
+    const auto body = [&] { return ExitStatus(RunRank(bench, listeners[options.rank], options)); };
+    MUSTER_RETURN_IF_ERROR(children->Fork(ReplicaId{options.rank}, body));
+  }
+  for (int left = bench.ranks; left > 0;) {
+    signals.Next(children->wake_at());
+    for (const auto& [rank, kind, exit] : children->Reap()) {
+      if (kind == launch::ChildProcesses::Change::Kind::kExited) --left;
+      if (exit.signal != 0)
+        return absl::AbortedError(absl::StrFormat("signal %d ended a rank", exit.signal));
+      if (exit.status == 0) continue;
+      constexpr const char* kWhy = "the benchmark did not finish";
+      return exit.status == kExitUsage ? absl::InvalidArgumentError(kWhy)
+                                       : absl::AbortedError(kWhy);
+    }
+  }
+  return absl::OkStatus();
 }
 
 Command OperationCommand(Operation operation, const std::string& summary) {
@@ -92,8 +178,8 @@ Command OperationCommand(Operation operation, const std::string& summary) {
       IntFlag("-n,--ranks", "N", "How many processes (default 2)", bench->ranks, 1, kMostRanks),
       ParsedFlag("--bytes", "B[,B...]", absl::StrFormat("Buffer sizes (default %s)", kDefaultSizes),
                  bench->sizes, ParseSizes),
-      ParsedFlag("--transport", "tcp|shm", "The kind of link (default MUSTER_TRANSPORT, or shm)",
-                 bench->transport, ParseTransport),
+      EitherFlag("--transport", "tcp|shm", "The kind of link (default MUSTER_TRANSPORT, or shm)",
+                 bench->transport, Transport::kTcp, Transport::kSharedMemory),
       SwitchFlag("--json", "Print one JSON object for each size", bench->json)};
   if (operation == Operation::kAllreduce) {
     flags.push_back(SwitchFlag("--quantized", "Time an average that sends 8 bits for each element",

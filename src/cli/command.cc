@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
@@ -34,16 +35,6 @@ Flag PathFlag(const std::string& names, const std::string& value_name, const std
   return ParsedFlag(names, value_name, help, target, ParseLocalPath);
 }
 
-Flag IntFlag(const std::string& names, const std::string& value_name, const std::string& help,
-             int& target, int lowest, int highest) {
-  return ParsedFlag(names, value_name, help, target,
-                    [lowest, highest](absl::string_view text) -> absl::StatusOr<int> {
-                      MUSTER_ASSIGN_OR_RETURN(const auto value,
-                                              ParseInteger(text, lowest, highest));
-                      return static_cast<int>(value);
-                    });
-}
-
 Flag DurationFlag(const std::string& names, const std::string& help, absl::Duration& target) {
   return ParsedFlag(names, "D", absl::StrCat(help, " (default ", HumanDuration(target), ")"),
                     target, ParseDuration);
@@ -62,6 +53,14 @@ absl::StatusOr<std::int64_t> ParseInteger(absl::string_view text, std::int64_t l
         absl::StrFormat("%s is not a whole number from %d to %d", Quoted(text), lowest, highest));
   }
   return value;
+}
+
+absl::StatusOr<bool> ParseEither(absl::string_view words, absl::string_view text) {
+  const std::pair<absl::string_view, absl::string_view> both = absl::StrSplit(words, '|');
+  const bool is_second = absl::EqualsIgnoreCase(Trim(text), both.second);
+  if (is_second || absl::EqualsIgnoreCase(Trim(text), both.first)) return is_second;
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s is neither %s nor %s", Quoted(text), both.first, both.second));
 }
 
 absl::Status PrintResult(const std::string& text) {

@@ -13,10 +13,12 @@
 #include <absl/strings/string_view.h>
 #include <absl/time/time.h>
 
+#include "base/status.h"
+
 // Subcommands are described as data, so that only parser.cc has to compile CLI11.
 //
-// To add one, write a file with a function that returns its Command, declare that function in
-// commands.h, list it in main.cc, and list the file in CMakeLists.txt:
+// To add one, write a file with a function that returns its Command, declare that function at the
+// end of this file, list it in main.cc, and list the file in CMakeLists.txt:
 //
 //   Command GreetCommand() {
 //     auto times = std::make_shared<int>(1);  // `run` keeps alive what the flags point to.
@@ -58,8 +60,6 @@ Flag TextFlag(const std::string& names, const std::string& value_name, const std
 // Stores what ParseLocalPath() makes of the value.
 Flag PathFlag(const std::string& names, const std::string& value_name, const std::string& help,
               std::string& target);
-Flag IntFlag(const std::string& names, const std::string& value_name, const std::string& help,
-             int& target, int lowest, int highest);
 // The help gains the value that `target` has now, as the default.
 Flag DurationFlag(const std::string& names, const std::string& help, absl::Duration& target);
 
@@ -76,6 +76,35 @@ Flag ParsedFlag(const std::string& names, const std::string& value_name, const s
             target = *std::move(value);
             return absl::OkStatus();
           }};
+}
+
+absl::StatusOr<std::int64_t> ParseInteger(absl::string_view text, std::int64_t lowest,
+                                          std::int64_t highest);
+
+inline absl::StatusOr<std::string> ParseText(absl::string_view text) { return std::string(text); }
+
+// `target` is an int, or an optional one.
+Flag IntFlag(const std::string& names, const std::string& value_name, const std::string& help,
+             auto& target, int lowest, int highest) {
+  return ParsedFlag(
+      names, value_name, help, target, [=](absl::string_view text) -> absl::StatusOr<int> {
+        MUSTER_ASSIGN_OR_RETURN(const std::int64_t value, ParseInteger(text, lowest, highest));
+        return static_cast<int>(value);
+      });
+}
+
+// Whether `text` is the second of the two `words`, such as "kill|stop". Any third is an error.
+absl::StatusOr<bool> ParseEither(absl::string_view words, absl::string_view text);
+
+// Stores `first` or `second`, for one of two words.
+template <typename Value>
+Flag EitherFlag(const std::string& names, const std::string& words, const std::string& help,
+                Value& target, Value first, Value second) {
+  return ParsedFlag(names, words, help, target,
+                    [=](absl::string_view text) -> absl::StatusOr<Value> {
+                      MUSTER_ASSIGN_OR_RETURN(const bool is_second, ParseEither(words, text));
+                      return is_second ? second : first;
+                    });
 }
 
 // One that may be repeated, each time with a value or with several between commas.
@@ -99,9 +128,6 @@ Flag ListFlag(const std::string& names, const std::string& value_name, const std
 
 Flag Required(Flag flag);
 
-absl::StatusOr<std::int64_t> ParseInteger(absl::string_view text, std::int64_t lowest,
-                                          std::int64_t highest);
-
 // To stdout, in one write, as the ranks of a job may share it.
 absl::Status PrintResult(const std::string& text);
 
@@ -110,5 +136,18 @@ int ExitStatus(const absl::Status& status);
 
 // Reads the arguments that follow the program's name, and runs the command that they choose.
 int ParseAndRun(const Command& root, std::span<const std::string> arguments);
+
+// One function for each subcommand, defined in a file of its own.
+Command BenchCommand();
+Command CompletionCommand();
+Command DoctorCommand();
+Command DrainCommand();
+Command EnvCommand();
+Command LighthouseCommand();
+Command RunCommand();
+Command ServeCommand();
+Command StatusCommand();
+
+Command RootCommand();  // It has them all.
 
 }  // namespace muster::cli

@@ -13,7 +13,7 @@
 #include <absl/strings/str_split.h>
 
 #include "base/text.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 
 namespace muster::cli {
 namespace {

@@ -11,6 +11,9 @@
 
 namespace muster::cli {
 
+// The flags of `run` and `serve` that set the quorum's rules.
+void AddQuorumFlags(std::vector<Flag>& flags, QuorumOptions& options);
+
 // Those of `run` and `serve` that say where the coordinator keeps its state, and whom it admits.
 void AddDaemonFlags(std::vector<Flag>& flags, CoordinatorDaemon::Options& options);
 

@@ -16,7 +16,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/coordinator_flags.h"
 #include "muster/v1/coordination.pb.h"
 #include "rpc/client/probe.h"
@@ -113,9 +113,7 @@ Command DrainCommand() {
   const auto arguments = std::make_shared<Arguments>();
   DrainRequest& request = arguments->request;
   const auto number = [](absl::string_view text) { return ParseInteger(text, 0, kMaxRanks - 1); };
-  const auto host = [](absl::string_view text) {
-    return absl::StatusOr<std::string>(std::string(Trim(text)));
-  };
+  const auto host = [](absl::string_view text) { return ParseText(Trim(text)); };
   const auto name = [&request](absl::string_view text) {
     request.names.emplace_back(text);
     return absl::OkStatus();

@@ -9,7 +9,7 @@
 
 #include "base/log.h"
 #include "base/status.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "muster/placement.h"
 
 namespace muster::cli {

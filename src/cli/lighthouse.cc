@@ -1,5 +1,3 @@
-#include <poll.h>
-
 #include <array>
 #include <csignal>
 #include <cstdint>
@@ -12,7 +10,7 @@
 #include "base/log.h"
 #include "base/posix.h"
 #include "base/status.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "launch/process/signals.h"
 #include "muster/torchft.h"
 #include "net/address.h"
@@ -43,7 +41,7 @@ absl::Status Serve(Options options) {
                             " can join or stall the job; --allow names the ranges to admit"));
   }
   LogInfo("listening on " + server.address());
-  for (pollfd entry = {signals.fd(), POLLIN, 0}; !signals.Next();) poll(&entry, 1, -1);
+  signals.Next(absl::InfiniteFuture());
   return absl::OkStatus();
 }
 
@@ -66,9 +64,6 @@ Command LighthouseCommand() {
   };
   const auto arguments = std::make_shared<Arguments>();
   Options& options = arguments->options;
-  const auto as_text = [](absl::string_view text) {
-    return absl::StatusOr<std::string>(std::string(text));
-  };
   return {
       .name = "lighthouse",
       .summary = "Run a Lighthouse for torchft",
@@ -86,7 +81,7 @@ Command LighthouseCommand() {
                                  "Has no effect: a quorum is issued when it is ready",
                                  arguments->tick),
                 ListFlag("--allow", "CIDR", "Admit only this range and loopback", options.allow,
-                         as_text)},
+                         ParseText)},
       .run = [arguments] { return ExitStatus(Serve(arguments->options)); }};
 }
 

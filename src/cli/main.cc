@@ -2,7 +2,6 @@
 #include <vector>
 
 #include "cli/command.h"
-#include "cli/commands.h"
 
 namespace muster::cli {
 namespace {
@@ -21,19 +20,12 @@ Exit status: 0 success, 1 failure, 2 wrong usage or input.
 }  // namespace
 
 Command RootCommand() {
-  Command root = {.name = "muster",
-                  .summary = "Keeps distributed training running when its processes die",
-                  .footer = kFooter};
-  root.subcommands.push_back(RunCommand());
-  root.subcommands.push_back(ServeCommand());
-  root.subcommands.push_back(LighthouseCommand());
-  root.subcommands.push_back(StatusCommand());
-  root.subcommands.push_back(DrainCommand());
-  root.subcommands.push_back(DoctorCommand());
-  root.subcommands.push_back(EnvCommand());
-  root.subcommands.push_back(BenchCommand());
-  root.subcommands.push_back(CompletionCommand());
-  return root;
+  return {.name = "muster",
+          .summary = "Keeps distributed training running when its processes die",
+          .footer = kFooter,
+          .subcommands = {RunCommand(), ServeCommand(), LighthouseCommand(), StatusCommand(),
+                          DrainCommand(), DoctorCommand(), EnvCommand(), BenchCommand(),
+                          CompletionCommand()}};
 }
 
 }  // namespace muster::cli

@@ -10,6 +10,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 
+#include "base/release.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "cli/command.h"
@@ -124,11 +125,6 @@ int UsageError(const Choice& choice, absl::string_view message) {
   return kExitUsage;
 }
 
-int Print(const std::string& text) {
-  std::cout << text << std::flush;
-  return std::cout ? kExitSuccess : kExitFailure;
-}
-
 }  // namespace
 
 int ParseAndRun(const Command& root, std::span<const std::string> arguments) {
@@ -137,7 +133,7 @@ int ParseAndRun(const Command& root, std::span<const std::string> arguments) {
   CLI::App app;
   app.prefix_command();
   app.set_help_flag("-h,--help", "Show this help");
-  if (&command == &root) app.set_version_flag("--version", MUSTER_VERSION, "Show the version");
+  if (&command == &root) app.set_version_flag("--version", Release(), "Show the version");
   std::vector<const CLI::Option*> options;
   options.reserve(command.flags.size());
   for (const Flag& flag : command.flags) options.push_back(AddFlag(app, flag));
@@ -147,9 +143,9 @@ int ParseAndRun(const Command& root, std::span<const std::string> arguments) {
   try {
     app.parse(std::vector<std::string>(std::reverse_iterator(dashes), choice.arguments.rend()));
   } catch (const CLI::CallForHelp&) {
-    return Print(Help(choice, app));
+    return ExitStatus(PrintResult(Help(choice, app)));
   } catch (const CLI::CallForVersion&) {
-    return Print(root.name + " " MUSTER_VERSION "\n");
+    return ExitStatus(PrintResult(absl::StrCat(root.name, " ", Release(), "\n")));
   } catch (const CLI::ParseError& error) {
     return UsageError(choice, error.what());
   }

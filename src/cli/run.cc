@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 
-#include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
@@ -16,9 +15,8 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/coordinator_flags.h"
-#include "cli/quorum_flags.h"
 #include "launch/run_job.h"
 
 namespace muster::cli {
@@ -48,33 +46,11 @@ struct Arguments {
   std::optional<std::uint64_t> drill_seed;
 };
 
-absl::StatusOr<launch::DrillKind> ParseDrillKind(absl::string_view text) {
-  const std::string name = absl::AsciiStrToLower(Trim(text));
-  if (name == "kill") return launch::DrillKind::kKill;
-  if (name == "stop") return launch::DrillKind::kStop;
-  return absl::InvalidArgumentError(absl::StrCat(Quoted(text), " is neither kill nor stop"));
-}
-
 absl::StatusOr<std::uint64_t> ParseSeed(absl::string_view text) {
   std::uint64_t seed = 0;
   if (absl::SimpleAtoi(Trim(text), &seed)) return seed;
   return absl::InvalidArgumentError(
       absl::StrCat(Quoted(text), " is not a whole number from 0 to 2^64-1"));
-}
-
-Flag OptionalIntFlag(const char* names, const char* value_name, const char* help,
-                     std::optional<int>& target, int lowest, int highest) {
-  return ParsedFlag(
-      names, value_name, help, target, [=](absl::string_view text) -> absl::StatusOr<int> {
-        MUSTER_ASSIGN_OR_RETURN(const std::int64_t number, ParseInteger(text, lowest, highest));
-        return static_cast<int>(number);
-      });
-}
-
-absl::StatusOr<bool> ParseRestartAll(absl::string_view text) {
-  const std::string name = absl::AsciiStrToLower(Trim(text));
-  if (name == "all" || name == "failed") return name == "all";
-  return absl::InvalidArgumentError(absl::StrCat(Quoted(text), " is neither failed nor all"));
 }
 
 absl::StatusOr<std::string> ParseCheckpointDir(absl::string_view text) {
@@ -92,12 +68,10 @@ void AddNodeFlags(std::vector<Flag>& flags, Arguments& arguments) {
   launch::NodeOptions& placement = arguments.placement;
   flags.insert(
       flags.end(),
-      {OptionalIntFlag("--nnodes", "H",
-                       "How many hosts the job starts with (default: the launcher's)",
-                       placement.nodes, 1, kMaxRanks),
-       OptionalIntFlag("--node-rank", "I",
-                       "This host's number (default: the launcher's, or a free one)",
-                       placement.node, 0, kMaxRanks - 1),
+      {IntFlag("--nnodes", "H", "How many hosts the job starts with (default: the launcher's)",
+               placement.nodes, 1, kMaxRanks),
+       IntFlag("--node-rank", "I", "This host's number (default: the launcher's, or a free one)",
+               placement.node, 0, kMaxRanks - 1),
        TextFlag("--coordinator", "HOST:PORT", "On host 0 or of `muster serve`; a list with etcd",
                 placement.coordinator),
        ParsedFlag("--bind", "HOST:PORT", "Where this host's coordinator and dashboard listen",
@@ -134,11 +108,11 @@ Command RunCommand() {
       IntFlag("--ranks-per-replica", "R",
               "How many workers share one copy of the state (default 1)", options.ranks_per_replica,
               1, agents::kMaxWorkers),
-      ParsedFlag("--restart", "failed|all",
+      EitherFlag("--restart", "failed|all",
                  "Which workers restart after a failure (default failed)", options.restart_all,
-                 ParseRestartAll),
-      OptionalIntFlag("--max-restarts", "K", "The most restarts of any one worker, in total",
-                      options.max_restarts, 0, std::numeric_limits<int>::max()),
+                 false, true),
+      IntFlag("--max-restarts", "K", "The most restarts of any one worker, in total",
+              options.max_restarts, 0, std::numeric_limits<int>::max()),
       PathFlag("--log-dir", "DIR", "Also append each rank's output to DIR/rank-N.log",
                options.log_dir),
       ParsedFlag("--checkpoint-dir", "DIR|none",
@@ -147,8 +121,9 @@ Command RunCommand() {
   AddQuorumFlags(flags, options.quorum);
   flags.push_back(DurationFlag("--grace-period", "How long workers have to exit when told to",
                                options.grace_period));
-  flags.push_back(ParsedFlag("--drill", "kill|stop", "Rehearse failures, with SIGKILL or SIGSTOP",
-                             options.drill.kind, ParseDrillKind));
+  flags.push_back(EitherFlag("--drill", "kill|stop", "Rehearse failures, with SIGKILL or SIGSTOP",
+                             options.drill.kind, launch::DrillKind::kKill,
+                             launch::DrillKind::kStop));
   flags.push_back(
       ParsedFlag("--drill-interval", "D",
                  "Time between victims (default " + HumanDuration(options.drill.interval) + ")",

@@ -1,6 +1,3 @@
-#include <poll.h>
-#include <sys/eventfd.h>
-
 #include <algorithm>
 #include <array>
 #include <csignal>
@@ -17,9 +14,8 @@
 #include "base/status.h"
 #include "base/time.h"
 #include "base/variants.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/coordinator_flags.h"
-#include "cli/quorum_flags.h"
 #include "coordinator/server/coordinator_daemon.h"
 #include "launch/output/console.h"
 #include "launch/policy/exit.h"
@@ -40,7 +36,7 @@ browser for the dashboard.
 XLA's clients may be silent for 100s, unless --heartbeat-timeout is given.
 )";
 
-constexpr int kHealthMilliseconds = 250;
+constexpr absl::Duration kHealthInterval = absl::Milliseconds(250);
 
 launch::LogLevel LevelOf(const Event& event) {
   if (IsOneOf<event::Committed>(event)) return LogDebug;
@@ -68,11 +64,9 @@ absl::Status Serve(CoordinatorDaemon::Options options, const TlsFiles& tls) {
   RaiseOpenFileLimit();
   constexpr std::array kSignals = {SIGINT, SIGTERM};
   MUSTER_ASSIGN_OR_RETURN(auto signals, launch::SignalReader::Open(kSignals));
-  const UniqueFd wake(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-  if (!wake.valid()) return ErrnoError("cannot make an eventfd");
 
   // Events come under the coordinator's lock, where a slow stderr would stall every worker.
-  launch::Console console(wake.get());
+  launch::Console console(/*wake=*/-1);
   arguments.quorum_service.on_event = [&](absl::Time /*time*/, const Event& event) {
     console.Log(LevelOf(event), Describe(event));
   };
@@ -89,24 +83,20 @@ absl::Status Serve(CoordinatorDaemon::Options options, const TlsFiles& tls) {
   };
   MUSTER_RETURN_IF_ERROR(quorum.Validate());
   MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenTcp(arguments.server.bind));
-  MUSTER_ASSIGN_OR_RETURN(const auto daemon_options,
+  MUSTER_ASSIGN_OR_RETURN(const auto daemon,
                           CoordinatorDaemon::Start(std::move(listener), std::move(options)));
-  console.Log(LogInfo, absl::StrCat("listening on ", daemon_options->address().ToString()));
+  console.Log(LogInfo, absl::StrCat("listening on ", daemon->address().ToString()));
 
   while (true) {
-    if (absl::Status health = daemon_options->health(); !health.ok()) {
+    if (absl::Status health = daemon->health(); !health.ok()) {
       ExitIfLogIsStuck(console, kExitFailure);
       return WithContext(health, "stopping");
     }
-    if (const std::optional<int> signal = signals.Next()) {
+    if (const std::optional<int> signal = signals.Next(MonotonicNow() + kHealthInterval)) {
       console.Log(LogInfo, absl::StrCat("stopping on ", launch::SignalName(*signal)));
       ExitIfLogIsStuck(console, kExitSuccess);
       return absl::OkStatus();
     }
-    std::array<pollfd, 2> entries = {{{signals.fd(), POLLIN, 0}, {wake.get(), POLLIN, 0}}};
-    poll(entries.data(), entries.size(), kHealthMilliseconds);
-    eventfd_t count = 0;
-    eventfd_read(wake.get(), &count);
   }
 }
 

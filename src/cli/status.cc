@@ -15,7 +15,7 @@
 #include "base/posix.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "cli/commands.h"
+#include "cli/command.h"
 #include "cli/coordinator_flags.h"
 #include "protocol/status/json.h"
 #include "rpc/client/probe.h"

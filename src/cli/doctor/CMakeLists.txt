@@ -1,4 +1,4 @@
 muster_library(doctor
-  SOURCES doctor_run.cc findings.cc link_probe.cc local_checks.cc
-  USES collective worker
+  SOURCES findings.cc link_probe.cc local_checks.cc
+  USES collective placement
   PRIVATE nlohmann_json::nlohmann_json)

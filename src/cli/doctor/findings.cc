@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <iterator>
 #include <tuple>
 #include <utility>
 
@@ -61,12 +60,8 @@ bool Findings::has_problem() const {
 }
 
 std::string Findings::AsText() const {
-  std::vector<Finding> sorted;
-  // The worst end up where the eye is.
-  for (const Level level : {Level::kOk, Level::kWarning, Level::kProblem}) {
-    std::ranges::copy_if(all, std::back_inserter(sorted),
-                         [level](const Finding& finding) { return finding.level == level; });
-  }
+  std::vector<Finding> sorted = all;
+  std::ranges::stable_sort(sorted, {}, &Finding::level);  // The worst end up where the eye is.
   std::string text;
   for (const Finding& finding : sorted) {
     absl::StrAppendFormat(

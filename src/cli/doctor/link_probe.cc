@@ -1,6 +1,5 @@
 #include "cli/doctor/link_probe.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -19,6 +18,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "net/acceptor.h"
 #include "net/bulk.h"
 #include "net/dialer.h"
@@ -35,8 +35,8 @@ constexpr absl::Duration kBurst = absl::Milliseconds(150);
 std::vector<int> Rounds(int world_size) {
   std::vector<int> rounds;
   const auto span = static_cast<int>(std::bit_ceil(static_cast<unsigned>(world_size)));
-  for (int k = 1; k<span; k = world_size> kMostRanksForAllPairs ? 2 * k : k + 1)
-    rounds.push_back(k);
+  const bool all_pairs = world_size <= kMostRanksForAllPairs;
+  for (int k = 1; k < span; k = all_pairs ? k + 1 : 2 * k) rounds.push_back(k);
   return rounds;
 }
 
@@ -91,7 +91,7 @@ class Wire {
       } else if (moved == 0 || !ShouldRetry(errno)) {
         return absl::UnavailableError("the connection closed");
       } else if (pollfd ready = {socket_, direction, 0};
-                 poll(&ready, 1, PollTimeout(MonotonicNow() + timeout_)) == 0) {
+                 !WaitReadyUninterruptibly({&ready, 1}, MonotonicNow() + timeout_)) {
         return absl::DeadlineExceededError("nothing moved for " + HumanDuration(timeout_));
       }
     }
@@ -161,13 +161,13 @@ class LinkProbe {
 
   // Returns whether any dial is still under way.
   bool Advance(const AcceptorHandle& handle, absl::Time deadline) {
-    constexpr int kLookMilliseconds = 20;
+    constexpr absl::Duration kLookInterval = absl::Milliseconds(20);
     std::vector<pollfd> fds;
     fds.reserve(partners_.size());
     for (const auto& [rank, partner] : partners_)
       fds.push_back(partner.dialer ? partner.dialer->Watch() : pollfd{.fd = -1});
     handle.Watch(fds);
-    poll(fds.data(), fds.size(), kLookMilliseconds);
+    WaitReadyUninterruptibly(fds, MonotonicNow() + kLookInterval);
     bool dialling = false;
     for (auto fd = fds.begin(); auto& [rank, partner] : partners_) {
       if ((fd++)->revents != 0) {
