@@ -1,8 +1,23 @@
 """Processes of different releases refuse each other, and are not tried again."""
 
+import socket
+import sys
+
 import pytest
 
+from watched import TIMEOUT
+
+# The channel between a worker and its `muster run`: a hello is a zero, a launch, and a release.
 OTHER = "9.9.9"
+OTHER_WORKER = f"""
+import os, socket
+channel = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+channel.connect(("\\0" + os.environ["MUSTER_SUPERVISOR"]).ljust(108, "\\0"))
+channel.send(b"\\0" + int(os.environ["MUSTER_LAUNCH_ID"]).to_bytes(8, "little") + b"{OTHER}")
+print("greeted", flush=True)
+channel.recv(100)
+os._exit(1)
+"""
 
 
 @pytest.fixture
@@ -10,24 +25,25 @@ def release(rig):
     return rig.ask("--version")[1].split()[1]
 
 
-@pytest.fixture
-def other_muster(rig, release):
-    """A copy of the command that takes itself for another release."""
-    path = rig.folder / "muster"
-    own = release.encode() + b"\0"
-    program = (rig.build / "bin/muster").read_bytes()
-    path.write_bytes(program.replace(own, OTHER.encode().ljust(len(own), b"\0")))
-    path.chmod(0o755)
-    return path
-
-
 def assert_refused(program, release):
     assert program.wait() == 1, program.log
-    assert f"Muster {release}" in program.log and f"Muster {OTHER}" in program.log, program.log
+    assert f"runs Muster {OTHER}, and this process runs Muster {release}" in program.log
 
 
-def test_muster_run_does_not_restart_a_worker_of_another_release(rig, release, other_muster):
-    run = rig.start(other_muster, "run", "-n", 2, "--log-dir=logs", "--", *rig.worker)
+def test_muster_run_does_not_restart_a_worker_of_another_release(rig, release):
+    run = rig.muster("run", "-n", 1, "--", sys.executable, "-c", OTHER_WORKER)
     assert_refused(run, release)
-    for rank in range(2):
-        assert (rig.folder / f"logs/rank-{rank}.log").read_text().count("muster: started") == 1
+    assert len(run.out) == 1
+
+
+def test_a_worker_refuses_a_muster_run_of_another_release(rig, release):
+    name = "muster-" + rig.new_address()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as port:
+        port.bind(("\0" + name).ljust(108, "\0"))
+        port.listen()
+        port.settimeout(TIMEOUT)
+        worker = rig.by_hand(rig.new_address(), 0, 1, MUSTER_LAUNCH_ID=1, MUSTER_SUPERVISOR=name)
+        with port.accept()[0] as channel:
+            assert channel.recv(100)[9:] == release.encode()
+            channel.send(bytes(9) + OTHER.encode())
+            assert_refused(worker, release)
