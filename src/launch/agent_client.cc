@@ -183,8 +183,9 @@ bool AgentClient::OnDisconnected(const absl::Status& why) {
   if (std::exchange(admitted_, false)) state_.lost_at = MonotonicNow();
   close_reason_.Update(why);
   state_.outage = std::exchange(close_reason_, absl::OkStatus());
-  // Later on, a stranger on the coordinator's port is no reason to stop.
-  if (!state_.admission && IsRefusal(why)) state_.refusal.Update(why);
+  // Later on, a stranger on the coordinator's port is no reason to stop, but another release is.
+  if (state_.admission ? absl::IsFailedPrecondition(why) : IsRefusal(why))
+    state_.refusal.Update(why);
   if (!state_.admission && absl::IsUnimplemented(why)) {
     state_.refusal.Update(absl::UnimplementedError("it is not a Muster coordinator"));
   }

@@ -25,6 +25,17 @@ def release(rig):
     return rig.ask("--version")[1].split()[1]
 
 
+@pytest.fixture
+def other_muster(rig, release):
+    """A copy of the command that tells its peers of another release."""
+    own = release.encode() + b"\0"
+    program = (rig.build / "bin/muster").read_bytes()
+    path = rig.folder / "muster"
+    path.write_bytes(program.replace(own, OTHER.encode().ljust(len(own), b"\0")))
+    path.chmod(0o755)
+    return path
+
+
 def assert_refused(program, release):
     assert program.wait() == 1, program.log
     assert f"runs Muster {OTHER}, and this process runs Muster {release}" in program.log
@@ -47,3 +58,12 @@ def test_a_worker_refuses_a_muster_run_of_another_release(rig, release):
             assert channel.recv(100)[9:] == release.encode()
             channel.send(bytes(9) + OTHER.encode())
             assert_refused(worker, release)
+
+
+@pytest.mark.parametrize("command", ["run -n 1 --coordinator {} -- true", "status {}"])
+def test_a_command_ends_when_the_coordinator_refuses_its_release(rig, other_muster, command):
+    address = rig.new_address()
+    rig.serve(address)
+    refused = rig.start(other_muster, *command.format(address).split())
+    assert refused.wait() == 1, refused.log
+    assert "must run the same release" in refused.log

@@ -157,7 +157,9 @@ absl::Status Bootstrap::HostOrJoin(RetryDeadline& retry) {
 
   if (choice == HostingChoice::kHostUnlessProvided) {
     const absl::StatusOr<ProbeResult> owner = LookForCoordinator(Candidates(), kAnswerTimeout);
-    if (owner.ok() && owner->standalone) return Find(retry);
+    // Find() also reports a coordinator of another release.
+    if (owner.ok() ? owner->standalone : absl::IsFailedPrecondition(owner.status()))
+      return Find(retry);
   }
   if (HostedCoordinator::AnyInThisProcess()) {
     return absl::FailedPreconditionError(absl::StrFormat(
