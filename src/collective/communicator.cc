@@ -39,23 +39,10 @@ std::vector<std::size_t> Offsets(std::span<const std::size_t> counts) {
   return offsets;
 }
 
-bool IsInFirstRevision(const Call& call) {
-  const bool known_type = call.type <= DataType::kInt64 && call.type != DataType::kUint8;
-  return call.operation == Operation::kAllreduce
-             ? (known_type || call.count == 0) && call.op <= ReduceOp::kMax &&
-                   call.mode == Mode::kExact
-             : call.operation <= Operation::kBarrier;
-}
-
 [[gnu::noinline]] absl::Status Refusal(Operation operation, std::size_t count, DataType type,
                                        const Arguments& arguments) {
-  if (!arguments.sound()) {
-    return absl::InvalidArgumentError(absl::StrFormat("cannot %s %d %s: %s", NameOf(operation),
-                                                      count, NameOf(type), arguments.flaw()));
-  }
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "some rank runs a release of Muster that cannot make this %s; run one release on every rank",
-      NameOf(operation)));
+  return absl::InvalidArgumentError(absl::StrFormat("cannot %s %d %s: %s", NameOf(operation), count,
+                                                    NameOf(type), arguments.flaw()));
 }
 
 }  // namespace
@@ -73,8 +60,7 @@ class Communicator::Impl {
   std::size_t rank() const { return static_cast<std::size_t>(subgroup.rank()); }
 
   absl::Status Admit(const Call& call, const Arguments& arguments) {
-    if (arguments.sound() && (group->revision() != 0 || IsInFirstRevision(call)))
-      return absl::OkStatus();
+    if (arguments.sound()) return absl::OkStatus();
     return engine.GiveUp(Refusal(call.operation, call.count, call.type, arguments));
   }
 
@@ -105,8 +91,7 @@ class Communicator::Impl {
   [[gnu::flatten]] absl::Status Allreduce(const Array& array, const ReduceOptions& options) {
     Call call = CallOn(array, Operation::kAllreduce);
     call.op = options.op;
-    // Revision 0 has only the fixed order, which is as good as any.
-    if (options.order == ReduceOrder::kFast && group->revision() != 0) call.mode = Mode::kFast;
+    if (options.order == ReduceOrder::kFast) call.mode = Mode::kFast;
     if (options.quantized) call.mode = Mode::kQuantized;
     return Reduce(call, Check().Elements("data", array).Reducible(array, options),
                   Reduction::InPlace(ReduceSpec::Of(array.type, options.op, subgroup.size()),

@@ -64,32 +64,31 @@ std::string WithPort(const std::string& address, std::uint32_t port) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Listener* listener, Settings settings,
-                                                      int revision) {
+absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Listener* listener, Settings settings) {
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> abort, Cancellation::Create());
-  MUSTER_ASSIGN_OR_RETURN(FirstLinks links, ConnectLinks(listener, settings, revision));
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Connection> connections, ConnectLinks(listener, settings));
   BorrowedPort port;
   if (settings.size() > 1) {
     MUSTER_ASSIGN_OR_RETURN(port, BorrowedPort::Of(*listener));
   }
   std::unique_ptr<Group> group(new Group(std::make_shared<Settings>(std::move(settings)),
-                                         std::move(abort), std::move(port), std::move(links)));
+                                         std::move(abort), std::move(port),
+                                         std::move(connections)));
   MUSTER_RETURN_IF_ERROR(
       group->engine_.Begin({.operation = Operation::kConnect}, group->BootstrapAlgorithm()));
-  MUSTER_RETURN_IF_ERROR(group->revision() == 0 ? group->IntroduceInFirstRevision()
-                                                : group->Introduce());
+  MUSTER_RETURN_IF_ERROR(group->Introduce());
   MUSTER_RETURN_IF_ERROR(group->engine_.Finish());
   return group;
 }
 
 Group::Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-             BorrowedPort port, FirstLinks links)
+             BorrowedPort port, std::vector<Connection> connections)
     : settings_(std::move(settings)),
       port_(std::move(port)),
       transports_(settings_->addresses.size(), Transport::kAuto),
-      engine_(settings_, std::move(abort), std::move(links.connections)),
+      engine_(settings_, std::move(abort), std::move(connections)),
       all_(engine_, scratch_, Positions(settings_->size()), settings_->rank,
-           {.ranks = settings_->size(), .revision = links.revision}) {
+           {.ranks = settings_->size()}) {
   for (const Peer* peer : engine_.peer_table().peers())
     transports_[peer->position] = peer->link->transport();
 }
@@ -99,7 +98,7 @@ Transport Group::transport_to(int position) const {
 }
 
 Algorithm Group::BootstrapAlgorithm() const {
-  return revision() == 0 || IsFullMesh(settings_->size()) ? Algorithm::kDirect : Algorithm::kLog;
+  return IsFullMesh(settings_->size()) ? Algorithm::kDirect : Algorithm::kLog;
 }
 
 template <typename Info>
@@ -109,15 +108,6 @@ absl::StatusOr<std::vector<Info>> Group::Exchange(const Info& own) {
   MUSTER_RETURN_IF_ERROR(Allgather(all_, BootstrapAlgorithm(), std::as_bytes(std::span(&own, 1)),
                                    reinterpret_cast<std::byte*>(infos.data())));
   return infos;
-}
-
-absl::Status Group::IntroduceInFirstRevision() {
-  const std::uint8_t has_tcp = std::ranges::count(transports_, Transport::kTcp) != 0 ? 1 : 0;
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<std::uint8_t> infos, Exchange(has_tcp));
-  const LinkKind link_kind =
-      std::ranges::max(infos) != 0 ? LinkKind::kLoopback : LinkKind::kSharedMemory;
-  all_.set_topology({.ranks = all_.size(), .link_kind = link_kind, .revision = 0});
-  return absl::OkStatus();
 }
 
 absl::Status Group::Introduce() {

@@ -24,8 +24,7 @@ namespace muster {
 // A communicator's ranks: their links, where each one runs, and the subgroups that this one is in.
 class Group {
  public:
-  static absl::StatusOr<std::unique_ptr<Group>> Connect(Listener* listener, Settings settings,
-                                                        int revision = kCollectiveRevision);
+  static absl::StatusOr<std::unique_ptr<Group>> Connect(Listener* listener, Settings settings);
 
   // Within a call of this group's.
   absl::StatusOr<std::unique_ptr<Group>> Split(int color, int key);
@@ -37,7 +36,6 @@ class Group {
   const Settings& settings() const { return *settings_; }
   ProgressEngine& engine() { return engine_; }
   Subgroup& all() { return all_; }
-  int revision() const { return all_.topology().revision; }
   Transport transport_to(int position) const;
 
   // An algorithm for allgathers and barriers that needs only the first links.
@@ -48,11 +46,10 @@ class Group {
 
  private:
   Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-        BorrowedPort port, FirstLinks links);
+        BorrowedPort port, std::vector<Connection> connections);
 
   // The last step of connecting: a rank knows its own links, but algorithms depend on everyone's.
   absl::Status Introduce();
-  absl::Status IntroduceInFirstRevision();
   absl::StatusOr<int> FindHost(std::optional<FdListener>& fd_listener,
                                std::vector<FdAddress>& fd_addresses);
   void FormSubgroups(std::vector<RankLocation> locations);

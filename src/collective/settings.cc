@@ -132,8 +132,7 @@ Rendezvous Settings::PlanFor(int connection) const {
           .rank = NameOf(rank),
           .timeout = timeout,
           .cancellation = cancellation.get(),
-          .terms = std::move(terms),
-          .revision = kCollectiveRevision};
+          .terms = std::move(terms)};
 }
 
 bool IsFullMesh(int size) { return size <= kLargestFullMesh; }

@@ -11,10 +11,6 @@
 
 namespace muster {
 
-// Revision 0 links every pair of ranks, and has three calls with fixed algorithms. A communicator
-// speaks the lowest revision of its ranks.
-inline constexpr std::uint8_t kCollectiveRevision = 1;
-
 // A communicator's options, checked, and with the environment's defaults filled in.
 struct Settings : Communicator::Options {
   static absl::StatusOr<Settings> From(const Communicator::Options& options);

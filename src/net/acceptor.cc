@@ -94,7 +94,7 @@ bool Acceptor::ReadHello(Connection& connection) {
   const bool understood = *version == kProtocolVersion;
   if (understood && connection.filled < transcript.hello.size()) return true;
 
-  // Another release gets a challenge too, and learns this one's version from it.
+  // A dialler of another version gets a challenge too, and learns this one's from it.
   transcript.challenge = NewChallenge();
   connection.stage = Stage::kAwaitingProof;
   connection.filled = 0;

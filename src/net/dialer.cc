@@ -74,8 +74,7 @@ absl::Status Dialer::SendHello() {
                                    .generation = rendezvous_->generation,
                                    .from = rendezvous_->rank,
                                    .to = peer_->rank,
-                                   .terms = rendezvous_->terms,
-                                   .revision = rendezvous_->revision});
+                                   .terms = rendezvous_->terms});
   stage_ = Stage::kAwaitingChallenge;
   return SendWhole(socket_.get(), transcript_.hello) ? absl::OkStatus() : Redial();
 }
@@ -86,10 +85,11 @@ absl::Status Dialer::ReadChallenge() {
   const std::optional<int> version = VersionOf(transcript_.challenge);
   if (!version) return Unreachable("what answers there is not a Muster rank");
   if (*version != kProtocolVersion) {
-    return Error(absl::StatusCode::kFailedPrecondition,
-                 absl::StrFormat("it speaks protocol version %d and this rank version %d; run one "
-                                 "release of Muster on every rank",
-                                 *version, kProtocolVersion));
+    return Error(
+        absl::StatusCode::kFailedPrecondition,
+        absl::StrFormat("it speaks protocol version %d, and this rank version %d (Muster %s); "
+                        "all processes of a job must run the same release",
+                        *version, kProtocolVersion, Release()));
   }
   if (filled_ < transcript_.challenge.size()) return absl::OkStatus();
   stage_ = Stage::kAwaitingAnswer;
@@ -105,7 +105,6 @@ absl::Status Dialer::ReadAnswer() {
   switch (answer.verdict) {
     case HandshakeVerdict::kAccepted:
       stage_ = Stage::kAccepted;
-      peer_revision_ = answer.revision;
       return absl::OkStatus();
     case HandshakeVerdict::kWrongToken:
       return Error(absl::StatusCode::kPermissionDenied,
@@ -116,7 +115,8 @@ absl::Status Dialer::ReadAnswer() {
                                    "the same order",
                                    answer.rank));
     case HandshakeVerdict::kOtherTerms:
-      return OtherTermsError(*rendezvous_, peer_->rank, answer.terms);
+      MUSTER_RETURN_IF_ERROR(CheckTerms(*rendezvous_, peer_->rank, answer.release, answer.terms));
+      break;
     case HandshakeVerdict::kUnexpected:
       break;
   }

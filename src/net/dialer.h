@@ -32,7 +32,6 @@ class Dialer {
   absl::StatusOr<UniqueFd> Advance();
 
   bool connected() const { return stage_ != Stage::kConnecting; }
-  std::uint8_t peer_revision() const { return peer_revision_; }  // Once accepted.
 
  private:
   enum class Stage : std::uint8_t { kConnecting, kAwaitingChallenge, kAwaitingAnswer, kAccepted };
@@ -55,7 +54,6 @@ class Dialer {
   std::size_t filled_ = 0;
   Transcript transcript_;
   AnswerBytes answer_ = {};
-  std::uint8_t peer_revision_ = 0;
 };
 
 }  // namespace muster

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <vector>
 
+#include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <openssl/crypto.h>
 #include <openssl/evp.h>
@@ -23,6 +24,7 @@ namespace {
 
 constexpr absl::string_view kMagic = "MUSTER";
 constexpr std::size_t kNonceBytes = 16;
+constexpr std::size_t kReleaseBytes = 32;
 
 constexpr std::size_t kHelloPurpose = 7;
 constexpr std::size_t kHelloGeneration = 8;
@@ -30,10 +32,12 @@ constexpr std::size_t kHelloFrom = 16;
 constexpr std::size_t kHelloTo = 20;
 constexpr std::size_t kHelloNonce = 24;
 constexpr std::size_t kHelloTerms = 40;
+constexpr std::size_t kHelloRelease = kHelloTerms + kMaxTermsBytes;
 
 constexpr std::size_t kAnswerRank = 1;
 constexpr std::size_t kAnswerTerms = 5;
-constexpr std::size_t kAnswerProof = kAnswerTerms + kMaxTermsBytes;
+constexpr std::size_t kAnswerRelease = kAnswerTerms + kMaxTermsBytes;
+constexpr std::size_t kAnswerProof = kAnswerRelease + kReleaseBytes;
 
 // Keeps one end's proof from serving as the other's.
 enum class Role : std::uint8_t { kDialer = 'D', kAcceptor = 'A' };
@@ -43,21 +47,13 @@ void StorePreamble(std::byte* to) {
   std::memcpy(to + 1, kMagic.data(), kMagic.size());
 }
 
-// The revision lies past the zero that ends the terms, where revision 0 does not look.
-constexpr std::size_t kRevision = kMaxTermsBytes - 1;
-
-void StoreTerms(std::byte* to, const std::string& terms, std::uint8_t revision) {
-  terms.copy(reinterpret_cast<char*>(to), kMaxTermsBytes);
-  if (terms.size() < kRevision) to[kRevision] = std::byte{revision};
+void StoreText(std::byte* to, const std::string& text, std::size_t most) {
+  text.copy(reinterpret_cast<char*>(to), most);
 }
 
-std::string LoadTerms(const std::byte* from) {
+std::string LoadText(const std::byte* from, std::size_t most) {
   const auto* text = reinterpret_cast<const char*>(from);
-  return {text, strnlen(text, kMaxTermsBytes)};
-}
-
-std::uint8_t LoadRevision(const std::byte* terms) {
-  return LoadTerms(terms).size() < kRevision ? static_cast<std::uint8_t>(terms[kRevision]) : 0;
+  return {text, strnlen(text, most)};
 }
 
 void StoreRank(std::byte* to, int rank) { StoreLittleEndian(to, static_cast<std::uint32_t>(rank)); }
@@ -96,7 +92,8 @@ HelloBytes EncodeHello(const Hello& hello) {
   StoreRank(&bytes[kHelloFrom], hello.from);
   StoreRank(&bytes[kHelloTo], hello.to);
   FillRandom(std::span(bytes).subspan(kHelloNonce, kNonceBytes));
-  StoreTerms(&bytes[kHelloTerms], hello.terms, hello.revision);
+  StoreText(&bytes[kHelloTerms], hello.terms, kMaxTermsBytes);
+  StoreText(&bytes[kHelloRelease], hello.release, kReleaseBytes);
   return bytes;
 }
 
@@ -105,8 +102,8 @@ Hello DecodeHello(const HelloBytes& bytes) {
           .generation = LoadLittleEndian<std::uint64_t>(&bytes[kHelloGeneration]),
           .from = LoadRank(&bytes[kHelloFrom]),
           .to = LoadRank(&bytes[kHelloTo]),
-          .terms = LoadTerms(&bytes[kHelloTerms]),
-          .revision = LoadRevision(&bytes[kHelloTerms])};
+          .terms = LoadText(&bytes[kHelloTerms], kMaxTermsBytes),
+          .release = LoadText(&bytes[kHelloRelease], kReleaseBytes)};
 }
 
 ChallengeBytes NewChallenge() {
@@ -134,7 +131,8 @@ AnswerBytes EncodeAnswer(const Answer& answer, absl::string_view token,
   AnswerBytes bytes = {static_cast<std::byte>(answer.verdict)};
   if (answer.verdict == HandshakeVerdict::kWrongToken) return bytes;
   StoreRank(&bytes[kAnswerRank], answer.rank);
-  StoreTerms(&bytes[kAnswerTerms], answer.terms, answer.revision);
+  StoreText(&bytes[kAnswerTerms], answer.terms, kMaxTermsBytes);
+  StoreText(&bytes[kAnswerRelease], answer.release, kReleaseBytes);
   std::ranges::copy(Mac(token, Role::kAcceptor, transcript, std::span(bytes).first(kAnswerProof)),
                     &bytes[kAnswerProof]);
   return bytes;
@@ -148,14 +146,17 @@ Answer DecodeAnswer(const AnswerBytes& bytes, absl::string_view token,
   }
   return {.verdict = static_cast<HandshakeVerdict>(bytes[0]),
           .rank = LoadRank(&bytes[kAnswerRank]),
-          .terms = LoadTerms(&bytes[kAnswerTerms]),
-          .revision = LoadRevision(&bytes[kAnswerTerms])};
+          .terms = LoadText(&bytes[kAnswerTerms], kMaxTermsBytes),
+          .release = LoadText(&bytes[kAnswerRelease], kReleaseBytes)};
 }
 
-absl::Status OtherTermsError(const Rendezvous& rendezvous, int peer, absl::string_view peer_terms) {
+absl::Status CheckTerms(const Rendezvous& rendezvous, int peer, absl::string_view release,
+                        absl::string_view terms) {
+  if (release != Release()) return Blame(CheckRelease(absl::StrCat("rank ", peer), release), peer);
+  if (terms == rendezvous.terms) return absl::OkStatus();
   return Blame(absl::FailedPreconditionError(absl::StrFormat(
                    "rank %d expects %s, but rank %d expects %s; give every rank the same settings",
-                   rendezvous.rank, rendezvous.terms, peer, Printable(peer_terms))),
+                   rendezvous.rank, rendezvous.terms, peer, Printable(terms))),
                peer);
 }
 

@@ -10,6 +10,7 @@
 #include <absl/status/status.h>
 #include <absl/strings/string_view.h>
 
+#include "base/release.h"
 #include "net/rendezvous.h"
 
 namespace muster {
@@ -23,14 +24,14 @@ namespace muster {
 //
 // The dialler proves first, so that a stranger learns nothing to test guesses of the token against.
 
-inline constexpr std::uint8_t kProtocolVersion = 1;
+inline constexpr std::uint8_t kProtocolVersion = 2;
 inline constexpr std::size_t kMaxTermsBytes = 64;
 inline constexpr std::size_t kPreambleBytes = 7;  // The version and "MUSTER".
 
-using HelloBytes = std::array<std::byte, 104>;
+using HelloBytes = std::array<std::byte, 136>;
 using ChallengeBytes = std::array<std::byte, 23>;
 using ProofBytes = std::array<std::byte, 32>;
-using AnswerBytes = std::array<std::byte, 101>;
+using AnswerBytes = std::array<std::byte, 133>;
 
 struct Hello {
   Purpose purpose = Purpose::kCollective;
@@ -38,7 +39,7 @@ struct Hello {
   int from = 0;
   int to = 0;
   std::string terms;
-  std::uint8_t revision = 0;
+  std::string release = Release();
 };
 
 enum class HandshakeVerdict : std::uint8_t {
@@ -46,14 +47,14 @@ enum class HandshakeVerdict : std::uint8_t {
   kWrongToken = 1,
   kWrongRank = 2,   // The acceptor is not the rank that was dialled.
   kUnexpected = 3,  // It waits for no connection from this rank.
-  kOtherTerms = 4,
+  kOtherTerms = 4,  // It runs another release, or has other terms.
 };
 
 struct Answer {
   HandshakeVerdict verdict = HandshakeVerdict::kAccepted;
   int rank = 0;
   std::string terms;
-  std::uint8_t revision = 0;
+  std::string release = Release();
 };
 
 // What both proofs cover. Each end contributes a fresh nonce, so neither can be replayed.
@@ -79,7 +80,9 @@ AnswerBytes EncodeAnswer(const Answer& answer, absl::string_view token,
 Answer DecodeAnswer(const AnswerBytes& bytes, absl::string_view token,
                     const Transcript& transcript);
 
-absl::Status OtherTermsError(const Rendezvous& rendezvous, int peer, absl::string_view peer_terms);
+// FailedPrecondition: rank `peer` runs another release, or has other terms. The message has both.
+absl::Status CheckTerms(const Rendezvous& rendezvous, int peer, absl::string_view release,
+                        absl::string_view terms);
 
 // Reads towards the end of `message` and never past it. False once the connection has ended.
 bool ReceiveSome(int socket, std::span<std::byte> message, std::size_t& filled);

@@ -121,7 +121,7 @@ class PendingConnect {
       return false;
     }
     return !rendezvous_.partial || hello.to != rendezvous_.rank ||
-           hello.terms != rendezvous_.terms ||
+           !CheckTerms(rendezvous_, hello.from, hello.release, hello.terms).ok() ||
            std::ranges::count(rendezvous_.peers, hello.from, &Rendezvous::Peer::rank) != 0;
   }
 
@@ -143,7 +143,7 @@ class PendingConnect {
     NoteActivity();
     absl::StatusOr<UniqueFd> socket = slot.dialer->Advance();
     if (!socket.ok()) return Bear(slot, socket.status());
-    if (socket->valid()) Settle(slot, {*std::move(socket), slot.dialer->peer_revision()});
+    if (socket->valid()) Settle(slot, *std::move(socket));
     return absl::OkStatus();
   }
 
@@ -159,11 +159,11 @@ class PendingConnect {
     const auto slot = std::ranges::find_if(slots_, [&hello](const Slot& each) {
       return each.peer->rank == hello.from && !each.peer->dial && !each.settled;
     });
-    Answer answer = {
-        .rank = rendezvous_.rank, .terms = rendezvous_.terms, .revision = rendezvous_.revision};
+    const absl::Status terms = CheckTerms(rendezvous_, hello.from, hello.release, hello.terms);
+    Answer answer = {.rank = rendezvous_.rank, .terms = rendezvous_.terms};
     if (hello.to != rendezvous_.rank) {
       answer.verdict = HandshakeVerdict::kWrongRank;
-    } else if (hello.terms != rendezvous_.terms) {
+    } else if (!terms.ok()) {
       answer.verdict = HandshakeVerdict::kOtherTerms;
     } else if (slot == slots_.end()) {
       answer.verdict = HandshakeVerdict::kUnexpected;
@@ -172,16 +172,16 @@ class PendingConnect {
         SendWhole(caller.socket.get(), EncodeAnswer(answer, rendezvous_.token, caller.transcript));
     if (slot == slots_.end()) return;
     if (answer.verdict == HandshakeVerdict::kOtherTerms) {
-      Disagree(*slot, OtherTermsError(rendezvous_, hello.from, hello.terms));
+      Disagree(*slot, terms);
     } else if (answer.verdict == HandshakeVerdict::kAccepted && sent) {
-      Settle(*slot, {std::move(caller.socket), hello.revision});
+      Settle(*slot, std::move(caller.socket));
     }
   }
 
-  void Settle(Slot& slot, PeerSocket peer) {
+  void Settle(Slot& slot, UniqueFd socket) {
     slot.dialer.reset();
-    slot.socket = peer.socket.get();
-    if (peer.socket.valid()) met_(static_cast<std::size_t>(&slot - slots_.data()), std::move(peer));
+    slot.socket = socket.get();
+    if (socket.valid()) met_(static_cast<std::size_t>(&slot - slots_.data()), std::move(socket));
     slot.settled = true;
     NoteActivity();
   }
@@ -246,9 +246,9 @@ absl::Status MeetPeers(Listener& listener, const Rendezvous& rendezvous, Met met
 absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,
                                                    const Rendezvous& rendezvous) {
   std::vector<UniqueFd> sockets(rendezvous.peers.size());
-  MUSTER_RETURN_IF_ERROR(MeetPeers(
-      listener, rendezvous,
-      [&sockets](std::size_t i, PeerSocket peer) { sockets[i] = std::move(peer.socket); }));
+  MUSTER_RETURN_IF_ERROR(
+      MeetPeers(listener, rendezvous,
+                [&sockets](std::size_t i, UniqueFd socket) { sockets[i] = std::move(socket); }));
   return sockets;
 }
 

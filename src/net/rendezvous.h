@@ -33,9 +33,8 @@ struct Rendezvous {
   struct Peer {
     int rank = 0;
     std::string address;
-    bool dial = false;  // Exactly one end of each pair dials.
-    int watched_socket =
-        -1;  // Optional: a socket to this peer. If it closes, the wait is cut short.
+    bool dial = false;        // Exactly one end of each pair dials.
+    int watched_socket = -1;  // Optional: one to this peer, whose closing cuts the wait short.
   };
   std::string token;
   Purpose purpose = Purpose::kCollective;
@@ -57,17 +56,9 @@ struct Rendezvous {
   // And after a failed dial the other peers are still met, so that they can be told of it.
   bool partial = false;
 
-  // What this end can do beyond the protocol's version. Unlike the terms, it may differ.
-  std::uint8_t revision = 0;
-
   // Optional: is called at least this often while the wait goes on.
   std::function<void()> heartbeat;
   absl::Duration heartbeat_interval = absl::InfiniteDuration();
-};
-
-struct PeerSocket {
-  UniqueFd socket;
-  std::uint8_t revision = 0;
 };
 
 // Dials and accepts all at once, and returns one non-blocking socket for each peer, in order.
@@ -75,14 +66,14 @@ struct PeerSocket {
 // dialler waits until then. An error that concerns a peer carries Blame().
 //   Unavailable:        a peer's address refused the connection, or its end closed.
 //   PermissionDenied:   a peer has another token.
-//   FailedPrecondition: a peer has other terms, another rank, or another protocol version.
+//   FailedPrecondition: a peer has other terms, another rank, or another release.
 //   DeadlineExceeded:   the message lists the ranks that are missing.
 absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,
                                                    const Rendezvous& rendezvous);
 
 // The same, but gives each socket to `met` as soon as it is up, with its peer's index. They must
 // stay open until this returns.
-using Met = absl::FunctionRef<void(std::size_t, PeerSocket)>;
+using Met = absl::FunctionRef<void(std::size_t, UniqueFd)>;
 absl::Status MeetPeers(Listener& listener, const Rendezvous& rendezvous, Met met);
 
 // Records in an error which rank it blames, and reads that back.

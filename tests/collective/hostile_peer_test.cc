@@ -36,7 +36,7 @@ using testing::HasSubstr;
 // Connects as `rank`, and takes part in the first call.
 std::vector<Connection> Impersonate(World& world, int rank) {
   const Settings settings = Settings::From(world.options(rank)).value();
-  std::vector<Connection> peers = ConnectLinks(&world.listener(rank), settings).value().connections;
+  std::vector<Connection> peers = ConnectLinks(&world.listener(rank), settings).value();
   std::array<std::byte, 24> info = {};
   StoreLittleEndian(info.data(), OwnPlace().machine);
   info[16] = static_cast<std::byte>(world.options(rank).transport == Transport::kTcp ? rank : 0);

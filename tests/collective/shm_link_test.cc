@@ -19,7 +19,7 @@ namespace {
 class ShmLinkTest : public testing::Test {
  protected:
   ShmLinkTest() {
-    const std::size_t bytes = ShmSegmentBytes(kLinkCapacity);
+    const std::size_t bytes = ShmSegmentBytes();
     const UniqueFd file = CreateSegmentFile(bytes).value();
     for (const int end : {0, 1}) {
       links_[end] = NewShmLink(MapSegment(file, bytes).value(), end == 0, control_);
@@ -55,7 +55,7 @@ class ShmLinkTest : public testing::Test {
  private:
   static FrameHeader Label() { return {Call(), 0}; }
 
-  ControlChannel control_{UniqueFd(), 1};
+  ControlChannel control_{UniqueFd()};
   std::array<std::unique_ptr<Link>, 2> links_;
   std::array<std::deque<std::vector<std::byte>>, 2> due_;
   std::array<IncomingFrame, 2> lent_;

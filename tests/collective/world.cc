@@ -62,9 +62,9 @@ absl::Status World::Connect(int rank) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<Group>> World::ConnectGroup(int rank, int revision) {
+absl::StatusOr<std::unique_ptr<Group>> World::ConnectGroup(int rank) {
   MUSTER_ASSIGN_OR_RETURN(Settings settings, Settings::From(options(rank)));
-  return Group::Connect(&listener(rank), std::move(settings), revision);
+  return Group::Connect(&listener(rank), std::move(settings));
 }
 
 std::vector<absl::Status> World::Connect() {

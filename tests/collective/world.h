@@ -57,7 +57,7 @@ class World {
   std::vector<absl::Status> Connect();
 
   // What a communicator is made of, for a test that plays a rank in a way of its own.
-  absl::StatusOr<std::unique_ptr<Group>> ConnectGroup(int rank, int revision = kCollectiveRevision);
+  absl::StatusOr<std::unique_ptr<Group>> ConnectGroup(int rank);
 
   void Destroy(int rank) { communicators_.at(rank).reset(); }
 

@@ -44,9 +44,9 @@ class RealAcceptor {
               .terms = kTerms,
               .partial = partial},
         result_(std::async(std::launch::async, [this, &listener] {
-          const absl::Status status = MeetPeers(
-              listener, plan_,
-              [this](std::size_t /*index*/, PeerSocket met) { socket_ = std::move(met.socket); });
+          const absl::Status status =
+              MeetPeers(listener, plan_,
+                        [this](std::size_t /*index*/, UniqueFd met) { socket_ = std::move(met); });
           done_->Cancel(absl::CancelledError());
           return status;
         })) {}
@@ -97,7 +97,8 @@ bool Accept(Listener& listener, const Piece& piece, const Piece& proof) {
   const Hello hello = DecodeHello(transcript.hello);
   const bool due = whole && knows && VersionOf(transcript.hello) == kProtocolVersion &&
                    hello.purpose == Purpose::kCollective && hello.generation == kGeneration &&
-                   hello.from == 1 && hello.to == 0 && hello.terms == kTerms;
+                   hello.from == 1 && hello.to == 0 && hello.terms == kTerms &&
+                   hello.release == Release();
   Require(honest.EndsLinked() == due, "the wrong caller was accepted, or the right one was not");
   Require(knows || !whole || answer.find_first_not_of('\0', 1) == std::string::npos,
           "a stranger was told more than a verdict");
@@ -143,7 +144,8 @@ std::vector<Input> Seeds() {
   std::fill_n(&hello[24], 16, std::byte{1});  // The nonces, so that the seeds repeat.
   std::fill(&challenge[kPreambleBytes], challenge.end(), std::byte{1});
   return {{{kAccept, kKnowsToken, std::string(Text(hello))}, {.body = std::string(32, 'p')}},
-          {{kDial, kKnowsToken, std::string(Text(challenge))}, {.body = std::string(101, 'a')}}};
+          {{kDial, kKnowsToken, std::string(Text(challenge))},
+           {.body = std::string(sizeof(AnswerBytes), 'a')}}};
 }
 
 }  // namespace

@@ -23,19 +23,17 @@ namespace {
 enum Kind : std::uint8_t { kFrames, kControl, kSetup, kSharedMemory };
 
 // A call of each kind that reads something from its peer's payload, and a few that do not.
-absl::Status MakeCalls(Communicator& world, int revision) {
+absl::Status MakeCalls(Communicator& world) {
   std::array<float, 8> values = {1, -2, 3, 4, 5, 6, 7, 800};
   std::array<float, 8> others = {};
   const std::array<std::size_t, 2> halves = {4, 4};
   const int peer = 1 - world.rank();
   absl::Status status = world.AllgatherBytes(BytesOf("some bytes")).status();
   status.Update(world.Allreduce(values, ReduceOp::kMax));
-  if (revision > 0) {
-    status.Update(world.Broadcast(values, 1));
-    status.Update(world.Allreduce(values, {.quantized = true}));
-    status.Update(world.AllToAll(values, halves, others, halves));
-    status.Update(world.SendReceive(values, peer, others, peer));
-  }
+  status.Update(world.Broadcast(values, 1));
+  status.Update(world.Allreduce(values, {.quantized = true}));
+  status.Update(world.AllToAll(values, halves, others, halves));
+  status.Update(world.SendReceive(values, peer, others, peer));
   status.Update(world.Barrier());
   return status;
 }
@@ -43,7 +41,7 @@ absl::Status MakeCalls(Communicator& world, int revision) {
 // A real rank of two, and the raw sockets of its peer.
 class RawPeer {
  public:
-  RawPeer(int rank, int revision) {
+  explicit RawPeer(int rank) {
     static std::array<std::array<Listener, 2>, 2> all = {{{Bind(), Bind()}, {Bind(), Bind()}}};
     std::array<Listener, 2>& listeners = all[rank];
     Communicator::Options options = {.rank = rank,
@@ -51,14 +49,13 @@ class RawPeer {
                                      .transport = Transport::kTcp,
                                      .connections = 1,
                                      .algorithm = Algorithm::kDirect};
-    result_ = std::async(std::launch::async, [options, revision, &own = listeners[rank]] {
+    result_ = std::async(std::launch::async, [options, &own = listeners[rank]] {
       absl::StatusOr<Communicator> world = Communicator::Connect(&own, options);
-      return world.ok() ? MakeCalls(*world, revision) : world.status();
+      return world.ok() ? MakeCalls(*world) : world.status();
     });
     options.rank = 1 - rank;
     for (int connection = 0; connection < 2; ++connection) {
       Rendezvous plan = Settings::From(options)->PlanFor(connection);
-      plan.revision = static_cast<std::uint8_t>(revision);
       plan.peers = {{.rank = rank, .address = options.addresses[rank], .dial = rank == 0}};
       sockets_[connection] = std::move(ConnectPeers(listeners[1 - rank], plan).value()[0]);
       CloseAbruptly(sockets_[connection].get());
@@ -80,7 +77,7 @@ class RawPeer {
 bool Frames(const Input& input) {
   std::array<std::string, 2> streams;
   for (const Piece& piece : std::span(input).subspan(1)) streams[piece.kind % 2] += piece.body;
-  RawPeer honest(0, input[0].option % 2);
+  RawPeer honest(0);
   Send(honest.data(), streams[0]);
   shutdown(honest.data(), SHUT_WR);
   Send(honest.control(), streams[1]);
@@ -93,8 +90,8 @@ bool Frames(const Input& input) {
 }
 
 // What a real rank 1 sends to a real rank 0.
-Input RecordFrames(std::uint8_t revision) {
-  std::array<RawPeer, 2> ranks = {RawPeer(0, revision), RawPeer(1, revision)};
+Input RecordFrames() {
+  std::array<RawPeer, 2> ranks = {RawPeer(0), RawPeer(1)};
   std::array<pollfd, 2> fds = {{{ranks[0].data(), POLLIN, 0}, {ranks[1].data(), POLLIN, 0}}};
   std::string sent;
   while (fds[0].fd >= 0 || fds[1].fd >= 0) {
@@ -108,7 +105,7 @@ Input RecordFrames(std::uint8_t revision) {
     }
   }
   for (RawPeer& rank : ranks) RequireOk(rank.Result());
-  return {{kFrames, revision}, {0, 0, sent}, {1, 0, Drain(ranks[1].control())}};
+  return {{kFrames}, {0, 0, sent}, {1, 0, Drain(ranks[1].control())}};
 }
 
 std::string Describe(const std::optional<CloseReason>& close_reason) {
@@ -120,9 +117,9 @@ std::string Describe(const std::optional<CloseReason>& close_reason) {
 }
 
 // All that the channel knows, and has answered, once the bytes have come `stride` at a time.
-std::string Hear(absl::string_view bytes, std::size_t stride, int revision, bool& parted) {
+std::string Hear(absl::string_view bytes, std::size_t stride, bool& parted) {
   SocketPair sockets;
-  ControlChannel channel(std::move(sockets.near), revision);
+  ControlChannel channel(std::move(sockets.near));
   channel.Ping();
   std::string heard;
   for (std::size_t at = 0; at < bytes.size() && !channel.ended(); at += stride) {
@@ -146,7 +143,7 @@ std::string Hear(absl::string_view bytes, std::size_t stride, int revision, bool
 bool Control(const Input& input) {
   const auto& [kind, option, bytes] = input[0];
   bool parted = false;
-  Require(Hear(bytes, 64, option % 2, parted) == Hear(bytes, 1 + option / 2, option % 2, parted),
+  Require(Hear(bytes, 64, parted) == Hear(bytes, 1 + option / 2, parted),
           "what a control channel hears depends on how the bytes are cut");
   return parted;
 }
@@ -154,7 +151,7 @@ bool Control(const Input& input) {
 bool Setup(const Input& input) {
   using enum SetupChannel::Progress;
   SocketPair sockets;
-  SetupChannel channel(std::move(sockets.near), input[0].option % 2);
+  SetupChannel channel(std::move(sockets.near));
   Send(sockets.far.get(), input[0].body);
   std::vector<std::byte> message(1 + input[0].option / 2 % 64);
   SetupChannel::Progress progress = kHeartbeat;
@@ -165,18 +162,15 @@ bool Setup(const Input& input) {
 // Each later piece has one end send or receive, or overwrites the start of a slot or of an end.
 bool SharedMemory(const Input& input) {
   constexpr std::size_t kHead = 128;
-  const std::size_t bytes = ShmSegmentBytes(kLinkCapacity);
+  const std::size_t bytes = ShmSegmentBytes();
   const UniqueFd file = CreateSegmentFile(bytes).value();
-  const ControlChannel control(UniqueFd(), 1);
+  const ControlChannel control{UniqueFd()};
   std::array<std::unique_ptr<Link>, 2> links;
   std::array<std::byte*, 2> memory = {};
   for (int end = 0; end < 2; ++end) {
     Segment segment = MapSegment(file, bytes).value();
     memory[end] = segment.get();
-    links[end] =
-        input[0].option % 2 == 1
-            ? NewShmLink(std::move(segment), end == 0, control)
-            : NewFirstRevisionShmLink(std::move(segment), kLinkCapacity, end == 0, control);
+    links[end] = NewShmLink(std::move(segment), end == 0, control);
   }
   bool intact = true;
   for (const auto& [kind, option, body] : std::span(input).subspan(1)) {
@@ -208,7 +202,7 @@ bool Run(const Input& input) {
 std::vector<Input> Seeds() {
   const CloseReason close_reason = {3, absl::StatusCode::kUnavailable, 1, "rank 1 gave up"};
   SocketPair talk;
-  ControlChannel control(std::move(talk.near), 1);
+  ControlChannel control(std::move(talk.near));
   control.Wake();
   control.Ping();
   Send(talk.far.get(), "\1");
@@ -218,18 +212,17 @@ std::vector<Input> Seeds() {
   const std::string said = Drain(talk.far.get());
 
   SocketPair connecting;
-  const SetupChannel setup(std::move(connecting.near), 1);
+  const SetupChannel setup(std::move(connecting.near));
   setup.SendHeartbeat();
   setup.Send(BytesOf("y"));
   setup.Send(BytesOf("an offer"));
   setup.Close(close_reason);
 
-  std::vector<Input> seeds = {RecordFrames(0),
-                              RecordFrames(1),
+  std::vector<Input> seeds = {RecordFrames(),
                               {{kControl, 1, said}},
                               {{kSetup, 1, Drain(connecting.far.get())}},
                               {{kSharedMemory, 1}}};
-  seeds[1][2].body = said;
+  seeds[0][2].body = said;
   for (std::uint8_t turn = 0; turn < 10; ++turn) {
     const std::string payload(turn * 8, 'x');
     seeds.back().push_back({0, turn, payload});

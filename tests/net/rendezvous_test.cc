@@ -14,6 +14,7 @@
 
 #include <gmock/gmock.h>
 
+#include "base/release.h"
 #include "net/acceptor.h"
 #include "net/handshake.h"
 #include "net/socket.h"
@@ -168,7 +169,7 @@ TEST_F(RendezvousTest, TheHelloHasOneLayoutOnEveryHost) {
   const HelloBytes bytes =
       EncodeHello({.purpose = Purpose::kHealing, .generation = 0x0102, .from = 0x0304, .to = 5});
   EXPECT_EQ(std::string(reinterpret_cast<const char*>(bytes.data()), 24),
-            std::string("\1MUSTER\2"
+            std::string("\2MUSTER\2"
                         "\2\1\0\0\0\0\0\0"
                         "\4\3\0\0"
                         "\5\0\0\0",
@@ -183,6 +184,47 @@ TEST_F(RendezvousTest, AnotherProtocolVersionIsNamed) {
   transcript.challenge[0] = std::byte{9};
   EXPECT_TRUE(SendWhole(socket.get(), transcript.challenge));
   EXPECT_THAT(dialed.get(), StatusIs(StatusCode::kFailedPrecondition, HasSubstr("version 9")));
+}
+
+auto RefusesRelease(const std::string& peer) {
+  return StatusIs(StatusCode::kFailedPrecondition,
+                  AllOf(HasSubstr(peer + " runs Muster 99.0.0"),
+                        HasSubstr(std::string("this process runs Muster ") + Release())));
+}
+
+TEST_F(RendezvousTest, AnAcceptorRefusesAnotherReleaseAndNamesItsOwnInTheAnswer) {
+  for (const bool partial : {false, true}) {
+    accepting_.partial = partial;
+    std::future<Sockets> accepted = Accept();
+    Hello hello = hello_;
+    hello.release = "99.0.0";
+    Transcript transcript;
+    const UniqueFd socket = CallWithProof(hello, transcript);
+    const absl::Status error = accepted.get().status();
+    EXPECT_THAT(error, RefusesRelease("rank 5"));
+    EXPECT_EQ(Blamed(error), 5);
+
+    AnswerBytes bytes = {};
+    ASSERT_TRUE(ReceiveWhole(socket, bytes));
+    const Answer answer = DecodeAnswer(bytes, kToken, transcript);
+    EXPECT_EQ(answer.verdict, HandshakeVerdict::kOtherTerms);
+    EXPECT_EQ(answer.release, Release());
+  }
+}
+
+TEST_F(RendezvousTest, ADiallerNamesItsReleaseAndShowsBothWhenItIsRefused) {
+  DialImpostor();
+  std::future<Sockets> dialed = DialLater();
+  Transcript transcript = {.challenge = NewChallenge()};
+  const UniqueFd socket = HearHello(transcript);
+  EXPECT_EQ(DecodeHello(transcript.hello).release, Release());
+  const Answer answer = {.verdict = HandshakeVerdict::kOtherTerms, .rank = 2, .release = "99.0.0"};
+  ProofBytes proof = {};
+  EXPECT_TRUE(SendWhole(socket.get(), transcript.challenge) && ReceiveWhole(socket, proof) &&
+              SendWhole(socket.get(), EncodeAnswer(answer, kToken, transcript)));
+  const absl::Status error = dialed.get().status();
+  EXPECT_THAT(error, RefusesRelease("rank 2"));
+  EXPECT_EQ(Blamed(error), 2);
 }
 
 TEST_F(RendezvousTest, ADroppedConnectionIsDialledAgain) {

@@ -201,12 +201,6 @@ std::optional<double> Cost(const Topology& topology, const Task& task, Algorithm
 
 Algorithm Choose(const Topology& topology, const Task& task, Algorithm preferred) {
   if (topology.ranks == 1) return Algorithm::kDirect;
-  if (topology.revision == 0) {
-    const bool scatters =
-        IsReduction(task.operation) &&
-        task.bytes > Tuning::FirstRevisionDirectBytes(topology.ranks, topology.link_kind);
-    return scatters ? Algorithm::kScatter : Algorithm::kDirect;
-  }
   if (preferred != Algorithm::kAuto && Cost(topology, task, preferred)) return preferred;
 
   Algorithm best = Algorithm::kAuto;

@@ -18,7 +18,6 @@ struct Topology {
   int hosts = 1;         // Sets of ranks that share memory.
   int largest_host = 1;  // In ranks.
   double crowding = 1;   // Ranks for each processor, on the machine where that is most; at least 1.
-  int revision = 1;
 };
 
 struct Task {

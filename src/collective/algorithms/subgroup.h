@@ -60,13 +60,11 @@ class Subgroup {
 
   int size() const { return size_; }
   int rank() const { return rank_; }
-  const Topology& topology() const { return topology_; }
   const Tuning& tuning() const { return tuning_; }
 
   void set_topology(const Topology& topology) {
     topology_ = topology;
-    tuning_ = (topology.revision == 0 ? Tuning::ForFirstRevision : Tuning::For)(size_,
-                                                                                topology.link_kind);
+    tuning_ = Tuning::For(size_, topology.link_kind);
     last_choice_ = Algorithm::kAuto;
   }
 

@@ -10,8 +10,7 @@ namespace muster {
 // The slowest kind of link among some ranks.
 enum class LinkKind : std::uint8_t { kSharedMemory, kLoopback, kNetwork };
 
-// The sizes that cut an algorithm's messages. Every rank must arrive at the same ones, so changing
-// them takes a new revision of the protocol.
+// The sizes that cut an algorithm's messages. Every rank must arrive at the same ones.
 struct Tuning {
   static constexpr std::size_t kKiB = 1024;
 
@@ -33,29 +32,12 @@ struct Tuning {
     return {PieceWithin(384 * kKiB, ranks), 1, 128 * kKiB, 2};
   }
 
-  // Revision 0 has only pieces, and no cost model. An allreduce of up to the direct size takes one
-  // round, and a larger one scatters.
-  static Tuning ForFirstRevision(int ranks, LinkKind link_kind) {
-    return {PieceWithin((link_kind == LinkKind::kSharedMemory ? 192 : 1024) * kKiB, ranks)};
-  }
-
-  static std::size_t FirstRevisionDirectBytes(int ranks, LinkKind link_kind) {
-    const std::size_t piece = ForFirstRevision(ranks, link_kind).piece_bytes;
-    const std::size_t all = (link_kind == LinkKind::kSharedMemory ? 64 : 192) * kKiB;
-    return Peers(ranks) == 1 ? piece : std::min(all / Peers(ranks), piece);
-  }
-
-  static std::size_t FirstRevisionCapacity(int ranks) {
-    return ForFirstRevision(ranks, LinkKind::kLoopback).piece_bytes;
-  }
-
  private:
   // The pieces from all peers should fit in a core's cache together.
   static std::size_t PieceWithin(std::size_t all, int ranks) {
-    return std::clamp(std::bit_floor(all / Peers(ranks)), 16 * kKiB, 512 * kKiB);
+    const auto peers = static_cast<std::size_t>(std::max(ranks - 1, 1));
+    return std::clamp(std::bit_floor(all / peers), 16 * kKiB, 512 * kKiB);
   }
-
-  static std::size_t Peers(int ranks) { return static_cast<std::size_t>(std::max(ranks - 1, 1)); }
 };
 
 }  // namespace muster

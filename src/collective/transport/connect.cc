@@ -18,7 +18,6 @@
 #include "base/interrupt.h"
 #include "base/status.h"
 #include "base/time.h"
-#include "collective/algorithms/tuning.h"
 #include "collective/diagnosis/failure.h"
 #include "collective/transport/setup_channel.h"
 #include "collective/transport/shm_handover.h"
@@ -38,18 +37,20 @@ constexpr absl::Duration kLongestHeartbeatInterval = absl::Seconds(1);
 // Pairs that are left dial further connections for their frames.
 class Connector {
  public:
-  Connector(Listener& listener, const Settings& settings, int revision)
-      : listener_(listener), settings_(settings), own_revision_(revision), revision_(revision) {}
+  Connector(Listener& listener, const Settings& settings)
+      : listener_(listener), settings_(settings) {}
 
-  absl::StatusOr<FirstLinks> Run() && {
+  absl::StatusOr<std::vector<Connection>> Run() && {
     if (const absl::Status error = Connect(); !error.ok()) return GiveUp(error);
-    FirstLinks links = {.revision = revision_};
+    std::vector<Connection> connections;
     for (auto& [position, pair] : pairs_) {
-      auto control = std::make_unique<ControlChannel>(pair.control.Take(), revision_);
-      std::unique_ptr<Link> link = NewLink(pair, settings_.rank < position, *control);
-      links.connections.push_back({position, std::move(control), std::move(link)});
+      auto control = std::make_unique<ControlChannel>(pair.control.Take());
+      std::unique_ptr<Link> link =
+          pair.segment ? NewShmLink(std::move(pair.segment), settings_.rank < position, *control)
+                       : NewTcpLink(std::move(pair.data));
+      connections.push_back({position, std::move(control), std::move(link)});
     }
-    return links;
+    return connections;
   }
 
  private:
@@ -70,21 +71,9 @@ class Connector {
     return {pairs_.upper_bound(settings_.rank), pairs_.end()};
   }
 
-  std::size_t capacity() const {
-    return revision_ == 0 ? Tuning::FirstRevisionCapacity(settings_.size()) : kLinkCapacity;
-  }
-
-  std::unique_ptr<Link> NewLink(Pair& pair, bool first, const ControlChannel& control) const {
-    if (!pair.segment) return NewTcpLink(std::move(pair.data), revision_);
-    if (revision_ != 0) return NewShmLink(std::move(pair.segment), first, control);
-    return NewFirstRevisionShmLink(std::move(pair.segment), capacity(), first, control);
-  }
-
   absl::Status Connect() {
-    if (own_revision_ != 0 && !IsFullMesh(settings_.size())) unsent_distance_ = 1;
     MUSTER_RETURN_IF_ERROR(ConnectControlChannels());
-    MUSTER_RETURN_IF_ERROR(AgreeOnRevision());
-    if (revision_ == 0) MUSTER_RETURN_IF_ERROR(ConnectControlChannels());
+    MUSTER_RETURN_IF_ERROR(AwaitAllRanks());
     if (settings_.transport != Transport::kTcp) MUSTER_RETURN_IF_ERROR(ShareMemory());
     for (int i = 1; i <= settings_.connections; ++i) MUSTER_RETURN_IF_ERROR(ConnectData(i));
     return absl::OkStatus();
@@ -135,9 +124,8 @@ class Connector {
   absl::Status Meet(int connection, std::span<const int> positions, Met met) {
     if (positions.empty()) return absl::OkStatus();
     Rendezvous plan = settings_.PlanFor(connection);
-    plan.revision = static_cast<std::uint8_t>(own_revision_);
     plan.all_or_nothing = connection == 0;
-    plan.partial = connection == 0 && revision_ != 0 && !IsFullMesh(settings_.size());
+    plan.partial = connection == 0 && !IsFullMesh(settings_.size());
     plan.heartbeat = [this] { SendHeartbeat(); };
     plan.heartbeat_interval = heartbeat_interval();
     for (const int position : positions) {
@@ -153,31 +141,22 @@ class Connector {
   absl::Status ConnectControlChannels() {
     std::vector<int> positions;
     for (int position = 0; position < settings_.size(); ++position) {
-      const bool wanted =
-          revision_ == 0 || AreNeighbours(settings_.size(), settings_.rank, position);
-      if (wanted && position != settings_.rank && !pairs_.contains(position)) {
-        positions.push_back(position);
-      }
+      if (AreNeighbours(settings_.size(), settings_.rank, position)) positions.push_back(position);
     }
-    return Meet(0, positions, [&](std::size_t i, PeerSocket peer) {
-      pairs_[positions[i]].control = {std::move(peer.socket),
-                                      std::min<int>(peer.revision, own_revision_)};
-      if (peer.revision == 0) revision_ = 0;
+    return Meet(0, positions, [&](std::size_t i, UniqueFd socket) {
+      pairs_[positions[i]].control = SetupChannel(std::move(socket));
     });
   }
 
-  // Spreads, by doubling distances, the news that some rank is of revision 0. Such a rank takes no
-  // part: whoever would have heard from it knows already.
-  absl::Status AgreeOnRevision() {
+  // A barrier, by doubling distances. A rank that is missing holds up its neighbours, and here they
+  // send heartbeats until they can name it. In a later step, others would blame those neighbours.
+  absl::Status AwaitAllRanks() {
     const int size = settings_.size();
     while (unsent_distance_ < size) {
       const int distance = std::exchange(unsent_distance_, 2 * unsent_distance_);
-      const SetupChannel& next = pairs_[(settings_.rank + distance) % size].control;
-      if (next.revision() != 0) next.Send(revision_ == 0 ? kYes : kNo);
-      const int previous = (settings_.rank + size - distance) % size;
-      Flag news = kYes;
-      if (pairs_[previous].control.revision() != 0) MUSTER_RETURN_IF_ERROR(Receive(previous, news));
-      if (news != kNo) revision_ = 0;
+      Flag arrived = kYes;
+      pairs_[(settings_.rank + distance) % size].control.Send(arrived);
+      MUSTER_RETURN_IF_ERROR(Receive((settings_.rank + size - distance) % size, arrived));
     }
     return absl::OkStatus();
   }
@@ -187,8 +166,8 @@ class Connector {
     for (const auto& [position, pair] : pairs_) {
       if (!pair.segment) positions.push_back(position);
     }
-    return Meet(connection, positions, [&](std::size_t i, PeerSocket peer) {
-      pairs_[positions[i]].data.push_back(std::move(peer.socket));
+    return Meet(connection, positions, [&](std::size_t i, UniqueFd socket) {
+      pairs_[positions[i]].data.push_back(std::move(socket));
     });
   }
 
@@ -224,7 +203,7 @@ class Connector {
     absl::StatusOr<SentSegment> sent = SendSegmentToPeer(offer);
     pair.control.Send(sent.ok() ? kYes : kNo);
     if (sent.ok()) {
-      pair.control = {std::move(sent->socket), pair.control.revision()};
+      pair.control = SetupChannel(std::move(sent->socket));
       pair.segment = std::move(sent->segment);
     } else if (settings_.transport == Transport::kSharedMemory) {
       return CannotShare(position, sent.status().message());
@@ -239,7 +218,7 @@ class Connector {
     FdAddress fd_address = {};
     std::copy_n(offer.begin(), fd_address.size(), fd_address.begin());
     if (fd_address == FdAddress{}) return absl::UnavailableError("it has no unix socket");
-    return SendSegment(fd_address, settings_.rank, ShmSegmentBytes(capacity()));
+    return SendSegment(fd_address, settings_.rank, ShmSegmentBytes());
   }
 
   absl::Status TakeReceivedFds(FdListener& fd_listener, std::span<const int> senders) {
@@ -248,10 +227,10 @@ class Connector {
       const auto received_fd = std::ranges::find(received_fds, position, &ReceivedFd::from);
       if (received_fd == received_fds.end())
         return CannotShare(position, "its segment did not arrive");
-      absl::StatusOr<Segment> segment = MapSegment(received_fd->file, ShmSegmentBytes(capacity()));
+      absl::StatusOr<Segment> segment = MapSegment(received_fd->file, ShmSegmentBytes());
       if (!segment.ok()) return CannotShare(position, segment.status().message());
       Pair& pair = pairs_[position];
-      pair.control = {std::move(received_fd->socket), pair.control.revision()};
+      pair.control = SetupChannel(std::move(received_fd->socket));
       pair.segment = *std::move(segment);
     }
     return absl::OkStatus();
@@ -298,24 +277,22 @@ class Connector {
 
   Listener& listener_;
   const Settings& settings_;
-  const int own_revision_;
-  int revision_;               // The lowest that this rank knows of.
   std::map<int, Pair> pairs_;  // By position.
 
-  // How far away the next rank is that waits for this one's news of revisions, if any does.
-  int unsent_distance_ = settings_.size();
+  // How far away the next rank is that waits for this one in AwaitAllRanks(). A full mesh needs no
+  // barrier, as each rank waits for every other itself.
+  int unsent_distance_ = IsFullMesh(settings_.size()) ? settings_.size() : 1;
   absl::Time heartbeat_sent_at_ = MonotonicNow();
 };
 
 }  // namespace
 
-absl::StatusOr<FirstLinks> ConnectLinks(Listener* listener, const Settings& settings,
-                                        int revision) {
-  if (settings.size() == 1) return FirstLinks();
+absl::StatusOr<std::vector<Connection>> ConnectLinks(Listener* listener, const Settings& settings) {
+  if (settings.size() == 1) return std::vector<Connection>();
   if (listener == nullptr) {
     return absl::InvalidArgumentError("a communicator of several ranks needs a listener");
   }
-  return Connector(*listener, settings, revision).Run();
+  return Connector(*listener, settings).Run();
 }
 
 }  // namespace muster

@@ -10,14 +10,7 @@
 
 namespace muster {
 
-struct FirstLinks {
-  int revision = kCollectiveRevision;   // The lowest of any rank.
-  std::vector<Connection> connections;  // By position.
-};
-
-// Links this rank with its neighbours, or with all ranks if any is of revision 0. Tests pass a
-// lower `revision`.
-absl::StatusOr<FirstLinks> ConnectLinks(Listener* listener, const Settings& settings,
-                                        int revision = kCollectiveRevision);
+// Links this rank with its neighbours. The connections are in the order of their positions.
+absl::StatusOr<std::vector<Connection>> ConnectLinks(Listener* listener, const Settings& settings);
 
 }  // namespace muster

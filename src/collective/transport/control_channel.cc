@@ -14,7 +14,6 @@ namespace {
 // A message's first byte, unless it is a close reason.
 constexpr std::byte kWake{0};
 constexpr std::byte kPing{1};
-constexpr std::byte kPresent{2};
 constexpr std::byte kPeerProgress{4};
 constexpr std::byte kBlameRequest{5};
 
@@ -41,14 +40,7 @@ void ControlChannel::Ping() {
   if (!ping_queued_) Write({&kPing, 1});
 }
 
-void ControlChannel::NoteAnswer() {
-  ping_out_ = false;
-  answered_ = true;
-  if (ping_queued_) Ping();
-}
-
 void ControlChannel::Answer(const PeerProgress& own) const {
-  if (revision_ == 0) return Write({&kPresent, 1});
   std::array<std::byte, kPeerProgressBytes> bytes = {kPeerProgress};
   std::memcpy(&bytes[kCall], FrameHeader(own.call, 0).data(), FrameHeader::kBytes);
   StoreLittleEndian(&bytes[kCollectives], own.collectives);
@@ -58,7 +50,6 @@ void ControlChannel::Answer(const PeerProgress& own) const {
 }
 
 void ControlChannel::RequestBlame(absl::Duration timeout) const {
-  if (revision_ == 0) return;
   std::array<std::byte, kBlameRequestBytes> bytes = {kBlameRequest};
   StoreLittleEndian(&bytes[1], static_cast<std::uint64_t>(absl::ToInt64Microseconds(timeout)));
   Write(bytes);
@@ -100,8 +91,7 @@ std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const PeerPr
     asked_ = true;
     Answer(own);
   }
-  if (kind == kPresent) NoteAnswer();
-  ended_ = kind > kPresent;
+  ended_ = kind != kWake && kind != kPing;
   return 1;
 }
 
@@ -115,7 +105,9 @@ std::size_t ControlChannel::ParsePeerProgress(std::span<const std::byte> bytes) 
                     .collectives = LoadLittleEndian<std::uint64_t>(&bytes[kCollectives]),
                     .sends = LoadLittleEndian<std::uint64_t>(&bytes[kSends]),
                     .receives = LoadLittleEndian<std::uint64_t>(&bytes[kReceives])};
-  NoteAnswer();
+  ping_out_ = false;
+  answered_ = true;
+  if (ping_queued_) Ping();
   return kPeerProgressBytes;
 }
 

@@ -28,8 +28,7 @@ struct PeerProgress {
 // never full or in the middle of a frame, so the cause of a failure always gets through.
 class ControlChannel {
  public:
-  // Revision 0 knows neither progress reports nor blame requests.
-  ControlChannel(UniqueFd socket, int revision) : socket_(std::move(socket)), revision_(revision) {}
+  explicit ControlChannel(UniqueFd socket) : socket_(std::move(socket)) {}
 
   int fd() const { return socket_.get(); }
 
@@ -45,9 +44,8 @@ class ControlChannel {
   void Ping();
   bool asked() const { return asked_; }        // It has pinged since this rank last did.
   bool answered() const { return answered_; }  // The last ping.
-  const std::optional<PeerProgress>& peer_progress() const {
-    return peer_progress_;
-  }  // From its last answer.
+  // From its last answer.
+  const std::optional<PeerProgress>& peer_progress() const { return peer_progress_; }
 
   // Tells a waiting peer that this rank has timed out behind it, so that it looks for the cause.
   void RequestBlame(absl::Duration timeout) const;
@@ -62,14 +60,12 @@ class ControlChannel {
  private:
   void Write(std::span<const std::byte> message) const;
   void Answer(const PeerProgress& own) const;
-  void NoteAnswer();
 
   // Each returns the length of the first message, or zero if it is not whole or is the last.
   std::size_t Parse(std::span<const std::byte> bytes, const PeerProgress& own);
   std::size_t ParsePeerProgress(std::span<const std::byte> bytes);
 
   UniqueFd socket_;
-  const int revision_;
   bool heard_ = false;
   bool ended_ = false;
 

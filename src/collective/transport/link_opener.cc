@@ -53,7 +53,7 @@ absl::Status LinkOpener::Start(int position, Attempt& attempt) {
   if (const auto fd_address = options_.fd_addresses.find(position);
       fd_address != options_.fd_addresses.end()) {
     absl::StatusOr<SentSegment> sent =
-        SendSegment(fd_address->second, settings_.rank, ShmSegmentBytes(kLinkCapacity));
+        SendSegment(fd_address->second, settings_.rank, ShmSegmentBytes());
     if (absl::IsResourceExhausted(sent.status())) return sent.status();
     if (!sent.ok()) {
       return CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
@@ -139,8 +139,7 @@ absl::Status LinkOpener::ServeCallers() {
     const Answer answer = {
         .verdict = due ? HandshakeVerdict::kAccepted : HandshakeVerdict::kUnexpected,
         .rank = plans_[0].rank,
-        .terms = plans_[0].terms,
-        .revision = kCollectiveRevision};
+        .terms = plans_[0].terms};
     if (SendWhole(caller.socket.get(), EncodeAnswer(answer, settings_.token, caller.transcript)) &&
         due) {
       attempt->second.sockets[connection] = std::move(caller.socket);
@@ -173,21 +172,19 @@ absl::Status LinkOpener::ServeDialers(Attempt& attempt) {
 
 absl::Status LinkOpener::Complete(int position, Attempt& attempt) {
   Connection connection = {.position = position};
-  const auto control_on = [](UniqueFd& socket) {
-    return std::make_unique<ControlChannel>(std::move(socket), kCollectiveRevision);
-  };
   if (attempt.received) {
     const bool first = settings_.rank < position;
     if (first) {
       MUSTER_ASSIGN_OR_RETURN(attempt.sent.segment,
-                              MapSegment(attempt.received->file, ShmSegmentBytes(kLinkCapacity)));
+                              MapSegment(attempt.received->file, ShmSegmentBytes()));
     }
-    connection.control = control_on(first ? attempt.received->socket : attempt.sent.socket);
+    connection.control = std::make_unique<ControlChannel>(
+        std::move(first ? attempt.received->socket : attempt.sent.socket));
     connection.link = NewShmLink(std::move(attempt.sent.segment), first, *connection.control);
   } else {
-    connection.control = control_on(attempt.sockets.front());
+    connection.control = std::make_unique<ControlChannel>(std::move(attempt.sockets.front()));
     attempt.sockets.erase(attempt.sockets.begin());
-    connection.link = NewTcpLink(std::move(attempt.sockets), kCollectiveRevision);
+    connection.link = NewTcpLink(std::move(attempt.sockets));
   }
   opened_.push_back(std::move(connection));
   return absl::OkStatus();

@@ -26,20 +26,14 @@ std::byte FirstByteOf(std::span<const std::byte> message) {
 
 void SetupChannel::Send(std::span<const std::byte> message) const {
   std::vector<std::byte> bytes(message.begin(), message.end());
-  if (revision_ != 0) bytes.insert(bytes.begin(), FirstByteOf(message));
+  bytes.insert(bytes.begin(), FirstByteOf(message));
   SendWhole(fd(), bytes);
 }
 
-void SetupChannel::SendHeartbeat() const {
-  if (revision_ != 0) SendWhole(fd(), {&kHeartbeat, 1});
-}
-
-void SetupChannel::Close(const CloseReason& close_reason) const {
-  if (revision_ != 0) SendCloseReason(fd(), close_reason);
-}
+void SetupChannel::SendHeartbeat() const { SendWhole(fd(), {&kHeartbeat, 1}); }
 
 SetupChannel::Progress SetupChannel::Receive(std::span<std::byte> message) {
-  if (revision_ != 0 && !in_message_) {
+  if (!in_message_) {
     std::byte first{};
     const ssize_t count = recv(fd(), &first, 1, MSG_PEEK);
     if (count < 0 && ShouldRetry(errno)) return Progress::kNone;
@@ -57,7 +51,7 @@ SetupChannel::Progress SetupChannel::Receive(std::span<std::byte> message) {
 }
 
 std::optional<CloseReason> SetupChannel::FindCloseReason() {
-  if (revision_ == 0 || in_message_) return std::nullopt;
+  if (in_message_) return std::nullopt;
   std::vector<std::byte> unread(kMostUnread);
   std::size_t filled = 0;
   ReceiveSome(fd(), unread, filled);

@@ -12,23 +12,22 @@
 
 namespace muster {
 
-// A pair's control socket while they connect. From revision 1 on each message has a first byte that
-// tells its kind, so that a rank can also say that it is waiting for others, or why it gives up.
+// A pair's control socket while they connect. Each message has a first byte that tells its kind, so
+// that a rank can also say that it is waiting for others, or why it gives up.
 class SetupChannel {
  public:
   enum class Progress : std::uint8_t { kNone, kHeartbeat, kWhole, kEnded };
 
   SetupChannel() = default;
-  SetupChannel(UniqueFd socket, int revision) : socket_(std::move(socket)), revision_(revision) {}
+  explicit SetupChannel(UniqueFd socket) : socket_(std::move(socket)) {}
 
   int fd() const { return socket_.get(); }
-  int revision() const { return revision_; }  // The lower of the two ends'.
   UniqueFd Take() { return std::move(socket_); }
 
   // A connection that has ended shows when it is next read.
   void Send(std::span<const std::byte> message) const;
   void SendHeartbeat() const;
-  void Close(const CloseReason& close_reason) const;
+  void Close(const CloseReason& close_reason) const { SendCloseReason(fd(), close_reason); }
 
   // Never blocks or reads past the message. It is repeated until kWhole or kEnded.
   Progress Receive(std::span<std::byte> message);
@@ -38,7 +37,6 @@ class SetupChannel {
 
  private:
   UniqueFd socket_;
-  int revision_ = 0;
   bool in_message_ = false;
   std::size_t filled_ = 0;
 };

@@ -42,27 +42,17 @@ struct EndState {
   Word processor;                // Where it last waited, from one. Only a hint.
 };
 
-// An EndState, followed by the heads that this end writes, each with a buffer behind it.
-class End {
- public:
-  static std::size_t Bytes(std::size_t capacity) {
-    return sizeof(EndState) + (kSlots * (sizeof(SlotHead) + capacity));
-  }
+// The half of the segment that one end writes. Its buffers are only the four that it starts with.
+struct End {
+  struct Slot {
+    SlotHead head;
+    std::array<std::byte, kLinkCapacity> buffer;
+  };
 
-  End(std::byte* memory, std::size_t capacity)
-      : memory_(memory), stride_(sizeof(SlotHead) + capacity) {}
+  SlotHead& head(std::uint64_t frame) { return slots[frame % kSlots].head; }
 
-  EndState& state() const { return *reinterpret_cast<EndState*>(memory_); }
-  SlotHead& head(std::uint64_t frame) const { return *reinterpret_cast<SlotHead*>(Slot(frame)); }
-  std::byte* buffer(std::uint64_t frame) const { return Slot(frame) + sizeof(SlotHead); }
-
- private:
-  std::byte* Slot(std::uint64_t frame) const {
-    return memory_ + sizeof(EndState) + ((frame % kSlots) * stride_);
-  }
-
-  std::byte* memory_;
-  std::size_t stride_;
+  EndState state;
+  std::array<Slot, kSlots> slots;
 };
 
 // The buffers that an end may write, in four bits each. The warmest is in the lowest.
@@ -91,23 +81,22 @@ class FreeBuffers {
   std::uint32_t count_ = kSlots;
 };
 
-// Reading a payload brings its buffer into the reader's cache. So with `kTrades` the reader keeps
-// that buffer for its own next frame, and gives the writer another. That halves the lines that must
-// move between cores. Counts then have 16 bits, and buffers' numbers lie above them.
+// Reading a payload brings its buffer into the reader's cache. So the reader keeps that buffer for
+// its own next frame, and gives the writer another. That halves the lines that must move between
+// cores. Counts have 16 bits, and buffers' numbers lie above them.
 //
 // No wake-up is lost: a sleeper sets `wake_on` and then looks at the ring, a writer changes the
 // ring and then looks at `wake_on`, and all four accesses are sequentially consistent.
-template <bool kTrades>
 class ShmLink final : public Link {
  public:
-  ShmLink(Segment segment, std::size_t capacity, bool first, const ControlChannel& control)
+  ShmLink(Segment segment, bool first, const ControlChannel& control)
       : segment_(std::move(segment)),
-        own_(segment_.get() + (first ? 0 : End::Bytes(capacity)), capacity),
-        peer_(segment_.get() + (first ? End::Bytes(capacity) : 0), capacity),
+        own_(ends()[first ? 0 : 1]),
+        peer_(ends()[first ? 1 : 0]),
         control_(control),
         free_(first ? 0 : kSlots) {
     for (std::uint32_t i = 0; i < kBuffers; ++i) {
-      buffers_[i] = ((i < kSlots) == first ? own_ : peer_).buffer(i);
+      buffers_[i] = ends()[i / kSlots].slots[i % kSlots].buffer.data();
     }
   }
 
@@ -115,14 +104,13 @@ class ShmLink final : public Link {
   std::size_t stride() const override { return kStride; }
 
   Io Send(const FrameHeader& label, std::span<const std::byte> payload) override {
-    if (!HasRoom()) NoteReleased(peer_.state().released.load());
+    if (!HasRoom()) NoteReleased(peer_.state.released.load());
     if (!HasRoom()) return Stuck();
     SlotHead& head = own_.head(++sent_);
     const std::size_t bytes = payload.size();
-    std::uint32_t buffer = 0;
-    if constexpr (kTrades) buffer = bytes <= kTiny ? free_.TakeColdest() : free_.TakeWarmest();
+    const std::uint32_t buffer = bytes <= kTiny ? free_.TakeColdest() : free_.TakeWarmest();
     if (bytes > kTiny) {
-      std::memcpy(kTrades ? buffers_[buffer] : own_.buffer(sent_), payload.data(), bytes);
+      std::memcpy(buffers_[buffer], payload.data(), bytes);
     } else if (bytes != 0) {
       std::memcpy(head.tiny_payload.data(), payload.data(), bytes);
     }
@@ -140,8 +128,7 @@ class ShmLink final : public Link {
     if (Count(word) != Count(next)) return Stuck();
     held_ = (word >> kBufferShift) % kBuffers;
     held_is_warm_ = frame.bytes > kTiny;
-    frame.payload = head.tiny_payload.data();
-    if (held_is_warm_) frame.payload = kTrades ? buffers_[held_] : peer_.buffer(next);
+    frame.payload = held_is_warm_ ? buffers_[held_] : head.tiny_payload.data();
     frame.arrived = head.header;
     if (frame.arrived != frame.due) return Io::kMismatch;
     // A frame may have waited for so long that the count in it has wrapped.
@@ -158,36 +145,34 @@ class ShmLink final : public Link {
 
   void Release() override {
     sent_when_freed_[++released_ % kSlots] = sent_;
-    if constexpr (kTrades) {
-      std::uint32_t given = held_;
-      if (held_is_warm_ && !free_.empty()) {
-        given = free_.TakeColdest();
-        free_.AddWarm(held_);
-      }
-      given_ = (given_ & ~(0xfU << ShiftFor(released_))) | (given << ShiftFor(released_));
+    std::uint32_t given = held_;
+    if (held_is_warm_ && !free_.empty()) {
+      given = free_.TakeColdest();
+      free_.AddWarm(held_);
     }
-    own_.state().released.store(ReleasedWord());
+    given_ = (given_ & ~(0xfU << ShiftFor(released_))) | (given << ShiftFor(released_));
+    own_.state.released.store(ReleasedWord());
     WakePeer(kWakeOnRoom);
   }
 
   void Watch(bool sending, bool receiving, std::vector<pollfd>& /*fds*/) override {
-    own_.state().wake_on.store((sending ? kWakeOnRoom : 0) | (receiving ? kWakeOnFrame : 0));
+    own_.state.wake_on.store((sending ? kWakeOnRoom : 0) | (receiving ? kWakeOnFrame : 0));
   }
 
-  void StopWatching() override { own_.state().wake_on.store(0, std::memory_order_relaxed); }
+  void StopWatching() override { own_.state.wake_on.store(0, std::memory_order_relaxed); }
 
   bool RunsApartFrom(int processor) override {
     const auto here = static_cast<std::uint32_t>(processor + 1);
     if (std::exchange(processor_, here) != here) {
-      own_.state().processor.store(here, std::memory_order_relaxed);
+      own_.state.processor.store(here, std::memory_order_relaxed);
     }
-    const std::uint32_t there = peer_.state().processor.load(std::memory_order_relaxed);
+    const std::uint32_t there = peer_.state.processor.load(std::memory_order_relaxed);
     return there != 0 && there != here;
   }
 
  private:
   static constexpr std::uint32_t kBufferShift = 16;
-  static constexpr std::uint32_t kCountMask = kTrades ? (1U << kBufferShift) - 1 : UINT32_MAX;
+  static constexpr std::uint32_t kCountMask = (1U << kBufferShift) - 1;
 
   static std::uint32_t Count(std::uint64_t frames) { return frames & kCountMask; }
 
@@ -197,6 +182,7 @@ class ShmLink final : public Link {
   }
   std::uint32_t ReleasedWord() const { return Count(released_) | given_; }
 
+  End* ends() const { return reinterpret_cast<End*>(segment_.get()); }
   bool HasRoom() const { return sent_ - peer_released_ < kSlots; }
   Io Stuck() const { return control_.ended() ? Io::kClosed : Io::kBlocked; }
 
@@ -205,18 +191,18 @@ class ShmLink final : public Link {
     const std::uint32_t unreleased = Count(sent_ - word);
     while (sent_ - peer_released_ > unreleased) {
       ++peer_released_;
-      if constexpr (kTrades) free_.AddCold((word >> ShiftFor(peer_released_)) % kBuffers);
+      free_.AddCold((word >> ShiftFor(peer_released_)) % kBuffers);
     }
   }
 
   void WakePeer(std::uint32_t event) {
-    Word& wake_on = peer_.state().wake_on;
+    Word& wake_on = peer_.state.wake_on;
     if ((wake_on.load() & event) != 0 && wake_on.exchange(0) != 0) control_.Wake();
   }
 
   Segment segment_;
-  End own_;
-  End peer_;
+  End& own_;
+  End& peer_;
   const ControlChannel& control_;
   std::uint64_t sent_ = 0;
   std::uint64_t released_ = 0;
@@ -233,15 +219,10 @@ class ShmLink final : public Link {
 
 }  // namespace
 
-std::size_t ShmSegmentBytes(std::size_t capacity) { return 2 * End::Bytes(capacity); }
+std::size_t ShmSegmentBytes() { return 2 * sizeof(End); }
 
 std::unique_ptr<Link> NewShmLink(Segment segment, bool first, const ControlChannel& control) {
-  return std::make_unique<ShmLink<true>>(std::move(segment), kLinkCapacity, first, control);
-}
-
-std::unique_ptr<Link> NewFirstRevisionShmLink(Segment segment, std::size_t capacity, bool first,
-                                              const ControlChannel& control) {
-  return std::make_unique<ShmLink<false>>(std::move(segment), capacity, first, control);
+  return std::make_unique<ShmLink>(std::move(segment), first, control);
 }
 
 }  // namespace muster

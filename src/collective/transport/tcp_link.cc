@@ -64,9 +64,8 @@ struct Cursor {
 
 class TcpLink final : public Link {
  public:
-  TcpLink(std::vector<UniqueFd> sockets, int revision)
+  explicit TcpLink(std::vector<UniqueFd> sockets)
       : sockets_(std::move(sockets)),
-        long_header_(revision == 0 ? FrameHeader::kBytes : kPaddedHeader),
         outgoing_(kPaddedHeader + kLongestJoined),
         incoming_(AllocateAligned(kPaddedHeader + kLinkCapacity)) {
     for (const UniqueFd& socket : sockets_) TuneForBulk(socket.get());
@@ -127,12 +126,11 @@ class TcpLink final : public Link {
  private:
   int SocketAt(const Cursor& cursor) const { return sockets_[cursor.connection].get(); }
 
-  std::size_t HeaderBytes(std::size_t payload_bytes) const {
-    return payload_bytes > kLongestUnpadded ? long_header_ : FrameHeader::kBytes;
+  static std::size_t HeaderBytes(std::size_t payload_bytes) {
+    return payload_bytes > kLongestUnpadded ? kPaddedHeader : FrameHeader::kBytes;
   }
 
   std::vector<UniqueFd> sockets_;
-  const std::size_t long_header_;
   std::vector<std::byte> outgoing_;
   AlignedBytes incoming_;
   Cursor sent_;
@@ -141,8 +139,8 @@ class TcpLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> NewTcpLink(std::vector<UniqueFd> sockets, int revision) {
-  return std::make_unique<TcpLink>(std::move(sockets), revision);
+std::unique_ptr<Link> NewTcpLink(std::vector<UniqueFd> sockets) {
+  return std::make_unique<TcpLink>(std::move(sockets));
 }
 
 }  // namespace muster

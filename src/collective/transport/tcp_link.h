@@ -9,6 +9,6 @@
 namespace muster {
 
 // Both ends must list the connections in one order. They carry the frames by turns.
-std::unique_ptr<Link> NewTcpLink(std::vector<UniqueFd> sockets, int revision);
+std::unique_ptr<Link> NewTcpLink(std::vector<UniqueFd> sockets);
 
 }  // namespace muster
