@@ -19,6 +19,9 @@ absl::StatusOr<bool> WaitReady(std::span<pollfd> entries, absl::Time deadline,
 // For a wait that nothing may end but its entries and `deadline`.
 bool WaitReadyUninterruptibly(std::span<pollfd> entries, absl::Time deadline);
 
+// Whether it is ready now.
+inline bool IsReady(pollfd entry) { return poll(&entry, 1, 0) > 0; }
+
 // The pauses between attempts, which double from `first` to `longest`.
 class Backoff {
  public:

@@ -12,10 +12,10 @@
 #include <absl/strings/str_format.h>
 
 #include "base/ids.h"
-#include "base/interrupt.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "net/acceptor.h"
 #include "net/dialer.h"
 #include "net/handshake.h"
@@ -72,7 +72,7 @@ class PendingConnect {
         MUSTER_RETURN_IF_ERROR(Bear(slot, slot.dialer.emplace(rendezvous_, peer).Start()));
     }
     NoteActivity();
-    return Serve(0);
+    return Serve(absl::InfinitePast());
   }
 
   absl::Status Step() {
@@ -82,28 +82,21 @@ class PendingConnect {
         will_fail ? std::min(linger_deadline_, now + kLinger) : absl::InfiniteFuture();
     const absl::Time deadline = std::min(idle_deadline_, linger_deadline_);
     if (now >= deadline) return MissingError();
-    MUSTER_RETURN_IF_ERROR(CheckInterrupt());
     if (rendezvous_.heartbeat && now >= heartbeat_sent_at_ + rendezvous_.heartbeat_interval) {
       heartbeat_sent_at_ = now;
       rendezvous_.heartbeat();
     }
-    return Serve(PollTimeout(
-        WakeBy(std::min(deadline, heartbeat_sent_at_ + rendezvous_.heartbeat_interval))));
+    return Serve(std::min(deadline, heartbeat_sent_at_ + rendezvous_.heartbeat_interval));
   }
 
-  absl::Status Serve(int timeout_ms) {
-    const Cancellation* cancellation = rendezvous_.cancellation;
+  absl::Status Serve(absl::Time deadline) {
     fds_.clear();
     for (const Slot& slot : slots_) {
       fds_.push_back(slot.dialer ? slot.dialer->Watch() : pollfd{.fd = -1});
       fds_.push_back({.fd = WatchedSocket(slot), .events = POLLRDHUP});
     }
-    fds_.push_back({.fd = cancellation != nullptr ? cancellation->fd() : -1, .events = POLLIN});
     acceptor_handle_->Watch(fds_);
-    if (poll(fds_.data(), fds_.size(), timeout_ms) < 0 && errno != EINTR) {
-      return ErrnoError("cannot wait for peers");
-    }
-    if (cancellation != nullptr && cancellation->cancelled()) return cancellation->reason();
+    MUSTER_RETURN_IF_ERROR(WaitReady(fds_, deadline, rendezvous_.cancellation).status());
 
     for (std::size_t i = 0; i < slots_.size(); ++i) {
       if (fds_[2 * i].revents != 0) MUSTER_RETURN_IF_ERROR(Advance(slots_[i]));

@@ -24,13 +24,13 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "placement/variables.h"
 
 namespace muster {
 namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
-constexpr absl::Duration kRetryInterval = absl::Milliseconds(5);
 constexpr const char* kRemedy = "MUSTER_COORDINATOR=:PORT fixes the port instead";
 
 struct ProcessFacts {
@@ -117,6 +117,7 @@ absl::Status Publish(const std::string& job, const Placement& placement, const s
   for (int rank = 0; rank < placement.world_size; ++rank) {
     if (rank != placement.rank) missing.push_back(ReplicaId{rank});
   }
+  Backoff backoff(absl::Milliseconds(1), absl::Milliseconds(16));
   while (true) {
     for (const ReplicaId rank : std::exchange(missing, {})) {
       MUSTER_ASSIGN_OR_RETURN(const bool delivered, Send(SocketOf(job, Raw(rank)), text));
@@ -128,16 +129,13 @@ absl::Status Publish(const std::string& job, const Placement& placement, const s
           absl::StrFormat("%s did not come for the coordinator's port within %s",
                           HumanRanks(missing), HumanDuration(timeout)));
     }
-    MUSTER_RETURN_IF_ERROR(SleepInterruptibly(kRetryInterval));
+    MUSTER_RETURN_IF_ERROR(SleepInterruptibly(backoff.Next()));
   }
 }
 
 bool AwaitInput(const UniqueFd& fd, absl::Time deadline) {
   pollfd entry = {.fd = fd.get(), .events = POLLIN};
-  while (poll(&entry, 1, PollTimeout(WakeBy(deadline))) <= 0) {
-    if (MonotonicNow() >= deadline || !CheckInterrupt().ok()) return false;
-  }
-  return true;
+  return WaitReady({&entry, 1}, deadline).value_or(false);
 }
 
 absl::StatusOr<std::string> Receive(const sockaddr_un& address, absl::Duration timeout) {

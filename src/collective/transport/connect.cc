@@ -15,9 +15,9 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
-#include "base/interrupt.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "collective/diagnosis/failure.h"
 #include "collective/transport/setup_channel.h"
 #include "collective/transport/shm_handover.h"
@@ -239,7 +239,6 @@ class Connector {
   absl::Status Receive(int position, std::span<std::byte> message) {
     using enum SetupChannel::Progress;
     SetupChannel& channel = pairs_.at(position).control;
-    const Cancellation* cancellation = settings_.cancellation.get();
     absl::Time heard = MonotonicNow();
     for (auto progress = channel.Receive(message); progress != kEnded;
          progress = channel.Receive(message)) {
@@ -255,14 +254,10 @@ class Connector {
         heartbeat_sent_at_ = now;
         SendHeartbeat();
       }
-      std::array<pollfd, 2> fds = {
-          {{.fd = channel.fd(), .events = POLLIN},
-           {.fd = cancellation != nullptr ? cancellation->fd() : -1, .events = POLLIN}}};
-      MUSTER_RETURN_IF_ERROR(CheckInterrupt());
+      pollfd entry = {.fd = channel.fd(), .events = POLLIN};
       const absl::Time wake =
           std::min(heard + settings_.timeout, heartbeat_sent_at_ + heartbeat_interval());
-      poll(fds.data(), fds.size(), PollTimeout(WakeBy(wake)));
-      if (cancellation != nullptr && cancellation->cancelled()) return cancellation->reason();
+      MUSTER_RETURN_IF_ERROR(WaitReady({&entry, 1}, wake, settings_.cancellation.get()).status());
     }
     return CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
                          "it died or gave up while connecting");

@@ -3,17 +3,13 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "base/wait.h"
 #include "collective/diagnosis/failure.h"
 #include "collective/transport/shm_link.h"
 #include "collective/transport/tcp_link.h"
 #include "net/handshake.h"
 
 namespace muster {
-namespace {
-
-bool IsReady(pollfd entry) { return poll(&entry, 1, 0) > 0; }
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<LinkOpener>> LinkOpener::Create(Options options) {
   const Settings& settings = *options.settings;

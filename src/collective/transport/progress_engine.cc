@@ -79,7 +79,7 @@ void ProgressEngine::Queue(int to, std::span<const std::byte> payload, bool cut)
 }
 
 absl::Status ProgressEngine::Await(std::size_t unsent) {
-  backoff_.Reset();
+  spin_wait_.Reset();
   while (true) {
     if (const Cancellation* cancelled = peer_table_.Cancelled()) return GiveUp(cancelled->reason());
     Pass pass = Pump(unsent);
@@ -91,7 +91,7 @@ absl::Status ProgressEngine::Await(std::size_t unsent) {
       return Fail(StallDiagnoser(peer_table_, context_, timeout()).OnDeparture(*pass.faulty));
     }
     if (pass.complete) return absl::OkStatus();
-    if (pass.moved) backoff_.Reset();
+    if (pass.moved) spin_wait_.Reset();
   }
 }
 
@@ -132,14 +132,14 @@ ProgressEngine::Pass ProgressEngine::Pump(std::size_t unsent) {
 }
 
 bool ProgressEngine::Pause(std::size_t unsent) {
-  if (!backoff_.core_is_shared()) return backoff_.Pause(/*awaits_other_cores=*/false);
+  if (!spin_wait_.core_is_shared()) return spin_wait_.Pause(/*awaits_other_cores=*/false);
   const int processor = sched_getcpu();
   bool all_apart = true;
   for (Peer* peer : in_call_) {
     const bool apart = peer->link != nullptr && peer->link->RunsApartFrom(processor);
     if (peer->queue.busy(unsent)) all_apart &= apart;
   }
-  return backoff_.Pause(all_apart);
+  return spin_wait_.Pause(all_apart);
 }
 
 // Returns once a pass has moved something, and leaves that pass in `pass`.

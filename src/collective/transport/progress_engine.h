@@ -13,11 +13,11 @@
 #include "collective/diagnosis/failure.h"
 #include "collective/diagnosis/flight_recorder.h"
 #include "collective/settings.h"
-#include "collective/transport/backoff.h"
 #include "collective/transport/frame.h"
 #include "collective/transport/link_opener.h"
 #include "collective/transport/peer.h"
 #include "collective/transport/peer_table.h"
+#include "collective/transport/spin_wait.h"
 #include "muster/cancellation.h"
 
 namespace muster {
@@ -132,7 +132,7 @@ class ProgressEngine {
   CallContext context_;
   FrameHeader label_;
   std::vector<Peer*> in_call_;
-  Backoff backoff_;
+  SpinWait spin_wait_;
   std::atomic<std::int64_t> timeout_nanoseconds_ = 0;
   absl::Status failure_;
   std::atomic<std::uint64_t> next_call_ = 0;  // The first collective that is not completed.

@@ -16,6 +16,7 @@
 
 #include "base/random.h"
 #include "base/status.h"
+#include "base/wait.h"
 #include "net/byte_order.h"
 #include "net/fork_guard.h"
 
@@ -29,11 +30,6 @@ constexpr std::size_t kNameBytes = 16;
 
 // Peers that are between connecting and delivering, and strangers.
 constexpr std::size_t kMaxSilent = 256;
-
-bool IsSilent(const UniqueFd& socket) {
-  pollfd entry = {.fd = socket.get(), .events = POLLIN};
-  return poll(&entry, 1, 0) <= 0;
-}
 
 UniqueFd OpenUnixSocket() {
   return OpenUninherited([] { return socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0); });
@@ -123,7 +119,7 @@ void FdListener::Watch(std::vector<pollfd>& fds) const {
 absl::StatusOr<std::vector<ReceivedFd>> FdListener::Collect() {
   std::vector<ReceivedFd> received_fds;
   const auto examine = [&](UniqueFd socket) {
-    if (IsSilent(socket)) {
+    if (!IsReady({.fd = socket.get(), .events = POLLIN})) {
       if (silent_.size() == kMaxSilent) silent_.erase(silent_.begin());
       silent_.push_back(std::move(socket));
     } else if (std::optional<ReceivedFd> received_fd =

@@ -25,6 +25,7 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "state/checkpoint/files.h"
 
 namespace muster {
@@ -109,14 +110,14 @@ absl::StatusOr<std::unique_ptr<FolderLock>> FolderLock::Take(const fs::path& fol
   const std::string name = absl::StrFormat("%s%016x_%s_%d_%016x", kPrefix, run, KernelId(),
                                            absl::ToUnixMicros(absl::Now()), RandomId());
   // It gets its name only once it is locked, or it would look dead for a moment.
-  const fs::path temp_part = folder / (".muster-new-" + RandomToken());
-  UniqueFd file(open(temp_part.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
+  const fs::path temp_file = folder / (".muster-new-" + RandomToken());
+  UniqueFd file(open(temp_file.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
   const struct flock whole = {.l_type = F_WRLCK};
   if (file.valid()) fcntl(file.get(), F_SETLK, &whole);  // Without locks, the touches tell.
   const std::lock_guard lock(Own().mutex);
-  if (!file.valid() || std::rename(temp_part.c_str(), (folder / name).c_str()) != 0) {
+  if (!file.valid() || std::rename(temp_file.c_str(), (folder / name).c_str()) != 0) {
     const int error = errno;
-    unlink(temp_part.c_str());
+    unlink(temp_file.c_str());
     return ErrnoError("cannot write in " + QuotedPath(folder), error);
   }
   Own().names.insert(name);
@@ -149,6 +150,7 @@ absl::Status FolderLock::CheckNoOtherJob() const {
   const absl::Time start = MonotonicNow();
   const absl::Time start_on_disk = TouchedAt(file_.get()).value_or(absl::Now());
   std::map<fs::path, absl::Time> seen;
+  Backoff backoff(absl::Milliseconds(10), absl::Milliseconds(100));
   while (true) {
     const absl::Duration waited = MonotonicNow() - start;
     std::map<std::uint64_t, std::int64_t> since;  // Of each live job.
@@ -172,7 +174,7 @@ absl::Status FolderLock::CheckNoOtherJob() const {
           "another job is running with the checkpoint folder %s; give each job a folder of its own",
           QuotedPath(folder)));
     }
-    MUSTER_RETURN_IF_ERROR(SleepInterruptibly(absl::Milliseconds(50)));
+    MUSTER_RETURN_IF_ERROR(SleepInterruptibly(backoff.Next()));
   }
 }
 

@@ -7,10 +7,10 @@
 
 #include <absl/strings/str_format.h>
 
-#include "base/interrupt.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "net/rendezvous.h"
 #include "net/socket.h"
 
@@ -21,13 +21,12 @@ static_assert(std::endian::native == std::endian::little, "buffers travel as the
 
 constexpr int kCallsPerTurn = 8;
 
-absl::Status Failure(const TransferStream& exchange, absl::string_view role,
+absl::Status Failure(const TransferStream& stream, absl::string_view role,
                      const absl::Status& error) {
   if (absl::IsFailedPrecondition(error)) return error;
-  return Blame(
-      WithContext(error, absl::StrFormat("%s rank %d, after %s", role, exchange.peer_rank(),
-                                         HumanBytes(exchange.moved()))),
-      exchange.peer_rank());
+  return Blame(WithContext(error, absl::StrFormat("%s rank %d, after %s", role, stream.peer_rank(),
+                                                  HumanBytes(stream.moved()))),
+               stream.peer_rank());
 }
 
 }  // namespace
@@ -82,21 +81,16 @@ void TransferStream::Send(std::span<std::byte> window) {
 absl::Status RunAll(std::vector<TransferStream*> open, absl::string_view role,
                     const TransferOptions& options, const std::function<void()>& on_turn) {
   std::vector<pollfd> fds;
-  absl::Time deadline = MonotonicNow() + options.timeout;
   while (!open.empty()) {
     fds.clear();
-    for (const TransferStream* exchange : open) fds.push_back(exchange->Interest());
-    if (options.cancellation != nullptr) fds.push_back({options.cancellation->fd(), POLLIN, 0});
-    const int ready = poll(fds.data(), fds.size(), PollTimeout(WakeBy(deadline)));
-    if (ready < 0 && errno != EINTR) return ErrnoError("cannot wait for the state's transfer");
-    if (options.cancellation != nullptr) MUSTER_RETURN_IF_ERROR(options.cancellation->reason());
-    MUSTER_RETURN_IF_ERROR(CheckInterrupt());
-    if (ready == 0 && MonotonicNow() >= deadline) {
+    for (const TransferStream* stream : open) fds.push_back(stream->Interest());
+    MUSTER_ASSIGN_OR_RETURN(const bool ready,
+                            WaitReady(fds, MonotonicNow() + options.timeout, options.cancellation));
+    if (!ready) {
       return Failure(
           *open.front(), role,
           absl::DeadlineExceededError("nothing moved for " + HumanDuration(options.timeout)));
     }
-    if (ready <= 0) continue;
 
     for (std::size_t i = 0; i < open.size(); ++i) {
       if (fds[i].revents == 0) continue;
@@ -105,8 +99,7 @@ absl::Status RunAll(std::vector<TransferStream*> open, absl::string_view role,
       }
     }
     on_turn();
-    deadline = MonotonicNow() + options.timeout;
-    std::erase_if(open, [](const TransferStream* exchange) { return exchange->done(); });
+    std::erase_if(open, [](const TransferStream* stream) { return stream->done(); });
   }
   return absl::OkStatus();
 }

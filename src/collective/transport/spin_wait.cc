@@ -1,4 +1,4 @@
-#include "collective/transport/backoff.h"
+#include "collective/transport/spin_wait.h"
 
 #include <sched.h>
 
@@ -33,7 +33,7 @@ void Relax() {
 
 }  // namespace
 
-bool Backoff::Pause(bool awaits_other_cores) {
+bool SpinWait::Pause(bool awaits_other_cores) {
   if (rounds_ < kUntimedRounds && !core_is_shared_) {
     ++rounds_;
     return true;

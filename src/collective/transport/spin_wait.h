@@ -6,7 +6,7 @@ namespace muster {
 
 // Decides how a rank that has nothing to do passes the time: it spins, then yields its core, then
 // sleeps. It learns from its own yields whether the core is shared, and with what.
-class Backoff {
+class SpinWait {
  public:
   // Call when something has moved.
   void Reset() { rounds_ = 0; }
