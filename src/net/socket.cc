@@ -3,11 +3,13 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include <system_error>
+#include <utility>
 #include <vector>
 
-#include <absl/strings/match.h>
+#include <absl/strings/cord.h>
 #include <absl/strings/str_cat.h>
 
 #include "base/status.h"
@@ -18,6 +20,7 @@ namespace muster {
 namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr absl::string_view kPortTakenKey = "muster/port-taken";
 
 absl::Status Unreachable(int error) {
   return absl::UnavailableError(std::generic_category().message(error));
@@ -29,6 +32,15 @@ absl::StatusOr<SocketAddress> NameOfEnd(int fd, decltype(&getsockname) query) {
   socklen_t size = sizeof storage;
   if (query(fd, address, &size) != 0) return ErrnoError("cannot read a socket's address");
   return SocketAddress(address, size);
+}
+
+// `attach` is bind() or connect().
+UniqueFd OpenUnix(const std::string& name, int type, decltype(&connect) attach) {
+  sockaddr_un address = {.sun_family = AF_UNIX};
+  name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
+  UniqueFd fd = OpenUninherited([type] { return socket(AF_UNIX, type | SOCK_CLOEXEC, 0); });
+  const auto* target = reinterpret_cast<const sockaddr*>(&address);
+  return fd.valid() && attach(fd.get(), target, sizeof address) == 0 ? std::move(fd) : UniqueFd();
 }
 
 }  // namespace
@@ -56,7 +68,9 @@ absl::StatusOr<UniqueFd> ListenTcp(const HostPort& address) {
     // Taking the name's next address would split its callers between two listeners.
     if (error == EADDRINUSE) break;
   }
-  return ErrnoError(absl::StrCat("cannot listen on ", Printable(address.ToString())), error);
+  absl::Status status = ErrnoError("cannot listen on " + Printable(address.ToString()), error);
+  if (error == EADDRINUSE) status.SetPayload(kPortTakenKey, absl::Cord());
+  return status;
 }
 
 absl::StatusOr<UniqueFd> ListenEverywhere(std::uint16_t port) {
@@ -64,9 +78,7 @@ absl::StatusOr<UniqueFd> ListenEverywhere(std::uint16_t port) {
   return both.ok() || IsPortTaken(both.status()) ? std::move(both) : ListenTcp({"0.0.0.0", port});
 }
 
-bool IsPortTaken(const absl::Status& error) {
-  return absl::StrContains(error.message(), std::generic_category().message(EADDRINUSE));
-}
+bool IsPortTaken(const absl::Status& error) { return error.GetPayload(kPortTakenKey).has_value(); }
 
 absl::StatusOr<SocketAddress> LocalAddress(int fd) { return NameOfEnd(fd, getsockname); }
 absl::StatusOr<SocketAddress> PeerAddress(int fd) { return NameOfEnd(fd, getpeername); }
@@ -107,6 +119,20 @@ absl::StatusOr<UniqueFd> AcceptTcp(int listener) {
     return ErrnoError("cannot accept a connection (see ulimit -n)");
   }
   return fd;
+}
+
+UniqueFd ListenUnix(const std::string& name, int type) {
+  UniqueFd fd = OpenUnix(name, type, bind);
+  return fd.valid() && listen(fd.get(), SOMAXCONN) == 0 ? std::move(fd) : UniqueFd();
+}
+
+UniqueFd ConnectUnix(const std::string& name, int type) { return OpenUnix(name, type, connect); }
+
+std::optional<ucred> PeerCredentials(int fd) {
+  ucred peer = {};
+  socklen_t size = sizeof peer;
+  if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  return peer;
 }
 
 }  // namespace muster

@@ -1,5 +1,10 @@
 #pragma once
 
+#include <sys/socket.h>
+
+#include <optional>
+#include <string>
+
 #include <absl/status/statusor.h>
 
 #include "base/posix.h"
@@ -7,7 +12,7 @@
 
 namespace muster {
 
-// Every socket made here is non-blocking and closed on exec.
+// Every socket made here is closed on exec, and those of TCP are non-blocking.
 
 // The port is never shared with another process. "::" takes IPv4 connections too.
 absl::StatusOr<UniqueFd> ListenTcp(const HostPort& address);
@@ -34,6 +39,14 @@ absl::Status ConnectError(int fd);
 
 // The next waiting connection, or an invalid descriptor if there is none.
 absl::StatusOr<UniqueFd> AcceptTcp(int listener);
+
+// Unix sockets with abstract names, which leave no file behind. `type` is that of socket(2). After
+// a failure the descriptor is invalid, and errno says why.
+UniqueFd ListenUnix(const std::string& name, int type);
+UniqueFd ConnectUnix(const std::string& name, int type);
+
+// Of the other end. Any user can reach an abstract name, or take it.
+std::optional<ucred> PeerCredentials(int fd);
 
 // Whether a failed call on a non-blocking socket only has to be made again later.
 inline bool ShouldRetry(int error) { return error == EAGAIN || error == EINTR; }

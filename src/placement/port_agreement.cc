@@ -7,7 +7,6 @@
 
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,12 +24,13 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "base/wait.h"
+#include "net/socket.h"
 #include "placement/variables.h"
 
 namespace muster {
 namespace {
 
-constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kSocketType = SOCK_SEQPACKET | SOCK_NONBLOCK;
 constexpr const char* kRemedy = "MUSTER_COORDINATOR=:PORT fixes the port instead";
 
 struct ProcessFacts {
@@ -54,16 +54,8 @@ std::optional<ProcessFacts> FactsOf(std::int64_t pid) {
                       .start_time = fields[kStartTime]};
 }
 
-std::optional<ucred> PeerOf(int socket) {
-  ucred peer = {};
-  socklen_t size = sizeof peer;
-  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
-  return peer;
-}
-
-// Any user can reach an abstract socket, or take its name.
 bool PeerIsThisUser(const UniqueFd& socket) {
-  const std::optional<ucred> peer = PeerOf(socket.get());
+  const std::optional<ucred> peer = PeerCredentials(socket.get());
   return peer && peer->uid == geteuid();
 }
 
@@ -75,7 +67,7 @@ std::int64_t ProxyPid(const Environment& environment) {
     pid = facts->parent;
   }
   const std::int64_t fd = placement::ReadHint(environment, "PMI_FD").value_or(-1);
-  const std::optional<ucred> peer = PeerOf(static_cast<int>(fd));
+  const std::optional<ucred> peer = PeerCredentials(static_cast<int>(fd));
   return peer ? peer->pid : 0;
 }
 
@@ -91,23 +83,15 @@ absl::StatusOr<std::string> JobName(const Environment& environment) {
       kRemedy));
 }
 
-sockaddr_un SocketOf(const std::string& job, int rank) {
-  sockaddr_un address = {.sun_family = AF_UNIX};
-  absl::StrCat(job, "-", rank).copy(&address.sun_path[1], sizeof address.sun_path - 1);
-  return address;
-}
-
-absl::StatusOr<UniqueFd> NewSocket() {
-  UniqueFd fd(socket(AF_UNIX, SOCK_SEQPACKET | kSocketFlags, 0));
-  if (!fd.valid()) return ErrnoError("cannot open a socket to agree on a port");
-  return fd;
-}
+std::string SocketOf(const std::string& job, int rank) { return absl::StrCat(job, "-", rank); }
 
 // False if that rank is not listening yet. The final zero tells an empty text from a closed socket.
-absl::StatusOr<bool> Send(const sockaddr_un& address, const std::string& text) {
-  MUSTER_ASSIGN_OR_RETURN(const UniqueFd fd, NewSocket());
-  return connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 &&
-         PeerIsThisUser(fd) && send(fd.get(), text.c_str(), text.size() + 1, MSG_NOSIGNAL) > 0;
+absl::StatusOr<bool> Send(const std::string& name, const std::string& text) {
+  const UniqueFd fd = ConnectUnix(name, kSocketType);
+  if (!fd.valid() && errno != ECONNREFUSED && errno != EAGAIN) {
+    return ErrnoError("cannot open a socket to agree on a port");
+  }
+  return PeerIsThisUser(fd) && send(fd.get(), text.c_str(), text.size() + 1, MSG_NOSIGNAL) > 0;
 }
 
 absl::Status Publish(const std::string& job, const Placement& placement, const std::string& text,
@@ -138,17 +122,16 @@ bool AwaitInput(const UniqueFd& fd, absl::Time deadline) {
   return WaitReady({&entry, 1}, deadline).value_or(false);
 }
 
-absl::StatusOr<std::string> Receive(const sockaddr_un& address, absl::Duration timeout) {
+absl::StatusOr<std::string> Receive(const std::string& name, absl::Duration timeout) {
   const absl::Time deadline = MonotonicNow() + timeout;
-  MUSTER_ASSIGN_OR_RETURN(const UniqueFd listener, NewSocket());
-  if (bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
+  const UniqueFd listener = ListenUnix(name, kSocketType);
+  if (!listener.valid()) {
     const int error = errno;
     return ErrnoError(absl::StrCat("cannot listen for the coordinator's port (", kRemedy, ")"),
                       error);
   }
   while (AwaitInput(listener, deadline)) {
-    const UniqueFd sender(accept4(listener.get(), nullptr, nullptr, kSocketFlags));
+    const UniqueFd sender(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (PeerIsThisUser(sender) && AwaitInput(sender, deadline)) {
       std::array<char, kMaxSharedTextBytes + 1> bytes = {};
       const ssize_t count = recv(sender.get(), bytes.data(), bytes.size(), 0);

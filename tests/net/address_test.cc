@@ -103,5 +103,12 @@ TEST(ListenerTest, APortInUseIsNamedAndNeverShared) {
               StatusIs(StatusCode::kFailedPrecondition, HasSubstr(first.address())));
 }
 
+TEST(ListenTest, TellsATakenPortFromAnErrorWithTheSameWords) {
+  ASSERT_OK_AND_ASSIGN(const UniqueFd first, ListenTcp({"127.0.0.1", 0}));
+  const absl::Status taken = ListenTcp(LocalAddress(first.get())->host_port()).status();
+  EXPECT_TRUE(IsPortTaken(taken));
+  EXPECT_FALSE(IsPortTaken({taken.code(), taken.message()}));
+}
+
 }  // namespace
 }  // namespace muster::test

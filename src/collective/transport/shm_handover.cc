@@ -1,7 +1,6 @@
 #include "collective/transport/shm_handover.h"
 
 #include <sys/socket.h>
-#include <sys/un.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -19,11 +18,12 @@
 #include "base/wait.h"
 #include "net/byte_order.h"
 #include "net/fork_guard.h"
+#include "net/socket.h"
 
 namespace muster {
 namespace {
 
-constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+constexpr int kSocketType = SOCK_STREAM | SOCK_NONBLOCK;
 
 // The start of an fd address names the socket, which any process can list. The rest is secret.
 constexpr std::size_t kNameBytes = 16;
@@ -31,17 +31,9 @@ constexpr std::size_t kNameBytes = 16;
 // Peers that are between connecting and delivering, and strangers.
 constexpr std::size_t kMaxSilent = 256;
 
-UniqueFd OpenUnixSocket() {
-  return OpenUninherited([] { return socket(AF_UNIX, SOCK_STREAM | kSocketFlags, 0); });
-}
-
-sockaddr_un AddressOf(const FdAddress& fd_address) {
-  sockaddr_un address = {.sun_family = AF_UNIX};
-  const std::string name =
-      "muster-" +
-      absl::BytesToHexString({reinterpret_cast<const char*>(fd_address.data()), kNameBytes});
-  name.copy(&address.sun_path[1], name.size());
-  return address;
+std::string SocketName(const FdAddress& fd_address) {
+  return "muster-" +
+         absl::BytesToHexString({reinterpret_cast<const char*>(fd_address.data()), kNameBytes});
 }
 
 // The fd address and the sender's position, with room for one descriptor.
@@ -62,7 +54,7 @@ class FdMessage {
     return sendmsg(socket.get(), &message_, MSG_NOSIGNAL) == std::ssize(bytes_);
   }
 
-  // The delivery has no file if this process had no room for another descriptor.
+  // The result has no file if this process had no room for another descriptor.
   std::optional<ReceivedFd> Receive(UniqueFd socket, const FdAddress& fd_address) {
     const ssize_t count = recvmsg(socket.get(), &message_, MSG_CMSG_CLOEXEC);
     const cmsghdr* rights = count > 0 ? CMSG_FIRSTHDR(&message_) : nullptr;
@@ -101,13 +93,8 @@ class FdMessage {
 absl::StatusOr<FdListener> FdListener::Open() {
   FdListener fd_listener;
   FillRandom(fd_listener.fd_address_);
-  const sockaddr_un address = AddressOf(fd_listener.fd_address_);
-  fd_listener.socket_ = OpenUnixSocket();
-  const int fd = fd_listener.socket_.get();
-  if (fd < 0 || bind(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-      listen(fd, SOMAXCONN) != 0) {
-    return ErrnoError("cannot listen on a unix socket");
-  }
+  fd_listener.socket_ = ListenUnix(SocketName(fd_listener.fd_address_), kSocketType);
+  if (!fd_listener.socket_.valid()) return ErrnoError("cannot listen on a unix socket");
   return fd_listener;
 }
 
@@ -131,8 +118,8 @@ absl::StatusOr<std::vector<ReceivedFd>> FdListener::Collect() {
 
   // The queue is no longer than this, so whatever keeps arriving behind it is not a peer's.
   for (int i = 0; i <= SOMAXCONN; ++i) {
-    UniqueFd socket =
-        OpenUninherited([&] { return accept4(socket_.get(), nullptr, nullptr, kSocketFlags); });
+    UniqueFd socket = OpenUninherited(
+        [&] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
     if (!socket.valid()) {
       if (errno == EAGAIN) break;
       return ErrnoError("cannot accept on a unix socket (see ulimit -n)");
@@ -155,12 +142,8 @@ absl::StatusOr<SentSegment> SendSegment(const FdAddress& fd_address, int from, s
 }
 
 absl::StatusOr<UniqueFd> ReachFdListener(const FdAddress& fd_address) {
-  const sockaddr_un address = AddressOf(fd_address);
-  UniqueFd fd = OpenUnixSocket();
-  if (!fd.valid() ||
-      connect(fd.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
-    return ErrnoError("it is gone, or on another host or network namespace");
-  }
+  UniqueFd fd = ConnectUnix(SocketName(fd_address), kSocketType);
+  if (!fd.valid()) return ErrnoError("it is gone, or on another host or network namespace");
   return fd;
 }
 
