@@ -5,6 +5,8 @@
 #include <span>
 #include <string>
 
+#include <absl/strings/str_format.h>
+
 #include "muster/data_type.h"
 #include "muster/reduction.h"
 
@@ -39,6 +41,10 @@ class Arguments {
   Arguments& Require(bool holds, const char* flaw);
 
  private:
+  // Require(), with a flaw that is formatted only if it is the first.
+  template <typename... Values>
+  Arguments& Expect(bool holds, const absl::FormatSpec<Values...>& flaw, const Values&... values);
+
   const int ranks_;
   std::string flaw_;
 };

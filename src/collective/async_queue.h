@@ -48,8 +48,7 @@ class AsyncQueue {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Task> tasks_;
-  std::shared_ptr<Work::State>
-      last_;  // Until it has been waited for. Only the owner's thread uses it.
+  std::shared_ptr<Work::State> last_;  // Until it is waited for. For the owner's thread alone.
   bool stopping_ = false;
   std::thread thread_;
 };

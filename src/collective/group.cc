@@ -76,7 +76,7 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Listener* listener, Settin
                                          std::move(connections)));
   MUSTER_RETURN_IF_ERROR(
       group->engine_.Begin({.operation = Operation::kConnect}, group->BootstrapAlgorithm()));
-  MUSTER_RETURN_IF_ERROR(group->Introduce());
+  MUSTER_RETURN_IF_ERROR(group->ExchangeLocations());
   MUSTER_RETURN_IF_ERROR(group->engine_.Finish());
   return group;
 }
@@ -110,7 +110,7 @@ absl::StatusOr<std::vector<Info>> Group::Exchange(const Info& own) {
   return infos;
 }
 
-absl::Status Group::Introduce() {
+absl::Status Group::ExchangeLocations() {
   std::optional<FdListener> fd_listener;
   std::vector<FdAddress> fd_addresses;
   int host = std::min(settings_->rank,
@@ -120,7 +120,7 @@ absl::Status Group::Introduce() {
   if (!full_mesh) {
     MUSTER_ASSIGN_OR_RETURN(host, FindHost(fd_listener, fd_addresses));
   }
-  const RankLocation own = OwnPlace();
+  const RankLocation own = OwnLocation();
   MUSTER_ASSIGN_OR_RETURN(
       const std::vector<LocationInfo> infos,
       Exchange(LocationInfo{.machine = own.machine,
@@ -156,7 +156,7 @@ absl::Status Group::Introduce() {
 absl::StatusOr<int> Group::FindHost(std::optional<FdListener>& fd_listener,
                                     std::vector<FdAddress>& fd_addresses) {
   fd_listener = OpenFdListener(*settings_);
-  const FdListenerInfo own = {.machine = OwnPlace().machine,
+  const FdListenerInfo own = {.machine = OwnLocation().machine,
                               .memory_domain = settings_->memory_domain,
                               .fd_address = fd_listener ? fd_listener->fd_address() : FdAddress()};
   MUSTER_ASSIGN_OR_RETURN(const std::vector<FdListenerInfo> infos, Exchange(own));
@@ -181,11 +181,11 @@ void Group::FormSubgroups(std::vector<RankLocation> locations) {
   std::vector<int> first_ranks;
   std::set<int> hosts;
   for (const int position : everyone) {
-    const bool housemate = locations_[position].host == locations_[own].host;
-    if (housemate) same_host.push_back(position);
+    const bool shares_memory = locations_[position].host == locations_[own].host;
+    if (shares_memory) same_host.push_back(position);
     if (hosts.insert(locations_[position].host).second) first_ranks.push_back(position);
     if (position != own && transports_[position] == Transport::kAuto) {
-      transports_[position] = housemate ? Transport::kSharedMemory : Transport::kTcp;
+      transports_[position] = shares_memory ? Transport::kSharedMemory : Transport::kTcp;
     }
   }
   const auto form = [&](std::optional<Subgroup>& subgroup, const std::vector<int>& positions) {

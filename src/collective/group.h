@@ -49,7 +49,7 @@ class Group {
         BorrowedPort port, std::vector<Connection> connections);
 
   // The last step of connecting: a rank knows its own links, but algorithms depend on everyone's.
-  absl::Status Introduce();
+  absl::Status ExchangeLocations();
   absl::StatusOr<int> FindHost(std::optional<FdListener>& fd_listener,
                                std::vector<FdAddress>& fd_addresses);
   void FormSubgroups(std::vector<RankLocation> locations);

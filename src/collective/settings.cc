@@ -16,6 +16,7 @@
 #include "base/posix.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "net/dialer.h"
 
 namespace muster {
 namespace {
@@ -108,6 +109,11 @@ absl::StatusOr<Settings> Settings::From(const Communicator::Options& options) {
   MUSTER_RETURN_IF_ERROR(ChooseByVariable("MUSTER_ALGORITHM", kAlgorithms, settings.algorithm));
   MUSTER_RETURN_IF_ERROR(ChooseConnections(settings.connections));
   return settings;
+}
+
+absl::Status Settings::CannotConnect(int position, absl::StatusCode code,
+                                     absl::string_view why) const {
+  return muster::CannotConnect(NameOf(rank), PeerAt(position), code, why);
 }
 
 Settings Settings::Among(std::span<const int> positions) const {

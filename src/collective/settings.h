@@ -5,6 +5,7 @@
 #include <string>
 
 #include <absl/status/statusor.h>
+#include <absl/strings/string_view.h>
 
 #include "muster/communicator.h"
 #include "net/rendezvous.h"
@@ -19,6 +20,12 @@ struct Settings : Communicator::Options {
 
   // The rank that errors show for a position.
   int NameOf(int position) const { return rank_names.empty() ? position : rank_names[position]; }
+
+  // With `dial` set for the ranks before this one.
+  Rendezvous::Peer PeerAt(int position) const {
+    return {NameOf(position), addresses[position], position < rank};
+  }
+  absl::Status CannotConnect(int position, absl::StatusCode code, absl::string_view why) const;
 
   // For a communicator of the ranks at `positions`, this one among them.
   Settings Among(std::span<const int> positions) const;

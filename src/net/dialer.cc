@@ -18,6 +18,13 @@ constexpr int kMaxRedials = 16;
 
 }  // namespace
 
+absl::Status CannotConnect(int rank, const Rendezvous::Peer& peer, absl::StatusCode code,
+                           absl::string_view why) {
+  return Blame({code, absl::StrFormat("rank %d cannot connect to rank %d at %s: %s", rank,
+                                      peer.rank, Printable(peer.address), why)},
+               peer.rank);
+}
+
 Dialer::Dialer(const Rendezvous& rendezvous, const Rendezvous::Peer& peer)
     : rendezvous_(&rendezvous), peer_(&peer) {}
 
@@ -47,15 +54,17 @@ absl::StatusOr<UniqueFd> Dialer::Advance() {
 absl::Status Dialer::Connect() {
   stage_ = Stage::kConnecting;
   filled_ = 0;
-  while (true) {
-    absl::StatusOr<UniqueFd> socket = StartConnect(candidates_.front());
-    if (socket.ok()) {
-      socket_ = *std::move(socket);
-      return absl::OkStatus();
-    }
-    if (candidates_.size() == 1) return Unreachable(socket.status().message());
-    candidates_.erase(candidates_.begin());
-  }
+  absl::StatusOr<UniqueFd> socket = StartConnect(candidates_.front());
+  if (!socket.ok()) return TryNextAddress(socket.status());
+  socket_ = *std::move(socket);
+  return absl::OkStatus();
+}
+
+// A listener is bound before its address is shared, so there is no point in waiting for it.
+absl::Status Dialer::TryNextAddress(const absl::Status& error) {
+  if (candidates_.size() == 1) return Unreachable(error.message());
+  candidates_.erase(candidates_.begin());
+  return Connect();
 }
 
 absl::Status Dialer::Redial() {
@@ -64,12 +73,8 @@ absl::Status Dialer::Redial() {
 }
 
 absl::Status Dialer::SendHello() {
-  if (const absl::Status error = ConnectError(socket_.get()); !error.ok()) {
-    // A listener is bound before its address is shared, so there is no point in waiting for it.
-    if (candidates_.size() == 1) return Unreachable(error.message());
-    candidates_.erase(candidates_.begin());
-    return Connect();
-  }
+  const absl::Status error = ConnectError(socket_.get());
+  if (!error.ok()) return TryNextAddress(error);
   transcript_.hello = EncodeHello({.purpose = rendezvous_->purpose,
                                    .generation = rendezvous_->generation,
                                    .from = rendezvous_->rank,
@@ -127,10 +132,7 @@ absl::Status Dialer::ReadAnswer() {
 }
 
 absl::Status Dialer::Error(absl::StatusCode code, absl::string_view what) const {
-  return Blame(
-      {code, absl::StrFormat("rank %d cannot connect to rank %d at %s: %s", rendezvous_->rank,
-                             peer_->rank, Printable(peer_->address), what)},
-      peer_->rank);
+  return CannotConnect(rendezvous_->rank, *peer_, code, what);
 }
 
 absl::Status Dialer::Unreachable(absl::string_view why) const {

@@ -17,6 +17,10 @@
 
 namespace muster {
 
+// The error of rank `rank`, which blames `peer`.
+absl::Status CannotConnect(int rank, const Rendezvous::Peer& peer, absl::StatusCode code,
+                           absl::string_view why);
+
 // The calling side of one handshake. Only Start() can block, to resolve a name.
 class Dialer {
  public:
@@ -37,6 +41,7 @@ class Dialer {
   enum class Stage : std::uint8_t { kConnecting, kAwaitingChallenge, kAwaitingAnswer, kAccepted };
 
   absl::Status Connect();
+  absl::Status TryNextAddress(const absl::Status& error);
   absl::Status Redial();
   absl::Status SendHello();
   absl::Status ReadChallenge();

@@ -69,7 +69,7 @@ class PendingConnect {
     for (const Rendezvous::Peer& peer : rendezvous_.peers) {
       Slot& slot = slots_.emplace_back(Slot{.peer = &peer});
       if (peer.dial)
-        MUSTER_RETURN_IF_ERROR(Bear(slot, slot.dialer.emplace(rendezvous_, peer).Start()));
+        MUSTER_RETURN_IF_ERROR(OnDialError(slot, slot.dialer.emplace(rendezvous_, peer).Start()));
     }
     NoteActivity();
     return Serve(absl::InfinitePast());
@@ -135,13 +135,13 @@ class PendingConnect {
   absl::Status Advance(Slot& slot) {
     NoteActivity();
     absl::StatusOr<UniqueFd> socket = slot.dialer->Advance();
-    if (!socket.ok()) return Bear(slot, socket.status());
+    if (!socket.ok()) return OnDialError(slot, socket.status());
     if (socket->valid()) Settle(slot, *std::move(socket));
     return absl::OkStatus();
   }
 
   // Returns a dialler's error, unless the other peers could not find it out for themselves.
-  absl::Status Bear(Slot& slot, const absl::Status& error) {
+  absl::Status OnDialError(Slot& slot, const absl::Status& error) {
     if (error.ok() || !(absl::IsFailedPrecondition(error) || rendezvous_.partial)) return error;
     Disagree(slot, error);
     return absl::OkStatus();
@@ -186,7 +186,7 @@ class PendingConnect {
 
   void NoteActivity() { idle_deadline_ = MonotonicNow() + rendezvous_.timeout; }
 
-  static const char* Symptom(const Slot& slot) {
+  static const char* WhyMissing(const Slot& slot) {
     if (!slot.dialer) return "has not dialled this rank";
     if (slot.dialer->connected()) return "has not answered";
     return "cannot be reached, and may have to advertise another host and port "
@@ -199,21 +199,21 @@ class PendingConnect {
       if (!slot.settled) missing.push_back(ReplicaId{slot.peer->rank});
     }
     std::ranges::sort(missing);
-    const Slot* deserter = FindClosedPeer();
+    const Slot* closed = FindClosedPeer();
     const Slot& first = *std::ranges::find(slots_, false, &Slot::settled);
     std::string message = absl::StrFormat(
         "rank %d (%s) waited for %s %s: rank %d (%s) %s", rendezvous_.rank, listener_.address(),
         HumanRanks(missing),
-        deserter != nullptr ? absl::StrCat("until rank ", deserter->peer->rank, " left")
-                            : absl::StrCat("for ", HumanDuration(rendezvous_.timeout)),
-        first.peer->rank, Printable(first.peer->address), Symptom(first));
+        closed != nullptr ? absl::StrCat("until rank ", closed->peer->rank, " left")
+                          : absl::StrCat("for ", HumanDuration(rendezvous_.timeout)),
+        first.peer->rank, Printable(first.peer->address), WhyMissing(first));
     const std::size_t refused = listener_.acceptor().wrong_tokens() - wrong_tokens_before_;
     if (refused > 0) {
       absl::StrAppend(&message, "; connections refused for a wrong token: ", refused);
     }
-    return Blame(deserter != nullptr ? absl::UnavailableError(message)
-                                     : absl::DeadlineExceededError(message),
-                 first.peer->rank);
+    return Blame(
+        closed != nullptr ? absl::UnavailableError(message) : absl::DeadlineExceededError(message),
+        first.peer->rank);
   }
 
   Listener& listener_;

@@ -38,7 +38,7 @@ std::vector<Connection> Impersonate(World& world, int rank) {
   const Settings settings = Settings::From(world.options(rank)).value();
   std::vector<Connection> peers = ConnectLinks(&world.listener(rank), settings).value();
   std::array<std::byte, 24> info = {};
-  StoreLittleEndian(info.data(), OwnPlace().machine);
+  StoreLittleEndian(info.data(), OwnLocation().machine);
   info[16] = static_cast<std::byte>(world.options(rank).transport == Transport::kTcp ? rank : 0);
   info[22] = static_cast<std::byte>(world.options(rank).algorithm);
   for (const Connection& peer : peers) {

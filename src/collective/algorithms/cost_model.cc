@@ -217,10 +217,10 @@ Algorithm Choose(const Topology& topology, const Task& task, Algorithm preferred
       best = each;
     }
   }
-  // Between two ranks these are one exchange, but the ring's order lets them trade every buffer.
-  const bool trades = topology.ranks == 2 && topology.link_kind == LinkKind::kSharedMemory &&
-                      task.operation == Operation::kAllreduce && !task.widens;
-  return best == Algorithm::kScatter && trades ? Algorithm::kRing : best;
+  // Between two ranks these are one exchange, but the ring's order lets them swap every buffer.
+  const bool swaps_buffers = topology.ranks == 2 && topology.link_kind == LinkKind::kSharedMemory &&
+                             task.operation == Operation::kAllreduce && !task.widens;
+  return best == Algorithm::kScatter && swaps_buffers ? Algorithm::kRing : best;
 }
 
 }  // namespace muster

@@ -14,38 +14,48 @@ namespace {
 // At most two frames are posted between waits.
 constexpr std::size_t kUnsent = ProgressEngine::kMaxUnsent - 2;
 
-// A piece is scattered `depth` rounds before it is folded, and its result is read as many after, so
-// that no rank waits for what was just sent.
+// What both kinds of stages share: the cutting of chunks into pieces, and the order of the stages.
 template <typename Stages>
-absl::Status RunPipeline(Subgroup& subgroup, std::size_t pieces, Stages stages) {
-  const std::size_t depth = std::min(subgroup.tuning().depth, pieces);
-  for (std::size_t k = 0; k < depth; ++k) stages.Scatter(k);
-  for (std::size_t k = 0; k < pieces + depth; ++k) {
-    if (k + depth < pieces) stages.Scatter(k + depth);
-    if (k < pieces) MUSTER_RETURN_IF_ERROR(stages.ReduceAndPost(k));
-    if (k >= depth) MUSTER_RETURN_IF_ERROR(stages.ReceiveResults(k - depth));
-  }
-  return subgroup.Await();
-}
-
-// No rank gets further ahead of another than the pipeline is long. So a piece that many rounds back
-// has been received, and its memory can be used again.
-std::size_t SlotsFor(const Subgroup& subgroup, std::size_t pieces) {
-  return std::min((2 * subgroup.tuning().depth) + 2, pieces);
-}
-
-class ExactStages {
+class Pipeline {
  public:
-  ExactStages(Subgroup& subgroup, const Reduction& reduction, std::size_t length,
-              std::size_t pieces)
-      : subgroup_(subgroup),
-        reduction_(reduction),
-        length_(length),
-        slots_(SlotsFor(subgroup, pieces)) {
-    if (reduction.receiver >= 0 && reduction.receiver != subgroup.rank()) {
-      results_ = subgroup.Stage(slots_ * subgroup.tuning().piece_bytes);
+  // `length` is that of a piece, in elements.
+  // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): the stages inherit it.
+  Pipeline(Subgroup& subgroup, const Reduction& reduction, std::size_t length)
+      : subgroup_(subgroup), reduction_(reduction), length_(length) {}
+
+  // A piece is scattered `depth` rounds before it is folded, and its result is read as many after,
+  // so that no rank waits for what was just sent.
+  absl::Status Run() {
+    auto& stages = static_cast<Stages&>(*this);
+    const std::size_t depth = std::min(subgroup_.tuning().depth, pieces_);
+    for (std::size_t k = 0; k < depth; ++k) stages.Scatter(k);
+    for (std::size_t k = 0; k < pieces_ + depth; ++k) {
+      if (k + depth < pieces_) stages.Scatter(k + depth);
+      if (k < pieces_) MUSTER_RETURN_IF_ERROR(stages.ReduceAndPost(k));
+      if (k >= depth) MUSTER_RETURN_IF_ERROR(stages.ReceiveResults(k - depth));
     }
+    return subgroup_.Await();
   }
+
+ private:
+  friend Stages;
+
+  Chunk Piece(int rank, std::size_t k) const {
+    return PieceOf(ChunkOf(reduction_.count, subgroup_.size(), rank), length_, k);
+  }
+
+  Subgroup& subgroup_;
+  const Reduction& reduction_;
+  const std::size_t length_;
+  const std::size_t pieces_ = PiecesPerChunk(reduction_.count, subgroup_.size(), length_);
+  // No rank gets further ahead of another than the pipeline is long. So a piece that many rounds
+  // back has been received, and its memory can be used again.
+  const std::size_t slots_ = std::min((2 * subgroup_.tuning().depth) + 2, pieces_);
+};
+
+class ExactStages : public Pipeline<ExactStages> {
+ public:
+  using Pipeline::Pipeline;
 
   void Scatter(std::size_t k) {
     for (const int other : subgroup_.others())
@@ -84,32 +94,21 @@ class ExactStages {
   }
 
  private:
-  Chunk Piece(int rank, std::size_t k) const {
-    return PieceOf(ChunkOf(reduction_.count, subgroup_.size(), rank), length_, k);
-  }
   bool GetsResults(int rank) const {
     return reduction_.receiver == Reduction::kEveryRank || reduction_.receiver == rank;
   }
 
-  Subgroup& subgroup_;
-  const Reduction& reduction_;
-  const std::size_t length_;  // Of a piece, in elements.
-  const std::size_t slots_;
-  std::byte* results_ = nullptr;  // If they are only for the root.
+  // If the results are only for a root that is another rank.
+  std::byte* const results_ = reduction_.receiver >= 0 && reduction_.receiver != subgroup_.rank()
+                                  ? subgroup_.Stage(slots_ * subgroup_.tuning().piece_bytes)
+                                  : nullptr;
 };
 
 // The owner adds the others' quantized values to its own exact ones, and quantizes the sum. It too
 // takes the result from those blocks, so all ranks have the same bits.
-class QuantizedStages {
+class QuantizedStages : public Pipeline<QuantizedStages> {
  public:
-  QuantizedStages(Subgroup& subgroup, const Reduction& reduction, std::size_t length,
-                  std::size_t pieces)
-      : subgroup_(subgroup),
-        reduction_(reduction),
-        length_(length),
-        slots_(SlotsFor(subgroup, pieces)),
-        wide_(subgroup.Stage((length * sizeof(float)) + (static_cast<std::size_t>(subgroup.size()) *
-                                                         slots_ * QuantizedBytes(length)))) {}
+  using Pipeline::Pipeline;
 
   void Scatter(std::size_t k) {
     for (const int other : subgroup_.others())
@@ -147,9 +146,6 @@ class QuantizedStages {
   }
 
  private:
-  Chunk Piece(int rank, std::size_t k) const {
-    return PieceOf(ChunkOf(reduction_.count, subgroup_.size(), rank), length_, k);
-  }
   float* floats() const { return reinterpret_cast<float*>(wide_); }
 
   const float* Values(Chunk piece) const {
@@ -175,19 +171,17 @@ class QuantizedStages {
     if (widens) Narrow(reduction_.spec.type, wide_, output, piece.size());
   }
 
-  Subgroup& subgroup_;
-  const Reduction& reduction_;
-  const std::size_t length_;
-  const std::size_t slots_;
-  std::byte* const wide_;  // One piece as float32, and then the slots.
+  // One piece as float32, and then the slots.
+  std::byte* const wide_ =
+      subgroup_.Stage((length_ * sizeof(float)) + (static_cast<std::size_t>(subgroup_.size()) *
+                                                   slots_ * QuantizedBytes(length_)));
 };
 
 }  // namespace
 
 absl::Status ReduceByScattering(Subgroup& subgroup, const Reduction& reduction) {
   const std::size_t length = subgroup.tuning().piece_bytes / reduction.width();
-  const std::size_t pieces = PiecesPerChunk(reduction.count, subgroup.size(), length);
-  return RunPipeline(subgroup, pieces, ExactStages(subgroup, reduction, length, pieces));
+  return ExactStages(subgroup, reduction, length).Run();
 }
 
 absl::Status AllreduceQuantized(Subgroup& subgroup, const Reduction& reduction) {
@@ -196,8 +190,7 @@ absl::Status AllreduceQuantized(Subgroup& subgroup, const Reduction& reduction) 
   const std::size_t length =
       std::clamp(std::bit_floor(kAllPieces / static_cast<std::size_t>(subgroup.size())),
                  kQuantizedBlock, 128 * Tuning::kKiB);
-  const std::size_t pieces = PiecesPerChunk(reduction.count, subgroup.size(), length);
-  return RunPipeline(subgroup, pieces, QuantizedStages(subgroup, reduction, length, pieces));
+  return QuantizedStages(subgroup, reduction, length).Run();
 }
 
 }  // namespace muster

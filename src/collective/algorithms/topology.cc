@@ -16,7 +16,7 @@ std::uint64_t Mix(std::uint64_t hash, std::uint64_t value) {
   return hash ^ (hash >> 32);
 }
 
-RankLocation OwnPlace() {
+RankLocation OwnLocation() {
   static const RankLocation kMachine = [] {
     RankLocation location = {.processors =
                                  static_cast<int>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L))};

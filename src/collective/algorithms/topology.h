@@ -16,7 +16,7 @@ struct RankLocation {
 };
 
 // All but `host`, which only the links can tell.
-RankLocation OwnPlace();
+RankLocation OwnLocation();
 
 // Of the ranks at `positions`, where `locations` has every rank's.
 Topology TopologyOf(std::span<const RankLocation> locations, std::span<const int> positions);

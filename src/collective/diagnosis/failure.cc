@@ -21,10 +21,7 @@ std::string InContext(const CallContext& context, absl::string_view what) {
 }
 
 Failure Observed(absl::StatusCode code, const std::string& message, int culprit) {
-  return {.error = Blame({code, message}, culprit),
-          .code_for_peers = code,
-          .cause_for_peers = message,
-          .blamed = culprit};
+  return Relayed(message, {.code = code, .blamed = culprit, .cause = message});
 }
 
 Failure OutOfStep(const CallContext& context, const Call& own, const Peer& peer,
@@ -57,25 +54,15 @@ PeerProgress CallContext::Toward(const Peer& peer) const {
           .receives = peer.receives};
 }
 
-absl::Status CannotConnect(const Settings& settings, int position, absl::StatusCode code,
-                           absl::string_view why) {
-  return Blame({code, absl::StrFormat("rank %d cannot connect to rank %d at %s: %s",
-                                      settings.NameOf(settings.rank), settings.NameOf(position),
-                                      Printable(settings.addresses[position]), why)},
-               settings.NameOf(position));
-}
-
 Failure LocalFailure(int name, const absl::Status& reason) {
-  return {.error = reason,
-          .cause_for_peers = absl::StrFormat("rank %d gave up: %s", name, reason.message()),
-          .blamed = Blamed(reason).value_or(name)};
+  return {reason,
+          {.code = absl::StatusCode::kUnavailable,
+           .blamed = Blamed(reason).value_or(name),
+           .cause = absl::StrFormat("rank %d gave up: %s", name, reason.message())}};
 }
 
 Failure Relayed(const std::string& message, const CloseReason& close_reason) {
-  return {.error = Blame({close_reason.code, message}, close_reason.blamed),
-          .code_for_peers = close_reason.code,
-          .cause_for_peers = close_reason.cause,
-          .blamed = close_reason.blamed};
+  return {Blame({close_reason.code, message}, close_reason.blamed), close_reason};
 }
 
 Failure Unreachable(const CallContext& context, const absl::Status& error) {

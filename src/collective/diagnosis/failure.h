@@ -8,7 +8,6 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
-#include "collective/settings.h"
 #include "collective/transport/control_channel.h"
 #include "collective/transport/frame.h"
 #include "collective/transport/peer.h"
@@ -19,13 +18,7 @@ namespace muster {
 // What the caller is told, and what the peers are.
 struct Failure {
   absl::Status error;
-  absl::StatusCode code_for_peers = absl::StatusCode::kUnavailable;
-  std::string cause_for_peers;
-  int blamed = 0;
-
-  CloseReason AsCloseReason(std::uint64_t next_call) const {
-    return {next_call, code_for_peers, blamed, cause_for_peers};
-  }
+  CloseReason for_peers;  // Its `next_call` is filled in when it is sent.
 };
 
 // Where this rank is.
@@ -37,9 +30,6 @@ struct CallContext {
 
   PeerProgress Toward(const Peer& peer) const;
 };
-
-absl::Status CannotConnect(const Settings& settings, int position, absl::StatusCode code,
-                           absl::string_view why);
 
 // An abort, a cancellation or a wrong argument. The caller gets `reason` as it is. Peers blame this
 // rank, unless the reason blames another.

@@ -98,13 +98,14 @@ class Connector {
     const int name = settings_.NameOf(settings_.rank);
     Failure failure = LocalFailure(name, error);
     if (Blamed(error)) {
-      failure.code_for_peers = error.code();
-      failure.cause_for_peers = std::string(error.message());
+      failure.for_peers.code = error.code();
+      failure.for_peers.cause = std::string(error.message());
     }
     if (const std::optional<CloseReason> cause = FindCause(error)) {
       failure = Relayed(absl::StrFormat("rank %d cannot connect: %s", name, cause->cause), *cause);
     }
-    for (const auto& [position, pair] : pairs_) pair.control.Close(failure.AsCloseReason(0));
+    failure.for_peers.next_call = 0;
+    for (const auto& [position, pair] : pairs_) pair.control.Close(failure.for_peers);
     return failure.error;
   }
 
@@ -129,11 +130,8 @@ class Connector {
     plan.heartbeat = [this] { SendHeartbeat(); };
     plan.heartbeat_interval = heartbeat_interval();
     for (const int position : positions) {
-      plan.peers.push_back(
-          {.rank = settings_.NameOf(position),
-           .address = settings_.addresses[position],
-           .dial = position < settings_.rank,
-           .watched_socket = connection == 0 ? -1 : pairs_[position].control.fd()});
+      plan.peers.push_back(settings_.PeerAt(position));
+      if (connection != 0) plan.peers.back().watched_socket = pairs_[position].control.fd();
     }
     return MeetPeers(listener_, plan, met);
   }
@@ -246,8 +244,8 @@ class Connector {
       const absl::Time now = MonotonicNow();
       if (progress == kHeartbeat) heard = now;
       if (now >= heard + settings_.timeout) {
-        return CannotConnect(
-            settings_, position, absl::StatusCode::kDeadlineExceeded,
+        return settings_.CannotConnect(
+            position, absl::StatusCode::kDeadlineExceeded,
             absl::StrCat("it has been inactive for ", HumanDuration(settings_.timeout)));
       }
       if (now >= heartbeat_sent_at_ + heartbeat_interval()) {
@@ -259,13 +257,13 @@ class Connector {
           std::min(heard + settings_.timeout, heartbeat_sent_at_ + heartbeat_interval());
       MUSTER_RETURN_IF_ERROR(WaitReady({&entry, 1}, wake, settings_.cancellation.get()).status());
     }
-    return CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
-                         "it died or gave up while connecting");
+    return settings_.CannotConnect(position, absl::StatusCode::kUnavailable,
+                                   "it died or gave up while connecting");
   }
 
   absl::Status CannotShare(int position, absl::string_view why) const {
-    return CannotConnect(
-        settings_, position, absl::StatusCode::kFailedPrecondition,
+    return settings_.CannotConnect(
+        position, absl::StatusCode::kFailedPrecondition,
         absl::StrFormat("they cannot share memory (%s); use the transport %s", why,
                         settings_.transport == Transport::kAuto ? "tcp" : "auto or tcp"));
   }

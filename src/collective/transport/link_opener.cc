@@ -4,7 +4,6 @@
 
 #include "base/status.h"
 #include "base/wait.h"
-#include "collective/diagnosis/failure.h"
 #include "collective/transport/shm_link.h"
 #include "collective/transport/tcp_link.h"
 #include "net/handshake.h"
@@ -45,15 +44,15 @@ void LinkOpener::Want(int position) {
 }
 
 absl::Status LinkOpener::Start(int position, Attempt& attempt) {
-  attempt.peer = {.rank = settings_.NameOf(position), .address = settings_.addresses[position]};
+  attempt.peer = settings_.PeerAt(position);
   if (const auto fd_address = options_.fd_addresses.find(position);
       fd_address != options_.fd_addresses.end()) {
     absl::StatusOr<SentSegment> sent =
         SendSegment(fd_address->second, settings_.rank, ShmSegmentBytes());
     if (absl::IsResourceExhausted(sent.status())) return sent.status();
     if (!sent.ok()) {
-      return CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
-                           "it died, or closed its communicator");
+      return settings_.CannotConnect(position, absl::StatusCode::kUnavailable,
+                                     "it died, or closed its communicator");
     }
     attempt.sent = *std::move(sent);
     return absl::OkStatus();
@@ -106,8 +105,8 @@ void LinkOpener::Serve() {
       continue;
     }
     if (std::ranges::count(gone, position) != 0) {
-      error_.Update(CannotConnect(settings_, position, absl::StatusCode::kUnavailable,
-                                  "it died or gave up while connecting"));
+      error_.Update(settings_.CannotConnect(position, absl::StatusCode::kUnavailable,
+                                            "it died or gave up while connecting"));
     }
     ++entry;
   }

@@ -30,7 +30,7 @@ ProgressEngine::ProgressEngine(std::shared_ptr<const Settings> settings,
 
 ProgressEngine::~ProgressEngine() {
   Check().IgnoreError();
-  SendCloseReasons(nullptr);
+  SendCloseReasons({});
 }
 
 absl::Status ProgressEngine::Check() {
@@ -193,8 +193,7 @@ absl::Status ProgressEngine::Reject(int from, absl::string_view what) {
 
 void ProgressEngine::Abort(absl::Status reason) {
   peer_table_.abort().Cancel(std::move(reason));
-  const Failure failure = LocalFailure(context_.name, peer_table_.abort().reason());
-  SendCloseReasons(&failure);
+  SendCloseReasons(LocalFailure(context_.name, peer_table_.abort().reason()).for_peers);
 }
 
 absl::Status ProgressEngine::Fail(const Failure& failure) {
@@ -202,14 +201,13 @@ absl::Status ProgressEngine::Fail(const Failure& failure) {
   const Cancellation& abort = peer_table_.abort();
   failure_.Update(abort.cancelled() ? abort.reason() : failure.error);
   recorder_.Fail();
-  SendCloseReasons(&failure);
+  SendCloseReasons(failure.for_peers);
   return failure_;
 }
 
-void ProgressEngine::SendCloseReasons(const Failure* failure) {
-  const std::uint64_t next_call = next_call_.load(std::memory_order_relaxed);
-  peer_table_.SendCloseReasons(failure != nullptr ? failure->AsCloseReason(next_call)
-                                                  : CloseReason{next_call});
+void ProgressEngine::SendCloseReasons(CloseReason close_reason) {
+  close_reason.next_call = next_call_.load(std::memory_order_relaxed);
+  peer_table_.SendCloseReasons(std::move(close_reason));
 }
 
 }  // namespace muster

@@ -126,7 +126,7 @@ class ProgressEngine {
   absl::Status Sleep(std::size_t unsent, Pass& pass);
   absl::Status PollUntil(absl::Time deadline);
   absl::Status Fail(const Failure& failure);
-  void SendCloseReasons(const Failure* failure);
+  void SendCloseReasons(CloseReason close_reason);
 
   PeerTable peer_table_;
   CallContext context_;
