@@ -21,7 +21,7 @@ namespace {
 // With kFetchSealed, the first piece is a layout and each later one is a block, to which the target
 // adds lengths and checksums. The other kinds are the stream as it is.
 enum Kind : std::uint8_t { kServe, kFetch, kFetchSealed };
-enum Option : std::uint8_t { kSkipping = 1, kAnyLayout = 2 };
+enum Option : std::uint8_t { kAnyLayout = 1 };
 
 constexpr absl::string_view kLayout = "\"count\" i64[1]\n\"weights \\\"1\\\"\" f32[2, 3]\n";
 
@@ -51,9 +51,7 @@ class Holder {
   std::optional<StateImage> image_;
 };
 
-TransferOptions OptionsOf(const Piece& piece) {
-  return {.timeout = absl::InfiniteDuration(), .skip_matching = (piece.option & kSkipping) != 0};
-}
+TransferOptions Options() { return {.timeout = absl::InfiniteDuration()}; }
 
 // What has arrived can be served in turn.
 void RequireRoundTrip(const StateImage& state, const TransferOptions& options) {
@@ -68,13 +66,10 @@ void RequireRoundTrip(const StateImage& state, const TransferOptions& options) {
 }
 
 std::string Sealed(const Input& input) {
-  const bool skipping = OptionsOf(input[0]).skip_matching;
-  std::string stream = LittleEndian(skipping ? 2 : 1, 1) + LittleEndian(input[0].body.size());
-  stream += input[0].body;
+  std::string stream = LittleEndian(input[0].body.size()) + input[0].body;
   for (const auto& [mark, index, block] : std::span(input).subspan(1)) {
     const std::string sum = LittleEndian(XXH3_64bits_withSeed(block.data(), block.size(), index));
-    stream +=
-        skipping ? LittleEndian(mark, 1).append(sum).append(mark == 0 ? "" : block) : block + sum;
+    stream += LittleEndian(mark, 1).append(sum).append(mark == 0 ? "" : block);
   }
   return stream;
 }
@@ -93,13 +88,12 @@ bool Run(const Input& input) {
   if (kind == kServe || (first.option & kAnyLayout) == 0) {
     destination.image = &holder.Fill(kLayout, 'a');
   }
-  const absl::Status status = kind == kServe
-                                  ? ServeState(holder.image(), peer, OptionsOf(first))
-                                  : FetchState(destination, peer, OptionsOf(first)).status();
+  const absl::Status status = kind == kServe ? ServeState(holder.image(), peer, Options())
+                                             : FetchState(destination, peer, Options()).status();
   RequirePrintable(status);
   Require(status.ok() || absl::IsFailedPrecondition(status) || Blamed(status) == 1,
           status.message());
-  if (status.ok() && kind != kServe) RequireRoundTrip(holder.image(), OptionsOf(first));
+  if (status.ok() && kind != kServe) RequireRoundTrip(holder.image(), Options());
   return status.ok();
 }
 
@@ -108,7 +102,7 @@ std::string Served(const StateImage& state, const std::string& heard) {
   SocketPair sockets;
   const std::array<TransferPeer, 1> peer = {{{1, std::move(sockets.near)}}};
   Send(sockets.far.get(), heard);
-  RequireOk(ServeState(state, peer, OptionsOf({})));
+  RequireOk(ServeState(state, peer, Options()));
   return Drain(sockets.far.get());
 }
 
@@ -116,12 +110,11 @@ std::vector<Input> Seeds() {
   Holder holder;
   const StateImage& state = holder.Fill(kLayout, 'b');
   const std::string stripe = LittleEndian(0, 4) + LittleEndian(1, 4);
-  const std::string whole = "\1" + stripe;
-  const std::string skipping = "\2" + stripe + LittleEndian(state.PrefixHash(0)) + LittleEndian(0) +
-                               LittleEndian(1, 2);  // The first block is wanted after all.
-  std::vector<Input> seeds = {{{kServe, 0, whole}}, {{kServe, 0, skipping}}};
-  for (std::uint8_t option = 0; option < 4; ++option) {
-    seeds.push_back({{kFetch, option, Served(state, option % 2 == 0 ? whole : skipping)}});
+  const std::string request = stripe + LittleEndian(state.PrefixHash(0)) + LittleEndian(0) +
+                              LittleEndian(1, 2);  // The first block is wanted after all.
+  std::vector<Input> seeds = {{{kServe, 0, request}}};
+  for (std::uint8_t option = 0; option < 2; ++option) {
+    seeds.push_back({{kFetch, option, Served(state, request)}});
     seeds.push_back({{kFetchSealed, option, state.layout()},
                      {1, 0, std::string(Text(state.blocks()[0]))},
                      {1, 1, std::string(Text(state.blocks()[1]))}});

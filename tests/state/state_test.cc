@@ -24,9 +24,7 @@ using test::StatusIs;
 using testing::AllOf;
 using testing::HasSubstr;
 
-TransferOptions WithLongTimeouts(bool skip_matching = false) {
-  return {.timeout = absl::Minutes(10), .skip_matching = skip_matching};
-}
+TransferOptions WithLongTimeouts() { return {.timeout = absl::Minutes(10)}; }
 
 struct Model {
   explicit Model(float first, std::size_t size = StateImage::kBlockBytes + 3) : weights(size) {
@@ -64,14 +62,14 @@ absl::Status Fetch(const StateImage& state, std::span<const TransferPeer> source
 }
 
 // What a healer of a small state makes of `bytes` from rank 3, followed by the end of the stream.
-absl::Status FetchFrom(const std::string& bytes, bool skip_matching = false) {
+absl::Status FetchFrom(const std::string& bytes) {
   std::vector<TransferPeer> sources;
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
   send(healers[0].socket.get(), bytes.data(), bytes.size(), 0);
   shutdown(healers[0].socket.get(), SHUT_WR);
   Model healer(0, 10);
-  return Fetch(healer.Image(), sources, WithLongTimeouts(skip_matching));
+  return Fetch(healer.Image(), sources, WithLongTimeouts());
 }
 
 // What a source of a small state answers to `request`.
@@ -87,7 +85,7 @@ absl::StatusOr<std::string> AnswerTo(const std::string& request) {
   return answer;
 }
 
-std::string WholeStateRequest() { return {"\1\0\0\0\0\1\0\0\0", 9}; }
+std::string WholeStateRequest() { return {"\0\0\0\0\1\0\0\0", 8}; }
 
 TEST(StateImageTest, RefusesABadBufferByName) {
   std::vector<float> values(6);
@@ -160,12 +158,11 @@ TEST(TransferTest, JustTheBlocksThatDifferTravelWhereverTheyDiffer) {
     std::uint64_t matching = sizeof source.counter;
     for (std::size_t block = 0; block < blocks; ++block) {
       const auto kind = random() % 3;
-      // The probe sees a change at a block's start, and only the checksum one at its end.
+      // The prefix hash sees a change at a block's start, and only the checksum one at its end.
       if (kind > 0) healer.weights[block * kBlockFloats + (kind - 1) * (kBlockFloats - 1)] = -1;
       matching += kind == 0 ? StateImage::kBlockBytes : 0;
     }
-    EXPECT_EQ(Heal(healer, source, 1 + trial % 12, WithLongTimeouts(/*skip_matching=*/true)),
-              matching);
+    EXPECT_EQ(Heal(healer, source, 1 + trial % 12, WithLongTimeouts()), matching);
   }
 }
 
@@ -179,7 +176,7 @@ TEST(TransferTest, WhatCameFromASourceThatDiedDoesNotComeAgain) {
   const int dying = healers[0].socket.get();
   const auto serving = ServeInBackground(source, std::move(healers));
   std::uint64_t had = 0;
-  TransferOptions options = WithLongTimeouts(/*skip_matching=*/true);
+  TransferOptions options = WithLongTimeouts();
   options.progress_interval = absl::ZeroDuration();
   options.progress = [&](std::uint64_t done, std::uint64_t total) {
     EXPECT_EQ(total, image.bytes());
@@ -188,7 +185,7 @@ TEST(TransferTest, WhatCameFromASourceThatDiedDoesNotComeAgain) {
   };
   EXPECT_EQ(Blamed(Fetch(image, sources, options)), 3);
 
-  EXPECT_GE(Heal(healer, source, 2, WithLongTimeouts(/*skip_matching=*/true)), had);
+  EXPECT_GE(Heal(healer, source, 2, WithLongTimeouts()), had);
   EXPECT_GT(had, image.bytes() / 2);
 }
 
@@ -196,7 +193,6 @@ TEST(TransferTest, ALongTransferReportsProgressAndOutlastsItsTimeoutWhileBytesFl
   Model source(1, 64 * kBlockFloats);
   Model healer(-1e6F, source.weights.size());
   TransferOptions options = {.timeout = absl::Seconds(2),
-                             .skip_matching = true,
                              .progress_interval = absl::ZeroDuration()};
   int reports = 0;
   options.progress = [&](std::uint64_t /*done*/, std::uint64_t /*total*/) {
@@ -219,25 +215,20 @@ TEST(TransferTest, ShowsTheFirstBufferThatDiffers) {
 }
 
 TEST(TransferTest, NoDamagedOrShortStreamPasses) {
-  for (const bool skipping : {false, true}) {
-    // The second format's has two probes that match nothing, and then wants nothing more.
-    const std::string request = skipping
-                                    ? '\2' + WholeStateRequest().substr(1) + std::string(18, '\0')
-                                    : WholeStateRequest();
-    ASSERT_OK_AND_ASSIGN(const std::string good, AnswerTo(request));
-    ASSERT_OK(FetchFrom(good, skipping));
-    for (std::size_t i = 0; i < good.size(); ++i) {
-      std::string damaged = good;
-      damaged[i] = static_cast<char>(~damaged[i]);
-      EXPECT_FALSE(FetchFrom(damaged, skipping).ok()) << "byte " << i;
-      EXPECT_EQ(Blamed(FetchFrom(good.substr(0, i), skipping)), 3) << "length " << i;
-    }
+  // It has two prefix hashes that match nothing, and then wants nothing more.
+  const std::string request = WholeStateRequest() + std::string(18, '\0');
+  ASSERT_OK_AND_ASSIGN(const std::string good, AnswerTo(request));
+  ASSERT_OK(FetchFrom(good));
+  for (std::size_t i = 0; i < good.size(); ++i) {
+    std::string damaged = good;
+    damaged[i] = static_cast<char>(~damaged[i]);
+    EXPECT_FALSE(FetchFrom(damaged).ok()) << "byte " << i;
+    EXPECT_EQ(Blamed(FetchFrom(good.substr(0, i))), 3) << "length " << i;
   }
 }
 
 TEST(TransferTest, ASourceRefusesARequestForNoStripe) {
-  EXPECT_THAT(AnswerTo({"\1\0\0\0\0\0\0\0\0", 9}),
-              StatusIs(StatusCode::kDataLoss, HasSubstr("rank 9")));
+  EXPECT_THAT(AnswerTo(std::string(8, '\0')), StatusIs(StatusCode::kDataLoss, HasSubstr("rank 9")));
 }
 
 TEST(TransferTest, ASilentSourceIsNamedAndACancellationEndsTheWait) {

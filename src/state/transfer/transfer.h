@@ -13,16 +13,13 @@
 
 // Copies a state between replicas, straight from and into their buffers.
 //
-// Format 1, little-endian. The healer sends the byte 1, then its stripe and the number of stripes,
-// four bytes each. The source sends the byte 1, the length of its layout in eight bytes, the
-// layout, and then each block whose index leaves that stripe as remainder, followed by its
-// checksum.
-//
-// Format 2 starts alike, with the byte 2. After the layout, the healer sends the PrefixHash() of
-// each block of the stripe as it has it. For each block the source then sends a byte and the
-// checksum: 0 if that hash is its own too, or else 1, and the block after it. The healer answers
-// with a byte for each block, 1 if it still lacks it, and those come as in the first pass. So a
-// healer with nothing in common hashes no block twice.
+// Integers are little-endian. The healer sends its stripe and the number of stripes, four bytes
+// each; a stripe has the blocks whose index leaves it as remainder. The source sends the length of
+// its layout in eight bytes, and the layout. The healer sends the PrefixHash() of each block of the
+// stripe as it has it. For each block the source then sends a byte and the checksum: 0 if that hash
+// is its own too, or else 1, and the block after it. The healer answers with a byte for each block,
+// 1 if it still lacks it, and those come as in the first pass. So a healer with nothing in common
+// hashes no block twice.
 namespace muster {
 
 struct TransferPeer {
@@ -37,7 +34,6 @@ struct TransferOptions {
   const Cancellation* cancellation = nullptr;
 
   // For the healer alone.
-  bool skip_matching = true;  // Asks for format 2.
   TransferProgress progress;
   absl::Duration progress_interval = absl::Seconds(5);
   std::function<void()> before_block;  // Each time that the destination is about to be written.
@@ -48,9 +44,6 @@ struct Destination {
   const StateImage* image = nullptr;
   // With no image, this gives one for the first layout that arrives, from the rank named.
   std::function<absl::StatusOr<const StateImage*>(const State&, absl::string_view)> make_room;
-
-  // DataLoss: that is no layout. FailedPrecondition: it is not the image's.
-  absl::Status Accept(absl::string_view layout, int rank);
 };
 
 // Overwrites the destination, and returns the bytes that did not have to travel. After an error it

@@ -2,9 +2,6 @@
 
 #include <sys/socket.h>
 
-#include <bit>
-#include <cstring>
-
 #include <absl/strings/str_format.h>
 
 #include "base/status.h"
@@ -17,8 +14,6 @@
 namespace muster::transfer {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "buffers travel as they lie in memory");
-
 constexpr int kCallsPerTurn = 8;
 
 absl::Status Failure(const TransferStream& stream, absl::string_view role,
@@ -30,16 +25,6 @@ absl::Status Failure(const TransferStream& stream, absl::string_view role,
 }
 
 }  // namespace
-
-Header::Header(std::uint8_t tag, std::uint64_t value) : bytes_{std::byte{tag}} {
-  std::memcpy(&bytes_[1], &value, sizeof value);
-}
-
-std::uint64_t Header::value() const {
-  std::uint64_t value = 0;
-  std::memcpy(&value, &bytes_[1], sizeof value);
-  return value;
-}
 
 pollfd TransferStream::Interest() const {
   return {peer_.socket.get(), static_cast<std::int16_t>(sending_ ? POLLOUT : POLLIN), 0};
@@ -73,8 +58,9 @@ void TransferStream::Receive(std::span<std::byte> window) {
   sending_ = false;
 }
 
-void TransferStream::Send(std::span<std::byte> window) {
-  if (!window.empty()) windows_.push_back({window.data(), window.size()});
+void TransferStream::Send(std::span<const std::byte> window) {
+  // NOLINTNEXTLINE(*-const-cast): iovec serves both directions.
+  Receive({const_cast<std::byte*>(window.data()), window.size()});
   sending_ = true;
 }
 

@@ -13,43 +13,29 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
+#include "net/byte_order.h"
 #include "state/transfer/transfer.h"
 
-// What the two ends of a state's transfer have in common.
+// Moves bytes over several connections at once: a state, or a quorum's list of members.
 namespace muster::transfer {
-
-enum class Format : std::uint8_t { kWhole = 1, kSkipping = 2 };
-
-// What stands before a block in format 2.
-enum class Mark : std::uint8_t { kPrefixMatched = 0, kBlockFollows = 1 };
 
 // One byte, and a number.
 class Header {
  public:
   Header() = default;
-  Header(std::uint8_t tag, std::uint64_t value);
+  Header(std::uint8_t tag, std::uint64_t value) : bytes_{std::byte{tag}} {
+    StoreLittleEndian(&bytes_[1], value);
+  }
 
   std::span<std::byte> bytes() { return bytes_; }
-  std::span<std::byte> value_bytes() { return bytes().subspan(1); }
   std::uint8_t tag() const { return std::to_integer<std::uint8_t>(bytes_[0]); }
-  std::uint64_t value() const;
+  std::uint64_t value() const { return LoadLittleEndian<std::uint64_t>(&bytes_[1]); }
 
  private:
   std::array<std::byte, 1 + sizeof(std::uint64_t)> bytes_ = {};
 };
 
-// Every `count`th block, from `first` on.
-struct Stripe {
-  std::uint32_t first = 0;
-  std::uint32_t count = 1;
-
-  std::size_t Block(std::size_t index) const { return first + (index * count); }
-  std::size_t Size(const StateImage& state) const {
-    return (state.blocks().size() + (count - 1 - first)) / count;
-  }
-};
-
-// One end of one stripe's connection: a series of windows of memory to fill or to empty.
+// One end of a connection: a series of windows of memory to fill or to empty.
 class TransferStream {
  public:
   explicit TransferStream(const TransferPeer& peer) : peer_(peer) {}
@@ -71,7 +57,7 @@ class TransferStream {
   virtual absl::Status Advance() = 0;
 
   void Receive(std::span<std::byte> window);
-  void Send(std::span<std::byte> window);
+  void Send(std::span<const std::byte> window);
   void Finish() { done_ = true; }
 
  private:
