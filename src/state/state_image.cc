@@ -31,15 +31,20 @@ std::span<std::byte> BytesOf(const StateBuffer& buffer) {
   return {static_cast<std::byte*>(buffer.array.data), buffer.array.bytes()};
 }
 
+// What the shape holds, unless that is absurd.
+std::optional<std::size_t> ElementsOf(const StateBuffer& buffer) {
+  const std::size_t size = SizeOf(buffer.array.type);
+  std::uint64_t bytes = size;
+  for (const std::int64_t extent : buffer.shape) {
+    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) return std::nullopt;
+  }
+  return bytes <= StateImage::kMaxBytes ? std::optional(bytes / size) : std::nullopt;
+}
+
 absl::Status CheckBuffer(const StateBuffer& buffer) {
   if (buffer.name.empty()) return BadBuffer(buffer, "has no name");
   if (SizeOf(buffer.array.type) == 0) return BadBuffer(buffer, "has an unknown type");
-  std::size_t elements = 1;
-  bool fits = true;
-  for (const std::int64_t extent : buffer.shape) {
-    fits = fits && extent >= 0 && !__builtin_mul_overflow(elements, extent, &elements);
-  }
-  if (fits && elements == buffer.array.count) return absl::OkStatus();
+  if (ElementsOf(buffer) == buffer.array.count) return absl::OkStatus();
   return BadBuffer(buffer, absl::StrFormat("has %d elements, which its shape [%s] does not hold",
                                            buffer.array.count, absl::StrJoin(buffer.shape, ", ")));
 }
@@ -58,31 +63,37 @@ absl::Status CheckDisjoint(State state) {
   return absl::OkStatus();
 }
 
-// The reverse of a line of the layout. The buffer gets no memory.
-std::optional<StateBuffer> ParseLine(absl::string_view line) {
-  const std::size_t quote = line.rfind("\" ");
-  StateBuffer buffer;
-  if (quote == 0 || quote == absl::string_view::npos || line[0] != '"' ||
-      !absl::ConsumeSuffix(&line, "]") ||
-      !absl::CUnescape(line.substr(1, quote - 1), &buffer.name)) {
-    return std::nullopt;
-  }
-  const std::pair<absl::string_view, absl::string_view> type_and_shape =
-      absl::StrSplit(line.substr(quote + 2), absl::MaxSplits('[', 1));
-  const auto* type = std::ranges::find(kDataTypes, type_and_shape.first, &DataTypeInfo::name);
-  if (type == kDataTypes.end()) return std::nullopt;
-  buffer.array = {nullptr, 1, static_cast<DataType>(type - kDataTypes.begin())};
-  for (const absl::string_view text : absl::StrSplit(type_and_shape.second, ", ")) {
-    std::int64_t& extent = buffer.shape.emplace_back();
-    if (!absl::SimpleAtoi(text, &extent) || extent < 0 ||
-        __builtin_mul_overflow(buffer.array.count, extent, &buffer.array.count)) {
-      return std::nullopt;
-    }
-  }
-  return buffer;
+}  // namespace
+
+absl::string_view TakeUpTo(absl::string_view& text, char end) {
+  const absl::string_view taken = text.substr(0, text.find(end));
+  text.remove_prefix(std::min(taken.size() + 1, text.size()));
+  return taken;
 }
 
-}  // namespace
+std::string DescribeBuffer(const StateBuffer& buffer) {
+  const std::string& name = buffer.name;
+  return absl::StrFormat(
+      "%s[%s] \"%s\"", NameOf(buffer.array.type), absl::StrJoin(buffer.shape, ","),
+      Printable(name) == name ? absl::Utf8SafeCEscape(name) : absl::CEscape(name));
+}
+
+std::optional<StateBuffer> ParseBuffer(absl::string_view text) {
+  const auto* type = std::ranges::find(kDataTypes, TakeUpTo(text, '['), &DataTypeInfo::name);
+  if (type == kDataTypes.end()) return std::nullopt;
+  StateBuffer buffer;
+  buffer.array.type = static_cast<DataType>(type - kDataTypes.begin());
+  for (const absl::string_view extent : absl::StrSplit(TakeUpTo(text, ']'), ',')) {
+    if (!absl::SimpleAtoi(extent, &buffer.shape.emplace_back())) return std::nullopt;
+  }
+  const std::optional<std::size_t> count = ElementsOf(buffer);
+  if (!count || !absl::ConsumePrefix(&text, " \"") || !absl::ConsumeSuffix(&text, "\"") ||
+      !absl::CUnescape(text, &buffer.name) || buffer.name.empty()) {
+    return std::nullopt;
+  }
+  buffer.array.count = *count;
+  return buffer;
+}
 
 absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
   std::ranges::sort(state, {}, &StateBuffer::name);
@@ -93,8 +104,7 @@ absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
   for (StateBuffer& buffer : state) {
     if (buffer.shape.empty()) buffer.shape = {static_cast<std::int64_t>(buffer.array.count)};
     MUSTER_RETURN_IF_ERROR(CheckBuffer(buffer));
-    absl::StrAppendFormat(&image.layout_, "\"%s\" %s[%s]\n", absl::Utf8SafeCEscape(buffer.name),
-                          NameOf(buffer.array.type), absl::StrJoin(buffer.shape, ", "));
+    absl::StrAppend(&image.layout_, DescribeBuffer(buffer), "\n");
     if (image.layout_.size() > kMaxLayoutBytes) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "the state's names and shapes take more than %s", HumanBytes(kMaxLayoutBytes)));
@@ -131,7 +141,7 @@ absl::Status StateImage::CheckLayout(absl::string_view other, absl::string_view 
 absl::StatusOr<State> StateImage::ParseLayout(absl::string_view layout) {
   State state;
   for (const absl::string_view line : absl::StrSplit(layout, '\n', absl::SkipEmpty())) {
-    std::optional<StateBuffer> buffer = ParseLine(line);
+    std::optional<StateBuffer> buffer = ParseBuffer(line);
     if (!buffer) return absl::DataLossError("it described a buffer as " + Quoted(line));
     state.push_back(*std::move(buffer));
   }

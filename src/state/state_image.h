@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -13,10 +14,18 @@
 
 namespace muster {
 
+// A buffer's type, shape and name, as in `f32[2,3] "weights"`. Checkpoints store this form.
+std::string DescribeBuffer(const StateBuffer& buffer);
+std::optional<StateBuffer> ParseBuffer(absl::string_view text);  // It gets no memory.
+
+// Takes the text up to the next `end`, and drops that too.
+absl::string_view TakeUpTo(absl::string_view& text, char end);
+
 // A replica's buffers in the order of their names, cut into blocks. It does not own the memory.
 class StateImage {
  public:
   static constexpr std::size_t kBlockBytes = std::size_t{256} << 10U;
+  static constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 60U;  // So that sums fit.
   static constexpr std::size_t kMaxLayoutBytes = std::size_t{64} << 20U;
 
   // To describe a state takes no memory, and its image has no blocks.
@@ -29,7 +38,7 @@ class StateImage {
   std::span<const std::span<std::byte>> blocks() const { return blocks_; }
   std::uint64_t bytes() const { return bytes_; }
 
-  // A line for each buffer, with its name, type and shape.
+  // A line of DescribeBuffer() for each.
   const std::string& layout() const { return layout_; }
 
   // `source` has the other layout, and is words such as "rank 2".

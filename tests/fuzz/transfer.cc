@@ -23,7 +23,7 @@ namespace {
 enum Kind : std::uint8_t { kServe, kFetch, kFetchSealed };
 enum Option : std::uint8_t { kAnyLayout = 1 };
 
-constexpr absl::string_view kLayout = "\"count\" i64[1]\n\"weights \\\"1\\\"\" f32[2, 3]\n";
+constexpr absl::string_view kLayout = "i64[1] \"count\"\nf32[2,3] \"weights \\\"1\\\"\"\n";
 
 // A state in memory of its own, made as a healer with callbacks makes it.
 class Holder {

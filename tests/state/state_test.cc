@@ -101,6 +101,17 @@ TEST(StateImageTest, RefusesABadBufferByName) {
               refused("\"tail\" shares memory with \"w\""));
 }
 
+TEST(StateImageTest, ALayoutReadsBackWhateverTheNames) {
+  std::vector<float> values(6);
+  for (const std::string name : {"w", "a \"b\" [1]", "line\nbreak", "\xff", "poids \u00e9"}) {
+    ASSERT_OK_AND_ASSIGN(const StateImage image, StateImage::Create({{name, values, {2, 3}}}));
+    ASSERT_OK_AND_ASSIGN(const State read, StateImage::ParseLayout(image.layout()));
+    ASSERT_EQ(read.size(), 1);
+    EXPECT_EQ(read[0].name, name);
+    EXPECT_THAT(read[0].shape, testing::ElementsAre(2, 3));
+  }
+}
+
 TEST(StateImageTest, TheHashSeesEveryByteAndIgnoresTheOrderOfBuffers) {
   Model model(1);
   const std::uint64_t before = model.Image().Hash();
@@ -211,7 +222,7 @@ TEST(TransferTest, ShowsTheFirstBufferThatDiffers) {
   const auto serving = ServeInBackground(source, std::move(healers));
   EXPECT_THAT(Fetch(healer.Image(), sources, WithLongTimeouts()),
               StatusIs(StatusCode::kFailedPrecondition,
-                       HasSubstr("\"weights\" f32[10] where rank 3 has \"weights\" f32[12]")));
+                       HasSubstr("f32[10] \"weights\" where rank 3 has f32[12] \"weights\"")));
 }
 
 TEST(TransferTest, NoDamagedOrShortStreamPasses) {

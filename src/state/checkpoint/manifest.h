@@ -31,9 +31,6 @@ struct Manifest {
   std::uint64_t FileBytes() const;
 };
 
-// Whether the shape holds exactly the array's elements, and their bytes can be counted.
-bool ShapeFits(const StateBuffer& buffer);
-
 std::string FormatManifest(const Manifest& manifest);
 
 // The buffers get no memory.

@@ -6,13 +6,15 @@
 #include <cstddef>
 #include <cstring>
 #include <set>
+#include <utility>
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
+#include "base/status.h"
 #include "base/text.h"
-#include "state/checkpoint/manifest.h"
+#include "state/state_image.h"
 
 namespace muster {
 namespace {
@@ -27,11 +29,6 @@ constexpr std::array kTypeNames = {"U8",  "F32", "F64", "I64", "F16", "BF16", "I
                                    "I32", "U32", "U64", "I16", "U16", "BOOL"};
 static_assert(kTypeNames.size() == kDataTypes.size());
 
-absl::Status BadBuffer(const StateBuffer& buffer, absl::string_view problem) {
-  return absl::InvalidArgumentError(
-      absl::StrFormat("the state's buffer %s %s", Quoted(buffer.name), problem));
-}
-
 // The name itself, if JSON can hold it and the format has no other use for it.
 std::string KeyOf(const std::string& name, std::set<std::string>& taken) {
   std::string key = Printable(name);
@@ -44,15 +41,9 @@ std::string KeyOf(const std::string& name, std::set<std::string>& taken) {
 }  // namespace
 
 absl::StatusOr<State> InSafetensorsOrder(State state) {
-  for (StateBuffer& buffer : state) {
-    if (buffer.shape.empty()) buffer.shape = {static_cast<std::int64_t>(buffer.array.count)};
-    if (buffer.name.empty()) return BadBuffer(buffer, "has no name");
-    if (!ShapeFits(buffer)) return BadBuffer(buffer, "does not fit its type and shape");
-    if (buffer.array.data == nullptr && buffer.array.count > 0) return BadBuffer(buffer, "is null");
-  }
-  std::ranges::sort(state, {}, &StateBuffer::name);
-  const auto twice = std::ranges::adjacent_find(state, {}, &StateBuffer::name);
-  if (twice != state.end()) return BadBuffer(*twice, "is given twice");
+  MUSTER_ASSIGN_OR_RETURN(const StateImage image,
+                          StateImage::Create(std::move(state), StateImage::Use::kRead));
+  state = image.buffers();
   std::ranges::sort(state, [](const StateBuffer& a, const StateBuffer& b) {
     const std::size_t left = SizeOf(a.array.type);
     const std::size_t right = SizeOf(b.array.type);
