@@ -28,7 +28,7 @@ constexpr std::uint64_t kBytesPerFlush = std::uint64_t{16} << 20U;
 std::atomic<std::uint64_t> progress = 0;
 
 absl::Status Unreadable(const std::filesystem::path& path, int error) {
-  return absl::DataLossError(ErrnoError("cannot read " + QuotedPath(path), error).message());
+  return absl::DataLossError(FileError("cannot read", path, error).message());
 }
 
 }  // namespace
@@ -64,7 +64,7 @@ absl::StatusOr<OutputFile> OutputFile::Create(const std::filesystem::path& path)
   OutputFile file;
   file.path_ = path;
   file.fd_.Reset(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
-  if (!file.fd_.valid()) return file.Failed(errno);
+  if (!file.fd_.valid()) return FileError("cannot write", path);
   return file;
 }
 
@@ -72,12 +72,11 @@ absl::Status OutputFile::Append(std::span<const std::byte> bytes) {
   size_ += bytes.size();
   // The kernel's own answer would be SIGXFSZ, which ends the process.
   rlimit limit = {};
-  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_ > limit.rlim_cur) return Failed(EFBIG);
-  while (!bytes.empty()) {
-    const ssize_t size = write(fd_.get(), bytes.data(), bytes.size());
-    if (size < 0 && errno != EINTR) return Failed(errno);
-    if (size > 0) bytes = bytes.subspan(static_cast<std::size_t>(size));
-  }
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_ > limit.rlim_cur)
+    return FileError("cannot write", path_, EFBIG);
+  const int error =
+      WriteAll(fd_.get(), {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  if (error != 0) return FileError("cannot write", path_, error);
   ++progress;
   if (size_ - synced_ < std::max(kBytesPerFlush, most_unsynced_)) return absl::OkStatus();
   if (most_unsynced_ > 0) return Sync();
@@ -94,14 +93,11 @@ absl::Status OutputFile::Sync() {
     const bool flushed =
         sync_file_range(fd_.get(), static_cast<off_t>(synced_), kBytesPerFlush, kWriteAndWait) == 0;
     // Any other error means that the call is not to be had here, and fsync() then does it all.
-    if (!flushed && (errno == EIO || errno == ENOSPC || errno == EDQUOT)) return Failed(errno);
+    if (!flushed && (errno == EIO || errno == ENOSPC || errno == EDQUOT))
+      return FileError("cannot write", path_);
   }
   synced_ = size_;
-  return fsync(fd_.get()) == 0 ? absl::OkStatus() : Failed(errno);
-}
-
-absl::Status OutputFile::Failed(int error) const {
-  return ErrnoError("cannot write " + QuotedPath(path_), error);
+  return fsync(fd_.get()) == 0 ? absl::OkStatus() : FileError("cannot write", path_);
 }
 
 std::uint64_t FileProgress() { return progress; }
@@ -117,12 +113,21 @@ std::string QuotedPath(const std::filesystem::path& path) {
   return absl::StrCat("\"", Printable(path.native()), "\"");
 }
 
+absl::Status FileError(const char* what, const std::filesystem::path& path, int error) {
+  return ErrnoError(absl::StrCat(what, " ", QuotedPath(path)), error);
+}
+
+absl::Status WriteNewFile(const std::filesystem::path& path, absl::string_view text) {
+  MUSTER_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(path));
+  MUSTER_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(text))));
+  return file.Sync();
+}
+
 absl::Status SyncDirectory(const std::filesystem::path& path) {
   const UniqueFd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // EINVAL is from a file system that has no such call, as some networked ones do.
   if (fd.valid() && (fsync(fd.get()) == 0 || errno == EINVAL)) return absl::OkStatus();
-  const int error = errno;
-  return ErrnoError("cannot flush " + QuotedPath(path), error);
+  return FileError("cannot flush", path);
 }
 
 absl::Status CreateDirectories(const std::filesystem::path& path) {
@@ -132,9 +137,8 @@ absl::Status CreateDirectories(const std::filesystem::path& path) {
     made /= name;
     if (std::error_code unused; std::filesystem::is_directory(made, unused)) continue;
     if (mkdir(made.c_str(), 0777) != 0) {
-      const int error = errno;
-      if (error == EEXIST) continue;  // Another rank's work, or a file that the next call trips on.
-      return ErrnoError("cannot create " + QuotedPath(made), error);
+      if (errno == EEXIST) continue;  // Another rank's work, or a file that the next call trips on.
+      return FileError("cannot create", made);
     }
     // A parent that may be written but not read cannot be flushed, and is no reason to refuse.
     SyncDirectory(parent).IgnoreError();

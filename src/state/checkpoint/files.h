@@ -41,7 +41,6 @@ class OutputFile {
 
  private:
   OutputFile() = default;
-  absl::Status Failed(int error) const;
 
   std::filesystem::path path_;
   UniqueFd fd_;
@@ -58,6 +57,12 @@ std::string KernelId();
 
 // Whole, since its end is what tells one checkpoint from another.
 std::string QuotedPath(const std::filesystem::path& path);
+
+// `what`, the path, and the system's text for `error`.
+absl::Status FileError(const char* what, const std::filesystem::path& path, int error = errno);
+
+// Makes a file that must not exist, and flushes it.
+absl::Status WriteNewFile(const std::filesystem::path& path, absl::string_view text);
 
 absl::Status SyncDirectory(const std::filesystem::path& path);
 

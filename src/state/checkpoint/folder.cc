@@ -23,7 +23,6 @@
 #include "state/checkpoint/part_files.h"
 #include "state/checkpoint/parts.h"
 #include "state/checkpoint/pruning.h"
-#include "state/checkpoint/temp_part.h"
 
 namespace muster {
 namespace {
@@ -31,7 +30,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // All that a checkpoint needs of a file system: some that are mounted from object stores lack it.
-absl::Status Try(const fs::path& folder) {
+absl::Status TryWriting(const fs::path& folder) {
   MUSTER_RETURN_IF_ERROR(CreateDirectories(folder));
   const fs::path first = folder / absl::StrCat(".muster-trial-", RandomToken());
   const fs::path second = first.native() + "-renamed";
@@ -39,25 +38,17 @@ absl::Status Try(const fs::path& folder) {
     Erase(first);
     Erase(second);
   };
-  if (mkdir(first.c_str(), 0777) != 0) {
-    const int error = errno;
-    return ErrnoError("cannot write in " + QuotedPath(folder), error);
-  }
-  {
-    MUSTER_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(first / Part::kDataFile));
-    MUSTER_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span("trial"))));
-    MUSTER_RETURN_IF_ERROR(file.Sync());
-  }
+  if (mkdir(first.c_str(), 0777) != 0) return FileError("cannot write in", folder);
+  MUSTER_RETURN_IF_ERROR(WriteNewFile(first / Part::kDataFile, "trial"));
   if (std::rename(first.c_str(), second.c_str()) != 0) {
-    const int error = errno;
-    return ErrnoError("cannot rename a folder in " + QuotedPath(folder), error);
+    return FileError("cannot rename a folder in", folder);
   }
   return SyncDirectory(folder);
 }
 
 // Gives the manifest's buffers the memory that `allocate` offers.
-absl::Status Place(Manifest& manifest,
-                   absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) {
+absl::Status AllocateBuffers(Manifest& manifest,
+                             absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) {
   State wanted;
   for (const Manifest::Entry& entry : manifest.entries) wanted.push_back(entry.buffer);
   std::ranges::sort(wanted, {}, &StateBuffer::name);
@@ -81,13 +72,13 @@ absl::Status Verify(const fs::path& folder, const Part& part) {
   return ReadData(folder, manifest);
 }
 
-absl::Status Store(const fs::path& folder, const Part& part, Snapshot& state) {
+absl::Status WriteUnlessThere(const fs::path& folder, const Part& part, Snapshot& state) {
   const fs::path path = folder / part.Name();
   if (absl::Status there = Verify(folder, part); !absl::IsDataLoss(there)) return there;
 
   TempPart temp_part;
   MUSTER_RETURN_IF_ERROR(temp_part.Begin(folder, part));
-  MUSTER_RETURN_IF_ERROR(WritePart(part, state, temp_part));
+  MUSTER_RETURN_IF_ERROR(temp_part.Fill(part, state));
   absl::Status published = temp_part.Publish(path);
   if (!absl::IsAlreadyExists(published)) return published;
 
@@ -125,7 +116,7 @@ absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const std::string& path,
   shared->kept = kept;
   const absl::StatusOr<fs::path> parsed = ParseLocalPath(path);
   shared->path = parsed.value_or(fs::path());
-  const absl::Status prepared = parsed.ok() ? Try(*parsed) : parsed.status();
+  const absl::Status prepared = parsed.ok() ? TryWriting(*parsed) : parsed.status();
   if (!prepared.ok()) {
     return absl::InvalidArgumentError(
         absl::StrCat("the checkpoint folder is of no use: ", prepared.message()));
@@ -194,7 +185,7 @@ absl::Status CheckpointFolder::Read(
 
   absl::StatusOr<Manifest> manifest = InspectPart(folder, {id, shared_->shard});
   MUSTER_RETURN_IF_ERROR(unless_pruned(manifest.status()));
-  MUSTER_RETURN_IF_ERROR(Place(*manifest, allocate));
+  MUSTER_RETURN_IF_ERROR(AllocateBuffers(*manifest, allocate));
   MUSTER_RETURN_IF_ERROR(unless_pruned(ReadData(folder, *manifest)));
 
   const std::lock_guard lock(shared_->mutex);
@@ -219,7 +210,7 @@ absl::Status CheckpointFolder::Write(CheckpointId id, Snapshot& state) const {
   };
   MUSTER_RETURN_IF_ERROR(CreateDirectories(folder));
   warn(RemoveLeftovers(folder, part));
-  MUSTER_RETURN_IF_ERROR(Store(folder, part, state));
+  MUSTER_RETURN_IF_ERROR(WriteUnlessThere(folder, part, state));
   MUSTER_RETURN_IF_ERROR(SyncDirectory(folder));
 
   std::unique_lock lock(shared_->mutex);

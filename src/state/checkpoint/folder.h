@@ -10,7 +10,7 @@
 #include <absl/status/statusor.h>
 
 #include "muster/state.h"
-#include "state/checkpoint/ids.h"
+#include "state/checkpoint/parts.h"
 #include "state/checkpoint/snapshot.h"
 
 namespace muster {

@@ -118,7 +118,7 @@ absl::StatusOr<std::unique_ptr<FolderLock>> FolderLock::Take(const fs::path& fol
   if (!file.valid() || std::rename(temp_file.c_str(), (folder / name).c_str()) != 0) {
     const int error = errno;
     unlink(temp_file.c_str());
-    return ErrnoError("cannot write in " + QuotedPath(folder), error);
+    return FileError("cannot write in", folder, error);
   }
   Own().names.insert(name);
   return std::unique_ptr<FolderLock>(new FolderLock(folder / name, run, std::move(file)));

@@ -9,7 +9,7 @@
 #include <absl/strings/string_view.h>
 
 #include "muster/state.h"
-#include "state/checkpoint/ids.h"
+#include "state/checkpoint/parts.h"
 
 namespace muster {
 

@@ -1,17 +1,29 @@
 #include "state/checkpoint/part_files.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstddef>
+#include <cstdio>
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
+#include <absl/time/clock.h>
 #include <xxhash.h>
 
 #include "base/interrupt.h"
+#include "base/log.h"
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "state/checkpoint/files.h"
@@ -19,6 +31,8 @@
 
 namespace muster {
 namespace {
+
+namespace fs = std::filesystem;
 
 // Small enough to be in the cache still when it is hashed.
 constexpr std::size_t kPieceBytes = std::size_t{1} << 20U;
@@ -64,7 +78,7 @@ absl::Status ReadAndCheck(const InputFile& file, void* data, std::uint64_t bytes
   return file.Damaged(absl::StrFormat("the checksum of %s is wrong", what));
 }
 
-absl::StatusOr<InputFile> OpenData(const std::filesystem::path& folder, const Manifest& manifest) {
+absl::StatusOr<InputFile> OpenData(const fs::path& folder, const Manifest& manifest) {
   const Part part = {manifest.id, manifest.shard};
   MUSTER_ASSIGN_OR_RETURN(InputFile file, InputFile::Open(folder / part.Name() / Part::kDataFile));
   if (file.size() == manifest.FileBytes()) return file;
@@ -72,35 +86,108 @@ absl::StatusOr<InputFile> OpenData(const std::filesystem::path& folder, const Ma
                                       manifest.FileBytes()));
 }
 
+// Then the part's name, the writer's host and a random number, with underscores between.
+constexpr absl::string_view kTempPartPrefix = ".muster-draft-";
+
+// Many shared file systems keep locks to each host, so a writer elsewhere is dead only when it has
+// also written nothing for this long.
+constexpr absl::Duration kMaxSilence = absl::Minutes(10);
+
+bool LongSilent(const fs::path& path) {
+  struct stat status = {};
+  return stat(path.c_str(), &status) == 0 &&
+         absl::Now() - absl::TimeFromTimespec(status.st_mtim) > kMaxSilence;
+}
+
+// True if it is gone.
+bool RemoveIfDead(const fs::path& temp_part, bool same_host) {
+  const fs::path data = temp_part / Part::kDataFile;
+  const UniqueFd fd(open(data.c_str(), O_WRONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW));
+  if (!fd.valid()) return (same_host || LongSilent(temp_part)) && rmdir(temp_part.c_str()) == 0;
+  const bool locked = flock(fd.get(), LOCK_EX | LOCK_NB) == 0;
+  if (!locked && errno == EWOULDBLOCK) return false;
+  if (!(locked && same_host) && !LongSilent(data)) return false;
+  if (!HoldsOnlyOurFiles(temp_part)) return false;
+  const absl::Status removed = Discard(temp_part);
+  if (!removed.ok()) LogWarning(removed.message());
+  return removed.ok();
+}
+
 }  // namespace
 
-absl::Status WritePart(const Part& part, Snapshot& state, TempPart& temp_part) {
+TempPart::~TempPart() { Drop(); }
+
+void TempPart::Drop() {
+  data_.reset();  // NFS would keep a file that is open, and with it the directory.
+  if (!path_.empty()) Erase(std::exchange(path_, {}));
+}
+
+absl::Status TempPart::Begin(const fs::path& folder, const Part& part) {
+  // Until it is locked a temporary part looks dead, and another writer's sweep may take it.
+  constexpr int kMaxTries = 16;
+  for (int tries = 0; tries < kMaxTries; ++tries) {
+    Drop();
+    const fs::path path = folder / absl::StrFormat("%s%s_%s_%016x", kTempPartPrefix, part.Name(),
+                                                   KernelId(), RandomId());
+    if (mkdir(path.c_str(), 0777) != 0) return FileError("cannot write in", folder);
+    path_ = path;
+    absl::StatusOr<OutputFile> data = OutputFile::Create(path / Part::kDataFile);
+    if (absl::IsNotFound(data.status())) continue;
+    MUSTER_ASSIGN_OR_RETURN(data_, std::move(data));
+    // Any other error is from a file system without locks.
+    const bool taken = flock(data_->fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    if (!taken && access(path.c_str(), F_OK) == 0) return absl::OkStatus();
+  }
+  return absl::AbortedError("something keeps removing new files from " + QuotedPath(folder));
+}
+
+absl::Status TempPart::Publish(const fs::path& destination) {
+  MUSTER_RETURN_IF_ERROR(SyncDirectory(path_));
+  if (std::rename(path_.c_str(), destination.c_str()) != 0) {
+    const int error = errno == ENOTEMPTY ? EEXIST : errno;
+    return FileError("cannot rename the finished files to", destination, error);
+  }
+  path_.clear();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<Part>> SweepTempParts(const fs::path& folder) {
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<std::string> names, ListDirectories(folder));
+  std::vector<Part> live;
+  for (const std::string& name : names) {
+    absl::string_view rest = name;
+    if (!absl::ConsumePrefix(&rest, kTempPartPrefix)) continue;
+    const std::vector<absl::string_view> words = absl::StrSplit(rest, '_');
+    const std::optional<Part> part = words.size() == 3 ? Part::FromName(words[0]) : std::nullopt;
+    if (part && !RemoveIfDead(folder / name, words[1] == KernelId())) live.push_back(*part);
+  }
+  return live;
+}
+
+absl::Status TempPart::Fill(const Part& part, Snapshot& state) {
   MUSTER_ASSIGN_OR_RETURN(const State ordered, InSafetensorsOrder(state.layout()));
   MUSTER_ASSIGN_OR_RETURN(const std::string header, SafetensorsHeader(ordered, part.id.step));
   Manifest manifest = {.id = part.id, .shard = part.shard, .header_bytes = header.size()};
   manifest.header_checksum = XXH3_64bits(header.data(), header.size());
-  MUSTER_RETURN_IF_ERROR(temp_part.data().Append(std::as_bytes(std::span(header))));
+  MUSTER_RETURN_IF_ERROR(data_->Append(std::as_bytes(std::span(header))));
   std::vector<std::byte> piece(std::min<std::uint64_t>(state.bytes(), kPieceBytes));
   for (const StateBuffer& buffer : ordered) {
     MUSTER_ASSIGN_OR_RETURN(const std::uint64_t checksum,
-                            WriteAndHash(temp_part.data(), state, buffer, piece));
+                            WriteAndHash(*data_, state, buffer, piece));
     manifest.entries.push_back({buffer, checksum});
   }
-  MUSTER_RETURN_IF_ERROR(temp_part.data().Sync());
+  MUSTER_RETURN_IF_ERROR(data_->Sync());
 
   const std::string text = FormatManifest(manifest);
   if (text.size() > Manifest::kMaxBytes) {
     return absl::InvalidArgumentError("the state's names and shapes take more than " +
                                       HumanBytes(Manifest::kMaxBytes));
   }
-  MUSTER_ASSIGN_OR_RETURN(OutputFile file,
-                          OutputFile::Create(temp_part.path() / Part::kManifestFile));
-  MUSTER_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(text))));
-  return file.Sync();
+  return WriteNewFile(path_ / Part::kManifestFile, text);
 }
 
-absl::StatusOr<Manifest> InspectPart(const std::filesystem::path& folder, const Part& part) {
-  const std::filesystem::path path = folder / part.Name() / Part::kManifestFile;
+absl::StatusOr<Manifest> InspectPart(const fs::path& folder, const Part& part) {
+  const fs::path path = folder / part.Name() / Part::kManifestFile;
   MUSTER_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   if (file.size() > Manifest::kMaxBytes) {
     return file.Damaged("it is over a manifest's limit of " + HumanBytes(Manifest::kMaxBytes));
@@ -118,7 +205,7 @@ absl::StatusOr<Manifest> InspectPart(const std::filesystem::path& folder, const 
   return manifest;
 }
 
-absl::Status ReadData(const std::filesystem::path& folder, const Manifest& manifest) {
+absl::Status ReadData(const fs::path& folder, const Manifest& manifest) {
   MUSTER_ASSIGN_OR_RETURN(const InputFile file, OpenData(folder, manifest));
   MUSTER_RETURN_IF_ERROR(
       ReadAndCheck(file, nullptr, manifest.header_bytes, manifest.header_checksum, "its header"));

@@ -74,7 +74,7 @@ absl::StatusOr<std::vector<std::string>> ListDirectories(const fs::path& folder)
     if (std::error_code gone; entry->is_directory(gone)) names.push_back(entry->path().filename());
   }
   if (error && error != std::errc::no_such_file_or_directory) {
-    return ErrnoError("cannot list " + QuotedPath(folder), error.value());
+    return FileError("cannot list", folder, error.value());
   }
   std::ranges::sort(names);
   return names;
@@ -118,7 +118,7 @@ absl::Status Discard(const fs::path& directory) {
   } else if (error == ENOSPC || error == EDQUOT) {
     Erase(directory);  // Even a new name needs room, and this is what makes some.
   } else if (error != ENOENT) {
-    return ErrnoError("cannot remove " + QuotedPath(directory), error);
+    return FileError("cannot remove", directory, error);
   }
   return absl::OkStatus();
 }

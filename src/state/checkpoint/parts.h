@@ -1,5 +1,7 @@
 #pragma once
 
+#include <compare>
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -8,9 +10,23 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
-#include "state/checkpoint/ids.h"
-
 namespace muster {
+
+// This rank's part of a replica.
+struct Shard {
+  int index = 0;
+  int count = 1;
+
+  friend bool operator==(const Shard&, const Shard&) = default;
+};
+
+// `tag` names the exact version, so shards of different writers never mix. Later steps are greater.
+struct CheckpointId {
+  std::int64_t step = 0;
+  std::uint64_t tag = 0;
+
+  friend auto operator<=>(const CheckpointId&, const CheckpointId&) = default;
+};
 
 // One shard of one checkpoint: a directory of these two files, which comes and goes by one rename.
 struct Part {

@@ -11,7 +11,6 @@
 #include "base/status.h"
 #include "state/checkpoint/files.h"
 #include "state/checkpoint/part_files.h"
-#include "state/checkpoint/temp_part.h"
 
 namespace muster {
 namespace {

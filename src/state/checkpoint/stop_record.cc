@@ -4,13 +4,11 @@
 
 #include <cstdio>
 #include <fstream>
-#include <span>
 #include <string>
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
 
-#include "base/posix.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "state/checkpoint/files.h"
@@ -25,15 +23,13 @@ constexpr const char* kFirstLine = "1 muster-stopped";
 
 absl::Status StopRecord::Write(const std::filesystem::path& folder) const {
   if (Read(folder) == *this) return absl::OkStatus();
-  const std::filesystem::path temp_part = folder / (".muster-new-" + RandomToken());
-  const absl::Cleanup remove = [&] { unlink(temp_part.c_str()); };
+  const std::filesystem::path temp_file = folder / (".muster-new-" + RandomToken());
+  const absl::Cleanup remove = [&] { unlink(temp_file.c_str()); };
   const std::string text = absl::StrFormat("%s\nstep %d of %d\n", kFirstLine, step, total_steps);
-  MUSTER_ASSIGN_OR_RETURN(OutputFile file, OutputFile::Create(temp_part));
-  MUSTER_RETURN_IF_ERROR(file.Append(std::as_bytes(std::span(text))));
-  MUSTER_RETURN_IF_ERROR(file.Sync());
-  if (std::rename(temp_part.c_str(), (folder / kFile).c_str()) == 0) return SyncDirectory(folder);
-  const int error = errno;
-  return ErrnoError("cannot write " + QuotedPath(folder / kFile), error);
+  MUSTER_RETURN_IF_ERROR(WriteNewFile(temp_file, text));
+  const std::filesystem::path path = folder / kFile;
+  if (std::rename(temp_file.c_str(), path.c_str()) != 0) return FileError("cannot write", path);
+  return SyncDirectory(folder);
 }
 
 std::optional<StopRecord> StopRecord::Read(const std::filesystem::path& folder) {

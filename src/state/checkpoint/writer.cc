@@ -40,7 +40,7 @@ absl::Duration ThreadTime() {
   return absl::DurationFromTimespec(used);
 }
 
-// Neither a want of memory nor of threads may end the run.
+// A lack of memory or of threads must not end the run.
 template <typename Call>
 absl::Status Caught(const Call& call) {
   try {
