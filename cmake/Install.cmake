@@ -22,7 +22,7 @@ muster_shared_library(muster_c muster c "muster_*" capi)
 set_target_properties(muster_c PROPERTIES SOVERSION 1)
 add_library(Muster::c ALIAS muster_c)
 
-# A C++ program keeps compiling, but its structs may grow: each release has its own library name.
+# Structs may grow, so each release has its own library name.
 muster_shared_library(muster_cxx muster_cxx muster "extern \"C++\" { muster::*; }"
   base net placement kernels collective client torchft server worker)
 set_target_properties(muster_cxx PROPERTIES SOVERSION ${PROJECT_VERSION})
@@ -34,7 +34,7 @@ install(TARGETS muster_cli)
 install(TARGETS muster_c muster_cxx EXPORT MusterTargets)
 install(DIRECTORY include/ TYPE INCLUDE)
 install(EXPORT MusterTargets NAMESPACE Muster:: DESTINATION "${package_dir}")
-write_basic_package_version_file(MusterConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+write_basic_package_version_file(MusterConfigVersion.cmake COMPATIBILITY ExactVersion)
 install(FILES cmake/MusterConfig.cmake "${PROJECT_BINARY_DIR}/MusterConfigVersion.cmake"
   DESTINATION "${package_dir}")
 

@@ -7,7 +7,8 @@
 //   call on them. Muster copies strings and bytes; it keeps only a replica's buffers, and the
 //   arrays of a muster_work.
 // Options. Fill a struct with its muster_x_options_init(&options, sizeof options), and then change
-//   what you need. The size lets a program and a library of different releases work together.
+//   what you need. A struct of another size than the library's is refused, so build against the
+//   header of the release that you load.
 // Durations are seconds. INFINITY means no limit.
 // Threads. Jobs, services, clients, stores and work may be shared by threads. The other objects
 //   take one call at a time.

@@ -12,8 +12,6 @@ nanobind_add_module(muster_python NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
   native/communicator.cc native/coordination.cc native/events.cc native/job.cc native/module.cc
   native/replica.cc native/torchft.cc)
 target_link_libraries(muster_python PRIVATE muster_worker)
-set_source_files_properties(native/module.cc PROPERTIES
-  COMPILE_DEFINITIONS MUSTER_VERSION="${PROJECT_VERSION}")
 muster_export_only(muster_python "PyInit_*")
 target_compile_options(nanobind-static PRIVATE -w)
 set(package "${CMAKE_CURRENT_BINARY_DIR}/muster")

@@ -18,7 +18,7 @@ Algorithm: TypeAlias = (
 Transport: TypeAlias = Literal["auto"] | Literal["tcp"] | Literal["shm"]
 Hosting: TypeAlias = Literal["auto"] | Literal["hosted"] | Literal["provided"]
 
-# The numbers are those of the C++ enumerations.
+# The numbers are those of muster.h, and tests/languages/test_bindings.py holds them equal.
 OPS: Mapping[str, int] = {"sum": 0, "max": 1, "min": 2, "product": 3, "average": 4}
 ORDERS: Mapping[str, int] = {"fixed": 0, "fast": 1}
 ALGORITHMS: Mapping[str, int] = {

@@ -190,7 +190,7 @@ def init(
         "token": token,
         "launcher": launcher,
         "detectors": run_detectors(detectors, dict(os.environ)),
-        "timeout": seconds("timeout", timeout),
+        "initialization_timeout": seconds("timeout", timeout),
         "shutdown_timeout": seconds("shutdown_timeout", shutdown_timeout),
         "hosting": choice("hosting", hosting, HOSTINGS),
         "bind_address": bind_address,

@@ -88,11 +88,7 @@ nb::tuple CompareAndSet(const StoreHandle& self, nb::handle given, nb::handle be
 Handle<CoordinationService> StartService(const nb::dict& given) {
   CoordinationService::Options options;
   const OptionReader read(given);
-  read("bind_address", options.bind_address)("node_count", options.node_count);
-  read("token", options.token)("allow", options.allow)("recoverable", options.recoverable);
-  read("heartbeat_timeout", options.heartbeat_timeout);
-  read("registration_timeout", options.registration_timeout);
-  read("shutdown_timeout", options.shutdown_timeout);
+  MUSTER_SERVICE_OPTIONS(MUSTER_READ_OPTION);
   return {"service", Blocking([&] { return CoordinationService::Start(options); })};
 }
 
@@ -100,14 +96,7 @@ Handle<CoordinationClient> CreateClient(const nb::dict& given,
                                         std::optional<std::int64_t> callback) {
   CoordinationClient::Options options;
   const OptionReader read(given);
-  read("address", options.address)("node_id", options.node_id)("node_count", options.node_count);
-  read("token", options.token)("rpc_timeout", options.rpc_timeout);
-  read("init_timeout", options.init_timeout)("shutdown_timeout", options.shutdown_timeout);
-  read("heartbeat_timeout", options.heartbeat_timeout);
-  read("heartbeat_interval", options.heartbeat_interval);
-  read("max_missed_heartbeats", options.max_missed_heartbeats);
-  read("compression", options.compression)("poll_for_errors", options.poll_for_errors);
-  read("shutdown_on_destruction", options.shutdown_on_destruction);
+  MUSTER_CLIENT_OPTIONS(MUSTER_READ_OPTION);
   if (callback) {
     options.on_failure = [id = *callback](const absl::Status& error) { PostFailure(id, error); };
   }

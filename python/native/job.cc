@@ -77,12 +77,8 @@ nb::dict DetectIn(const nb::dict& variables, const nb::dict& given) {
 Handle<Job> Initialize(const nb::dict& given) {
   Job::Options options;
   const OptionReader read(given);
-  read("coordinator", options.coordinator)("rank", options.rank)("world_size", options.world_size);
-  read("local_rank", options.local_rank)("local_device_ids", options.local_device_ids);
-  read("token", options.token)("detectors", options.detectors)("launcher", options.launcher);
-  read("timeout", options.initialization_timeout)("shutdown_timeout", options.shutdown_timeout);
-  read("hosting", options.hosting)("bind_address", options.bind_address);
-  read("recoverable", options.recoverable)("heartbeat_timeout", options.heartbeat_timeout);
+  MUSTER_JOB_OPTIONS(MUSTER_READ_OPTION);
+  read("local_device_ids", options.local_device_ids)("detectors", options.detectors);
   return {"job", Blocking([&] { return Job::Initialize(options); })};
 }
 

@@ -1,9 +1,10 @@
+#include "base/release.h"
 #include "bindings.h"
 
 NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // A daemon thread or a traceback may hold an object to the very end.
   nanobind::set_leak_warnings(false);
-  module.attr("version") = MUSTER_VERSION;
+  module.attr("version") = muster::Release();
   muster::python::BindEvents(module);
   muster::python::BindCollectives(module);
   muster::python::BindCoordination(module);

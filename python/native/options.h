@@ -12,6 +12,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/time.h>
 
+#include "base/option_tables.h"
 #include "call.h"
 #include "muster/listener.h"
 
@@ -63,5 +64,8 @@ class OptionReader {
 
   nb::dict options_;
 };
+
+// For a table of base/option_tables.h, where `read` is an OptionReader and `options` the struct.
+#define MUSTER_READ_OPTION(name) read(#name, options.name)
 
 }  // namespace muster::python

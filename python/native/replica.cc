@@ -62,13 +62,15 @@ class PythonReplica {
                 const nb::dict& given) {
     const bool has_callbacks = !functions.is_none();
     if (has_callbacks) callbacks_ = nb::weakref(functions);
-    Replica::Options options = ReadOptions(given);
+    Replica::Options options;
+    const OptionReader read(given);
+    MUSTER_REPLICA_OPTIONS(MUSTER_READ_OPTION);
     options.buffers = Borrow(buffers, Access::kWrite, views_);
     const State in_place = Borrow(state, Access::kWrite, views_);
     StateCallbacks callbacks = {
         .save = [this] { return Save(); },
         .load = [this](const ReceivedState& received) { return Load(received); }};
-    OptionReader{given}("in_place", callbacks.in_place);
+    read("in_place", callbacks.in_place);
     saved_access_ = callbacks.in_place ? Access::kWrite : Access::kRead;
     loop_.emplace("replica", Loop{Blocking([&] {
                     return has_callbacks ? Replica::CreateWithCallbacks(callbacks, options)
@@ -124,27 +126,6 @@ class PythonReplica {
       body(*own.step);
       return absl::OkStatus();
     });
-  }
-
-  static Replica::Options ReadOptions(const nb::dict& given) {
-    Replica::Options options;
-    const OptionReader read(given);
-    read("coordinator", options.coordinator)("rank", options.rank);
-    read("world_size", options.world_size)("token", options.token);
-    read("transport", options.transport);
-    read("initial_step", options.initial_step)("hash_interval", options.hash_interval);
-    read("connect_timeout", options.connect_timeout)("quorum_timeout", options.quorum_timeout);
-    read("collective_timeout", options.collective_timeout);
-    read("coordinator_timeout", options.coordinator_timeout);
-    read("shutdown_timeout", options.shutdown_timeout);
-    read("hosting", options.hosting)("bind_address", options.bind_address);
-    read("checkpoint_dir", options.checkpoint_dir)("checkpoint_every", options.checkpoint_every);
-    read("checkpoints_kept", options.checkpoints_kept);
-    read("ranks_per_replica", options.ranks_per_replica);
-    read("leave_on_sigterm", options.leave_on_sigterm)("leave_timeout", options.leave_timeout);
-    read("checkpoint_interval", options.checkpoint_interval);
-    read("runtime_handles_sigint", options.runtime_handles_sigint);
-    return options;
   }
 
   absl::StatusOr<State> Save() {

@@ -1,12 +1,16 @@
 #include "capi/arguments.h"
 
+#include <algorithm>
+
+#include "base/release.h"
+
 namespace muster::capi {
 
-absl::Status CheckStructSize(std::size_t size) {
-  constexpr std::size_t kLargest = 4096;
-  if (size >= sizeof size && size <= kLargest && size % sizeof size == 0) return absl::OkStatus();
+absl::Status CheckStructSize(std::size_t given, std::size_t own) {
+  if (given == own) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
-      "struct_size is ", size, "; set it to the struct's size, as the init functions do"));
+      "struct_size is ", given, ", and the struct of Muster ", Release(), " has ", own,
+      " bytes; set it as the init functions do, and build against that release's muster.h"));
 }
 
 absl::StatusOr<absl::Duration> DurationOf(const char* name, double seconds) {

@@ -1,51 +1,27 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <optional>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_split.h>
 #include <absl/time/time.h>
 
 #include "capi/call.h"
 #include "muster/communicator.h"
 #include "muster/data_type.h"
+#include "muster/hosting.h"
 
 // Checks and converts what C passes.
 namespace muster::capi {
 
-absl::Status CheckStructSize(std::size_t size);
-
-// Fills the caller's struct, which may be of another release. Fields unknown here become zero.
-template <typename Struct>
-void WriteStruct(Struct value, Struct* to, std::size_t size) {
-  if (to == nullptr || !CheckStructSize(size).ok()) return;
-  value.struct_size = size;
-  std::memset(to, 0, size);
-  std::memcpy(to, &value, std::min(size, sizeof value));
-}
-
-// Fields that the caller's release lacks keep their defaults. Those unknown here must be unset.
-template <typename Struct>
-absl::StatusOr<Struct> ReadStruct(const Struct* given, Struct defaults) {
-  if (given == nullptr) return defaults;
-  const std::size_t size = given->struct_size;
-  MUSTER_RETURN_IF_ERROR(CheckStructSize(size));
-  const std::size_t known = std::min(size, sizeof defaults);
-  const std::span bytes(reinterpret_cast<const unsigned char*>(given), size);
-  if (std::ranges::any_of(bytes.subspan(known), [](unsigned char byte) { return byte != 0; })) {
-    return absl::UnimplementedError("an option is set that this library lacks; upgrade it");
-  }
-  std::memcpy(&defaults, given, known);
-  return defaults;
-}
-
+absl::Status CheckStructSize(std::size_t given, std::size_t own);
 absl::StatusOr<absl::Duration> DurationOf(const char* name, double seconds);
 
 template <typename Enum>
@@ -71,12 +47,60 @@ inline absl::StatusOr<ReduceOp> OpOf(std::int32_t op) {
   return EnumOf("op", op, ReduceOp::kAverage);
 }
 
-inline std::optional<std::string> TextIfSet(const char* text) {
-  return text != nullptr ? std::optional<std::string>(text) : std::nullopt;
+constexpr Transport LastOf(Transport /*any*/) { return Transport::kSharedMemory; }
+constexpr Algorithm LastOf(Algorithm /*any*/) { return Algorithm::kPerHost; }
+constexpr Hosting LastOf(Hosting /*any*/) { return Hosting::kProvided; }
+
+// An option that is not set is NULL if it is text, -1 if it is a number, and zero if a duration.
+template <typename Field, typename Value>
+absl::Status ReadOption(const char* name, Field field, Value& value) {
+  if constexpr (std::is_same_v<Value, std::vector<std::string>>) {
+    if (field != nullptr) value = absl::StrSplit(field, ',', absl::SkipWhitespace());
+  } else if constexpr (std::is_pointer_v<Field>) {
+    if (field != nullptr) value = field;
+  } else if constexpr (std::is_same_v<Value, std::optional<int>>) {
+    if (field != -1) value = field;
+  } else if constexpr (std::is_same_v<Field, double>) {
+    if (field == 0 && !std::is_same_v<Value, absl::Duration>) return absl::OkStatus();
+    MUSTER_ASSIGN_OR_RETURN(value, DurationOf(name, field));
+  } else if constexpr (std::is_enum_v<Value>) {
+    MUSTER_ASSIGN_OR_RETURN(value, EnumOf(name, field, LastOf(value)));
+  } else {
+    value = static_cast<Value>(field);
+  }
+  return absl::OkStatus();
 }
 
-inline std::optional<int> NumberIfSet(std::int32_t number) {
-  return number != -1 ? std::optional(number) : std::nullopt;
+// The `fields` of the two functions below, for a table of base/option_tables.h.
+#define MUSTER_VISIT_FIELD(name) visit(#name, given.name, own.name)
+#define MUSTER_FIELDS(table) [](auto& given, auto& own, auto visit) { table(MUSTER_VISIT_FIELD); }
+
+// Gives a struct the defaults of C++. One of another size gets only that, and is refused later.
+template <typename Options, typename Struct, typename Fields>
+void InitOptions(Struct* options, std::size_t size, Fields fields) {
+  if (options != nullptr && size >= sizeof size) options->struct_size = size;
+  if (options == nullptr || size != sizeof *options) return;
+  *options = {.struct_size = size};
+  const Options own;
+  fields(*options, own, []<typename Field, typename Value>(auto, Field& field, const Value& value) {
+    if constexpr (std::is_same_v<Value, absl::Duration>) field = absl::ToDoubleSeconds(value);
+    if constexpr (std::is_same_v<Value, std::optional<int>>) field = value.value_or(-1);
+    if constexpr (std::is_scalar_v<Value>) field = static_cast<Field>(value);
+  });
+}
+
+// Null gives the defaults.
+template <typename Options, typename Struct, typename Fields>
+absl::StatusOr<Options> ReadOptions(const Struct* given, Fields fields) {
+  Options own;
+  if (given == nullptr) return own;
+  absl::Status status = CheckStructSize(given->struct_size, sizeof *given);
+  MUSTER_RETURN_IF_ERROR(status);
+  fields(*given, own, [&](auto name, auto field, auto& value) {
+    status.Update(ReadOption(name, field, value));
+  });
+  MUSTER_RETURN_IF_ERROR(status);
+  return own;
 }
 
 }  // namespace muster::capi

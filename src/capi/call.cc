@@ -7,6 +7,7 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "base/release.h"
 #include "muster/interrupt.h"
 #include "muster/logging.h"
 #include "muster/replica.h"
@@ -20,6 +21,12 @@ thread_local int last_rank = -1;
 std::atomic<int (*)()> interrupt_check = nullptr;
 std::atomic<void (*)(int, const char*)> log_sink = nullptr;
 
+void ForwardLine(LogLevel level, std::string_view line) {
+  if (auto* const sink = log_sink.load()) sink(static_cast<int>(level), std::string(line).c_str());
+}
+
+}  // namespace
+
 absl::Status RunInterruptibly(absl::FunctionRef<absl::Status()> body) {
   try {
     int (*const interrupted)() = interrupt_check.load();
@@ -32,12 +39,6 @@ absl::Status RunInterruptibly(absl::FunctionRef<absl::Status()> body) {
     return absl::InternalError(error.what());
   }
 }
-
-void ForwardLine(LogLevel level, std::string_view line) {
-  if (auto* const sink = log_sink.load()) sink(static_cast<int>(level), std::string(line).c_str());
-}
-
-}  // namespace
 
 muster_code CodeOf(const absl::Status& status) {
   if (IsJobFinished(status)) return MUSTER_JOB_FINISHED;
@@ -62,18 +63,11 @@ muster_code Run(absl::FunctionRef<absl::Status()> body) {
   return CodeOf(status);
 }
 
-void RunDestructor(absl::FunctionRef<void()> destroy) {
-  RunInterruptibly([&] {
-    destroy();
-    return absl::OkStatus();
-  }).IgnoreError();
-}
-
 }  // namespace muster::capi
 
 namespace capi = muster::capi;
 
-const char* muster_version() { return MUSTER_VERSION; }
+const char* muster_version() { return muster::Release(); }
 
 const char* muster_error_message() { return capi::last_message.c_str(); }
 

@@ -31,7 +31,8 @@ muster_code CodeOf(const absl::Status& status);
 absl::Status CheckNotNull(bool given, const char* name);
 absl::Status CheckNotInherited(std::uint32_t generation);
 
-// Runs `body` so that it can be interrupted, and keeps its error for muster_error_message().
+// Both run `body` so that it can be interrupted. Run() keeps its error for muster_error_message().
+absl::Status RunInterruptibly(absl::FunctionRef<absl::Status()> body);
 muster_code Run(absl::FunctionRef<absl::Status()> body);
 
 // Run(), with the handle's object.
@@ -66,13 +67,13 @@ muster_code MakeFrom(Wrapper* handle, Made** out, const Body& body) {
   });
 }
 
-void RunDestructor(absl::FunctionRef<void()> destroy);
-
 template <typename Wrapper>
 void Free(Wrapper* handle) {
-  if (handle != nullptr && handle->generation == ForkGeneration()) {
-    RunDestructor([&] { delete handle; });
-  }
+  if (handle == nullptr || handle->generation != ForkGeneration()) return;
+  RunInterruptibly([&] {
+    delete handle;
+    return absl::OkStatus();
+  }).IgnoreError();
 }
 
 using Items = std::vector<std::string>;

@@ -59,7 +59,7 @@ absl::StatusOr<Counts> CountsOf(const muster_communicator* communicator,
 
 absl::StatusOr<ReduceOptions> OptionsOf(std::int32_t op, std::uint32_t flags) {
   if ((flags & ~std::uint32_t{MUSTER_FAST_ORDER | MUSTER_QUANTIZED}) != 0) {
-    return absl::UnimplementedError("a flag is set that this library lacks; upgrade it");
+    return absl::InvalidArgumentError(absl::StrCat("flags cannot be ", flags));
   }
   MUSTER_ASSIGN_OR_RETURN(const ReduceOp known, capi::OpOf(op));
   using enum muster::ReduceOrder;

@@ -15,40 +15,24 @@ using muster::Listener;
 struct muster_listener : capi::Handle<Listener> {};
 struct muster_exact_sum : capi::Handle<ExactSum> {};
 
-namespace muster::capi {
-namespace {
+#define MUSTER_COMMUNICATOR_OPTIONS(X) \
+  X(timeout), X(transport), X(rank), X(token), X(generation), X(connections), X(algorithm)
+constexpr auto kFields = MUSTER_FIELDS(MUSTER_COMMUNICATOR_OPTIONS);
 
-muster_communicator_options CommunicatorDefaults() {
-  return {.timeout = absl::ToDoubleSeconds(Communicator::Options().timeout)};
-}
-
-}  // namespace
-
-absl::StatusOr<Communicator::Options> ReadCommunicatorOptions(
+absl::StatusOr<Communicator::Options> capi::ReadCommunicatorOptions(
     const muster_communicator_options* given) {
-  MUSTER_ASSIGN_OR_RETURN(const auto options, ReadStruct(given, CommunicatorDefaults()));
-  Communicator::Options own = {.rank = options.rank,
-                               .token = TextIfSet(options.token).value_or(""),
-                               .generation = options.generation,
-                               .connections = options.connections};
-  MUSTER_ASSIGN_OR_RETURN(own.addresses,
-                          TextsOf("addresses", options.addresses, options.world_size));
-  MUSTER_ASSIGN_OR_RETURN(own.timeout, DurationOf("timeout", options.timeout));
-  MUSTER_ASSIGN_OR_RETURN(own.transport,
-                          EnumOf("transport", options.transport, Transport::kSharedMemory));
-  MUSTER_ASSIGN_OR_RETURN(own.algorithm,
-                          EnumOf("algorithm", options.algorithm, Algorithm::kPerHost));
+  MUSTER_ASSIGN_OR_RETURN(auto own, ReadOptions<Communicator::Options>(given, kFields));
+  if (given == nullptr) return own;
+  MUSTER_ASSIGN_OR_RETURN(own.addresses, TextsOf("addresses", given->addresses, given->world_size));
   return own;
 }
-
-}  // namespace muster::capi
 
 muster_code muster_listener_bind(const char* host, uint16_t port, const char* advertised_host,
                                  uint16_t advertised_port, muster_listener** out) {
   return capi::Make(out, [&]() -> absl::StatusOr<Listener> {
     MUSTER_REQUIRE(host);
     return Listener::Bind(
-        {host, port, capi::TextIfSet(advertised_host).value_or(""), advertised_port});
+        {host, port, advertised_host != nullptr ? advertised_host : "", advertised_port});
   });
 }
 
@@ -59,7 +43,7 @@ const char* muster_listener_address(const muster_listener* listener) {
 void muster_listener_free(muster_listener* listener) { capi::Free(listener); }
 
 void muster_communicator_options_init(muster_communicator_options* options, size_t size) {
-  capi::WriteStruct(capi::CommunicatorDefaults(), options, size);
+  capi::InitOptions<Communicator::Options>(options, size, kFields);
 }
 
 muster_code muster_communicator_connect(muster_listener* listener,

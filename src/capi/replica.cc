@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "base/interrupt.h"
+#include "base/option_tables.h"
 #include "capi/arguments.h"
 #include "capi/call.h"
 
 namespace capi = muster::capi;
-using capi::DurationOf;
 using muster::Replica;
 using muster::Step;
 
@@ -26,57 +26,7 @@ struct muster_replica : capi::Handle<Loop> {};
 
 namespace {
 
-muster_replica_options ReplicaDefaults() {
-  const Replica::Options own;
-  return {.rank = -1,
-          .world_size = -1,
-          .hash_interval = own.hash_interval,
-          .connect_timeout = absl::ToDoubleSeconds(own.connect_timeout),
-          .collective_timeout = absl::ToDoubleSeconds(own.collective_timeout),
-          .quorum_timeout = absl::ToDoubleSeconds(own.quorum_timeout),
-          .coordinator_timeout = absl::ToDoubleSeconds(own.coordinator_timeout),
-          .shutdown_timeout = absl::ToDoubleSeconds(own.shutdown_timeout),
-          .checkpoint_every = own.checkpoint_every,
-          .checkpoints_kept = own.checkpoints_kept,
-          .ranks_per_replica = -1,
-          .leave_timeout = absl::ToDoubleSeconds(own.leave_timeout),
-          .leave_on_sigterm = own.leave_on_sigterm ? 1 : 0,
-          .checkpoint_interval = absl::ToDoubleSeconds(own.checkpoint_interval)};
-}
-
-absl::StatusOr<Replica::Options> ReadOptions(const muster_replica_options* options) {
-  MUSTER_ASSIGN_OR_RETURN(const auto given, capi::ReadStruct(options, ReplicaDefaults()));
-  Replica::Options own = {.coordinator = capi::TextIfSet(given.coordinator),
-                          .rank = capi::NumberIfSet(given.rank),
-                          .world_size = capi::NumberIfSet(given.world_size),
-                          .token = capi::TextIfSet(given.token),
-                          .initial_step = given.initial_step,
-                          .hash_interval = given.hash_interval,
-                          .bind_address = capi::TextIfSet(given.bind_address),
-                          .checkpoint_dir = capi::TextIfSet(given.checkpoint_dir),
-                          .checkpoint_every = given.checkpoint_every,
-                          .checkpoints_kept = given.checkpoints_kept,
-                          .ranks_per_replica = capi::NumberIfSet(given.ranks_per_replica),
-                          .leave_on_sigterm = given.leave_on_sigterm != 0,
-                          .runtime_handles_sigint = given.runtime_handles_sigint != 0};
-  MUSTER_ASSIGN_OR_RETURN(
-      own.transport, capi::EnumOf("transport", given.transport, muster::Transport::kSharedMemory));
-  MUSTER_ASSIGN_OR_RETURN(own.hosting,
-                          capi::EnumOf("hosting", given.hosting, muster::Hosting::kProvided));
-  MUSTER_ASSIGN_OR_RETURN(own.connect_timeout,
-                          DurationOf("connect_timeout", given.connect_timeout));
-  MUSTER_ASSIGN_OR_RETURN(own.collective_timeout,
-                          DurationOf("collective_timeout", given.collective_timeout));
-  MUSTER_ASSIGN_OR_RETURN(own.quorum_timeout, DurationOf("quorum_timeout", given.quorum_timeout));
-  MUSTER_ASSIGN_OR_RETURN(own.coordinator_timeout,
-                          DurationOf("coordinator_timeout", given.coordinator_timeout));
-  MUSTER_ASSIGN_OR_RETURN(own.shutdown_timeout,
-                          DurationOf("shutdown_timeout", given.shutdown_timeout));
-  MUSTER_ASSIGN_OR_RETURN(own.leave_timeout, DurationOf("leave_timeout", given.leave_timeout));
-  MUSTER_ASSIGN_OR_RETURN(own.checkpoint_interval,
-                          DurationOf("checkpoint_interval", given.checkpoint_interval));
-  return own;
-}
+constexpr auto kFields = MUSTER_FIELDS(MUSTER_REPLICA_OPTIONS);
 
 absl::StatusOr<muster::StateBuffer> ReadBuffer(const muster_buffer& buffer) {
   MUSTER_RETURN_IF_ERROR(capi::CheckNotNull(buffer.name != nullptr, "a buffer's name"));
@@ -101,13 +51,13 @@ Step& End(muster_replica* replica) { return *std::exchange(replica->object.step,
 }  // namespace
 
 void muster_replica_options_init(muster_replica_options* options, size_t size) {
-  capi::WriteStruct(ReplicaDefaults(), options, size);
+  capi::InitOptions<Replica::Options>(options, size, kFields);
 }
 
 muster_code muster_replica_create(const muster_buffer* state, size_t count,
                                   const muster_replica_options* options, muster_replica** out) {
   return capi::Make(out, [&]() -> absl::StatusOr<Loop> {
-    MUSTER_ASSIGN_OR_RETURN(Replica::Options own, ReadOptions(options));
+    MUSTER_ASSIGN_OR_RETURN(auto own, capi::ReadOptions<Replica::Options>(options, kFields));
     MUSTER_ASSIGN_OR_RETURN(const auto buffers, capi::SpanOf("state", state, count));
     muster::State rest;
     for (const muster_buffer& buffer : buffers) {

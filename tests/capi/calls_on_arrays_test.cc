@@ -209,7 +209,7 @@ TEST_P(CallTest, ARefusedArgumentHarmsNothingAndRanksThatAreOutOfStepFail) {
     EXPECT_FAILS(Call(muster_communicator_send, rank, nullptr, 1, MUSTER_INT8, 0),
                  MUSTER_INVALID_ARGUMENT, "input is NULL");
     EXPECT_FAILS(Call(muster_communicator_allreduce_with, rank, &value, 1, MUSTER_INT8, 0, 4),
-                 MUSTER_UNIMPLEMENTED, "flag");
+                 MUSTER_INVALID_ARGUMENT, "flags cannot be 4");
     EXPECT_FAILS(muster_chunk_of(1, 0, 0, &value, &value), MUSTER_INVALID_ARGUMENT, "rank");
     EXPECT_NE(Call(muster_communicator_broadcast, rank, &value, 1, MUSTER_UINT64, rank), MUSTER_OK);
     EXPECT_THAT(muster_error_message(), HasSubstr("out of step"));

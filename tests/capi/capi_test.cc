@@ -119,7 +119,7 @@ TEST_F(JobTest, AForkedChildCanNeitherUseNorEndTheJob) {
   EXPECT_EQ(muster_store_delete(store_, "a"), MUSTER_OK);
 }
 
-TEST(OptionsTest, AStructOfAnOlderOrANewerReleaseWorks) {
+TEST(OptionsTest, AStructOfAnotherSizeIsRefusedAndNotOverrun) {
   struct {
     muster_job_options known;
     std::int64_t later;
@@ -127,9 +127,15 @@ TEST(OptionsTest, AStructOfAnOlderOrANewerReleaseWorks) {
   muster_placement placement = {.struct_size = sizeof placement};
   EXPECT_FAILS(muster_detect(&options.known, &placement), MUSTER_INVALID_ARGUMENT, "struct_size");
 
-  std::memset(&options, 0xff, sizeof options);
-  muster_job_options_init(&options.known, offsetof(muster_job_options, hosting) + 4);
-  EXPECT_TRUE(std::isnan(options.known.initialization_timeout));  // Neither written nor read.
+  for (const std::size_t size : {offsetof(muster_job_options, hosting), sizeof options}) {
+    std::memset(&options, 0xff, sizeof options);
+    muster_job_options_init(&options.known, size);
+    EXPECT_TRUE(std::isnan(options.known.initialization_timeout));  // Neither written nor read.
+    EXPECT_FAILS(muster_detect(&options.known, &placement), MUSTER_INVALID_ARGUMENT,
+                 "struct_size is " + std::to_string(size));
+  }
+
+  muster_job_options_init(&options.known, sizeof options.known);
   options.known.coordinator = "head:7";
   options.known.rank = 1;
   options.known.world_size = 2;
@@ -137,10 +143,9 @@ TEST(OptionsTest, AStructOfAnOlderOrANewerReleaseWorks) {
   EXPECT_STREQ(placement.coordinator, "head:7");
   EXPECT_EQ(placement.rank, 1);
 
-  muster_job_options_init(&options.known, sizeof options);
-  EXPECT_EQ(muster_detect(&options.known, &placement), MUSTER_OK);
-  options.later = 1;
-  EXPECT_FAILS(muster_detect(&options.known, &placement), MUSTER_UNIMPLEMENTED, "upgrade");
+  placement.struct_size -= 8;
+  EXPECT_FAILS(muster_detect(&options.known, &placement), MUSTER_INVALID_ARGUMENT,
+               muster_version());
 }
 
 class ServiceTest : public testing::Test {

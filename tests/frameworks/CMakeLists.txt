@@ -27,7 +27,6 @@ add_library(muster_python_for_frameworks MODULE ${sources} "${nanobind}/src/nb_c
 target_include_directories(muster_python_for_frameworks SYSTEM PRIVATE
   "${headers}" "${nanobind}/include" "${nanobind}/ext/robin_map/include")
 target_link_libraries(muster_python_for_frameworks PRIVATE ${links})
-target_compile_definitions(muster_python_for_frameworks PRIVATE MUSTER_VERSION="${PROJECT_VERSION}")
 # It is only for tests, and optimizing it takes longer than it saves.
 target_compile_options(muster_python_for_frameworks PRIVATE -O0 -w -fvisibility=hidden)
 muster_export_only(muster_python_for_frameworks "PyInit_*")

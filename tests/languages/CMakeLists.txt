@@ -4,3 +4,5 @@ add_executable(cpp_rank cpp_rank.cc)
 target_link_libraries(cpp_rank PRIVATE muster_cxx)
 add_executable(c_rank c_rank.c)
 target_link_libraries(c_rank PRIVATE Muster::c)
+
+muster_pytest(test_*.py)
