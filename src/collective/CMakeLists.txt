@@ -3,13 +3,11 @@ muster_library(collective
           algorithms/allgather_bytes.cc algorithms/cost_model.cc algorithms/data_movement.cc
           algorithms/reduction.cc algorithms/ring_reduction.cc algorithms/scatter_reduction.cc
           algorithms/topology.cc
-          diagnosis/close_reason.cc diagnosis/failure.cc diagnosis/flight_recorder.cc
-          diagnosis/stall_diagnoser.cc
-          transport/spin_wait.cc transport/borrowed_port.cc transport/connect.cc
-          transport/control_channel.cc transport/frame.cc transport/link_opener.cc
-          transport/peer_table.cc transport/progress_engine.cc transport/setup_channel.cc
-          transport/shm_handover.cc transport/shm_link.cc transport/shm_segment.cc
-          transport/tcp_link.cc
+          diagnosis/failure.cc diagnosis/flight_recorder.cc diagnosis/stall_diagnoser.cc
+          transport/borrowed_port.cc transport/connect.cc transport/control_channel.cc
+          transport/frame.cc transport/link_opener.cc transport/peer_table.cc
+          transport/progress_engine.cc transport/shm_handover.cc transport/shm_link.cc
+          transport/shm_segment.cc transport/spin_wait.cc transport/tcp_link.cc
   USES kernels net
   PRIVATE OpenSSL::Crypto)
 

@@ -9,9 +9,9 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "base/wait.h"
 #include "collective/settings.h"
 #include "collective/transport/control_channel.h"
-#include "collective/transport/setup_channel.h"
 #include "collective/transport/shm_link.h"
 #include "fuzz/target.h"
 #include "muster/communicator.h"
@@ -135,7 +135,7 @@ std::string Hear(absl::string_view bytes, std::size_t stride, bool& parted) {
                     peer_progress->sends);
   }
   return absl::StrCat(
-      heard, channel.ended(), channel.asked(), channel.answered(),
+      heard, channel.ended(), channel.TakeHeartbeat(), channel.asked(), channel.answered(),
       absl::FormatDuration(channel.TakeBlameRequest().value_or(absl::ZeroDuration())),
       Describe(channel.close_reason()));
 }
@@ -149,14 +149,12 @@ bool Control(const Input& input) {
 }
 
 bool Setup(const Input& input) {
-  using enum SetupChannel::Progress;
   SocketPair sockets;
-  SetupChannel channel(std::move(sockets.near));
+  ControlChannel channel(std::move(sockets.near));
   Send(sockets.far.get(), input[0].body);
+  while (!channel.ended() && IsReady({channel.fd(), POLLIN, 0})) channel.Read({});
   std::vector<std::byte> message(1 + input[0].option / 2 % 64);
-  SetupChannel::Progress progress = kHeartbeat;
-  while (progress == kHeartbeat) progress = channel.Receive(message);
-  return !Describe(channel.FindCloseReason()).empty() && progress == kWhole;
+  return !Describe(channel.close_reason()).empty() && channel.TakeSetup(message);
 }
 
 // Each later piece has one end send or receive, or overwrites the start of a slot or of an end.
@@ -212,10 +210,10 @@ std::vector<Input> Seeds() {
   const std::string said = Drain(talk.far.get());
 
   SocketPair connecting;
-  const SetupChannel setup(std::move(connecting.near));
+  const ControlChannel setup(std::move(connecting.near));
   setup.SendHeartbeat();
-  setup.Send(BytesOf("y"));
-  setup.Send(BytesOf("an offer"));
+  setup.SendSetup(BytesOf("y"));
+  setup.SendSetup(BytesOf("an offer"));
   setup.Close(close_reason);
 
   std::vector<Input> seeds = {RecordFrames(),

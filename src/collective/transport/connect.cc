@@ -19,7 +19,6 @@
 #include "base/time.h"
 #include "base/wait.h"
 #include "collective/diagnosis/failure.h"
-#include "collective/transport/setup_channel.h"
 #include "collective/transport/shm_handover.h"
 #include "collective/transport/shm_link.h"
 #include "collective/transport/shm_segment.h"
@@ -31,6 +30,9 @@ namespace muster {
 namespace {
 
 constexpr absl::Duration kLongestHeartbeatInterval = absl::Seconds(1);
+
+// The answer to a neighbour that has got as far as call 0, and asks where this rank is.
+constexpr PeerProgress kConnecting = {.collectives = 1};
 
 // Of each pair of ranks, the later one dials. Unless TCP is asked for, the earlier one then offers
 // its fd listener, and the later one delivers a segment there if it can and replies whether it did.
@@ -44,18 +46,18 @@ class Connector {
     if (const absl::Status error = Connect(); !error.ok()) return GiveUp(error);
     std::vector<Connection> connections;
     for (auto& [position, pair] : pairs_) {
-      auto control = std::make_unique<ControlChannel>(pair.control.Take());
       std::unique_ptr<Link> link =
-          pair.segment ? NewShmLink(std::move(pair.segment), settings_.rank < position, *control)
-                       : NewTcpLink(std::move(pair.data));
-      connections.push_back({position, std::move(control), std::move(link)});
+          pair.segment
+              ? NewShmLink(std::move(pair.segment), settings_.rank < position, *pair.control)
+              : NewTcpLink(std::move(pair.data));
+      connections.push_back({position, std::move(pair.control), std::move(link)});
     }
     return connections;
   }
 
  private:
   struct Pair {
-    SetupChannel control;
+    std::unique_ptr<ControlChannel> control;
     Segment segment;
     std::vector<UniqueFd> data;
   };
@@ -88,7 +90,12 @@ class Connector {
     const bool met = std::ranges::any_of(pairs_, is_blamed);
     for (auto& entry : pairs_) {
       if (met && !is_blamed(entry)) continue;
-      std::optional<CloseReason> close_reason = entry.second.control.FindCloseReason();
+      ControlChannel& control = *entry.second.control;
+      // So many reads get past hours' worth of heartbeats.
+      for (int i = 0; i < 64 && !control.ended() && IsReady({.fd = control.fd(), .events = POLLIN});
+           ++i)
+        control.Read(kConnecting);
+      const std::optional<CloseReason>& close_reason = control.close_reason();
       if (close_reason && close_reason->code != absl::StatusCode::kOk) return close_reason;
     }
     return std::nullopt;
@@ -105,7 +112,7 @@ class Connector {
       failure = Relayed(absl::StrFormat("rank %d cannot connect: %s", name, cause->cause), *cause);
     }
     failure.for_peers.next_call = 0;
-    for (const auto& [position, pair] : pairs_) pair.control.Close(failure.for_peers);
+    for (const auto& [position, pair] : pairs_) pair.control->Close(failure.for_peers);
     return failure.error;
   }
 
@@ -113,7 +120,7 @@ class Connector {
   void SendHeartbeat() const {
     for (int distance = unsent_distance_; distance < settings_.size(); distance *= 2) {
       const auto next = pairs_.find((settings_.rank + distance) % settings_.size());
-      if (next != pairs_.end()) next->second.control.SendHeartbeat();
+      if (next != pairs_.end()) next->second.control->SendHeartbeat();
     }
   }
 
@@ -131,7 +138,7 @@ class Connector {
     plan.heartbeat_interval = heartbeat_interval();
     for (const int position : positions) {
       plan.peers.push_back(settings_.PeerAt(position));
-      if (connection != 0) plan.peers.back().watched_socket = pairs_[position].control.fd();
+      if (connection != 0) plan.peers.back().watched_socket = pairs_[position].control->fd();
     }
     return MeetPeers(listener_, plan, met);
   }
@@ -142,7 +149,7 @@ class Connector {
       if (AreNeighbours(settings_.size(), settings_.rank, position)) positions.push_back(position);
     }
     return Meet(0, positions, [&](std::size_t i, UniqueFd socket) {
-      pairs_[positions[i]].control = SetupChannel(std::move(socket));
+      pairs_[positions[i]].control = std::make_unique<ControlChannel>(std::move(socket));
     });
   }
 
@@ -153,7 +160,7 @@ class Connector {
     while (unsent_distance_ < size) {
       const int distance = std::exchange(unsent_distance_, 2 * unsent_distance_);
       Flag arrived = kYes;
-      pairs_[(settings_.rank + distance) % size].control.Send(arrived);
+      pairs_[(settings_.rank + distance) % size].control->SendSetup(arrived);
       MUSTER_RETURN_IF_ERROR(Receive((settings_.rank + size - distance) % size, arrived));
     }
     return absl::OkStatus();
@@ -176,7 +183,7 @@ class Connector {
     Offer offer = {};
     if (fd_listener.ok()) std::ranges::copy(fd_listener->fd_address(), offer.begin());
     StoreLittleEndian(&offer[sizeof(FdAddress)], settings_.memory_domain);
-    for (const auto& [position, pair] : later()) pair.control.Send(offer);
+    for (const auto& [position, pair] : later()) pair.control->SendSetup(offer);
     for (auto& [position, pair] : earlier()) MUSTER_RETURN_IF_ERROR(AnswerOffer(position, pair));
 
     std::vector<int> senders;
@@ -199,9 +206,9 @@ class Connector {
     Offer offer = {};
     MUSTER_RETURN_IF_ERROR(Receive(position, offer));
     absl::StatusOr<SentSegment> sent = SendSegmentToPeer(offer);
-    pair.control.Send(sent.ok() ? kYes : kNo);
+    pair.control->SendSetup(sent.ok() ? kYes : kNo);
     if (sent.ok()) {
-      pair.control = SetupChannel(std::move(sent->socket));
+      pair.control = std::make_unique<ControlChannel>(std::move(sent->socket));
       pair.segment = std::move(sent->segment);
     } else if (settings_.transport == Transport::kSharedMemory) {
       return CannotShare(position, sent.status().message());
@@ -228,21 +235,21 @@ class Connector {
       absl::StatusOr<Segment> segment = MapSegment(received_fd->file, ShmSegmentBytes());
       if (!segment.ok()) return CannotShare(position, segment.status().message());
       Pair& pair = pairs_[position];
-      pair.control = SetupChannel(std::move(received_fd->socket));
+      pair.control = std::make_unique<ControlChannel>(std::move(received_fd->socket));
       pair.segment = *std::move(segment);
     }
     return absl::OkStatus();
   }
 
   absl::Status Receive(int position, std::span<std::byte> message) {
-    using enum SetupChannel::Progress;
-    SetupChannel& channel = pairs_.at(position).control;
+    ControlChannel& channel = *pairs_.at(position).control;
     absl::Time heard = MonotonicNow();
-    for (auto progress = channel.Receive(message); progress != kEnded;
-         progress = channel.Receive(message)) {
-      if (progress == kWhole) return absl::OkStatus();
+    while (true) {
+      if (!channel.ended()) channel.Read(kConnecting);
+      if (channel.TakeSetup(message)) return absl::OkStatus();
+      if (channel.ended()) break;
       const absl::Time now = MonotonicNow();
-      if (progress == kHeartbeat) heard = now;
+      if (channel.TakeHeartbeat()) heard = now;
       if (now >= heard + settings_.timeout) {
         return settings_.CannotConnect(
             position, absl::StatusCode::kDeadlineExceeded,

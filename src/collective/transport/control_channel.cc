@@ -5,17 +5,31 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/text.h"
 #include "net/byte_order.h"
 #include "net/socket.h"
 
 namespace muster {
 namespace {
 
-// A message's first byte, unless it is a close reason.
+// A message's first byte.
 constexpr std::byte kWake{0};
 constexpr std::byte kPing{1};
+constexpr std::byte kHeartbeat{2};
+constexpr std::byte kCloseReason{3};
 constexpr std::byte kPeerProgress{4};
 constexpr std::byte kBlameRequest{5};
+constexpr std::byte kSetup{6};  // Then its length, in one byte.
+
+// More than all the messages of connecting together.
+constexpr std::size_t kMostSetupBytes = 64;
+
+// Offsets in a close reason.
+constexpr std::size_t kCode = 1;
+constexpr std::size_t kCauseBytes = 2;
+constexpr std::size_t kBlamed = 4;
+constexpr std::size_t kNextCall = 8;
+constexpr std::size_t kCause = 16;
 
 // Offsets in a progress report.
 constexpr std::size_t kCall = 1;
@@ -33,6 +47,34 @@ void ControlChannel::Write(std::span<const std::byte> message) const {
 }
 
 void ControlChannel::Wake() const { Write({&kWake, 1}); }
+
+void ControlChannel::SendHeartbeat() const { Write({&kHeartbeat, 1}); }
+
+void ControlChannel::SendSetup(std::span<const std::byte> message) const {
+  std::array<std::byte, 2 + kMostSetupBytes> bytes = {kSetup,
+                                                      static_cast<std::byte>(message.size())};
+  std::ranges::copy(message, &bytes[2]);
+  Write(std::span(bytes).first(2 + message.size()));
+}
+
+bool ControlChannel::TakeSetup(std::span<std::byte> message) {
+  if (setup_.size() < message.size()) return false;
+  std::copy_n(setup_.begin(), message.size(), message.begin());
+  setup_.erase(setup_.begin(), setup_.begin() + std::ssize(message));
+  return true;
+}
+
+void ControlChannel::Close(const CloseReason& close_reason) const {
+  std::array<std::byte, kLongestMessage> bytes = {kCloseReason};
+  const std::size_t length =
+      close_reason.cause.copy(reinterpret_cast<char*>(&bytes[kCause]), kMaxReasonBytes);
+  bytes[kCode] = static_cast<std::byte>(close_reason.code);
+  StoreLittleEndian(&bytes[kCauseBytes], static_cast<std::uint16_t>(length));
+  StoreLittleEndian(&bytes[kBlamed], static_cast<std::uint32_t>(close_reason.blamed));
+  StoreLittleEndian(&bytes[kNextCall], close_reason.next_call);
+  Write(std::span(bytes).first(kCause + length));
+  shutdown(fd(), SHUT_WR);
+}
 
 void ControlChannel::Ping() {
   asked_ = answered_ = false;
@@ -74,12 +116,8 @@ void ControlChannel::Read(const PeerProgress& own) {
 
 std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const PeerProgress& own) {
   const std::byte kind = bytes.front();
-  if (kind == CloseReason::kFirstByte) {
-    ParsedCloseReason parsed = ParseCloseReason(bytes);
-    close_reason_ = std::move(parsed.close_reason);
-    ended_ = parsed.malformed || close_reason_;
-    return 0;
-  }
+  if (kind == kSetup) return ParseSetup(bytes);
+  if (kind == kCloseReason) return ParseCloseReason(bytes);
   if (kind == kPeerProgress) return ParsePeerProgress(bytes);
   if (kind == kBlameRequest) {
     if (bytes.size() < kBlameRequestBytes) return 0;
@@ -91,8 +129,36 @@ std::size_t ControlChannel::Parse(std::span<const std::byte> bytes, const PeerPr
     asked_ = true;
     Answer(own);
   }
-  ended_ = kind != kWake && kind != kPing;
+  heartbeat_ |= kind == kHeartbeat;
+  ended_ = kind > kHeartbeat;
   return 1;
+}
+
+std::size_t ControlChannel::ParseSetup(std::span<const std::byte> bytes) {
+  if (bytes.size() < 2) return 0;
+  const auto length = static_cast<std::size_t>(bytes[1]);
+  ended_ = setup_.size() + length > kMostSetupBytes;
+  if (ended_ || bytes.size() < 2 + length) return 0;
+  const std::span<const std::byte> message = bytes.subspan(2, length);
+  setup_.insert(setup_.end(), message.begin(), message.end());
+  return 2 + length;
+}
+
+std::size_t ControlChannel::ParseCloseReason(std::span<const std::byte> bytes) {
+  if (bytes.size() < kCause) return 0;
+  const std::size_t length = LoadLittleEndian<std::uint16_t>(&bytes[kCauseBytes]);
+  const auto blamed = LoadLittleEndian<std::uint32_t>(&bytes[kBlamed]);
+  const auto code = static_cast<absl::StatusCode>(bytes[kCode]);
+  ended_ =
+      length > kMaxReasonBytes || blamed >= kMaxRanks || code > absl::StatusCode::kUnauthenticated;
+  if (ended_ || bytes.size() < kCause + length) return 0;
+  close_reason_ = {
+      .next_call = LoadLittleEndian<std::uint64_t>(&bytes[kNextCall]),
+      .code = code,
+      .blamed = static_cast<int>(blamed),
+      .cause = Printable({reinterpret_cast<const char*>(bytes.data()) + kCause, length})};
+  ended_ = true;
+  return 0;
 }
 
 std::size_t ControlChannel::ParsePeerProgress(std::span<const std::byte> bytes) {

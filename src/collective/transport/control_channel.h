@@ -5,15 +5,26 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
+#include <absl/status/status.h>
 #include <absl/time/time.h>
 
+#include "base/limits.h"
 #include "base/posix.h"
-#include "collective/diagnosis/close_reason.h"
 #include "collective/transport/frame.h"
 
 namespace muster {
+
+// A rank's last message to each peer, while connecting or later.
+struct CloseReason {
+  std::uint64_t next_call = 0;                    // It completed every collective before this one.
+  absl::StatusCode code = absl::StatusCode::kOk;  // kOk: it left without a failure.
+  int blamed = 0;
+  std::string cause;  // In the words of the rank that failed first.
+};
 
 // Where a waiting rank stands toward one peer: the call that it waits in, and how many calls of
 // each kind it has begun.
@@ -24,17 +35,24 @@ struct PeerProgress {
   std::uint64_t receives = 0;  // From that peer.
 };
 
-// A socket to a peer that carries only wake-ups, pings and the close reason. Unlike the link it is
-// never full or in the middle of a frame, so the cause of a failure always gets through.
+// A socket to a peer that carries the few messages of connecting, and then only wake-ups, pings and
+// the close reason. Unlike the link it is never full or in the middle of a frame, so the cause of a
+// failure always gets through. A connection that has ended shows when it is next read.
 class ControlChannel {
  public:
   explicit ControlChannel(UniqueFd socket) : socket_(std::move(socket)) {}
 
   int fd() const { return socket_.get(); }
 
+  // For connecting. A heartbeat says that this rank only waits for others.
+  void SendSetup(std::span<const std::byte> message) const;
+  void SendHeartbeat() const;
+  bool TakeSetup(std::span<std::byte> message);  // False until Read() has had all of it.
+  bool TakeHeartbeat() { return std::exchange(heartbeat_, false); }
+
   // These two may be called from any thread.
   void Wake() const;
-  void Close(const CloseReason& close_reason) const { SendCloseReason(fd(), close_reason); }
+  void Close(const CloseReason& close_reason) const;  // Nothing can be sent after it.
 
   // Takes in what has arrived, without blocking, and answers a ping with `own`.
   void Read(const PeerProgress& own);
@@ -58,16 +76,22 @@ class ControlChannel {
   const std::optional<CloseReason>& close_reason() const { return close_reason_; }
 
  private:
+  static constexpr std::size_t kLongestMessage = 16 + kMaxReasonBytes;  // A close reason.
+
   void Write(std::span<const std::byte> message) const;
   void Answer(const PeerProgress& own) const;
 
   // Each returns the length of the first message, or zero if it is not whole or is the last.
   std::size_t Parse(std::span<const std::byte> bytes, const PeerProgress& own);
+  std::size_t ParseSetup(std::span<const std::byte> bytes);
+  std::size_t ParseCloseReason(std::span<const std::byte> bytes);
   std::size_t ParsePeerProgress(std::span<const std::byte> bytes);
 
   UniqueFd socket_;
   bool heard_ = false;
   bool ended_ = false;
+  bool heartbeat_ = false;
+  std::vector<std::byte> setup_;
 
   // One ping is out at a time, or those to a peer that never waits would fill the socket.
   bool ping_out_ = false;
@@ -79,7 +103,7 @@ class ControlChannel {
   std::optional<absl::Duration> blame_request_;
   std::optional<CloseReason> close_reason_;
   std::size_t filled_ = 0;
-  std::array<std::byte, CloseReason::kLongest> unread_ = {};
+  std::array<std::byte, kLongestMessage> unread_ = {};
 };
 
 }  // namespace muster
