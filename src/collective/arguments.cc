@@ -3,8 +3,6 @@
 #include <cstdint>
 #include <utility>
 
-#include <absl/strings/str_format.h>
-
 #include "collective/kernels/reduce.h"
 #include "muster/communicator.h"
 
@@ -26,26 +24,14 @@ const char* FlawOf(const ConstArray& array) {
 
 }  // namespace
 
-Arguments& Arguments::Require(bool holds, const char* flaw) {
-  if (!holds && sound()) flaw_ = flaw;
-  return *this;
-}
-
-template <typename... Values>
-Arguments& Arguments::Expect(bool holds, const absl::FormatSpec<Values...>& flaw,
-                             const Values&... values) {
-  if (!holds && sound()) flaw_ = absl::StrFormat(flaw, values...);
-  return *this;
-}
-
 Arguments& Arguments::Elements(const char* what, const ConstArray& array) {
   const char* flaw = FlawOf(array);
-  return Expect(flaw == nullptr, "the %s %s", what, flaw);
+  return Require(flaw == nullptr, "the %s %s", what, flaw);
 }
 
 Arguments& Arguments::Rank(const char* what, int rank) {
-  return Expect(rank >= 0 && rank < ranks_, "the %s is %d, and must be a rank from 0 to %d", what,
-                rank, ranks_ - 1);
+  return Require(rank >= 0 && rank < ranks_, "the %s is %d, and must be a rank from 0 to %d", what,
+                 rank, ranks_ - 1);
 }
 
 Arguments& Arguments::Reducible(const ConstArray& array, const ReduceOptions& options) {
@@ -62,21 +48,21 @@ Arguments& Arguments::Reducible(const ConstArray& array, const ReduceOptions& op
 
 Arguments& Arguments::Length(const char* what, const ConstArray& array, std::size_t count,
                              const char* rule) {
-  return Expect(array.count == count, "the %s has %d elements, and must have %d: %s", what,
-                array.count, count, rule);
+  return Require(array.count == count, "the %s has %d elements, and must have %d: %s", what,
+                 array.count, count, rule);
 }
 
 Arguments& Arguments::Divisible(const char* what, const ConstArray& array) {
-  return Expect(array.count % static_cast<std::size_t>(ranks_) == 0,
-                "the %s has %d elements, which %d ranks cannot share equally", what, array.count,
-                ranks_);
+  return Require(array.count % static_cast<std::size_t>(ranks_) == 0,
+                 "the %s has %d elements, which %d ranks cannot share equally", what, array.count,
+                 ranks_);
 }
 
 Arguments& Arguments::Counts(const char* what, std::span<const std::size_t> counts,
                              const ConstArray& array) {
-  Expect(std::cmp_equal(counts.size(), ranks_),
-         "the %s has %d counts, and must have one for each of %d ranks", what, counts.size(),
-         ranks_);
+  Require(std::cmp_equal(counts.size(), ranks_),
+          "the %s has %d counts, and must have one for each of %d ranks", what, counts.size(),
+          ranks_);
   std::size_t sum = 0;
   for (const std::size_t count : counts) {
     Require(count <= Communicator::kMaxCount, "a count is negative or too large");
@@ -88,8 +74,8 @@ Arguments& Arguments::Counts(const char* what, std::span<const std::size_t> coun
 Arguments& Arguments::Pair(const ConstArray& input, const ConstArray& output,
                            std::optional<std::size_t> place) {
   Elements("input", input).Elements("output", output);
-  Expect(input.type == output.type, "the input is %s, but the output is %s", NameOf(input.type),
-         NameOf(output.type));
+  Require(input.type == output.type, "the input is %s, but the output is %s", NameOf(input.type),
+          NameOf(output.type));
   return Apart(input, output, place);
 }
 

@@ -38,13 +38,14 @@ class Arguments {
   Arguments& Apart(const ConstArray& input, const ConstArray& output,
                    std::optional<std::size_t> place);
 
-  Arguments& Require(bool holds, const char* flaw);
+  // The flaw is formatted only if it is the first.
+  template <typename... Values>
+  Arguments& Require(bool holds, const absl::FormatSpec<Values...>& flaw, const Values&... values) {
+    if (!holds && sound()) flaw_ = absl::StrFormat(flaw, values...);
+    return *this;
+  }
 
  private:
-  // Require(), with a flaw that is formatted only if it is the first.
-  template <typename... Values>
-  Arguments& Expect(bool holds, const absl::FormatSpec<Values...>& flaw, const Values&... values);
-
   const int ranks_;
   std::string flaw_;
 };

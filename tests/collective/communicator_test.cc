@@ -15,7 +15,7 @@
 #include <absl/time/clock.h>
 #include <gmock/gmock.h>
 
-#include "collective/algorithms/tuning.h"
+#include "collective/algorithms/cost_model.h"
 #include "support/status.h"
 #include "support/temp_dir.h"
 #include "support/wait.h"

@@ -19,7 +19,7 @@
 #include <rapidcheck.h>
 
 #include "base/status.h"
-#include "collective/algorithms/tuning.h"
+#include "collective/algorithms/cost_model.h"
 #include "collective/group.h"
 #include "collective/transport/shm_segment.h"
 #include "oracle.h"

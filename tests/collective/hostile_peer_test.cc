@@ -16,8 +16,8 @@
 #include <absl/time/clock.h>
 #include <gmock/gmock.h>
 
+#include "collective/algorithms/cost_model.h"
 #include "collective/algorithms/topology.h"
-#include "collective/algorithms/tuning.h"
 #include "collective/transport/connect.h"
 #include "collective/transport/frame.h"
 #include "net/byte_order.h"

@@ -16,7 +16,7 @@
 #include <absl/status/status.h>
 #include <gmock/gmock.h>
 
-#include "collective/algorithms/tuning.h"
+#include "collective/algorithms/cost_model.h"
 #include "collective/group.h"
 #include "muster/communicator.h"
 #include "muster/listener.h"

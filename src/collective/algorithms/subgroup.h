@@ -9,7 +9,6 @@
 #include <absl/status/status.h>
 
 #include "collective/algorithms/cost_model.h"
-#include "collective/algorithms/tuning.h"
 #include "collective/kernels/aligned_bytes.h"
 #include "collective/transport/progress_engine.h"
 

@@ -1,5 +1,5 @@
 muster_library(kernels
-  SOURCES exact_sum.cc fixed_point.cc quantize.cc reduce.cc
+  SOURCES exact_sum.cc quantize.cc reduce.cc
   USES base
   PRIVATE hwy::hwy)
 
