@@ -32,11 +32,8 @@ spdlog::logger* MakeLogger() {
 
 std::atomic<LogSink> program_sink = nullptr;
 
-void Log(LogLevel rank, spdlog::level::level_enum level, absl::string_view message) {
-  if (const LogSink sink = program_sink.load()) {
-    sink(rank, Printable(message));
-    return;
-  }
+void Log(LogLevel severity, spdlog::level::level_enum level, absl::string_view message) {
+  if (const LogSink sink = program_sink.load()) return sink(severity, Printable(message));
   static spdlog::logger* const logger = MakeLogger();
   if (logger->should_log(level)) logger->log(level, spdlog::string_view_t(Printable(message)));
 }

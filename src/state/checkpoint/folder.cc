@@ -90,17 +90,6 @@ absl::Status WriteUnlessThere(const fs::path& folder, const Part& part, Snapshot
 
 }  // namespace
 
-struct CheckpointFolder::Shared {
-  fs::path path;
-  Shard shard;
-  int kept = 1;
-
-  std::mutex mutex;
-  std::set<CheckpointId> passed_over;  // Damaged in some shard, or of another history.
-};
-
-CheckpointFolder::CheckpointFolder(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
-
 absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const std::string& path, Shard shard,
                                                         int kept) {
   if (kept < 1) {
@@ -111,38 +100,37 @@ absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const std::string& path,
     return absl::InvalidArgumentError(
         absl::StrFormat("there is no shard %d of %d", shard.index, shard.count));
   }
-  auto shared = std::make_shared<Shared>();
-  shared->shard = shard;
-  shared->kept = kept;
   const absl::StatusOr<fs::path> parsed = ParseLocalPath(path);
-  shared->path = parsed.value_or(fs::path());
   const absl::Status prepared = parsed.ok() ? TryWriting(*parsed) : parsed.status();
   if (!prepared.ok()) {
     return absl::InvalidArgumentError(
         absl::StrCat("the checkpoint folder is of no use: ", prepared.message()));
   }
-  return CheckpointFolder(std::move(shared));
+  CheckpointFolder folder;
+  folder.path_ = *parsed;
+  folder.shard_ = shard;
+  folder.kept_ = kept;
+  return folder;
 }
 
 absl::StatusOr<std::vector<CheckpointId>> CheckpointFolder::List() const {
-  const fs::path& folder = shared_->path;
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(folder));
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(path_));
   const auto newest = std::ranges::find_if(found, &Checkpoint::complete);
   if (newest == found.end()) {
     if (!found.empty()) {
       LogWarning(absl::StrFormat("no checkpoint in %s has all its shards: step %d has %d of %d",
-                                 QuotedPath(folder), found[0].id.step, found[0].parts.size(),
+                                 QuotedPath(path_), found[0].id.step, found[0].parts.size(),
                                  found[0].shards));
     }
     return std::vector<CheckpointId>();
   }
-  if (newest->shards != shared_->shard.count) {
+  if (newest->shards != shard_.count) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the checkpoint of step %d in %s was written with %d ranks per replica, and this job has "
         "%d. Use the same number, or another folder",
-        newest->id.step, QuotedPath(folder), newest->shards, shared_->shard.count));
+        newest->id.step, QuotedPath(path_), newest->shards, shard_.count));
   }
-  absl::Status inspected = InspectPart(folder, {newest->id, shared_->shard}).status();
+  absl::Status inspected = InspectPart(path_, {newest->id, shard_}).status();
   if (absl::IsFailedPrecondition(inspected)) return inspected;
 
   std::vector<CheckpointId> ids;
@@ -155,44 +143,38 @@ absl::StatusOr<std::vector<CheckpointId>> CheckpointFolder::List() const {
 CheckpointFolder::Presence CheckpointFolder::Find(CheckpointId id) const {
   // The temporary parts first, so that one which is published meanwhile is found under its new
   // name.
-  const std::vector<Part> temp_parts = SweepTempParts(shared_->path).value_or(std::vector<Part>());
-  const std::vector<Checkpoint> found =
-      FindCheckpoints(shared_->path).value_or(std::vector<Checkpoint>());
+  const std::vector<Part> temp_parts = SweepTempParts(path_).value_or(std::vector<Part>());
+  const std::vector<Checkpoint> found = FindCheckpoints(path_).value_or(std::vector<Checkpoint>());
   const auto checkpoint = std::ranges::find(found, id, &Checkpoint::id);
   if (checkpoint != found.end() && checkpoint->complete()) return Presence::kThere;
   return std::ranges::count(temp_parts, id, &Part::id) > 0 ? Presence::kUnderWay
                                                            : Presence::kAbsent;
 }
 
-const fs::path& CheckpointFolder::path() const { return shared_->path; }
-
-std::uint64_t CheckpointFolder::shards() const { return shared_->shard.count; }
-
 std::string CheckpointFolder::PathOf(CheckpointId id) const {
-  return shared_->path / Part{id, shared_->shard}.Name();
+  return path_ / Part{id, shard_}.Name();
 }
 
 absl::Status CheckpointFolder::Read(
     CheckpointId id, absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) const {
-  const fs::path& folder = shared_->path;
   const auto unless_pruned = [&](absl::Status status) {
     std::error_code error;
     if (!absl::IsDataLoss(status) || fs::exists(PathOf(id), error) || error) return status;
     return absl::NotFoundError(QuotedPath(PathOf(id)) + " is no longer there");
   };
   // Now, since one that comes during the read is a live writer's.
-  const std::vector<Checkpoint> found = FindCheckpoints(folder).value_or(std::vector<Checkpoint>());
+  const std::vector<Checkpoint> found = FindCheckpoints(path_).value_or(std::vector<Checkpoint>());
 
-  absl::StatusOr<Manifest> manifest = InspectPart(folder, {id, shared_->shard});
+  absl::StatusOr<Manifest> manifest = InspectPart(path_, {id, shard_});
   MUSTER_RETURN_IF_ERROR(unless_pruned(manifest.status()));
   MUSTER_RETURN_IF_ERROR(AllocateBuffers(*manifest, allocate));
-  MUSTER_RETURN_IF_ERROR(unless_pruned(ReadData(folder, *manifest)));
+  MUSTER_RETURN_IF_ERROR(unless_pruned(ReadData(path_, *manifest)));
 
-  const std::lock_guard lock(shared_->mutex);
+  const std::lock_guard lock(passed_over_->mutex);
   for (const Checkpoint& checkpoint : found) {
-    if (checkpoint.id > id) shared_->passed_over.insert(checkpoint.id);
+    if (checkpoint.id > id) passed_over_->ids.insert(checkpoint.id);
   }
-  shared_->passed_over.erase(id);
+  passed_over_->ids.erase(id);
   return absl::OkStatus();
 }
 
@@ -203,20 +185,19 @@ absl::Status CheckpointFolder::Write(CheckpointId id, const State& state) const 
 
 absl::Status CheckpointFolder::Write(CheckpointId id, Snapshot& state) const {
   if (id.step < 0) return absl::InvalidArgumentError("a checkpoint's step cannot be negative");
-  const fs::path& folder = shared_->path;
-  const Part part = {id, shared_->shard};
+  const Part part = {id, shard_};
   const auto warn = [](const absl::Status& status) {
     if (!status.ok()) LogWarning(status.message());
   };
-  MUSTER_RETURN_IF_ERROR(CreateDirectories(folder));
-  warn(RemoveLeftovers(folder, part));
-  MUSTER_RETURN_IF_ERROR(WriteUnlessThere(folder, part, state));
-  MUSTER_RETURN_IF_ERROR(SyncDirectory(folder));
+  MUSTER_RETURN_IF_ERROR(CreateDirectories(path_));
+  warn(RemoveLeftovers(path_, part));
+  MUSTER_RETURN_IF_ERROR(WriteUnlessThere(path_, part, state));
+  MUSTER_RETURN_IF_ERROR(SyncDirectory(path_));
 
-  std::unique_lock lock(shared_->mutex);
-  const std::set<CheckpointId> passed_over = shared_->passed_over;
+  std::unique_lock lock(passed_over_->mutex);
+  const std::set<CheckpointId> passed_over = passed_over_->ids;
   lock.unlock();
-  warn(RemoveOldCheckpoints(folder, part, shared_->kept, passed_over));
+  warn(RemoveOldCheckpoints(path_, part, kept_, passed_over));
   return absl::OkStatus();
 }
 

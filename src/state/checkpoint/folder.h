@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -30,8 +32,8 @@ class CheckpointFolder {
   enum class Presence : std::uint8_t { kAbsent, kUnderWay, kThere };
   Presence Find(CheckpointId id) const;
 
-  const std::filesystem::path& path() const;
-  std::uint64_t shards() const;
+  const std::filesystem::path& path() const { return path_; }
+  std::uint64_t shards() const { return shard_.count; }
 
   // The directory of this shard's files.
   std::string PathOf(CheckpointId id) const;
@@ -54,10 +56,18 @@ class CheckpointFolder {
   absl::Status Write(CheckpointId id, const State& state) const;
 
  private:
-  struct Shared;
-  explicit CheckpointFolder(std::shared_ptr<Shared> shared);
+  // Checkpoints that are damaged in some shard, or of another history.
+  struct PassedOver {
+    std::mutex mutex;
+    std::set<CheckpointId> ids;
+  };
 
-  std::shared_ptr<Shared> shared_;
+  CheckpointFolder() = default;
+
+  std::filesystem::path path_;
+  Shard shard_;
+  int kept_ = 1;
+  std::shared_ptr<PassedOver> passed_over_ = std::make_shared<PassedOver>();
 };
 
 }  // namespace muster
