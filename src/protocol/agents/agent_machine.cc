@@ -53,7 +53,7 @@ Effects AgentMachine::Receive(absl::Time now, ConnectionId from, const AgentMess
   if (const auto known = connections_.find(from); known != connections_.end()) {
     const int node = known->second;
     Agent& agent = agents_.at(node);
-    agent.lost_at = now + rules_.heartbeat_timeout;
+    agent.lost_at = detector_.Deadline(now);
     std::visit([&](const auto& content) { Handle(node, agent, content); }, message);
   } else if (const auto* registration = std::get_if<AgentRegistration>(&message)) {
     Admit(now, from, *registration);
@@ -72,11 +72,10 @@ void AgentMachine::Disconnected(absl::Time now, ConnectionId connection) {
 }
 
 Effects AgentMachine::Tick(absl::Time now) {
-  // Silence while the coordinator itself did not run is nobody's fault.
-  const bool paused = now - std::exchange(last_tick_, now) > rules_.heartbeat_timeout / 2;
+  const bool paused = detector_.NoteRunning(now) > absl::ZeroDuration();
   for (auto& [node, agent] : agents_) {
     if (agent.state != State::kPresent || agent.registration.in_process) continue;
-    if (paused) agent.lost_at = now + rules_.heartbeat_timeout;
+    if (paused) agent.lost_at = detector_.Deadline(now);
     if (now >= agent.lost_at) Depart(node, agent, State::kLost);
   }
   if (shape_ && !plan_.go) Replan();
@@ -116,7 +115,7 @@ void AgentMachine::Admit(absl::Time now, ConnectionId from, AgentRegistration re
   agent.registration = registration;
   agent.connection = from;
   agent.state = State::kPresent;
-  agent.lost_at = now + rules_.heartbeat_timeout;
+  agent.lost_at = detector_.Deadline(now);
   connections_[from] = registration.node;
   effects_.send.emplace_back(from, Admission{registration.node, shape_->nodes, rules_, job_.run()});
   if (is_news) {

@@ -10,6 +10,7 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "base/failure_detector.h"
 #include "protocol/agents/messages.h"
 #include "protocol/quorum/job_machine.h"
 
@@ -97,7 +98,7 @@ class AgentMachine {
   Plan plan_;
   Plan announced_;
   QuorumId committed_ = {};  // The last quorum whose first commit was passed on.
-  absl::Time last_tick_ = absl::InfiniteFuture();
+  FailureDetector detector_{rules_.heartbeat_timeout};
   Effects effects_;
 };
 

@@ -39,9 +39,12 @@ QuorumMachine::QuorumMachine(absl::Time now, const QuorumOptions& options, std::
       origin_(origin),
       run_(origin),
       replica_table_(options),
+      detector_(options.heartbeat_timeout),
       started_(now),
       now_(now),
-      next_sweep_(now) {}
+      next_sweep_(now) {
+  detector_.NoteRunning(now);
+}
 
 absl::StatusOr<QuorumMachine> QuorumMachine::Create(absl::Time now, const QuorumOptions& options,
                                                     std::uint64_t origin,
@@ -88,7 +91,7 @@ Effects QuorumMachine::Fail(absl::Time now, const absl::Status& error) {
 
 void QuorumMachine::Begin(absl::Time now) {
   now_ = now;
-  if (now - next_sweep_ > options_.heartbeat_timeout / 4) {
+  if (detector_.NoteRunning(now) > absl::ZeroDuration()) {
     replica_table_.ForgiveSilence(now);
     next_sweep_ = now;
   }
@@ -676,7 +679,7 @@ void QuorumMachine::Sweep() {
   const absl::Duration floor = options_.heartbeat_timeout / 100;
   next_sweep_ =
       std::clamp(replica_table_.MarkSilent(now_), now_ + std::min(floor, absl::Milliseconds(50)),
-                 now_ + std::min(options_.heartbeat_timeout / 4, absl::Seconds(1)));
+                 now_ + std::min(detector_.check_interval(), absl::Seconds(1)));
   for (const absl::Duration wait : {options_.join_timeout, kTimeToCompare}) {
     if (round_.first_join && now_ < *round_.first_join + wait) {
       next_sweep_ = std::min(next_sweep_, *round_.first_join + wait);

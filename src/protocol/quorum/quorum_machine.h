@@ -12,6 +12,7 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "base/failure_detector.h"
 #include "protocol/quorum/events.h"
 #include "protocol/quorum/formation.h"
 #include "protocol/quorum/holder_span.h"
@@ -196,6 +197,7 @@ class QuorumMachine {
   std::optional<absl::Time> waiting_since_;
   std::string notice_;  // The reason for waiting that was last reported.
 
+  FailureDetector detector_;
   absl::Time started_;
   absl::Time now_;
   absl::Time next_sweep_;

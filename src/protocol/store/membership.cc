@@ -316,6 +316,7 @@ absl::Time Membership::next_deadline() const {
 }
 
 void Membership::PostponeHeartbeats(absl::Duration by) {
+  if (by == absl::ZeroDuration()) return;
   for (Rank& rank : ranks_) SetDeadline(rank, rank.deadline + by);
 }
 

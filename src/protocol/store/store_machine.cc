@@ -13,9 +13,6 @@
 namespace muster::store {
 namespace {
 
-// While heartbeats are due the machine wakes this often, so that it can tell a pause of its own.
-constexpr absl::Duration kHeartbeat = absl::Milliseconds(250);
-
 template <typename T, typename... Kinds>
 constexpr bool kIsOneOf = (std::is_same_v<T, Kinds> || ...);
 
@@ -48,7 +45,7 @@ StoreMachine::StoreMachine(const Options& options)
 
 Outbox StoreMachine::Call(absl::Time now, CallId call, const Caller& caller, Request request,
                           const RequestId& request_id) {
-  ForgiveOwnPause(now);
+  membership_.PostponeHeartbeats(detector_.NoteRunning(now));
   ++pending_;
   Outbox outbox;
   if (awaits_return_) NoteCaller(caller, request, outbox);
@@ -172,19 +169,19 @@ void StoreMachine::Dispatch(absl::Time now, CallId call, const Caller& caller, R
 }
 
 Outbox StoreMachine::Lost(absl::Time now, const Caller& caller, absl::Duration grace) {
-  ForgiveOwnPause(now);
+  membership_.PostponeHeartbeats(detector_.NoteRunning(now));
   membership_.Lost(now, caller, grace);
   return Settle(now, {});
 }
 
 Outbox StoreMachine::NotePhase(absl::Time now, int first, int size, Phase phase) {
-  ForgiveOwnPause(now);
+  membership_.PostponeHeartbeats(detector_.NoteRunning(now));
   membership_.NotePhase(first, size, phase);
   return Settle(now, {});
 }
 
 Outbox StoreMachine::Tick(absl::Time now) {
-  ForgiveOwnPause(now);
+  membership_.PostponeHeartbeats(detector_.NoteRunning(now));
   return Settle(now, {});
 }
 
@@ -205,10 +202,6 @@ std::optional<MissingRanks> StoreMachine::Withdraw(CallId call) {
   return missing.value_or(MissingRanks{});
 }
 
-void StoreMachine::ForgiveOwnPause(absl::Time now) {
-  if (now - wake_at_ > kHeartbeat) membership_.PostponeHeartbeats(now - wake_at_ + kHeartbeat);
-}
-
 Outbox StoreMachine::Settle(absl::Time now, Outbox outbox) {
   membership_.Expire(now, outbox);
   for (const Membership::Departure& departure : membership_.Publish(outbox)) {
@@ -225,7 +218,8 @@ Outbox StoreMachine::Settle(absl::Time now, Outbox outbox) {
   if (!with_request_id_.empty()) RecordAnswers(outbox);
 
   absl::Time members_due = membership_.next_deadline();
-  if (members_due != absl::InfiniteFuture()) members_due = std::min(members_due, now + kHeartbeat);
+  if (members_due != absl::InfiniteFuture())
+    members_due = std::min(members_due, now + detector_.check_interval());
   wake_at_ = std::min({members_due, barriers_.next_deadline(), store_.next_deadline()});
   pending_ -= outbox.replies.size();
   return outbox;

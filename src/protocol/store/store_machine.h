@@ -9,6 +9,7 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "base/failure_detector.h"
 #include "protocol/store/barriers.h"
 #include "protocol/store/calls.h"
 #include "protocol/store/dedup_table.h"
@@ -53,7 +54,6 @@ class StoreMachine {
  private:
   explicit StoreMachine(const Options& options);
 
-  void ForgiveOwnPause(absl::Time now);
   void Dispatch(absl::Time now, CallId call, const Caller& caller, Request request,
                 const RequestId& request_id, Outbox& outbox);
   void NoteCaller(const Caller& caller, const Request& request, Outbox& outbox);
@@ -74,6 +74,8 @@ class StoreMachine {
   bool awaits_return_ = false;  // The job was restored, and none of its processes has come back.
   std::int64_t reviewed_version_ = 0;
   std::size_t pending_ = 0;
+  // Each rank has a timeout of its own, so this has a short one that only finds the pauses.
+  FailureDetector detector_{absl::Seconds(1)};
   absl::Time wake_at_ = absl::InfiniteFuture();
 };
 

@@ -95,15 +95,11 @@ std::vector<std::string> LighthouseMachine::Close(Connection connection) {
   return dead;
 }
 
-void LighthouseMachine::ForgiveSilence(absl::Time now) {
-  for (auto& [replica_id, replica] : replicas_) replica.heard = now;
-}
-
 std::shared_ptr<const Quorum> LighthouseMachine::Decide(absl::Time now) {
   now_ = now;
   while (!by_silence_.empty()) {
     const auto entry = replicas_.find(*by_silence_.front());
-    if (now - entry->second.heard < rules_.heartbeat_timeout) break;
+    if (now < detector_.Deadline(entry->second.heard)) break;
     MarkDead(entry);
   }
   if (Judge() != Verdict::kIssue) return nullptr;
@@ -189,7 +185,7 @@ absl::Time LighthouseMachine::wake_at() const {
   if (by_silence_.empty()) return absl::InfiniteFuture();
   const Verdict verdict = Judge();
   if (verdict == Verdict::kIssue) return now_;
-  const absl::Time death = replicas_.at(*by_silence_.front()).heard + rules_.heartbeat_timeout;
+  const absl::Time death = detector_.Deadline(replicas_.at(*by_silence_.front()).heard);
   return verdict == Verdict::kStragglers
              ? std::min(death, *requested_.begin() + rules_.join_timeout)
              : death;

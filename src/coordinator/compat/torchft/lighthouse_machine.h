@@ -14,6 +14,7 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
+#include "base/failure_detector.h"
 #include "muster/torchft.h"
 
 namespace muster::torchft {
@@ -51,8 +52,8 @@ class LighthouseMachine {
   // Returns the replicas that have no other connection, and so count as dead.
   std::vector<std::string> Close(Connection connection);
 
-  // After a time in which the Lighthouse itself did not run, and so could hear nobody.
-  void ForgiveSilence(absl::Time now);
+  // A caller that may be paused tells it when it runs, so that a pause is nobody's silence.
+  FailureDetector& detector() { return detector_; }
 
   // Issues a quorum if one is ready. The requests of those that it leaves out stay.
   std::shared_ptr<const Quorum> Decide(absl::Time now);
@@ -90,6 +91,7 @@ class LighthouseMachine {
   std::string Absent() const;
 
   const LighthouseRules rules_;
+  FailureDetector detector_{rules_.heartbeat_timeout};
   absl::Time now_ = absl::InfinitePast();
   std::shared_ptr<const Quorum> previous_;
   Table replicas_;                            // Those that are alive or waiting.

@@ -17,9 +17,6 @@ namespace {
 
 constexpr absl::Duration kQuietWait = absl::Seconds(10);
 
-// While any replica is alive the service wakes this often, so that it can tell a pause of its own.
-constexpr absl::Duration kHeartbeat = absl::Milliseconds(250);
-
 // A client that sees the id that it saw last keeps its process group, so a restarted Lighthouse
 // must not repeat one. No quorum takes as little as a microsecond.
 Quorum BeforeTheFirst() { return {.quorum_id = absl::ToUnixMicros(absl::Now())}; }
@@ -82,9 +79,7 @@ LighthouseService::View LighthouseService::view() {
 absl::Status LighthouseService::Hear(const UnaryCall& call, const std::string& replica_id) {
   const std::optional<CloseWatch::Id> connection = watch_.Watch(call.peer());
   if (!connection) return absl::UnavailableError("the connection has closed");
-  const absl::Time now = MonotonicNow();
-  due_ = std::min(due_, now + kHeartbeat);  // A pause may begin before the next Tick().
-  return machine_.Hear(now, replica_id, *connection);
+  return machine_.Hear(MonotonicNow(), replica_id, *connection);
 }
 
 absl::Status LighthouseService::OnHeartbeat(UnaryCall& call, absl::string_view request) {
@@ -137,13 +132,14 @@ void LighthouseService::OnClosed(CloseWatch::Id connection) {
 absl::Time LighthouseService::Tick() {
   const absl::Time now = MonotonicNow();
   const std::lock_guard lock(mutex_);
-  if (now - due_ > kHeartbeat) machine_.ForgiveSilence(now);
+  machine_.detector().NoteRunning(now);
   const std::shared_ptr<const Quorum> before = machine_.previous();
   if (const std::shared_ptr<const Quorum> quorum = machine_.Decide(now)) Announce(*quorum, *before);
   ReportWait(now);
-  due_ = machine_.wake_at();
-  if (due_ != absl::InfiniteFuture()) due_ = std::min(due_, now + kHeartbeat);
-  return std::min(due_, next_report_);
+  absl::Time due = machine_.wake_at();
+  if (due != absl::InfiniteFuture())
+    due = std::min(due, now + machine_.detector().check_interval());
+  return std::min(due, next_report_);
 }
 
 void LighthouseService::Announce(const Quorum& quorum, const Quorum& before) {

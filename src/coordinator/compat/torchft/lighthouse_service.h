@@ -51,7 +51,6 @@ class LighthouseService final : public Adapter {
   AddressGate admission_;
   CloseWatch watch_;
   std::unordered_map<std::string, std::vector<UnaryCallPtr>> calls_;
-  absl::Time due_ = absl::InfiniteFuture();
   absl::Time next_report_ = absl::InfiniteFuture();
   std::string reported_;
   std::unique_ptr<UnaryService> service_;
