@@ -190,7 +190,6 @@ std::vector<Input> TrainingSeeds() {
                                       0,
                                       {},
                                       ranks,
-                                      kMemberRevision,
                                       "name",
                                       "host"});
   };

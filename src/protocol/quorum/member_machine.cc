@@ -43,10 +43,9 @@ void MemberMachine::Connected(absl::Time now) {
   connected_ = true;
   last_received_ = now;
   outbox_ = {};
-  outbox_.send.emplace_back(RegisterRequest{options_.replica, options_.incarnation, options_.launch,
-                                            options_.world_size, admission_, last_quorum_,
-                                            options_.ranks_per_replica, kMemberRevision,
-                                            options_.name, options_.host, options_.stage});
+  outbox_.send.emplace_back(RegisterRequest{
+      options_.replica, options_.incarnation, options_.launch, options_.world_size, admission_,
+      last_quorum_, options_.ranks_per_replica, options_.name, options_.host, options_.stage});
   SendHeartbeat(now);
   SendFirstShardAddress();
   // The last join may have been used for a quorum whose announcement was lost. This renounces it.

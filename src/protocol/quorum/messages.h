@@ -17,10 +17,6 @@
 // which messages keep their order; when it drops, any tail of them may be lost.
 namespace muster {
 
-// What this build's members can do. Those of revision 0 know neither spares nor the second format
-// of the state transfer, and those before 2 cannot relay a list of members.
-inline constexpr int kMemberRevision = 2;
-
 struct Quorum {
   struct Member {
     ReplicaId replica = {};
@@ -30,7 +26,6 @@ struct Quorum {
   QuorumHeader header;
   std::vector<Member> members;  // Ascending.
   bool transfer_only = false;   // Heal, then join again without a step.
-  int revision = 0;             // The least among its members.
   int active = 0;               // How many of the first members share the work. Zero means all.
   bool relayed = false;         // The coordinator gives `members` to the first of them alone.
 };
@@ -74,8 +69,7 @@ struct RegisterRequest {
   std::uint64_t admission = 0;  // From the first RegisterResponse; zero before it.
   std::optional<QuorumHeader> last_quorum;
   int ranks_per_replica = 1;  // `replica` is the first of them, and `world_size` counts ranks.
-  int revision = 0;
-  std::string name;  // For people, as is the next.
+  std::string name;           // For people, as is the next.
   std::string host;
   int stage = 0;  // How many replicas the program has run before this one.
 };

@@ -499,12 +499,6 @@ absl::Status QuorumMachine::CheckSettings(const RegisterRequest& registration) c
         "rank %d has a world size of %d, which does not make whole replicas of %d ranks",
         Raw(registration.replica), registration.world_size, registration.ranks_per_replica));
   }
-  if (options_.max_replicas > 0 && registration.revision < 1) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "rank %d runs a release of Muster that knows no spares, and would take a wrong share of "
-        "the work; upgrade it, or drop --max-replicas and --fixed-size",
-        Raw(registration.replica)));
-  }
   return absl::OkStatus();
 }
 
@@ -972,7 +966,6 @@ void QuorumMachine::Announce(const decision::Form& form) {
   const auto quorum = std::make_shared<Quorum>(
       Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0), stop_step_, run()},
              .transfer_only = form.transfer_only,
-             .revision = std::numeric_limits<int>::max(),
              .active = has_spares ? options_.max_replicas : 0});
   event::QuorumFormed formed = {.quorum = id,
                                 .step = form.base.step,
@@ -987,14 +980,13 @@ void QuorumMachine::Announce(const decision::Form& form) {
     if (options_.IsSpare(static_cast<int>(quorum->members.size())))
       formed.spares.push_back(replica);
     if (!std::exchange(process.has_served, true)) process.first_step = form.base.step;
-    quorum->revision = std::min(quorum->revision, process.revision);
     quorum->members.push_back({replica, process.join->address, heals});
     last_quorum_->members[replica] = {.incarnation = process.incarnation,
                                       .launch = process.launch,
                                       .admission = process.admission,
                                       .has_state = !heals};
   }
-  quorum->relayed = quorum->revision >= 2 && std::ssize(form.members) > options_.largest_small_job;
+  quorum->relayed = std::ssize(form.members) > options_.largest_small_job;
   AnswerJoins(quorum);
   effects_.events.emplace_back(std::move(formed));
 

@@ -31,8 +31,7 @@ std::vector<int> TransferPartners(const Quorum& quorum, int position) {
   std::vector<bool> heals;
   heals.reserve(quorum.members.size());
   for (const Quorum::Member& member : quorum.members) heals.push_back(member.heals);
-  const int stripes = quorum.revision >= 1 ? kMaxSources : kMaxSourcesOfRevision0;
-  return DealPartners(heals, position, stripes, /*first=*/0);
+  return DealPartners(heals, position, kMaxSources, /*first=*/0);
 }
 
 }  // namespace muster

@@ -9,7 +9,6 @@ namespace muster {
 
 // One healer fetches from at most this many members, a stripe from each.
 inline constexpr int kMaxSources = 64;
-inline constexpr int kMaxSourcesOfRevision0 = 4;
 
 // Deals the members that hold the state out to those that heal, in turn: `stripes` to each, from
 // the holder numbered `first` on. Returns the partners of the member at `position`, in order.

@@ -85,7 +85,6 @@ ReplicaRecord& ReplicaTable::Admit(absl::Time now, const RegisterRequest& regist
   process.presence = Presence::kConnected;
   process.name = registration.name;
   process.host = registration.host;
-  process.revision = registration.revision;
   process.has_served |= registration.last_quorum.has_value();
   return process;
 }

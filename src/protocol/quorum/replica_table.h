@@ -34,8 +34,7 @@ struct ReplicaRecord {
   absl::Time lease_renewed_at;  // Its last heartbeat that renewed its lease: not one while stalled.
 
   std::optional<QuorumHeader> last_quorum;  // As of its last registration.
-  int revision = 0;
-  std::string first_shard_address;  // A first shard's, while it is connected.
+  std::string first_shard_address;          // A first shard's, while it is connected.
   std::string name;
   std::string host;
   std::optional<Version> version;

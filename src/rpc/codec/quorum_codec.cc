@@ -40,7 +40,6 @@ class Reader {
                                     .world_size = wire.world_size(),
                                     .admission = Counter(wire.admission(), "admission"),
                                     .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
-                                    .revision = Revision(wire.revision()),
                                     .name = wire.name().substr(0, kMaxNameBytes),
                                     .host = wire.host().substr(0, kMaxNameBytes),
                                     .stage = Stage(wire.stage())};
@@ -115,7 +114,6 @@ class Reader {
   Announcement Read(const ToMember::Announcement& wire) {
     Quorum quorum = {.header = Read(wire.header()),
                      .transfer_only = wire.transfer_only(),
-                     .revision = Revision(wire.revision()),
                      .active = wire.active(),
                      .relayed = wire.relayed()};
     const int members =
@@ -236,11 +234,6 @@ class Reader {
     return static_cast<T>(std::min<std::uint32_t>(value, Raw(last)));
   }
 
-  int Revision(int revision) {
-    Require(revision >= 0, "revision");
-    return revision;
-  }
-
   absl::Duration HeartbeatTimeout(std::int64_t micros) {
     Require(micros >= 1000, "heartbeat timeout");
     return absl::Microseconds(micros);
@@ -350,7 +343,6 @@ void Write(const RegisterRequest& registration, FromMember& message) {
   wire->set_admission(registration.admission);
   if (registration.last_quorum) Write(*registration.last_quorum, wire->mutable_last_quorum());
   wire->set_ranks_per_replica(registration.ranks_per_replica);
-  wire->set_revision(registration.revision);
   wire->set_name(registration.name.substr(0, kMaxNameBytes));
   wire->set_host(registration.host.substr(0, kMaxNameBytes));
   wire->set_stage(registration.stage);
@@ -435,7 +427,6 @@ void Write(const Announcement& announcement, ToMember& message) {
   wire->set_join_number(announcement.join_number);
   Write(announcement.quorum->header, wire->mutable_header());
   wire->set_transfer_only(announcement.quorum->transfer_only);
-  wire->set_revision(announcement.quorum->revision);
   wire->set_active(announcement.quorum->active);
   for (const Quorum::Member& member : announcement.quorum->members) {
     ToMember::Announcement::Member* entry = wire->add_members();

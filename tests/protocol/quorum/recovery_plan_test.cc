@@ -9,7 +9,7 @@ namespace muster {
 namespace {
 
 Quorum QuorumOf(int size, unsigned healers) {
-  Quorum quorum = {.revision = static_cast<int>(healers % 2)};
+  Quorum quorum;
   for (int i = 0; i < size; ++i) {
     quorum.members.push_back({.replica = ReplicaId{i}, .heals = (healers >> i & 1U) != 0});
   }
@@ -26,8 +26,7 @@ TEST(RecoveryPlanTest, BothEndsAgreeAndTheLoadIsEven) {
       const std::vector<int> partners = TransferPartners(quorum, self);
       EXPECT_EQ(std::ranges::adjacent_find(partners), partners.end());
       if (quorum.members[self].heals) {
-        EXPECT_EQ(std::ssize(partners),
-                  quorum.revision == 0 ? std::min<std::ptrdiff_t>(holders, 4) : holders);
+        EXPECT_EQ(std::ssize(partners), holders);
       } else {
         loads.push_back(partners.size());
       }
