@@ -33,17 +33,12 @@ constexpr const char* kPrivate = "pr1vate";  // In every replica's name, after t
 
 // A Lighthouse that has issued a quorum. Its member has no address, so a kill dials nothing.
 torchft::LighthouseService& Lighthouse() {
-  static torchft::LighthouseService* service = nullptr;
+  static const auto service =
+      std::make_shared<torchft::LighthouseService>(torchft::LighthouseRules(), nullptr);
   [[maybe_unused]] static const Port* const port = [] {
     UniqueFd listener = ListenTcp({.host = "127.0.0.1"}).value();
     const std::string address = LocalAddress(listener.get())->host_port().ToString();
-    const auto services = [](grpc::ServerBuilder& builder) {
-      Port::Services made;
-      service = new torchft::LighthouseService(builder, {}, [](const auto&) { return true; });
-      made.adapters.emplace_back(service);
-      return made;
-    };
-    auto opened = Port::Open(std::move(listener), {.max_message_bytes = 1024}, services).value();
+    auto opened = Port::Open(std::move(listener), {.max_message_bytes = 1024}, {{service}}).value();
     RequireOk(torchft::LighthouseClient::Connect(address, absl::Minutes(1))
                   ->RequestQuorum({absl::StrCat(kMarkup, kPrivate)}, absl::Minutes(1))
                   .status());

@@ -16,7 +16,7 @@
 #include "net/socket.h"
 #include "rpc/codec/quorum_codec.h"
 #include "rpc/codec/record_codec.h"
-#include "rpc/grpc/unary_service.h"
+#include "rpc/grpc/service.h"
 
 namespace muster::fuzz {
 namespace {
@@ -94,14 +94,10 @@ class Etcd {
   Etcd() {
     UniqueFd listener = ListenTcp({.host = "127.0.0.1"}).value();
     const std::vector<HostPort> members = {LocalAddress(listener.get())->host_port()};
-    const auto services = [this](grpc::ServerBuilder& builder) {
-      Port::Services made;
-      made.adapters.push_back(UnaryService::Create(
-          builder, {.methods = {{"/etcdserverpb.KV/Range", std::bind_front(&Etcd::Range, this)}},
-                    .admit = [](UnaryCall& /*call*/) { return true; }}));
-      return made;
-    };
-    port_ = Port::Open(std::move(listener), {.max_message_bytes = 1 << 20}, services).value();
+    const auto service = std::make_shared<RpcService>();
+    service->AddMethod(
+        {.path = "/etcdserverpb.KV/Range", .handle = std::bind_front(&Etcd::Range, this)});
+    port_ = Port::Open(std::move(listener), {.max_message_bytes = 1 << 20}, {{service}}).value();
     storage_ =
         MakeEtcdStorage(std::make_shared<etcd::Client>(members, std::nullopt, absl::Minutes(1)),
                         {.prefix = "/m", .length = absl::Hours(1e6), .asked = MonotonicNow()});
@@ -116,7 +112,7 @@ class Etcd {
   }
 
  private:
-  void Range(const UnaryCallPtr& call, absl::string_view request) {
+  absl::Status Range(const ServerCallPtr& call, absl::string_view request) {
     etcd::Range range;
     Require(range.ParseFromString(std::string(request)), "a request to etcd is malformed");
     const std::lock_guard lock(mutex_);
@@ -130,6 +126,7 @@ class Etcd {
       pair.set_value(value);
     }
     call->Finish(absl::Cord(found.SerializeAsString()));
+    return absl::OkStatus();
   }
 
   std::mutex mutex_;

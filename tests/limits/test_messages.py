@@ -29,8 +29,8 @@ HEARTBEAT = "/torchft.LighthouseService/Heartbeat"
 LIMITS = {
     "a replica": (PARTICIPATE, 64 * KIB, "64 KiB"),
     "a host": (SUPERVISE, 64 * KIB, "64 KiB"),
-    "a drain": (DRAIN, 64 * KIB, "64 KiB"),
     "the store": (SESSION, MIB + KIB, "1 MiB"),
+    "a drain": (DRAIN, 64 * KIB, "64 KiB"),
     "JAX, without a value": (TRY_GET, 16 * MIB, "16 MiB"),
     "JAX, with a value": (INSERT, 272 * MIB, str(272 * MIB)),
     "torchft": (HEARTBEAT, 4 * MIB, "4 MiB"),
@@ -61,7 +61,7 @@ def test_an_announced_length_takes_no_memory(rig):
         for call in calls:
             call.write(prefix(2**32 - 1), bytes(KIB), end=True)
         codes = [call.outcome()[0] for call in calls]
-    assert codes == [OK] * 4 + [INVALID_ARGUMENT] * 3  # To a stream, the client has just left.
+    assert codes == [OK] * 3 + [INVALID_ARGUMENT] * 4  # To a stream, the client has just left.
     assert_unchanged(server)
 
 

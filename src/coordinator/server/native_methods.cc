@@ -18,6 +18,7 @@
 #include "rpc/codec/methods.h"
 #include "rpc/codec/quorum_codec.h"
 #include "rpc/codec/report_codec.h"
+#include "rpc/grpc/grpc_support.h"
 
 namespace muster {
 namespace {
@@ -27,7 +28,7 @@ constexpr std::size_t kMaxMessageBytes = std::size_t{64} << 10U;
 // One replica's stream.
 class MemberStream final : public StreamHandler, public QuorumService::Connection {
  public:
-  MemberStream(QuorumService& quorum_service, StoreService* store_service, ServerStream& stream)
+  MemberStream(QuorumService& quorum_service, StoreService* store_service, ServerCall& stream)
       : quorum_service_(quorum_service),
         store_service_(store_service),
         stream_(stream),
@@ -73,7 +74,7 @@ class MemberStream final : public StreamHandler, public QuorumService::Connectio
 
   QuorumService& quorum_service_;
   StoreService* const store_service_;
-  ServerStream& stream_;
+  ServerCall& stream_;
   std::atomic<int> first_rank_ = 0;
   std::atomic<int> ranks_ = 0;
   std::atomic<int> stages_ = 0;  // With its own.
@@ -84,7 +85,7 @@ class MemberStream final : public StreamHandler, public QuorumService::Connectio
 // That of one host's `muster run`.
 class AgentStream final : public StreamHandler, public QuorumService::AgentConnection {
  public:
-  AgentStream(QuorumService& quorum_service, ServerStream& stream)
+  AgentStream(QuorumService& quorum_service, ServerCall& stream)
       : quorum_service_(quorum_service), stream_(stream), id_(quorum_service.Attach(*this)) {}
   AgentStream(const AgentStream&) = delete;
   AgentStream& operator=(const AgentStream&) = delete;
@@ -105,14 +106,14 @@ class AgentStream final : public StreamHandler, public QuorumService::AgentConne
 
  private:
   QuorumService& quorum_service_;
-  ServerStream& stream_;
+  ServerCall& stream_;
   const ConnectionId id_;
 };
 
 // Keeps a stream open for as long as the server lasts, and echoes what comes.
 class EchoStream final : public StreamHandler {
  public:
-  explicit EchoStream(ServerStream& stream) : stream_(stream) {}
+  explicit EchoStream(ServerCall& stream) : stream_(stream) {}
 
   bool OnMessage(const std::string& bytes) override {
     stream_.Send(absl::Cord(bytes));
@@ -120,11 +121,11 @@ class EchoStream final : public StreamHandler {
   }
 
  private:
-  ServerStream& stream_;
+  ServerCall& stream_;
 };
 
-StreamMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
-  const auto open = [term = std::move(term)](ServerStream& stream) {
+RpcMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
+  const auto open = [term = std::move(term)](ServerCall& stream) {
     if (const std::optional<std::uint64_t> number = term()) {
       v1::Term wire;
       wire.set_number(*number);
@@ -132,28 +133,28 @@ StreamMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
     }
     return std::make_unique<EchoStream>(stream);
   };
-  return {.name = kLeadMethod, .max_message_bytes = 16, .max_unsent_messages = 4, .open = open};
+  return {.path = kLeadMethod, .open = open, .max_message_bytes = 16, .max_unsent_messages = 4};
 }
 
 // Anyone may call it, so it reads nothing.
-StreamMethod HealthMethod(std::function<bool()> serving) {
-  const auto open = [serving = std::move(serving)](ServerStream& stream) {
+RpcMethod HealthMethod(std::function<bool()> serving) {
+  const auto open = [serving = std::move(serving)](ServerCall& stream) {
     stream.Send(absl::Cord(serving() ? kServing : kNotServing));
     return nullptr;
   };
-  return {.name = kHealthMethod, .token = "", .open = open, .needs_tls = false};
+  return {.path = kHealthMethod, .open = open};
 }
 
-StreamMethod DrainMethod(QuorumService& quorum_service, const Server::Options& options) {
+RpcMethod DrainMethod(QuorumService& quorum_service, const Server::Options& options) {
   const auto respond = [&quorum_service, local = options.is_guarded_by_job_id()](
-                           const std::string& bytes,
-                           const SocketAddress& peer) -> absl::StatusOr<std::string> {
-    if (local && !peer.is_loopback()) {
+                           const ServerCallPtr& call, absl::string_view bytes) {
+    if (local && !call->peer().is_loopback()) {
       return absl::PermissionDeniedError(
           "this job was started without MUSTER_TOKEN, so it is drained only through loopback");
     }
     v1::DrainRequest wire;
-    if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
+    if (!wire.ParseFromString(std::string(bytes)))
+      return absl::InvalidArgumentError("it is malformed");
     MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas,
                             quorum_service.Drain({session::RanksFrom(wire.ranks()),
                                                   {wire.nodes().begin(), wire.nodes().end()},
@@ -162,30 +163,43 @@ StreamMethod DrainMethod(QuorumService& quorum_service, const Server::Options& o
                                                   wire.force()}));
     v1::Drained answer;
     session::Put(replicas, *answer.mutable_replicas());
-    return answer.SerializeAsString();
+    call->Finish(absl::Cord(answer.SerializeAsString()));
+    return absl::OkStatus();
   };
-  return {.name = kDrainMethod,
-          .token = options.status_token,
-          .max_message_bytes = kMaxMessageBytes,
-          .open = AnswerOnce(respond)};
+  return {.path = kDrainMethod, .handle = respond, .max_message_bytes = kMaxMessageBytes};
+}
+
+// Has `method` refuse the clients that lack TLS or `token`. An empty token admits every client.
+RpcMethod Guarded(RpcMethod method, const std::optional<ServerTls>& tls, const std::string& token) {
+  const std::string credential = token.empty() ? "" : CredentialFor(token);
+  method.admit = [tls, credential](ServerCall& call) {
+    if (tls) MUSTER_RETURN_IF_ERROR(call.CheckTls(*tls));
+    if (!credential.empty() && !CredentialsMatch(call.Metadata(kCredentialKey), credential)) {
+      return absl::UnauthenticatedError(
+          "the token is wrong or missing; set MUSTER_TOKEN to the coordinator's");
+    }
+    return absl::OkStatus();
+  };
+  return method;
 }
 
 }  // namespace
 
-std::vector<StreamMethod> NativeMethods(QuorumService& quorum_service, StoreService* store_service,
-                                        const Server::Options& options,
-                                        const std::function<status::Report()>& report) {
-  const auto participate = [&quorum_service, store_service](ServerStream& stream) {
+std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
+                                          StoreService* store_service,
+                                          const Server::Options& options,
+                                          const std::function<status::Report()>& report) {
+  const auto participate = [&quorum_service, store_service](ServerCall& stream) {
     return std::make_unique<MemberStream>(quorum_service, store_service, stream);
   };
-  const auto supervise = [&quorum_service](ServerStream& stream) {
+  const auto supervise = [&quorum_service](ServerCall& stream) {
     return std::make_unique<AgentStream>(quorum_service, stream);
   };
-  const auto probe = [standalone = options.standalone](ServerStream& stream) {
+  const auto probe = [standalone = options.standalone](ServerCall& stream) {
     stream.Send(session::Encode(status::Report{.standalone = standalone}));
     return nullptr;
   };
-  const auto status = [&quorum_service, report](ServerStream& stream) {
+  const auto status = [&quorum_service, report](ServerCall& stream) {
     const absl::Status health = quorum_service.health();
     if (health.ok()) stream.Send(session::Encode(report()));
     if (!health.ok()) stream.Close(absl::UnavailableError(health.message()));
@@ -194,31 +208,40 @@ std::vector<StreamMethod> NativeMethods(QuorumService& quorum_service, StoreServ
   const auto term = [&quorum_service, number = quorum_service.report().term] {
     return quorum_service.health().ok() ? std::optional(number) : std::nullopt;
   };
-  std::vector<StreamMethod> methods = {
-      {.name = kParticipateMethod,
-       .max_message_bytes = kMaxMessageBytes,
-       .max_unsent_messages = 1024,
-       .open = participate},
-      // Each of a host's workers may bring a few events at once, and each event a heartbeat
-      // response.
-      {.name = kSuperviseMethod,
-       .max_message_bytes = kMaxMessageBytes,
-       .max_unsent_messages = 16 * agents::kMaxWorkers,
-       .open = supervise},
-      {.name = kProbeMethod, .token = "", .open = probe},
-      {.name = kStatusMethod, .token = options.status_token, .open = status},
-      LeadMethod(term),
-      DrainMethod(quorum_service, options),
-      HealthMethod([&quorum_service] { return quorum_service.health().ok(); })};
+  auto service = std::make_shared<RpcService>();
+  const auto add = [&](const std::string& token, RpcMethod method) {
+    service->AddMethod(Guarded(std::move(method), options.tls, token));
+  };
+  add(options.token, {.path = kParticipateMethod,
+                      .open = participate,
+                      .max_message_bytes = kMaxMessageBytes,
+                      .max_unsent_messages = 1024});
+  // Each of a node's workers may bring a few events at once, and each event a heartbeat response.
+  add(options.token, {.path = kSuperviseMethod,
+                      .open = supervise,
+                      .max_message_bytes = kMaxMessageBytes,
+                      .max_unsent_messages = 16 * agents::kMaxWorkers});
+  add(options.token, LeadMethod(term));
   if (store_service != nullptr) {
-    methods.push_back(SessionMethod(*store_service));
-    methods.push_back(XlaRuntimeMethod(options.bind.host));
+    add(options.token, SessionMethod(*store_service, *service));
+    add(options.token, XlaRuntimeMethod(options.bind.host));
   }
-  return methods;
+  const std::string operators_token = options.status_token.value_or(options.token);
+  add(operators_token, {.path = kStatusMethod, .open = status});
+  add(operators_token, DrainMethod(quorum_service, options));
+  add("", {.path = kProbeMethod, .open = probe});
+  service->AddMethod(HealthMethod([&quorum_service] { return quorum_service.health().ok(); }));
+  return service;
 }
 
-std::vector<StreamMethod> StandbyMethods() {
-  return {LeadMethod([] { return std::nullopt; }), HealthMethod([] { return false; })};
+std::shared_ptr<RpcService> StandbyService(const Server::Options& options) {
+  auto service = std::make_shared<RpcService>();
+  service->AddMethod(Guarded(LeadMethod([] { return std::nullopt; }), options.tls, options.token));
+  service->AddMethod(HealthMethod([] { return false; }));
+  service->AddMethod({.admit = [](ServerCall& /*call*/) {
+    return absl::UnavailableError("it stands by; give the addresses of all the job's coordinators");
+  }});
+  return service;
 }
 
 }  // namespace muster

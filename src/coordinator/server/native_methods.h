@@ -1,23 +1,24 @@
 #pragma once
 
 #include <functional>
-#include <vector>
+#include <memory>
 
 #include "coordinator/core/quorum_service.h"
 #include "coordinator/core/store_service.h"
 #include "coordinator/server/server.h"
 #include "protocol/status/report.h"
-#include "rpc/grpc/stream_service.h"
+#include "rpc/grpc/service.h"
 
 namespace muster {
 
 // The methods of proto/muster/v1, and gRPC's health check. Without a store service, only those that
 // need none.
-std::vector<StreamMethod> NativeMethods(QuorumService& quorum_service, StoreService* store_service,
-                                        const Server::Options& options,
-                                        const std::function<status::Report()>& report);
+std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
+                                          StoreService* store_service,
+                                          const Server::Options& options,
+                                          const std::function<status::Report()>& report);
 
-// Those that a coordinator has while another leads.
-std::vector<StreamMethod> StandbyMethods();
+// Those that a coordinator has while another leads. It refuses all others.
+std::shared_ptr<RpcService> StandbyService(const Server::Options& options);
 
 }  // namespace muster

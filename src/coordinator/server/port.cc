@@ -16,7 +16,6 @@
 #include "base/status.h"
 #include "base/time.h"
 #include "coordinator/server/protocol_mux.h"
-#include "coordinator/server/refusal_service.h"
 #include "net/keepalive.h"
 #include "rpc/grpc/channel.h"
 #include "rpc/grpc/grpc_support.h"
@@ -52,9 +51,11 @@ void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
 class ServerSet {
  public:
   // `options` must outlive it.
-  ServerSet(const Port::Options& options,
-            const std::function<Port::Services(grpc::ServerBuilder&)>& make_services) {
+  ServerSet(const Port::Options& options, Port::Services services,
+            void (*set_limits)(grpc::ServerBuilder&, const Port::Options&))
+      : services_(std::move(services.rpc)) {
     grpc::ServerBuilder builder;
+    set_limits(builder, options);
     const auto accept = [&](std::shared_ptr<grpc::ServerCredentials> credentials) {
       return builder.experimental().AddExternalConnectionAcceptor(
           grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
@@ -62,10 +63,9 @@ class ServerSet {
     };
     plain_ = accept(grpc::InsecureServerCredentials());
     if (options.tls) secure_ = accept(CredentialsOf(*options.tls));
-    Port::Services services = make_services(builder);
-    adapters_ = std::move(services.adapters);
+    for (const auto& service : services_) service->Register(builder);
     server_ = builder.BuildAndStart();
-    for (const auto& adapter : adapters_) adapter->Start();
+    for (const auto& service : services_) service->Start();
     if (services.http) http_.emplace(services.http);
     if (services.http && options.tls) https_.emplace(services.http, &*options.tls);
   }
@@ -76,16 +76,16 @@ class ServerSet {
     http_.reset();
     https_.reset();
     const absl::Time deadline = MonotonicNow() + kTimeToDrain;
-    for (const auto& adapter : adapters_) adapter->Drain(deadline);
+    for (const auto& service : services_) service->Drain(deadline);
     server_->Shutdown(std::chrono::system_clock::now());
-    for (const auto& adapter : adapters_) adapter->Stop();
+    for (const auto& service : services_) service->Stop();
   }
 
   bool has_http() const { return http_.has_value(); }
 
   void Serve(int listener, UniqueFd fd, const SocketAddress& peer, ProtocolMux::Protocol protocol) {
     if (protocol.http) return (protocol.tls ? https_ : http_)->Serve(std::move(fd), peer);
-    for (const auto& adapter : adapters_) adapter->OnConnection(fd.get(), peer);
+    for (const auto& service : services_) service->OnConnection(fd.get(), peer);
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
     connection.listener_fd = listener;
     connection.fd = fd.Release();
@@ -102,7 +102,7 @@ class ServerSet {
     return grpc::SslServerCredentials(options);
   }
 
-  std::vector<std::unique_ptr<Adapter>> adapters_;
+  std::vector<std::shared_ptr<RpcService>> services_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> plain_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> secure_;
   std::unique_ptr<grpc::Server> server_;
@@ -115,8 +115,9 @@ std::string OutsideAllow(const SocketAddress& peer) {
                          peer.host_port().host);
 }
 
-// What tells a stranger why it is refused, and hangs up soon.
-Port::Services MakeRejectServer(grpc::ServerBuilder& builder) {
+// A stranger is told why it is refused by a server of its own, since gRPC's limits hold for a whole
+// server. This one takes in no message, and hangs up soon.
+void SetStrangersLimits(grpc::ServerBuilder& builder, const Port::Options& /*options*/) {
   constexpr int kMilliseconds = 2000;
   builder.SetMaxReceiveMessageSize(0);
   for (const char* limit : {GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, GRPC_ARG_MAX_CONNECTION_AGE_MS,
@@ -124,26 +125,25 @@ Port::Services MakeRejectServer(grpc::ServerBuilder& builder) {
     builder.AddChannelArgument(limit, kMilliseconds);
   }
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 8);
-  Port::Services services = {.http = [](const HttpRequest& request) {
-    return HttpResponse{403, OutsideAllow(request.peer) + "\n"};
-  }};
-  services.adapters.push_back(MakeRefusalService(builder, [](const SocketAddress& peer) {
-    return absl::PermissionDeniedError(OutsideAllow(peer));
-  }));
-  return services;
+}
+
+Port::Services StrangersServices() {
+  const auto rpc = std::make_shared<RpcService>();
+  rpc->AddMethod({.admit = [](ServerCall& call) {
+    return absl::PermissionDeniedError(OutsideAllow(call.peer()));
+  }});
+  return {{rpc}, [](const HttpRequest& request) {
+            return HttpResponse{403, OutsideAllow(request.peer) + "\n"};
+          }};
 }
 
 class GrpcPort final : public Port {
  public:
   GrpcPort(UniqueFd listener, std::shared_ptr<Cancellation> stop, Options options,
-           const std::function<Services(grpc::ServerBuilder&)>& make_services)
+           Services services)
       : options_(std::move(options)),
         listener_fd_(listener.get()),
-        servers_(options_,
-                 [&](grpc::ServerBuilder& builder) {
-                   SetLimits(builder, options_);
-                   return make_services(builder);
-                 }),
+        servers_(options_, std::move(services), SetLimits),
         mux_(std::move(listener), std::move(stop),
              {servers_.has_http(), options_.tls.has_value(),
               std::bind_front(&GrpcPort::Opens, this), std::bind_front(&GrpcPort::Serve, this)}) {}
@@ -168,7 +168,7 @@ class GrpcPort final : public Port {
   void Serve(UniqueFd fd, const SocketAddress& peer, ProtocolMux::Protocol protocol) {
     CloseIfUnreachable(fd.get(), options_.allowed_silence);
     if (Admits(peer)) return servers_.Serve(listener_fd_, std::move(fd), peer, protocol);
-    if (!reject_server_) reject_server_.emplace(options_, MakeRejectServer);
+    if (!reject_server_) reject_server_.emplace(options_, StrangersServices(), SetStrangersLimits);
     reject_server_->Serve(listener_fd_, std::move(fd), peer, protocol);
   }
 
@@ -187,14 +187,13 @@ class GrpcPort final : public Port {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Port>> Port::Open(
-    UniqueFd listener, Options options,
-    const std::function<Services(grpc::ServerBuilder&)>& make_services) {
+absl::StatusOr<std::unique_ptr<Port>> Port::Open(UniqueFd listener, Options options,
+                                                 Services services) {
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
   PrepareGrpc();
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> stop, Cancellation::Create());
   return std::make_unique<GrpcPort>(std::move(listener), std::move(stop), std::move(options),
-                                    make_services);
+                                    std::move(services));
 }
 
 bool InRanges(const std::vector<Cidr>& ranges, const SocketAddress& address) {

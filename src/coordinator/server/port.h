@@ -12,11 +12,7 @@
 #include "coordinator/http/http.h"
 #include "net/address.h"
 #include "net/tls.h"
-#include "rpc/grpc/adapter.h"
-
-namespace grpc {
-class ServerBuilder;
-}
+#include "rpc/grpc/service.h"
 
 namespace muster {
 
@@ -38,13 +34,12 @@ class Port {
   static constexpr int kMostCallsOfOneConnection = 16'384;
 
   struct Services {
-    std::vector<std::unique_ptr<Adapter>> adapters;
-    HttpHandler http;  // May be null, and may use the adapters.
+    std::vector<std::shared_ptr<RpcService>> rpc;
+    HttpHandler http;  // May be null, and may use the others.
   };
 
-  static absl::StatusOr<std::unique_ptr<Port>> Open(
-      UniqueFd listener, Options options,
-      const std::function<Services(grpc::ServerBuilder&)>& make_services);
+  static absl::StatusOr<std::unique_ptr<Port>> Open(UniqueFd listener, Options options,
+                                                    Services services);
   virtual ~Port() = default;
 };
 

@@ -14,11 +14,9 @@
 #include "coordinator/http/coordinator_pages.h"
 #include "coordinator/http/lighthouse_pages.h"
 #include "coordinator/server/native_methods.h"
-#include "coordinator/server/refusal_service.h"
 #include "net/socket.h"
 #include "protocol/store/options.h"
-#include "rpc/grpc/compression.h"
-#include "rpc/grpc/stream_service.h"
+#include "rpc/grpc/service.h"
 
 namespace muster {
 namespace {
@@ -49,18 +47,18 @@ std::vector<status::TorchftReplica> ReplicasOf(torchft::LighthouseService& light
   return replicas;
 }
 
-Port::Services MakeServices(grpc::ServerBuilder& builder, QuorumService& quorum_service,
-                            StoreService* store_service, const Server::Options& options) {
-  // For the protocols that can carry neither a token nor TLS. Where there is none, the door has
+Port::Services MakeServices(QuorumService& quorum_service, StoreService* store_service,
+                            const Server::Options& options) {
+  // For the protocols that can carry neither a token nor TLS. Where there is none, the port has
   // decided.
   const auto admits = [open = options.token.empty() && !options.tls, allow = options.allow](
                           const SocketAddress& peer) { return open || InRanges(allow, peer); };
-  std::unique_ptr<torchft::LighthouseService> lighthouse;
+  std::shared_ptr<torchft::LighthouseService> lighthouse;
   if (options.lighthouse) {
     const auto fenced = [admits, &quorum_service](const SocketAddress& peer) {
       return admits(peer) && quorum_service.health().ok();
     };
-    lighthouse = std::make_unique<torchft::LighthouseService>(builder, *options.lighthouse, fenced);
+    lighthouse = std::make_shared<torchft::LighthouseService>(*options.lighthouse, fenced);
   }
   const auto report = [&quorum_service, store_service, standalone = options.standalone,
                        torchft = lighthouse.get()] {
@@ -78,12 +76,9 @@ Port::Services MakeServices(grpc::ServerBuilder& builder, QuorumService& quorum_
           quorum_service, options, report,
           lighthouse ? LighthousePages(*lighthouse, options.token, admits) : nullptr,
           is_torchft_job)};
-  services.adapters.push_back(
-      MakeStreamService(builder, options.token, options.tls,
-                        NativeMethods(quorum_service, store_service, options, report)));
-  if (store_service != nullptr)
-    services.adapters.push_back(MakeXlaAdapter(builder, *store_service, admits));
-  if (lighthouse) services.adapters.push_back(std::move(lighthouse));
+  services.rpc.push_back(NativeService(quorum_service, store_service, options, report));
+  if (store_service != nullptr) services.rpc.push_back(MakeXlaAdapter(*store_service, admits));
+  if (lighthouse) services.rpc.push_back(lighthouse);
   return services;
 }
 
@@ -96,9 +91,8 @@ absl::StatusOr<UniqueFd> ListenerOf(const Server::Options& options) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Server>> Server::Open(
-    const Options& options, absl::Duration silence,
-    const std::function<Port::Services(grpc::ServerBuilder&)>& make_services) {
+absl::StatusOr<std::unique_ptr<Server>> Server::Open(const Options& options, absl::Duration silence,
+                                                     Port::Services services) {
   MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenerOf(options));
   MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
   const bool certified = options.tls && !options.tls->client_authority.empty();
@@ -108,12 +102,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Open(
         "admit with --allow",
         options.bind.ToString(), certified ? "'s links, which TLS does not cover" : ""));
   }
-  const auto build = [&](grpc::ServerBuilder& builder) {
-    LeaveMessagesPacked(builder);
-    return make_services(builder);
-  };
-  MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
-                          Port::Open(std::move(listener), PortOptions(options, silence), build));
+  MUSTER_ASSIGN_OR_RETURN(
+      std::unique_ptr<Port> port,
+      Port::Open(std::move(listener), PortOptions(options, silence), std::move(services)));
   return std::unique_ptr<Server>(
       new Server({options.bind.host, bound.host_port().port}, std::move(port)));
 }
@@ -126,34 +117,21 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(QuorumService& quorum_serv
     silence = std::max({silence, store_service->options().heartbeat_timeout,
                         store_service->options().xla_heartbeat_timeout});
   }
-  return Open(options, silence, [&](grpc::ServerBuilder& builder) {
-    return MakeServices(builder, quorum_service, store_service, options);
-  });
+  return Open(options, silence, MakeServices(quorum_service, store_service, options));
 }
 
 absl::StatusOr<std::unique_ptr<Server>> Server::StartStandby(
     const Options& options, const std::function<std::string()>& why) {
-  return Open(options, absl::ZeroDuration(), [&](grpc::ServerBuilder& builder) {
-    Port::Services services = {.http = StandbyPages(options, why)};
-    services.adapters.push_back(
-        MakeStreamService(builder, options.token, options.tls, StandbyMethods()));
-    services.adapters.push_back(MakeRefusalService(builder, [](const SocketAddress& /*peer*/) {
-      return absl::UnavailableError(
-          "it stands by; give the addresses of all the job's coordinators");
-    }));
-    return services;
-  });
+  return Open(options, absl::ZeroDuration(),
+              {{StandbyService(options)}, StandbyPages(options, why)});
 }
 
 absl::StatusOr<std::unique_ptr<Server>> Server::StartRefusing(const Options& options,
                                                               const std::string& why) {
-  return Open(options, absl::ZeroDuration(), [&](grpc::ServerBuilder& builder) {
-    Port::Services services = {.http = StandbyPages(options, [why] { return why; })};
-    services.adapters.push_back(MakeRefusalService(builder, [why](const SocketAddress& /*peer*/) {
-      return absl::PermissionDeniedError(why);
-    }));
-    return services;
-  });
+  const auto rpc = std::make_shared<RpcService>();
+  rpc->AddMethod(
+      {.admit = [why](ServerCall& /*call*/) { return absl::PermissionDeniedError(why); }});
+  return Open(options, absl::ZeroDuration(), {{rpc}, StandbyPages(options, [why] { return why; })});
 }
 
 }  // namespace muster

@@ -62,9 +62,9 @@ class Server {
   Server(HostPort address, std::unique_ptr<Port> port)
       : address_(std::move(address)), port_(std::move(port)) {}
 
-  static absl::StatusOr<std::unique_ptr<Server>> Open(
-      const Options& options, absl::Duration silence,
-      const std::function<Port::Services(grpc::ServerBuilder&)>& make_services);
+  static absl::StatusOr<std::unique_ptr<Server>> Open(const Options& options,
+                                                      absl::Duration silence,
+                                                      Port::Services services);
 
   HostPort address_;
   std::unique_ptr<Port> port_;

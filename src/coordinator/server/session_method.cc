@@ -1,6 +1,5 @@
 #include "coordinator/server/session_method.h"
 
-#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -35,8 +34,7 @@ class SessionTable {
 
   // A client may be back before its old stream is seen to have dropped. That one must then neither
   // bring more calls nor be taken for the client's death.
-  absl::Status Attach(const session::Hello& hello, std::uint64_t answers_read,
-                      ServerStream& stream) {
+  absl::Status Attach(const session::Hello& hello, std::uint64_t answers_read, ServerCall& stream) {
     if (hello.resume && !entries_.contains(KeyOf(hello))) {
       return absl::AbortedError(absl::StrCat("the connection was down for over ",
                                              HumanDuration(session::kTimeToReconnect)));
@@ -56,7 +54,7 @@ class SessionTable {
   }
 
   // Null if the session has ended, or has moved to another stream.
-  StoreSession* Find(const session::Hello& hello, const ServerStream& stream) const {
+  StoreSession* Find(const session::Hello& hello, const ServerCall& stream) const {
     const auto entry = entries_.find(KeyOf(hello));
     if (entry == entries_.end() || entry->second.stream != &stream) return nullptr;
     return entry->second.session.get();
@@ -91,11 +89,10 @@ class SessionTable {
     return absl::InfiniteFuture();
   }
 
-  // For any thread.
   void BeginDraining() {
     // The last rank's Shutdown answers all under the store service's lock, and the first to be
     // answered may be what shuts this service down. This lets the other answers go first.
-    if (!draining_.exchange(true)) store_service_.Flush();
+    if (!std::exchange(draining_, true)) store_service_.Flush();
   }
 
  private:
@@ -104,7 +101,7 @@ class SessionTable {
   struct Entry {
     std::unique_ptr<StoreSession> session;
     std::uint64_t attempt = 0;
-    ServerStream* stream = nullptr;
+    ServerCall* stream = nullptr;
   };
 
   static Key KeyOf(const session::Hello& hello) {
@@ -115,12 +112,12 @@ class SessionTable {
   std::map<Key, Entry> entries_;
   std::deque<std::pair<absl::Time, session::Hello>> dropped_;
   HeartbeatLoad load_;
-  std::atomic<bool> draining_ = false;
+  bool draining_ = false;
 };
 
 class SessionStream final : public StreamHandler {
  public:
-  SessionStream(SessionTable& table, ServerStream& stream) : table_(table), stream_(stream) {
+  SessionStream(SessionTable& table, ServerCall& stream) : table_(table), stream_(stream) {
     const StoreService& store_service = table_.store_service();
     stream_.Send(Encode(session::HelloResponse{store_service.incarnation(),
                                                store_service.options().heartbeat_timeout,
@@ -182,22 +179,22 @@ class SessionStream final : public StreamHandler {
   }
 
   SessionTable& table_;
-  ServerStream& stream_;
+  ServerCall& stream_;
   std::optional<session::Hello> hello_;
   session::CallAssembler assembler_;
 };
 
 }  // namespace
 
-StreamMethod SessionMethod(StoreService& store_service) {
+RpcMethod SessionMethod(StoreService& store_service, RpcService& service) {
   const auto table = std::make_shared<SessionTable>(store_service);
+  service.AddTick([table] { return table->Expire(); });
   return {
-      .name = kSessionMethod,
-      .max_message_bytes = kMaxMessageBytes,
-      .max_unsent_messages = 2 * StoreSession::kMaxUnreadAnswers,
+      .path = kSessionMethod,
       .open =
-          [table](ServerStream& stream) { return std::make_unique<SessionStream>(*table, stream); },
-      .tick = [table] { return table->Expire(); }};
+          [table](ServerCall& stream) { return std::make_unique<SessionStream>(*table, stream); },
+      .max_message_bytes = kMaxMessageBytes,
+      .max_unsent_messages = 2 * StoreSession::kMaxUnreadAnswers};
 }
 
 }  // namespace muster

@@ -23,7 +23,7 @@ StoreSession::~StoreSession() {
   for (const auto& [id, call] : pending) store_service_.Abandon(call);
 }
 
-void StoreSession::Attach(ServerStream& stream, std::uint64_t answers_read) {
+void StoreSession::Attach(ServerCall& stream, std::uint64_t answers_read) {
   const std::lock_guard lock(mutex_);
   stream_ = &stream;
   Forget(answers_read);

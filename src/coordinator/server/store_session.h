@@ -11,7 +11,7 @@
 
 #include "coordinator/core/store_service.h"
 #include "rpc/codec/session.h"
-#include "rpc/grpc/stream_service.h"
+#include "rpc/grpc/service.h"
 
 namespace muster {
 
@@ -32,7 +32,7 @@ class StoreSession {
   ~StoreSession();  // Frees its waits.
 
   // Answers go to `stream` from now on, beginning with those that the client has not read.
-  void Attach(ServerStream& stream, std::uint64_t answers_read);
+  void Attach(ServerCall& stream, std::uint64_t answers_read);
   void Detach();
 
   // An error should end the stream.
@@ -58,7 +58,7 @@ class StoreSession {
   // Answers take the store service's lock and then this one, so the store service is never called
   // with it.
   mutable std::mutex mutex_;
-  ServerStream* stream_ = nullptr;
+  ServerCall* stream_ = nullptr;
   bool registered_ = false;
   std::unordered_map<std::uint64_t, store::CallId> pending_;  // By the client's number.
   std::deque<absl::Cord> unread_;

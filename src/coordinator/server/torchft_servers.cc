@@ -73,21 +73,16 @@ absl::StatusOr<LighthouseServer> LighthouseServer::Start(const Options& options)
   MUSTER_RETURN_IF_ERROR(Validate(options));
   MUSTER_ASSIGN_OR_RETURN(std::vector<Cidr> allow, ParseRanges(options.allow));
   MUSTER_ASSIGN_OR_RETURN(Bound bound, Bind(options.bind, OwnHostName()));
-  const auto make_services = [&](grpc::ServerBuilder& builder) {
-    auto service = std::make_unique<LighthouseService>(
-        builder,
-        LighthouseRules{options.min_replicas, options.join_timeout, options.heartbeat_timeout},
-        nullptr);
-    Port::Services services = {.http = LighthousePages(*service, options.token, nullptr)};
-    services.adapters.push_back(std::move(service));
-    return services;
-  };
+  const auto service = std::make_shared<LighthouseService>(
+      LighthouseRules{options.min_replicas, options.join_timeout, options.heartbeat_timeout},
+      nullptr);
+  const Port::Services services = {{service}, LighthousePages(*service, options.token, nullptr)};
   const Port::Options wanted = {.open_to_all = options.allow.empty(),
                                 .allow = std::move(allow),
                                 .max_message_bytes = kMaxRequestBytes,
                                 .allowed_silence = options.heartbeat_timeout};
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
-                          Port::Open(std::move(bound.listener), wanted, make_services));
+                          Port::Open(std::move(bound.listener), wanted, services));
   return LighthouseServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));
 }
 
@@ -111,15 +106,10 @@ absl::StatusOr<ManagerServer> ManagerServer::Start(const Options& options) {
   const auto lighthouse = std::make_shared<UnaryClient>(std::move(lighthouse_address));
   MUSTER_RETURN_IF_ERROR(
       WithContext(lighthouse->Connect(options.connect_timeout), "the Lighthouse"));
-  const auto make_services = [&](grpc::ServerBuilder& builder) {
-    Port::Services services;
-    services.adapters.push_back(
-        std::make_unique<ManagerService>(builder, options, bound.uri, lighthouse));
-    return services;
-  };
+  const auto service = std::make_shared<ManagerService>(options, bound.uri, lighthouse);
   const Port::Options open = {.open_to_all = true, .max_message_bytes = kMaxRequestBytes};
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
-                          Port::Open(std::move(bound.listener), open, make_services));
+                          Port::Open(std::move(bound.listener), open, {{service}}));
   return ManagerServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));
 }
 

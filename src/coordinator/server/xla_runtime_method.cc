@@ -48,17 +48,12 @@ class Runtime {
     MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
     runtime->number_ = bound.host_port().port;
 
-    const auto make_services = [self = runtime.get()](grpc::ServerBuilder& builder) {
-      Port::Services services;
-      services.adapters.push_back(
-          MakeXlaAdapter(builder, *self->store_service_,
-                         [self](const SocketAddress& peer) { return self->Admits(peer); }));
-      return services;
-    };
+    const auto adapter =
+        MakeXlaAdapter(*runtime->store_service_, std::bind_front(&Runtime::Admits, runtime.get()));
     const Port::Options port = {.open_to_all = true,
                                 .max_message_bytes = store::kMaxBatchBytes,
                                 .allowed_silence = options.xla_heartbeat_timeout};
-    MUSTER_ASSIGN_OR_RETURN(runtime->port_, Port::Open(std::move(listener), port, make_services));
+    MUSTER_ASSIGN_OR_RETURN(runtime->port_, Port::Open(std::move(listener), port, {{adapter}}));
     return runtime;
   }
 
@@ -86,22 +81,24 @@ class Runtime {
 
 }  // namespace
 
-StreamMethod XlaRuntimeMethod(std::string host) {
-  const auto respond =
-      [host = std::move(host), current = std::make_shared<std::unique_ptr<Runtime>>()](
-          const std::string& bytes, const SocketAddress& peer) -> absl::StatusOr<std::string> {
+RpcMethod XlaRuntimeMethod(std::string host) {
+  const auto respond = [host = std::move(host),
+                        current = std::make_shared<std::unique_ptr<Runtime>>()](
+                           const ServerCallPtr& call, absl::string_view bytes) {
     v1::XlaRuntimeRequest request;
-    if (!request.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
+    if (!request.ParseFromString(std::string(bytes)))
+      return absl::InvalidArgumentError("it is malformed");
     std::unique_ptr<Runtime>& runtime = *current;
     if (!runtime || runtime->round() != request.round()) {
       MUSTER_ASSIGN_OR_RETURN(runtime, Runtime::Start(host, request));
     }
-    runtime->Admit(peer);
+    runtime->Admit(call->peer());
     v1::XlaRuntime answer;
     answer.set_port(runtime->number());
-    return answer.SerializeAsString();
+    call->Finish(absl::Cord(answer.SerializeAsString()));
+    return absl::OkStatus();
   };
-  return {.name = kXlaRuntimeMethod, .max_message_bytes = 1024, .open = AnswerOnce(respond)};
+  return {.path = kXlaRuntimeMethod, .handle = respond, .max_message_bytes = 1024};
 }
 
 }  // namespace muster

@@ -1,6 +1,6 @@
 #pragma once
 
-// The gRPC methods of proto/muster/v1. Each is a stream in both directions.
+// The gRPC methods of proto/muster/v1.
 namespace muster {
 
 inline constexpr const char* kParticipateMethod = "/muster.v1.Coordinator/Participate";

@@ -17,7 +17,7 @@
 #include "coordinator/storage/etcd_client.h"
 #include "muster/torchft.h"
 #include "net/socket.h"
-#include "rpc/grpc/unary_service.h"
+#include "rpc/grpc/service.h"
 #include "support/status.h"
 
 namespace muster::test {
@@ -28,15 +28,12 @@ using absl::StatusCode;
 // A server with one method.
 class Stub {
  public:
-  explicit Stub(const UnaryService::Method& method) {
+  Stub(const char* path, decltype(RpcMethod::handle) handle) {
     UniqueFd listener = ListenTcp({"127.0.0.1", 0}).value();
     address_ = LocalAddress(listener.get())->host_port();
-    const auto make_services = [&](grpc::ServerBuilder& builder) {
-      Port::Services services;
-      services.adapters.push_back(UnaryService::Create(builder, {.methods = {method}}));
-      return services;
-    };
-    port_ = Port::Open(std::move(listener), {.max_message_bytes = 1 << 20}, make_services).value();
+    const auto service = std::make_shared<RpcService>();
+    service->AddMethod({.path = path, .handle = std::move(handle)});
+    port_ = Port::Open(std::move(listener), {.max_message_bytes = 1 << 20}, {{service}}).value();
   }
 
   const HostPort& address() const { return address_; }
@@ -47,9 +44,9 @@ class Stub {
 };
 
 TEST(ForeignPeerTest, ALongErrorKeepsItsCodeAndIsCutBetweenCharacters) {
-  const Stub stub({"/a/b", [](const UnaryCallPtr& call, absl::string_view request) {
-                     call->Fail(absl::AbortedError(request));
-                   }});
+  const Stub stub("/a/b", [](const ServerCallPtr& /*call*/, absl::string_view request) {
+    return absl::AbortedError(request);
+  });
   const auto channel = ChannelTo(stub.address().ToString());
   for (std::string text : {"", "a", "ab"}) {
     while (text.size() < 30'000) text += "\u20ac";
@@ -80,13 +77,14 @@ TEST(ForeignPeerTest, PortsThatAreOpenToAllUnpackNothingOverTheirLimit) {
 
 TEST(ForeignPeerTest, AnElectionPassesOverALearnerAndOverWhatIsNotEtcd) {
   constexpr const char* kRange = "/etcdserverpb.KV/Range";
-  const Stub learner({kRange, [](const UnaryCallPtr& call, absl::string_view /*request*/) {
-                        call->Fail(absl::FailedPreconditionError("not supported for learner"));
-                      }});
-  const Stub stranger({"/a/b", nullptr});
-  const Stub voter({kRange, [](const UnaryCallPtr& call, absl::string_view /*request*/) {
-                      call->Finish(absl::Cord(BytesField(2, BytesField(5, "another"))));
-                    }});
+  const Stub learner(kRange, [](const ServerCallPtr& /*call*/, absl::string_view /*request*/) {
+    return absl::FailedPreconditionError("not supported for learner");
+  });
+  const Stub stranger("/a/b", nullptr);
+  const Stub voter(kRange, [](const ServerCallPtr& call, absl::string_view /*request*/) {
+    call->Finish(absl::Cord(BytesField(2, BytesField(5, "another"))));
+    return absl::OkStatus();
+  });
   ASSERT_OK_AND_ASSIGN(
       const Election election,
       Election::Create({.members = {learner.address(), stranger.address(), voter.address()}},
@@ -98,9 +96,9 @@ TEST(ForeignPeerTest, AnElectionPassesOverALearnerAndOverWhatIsNotEtcd) {
 }
 
 TEST(ForeignPeerTest, EtcdsRefusalIsNotHiddenByALastTryThatRunsOutOfTime) {
-  const Stub full({"/etcdserverpb.KV/Txn", [](const UnaryCallPtr& call, absl::string_view) {
-                     call->Fail(absl::ResourceExhaustedError("database space exceeded"));
-                   }});
+  const Stub full("/etcdserverpb.KV/Txn", [](const ServerCallPtr& /*call*/, absl::string_view) {
+    return absl::ResourceExhaustedError("database space exceeded");
+  });
   const UniqueFd silent = ListenTcp({"127.0.0.1", 0}).value();
   etcd::Client client({full.address(), LocalAddress(silent.get())->host_port()}, std::nullopt,
                       absl::Minutes(10));

@@ -21,76 +21,62 @@ constexpr absl::Duration kQuietWait = absl::Seconds(10);
 // must not repeat one. No quorum takes as little as a microsecond.
 Quorum BeforeTheFirst() { return {.quorum_id = absl::ToUnixMicros(absl::Now())}; }
 
-void FailIf(UnaryCall& call, const absl::Status& error) {
-  if (!error.ok()) call.Fail(error);
-}
-
 }  // namespace
 
-LighthouseService::LighthouseService(grpc::ServerBuilder& builder, const LighthouseRules& rules,
+LighthouseService::LighthouseService(const LighthouseRules& rules,
                                      std::function<bool(const SocketAddress&)> admits)
-    : machine_(rules, BeforeTheFirst()), admission_("a torchft client", std::move(admits)) {
-  const auto quorum = [this](const UnaryCallPtr& call, absl::string_view request) {
-    FailIf(*call, OnQuorum(call, request));
-  };
-  const auto heartbeat = [this](const UnaryCallPtr& call, absl::string_view request) {
-    FailIf(*call, OnHeartbeat(*call, request));
-  };
-  const auto admit = [this](UnaryCall& call) {
-    const absl::Status refusal = admission_.Check(call.peer());
-    FailIf(call, refusal);
-    return refusal.ok();
-  };
-  service_ = UnaryService::Create(
-      builder, {.methods = {{kLighthouseQuorum, quorum}, {kLighthouseHeartbeat, heartbeat}},
-                .admit = admit,
-                .tick = [this] { return Tick(); }});
+    : machine_(rules, BeforeTheFirst()), gate_("a torchft client", std::move(admits)) {
+  const auto admit = [this](ServerCall& call) { return gate_.Check(call.peer()); };
+  AddMethod({.path = kLighthouseQuorum,
+             .admit = admit,
+             .handle = std::bind_front(&LighthouseService::OnQuorum, this)});
+  AddMethod({.path = kLighthouseHeartbeat,
+             .admit = admit,
+             .handle = std::bind_front(&LighthouseService::OnHeartbeat, this)});
+  AddTick([this] { return Tick(); });
 }
 
 void LighthouseService::Start() {
-  const absl::Status watching = watch_.Start([this](CloseWatch::Id connection) {
-    service_->Post([this, connection] { OnClosed(connection); });
-  });
+  const absl::Status watching = watch_.Start(
+      [this](CloseWatch::Id connection) { Post([this, connection] { OnClosed(connection); }); });
   if (!watching.ok())
     LogWarning(WithContext(watching, "only heartbeats will show a death").message());
-  service_->Start();
+  RpcService::Start();
 }
 
 void LighthouseService::Drain(absl::Time deadline) {
   watch_.Stop();
-  service_->Post([this] {
+  Post([this] {
     const std::lock_guard lock(mutex_);
     for (const auto& [replica_id, calls] : std::exchange(calls_, {})) {
       machine_.Withdraw(replica_id);
-      for (const UnaryCallPtr& call : calls)
-        call->Fail(absl::UnavailableError("the Lighthouse is shutting down"));
+      for (const ServerCallPtr& call : calls)
+        call->Close(absl::UnavailableError("the Lighthouse is shutting down"));
     }
   });
-  service_->Drain(deadline);
+  RpcService::Drain(deadline);
 }
-
-void LighthouseService::Stop() { service_->Stop(); }
 
 LighthouseService::View LighthouseService::view() {
   const std::lock_guard lock(mutex_);
   return {machine_.previous(), machine_.Reason(), machine_.Alive()};
 }
 
-absl::Status LighthouseService::Hear(const UnaryCall& call, const std::string& replica_id) {
+absl::Status LighthouseService::Hear(const ServerCall& call, const std::string& replica_id) {
   const std::optional<CloseWatch::Id> connection = watch_.Watch(call.peer());
   if (!connection) return absl::UnavailableError("the connection has closed");
   return machine_.Hear(MonotonicNow(), replica_id, *connection);
 }
 
-absl::Status LighthouseService::OnHeartbeat(UnaryCall& call, absl::string_view request) {
+absl::Status LighthouseService::OnHeartbeat(const ServerCallPtr& call, absl::string_view request) {
   MUSTER_ASSIGN_OR_RETURN(const std::string replica_id, DecodeText(request));
   const std::lock_guard lock(mutex_);
-  MUSTER_RETURN_IF_ERROR(Hear(call, replica_id));
-  call.Finish({});
+  MUSTER_RETURN_IF_ERROR(Hear(*call, replica_id));
+  call->Finish({});
   return absl::OkStatus();
 }
 
-absl::Status LighthouseService::OnQuorum(const UnaryCallPtr& call, absl::string_view request) {
+absl::Status LighthouseService::OnQuorum(const ServerCallPtr& call, absl::string_view request) {
   constexpr std::size_t kMaxCallsOfOneReplica = 64;
   MUSTER_ASSIGN_OR_RETURN(QuorumMember member, DecodeRequester(request));
   const std::string replica_id = member.replica_id;
@@ -113,9 +99,9 @@ absl::Status LighthouseService::OnQuorum(const UnaryCallPtr& call, absl::string_
 }
 
 // Otherwise a quorum could have a replica that will not come.
-void LighthouseService::OnAbandoned(const std::string& replica_id, const UnaryCall* call) {
-  std::vector<UnaryCallPtr>& calls = calls_.at(replica_id);
-  std::erase_if(calls, [&](const UnaryCallPtr& each) { return each.get() == call; });
+void LighthouseService::OnAbandoned(const std::string& replica_id, const ServerCall* call) {
+  std::vector<ServerCallPtr>& calls = calls_.at(replica_id);
+  std::erase_if(calls, [&](const ServerCallPtr& each) { return each.get() == call; });
   if (!calls.empty()) return;
   calls_.erase(replica_id);
   const std::lock_guard lock(mutex_);
@@ -146,7 +132,7 @@ void LighthouseService::Announce(const Quorum& quorum, const Quorum& before) {
   const absl::Cord reply(Encode(quorum));
   for (const QuorumMember& member : quorum.participants) {
     const auto calls = calls_.extract(member.replica_id);
-    for (const UnaryCallPtr& call : calls.mapped()) call->Finish(reply);
+    for (const ServerCallPtr& call : calls.mapped()) call->Finish(reply);
   }
   next_report_ = absl::InfiniteFuture();
   reported_.clear();

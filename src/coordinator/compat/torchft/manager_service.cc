@@ -13,55 +13,50 @@
 
 namespace muster::torchft {
 
-ManagerService::ManagerService(grpc::ServerBuilder& builder, const ManagerServer::Options& options,
-                               const std::string& address, std::shared_ptr<UnaryClient> lighthouse)
+ManagerService::ManagerService(const ManagerServer::Options& options, const std::string& address,
+                               std::shared_ptr<UnaryClient> lighthouse)
     : options_(options),
       lighthouse_(std::move(lighthouse)),
       machine_({.replica_id = options.replica_id,
                 .address = address,
                 .store_address = options.store_address,
                 .world_size = static_cast<std::uint64_t>(options.world_size)}) {
-  const auto method = [this](const char* path, auto handle) {
-    return UnaryService::Method{
-        path, [this, handle](const UnaryCallPtr& call, absl::string_view request) {
-          if (const absl::Status error = (this->*handle)(call, request); !error.ok())
-            call->Fail(error);
-        }};
-  };
-  service_ = UnaryService::Create(
-      builder, {.methods = {method(kManagerQuorum, &ManagerService::OnQuorum),
-                            method(kManagerShouldCommit, &ManagerService::OnShouldCommit),
-                            method(kManagerMetadata, &ManagerService::OnMetadata),
-                            method(kManagerKill, &ManagerService::OnKill)},
-                .tick = [this] { return Tick(); }});
+  for (const auto& [path, handle] :
+       {std::pair(kManagerQuorum, &ManagerService::OnQuorum),
+        std::pair(kManagerShouldCommit, &ManagerService::OnShouldCommit),
+        std::pair(kManagerMetadata, &ManagerService::OnMetadata),
+        std::pair(kManagerKill, &ManagerService::OnKill)}) {
+    AddMethod({.path = path, .handle = std::bind_front(handle, this)});
+  }
+  AddTick([this] { return Tick(); });
 }
 
 void ManagerService::Start() {
   const auto on_answer = [this](std::uint64_t question, absl::StatusOr<Quorum> answer) {
-    service_->Post([this, question, quorum = std::move(answer)] { OnAnswer(question, quorum); });
+    Post([this, question, quorum = std::move(answer)] { OnAnswer(question, quorum); });
   };
   link_.emplace(lighthouse_, LighthouseLink::Options{
                                  options_.replica_id, options_.heartbeat_interval,
                                  options_.connect_timeout, options_.quorum_retries, on_answer});
-  service_->Start();
+  RpcService::Start();
 }
 
 void ManagerService::Drain(absl::Time deadline) {
-  service_->Post([this] {
+  Post([this] {
     for (const auto& [id, call] : std::exchange(calls_, {})) {
       machine_.Abandon(id);
-      call->Fail(absl::UnavailableError("the Manager is shutting down"));
+      call->Close(absl::UnavailableError("the Manager is shutting down"));
     }
   });
-  service_->Drain(deadline);
+  RpcService::Drain(deadline);
 }
 
 void ManagerService::Stop() {
-  service_->Stop();
+  RpcService::Stop();
   link_.reset();
 }
 
-absl::Status ManagerService::OnQuorum(const UnaryCallPtr& call, absl::string_view request) {
+absl::Status ManagerService::OnQuorum(const ServerCallPtr& call, absl::string_view request) {
   if (call->deadline() == absl::InfiniteFuture())
     return absl::InvalidArgumentError("missing timeout");
   MUSTER_ASSIGN_OR_RETURN(RankRequest asked, DecodeRankRequest(request));
@@ -80,12 +75,12 @@ absl::Status ManagerService::OnQuorum(const UnaryCallPtr& call, absl::string_vie
 
 void ManagerService::OnAnswer(std::uint64_t question, const absl::StatusOr<Quorum>& quorum) {
   for (const auto& [id, result] : machine_.Answer(question, quorum)) {
-    const UnaryCallPtr call = Release(id);
-    result.ok() ? call->Finish(absl::Cord(Encode(*result))) : call->Fail(result.status());
+    const ServerCallPtr call = Release(id);
+    result.ok() ? call->Finish(absl::Cord(Encode(*result))) : call->Close(result.status());
   }
 }
 
-absl::Status ManagerService::OnShouldCommit(const UnaryCallPtr& call, absl::string_view request) {
+absl::Status ManagerService::OnShouldCommit(const ServerCallPtr& call, absl::string_view request) {
   MUSTER_ASSIGN_OR_RETURN(const Vote vote, DecodeVote(request));
   MUSTER_RETURN_IF_ERROR(machine_.Cast(++last_call_, vote));
   Hold(last_call_, call);
@@ -102,14 +97,14 @@ absl::Status ManagerService::OnShouldCommit(const UnaryCallPtr& call, absl::stri
   return absl::OkStatus();
 }
 
-absl::Status ManagerService::OnMetadata(const UnaryCallPtr& call, absl::string_view request) {
+absl::Status ManagerService::OnMetadata(const ServerCallPtr& call, absl::string_view request) {
   MUSTER_ASSIGN_OR_RETURN(const std::int64_t rank, DecodeRank(request));
   MUSTER_ASSIGN_OR_RETURN(const std::string metadata, machine_.CheckpointMetadata(rank));
   call->Finish(absl::Cord(EncodeText(metadata)));
   return absl::OkStatus();
 }
 
-absl::Status ManagerService::OnKill(const UnaryCallPtr& call, absl::string_view request) {
+absl::Status ManagerService::OnKill(const ServerCallPtr& call, absl::string_view request) {
   MUSTER_ASSIGN_OR_RETURN(const std::string reason, DecodeText(request));
   LogError(absl::StrFormat("replica %s is killed from %s: %s", Quoted(options_.replica_id),
                            call->peer().host_port().host, Quoted(reason)));
@@ -119,7 +114,7 @@ absl::Status ManagerService::OnKill(const UnaryCallPtr& call, absl::string_view 
   return absl::OkStatus();
 }
 
-void ManagerService::Hold(CallId id, const UnaryCallPtr& call) {
+void ManagerService::Hold(CallId id, const ServerCallPtr& call) {
   calls_[id] = call;
   call->OnAbandoned([this, id] {
     calls_.erase(id);
@@ -127,7 +122,7 @@ void ManagerService::Hold(CallId id, const UnaryCallPtr& call) {
   });
 }
 
-UnaryCallPtr ManagerService::Release(CallId id) { return std::move(calls_.extract(id).mapped()); }
+ServerCallPtr ManagerService::Release(CallId id) { return std::move(calls_.extract(id).mapped()); }
 
 absl::Time ManagerService::Tick() {
   link_->Ask(machine_.question());

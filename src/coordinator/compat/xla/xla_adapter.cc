@@ -10,47 +10,43 @@
 #include "base/status.h"
 #include "coordinator/compat/xla/methods.h"
 #include "rpc/grpc/address_gate.h"
-#include "rpc/grpc/unary_service.h"
+#include "rpc/grpc/service.h"
 
 // The store service's replies are handed to the service's thread, so that nothing is encoded or
 // sent under the store service's lock.
 namespace muster::xla {
 namespace {
 
-void Refuse(UnaryCall& call, const absl::Status& error, const ErrorFacts& facts = {}) {
-  call.Fail({error.code(), ErrorText(error)}, ErrorDetails(facts));
+// Ends the call with the text and the details that XLA expects, and returns `error`.
+absl::Status Refuse(ServerCall& call, const absl::Status& error, const ErrorFacts& facts = {}) {
+  call.Close({error.code(), ErrorText(error)}, ErrorDetails(facts));
+  return error;
 }
 
-class XlaAdapter final : public Adapter {
+class XlaAdapter final : public RpcService {
  public:
-  XlaAdapter(grpc::ServerBuilder& builder, StoreService& store_service,
-             std::function<bool(const SocketAddress&)> admits)
-      : store_service_(store_service), admission_("an XLA client", std::move(admits)) {
-    UnaryService::Options options = {.admit = [this](UnaryCall& call) {
-      const absl::Status refusal = admission_.Check(call.peer());
-      if (!refusal.ok()) Refuse(call, refusal);
-      return refusal.ok();
-    }};
+  XlaAdapter(StoreService& store_service, std::function<bool(const SocketAddress&)> admits)
+      : store_service_(store_service), gate_("an XLA client", std::move(admits)) {
+    const auto admit = [this](ServerCall& call) {
+      const absl::Status refusal = gate_.Check(call.peer());
+      return refusal.ok() ? refusal : Refuse(call, refusal);
+    };
     for (const Method& method : Methods()) {
-      const auto handle = [this, &method](const auto& call, auto request) {
-        Handle(method, call, request);
-      };
-      options.methods.push_back({method.path, handle, method.max_request_bytes, method.screen});
+      AddMethod({.path = method.path,
+                 .admit = admit,
+                 .handle = std::bind_front(&XlaAdapter::Handle, this, std::cref(method)),
+                 .max_message_bytes = method.max_request_bytes,
+                 .screen = method.screen});
     }
-    service_ = UnaryService::Create(builder, std::move(options));
   }
 
-  void Start() override { service_->Start(); }
-
   void Drain(absl::Time deadline) override {
-    service_->Drain(deadline);
+    RpcService::Drain(deadline);
     closing_ = true;
   }
 
-  void Stop() override { service_->Stop(); }
-
  private:
-  void Handle(const Method& method, const UnaryCallPtr& call, absl::string_view request) {
+  absl::Status Handle(const Method& method, const ServerCallPtr& call, absl::string_view request) {
     absl::StatusOr<Query> query = method.decode(request);
     if (!query.ok()) return Refuse(*call, query.status());
     if (query->service.value_or(store_service_.incarnation()) != store_service_.incarnation()) {
@@ -63,18 +59,17 @@ class XlaAdapter final : public Adapter {
       return Refuse(*call, ready);
 
     const auto kept = std::make_shared<Query>(*std::move(query));
-    const store::CallId wait =
-        store_service_.Submit(kept->caller, std::move(kept->request),
-                              [this, &method, call, kept](const store::Reply& reply) {
-                                service_->Post([this, &method, call, kept, reply] {
-                                  Answer(method, *call, *kept, reply);
-                                });
-                              });
+    const store::CallId wait = store_service_.Submit(
+        kept->caller, std::move(kept->request),
+        [this, &method, call, kept](const store::Reply& reply) {
+          Post([this, &method, call, kept, reply] { Answer(method, *call, *kept, reply); });
+        });
     call->OnAbandoned([this, wait, caller = kept->caller, role = method.role] {
       // A client holds its poll for life, and aborts if it breaks. So it is dead either way.
       if (store_service_.Abandon(wait) && role == Role::kPoll && !closing_)
         store_service_.Lost(caller, absl::ZeroDuration());
     });
+    return absl::OkStatus();
   }
 
   // Adds what the store service needs and the protocol does not say.
@@ -94,22 +89,21 @@ class XlaAdapter final : public Adapter {
     return absl::OkStatus();
   }
 
-  void Answer(const Method& method, UnaryCall& call, const Query& query,
+  void Answer(const Method& method, ServerCall& call, const Query& query,
               const store::Reply& reply) {
     if (!reply.status.ok()) {
       ErrorFacts facts;
       if (method.role == Role::kBarrier) facts.barrier_counter = reply.number;
-      return Refuse(call, reply.status, facts);
+      return Refuse(call, reply.status, facts).IgnoreError();
     }
     if (method.role == Role::kRegister) incarnations_[query.caller.rank] = query.caller.incarnation;
     absl::StatusOr<std::string> answer = method.encode(query, reply, store_service_.incarnation());
-    if (!answer.ok()) return Refuse(call, answer.status());
+    if (!answer.ok()) return Refuse(call, answer.status()).IgnoreError();
     call.Finish(absl::Cord(*std::move(answer)));
   }
 
   StoreService& store_service_;
-  AddressGate admission_;
-  std::unique_ptr<UnaryService> service_;
+  AddressGate gate_;
   std::atomic<bool> closing_ = false;        // Polls now end because the server does.
   std::map<int, Incarnation> incarnations_;  // The older dialect's polls name none.
 };
@@ -119,9 +113,9 @@ class XlaAdapter final : public Adapter {
 
 namespace muster {
 
-std::unique_ptr<Adapter> MakeXlaAdapter(grpc::ServerBuilder& builder, StoreService& store_service,
-                                        std::function<bool(const SocketAddress&)> admits) {
-  return std::make_unique<xla::XlaAdapter>(builder, store_service, std::move(admits));
+std::shared_ptr<RpcService> MakeXlaAdapter(StoreService& store_service,
+                                           std::function<bool(const SocketAddress&)> admits) {
+  return std::make_shared<xla::XlaAdapter>(store_service, std::move(admits));
 }
 
 }  // namespace muster

@@ -1,4 +1,4 @@
-#include "rpc/grpc/stream_service.h"
+#include "rpc/grpc/service.h"
 
 #include <future>
 #include <memory>
@@ -20,8 +20,7 @@ constexpr int kLastWords = 50;
 // Answers the first message with many, and closes.
 class BurstHandler final : public StreamHandler {
  public:
-  BurstHandler(ServerStream& stream, std::promise<void>& closed)
-      : stream_(stream), closed_(closed) {}
+  BurstHandler(ServerCall& stream, std::promise<void>& closed) : stream_(stream), closed_(closed) {}
 
   bool OnMessage(const std::string& /*message*/) override {
     for (int i = 0; i < kLastWords; ++i) stream_.Send(absl::Cord("word"));
@@ -31,26 +30,22 @@ class BurstHandler final : public StreamHandler {
   }
 
  private:
-  ServerStream& stream_;
+  ServerCall& stream_;
   std::promise<void>& closed_;
 };
 
-TEST(StreamServiceTest, AServerThatStopsDeliversWhatAClosedStreamStillHolds) {
+TEST(RpcServiceTest, AServerThatStopsDeliversWhatAClosedStreamStillHolds) {
   constexpr const char* kMethod = "/test.Service/Talk";
   std::promise<void> closed;
   ASSERT_OK_AND_ASSIGN(UniqueFd listener, ListenTcp({.host = "127.0.0.1"}));
   ASSERT_OK_AND_ASSIGN(const SocketAddress address, LocalAddress(listener.get()));
-  const auto make_services = [&](grpc::ServerBuilder& builder) {
-    const auto open = [&](ServerStream& stream) {
-      return std::make_unique<BurstHandler>(stream, closed);
-    };
-    Port::Services services;
-    services.adapters.push_back(MakeStreamService(builder, "", std::nullopt,
-                                                  {{kMethod, std::nullopt, 16, kLastWords, open}}));
-    return services;
+  const auto open = [&](ServerCall& stream) {
+    return std::make_unique<BurstHandler>(stream, closed);
   };
+  const auto service = std::make_shared<RpcService>();
+  service->AddMethod({.path = kMethod, .open = open, .max_unsent_messages = kLastWords});
   ASSERT_OK_AND_ASSIGN(std::unique_ptr<Port> port,
-                       Port::Open(std::move(listener), {.max_message_bytes = 16}, make_services));
+                       Port::Open(std::move(listener), {.max_message_bytes = 16}, {{service}}));
   const auto stopping = std::async(std::launch::async, [&] {
     closed.get_future().wait_for(std::chrono::minutes(1));
     port.reset();
