@@ -12,10 +12,12 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
+#include "base/release.h"
 #include "base/status.h"
 #include "base/time.h"
 #include "rpc/grpc/channel.h"
 #include "rpc/grpc/completion_queue_pool.h"
+#include "rpc/grpc/grpc_support.h"
 #include "rpc/grpc/grpc_types.h"
 
 namespace muster {
@@ -106,6 +108,7 @@ class Streams::Impl {
 
   void Open() {
     Stream& stream = streams_.emplace_back(static_cast<int>(streams_.size()));
+    stream.context.AddMetadata(kReleaseKey, Release());
     stream.call = stream.stub.emplace(ChannelTo(address_))
                       .PrepareCall(&stream.context, method_, queues_.Enter());
     stream.call->StartCall(&stream.opened);

@@ -1,8 +1,10 @@
 """Just enough of HTTP/2, gRPC and protobuf to send what no client of Muster's would."""
 
+import re
 import socket
 import struct
 from collections import deque
+from pathlib import Path
 from urllib.parse import unquote
 
 from watched import TIMEOUT
@@ -13,8 +15,11 @@ END_HEADERS = 4
 MOST_STREAMS, FIRST_WINDOW, LONGEST_FRAME = 3, 4, 5  # Settings.
 WIDEST = 2**31 - 1
 
-OK, INVALID_ARGUMENT, RESOURCE_EXHAUSTED, UNAUTHENTICATED = 0, 3, 8, 16
+OK, INVALID_ARGUMENT, RESOURCE_EXHAUSTED, FAILED_PRECONDITION, UNAUTHENTICATED = 0, 3, 8, 9, 16
 FINE = (OK, "")
+
+_PROJECT = (Path(__file__).resolve().parents[2] / "CMakeLists.txt").read_text()
+RELEASE = re.search(r"project\(Muster VERSION (\S+)", _PROJECT)[1]
 
 
 def varint(number):
@@ -120,7 +125,7 @@ class Connection:
 
     def call(self, path, **metadata):
         headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "localhost"}
-        headers |= {"content-type": "application/grpc", "te": "trailers"}
+        headers |= {"content-type": "application/grpc", "te": "trailers", "muster-release": RELEASE}
         headers |= {name.replace("_", "-"): value for name, value in metadata.items()}
         block = b"".join(b"\0" + _text(name) + _text(value) for name, value in headers.items())
         call = Call(self, 2 * len(self.calls) + 1)

@@ -7,9 +7,11 @@ import zlib
 import pytest
 from capped import KIB, MIB, ROOM, zeros
 from raw_grpc import (
+    FAILED_PRECONDITION,
     FINE,
     INVALID_ARGUMENT,
     OK,
+    RELEASE,
     UNAUTHENTICATED,
     Connection,
     field,
@@ -62,6 +64,20 @@ def test_an_announced_length_takes_no_memory(rig):
             call.write(prefix(2**32 - 1), bytes(KIB), end=True)
         codes = [call.outcome()[0] for call in calls]
     assert codes == [OK] * 3 + [INVALID_ARGUMENT] * 4  # To a stream, the client has just left.
+    assert_unchanged(server)
+
+
+@pytest.mark.parametrize("release", ["9.9.9", ""])
+def test_a_client_of_another_release_is_refused_unread(rig, release):
+    server = rig.serve()
+    others = ("Probe", "Status", "Lead", "OpenXlaRuntime")
+    paths = [PARTICIPATE, SUPERVISE, DRAIN, SESSION]
+    for path in paths + [f"/muster.v1.Coordination/{name}" for name in others]:
+        code, message = Connection(server).call(path, muster_release=release).outcome()
+        assert (code, release in message, RELEASE in message) == (FAILED_PRECONDITION, True, True)
+    for path in (INSERT, HEARTBEAT):  # JAX and torchft know nothing of Muster's releases.
+        call = Connection(server).call(path, muster_release=release)
+        assert call.send(b"\xff", end=True).outcome()[0] == INVALID_ARGUMENT
     assert_unchanged(server)
 
 

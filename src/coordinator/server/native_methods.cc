@@ -7,6 +7,7 @@
 #include <utility>
 #include <variant>
 
+#include "base/release.h"
 #include "base/status.h"
 #include "coordinator/core/store_service.h"
 #include "coordinator/server/session_method.h"
@@ -169,7 +170,8 @@ RpcMethod DrainMethod(QuorumService& quorum_service, const Server::Options& opti
   return {.path = kDrainMethod, .handle = respond, .max_message_bytes = kMaxMessageBytes};
 }
 
-// Has `method` refuse the clients that lack TLS or `token`. An empty token admits every client.
+// Has `method` refuse the clients that lack TLS or `token`, or run another release. An empty token
+// admits every client.
 RpcMethod Guarded(RpcMethod method, const std::optional<ServerTls>& tls, const std::string& token) {
   const std::string credential = token.empty() ? "" : CredentialFor(token);
   method.admit = [tls, credential](ServerCall& call) {
@@ -178,7 +180,9 @@ RpcMethod Guarded(RpcMethod method, const std::optional<ServerTls>& tls, const s
       return absl::UnauthenticatedError(
           "the token is wrong or missing; set MUSTER_TOKEN to the coordinator's");
     }
-    return absl::OkStatus();
+    absl::Status mismatch = CheckRelease("the client", call.Metadata(kReleaseKey));
+    if (!mismatch.ok()) call.Close(mismatch, Release());
+    return mismatch;
   };
   return method;
 }

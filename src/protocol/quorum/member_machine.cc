@@ -58,8 +58,8 @@ void MemberMachine::Disconnected(const absl::Status& why) {
   if (!std::exchange(hung_up_, false)) disconnection_ = why;
   outbox_ = {};
   // Later on, a stranger on the coordinator's port is no reason to stop training.
-  const bool refused =
-      absl::IsUnauthenticated(why) || absl::IsPermissionDenied(why) || absl::IsUnimplemented(why);
+  const bool refused = absl::IsUnauthenticated(why) || absl::IsPermissionDenied(why) ||
+                       absl::IsFailedPrecondition(why) || absl::IsUnimplemented(why);
   if (refused && !registered()) End(why);
 }
 

@@ -14,11 +14,8 @@ namespace {
 void NoteFailure(const ClientStream& stream, Dialed& dialed) {
   const absl::Status status = stream.status();
   dialed.refused &= stream.refused();
-  if (IsRefusal(status)) {
+  if (IsRefusal(status) || (absl::IsUnimplemented(status) && !IsRefusal(dialed.status))) {
     dialed.status = status;
-  } else if (absl::IsUnimplemented(status) && !IsRefusal(dialed.status)) {
-    dialed.status = absl::UnimplementedError(
-        "what answers there is not a Muster coordinator, or is too old a one");
   } else if (dialed.status.ok() || (absl::IsUnavailable(dialed.status) && !stream.refused())) {
     dialed.status = absl::UnavailableError(status.message());
   }

@@ -83,9 +83,7 @@ absl::StatusOr<std::string> AskOnce(const SocketAddress& coordinator, const char
     MUSTER_RETURN_IF_ERROR(CheckInterrupt());
     if (event == ClientStream::Event::kOpened) stream.Send(absl::Cord(request));
     if (event == ClientStream::Event::kMessage) return stream.TakeMessage();
-    if (event != ClientStream::Event::kEnded) continue;
-    if (!absl::IsUnimplemented(stream.status())) return stream.status();
-    return absl::UnimplementedError("the coordinator is too old for this; upgrade it");
+    if (event == ClientStream::Event::kEnded) return stream.status();
   }
   return absl::DeadlineExceededError("the coordinator did not answer within " +
                                      HumanDuration(timeout));

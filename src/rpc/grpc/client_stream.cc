@@ -12,6 +12,8 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include "base/limits.h"
+#include "base/release.h"
+#include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "rpc/grpc/channel.h"
@@ -32,6 +34,7 @@ class ClientStream::Impl {
         tls_(ClientTlsOfProcess()),
         stub_(ChannelTo(address, tls_.value_or(ClientTls()))) {
     if (!tls_.ok()) Cancel();
+    context_.AddMetadata(kReleaseKey, Release());
     if (!options.token.empty()) context_.AddMetadata(kCredentialKey, CredentialFor(options.token));
     if (options.compression) context_.set_compression_algorithm(GRPC_COMPRESS_GZIP);
     call_ = stub_.PrepareCall(&context_, options.method, &queue_);
@@ -78,7 +81,15 @@ class ClientStream::Impl {
 
   absl::Status status() const {
     if (!tls_.ok()) return absl::PermissionDeniedError(tls_.status().message());
-    if (const absl::Status distrust = Distrust(); !distrust.ok()) return distrust;
+    MUSTER_RETURN_IF_ERROR(Distrust());
+    if (status_.error_code() == grpc::StatusCode::FAILED_PRECONDITION &&
+        !status_.error_details().empty()) {
+      MUSTER_RETURN_IF_ERROR(
+          CheckRelease("the coordinator", status_.error_details().substr(0, kMaxNameBytes)));
+    }
+    if (status_.error_code() == grpc::StatusCode::UNIMPLEMENTED) {
+      return absl::UnimplementedError("what answers there is not a Muster coordinator");
+    }
     if (status_.ok()) return absl::UnavailableError("it closed the connection");
     if (refused()) return absl::UnavailableError("the connection was refused");
     return {static_cast<absl::StatusCode>(status_.error_code()),

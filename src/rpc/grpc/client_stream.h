@@ -13,9 +13,15 @@
 
 namespace muster {
 
-// The coordinator has turned this client away for its token, certificate or address.
+// The coordinator has turned this client away for its token, certificate, address or release.
 inline bool IsRefusal(const absl::Status& status) {
-  return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status);
+  return absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status) ||
+         absl::IsFailedPrecondition(status);
+}
+
+// The connection has failed, and another may do better. A reset may show as any of these.
+inline bool IsOutage(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsCancelled(status) || absl::IsUnknown(status);
 }
 
 // One attempt at a two-way gRPC stream of bytes, on a connection of its own and never by a proxy.

@@ -12,6 +12,9 @@
 namespace muster {
 
 inline constexpr const char* kCredentialKey = "muster-credential";
+// Every call names its client's release. One that is refused for it ends with FailedPrecondition,
+// and the server's release as the details.
+inline constexpr const char* kReleaseKey = "muster-release";
 
 // What a client shows for `token`. The token itself is the key of the data links, and never
 // travels.

@@ -5,9 +5,16 @@
 
 #include <gmock/gmock.h>
 
+#include "base/release.h"
+#include "base/time.h"
+#include "coordinator/server/port.h"
 #include "muster/coordination_client.h"
 #include "muster/coordination_service.h"
+#include "net/socket.h"
 #include "rpc/client/cluster.h"
+#include "rpc/client/first_shard_lookup.h"
+#include "rpc/client/member_session.h"
+#include "rpc/client/probe.h"
 #include "support/forwarder.h"
 #include "support/status.h"
 #include "support/wait.h"
@@ -113,6 +120,46 @@ TEST(ClientTest, TheWrongTokenOrCountIsRefusedAtOnce) {
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("has 2")));
   EXPECT_THAT(cluster.MakeClient(2).Connect(),
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("no rank 2")));
+}
+
+TEST(ClientTest, ACoordinatorOfAnotherReleaseIsNamedAndNotTriedAgain) {
+  ASSERT_OK_AND_ASSIGN(UniqueFd listener, ListenTcp({.host = "127.0.0.1"}));
+  const HostPort address = LocalAddress(listener.get())->host_port();
+  const auto service = std::make_shared<RpcService>();
+  service->AddMethod({.admit = [](ServerCall& call) {
+    call.Close(absl::FailedPreconditionError("another release"), "9.9.9");
+    return absl::CancelledError();
+  }});
+  ASSERT_OK_AND_ASSIGN(const auto port, Port::Open(std::move(listener), {}, {{service}}));
+  const auto names_both =
+      StatusIs(StatusCode::kFailedPrecondition,
+               AllOf(HasSubstr("the coordinator runs Muster 9.9.9"), HasSubstr(Release())));
+
+  EXPECT_THAT(Probe(address, kLong), names_both);
+  for (const std::vector<HostPort>& coordinators : {std::vector{address}, {address, address}}) {
+    EXPECT_THAT(
+        CoordinationClient::Create(LongTimeoutOptions(JoinAddresses(coordinators), 0))->Connect(),
+        names_both);
+    EXPECT_THAT(MemberSession(coordinators, "", {.incarnation = Incarnation{1}}).Connect(),
+                names_both);
+    EXPECT_THAT(FirstShardLookup(coordinators, "", {}).Next(MonotonicNow() + kLong), names_both);
+  }
+}
+
+TEST(ClientTest, AClientThatFailedToConnectMayTryAgainWithItsStore) {
+  const Cluster cluster({.ranks = 2});
+  CoordinationClient first =
+      cluster.MakeClient(0, [](Options& options) { options.init_timeout = kShort; });
+  const Store store = first.store();
+  EXPECT_THAT(first.Connect(), StatusIs(StatusCode::kDeadlineExceeded, testing::_));
+  EXPECT_THAT(store.Set("a", "b"),
+              StatusIs(StatusCode::kFailedPrecondition, HasSubstr("not connected")));
+
+  CoordinationClient second = cluster.MakeClient(1);
+  auto connect = Async([&] { return second.Connect(); });
+  ASSERT_TRUE(Eventually([&] { return first.Connect().ok(); }));
+  EXPECT_OK(connect.get());
+  EXPECT_OK(store.Set("a", "b"));
 }
 
 TEST(ClientTest, APeersFailureEndsPendingAndLaterCalls) {

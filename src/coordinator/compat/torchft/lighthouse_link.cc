@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "coordinator/compat/torchft/codec.h"
+#include "rpc/grpc/client_stream.h"
 
 namespace muster::torchft {
 namespace {
@@ -18,11 +19,6 @@ namespace {
 // A connection on which a heartbeat takes this long is given up, as its host may be gone.
 constexpr absl::Duration kHeartbeatTimeout = absl::Seconds(10);
 constexpr absl::Duration kRetryPause = absl::Milliseconds(100);
-
-// A reset may show as any of these.
-bool IsOutage(const absl::Status& error) {
-  return absl::IsUnavailable(error) || absl::IsCancelled(error) || absl::IsUnknown(error);
-}
 
 }  // namespace
 
