@@ -168,8 +168,8 @@ class Members final : public Load {
   absl::Status OnMessage(int rank, const std::string& bytes) override {
     v1::CoordinatorMessage wire;
     if (!wire.ParseFromString(bytes)) return absl::DataLossError("a message is malformed");
-    MUSTER_ASSIGN_OR_RETURN(const std::optional<CoordinatorMessage> message, Decode(wire));
-    if (message) machines_[rank].Receive(MonotonicNow(), *message);
+    MUSTER_ASSIGN_OR_RETURN(const CoordinatorMessage message, Decode(wire));
+    machines_[rank].Receive(MonotonicNow(), message);
     if (wire.has_announcement()) {
       const auto& relay_parent = machines_[rank].relay_parent();
       const auto size = relay_parent ? relay_parent->members : wire.announcement().members_size();

@@ -62,9 +62,8 @@ bool ToClient(const Piece& piece) {
             "an answer changed when it was sent again");
     return true;
   }
-  const std::optional<agents::AgentUpdate> update =
-      agents::DecodeAgentUpdate(piece.body).value_or(std::nullopt);
-  if (!update) return false;
+  const absl::StatusOr<agents::AgentUpdate> update = agents::DecodeAgentUpdate(piece.body);
+  if (!update.ok()) return false;
   if (const auto* event = std::get_if<Event>(&*update)) {
     Require(!Describe(*event).empty() && IsJson(status::JsonOf(absl::UnixEpoch(), *event)),
             "an event cannot be shown");

@@ -15,7 +15,7 @@ enum Kind : std::uint8_t { kMessage = 1, kHangUp, kHostMessage, kDrain, kKinds }
 template <typename Wire>
 auto Parse(const std::string& bytes) {
   Wire wire;
-  return wire.ParseFromString(bytes) ? Decode(wire).value_or(std::nullopt) : std::nullopt;
+  return wire.ParseFromString(bytes) ? Decode(wire) : absl::InvalidArgumentError("it is malformed");
 }
 
 // The two machines and the recovery tracker, joined as in QuorumService, with a clock that the
@@ -34,14 +34,14 @@ class Machines {
         Carry(agents_.Tick(now_));
         return true;
       case kMessage: {
-        const std::optional<MemberMessage> message = Parse<v1::MemberMessage>(piece.body);
-        if (message) Carry(machine_.Receive(now_, lines_[line], *message));
-        return message.has_value();
+        const absl::StatusOr<MemberMessage> message = Parse<v1::MemberMessage>(piece.body);
+        if (message.ok()) Carry(machine_.Receive(now_, lines_[line], *message));
+        return message.ok();
       }
       case kHostMessage: {
-        const auto message = agents::DecodeAgentMessage(piece.body).value_or(std::nullopt);
-        if (message) Carry(agents_.Receive(now_, lines_[8 + line], *message));
-        return message.has_value();
+        const auto message = agents::DecodeAgentMessage(piece.body);
+        if (message.ok()) Carry(agents_.Receive(now_, lines_[8 + line], *message));
+        return message.ok();
       }
       case kDrain:
         Carry(machine_.Drain(now_, {ReplicaId{line}}));
@@ -165,7 +165,7 @@ bool ToMember(const Input& input) {
     } else if (piece.kind % 3 == kHangUp) {
       member.Disconnected(absl::UnavailableError("it closed"));
       member.Connected(now);
-    } else if (const auto message = Parse<v1::CoordinatorMessage>(piece.body)) {
+    } else if (const auto message = Parse<v1::CoordinatorMessage>(piece.body); message.ok()) {
       member.Receive(now, *message);
     } else {
       accepted = false;

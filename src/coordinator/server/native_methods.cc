@@ -41,21 +41,20 @@ class MemberStream final : public StreamHandler, public QuorumService::Connectio
   bool OnMessage(const std::string& bytes) override {
     v1::MemberMessage wire;
     if (!wire.ParseFromString(bytes)) return false;
-    const absl::StatusOr<std::optional<MemberMessage>> message = Decode(wire);
+    const absl::StatusOr<MemberMessage> message = Decode(wire);
     if (!message.ok()) {
       Send(Refusal{message.status()});
       return false;
     }
-    if (!*message) return true;
-    if (const auto* registration = std::get_if<RegisterRequest>(&**message)) {
+    if (const auto* registration = std::get_if<RegisterRequest>(&*message)) {
       first_rank_ = Raw(registration->replica);
       ranks_ = registration->ranks_per_replica;
       stages_ = registration->stage + 1;
     }
-    if (std::holds_alternative<Join>(**message) && !std::exchange(joined_, true)) {
+    if (std::holds_alternative<Join>(*message) && !std::exchange(joined_, true)) {
       NotePhase({.begun = stages_});
     }
-    quorum_service_.Receive(id_, **message);
+    quorum_service_.Receive(id_, *message);
     return true;
   }
 
@@ -96,8 +95,8 @@ class AgentStream final : public StreamHandler, public QuorumService::AgentConne
     const auto message = agents::DecodeAgentMessage(bytes);
     if (!message.ok()) {
       Send(Refusal{message.status()});
-    } else if (*message) {
-      quorum_service_.Receive(id_, **message);
+    } else {
+      quorum_service_.Receive(id_, *message);
     }
     return message.ok();
   }

@@ -49,6 +49,7 @@ absl::Status StoreSession::Handle(session::Call call) {
   }
   auto* request = std::get_if<store::Request>(&call.body);
   const bool abandons = std::holds_alternative<session::Abandon>(call.body);
+  if (request == nullptr && !abandons) return session::Malformed();
   if (request != nullptr && std::holds_alternative<store::Heartbeat>(*request)) {
     lock.unlock();
     Heartbeat();
@@ -63,8 +64,6 @@ absl::Status StoreSession::Handle(session::Call call) {
   last_id_ = call.id;
   if (abandons) {
     Answer(call.id, {absl::CancelledError("the call was abandoned before it came")});
-  } else if (request == nullptr) {
-    Answer(call.id, {absl::UnimplementedError("the service lacks this call; upgrade it")});
   } else if (absl::Status room = CheckRoom(); !room.ok()) {
     Answer(call.id, {std::move(room)});
   } else {

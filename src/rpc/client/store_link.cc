@@ -304,7 +304,7 @@ ClientStream::Event StoreLink::Pump(Lock& lock, absl::Time deadline) {
   pumping_ = true;
   lock.unlock();
   const ClientStream::Event event = stream.Next(deadline);
-  absl::StatusOr<session::ServiceMessage> message = session::Unknown{};
+  absl::StatusOr<session::ServiceMessage> message;
   if (event == ClientStream::Event::kMessage) {
     message = session::DecodeServiceMessage(stream.TakeMessage());
   }

@@ -63,7 +63,7 @@ void Write(const AgentLeave& leave, v1::AgentMessage& message) {
   message.mutable_leave()->set_vacates(leave.vacates);
 }
 
-absl::StatusOr<std::optional<AgentMessage>> Read(const v1::AgentMessage::AgentRegistration& wire) {
+absl::StatusOr<AgentMessage> Read(const v1::AgentMessage::AgentRegistration& wire) {
   if (wire.node() >= kMaxRanks || !Within(wire.nodes(), 0, kMaxRanks) || wire.incarnation() == 0 ||
       !Within(wire.workers(), 1, kMaxWorkers) || wire.ranks_per_replica() < 1 ||
       wire.workers() % wire.ranks_per_replica() != 0) {
@@ -80,7 +80,7 @@ absl::StatusOr<std::optional<AgentMessage>> Read(const v1::AgentMessage::AgentRe
                            wire.returning()};
 }
 
-absl::StatusOr<std::optional<AgentMessage>> Read(const v1::AgentMessage::AgentHeartbeat& wire) {
+absl::StatusOr<AgentMessage> Read(const v1::AgentMessage::AgentHeartbeat& wire) {
   if (!Within(wire.attempt(), 0, kMostAttempts) || !Within(wire.stage(), 0, Raw(Stage::kGaveUp)) ||
       wire.master().size() > kMaxAddressBytes) {
     return Malformed();
@@ -168,7 +168,7 @@ void Write(const Refusal& refusal, v1::AgentUpdate& update) {
   Put(refusal.error, *update.mutable_refusal());
 }
 
-absl::StatusOr<std::optional<AgentUpdate>> Read(const v1::AgentUpdate::Admission& wire) {
+absl::StatusOr<AgentUpdate> Read(const v1::AgentUpdate::Admission& wire) {
   const QuorumOptions rules = {.min_replicas = wire.min_replicas(),
                                .max_replicas = wire.max_replicas(),
                                .shrink_only = wire.shrink_only(),
@@ -183,7 +183,7 @@ absl::StatusOr<std::optional<AgentUpdate>> Read(const v1::AgentUpdate::Admission
   return Admission{wire.node(), wire.nodes(), rules, wire.run()};
 }
 
-absl::StatusOr<std::optional<AgentUpdate>> Read(const v1::AgentUpdate::HeartbeatResponse& wire) {
+absl::StatusOr<AgentUpdate> Read(const v1::AgentUpdate::HeartbeatResponse& wire) {
   if (!Within(wire.attempt(), 0, kMostAttempts + 1)) return Malformed();
   return HeartbeatResponse{wire.number(),
                            {wire.attempt(), wire.reason(), wire.go(), wire.master(), wire.done(),
@@ -192,7 +192,7 @@ absl::StatusOr<std::optional<AgentUpdate>> Read(const v1::AgentUpdate::Heartbeat
                            RanksFrom(wire.drained())};
 }
 
-absl::StatusOr<std::optional<AgentUpdate>> Read(const WireEvent& wire) {
+absl::StatusOr<AgentUpdate> Read(const WireEvent& wire) {
   using Change = event::NodeChanged::Kind;
   const ReplicaId replica{wire.replica()};
   const LaunchId launch{wire.launch()};
@@ -223,7 +223,7 @@ absl::StatusOr<std::optional<AgentUpdate>> Read(const WireEvent& wire) {
   for (Event& reading : readings) {
     if (wire.kind() == NameOf(reading)) return std::move(reading);
   }
-  return std::nullopt;
+  return Malformed();
 }
 
 template <typename Wire, typename Message>
@@ -239,25 +239,23 @@ absl::Cord Encode(const AgentMessage& message) { return Serialize<v1::AgentMessa
 
 absl::Cord Encode(const AgentUpdate& update) { return Serialize<v1::AgentUpdate>(update); }
 
-absl::StatusOr<std::optional<AgentMessage>> DecodeAgentMessage(const std::string& bytes) {
+absl::StatusOr<AgentMessage> DecodeAgentMessage(const std::string& bytes) {
   v1::AgentMessage wire;
   if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
   if (wire.has_registration()) return Read(wire.registration());
   if (wire.has_heartbeat()) return Read(wire.heartbeat());
   if (wire.has_leave()) return AgentLeave{wire.leave().vacates()};
-  if (!wire.has_exit()) return std::nullopt;
-  if (!Within(wire.exit().replica(), 0, kMaxRanks - 1)) return Malformed();
+  if (!wire.has_exit() || !Within(wire.exit().replica(), 0, kMaxRanks - 1)) return Malformed();
   return ExitReport{ReplicaId{wire.exit().replica()}, LaunchId{wire.exit().launch()},
                     wire.exit().restarting(), wire.exit().vacates()};
 }
 
-absl::StatusOr<std::optional<AgentUpdate>> DecodeAgentUpdate(const std::string& bytes) {
+absl::StatusOr<AgentUpdate> DecodeAgentUpdate(const std::string& bytes) {
   v1::AgentUpdate wire;
   if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
   if (wire.has_admission()) return Read(wire.admission());
   if (wire.has_heartbeat_response()) return Read(wire.heartbeat_response());
   if (wire.has_event()) return Read(wire.event());
-  if (!wire.has_refusal()) return std::nullopt;
   if (wire.refusal().code() == 0) return Malformed();
   return Refusal{StatusFrom(wire.refusal())};
 }

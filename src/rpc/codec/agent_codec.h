@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include <absl/status/statusor.h>
@@ -8,14 +7,13 @@
 
 #include "protocol/agents/messages.h"
 
-// The messages of muster.v1.Fleet. Decoding checks every field, and gives nothing for a kind that a
-// later release added.
+// The messages of muster.v1.Fleet. Decoding checks every field.
 namespace muster::agents {
 
 absl::Cord Encode(const AgentMessage& message);
 absl::Cord Encode(const AgentUpdate& update);
 
-absl::StatusOr<std::optional<AgentMessage>> DecodeAgentMessage(const std::string& bytes);
-absl::StatusOr<std::optional<AgentUpdate>> DecodeAgentUpdate(const std::string& bytes);
+absl::StatusOr<AgentMessage> DecodeAgentMessage(const std::string& bytes);
+absl::StatusOr<AgentUpdate> DecodeAgentUpdate(const std::string& bytes);
 
 }  // namespace muster::agents

@@ -77,10 +77,8 @@ class Reader {
     if (wire.has_hash()) join.hash = wire.hash();
     if (!wire.has_fault()) return join;
     const FromMember::Fault& fault = wire.fault();
-    join.fault = Fault{.reason = Cut(fault.reason())};
-    if (FromMember::Fault::Kind_IsValid(fault.kind())) {
-      join.fault->kind = static_cast<Fault::Kind>(fault.kind());
-    }
+    join.fault = Fault{.kind = Enum(fault.kind(), Fault::Kind::kUnsound, "kind of fault"),
+                       .reason = Cut(fault.reason())};
     if (fault.has_peer()) join.fault->peer = Rank(fault.peer());
     return join;
   }
@@ -203,12 +201,12 @@ class Reader {
     return {static_cast<absl::StatusCode>(wire.code()), wire.message()};
   }
 
- private:
   void Require(bool in_range, const char* field) {
     if (in_range || !error_.ok()) return;
     error_ = absl::InvalidArgumentError(absl::StrFormat("the %s is out of range", field));
   }
 
+ private:
   std::optional<Version> ReadIf(bool present, const v1::Version& wire) {
     return present ? std::optional(Read(wire)) : std::nullopt;
   }
@@ -257,7 +255,7 @@ class Reader {
   absl::Status error_;
 };
 
-std::optional<MemberMessage> ReadKind(Reader& reader, const FromMember& wire) {
+MemberMessage ReadKind(Reader& reader, const FromMember& wire) {
   switch (wire.kind_case()) {
     case FromMember::kRegistration:
       return reader.Read(wire.registration());
@@ -276,10 +274,11 @@ std::optional<MemberMessage> ReadKind(Reader& reader, const FromMember& wire) {
     case FromMember::KIND_NOT_SET:
       break;
   }
-  return std::nullopt;
+  reader.Require(false, "kind of message");
+  return {};
 }
 
-std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire) {
+CoordinatorMessage ReadKind(Reader& reader, const ToMember& wire) {
   switch (wire.kind_case()) {
     case ToMember::kRegisterResponse:
       return reader.Read(wire.register_response());
@@ -309,7 +308,8 @@ std::optional<CoordinatorMessage> ReadKind(Reader& reader, const ToMember& wire)
     case ToMember::KIND_NOT_SET:
       break;
   }
-  return std::nullopt;
+  reader.Require(false, "kind of message");
+  return {};
 }
 
 void Write(const Version& version, v1::Version* wire) {
@@ -512,12 +512,12 @@ void WriteStage(const DurableState& state, v1::StoredState& wire) {
 
 }  // namespace
 
-absl::StatusOr<std::optional<MemberMessage>> Decode(const v1::MemberMessage& wire) {
+absl::StatusOr<MemberMessage> Decode(const v1::MemberMessage& wire) {
   Reader reader;
   return reader.Result(ReadKind(reader, wire));
 }
 
-absl::StatusOr<std::optional<CoordinatorMessage>> Decode(const v1::CoordinatorMessage& wire) {
+absl::StatusOr<CoordinatorMessage> Decode(const v1::CoordinatorMessage& wire) {
   Reader reader;
   return reader.Result(ReadKind(reader, wire));
 }
@@ -541,6 +541,16 @@ v1::CoordinatorMessage Encode(const CoordinatorMessage& message) {
   ToMember wire;
   std::visit([&](const auto& content) { Write(content, wire); }, message);
   return wire;
+}
+
+absl::Cord Serialize(const MemberMessage& message) {
+  return absl::Cord(Encode(message).SerializeAsString());
+}
+
+absl::StatusOr<CoordinatorMessage> ParseCoordinatorMessage(const std::string& bytes) {
+  ToMember wire;
+  if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
+  return Decode(wire);
 }
 
 std::string SerializeState(const DurableState& state) {

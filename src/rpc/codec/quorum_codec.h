@@ -1,9 +1,9 @@
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include <absl/status/statusor.h>
+#include <absl/strings/cord.h>
 #include <absl/strings/string_view.h>
 
 #include "protocol/quorum/last_quorum.h"
@@ -20,10 +20,13 @@ class MemberMessage;
 v1::MemberMessage Encode(const MemberMessage& message);
 v1::CoordinatorMessage Encode(const CoordinatorMessage& message);
 
-// Empty for a kind of message that a later release added.
 // InvalidArgument: the message names the field that is out of range.
-absl::StatusOr<std::optional<MemberMessage>> Decode(const v1::MemberMessage& wire);
-absl::StatusOr<std::optional<CoordinatorMessage>> Decode(const v1::CoordinatorMessage& wire);
+absl::StatusOr<MemberMessage> Decode(const v1::MemberMessage& wire);
+absl::StatusOr<CoordinatorMessage> Decode(const v1::CoordinatorMessage& wire);
+
+// The same, from and to the bytes of a stream.
+absl::Cord Serialize(const MemberMessage& message);
+absl::StatusOr<CoordinatorMessage> ParseCoordinatorMessage(const std::string& bytes);
 
 std::string SerializeState(const DurableState& state);
 absl::StatusOr<DurableState> ParseState(absl::string_view bytes);

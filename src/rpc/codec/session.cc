@@ -114,7 +114,7 @@ struct RequestWriter {
     wire.mutable_ranks()->Add(call.ranks.begin(), call.ranks.end());
   }
 
-  // XLA's alone. The service answers a call without a kind with Unimplemented.
+  // These are XLA's alone.
   void operator()(const store::CancelBarrier& /*call*/) {}
   void operator()(const store::Watch& /*call*/) {}
 };
@@ -142,7 +142,8 @@ absl::StatusOr<store::Request> OneKeyRequestFrom(v1::SessionCall& wire) {
                           .ranks = {wire.ranks().begin(), wire.ranks().end()},
                           .replay = wire.barrier().replay()};
   }
-  if (wire.values_size() != 1 && wire.values_size() != 2) return Malformed();
+  if (!wire.has_compare_and_set() || wire.values_size() < 1 || wire.values_size() > 2)
+    return Malformed();
   store::CompareAndSet call = {.key = std::move(key), .desired = TakeValue(wire.mutable_values(0))};
   if (wire.values_size() == 2) call.expected = TakeValue(wire.mutable_values(1));
   return call;
@@ -233,8 +234,7 @@ std::vector<absl::Cord> Encode(const Call& call) {
   wire.set_id(call.id);
   wire.set_answers_read(call.answers_read);
   wire.set_oldest_write(call.oldest_write);
-  std::visit(Overloaded{[](const Unknown&) {},
-                        [&](const Hello& hello) {
+  std::visit(Overloaded{[&](const Hello& hello) {
                           wire.mutable_hello()->set_rank(hello.caller.rank);
                           wire.mutable_hello()->set_incarnation(Raw(hello.caller.incarnation));
                           wire.mutable_hello()->set_attempt(hello.attempt);
@@ -265,8 +265,7 @@ absl::Cord Encode(const ServiceMessage& message) {
   v1::SessionAnswer wire;
   std::vector<store::Value> values;
   std::visit(
-      Overloaded{[](const Unknown&) {},
-                 [&](const HelloResponse& hello_response) {
+      Overloaded{[&](const HelloResponse& hello_response) {
                    wire.mutable_hello_response()->set_incarnation(hello_response.incarnation);
                    wire.mutable_hello_response()->set_identity(hello_response.identity);
                    wire.mutable_hello_response()->set_heartbeat_timeout_micros(
@@ -296,7 +295,7 @@ absl::StatusOr<Call> DecodeCall(const std::string& bytes) {
     call.body = Abandon{};
   } else if (wire.has_leave()) {
     call.body = Leave{};
-  } else if (wire.kind_case() != v1::SessionCall::KIND_NOT_SET) {
+  } else {
     MUSTER_ASSIGN_OR_RETURN(call.body, RequestFrom(wire));
   }
   return call;
@@ -308,7 +307,7 @@ absl::StatusOr<ServiceMessage> DecodeServiceMessage(const std::string& bytes) {
   if (wire.has_id()) return AnswerFrom(wire);
   if (wire.has_bulk()) return Bulk{};
   if (wire.has_closing()) return Closing{};
-  if (!wire.has_hello_response()) return Unknown{};
+  if (!wire.has_hello_response()) return Malformed();
   return HelloResponse{wire.hello_response().incarnation(),
                        FromMicros(wire.hello_response().heartbeat_timeout_micros()),
                        wire.hello_response().identity()};

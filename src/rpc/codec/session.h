@@ -41,11 +41,10 @@ struct Part {
 
 struct Abandon {};
 struct Leave {};
-struct Unknown {};  // A kind that a later release added.
 
 struct Call {
   std::uint64_t id = 0;
-  std::variant<Unknown, Hello, Part, Abandon, Leave, store::Request> body;
+  std::variant<Hello, Part, Abandon, Leave, store::Request> body;
   std::uint64_t answers_read = 0;
   std::uint64_t oldest_write = 0;
 };
@@ -64,7 +63,7 @@ struct Answer {
 struct Bulk {};
 struct Closing {};
 
-using ServiceMessage = std::variant<Unknown, HelloResponse, Answer, Bulk, Closing>;
+using ServiceMessage = std::variant<HelloResponse, Answer, Bulk, Closing>;
 
 // One message, or several parts. They share large values with `call`.
 std::vector<absl::Cord> Encode(const Call& call);

@@ -30,7 +30,7 @@ class AgentMachineTest : public testing::Test {
   };
 
   void Say(int host, const AgentMessage& message) {
-    const AgentMessage decoded = DecodeAgentMessage(std::string(Encode(message))).value().value();
+    const AgentMessage decoded = DecodeAgentMessage(std::string(Encode(message))).value();
     Take(agents_.Receive(now_, ConnectionId(host), decoded));
   }
 
@@ -60,7 +60,7 @@ class AgentMachineTest : public testing::Test {
     fresh_starts_ += effects.fresh_start ? 1 : 0;
     for (const ExitReport& exit : effects.exits) exits_.push_back(Raw(exit.replica));
     for (const auto& [connection, sent] : effects.send) {
-      const AgentUpdate update = DecodeAgentUpdate(std::string(Encode(sent))).value().value();
+      const AgentUpdate update = DecodeAgentUpdate(std::string(Encode(sent))).value();
       Heard& heard = heard_[static_cast<int>(Raw(connection))];
       if (const auto* admission = std::get_if<Admission>(&update)) heard.node = admission->node;
       if (const auto* heartbeat_response = std::get_if<HeartbeatResponse>(&update))
@@ -197,9 +197,9 @@ TEST_F(AgentMachineTest, ItOutlivesWhateverDecodes) {
       std::string bytes(Encode(messages[random() % messages.size()]));
       if (random() % 2 == 0) bytes[random() % bytes.size()] = static_cast<char>(random());
       const auto message = DecodeAgentMessage(bytes);
-      if (!message.ok() || !*message) continue;
+      if (!message.ok()) continue;
       for (const auto& [to, update] :
-           machine.Receive(now_, ConnectionId(random() % 4), **message).send) {
+           machine.Receive(now_, ConnectionId(random() % 4), *message).send) {
         ASSERT_OK(DecodeAgentUpdate(std::string(Encode(update))));
       }
     }

@@ -39,9 +39,8 @@ template <typename Message>
 void ExpectRoundTrip(const Message& message) {
   const auto wire = Encode(message);
   ASSERT_OK_AND_ASSIGN(const auto decoded, Decode(wire));
-  ASSERT_TRUE(decoded);
-  EXPECT_EQ(decoded->index(), message.index());
-  EXPECT_EQ(Encode(*decoded).SerializeAsString(), wire.SerializeAsString());
+  EXPECT_EQ(decoded.index(), message.index());
+  EXPECT_EQ(Encode(decoded).SerializeAsString(), wire.SerializeAsString());
 }
 
 TEST(CodecTest, EveryMessageSurvivesTheWire) {
@@ -58,11 +57,10 @@ TEST(CodecTest, EveryMessageSurvivesTheWire) {
   }
 }
 
-TEST(CodecTest, AKindFromALaterReleaseIsPassedOver) {
+TEST(CodecTest, AnUnknownKindOfMessageIsRefused) {
   v1::MemberMessage wire;
   ASSERT_TRUE(wire.ParseFromString(std::string("\xa2\x06\x00", 3)));  // Field 100, empty.
-  ASSERT_OK_AND_ASSIGN(const auto decoded, Decode(wire));
-  EXPECT_FALSE(decoded);
+  EXPECT_THAT(Decode(wire), StatusIs(absl::StatusCode::kInvalidArgument, HasSubstr("kind")));
 }
 
 TEST(CodecTest, AFieldOutOfRangeIsNamed) {
@@ -94,10 +92,10 @@ TEST(CodecTest, TheMachineOutlivesWhateverDecodes) {
       bytes[random() % bytes.size()] = static_cast<char>(random() % 4);
       v1::MemberMessage wire;
       const auto message = wire.ParseFromString(bytes) ? Decode(wire) : absl::UnknownError("");
-      if (!message.ok() || !*message) continue;
+      if (!message.ok()) continue;
       now += absl::Milliseconds(random() % 1000);
       EXPECT_GE(machine.Tick(now).wake_at, now);
-      greeted += machine.Receive(now, ConnectionId{random() % 4}, **message).events.empty() ? 0 : 1;
+      greeted += machine.Receive(now, ConnectionId{random() % 4}, *message).events.empty() ? 0 : 1;
     }
   }
   EXPECT_GT(greeted, 300);
