@@ -93,8 +93,8 @@ class CoordinationClient {
                                               const std::vector<int>& nodes = {}) const;
 
  private:
-  explicit CoordinationClient(std::shared_ptr<CoordinationChannel> channel);
-  std::shared_ptr<CoordinationChannel> channel_;
+  explicit CoordinationClient(std::shared_ptr<StoreLink> link);
+  std::shared_ptr<StoreLink> link_;
 };
 
 }  // namespace muster

@@ -13,7 +13,7 @@
 
 namespace muster {
 
-class CoordinationChannel;
+class StoreLink;
 
 // A view of the job's key-value store. Cheap to copy, and thread-safe. Its calls fail once the
 // client that it came from has shut down or failed.
@@ -61,9 +61,9 @@ class Store {
 
  private:
   friend class CoordinationClient;
-  Store(std::shared_ptr<CoordinationChannel> channel, std::string prefix);
+  Store(std::shared_ptr<StoreLink> link, std::string prefix);
 
-  std::shared_ptr<CoordinationChannel> channel_;
+  std::shared_ptr<StoreLink> link_;
   std::string prefix_;
 };
 

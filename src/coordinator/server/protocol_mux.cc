@@ -2,7 +2,6 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
@@ -16,6 +15,7 @@
 
 #include "base/log.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "net/fork_guard.h"
 #include "net/socket.h"
 #include "net/tls.h"
@@ -73,7 +73,7 @@ void ProtocolMux::Run() {
       fds.push_back({connection.fd.get(), POLLIN, 0});
     fds.push_back({stop_->fd(), POLLIN, 0});
     if (has_room) fds.push_back({listener_.get(), POLLIN, 0});
-    poll(fds.data(), fds.size(), PollTimeout(wake_at));
+    WaitReadyUninterruptibly(fds, wake_at);
 
     const absl::Time now = MonotonicNow();
     for (std::size_t i = 0; i < pending_.size(); ++i) {

@@ -4,16 +4,60 @@
 #include <utility>
 
 #include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
 
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "net/socket.h"
+#include "net/tls.h"
 #include "protocol/store/options.h"
-#include "rpc/client/coordination_channel.h"
+#include "rpc/client/store_link.h"
+#include "rpc/grpc/grpc_support.h"
 
 namespace muster {
 namespace {
+
+using Options = CoordinationClient::Options;
+
+absl::Status Validate(const Options& options) {
+  if (options.node_count < 0 || options.node_count > kMaxRanks) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("node_count must be from 0 to %d, not %d", kMaxRanks, options.node_count));
+  }
+  const int count = options.node_count > 0 ? options.node_count : kMaxRanks;
+  if (options.node_id < 0 || options.node_id >= count) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("node_id must be from 0 to %d, not %d", count - 1, options.node_id));
+  }
+  if (options.init_timeout < absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("init_timeout must not be negative");
+  }
+  if (options.max_missed_heartbeats < 1) {
+    return absl::InvalidArgumentError("max_missed_heartbeats must be at least 1");
+  }
+  for (const auto& [name, duration] :
+       {std::pair("rpc_timeout", options.rpc_timeout),
+        std::pair("shutdown_timeout", options.shutdown_timeout),
+        std::pair("heartbeat_timeout", options.heartbeat_timeout),
+        std::pair("heartbeat_interval", options.heartbeat_interval.value_or(absl::Seconds(1)))}) {
+    if (duration <= absl::ZeroDuration()) {
+      return absl::InvalidArgumentError(absl::StrFormat("%s must be more than zero", name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<HostPort>> ParseAddresses(const Options& options) {
+  absl::StatusOr<std::vector<HostPort>> addresses = ParseAddressList(options.address);
+  if (!addresses.ok()) return WithContext(addresses.status(), "address");
+  for (const std::string& text : options.other_addresses) {
+    const absl::StatusOr<std::vector<HostPort>> more = ParseAddressList(text);
+    if (!more.ok()) return WithContext(more.status(), "other_addresses");
+    addresses->insert(addresses->end(), more->begin(), more->end());
+  }
+  return addresses;
+}
 
 absl::Status CheckNodes(const std::vector<int>& nodes) {
   if (nodes.size() <= kMaxRanks) return absl::OkStatus();
@@ -24,47 +68,49 @@ absl::Status CheckNodes(const std::vector<int>& nodes) {
 }  // namespace
 
 absl::StatusOr<CoordinationClient> CoordinationClient::Create(Options options) {
-  MUSTER_ASSIGN_OR_RETURN(auto channel, CoordinationChannel::Create(std::move(options)));
-  return CoordinationClient(std::move(channel));
+  MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
+  MUSTER_RETURN_IF_ERROR(Validate(options));
+  MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<HostPort> addresses, ParseAddresses(options));
+  return CoordinationClient(std::make_shared<StoreLink>(std::move(options), addresses));
 }
 
-CoordinationClient::CoordinationClient(std::shared_ptr<CoordinationChannel> channel)
-    : channel_(std::move(channel)) {}
+CoordinationClient::CoordinationClient(std::shared_ptr<StoreLink> link) : link_(std::move(link)) {}
 
 CoordinationClient::CoordinationClient(CoordinationClient&&) noexcept = default;
 
 CoordinationClient& CoordinationClient::operator=(CoordinationClient&& other) noexcept {
   if (this == &other) return *this;
-  if (channel_) channel_->Close();
-  channel_ = std::move(other.channel_);
+  if (link_) link_->Close();
+  link_ = std::move(other.link_);
   return *this;
 }
 
 CoordinationClient::~CoordinationClient() {
-  if (channel_) channel_->Close();
+  if (link_) link_->Close();
 }
 
-absl::Status CoordinationClient::Connect() { return channel_->Connect(); }
+absl::Status CoordinationClient::Connect() { return link_->Connect(); }
 
-absl::Status CoordinationClient::Shutdown() { return channel_->Shutdown(); }
+absl::Status CoordinationClient::Shutdown() { return link_->Shutdown(); }
 
-void CoordinationClient::Disconnect() { channel_->Disconnect(); }
+void CoordinationClient::Disconnect() { link_->Disconnect(); }
 
-absl::Status CoordinationClient::health() const { return channel_->health(); }
+absl::Status CoordinationClient::health() const { return link_->health(); }
 
 std::string CoordinationClient::local_host() const {
-  const std::optional<SocketAddress> service = channel_->service();
+  const std::optional<SocketAddress> service = link_->service();
   if (!service) return "";
   const absl::StatusOr<SocketAddress> local = SourceAddressToward(*service);
   return local.ok() ? local->host_port().host : "";
 }
 
 std::string CoordinationClient::service_address() const {
-  const std::optional<SocketAddress> service = channel_->service();
+  const std::optional<SocketAddress> service = link_->service();
   return service ? service->host_port().ToString() : "";
 }
 
-Store CoordinationClient::store() const { return {channel_, ""}; }
+Store CoordinationClient::store() const { return {link_, ""}; }
 
 absl::Status CoordinationClient::Barrier(const std::string& name, absl::Duration timeout,
                                          const std::vector<int>& nodes) const {
@@ -74,14 +120,14 @@ absl::Status CoordinationClient::Barrier(const std::string& name, absl::Duration
                                                      " is over the limit of ",
                                                      HumanBytes(store::kMaxKeyBytes)));
   }
-  return channel_->Barrier(name, std::max(timeout, absl::ZeroDuration()), nodes);
+  return link_->Barrier(name, std::max(timeout, absl::ZeroDuration()), nodes);
 }
 
 absl::StatusOr<std::vector<CoordinationClient::Node>> CoordinationClient::LiveNodes(
     absl::Duration timeout, const std::vector<int>& nodes) const {
   MUSTER_RETURN_IF_ERROR(CheckNodes(nodes));
   const StoreLink::Wait wait = {std::max(timeout, absl::ZeroDuration()), "to ask who is live"};
-  MUSTER_ASSIGN_OR_RETURN(const store::Reply reply, channel_->Call(store::LiveRanks{nodes}, wait));
+  MUSTER_ASSIGN_OR_RETURN(const store::Reply reply, link_->Call(store::LiveRanks{nodes}, wait));
   std::vector<Node> live;
   if (!reply.ranks) return live;
   for (const store::RankInfo& info : *reply.ranks) {

@@ -23,6 +23,18 @@ void NoteFailure(const ClientStream& stream, Dialed& dialed) {
 
 }  // namespace
 
+absl::StatusOr<std::vector<SocketAddress>> ResolveAll(const std::vector<HostPort>& names) {
+  std::vector<SocketAddress> addresses;
+  absl::Status unresolved;
+  for (const HostPort& name : names) {
+    const absl::StatusOr<std::vector<SocketAddress>> found = Resolve(name);
+    if (found.ok()) addresses.insert(addresses.end(), found->begin(), found->end());
+    unresolved.Update(found.status());
+  }
+  if (addresses.empty()) return absl::UnavailableError(unresolved.message());
+  return addresses;
+}
+
 Dialed DialFirst(const std::vector<SocketAddress>& addresses, const ClientStream::Options& options,
                  absl::Duration timeout, const std::function<bool()>& wanted) {
   const absl::Time deadline = MonotonicNow() + timeout;

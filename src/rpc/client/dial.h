@@ -21,6 +21,9 @@ struct Dialed {
   std::string first_message;
 };
 
+// The addresses of all those names that have any. Unavailable: none has.
+absl::StatusOr<std::vector<SocketAddress>> ResolveAll(const std::vector<HostPort>& names);
+
 // Dials all the addresses at once, and keeps the first stream on which the server speaks. It gives
 // up when all have failed, after `timeout`, or soon after `wanted` turns false.
 Dialed DialFirst(const std::vector<SocketAddress>& addresses, const ClientStream::Options& options,

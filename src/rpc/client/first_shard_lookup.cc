@@ -7,12 +7,14 @@
 #include "base/interrupt.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "rpc/codec/methods.h"
+#include "rpc/codec/quorum_codec.h"
 
 namespace muster {
 
 FirstShardLookup::FirstShardLookup(const std::vector<HostPort>& coordinators,
                                    const std::string& token, LookupRequest lookup)
-    : lookup_(lookup), link_(coordinators, token, *this) {
+    : lookup_(lookup), link_(coordinators, {kParticipateMethod, token}, *this) {
   link_.Start();
 }
 
@@ -40,13 +42,14 @@ void FirstShardLookup::OnConnected(const SocketAddress& coordinator) {
     coordinator_ = coordinator;
     outage_ = absl::OkStatus();
   }
-  link_.Send(lookup_);
+  link_.Send(Serialize(lookup_));
 }
 
-void FirstShardLookup::OnMessage(const CoordinatorMessage& message) {
+absl::StatusOr<bool> FirstShardLookup::OnBytes(const std::string& bytes) {
+  MUSTER_ASSIGN_OR_RETURN(const CoordinatorMessage message, ParseCoordinatorMessage(bytes));
   const std::lock_guard lock(mutex_);
   if (const auto* first_shard = std::get_if<LookupResponse>(&message)) {
-    if (first_shard_ && first_shard_->incarnation == first_shard->incarnation) return;
+    if (first_shard_ && first_shard_->incarnation == first_shard->incarnation) return false;
     first_shard_ = *first_shard;
     fresh_ = true;
     Announce();
@@ -54,6 +57,7 @@ void FirstShardLookup::OnMessage(const CoordinatorMessage& message) {
     (absl::IsUnavailable(refusal->error) ? outage_ : refusal_) = refusal->error;
     if (!refusal_.ok()) Announce();
   }
+  return false;
 }
 
 bool FirstShardLookup::OnDisconnected(const absl::Status& why) {

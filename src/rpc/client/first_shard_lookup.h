@@ -9,12 +9,13 @@
 #include <absl/status/statusor.h>
 
 #include "muster/cancellation.h"
-#include "rpc/client/coordinator_link.h"
+#include "protocol/quorum/messages.h"
+#include "rpc/client/stream_link.h"
 
 namespace muster {
 
 // Asks the coordinator where a replica's first shard waits for the others, and listens for news.
-class FirstShardLookup final : private CoordinatorLink::Handler {
+class FirstShardLookup final : private StreamLink::Handler {
  public:
   struct Result {
     LookupResponse first_shard;
@@ -28,13 +29,13 @@ class FirstShardLookup final : private CoordinatorLink::Handler {
   FirstShardLookup& operator=(const FirstShardLookup&) = delete;
   ~FirstShardLookup() override;
 
-  // Gives each process that leads once. Interruptible. Any error but these is a refusal.
+  // Gives each process of the first shard once. Interruptible. Any error but these is a refusal.
   //   DeadlineExceeded: the message says what was heard last.
   absl::StatusOr<Result> Next(absl::Time deadline);
 
  private:
   void OnConnected(const SocketAddress& coordinator) override;
-  void OnMessage(const CoordinatorMessage& message) override;
+  absl::StatusOr<bool> OnBytes(const std::string& bytes) override;
   bool OnDisconnected(const absl::Status& why) override;
   absl::Time OnTick() override { return absl::InfiniteFuture(); }
 
@@ -50,7 +51,7 @@ class FirstShardLookup final : private CoordinatorLink::Handler {
   std::shared_ptr<Cancellation> outdated_;
   absl::Status outage_;
   absl::Status refusal_;
-  CoordinatorLink link_;
+  StreamLink link_;
 };
 
 }  // namespace muster

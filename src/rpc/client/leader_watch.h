@@ -1,19 +1,14 @@
 #pragma once
 
-#include <condition_variable>
-#include <cstdint>
 #include <functional>
+#include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include <absl/status/statusor.h>
-#include <absl/time/time.h>
 
 #include "net/address.h"
-#include "rpc/grpc/client_stream.h"
 
 namespace muster {
 
@@ -22,7 +17,7 @@ namespace muster {
 class LeaderWatch {
  public:
   // `on_elected` is called on another thread, with no lock held, when a later leader is known.
-  LeaderWatch(std::vector<HostPort> coordinators, const std::string& token,
+  LeaderWatch(const std::vector<HostPort>& coordinators, const std::string& token,
               std::function<void()> on_elected);
   LeaderWatch(const LeaderWatch&) = delete;
   LeaderWatch& operator=(const LeaderWatch&) = delete;
@@ -35,32 +30,12 @@ class LeaderWatch {
   void Doubt();
 
  private:
-  struct Claim {
-    SocketAddress address;
-    std::uint64_t term = 0;
-  };
+  struct Candidate;
 
-  struct Post {
-    HostPort coordinator;
-    ClientStream* stream = nullptr;
-    absl::Time dialled;
-    std::optional<Claim> claim;
-    absl::Status trouble;  // Why the last stream ended, until another has opened.
-  };
-
-  void Keep(Post& post);
-  absl::Status Listen(Post& post, const SocketAddress& address);
-  void Sound(const Post& post, bool heard);
-  void Note(Post& post, Claim claim);
-
-  const ClientStream::Options options_;
   const std::function<void()> on_elected_;
-  mutable std::mutex mutex_;
-  std::condition_variable stopped_;
-  std::vector<Post> posts_;
-  const Post* chosen_ = nullptr;
-  bool stopping_ = false;
-  std::vector<std::thread> threads_;
+  mutable std::mutex mutex_;  // Guards the candidates too.
+  std::vector<std::unique_ptr<Candidate>> candidates_;
+  const Candidate* leader_ = nullptr;
 };
 
 }  // namespace muster

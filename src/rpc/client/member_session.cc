@@ -8,7 +8,10 @@
 
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "base/status.h"
 #include "base/time.h"
+#include "rpc/codec/methods.h"
+#include "rpc/codec/quorum_codec.h"
 
 namespace muster {
 namespace {
@@ -35,7 +38,7 @@ MemberSession::MemberSession(const std::vector<HostPort>& coordinators, const st
       coordinator_name_(JoinAddresses(coordinators)),
       on_members_busy_(std::move(on_members_busy)),
       machine_(MonotonicNow(), options),
-      link_(coordinators, token, *this) {}
+      link_(coordinators, {kParticipateMethod, token}, *this) {}
 
 MemberSession::~MemberSession() { link_.Stop(); }
 
@@ -64,15 +67,18 @@ void MemberSession::OnConnected(const SocketAddress& coordinator) {
   machine_.Connected(MonotonicNow());
 }
 
-void MemberSession::OnMessage(const CoordinatorMessage& message) {
+absl::StatusOr<bool> MemberSession::OnBytes(const std::string& bytes) {
+  MUSTER_ASSIGN_OR_RETURN(const CoordinatorMessage message, ParseCoordinatorMessage(bytes));
   {
     const Access access = machine();
     machine_.Receive(MonotonicNow(), message);
     if (on_members_busy_) on_members_busy_(machine_.members_busy_at());
   }
   changed_.notify_all();
-  if (std::holds_alternative<RegisterResponse>(message)) warn_at_ = lost_at_ = std::nullopt;
+  const bool admitted = std::holds_alternative<RegisterResponse>(message);
+  if (admitted) warn_at_ = lost_at_ = std::nullopt;
   if (const auto* notice = std::get_if<WaitNotice>(&message)) Warn(notice->reason);
+  return admitted;
 }
 
 bool MemberSession::OnDisconnected(const absl::Status& why) {
@@ -110,7 +116,7 @@ absl::Time MemberSession::OnTick() {
 
 void MemberSession::Flush() {
   const MemberMachine::Outbox outbox = machine_.TakeOutbox();
-  for (const MemberMessage& message : outbox.send) link_.Send(message);
+  for (const MemberMessage& message : outbox.send) link_.Send(Serialize(message));
   if (outbox.reconnect) link_.Redial();
   if (links_ && machine_.interruption()) {
     links_->Cancel(absl::CancelledError(*machine_.interruption()));

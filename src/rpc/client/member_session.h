@@ -11,12 +11,12 @@
 
 #include "muster/cancellation.h"
 #include "protocol/quorum/member_machine.h"
-#include "rpc/client/coordinator_link.h"
+#include "rpc/client/stream_link.h"
 
 namespace muster {
 
 // Runs a MemberMachine against a coordinator, and lets the training thread drive it too.
-class MemberSession final : private CoordinatorLink::Handler {
+class MemberSession final : private StreamLink::Handler {
  public:
   // The machine, locked. When this goes, whatever the machine has to say is sent.
   class Access {
@@ -61,7 +61,7 @@ class MemberSession final : private CoordinatorLink::Handler {
 
  private:
   void OnConnected(const SocketAddress& coordinator) override;
-  void OnMessage(const CoordinatorMessage& message) override;
+  absl::StatusOr<bool> OnBytes(const std::string& bytes) override;
   bool OnDisconnected(const absl::Status& why) override;
   absl::Time OnTick() override;
 
@@ -85,7 +85,7 @@ class MemberSession final : private CoordinatorLink::Handler {
   std::optional<SocketAddress> coordinator_;
   absl::Duration outage_limit_ = absl::InfiniteDuration();
   std::string outage_advice_;
-  CoordinatorLink link_;
+  StreamLink link_;
 };
 
 }  // namespace muster

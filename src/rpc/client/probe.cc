@@ -34,15 +34,9 @@ absl::StatusOr<Reading> Read(const std::vector<SocketAddress>& addresses, const 
 
 absl::StatusOr<Reading> Read(const std::vector<HostPort>& names,
                              const ClientStream::Options& options, absl::Duration timeout) {
-  std::vector<SocketAddress> addresses;
-  absl::Status unresolved;
-  for (const HostPort& name : names) {
-    const absl::StatusOr<std::vector<SocketAddress>> found = Resolve(name);
-    if (found.ok()) addresses.insert(addresses.end(), found->begin(), found->end());
-    unresolved.Update(found.status());
-  }
-  if (addresses.empty()) return Nobody(JoinAddresses(names), unresolved);
-  return Read(addresses, JoinAddresses(names), options, timeout);
+  const absl::StatusOr<std::vector<SocketAddress>> addresses = ResolveAll(names);
+  if (!addresses.ok()) return Nobody(JoinAddresses(names), addresses.status());
+  return Read(*addresses, JoinAddresses(names), options, timeout);
 }
 
 absl::StatusOr<CoordinatorInfo> InfoOf(const absl::StatusOr<Reading>& reading) {

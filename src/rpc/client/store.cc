@@ -8,8 +8,8 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "protocol/store/key_value_store.h"
-#include "rpc/client/coordination_channel.h"
 #include "rpc/client/request_size_check.h"
+#include "rpc/client/store_link.h"
 
 namespace muster {
 namespace {
@@ -41,12 +41,12 @@ absl::StatusOr<std::vector<std::optional<std::string>>> ValuesOf(
 }  // namespace
 
 // `prefix` is empty, or is normalised and ends in a slash.
-Store::Store(std::shared_ptr<CoordinationChannel> channel, std::string prefix)
-    : channel_(std::move(channel)), prefix_(std::move(prefix)) {}
+Store::Store(std::shared_ptr<StoreLink> link, std::string prefix)
+    : link_(std::move(link)), prefix_(std::move(prefix)) {}
 
 Store Store::WithPrefix(const std::string& prefix) const {
   const std::string path = store::NormalizeKey(prefix_ + prefix);
-  return {channel_, path.empty() ? path : path + "/"};
+  return {link_, path.empty() ? path : path + "/"};
 }
 
 absl::Status Store::Set(const std::string& key, std::string value, Overwrite overwrite) const {
@@ -63,7 +63,7 @@ absl::Status Store::SetMany(std::vector<Entry> entries, Overwrite overwrite) con
         request.entries.emplace_back(store::Entry{prefix_ + key, Share(std::move(value))});
     MUSTER_RETURN_IF_ERROR(size_check.Add(entry.key, entry.value->size()));
   }
-  return channel_->Call(std::move(request)).status();
+  return link_->Call(std::move(request)).status();
 }
 
 absl::StatusOr<std::string> Store::Get(const std::string& key, absl::Duration timeout) const {
@@ -81,8 +81,7 @@ absl::StatusOr<std::vector<std::string>> Store::GetMany(const std::vector<std::s
   }
   const StoreLink::Wait wait = {request.timeout,
                                 keys.size() == 1 ? "to set " + Quoted(keys[0]) : "to set the keys"};
-  MUSTER_ASSIGN_OR_RETURN(auto found,
-                          ValuesOf(channel_->Call(std::move(request), wait), keys.size()));
+  MUSTER_ASSIGN_OR_RETURN(auto found, ValuesOf(link_->Call(std::move(request), wait), keys.size()));
   std::vector<std::string> values;
   values.reserve(found.size());
   for (std::optional<std::string>& value : found) {
@@ -95,13 +94,13 @@ absl::StatusOr<std::vector<std::string>> Store::GetMany(const std::vector<std::s
 absl::StatusOr<std::optional<std::string>> Store::TryGet(const std::string& key) const {
   MUSTER_ASSIGN_OR_RETURN(std::string full, FullKey(prefix_, key));
   store::Get request = {.keys = {std::move(full)}, .wait = false};
-  MUSTER_ASSIGN_OR_RETURN(auto values, ValuesOf(channel_->Call(std::move(request)), 1));
+  MUSTER_ASSIGN_OR_RETURN(auto values, ValuesOf(link_->Call(std::move(request)), 1));
   return std::move(values.front());
 }
 
 absl::StatusOr<std::vector<Store::Entry>> Store::List(const std::string& directory) const {
   MUSTER_ASSIGN_OR_RETURN(std::string full, FullKey(prefix_, directory));
-  MUSTER_ASSIGN_OR_RETURN(const store::Reply reply, channel_->Call(store::List{std::move(full)}));
+  MUSTER_ASSIGN_OR_RETURN(const store::Reply reply, link_->Call(store::List{std::move(full)}));
   std::vector<Entry> entries;
   entries.reserve(reply.entries.size());
   for (const auto& [key, value] : reply.entries) {
@@ -115,13 +114,13 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List(const std::string& directo
 
 absl::Status Store::Delete(const std::string& key) const {
   MUSTER_ASSIGN_OR_RETURN(std::string full, FullKey(prefix_, key));
-  return channel_->Call(store::Delete{std::move(full)}).status();
+  return link_->Call(store::Delete{std::move(full)}).status();
 }
 
 absl::StatusOr<std::int64_t> Store::Add(const std::string& key, std::int64_t amount) const {
   MUSTER_ASSIGN_OR_RETURN(std::string full, FullKey(prefix_, key));
   MUSTER_ASSIGN_OR_RETURN(const store::Reply reply,
-                          channel_->Call(store::Add{std::move(full), amount}));
+                          link_->Call(store::Add{std::move(full), amount}));
   return reply.number;
 }
 
@@ -133,7 +132,7 @@ absl::StatusOr<Store::Exchange> Store::CompareAndSet(const std::string& key,
   RequestSizeCheck size_check;
   MUSTER_RETURN_IF_ERROR(size_check.Add(request.key, request.desired->size()));
   MUSTER_RETURN_IF_ERROR(size_check.Add(request.key, expected ? expected->size() : 0));
-  const absl::StatusOr<store::Reply> reply = channel_->Call(std::move(request));
+  const absl::StatusOr<store::Reply> reply = link_->Call(std::move(request));
   MUSTER_ASSIGN_OR_RETURN(auto values, ValuesOf(reply, 1));
   return Exchange{reply->number == 1, std::move(values.front())};
 }

@@ -1,6 +1,7 @@
 #include "rpc/client/store_link.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 #include <variant>
 
@@ -12,7 +13,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "rpc/grpc/channel.h"
+#include "rpc/codec/methods.h"
 
 namespace muster {
 namespace {
@@ -25,11 +26,18 @@ constexpr absl::Duration kCallersTurn = absl::Milliseconds(5);
 constexpr absl::Duration kHeadStart = absl::Milliseconds(250);
 constexpr absl::Duration kTimeToWithdraw = absl::Seconds(2);
 constexpr absl::Duration kTimeToDial = absl::Seconds(20);
-constexpr absl::Duration kTimeToHangUp = absl::Seconds(1);
 constexpr absl::Duration kQuietWait = absl::Seconds(5);
 
-// The link's thread wakes this often, so that it can tell a pause of its own process.
-constexpr absl::Duration kHeartbeat = absl::Seconds(1);
+// The pauses between attempts must not look like pauses of this process, however short the timeout.
+constexpr absl::Duration kShortestDetectorTimeout = absl::Seconds(4);
+
+absl::Status StatusOf(const absl::StatusOr<store::Reply>& reply) {
+  return reply.ok() ? reply->status : reply.status();
+}
+
+absl::Status NotConnected() {
+  return absl::FailedPreconditionError("the client is not connected; call Connect() first");
+}
 
 std::string Describe(const store::MissingRanks& missing) {
   std::vector<ReplicaId> ranks;
@@ -43,81 +51,143 @@ std::string Describe(const store::MissingRanks& missing) {
 
 }  // namespace
 
-StoreLink::StoreLink(Options options)
-    : options_(std::move(options)),
-      caller_{options_.rank, Incarnation{RandomId()}},
-      last_heard_(MonotonicNow()),
-      last_checked_(last_heard_) {
-  if (options_.elected)
-    watch_.emplace(options_.addresses, options_.stream.token, [this] { OnElected(); });
-  thread_ = std::thread([this] { Run(); });
+StoreLink::StoreLink(CoordinationClient::Options options, const std::vector<HostPort>& addresses)
+    : Reconnector(addresses, /*elected=*/addresses.size() > 1 + options.other_addresses.size(),
+                  {kSessionMethod, options.token, options.compression}),
+      options_(std::move(options)),
+      heartbeat_timeout_(options_.heartbeat_interval
+                             ? *options_.heartbeat_interval * options_.max_missed_heartbeats
+                             : options_.heartbeat_timeout),
+      detector_(std::max(heartbeat_timeout_, kShortestDetectorTimeout)) {}
+
+absl::Status StoreLink::Connect() {
+  std::jthread last_callback;  // Joined without the locks, as it may call the client.
+  const std::lock_guard lifecycle(lifecycle_mutex_);
+  {
+    const std::scoped_lock locks(thread_mutex_, mutex_);
+    if (state_.started) return absl::FailedPreconditionError("the client has connected before");
+    state_ = {.started = true,
+              .caller = {options_.node_id, Incarnation{RandomId()}},
+              .last_heard = MonotonicNow()};
+    FollowElections(!one_attempt_);  // With a single attempt, there is no time to hear who leads.
+    Start();
+  }
+  // After its one attempt, a client waits for the others as long as the service does.
+  const absl::Duration timeout = one_attempt_ ? absl::InfiniteDuration() : options_.init_timeout;
+  absl::Status status =
+      StatusOf(Ask(store::Register{.ranks = options_.node_count}, Wait{timeout, "to connect"}));
+  if (status.ok()) return status;
+  Disconnect();
+  const std::lock_guard lock(mutex_);
+  state_ = {};
+  last_callback = std::move(callback_thread_);
+  return status;
 }
 
-StoreLink::~StoreLink() {
-  Close();
-  AwaitCallback();
+absl::Status StoreLink::Shutdown() {
+  const std::lock_guard lifecycle(lifecycle_mutex_);
+  if (!state_.started) return NotConnected();
+  if (!shutdown_result_) {
+    shutdown_result_ =
+        StatusOf(Ask(store::Shutdown{}, Wait{options_.shutdown_timeout, "to shut down"}));
+    Disconnect();
+  }
+  return *shutdown_result_;
+}
+
+void StoreLink::Disconnect() {
+  const std::lock_guard thread(thread_mutex_);
+  Lock lock(mutex_);
+  if (!state_.started || std::exchange(state_.disconnected, true)) return;
+  state_.ended = true;
+  Refuse(absl::FailedPreconditionError("the client has shut down"));
+  state_.pending.Leave();
+  changed_.notify_all();
+  lock.unlock();
+  Stop();
 }
 
 void StoreLink::Close() {
-  std::call_once(closed_, [this] {
-    Lock lock(mutex_);
-    ended_ = true;
-    Refuse(absl::FailedPreconditionError("the client has shut down"));
-    changed_.notify_all();
-    if (pending_.stream() != nullptr) {
-      pending_.Leave();
-      pending_.stream()->CloseGently();
-      changed_.wait_for(lock, absl::ToChronoMilliseconds(kTimeToHangUp),
-                        [&] { return pending_.stream() == nullptr; });
-      if (pending_.stream() != nullptr) pending_.stream()->Cancel();
-    }
-    lock.unlock();
-    thread_.join();
-    watch_.reset();
-  });
+  Lock lifecycle(lifecycle_mutex_);
+  Lock lock(mutex_);
+  const bool in_good_standing = state_.started && !state_.disconnected && state_.failure.ok();
+  lock.unlock();
+  lifecycle.unlock();
+  if (in_good_standing && options_.shutdown_on_destruction) {
+    const absl::Status status =
+        WithContext(Shutdown(), absl::StrCat("rank ", options_.node_id, "'s shutdown"));
+    if (!status.ok()) LogWarning(status.message());
+  }
+  Disconnect();
+  if (callback_thread_.joinable()) callback_thread_.join();
 }
 
-void StoreLink::AwaitCallback() {
-  if (callback_thread_.joinable()) callback_thread_.join();
+absl::Status StoreLink::Barrier(const std::string& name, absl::Duration timeout,
+                                const std::vector<int>& ranks) {
+  const std::string title = "barrier " + Quoted(name);
+  std::unique_lock lock(mutex_);
+  Rounds& rounds = barriers_[name];
+  if (std::exchange(rounds.waiting, true)) {
+    return absl::FailedPreconditionError("another thread of this process is at " + title);
+  }
+  store::Barrier request = {name, rounds.next, timeout, ranks, /*replay=*/true};
+  lock.unlock();
+  const absl::StatusOr<store::Reply> reply =
+      Ask(std::move(request), Wait{timeout, "to reach " + title});
+  lock.lock();
+  rounds.waiting = false;
+  // A call that was withdrawn or turned away has not used its round.
+  if (reply.ok() && !absl::IsResourceExhausted(reply->status)) {
+    rounds.next = std::min(reply->number, std::numeric_limits<std::int64_t>::max() - 1) + 1;
+  }
+  return StatusOf(reply);
 }
 
 absl::Status StoreLink::health() const {
   const std::lock_guard lock(mutex_);
-  return failure_;
+  return state_.failure;
 }
 
 std::optional<SocketAddress> StoreLink::service() const {
   const std::lock_guard lock(mutex_);
-  return service_;
+  return state_.service;
 }
 
 absl::StatusOr<store::Reply> StoreLink::Call(store::Request request,
                                              const std::optional<Wait>& wait) {
+  absl::StatusOr<store::Reply> reply = Ask(std::move(request), wait);
+  MUSTER_RETURN_IF_ERROR(StatusOf(reply));
+  return reply;
+}
+
+absl::StatusOr<store::Reply> StoreLink::Ask(store::Request request,
+                                            const std::optional<Wait>& wait) {
   Waiter waiter;
   const bool registers = std::holds_alternative<store::Register>(request);
   const bool shuts_down = std::holds_alternative<store::Shutdown>(request);
   Lock lock(mutex_);
-  MUSTER_RETURN_IF_ERROR(refusal_);
-  const std::uint64_t id = pending_.Post(std::move(request), &waiter);
-  if (registers) registration_ = id;
-  if (shuts_down) shutdown_ = id;
+  if (!state_.started) return NotConnected();
+  MUSTER_RETURN_IF_ERROR(state_.refusal);
+  const std::uint64_t id = state_.pending.Post(std::move(request), &waiter);
+  if (registers) state_.registration = id;
+  if (shuts_down) state_.shutdown = id;
 
   const absl::Status interrupt = Await(
       lock, waiter, MonotonicNow() + (wait ? wait->timeout + kHeadStart : options_.rpc_timeout));
   if (waiter.outcome) return *std::move(waiter.outcome);
   if (wait && interrupt.ok()) return Withdraw(lock, id, waiter, *wait);
-  pending_.Abandon(id);
-  pending_.Release(id);
+  state_.pending.Abandon(id);
+  state_.pending.Release(id);
   return interrupt.ok() ? NoAnswer(options_.rpc_timeout) : interrupt;
 }
 
 // Every wait of a caller's for the service is here. An error is an interrupt.
 absl::Status StoreLink::Await(Lock& lock, Waiter& waiter, absl::Time deadline) {
   const absl::Time turn_ends = std::min(deadline, MonotonicNow() + kCallersTurn);
-  while (!waiter.outcome && !pumping_ && pending_.stream() != nullptr &&
+  while (!waiter.outcome && !state_.pumping && state_.pending.stream() != nullptr &&
          Pump(lock, turn_ends) == ClientStream::Event::kMessage && MonotonicNow() < turn_ends) {
   }
-  if (pending_.has_waiters() && !pumping_) changed_.notify_all();
+  if (state_.pending.has_waiters() && !state_.pumping) changed_.notify_all();
   while (!waiter.outcome && MonotonicNow() < deadline) {
     MUSTER_RETURN_IF_ERROR(WaitInterruptibly(waiter.settled, lock, deadline));
   }
@@ -127,14 +197,14 @@ absl::Status StoreLink::Await(Lock& lock, Waiter& waiter, absl::Time deadline) {
 // The service answers with who is missing, unless the real answer is already on its way.
 absl::StatusOr<store::Reply> StoreLink::Withdraw(Lock& lock, std::uint64_t id, Waiter& waiter,
                                                  const Wait& wait) {
-  pending_.Abandon(id);
+  state_.pending.Abandon(id);
   const absl::Time limit = MonotonicNow() + options_.rpc_timeout;
-  for (bool connected = pending_.stream() != nullptr; connected && !waiter.outcome;) {
+  for (bool connected = state_.pending.stream() != nullptr; connected && !waiter.outcome;) {
     connected = Await(lock, waiter, std::min(limit, MonotonicNow() + kTimeToWithdraw)).ok() &&
-                bulk_coming_ && MonotonicNow() < limit;
+                state_.bulk_coming && MonotonicNow() < limit;
   }
   if (!waiter.outcome) {
-    pending_.Release(id);
+    state_.pending.Release(id);
     return NoAnswer(wait.timeout);
   }
   absl::StatusOr<store::Reply>& outcome = *waiter.outcome;
@@ -147,72 +217,37 @@ absl::StatusOr<store::Reply> StoreLink::Withdraw(Lock& lock, std::uint64_t id, W
 absl::Status StoreLink::NoAnswer(absl::Duration within) const {
   return Named(absl::StatusCode::kDeadlineExceeded,
                absl::StrCat("did not answer within ", HumanDuration(within),
-                            outage_.ok() ? "" : ": ", outage_.message()));
+                            state_.outage.ok() ? "" : ": ", state_.outage.message()));
 }
 
-void StoreLink::Run() {
-  RetryPause pause;
-  while (true) {
-    const Dialed dialed = Dial();
-    Lock lock(mutex_);
-    if (ended_) return;
-    absl::Status why = dialed.status;
-    if (why.ok() && leader_changed_ && registered_)
-      why = absl::UnavailableError("another leads now");
-    if (why.ok()) why = Greet(*dialed.stream, dialed.first_message);
-    if (why.ok()) {
-      const absl::Time opened = MonotonicNow();
-      why = Follow(lock);
-      if (MonotonicNow() - opened > kCallersTurn) pause.Reset();
-    }
-    NoteOutage(why, dialed.refused);
-    changed_.notify_all();
-    if (!changed_.wait_for(lock, absl::ToChronoMicroseconds(pause.Next()),
-                           [&] { return ended_ || leader_changed_; }) &&
-        watch_) {
-      watch_->Doubt();
-    }
-    if (ended_) return;
-    if (std::exchange(leader_changed_, false)) pause.Reset();
-  }
-}
-
-void StoreLink::OnElected() {
-  const std::lock_guard lock(mutex_);
-  if (!registered_ && options_.one_attempt) return;
-  leader_changed_ = true;
-  if (pending_.stream() != nullptr) pending_.stream()->Cancel();
-  changed_.notify_all();
-}
-
-absl::StatusOr<std::vector<SocketAddress>> StoreLink::Targets() {
+Reconnector::Outcome StoreLink::Attempt() {
+  const Dialed dialed = Dial();
   Lock lock(mutex_);
-  // With a single attempt, there is no time to wait for the watch.
-  if (watch_ && (registered_ || !options_.one_attempt)) {
-    MUSTER_ASSIGN_OR_RETURN(const SocketAddress leader, watch_->leader());
-    return std::vector{leader};
-  }
-  if (registered_ && hello_response_.identity == 0) return std::vector{*service_};
-  lock.unlock();
-  // Each time, since a name may not exist yet, or may have moved.
-  std::vector<SocketAddress> addresses;
-  absl::Status unresolved;
-  for (const HostPort& name : options_.addresses) {
-    const absl::StatusOr<std::vector<SocketAddress>> found = Resolve(name);
-    if (found.ok()) addresses.insert(addresses.end(), found->begin(), found->end());
-    unresolved.Update(found.status());
-  }
-  if (addresses.empty()) return absl::UnavailableError(unresolved.message());
-  return addresses;
+  if (state_.ended) return Outcome::kGiveUp;
+  absl::Status why = dialed.status;
+  if (why.ok() && !Publish(dialed.stream.get())) why = absl::UnavailableError("another leads now");
+  if (why.ok()) why = Greet(*dialed.stream, dialed.first_message);
+  const absl::Time opened = MonotonicNow();
+  if (why.ok()) why = Follow(lock);
+  Publish(nullptr);
+  NoteOutage(why, dialed.refused);
+  if (state_.ended) return Outcome::kGiveUp;
+  return MonotonicNow() - opened > kCallersTurn ? Outcome::kServed : Outcome::kFailed;
 }
 
+// The service speaks first, so all its addresses can be tried at once.
 Dialed StoreLink::Dial() {
-  const absl::StatusOr<std::vector<SocketAddress>> addresses = Targets();
-  if (!addresses.ok()) return {addresses.status()};
-  return DialFirst(*addresses, options_.stream, kTimeToDial, [this] {
-    const std::lock_guard lock(mutex_);
+  Lock lock(mutex_);
+  // No other run of a service that stores nothing knows this job.
+  const bool tied = state_.registered && !elected_ && state_.hello_response.identity == 0;
+  lock.unlock();
+  const absl::StatusOr<std::vector<SocketAddress>> targets =
+      tied ? std::vector{*state_.service} : Targets();
+  if (!targets.ok()) return {targets.status()};
+  return DialFirst(*targets, stream_options_, kTimeToDial, [this] {
+    const std::lock_guard checking(mutex_);
     CheckSilence();
-    return !ended_ && !leader_changed_;
+    return !state_.ended && IsWanted();
   });
 }
 
@@ -221,63 +256,68 @@ absl::Status StoreLink::Greet(ClientStream& stream, const std::string& hello_res
       session::DecodeServiceMessage(hello_response);
   const auto* response = message.ok() ? std::get_if<session::HelloResponse>(&*message) : nullptr;
   if (response == nullptr) return absl::InternalError("it did not begin as a coordinator does");
-  if (registered_ && response->incarnation != hello_response_.incarnation) {
-    if (hello_response_.identity == 0 || response->identity != hello_response_.identity) {
+  if (state_.registered && response->incarnation != state_.hello_response.incarnation) {
+    if (state_.hello_response.identity == 0 ||
+        response->identity != state_.hello_response.identity) {
       return absl::AbortedError("it was restarted, and has forgotten this job");
     }
-    rejoining_ = true;
+    state_.rejoining = true;
   }
-  hello_response_ = *response;
-  service_ = stream.address();
-  outage_ = absl::OkStatus();
-  last_heard_ = last_checked_ = MonotonicNow();
-  pending_.Attach(stream, {caller_, ++attempts_, registered_ && !rejoining_, rejoining_});
+  state_.hello_response = *response;
+  state_.service = stream.address();
+  state_.outage = absl::OkStatus();
+  state_.last_heard = MonotonicNow();
+  state_.pending.Attach(stream, {state_.caller, ++state_.attempts,
+                                 state_.registered && !state_.rejoining, state_.rejoining});
   return absl::OkStatus();
 }
 
 // Returns why the stream ended.
 absl::Status StoreLink::Follow(Lock& lock) {
+  // The service speaks only when spoken to, so there are several beats to a timeout.
   const absl::Duration interval =
       std::max(absl::Milliseconds(1),
-               std::min(options_.heartbeat_interval, hello_response_.heartbeat_timeout / 5));
+               std::min({options_.heartbeat_interval.value_or(heartbeat_timeout_),
+                         heartbeat_timeout_ / 4, state_.hello_response.heartbeat_timeout / 5}));
   absl::Time next_beat = MonotonicNow() + interval;
   while (true) {
     const absl::Time now = MonotonicNow();
+    detector_.NoteRunning(now);
     if (now >= next_beat) {
-      pending_.Heartbeat();
+      state_.pending.Heartbeat();
       next_beat = now + interval;
     }
-    const absl::Time due = std::min(next_beat, now + kHeartbeat);
-    if (pumping_ || (now < callers_turn_until_ && !pending_.has_waiters() && !ended_)) {
-      WaitUntil(changed_, lock, std::min(due, now + kCallersTurn));
+    if (state_.pumping ||
+        (now < state_.callers_turn_until && !state_.pending.has_waiters() && !state_.ended)) {
+      WaitUntil(changed_, lock, std::min(next_beat, now + kCallersTurn));
       continue;
     }
-    const ClientStream::Event event = Pump(lock, due);
+    const ClientStream::Event event = Pump(lock, next_beat);
     if (event == ClientStream::Event::kEnded) break;
     if (event == ClientStream::Event::kNone) CheckSilence();
   }
-  absl::Status why = pending_.stream()->status();
-  pending_.Detach();
-  bulk_coming_ = false;
+  absl::Status why = state_.pending.stream()->status();
+  state_.pending.Detach();
+  state_.bulk_coming = false;
   return why;
 }
 
 void StoreLink::NoteOutage(const absl::Status& why, bool refused) {
   const absl::Time now = MonotonicNow();
-  outage_ = why;
+  state_.outage = why;
   // One that stores its state may be back, for as long as it may be silent.
-  refused_since_ = refused && hello_response_.identity == 0 ? std::min(refused_since_, now)
-                                                            : absl::InfiniteFuture();
-  // A reset may show as any of these.
-  const bool passing = absl::IsUnavailable(why) || absl::IsCancelled(why) || absl::IsUnknown(why);
-  if (!passing) {
+  state_.refused_since = refused && state_.hello_response.identity == 0
+                             ? std::min(state_.refused_since, now)
+                             : absl::InfiniteFuture();
+  if (!IsOutage(why)) {
     End(Named(why.code(), absl::StrCat("cannot be used: ", why.message())));
-  } else if (registered_ ? now - refused_since_ >= session::kTimeToReconnect
-                         : options_.one_attempt) {
-    End(Named(absl::StatusCode::kUnavailable,
-              absl::StrCat(registered_ ? "is gone: " : "cannot be reached: ", why.message())));
-  } else if (!registered_ && now - last_heard_ > kQuietWait &&
-             !std::exchange(said_waiting_, true)) {
+  } else if (state_.registered ? now - state_.refused_since >= session::kTimeToReconnect
+                               : one_attempt_) {
+    End(Named(
+        absl::StatusCode::kUnavailable,
+        absl::StrCat(state_.registered ? "is gone: " : "cannot be reached: ", why.message())));
+  } else if (!state_.registered && now - state_.last_heard > kQuietWait &&
+             !std::exchange(state_.said_waiting, true)) {
     LogInfo(Named(why.code(), absl::StrCat("does not answer yet: ", why.message())).message());
   }
   CheckSilence();
@@ -285,23 +325,20 @@ void StoreLink::NoteOutage(const absl::Status& why, bool refused) {
 
 void StoreLink::CheckSilence() {
   const absl::Time now = MonotonicNow();
-  // Time in which this process did not run is not held against the service.
-  if (now - std::max(last_heard_, std::exchange(last_checked_, now)) > 2 * kHeartbeat)
-    last_heard_ = now;
-  const absl::Duration limit = bulk_coming_
-                                   ? std::max(options_.heartbeat_timeout, options_.rpc_timeout)
-                                   : options_.heartbeat_timeout;
+  detector_.NoteRunning(now);
+  const absl::Duration limit =
+      state_.bulk_coming ? std::max(heartbeat_timeout_, options_.rpc_timeout) : heartbeat_timeout_;
   // Until the rank has registered, the call's own deadline bounds the wait, if it has one.
-  const bool watched = registered_ || (options_.one_attempt && service_);
-  if (!watched || now - last_heard_ < limit) return;
+  const bool watched = state_.registered || (one_attempt_ && state_.service);
+  if (!watched || now - detector_.SilentSince(state_.last_heard) < limit) return;
   Fail(Named(absl::StatusCode::kUnavailable,
-             absl::StrCat("has been silent for ", HumanDuration(limit), outage_.ok() ? "" : ": ",
-                          outage_.message())));
+             absl::StrCat("has been silent for ", HumanDuration(limit),
+                          state_.outage.ok() ? "" : ": ", state_.outage.message())));
 }
 
 ClientStream::Event StoreLink::Pump(Lock& lock, absl::Time deadline) {
-  ClientStream& stream = *pending_.stream();
-  pumping_ = true;
+  ClientStream& stream = *state_.pending.stream();
+  state_.pumping = true;
   lock.unlock();
   const ClientStream::Event event = stream.Next(deadline);
   absl::StatusOr<session::ServiceMessage> message;
@@ -309,17 +346,17 @@ ClientStream::Event StoreLink::Pump(Lock& lock, absl::Time deadline) {
     message = session::DecodeServiceMessage(stream.TakeMessage());
   }
   lock.lock();
-  pumping_ = false;
+  state_.pumping = false;
   if (event != ClientStream::Event::kMessage) return event;
 
-  last_heard_ = MonotonicNow();
-  bulk_coming_ = message.ok() && std::holds_alternative<session::Bulk>(*message);
+  state_.last_heard = MonotonicNow();
+  state_.bulk_coming = message.ok() && std::holds_alternative<session::Bulk>(*message);
   if (!message.ok()) {
     End(Named(absl::StatusCode::kInternal, "sent a malformed message"));
   } else if (auto* answer = std::get_if<session::Answer>(&*message)) {
     Receive(std::move(*answer));
   } else if (std::holds_alternative<session::Closing>(*message)) {
-    if (registered_) End(Named(absl::StatusCode::kUnavailable, "has shut down"));
+    if (state_.registered) End(Named(absl::StatusCode::kUnavailable, "has shut down"));
     stream.CloseGently();
   }
   return event;
@@ -328,49 +365,50 @@ ClientStream::Event StoreLink::Pump(Lock& lock, absl::Time deadline) {
 void StoreLink::Receive(session::Answer answer) {
   const std::uint64_t id = answer.id;
   const absl::Status status = answer.reply.status;
-  rejoining_ = false;
-  if (id != session::kHeartbeatId && pending_.Settle(std::move(answer))) {
-    callers_turn_until_ = last_heard_ + kCallersTurn;
+  state_.rejoining = false;
+  if (id != session::kHeartbeatId && state_.pending.Settle(std::move(answer))) {
+    state_.callers_turn_until = state_.last_heard + kCallersTurn;
   }
   if (id == 0) return;
-  if (id == session::kHeartbeatId || id == poll_) {
+  if (id == session::kHeartbeatId || id == state_.poll) {
     if (!status.ok() && !absl::IsCancelled(status)) Fail(status);
-  } else if (id == registration_ && status.ok()) {
-    registered_ = true;
-    if (options_.poll_for_errors) poll_ = pending_.Post(store::PollForError{}, nullptr);
-  } else if (id == shutdown_ && status.ok()) {
-    ended_ = true;  // The service may now go away, and that is no failure.
+  } else if (id == state_.registration && status.ok()) {
+    state_.registered = true;
+    FollowElections(true);
+    if (options_.poll_for_errors) state_.poll = state_.pending.Post(store::PollForError{}, nullptr);
+  } else if (id == state_.shutdown && status.ok()) {
+    state_.ended = true;  // The service may now go away, and that is no failure.
   }
 }
 
 // The link keeps beating, so that the service does not take this rank for a second failure.
 void StoreLink::Fail(const absl::Status& error) {
-  if (ended_ || !failure_.ok()) return;
-  if (registered_) failure_ = error;
-  if (registered_ && options_.on_failure) {
-    callback_thread_ = std::thread(options_.on_failure, error);
+  if (state_.ended || !state_.failure.ok()) return;
+  if (state_.registered) state_.failure = error;
+  if (state_.registered && options_.on_failure) {
+    callback_thread_ = std::jthread(options_.on_failure, error);
   } else {
     Refuse(error);
   }
 }
 
 void StoreLink::Refuse(const absl::Status& error) {
-  refusal_.Update(error);
-  pending_.Refuse(refusal_);
+  state_.refusal.Update(error);
+  state_.pending.Refuse(state_.refusal);
 }
 
 void StoreLink::End(const absl::Status& error) {
-  if (ended_) return;
+  if (state_.ended) return;
   Fail(error);
   Refuse(error);
-  ended_ = true;
-  if (pending_.stream() != nullptr) pending_.stream()->Cancel();
+  state_.ended = true;
+  if (state_.pending.stream() != nullptr) state_.pending.stream()->Cancel();
 }
 
 absl::Status StoreLink::Named(absl::StatusCode code, absl::string_view problem) const {
   std::string address =
-      (registered_ ? service_->host_port() : options_.addresses.front()).ToString();
-  if (options_.elected) address = JoinAddresses(options_.addresses);
+      (state_.registered ? state_.service->host_port() : addresses_.front()).ToString();
+  if (elected_) address = JoinAddresses(addresses_);
   return {code, absl::StrCat(options_.service_name, " at ", Printable(address), " ", problem)};
 }
 

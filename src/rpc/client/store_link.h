@@ -2,81 +2,103 @@
 
 #include <condition_variable>
 #include <cstdint>
-#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
+#include <unordered_map>
 #include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
-#include "net/address.h"
+#include "base/failure_detector.h"
+#include "muster/coordination_client.h"
 #include "protocol/store/calls.h"
 #include "rpc/client/dial.h"
-#include "rpc/client/leader_watch.h"
 #include "rpc/client/pending_calls.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/client/reconnector.h"
 
 namespace muster {
 
-// One incarnation's session with the coordination service: its stream, which is dialled again when
-// it drops, its heartbeats, and its calls. Thread-safe.
-class StoreLink {
+// What a CoordinationClient and its Stores share: one incarnation's session with the store's
+// service, its heartbeats and its calls. Thread-safe.
+class StoreLink final : private Reconnector {
  public:
-  struct Options {
-    std::vector<HostPort> addresses;  // At least one.
-    bool elected = false;             // They are several coordinators, and not several ways to one.
-    ClientStream::Options stream;
-    int rank = 0;
-    bool one_attempt = false;  // To reach the service, at first.
-    bool poll_for_errors = true;
-    absl::Duration rpc_timeout;
-    absl::Duration heartbeat_interval;
-    absl::Duration heartbeat_timeout;
-    std::function<void(const absl::Status&)> on_failure;  // See CoordinationClient.
-    std::string service_name;
-  };
-
   // How long a call may wait for other ranks.
   struct Wait {
     absl::Duration timeout;
     std::string topic;  // As in "waiting for rank 2 to connect": "to connect".
   };
 
-  explicit StoreLink(Options options);  // Begins to dial.
-  StoreLink(const StoreLink&) = delete;
-  StoreLink& operator=(const StoreLink&) = delete;
-  ~StoreLink();
+  // `addresses` are those of `options`, which are valid.
+  StoreLink(CoordinationClient::Options options, const std::vector<HostPort>& addresses);
+  ~StoreLink() override { Stop(); }
 
-  // An error means that the service gave no verdict. The call is then withdrawn.
-  absl::StatusOr<store::Reply> Call(store::Request request,
-                                    const std::optional<Wait>& wait = std::nullopt);
-
-  // Tells the service, and hangs up. Pending and later calls fail. Safe to repeat.
-  void Close();
-  // After Close(), and not from `on_failure`.
-  void AwaitCallback();
-
+  // These are as in CoordinationClient.
+  absl::Status Connect();
+  absl::Status Shutdown();
+  void Disconnect();
+  void Close();  // The client is being destroyed. Not from `on_failure`.
+  absl::Status Barrier(const std::string& name, absl::Duration timeout,
+                       const std::vector<int>& ranks);
   absl::Status health() const;
   std::optional<SocketAddress> service() const;
+
+  // The reply's status is OK.
+  absl::StatusOr<store::Reply> Call(store::Request request,
+                                    const std::optional<Wait>& wait = std::nullopt);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
   using Waiter = PendingCalls::Waiter;
 
+  // From the start of Connect(). If that fails, the next one begins afresh.
+  struct State {
+    bool started = false;
+    store::Caller caller;
+    PendingCalls pending;
+    bool pumping = false;  // Some thread is in the stream's Next().
+    absl::Time callers_turn_until = absl::InfinitePast();
+
+    // The calls whose answers change the link. Zero for none.
+    std::uint64_t registration = 0;
+    std::uint64_t poll = 0;
+    std::uint64_t shutdown = 0;
+
+    bool registered = false;
+    bool rejoining = false;  // A later run of the service has yet to answer.
+    bool ended = false;      // It will not dial again.
+    bool disconnected = false;
+    absl::Status failure;  // What health() gives.
+    absl::Status refusal;  // What calls fail with.
+    absl::Status outage;   // Why there is no stream.
+
+    std::optional<SocketAddress> service;
+    session::HelloResponse hello_response;
+    std::uint64_t attempts = 0;
+    bool bulk_coming = false;
+    bool said_waiting = false;
+    absl::Time last_heard;
+    absl::Time refused_since = absl::InfiniteFuture();
+  };
+
+  struct Rounds {
+    std::int64_t next = 0;
+    bool waiting = false;
+  };
+
   // On a caller's thread.
+  // An error means that the service gave no verdict. The call is then withdrawn.
+  absl::StatusOr<store::Reply> Ask(store::Request request, const std::optional<Wait>& wait);
   absl::Status Await(Lock& lock, Waiter& waiter, absl::Time deadline);
   absl::StatusOr<store::Reply> Withdraw(Lock& lock, std::uint64_t id, Waiter& waiter,
                                         const Wait& wait);
   absl::Status NoAnswer(absl::Duration within) const;
 
   // On the link's own thread.
-  void Run();
-  absl::StatusOr<std::vector<SocketAddress>> Targets();
+  Outcome Attempt() override;
   Dialed Dial();
-  void OnElected();
   absl::Status Greet(ClientStream& stream, const std::string& hello_response);
   absl::Status Follow(Lock& lock);
   void NoteOutage(const absl::Status& why, bool refused);
@@ -90,41 +112,20 @@ class StoreLink {
   void End(const absl::Status& error);
   absl::Status Named(absl::StatusCode code, absl::string_view problem) const;
 
-  const Options options_;
-  const store::Caller caller_;
+  const CoordinationClient::Options options_;
+  const bool one_attempt_ = options_.init_timeout == absl::ZeroDuration();  // At first.
+  const absl::Duration heartbeat_timeout_;
+
+  std::mutex lifecycle_mutex_;  // Held through Connect() and Shutdown().
+  std::optional<absl::Status> shutdown_result_;
+  std::mutex thread_mutex_;  // Held while the link's thread starts or stops.
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  PendingCalls pending_;
-  bool pumping_ = false;  // Some thread is in the stream's Next().
-  absl::Time callers_turn_until_ = absl::InfinitePast();
-
-  // The calls whose answers change the link. Zero for none.
-  std::uint64_t registration_ = 0;
-  std::uint64_t poll_ = 0;
-  std::uint64_t shutdown_ = 0;
-
-  bool registered_ = false;
-  bool rejoining_ = false;  // A later run of the service has yet to answer.
-  bool leader_changed_ = false;
-  bool ended_ = false;    // It will not dial again.
-  absl::Status failure_;  // What health() gives.
-  absl::Status refusal_;  // What calls fail with.
-  absl::Status outage_;   // Why there is no stream.
-
-  std::optional<SocketAddress> service_;
-  session::HelloResponse hello_response_;
-  std::uint64_t attempts_ = 0;
-  bool bulk_coming_ = false;
-  bool said_waiting_ = false;
-  absl::Time last_heard_;
-  absl::Time last_checked_;
-  absl::Time refused_since_ = absl::InfiniteFuture();
-
-  std::once_flag closed_;
-  std::thread callback_thread_;
-  std::optional<LeaderWatch> watch_;
-  std::thread thread_;
+  State state_;
+  FailureDetector detector_;
+  std::unordered_map<std::string, Rounds> barriers_;
+  std::jthread callback_thread_;
 };
 
 }  // namespace muster

@@ -1,12 +1,10 @@
 #include "rpc/grpc/channel.h"
 
-#include <algorithm>
 #include <string>
 
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 
-#include "base/random.h"
 #include "net/fork_guard.h"
 #include "rpc/grpc/grpc_support.h"
 
@@ -38,13 +36,6 @@ std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address,
   const std::string host_port = address.host_port().ToString();
   return grpc::CreateCustomChannel((host_port.starts_with('[') ? "ipv6:" : "ipv4:") + host_port,
                                    credentials, arguments);
-}
-
-absl::Duration RetryPause::Next() {
-  // The jitter keeps a large job from dialling a restarted coordinator in step.
-  const absl::Duration pause = pause_ / 2 + pause_ * static_cast<int>(RandomId() % 512) / 1024;
-  pause_ = std::min(2 * pause_, absl::Milliseconds(500));
-  return pause;
 }
 
 }  // namespace muster

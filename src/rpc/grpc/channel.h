@@ -5,6 +5,7 @@
 
 #include <absl/time/time.h>
 
+#include "base/wait.h"
 #include "net/address.h"
 #include "net/tls.h"
 
@@ -23,15 +24,7 @@ inline constexpr int kFixedWindowBytes = 4 << 20;
 std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address,
                                          const std::optional<ClientTls>& tls = std::nullopt);
 
-// Pauses between attempts, doubling from 5 ms to half a second.
-class RetryPause {
- public:
-  absl::Duration Next();
-  void Reset() { pause_ = kFirst; }
-
- private:
-  static constexpr absl::Duration kFirst = absl::Milliseconds(5);
-  absl::Duration pause_ = kFirst;
-};
+// The pauses between those attempts.
+inline Backoff DialBackoff() { return {absl::Milliseconds(5), absl::Milliseconds(500)}; }
 
 }  // namespace muster

@@ -45,12 +45,13 @@ absl::Status AwaitReady(grpc::Channel& channel, absl::Time deadline,
 absl::Status UnaryClient::Connect(absl::Duration timeout) {
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
   const absl::Time deadline = MonotonicNow() + timeout;
-  for (RetryPause pause;;) {
+  for (Backoff backoff = DialBackoff();;) {
     absl::Status status = Dial(std::max(deadline, MonotonicNow() + absl::Seconds(1)), {}).status();
     if (!absl::IsUnavailable(status)) return status;
     if (MonotonicNow() >= deadline)
       return WithContext(status, "failed to connect within " + HumanDuration(timeout));
-    MUSTER_RETURN_IF_ERROR(SleepInterruptibly(std::min(pause.Next(), deadline - MonotonicNow())));
+    MUSTER_RETURN_IF_ERROR(
+        SleepInterruptibly(std::min(backoff.NextWithJitter(), deadline - MonotonicNow())));
   }
 }
 

@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "coordinator/compat/torchft/codec.h"
 #include "rpc/grpc/client_stream.h"
 
@@ -18,7 +19,6 @@ namespace {
 
 // A connection on which a heartbeat takes this long is given up, as its host may be gone.
 constexpr absl::Duration kHeartbeatTimeout = absl::Seconds(10);
-constexpr absl::Duration kRetryPause = absl::Milliseconds(100);
 
 }  // namespace
 
@@ -89,6 +89,7 @@ void LighthouseLink::Serve() {
 absl::StatusOr<Quorum> LighthouseLink::AskWithRetries(const Question& question) {
   std::int64_t failures = 0;
   absl::Time last_contact = MonotonicNow();
+  Backoff backoff(absl::Milliseconds(100), absl::Milliseconds(200));
   while (true) {
     const absl::Time began = MonotonicNow();
     absl::StatusOr<Quorum> answer = Attempt(question);
@@ -108,7 +109,7 @@ absl::StatusOr<Quorum> LighthouseLink::AskWithRetries(const Question& question) 
       }
     }
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, absl::ToChronoMilliseconds(kRetryPause),
+    changed_.wait_for(lock, absl::ToChronoMilliseconds(backoff.NextWithJitter()),
                       [&] { return !IsWanted(question); });
   }
 }
