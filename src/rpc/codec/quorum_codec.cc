@@ -1,546 +1,328 @@
 #include "rpc/codec/quorum_codec.h"
 
 #include <algorithm>
-#include <cstdint>
+#include <functional>
 #include <memory>
-#include <string>
 #include <utility>
-#include <variant>
 
-#include <absl/strings/str_format.h>
-
-#include "base/limits.h"
 #include "muster/v1/coordinator.pb.h"
 #include "protocol/quorum/counters.h"
-#include "rpc/codec/fields.h"
+#include "rpc/codec/shared_tables.h"
 
-namespace muster {
+namespace muster::tables {
 namespace {
 
-using FromMember = v1::MemberMessage;
-using ToMember = v1::CoordinatorMessage;
-
-std::string Cut(absl::string_view reason) { return std::string(reason.substr(0, kMaxReasonBytes)); }
-
-// Reads fields, and keeps the first that is out of range.
-class Reader {
- public:
-  template <typename T>
-  absl::StatusOr<T> Result(T value) const {
-    if (!error_.ok()) return error_;
-    return value;
-  }
-
-  RegisterRequest Read(const FromMember::RegisterRequest& wire) {
-    Require(wire.incarnation() != 0, "incarnation");
-    Require(wire.world_size() > wire.replica() && wire.world_size() <= kMaxRanks, "world size");
-    RegisterRequest registration = {.replica = Rank(wire.replica()),
-                                    .incarnation = Incarnation{wire.incarnation()},
-                                    .launch = LaunchId{wire.launch()},
-                                    .world_size = wire.world_size(),
-                                    .admission = Counter(wire.admission(), "admission"),
-                                    .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
-                                    .name = wire.name().substr(0, kMaxNameBytes),
-                                    .host = wire.host().substr(0, kMaxNameBytes),
-                                    .stage = Stage(wire.stage())};
-    if (wire.has_last_quorum()) registration.last_quorum = Read(wire.last_quorum());
-    return registration;
-  }
-
-  Heartbeat Read(const FromMember::Heartbeat& wire) {
-    return {absl::FromUnixMicros(wire.sent_at_micros()),
-            ReadIf(wire.has_version(), wire.version()),
-            wire.in_program(),
-            wire.calls(),
-            absl::Microseconds(std::max<std::int64_t>(wire.own_time_micros(), 0)),
-            wire.terminating(),
-            wire.has_stop_step() ? std::optional(Steps(wire.stop_step())) : std::nullopt};
-  }
-
-  Join Read(const FromMember::Join& wire) {
-    Join join = {.number = wire.number(),
-                 .version = ReadIf(wire.has_version(), wire.version()),
-                 .prepared = ReadIf(wire.has_prepared(), wire.prepared()),
-                 .address = Address(wire.address()),
-                 .total_steps = Steps(wire.total_steps()),
-                 .leaving = wire.leaving(),
-                 .last_quorum = QuorumId{wire.last_quorum()},
-                 .change_agreed = wire.change_agreed(),
-                 .departure = Enum(wire.departure(), Departure::kError, "departure"),
-                 .can_hash = wire.can_hash(),
-                 .suspect = wire.suspect(),
-                 .stored = Enum(wire.stored(), Stored::kFailed, "state of the checkpoint"),
-                 .save_error = Cut(wire.save_error()),
-                 .reloaded = QuorumId{wire.reloaded()},
-                 .sought_final = wire.sought_final()};
-    if (wire.has_stop_step()) join.stop_step = Steps(wire.stop_step());
-    if (wire.has_hash()) join.hash = wire.hash();
-    if (!wire.has_fault()) return join;
-    const FromMember::Fault& fault = wire.fault();
-    join.fault = Fault{.kind = Enum(fault.kind(), Fault::Kind::kUnsound, "kind of fault"),
-                       .reason = Cut(fault.reason())};
-    if (fault.has_peer()) join.fault->peer = Rank(fault.peer());
-    return join;
-  }
-
-  HealReport Read(const FromMember::HealReport& wire) {
-    HealReport report = {.bytes = wire.bytes(),
-                         .duration = absl::Microseconds(wire.duration_micros()),
-                         .skipped_bytes = wire.skipped_bytes()};
-    Require(report.skipped_bytes <= report.bytes, "number of skipped bytes");
-    for (const int source : wire.sources()) report.sources.push_back(Rank(source));
-    return report;
-  }
-
-  FirstShardAddress Read(const FromMember::FirstShardAddress& wire) {
-    return {Address(wire.address())};
-  }
-
-  LookupRequest Read(const FromMember::LookupRequest& wire) {
-    return {Rank(wire.first_rank()), RanksPerReplica(wire.ranks_per_replica()),
-            Stage(wire.stage())};
-  }
-
-  RegisterResponse Read(const ToMember::RegisterResponse& wire) {
-    Require(wire.admission() != 0, "admission");
-    Require(wire.lease_micros() >= 0, "lease");
-    return {wire.admission(), HeartbeatTimeout(wire.heartbeat_timeout_micros()),
-            wire.lease_micros() == 0 ? absl::InfiniteDuration()
-                                     : absl::Microseconds(wire.lease_micros())};
-  }
-
-  Announcement Read(const ToMember::Announcement& wire) {
-    Quorum quorum = {.header = Read(wire.header()),
-                     .transfer_only = wire.transfer_only(),
-                     .active = wire.active(),
-                     .relayed = wire.relayed()};
-    const int members =
-        wire.has_relay_parent() ? wire.relay_parent().members() : wire.members_size();
-    Require(wire.active() >= 0 && wire.active() <= members, "number of active members");
-    if (wire.has_relay_parent()) {
-      Require(wire.relayed() && wire.members().empty(), "relay parent");
-      return {wire.join_number(), std::make_shared<const Quorum>(quorum),
-              Read(wire.relay_parent())};
-    }
-    for (const ToMember::Announcement::Member& member : wire.members()) {
-      const ReplicaId replica = Rank(member.replica());
-      Require(quorum.members.empty() || quorum.members.back().replica < replica, "member order");
-      if (!error_.ok()) break;
-      quorum.members.push_back({replica, Address(member.address()), member.heals()});
-    }
-    Require(!std::ranges::all_of(quorum.members, &Quorum::Member::heals), "list of sources");
-    return {wire.join_number(), std::make_shared<const Quorum>(std::move(quorum))};
-  }
-
-  RelayParent Read(const ToMember::Announcement::RelayParent& wire) {
-    Require(wire.members() <= kMaxRanks, "number of members");
-    Require(wire.position() > 0 && wire.position() < wire.members(), "position");
-    return {wire.members(), wire.position(), wire.heals(), Rank(wire.source()),
-            Address(wire.source_address())};
-  }
-
-  Released Read(const ToMember::Released& wire) {
-    return {wire.others_have_state(), wire.outdated(), ReadIf(wire.has_newest(), wire.newest())};
-  }
-
-  LookupResponse Read(const ToMember::LookupResponse& wire) {
-    Require(wire.incarnation() != 0, "incarnation");
-    return {Address(wire.address()), Incarnation{wire.incarnation()},
-            HeartbeatTimeout(wire.heartbeat_timeout_micros())};
-  }
-
-  Request Read(const ToMember::Request& wire) {
-    return {wire.join_number(), Enum(wire.kind(), Request::Kind::kLoadFinal, "kind of request"),
-            Read(wire.version()), QuorumId{wire.quorum()}, Raw(Rank(wire.turn()))};
-  }
-
-  DurableState Read(const v1::StoredState& wire) {
-    DurableState state = ReadStage(wire);
-    Require(state.stage == 0, "stage");
-    for (int last = 0; const v1::StoredState& later : wire.later_stages()) {
-      const int stage = state.later_stages.emplace_back(ReadStage(later)).stage;
-      Require(std::exchange(last, stage) < stage, "stage");
-    }
-    return state;
-  }
-
-  DurableState ReadStage(const v1::StoredState& wire) {
-    Require(wire.expected_replicas() >= 0 && wire.expected_replicas() <= kMaxRanks, "world size");
-    DurableState state = {.expected_replicas = wire.expected_replicas(),
-                          .final_version = ReadIf(wire.has_final_version(), wire.final_version()),
-                          .ranks_per_replica = RanksPerReplica(wire.ranks_per_replica()),
-                          .stage = Stage(wire.stage())};
-    if (wire.has_final_hash()) state.final_hash = wire.final_hash();
-    if (wire.has_quorum()) state.quorum = Read(wire.quorum());
-    if (wire.has_failure()) state.failure = Read(wire.failure());
-    for (const v1::StoredState::Member& member : wire.members()) {
-      state.members.push_back({Rank(member.replica()), Incarnation{member.incarnation()},
-                               LaunchId{member.launch()}, std::min(member.admission(), kMaxCounter),
-                               member.dead()});
-    }
-    return state;
-  }
-
-  Version Read(const v1::Version& wire) {
-    return {QuorumId{Counter(wire.quorum(), "quorum id")}, Steps(wire.step()), wire.origin(),
-            wire.skipped()};
-  }
-
-  QuorumHeader Read(const v1::QuorumHeader& wire) {
-    Require(wire.id() != 0, "quorum id");
-    return {QuorumId{Counter(wire.id(), "quorum id")},
-            wire.origin(),
-            Read(wire.base()),
-            Steps(wire.total_steps()),
-            wire.has_stop_step() ? std::optional(Steps(wire.stop_step())) : std::nullopt,
-            wire.run()};
-  }
-
-  absl::Status Read(const v1::Error& wire) {
-    Require(wire.code() > 0, "error code");
-    return {static_cast<absl::StatusCode>(wire.code()), wire.message()};
-  }
-
-  void Require(bool in_range, const char* field) {
-    if (in_range || !error_.ok()) return;
-    error_ = absl::InvalidArgumentError(absl::StrFormat("the %s is out of range", field));
-  }
-
- private:
-  std::optional<Version> ReadIf(bool present, const v1::Version& wire) {
-    return present ? std::optional(Read(wire)) : std::nullopt;
-  }
-
-  ReplicaId Rank(int rank) {
-    Require(rank >= 0 && rank < kMaxRanks, "rank");
-    return ReplicaId{rank};
-  }
-
-  int RanksPerReplica(int ranks) {
-    Require(ranks >= 0 && ranks <= kMaxRanks, "number of ranks per replica");
-    return std::max(ranks, 1);
-  }
-
-  int Stage(int stage) {
-    Require(stage >= 0 && stage < kMaxStages, "stage");
-    return stage;
-  }
-
-  template <typename T>
-  T Enum(std::uint32_t value, T last, const char* field) {
-    Require(value <= Raw(last), field);
-    return static_cast<T>(std::min<std::uint32_t>(value, Raw(last)));
-  }
-
-  absl::Duration HeartbeatTimeout(std::int64_t micros) {
-    Require(micros >= 1000, "heartbeat timeout");
-    return absl::Microseconds(micros);
-  }
-
-  // These leave room to add one without overflow.
-  std::int64_t Steps(std::int64_t steps) {
-    Require(steps >= 0 && steps <= kMaxSteps, "step");
-    return steps;
-  }
-  std::uint64_t Counter(std::uint64_t value, const char* field) {
-    Require(value <= kMaxCounter, field);
-    return value;
-  }
-
-  std::string Address(const std::string& address) {
-    Require(address.size() <= kMaxAddressBytes, "length of an address");
-    return address.substr(0, kMaxAddressBytes);
-  }
-
-  absl::Status error_;
-};
-
-MemberMessage ReadKind(Reader& reader, const FromMember& wire) {
-  switch (wire.kind_case()) {
-    case FromMember::kRegistration:
-      return reader.Read(wire.registration());
-    case FromMember::kHeartbeat:
-      return reader.Read(wire.heartbeat());
-    case FromMember::kJoin:
-      return reader.Read(wire.join());
-    case FromMember::kHealReport:
-      return reader.Read(wire.heal_report());
-    case FromMember::kGoodbye:
-      return Goodbye{Cut(wire.goodbye().reason())};
-    case FromMember::kFirstShardAddress:
-      return reader.Read(wire.first_shard_address());
-    case FromMember::kLookup:
-      return reader.Read(wire.lookup());
-    case FromMember::KIND_NOT_SET:
-      break;
-  }
-  reader.Require(false, "kind of message");
-  return {};
+// It leaves room to add one without overflow, as kMaxCounter does.
+void RequireStep(std::optional<std::int64_t> step, Codec& codec) {
+  codec.RequireWithin(step.value_or(0), 0, kMaxSteps, "step");
 }
 
-CoordinatorMessage ReadKind(Reader& reader, const ToMember& wire) {
-  switch (wire.kind_case()) {
-    case ToMember::kRegisterResponse:
-      return reader.Read(wire.register_response());
-    case ToMember::kHeartbeatAck:
-      return HeartbeatAck{absl::FromUnixMicros(wire.heartbeat_ack().sent_at_micros()),
-                          session::FromMicros(wire.heartbeat_ack().idle_for_micros())};
-    case ToMember::kAnnouncement:
-      return reader.Read(wire.announcement());
-    case ToMember::kChangeWanted:
-      return ChangeWanted{QuorumId{wire.change_wanted().quorum()}};
-    case ToMember::kAbort:
-      return Abort{QuorumId{wire.abort().quorum()}, Cut(wire.abort().reason())};
-    case ToMember::kWaitNotice:
-      return WaitNotice{Cut(wire.wait_notice().reason())};
-    case ToMember::kFinish:
-      return Finish{reader.Read(wire.finish().final_version())};
-    case ToMember::kReleased:
-      return reader.Read(wire.released());
-    case ToMember::kRefusal:
-      return Refusal{reader.Read(wire.refusal())};
-    case ToMember::kLookupResponse:
-      return reader.Read(wire.lookup_response());
-    case ToMember::kDrainNotice:
-      return DrainNotice{wire.drain_notice().at_once()};
-    case ToMember::kRequest:
-      return reader.Read(wire.request());
-    case ToMember::KIND_NOT_SET:
-      break;
-  }
-  reader.Require(false, "kind of message");
-  return {};
+void RequireAddress(const std::string& address, Codec& codec) {
+  codec.Require(address.size() <= kMaxAddressBytes, "length of an address");
 }
 
-void Write(const Version& version, v1::Version* wire) {
-  wire->set_quorum(Raw(version.quorum));
-  wire->set_step(version.step);
-  wire->set_origin(version.origin);
-  wire->set_skipped(version.skipped);
+void RequireHeartbeatTimeout(absl::Duration timeout, Codec& codec) {
+  codec.Require(timeout >= absl::Milliseconds(1), "heartbeat timeout");
 }
 
-void Write(const QuorumHeader& header, v1::QuorumHeader* wire) {
-  wire->set_id(Raw(header.id));
-  wire->set_origin(header.origin);
-  Write(header.base, wire->mutable_base());
-  wire->set_total_steps(header.total_steps);
-  if (header.stop_step) wire->set_stop_step(*header.stop_step);
-  wire->set_run(header.run);
-}
-
-void Write(const absl::Status& error, v1::Error* wire) {
-  wire->set_code(error.raw_code());
-  // An error may quote a reason of full length.
-  wire->set_message(std::string(error.message().substr(0, 2 * kMaxReasonBytes)));
-}
-
-void Write(const RegisterRequest& registration, FromMember& message) {
-  FromMember::RegisterRequest* wire = message.mutable_registration();
-  wire->set_replica(Raw(registration.replica));
-  wire->set_incarnation(Raw(registration.incarnation));
-  wire->set_launch(Raw(registration.launch));
-  wire->set_world_size(registration.world_size);
-  wire->set_admission(registration.admission);
-  if (registration.last_quorum) Write(*registration.last_quorum, wire->mutable_last_quorum());
-  wire->set_ranks_per_replica(registration.ranks_per_replica);
-  wire->set_name(registration.name.substr(0, kMaxNameBytes));
-  wire->set_host(registration.host.substr(0, kMaxNameBytes));
-  wire->set_stage(registration.stage);
-}
-
-void Write(const Heartbeat& heartbeat, FromMember& message) {
-  FromMember::Heartbeat* wire = message.mutable_heartbeat();
-  wire->set_sent_at_micros(absl::ToUnixMicros(heartbeat.sent_at));
-  if (heartbeat.version) Write(*heartbeat.version, wire->mutable_version());
-  wire->set_in_program(heartbeat.in_program);
-  wire->set_calls(heartbeat.calls);
-  wire->set_own_time_micros(absl::ToInt64Microseconds(heartbeat.own_time));
-  wire->set_terminating(heartbeat.terminating);
-  if (heartbeat.stop_step) wire->set_stop_step(*heartbeat.stop_step);
-}
-
-void Write(const Join& join, FromMember& message) {
-  FromMember::Join* wire = message.mutable_join();
-  wire->set_number(join.number);
-  if (join.version) Write(*join.version, wire->mutable_version());
-  if (join.prepared) Write(*join.prepared, wire->mutable_prepared());
-  wire->set_address(join.address);
-  wire->set_total_steps(join.total_steps);
-  wire->set_leaving(join.leaving);
-  wire->set_last_quorum(Raw(join.last_quorum));
-  wire->set_change_agreed(join.change_agreed);
-  wire->set_departure(Raw(join.departure));
-  if (join.stop_step) wire->set_stop_step(*join.stop_step);
-  if (join.hash) wire->set_hash(*join.hash);
-  wire->set_can_hash(join.can_hash);
-  wire->set_suspect(join.suspect);
-  wire->set_stored(Raw(join.stored));
-  wire->set_save_error(Cut(join.save_error));
-  wire->set_reloaded(Raw(join.reloaded));
-  wire->set_sought_final(join.sought_final);
-  if (!join.fault) return;
-  FromMember::Fault* fault = wire->mutable_fault();
-  fault->set_kind(static_cast<FromMember::Fault::Kind>(join.fault->kind));
-  if (join.fault->peer) fault->set_peer(Raw(*join.fault->peer));
-  fault->set_reason(Cut(join.fault->reason));
-}
-
-void Write(const HealReport& report, FromMember& message) {
-  FromMember::HealReport* wire = message.mutable_heal_report();
-  wire->set_bytes(report.bytes);
-  for (const ReplicaId source : report.sources) wire->add_sources(Raw(source));
-  wire->set_duration_micros(absl::ToInt64Microseconds(report.duration));
-  wire->set_skipped_bytes(report.skipped_bytes);
-}
-
-void Write(const Goodbye& goodbye, FromMember& message) {
-  message.mutable_goodbye()->set_reason(Cut(goodbye.reason));
-}
-
-void Write(const FirstShardAddress& first_shard_address, FromMember& message) {
-  message.mutable_first_shard_address()->set_address(first_shard_address.address);
-}
-
-void Write(const LookupRequest& lookup, FromMember& message) {
-  message.mutable_lookup()->set_first_rank(Raw(lookup.first_rank));
-  message.mutable_lookup()->set_ranks_per_replica(lookup.ranks_per_replica);
-  message.mutable_lookup()->set_stage(lookup.stage);
-}
-
-void Write(const RegisterResponse& register_response, ToMember& message) {
-  ToMember::RegisterResponse* wire = message.mutable_register_response();
-  wire->set_admission(register_response.admission);
-  wire->set_heartbeat_timeout_micros(
-      absl::ToInt64Microseconds(register_response.heartbeat_timeout));
-  if (register_response.lease != absl::InfiniteDuration()) {
-    wire->set_lease_micros(absl::ToInt64Microseconds(register_response.lease));
-  }
-}
-
-void Write(const HeartbeatAck& ack, ToMember& message) {
-  message.mutable_heartbeat_ack()->set_sent_at_micros(absl::ToUnixMicros(ack.sent_at));
-  message.mutable_heartbeat_ack()->set_idle_for_micros(absl::ToInt64Microseconds(ack.idle_for));
-}
-
-void Write(const Announcement& announcement, ToMember& message) {
-  ToMember::Announcement* wire = message.mutable_announcement();
-  wire->set_join_number(announcement.join_number);
-  Write(announcement.quorum->header, wire->mutable_header());
-  wire->set_transfer_only(announcement.quorum->transfer_only);
-  wire->set_active(announcement.quorum->active);
-  for (const Quorum::Member& member : announcement.quorum->members) {
-    ToMember::Announcement::Member* entry = wire->add_members();
-    entry->set_replica(Raw(member.replica));
-    entry->set_address(member.address);
-    entry->set_heals(member.heals);
-  }
-  wire->set_relayed(announcement.quorum->relayed);
-  if (!announcement.relay_parent) return;
-  ToMember::Announcement::RelayParent* relay_parent = wire->mutable_relay_parent();
-  relay_parent->set_members(announcement.relay_parent->members);
-  relay_parent->set_position(announcement.relay_parent->position);
-  relay_parent->set_heals(announcement.relay_parent->heals);
-  relay_parent->set_source(Raw(announcement.relay_parent->source));
-  relay_parent->set_source_address(announcement.relay_parent->source_address);
-}
-
-void Write(const ChangeWanted& change, ToMember& message) {
-  message.mutable_change_wanted()->set_quorum(Raw(change.quorum));
-}
-
-void Write(const Abort& abort, ToMember& message) {
-  message.mutable_abort()->set_quorum(Raw(abort.quorum));
-  message.mutable_abort()->set_reason(Cut(abort.reason));
-}
-
-void Write(const WaitNotice& notice, ToMember& message) {
-  message.mutable_wait_notice()->set_reason(Cut(notice.reason));
-}
-
-void Write(const Finish& finish, ToMember& message) {
-  Write(finish.final_version, message.mutable_finish()->mutable_final_version());
-}
-
-void Write(const Released& released, ToMember& message) {
-  ToMember::Released* wire = message.mutable_released();
-  wire->set_others_have_state(released.others_have_state);
-  wire->set_outdated(released.outdated);
-  if (released.newest) Write(*released.newest, wire->mutable_newest());
-}
-
-void Write(const LookupResponse& response, ToMember& message) {
-  ToMember::LookupResponse* wire = message.mutable_lookup_response();
-  wire->set_address(response.address);
-  wire->set_incarnation(Raw(response.incarnation));
-  wire->set_heartbeat_timeout_micros(absl::ToInt64Microseconds(response.heartbeat_timeout));
-}
-
-void Write(const DrainNotice& drain_notice, ToMember& message) {
-  message.mutable_drain_notice()->set_at_once(drain_notice.at_once);
-}
-
-void Write(const Request& request, ToMember& message) {
-  ToMember::Request* wire = message.mutable_request();
-  wire->set_join_number(request.join_number);
-  wire->set_kind(Raw(request.kind));
-  Write(request.version, wire->mutable_version());
-  wire->set_quorum(Raw(request.quorum));
-  wire->set_turn(request.turn);
-}
-
-void Write(const Refusal& refusal, ToMember& message) {
-  Write(refusal.error, message.mutable_refusal());
-}
-
-void WriteStage(const DurableState& state, v1::StoredState& wire) {
-  wire.set_stage(state.stage);
-  if (state.final_hash) wire.set_final_hash(*state.final_hash);
-  wire.set_expected_replicas(state.expected_replicas);
-  wire.set_ranks_per_replica(state.ranks_per_replica);
-  if (state.quorum) Write(*state.quorum, wire.mutable_quorum());
-  if (state.final_version) Write(*state.final_version, wire.mutable_final_version());
-  if (!state.failure.ok()) Write(state.failure, wire.mutable_failure());
-  for (const DurableState::Member& member : state.members) {
-    v1::StoredState::Member* entry = wire.add_members();
-    entry->set_replica(Raw(member.replica));
-    entry->set_incarnation(Raw(member.incarnation));
-    entry->set_launch(Raw(member.launch));
-    entry->set_admission(member.admission);
-    entry->set_dead(member.dead);
-  }
+// The fields that say which replicas of a job are meant.
+void ShapeTable(auto& value, auto& wire, Codec& codec) {
+  MUSTER_FIELD(stage, value.stage);
+  MUSTER_FIELD(ranks_per_replica, value.ranks_per_replica);
+  codec.RequireWithin(value.stage, 0, kMaxStages - 1, "stage");
+  codec.RequireWithin(value.ranks_per_replica, 0, kMaxRanks, "number of ranks per replica");
+  if constexpr (!kIsConst<decltype(value)>)
+    value.ranks_per_replica = std::max(value.ranks_per_replica, 1);
 }
 
 }  // namespace
 
-absl::StatusOr<MemberMessage> Decode(const v1::MemberMessage& wire) {
-  Reader reader;
-  return reader.Result(ReadKind(reader, wire));
+void Table(Is<Version> auto& version, auto& wire, Codec& codec) {
+  MUSTER_FIELD(quorum, version.quorum);
+  MUSTER_FIELD(step, version.step);
+  MUSTER_FIELD(origin, version.origin);
+  MUSTER_FIELD(skipped, version.skipped);
+  codec.Require(Raw(version.quorum) <= kMaxCounter, "quorum id");
+  RequireStep(version.step, codec);
 }
 
-absl::StatusOr<CoordinatorMessage> Decode(const v1::CoordinatorMessage& wire) {
-  Reader reader;
-  return reader.Result(ReadKind(reader, wire));
+void Table(Is<QuorumHeader> auto& header, auto& wire, Codec& codec) {
+  MUSTER_FIELD(id, header.id);
+  MUSTER_FIELD(origin, header.origin);
+  MUSTER_FIELD(base, header.base);
+  MUSTER_FIELD(total_steps, header.total_steps);
+  MUSTER_OPTIONAL(stop_step, header.stop_step);
+  MUSTER_FIELD(run, header.run);
+  codec.Require(header.id != QuorumId{} && Raw(header.id) <= kMaxCounter, "quorum id");
+  RequireStep(header.total_steps, codec);
+  RequireStep(header.stop_step, codec);
 }
 
-absl::StatusOr<DurableState> ParseState(absl::string_view bytes) {
-  v1::StoredState wire;
-  if (!wire.ParseFromString(std::string(bytes))) {
-    return absl::InvalidArgumentError("its contents do not parse");
+void Table(Is<RegisterRequest> auto& request, auto& wire, Codec& codec) {
+  MUSTER_FIELD(replica, request.replica);
+  MUSTER_FIELD(incarnation, request.incarnation);
+  MUSTER_FIELD(launch, request.launch);
+  MUSTER_FIELD(world_size, request.world_size);
+  MUSTER_FIELD(admission, request.admission);
+  MUSTER_OPTIONAL(last_quorum, request.last_quorum);
+  MUSTER_FIELD(name, Cut(request.name, kMaxNameBytes));
+  MUSTER_FIELD(host, Cut(request.host, kMaxNameBytes));
+  ShapeTable(request, wire, codec);
+  codec.Require(request.incarnation != Incarnation{}, "incarnation");
+  codec.Require(request.world_size > Raw(request.replica) && request.world_size <= kMaxRanks,
+                "world size");
+  codec.Require(request.admission <= kMaxCounter, "admission");
+}
+
+void Table(Is<Heartbeat> auto& heartbeat, auto& wire, Codec& codec) {
+  MUSTER_FIELD(sent_at_micros, heartbeat.sent_at);
+  MUSTER_OPTIONAL(version, heartbeat.version);
+  MUSTER_FIELD(in_program, heartbeat.in_program);
+  MUSTER_FIELD(calls, heartbeat.calls);
+  MUSTER_FIELD(own_time_micros, heartbeat.own_time);
+  MUSTER_FIELD(terminating, heartbeat.terminating);
+  MUSTER_OPTIONAL(stop_step, heartbeat.stop_step);
+  codec.Require(heartbeat.own_time != absl::InfiniteDuration(), "time of a step");
+  RequireStep(heartbeat.stop_step, codec);
+}
+
+void Table(Is<Fault> auto& fault, auto& wire, Codec& codec) {
+  MUSTER_FIELD(kind, fault.kind);
+  MUSTER_OPTIONAL(peer, fault.peer);
+  MUSTER_FIELD(reason, Cut(fault.reason));
+  codec.Require(fault.kind <= Fault::Kind::kUnsound, "kind of fault");
+}
+
+void Table(Is<Join> auto& join, auto& wire, Codec& codec) {
+  MUSTER_FIELD(number, join.number);
+  MUSTER_OPTIONAL(version, join.version);
+  MUSTER_OPTIONAL(prepared, join.prepared);
+  MUSTER_FIELD(address, join.address);
+  MUSTER_FIELD(total_steps, join.total_steps);
+  MUSTER_FIELD(leaving, join.leaving);
+  MUSTER_FIELD(last_quorum, join.last_quorum);
+  MUSTER_OPTIONAL(fault, join.fault);
+  MUSTER_FIELD(change_agreed, join.change_agreed);
+  MUSTER_FIELD(departure, join.departure);
+  MUSTER_OPTIONAL(stop_step, join.stop_step);
+  MUSTER_OPTIONAL(hash, join.hash);
+  MUSTER_FIELD(can_hash, join.can_hash);
+  MUSTER_FIELD(suspect, join.suspect);
+  MUSTER_FIELD(stored, join.stored);
+  MUSTER_FIELD(save_error, Cut(join.save_error));
+  MUSTER_FIELD(reloaded, join.reloaded);
+  MUSTER_FIELD(sought_final, join.sought_final);
+  RequireAddress(join.address, codec);
+  RequireStep(join.total_steps, codec);
+  RequireStep(join.stop_step, codec);
+  codec.Require(join.departure <= Departure::kError, "departure");
+  codec.Require(join.stored <= Stored::kFailed, "state of the checkpoint");
+}
+
+void Table(Is<HealReport> auto& report, auto& wire, Codec& codec) {
+  MUSTER_FIELD(bytes, report.bytes);
+  MUSTER_FIELD(sources, report.sources);
+  MUSTER_FIELD(duration_micros, report.duration);
+  MUSTER_FIELD(skipped_bytes, report.skipped_bytes);
+  codec.Require(report.duration != absl::InfiniteDuration(), "time of a transfer");
+  codec.Require(report.skipped_bytes <= report.bytes, "number of skipped bytes");
+}
+
+void Table(Is<Goodbye> auto& goodbye, auto& wire, Codec& codec) {
+  MUSTER_FIELD(reason, Cut(goodbye.reason));
+}
+
+void Table(Is<FirstShardAddress> auto& first_shard, auto& wire, Codec& codec) {
+  MUSTER_FIELD(address, first_shard.address);
+  RequireAddress(first_shard.address, codec);
+}
+
+void Table(Is<LookupRequest> auto& lookup, auto& wire, Codec& codec) {
+  MUSTER_FIELD(first_rank, lookup.first_rank);
+  ShapeTable(lookup, wire, codec);
+}
+
+void Table(Is<MemberMessage> auto& message, auto& wire, Codec& codec) {
+  MUSTER_KIND(registration, RegisterRequest, message);
+  MUSTER_KIND(heartbeat, Heartbeat, message);
+  MUSTER_KIND(join, Join, message);
+  MUSTER_KIND(heal_report, HealReport, message);
+  MUSTER_KIND(goodbye, Goodbye, message);
+  MUSTER_KIND(first_shard_address, FirstShardAddress, message);
+  MUSTER_KIND(lookup, LookupRequest, message);
+  codec.Require(wire.kind_case() != 0, "kind of message");
+}
+
+void Table(Is<RegisterResponse> auto& response, auto& wire, Codec& codec) {
+  MUSTER_FIELD(admission, response.admission);
+  MUSTER_FIELD(heartbeat_timeout_micros, response.heartbeat_timeout);
+  MUSTER_FIELD(lease_micros, response.lease);
+  codec.Require(response.admission != 0, "admission");
+  RequireHeartbeatTimeout(response.heartbeat_timeout, codec);
+  codec.Require(response.lease > absl::ZeroDuration(), "lease");
+}
+
+void Table(Is<HeartbeatAck> auto& ack, auto& wire, Codec& codec) {
+  MUSTER_FIELD(sent_at_micros, ack.sent_at);
+  MUSTER_FIELD(idle_for_micros, ack.idle_for);
+}
+
+void Table(Is<Quorum::Member> auto& member, auto& wire, Codec& codec) {
+  MUSTER_FIELD(replica, member.replica);
+  MUSTER_FIELD(address, member.address);
+  MUSTER_FIELD(heals, member.heals);
+  RequireAddress(member.address, codec);
+}
+
+void Table(Is<Quorum> auto& quorum, auto& wire, Codec& codec) {
+  MUSTER_FIELD(header, quorum.header);
+  MUSTER_FIELD(members, quorum.members);
+  MUSTER_FIELD(transfer_only, quorum.transfer_only);
+  MUSTER_FIELD(active, quorum.active);
+  MUSTER_FIELD(relayed, quorum.relayed);
+  const auto disorder =
+      std::ranges::adjacent_find(quorum.members, std::greater_equal(), &Quorum::Member::replica);
+  codec.Require(disorder == quorum.members.end(), "member order");
+}
+
+void Table(Is<RelayParent> auto& parent, auto& wire, Codec& codec) {
+  MUSTER_FIELD(members, parent.members);
+  MUSTER_FIELD(position, parent.position);
+  MUSTER_FIELD(heals, parent.heals);
+  MUSTER_FIELD(source, parent.source);
+  MUSTER_FIELD(source_address, parent.source_address);
+  codec.Require(parent.members <= kMaxRanks, "number of members");
+  codec.Require(parent.position > 0 && parent.position < parent.members, "position");
+  RequireAddress(parent.source_address, codec);
+}
+
+void Table(Is<Announcement> auto& announcement, auto& wire, Codec& codec) {
+  MUSTER_FIELD(join_number, announcement.join_number);
+  MUSTER_OPTIONAL(relay_parent, announcement.relay_parent);
+  if constexpr (kIsConst<decltype(announcement)>) {
+    Table(*announcement.quorum, wire, codec);
+  } else {
+    Quorum read;
+    Table(read, wire, codec);
+    announcement.quorum = std::make_shared<const Quorum>(std::move(read));
   }
-  Reader reader;
-  return reader.Result(reader.Read(wire));
+  const Quorum& quorum = *announcement.quorum;
+  const std::optional<RelayParent>& parent = announcement.relay_parent;
+  codec.RequireWithin(quorum.active, 0, parent ? parent->members : std::ssize(quorum.members),
+                      "number of active members");
+  codec.Require(!parent || (quorum.relayed && quorum.members.empty()), "relay parent");
+  codec.Require(parent || !std::ranges::all_of(quorum.members, &Quorum::Member::heals),
+                "list of sources");
 }
+
+void Table(Is<ChangeWanted> auto& change, auto& wire, Codec& codec) {
+  MUSTER_FIELD(quorum, change.quorum);
+}
+
+void Table(Is<Abort> auto& abort, auto& wire, Codec& codec) {
+  MUSTER_FIELD(quorum, abort.quorum);
+  MUSTER_FIELD(reason, Cut(abort.reason));
+}
+
+void Table(Is<WaitNotice> auto& notice, auto& wire, Codec& codec) {
+  MUSTER_FIELD(reason, Cut(notice.reason));
+}
+
+void Table(Is<Finish> auto& finish, auto& wire, Codec& codec) {
+  MUSTER_FIELD(final_version, finish.final_version);
+}
+
+void Table(Is<Released> auto& released, auto& wire, Codec& codec) {
+  MUSTER_FIELD(others_have_state, released.others_have_state);
+  MUSTER_FIELD(outdated, released.outdated);
+  MUSTER_OPTIONAL(newest, released.newest);
+}
+
+void Table(Is<LookupResponse> auto& response, auto& wire, Codec& codec) {
+  MUSTER_FIELD(address, response.address);
+  MUSTER_FIELD(incarnation, response.incarnation);
+  MUSTER_FIELD(heartbeat_timeout_micros, response.heartbeat_timeout);
+  RequireAddress(response.address, codec);
+  codec.Require(response.incarnation != Incarnation{}, "incarnation");
+  RequireHeartbeatTimeout(response.heartbeat_timeout, codec);
+}
+
+void Table(Is<DrainNotice> auto& notice, auto& wire, Codec& codec) {
+  MUSTER_FIELD(at_once, notice.at_once);
+}
+
+void Table(Is<Request> auto& request, auto& wire, Codec& codec) {
+  MUSTER_FIELD(join_number, request.join_number);
+  MUSTER_FIELD(kind, request.kind);
+  MUSTER_FIELD(version, request.version);
+  MUSTER_FIELD(quorum, request.quorum);
+  MUSTER_FIELD(turn, request.turn);
+  codec.Require(request.kind <= Request::Kind::kLoadFinal, "kind of request");
+  codec.RequireWithin(request.turn, 0, kMaxRanks - 1, "turn");
+}
+
+void Table(Is<CoordinatorMessage> auto& message, auto& wire, Codec& codec) {
+  MUSTER_KIND(register_response, RegisterResponse, message);
+  MUSTER_KIND(heartbeat_ack, HeartbeatAck, message);
+  MUSTER_KIND(announcement, Announcement, message);
+  MUSTER_KIND(change_wanted, ChangeWanted, message);
+  MUSTER_KIND(abort, Abort, message);
+  MUSTER_KIND(wait_notice, WaitNotice, message);
+  MUSTER_KIND(finish, Finish, message);
+  MUSTER_KIND(released, Released, message);
+  MUSTER_KIND(refusal, Refusal, message);
+  MUSTER_KIND(lookup_response, LookupResponse, message);
+  MUSTER_KIND(drain_notice, DrainNotice, message);
+  MUSTER_KIND(request, Request, message);
+  codec.Require(wire.kind_case() != 0, "kind of message");
+}
+
+void Table(Is<DurableState::Member> auto& member, auto& wire, Codec& codec) {
+  MUSTER_FIELD(replica, member.replica);
+  MUSTER_FIELD(incarnation, member.incarnation);
+  MUSTER_FIELD(launch, member.launch);
+  MUSTER_FIELD(admission, member.admission);
+  MUSTER_FIELD(dead, member.dead);
+  if constexpr (!kIsConst<decltype(member)>)
+    member.admission = std::min(member.admission, kMaxCounter);
+}
+
+void Table(Is<DurableState> auto& state, auto& wire, Codec& codec) {
+  MUSTER_FIELD(expected_replicas, state.expected_replicas);
+  MUSTER_OPTIONAL(quorum, state.quorum);
+  MUSTER_FIELD(members, state.members);
+  MUSTER_OPTIONAL(final_version, state.final_version);
+  MUSTER_OPTIONAL(final_hash, state.final_hash);
+  MUSTER_FIELD(later_stages, state.later_stages);
+  ShapeTable(state, wire, codec);
+  if (wire.has_failure() || !state.failure.ok()) {
+    MUSTER_FIELD(failure, state.failure);
+    codec.Require(wire.failure().code() > 0, "error code");
+  }
+  codec.RequireWithin(state.expected_replicas, 0, kMaxRanks, "world size");
+  for (int last = 0; const DurableState& later : state.later_stages) {
+    codec.Require(state.stage == 0 && std::exchange(last, later.stage) < later.stage, "stage");
+  }
+}
+
+}  // namespace muster::tables
+
+namespace muster {
 
 v1::MemberMessage Encode(const MemberMessage& message) {
-  FromMember wire;
-  std::visit([&](const auto& content) { Write(content, wire); }, message);
-  return wire;
+  return tables::ToWire<v1::MemberMessage>(message);
 }
 
 v1::CoordinatorMessage Encode(const CoordinatorMessage& message) {
-  ToMember wire;
-  std::visit([&](const auto& content) { Write(content, wire); }, message);
-  return wire;
+  return tables::ToWire<v1::CoordinatorMessage>(message);
+}
+
+absl::StatusOr<MemberMessage> Decode(const v1::MemberMessage& wire) {
+  return tables::FromWire<MemberMessage>(wire);
+}
+
+absl::StatusOr<CoordinatorMessage> Decode(const v1::CoordinatorMessage& wire) {
+  return tables::FromWire<CoordinatorMessage>(wire);
 }
 
 absl::Cord Serialize(const MemberMessage& message) {
@@ -548,16 +330,18 @@ absl::Cord Serialize(const MemberMessage& message) {
 }
 
 absl::StatusOr<CoordinatorMessage> ParseCoordinatorMessage(const std::string& bytes) {
-  ToMember wire;
-  if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
-  return Decode(wire);
+  return tables::FromBytes<CoordinatorMessage, v1::CoordinatorMessage>(bytes);
 }
 
 std::string SerializeState(const DurableState& state) {
-  v1::StoredState wire;
-  WriteStage(state, wire);
-  for (const DurableState& later : state.later_stages) WriteStage(later, *wire.add_later_stages());
-  return wire.SerializeAsString();
+  return tables::ToWire<v1::StoredState>(state).SerializeAsString();
+}
+
+absl::StatusOr<DurableState> ParseState(absl::string_view bytes) {
+  auto state = tables::FromBytes<DurableState, v1::StoredState>(std::string(bytes));
+  if (state.ok() && state->stage != 0)
+    return absl::InvalidArgumentError("the stage is out of range");
+  return state;
 }
 
 }  // namespace muster

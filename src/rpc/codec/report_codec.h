@@ -7,17 +7,10 @@
 
 #include "protocol/status/report.h"
 
-namespace muster::v1 {
-class Report_Training;  // NOLINT(readability-identifier-naming): protobuf's name.
-}
-
 // What muster.v1.Coordination's Probe and Status answer. Of the totals, only the failures travel.
 namespace muster::session {
 
 absl::Cord Encode(const status::Report& report);
 absl::StatusOr<status::Report> DecodeReport(const std::string& bytes);
-
-void PutJob(const JobStatus& job, v1::Report_Training& wire);
-JobStatus JobFrom(const v1::Report_Training& wire);
 
 }  // namespace muster::session
