@@ -71,7 +71,7 @@ void AddQuorumFlags(std::vector<Flag>& flags, QuorumOptions& options) {
 
 void AddDaemonFlags(std::vector<Flag>& flags, CoordinatorDaemon::Options& options) {
   EtcdOptions& etcd = options.etcd;
-  Server::Options& server = options.coordinator.server;
+  ServerOptions& server = options.coordinator.server;
   flags.insert(
       flags.end(),
       {PathFlag("--state-dir", "DIR", "Keep the job's record and store here, to survive a restart",

@@ -282,7 +282,7 @@ absl::Status AgentLoop::Connect(CoordinatorDaemon::Options daemon_options) {
 }
 
 absl::Status AgentLoop::StartCoordinator(CoordinatorDaemon::Options daemon_options) {
-  Server::Options& server = daemon_options.coordinator.server;
+  ServerOptions& server = daemon_options.coordinator.server;
   server.bind = {};
   server.token = placement_.token;
   if (placement_.token_is_job_id) server.status_token = "";

@@ -77,7 +77,7 @@ absl::Status Validate(const RunOptions& options, const NodePlacement& placement,
 
 absl::Status PrepareCoordinator(NodePlacement& placement,
                                 CoordinatorDaemon::Options& daemon_options) {
-  Server::Options& server = daemon_options.coordinator.server;
+  ServerOptions& server = daemon_options.coordinator.server;
   if (placement.listener.valid() && !placement.is_private) {
     MUSTER_ASSIGN_OR_RETURN(server.tls, ReadServerTls(TlsFiles::OfThisServer()));
     MUSTER_ASSIGN_OR_RETURN(const std::optional<ClientTls> client, ClientTlsOfProcess());

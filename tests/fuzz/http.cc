@@ -59,7 +59,7 @@ class Site final : QuorumService::Connection {
                                                .name = absl::StrCat(kMarkup, kPrivate),
                                                .host = "node1"});
     }
-    const Server::Options options = {.token = Has(kGuarded) ? kToken : ""};
+    const ServerOptions options = {.token = Has(kGuarded) ? kToken : ""};
     const auto anyone = [this](const SocketAddress& /*peer*/) { return !Has(kGuarded); };
     pages_ = Has(kStandby)
                  ? StandbyPages(options, [] { return "another leads"; })

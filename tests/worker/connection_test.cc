@@ -34,15 +34,14 @@ TEST(ConnectionTest, AWrongOrMissingTokenIsRefusedAndTakesNoPlace) {
 }
 
 TEST(ConnectionTest, AnOpenAddressNeedsATokenOrARange) {
-  TestJob job(TestJob::WithLongTimeouts(1));
-  EXPECT_THAT(Server::Start(job.quorum_service(), {.bind = {.host = "0.0.0.0"}}),
+  EXPECT_THAT(CoordinatorServer::Start({.server = {.bind = {.host = "0.0.0.0"}}}),
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("--allow")));
 }
 
 TEST(ConnectionTest, ThePortIsNeverShared) {
   TestJob job(TestJob::WithLongTimeouts(1));
   const absl::Status second =
-      Server::Start(job.quorum_service(), {{"127.0.0.1", job.port()}}).status();
+      CoordinatorServer::Start({.server = {{"127.0.0.1", job.port()}}}).status();
   EXPECT_THAT(std::string(second.message()), HasSubstr(std::to_string(job.port())));
 }
 

@@ -29,8 +29,7 @@ TestJob::TestJob(const QuorumOptions& options, std::string state_dir)
 }
 
 void TestJob::StopCoordinator() {
-  server_.reset();
-  quorum_service_.reset();
+  coordinator_.reset();
   if (address_.port == 0 || port_holder_.valid()) return;
   // Bound but not listening, this keeps the port from being handed out, and lets the server have
   // it.
@@ -47,12 +46,11 @@ void TestJob::RestartCoordinator() {
     const std::lock_guard lock(mutex_);
     events_.push_back(event);
   };
-  quorum_service_ =
-      QuorumService::Start(
-          {options_, state_dir_.empty() ? nullptr : OpenStateDirectory(state_dir_).value(), record})
-          .value();
-  server_ = Server::Start(*quorum_service_, {.bind = address_, .token = kToken}).value();
-  address_.port = server_->address().port;
+  const auto storage = state_dir_.empty() ? nullptr : OpenStateDirectory(state_dir_).value();
+  coordinator_ = CoordinatorServer::Start({.quorum_service = {options_, storage, record},
+                                           .server = {.bind = address_, .token = kToken}})
+                     .value();
+  address_.port = coordinator_->address().port;
 }
 
 Replica::Options TestJob::OptionsFor(int rank) const {
@@ -75,7 +73,7 @@ Process::Environment TestJob::EnvironmentFor(int rank) const {
 bool TestJob::AwaitActivity(int rank, const std::string& activity) const {
   return Eventually([&] {
     return std::ranges::any_of(
-        quorum_service_->status().replicas, [&](const ReplicaStatus& status) {
+        coordinator_->quorum_service().status().replicas, [&](const ReplicaStatus& status) {
           return status.replica == ReplicaId{rank} && status.activity == activity;
         });
   });

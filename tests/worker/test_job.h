@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "coordinator/core/quorum_service.h"
-#include "coordinator/server/server.h"
+#include "coordinator/server/coordinator_server.h"
 #include "muster/replica.h"
 #include "support/process.h"
 #include "worker/toy_training.h"
@@ -30,7 +30,7 @@ class TestJob {
   void StopCoordinator();
   void RestartCoordinator();  // On the same port.
 
-  QuorumService& quorum_service() { return *quorum_service_; }
+  QuorumService& quorum_service() { return coordinator_->quorum_service(); }
   std::uint16_t port() const { return address_.port; }
   Replica::Options OptionsFor(int rank) const;
   Process::Environment EnvironmentFor(int rank) const;
@@ -55,8 +55,7 @@ class TestJob {
   UniqueFd port_holder_;
   mutable std::mutex mutex_;
   std::vector<Event> events_;
-  std::unique_ptr<QuorumService> quorum_service_;
-  std::unique_ptr<Server> server_;
+  std::unique_ptr<CoordinatorServer> coordinator_;
 };
 
 // A replica that trains a ToyModel on a thread of its own.

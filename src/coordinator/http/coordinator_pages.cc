@@ -33,7 +33,7 @@ HttpResponse Text(unsigned status, absl::string_view text) {
 
 class Pages {
  public:
-  Pages(Server::Options options, Source source)
+  Pages(ServerOptions options, Source source)
       : options_(std::move(options)),
         token_(options_.status_token.value_or(options_.token)),
         source_(std::move(source)) {}
@@ -137,14 +137,14 @@ class Pages {
     return Text(absl::IsNotFound(error) ? 404 : 409, error.message());
   }
 
-  Server::Options options_;
+  ServerOptions options_;
   std::string token_;  // What an operator shows.
   Source source_;
 };
 
 }  // namespace
 
-HttpHandler CoordinatorPages(QuorumService& quorum_service, const Server::Options& options,
+HttpHandler CoordinatorPages(QuorumService& quorum_service, const ServerOptions& options,
                              std::function<status::Report()> report, HttpHandler lighthouse,
                              std::function<bool()> is_torchft_job) {
   return Pages(options, {[&quorum_service] { return quorum_service.health(); }, std::move(report),
@@ -152,7 +152,7 @@ HttpHandler CoordinatorPages(QuorumService& quorum_service, const Server::Option
                          std::move(lighthouse), std::move(is_torchft_job)});
 }
 
-HttpHandler StandbyPages(const Server::Options& options, std::function<std::string()> why) {
+HttpHandler StandbyPages(const ServerOptions& options, std::function<std::string()> why) {
   return Pages(options, {[why = std::move(why)] { return absl::UnavailableError(why()); }});
 }
 

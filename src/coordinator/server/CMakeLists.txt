@@ -1,6 +1,6 @@
 muster_library(server
   SOURCES coordination_service.cc coordinator_daemon.cc coordinator_server.cc native_methods.cc
-          port.cc protocol_mux.cc server.cc session_method.cc store_session.cc
+          port.cc protocol_mux.cc session_method.cc store_session.cc
           torchft_servers.cc xla_runtime_method.cc
           ../http/coordinator_pages.cc ../http/http.cc ../http/lighthouse_pages.cc
   WITH ../http

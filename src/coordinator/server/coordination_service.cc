@@ -13,10 +13,10 @@
 namespace muster {
 namespace {
 
-absl::StatusOr<Server::Options> ServerOptionsFrom(const CoordinationService::Options& options) {
+absl::StatusOr<ServerOptions> ServerOptionsFrom(const CoordinationService::Options& options) {
   const absl::StatusOr<HostPort> bind = HostPort::Parse(options.bind_address);
   if (!bind.ok()) return WithContext(bind.status(), "bind_address");
-  Server::Options server = {.bind = *bind, .token = options.token};
+  ServerOptions server = {.bind = *bind, .token = options.token};
   MUSTER_ASSIGN_OR_RETURN(server.allow, ParseRanges(options.allow));
   MUSTER_ASSIGN_OR_RETURN(server.tls, ReadServerTls(TlsFiles::OfThisServer()));
   server.lighthouse = {.heartbeat_timeout = options.heartbeat_timeout.value_or(absl::Seconds(5))};

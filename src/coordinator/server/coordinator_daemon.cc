@@ -11,6 +11,8 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "coordinator/http/coordinator_pages.h"
+#include "coordinator/server/native_methods.h"
 #include "coordinator/storage/state_directory.h"
 #include "net/socket.h"
 #include "net/this_host.h"
@@ -35,34 +37,34 @@ CoordinatorDaemon::CoordinatorDaemon(UniqueFd listener, Options options)
 
 absl::StatusOr<std::unique_ptr<CoordinatorDaemon>> CoordinatorDaemon::Start(UniqueFd listener,
                                                                             Options options) {
-  std::unique_ptr<CoordinatorDaemon> daemon_options(
+  std::unique_ptr<CoordinatorDaemon> daemon(
       new CoordinatorDaemon(std::move(listener), std::move(options)));
-  MUSTER_RETURN_IF_ERROR(daemon_options->Prepare());
-  const Options& own = daemon_options->options_;
+  MUSTER_RETURN_IF_ERROR(daemon->Prepare());
+  const Options& own = daemon->options_;
   if (!own.etcd.members.empty()) {
-    MUSTER_ASSIGN_OR_RETURN(daemon_options->election_, Election::Create(own.etcd, own.address));
-    const std::string& prefix = daemon_options->election_->prefix();
-    daemon_options->OwnPlace("the etcd prefix " + Quoted(prefix), "--etcd-prefix",
-                             "the key " + Quoted(prefix + "/owner"));
-    MUSTER_RETURN_IF_ERROR(daemon_options->StandBy());
-    daemon_options->thread_ = std::thread(&CoordinatorDaemon::RunElections, daemon_options.get());
-    return daemon_options;
+    MUSTER_ASSIGN_OR_RETURN(daemon->election_, Election::Create(own.etcd, own.address));
+    const std::string& prefix = daemon->election_->prefix();
+    daemon->OwnPlace("the etcd prefix " + Quoted(prefix), "--etcd-prefix",
+                     "the key " + Quoted(prefix + "/owner"));
+    MUSTER_RETURN_IF_ERROR(daemon->StandBy());
+    daemon->thread_ = std::thread(&CoordinatorDaemon::RunElections, daemon.get());
+    return daemon;
   }
   std::shared_ptr<Storage> storage;
   if (!own.state_dir.empty()) {
     MUSTER_ASSIGN_OR_RETURN(storage, OpenStateDirectory(own.state_dir));
-    daemon_options->OwnPlace("the state directory " + Quoted(own.state_dir), "--state-dir",
-                             storage->NameOf(Storage::Part::kOwner));
+    daemon->OwnPlace("the state directory " + Quoted(own.state_dir), "--state-dir",
+                     storage->NameOf(Storage::Part::kOwner));
   }
-  absl::Status status = daemon_options->Lead(storage);
-  if (status.ok()) return daemon_options;
+  absl::Status status = daemon->Lead(storage);
+  if (status.ok()) return daemon;
   storage.reset();  // Its own job may want the lock.
-  daemon_options->TellClients(status);
+  daemon->TellClients(status);
   return status;
 }
 
 void CoordinatorDaemon::OwnPlace(std::string place, std::string flag, std::string record) {
-  const Server::Options& server = options_.coordinator.server;
+  const ServerOptions& server = options_.coordinator.server;
   // A launcher's job id differs for each srun, mpirun or torchrun of one Slurm job.
   const std::string allocation =
       server.is_guarded_by_job_id() ? GetEnv("SLURM_JOB_ID").value_or("") : "";
@@ -74,12 +76,16 @@ void CoordinatorDaemon::TellClients(const absl::Status& why) {
   if (!absl::IsAlreadyExists(why)) return;
   options_.on_log(true, "refusing its clients, as its state is another job's");
   standby_.reset();
-  auto server =
-      Server::StartRefusing(options_.coordinator.server,
-                            absl::StrCat("its state belongs to another job; give this job its own ",
-                                         election_ ? "--etcd-prefix" : "--state-dir"));
-  if (!server.ok()) return;
-  standby_ = *std::move(server);
+  // Anyone may read this.
+  const std::string text = absl::StrCat("its state belongs to another job; give this job its own ",
+                                        election_ ? "--etcd-prefix" : "--state-dir");
+  const auto rpc = std::make_shared<RpcService>();
+  rpc->AddMethod(
+      {.admit = [text](ServerCall& /*call*/) { return absl::PermissionDeniedError(text); }});
+  ServerOptions server = options_.coordinator.server;
+  auto port = OpenPort(server, {{rpc}, StandbyPages(server, [text] { return text; })});
+  if (!port.ok()) return;
+  standby_ = *std::move(port);
   refusing_until_ = MonotonicNow() + kTimeToTellClients;
 }
 
@@ -163,7 +169,9 @@ absl::Status CoordinatorDaemon::StandBy() {
     const std::lock_guard lock(mutex_);
     return "this coordinator stands by: " + standby_reason_;
   };
-  MUSTER_ASSIGN_OR_RETURN(standby_, Server::StartStandby(options_.coordinator.server, why));
+  ServerOptions server = options_.coordinator.server;
+  MUSTER_ASSIGN_OR_RETURN(standby_,
+                          OpenPort(server, {{StandbyService(server)}, StandbyPages(server, why)}));
   return absl::OkStatus();
 }
 
@@ -219,7 +227,7 @@ absl::Status CoordinatorDaemon::Serve(const std::shared_ptr<Storage>& storage) {
   absl::Status health;
   while (health.ok() && Pause()) health = coordinator->health();
   const std::lock_guard lock(mutex_);
-  leading_.reset();  // It stops after the lock has gone, with `host`.
+  leading_.reset();  // It stops after the lock has gone, with `coordinator`.
   standby_reason_ = std::string(health.message());
   return health;
 }

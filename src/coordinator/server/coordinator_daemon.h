@@ -43,9 +43,8 @@ class CoordinatorDaemon {
   // stays a few seconds, to say so to the hosts and workers that started with it.
   ~CoordinatorDaemon();
 
-  const HostPort& address() const {
-    return options_.coordinator.server.bind;
-  }  // With the port taken.
+  // With the port that was taken.
+  const HostPort& address() const { return options_.coordinator.server.bind; }
 
   // Null while it stands by. Without etcd it is always the same.
   std::shared_ptr<CoordinatorServer> leading() const;
@@ -72,8 +71,8 @@ class CoordinatorDaemon {
   std::optional<Appender> events_;
   std::optional<Election> election_;
   std::optional<Ownership> ownership_;
-  std::unique_ptr<Server> standby_;
-  bool seen_alive_ = false;  // It has led this job, or stood by for a leader of it.
+  std::unique_ptr<Port> standby_;  // While it does not lead.
+  bool seen_alive_ = false;        // It has led this job, or stood by for a leader of it.
   absl::Time doubted_since_ = absl::InfiniteFuture();
   absl::Time refusing_until_ = absl::InfinitePast();
 

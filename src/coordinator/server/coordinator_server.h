@@ -1,15 +1,43 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include <absl/status/statusor.h>
 
+#include "coordinator/compat/torchft/lighthouse_machine.h"
 #include "coordinator/core/quorum_service.h"
 #include "coordinator/core/store_service.h"
-#include "coordinator/server/server.h"
+#include "coordinator/server/port.h"
 #include "net/address.h"
+#include "net/tls.h"
 
 namespace muster {
+
+// Where a coordinator listens, and whom it admits.
+struct ServerOptions {
+  HostPort bind = {.host = "127.0.0.1"};  // Port zero takes a free one.
+  std::string token;                      // If not empty, every client must have it.
+  // Without a token: who may connect, beside loopback. With one: whose XLA and torchft clients
+  // are admitted.
+  std::vector<Cidr> allow;
+  bool standalone = true;  // False when a job's rank 0 hosts it. Probe() reports this.
+  std::optional<std::string> status_token;             // For `muster status`, in place of `token`.
+  std::optional<torchft::LighthouseRules> lighthouse;  // Serves torchft too, and its pages.
+  bool allow_only = false;       // `allow` holds for those that have the token too.
+  std::optional<ServerTls> tls;  // If set, native clients must speak it.
+  int listener = -1;             // A socket to copy, in place of binding one.
+
+  // Its token is a launcher's job id, which an operator cannot show.
+  bool is_guarded_by_job_id() const { return !token.empty() && status_token == ""; }
+};
+
+// Opens the port of `options`, and writes its number there. `silence` is as in Port::Options.
+// InvalidArgument: the address is not loopback, and there is neither a token nor a range.
+absl::StatusOr<std::unique_ptr<Port>> OpenPort(ServerOptions& options, Port::Services services,
+                                               absl::Duration silence = absl::ZeroDuration());
 
 // A whole coordinator: the quorum service and the store service, on one port. Destroying it
 // delivers the answers that are under way, and then closes every connection. Thread-safe.
@@ -18,7 +46,7 @@ class CoordinatorServer {
   struct Options {
     QuorumService::Options quorum_service;
     StoreService::Options store_service;
-    Server::Options server;
+    ServerOptions server;
   };
 
   static absl::StatusOr<std::unique_ptr<CoordinatorServer>> Start(Options options);
@@ -26,7 +54,7 @@ class CoordinatorServer {
   CoordinatorServer& operator=(const CoordinatorServer&) = delete;
   ~CoordinatorServer();
 
-  const HostPort& address() const { return server_->address(); }  // With the port that was taken.
+  const HostPort& address() const { return address_; }  // With the port that was taken.
   QuorumService& quorum_service() const { return *quorum_service_; }
   StoreService& store_service() const { return *store_service_; }
 
@@ -37,7 +65,8 @@ class CoordinatorServer {
 
   std::unique_ptr<StoreService> store_service_;
   std::unique_ptr<QuorumService> quorum_service_;
-  std::unique_ptr<Server> server_;  // Last, so that it stops first.
+  HostPort address_;
+  std::unique_ptr<Port> port_;  // Last, so that it stops first.
 };
 
 }  // namespace muster

@@ -29,7 +29,7 @@ constexpr std::size_t kMaxMessageBytes = std::size_t{64} << 10U;
 // One replica's stream.
 class MemberStream final : public StreamHandler, public QuorumService::Connection {
  public:
-  MemberStream(QuorumService& quorum_service, StoreService* store_service, ServerCall& stream)
+  MemberStream(QuorumService& quorum_service, StoreService& store_service, ServerCall& stream)
       : quorum_service_(quorum_service),
         store_service_(store_service),
         stream_(stream),
@@ -68,12 +68,11 @@ class MemberStream final : public StreamHandler, public QuorumService::Connectio
  private:
   // The barriers go by it when a process is restarted.
   void NotePhase(store::Phase phase) {
-    if (store_service_ != nullptr && ranks_ > 0)
-      store_service_->NotePhase(first_rank_, ranks_, phase);
+    if (ranks_ > 0) store_service_.NotePhase(first_rank_, ranks_, phase);
   }
 
   QuorumService& quorum_service_;
-  StoreService* const store_service_;
+  StoreService& store_service_;
   ServerCall& stream_;
   std::atomic<int> first_rank_ = 0;
   std::atomic<int> ranks_ = 0;
@@ -145,7 +144,7 @@ RpcMethod HealthMethod(std::function<bool()> serving) {
   return {.path = kHealthMethod, .open = open};
 }
 
-RpcMethod DrainMethod(QuorumService& quorum_service, const Server::Options& options) {
+RpcMethod DrainMethod(QuorumService& quorum_service, const ServerOptions& options) {
   const auto respond = [&quorum_service, local = options.is_guarded_by_job_id()](
                            const ServerCallPtr& call, absl::string_view bytes) {
     if (local && !call->peer().is_loopback()) {
@@ -189,10 +188,9 @@ RpcMethod Guarded(RpcMethod method, const std::optional<ServerTls>& tls, const s
 }  // namespace
 
 std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
-                                          StoreService* store_service,
-                                          const Server::Options& options,
+                                          StoreService& store_service, const ServerOptions& options,
                                           const std::function<status::Report()>& report) {
-  const auto participate = [&quorum_service, store_service](ServerCall& stream) {
+  const auto participate = [&quorum_service, &store_service](ServerCall& stream) {
     return std::make_unique<MemberStream>(quorum_service, store_service, stream);
   };
   const auto supervise = [&quorum_service](ServerCall& stream) {
@@ -225,10 +223,8 @@ std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
                       .max_message_bytes = kMaxMessageBytes,
                       .max_unsent_messages = 16 * agents::kMaxWorkers});
   add(options.token, LeadMethod(term));
-  if (store_service != nullptr) {
-    add(options.token, SessionMethod(*store_service, *service));
-    add(options.token, XlaRuntimeMethod(options.bind.host));
-  }
+  add(options.token, SessionMethod(store_service, *service));
+  add(options.token, XlaRuntimeMethod(options.bind.host));
   const std::string operators_token = options.status_token.value_or(options.token);
   add(operators_token, {.path = kStatusMethod, .open = status});
   add(operators_token, DrainMethod(quorum_service, options));
@@ -237,7 +233,7 @@ std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
   return service;
 }
 
-std::shared_ptr<RpcService> StandbyService(const Server::Options& options) {
+std::shared_ptr<RpcService> StandbyService(const ServerOptions& options) {
   auto service = std::make_shared<RpcService>();
   service->AddMethod(Guarded(LeadMethod([] { return std::nullopt; }), options.tls, options.token));
   service->AddMethod(HealthMethod([] { return false; }));
