@@ -73,7 +73,7 @@ void AddJob(const status::Report& report, Table& table) {
 void AddReplicas(const JobStatus& job, bool all, Table& table) {
   std::size_t left_out = 0;
   for (const ReplicaStatus& replica : job.replicas) {
-    const bool at_work = replica.activity == "training" && !replica.draining;
+    const bool at_work = replica.activity == Activity::kTraining && !replica.draining;
     if (at_work && !all && job.replicas.size() > kMostRows) {
       ++left_out;
       continue;
@@ -82,7 +82,7 @@ void AddReplicas(const JobStatus& job, bool all, Table& table) {
     table.Row(job.ranks_per_replica == 1
                   ? absl::StrCat("rank ", first)
                   : absl::StrCat("ranks ", first, "-", first + job.ranks_per_replica - 1),
-              absl::StrCat(replica.activity, ", at step ", replica.step,
+              absl::StrCat(NameOf(replica.activity), ", at step ", replica.step,
                            replica.draining ? ", draining" : "",
                            replica.name.empty() ? "" : ", as " + Quoted(replica.name),
                            replica.host.empty() ? "" : ", on " + replica.host));
@@ -108,8 +108,9 @@ std::string AsText(const status::Report& report, bool all) {
   }
   if (!report.job.replicas.empty()) AddJob(report, table);
   for (const agents::NodeStatus& host : report.hosts) {
-    if (host.state == "present" && !all && report.hosts.size() > kMostRows) continue;
-    table.Row(absl::StrCat("host ", host.node), absl::StrCat(host.name, ", ", host.state));
+    if (host.state == agents::NodeState::kPresent && !all && report.hosts.size() > kMostRows)
+      continue;
+    table.Row(absl::StrCat("host ", host.node), absl::StrCat(host.name, ", ", NameOf(host.state)));
   }
   AddReplicas(report.job, all, table);
   for (const status::TorchftReplica& replica : report.torchft) {

@@ -17,7 +17,7 @@ absl::StatusOr<std::vector<ReplicaId>> DrainHost(const std::string& typed) {
   std::vector<agents::NodeStatus> hosts;
   for (const char* name : {"gpu-0.east", "gpu-1.east", "gpu-1.west", "gpu-3", "gpu-3.west"}) {
     const int node = static_cast<int>(hosts.size());
-    hosts.push_back({node, name, "present", ReplicaId{node}, /*workers=*/1});
+    hosts.push_back({node, name, agents::NodeState::kPresent, ReplicaId{node}, /*workers=*/1});
   }
   return ChooseToDrain({.hosts = {typed}}, JobStatus(), hosts, /*min_replicas=*/0);
 }

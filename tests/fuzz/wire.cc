@@ -117,12 +117,13 @@ std::vector<Piece> ClientSeeds() {
       .quorum = QuorumId{1},
       .step = 3,
       .total_steps = 10,
-      .replicas = {{.activity = "training", .in_quorum = true, .own_time = absl::Seconds(1)},
-                   {.replica = ranks[1], .in_quorum = true, .own_time = absl::Seconds(9)}}};
+      .replicas = {
+          {.activity = Activity::kTraining, .in_quorum = true, .own_time = absl::Seconds(1)},
+          {.replica = ranks[1], .in_quorum = true, .own_time = absl::Seconds(9)}}};
   const status::Report report = {
       .job = job,
       .store = {.ranks = 2, .failed = ranks, .waits = {"for rank 1"}},
-      .hosts = {{0, "host", "present", {}, 2, ranks}},
+      .hosts = {{0, "host", agents::NodeState::kPresent, {}, 2, ranks}},
       .torchft = {{"a", 3, true}},
       .progress = {.elapsed = absl::Seconds(9),
                    .timeline = {{now, "waiting", "for rank 1"}},

@@ -74,7 +74,7 @@ bool TestJob::AwaitActivity(int rank, const std::string& activity) const {
   return Eventually([&] {
     return std::ranges::any_of(
         coordinator_->quorum_service().status().replicas, [&](const ReplicaStatus& status) {
-          return status.replica == ReplicaId{rank} && status.activity == activity;
+          return status.replica == ReplicaId{rank} && NameOf(status.activity) == activity;
         });
   });
 }

@@ -26,12 +26,14 @@ absl::btree_map<ReplicaId, Candidate> Candidates(const JobStatus& job,
                                                  const std::vector<agents::NodeStatus>& hosts) {
   absl::btree_map<ReplicaId, Candidate> candidates;
   for (const agents::NodeStatus& host : hosts) {
-    for (int i = 0; host.state != "left" && i < host.workers; i += job.ranks_per_replica) {
+    for (int i = 0; host.state != agents::NodeState::kLeft && i < host.workers;
+         i += job.ranks_per_replica) {
       candidates[ReplicaId{Raw(host.first_rank) + i}] = {host.node, host.name};
     }
   }
   for (const ReplicaStatus& replica : job.replicas) {
-    const bool running = replica.activity != "gone" && replica.activity != "finished";
+    const bool running =
+        replica.activity != Activity::kGone && replica.activity != Activity::kFinished;
     if (!running && !candidates.contains(replica.replica)) continue;
     Candidate& candidate = candidates[replica.replica];
     candidate.name = replica.name;

@@ -74,9 +74,9 @@ void AgentMachine::Disconnected(absl::Time now, ConnectionId connection) {
 Effects AgentMachine::Tick(absl::Time now) {
   const bool paused = detector_.NoteRunning(now) > absl::ZeroDuration();
   for (auto& [node, agent] : agents_) {
-    if (agent.state != State::kPresent || agent.registration.in_process) continue;
+    if (agent.state != NodeState::kPresent || agent.registration.in_process) continue;
     if (paused) agent.lost_at = detector_.Deadline(now);
-    if (now >= agent.lost_at) Depart(node, agent, State::kLost);
+    if (now >= agent.lost_at) Depart(node, agent, NodeState::kLost);
   }
   if (shape_ && !plan_.go) Replan();
   if (plan_.go && !restarts_all()) {
@@ -105,16 +105,16 @@ void AgentMachine::Admit(absl::Time now, ConnectionId from, AgentRegistration re
   }
   if (!shape_) shape_ = registration;
   const bool is_news =
-      holder == agents_.end() || replaces || holder->second.state != State::kPresent;
+      holder == agents_.end() || replaces || holder->second.state != NodeState::kPresent;
   Agent& agent = agents_[registration.node];
   if (replaces) {
-    if (agent.state == State::kPresent) Depart(registration.node, agent, State::kLost);
+    if (agent.state == NodeState::kPresent) Depart(registration.node, agent, NodeState::kLost);
     agent = {};
   }
   Detach(agent);
   agent.registration = registration;
   agent.connection = from;
-  agent.state = State::kPresent;
+  agent.state = NodeState::kPresent;
   agent.lost_at = detector_.Deadline(now);
   connections_[from] = registration.node;
   effects_.send.emplace_back(from, Admission{registration.node, shape_->nodes, rules_, job_.run()});
@@ -134,8 +134,8 @@ std::vector<int> AgentMachine::Absent() const {
 }
 
 bool AgentMachine::AllHaveLeft() const {
-  return std::ranges::all_of(agents_,
-                             [](const auto& agent) { return agent.second.state == State::kLeft; });
+  return std::ranges::all_of(
+      agents_, [](const auto& agent) { return agent.second.state == NodeState::kLeft; });
 }
 
 // A run that has left nothing to go on with must not bind the next one to its flags or its outcome.
@@ -205,7 +205,7 @@ int AgentMachine::ChooseNode(int workers) const {
     const auto agent = agents_.find(node);
     if (agent == agents_.end() ? !job_.started() || restarts_all() || node >= past_known
         : restarts_all()       ? !agent->second.connection
-                               : agent->second.state == State::kLeft) {
+                               : agent->second.state == NodeState::kLeft) {
       return node;
     }
   }
@@ -240,7 +240,7 @@ void AgentMachine::Handle(int node, Agent& agent, const ExitReport& report) {
 void AgentMachine::Handle(int node, Agent& agent, const AgentLeave& leave) {
   // Or the job would wait for those that never started.
   if (!restarts_all()) ReportExits(node, agent, /*restarting=*/false, leave.vacates);
-  Depart(node, agent, State::kLeft);
+  Depart(node, agent, NodeState::kLeft);
   // The next run must not find this one's barriers passed.
   effects_.fresh_start = AllHaveLeft() && Absent().empty();
 }
@@ -252,12 +252,12 @@ void AgentMachine::ReportExits(int node, const Agent& agent, bool restarting, bo
   }
 }
 
-void AgentMachine::Depart(int node, Agent& agent, State state) {
+void AgentMachine::Depart(int node, Agent& agent, NodeState state) {
   Detach(agent);
   agent.state = state;
   agent.heartbeat.reset();
   const event::NodeChanged change = {node, agent.registration.name,
-                                     state == State::kLost ? Change::kLost : Change::kLeft};
+                                     state == NodeState::kLost ? Change::kLost : Change::kLeft};
   effects_.events.emplace_back(change);
   if (restarts_all() && plan_.go && !plan_.done && plan_.failure.ok()) {
     Restart(plan_.attempt + 1, Describe(change));
@@ -283,14 +283,14 @@ void AgentMachine::Replan() {
   if (plan_.go) return ReplanEnd();
   const auto first = agents_.find(0);
   plan_.go = !plan_.master.empty() || job_.started() ||
-             (first != agents_.end() && first->second.state == State::kLeft);
+             (first != agents_.end() && first->second.state == NodeState::kLeft);
   plan_.waiting = plan_.go ? "" : WaitingFor({0});
 }
 
 // The job's own checkpoint folder may go only when no worker can need it again.
 void AgentMachine::ReplanEnd() {
   const auto runs = [](const auto& agent) {
-    return agent.second.state == State::kPresent && !agent.second.done;
+    return agent.second.state == NodeState::kPresent && !agent.second.done;
   };
   const auto is_done = [](const auto& agent) { return agent.second.done; };
   plan_.done = std::ranges::any_of(agents_, is_done) && std::ranges::none_of(agents_, runs);
@@ -351,7 +351,7 @@ Effects AgentMachine::Drain(const std::vector<ReplicaId>& replicas) {
   absl::btree_set<int> nodes;
   for (const ReplicaId replica : replicas) {
     const auto agent = shape_ ? agents_.find(NodeOf(replica)) : agents_.end();
-    if (agent == agents_.end() || agent->second.state == State::kLeft) continue;
+    if (agent == agents_.end() || agent->second.state == NodeState::kLeft) continue;
     agent->second.drained.insert(replica);
     nodes.insert(agent->first);
   }
@@ -368,12 +368,11 @@ bool AgentMachine::IsDrained(ReplicaId replica) const {
 std::vector<NodeStatus> AgentMachine::status() const {
   std::vector<NodeStatus> all;
   for (const auto& [node, agent] : agents_) {
-    constexpr std::array kStates = {"present", "out of reach", "left"};
-    const bool draining = agent.state == State::kPresent &&
+    const bool draining = agent.state == NodeState::kPresent &&
                           std::ssize(agent.drained) == shape_->workers / shape_->ranks_per_replica;
-    all.push_back({node, agent.registration.name, draining ? "draining" : kStates[Raw(agent.state)],
+    all.push_back({node, agent.registration.name, draining ? NodeState::kDraining : agent.state,
                    FirstRank(node), shape_->workers});
-    if (agent.state != State::kPresent) continue;
+    if (agent.state != NodeState::kPresent) continue;
     std::ranges::set_difference(agent.drained, agent.retired,
                                 std::back_inserter(all.back().leaving));
   }
@@ -383,7 +382,7 @@ std::vector<NodeStatus> AgentMachine::status() const {
 std::vector<int> AgentMachine::Dependents(bool or_expected) const {
   std::vector<int> nodes = or_expected ? Absent() : std::vector<int>();
   for (const auto& [node, agent] : agents_) {
-    if (agent.state == State::kPresent) nodes.push_back(node);
+    if (agent.state == NodeState::kPresent) nodes.push_back(node);
   }
   std::ranges::sort(nodes);
   return nodes;

@@ -53,13 +53,11 @@ class AgentMachine {
   std::vector<int> Dependents(bool or_expected) const;
 
  private:
-  enum class State : std::uint8_t { kPresent, kLost, kLeft };
-
   struct Agent {
     AgentRegistration registration;
     std::optional<ConnectionId> connection;
-    State state = State::kPresent;
-    absl::Time lost_at;  // Unless it is heard from.
+    NodeState state = NodeState::kPresent;  // Never kDraining, which only status() works out.
+    absl::Time lost_at;                     // Unless it is heard from.
     std::optional<AgentHeartbeat> heartbeat;
     absl::btree_set<ReplicaId> drained;
     bool done = false;                   // Its workers have all ended cleanly.
@@ -77,7 +75,7 @@ class AgentMachine {
   void Handle(int node, Agent& agent, const AgentHeartbeat& heartbeat);
   void Handle(int node, Agent& agent, const ExitReport& report);
   void Handle(int node, Agent& agent, const AgentLeave& leave);
-  void Depart(int node, Agent& agent, State state);
+  void Depart(int node, Agent& agent, NodeState state);
   void Detach(Agent& agent);
   void Restart(int attempt, const std::string& reason);
   void Replan();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <variant>
@@ -90,10 +91,16 @@ struct HeartbeatResponse {
 // After AlreadyExists, a node may try again: the one that has its number may have died.
 using AgentUpdate = std::variant<Admission, HeartbeatResponse, Event, Refusal>;
 
+enum class NodeState : std::uint8_t { kPresent, kDraining, kLost, kLeft };
+
+inline const char* NameOf(NodeState state) {
+  return std::array{"present", "draining", "out of reach", "left"}[Raw(state)];
+}
+
 struct NodeStatus {
   int node = 0;
   std::string name;
-  std::string state;  // "present", "draining", "out of reach" or "left".
+  NodeState state = NodeState::kPresent;
   ReplicaId first_rank = {};
   int workers = 0;
   std::vector<ReplicaId> leaving;  // Drained, and not known to have exited.

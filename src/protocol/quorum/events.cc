@@ -121,6 +121,13 @@ const char* NameOf(const Event& event) {
   return kNames[event.index()];
 }
 
+const char* NameOf(Activity activity) {
+  constexpr std::array kNames = {
+      "not joined", "waiting for a quorum", "healing",  "training", "spare", "saving", "stalled",
+      "silent",     "disconnected",         "finished", "gone"};
+  return kNames[Raw(activity)];
+}
+
 bool IsTrouble(const Event& event) {
   if (const auto* host = std::get_if<event::NodeChanged>(&event)) {
     return host->kind == event::NodeChanged::Kind::kLost;

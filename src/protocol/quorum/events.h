@@ -167,10 +167,25 @@ std::string Describe(const Event& event);
 const char* NameOf(const Event& event);  // "quorum_formed"
 bool IsTrouble(const Event& event);      // It is worth a warning.
 
+enum class Activity : std::uint8_t {
+  kNotJoined,
+  kWaiting,
+  kHealing,
+  kTraining,
+  kSpare,
+  kSaving,
+  kStalled,
+  kSilent,
+  kDisconnected,
+  kFinished,
+  kGone
+};
+const char* NameOf(Activity activity);  // "waiting for a quorum"
+
 struct ReplicaStatus {
   ReplicaId replica = {};
   LaunchId launch = {};
-  std::string activity;  // "training", "waiting for a quorum", "silent", "gone" and the like.
+  Activity activity = Activity::kNotJoined;
   std::int64_t step = 0;
   bool connected = false;
   bool in_quorum = false;

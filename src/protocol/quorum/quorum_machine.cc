@@ -18,18 +18,17 @@
 namespace muster {
 namespace {
 
-constexpr const char* kTraining = "training";
-
-const char* ActivityOf(const ReplicaRecord& process, bool in_quorum) {
-  if (process.presence == Presence::kGone) return "gone";
-  if (process.presence == Presence::kEnded) return "finished";
-  if (process.silent) return "silent";
-  if (process.stalled) return "stalled";
-  if (process.presence != Presence::kConnected) return "disconnected";
-  if (process.join) return "waiting for a quorum";
-  if (process.asked == Request::Kind::kSave) return "saving";
-  if (!in_quorum) return "not joined";
-  return process.version ? kTraining : "healing";
+Activity ActivityOf(const ReplicaRecord& process, bool in_quorum) {
+  using enum Activity;
+  if (process.presence == Presence::kGone) return kGone;
+  if (process.presence == Presence::kEnded) return kFinished;
+  if (process.silent) return kSilent;
+  if (process.stalled) return kStalled;
+  if (process.presence != Presence::kConnected) return kDisconnected;
+  if (process.join) return kWaiting;
+  if (process.asked == Request::Kind::kSave) return kSaving;
+  if (!in_quorum) return kNotJoined;
+  return process.version ? kTraining : kHealing;
 }
 
 }  // namespace
@@ -850,7 +849,8 @@ JobStatus QuorumMachine::status() const {
   for (ReplicaStatus& replica : all.replicas) {
     if (last_quorum_ && last_quorum_->members.contains(replica.replica)) ++position;
     replica.spare = replica.in_quorum && options_.IsSpare(position);
-    if (replica.spare && replica.activity == kTraining) replica.activity = "spare";
+    if (replica.spare && replica.activity == Activity::kTraining)
+      replica.activity = Activity::kSpare;
   }
   return all;
 }

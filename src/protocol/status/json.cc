@@ -38,7 +38,7 @@ Json Ranks(const std::vector<ReplicaId>& ranks) { return ArrayOf(ranks, Raw<Repl
 
 Json MemberJson(const ReplicaStatus& replica) {
   return {{"rank", Raw(replica.replica)},
-          {"activity", replica.activity},
+          {"activity", NameOf(replica.activity)},
           {"step", replica.step},
           {"connected", replica.connected},
           {"in_quorum", replica.in_quorum},
@@ -144,7 +144,7 @@ std::string JsonOf(const Report& report) {
   object["hosts"] = ArrayOf(report.hosts, [](const agents::NodeStatus& host) {
     return Json{{"node", host.node},
                 {"name", host.name},
-                {"state", host.state},
+                {"state", NameOf(host.state)},
                 {"first_rank", Raw(host.first_rank)},
                 {"workers", host.workers}};
   });

@@ -50,11 +50,11 @@ void AddLeader(bool leads, Exposition& out) {
   out.Family("leader", "Whether this coordinator leads, and does not stand by.").Add(leads);
 }
 
-template <typename Item>
-void AddCounts(const std::vector<Item>& items, std::string Item::* kind, const char* label,
+template <typename Item, typename Kind>
+void AddCounts(const std::vector<Item>& items, Kind Item::* kind, const char* label,
                Exposition& out) {
   std::map<std::string, int> counts;
-  for (const Item& item : items) ++counts[item.*kind];
+  for (const Item& item : items) ++counts[NameOf(item.*kind)];
   for (const auto& [name, count] : counts) out.Add(count, {{label, name}});
 }
 

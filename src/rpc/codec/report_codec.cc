@@ -63,6 +63,7 @@ void Table(Is<agents::NodeStatus> auto& node, auto& wire, Codec& codec) {
   MUSTER_FIELD(first_rank, node.first_rank);
   MUSTER_FIELD(workers, node.workers);
   MUSTER_FIELD(leaving, node.leaving);
+  codec.Require(node.state <= agents::NodeState::kLeft, "state of a node");
 }
 
 void Table(Is<status::TorchftReplica> auto& replica, auto& wire, Codec& codec) {

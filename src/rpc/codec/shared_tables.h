@@ -34,6 +34,7 @@ void Table(Is<ReplicaStatus> auto& replica, auto& wire, Codec& codec) {
   MUSTER_FIELD(own_time_micros, replica.own_time);
   MUSTER_FIELD(in_program_micros, replica.in_program_for);
   MUSTER_FIELD(heard_ago_micros, replica.heard_ago);
+  codec.Require(replica.activity <= Activity::kGone, "activity");
 }
 
 void Table(Is<JobStatus> auto& job, auto& wire, Codec& codec) {

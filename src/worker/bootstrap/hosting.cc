@@ -58,9 +58,10 @@ std::vector<ReplicaId> UnfinishedReplicas(const JobStatus& status, bool or_disco
   // The first quorum needs every rank, so it cannot form once this one is leaving.
   if (status.quorum == QuorumId{}) return ranks;
   for (const ReplicaStatus& replica : status.replicas) {
-    const std::string& activity = replica.activity;
+    const Activity activity = replica.activity;
     if (!replica.connected && !or_disconnected) continue;
-    if (activity != "finished" && activity != "gone" && activity != "silent") {
+    if (activity != Activity::kFinished && activity != Activity::kGone &&
+        activity != Activity::kSilent) {
       ranks.push_back(replica.replica);
     }
   }

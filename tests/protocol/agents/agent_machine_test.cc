@@ -72,7 +72,7 @@ class AgentMachineTest : public testing::Test {
 
   std::vector<std::string> States() const {
     std::vector<std::string> states;
-    for (const NodeStatus& host : agents_.status()) states.push_back(host.state);
+    for (const NodeStatus& host : agents_.status()) states.emplace_back(NameOf(host.state));
     return states;
   }
 

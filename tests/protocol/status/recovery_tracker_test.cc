@@ -114,7 +114,7 @@ std::vector<int> StragglersOf(const std::vector<int>& milliseconds) {
   JobStatus job;
   for (const int time : milliseconds) {
     job.replicas.push_back({.replica = ReplicaId(job.replicas.size()),
-                            .activity = "training",
+                            .activity = Activity::kTraining,
                             .connected = true,
                             .in_quorum = true,
                             .own_time = absl::Milliseconds(time)});
