@@ -252,14 +252,6 @@ void QuorumService::Forget(ConnectionId id) {
   }
 }
 
-void QuorumService::ConfirmExit(ReplicaId replica, LaunchId launch, bool restarting) {
-  const std::lock_guard lock(mutex_);
-  if (!IsHealthy()) return;
-  Submit([=, this](absl::Time now) {
-    ApplyEffects(now, agents::Effects{.exits = {{replica, launch, restarting}}});
-  });
-}
-
 absl::StatusOr<std::vector<ReplicaId>> QuorumService::Drain(const DrainRequest& request) {
   const std::lock_guard lock(mutex_);
   if (!IsHealthy()) return health_;

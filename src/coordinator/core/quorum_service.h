@@ -67,10 +67,6 @@ class QuorumService {
   void Receive(ConnectionId from, const agents::AgentMessage& message);
   void Detach(ConnectionId connection);
 
-  // The process started as `launch`, and all its children, have exited. `restarting` says whether
-  // another will take its place.
-  void ConfirmExit(ReplicaId replica, LaunchId launch, bool restarting);
-
   // Has replicas leave after their next step, and returns which. Fails as ChooseToDrain() does.
   absl::StatusOr<std::vector<ReplicaId>> Drain(const DrainRequest& request);
 

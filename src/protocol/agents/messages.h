@@ -45,12 +45,12 @@ struct AgentHeartbeat {
   std::string master;  // From node 0: what its rank 0 may listen on, as "host:port".
 };
 
-// As for QuorumService::ConfirmExit(). Safe to repeat.
+// The process started as `launch`, and all its children, have exited. Safe to repeat.
 struct ExitReport {
   ReplicaId replica = {};
   LaunchId launch = {};
-  bool restarting = false;
-  bool vacates = false;  // It was stopped on purpose, and a successor may come later.
+  bool restarting = false;  // Another will take its place.
+  bool vacates = false;     // It was stopped on purpose, and a successor may come later.
 };
 
 // It starts no more workers.
