@@ -22,7 +22,7 @@ from raw_grpc import (
 from raw_session import SESSION, SET, Session, assert_over, key, value
 
 PARTICIPATE = "/muster.v1.Coordinator/Participate"
-SUPERVISE = "/muster.v1.Fleet/Supervise"
+SUPERVISE = "/muster.v1.Agents/Supervise"
 DRAIN = "/muster.v1.Coordination/Drain"
 INSERT = "/tensorflow.CoordinationService/InsertKeyValue"
 TRY_GET = "/tensorflow.CoordinationService/TryGetKeyValue"

@@ -15,7 +15,7 @@
 namespace muster {
 namespace {
 
-// A replica that is running, or that a host would start again.
+// A replica that is running, or that an agent would start again.
 struct Candidate {
   int node = -1;
   std::string host;

@@ -15,18 +15,18 @@ namespace {
 // While a write lasts. A peer that sends more is hung up on, and dials again.
 constexpr std::size_t kMaxQueuedInputs = std::size_t{1} << 18U;
 
-template <typename Lines, typename Messages>
-void SendAll(const Lines& lines, const Messages& messages) {
+template <typename Sinks, typename Messages>
+void SendAll(const Sinks& sinks, const Messages& messages) {
   for (const auto& [id, message] : messages) {
-    const auto found = lines.find(id);
-    if (found != lines.end() && found->second != nullptr) found->second->Send(message);
+    const auto found = sinks.find(id);
+    if (found != sinks.end() && found->second != nullptr) found->second->Send(message);
   }
 }
 
-template <typename Lines>
-bool IsOpen(const Lines& lines, ConnectionId id) {
-  const auto found = lines.find(id);
-  return found != lines.end() && found->second != nullptr;
+template <typename Sinks>
+bool IsOpen(const Sinks& sinks, ConnectionId id) {
+  const auto found = sinks.find(id);
+  return found != sinks.end() && found->second != nullptr;
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ void QuorumService::ApplyEffects(absl::Time now, Effects effects) {
             }};
     return;
   }
-  // The hosts first: a supervisor must hear of an event before a worker can exit because of it.
+  // The agents first: a supervisor must hear of an event before a worker can exit because of it.
   Publish(now, effects.events);
   tracker_.NoteStep(now, machine_.step());
   SendAll(connections_, effects.send);
@@ -160,8 +160,8 @@ void QuorumService::Publish(absl::Time now, const std::vector<Event>& events) {
 void QuorumService::CloseConnection(ConnectionId id) {
   const auto member = connections_.extract(id);
   if (member && member.mapped() != nullptr) member.mapped()->Close();
-  const auto host = agent_connections_.extract(id);
-  if (host && host.mapped() != nullptr) host.mapped()->Close();
+  const auto agent = agent_connections_.extract(id);
+  if (agent && agent.mapped() != nullptr) agent.mapped()->Close();
 }
 
 // The quorum machine wakes it several times in each heartbeat timeout.
@@ -261,7 +261,7 @@ absl::StatusOr<std::vector<ReplicaId>> QuorumService::Drain(const DrainRequest& 
   MUSTER_ASSIGN_OR_RETURN(
       std::vector<ReplicaId> replicas,
       ChooseToDrain(request, machine_.status(), agents_.status(), options_.quorum.min_replicas));
-  // The hosts first, so that none restarts a worker that has left.
+  // The agents first, so that none restarts a worker that has left.
   Submit([this, replicas](absl::Time now) { ApplyEffects(now, agents_.Drain(replicas)); });
   Submit([this, replicas](absl::Time now) { ApplyEffects(now, machine_.Drain(now, replicas)); });
   return replicas;

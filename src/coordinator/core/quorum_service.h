@@ -41,7 +41,7 @@ class QuorumService {
     // All workers of `--restart all` have gone, and start again once this returns. With storage it
     // may block. It must not call back.
     std::function<void()> on_fresh_start;
-    bool in_first_agent = false;  // In the `muster run` of host 0, and not elected.
+    bool in_first_agent = false;  // In the `muster run` of node 0, and not elected.
   };
 
   // The way to one member or agent. Its methods are called as `on_event` is, under the same rules.

@@ -40,7 +40,7 @@ class CoordinatorDaemon {
   CoordinatorDaemon(const CoordinatorDaemon&) = delete;
   CoordinatorDaemon& operator=(const CoordinatorDaemon&) = delete;
   // A leader resigns, so that a standby takes over at once. One whose state is another job's first
-  // stays a few seconds, to say so to the hosts and workers that started with it.
+  // stays a few seconds, to say so to the agents and workers that started with it.
   ~CoordinatorDaemon();
 
   // With the port that was taken.

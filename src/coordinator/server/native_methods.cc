@@ -81,7 +81,7 @@ class MemberStream final : public StreamHandler, public QuorumService::Connectio
   const ConnectionId id_;
 };
 
-// That of one host's `muster run`.
+// That of one node's agent.
 class AgentStream final : public StreamHandler, public QuorumService::AgentConnection {
  public:
   AgentStream(QuorumService& quorum_service, ServerCall& stream)

@@ -24,7 +24,7 @@ namespace muster {
 namespace {
 
 constexpr absl::Duration kTimeToDrain = absl::Seconds(2);
-// Enough for all the workers of a few hosts that were left out, which start together.
+// Enough for all the workers of a few nodes that were left out, which start together.
 constexpr int kRefusalsExplainedPerSecond = 128;
 
 void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {

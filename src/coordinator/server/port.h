@@ -25,7 +25,7 @@ class Port {
     bool open_to_all = false;
     std::vector<Cidr> allow;  // Otherwise: who may connect, beside loopback.
     int max_message_bytes = 0;
-    // A closed connection counts as a death, so a host that is cut off keeps it for this long.
+    // A closed connection counts as a death, so a node that is cut off keeps it for this long.
     absl::Duration allowed_silence;
     absl::Duration longest_idle = absl::InfiniteDuration();
     std::optional<ServerTls> tls;  // Offered beside plain connections. Services say what they need.

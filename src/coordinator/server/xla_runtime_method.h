@@ -10,7 +10,7 @@ namespace muster {
 // service, on a free port of `host`.
 //
 // XLA's clients cannot show the token, and each would take the place of its rank's own client. So
-// they get ranks and a store apart from the job's, and a host is admitted once a rank has asked
+// they get ranks and a store apart from the job's, and a node is admitted once a rank has asked
 // from it. There is one such service at a time, and a new round replaces it.
 RpcMethod XlaRuntimeMethod(std::string host);
 

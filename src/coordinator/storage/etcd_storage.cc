@@ -58,7 +58,7 @@ class EtcdStorage final : public Storage {
             absl::string_view(pair.key()).substr(std::min(pair.key().size(), Folder(part).size()));
         if (!Take(name, pair.value(), reading) && reading.malformed.empty()) {
           reading.malformed = pair.key();
-          reading.misfit_edition = reading.place.edition;
+          reading.malformed_edition = reading.place.edition;
         }
         range.set_key(pair.key() + '\0');
       }
@@ -118,7 +118,7 @@ class EtcdStorage final : public Storage {
     bool sealed = false;
     std::optional<std::string> last_whole;  // Of an earlier edition.
     std::string malformed;  // The first bad key, unless a later edition has been sealed.
-    std::uint64_t misfit_edition = 0;
+    std::uint64_t malformed_edition = 0;
   };
 
   static std::string NameOf(const Place& place) {
@@ -137,7 +137,7 @@ class EtcdStorage final : public Storage {
     if (name != NameOf(reading.place) || value.size() < 2 || value[0] != kFormat) return false;
     ++reading.place.piece;
     reading.sealed |= value[1] != 0;
-    if (reading.sealed && edition > reading.misfit_edition) reading.malformed.clear();
+    if (reading.sealed && edition > reading.malformed_edition) reading.malformed.clear();
     absl::StrAppend(&reading.bytes, value.substr(2));
     return true;
   }

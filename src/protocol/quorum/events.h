@@ -134,7 +134,7 @@ struct Draining {
   std::vector<ReplicaId> replicas;
 };
 
-// A host's `muster run` has come or gone.
+// A node's `muster run` has come or gone.
 struct NodeChanged {
   enum class Kind : std::uint8_t { kJoined, kLeft, kLost };
   int node = 0;
@@ -212,7 +212,7 @@ struct JobStatus {
   std::vector<ReplicaStatus> replicas;  // Those that have made contact, ascending.
   int ranks_per_replica = 1;
 
-  // Where `replicas` are only one host's: whether a lower or a higher rank has the state too.
+  // Where `replicas` are only one node's: whether a lower or a higher rank has the state too.
   bool held_below = false;
   bool held_above = false;
   int stage = 0;  // All the above are of this one.

@@ -56,7 +56,7 @@ std::vector<ReplicaId> ExpectedRanks(const ReplicaTable& replica_table, const Pr
 // No new process can get in.
 bool IsClosed(const DecisionInput& s) { return s.options.shrink_only && s.last_quorum; }
 
-// A host that was taken out may come back, so the job waits where it would otherwise fail.
+// A node that was taken out may come back, so the job waits where it would otherwise fail.
 bool MayRefill(const DecisionInput& s) { return s.replica_table.has_vacancy() && !IsClosed(s); }
 
 // Not to be waited for: its supervisor has given up on it, or it is lost and cannot be replaced.

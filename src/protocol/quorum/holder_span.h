@@ -12,8 +12,8 @@
 
 namespace muster {
 
-// The lowest and the highest replica that hold the state. Every host and newcomer asks for them, so
-// a search goes on from where the last one ended. It must be told of whoever may have become a
+// The lowest and the highest replica that hold the state. Every agent and newcomer asks for them,
+// so a search goes on from where the last one ended. It must be told of whoever may have become a
 // holder, but not of those that have ceased to be.
 class HolderSpan {
  public:

@@ -422,7 +422,7 @@ void QuorumMachine::Register(ConnectionId from, const RegisterRequest& registrat
     QuorumMember* member =
         restarted && last_quorum_ ? last_quorum_->MemberOf(registration.replica, *before) : nullptr;
     if (member != nullptr && !member->left_in_order) {
-      // Not marked dead: cut off on another host, the old process may still be running.
+      // Not marked dead: cut off on another node, the old process may still be running.
       member->lease_renewed_at = before->lease_renewed_at;
       guard_.NoteOtherCause();
       Break(absl::StrFormat("rank %d was restarted", Raw(registration.replica)));

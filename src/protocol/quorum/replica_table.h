@@ -90,7 +90,7 @@ class ReplicaTable {
   ReplicaId Expected(int index) const { return ReplicaId{index * ranks_per_replica_}; }
   RestartIntent restart_intent(ReplicaId replica) const;
 
-  // A vacant rank's host was taken out on purpose, and another may come in its place.
+  // A vacant rank's node was taken out on purpose, and another may come in its place.
   void Vacate(ReplicaId replica) { vacant_.insert(replica); }
   bool has_vacancy() const { return !vacant_.empty(); }
 

@@ -13,7 +13,7 @@ namespace muster {
 class ShardLookups {
  public:
   // Returns a connection that must go to make room. A first shard may have two for each of its
-  // other shards, as that of a lost host stays open, and then the oldest goes.
+  // other shards, as that of a lost node stays open, and then the oldest goes.
   std::optional<ConnectionId> Add(ConnectionId from, const LookupRequest& lookup);
   void Remove(ConnectionId connection);
 

@@ -19,7 +19,7 @@ struct XlaRuntimeOptions {
   absl::Duration shutdown_timeout;
 };
 
-// Has the coordinator admit this host's XLA clients, and gives the address that they must dial.
+// Has the coordinator admit this node's XLA clients, and gives the address that they must dial.
 // Interruptible.
 absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator, const std::string& token,
                                         const XlaRuntimeOptions& terms);

@@ -7,7 +7,7 @@
 
 #include "protocol/agents/messages.h"
 
-// The messages of muster.v1.Fleet. Decoding checks every field.
+// The messages of muster.v1.Agents. Decoding checks every field.
 namespace muster::agents {
 
 absl::Cord Encode(const AgentMessage& message);

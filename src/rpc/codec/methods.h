@@ -9,7 +9,7 @@ inline constexpr const char* kProbeMethod = "/muster.v1.Coordination/Probe";
 inline constexpr const char* kStatusMethod = "/muster.v1.Coordination/Status";
 inline constexpr const char* kLeadMethod = "/muster.v1.Coordination/Lead";
 inline constexpr const char* kDrainMethod = "/muster.v1.Coordination/Drain";
-inline constexpr const char* kSuperviseMethod = "/muster.v1.Fleet/Supervise";
+inline constexpr const char* kSuperviseMethod = "/muster.v1.Agents/Supervise";
 inline constexpr const char* kXlaRuntimeMethod = "/muster.v1.Coordination/OpenXlaRuntime";
 
 inline constexpr const char* kHealthMethod = "/grpc.health.v1.Health/Check";

@@ -59,7 +59,9 @@ struct RequestWriter {
   v1::SessionCall& wire;
   std::vector<store::Value>& values;
 
-  void operator()(const store::Register& call) { wire.mutable_enrol()->set_rank_count(call.ranks); }
+  void operator()(const store::Register& call) {
+    wire.mutable_registration()->set_rank_count(call.ranks);
+  }
   void operator()(const store::Heartbeat& /*call*/) { wire.mutable_heartbeat(); }
   void operator()(const store::PollForError& /*call*/) { wire.mutable_poll_for_error(); }
   void operator()(const store::Shutdown& /*call*/) { wire.mutable_shutdown(); }
@@ -150,7 +152,7 @@ absl::StatusOr<store::Request> OneKeyRequestFrom(v1::SessionCall& wire) {
 }
 
 absl::StatusOr<store::Request> RequestFrom(v1::SessionCall& wire) {
-  if (wire.has_enrol()) return store::Register{.ranks = wire.enrol().rank_count()};
+  if (wire.has_registration()) return store::Register{.ranks = wire.registration().rank_count()};
   if (wire.has_heartbeat()) return store::Heartbeat{};
   if (wire.has_poll_for_error()) return store::PollForError{};
   if (wire.has_shutdown()) return store::Shutdown{.last_call = true};

@@ -29,7 +29,7 @@
 // process may exit while gRPC is still joining threads of its own.
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
   return "called_from_lib:libgrpc.so\ncalled_from_lib:libgrpc++.so\ncalled_from_lib:libgpr.so\n"
-         "called_from_lib:libz.so\nrace_top:accept4\nrace:PeekAtGreeting\n"
+         "called_from_lib:libz.so\nrace_top:accept4\nrace:PeekAtPreface\n"
          "race:grpc\nrace:libgpr\nrace:libupb\nrace:libprotobuf\nrace:libabsl_\n"
          "thread:grpc_core::Thread\n";
 }

@@ -36,7 +36,7 @@ absl::StatusOr<QuorumResult> Assign(const Quorum& quorum, const std::string& rep
     up_to_date.push_back(member);
   }
   result.max_world_size = std::ssize(up_to_date);
-  // Each rank of a replica leans on another leader, to spread the load.
+  // Each rank of a replica has another primary, to spread the load.
   const QuorumMember* primary = up_to_date[group_rank % std::ssize(up_to_date)];
   result.store_address = primary->store_address;
 
