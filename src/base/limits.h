@@ -10,6 +10,9 @@ inline constexpr int kMaxRanks = 1 << 20;
 
 inline constexpr std::int64_t kMaxSteps = std::int64_t{1} << 60;
 
+// Of quorum ids and admissions. Members report them back, and one that is higher is refused.
+inline constexpr std::uint64_t kMaxCounter = (std::uint64_t{1} << 63U) - 1;
+
 // Longer reasons and other free text from a peer are cut to this.
 inline constexpr std::size_t kMaxReasonBytes = 1024;
 

@@ -7,6 +7,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
+#include "base/checks.h"
 #include "base/posix.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -166,10 +167,9 @@ class DoctorRun {
 
 // Rank 0 prints the findings of all, and a rank that cannot reach the others prints its own.
 int RunChecks(const Options& options) {
-  if (options.link_timeout <= absl::ZeroDuration() || options.timeout <= absl::ZeroDuration()) {
-    return cli::ExitStatus(
-        absl::InvalidArgumentError("--timeout and --link-timeout must be more than zero"));
-  }
+  const absl::Status valid =
+      CheckTimeouts({{"--timeout", options.timeout}, {"--link-timeout", options.link_timeout}});
+  if (!valid.ok()) return cli::ExitStatus(valid);
   const auto show = [&](const Findings& findings) {
     return cli::ExitStatus(cli::PrintResult(options.json ? findings.AsJson() : findings.AsText()));
   };

@@ -11,6 +11,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
+#include "base/checks.h"
 #include "base/log.h"
 #include "base/posix.h"
 #include "base/text.h"
@@ -128,8 +129,7 @@ std::string AsText(const status::Report& report, bool all) {
 absl::Status ShowStatus(const Arguments& arguments) {
   MUSTER_ASSIGN_OR_RETURN(const std::vector<HostPort> addresses,
                           CoordinatorsOrDefault(arguments.addresses));
-  if (arguments.interval <= absl::ZeroDuration())
-    return absl::InvalidArgumentError("--interval must be more than zero");
+  MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"--interval", arguments.interval}}));
   const bool redraws = arguments.watch && !arguments.json && isatty(STDOUT_FILENO) != 0;
   const std::string before = redraws ? "\x1b[H\x1b[2J" : "";
   const std::string after = arguments.watch && !arguments.json && !redraws ? "\n" : "";

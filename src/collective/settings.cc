@@ -12,6 +12,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "base/checks.h"
 #include "base/limits.h"
 #include "base/posix.h"
 #include "base/status.h"
@@ -39,9 +40,7 @@ absl::Status Validate(const Communicator::Options& options) {
     return absl::InvalidArgumentError(
         absl::StrFormat("rank %d is not among the %d addresses", options.rank, world));
   }
-  if (options.timeout <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("a communicator's timeout must be above zero");
-  }
+  MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"a communicator's timeout", options.timeout}}));
   if (options.connections < 0 || options.connections > Communicator::kMaxConnections) {
     return absl::InvalidArgumentError(absl::StrFormat("a link has 1 to %d connections, not %d",
                                                       Communicator::kMaxConnections,

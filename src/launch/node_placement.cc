@@ -127,8 +127,8 @@ absl::Status HostIfOwn(const NodeOptions& options, Hosting hosting, NodePlacemen
   }
   absl::StatusOr<UniqueFd> listener = ListenAt(BindAddressFor(address, options.bind));
   if (IsPortTaken(listener.status()) && choice == HostingChoice::kHostUnlessProvided) {
-    const absl::StatusOr<CoordinatorInfo> owner = Probe(address, absl::Seconds(5));
-    if (owner.ok() ? owner->standalone : IsRefusal(owner.status())) return absl::OkStatus();
+    const absl::StatusOr<Reading> owner = Probe(address, absl::Seconds(5));
+    if (owner.ok() ? owner->report.standalone : IsRefusal(owner.status())) return absl::OkStatus();
   }
   if (IsPortTaken(listener.status())) {
     return absl::FailedPreconditionError(absl::StrCat(

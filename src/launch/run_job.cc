@@ -12,6 +12,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/checks.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -35,9 +36,7 @@ absl::Status Validate(const RunOptions& options) {
         "-n is %d, which is no multiple of --ranks-per-replica (%d); -n counts processes",
         options.workers, options.ranks_per_replica));
   }
-  if (options.drill.interval <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("--drill-interval must be more than zero");
-  }
+  MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"--drill-interval", options.drill.interval}}));
   if (options.restart_all &&
       (options.drill.kind != DrillKind::kNone || options.quorum.shrink_only)) {
     return absl::InvalidArgumentError(

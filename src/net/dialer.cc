@@ -25,8 +25,8 @@ absl::Status CannotConnect(int rank, const Rendezvous::Peer& peer, absl::StatusC
                peer.rank);
 }
 
-Dialer::Dialer(const Rendezvous& rendezvous, const Rendezvous::Peer& peer)
-    : rendezvous_(&rendezvous), peer_(&peer) {}
+Dialer::Dialer(const Rendezvous& rendezvous, const Rendezvous::Peer& peer, bool advise)
+    : rendezvous_(&rendezvous), peer_(&peer), advise_(advise) {}
 
 absl::Status Dialer::Start() {
   const absl::StatusOr<HostPort> address = HostPort::Parse(peer_->address);
@@ -136,11 +136,10 @@ absl::Status Dialer::Error(absl::StatusCode code, absl::string_view what) const 
 }
 
 absl::Status Dialer::Unreachable(absl::string_view why) const {
-  return Error(
-      absl::StatusCode::kUnavailable,
-      absl::StrCat(why,
-                   ". Either that rank has exited, or it must advertise a host and port "
-                   "that this one can reach (MUSTER_ADVERTISED_HOST and MUSTER_ADVERTISED_PORT)"));
+  constexpr const char* kAdvice =
+      ". Either that rank has exited, or it must advertise a host and port that this one can reach "
+      "(MUSTER_ADVERTISED_HOST and MUSTER_ADVERTISED_PORT)";
+  return Error(absl::StatusCode::kUnavailable, absl::StrCat(why, advise_ ? kAdvice : ""));
 }
 
 }  // namespace muster

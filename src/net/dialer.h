@@ -24,8 +24,8 @@ absl::Status CannotConnect(int rank, const Rendezvous::Peer& peer, absl::StatusC
 // The calling side of one handshake. Only Start() can block, to resolve a name.
 class Dialer {
  public:
-  // Both must outlive it.
-  Dialer(const Rendezvous& rendezvous, const Rendezvous::Peer& peer);
+  // Both must outlive it. With `advise`, an error for a peer out of reach says what to try.
+  Dialer(const Rendezvous& rendezvous, const Rendezvous::Peer& peer, bool advise = true);
 
   absl::Status Start();
 
@@ -51,6 +51,7 @@ class Dialer {
 
   const Rendezvous* rendezvous_;
   const Rendezvous::Peer* peer_;
+  bool advise_;
   std::vector<SocketAddress> candidates_;  // The first is the one in use.
   int redials_ = 0;
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "base/posix.h"
 #include "net/address.h"
@@ -50,5 +51,10 @@ std::optional<ucred> PeerCredentials(int fd);
 
 // Whether a failed call on a non-blocking socket only has to be made again later.
 inline bool ShouldRetry(int error) { return error == EAGAIN || error == EINTR; }
+
+// Has the kernel close a connection whose other host has gone, about two minutes after `silence`
+// has passed with nothing received. Not if that is over nine hours, which is the most that it
+// takes.
+void CloseIfUnreachable(int socket, absl::Duration silence);
 
 }  // namespace muster

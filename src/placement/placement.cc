@@ -11,6 +11,7 @@
 #include <absl/strings/str_split.h>
 #include <xxhash.h>
 
+#include "base/checks.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -44,11 +45,11 @@ absl::Status WithRemedy(const absl::Status& status, absl::string_view remedy) {
 }
 
 absl::StatusOr<int> InRange(const Count& count, absl::string_view what, int lowest, int highest) {
-  if (count.value >= lowest && count.value <= highest) return static_cast<int>(count.value);
   const std::string source =
       count.variables.empty() ? "" : absl::StrCat(" (", absl::StrJoin(count.variables, ", "), ")");
-  return absl::InvalidArgumentError(absl::StrFormat("the %s%s is %d; it must be from %d to %d",
-                                                    what, source, count.value, lowest, highest));
+  MUSTER_RETURN_IF_ERROR(
+      CheckRange(absl::StrCat("the ", what, source), count.value, lowest, highest));
+  return static_cast<int>(count.value);
 }
 
 absl::StatusOr<std::optional<Count>> ReadOverride(std::optional<int> given, const std::string& name,

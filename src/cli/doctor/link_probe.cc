@@ -143,7 +143,7 @@ class LinkProbe {
         AcceptorHandle::Create(listener_.shared_acceptor(),
                                {.token = setting_.token, .peers = partners_.size()}));
     for (auto& [rank, partner] : partners_)
-      Note(partner, partner.dialer.emplace(rendezvous_, partner.peer).Start());
+      Note(partner, partner.dialer.emplace(rendezvous_, partner.peer, /*advise=*/false).Start());
     const absl::Time deadline = MonotonicNow() + setting_.timeout;
     std::future<absl::Status> all_done;
     while (!all_done.valid() ||
@@ -204,8 +204,7 @@ class LinkProbe {
     const std::string host = Quoted(setting_.hosts[peer]);
     const std::string mapping = absl::StrFormat(
         "rank %d is behind NAT or a port mapping, give it MUSTER_LISTEN_PORT, and "
-        "MUSTER_ADVERTISED_HOST and "
-        "MUSTER_ADVERTISED_PORT for where others reach that",
+        "MUSTER_ADVERTISED_HOST and MUSTER_ADVERTISED_PORT for where others reach that",
         peer);
     const std::string firewall = absl::StrFormat(
         "a firewall is in the way, let TCP from %s through to %s; MUSTER_LISTEN_PORT fixes the "
@@ -214,9 +213,7 @@ class LinkProbe {
     std::string remedy = absl::StrCat("if ", mapping, ". If ", firewall);
     if (absl::IsDeadlineExceeded(error)) remedy = absl::StrCat("if ", firewall, ". If ", mapping);
     if (absl::IsPermissionDenied(error)) remedy = "give every rank the same MUSTER_TOKEN";
-    // The dialler's own advice is a shorter form of these.
-    const absl::string_view text = error.message().substr(0, error.message().find(". Either"));
-    findings_.Add({Level::kProblem, "link", std::string(text), remedy});
+    findings_.Add({Level::kProblem, "link", std::string(error.message()), remedy});
   }
 
   void Measure(const Partner& partner) {

@@ -1,16 +1,22 @@
 #pragma once
 
+#include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "coordinator/storage/journal.h"
 #include "coordinator/storage/storage.h"
-#include "protocol/store/calls.h"
-#include "protocol/store/options.h"
+#include "protocol/store/store_machine.h"
 
 namespace muster {
 
@@ -41,9 +47,9 @@ class StoreService {
   StoreService& operator=(const StoreService&) = delete;
   ~StoreService();
 
-  const Options& options() const;
-  std::uint64_t incarnation() const;  // Of this run of the service; never zero.
-  std::uint64_t identity() const;     // Of the stored state; zero if there is none.
+  const Options& options() const { return options_; }
+  std::uint64_t incarnation() const { return incarnation_; }  // Of this run; never zero.
+  std::uint64_t identity() const { return identity_; }        // Of the stored state, or else zero.
 
   store::CallId Submit(const store::Caller& caller, store::Request request, OnReply on_reply,
                        const store::RequestId& request_id = {});
@@ -74,9 +80,44 @@ class StoreService {
   absl::Status health() const;
 
  private:
-  class Impl;
-  explicit StoreService(std::unique_ptr<Impl> impl);
-  std::unique_ptr<Impl> impl_;
+  // An answer that may depend on the first `after` records.
+  struct Held {
+    std::uint64_t after = 0;
+    store::CallId call = {};
+    store::Reply reply;
+  };
+
+  StoreService(Options options, store::StoreMachine machine);
+  absl::Status Open();
+  void RunTimer();
+  void RunJournalWriter();
+
+  // The caller of these holds the lock.
+  bool IsHealthy() const;
+  std::vector<store::Record> Snapshot() const;
+  void Answer(store::CallId call, const store::Reply& reply);
+  void Deliver(store::Outbox outbox, std::optional<store::CallId> urgent = std::nullopt);
+
+  const Options options_;
+  const std::uint64_t incarnation_;
+  std::uint64_t identity_ = 0;
+  std::optional<Journal> journal_;
+
+  mutable std::mutex mutex_;
+  store::StoreMachine machine_;
+  std::unordered_map<store::CallId, OnReply> callbacks_;
+  std::uint64_t last_call_ = 0;
+  std::vector<store::Record> unstored_;
+  std::uint64_t recorded_ = 0;
+  std::uint64_t stored_ = 0;
+  std::deque<Held> held_;
+  mutable absl::Status health_;
+  absl::Time timer_due_ = absl::InfinitePast();
+  bool stopping_ = false;
+  std::condition_variable timer_changed_;
+  std::condition_variable journal_changed_;
+  std::jthread journal_writer_;
+  std::jthread timer_;
 };
 
 }  // namespace muster

@@ -3,8 +3,7 @@
 #include <mutex>
 #include <utility>
 
-#include <absl/strings/str_format.h>
-
+#include "base/checks.h"
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/status.h"
@@ -24,19 +23,10 @@ absl::StatusOr<ServerOptions> ServerOptionsFrom(const CoordinationService::Optio
 }
 
 absl::Status Validate(const CoordinationService::Options& options) {
-  if (options.node_count < 1 || options.node_count > kMaxRanks) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("node_count must be from 1 to %d, not %d", kMaxRanks, options.node_count));
-  }
-  for (const auto& [name, timeout] :
-       {std::pair("heartbeat_timeout", options.heartbeat_timeout.value_or(absl::Seconds(1))),
-        std::pair("registration_timeout", options.registration_timeout),
-        std::pair("shutdown_timeout", options.shutdown_timeout)}) {
-    if (timeout <= absl::ZeroDuration()) {
-      return absl::InvalidArgumentError(absl::StrFormat("%s must be more than zero", name));
-    }
-  }
-  return absl::OkStatus();
+  MUSTER_RETURN_IF_ERROR(CheckRange("node_count", options.node_count, 1, kMaxRanks));
+  return CheckTimeouts({{"heartbeat_timeout", options.heartbeat_timeout.value_or(absl::Seconds(1))},
+                        {"registration_timeout", options.registration_timeout},
+                        {"shutdown_timeout", options.shutdown_timeout}});
 }
 
 }  // namespace

@@ -16,7 +16,7 @@
 #include "base/status.h"
 #include "base/time.h"
 #include "coordinator/server/protocol_mux.h"
-#include "net/keepalive.h"
+#include "net/socket.h"
 #include "rpc/grpc/channel.h"
 #include "rpc/grpc/grpc_support.h"
 

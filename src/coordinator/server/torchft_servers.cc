@@ -2,8 +2,7 @@
 #include <string>
 #include <utility>
 
-#include <absl/strings/str_format.h>
-
+#include "base/checks.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -44,15 +43,11 @@ absl::Status Validate(const LighthouseServer::Options& options) {
     return absl::InvalidArgumentError("min_replicas must not be negative");
   if (options.join_timeout < absl::ZeroDuration())
     return absl::InvalidArgumentError("join_timeout must not be negative");
-  if (options.heartbeat_timeout > absl::ZeroDuration()) return absl::OkStatus();
-  return absl::InvalidArgumentError("heartbeat_timeout must be above zero");
+  return CheckTimeouts({{"heartbeat_timeout", options.heartbeat_timeout}});
 }
 
 absl::Status Validate(const ManagerServer::Options& options) {
-  if (options.world_size < 1 || options.world_size > kMaxRanks) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("world_size must be from 1 to %d, not %d", kMaxRanks, options.world_size));
-  }
+  MUSTER_RETURN_IF_ERROR(CheckRange("world_size", options.world_size, 1, kMaxRanks));
   if (options.replica_id.size() > LighthouseMachine::kMaxIdBytes) {
     return absl::InvalidArgumentError("replica_id is over the limit of " +
                                       HumanBytes(LighthouseMachine::kMaxIdBytes));

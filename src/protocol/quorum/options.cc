@@ -2,7 +2,9 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/checks.h"
 #include "base/limits.h"
+#include "base/status.h"
 #include "base/time.h"
 
 namespace muster {
@@ -10,15 +12,11 @@ namespace muster {
 absl::Status QuorumOptions::Validate() const {
   constexpr absl::Duration kShortest = absl::Milliseconds(50);
   constexpr absl::Duration kLongestHeartbeat = absl::Hours(24);
-  if (expected_replicas < 0 || expected_replicas > kMaxRanks) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "the number of replicas is %d; it must be from 1 to %d", expected_replicas, kMaxRanks));
+  if (expected_replicas != 0) {
+    MUSTER_RETURN_IF_ERROR(CheckRange("the number of replicas", expected_replicas, 1, kMaxRanks));
   }
   const int most = expected_replicas > 0 ? expected_replicas : kMaxRanks;
-  if (min_replicas < 1 || min_replicas > most) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("--min-replicas is %d; it must be from 1 to %d", min_replicas, most));
-  }
+  MUSTER_RETURN_IF_ERROR(CheckRange("--min-replicas", min_replicas, 1, most));
   if (max_replicas != 0 && max_replicas < min_replicas) {
     return absl::InvalidArgumentError(
         absl::StrFormat("--max-replicas is %d; it must be at least --min-replicas (%d)",

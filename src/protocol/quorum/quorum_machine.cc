@@ -13,7 +13,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "protocol/quorum/counters.h"
 
 namespace muster {
 namespace {

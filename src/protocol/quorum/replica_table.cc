@@ -6,7 +6,7 @@
 
 #include <absl/strings/str_format.h>
 
-#include "protocol/quorum/counters.h"
+#include "base/limits.h"
 
 namespace muster {
 

@@ -7,6 +7,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/checks.h"
 #include "base/limits.h"
 #include "base/status.h"
 
@@ -19,17 +20,9 @@ constexpr bool kIsOneOf = (std::is_same_v<T, Kinds> || ...);
 }  // namespace
 
 absl::Status Options::Validate() const {
-  if (ranks < 0 || ranks > kMaxRanks) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the number of ranks is %d; it must be from 1 to %d", ranks, kMaxRanks));
-  }
-  if (registration_timeout <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("the registration timeout must be above zero");
-  }
-  if (shutdown_timeout <= absl::ZeroDuration()) {
-    return absl::InvalidArgumentError("the shutdown timeout must be above zero");
-  }
-  return absl::OkStatus();
+  if (ranks != 0) MUSTER_RETURN_IF_ERROR(CheckRange("the number of ranks", ranks, 1, kMaxRanks));
+  return CheckTimeouts({{"the registration timeout", registration_timeout},
+                        {"the shutdown timeout", shutdown_timeout}});
 }
 
 absl::StatusOr<StoreMachine> StoreMachine::Create(const Options& options) {

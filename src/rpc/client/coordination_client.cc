@@ -4,8 +4,8 @@
 #include <utility>
 
 #include <absl/strings/str_cat.h>
-#include <absl/strings/str_format.h>
 
+#include "base/checks.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -21,31 +21,20 @@ namespace {
 using Options = CoordinationClient::Options;
 
 absl::Status Validate(const Options& options) {
-  if (options.node_count < 0 || options.node_count > kMaxRanks) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("node_count must be from 0 to %d, not %d", kMaxRanks, options.node_count));
-  }
+  MUSTER_RETURN_IF_ERROR(CheckRange("node_count", options.node_count, 0, kMaxRanks));
   const int count = options.node_count > 0 ? options.node_count : kMaxRanks;
-  if (options.node_id < 0 || options.node_id >= count) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("node_id must be from 0 to %d, not %d", count - 1, options.node_id));
-  }
+  MUSTER_RETURN_IF_ERROR(CheckRange("node_id", options.node_id, 0, count - 1));
   if (options.init_timeout < absl::ZeroDuration()) {
     return absl::InvalidArgumentError("init_timeout must not be negative");
   }
   if (options.max_missed_heartbeats < 1) {
     return absl::InvalidArgumentError("max_missed_heartbeats must be at least 1");
   }
-  for (const auto& [name, duration] :
-       {std::pair("rpc_timeout", options.rpc_timeout),
-        std::pair("shutdown_timeout", options.shutdown_timeout),
-        std::pair("heartbeat_timeout", options.heartbeat_timeout),
-        std::pair("heartbeat_interval", options.heartbeat_interval.value_or(absl::Seconds(1)))}) {
-    if (duration <= absl::ZeroDuration()) {
-      return absl::InvalidArgumentError(absl::StrFormat("%s must be more than zero", name));
-    }
-  }
-  return absl::OkStatus();
+  return CheckTimeouts(
+      {{"rpc_timeout", options.rpc_timeout},
+       {"shutdown_timeout", options.shutdown_timeout},
+       {"heartbeat_timeout", options.heartbeat_timeout},
+       {"heartbeat_interval", options.heartbeat_interval.value_or(absl::Seconds(1))}});
 }
 
 absl::StatusOr<std::vector<HostPort>> ParseAddresses(const Options& options) {

@@ -39,19 +39,14 @@ absl::StatusOr<Reading> Read(const std::vector<HostPort>& names,
   return Read(*addresses, JoinAddresses(names), options, timeout);
 }
 
-absl::StatusOr<CoordinatorInfo> InfoOf(const absl::StatusOr<Reading>& reading) {
-  if (!reading.ok()) return reading.status();
-  return CoordinatorInfo{reading->report.standalone};
-}
-
 }  // namespace
 
-absl::StatusOr<CoordinatorInfo> Probe(const HostPort& address, absl::Duration timeout) {
-  return InfoOf(Read({address}, {.method = kProbeMethod}, timeout));
+absl::StatusOr<Reading> Probe(const HostPort& address, absl::Duration timeout) {
+  return Read({address}, {.method = kProbeMethod}, timeout);
 }
 
-absl::StatusOr<CoordinatorInfo> Probe(const SocketAddress& address, absl::Duration timeout) {
-  return InfoOf(Read({address}, address.host_port().ToString(), {.method = kProbeMethod}, timeout));
+absl::StatusOr<Reading> Probe(const SocketAddress& address, absl::Duration timeout) {
+  return Read({address}, address.host_port().ToString(), {.method = kProbeMethod}, timeout);
 }
 
 bool StandsBy(const HostPort& address, absl::Duration timeout) {

@@ -15,15 +15,6 @@
 //   Unauthenticated, PermissionDenied: one has refused this client.
 namespace muster {
 
-struct CoordinatorInfo {
-  // It is `muster serve` or `muster run`, as opposed to one that a job's rank 0 hosts.
-  bool standalone = false;
-};
-
-// Needs no token. A closed port fails at once.
-absl::StatusOr<CoordinatorInfo> Probe(const HostPort& address, absl::Duration timeout);
-absl::StatusOr<CoordinatorInfo> Probe(const SocketAddress& address, absl::Duration timeout);
-
 // Whether a coordinator that does not lead answers there.
 bool StandsBy(const HostPort& address, absl::Duration timeout);
 
@@ -31,6 +22,10 @@ struct Reading {
   status::Report report;
   SocketAddress source;
 };
+
+// Needs no token, and the report says only `standalone`. A closed port fails at once.
+absl::StatusOr<Reading> Probe(const HostPort& address, absl::Duration timeout);
+absl::StatusOr<Reading> Probe(const SocketAddress& address, absl::Duration timeout);
 
 // How the job stands.
 absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,

@@ -153,11 +153,11 @@ void Table(Is<agents::AgentUpdate> auto& update, auto& wire, Codec& codec) {
 namespace muster::agents {
 
 absl::Cord Encode(const AgentMessage& message) {
-  return absl::Cord(tables::ToWire<v1::AgentMessage>(message).SerializeAsString());
+  return absl::Cord(tables::ToBytes<v1::AgentMessage>(message));
 }
 
 absl::Cord Encode(const AgentUpdate& update) {
-  return absl::Cord(tables::ToWire<v1::AgentUpdate>(update).SerializeAsString());
+  return absl::Cord(tables::ToBytes<v1::AgentUpdate>(update));
 }
 
 absl::StatusOr<AgentMessage> DecodeAgentMessage(const std::string& bytes) {

@@ -1,25 +1,13 @@
 #include "rpc/codec/quorum_codec.h"
 
 #include <algorithm>
-#include <functional>
-#include <memory>
 #include <utility>
 
 #include "muster/v1/coordinator.pb.h"
-#include "protocol/quorum/counters.h"
 #include "rpc/codec/shared_tables.h"
 
 namespace muster::tables {
 namespace {
-
-// It leaves room to add one without overflow, as kMaxCounter does.
-void RequireStep(std::optional<std::int64_t> step, Codec& codec) {
-  codec.RequireWithin(step.value_or(0), 0, kMaxSteps, "step");
-}
-
-void RequireAddress(const std::string& address, Codec& codec) {
-  codec.Require(address.size() <= kMaxAddressBytes, "length of an address");
-}
 
 void RequireHeartbeatTimeout(absl::Duration timeout, Codec& codec) {
   codec.Require(timeout >= absl::Milliseconds(1), "heartbeat timeout");
@@ -36,27 +24,6 @@ void ShapeTable(auto& value, auto& wire, Codec& codec) {
 }
 
 }  // namespace
-
-void Table(Is<Version> auto& version, auto& wire, Codec& codec) {
-  MUSTER_FIELD(quorum, version.quorum);
-  MUSTER_FIELD(step, version.step);
-  MUSTER_FIELD(origin, version.origin);
-  MUSTER_FIELD(skipped, version.skipped);
-  codec.Require(Raw(version.quorum) <= kMaxCounter, "quorum id");
-  RequireStep(version.step, codec);
-}
-
-void Table(Is<QuorumHeader> auto& header, auto& wire, Codec& codec) {
-  MUSTER_FIELD(id, header.id);
-  MUSTER_FIELD(origin, header.origin);
-  MUSTER_FIELD(base, header.base);
-  MUSTER_FIELD(total_steps, header.total_steps);
-  MUSTER_OPTIONAL(stop_step, header.stop_step);
-  MUSTER_FIELD(run, header.run);
-  codec.Require(header.id != QuorumId{} && Raw(header.id) <= kMaxCounter, "quorum id");
-  RequireStep(header.total_steps, codec);
-  RequireStep(header.stop_step, codec);
-}
 
 void Table(Is<RegisterRequest> auto& request, auto& wire, Codec& codec) {
   MUSTER_FIELD(replica, request.replica);
@@ -84,13 +51,6 @@ void Table(Is<Heartbeat> auto& heartbeat, auto& wire, Codec& codec) {
   MUSTER_OPTIONAL(stop_step, heartbeat.stop_step);
   codec.Require(heartbeat.own_time != absl::InfiniteDuration(), "time of a step");
   RequireStep(heartbeat.stop_step, codec);
-}
-
-void Table(Is<Fault> auto& fault, auto& wire, Codec& codec) {
-  MUSTER_FIELD(kind, fault.kind);
-  MUSTER_OPTIONAL(peer, fault.peer);
-  MUSTER_FIELD(reason, Cut(fault.reason));
-  codec.Require(fault.kind <= Fault::Kind::kUnsound, "kind of fault");
 }
 
 void Table(Is<Join> auto& join, auto& wire, Codec& codec) {
@@ -167,24 +127,6 @@ void Table(Is<HeartbeatAck> auto& ack, auto& wire, Codec& codec) {
   MUSTER_FIELD(idle_for_micros, ack.idle_for);
 }
 
-void Table(Is<Quorum::Member> auto& member, auto& wire, Codec& codec) {
-  MUSTER_FIELD(replica, member.replica);
-  MUSTER_FIELD(address, member.address);
-  MUSTER_FIELD(heals, member.heals);
-  RequireAddress(member.address, codec);
-}
-
-void Table(Is<Quorum> auto& quorum, auto& wire, Codec& codec) {
-  MUSTER_FIELD(header, quorum.header);
-  MUSTER_FIELD(members, quorum.members);
-  MUSTER_FIELD(transfer_only, quorum.transfer_only);
-  MUSTER_FIELD(active, quorum.active);
-  MUSTER_FIELD(relayed, quorum.relayed);
-  const auto disorder =
-      std::ranges::adjacent_find(quorum.members, std::greater_equal(), &Quorum::Member::replica);
-  codec.Require(disorder == quorum.members.end(), "member order");
-}
-
 void Table(Is<RelayParent> auto& parent, auto& wire, Codec& codec) {
   MUSTER_FIELD(members, parent.members);
   MUSTER_FIELD(position, parent.position);
@@ -199,20 +141,13 @@ void Table(Is<RelayParent> auto& parent, auto& wire, Codec& codec) {
 void Table(Is<Announcement> auto& announcement, auto& wire, Codec& codec) {
   MUSTER_FIELD(join_number, announcement.join_number);
   MUSTER_OPTIONAL(relay_parent, announcement.relay_parent);
-  if constexpr (kIsConst<decltype(announcement)>) {
-    Table(*announcement.quorum, wire, codec);
-  } else {
-    Quorum read;
-    Table(read, wire, codec);
-    announcement.quorum = std::make_shared<const Quorum>(std::move(read));
-  }
+  Table(announcement.quorum, wire, codec);
   const Quorum& quorum = *announcement.quorum;
   const std::optional<RelayParent>& parent = announcement.relay_parent;
-  codec.RequireWithin(quorum.active, 0, parent ? parent->members : std::ssize(quorum.members),
-                      "number of active members");
-  codec.Require(!parent || (quorum.relayed && quorum.members.empty()), "relay parent");
-  codec.Require(parent || !std::ranges::all_of(quorum.members, &Quorum::Member::heals),
-                "list of sources");
+  codec.Require(parent || !quorum.members.empty(), "list of sources");
+  if (!parent) return;
+  codec.Require(quorum.relayed && quorum.members.empty(), "relay parent");
+  codec.RequireWithin(quorum.active, 0, parent->members, "number of active members");
 }
 
 void Table(Is<ChangeWanted> auto& change, auto& wire, Codec& codec) {
@@ -326,7 +261,7 @@ absl::StatusOr<CoordinatorMessage> Decode(const v1::CoordinatorMessage& wire) {
 }
 
 absl::Cord Serialize(const MemberMessage& message) {
-  return absl::Cord(Encode(message).SerializeAsString());
+  return absl::Cord(tables::ToBytes<v1::MemberMessage>(message));
 }
 
 absl::StatusOr<CoordinatorMessage> ParseCoordinatorMessage(const std::string& bytes) {
@@ -334,11 +269,11 @@ absl::StatusOr<CoordinatorMessage> ParseCoordinatorMessage(const std::string& by
 }
 
 std::string SerializeState(const DurableState& state) {
-  return tables::ToWire<v1::StoredState>(state).SerializeAsString();
+  return tables::ToBytes<v1::StoredState>(state);
 }
 
 absl::StatusOr<DurableState> ParseState(absl::string_view bytes) {
-  auto state = tables::FromBytes<DurableState, v1::StoredState>(std::string(bytes));
+  auto state = tables::FromBytes<DurableState, v1::StoredState>(bytes);
   if (state.ok() && state->stage != 0)
     return absl::InvalidArgumentError("the stage is out of range");
   return state;

@@ -89,7 +89,7 @@ void Table(Is<status::Report> auto& report, auto& wire, Codec& codec) {
 namespace muster::session {
 
 absl::Cord Encode(const status::Report& report) {
-  return absl::Cord(tables::ToWire<v1::Report>(report).SerializeAsString());
+  return absl::Cord(tables::ToBytes<v1::Report>(report));
 }
 
 absl::StatusOr<status::Report> DecodeReport(const std::string& bytes) {

@@ -1,11 +1,83 @@
 #pragma once
 
+#include <algorithm>
+#include <functional>
+#include <memory>
+
 #include "protocol/quorum/events.h"
 #include "protocol/quorum/messages.h"
 #include "rpc/codec/tables.h"
 
 // The tables that more than one protocol uses.
 namespace muster::tables {
+
+// It leaves room to add one without overflow, as kMaxCounter does.
+inline void RequireStep(std::optional<std::int64_t> step, Codec& codec) {
+  codec.RequireWithin(step.value_or(0), 0, kMaxSteps, "step");
+}
+
+inline void RequireAddress(const std::string& address, Codec& codec) {
+  codec.Require(address.size() <= kMaxAddressBytes, "length of an address");
+}
+
+void Table(Is<Version> auto& version, auto& wire, Codec& codec) {
+  MUSTER_FIELD(quorum, version.quorum);
+  MUSTER_FIELD(step, version.step);
+  MUSTER_FIELD(origin, version.origin);
+  MUSTER_FIELD(skipped, version.skipped);
+  codec.Require(Raw(version.quorum) <= kMaxCounter, "quorum id");
+  RequireStep(version.step, codec);
+}
+
+void Table(Is<QuorumHeader> auto& header, auto& wire, Codec& codec) {
+  MUSTER_FIELD(id, header.id);
+  MUSTER_FIELD(origin, header.origin);
+  MUSTER_FIELD(base, header.base);
+  MUSTER_FIELD(total_steps, header.total_steps);
+  MUSTER_OPTIONAL(stop_step, header.stop_step);
+  MUSTER_FIELD(run, header.run);
+  codec.Require(header.id != QuorumId{} && Raw(header.id) <= kMaxCounter, "quorum id");
+  RequireStep(header.total_steps, codec);
+  RequireStep(header.stop_step, codec);
+}
+
+void Table(Is<Fault> auto& fault, auto& wire, Codec& codec) {
+  MUSTER_FIELD(kind, fault.kind);
+  MUSTER_OPTIONAL(peer, fault.peer);
+  MUSTER_FIELD(reason, Cut(fault.reason));
+  codec.Require(fault.kind <= Fault::Kind::kUnsound, "kind of fault");
+}
+
+void Table(Is<Quorum::Member> auto& member, auto& wire, Codec& codec) {
+  MUSTER_FIELD(replica, member.replica);
+  MUSTER_FIELD(address, member.address);
+  MUSTER_FIELD(heals, member.heals);
+  RequireAddress(member.address, codec);
+}
+
+void Table(Is<Quorum> auto& quorum, auto& wire, Codec& codec) {
+  MUSTER_FIELD(header, quorum.header);
+  MUSTER_FIELD(members, quorum.members);
+  MUSTER_FIELD(transfer_only, quorum.transfer_only);
+  MUSTER_FIELD(active, quorum.active);
+  MUSTER_FIELD(relayed, quorum.relayed);
+  const auto disorder =
+      std::ranges::adjacent_find(quorum.members, std::greater_equal(), &Quorum::Member::replica);
+  codec.Require(disorder == quorum.members.end(), "member order");
+  if (quorum.members.empty()) return;  // They are relayed.
+  codec.RequireWithin(quorum.active, 0, std::ssize(quorum.members), "number of active members");
+  codec.Require(!std::ranges::all_of(quorum.members, &Quorum::Member::heals), "list of sources");
+}
+
+void Table(Is<std::shared_ptr<const Quorum>> auto& quorum, auto& wire, Codec& codec) {
+  if constexpr (kIsConst<decltype(quorum)>) {
+    Table(*quorum, wire, codec);
+  } else {
+    const auto read = std::make_shared<Quorum>();
+    Table(*read, wire, codec);
+    quorum = read;
+  }
+}
 
 void Table(Is<Refusal> auto& refusal, auto& wire, Codec& codec) {
   if constexpr (kIsConst<decltype(wire)>) {

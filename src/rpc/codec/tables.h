@@ -37,6 +37,9 @@
   if (auto* set = IfSet(value, wire.has_##name())) MUSTER_FIELD(name, *set)
 #define MUSTER_KIND(name, Kind, value) \
   if (auto* set = IfKind<Kind>(value, wire.has_##name())) MUSTER_FIELD(name, *set)
+// For a kind whose only member travels as the field.
+#define MUSTER_KIND_MEMBER(name, Kind, member, value) \
+  if (auto* set = IfKind<Kind>(value, wire.has_##name())) MUSTER_FIELD(name, set->member)
 
 namespace muster::tables {
 
@@ -118,7 +121,7 @@ class Codec {
     } else if constexpr (std::ranges::range<T>) {
       for (int i = 0; i < wire.size() && error_.ok(); ++i)
         Read(wire[i], value.emplace_back(), field);
-    } else {
+    } else if constexpr (!std::is_empty_v<T>) {
       Table(value, wire, *this);
     }
   }
@@ -134,7 +137,7 @@ class Codec {
       // An error may quote a reason of full length.
       session::Put({value.code(), value.message().substr(0, 2 * kMaxReasonBytes)}, wire);
     } else if constexpr (!std::ranges::range<T>) {
-      Table(value, wire, *this);
+      if constexpr (!std::is_empty_v<T>) Table(value, wire, *this);
     } else if constexpr (std::is_class_v<typename Wire::value_type>) {
       for (const auto& item : value) Write(item, *wire.Add());
     } else {
@@ -153,6 +156,11 @@ Wire ToWire(const auto& value) {
   return wire;
 }
 
+template <typename Wire>
+std::string ToBytes(const auto& value) {
+  return ToWire<Wire>(value).SerializeAsString();
+}
+
 // InvalidArgument: the message names the field that is out of range.
 template <typename T>
 absl::StatusOr<T> FromWire(const auto& wire) {
@@ -164,9 +172,10 @@ absl::StatusOr<T> FromWire(const auto& wire) {
 }
 
 template <typename T, typename Wire>
-absl::StatusOr<T> FromBytes(const std::string& bytes) {
+absl::StatusOr<T> FromBytes(absl::string_view bytes) {
   Wire wire;
-  if (!wire.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
+  if (!wire.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())))
+    return absl::InvalidArgumentError("it is malformed");
   return FromWire<T>(wire);
 }
 

@@ -174,15 +174,6 @@ absl::StatusOr<std::vector<Detector>> ChooseDetectors(const std::vector<Detector
       Quoted(name)));
 }
 
-absl::Status CheckTimeouts(std::initializer_list<std::pair<const char*, absl::Duration>> timeouts) {
-  for (const auto& [name, timeout] : timeouts) {
-    if (timeout <= absl::ZeroDuration()) {
-      return absl::InvalidArgumentError(absl::StrFormat("%s must be above zero", name));
-    }
-  }
-  return absl::OkStatus();
-}
-
 void WarnOnce(const std::string& text) {
   static std::mutex mutex;
   static auto* const logged = new std::set<std::string>;

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <initializer_list>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -68,9 +66,6 @@ absl::StatusOr<std::vector<HostPort>> CoordinatorsOf(const Placement& placement)
 // Those of `detectors` that `launcher` leaves: see Job::Options.
 absl::StatusOr<std::vector<Detector>> ChooseDetectors(const std::vector<Detector>& detectors,
                                                       const std::optional<std::string>& launcher);
-
-// InvalidArgument unless every one is above zero.
-absl::Status CheckTimeouts(std::initializer_list<std::pair<const char*, absl::Duration>> timeouts);
 
 // Logs a warning, unless this process has logged that text before.
 void WarnOnce(const std::string& text);

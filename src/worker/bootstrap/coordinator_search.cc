@@ -61,8 +61,8 @@ std::vector<Attempt>::iterator AwaitAny(std::vector<Attempt>& attempts, absl::Ti
 absl::StatusOr<ProbeResult> Identify(Attempt& attempt, absl::Duration timeout) {
   MUSTER_RETURN_IF_ERROR(ConnectError(attempt.socket.get()));
   attempt.socket.Reset();
-  MUSTER_ASSIGN_OR_RETURN(const CoordinatorInfo info, Probe(attempt.number, timeout));
-  return ProbeResult{*attempt.candidate, info.standalone};
+  MUSTER_ASSIGN_OR_RETURN(const Reading reading, Probe(attempt.number, timeout));
+  return ProbeResult{*attempt.candidate, reading.report.standalone};
 }
 
 }  // namespace

@@ -16,6 +16,7 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "base/checks.h"
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/random.h"

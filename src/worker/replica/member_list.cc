@@ -67,10 +67,9 @@ class Receiving final : public transfer::TransferStream {
   }
 
   absl::Status Parse() {
-    v1::CoordinatorMessage wire;
-    if (wire.ParseFromString(list_) && wire.has_announcement()) {
-      const absl::StatusOr<std::optional<CoordinatorMessage>> message = Decode(wire);
-      if (message.ok()) quorum_ = std::get<Announcement>(**message).quorum;
+    const absl::StatusOr<CoordinatorMessage> message = ParseCoordinatorMessage(list_);
+    if (const auto* announcement = message.ok() ? std::get_if<Announcement>(&*message) : nullptr) {
+      quorum_ = announcement->quorum;
     }
     const RelayParent& relay_parent = *relay_.relay_parent;
     if (quorum_ != nullptr && quorum_->header == relay_.announced->header &&

@@ -18,6 +18,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
+#include "base/checks.h"
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/path.h"

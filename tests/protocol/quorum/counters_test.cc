@@ -1,7 +1,7 @@
-#include "protocol/quorum/counters.h"
 
 #include <variant>
 
+#include "base/limits.h"
 #include "protocol/quorum/quorum_machine.h"
 #include "support/status.h"
 

@@ -1,8 +1,5 @@
 #include "coordinator/compat/torchft/codec.h"
 
-#include <algorithm>
-#include <utility>
-
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
@@ -10,7 +7,67 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "rpc/codec/tables.h"
 #include "torchft/torchft.pb.h"
+
+namespace muster::tables {
+
+void Table(Is<torchft::QuorumMember> auto& member, auto& wire, Codec& codec) {
+  MUSTER_FIELD(replica_id, member.replica_id);
+  MUSTER_FIELD(address, member.address);
+  MUSTER_FIELD(store_address, member.store_address);
+  MUSTER_FIELD(step, member.step);
+  MUSTER_FIELD(world_size, member.world_size);
+  MUSTER_FIELD(shrink_only, member.shrink_only);
+  MUSTER_FIELD(data, member.data);
+  MUSTER_FIELD(commit_failures, member.commit_failures);
+}
+
+void Table(Is<torchft::Quorum> auto& quorum, auto& wire, Codec& codec) {
+  MUSTER_FIELD(quorum_id, quorum.quorum_id);
+  MUSTER_FIELD(participants, quorum.participants);
+  if constexpr (kIsConst<decltype(quorum)>) {
+    const timespec created = absl::ToTimespec(quorum.created);
+    wire.mutable_created()->set_seconds(created.tv_sec);
+    wire.mutable_created()->set_nanos(static_cast<std::int32_t>(created.tv_nsec));
+  } else {
+    quorum.created =
+        absl::FromUnixSeconds(wire.created().seconds()) + absl::Nanoseconds(wire.created().nanos());
+  }
+}
+
+void Table(Is<torchft::RankRequest> auto& request, auto& wire, Codec& codec) {
+  MUSTER_FIELD(group_rank, request.group_rank);
+  MUSTER_FIELD(step, request.step);
+  MUSTER_FIELD(checkpoint_metadata, request.checkpoint_metadata);
+  MUSTER_FIELD(shrink_only, request.shrink_only);
+  MUSTER_FIELD(init_sync, request.init_sync);
+  MUSTER_FIELD(commit_failures, request.commit_failures);
+}
+
+void Table(Is<torchft::QuorumResult> auto& result, auto& wire, Codec& codec) {
+  MUSTER_FIELD(quorum_id, result.quorum_id);
+  MUSTER_FIELD(replica_rank, result.replica_rank);
+  MUSTER_FIELD(replica_world_size, result.replica_world_size);
+  MUSTER_FIELD(replica_ids, result.replica_ids);
+  MUSTER_FIELD(store_address, result.store_address);
+  MUSTER_FIELD(commit_failures, result.commit_failures);
+  MUSTER_FIELD(max_step, result.max_step);
+  MUSTER_OPTIONAL(max_replica_rank, result.max_replica_rank);
+  MUSTER_FIELD(max_world_size, result.max_world_size);
+  MUSTER_FIELD(heal, result.heal);
+  MUSTER_OPTIONAL(recover_src_replica_rank, result.recover_src_replica_rank);
+  MUSTER_FIELD(recover_src_manager_address, result.recover_src_manager_address);
+  MUSTER_FIELD(recover_dst_replica_ranks, result.recover_dst_replica_ranks);
+}
+
+void Table(Is<torchft::Vote> auto& vote, auto& wire, Codec& codec) {
+  MUSTER_FIELD(should_commit, vote.should_commit);
+  MUSTER_FIELD(group_rank, vote.group_rank);
+  MUSTER_FIELD(step, vote.step);
+}
+
+}  // namespace muster::tables
 
 namespace muster::torchft {
 namespace {
@@ -25,133 +82,51 @@ absl::StatusOr<Message> Parse(absl::string_view bytes) {
   return absl::InvalidArgumentError("the message is malformed, or has text that is not UTF-8");
 }
 
-void Write(const QuorumMember& member, wire::Member& out) {
-  out.set_replica_id(member.replica_id);
-  out.set_address(member.address);
-  out.set_store_address(member.store_address);
-  out.set_step(member.step);
-  out.set_world_size(member.world_size);
-  out.set_shrink_only(member.shrink_only);
-  out.set_data(member.data);
-  out.set_commit_failures(member.commit_failures);
-}
-
-QuorumMember Take(wire::Member& in) {
-  return {.replica_id = std::move(*in.mutable_replica_id()),
-          .address = std::move(*in.mutable_address()),
-          .store_address = std::move(*in.mutable_store_address()),
-          .step = in.step(),
-          .world_size = in.world_size(),
-          .shrink_only = in.shrink_only(),
-          .data = in.data(),
-          .commit_failures = in.commit_failures()};
-}
-
 }  // namespace
 
 std::string Encode(const QuorumMember& requester) {
   wire::LighthouseRequest out;
-  Write(requester, *out.mutable_requester());
+  tables::Codec().Write(requester, *out.mutable_requester());
   return out.SerializeAsString();
 }
 
 absl::StatusOr<QuorumMember> DecodeRequester(absl::string_view bytes) {
-  MUSTER_ASSIGN_OR_RETURN(auto in, Parse<wire::LighthouseRequest>(bytes));
+  MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::LighthouseRequest>(bytes));
   if (!in.has_requester()) return absl::InvalidArgumentError("missing requester");
-  return Take(*in.mutable_requester());
+  return tables::FromWire<QuorumMember>(in.requester());
 }
 
 std::string Encode(const Quorum& quorum) {
-  wire::LighthouseReply reply;
-  wire::Quorum& out = *reply.mutable_quorum();
-  out.set_quorum_id(quorum.quorum_id);
-  for (const QuorumMember& member : quorum.participants) Write(member, *out.add_participants());
-  const timespec created = absl::ToTimespec(quorum.created);
-  out.mutable_created()->set_seconds(created.tv_sec);
-  out.mutable_created()->set_nanos(static_cast<std::int32_t>(created.tv_nsec));
-  return reply.SerializeAsString();
+  wire::LighthouseReply out;
+  tables::Codec().Write(quorum, *out.mutable_quorum());
+  return out.SerializeAsString();
 }
 
 absl::StatusOr<Quorum> DecodeQuorum(absl::string_view bytes) {
-  MUSTER_ASSIGN_OR_RETURN(auto reply, Parse<wire::LighthouseReply>(bytes));
-  if (!reply.has_quorum()) return absl::InvalidArgumentError("missing quorum");
-  wire::Quorum& in = *reply.mutable_quorum();
-  Quorum quorum = {.quorum_id = in.quorum_id(),
-                   .created = absl::FromUnixSeconds(in.created().seconds()) +
-                              absl::Nanoseconds(in.created().nanos())};
-  for (wire::Member& member : *in.mutable_participants())
-    quorum.participants.push_back(Take(member));
-  return quorum;
+  MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::LighthouseReply>(bytes));
+  if (!in.has_quorum()) return absl::InvalidArgumentError("missing quorum");
+  return tables::FromWire<Quorum>(in.quorum());
 }
 
 std::string Encode(const RankRequest& request) {
-  wire::RankRequest out;
-  out.set_group_rank(request.group_rank);
-  out.set_step(request.step);
-  out.set_checkpoint_metadata(request.checkpoint_metadata);
-  out.set_shrink_only(request.shrink_only);
-  out.set_init_sync(request.init_sync);
-  out.set_commit_failures(request.commit_failures);
-  return out.SerializeAsString();
+  return tables::ToBytes<wire::RankRequest>(request);
 }
+std::string Encode(const QuorumResult& result) { return tables::ToBytes<wire::RankReply>(result); }
+std::string Encode(const Vote& vote) { return tables::ToBytes<wire::Vote>(vote); }
 
 absl::StatusOr<RankRequest> DecodeRankRequest(absl::string_view bytes) {
   MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::RankRequest>(bytes));
-  return RankRequest{in.group_rank(),  in.step(),      in.checkpoint_metadata(),
-                     in.shrink_only(), in.init_sync(), in.commit_failures()};
-}
-
-std::string Encode(const QuorumResult& result) {
-  wire::RankReply out;
-  out.set_quorum_id(result.quorum_id);
-  out.set_replica_rank(result.replica_rank);
-  out.set_replica_world_size(result.replica_world_size);
-  for (const std::string& id : result.replica_ids) out.add_replica_ids(id);
-  out.set_store_address(result.store_address);
-  out.set_commit_failures(result.commit_failures);
-  out.set_max_step(result.max_step);
-  if (result.max_replica_rank) out.set_max_replica_rank(*result.max_replica_rank);
-  out.set_max_world_size(result.max_world_size);
-  out.set_heal(result.heal);
-  if (const auto source = result.recover_src_replica_rank)
-    out.set_recover_src_replica_rank(*source);
-  out.set_recover_src_manager_address(result.recover_src_manager_address);
-  for (const std::int64_t rank : result.recover_dst_replica_ranks)
-    out.add_recover_dst_replica_ranks(rank);
-  return out.SerializeAsString();
+  return tables::FromWire<RankRequest>(in);
 }
 
 absl::StatusOr<QuorumResult> DecodeResult(absl::string_view bytes) {
   MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::RankReply>(bytes));
-  const auto& healers = in.recover_dst_replica_ranks();
-  QuorumResult result = {.quorum_id = in.quorum_id(),
-                         .replica_rank = in.replica_rank(),
-                         .replica_world_size = in.replica_world_size(),
-                         .replica_ids = {in.replica_ids().begin(), in.replica_ids().end()},
-                         .store_address = in.store_address(),
-                         .commit_failures = in.commit_failures(),
-                         .max_step = in.max_step(),
-                         .max_world_size = in.max_world_size(),
-                         .heal = in.heal(),
-                         .recover_src_manager_address = in.recover_src_manager_address(),
-                         .recover_dst_replica_ranks = {healers.begin(), healers.end()}};
-  if (in.has_max_replica_rank()) result.max_replica_rank = in.max_replica_rank();
-  if (in.has_recover_src_replica_rank())
-    result.recover_src_replica_rank = in.recover_src_replica_rank();
-  return result;
-}
-
-std::string Encode(const Vote& vote) {
-  wire::Vote out;
-  out.set_should_commit(vote.should_commit);
-  out.set_group_rank(vote.group_rank);
-  out.set_step(vote.step);
-  return out.SerializeAsString();
+  return tables::FromWire<QuorumResult>(in);
 }
 
 absl::StatusOr<Vote> DecodeVote(absl::string_view bytes) {
   MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::Vote>(bytes));
-  return Vote{in.should_commit(), in.group_rank(), in.step()};
+  return tables::FromWire<Vote>(in);
 }
 
 std::string EncodeText(const std::string& text) {
