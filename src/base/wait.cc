@@ -35,6 +35,13 @@ bool WaitReadyUninterruptibly(std::span<pollfd> entries, absl::Time deadline) {
   }
 }
 
+bool SleepUnlessStopped(const std::stop_token& stop, absl::Duration duration) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  return !std::condition_variable_any().wait_for(lock, stop, absl::ToChronoNanoseconds(duration),
+                                                 [&] { return stop.stop_requested(); });
+}
+
 absl::Duration Backoff::Next() { return std::exchange(next_, std::min(2 * next_, longest_)); }
 
 absl::Duration Backoff::NextWithJitter() {

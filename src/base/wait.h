@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <span>
+#include <stop_token>
 
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
@@ -18,6 +19,9 @@ absl::StatusOr<bool> WaitReady(std::span<pollfd> entries, absl::Time deadline,
 
 // For a wait that nothing may end but its entries and `deadline`.
 bool WaitReadyUninterruptibly(std::span<pollfd> entries, absl::Time deadline);
+
+// False, at once, when `stop` is requested.
+bool SleepUnlessStopped(const std::stop_token& stop, absl::Duration duration);
 
 // Whether it is ready now.
 inline bool IsReady(pollfd entry) { return poll(&entry, 1, 0) > 0; }

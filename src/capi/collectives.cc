@@ -1,5 +1,3 @@
-#include <span>
-#include <string>
 
 #include "capi/arguments.h"
 #include "capi/call.h"

@@ -1,6 +1,5 @@
 #include "muster/replica.h"
 
-#include <string>
 #include <utility>
 
 #include "base/interrupt.h"

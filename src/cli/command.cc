@@ -10,7 +10,6 @@
 #include "base/log.h"
 #include "base/path.h"
 #include "base/posix.h"
-#include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 

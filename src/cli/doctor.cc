@@ -10,7 +10,6 @@
 #include "base/checks.h"
 #include "base/posix.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "cli/command.h"
 #include "cli/doctor/link_probe.h"
 #include "cli/doctor/local_checks.h"

@@ -1,4 +1,3 @@
-#include "coordinator/core/drain.h"
 
 #include <algorithm>
 #include <iterator>
@@ -7,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
@@ -20,8 +18,8 @@
 #include "cli/coordinator_flags.h"
 #include "muster/v1/coordination.pb.h"
 #include "rpc/client/probe.h"
-#include "rpc/codec/fields.h"
 #include "rpc/codec/methods.h"
+#include "rpc/codec/shared_tables.h"
 
 namespace muster::cli {
 namespace {
@@ -39,25 +37,20 @@ constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
 
 struct Arguments {
   std::vector<HostPort> addresses;
-  DrainRequest request;
+  agents::DrainRequest request;
   absl::Duration timeout = absl::Minutes(10);
 };
 
 absl::StatusOr<std::vector<ReplicaId>> Ask(const SocketAddress& coordinator,
-                                           const std::string& token, const DrainRequest& request) {
-  v1::DrainRequest wire;
-  session::Put(request.ranks, *wire.mutable_ranks());
-  wire.mutable_nodes()->Add(request.nodes.begin(), request.nodes.end());
-  for (const std::string& host : request.hosts) wire.add_hosts(host);
-  for (const std::string& name : request.names) wire.add_names(name);
-  wire.set_force(request.force);
-  MUSTER_ASSIGN_OR_RETURN(
-      const std::string bytes,
-      AskOnce(coordinator, kDrainMethod, token, wire.SerializeAsString(), kAnswerTimeout));
+                                           const std::string& token,
+                                           const agents::DrainRequest& request) {
+  const std::string wire = tables::ToBytes<v1::DrainRequest>(request);
+  MUSTER_ASSIGN_OR_RETURN(const std::string bytes,
+                          AskOnce(coordinator, kDrainMethod, token, wire, kAnswerTimeout));
   v1::Drained answer;
   if (!answer.ParseFromString(bytes))
     return absl::DataLossError("the coordinator's answer is malformed");
-  return session::RanksFrom(answer.replicas());
+  return tables::FromWire<std::vector<ReplicaId>>(answer.replicas());
 }
 
 // Those of `drained` that are not known to have left.
@@ -77,7 +70,7 @@ std::vector<ReplicaId> Remaining(const std::vector<ReplicaId>& drained,
 }
 
 absl::Status Drain(const Arguments& arguments) {
-  const DrainRequest& request = arguments.request;
+  const agents::DrainRequest& request = arguments.request;
   if (request.ranks.empty() && request.nodes.empty() && request.hosts.empty() &&
       request.names.empty()) {
     return absl::InvalidArgumentError("say what to drain, with --rank, --name, --host or --node");
@@ -111,7 +104,7 @@ absl::Status Drain(const Arguments& arguments) {
 
 Command DrainCommand() {
   const auto arguments = std::make_shared<Arguments>();
-  DrainRequest& request = arguments->request;
+  agents::DrainRequest& request = arguments->request;
   const auto number = [](absl::string_view text) { return ParseInteger(text, 0, kMaxRanks - 1); };
   const auto host = [](absl::string_view text) { return ParseText(Trim(text)); };
   const auto name = [&request](absl::string_view text) {

@@ -12,7 +12,6 @@
 #include "base/limits.h"
 #include "base/path.h"
 #include "base/random.h"
-#include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "cli/command.h"

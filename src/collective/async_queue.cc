@@ -5,7 +5,6 @@
 #include <exception>
 #include <new>
 #include <optional>
-#include <system_error>
 #include <utility>
 
 #include <absl/strings/str_cat.h>

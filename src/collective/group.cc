@@ -1,7 +1,6 @@
 #include "collective/group.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <set>
 #include <type_traits>

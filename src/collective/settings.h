@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstdint>
 #include <span>
-#include <string>
 
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>

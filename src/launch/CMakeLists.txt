@@ -5,6 +5,6 @@ muster_library(launch
           policy/drill.cc policy/exit.cc policy/exit_summary.cc policy/gang.cc
           policy/recovery_log.cc policy/restart_policy.cc policy/run_summary.cc
           policy/supervised_replica.cc policy/supervisor.cc
-          process/child_processes.cc process/orphan_reaper.cc process/process_tree.cc
+          process/child_processes.cc process/orphan_reaper.cc
           process/programs.cc process/reserved_port.cc process/signals.cc process/spawn.cc
   USES agents checkpoint client core placement quorum server status worker)

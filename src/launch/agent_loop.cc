@@ -16,11 +16,11 @@
 #include <absl/time/clock.h>
 
 #include "base/log.h"
+#include "base/process_tree.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/wait.h"
-#include "launch/process/process_tree.h"
 #include "launch/worker_variables.h"
 #include "net/socket.h"
 #include "net/this_host.h"

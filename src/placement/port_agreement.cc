@@ -9,17 +9,15 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <fstream>
 #include <vector>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
-#include <absl/strings/str_split.h>
 
 #include "base/interrupt.h"
 #include "base/posix.h"
+#include "base/process_tree.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
@@ -33,38 +31,17 @@ namespace {
 constexpr int kSocketType = SOCK_SEQPACKET | SOCK_NONBLOCK;
 constexpr const char* kRemedy = "MUSTER_COORDINATOR=:PORT fixes the port instead";
 
-struct ProcessFacts {
-  std::string name;
-  std::int64_t parent = 0;
-  std::string start_time;
-};
-
-std::optional<ProcessFacts> FactsOf(std::int64_t pid) {
-  std::string line;
-  std::getline(std::ifstream(absl::StrCat("/proc/", pid, "/stat")), line, '\0');
-  // "pid (name) state parent ...", where the name may hold any character.
-  const std::size_t open = line.find('(');
-  const std::size_t close = line.rfind(") ");
-  if (open == std::string::npos || close == std::string::npos) return std::nullopt;
-  const std::vector<std::string> fields = absl::StrSplit(line.substr(close + 2), ' ');
-  constexpr std::size_t kStartTime = 19;
-  if (fields.size() <= kStartTime) return std::nullopt;
-  return ProcessFacts{.name = line.substr(open + 1, close - open - 1),
-                      .parent = placement::ParseDigits(fields[1]).value_or(0),
-                      .start_time = fields[kStartTime]};
-}
-
 bool PeerIsThisUser(const UniqueFd& socket) {
   const std::optional<ucred> peer = PeerCredentials(socket.get());
   return peer && peer->uid == geteuid();
 }
 
 // Ancestors come first, because a wrapper script may have closed PMI_FD. Zero if there is none.
-std::int64_t ProxyPid(const Environment& environment) {
-  std::int64_t pid = getppid();
-  while (const std::optional<ProcessFacts> facts = FactsOf(pid)) {
-    if (facts->name == "hydra_pmi_proxy") return pid;
-    pid = facts->parent;
+pid_t ProxyPid(const Environment& environment) {
+  pid_t pid = getppid();
+  while (const std::optional<ProcessInfo> process = Inspect(pid)) {
+    if (process->name == "hydra_pmi_proxy") return pid;
+    pid = process->parent;
   }
   const std::int64_t fd = placement::ReadHint(environment, "PMI_FD").value_or(-1);
   const std::optional<ucred> peer = PeerCredentials(static_cast<int>(fd));
@@ -73,9 +50,9 @@ std::int64_t ProxyPid(const Environment& environment) {
 
 // With the start time, it stays unique among containers that share the host's network.
 absl::StatusOr<std::string> JobName(const Environment& environment) {
-  const std::int64_t pid = ProxyPid(environment);
-  if (const std::optional<ProcessFacts> proxy = FactsOf(pid)) {
-    return absl::StrCat("muster-port-", pid, "-", proxy->start_time);
+  const pid_t pid = ProxyPid(environment);
+  if (const std::optional<ProcessInfo> proxy = Inspect(pid)) {
+    return absl::StrCat("muster-port-", pid, "-", proxy->start_ticks);
   }
   return absl::FailedPreconditionError(absl::StrCat(
       "the ranks cannot agree on a port: mpiexec's proxy is neither an ancestor of this process "

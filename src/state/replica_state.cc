@@ -1,7 +1,6 @@
 #include "state/replica_state.h"
 
 #include <algorithm>
-#include <string>
 #include <utility>
 
 #include <absl/strings/str_cat.h>

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "base/process_tree.h"
 #include "helpers.h"
-#include "launch/process/process_tree.h"
 
 namespace muster::test {
 namespace {

@@ -12,7 +12,6 @@
 
 #include "base/posix.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "collective/transport/shm_segment.h"
 #include "net/address.h"
 #include "net/this_host.h"

@@ -58,7 +58,7 @@ absl::StatusOr<std::string> FullName(const std::string& typed,
 
 }  // namespace
 
-absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const DrainRequest& request,
+absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const agents::DrainRequest& request,
                                                      const JobStatus& job,
                                                      const std::vector<agents::NodeStatus>& hosts,
                                                      int min_replicas) {

@@ -252,7 +252,7 @@ void QuorumService::Forget(ConnectionId id) {
   }
 }
 
-absl::StatusOr<std::vector<ReplicaId>> QuorumService::Drain(const DrainRequest& request) {
+absl::StatusOr<std::vector<ReplicaId>> QuorumService::Drain(const agents::DrainRequest& request) {
   const std::lock_guard lock(mutex_);
   if (!IsHealthy()) return health_;
   if (agents_.restarts_all()) {

@@ -6,7 +6,6 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
 #include <thread>
 #include <unordered_map>
 #include <vector>
@@ -68,7 +67,7 @@ class QuorumService {
   void Detach(ConnectionId connection);
 
   // Has replicas leave after their next step, and returns which. Fails as ChooseToDrain() does.
-  absl::StatusOr<std::vector<ReplicaId>> Drain(const DrainRequest& request);
+  absl::StatusOr<std::vector<ReplicaId>> Drain(const agents::DrainRequest& request);
 
   // Returns once every input so far has had its effects, or never will.
   void Flush();

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include <absl/strings/numbers.h>
-#include <absl/strings/str_cat.h>
 
 #include "base/limits.h"
 #include "base/text.h"
@@ -22,7 +21,7 @@ constexpr const char* kMetricsType = "text/plain; version=0.0.4; charset=utf-8";
 struct Source {
   std::function<absl::Status()> readiness;
   std::function<status::Report()> report;
-  std::function<absl::StatusOr<std::vector<ReplicaId>>(const DrainRequest&)> drain;
+  std::function<absl::StatusOr<std::vector<ReplicaId>>(const agents::DrainRequest&)> drain;
   HttpHandler lighthouse;
   std::function<bool()> is_torchft_job;
 };
@@ -113,7 +112,7 @@ class Pages {
       return *std::move(refusal);
     if (const absl::Status ready = source_.readiness(); !ready.ok())
       return Text(503, ready.message());
-    DrainRequest wanted;
+    agents::DrainRequest wanted;
     for (const auto& [name, value] : request.query) {
       int number = -1;
       const bool is_number = absl::SimpleAtoi(value, &number) && number >= 0 && number < kMaxRanks;

@@ -15,10 +15,10 @@
 #include "muster/v1/coordination.pb.h"
 #include "muster/v1/coordinator.pb.h"
 #include "rpc/codec/agent_codec.h"
-#include "rpc/codec/fields.h"
 #include "rpc/codec/methods.h"
 #include "rpc/codec/quorum_codec.h"
 #include "rpc/codec/report_codec.h"
+#include "rpc/codec/shared_tables.h"
 #include "rpc/grpc/grpc_support.h"
 
 namespace muster {
@@ -151,17 +151,11 @@ RpcMethod DrainMethod(QuorumService& quorum_service, const ServerOptions& option
       return absl::PermissionDeniedError(
           "this job was started without MUSTER_TOKEN, so it is drained only through loopback");
     }
-    v1::DrainRequest wire;
-    if (!wire.ParseFromString(std::string(bytes)))
-      return absl::InvalidArgumentError("it is malformed");
-    MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas,
-                            quorum_service.Drain({session::RanksFrom(wire.ranks()),
-                                                  {wire.nodes().begin(), wire.nodes().end()},
-                                                  {wire.hosts().begin(), wire.hosts().end()},
-                                                  {wire.names().begin(), wire.names().end()},
-                                                  wire.force()}));
+    MUSTER_ASSIGN_OR_RETURN(const auto request,
+                            (tables::FromBytes<agents::DrainRequest, v1::DrainRequest>(bytes)));
+    MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas, quorum_service.Drain(request));
     v1::Drained answer;
-    session::Put(replicas, *answer.mutable_replicas());
+    tables::Codec().Write(replicas, *answer.mutable_replicas());
     call->Finish(absl::Cord(answer.SerializeAsString()));
     return absl::OkStatus();
   };

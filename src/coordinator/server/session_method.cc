@@ -12,7 +12,6 @@
 #include <absl/strings/str_cat.h>
 
 #include "base/status.h"
-#include "base/text.h"
 #include "base/time.h"
 #include "coordinator/core/heartbeat_load.h"
 #include "coordinator/server/store_session.h"

@@ -6,7 +6,6 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "base/time.h"
 #include "coordinator/compat/torchft/codec.h"
 #include "coordinator/compat/torchft/lighthouse_service.h"
 #include "coordinator/compat/torchft/manager_service.h"

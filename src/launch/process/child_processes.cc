@@ -13,9 +13,9 @@
 #include <absl/strings/str_format.h>
 #include <absl/time/clock.h>
 
+#include "base/process_tree.h"
 #include "base/status.h"
 #include "base/time.h"
-#include "launch/process/process_tree.h"
 
 namespace muster::launch {
 namespace {

@@ -13,8 +13,8 @@
 #include <absl/time/clock.h>
 #include <absl/time/time.h>
 
+#include "base/process_tree.h"
 #include "base/time.h"
-#include "launch/process/process_tree.h"
 
 namespace muster::launch {
 namespace {

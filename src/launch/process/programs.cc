@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "base/limits.h"
+#include "base/process_tree.h"
 #include "base/release.h"
 #include "base/status.h"
 #include "base/time.h"
-#include "launch/process/process_tree.h"
 
 namespace muster::launch {
 namespace {

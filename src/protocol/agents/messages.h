@@ -106,4 +106,13 @@ struct NodeStatus {
   std::vector<ReplicaId> leaving;  // Drained, and not known to have exited.
 };
 
+// All replicas that match any of these are to leave.
+struct DrainRequest {
+  std::vector<ReplicaId> ranks;  // Any rank of a replica stands for it.
+  std::vector<int> nodes;
+  std::vector<std::string> hosts;
+  std::vector<std::string> names;
+  bool force = false;
+};
+
 }  // namespace muster::agents

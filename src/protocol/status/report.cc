@@ -1,7 +1,6 @@
 #include "protocol/status/report.h"
 
 #include <algorithm>
-#include <functional>
 
 #include <absl/strings/str_format.h>
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <memory>
 #include <utility>
 
@@ -13,13 +12,14 @@
 #include "base/status.h"
 #include "base/variants.h"
 #include "muster/v1/coordination.pb.h"
-#include "rpc/codec/fields.h"
+#include "rpc/codec/tables.h"
 
 namespace muster::session {
 namespace {
 
 using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedOutputStream;
+using tables::FromMicros;
 
 // A field may be appended to an encoded message, which spares a large value every copy.
 void AppendField(absl::Cord& message, int field, const absl::Cord& value) {
@@ -175,7 +175,7 @@ absl::StatusOr<store::Request> RequestFrom(v1::SessionCall& wire) {
 void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, std::vector<store::Value>& values) {
   const store::Reply& reply = answer.reply;
   wire.set_id(answer.id);
-  if (!reply.status.ok()) Put(reply.status, *wire.mutable_error());
+  if (!reply.status.ok()) tables::Put(reply.status, *wire.mutable_error());
   wire.set_number(reply.number);
   for (const store::Entry& entry : reply.entries) {
     if (!entry.value) wire.add_missing(static_cast<std::uint32_t>(values.size()));
@@ -209,7 +209,7 @@ absl::StatusOr<store::MissingRanks> MissingFrom(const v1::SessionAnswer::Awaited
 
 absl::StatusOr<ServiceMessage> AnswerFrom(v1::SessionAnswer& wire) {
   if (wire.keys_size() != wire.values_size()) return Malformed();
-  store::Reply reply = {.status = StatusFrom(wire.error()), .number = wire.number()};
+  store::Reply reply = {.status = tables::StatusFrom(wire.error()), .number = wire.number()};
   MUSTER_ASSIGN_OR_RETURN(reply.missing, MissingFrom(wire.awaited()));
   for (int i = 0; i < wire.keys_size(); ++i) {
     reply.entries.push_back({std::move(*wire.mutable_keys(i)), TakeValue(wire.mutable_values(i))});

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "protocol/agents/messages.h"
 #include "protocol/quorum/events.h"
 #include "protocol/quorum/messages.h"
 #include "rpc/codec/tables.h"
@@ -123,6 +124,14 @@ void Table(Is<JobStatus> auto& job, auto& wire, Codec& codec) {
   MUSTER_FIELD(stage, job.stage);
   codec.RequireWithin(job.ranks_per_replica, 1, kMaxRanks, "number of ranks per replica");
   codec.RequireWithin(job.stage, 0, kMaxStages, "stage");
+}
+
+void Table(Is<agents::DrainRequest> auto& request, auto& wire, Codec& codec) {
+  MUSTER_FIELD(ranks, request.ranks);
+  MUSTER_FIELD(nodes, request.nodes);
+  MUSTER_FIELD(hosts, request.hosts);
+  MUSTER_FIELD(names, request.names);
+  MUSTER_FIELD(force, request.force);
 }
 
 }  // namespace muster::tables

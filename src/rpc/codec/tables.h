@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <ranges>
 #include <string>
@@ -11,8 +13,11 @@
 
 #include <absl/status/statusor.h>
 #include <absl/strings/str_cat.h>
+#include <absl/time/time.h>
 
-#include "rpc/codec/fields.h"
+#include "base/ids.h"
+#include "base/limits.h"
+#include "muster/v1/coordinator.pb.h"
 
 // A table pairs the members of a struct with the fields of its protobuf message, and serves both
 // directions: it copies from whichever of the two is const. It is an overload of this form:
@@ -65,6 +70,23 @@ auto* IfKind(auto& variant, bool on_wire) {
   }
 }
 
+inline void Put(const absl::Status& status, v1::Error& wire) {
+  wire.set_code(static_cast<int>(status.code()));
+  wire.set_message(std::string(status.message()));
+}
+
+inline absl::Status StatusFrom(const v1::Error& wire) {
+  const bool known = wire.code() >= 0 && wire.code() <= Raw(absl::StatusCode::kUnauthenticated);
+  return {known ? static_cast<absl::StatusCode>(wire.code()) : absl::StatusCode::kUnknown,
+          wire.message()};
+}
+
+// The largest value means never.
+inline absl::Duration FromMicros(std::int64_t micros) {
+  if (micros == std::numeric_limits<std::int64_t>::max()) return absl::InfiniteDuration();
+  return absl::Microseconds(std::max<std::int64_t>(micros, 0));
+}
+
 // Free text, which both ends cut to `limit`.
 template <typename String>
 struct Cut {
@@ -107,7 +129,7 @@ class Codec {
     if constexpr (std::is_arithmetic_v<T> || Is<T, std::string>) {
       value = wire;
     } else if constexpr (Is<T, absl::Duration>) {
-      value = session::FromMicros(wire);
+      value = FromMicros(wire);
     } else if constexpr (Is<T, absl::Time>) {
       value = absl::FromUnixMicros(wire);
     } else if constexpr (std::is_enum_v<T>) {
@@ -117,7 +139,7 @@ class Codec {
     } else if constexpr (Is<T, Cut<std::string>>) {
       value.text = wire.substr(0, value.limit);
     } else if constexpr (Is<T, absl::Status>) {
-      value = session::StatusFrom(wire);
+      value = StatusFrom(wire);
     } else if constexpr (std::ranges::range<T>) {
       for (int i = 0; i < wire.size() && error_.ok(); ++i)
         Read(wire[i], value.emplace_back(), field);
@@ -135,7 +157,7 @@ class Codec {
       wire = value.text.substr(0, value.limit);
     } else if constexpr (Is<T, absl::Status>) {
       // An error may quote a reason of full length.
-      session::Put({value.code(), value.message().substr(0, 2 * kMaxReasonBytes)}, wire);
+      Put({value.code(), value.message().substr(0, 2 * kMaxReasonBytes)}, wire);
     } else if constexpr (!std::ranges::range<T>) {
       if constexpr (!std::is_empty_v<T>) Table(value, wire, *this);
     } else if constexpr (std::is_class_v<typename Wire::value_type>) {

@@ -15,7 +15,6 @@
 #include "base/release.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "base/time.h"
 #include "rpc/grpc/channel.h"
 #include "rpc/grpc/grpc_support.h"
 #include "rpc/grpc/grpc_types.h"

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include <absl/strings/str_cat.h>
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 

@@ -8,7 +8,6 @@
 #include <mutex>
 #include <set>
 #include <system_error>
-#include <utility>
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>

@@ -5,8 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
-#include <condition_variable>
 #include <cstdio>
 #include <map>
 #include <mutex>
@@ -35,7 +33,7 @@ namespace fs = std::filesystem;
 
 // Then the run, the kernel, the time in microseconds and a random number, with underscores between.
 constexpr absl::string_view kPrefix = ".muster-lock-";
-constexpr std::chrono::seconds kTouchInterval(3);
+constexpr absl::Duration kTouchInterval = absl::Seconds(3);
 constexpr absl::Duration kMaxSilence = absl::Seconds(30);
 // For a job that started in the same moment to see this one's lock, and give way.
 constexpr absl::Duration kTimeToGiveWay = absl::Seconds(3);
@@ -137,12 +135,7 @@ FolderLock::~FolderLock() {
 }
 
 void FolderLock::KeepFresh(const std::stop_token& stop) const {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any stopped;
-  while (!stopped.wait_for(lock, stop, kTouchInterval, [&] { return stop.stop_requested(); })) {
-    futimens(file_.get(), nullptr);
-  }
+  while (SleepUnlessStopped(stop, kTouchInterval)) futimens(file_.get(), nullptr);
 }
 
 absl::Status FolderLock::CheckNoOtherJob() const {

@@ -14,7 +14,6 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
 
-#include "base/posix.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "state/checkpoint/files.h"

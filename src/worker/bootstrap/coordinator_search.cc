@@ -1,7 +1,6 @@
 #include "worker/bootstrap/coordinator_search.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <string>
 #include <utility>
 

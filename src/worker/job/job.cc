@@ -12,7 +12,6 @@
 #include <tuple>
 #include <utility>
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
@@ -21,8 +20,6 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "base/time.h"
 #include "base/wait.h"
 #include "net/acceptor.h"
 #include "rpc/client/xla_runtime.h"
@@ -100,17 +97,14 @@ absl::StatusOr<Communicator> ConnectWhileHealthy(const std::function<absl::Statu
                                                  Listener& listener,
                                                  Communicator::Options options) {
   MUSTER_ASSIGN_OR_RETURN(options.cancellation, Cancellation::Create());
-  MUSTER_ASSIGN_OR_RETURN(const std::shared_ptr<Cancellation> done, Cancellation::Create());
-  const std::jthread watcher([&] {
-    pollfd entry = {.fd = done->fd(), .events = POLLIN};
-    while (!WaitReadyUninterruptibly({&entry, 1}, MonotonicNow() + kHealthInterval)) {
+  const std::jthread watcher([&](const std::stop_token& stop) {
+    while (SleepUnlessStopped(stop, kHealthInterval)) {
       if (const absl::Status health = check(); !health.ok()) {
         options.cancellation->Cancel(health);
         return;
       }
     }
   });
-  const absl::Cleanup stop_watching = [&] { done->Cancel(absl::CancelledError()); };
   return Communicator::Connect(&listener, options);
 }
 

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
-#include <condition_variable>
 #include <cstring>
 #include <filesystem>
 #include <mutex>
@@ -25,6 +23,7 @@
 #include "base/posix.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "rpc/grpc/grpc_support.h"
 #include "state/checkpoint/files.h"
 #include "state/step_buffers.h"
@@ -36,7 +35,7 @@ namespace {
 
 using Notice = local::Message::Kind;
 
-constexpr std::chrono::milliseconds kWatchInterval(100);
+constexpr absl::Duration kWatchInterval = absl::Milliseconds(100);
 // After a signal, a step that ends this soon is worth finishing.
 constexpr absl::Duration kTimeToFinishStep = absl::Milliseconds(500);
 constexpr absl::Duration kLongUpdate = absl::Seconds(3);
@@ -491,10 +490,7 @@ void StepLoop::Watch(const std::stop_token& stop) {
   absl::Time moved_at = absl::InfinitePast();
   bool told_of_update = false;
 
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any stopped;
-  while (!stopped.wait_for(lock, stop, kWatchInterval, [&] { return stop.stop_requested(); })) {
+  while (SleepUnlessStopped(stop, kWatchInterval)) {
     const absl::Time now = MonotonicNow();
     if (std::exchange(progress, FileProgress()) != progress) {
       moved_at = now;

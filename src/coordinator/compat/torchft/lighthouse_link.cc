@@ -7,7 +7,6 @@
 #include <absl/strings/str_format.h>
 
 #include "base/log.h"
-#include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "base/wait.h"

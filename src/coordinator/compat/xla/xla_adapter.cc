@@ -7,7 +7,6 @@
 
 #include <absl/strings/cord.h>
 
-#include "base/status.h"
 #include "coordinator/compat/xla/methods.h"
 #include "rpc/grpc/address_gate.h"
 #include "rpc/grpc/service.h"

@@ -1,4 +1,4 @@
-#include "launch/process/process_tree.h"
+#include "base/process_tree.h"
 
 #include <fcntl.h>
 
@@ -14,7 +14,7 @@
 
 #include "base/posix.h"
 
-namespace muster::launch {
+namespace muster {
 namespace {
 
 std::optional<std::string> ReadProc(pid_t pid, absl::string_view name) {
@@ -56,6 +56,7 @@ std::optional<ProcessInfo> Inspect(pid_t pid) {
       !absl::SimpleAtoi(fields[kStart], &info.start_ticks)) {
     return std::nullopt;
   }
+  info.name = stat.substr(0, stat.rfind(')')).substr(stat.find('(') + 1);
   info.zombie = fields[kState] == "Z";
   info.exiting = info.zombie || (flags & kExitingFlag) != 0;
   return info;
@@ -97,4 +98,4 @@ LaunchId LaunchOf(pid_t pid) {
   return {};
 }
 
-}  // namespace muster::launch
+}  // namespace muster

@@ -10,11 +10,12 @@
 #include "base/ids.h"
 
 // What /proc says about processes. Any of them may be gone by the time the answer is used.
-namespace muster::launch {
+namespace muster {
 
 inline constexpr const char* kLaunchIdVariable = "MUSTER_LAUNCH_ID";
 
 struct ProcessInfo {
+  std::string name;
   bool zombie = false;
   bool exiting = false;  // It may take long to free its memory, and closes its sockets meanwhile.
   pid_t parent = 0;
@@ -31,4 +32,4 @@ std::string CommandOf(pid_t pid);
 // The launch that a process descends from, by the variable that it inherited; zero for none.
 LaunchId LaunchOf(pid_t pid);
 
-}  // namespace muster::launch
+}  // namespace muster
