@@ -8,39 +8,11 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "protocol/store/key_value_store.h"
+#include "rpc/client/request_size_check.h"
 #include "rpc/client/store_link.h"
 
 namespace muster {
 namespace {
-
-// Adds up one call to the store, so that what the service would refuse is refused before it is
-// sent.
-class RequestSizeCheck {
- public:
-  // ResourceExhausted: the message names the limit.
-  absl::Status Add(const std::string& key, std::size_t value_bytes = 0) {
-    if (key.size() > store::kMaxKeyBytes)
-      return Over("the key " + Quoted(key), store::kMaxKeyBytes);
-    MUSTER_RETURN_IF_ERROR(store::CheckValueSize(key, value_bytes));
-    bytes_ += key.size() + value_bytes;
-    if (bytes_ > store::kMaxBatchBytes) return Over("the size of one call", store::kMaxBatchBytes);
-    return CheckCount(++keys_);
-  }
-
-  static absl::Status CheckCount(std::size_t keys) {
-    if (keys <= session::kMaxKeysPerCall) return absl::OkStatus();
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("one call is over the limit of %d keys", session::kMaxKeysPerCall));
-  }
-
- private:
-  static absl::Status Over(const std::string& what, std::size_t limit) {
-    return absl::ResourceExhaustedError(what + " is over the limit of " + HumanBytes(limit));
-  }
-
-  std::size_t bytes_ = 0;
-  std::size_t keys_ = 0;
-};
 
 absl::StatusOr<std::string> FullKey(const std::string& prefix, const std::string& key) {
   std::string full = prefix + key;
