@@ -34,7 +34,7 @@ install(TARGETS muster_cli)
 install(TARGETS muster_c muster_cxx EXPORT MusterTargets)
 install(DIRECTORY include/ TYPE INCLUDE)
 install(EXPORT MusterTargets NAMESPACE Muster:: DESTINATION "${package_dir}")
-write_basic_package_version_file(MusterConfigVersion.cmake COMPATIBILITY ExactVersion)
+write_basic_package_version_file(MusterConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/MusterConfig.cmake "${PROJECT_BINARY_DIR}/MusterConfigVersion.cmake"
   DESTINATION "${package_dir}")
 

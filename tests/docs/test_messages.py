@@ -7,7 +7,8 @@ def test_every_explained_message_exists(root):
     sources = "".join(
         path.read_text() for path in (root / "src").rglob("*") if path.suffix in (".cc", ".h")
     )
-    texts = re.sub(r"%[sd]", "…", re.sub(r'"\s+"', "", sources))
+    code = re.sub(r"(^|\s)// .*", "", sources)
+    texts = re.sub(r"%[sd]", "…", re.sub(r'"\s+"', "", code))
     page = (root / "docs/troubleshooting.md").read_text()
     cells = "".join(re.findall(r"^\| (`.*?) \|", page, re.MULTILINE))
     messages = re.findall("`(.*?)`", cells)

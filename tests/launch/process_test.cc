@@ -120,7 +120,7 @@ TEST(RunTest, LeavesNothingBehindEvenIfItHasNoGroupOrVariables) {
 TEST(RunTest, LeavesNothingBehindWhenItIsKilledItself) {
   Process job(RunScript("-n 1", kFamily));
   std::vector<pid_t> pids = {AwaitPid(job), AwaitPid(job), AwaitPid(job)};
-  for (const pid_t child : launch::ChildrenOf(job.pid())) pids.push_back(child);
+  for (const pid_t child : ChildrenOf(job.pid())) pids.push_back(child);
   job.Signal(SIGKILL);
   for (const pid_t pid : pids) EXPECT_TRUE(ReachesState(pid, 'Z'));
 }

@@ -1,7 +1,6 @@
 #include "coordinator/server/coordinator_daemon.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include <absl/strings/str_cat.h>
@@ -11,6 +10,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "base/wait.h"
 #include "coordinator/http/coordinator_pages.h"
 #include "coordinator/server/native_methods.h"
 #include "coordinator/storage/state_directory.h"
@@ -22,7 +22,7 @@ namespace muster {
 namespace {
 
 // How often a standby looks for a vacancy, and a leader at its own health.
-constexpr std::chrono::milliseconds kLookInterval(50);
+constexpr absl::Duration kLookInterval = absl::Milliseconds(50);
 
 // How long etcd may take to remove a key whose lease has run out.
 constexpr absl::Duration kTimeToExpire = absl::Seconds(2);
@@ -124,11 +124,7 @@ absl::Status CoordinatorDaemon::Prepare() {
 }
 
 CoordinatorDaemon::~CoordinatorDaemon() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_all();
+  stop_.request_stop();
   if (thread_.joinable()) thread_.join();
   absl::SleepFor(refusing_until_ - MonotonicNow());
   standby_.reset();
@@ -252,9 +248,6 @@ void CoordinatorDaemon::RunElections() {
   health_ = fatal;
 }
 
-bool CoordinatorDaemon::Pause() {
-  std::unique_lock lock(mutex_);
-  return !changed_.wait_for(lock, kLookInterval, [&] { return stopping_; });
-}
+bool CoordinatorDaemon::Pause() { return SleepUnlessStopped(stop_.get_token(), kLookInterval); }
 
 }  // namespace muster

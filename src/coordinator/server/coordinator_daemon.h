@@ -1,10 +1,10 @@
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <thread>
 
@@ -77,11 +77,10 @@ class CoordinatorDaemon {
   absl::Time refusing_until_ = absl::InfinitePast();
 
   mutable std::mutex mutex_;
-  std::condition_variable changed_;
   std::shared_ptr<CoordinatorServer> leading_;
   std::string standby_reason_ = "it has only just started";  // Why it does not lead.
   absl::Status health_;
-  bool stopping_ = false;
+  std::stop_source stop_;
   std::thread thread_;
 };
 

@@ -29,13 +29,6 @@ std::size_t Cost(const Get& get) {
   return bytes;
 }
 
-absl::Status CheckKey(const std::string& key) {
-  if (key.size() <= kMaxKeyBytes) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("the key %s has %d bytes, over the limit of %s", Quoted(key), key.size(),
-                      HumanBytes(kMaxKeyBytes)));
-}
-
 std::string PrefixBelow(const std::string& key, bool has_root) {
   return key.empty() && has_root ? key : key + "/";
 }
@@ -53,6 +46,13 @@ Reply Batch(std::vector<Entry> entries) {
 
 std::string NormalizeKey(absl::string_view key) {
   return absl::StrJoin(absl::StrSplit(key, '/', absl::SkipEmpty()), "/");
+}
+
+absl::Status CheckKey(const std::string& key) {
+  if (key.size() <= kMaxKeyBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("the key %s has %d bytes, over the limit of %s", Quoted(key), key.size(),
+                      HumanBytes(kMaxKeyBytes)));
 }
 
 absl::Status CheckValueSize(absl::string_view key, std::size_t bytes) {

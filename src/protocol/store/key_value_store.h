@@ -18,6 +18,7 @@ namespace muster::store {
 std::string NormalizeKey(absl::string_view key);
 
 // ResourceExhausted: the message names the key and the limit.
+absl::Status CheckKey(const std::string& key);
 absl::Status CheckValueSize(absl::string_view key, std::size_t bytes);
 
 class KeyValueStore {

@@ -20,12 +20,12 @@ class RequestSizeCheck {
  public:
   // ResourceExhausted: the message names the limit.
   absl::Status Add(const std::string& key, std::size_t value_bytes = 0) {
-    if (key.size() > store::kMaxKeyBytes)
-      return Over("the key " + Quoted(key), store::kMaxKeyBytes);
+    MUSTER_RETURN_IF_ERROR(store::CheckKey(key));
     MUSTER_RETURN_IF_ERROR(store::CheckValueSize(key, value_bytes));
     bytes_ += key.size() + value_bytes;
-    if (bytes_ > store::kMaxBatchBytes) return Over("the size of one call", store::kMaxBatchBytes);
-    return CheckCount(++keys_);
+    if (bytes_ <= store::kMaxBatchBytes) return CheckCount(++keys_);
+    return absl::ResourceExhaustedError("the size of one call is over the limit of " +
+                                        HumanBytes(store::kMaxBatchBytes));
   }
 
   static absl::Status CheckCount(std::size_t keys) {
@@ -35,10 +35,6 @@ class RequestSizeCheck {
   }
 
  private:
-  static absl::Status Over(const std::string& what, std::size_t limit) {
-    return absl::ResourceExhaustedError(what + " is over the limit of " + HumanBytes(limit));
-  }
-
   std::size_t bytes_ = 0;
   std::size_t keys_ = 0;
 };
