@@ -83,6 +83,8 @@ mutable struct ClientOptions
     compression::Int32
     shutdown_on_destruction::Int32
     poll_for_errors::Int32
+    on_failure::Ptr{Cvoid}
+    on_failure_context::Ptr{Cvoid}
     ClientOptions() = new()
 end
 

@@ -36,7 +36,8 @@ class RunningBenchTest : public testing::Test {
     const std::string list =
         ReadFile(absl::StrFormat("/proc/%d/task/%d/children", bench_.pid(), bench_.pid()));
     ranks_ = absl::StrSplit(list, ' ', absl::SkipEmpty());
-    ASSERT_EQ(ranks_.size(), 2);
+    ASSERT_EQ(ranks_.size(), 3);
+    ranks_.erase(ranks_.begin());  // The orphan reaper, which is started first.
   }
 
   static bool HasEnded(const std::string& pid) {

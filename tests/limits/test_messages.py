@@ -10,6 +10,7 @@ from raw_grpc import (
     FAILED_PRECONDITION,
     FINE,
     INVALID_ARGUMENT,
+    NOT_FOUND,
     OK,
     RELEASE,
     UNAUTHENTICATED,
@@ -75,9 +76,10 @@ def test_a_client_of_another_release_is_refused_unread(rig, release):
     for path in paths + [f"/muster.v1.Coordination/{name}" for name in others]:
         code, message = Connection(server).call(path, muster_release=release).outcome()
         assert (code, release in message, RELEASE in message) == (FAILED_PRECONDITION, True, True)
-    for path in (INSERT, HEARTBEAT):  # JAX and torchft know nothing of Muster's releases.
+    # JAX and torchft know nothing of Muster's releases.
+    for path, expected in ((TRY_GET, NOT_FOUND), (HEARTBEAT, OK)):
         call = Connection(server).call(path, muster_release=release)
-        assert call.send(b"\xff", end=True).outcome()[0] == INVALID_ARGUMENT
+        assert call.send(field(1, b"replica"), end=True).outcome()[0] == expected
     assert_unchanged(server)
 
 

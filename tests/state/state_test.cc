@@ -219,10 +219,12 @@ TEST(TransferTest, ShowsTheFirstBufferThatDiffers) {
   std::vector<TransferPeer> sources;
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
-  const auto serving = ServeInBackground(source, std::move(healers));
+  auto serving = ServeInBackground(source, std::move(healers));
   EXPECT_THAT(Fetch(healer.Image(), sources, WithLongTimeouts()),
               StatusIs(StatusCode::kFailedPrecondition,
                        HasSubstr("f32[10] \"weights\" where rank 3 has f32[12] \"weights\"")));
+  sources.clear();
+  EXPECT_THAT(serving.get(), StatusIs(StatusCode::kUnavailable, HasSubstr("rank 9")));
 }
 
 TEST(TransferTest, NoDamagedOrShortStreamPasses) {
