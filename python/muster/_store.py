@@ -53,7 +53,7 @@ class Store:
         return self._handle.try_get(key)
 
     def list(self, directory: str) -> dict[str, bytes]:
-        """Returns every entry below `directory`, at any depth, in byte order."""
+        """Returns a dict of every full key below `directory`, at any depth, in byte order."""
         return self._handle.list_directory(directory)
 
     def delete(self, key: str) -> None:

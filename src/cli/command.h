@@ -70,7 +70,7 @@ Flag ParsedFlag(const std::string& names, const std::string& value_name, const s
   return {.names = names,
           .value_name = value_name,
           .help = help,
-          .read = [&target, parse](absl::string_view text) {
+          .read = [&target, parse = std::move(parse)](absl::string_view text) {
             auto value = parse(text);
             if (!value.ok()) return value.status();
             target = *std::move(value);

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "base/appender.h"
 #include "base/failure_detector.h"
+#include "base/log_appender.h"
 #include "base/posix.h"
 #include "base/time.h"
 #include "coordinator/server/coordinator_daemon.h"
@@ -89,7 +89,7 @@ class AgentLoop final : public SupervisorEnv {
   Programs programs_;
   JobFolder folder_;
   Console console_;
-  std::optional<Appender> logs_;
+  std::optional<LogAppender> logs_;
   OutputForwarder forwarder_;
   const absl::Time began_ = MonotonicNow();
   int interrupted_by_ = 0;  // A signal.

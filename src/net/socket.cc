@@ -43,6 +43,13 @@ UniqueFd OpenUnix(const std::string& name, int type, decltype(&connect) attach) 
   return fd.valid() && attach(fd.get(), target, sizeof address) == 0 ? std::move(fd) : UniqueFd();
 }
 
+// Linux grows a receive buffer with the pace of reading. A rank reads its connections in turn, so
+// each would wait for the others, and BBR takes a closed window for a slow network. Raising the low
+// water mark for a moment grows the buffer at once, and unlike SO_RCVBUF lets it grow further.
+void OpenReceiveWindow(int socket) {
+  for (const int bytes : {2 << 20, 1}) SetOption(socket, SOL_SOCKET, SO_RCVLOWAT, bytes);
+}
+
 }  // namespace
 
 bool SetOption(int fd, int level, int name, int value) {
@@ -133,6 +140,16 @@ std::optional<ucred> PeerCredentials(int fd) {
   socklen_t size = sizeof peer;
   if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
   return peer;
+}
+
+void TuneForBulk(int socket) {
+  const absl::StatusOr<SocketAddress> local = LocalAddress(socket);
+  const absl::StatusOr<SocketAddress> peer = PeerAddress(socket);
+  if (!local.ok() || !peer.ok()) return;
+  if (local->host_port().host != peer->host_port().host) return OpenReceiveWindow(socket);
+  // Within a host there is no congestion to control, and pacing (BBR's) only adds timers.
+  constexpr absl::string_view kReno = "reno";
+  setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
 }
 
 void CloseIfUnreachable(int socket, absl::Duration silence) {

@@ -52,6 +52,9 @@ std::optional<ucred> PeerCredentials(int fd);
 // Whether a failed call on a non-blocking socket only has to be made again later.
 inline bool ShouldRetry(int error) { return error == EAGAIN || error == EINTR; }
 
+// Sets a connected TCP socket up for much data. What the kernel refuses stays as it is.
+void TuneForBulk(int socket);
+
 // Has the kernel close a connection whose other host has gone, about two minutes after `silence`
 // has passed with nothing received. Not if that is over nine hours, which is the most that it
 // takes.

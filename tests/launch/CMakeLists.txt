@@ -1,4 +1,4 @@
-muster_test(launch_policy_test SOURCES gang_test.cc lines_test.cc supervisor_test.cc
+muster_test(launch_policy_test SOURCES shard_group_test.cc lines_test.cc supervisor_test.cc
   LINKS muster_launch LABEL logic)
 
 add_executable(counting_worker counting_worker.cc)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <tuple>
 #include <utility>
 
@@ -60,13 +61,13 @@ bool Findings::has_problem() const {
 }
 
 std::string Findings::AsText() const {
-  std::vector<Finding> sorted = all;
-  std::ranges::stable_sort(sorted, {}, &Finding::level);  // The worst end up where the eye is.
+  std::multimap<Level, const Finding&> sorted;  // The worst end up where the eye is.
+  for (const Finding& finding : all) sorted.emplace(finding.level, finding);
   std::string text;
-  for (const Finding& finding : sorted) {
-    absl::StrAppendFormat(
-        &text, "%-8s %-12s %s%s\n", kLevels[Raw(finding.level)], Printable(finding.topic),
-        finding.ranks.empty() ? "" : HumanRanks(finding.ranks) + ": ", Printable(finding.text));
+  for (const auto& [level, finding] : sorted) {
+    absl::StrAppendFormat(&text, "%-8s %-12s %s%s\n", kLevels[Raw(level)], Printable(finding.topic),
+                          finding.ranks.empty() ? "" : HumanRanks(finding.ranks) + ": ",
+                          Printable(finding.text));
     if (!finding.remedy.empty())
       absl::StrAppendFormat(&text, "%-8s %-12s %s\n", "", "remedy", Printable(finding.remedy));
   }

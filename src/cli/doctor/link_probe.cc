@@ -20,7 +20,6 @@
 #include "base/time.h"
 #include "base/wait.h"
 #include "net/acceptor.h"
-#include "net/bulk.h"
 #include "net/dialer.h"
 #include "net/socket.h"
 

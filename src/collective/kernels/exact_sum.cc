@@ -15,6 +15,8 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "base/checks.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace muster::HWY_NAMESPACE {
 namespace {
@@ -87,13 +89,6 @@ constexpr std::size_t kMaxSize = std::size_t{1} << 40;
 constexpr std::int64_t kMaxTerms = std::int64_t{1} << 32;
 constexpr int kMaxFractionBits = 62;
 
-template <typename T>
-absl::Status CheckOption(const char* name, T value, T least, T most) {
-  if (value >= least && value <= most) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrFormat("ExactSum: %s is %d, but must be from %d to %d", name, value, least, most));
-}
-
 absl::Status CheckFits(std::size_t count, std::size_t offset, std::size_t size) {
   if (offset <= size && count <= size - offset) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrFormat(
@@ -120,9 +115,11 @@ float LimitOf(const ExactSum::Options& options) {
 }  // namespace
 
 absl::StatusOr<ExactSum> ExactSum::Create(const Options& options) {
-  MUSTER_RETURN_IF_ERROR(CheckOption<std::size_t>("size", options.size, 0, kMaxSize));
-  MUSTER_RETURN_IF_ERROR(CheckOption<std::int64_t>("max_terms", options.max_terms, 1, kMaxTerms));
-  MUSTER_RETURN_IF_ERROR(CheckOption("fraction_bits", options.fraction_bits, 0, kMaxFractionBits));
+  const auto size = static_cast<std::int64_t>(options.size);
+  MUSTER_RETURN_IF_ERROR(CheckRange("ExactSum: size", size, 0, kMaxSize));
+  MUSTER_RETURN_IF_ERROR(CheckRange("ExactSum: max_terms", options.max_terms, 1, kMaxTerms));
+  MUSTER_RETURN_IF_ERROR(
+      CheckRange("ExactSum: fraction_bits", options.fraction_bits, 0, kMaxFractionBits));
   try {
     return ExactSum(options);
   } catch (const std::bad_alloc&) {

@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "collective/kernels/aligned_bytes.h"
-#include "net/bulk.h"
 #include "net/socket.h"
 
 namespace muster {

@@ -77,8 +77,8 @@ void CoordinatorDaemon::TellClients(const absl::Status& why) {
   options_.on_log(true, "refusing its clients, as its state is another job's");
   standby_.reset();
   // Anyone may read this.
-  const std::string text = absl::StrCat("its state belongs to another job; give this job its own ",
-                                        election_ ? "--etcd-prefix" : "--state-dir");
+  std::string text = absl::StrCat("its state belongs to another job; give this job its own ",
+                                  election_ ? "--etcd-prefix" : "--state-dir");
   const auto rpc = std::make_shared<RpcService>();
   rpc->AddMethod(
       {.admit = [text](ServerCall& /*call*/) { return absl::PermissionDeniedError(text); }});
@@ -113,7 +113,7 @@ absl::Status CoordinatorDaemon::Prepare() {
             .ToString();
   }
   if (options_.event_log.empty()) return absl::OkStatus();
-  MUSTER_RETURN_IF_ERROR(WithContext(Appender::Prepare(options_.event_log), "--event-log"));
+  MUSTER_RETURN_IF_ERROR(WithContext(LogAppender::Prepare(options_.event_log), "--event-log"));
   events_.emplace();
   coordinator.quorum_service.on_event = [this, next = coordinator.quorum_service.on_event](
                                             absl::Time time, const Event& event) {

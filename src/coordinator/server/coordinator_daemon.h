@@ -11,11 +11,11 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
-#include "base/appender.h"
+#include "base/log_appender.h"
 #include "base/posix.h"
 #include "coordinator/server/coordinator_server.h"
 #include "coordinator/storage/election.h"
-#include "coordinator/storage/owner.h"
+#include "coordinator/storage/ownership.h"
 
 namespace muster {
 
@@ -68,7 +68,7 @@ class CoordinatorDaemon {
 
   const UniqueFd listener_;
   Options options_;
-  std::optional<Appender> events_;
+  std::optional<LogAppender> events_;
   std::optional<Election> election_;
   std::optional<Ownership> ownership_;
   std::unique_ptr<Port> standby_;  // While it does not lead.

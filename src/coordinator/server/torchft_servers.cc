@@ -26,15 +26,13 @@ struct Bound {
 absl::StatusOr<Bound> Bind(const std::string& text, const std::string& hostname) {
   const absl::StatusOr<HostPort> address = HostPort::Parse(text);
   if (!address.ok()) return WithContext(address.status(), "bind");
-  absl::StatusOr<UniqueFd> listener = ListenTcp(*address);
   // "[::]" is torchft's default, also where there is no IPv6.
-  if (!listener.ok() && address->host == "::" && !ListenTcp({"::", 0}).ok())
-    listener = ListenTcp({"0.0.0.0", address->port});
-  MUSTER_RETURN_IF_ERROR(listener.status());
-  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener->get()));
+  MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, address->host == "::" ? ListenEverywhere(address->port)
+                                                                   : ListenTcp(*address));
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
   const std::string host =
       hostname.starts_with('[') ? hostname.substr(1, hostname.size() - 2) : hostname;
-  return Bound{*std::move(listener), "http://" + HostPort{host, bound.host_port().port}.ToString()};
+  return Bound{std::move(listener), "http://" + HostPort{host, bound.host_port().port}.ToString()};
 }
 
 absl::Status Validate(const LighthouseServer::Options& options) {

@@ -6,7 +6,7 @@
 #include <absl/strings/str_format.h>
 
 #include "base/status.h"
-#include "coordinator/storage/small_record.h"
+#include "coordinator/storage/checksummed_record.h"
 #include "rpc/codec/quorum_codec.h"
 
 namespace muster {

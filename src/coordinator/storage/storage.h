@@ -17,7 +17,7 @@ class Storage {
   enum class Part : std::uint8_t {
     kQuorum,   // See quorum_record.h.
     kJournal,  // See journal.h.
-    kOwner,    // See owner.h. It is small, and is never appended to.
+    kOwner,    // See ownership.h. It is small, and is never appended to.
   };
 
   virtual ~Storage() = default;

@@ -94,7 +94,7 @@ void Drill::Draw(std::span<const SupervisedReplica> replicas) {
 bool Drill::CanSpare(ReplicaId rank, std::span<const SupervisedReplica> replicas,
                      const JobStatus& job) const {
   const SupervisedReplica& victim = replicas[options_.ReplicaOf(rank)];
-  if (!victim.healthy() || !victim.gang.running(Raw(rank) - Raw(victim.rank)) || job.finished) {
+  if (!victim.healthy() || !victim.shards.running(Raw(rank) - Raw(victim.rank)) || job.finished) {
     return false;
   }
   // Agents inject faults without a word to each other, so none relies on a higher one.

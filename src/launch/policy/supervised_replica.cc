@@ -30,10 +30,10 @@ RecoveryLog::Failure FailureOf(const SupervisedReplica& replica, const Exit& exi
         .what = "left on SIGTERM", .began = *replica.left_at, .shard = exit.shard, .orderly = true};
   }
   RecoveryLog::Failure failure = {.what = DescribeExit(exit),
-                                  .began = replica.gang.failed_at().value_or(now),
+                                  .began = replica.shards.failed_at().value_or(now),
                                   .shard = exit.shard};
   // Its siblings gave up on it before the supervisor did.
-  if (const std::optional<Gang::Stop> stop = replica.gang.stopped();
+  if (const std::optional<ShardGroup::Stop> stop = replica.shards.stopped();
       stop && !exit.symptom.empty()) {
     failure.detected = std::exchange(failure.began, stop->since);
   }
@@ -42,11 +42,11 @@ RecoveryLog::Failure FailureOf(const SupervisedReplica& replica, const Exit& exi
 
 RecoveryLog::Failure HangOf(const SupervisedReplica& replica, const std::string& symptom,
                             absl::Time now) {
-  if (const std::optional<Gang::Stop> stop = replica.gang.stopped()) {
+  if (const std::optional<ShardGroup::Stop> stop = replica.shards.stopped()) {
     return {.what = "was stopped", .began = stop->since, .detected = now, .shard = stop->shard};
   }
   // The coordinator hears only the first shard, which may have been waiting for another rank.
-  const char* who = replica.gang.size() > 1 ? "or another of its replica " : "";
+  const char* who = replica.shards.size() > 1 ? "or another of its replica " : "";
   return {.what = who + symptom, .began = now, .detected = now};
 }
 

@@ -8,8 +8,8 @@
 #include <absl/time/time.h>
 
 #include "base/ids.h"
-#include "launch/policy/gang.h"
 #include "launch/policy/recovery_log.h"
+#include "launch/policy/shard_group.h"
 #include "protocol/quorum/events.h"
 
 namespace muster::launch {
@@ -24,7 +24,7 @@ struct SupervisedReplica {
   };
 
   ReplicaId rank = {};  // Its first shard's, as is `launch`.
-  Gang gang;
+  ShardGroup shards;
   Phase phase = Phase::kDue;
   absl::Time start_at = absl::InfinitePast();  // When it is due, or when it started.
   LaunchId launch = {};
@@ -50,13 +50,13 @@ struct SupervisedReplica {
   void Kill() {
     killed = true;
     kill_at = absl::InfiniteFuture();
-    gang.Kill();
+    shards.Kill();
   }
 
   bool running() const { return phase == Phase::kRunning; }
   bool is_active() const { return running() || phase == Phase::kDue; }
-  bool alive() const { return running() && !killed && !gang.failed_at(); }
-  bool healthy() const { return alive() && !gang.stopped() && !drilled && !drained; }
+  bool alive() const { return running() && !killed && !shards.failed_at(); }
+  bool healthy() const { return alive() && !shards.stopped() && !drilled && !drained; }
 };
 
 // The coordinator's view of this very start; all false if it has made no contact.

@@ -52,7 +52,7 @@ Supervisor::Supervisor(const RunOptions& options, SupervisorEnv& env, RunSummary
   for (int index = 0; index < options.replicas(); ++index) {
     const ReplicaId first_rank{options.first_rank() + index * options.ranks_per_replica};
     replicas_.push_back(
-        {.rank = first_rank, .gang = Gang(first_rank, options.ranks_per_replica, env)});
+        {.rank = first_rank, .shards = ShardGroup(first_rank, options.ranks_per_replica, env)});
   }
 }
 
@@ -145,7 +145,7 @@ void Supervisor::OnExit(ReplicaId rank, const Exit& exit) {
   if (job.finished || replica.left_at) exit_timeout = options_.grace_period;
   if (ending_) exit_timeout = absl::InfiniteDuration();
   if (replica.drilled) exit_timeout = absl::ZeroDuration();
-  if (const std::optional<Exit> last = replica.gang.OnExit(ShardOf(rank), exit, exit_timeout)) {
+  if (const std::optional<Exit> last = replica.shards.OnExit(ShardOf(rank), exit, exit_timeout)) {
     OnReplicaExit(replica, *last, job);
   }
 }
@@ -238,13 +238,13 @@ void Supervisor::OnOrphaned(ReplicaId rank) {
 
 void Supervisor::OnStopped(ReplicaId rank) {
   SupervisedReplica& replica = replicas_[ReplicaOf(rank)];
-  replica.gang.OnStopped(ShardOf(rank));
+  replica.shards.OnStopped(ShardOf(rank));
   if (asked_to_stop_) env_.Signal(rank, SIGCONT);
 }
 
 void Supervisor::OnContinued(ReplicaId rank) {
   SupervisedReplica& replica = replicas_[ReplicaOf(rank)];
-  replica.gang.OnContinued(ShardOf(rank));
+  replica.shards.OnContinued(ShardOf(rank));
   if (!replica.killed) replica.drilled = false;
 }
 
@@ -268,15 +268,15 @@ void Supervisor::Interrupt(int signal, int forwarded) {
 }
 
 void Supervisor::Forward(int signal) {
-  for (const SupervisedReplica& replica : replicas_) replica.gang.SignalHandlers(signal);
+  for (const SupervisedReplica& replica : replicas_) replica.shards.SignalHandlers(signal);
 }
 
 void Supervisor::SignalAll(int signal) {
-  for (const SupervisedReplica& replica : replicas_) replica.gang.Signal(signal);
+  for (const SupervisedReplica& replica : replicas_) replica.shards.Signal(signal);
 }
 
 void Supervisor::ResumeWorkers() {
-  for (const SupervisedReplica& replica : replicas_) replica.gang.Resume();
+  for (const SupervisedReplica& replica : replicas_) replica.shards.Resume();
   OnTimeLost();
 }
 
@@ -349,9 +349,9 @@ absl::Time Supervisor::TickReplica(SupervisedReplica& replica) {
     replica.Kill();
     return absl::InfiniteFuture();
   }
-  const std::optional<Gang::Stop> stop = replica.gang.stopped();
+  const std::optional<ShardGroup::Stop> stop = replica.shards.stopped();
   return std::min(kill_at, stop && replica.alive() && !ending_ ? TickStopped(replica, stop->since)
-                                                               : replica.gang.Tick());
+                                                               : replica.shards.Tick());
 }
 
 // The coordinator evicts those that it watches a little sooner than this would.
@@ -399,7 +399,7 @@ absl::Time Supervisor::TickEnding() {
     std::vector<ReplicaId> late;
     for (SupervisedReplica& replica : replicas_) {
       if (replica.running()) late.push_back(replica.rank);
-      replica.gang.Kill();
+      replica.shards.Kill();
     }
     if (!late.empty()) {
       env_.Log(LogWarning,
@@ -414,9 +414,9 @@ absl::Time Supervisor::TickEnding() {
 
 void Supervisor::Start(SupervisedReplica& replica) {
   const bool first = replica.launch == LaunchId{};
-  const absl::StatusOr<LaunchId> launch = replica.gang.Start();
+  const absl::StatusOr<LaunchId> launch = replica.shards.Start();
   replica = {.rank = replica.rank,
-             .gang = std::move(replica.gang),
+             .shards = std::move(replica.shards),
              .phase = launch.ok() ? Phase::kRunning : Phase::kDone,
              .start_at = env_.Now(),
              .launch = launch.value_or(replica.launch)};
@@ -439,12 +439,12 @@ void Supervisor::KillHung(SupervisedReplica& replica, const std::string& symptom
   replica.symptom = failure.what;
   if (!replica.drained) recoveries_.OnFailure(replica.rank, failure);
   // Python's faulthandler and the library each print a stack on this, and let the process die.
-  const bool stopped = replica.gang.stopped().has_value();
+  const bool stopped = replica.shards.stopped().has_value();
   if (!stopped) {
     env_.Log(LogWarning,
              absl::StrFormat("rank %d %s, and is killed", Raw(replica.rank), failure.what));
   }
-  if (stopped || !replica.gang.SignalHandlers(SIGABRT)) return replica.Kill();
+  if (stopped || !replica.shards.SignalHandlers(SIGABRT)) return replica.Kill();
   replica.killed = true;
   replica.kill_at = env_.Now() + kTimeToDump;
 }
@@ -459,7 +459,7 @@ void Supervisor::AskToStop(int signal) {
   ending_ = true;
   asked_to_stop_ = true;
   for (SupervisedReplica& replica : replicas_) CancelRestart(replica);
-  for (const SupervisedReplica& replica : replicas_) replica.gang.StopPrograms(signal);
+  for (const SupervisedReplica& replica : replicas_) replica.shards.StopPrograms(signal);
   SignalAll(SIGCONT);
   terminate_at_ = absl::InfiniteFuture();
   kill_at_ = std::min(kill_at_, env_.Now() + options_.grace_period);
@@ -579,7 +579,7 @@ void Supervisor::Drain(ReplicaId rank) {
   CancelRestart(replica);
   // The coordinator tells those that it knows, since a signal would end a shell around them.
   if (!replica.running() || replica.connected) return;
-  replica.gang.StopPrograms(SIGTERM);
+  replica.shards.StopPrograms(SIGTERM);
   replica.kill_at = env_.Now() + options_.grace_period;
 }
 

@@ -20,8 +20,8 @@
 
 namespace muster::launch {
 
-// Decides when replicas start, restart and die. Each one's Gang deals with its workers. It does no
-// I/O of its own. Not thread-safe.
+// Decides when replicas start, restart and die. Each one's ShardGroup deals with its workers. It
+// does no I/O of its own. Not thread-safe.
 class Supervisor {
  public:
   // `summary` is that of the attempts before, under `--restart all`.

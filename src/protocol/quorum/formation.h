@@ -100,8 +100,8 @@ using Decision =
     std::variant<decision::Wait, decision::Form, decision::Finalize, decision::Release,
                  decision::Fail, decision::Stop, decision::Ask, decision::DiscardStates>;
 
-Decision Decide(const DecisionInput& decision_input);
+Decision Decide(const DecisionInput& job);
 
-std::string Describe(const decision::Wait& wait, const DecisionInput& decision_input);
+std::string Describe(const decision::Wait& wait, const DecisionInput& job);
 
 }  // namespace muster

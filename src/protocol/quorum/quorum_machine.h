@@ -15,13 +15,13 @@
 #include "base/failure_detector.h"
 #include "protocol/quorum/events.h"
 #include "protocol/quorum/formation.h"
-#include "protocol/quorum/holder_span.h"
 #include "protocol/quorum/last_quorum.h"
 #include "protocol/quorum/livelock_guard.h"
 #include "protocol/quorum/messages.h"
 #include "protocol/quorum/options.h"
 #include "protocol/quorum/replica_table.h"
 #include "protocol/quorum/shard_lookups.h"
+#include "protocol/quorum/state_holders.h"
 
 namespace muster {
 
@@ -179,7 +179,7 @@ class QuorumMachine {
   bool last_quorum_known_ = false;
   int reported_ = 0;  // Expected replicas heard from, until the last quorum is known.
   Round round_;
-  mutable HolderSpan holders_;
+  mutable StateHolders holders_;
   std::optional<Version> final_version_;
   std::optional<std::uint64_t> final_hash_;
   absl::Status failure_;

@@ -453,7 +453,8 @@ bool RpcService::Loop::RunTasks() {
 
 void RpcService::Loop::NoteDone(int count) {
   const std::lock_guard lock(mutex_);
-  if ((under_way_ -= count) == 0) idle_.notify_all();
+  under_way_ -= count;
+  if (under_way_ == 0) idle_.notify_all();
 }
 
 RpcService::RpcService() = default;

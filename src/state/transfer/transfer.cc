@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -22,8 +21,6 @@ namespace {
 
 using transfer::Header;
 using transfer::TransferStream;
-
-static_assert(std::endian::native == std::endian::little, "all of it travels as it lies in memory");
 
 // The byte before a block's checksum.
 constexpr std::uint8_t kPrefixMatched = 0;

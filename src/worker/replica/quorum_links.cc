@@ -12,8 +12,8 @@
 #include <absl/strings/str_split.h>
 
 #include "base/status.h"
-#include "net/bulk.h"
 #include "net/rendezvous.h"
+#include "net/socket.h"
 #include "protocol/quorum/recovery_plan.h"
 #include "state/transfer/transfer.h"
 

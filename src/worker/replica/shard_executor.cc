@@ -51,7 +51,7 @@ std::string NamesOf(const State& buffers, const std::vector<std::size_t>& positi
   for (std::size_t i = 0; i < std::min(kShown, positions.size()); ++i) {
     // These are how the Python package names the parts of what a save callback gives.
     const absl::string_view name = absl::StripPrefix(buffers[positions[i]].name, "saved/");
-    names.push_back(name == "." ? "the values that are not arrays" : Quoted(name));
+    names.push_back(name == "." ? "a value that is no array, such as a best loss" : Quoted(name));
   }
   if (positions.size() > kShown) names.push_back(absl::StrCat(positions.size() - kShown, " more"));
   return absl::StrJoin(names, ", ");

@@ -16,17 +16,17 @@ namespace muster {
 // Appends to log files on a thread of its own, so that a slow or full disk holds nobody up. What
 // cannot be written is dropped, with one warning. A file is opened anew for each write, so it may
 // be rotated at any time. Thread-safe.
-class Appender {
+class LogAppender {
  public:
   static constexpr std::size_t kMaxQueuedBytes = std::size_t{64} << 20U;
 
   // Makes the file and its folders if need be. InvalidArgument: it cannot be written.
   static absl::Status Prepare(const std::string& path);
 
-  Appender();
-  Appender(const Appender&) = delete;
-  Appender& operator=(const Appender&) = delete;
-  ~Appender();  // Gives what is queued a few seconds.
+  LogAppender();
+  LogAppender(const LogAppender&) = delete;
+  LogAppender& operator=(const LogAppender&) = delete;
+  ~LogAppender();  // Gives what is queued a few seconds.
 
   void Append(const std::string& path, absl::string_view text);
 

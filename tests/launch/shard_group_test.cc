@@ -23,7 +23,7 @@ using testing::StartsWith;
 Exit Crash(const std::string& words = "") { return {.status = 1, .last_output = {words}}; }
 Exit Killed() { return {.signal = SIGKILL}; }
 
-TEST(GangTest, KillsTheSiblingsAtOnceAndConfirmsOnlyWhenAllHaveGone) {
+TEST(ShardGroupTest, KillsTheSiblingsAtOnceAndConfirmsOnlyWhenAllHaveGone) {
   FakeJob job(6, {.ranks_per_replica = 3});
   job.End(4, Crash());
   EXPECT_THAT(job.Take(), ElementsAre("SIGKILL 3", "SIGKILL 5"));
@@ -35,7 +35,7 @@ TEST(GangTest, KillsTheSiblingsAtOnceAndConfirmsOnlyWhenAllHaveGone) {
   EXPECT_THAT(job.warnings, ElementsAre(StartsWith("rank 4 exited with status 1 and")));
 }
 
-TEST(GangTest, ACleanExitEndsNoSibling) {
+TEST(ShardGroupTest, ACleanExitEndsNoSibling) {
   FakeJob job(4, {.ranks_per_replica = 2});
   job.End(0, {});
   job.End(3, {});
@@ -58,7 +58,7 @@ std::vector<std::string> RootCauseAfter(const Exit& first, const Exit& second,
   return {job.log.begin() + 1, job.log.end() - 1};
 }
 
-TEST(GangTest, BlamesARankThatWasDyingWhenItsSiblingFailed) {
+TEST(ShardGroupTest, BlamesARankThatWasDyingWhenItsSiblingFailed) {
   const Exit killed = {.signal = SIGKILL, .last_output = {"allocating"}};
   EXPECT_THAT(RootCauseAfter(Crash("peer closed"), killed, {1}),
               ElementsAre(StartsWith("rank 1 was killed by SIGKILL and"), "  | allocating"));
@@ -72,7 +72,7 @@ TEST(GangTest, BlamesARankThatWasDyingWhenItsSiblingFailed) {
               ElementsAre(StartsWith("rank 0 exited with status 7")));
 }
 
-TEST(GangTest, KillsAllForOneThatStaysStoppedAndNamesIt) {
+TEST(ShardGroupTest, KillsAllForOneThatStaysStoppedAndNamesIt) {
   FakeJob job(4, {.max_restarts = 0, .ranks_per_replica = 2});
   job.Train({0, 2});
   job.Stop(3);
@@ -84,7 +84,7 @@ TEST(GangTest, KillsAllForOneThatStaysStoppedAndNamesIt) {
   EXPECT_THAT(job.log, Contains(StartsWith("rank 3 was stopped")).Times(2));
 }
 
-TEST(GangTest, BlamesAStoppedRankThatItsSiblingGaveUpOn) {
+TEST(ShardGroupTest, BlamesAStoppedRankThatItsSiblingGaveUpOn) {
   FakeJob job(4, {.ranks_per_replica = 2});
   job.Train({0, 2});
   job.Stop(2);
@@ -96,7 +96,7 @@ TEST(GangTest, BlamesAStoppedRankThatItsSiblingGaveUpOn) {
                                 "^rank 2 was stopped .* recovered in 3s: detected after 3s")));
 }
 
-TEST(GangTest, ARankThatCannotStartTakesTheOthersWithIt) {
+TEST(ShardGroupTest, ARankThatCannotStartTakesTheOthersWithIt) {
   FakeJob job(3, {.ranks_per_replica = 3});
   job.start_error = absl::ResourceExhaustedError("no memory");
   job.first_that_cannot_start = 1;
@@ -111,7 +111,7 @@ TEST(GangTest, ARankThatCannotStartTakesTheOthersWithIt) {
   EXPECT_THAT(job.warnings, Contains(HasSubstr("rank 1 did not start (no memory)")));
 }
 
-TEST(GangTest, SiblingsHaveTheGracePeriodToSaveTheirShardsAtTheEnd) {
+TEST(ShardGroupTest, SiblingsHaveTheGracePeriodToSaveTheirShardsAtTheEnd) {
   FakeJob finished(2, {.ranks_per_replica = 2});
   finished.Train({0});
   finished.FinishWith({0});
@@ -127,7 +127,7 @@ TEST(GangTest, SiblingsHaveTheGracePeriodToSaveTheirShardsAtTheEnd) {
   }
 }
 
-TEST(GangTest, ADrillHitsOneSeededRankOfAReplica) {
+TEST(ShardGroupTest, ADrillHitsOneSeededRankOfAReplica) {
   FakeJob job(4, {.max_restarts = 0,
                   .ranks_per_replica = 2,
                   .drill = {.kind = DrillKind::kKill, .interval = Seconds(5), .seed = 7}});

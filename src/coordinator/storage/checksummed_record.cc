@@ -1,4 +1,4 @@
-#include "coordinator/storage/small_record.h"
+#include "coordinator/storage/checksummed_record.h"
 
 #include <cstddef>
 

@@ -1,4 +1,4 @@
-#include "launch/policy/gang.h"
+#include "launch/policy/shard_group.h"
 
 #include <algorithm>
 #include <csignal>
@@ -8,8 +8,8 @@
 
 namespace muster::launch {
 
-absl::StatusOr<LaunchId> Gang::Start() {
-  *this = Gang(first_rank_, size(), *env_);
+absl::StatusOr<LaunchId> ShardGroup::Start() {
+  *this = ShardGroup(first_rank_, size(), *env_);
   MUSTER_ASSIGN_OR_RETURN(const LaunchId launch, env_->Start(first_rank_));
   ranks_[0].running = true;
   for (int shard = 1; shard < size() && !failed_at_; ++shard) {
@@ -20,19 +20,19 @@ absl::StatusOr<LaunchId> Gang::Start() {
   return launch;
 }
 
-void Gang::Signal(int signal) const {
+void ShardGroup::Signal(int signal) const {
   for (int shard = 0; shard < size(); ++shard) {
     if (running(shard)) env_->Signal(RankOf(shard), signal);
   }
 }
 
-void Gang::StopPrograms(int signal) const {
+void ShardGroup::StopPrograms(int signal) const {
   for (int shard = 0; shard < size(); ++shard) {
     if (running(shard)) env_->StopProgram(RankOf(shard), signal);
   }
 }
 
-bool Gang::SignalHandlers(int signal) const {
+bool ShardGroup::SignalHandlers(int signal) const {
   bool any = false;
   for (int shard = 0; shard < size(); ++shard) {
     any |= running(shard) && env_->SignalHandlers(RankOf(shard), signal);
@@ -40,13 +40,13 @@ bool Gang::SignalHandlers(int signal) const {
   return any;
 }
 
-void Gang::Resume() const {
+void ShardGroup::Resume() const {
   for (int shard = 0; shard < size(); ++shard) {
     if (running(shard) && !ranks_[shard].stopped_at) env_->Signal(RankOf(shard), SIGCONT);
   }
 }
 
-void Gang::Kill() {
+void ShardGroup::Kill() {
   kill_at_ = absl::InfiniteFuture();
   for (int shard = 0; shard < size(); ++shard) {
     if (running(shard) && !env_->IsDying(RankOf(shard))) ranks_[shard].killed = true;
@@ -54,7 +54,7 @@ void Gang::Kill() {
   Signal(SIGKILL);
 }
 
-std::optional<Exit> Gang::OnExit(int shard, const Exit& exit, absl::Duration exit_timeout) {
+std::optional<Exit> ShardGroup::OnExit(int shard, const Exit& exit, absl::Duration exit_timeout) {
   Rank& rank = ranks_[shard];
   rank.running = false;
   if (!exit.clean()) {
@@ -75,7 +75,7 @@ std::optional<Exit> Gang::OnExit(int shard, const Exit& exit, absl::Duration exi
 
 // A dying process closes its sockets before its parent hears of it, so a sibling that fails for
 // lack of it may well be seen first. The order of the exits therefore only breaks ties.
-int Gang::BlameScore(const Exit& exit) const {
+int ShardGroup::BlameScore(const Exit& exit) const {
   if (!exit.symptom.empty()) return 2;
   if (ranks_[exit.shard].killed && exit.signal == SIGKILL) return 0;
   // An uncaught error and a closed socket raise these two. Others come from outside, or from a bug.
@@ -83,18 +83,18 @@ int Gang::BlameScore(const Exit& exit) const {
   return signal == 0 || signal == SIGABRT || signal == SIGPIPE ? 1 : 3;
 }
 
-void Gang::OnStopped(int shard) {
+void ShardGroup::OnStopped(int shard) {
   if (!ranks_[shard].stopped_at) ranks_[shard].stopped_at = env_->Now();
 }
 
-void Gang::OnContinued(int shard) { ranks_[shard].stopped_at.reset(); }
+void ShardGroup::OnContinued(int shard) { ranks_[shard].stopped_at.reset(); }
 
-absl::Time Gang::Tick() {
+absl::Time ShardGroup::Tick() {
   if (env_->Now() >= kill_at_) Kill();
   return kill_at_;
 }
 
-std::optional<Gang::Stop> Gang::stopped() const {
+std::optional<ShardGroup::Stop> ShardGroup::stopped() const {
   std::optional<Stop> stop;
   for (int shard = 0; shard < size(); ++shard) {
     const std::optional<absl::Time>& since = ranks_[shard].stopped_at;

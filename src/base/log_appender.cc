@@ -1,4 +1,4 @@
-#include "base/appender.h"
+#include "base/log_appender.h"
 
 #include <fcntl.h>
 
@@ -27,16 +27,16 @@ absl::Status AppendTo(const std::string& path, absl::string_view text) {
 
 }  // namespace
 
-absl::Status Appender::Prepare(const std::string& path) {
+absl::Status LogAppender::Prepare(const std::string& path) {
   std::error_code reported_below;
   std::filesystem::create_directories(std::filesystem::path(path).parent_path(), reported_below);
   const absl::Status status = AppendTo(path, "");
   return status.ok() ? status : absl::InvalidArgumentError(status.message());
 }
 
-Appender::Appender() : thread_(Run, queue_) {}
+LogAppender::LogAppender() : thread_(Run, queue_) {}
 
-Appender::~Appender() {
+LogAppender::~LogAppender() {
   std::unique_lock lock(queue_->mutex);
   queue_->closing = true;
   queue_->changed.notify_all();
@@ -46,7 +46,7 @@ Appender::~Appender() {
   done ? thread_.join() : thread_.detach();
 }
 
-void Appender::Append(const std::string& path, absl::string_view text) {
+void LogAppender::Append(const std::string& path, absl::string_view text) {
   if (text.empty()) return;
   const std::lock_guard lock(queue_->mutex);
   if (queue_->bytes > kMaxQueuedBytes) {
@@ -58,7 +58,7 @@ void Appender::Append(const std::string& path, absl::string_view text) {
   queue_->changed.notify_all();
 }
 
-void Appender::Run(const std::shared_ptr<Queue>& queue) {
+void LogAppender::Run(const std::shared_ptr<Queue>& queue) {
   bool warned = false;
   std::unique_lock lock(queue->mutex);
   while (true) {

@@ -1,4 +1,4 @@
-#include "coordinator/storage/owner.h"
+#include "coordinator/storage/ownership.h"
 
 #include <cstddef>
 #include <optional>
@@ -10,9 +10,9 @@
 
 #include "base/random.h"
 #include "base/status.h"
+#include "coordinator/storage/checksummed_record.h"
 #include "coordinator/storage/journal.h"
 #include "coordinator/storage/quorum_record.h"
-#include "coordinator/storage/small_record.h"
 
 namespace muster {
 namespace {

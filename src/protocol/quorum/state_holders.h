@@ -15,7 +15,7 @@ namespace muster {
 // The lowest and the highest replica that hold the state. Every agent and newcomer asks for them,
 // so a search goes on from where the last one ended. It must be told of whoever may have become a
 // holder, but not of those that have ceased to be.
-class HolderSpan {
+class StateHolders {
  public:
   using Holds = absl::FunctionRef<bool(ReplicaId, const ReplicaRecord&)>;
 

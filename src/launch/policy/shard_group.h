@@ -14,12 +14,12 @@ namespace muster::launch {
 
 // The processes of one replica, which start and die together. It shows them to the supervisor as
 // one replica, and works out which of them was at fault. A shard is a rank less the first.
-class Gang {
+class ShardGroup {
  public:
-  Gang(ReplicaId first_rank, int size, SupervisorEnv& env)
+  ShardGroup(ReplicaId first_rank, int size, SupervisorEnv& env)
       : first_rank_(first_rank), env_(&env), ranks_(size) {}
 
-  // Returns the first shard's launch. If a later rank cannot start, that is the gang's first
+  // Returns the first shard's launch. If a later rank cannot start, that is the group's first
   // failure.
   absl::StatusOr<LaunchId> Start();
 
