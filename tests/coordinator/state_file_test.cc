@@ -25,7 +25,7 @@ using test::StatusIs;
 using testing::AllOf;
 using testing::HasSubstr;
 
-// Written by the first release. Every later one must read it.
+// Format 1, which every release must read.
 constexpr const char* kFormat1 =
     "016d75737465722d71756f72756d0a08041220080911a1000000000000001a10080810b00919a10000000000000020"
     "0120b8171a14110b00000000000000191500000000000000201f1a0f0803110c0000000000000020202801220e0809"
