@@ -27,10 +27,14 @@ def eventually(condition: Callable[[], T | None], what: str) -> T:
     return value
 
 
-def reserve_port(stack: ExitStack, host: str = "127.0.0.1") -> int:
+def reserve_port(stack: ExitStack) -> int:
     """A port that only a listener with SO_REUSEADDR can take, for as long as `stack` lasts."""
-    holder = stack.enter_context(socket.socket())
-    holder.bind((host, 0))
+    # On every address, as a coordinator that listens on all of them needs it free on all.
+    family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
+    holder = stack.enter_context(socket.socket(family))
+    if family == socket.AF_INET6:
+        holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    holder.bind(("", 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     port: int = holder.getsockname()[1]
     return port
@@ -143,7 +147,7 @@ class Etcd:
         host: str = "127.0.0.1",
     ) -> None:
         scheme = "https" if "--cert-file" in flags else "http"
-        self.urls = [f"{scheme}://{host}:{reserve_port(stack, host)}" for _ in range(size)]
+        self.urls = [f"{scheme}://{host}:{reserve_port(stack)}" for _ in range(size)]
         peers = [f"http://127.0.0.1:{reserve_port(stack)}" for _ in range(size)]
         cluster = ",".join(f"m{number}={peer}" for number, peer in enumerate(peers))
         self.members = []

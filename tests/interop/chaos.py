@@ -41,7 +41,7 @@ class Job:
         self.command = training(steps, "--checkpoint-dir", disk / "saved", "--checkpoint-every", 50)
         self.programs: list[Watched] = []  # Also those that were killed.
         self._stack, self._folder = stack, folder
-        self._address = f"{ROUTER}:{reserve_port(stack, ROUTER)}"
+        self._address = f"{ROUTER}:{reserve_port(stack)}"
         self.coordinator = self.serve()
         self.runs = [self.run(node) for node in range(len(hosts))]
 
