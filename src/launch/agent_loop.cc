@@ -430,6 +430,7 @@ absl::StatusOr<int> AgentLoop::RunAttempts() {
     if (options_.restart_all && !supervisor.error().ok()) {
       Report(Stage::kGaveUp, std::string(supervisor.error().message()));
     }
+    if (!options_.restart_all && interrupted_by_ == 0 && supervisor.error().ok()) AwaitResult();
     children_.reset();
     JobFolder::Ending ending = supervisor.Conclude(folder_.CheckNoLaterStage(Status().stage));
     if (ending == JobFolder::Ending::kClean && !HaveAllNodesEndedCleanly()) {
@@ -440,6 +441,15 @@ absl::StatusOr<int> AgentLoop::RunAttempts() {
     const std::string state = folder_.Close(ending);
     return supervisor.Finish(goes_on ? "" : state);
   }
+}
+
+// The workers may have finished with a restarted coordinator before this process has dialled it.
+void AgentLoop::AwaitResult() {
+  if (Status().finished) return;
+  Await(kQuietWait, [&]() -> std::string {
+    return client_->state().outage.ok() ? "" : "waiting for the coordinator";
+  }).IgnoreError();
+  client_->CatchUp();
 }
 
 // A worker of another node may yet fail, and come back for the final checkpoint.

@@ -71,6 +71,7 @@ class AgentLoop final : public SupervisorEnv {
   absl::StatusOr<int> RunAttempts();
   absl::Status AwaitStart();
   absl::Status AwaitOtherNodes();
+  void AwaitResult();
   bool HaveAllNodesEndedCleanly();
   absl::Status FollowRestart(const agents::Plan& plan);
   absl::Status BeginRestart(int attempt, const std::string& reason);

@@ -6,7 +6,7 @@ set(layers muster_checkpoint muster_placement muster_collective muster_server mu
 
 if(MUSTER_FUZZ)
   # It needs only these few files of the worker's layer, of the example and of the tests' support.
-  set(borrowed src/worker/replica/shard_control.cc src/worker/replica/shard_codec.cc
+  set(borrowed src/worker/replica/shard_control.cc
     src/worker/replica/shard_messages.cc tests/support/temp_dir.cc
     examples/fashion_mnist/dataset.cc examples/fashion_mnist/file_reader.cc)
   list(TRANSFORM borrowed PREPEND "${PROJECT_SOURCE_DIR}/")

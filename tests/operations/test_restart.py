@@ -32,6 +32,26 @@ def test_its_death_costs_no_step_and_it_then_mends_the_next_failure(rig):
     assert rig.finish(first, second) == [0, 1, 2, 3]
 
 
+def test_muster_run_learns_of_a_finish_that_came_before_it_had_reconnected(rig):
+    address = rig.new_address()
+    flags = ("--state-dir", rig.folder / "state", LONG_HEARTBEAT)
+    server = rig.serve(address, *flags)
+    (host,) = rig.hosts(1, address, workers=1)
+    worker = Path(f"/proc/{await_members(host, 1)['pid']}/stat")
+    rig.await_status(address, lambda status: status["step"] > 0)
+    host.send(signal.SIGSTOP)
+    server.kill()
+    server = rig.serve(address, *flags)
+    (rig.folder / "hurry").touch()
+    eventually(lambda: ") Z " in worker.read_text(), "the worker has exited")
+    server.send(signal.SIGSTOP)
+    host.send(signal.SIGCONT)
+    eventually(lambda: not worker.exists(), "its exit has been seen")
+    server.send(signal.SIGCONT)
+    assert rig.finish(host) == [0]
+    assert "the job finished 4000 steps" in host.log
+
+
 @pytest.mark.parametrize("supervised", [True, False])
 def test_a_worker_that_dies_while_it_is_away_is_not_waited_for(rig, supervised):
     address = rig.new_address()
