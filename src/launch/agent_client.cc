@@ -171,10 +171,9 @@ void AgentClient::OnConnected(const SocketAddress& coordinator) {
 }
 
 absl::StatusOr<bool> AgentClient::OnBytes(const std::string& bytes) {
-  MUSTER_ASSIGN_OR_RETURN(const std::optional<agents::AgentUpdate> update,
-                          agents::DecodeAgentUpdate(bytes));
-  if (update) Send(*update);
-  return update && std::holds_alternative<agents::Admission>(*update);
+  MUSTER_ASSIGN_OR_RETURN(const agents::AgentUpdate update, agents::DecodeAgentUpdate(bytes));
+  Send(update);
+  return std::holds_alternative<agents::Admission>(update);
 }
 
 bool AgentClient::OnDisconnected(const absl::Status& why) {
