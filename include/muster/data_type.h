@@ -20,7 +20,13 @@ enum class DataType : std::uint8_t {
   kUint64 = 9,
   kInt16 = 10,
   kUint16 = 11,
+  // No reduction takes these.
   kBool = 12,
+  kFloat8E4M3 = 13,
+  kFloat8E5M2 = 14,
+  kFloat8E4M3Fnuz = 15,
+  kFloat8E5M2Fnuz = 16,
+  kComplex64 = 17,
 };
 
 struct DataTypeInfo {
@@ -29,7 +35,7 @@ struct DataTypeInfo {
 };
 
 // By DataType's number.
-inline constexpr std::array<DataTypeInfo, 13> kDataTypes = {{{"u8", 1},
+inline constexpr std::array<DataTypeInfo, 18> kDataTypes = {{{"u8", 1},
                                                              {"f32", 4},
                                                              {"f64", 8},
                                                              {"i64", 8},
@@ -41,7 +47,12 @@ inline constexpr std::array<DataTypeInfo, 13> kDataTypes = {{{"u8", 1},
                                                              {"u64", 8},
                                                              {"i16", 2},
                                                              {"u16", 2},
-                                                             {"bool", 1}}};
+                                                             {"bool", 1},
+                                                             {"f8e4m3", 1},
+                                                             {"f8e5m2", 1},
+                                                             {"f8e4m3fnuz", 1},
+                                                             {"f8e5m2fnuz", 1},
+                                                             {"c64", 8}}};
 
 // Zero for a number that is no type.
 constexpr std::size_t SizeOf(DataType type) {
@@ -54,7 +65,7 @@ constexpr const char* NameOf(DataType type) {
 }
 
 // Whether the reductions take it.
-constexpr bool CanReduce(DataType type) { return SizeOf(type) != 0 && type != DataType::kBool; }
+constexpr bool CanReduce(DataType type) { return type < DataType::kBool; }
 
 constexpr DataType DataTypeOf(const std::uint8_t* /*element*/) { return DataType::kUint8; }
 constexpr DataType DataTypeOf(const float* /*element*/) { return DataType::kFloat32; }

@@ -207,6 +207,10 @@ class Replica {
   // thread, and in a signal handler.
   void LeaveAfterStep();
 
+  // Tells the job that the program is not hung, now and for `duration` to come, so that the step
+  // timeout counts from then. It replaces an earlier call's duration. Safe on any thread.
+  void KeepAlive(absl::Duration duration = absl::ZeroDuration());
+
   // For a program that leaves its loop early, with every committed update applied. If all members
   // do, the job has finished on this state. If others go on, this one has left them.
   absl::Status Break();

@@ -18,6 +18,7 @@ struct StateBuffer {
   std::string name;
   Array array;
   std::vector<std::int64_t> shape;  // Empty means one dimension.
+  bool scalar = false;  // Its one element has no dimensions in a checkpoint's safetensors file.
 };
 
 // Everything that a step changes and later steps depend on: weights, optimizer moments, counters.
@@ -28,6 +29,7 @@ using State = std::vector<StateBuffer>;
 struct ReceivedState {
   State state;                   // In the order of the names. New memory is aligned to 64 bytes.
   std::shared_ptr<void> memory;  // New memory is valid as long as a copy of this lives.
+  std::string checkpoint;        // The path that it was read from. Empty if a replica sent it.
 };
 
 // For a state whose parts come and go, as an optimizer's do. Both are called on the training

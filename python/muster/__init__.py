@@ -21,6 +21,7 @@ from muster._errors import (
 from muster._job import Job, init, is_initialized, shutdown
 from muster._native import core as _core_module
 from muster._replica import Replica, Step
+from muster._state import Checkpoint, load_checkpoint
 from muster._store import Store
 
 __version__: str = _core_module.version
@@ -28,6 +29,7 @@ __version__: str = _core_module.version
 __all__ = [
     "AlreadyExistsError",
     "CallRecord",
+    "Checkpoint",
     "Communicator",
     "CoordinationClient",
     "CoordinationService",
@@ -52,6 +54,7 @@ __all__ = [
     "detect",
     "init",
     "is_initialized",
+    "load_checkpoint",
     "shutdown",
 ]
 

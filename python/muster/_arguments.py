@@ -95,3 +95,9 @@ def subset(name: str, ids: Iterable[int] | None) -> list[int]:
     if not (chosen := list(ids)):
         raise InvalidArgumentError(f"{name} is empty; leave it out to mean everyone")
     return chosen
+
+
+def at_least(name: str, value: int, least: int) -> int:
+    if operator.index(value) < least:
+        raise InvalidArgumentError(f"{name} is {value}; it must be at least {least}")
+    return int(value)

@@ -9,7 +9,7 @@ from typing_extensions import Never, disjoint_base
 
 from muster._arguments import Algorithm
 from muster._errors import MusterError
-from muster._state import Callbacks
+from muster._state import Callbacks, StridedArrays
 
 _Options: TypeAlias = Mapping[str, object]
 _Result = TypeVar("_Result")
@@ -114,6 +114,16 @@ class ExactSum(_Native):
 create_exact_sum: Callable[[_Options], ExactSum]
 
 @disjoint_base
+class ScaledSum(_Native):
+    def add(self, tensor: int, values: object, /) -> None: ...
+    def scales(self) -> Any: ...
+    def aligned_sums(self) -> Any: ...
+    def read(self, out: object, divisor: float, /) -> None: ...
+    def clear(self) -> None: ...
+
+create_scaled_sum: Callable[[list[int], int], ScaledSum]
+
+@disjoint_base
 class Store(_Handle):
     def set_many(self, entries: Mapping[str, object], overwrite: bool, /) -> None: ...
     def get_many(self, keys: list[str], seconds: float, /) -> list[bytes]: ...
@@ -168,7 +178,7 @@ class Job(_Member):
 initialize: Callable[[_Options], Job]
 
 @disjoint_base
-class Received(_Native): ...
+class Memory(_Native): ...
 
 @disjoint_base
 class Replica(_Handle):
@@ -194,11 +204,13 @@ class Replica(_Handle):
     def stop(self) -> None: ...
     def break_loop(self) -> None: ...
     def leave_after_step(self) -> None: ...
+    def keep_alive(self, seconds: float, /) -> None: ...
     def leave(self) -> bool: ...
 
 create_replica: Callable[
-    [dict[str, object], dict[str, object], Callbacks | None, _Options], Replica
+    [dict[str, object], dict[str, object], Callbacks | StridedArrays | None, _Options], Replica
 ]
+read_checkpoint: Callable[[str], tuple[dict[str, tuple[Any, str, list[int]]], int]]
 note_exit: Callable[[int], None]
 
 @disjoint_base

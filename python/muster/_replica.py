@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -22,11 +23,14 @@ from muster._arguments import (
     seconds,
     texts,
 )
+from muster._arrays import address_of, exported, pinned
 from muster._errors import FailureError, InvalidArgumentError, MusterError
 from muster._lifetime import Resource, report_exit_status
 from muster._loop_exit import LoopExit
 from muster._native import core
-from muster._state import Callbacks, InPlace, address_of, flatten, pinned
+from muster._outline import encode
+from muster._shared_work import SharedWork, Visit, visit_items
+from muster._state import Callbacks, InPlace, StridedArrays, flatten, is_strided
 
 if TYPE_CHECKING:
     from muster import _core
@@ -41,23 +45,16 @@ class Step:
     The program must end each attempt with exactly one of `commit`, `skip` and `veto`.
     """
 
-    def __init__(
-        self,
-        replica: Replica,
-        number: int,
-        members: int,
-        member_index: int,
-        active_members: int,
-        quorum: int,
-    ) -> None:
+    def __init__(self, replica: Replica, attempt: tuple[int, int, int, int, int]) -> None:
         self._replica = replica
-        self._number = number
-        self._members = members
-        self._member_index = member_index
-        self._active_members = active_members
-        self._quorum = quorum
+        self._enter(attempt)
         self._open = True
         self._applied = False
+        self._has_begun = False  # The program has used the members, so they must stay.
+
+    def _enter(self, attempt: tuple[int, int, int, int, int]) -> None:
+        self._number, self._members, self._member_index, self._active_members = attempt[:4]
+        self._quorum = attempt[4]
 
     def __repr__(self) -> str:
         return (
@@ -102,7 +99,7 @@ class Step:
 
     def share(self, count: int) -> range:
         """Returns this member's part of `range(count)`. The parts cover it exactly once."""
-        return range(*self._handle("share").share(count))
+        return range(*self._use("share").share(count))
 
     def allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
         """Reduces `array` in place over the members.
@@ -110,7 +107,7 @@ class Step:
         `op` and `quantized` are as in `Communicator.allreduce`. If a peer fails, this call does not
         raise: the array's contents are unspecified, and `commit` returns False.
         """
-        self._handle("allreduce").allreduce(
+        self._use("allreduce").allreduce(
             array, choice("op", op, OPS), flag("quantized", quantized)
         )
 
@@ -119,7 +116,7 @@ class Step:
 
         Leave the array alone until `wait` returns or the step ends.
         """
-        self._handle("start_allreduce").start_allreduce(
+        self._use("start_allreduce").start_allreduce(
             pinned(array), choice("op", op, OPS), flag("quantized", quantized)
         )
 
@@ -129,7 +126,51 @@ class Step:
 
     def allgather_bytes(self, data: Value) -> list[bytes]:
         """Returns every member's bytes, by `member_index`. After a failure the list is empty."""
-        return self._handle("allgather_bytes").allgather_bytes(data)
+        return self._use("allgather_bytes").allgather_bytes(data)
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Returns `function(item)` for each item, in order. The members share the calls.
+
+        Call it on every member, at the start of the step, as for an evaluation. If a member dies,
+        the others take over its items before the call returns. A result may hold arrays and plain
+        values, in dicts, lists and tuples.
+        """
+        return self._map("map", function, visit_items(items))
+
+    def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Has one member call `function(*args, **kwargs)`, as for logging and saving.
+
+        Call it on every member, before the commit. If that member dies first, another makes the
+        call, and a step that is redone does not repeat it. Every member gets the result, if `map`
+        could return it. Otherwise they get None, as they do if the step is about to be redone.
+        """
+
+        def call(_: None) -> object:
+            result = function(*args, **kwargs)
+            with contextlib.suppress(TypeError):
+                encode(result)
+                return result
+            return None
+
+        self._before_commit("once")
+        name = f"step.once({getattr(function, '__name__', '...')})"
+        results = self._replica._shared.run(self, name, call, visit_items([None]))
+        return results and results[0]
+
+    def _map(self, call: str, function: Callable[[Any], Any], visit: Visit) -> list[Any]:
+        self._before_commit(call)
+        if self._has_begun:
+            raise FailureError(
+                f"{call}() must come first in a step, before its micro-batches and reductions"
+            )
+        return self._replica._shared.run(self, f"step.{call}()", function, visit) or []
+
+    def _before_commit(self, call: str) -> None:
+        if not self._open:
+            raise FailureError(
+                f"{call}() was called after step {self._number} had ended, when a death could not "
+                "be made up for; call it before the commit, or at the start of the next step"
+            )
 
     def commit(self) -> bool:
         """Votes for the step, and returns whether it committed.
@@ -160,6 +201,10 @@ class Step:
         if not self._open:
             raise FailureError(f"{call}() was called after step {self._number} had ended")
         return self._replica._handle
+
+    def _use(self, call: str) -> _core.Replica:
+        self._has_begun = True
+        return self._handle(call)
 
     def _end(self, call: str) -> _core.Replica:
         handle = self._handle(call)
@@ -277,8 +322,13 @@ class Replica(Resource["_core.Replica"]):
             raise TypeError("state must be a dict of arrays, or a pair of callbacks (save, load)")
         changing = _take_buffers(buffers, arrays)
         self._in_place = InPlace(*(tree for tree in (state, buffers) if isinstance(tree, Mapping)))
+        self._access: Callbacks | StridedArrays | None = self._callbacks
+        if any(map(is_strided, arrays.values())):
+            self._access = StridedArrays(arrays)
+            arrays, in_place = {}, True
         arrays, changing = (
-            {name: pinned(each) for name, each in part.items()} for part in (arrays, changing)
+            {name: exported(pinned(each)) for name, each in part.items()}
+            for part in (arrays, changing)
         )
         options = {
             "coordinator": coordinator,
@@ -307,13 +357,16 @@ class Replica(Resource["_core.Replica"]):
         }
         report_exit_status()
         _events.start()
-        super().__init__(core.create_replica(arrays, changing, self._callbacks, options))
+        super().__init__(core.create_replica(arrays, changing, self._access, options))
         self._rank = self._handle.rank
         self._world_size = self._handle.world_size
         self._ranks_per_replica = self._handle.ranks_per_replica
         self._left = False
         self._finished = False
         self._loop: LoopExit | None = None  # While one is under way.
+        self._total = 0
+        self._shared = SharedWork()
+        self._busy_until = 0.0
 
     def __repr__(self) -> str:
         return f"<muster.Replica rank {self._rank} of {self._world_size}{' closed' * self.closed}>"
@@ -353,6 +406,7 @@ class Replica(Resource["_core.Replica"]):
                 "this replica's loop has ended; steps(total) counts the whole job's steps"
             )
         loop = self._loop = LoopExit()
+        self._total = total
         step = None
         try:
             if self._callbacks:
@@ -362,7 +416,8 @@ class Replica(Resource["_core.Replica"]):
                 if not (attempt := self._handle.next(total)):
                     self._finished = True
                     break
-                step = Step(self, *attempt)
+                step = Step(self, attempt)
+                self._shared.begin(step.number)
                 yield step
                 if step._open and not self._left:
                     raise FailureError(
@@ -385,6 +440,42 @@ class Replica(Resource["_core.Replica"]):
             raise
         finally:
             self._loop = None
+
+    def _rejoin(self, step: Step) -> None:
+        """Ends an attempt that has failed, and makes `step` the next one, inside the loop's body."""
+        loads = self._callbacks and self._callbacks.loads
+        self._handle.commit()
+        attempt = self._handle.next(self._total)
+        healed = loads != (self._callbacks and self._callbacks.loads)
+        if not attempt or attempt[0] != step.number or healed:
+            raise FailureError(
+                f"the job went on without this worker during step {step.number}'s shared work, so "
+                "it must start again"
+            )
+        step._enter(attempt)
+
+    def _on_all_shards(self, condition: bool) -> bool:
+        """Whether it holds on every rank of this replica, if those communicate."""
+        return condition
+
+    @contextlib.contextmanager
+    def busy(self, timeout: Duration) -> Iterator[None]:
+        """A context in which this worker is waited for, for up to `timeout` more than usual.
+
+        It is for work that takes longer than the step timeout, such as one member's validation.
+        """
+        outer = self._busy_until
+        self._busy_until = max(outer, time.monotonic() + seconds("timeout", timeout))
+        self._note_progress()
+        try:
+            yield
+        finally:
+            self._busy_until = outer
+            if not self.closed:
+                self._note_progress()
+
+    def _note_progress(self) -> None:
+        self._handle.keep_alive(max(0.0, self._busy_until - time.monotonic()))
 
     def _end_loop(self, by_break: bool) -> None:
         if self._loop is None or self._left or self.closed:

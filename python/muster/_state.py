@@ -1,176 +1,57 @@
-"""Turns a program's nested state into named arrays, and back. Nothing travels as a pickle."""
+"""A program's state, as the extension module reads and writes it."""
 
 import ctypes
-import importlib
 import json
-import sys
+import os
 import weakref
-from collections import OrderedDict, namedtuple
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from muster import _events
+from muster._arrays import (
+    TYPES,
+    address_of,
+    describe,
+    exported,
+    from_memory,
+    library_of,
+    on_host,
+    pinned,
+    start_of,
+    type_of,
+)
 from muster._errors import FailureError, InvalidArgumentError
+from muster._native import core
+from muster._outline import leaves, outline, restore
 
 # The buffer that holds all of a saved state but its arrays, as JSON.
 _OUTLINE = "."
 
-_DTYPES = {
-    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    "bf16": "bfloat16",
-    "bool": "bool",
-}
-
-Received = Mapping[str, tuple[Any, str]]
-
-
-def _child(path: str, key: object) -> str:
-    return f"{path}/{key}" if path else str(key)
-
-
-def _leaves(tree: object, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, Mapping | list | tuple):
-        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _leaves(child, _child(path, key))
-    else:
-        yield path, tree
+# By name: memory, Muster's name for the type, and shape.
+Received = Mapping[str, tuple[Any, str, list[int]]]
 
 
 def flatten(tree: Mapping[str, object], what: str) -> dict[str, object]:
     """Names each array of nested dicts, lists and tuples by its path."""
     arrays: dict[str, object] = {}
-    for path, leaf in _leaves(tree, ""):
+    for path, leaf in leaves(tree):
         if path in arrays:
             raise InvalidArgumentError(f"{what} has two entries named {path!r}")
         arrays[path] = leaf
     return arrays
 
 
-def address_of(array: Any) -> int:
-    """Tells whether an array has been replaced, or a tensor given other memory."""
-    return int(array.data_ptr()) if _library_of(array) == "torch" else id(array)
-
-
-def pinned(array: Any) -> object:
-    """What keeps the array's memory, even if a tensor's `data` is replaced."""
-    return array.detach() if _library_of(array) == "torch" else array
-
-
-def _library_of(leaf: object) -> str | None:
-    for name, kind in (("torch", "Tensor"), ("numpy", "ndarray"), ("numpy", "generic")):
-        if name in sys.modules and isinstance(leaf, getattr(sys.modules[name], kind)):
-            return name
-    return "numpy" if hasattr(leaf, "__dlpack__") else None
-
-
-def _travelling(leaf: Any, library: str) -> tuple[str, object]:
-    """The kind of array that it is, and its elements in a type that the extension module takes."""
-    if library == "torch":
-        tensor = leaf.detach().cpu().contiguous()
-        if not (tensor.is_complex() or (tensor.is_floating_point() and tensor.element_size() == 1)):
-            return library, tensor
-        as_bytes = tensor.resolve_conj().reshape(-1).view(sys.modules["torch"].uint8)
-        return f"torch:{str(tensor.dtype).removeprefix('torch.')}", as_bytes
-    numpy = importlib.import_module("numpy")
-    array = numpy.ascontiguousarray(leaf)
-    library = "scalar" if isinstance(leaf, numpy.generic) else library
-    if array.dtype.name == "bfloat16":  # Which NumPy can export in no way.
-        return "ml_dtypes", array.view("uint16")
-    if array.dtype.kind == "c":
-        return f"{library}:{array.dtype.str}", array.reshape(-1).view("uint8")
-    return library, array
-
-
-def _outline(tree: Any, path: str, arrays: dict[str, object]) -> object:
-    """JSON for `tree`, in which a list is [kind, content]. Arrays go into `arrays`."""
-    if library := _library_of(tree):
-        name = f"saved/{path}"  # Apart from the replica's buffers, which may have the same paths.
-        while name in arrays:
-            name += "'"
-        library, arrays[name] = _travelling(tree, library)
-        return [library, [name, list(tree.shape)]]
-    if tree is None or isinstance(tree, bool | int | float | str):
-        return tree
-    if isinstance(tree, bytes):
-        return ["bytes", tree.hex()]
-    if isinstance(tree, Mapping):
-        items = [
-            [_outline(key, path, arrays), _outline(value, _child(path, key), arrays)]
-            for key, value in tree.items()
-        ]
-        return ["ordered" if isinstance(tree, OrderedDict) else "dict", items]
-    if isinstance(tree, list | tuple):
-        children = [_outline(child, _child(path, i), arrays) for i, child in enumerate(tree)]
-        if hasattr(tree, "_fields"):
-            return ["named", [type(tree).__name__, tree._fields, children]]
-        return ["list" if isinstance(tree, list) else "tuple", children]
-    raise TypeError(
-        f"save() gave a {type(tree).__name__} at {path!r}; a state may hold arrays, numbers, "
-        "strings, bytes and None, in dicts, lists and tuples"
-    )
-
-
-def _array(library: str, memory: Any, dtype: str, shape: list[int]) -> Any:
-    if ":" in library:  # It came as bytes.
-        library, dtype = library.split(":")
-    if library == "torch":
-        torch = importlib.import_module("torch")
-        kind = getattr(torch, dtype)
-        if 0 in shape:
-            return torch.empty(shape, dtype=kind)
-        return torch.frombuffer(memory, dtype=kind).reshape(shape)
-    array = importlib.import_module("numpy").frombuffer(memory, dtype).reshape(shape)
-    if library == "ml_dtypes":
-        return array.view(importlib.import_module(library).bfloat16)
-    return array[()] if library == "scalar" else array
-
-
-def _tuple_classes(tree: object) -> Iterator[Any]:
-    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        yield type(tree)
-    if isinstance(tree, Mapping | list | tuple):
-        for child in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _tuple_classes(child)
-
-
-def _restore(
-    outline: Any,
-    array: Callable[[str, str, list[int]], Any],
-    classes: Mapping[tuple[str, ...], Any],
-) -> Any:
-    def restore(part: Any) -> Any:
-        return _restore(part, array, classes)
-
-    if not isinstance(outline, list):
-        return outline
-    kind, content = outline
-    if kind in ("dict", "ordered"):
-        items = [(restore(key), restore(value)) for key, value in content]
-        return dict(items) if kind == "dict" else OrderedDict(items)
-    if kind in ("list", "tuple"):
-        children = [restore(child) for child in content]
-        return children if kind == "list" else tuple(children)
-    if kind == "named":
-        # A peer chooses no code here: the class is one that this replica's own state has.
-        title, fields, children = content
-        known = classes.get((title, *fields)) or namedtuple(title, fields)
-        return known(*map(restore, children))
-    if kind == "bytes":
-        return bytes.fromhex(content)
-    return array(kind, *content)
-
-
-def _describe(array: Any) -> str:
-    return f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
-
-
 def _is_same_kind(own: Any, theirs: Any) -> bool:
     # An empty list becomes an array of any type, and of one dimension.
     if 0 in (*own.shape, *theirs.shape):
         return True
-    return (
-        _describe(own).split("[")[0] == _describe(theirs).split("[")[0] and own.ndim == theirs.ndim
+    return type_of(own) == type_of(theirs) and own.ndim == theirs.ndim
+
+
+def _mismatch(name: str, own: str, theirs: str) -> FailureError:
+    return FailureError(
+        f"this replica's state does not match the job's: its {name!r} is {own}, and the job's is "
+        f"{theirs}"
     )
 
 
@@ -183,13 +64,10 @@ def _check_fit(own: object, theirs: object) -> None:
                 f"this replica's state does not match the job's: it has "
                 f"{min(map(repr, mine - others))} where the job has {min(map(repr, others - mine))}"
             )
-    arrays = {path: leaf for path, leaf in _leaves(own, "") if _library_of(leaf)}
-    for path, leaf in _leaves(theirs, ""):
-        if path in arrays and _library_of(leaf) and not _is_same_kind(arrays[path], leaf):
-            raise FailureError(
-                f"this replica's state does not match the job's: its {path!r} is "
-                f"{_describe(arrays[path])}, and the job's is {_describe(leaf)}"
-            )
+    arrays = {path: leaf for path, leaf in leaves(own) if library_of(leaf)}
+    for path, leaf in leaves(theirs):
+        if path in arrays and library_of(leaf) and not _is_same_kind(arrays[path], leaf):
+            raise _mismatch(path, describe(arrays[path]), describe(leaf))
 
 
 class InPlace:
@@ -201,7 +79,7 @@ class InPlace:
         self._addresses = [(path, address_of(array)) for path, array in self._arrays]
 
     def _list(self) -> list[tuple[str, object]]:
-        return [leaf for tree in self._trees for leaf in _leaves(tree, "")]
+        return [leaf for tree in self._trees for leaf in leaves(tree)]
 
     def check(self) -> None:
         addresses = [(path, address_of(array)) for path, array in self._list()]
@@ -212,17 +90,61 @@ class InPlace:
             )
 
 
+def is_strided(array: Any) -> bool:
+    """Whether it may be written, but not as one run of host memory."""
+    writable = library_of(array) == "torch" or (hasattr(array, "flags") and array.flags.writeable)
+    return writable and start_of(array) is None
+
+
+class StridedArrays:
+    """Callbacks for a dict of arrays, of which some travel as copies in C order."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = {
+            name: pinned(array) if library_of(array) else on_host(memoryview(array))
+            for name, array in arrays.items()
+        }
+
+    def save(self) -> dict[str, Any]:
+        return {name: exported(on_host(array)) for name, array in self._arrays.items()}
+
+    def load(self, received: Received, checkpoint: str) -> None:
+        if odd := set(received) ^ set(self._arrays):
+            raise FailureError(f"only one of this replica's state and the job's has {min(odd)!r}")
+        for name, array in self._arrays.items():
+            memory, type_name, shape = received[name]
+            bits, own_type = _typed(exported(on_host(array)))
+            if (own_type, list(bits.shape) or [1]) != (TYPES[type_name], shape):
+                raise _mismatch(name, describe(array), f"{TYPES[type_name]}{shape}")
+            array[...] = from_memory(str(library_of(array)), type_of(array), array.shape, memory)
+
+
+def _typed(view: Any) -> tuple[Any, str]:
+    """The array and the type of what `exported` gave."""
+    return (view[0], TYPES[view[1]]) if type(view) is tuple else (view, type_of(view))
+
+
 def _writable(array: Any) -> Any:
     """The array itself if it may be written, and else a copy."""
-    return array if _library_of(array) == "torch" or array.flags.writeable else array.copy()
+    return array if library_of(array) == "torch" or array.flags.writeable else array.copy()
 
 
-def _start_of(array: Any) -> int | None:
-    """Where its elements are, if they lie in host memory one after the other."""
-    if _library_of(array) == "torch":
-        return int(array.data_ptr()) if array.is_cpu and array.is_contiguous() else None
-    is_numpy = isinstance(array, getattr(sys.modules.get("numpy"), "ndarray", ()))
-    return int(array.ctypes.data) if is_numpy and array.flags.c_contiguous else None
+def _restored(received: Received, adopt: Callable[[Any, Any], Any], like: object = None) -> Any:
+    """`adopt(memory, make)` gives each array. `make(memory)` is a view of that memory."""
+
+    def array(library: str, dtype: str | None, name: str, shape: list[int]) -> Any:
+        def make(memory: Any) -> Any:
+            return from_memory(library, dtype or TYPES[received[name][1]], shape, memory)
+
+        return adopt(received[name][0], make)
+
+    try:
+        return restore(json.loads(bytes(received[_OUTLINE][0])), array, like)
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise FailureError(
+            "the job's state did not come from a Python save callback; every replica must give "
+            f"its state in the same way ({error!r})"
+        ) from error
 
 
 class Callbacks:
@@ -234,47 +156,47 @@ class Callbacks:
     def __init__(
         self, save: Callable[[], object], load: Callable[[Any], object], in_place: bool = False
     ) -> None:
-        self._save = save
-        self._load = load
+        self._save, self._load = save, load
+        # Brings a state that an earlier release stored to the form that `save` gives.
+        self.upgrade: Callable[[Any], Any] = lambda state: state
         self.in_place = in_place
+        self.loads = 0
+        self.source: str | None = None  # The checkpoint that is being loaded, or None for a peer.
         # By address. Weak, or the host's copies of device arrays would outlast their use.
         self._lent: dict[int | None, weakref.ref[Any]] = {}
 
     def save(self) -> dict[str, object]:
-        arrays: dict[str, object] = {}
-        outline = json.dumps(_outline(self._save(), "", arrays)).encode()
-        if not self.in_place:
-            return {**arrays, _OUTLINE: outline}
-        arrays = {name: _writable(array) for name, array in arrays.items()}
-        self._lent = {_start_of(array): weakref.ref(array) for array in arrays.values()}
-        return {**arrays, _OUTLINE: bytearray(outline)}
+        arrays: dict[str, Any] = {}
+        text = json.dumps(outline(self._save(), "", arrays)).encode()
+        views = {
+            name: exported(_writable(array) if self.in_place else array)
+            for name, array in arrays.items()
+        }
+        if self.in_place:
+            lent = (_typed(view)[0] for view in views.values())
+            self._lent = {start_of(array): weakref.ref(array) for array in lent}
+        return {**views, _OUTLINE: bytearray(text)}
 
-    def load(self, received: Received) -> None:
+    def load(self, received: Received, checkpoint: str) -> None:
         own = self._save()
-        classes = {(each.__name__, *each._fields): each for each in _tuple_classes(own)}
         homes = {
-            (_start_of(leaf), _library_of(leaf), _describe(leaf)): leaf
-            for _, leaf in _leaves(own, "")
-            if self.in_place and _start_of(leaf)
+            (start_of(leaf), library_of(leaf), describe(leaf)): leaf
+            for _, leaf in leaves(own)
+            if self.in_place and start_of(leaf)
         }
 
-        def array(library: str, name: str, shape: list[int]) -> Any:
-            memory, type_name = received[name]
-            view = _array(library, memory, _DTYPES[type_name], shape)
-            start = _start_of(view)
+        def adopt(memory: Any, make: Callable[[Any], Any]) -> Any:
+            view = make(memory)
+            start = start_of(view)
             if not start or start not in self._lent:
                 return view
-            if (home := homes.get((start, _library_of(view), _describe(view)))) is not None:
+            if (home := homes.get((start, library_of(view), describe(view)))) is not None:
                 return home
-            return _array(library, _kept(memory, self._lent[start]()), _DTYPES[type_name], shape)
+            return make(_kept(memory, self._lent[start]()))
 
-        try:
-            state = _restore(json.loads(bytes(received[_OUTLINE][0])), array, classes)
-        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise FailureError(
-                "the job's state did not come from a Python save callback; every replica must "
-                f"give its state in the same way ({error!r})"
-            ) from error
+        self.loads += 1
+        self.source = checkpoint or None
+        state = self.upgrade(_restored(received, adopt, own))
         _check_fit(own, state)
         self._load(state)
 
@@ -286,3 +208,28 @@ def _kept(memory: Any, owner: object | None) -> Any:
     kept: Any = (ctypes.c_ubyte * memoryview(memory).nbytes).from_buffer(memory)
     kept.owner = owner
     return kept
+
+
+class Checkpoint(NamedTuple):
+    """What `load_checkpoint` has read: the number of steps done, and the state after them."""
+
+    step: int
+    state: Any
+
+
+def load_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+    """Reads a checkpoint with no job, and verifies its checksums.
+
+    `path` is one checkpoint, or a job's `checkpoint_dir`, of which this takes the newest that is
+    not damaged. The state is what the `save` callback gave, or else NumPy's arrays by their names.
+    """
+    _events.start()
+    received, step = core.read_checkpoint(os.fspath(path))
+    _events.deliver()
+    if _OUTLINE in received:
+        return Checkpoint(step, _restored(received, lambda memory, make: make(memory)))
+    arrays = {
+        name: from_memory("numpy", TYPES[type_name], shape, memory)
+        for name, (memory, type_name, shape) in received.items()
+    }
+    return Checkpoint(step, arrays)

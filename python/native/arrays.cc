@@ -24,19 +24,19 @@ std::optional<DataType> TypeOf(Kind kind, std::size_t bits) {
     DataType type;
   };
   using enum DataType;
-  constexpr std::array<Known, kDataTypes.size()> kKnown = {{{Kind::Float, kFloat32},
-                                                            {Kind::Float, kFloat64},
-                                                            {Kind::Int, kInt64},
-                                                            {Kind::Float, kFloat16},
-                                                            {Kind::Bfloat, kBFloat16},
-                                                            {Kind::Int, kInt8},
-                                                            {Kind::Int, kInt16},
-                                                            {Kind::Int, kInt32},
-                                                            {Kind::UInt, kUint8},
-                                                            {Kind::UInt, kUint16},
-                                                            {Kind::UInt, kUint32},
-                                                            {Kind::UInt, kUint64},
-                                                            {Kind::Bool, kBool}}};
+  constexpr std::array<Known, 13> kKnown = {{{Kind::Float, kFloat32},
+                                             {Kind::Float, kFloat64},
+                                             {Kind::Int, kInt64},
+                                             {Kind::Float, kFloat16},
+                                             {Kind::Bfloat, kBFloat16},
+                                             {Kind::Int, kInt8},
+                                             {Kind::Int, kInt16},
+                                             {Kind::Int, kInt32},
+                                             {Kind::UInt, kUint8},
+                                             {Kind::UInt, kUint16},
+                                             {Kind::UInt, kUint32},
+                                             {Kind::UInt, kUint64},
+                                             {Kind::Bool, kBool}}};
   for (const Known& known : kKnown) {
     if (known.kind == kind && 8 * SizeOf(known.type) == bits) return known.type;
   }
@@ -83,9 +83,22 @@ nb::object ExportDlpack(nb::handle object, absl::string_view what, bool writable
   return nb::handle(exporter)(object, TextOf(what), writable);
 }
 
+int GetMemory(PyObject* self, Py_buffer* view, int flags) {
+  const Array bytes = nb::inst_ptr<Memory>(self)->array;
+  return PyBuffer_FillInfo(view, self, bytes.data, static_cast<Py_ssize_t>(bytes.bytes()), 0,
+                           flags);
+}
+
 }  // namespace
 
-ArrayView::ArrayView(nb::handle object, Access access, absl::string_view what) {
+void BindMemory(nb::module_& module) {
+  static const std::array<PyType_Slot, 2> slots = {
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(GetMemory)}, {}}};
+  nb::class_<Memory>(module, "Memory", nb::type_slots(slots.data()));  // NOLINT(*-unused-raii)
+}
+
+ArrayView::ArrayView(nb::handle object, Access access, absl::string_view what,
+                     Alignment alignment) {
   std::string flaw;
   if (PyObject_CheckBuffer(object.ptr()) != 0 &&
       PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_RECORDS_RO) == 0) {
@@ -95,7 +108,7 @@ ArrayView::ArrayView(nb::handle object, Access access, absl::string_view what) {
     capsule_ = ExportDlpack(object, what, access == Access::kWrite);
     flaw = PyMemoryView_Check(capsule_.ptr()) ? ReadBFloat16(access) : ReadDlpack(access);
   }
-  if (flaw.empty() && array_.count != 0 &&
+  if (flaw.empty() && alignment == Alignment::kOfType && array_.count != 0 &&
       reinterpret_cast<std::uintptr_t>(array_.data) % SizeOf(array_.type) != 0) {
     flaw = "is not aligned for its type";
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -25,7 +26,10 @@ class ArrayView {
 
   // Through the buffer protocol, or else DLPack. Raises unless the elements are in host memory, in
   // C order, and of a DataType. `what` names the object in the error.
-  ArrayView(nb::handle object, Access access, absl::string_view what);
+  // Those that are only copied and hashed, as a state's are, may lie at any address.
+  enum class Alignment : bool { kOfType, kAny };
+  ArrayView(nb::handle object, Access access, absl::string_view what,
+            Alignment alignment = Alignment::kOfType);
   ArrayView(const ArrayView&) = delete;
   ArrayView& operator=(const ArrayView&) = delete;
   ~ArrayView() = default;
@@ -44,6 +48,13 @@ class ArrayView {
   Array array_;
   std::span<const std::int64_t> shape_;
 };
+
+// Muster's memory, which Python sees as writable bytes and keeps alive.
+struct Memory {
+  Array array;
+  std::shared_ptr<void> owner;
+};
+void BindMemory(nb::module_& module);
 
 // Raises if a reduction does not take the view's type.
 void CheckReducible(const ArrayView& view, absl::string_view what);

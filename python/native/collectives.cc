@@ -1,9 +1,14 @@
+#include <nanobind/stl/vector.h>
+
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <vector>
 
 #include "arrays.h"
 #include "bindings.h"
+#include "collective/kernels/scaled_sum.h"
 #include "communicator.h"
 #include "handle.h"
 #include "muster/communicator.h"
@@ -135,6 +140,33 @@ void BindExactSum(nb::module_& module) {
   });
 }
 
+template <typename Element>
+Memory MemoryOf(const std::shared_ptr<std::vector<Element>>& elements) {
+  return {*elements, elements};
+}
+
+void BindScaledSum(nb::module_& module) {
+  nb::class_<ScaledSum>(module, "ScaledSum")
+      .def("clear", &ScaledSum::Clear)
+      .def("add",
+           [](ScaledSum& sum, std::size_t tensor, nb::handle values) {
+             Unwrap(sum.Add(tensor, FloatsOf(ArrayView(values, Access::kRead, "the array"))));
+           })
+      .def("scales", [](const ScaledSum& sum) { return MemoryOf(sum.scales()); })
+      .def("aligned_sums",
+           [](ScaledSum& sum) {
+             sum.Align();
+             return MemoryOf(sum.sums());
+           })
+      .def("read", [](const ScaledSum& sum, nb::handle values, double divisor) {
+        Unwrap(sum.Read(ArrayView(values, Access::kWrite, "the array").array(), divisor));
+      });
+  module.def("create_scaled_sum",
+             [](const std::vector<std::size_t>& sizes, std::int64_t max_terms) {
+               return Unwrap(ScaledSum::Create(sizes, max_terms));
+             });
+}
+
 }  // namespace
 
 void BindCollectives(nb::module_& module) {
@@ -144,6 +176,7 @@ void BindCollectives(nb::module_& module) {
   module.def("bind", Bind);
   BindCommunicator(module);
   BindExactSum(module);
+  BindScaledSum(module);
 }
 
 }  // namespace muster::python

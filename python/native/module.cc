@@ -1,3 +1,4 @@
+#include "arrays.h"
 #include "base/release.h"
 #include "bindings.h"
 
@@ -5,6 +6,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // A daemon thread or a traceback may hold an object to the very end.
   nanobind::set_leak_warnings(false);
   module.attr("version") = muster::Release();
+  muster::python::BindMemory(module);
   muster::python::BindEvents(module);
   muster::python::BindCollectives(module);
   muster::python::BindCoordination(module);

@@ -2,8 +2,9 @@
 
 #include <fcntl.h>
 #include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
 
-#include <array>
+#include <algorithm>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -19,6 +20,7 @@
 #include "bindings.h"
 #include "handle.h"
 #include "options.h"
+#include "state/checkpoint/reader.h"
 #include "worker/replica/signal_delay.h"
 #include "worker/replica/supervisor_link.h"
 
@@ -27,27 +29,43 @@ namespace {
 
 using Access = ArrayView::Access;
 
+// An array of a type that Python cannot export comes as (its bits as integers, the type's name).
 State Borrow(const nb::dict& arrays, Access access, std::deque<ArrayView>& views) {
   State state;
-  for (const auto [key, array] : arrays) {
+  for (const auto [key, value] : arrays) {
     const std::string name = BytesOfText(key);
-    const ArrayView& view = views.emplace_back(array, access, "the state's " + Quoted(name));
-    state.push_back({name, view.array(), view.shape()});
+    const bool typed = nb::isinstance<nb::tuple>(value);
+    const ArrayView& view =
+        views.emplace_back(typed ? nb::object(value[0]) : nb::borrow(value), access,
+                           "the state's " + Quoted(name), ArrayView::Alignment::kAny);
+    Array array = view.array();
+    if (typed) {
+      const auto* type = std::ranges::find(kDataTypes, BytesOfText(value[1]), &DataTypeInfo::name);
+      if (type == kDataTypes.end() || type->size != SizeOf(array.type)) {
+        Raise(absl::InvalidArgumentError("the state's " + Quoted(name) + " is no array"));
+      }
+      array.type = static_cast<DataType>(type - kDataTypes.begin());
+    }
+    state.push_back({name, array, view.shape(), view.shape().empty()});
   }
   return state;
 }
 
-// A buffer that came from another replica, as bytes.
-struct Received {
-  Array array;
-  std::shared_ptr<void> memory;
-
-  static int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
-    const Array bytes = nb::inst_ptr<Received>(self)->array;
-    return PyBuffer_FillInfo(view, self, bytes.data, static_cast<Py_ssize_t>(bytes.bytes()), 0,
-                             flags);
+// By name: (bytes, the type's name, shape).
+nb::dict BuffersOf(const ReceivedState& received) {
+  nb::dict buffers;
+  for (const StateBuffer& buffer : received.state) {
+    buffers[TextOf(buffer.name)] = nb::make_tuple(Memory{buffer.array, received.memory},
+                                                  NameOf(buffer.array.type), buffer.shape);
   }
-};
+  return buffers;
+}
+
+nb::tuple ReadStored(nb::handle given) {
+  const std::string path = BytesOfText(given);
+  const StoredState stored = Blocking([&] { return ReadCheckpoint(path); });
+  return nb::make_tuple(BuffersOf(stored.contents), stored.step);
+}
 
 struct Loop {
   Replica replica;
@@ -139,14 +157,8 @@ class PythonReplica {
   }
 
   absl::Status Load(const ReceivedState& received) {
-    return RunLocked([&] {
-      nb::dict buffers;
-      for (const StateBuffer& buffer : received.state) {
-        buffers[TextOf(buffer.name)] =
-            nb::make_tuple(Received{buffer.array, received.memory}, NameOf(buffer.array.type));
-      }
-      callbacks_().attr("load")(buffers);
-    });
+    return RunLocked(
+        [&] { callbacks_().attr("load")(BuffersOf(received), TextOf(received.checkpoint)); });
   }
 
   std::deque<ArrayView> views_;
@@ -243,10 +255,6 @@ void Stop(PythonReplica& self) {
 }  // namespace
 
 void BindReplica(nb::module_& module) {
-  static const std::array<PyType_Slot, 2> slots = {
-      {{Py_bf_getbuffer, reinterpret_cast<void*>(Received::GetBuffer)}, {}}};
-  nb::class_<Received>(module, "Received", nb::type_slots(slots.data()));  // NOLINT(*-unused-raii)
-
   SignalDelay::SetFlushHook(FlushOutput);
 
   using Self = PythonReplica;
@@ -276,6 +284,10 @@ void BindReplica(nb::module_& module) {
       .def("break_loop",
            [](Self& self) { self.Call([](Loop& loop) { return loop.replica.Break(); }); })
       .def("leave_after_step", [](Self& self) { self.loop().Get().replica.LeaveAfterStep(); })
+      .def("keep_alive",
+           [](Self& self, double seconds) {
+             self.loop().Get().replica.KeepAlive(absl::Seconds(seconds));
+           })
       .def("leave", [](Self& self) {
         return self.Call([](Loop& loop) { return loop.replica.Leave(); }) ==
                Replica::Handover::kDone;
@@ -287,6 +299,7 @@ void BindReplica(nb::module_& module) {
         return std::make_unique<Self>(state, buffers, callbacks, given);
       },
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("read_checkpoint", ReadStored);
   module.def("note_exit", SupervisorLink::NoteExit);
 }
 

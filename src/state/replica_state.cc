@@ -61,9 +61,9 @@ absl::StatusOr<std::uint64_t> ReplicaState::Fetch(std::span<const TransferPeer> 
   return FetchState({.make_room = make_room}, sources, options);
 }
 
-absl::Status ReplicaState::Load(absl::string_view source) {
+absl::Status ReplicaState::Load(absl::string_view source, std::string checkpoint) {
   if (!incoming_) return absl::InternalError(absl::StrCat("no state has come from ", source));
-  ReceivedState received = {.state = image_.buffers(), .memory = incoming_->memory()};
+  ReceivedState received = {image_.buffers(), incoming_->memory(), std::move(checkpoint)};
   incoming_.reset();
   if (!callbacks_) return absl::OkStatus();
   std::erase_if(received.state, [this](const StateBuffer& buffer) { return IsFixed(buffer); });

@@ -47,7 +47,7 @@ class ReplicaState {
   bool overwritten() const { return overwritten_; }
 
   // Hands what was filled to the program. An error is the program's own.
-  absl::Status Load(absl::string_view source);
+  absl::Status Load(absl::string_view source, std::string checkpoint = "");
 
  private:
   ReplicaState(StateImage fixed, std::optional<StateCallbacks> callbacks);

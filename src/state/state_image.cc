@@ -44,6 +44,7 @@ std::optional<std::size_t> ElementsOf(const StateBuffer& buffer) {
 absl::Status CheckBuffer(const StateBuffer& buffer) {
   if (buffer.name.empty()) return BadBuffer(buffer, "has no name");
   if (SizeOf(buffer.array.type) == 0) return BadBuffer(buffer, "has an unknown type");
+  if (buffer.scalar && buffer.array.count != 1) return BadBuffer(buffer, "is no scalar");
   if (ElementsOf(buffer) == buffer.array.count) return absl::OkStatus();
   return BadBuffer(buffer, absl::StrFormat("has %d elements, which its shape [%s] does not hold",
                                            buffer.array.count, absl::StrJoin(buffer.shape, ", ")));

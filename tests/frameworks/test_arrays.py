@@ -1,5 +1,7 @@
 """The frameworks' arrays in the package's own calls."""
 
+import pytest
+
 
 def test_torch_tensors_and_data_loaders(start, root, build, frameworks):
     python, variables = frameworks
@@ -10,10 +12,9 @@ def test_torch_tensors_and_data_loaders(start, root, build, frameworks):
     assert first == second
 
 
-def test_the_frameworks_arrays_are_neither_lost_track_of_nor_written_if_immutable(
-    start, root, frameworks
-):
+@pytest.mark.parametrize("checks", ["framework_arrays.py", "stored_types.py"])
+def test_on_threads(start, root, frameworks, checks):
     python, variables = frameworks
     start(
-        python, "-m", "pytest", root / "tests/frameworks/framework_arrays.py", **variables
+        python, "-m", "pytest", root / "tests/frameworks" / checks, **variables
     ).output()

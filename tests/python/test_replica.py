@@ -167,8 +167,31 @@ def test_misuse_raises():
         ([weights], {}, TypeError, "dict of arrays"),
         ({"rate": 0.1}, {}, TypeError, '"rate" is of type float'),
         ({"a": weights, "b": weights[1:]}, {}, ValueError, "shares memory"),
-        ({"a": weights[::2]}, {}, ValueError, '"a" is not contiguous'),
+        ({"a": weights[::2]}, {"buffers": ["a"]}, ValueError, '"a" is not contiguous'),
         ({"a": weights}, {"buffers": ["b"]}, ValueError, "'b'"),
     ]:
         with pytest.raises(kind, match=text):
             muster.Replica(state, **options)
+
+
+def test_a_checkpoint_is_read_with_no_job(tmp_path):
+    weights = np.zeros(3)
+    folder = tmp_path / "my runs"
+    for step in muster.Replica({"w": weights}, checkpoint_dir=folder, checkpoint_every=2).steps(3):
+        if step.commit():
+            weights += 1
+    older, newest = sorted(folder.glob("step-*"))
+
+    def read(path):
+        step, state = muster.load_checkpoint(path)
+        return step, state["w"].tolist()
+
+    assert read(folder) == read(f"{newest}/") == (3, [3, 3, 3])
+    assert read(older / "state.safetensors") == (2, [2, 2, 2])
+    data = newest / "state.safetensors"
+    data.write_bytes(data.read_bytes()[:-1] + b"x")
+    assert read(folder) == (2, [2, 2, 2])
+    with pytest.raises(muster.MusterError, match="checksum"):
+        read(newest)
+    with pytest.raises(ValueError, match="there is no checkpoint in"):
+        read(tmp_path / "elsewhere")

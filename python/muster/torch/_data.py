@@ -16,13 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from muster._arguments import at_least as at_least
 from muster._errors import FailureError, InvalidArgumentError
-
-
-def at_least(name: str, value: int, least: int) -> int:
-    if operator.index(value) < least:
-        raise InvalidArgumentError(f"{name} is {value}; it must be at least {least}")
-    return int(value)
 
 
 def _mix(*numbers: int) -> int:

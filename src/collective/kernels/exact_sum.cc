@@ -7,81 +7,12 @@
 
 #include <absl/strings/str_format.h>
 
-#include "base/status.h"
-
-// Highway includes this file again for each instruction set.
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "collective/kernels/exact_sum.cc"
-#include <hwy/foreach_target.h>
-#include <hwy/highway.h>
-
 #include "base/checks.h"
+#include "base/status.h"
+#include "collective/kernels/fixed_point.h"
 
-HWY_BEFORE_NAMESPACE();
-namespace muster::HWY_NAMESPACE {
-namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
-
-// The index of the first value that is NaN or has a magnitude of at least `limit`; else `count`.
-std::size_t FindOutOfRangeOnTarget(const float* values, std::size_t count, float limit) {
-  const hn::ScalableTag<float> floats;
-  const std::size_t lanes = hn::Lanes(floats);
-  const auto bound = hn::Set(floats, limit);
-  std::size_t i = 0;
-  for (; i + 2 * lanes <= count; i += 2 * lanes) {
-    const auto first = hn::Lt(hn::Abs(hn::LoadU(floats, values + i)), bound);
-    const auto second = hn::Lt(hn::Abs(hn::LoadU(floats, values + i + lanes)), bound);
-    if (!hn::AllTrue(floats, hn::And(first, second))) break;
-  }
-  while (i < count && std::abs(values[i]) < limit) ++i;
-  return i;
-}
-
-// Few CPUs convert vectors of floats to 64-bit integers, so this rounds by addition. Adding
-// 1.5 * 2^52 units to a double rounds it to whole units, and leaves their number in the low bits
-// of the result. That holds only below 2^51 units, so it is done twice: in units of 2^32 steps,
-// then in single steps for the remainder, which is exact. Returns how many values it added.
-template <class Doubles>
-std::size_t AddWholeVectors(Doubles doubles, const float* values, std::size_t count,
-                            int fraction_bits, std::uint64_t* sums) {
-  const hn::Rebind<float, Doubles> floats;
-  const hn::RebindToUnsigned<Doubles> words;
-  const std::size_t lanes = hn::Lanes(doubles);
-  const auto high_bias = hn::Set(doubles, std::ldexp(1.5, 52 + 32 - fraction_bits));
-  const auto low_bias = hn::Set(doubles, std::ldexp(1.5, 52 - fraction_bits));
-  std::size_t i = 0;
-  for (; i + lanes <= count; i += lanes) {
-    const auto value = hn::PromoteTo(doubles, hn::LoadU(floats, values + i));
-    const auto high = hn::Add(value, high_bias);
-    const auto low = hn::Add(hn::Sub(value, hn::Sub(high, high_bias)), low_bias);
-    // The shift drops the bits of the high bias.
-    const auto steps = hn::Add(hn::ShiftLeft<32>(hn::BitCast(words, high)),
-                               hn::Sub(hn::BitCast(words, low), hn::BitCast(words, low_bias)));
-    hn::StoreU(hn::Add(hn::LoadU(words, sums + i), steps), words, sums + i);
-  }
-  return i;
-}
-
-// Adds to each sum the integer nearest to its value times 2^fraction_bits, ties to even. That
-// integer must fit in 64 bits. Sums wrap.
-void AddOnTarget(const float* values, std::size_t count, int fraction_bits, std::uint64_t* sums) {
-  const std::size_t done =
-      AddWholeVectors(hn::ScalableTag<double>(), values, count, fraction_bits, sums);
-  AddWholeVectors(hn::CappedTag<double, 1>(), values + done, count - done, fraction_bits,
-                  sums + done);
-}
-
-}  // namespace
-}  // namespace muster::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
 namespace muster {
 namespace {
-
-HWY_EXPORT(FindOutOfRangeOnTarget);
-HWY_EXPORT(AddOnTarget);
 
 constexpr std::size_t kMaxSize = std::size_t{1} << 40;
 // This leaves a term at least 31 bits, more than a float has, so rounding never lifts a value that
@@ -137,9 +68,11 @@ ExactSum::ExactSum(const Options& options)
 absl::Status ExactSum::Add(std::span<const float> values, std::size_t offset) {
   MUSTER_RETURN_IF_ERROR(CheckFits(values.size(), offset, size()));
   if (values.empty()) return absl::OkStatus();
-  const std::size_t index =
-      HWY_DYNAMIC_DISPATCH(FindOutOfRangeOnTarget)(values.data(), values.size(), limit_);
-  if (index < values.size()) return RefusedValueError(values[index], offset + index, limit_);
+  if (!(MagnitudesOf(values, 0).largest < limit_)) {
+    const auto refused =
+        std::ranges::find_if(values, [&](float value) { return !(std::abs(value) < limit_); });
+    return RefusedValueError(*refused, offset + (refused - values.begin()), limit_);
+  }
   const std::uint64_t values_added = values_added_ + values.size();
   if ((values_added - 1) / size() >= static_cast<std::uint64_t>(max_terms_)) {
     return absl::FailedPreconditionError(
@@ -147,8 +80,7 @@ absl::Status ExactSum::Add(std::span<const float> values, std::size_t offset) {
                         "start of each step, or raise max_terms",
                         max_terms_));
   }
-  auto* const words = reinterpret_cast<std::uint64_t*>(sums_.data() + offset);
-  HWY_DYNAMIC_DISPATCH(AddOnTarget)(values.data(), values.size(), fraction_bits_, words);
+  AddFixedPoint(values, fraction_bits_, sums_.data() + offset);
   values_added_ = values_added;
   return absl::OkStatus();
 }
@@ -168,4 +100,3 @@ absl::Status ExactSum::Read(std::span<float> values, std::size_t offset) const {
 }
 
 }  // namespace muster
-#endif

@@ -25,8 +25,9 @@ constexpr std::uint64_t kMaxJsonBytes = 100'000'000;
 constexpr const char* kMetadataKey = "__metadata__";
 
 // By DataType's number.
-constexpr std::array kTypeNames = {"U8",  "F32", "F64", "I64", "F16", "BF16", "I8",
-                                   "I32", "U32", "U64", "I16", "U16", "BOOL"};
+constexpr std::array kTypeNames = {
+    "U8",  "F32", "F64", "I64",  "F16",     "BF16",    "I8",          "I32",         "U32",
+    "U64", "I16", "U16", "BOOL", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "C64"};
 static_assert(kTypeNames.size() == kDataTypes.size());
 
 // The name itself, if JSON can hold it and the format has no other use for it.
@@ -63,7 +64,7 @@ absl::StatusOr<std::string> SafetensorsHeader(const State& state, std::int64_t s
     absl::StrAppendFormat(&json, R"(,"%s":{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
                           KeyOf(buffer.name, taken),
                           kTypeNames[static_cast<std::size_t>(buffer.array.type)],
-                          absl::StrJoin(buffer.shape, ","), offset, end);
+                          buffer.scalar ? "" : absl::StrJoin(buffer.shape, ","), offset, end);
     offset = end;
   }
   json += '}';

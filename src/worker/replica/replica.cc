@@ -154,6 +154,7 @@ class StepLoop final : public Step {
   absl::StatusOr<Step*> Next(std::int64_t total_steps);
   absl::StatusOr<Replica::Handover> Leave();
   void LeaveAfterStep() { leave_wanted_ = true; }
+  void KeepAlive(absl::Duration duration);
   absl::Status Break();
   void Fail(const absl::Status& error);
   void Abandon(const absl::Status& error);
@@ -225,6 +226,7 @@ class StepLoop final : public Step {
   std::atomic<bool> failed_ = true;
   // The step whose update the program may be in the middle of, counted from one. Otherwise zero.
   std::atomic<std::int64_t> updating_ = 0;
+  std::atomic<std::int64_t> alive_until_ = 0;  // In microseconds of MonotonicNow().
   std::jthread watcher_;
 };
 
@@ -371,6 +373,11 @@ absl::StatusOr<Replica::Handover> StepLoop::Leave() {
   return end_->others_have_state ? Replica::Handover::kDone : Replica::Handover::kNotKnown;
 }
 
+void StepLoop::KeepAlive(absl::Duration duration) {
+  alive_until_ = absl::ToUnixMicros(MonotonicNow() + duration);
+  role_->NoteActivity();
+}
+
 absl::Status StepLoop::Break() {
   const std::lock_guard lock(mutex_);
   if (end_ || !total_steps_) return absl::OkStatus();
@@ -492,6 +499,7 @@ void StepLoop::Watch(const std::stop_token& stop) {
 
   while (SleepUnlessStopped(stop, kWatchInterval)) {
     const absl::Time now = MonotonicNow();
+    if (now < absl::FromUnixMicros(alive_until_)) role_->NoteActivity();
     if (std::exchange(progress, FileProgress()) != progress) {
       moved_at = now;
       role_->NoteProgress();
@@ -679,6 +687,8 @@ absl::Status Replica::Run(std::int64_t total_steps,
 absl::StatusOr<Replica::Handover> Replica::Leave() { return loop_->Leave(); }
 
 void Replica::LeaveAfterStep() { loop_->LeaveAfterStep(); }
+
+void Replica::KeepAlive(absl::Duration duration) { loop_->KeepAlive(duration); }
 
 absl::Status Replica::Break() { return loop_->Break(); }
 

@@ -207,7 +207,7 @@ absl::StatusOr<shard::DiskResult> ShardExecutor::Read(CheckpointId id) {
   const absl::Status result =
       folder_->Read(id, [&](const State& layout) { return state_.MakeRoom(layout, source); });
   if (absl::IsDataLoss(result) || absl::IsNotFound(result)) return shard::DiskResult{result};
-  MUSTER_RETURN_IF_ERROR(result.ok() ? state_.Load(source) : result);
+  MUSTER_RETURN_IF_ERROR(result.ok() ? state_.Load(source, folder_->PathOf(id)) : result);
   return shard::DiskResult{};
 }
 

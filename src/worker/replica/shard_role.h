@@ -55,7 +55,9 @@ class ShardRole {
     return body();
   }
 
-  // These are for any thread. A write in the background must not hide that the program hangs.
+  // These are for any thread.
+  virtual void NoteActivity() = 0;  // This rank has got further, or does something else now.
+  // A write in the background must not hide that the program hangs.
   void NoteProgress() {
     if (own_work_ > 0) NoteActivity();
   }
@@ -67,7 +69,6 @@ class ShardRole {
  protected:
   explicit ShardRole(Context context) : context_(std::move(context)) {}
 
-  virtual void NoteActivity() = 0;  // This rank has got further, or does something else now.
   void AddOwnWork(int depth) {
     own_work_ += depth;
     NoteActivity();

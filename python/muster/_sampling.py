@@ -1,0 +1,145 @@
+"""The order of a data set's samples, and how far a job has come in it."""
+
+from __future__ import annotations
+
+import abc
+import operator
+from collections.abc import Mapping, Sized
+from typing import Any, NamedTuple
+
+from muster._arguments import at_least, flag
+from muster._seeds import mix
+
+
+class SampleOrder(abc.ABC):
+    """The epochs' samples, end to end. A seed of None stands for the job's."""
+
+    def __init__(
+        self, dataset: Sized, batch_size: int, micro_batches: int, shuffle: bool, seed: int | None
+    ) -> None:
+        self._size = at_least("the length of the dataset", len(dataset), 1)
+        self.batch_size = at_least("batch_size", batch_size, 1)
+        self.micro_batches = at_least("micro_batches", micro_batches, 1)
+        self._shuffle = flag("shuffle", shuffle)
+        self._seed = None if seed is None else operator.index(seed)
+        self._job_seed = 0
+        self._order: tuple[int, Any] | None = None
+
+    def __len__(self) -> int:
+        """The steps in one epoch, rounded up."""
+        return -(-self._size // (self.batch_size * self.micro_batches))
+
+    @abc.abstractmethod
+    def _permutation(self, seed: int) -> Any:
+        """An array of `range(self._size)`, in a random order."""
+
+    def _order_seed(self) -> int:
+        return self._job_seed if self._seed is None else self._seed
+
+    def _name(self) -> str:
+        """Orders of one name are the same."""
+        order = f"shuffled with seed {self._order_seed()}" if self._shuffle else "not shuffled"
+        return f"{self._size} samples, {order}"
+
+    def _batch_at(self, first: int) -> list[int]:
+        """The dataset's indices of the batch that follows `first` samples."""
+        found: list[int] = []
+        while (missing := self.batch_size - len(found)) > 0:
+            epoch, begin = divmod(first + len(found), self._size)
+            end = min(begin + missing, self._size)
+            found += self._epoch(epoch)[begin:end].tolist() if self._shuffle else range(begin, end)
+        return found
+
+    def _epoch(self, epoch: int) -> Any:
+        seed = mix(self._order_seed(), epoch)
+        if self._order is None or self._order[0] != seed:
+            self._order = seed, self._permutation(seed)
+        return self._order[1]
+
+
+class Cursor(NamedTuple):
+    """Step `step` began after `first` samples of an order, and so did each later one in turn."""
+
+    step: int
+    first: int
+    per_step: int
+    size: int
+    moving: bool = True  # Otherwise the steps since have read other data.
+
+    def at(self, step: int) -> int:
+        return self.first + (step - self.step) * self.per_step * self.moving
+
+
+class Positions:
+    """A part of the job's state, which changes only when a step reads otherwise than the last.
+
+    Call `begin` for each attempt, and `place` for each order that it reads. If the step counts,
+    every member must `apply` the same `changes`.
+    """
+
+    def __init__(self) -> None:
+        self.cursors: dict[str, Cursor] = {}  # Those of the last step that read any come first.
+        self.begin(0)
+
+    def state_dict(self) -> dict[str, list[int]]:
+        return {name: list(cursor) for name, cursor in self.cursors.items()}
+
+    def load_state_dict(self, state: Mapping[str, list[Any]]) -> None:
+        self.cursors = {name: Cursor(*fields) for name, fields in state.items()}
+
+    def begin(self, step: int) -> None:
+        self._step = step
+        self._read: dict[str, tuple[SampleOrder, Cursor]] = {}
+        self.notes: list[str] = []  # What the user should be told, if the step counts.
+
+    def epoch(self, step: int) -> int:
+        """How many whole epochs came before `step`, which is this attempt's or the one before."""
+        cursor = next(iter(self.cursors.values()), None)
+        return 0 if cursor is None else cursor.at(step) // cursor.size
+
+    def place(self, order: SampleOrder, job_seed: int, shards: int = 1) -> int:
+        """Returns how many samples of the order come before this step's."""
+        order._job_seed = job_seed
+        name = order._name()
+        while name in self._read and self._read[name][0] is not order:
+            name += "'"
+        if name not in self._read:
+            per_step = order.batch_size * order.micro_batches * shards
+            self._read[name] = order, self._cursor(name, per_step, order._size)
+        return self._read[name][1].at(self._step)
+
+    def _cursor(self, name: str, per_step: int, size: int) -> Cursor:
+        known = self.cursors.get(name)
+        if not self.cursors:  # The steps before may have been made without Muster.
+            return Cursor(0, 0, per_step, size)
+        if known is None:
+            epoch = self.epoch(self._step)
+            self.notes.append(
+                f"the data is now {name}, and was {next(iter(self.cursors))}; epoch {epoch} begins "
+                "again on it"
+            )
+            return Cursor(self._step, epoch * size, per_step, size)
+        if known.moving and known.per_step == per_step:
+            return known
+        first = known.at(self._step)
+        if known.per_step != per_step:
+            self.notes.append(
+                f"a step now has {per_step} samples, and had {known.per_step}; epoch "
+                f"{first // size} goes on after its first {first % size} samples"
+            )
+        return Cursor(self._step, first, per_step, size)
+
+    def changes(self) -> dict[str, list[int]] | None:
+        """The state after this step, or None if that is the same."""
+        after = {name: cursor for name, (_, cursor) in self._read.items()}
+        for name, cursor in self.cursors.items():
+            if name not in after and cursor.moving:
+                cursor = cursor._replace(step=self._step, first=cursor.at(self._step), moving=False)
+            after.setdefault(name, cursor)
+        if not self._read or after == self.cursors:
+            return None
+        return {name: list(cursor) for name, cursor in after.items()}
+
+    def apply(self, changes: Mapping[str, list[int]] | None) -> None:
+        if changes is not None:
+            self.load_state_dict(changes)

@@ -1,0 +1,194 @@
+#include "collective/kernels/scaled_sum.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include <absl/strings/str_format.h>
+
+#include "base/checks.h"
+#include "base/status.h"
+#include "collective/kernels/fixed_point.h"
+
+namespace muster {
+namespace {
+
+// Each scale serves so many of a float's exponents. With fewer, more tensors would need two.
+constexpr int kExponentsPerScale = 12;
+constexpr int kExponentBias = 127;
+constexpr int kMantissaBits = 23;
+// The sum at this scale has three counts: of infinities, of negative ones, and of NaNs.
+constexpr int kNotFinite = 2 * kExponentBias / kExponentsPerScale + 1;
+constexpr int kScales = kNotFinite + 1;
+constexpr int kCountBits = 21;
+
+// A value that would keep fewer bits goes to a finer scale...
+constexpr int kLeastBits = 12;
+// ...if it is large enough to have a square in float32, as Adam needs.
+constexpr float kLeastThatTrains = 0x1p-64F;
+
+int ScaleOf(float largest) {
+  return (std::bit_cast<std::int32_t>(largest) >> kMantissaBits) / kExponentsPerScale;
+}
+
+std::int64_t CountOf(float value) {
+  if (std::isfinite(value)) return 0;
+  if (std::isnan(value)) return std::int64_t{1} << (2 * kCountBits);
+  return value > 0 ? 1 : std::int64_t{1} << kCountBits;
+}
+
+double ValueOfCounts(std::int64_t counts) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  if (counts == 0) return 0;
+  if (counts <= ScaledSum::kMaxTerms) return kInfinity;
+  const bool only_negative = (counts & ~(ScaledSum::kMaxTerms << kCountBits)) == 0;
+  return only_negative ? -kInfinity : std::numeric_limits<double>::quiet_NaN();
+}
+
+}  // namespace
+
+absl::StatusOr<ScaledSum> ScaledSum::Create(const std::vector<std::size_t>& sizes,
+                                            std::int64_t max_terms) {
+  MUSTER_RETURN_IF_ERROR(
+      CheckRange("the number of terms in an exact sum", max_terms, 1, kMaxTerms));
+  ScaledSum sum;
+  for (const std::size_t size : sizes) {
+    sum.tensors_.push_back({size, sum.size_, {}});
+    sum.size_ += size;
+  }
+  sum.term_bits_ = 63 - static_cast<int>(std::bit_width(static_cast<std::uint64_t>(max_terms - 1)));
+  sum.scales_ = std::make_shared<std::vector<std::uint8_t>>(sizes.size() * kScales);
+  sum.sums_ = std::make_shared<std::vector<std::int64_t>>(sum.size_);
+  return sum;
+}
+
+int ScaledSum::FractionBits(int scale) const {
+  return term_bits_ - ((scale + 1) * kExponentsPerScale - kExponentBias);
+}
+
+std::int64_t* ScaledSum::SumsAt(std::size_t tensor, int scale) {
+  auto& [size, first, parts] = tensors_[tensor];
+  const auto part = std::ranges::find(parts, scale, &Part::scale);
+  if (part != parts.end()) return sums_->data() + part->offset;
+  (*scales_)[tensor * kScales + scale] = 1;
+  const std::size_t offset = parts.empty() ? first : sums_->size();
+  if (!parts.empty()) {
+    // Growing by itself, the vector would double.
+    if (sums_->capacity() < offset + size) sums_->reserve(offset + size + size_ / 8);
+    sums_->resize(offset + size);
+  }
+  parts.push_back({scale, offset});
+  return sums_->data() + offset;
+}
+
+absl::Status ScaledSum::Add(std::size_t tensor, std::span<const float> values) {
+  if (tensor >= tensors_.size() || values.size() != tensors_[tensor].size) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the exact sum has no tensor %d of %d elements", tensor, values.size()));
+  }
+  std::vector<float> rest;
+  while (true) {
+    const auto [smallest, largest] = MagnitudesOf(values, kLeastThatTrains);
+    if (largest == 0) return absl::OkStatus();
+    const int scale = std::isfinite(largest) ? ScaleOf(largest) : kNotFinite;
+    const int bits = FractionBits(scale);
+    const double bound = std::ldexp(1.0, kLeastBits - bits);
+    std::int64_t* const sums = SumsAt(tensor, scale);
+    if (scale != kNotFinite && smallest >= bound) {
+      AddFixedPoint(values, bits, sums);
+      return absl::OkStatus();
+    }
+    std::vector<float> taken(values.begin(), values.end());
+    rest.assign(taken.size(), 0);
+    for (std::size_t i = 0; i < taken.size(); ++i) {
+      if (scale == kNotFinite) sums[i] += CountOf(taken[i]);
+      if (scale == kNotFinite ? std::isfinite(taken[i]) : std::abs(taken[i]) < bound) {
+        std::swap(taken[i], rest[i]);
+      }
+    }
+    if (scale != kNotFinite) AddFixedPoint(taken, bits, sums);
+    values = rest;
+  }
+}
+
+void ScaledSum::Align() {
+  std::vector<std::int64_t> others;
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    auto& [size, first, parts] = tensors_[index];
+    const std::vector<Part> own = std::exchange(parts, {});
+    const auto own_sums = [&](int scale) -> std::int64_t* {
+      const auto part = std::ranges::find(own, scale, &Part::scale);
+      return part != own.end() ? sums_->data() + part->offset : nullptr;
+    };
+    for (int scale = kNotFinite; scale >= 0; --scale) {
+      if ((*scales_)[index * kScales + scale] == 0) continue;
+      parts.push_back({scale, parts.empty() ? first : size_ + others.size()});
+      if (parts.size() == 1) continue;
+      others.resize(others.size() + size);
+      if (const std::int64_t* sums = own_sums(scale)) {
+        std::copy_n(sums, size, others.data() + others.size() - size);
+      }
+    }
+    if (own.empty() || own[0].scale == parts[0].scale) continue;
+    if (const std::int64_t* sums = own_sums(parts[0].scale)) {
+      std::copy_n(sums, size, sums_->data() + first);
+    } else {
+      std::fill_n(sums_->data() + first, size, 0);
+    }
+  }
+  sums_->resize(size_);
+  sums_->reserve(size_ + others.size());
+  sums_->insert(sums_->end(), others.begin(), others.end());
+}
+
+template <typename Real>
+void ScaledSum::ReadTensor(const Tensor& tensor, double divisor, Real* values) const {
+  const auto unit = [&](const Part& part) {
+    return std::ldexp(1 / divisor, -FractionBits(part.scale));
+  };
+  if (tensor.parts.size() == 1 && tensor.parts[0].scale != kNotFinite) {
+    const std::int64_t* sums = sums_->data() + tensor.offset;
+    std::transform(sums, sums + tensor.size, values, [step = unit(tensor.parts[0])](auto sum) {
+      return static_cast<Real>(static_cast<double>(sum) * step);
+    });
+    return;
+  }
+  std::vector<double> totals(tensor.size);
+  for (const Part& part : tensor.parts) {
+    const std::int64_t* sums = sums_->data() + part.offset;
+    const double step = unit(part);
+    for (std::size_t i = 0; i < tensor.size; ++i) {
+      totals[i] +=
+          part.scale == kNotFinite ? ValueOfCounts(sums[i]) : static_cast<double>(sums[i]) * step;
+    }
+  }
+  std::ranges::transform(totals, values, [](double total) { return static_cast<Real>(total); });
+}
+
+absl::Status ScaledSum::Read(Array values, double divisor) const {
+  const bool wide = values.type == DataType::kFloat64;
+  if (values.count != size_ || !(wide || values.type == DataType::kFloat32)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("the exact sum needs room for %d floats of 32 or 64 bits", size_));
+  }
+  for (const Tensor& tensor : tensors_) {
+    if (wide) {
+      ReadTensor(tensor, divisor, static_cast<double*>(values.data) + tensor.offset);
+    } else {
+      ReadTensor(tensor, divisor, static_cast<float*>(values.data) + tensor.offset);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void ScaledSum::Clear() {
+  // Whoever still has the old ones, such as a reduction, keeps them as they are.
+  if (sums_.use_count() > 1) sums_ = std::make_shared<std::vector<std::int64_t>>();
+  sums_->assign(size_, 0);
+  std::ranges::fill(*scales_, 0);
+  for (Tensor& tensor : tensors_) tensor.parts.clear();
+}
+
+}  // namespace muster
