@@ -177,7 +177,8 @@ class Replica {
   int rank() const;
   int world_size() const;  // In ranks, not replicas.
   int ranks_per_replica() const;
-  int shard() const;  // This rank's position in its replica.
+  int shard() const;                             // This rank's position in its replica.
+  const std::string& checkpoint_folder() const;  // Absolute, and this stage's. Empty for none.
 
   // The next attempt, valid until the next call; null once the state is the job's final one, after
   // `total_steps` steps or a Stop(). Joins quorums, heals and serves the state as needed. Another

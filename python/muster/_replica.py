@@ -400,11 +400,14 @@ class Replica(Resource["_core.Replica"]):
         """
         return Steps(lambda: self._attempts(total))
 
-    def _attempts(self, total: int) -> Generator[Step, None, None]:
+    def _check_not_finished(self) -> None:
         if self._finished:
             raise FailureError(
                 "this replica's loop has ended; steps(total) counts the whole job's steps"
             )
+
+    def _attempts(self, total: int) -> Generator[Step, None, None]:
+        self._check_not_finished()
         loop = self._loop = LoopExit()
         self._total = total
         step = None
@@ -482,7 +485,7 @@ class Replica(Resource["_core.Replica"]):
             return
         self._loop = None
         try:
-            self._undo_attempt()
+            self._undo_attempt(by_break)
             self._in_place.check()
             if by_break:
                 self._handle.break_loop()
@@ -494,7 +497,7 @@ class Replica(Resource["_core.Replica"]):
             with contextlib.suppress(MusterError):
                 self._handle.abandon(str(error))
 
-    def _undo_attempt(self) -> None:
+    def _undo_attempt(self, by_break: bool = False) -> None:
         """Puts back what a step that is still open has changed."""
 
     def leave(self) -> bool:

@@ -97,8 +97,8 @@ class Positions:
         cursor = next(iter(self.cursors.values()), None)
         return 0 if cursor is None else cursor.at(step) // cursor.size
 
-    def place(self, order: SampleOrder, job_seed: int, shards: int = 1) -> int:
-        """Returns how many samples of the order come before this step's."""
+    def place(self, order: SampleOrder, job_seed: int, shards: int = 1, step: int | None = None) -> int:
+        """Returns how many samples of the order come before this step's, or a later `step`'s."""
         order._job_seed = job_seed
         name = order._name()
         while name in self._read and self._read[name][0] is not order:
@@ -106,7 +106,7 @@ class Positions:
         if name not in self._read:
             per_step = order.batch_size * order.micro_batches * shards
             self._read[name] = order, self._cursor(name, per_step, order._size)
-        return self._read[name][1].at(self._step)
+        return self._read[name][1].at(self._step if step is None else step)
 
     def _cursor(self, name: str, per_step: int, size: int) -> Cursor:
         known = self.cursors.get(name)
@@ -128,6 +128,10 @@ class Positions:
                 f"{first // size} goes on after its first {first % size} samples"
             )
         return Cursor(self._step, first, per_step, size)
+
+    def reads(self) -> list[tuple[str, int]]:
+        """The orders that this attempt reads, and how many samples of each."""
+        return [(name, cursor.per_step) for name, (_, cursor) in self._read.items()]
 
     def changes(self) -> dict[str, list[int]] | None:
         """The state after this step, or None if that is the same."""

@@ -156,14 +156,21 @@ class Callbacks:
     def __init__(
         self, save: Callable[[], object], load: Callable[[Any], object], in_place: bool = False
     ) -> None:
-        self._save, self._load = save, load
-        # Brings a state that an earlier release stored to the form that `save` gives.
-        self.upgrade: Callable[[Any], Any] = lambda state: state
+        self.set(save, load)
         self.in_place = in_place
         self.loads = 0
         self.source: str | None = None  # The checkpoint that is being loaded, or None for a peer.
         # By address. Weak, or the host's copies of device arrays would outlast their use.
         self._lent: dict[int | None, weakref.ref[Any]] = {}
+
+    def set(
+        self,
+        save: Callable[[], object],
+        load: Callable[[Any], object],
+        upgrade: Callable[[Any], Any] = lambda state: state,
+    ) -> None:
+        """`upgrade` brings a state that an earlier release stored to the form that `save` gives."""
+        self._save, self._load, self.upgrade = save, load, upgrade
 
     def save(self) -> dict[str, object]:
         arrays: dict[str, Any] = {}

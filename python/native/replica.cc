@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,11 +16,13 @@
 
 #include "arrays.h"
 #include "base/posix.h"
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "bindings.h"
 #include "handle.h"
 #include "options.h"
+#include "state/checkpoint/folder.h"
 #include "state/checkpoint/reader.h"
 #include "worker/replica/signal_delay.h"
 #include "worker/replica/supervisor_link.h"
@@ -65,6 +68,18 @@ nb::tuple ReadStored(nb::handle given) {
   const std::string path = BytesOfText(given);
   const StoredState stored = Blocking([&] { return ReadCheckpoint(path); });
   return nb::make_tuple(BuffersOf(stored.contents), stored.step);
+}
+
+// It removes none of those that are there.
+void WriteStored(nb::handle given, std::int64_t step, const nb::dict& arrays) {
+  const std::string path = BytesOfText(given);
+  std::deque<ArrayView> views;
+  const State state = Borrow(arrays, Access::kRead, views);
+  Blocking([&]() -> absl::Status {
+    MUSTER_ASSIGN_OR_RETURN(const CheckpointFolder folder,
+                            CheckpointFolder::Open(path, {}, std::numeric_limits<int>::max()));
+    return folder.Write({step, RandomId()}, state);
+  });
 }
 
 struct Loop {
@@ -264,6 +279,8 @@ void BindReplica(nb::module_& module) {
       .def_prop_ro("world_size", [](Self& self) { return self.loop().Get().replica.world_size(); })
       .def_prop_ro("ranks_per_replica",
                    [](Self& self) { return self.loop().Get().replica.ranks_per_replica(); })
+      .def("checkpoint_folder",
+           [](Self& self) { return TextOf(self.loop().Get().replica.checkpoint_folder()); })
       .def("close", [](Self& self) { self.loop().Close(); })
       .def("close_at_once", [](Self& self) { self.loop().CloseAtOnce(); })
       .def("leak", &Self::Leak)
@@ -300,6 +317,8 @@ void BindReplica(nb::module_& module) {
       },
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
   module.def("read_checkpoint", ReadStored);
+  module.def("write_checkpoint", WriteStored);
+  module.def("is_signal_pending", [] { return SignalDelay::pending() != 0; });
   module.def("note_exit", SupervisorLink::NoteExit);
 }
 

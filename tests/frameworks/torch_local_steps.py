@@ -30,7 +30,6 @@ class Member:
         self.rates = {}
 
     def train(self, step):
-        assert step.number not in self.rates
         for index in step.micro_batches(3):
             self.model(DATA[step.number % 64, index]).square().mean().backward()
         self.rates[step.number] = self.scheduler.get_last_lr()[0]
@@ -38,7 +37,7 @@ class Member:
         self.scheduler.step()
 
 
-def by_hand(steps, round_steps, fragments, outer, delay=0, alpha=0.0, survivors_after=None):
+def by_hand(steps, round_steps, fragments, outer, delay=0, alpha=0.0):
     """Two members with shares of two and one, in one process and without Muster."""
     shared, members = copy.deepcopy(MODEL), [Member(), Member()]
     shares, optimizer = [slice(0, 2), slice(2, 3)], outer(shared.parameters())
@@ -54,11 +53,10 @@ def by_hand(steps, round_steps, fragments, outer, delay=0, alpha=0.0, survivors_
             [p for layer in layers for p in each[layer].parameters()]
             for each in (shared, *(m.model for m in members))
         )
-        weight = 1 if number >= (survivors_after or steps) else 2 / 3
         with torch.no_grad():
             if last or (number + 1 + delay) % round_steps == 0:
                 for own, a, b in zip(ours, first, second, strict=True):
-                    own.grad = own - (weight * a + (1 - weight) * b)
+                    own.grad = own - (2 * a + b) / 3
             if (number + 1) % round_steps == 0:
                 optimizer.step()
                 optimizer.zero_grad()
@@ -101,7 +99,8 @@ def test_streaming_averages_the_fragments_in_turn(delay, alpha):
     assert_close(run(make, 15), by_hand(15, 3, [0, 2], OUTER, delay, alpha))
 
 
-def test_a_death_costs_the_survivor_none_of_its_steps():
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_in_a_round_changes_nothing_as_the_survivor_makes_up_for_it(victim):
     # A member that hears of the death before the round's first step takes the whole batch.
     began = threading.Event()
 
@@ -109,15 +108,15 @@ def test_a_death_costs_the_survivor_none_of_its_steps():
         member = Member()
         with DiLoCo(member.model, OUTER, sync_every=4, **place) as replica:
             for step in replica.steps(8):
-                if (rank, step.number) == (0, 4):
+                if (rank, step.number) == (1 - victim, 4):
                     began.set()
-                if (rank, step.number) == (1, 6):
+                if (rank, step.number) == (victim, 6):
                     assert began.wait(100)
                     break
                 member.train(step)
         return member.model.state_dict()
 
-    assert_close(on_ranks(2, program)[0], by_hand(8, 4, [slice(3)], OUTER, survivors_after=4))
+    assert_close(on_ranks(2, program)[1 - victim], by_hand(8, 4, [slice(3)], OUTER))
 
 
 def test_a_death_between_rounds_loses_no_micro_batch():
@@ -125,8 +124,8 @@ def test_a_death_between_rounds_loses_no_micro_batch():
         member, seen = Member(), []
         with LocalSGD(member.model, sync_every=4, **place) as replica:
             if rank == 1:
-                replica._run = lambda round_, total, run=replica._run: (
-                    run(round_, total) if round_.number == 0 else sys.exit()
+                replica._run = lambda round_, *rest, run=replica._run: (
+                    run(round_, *rest) if round_.number == 0 else sys.exit()
                 )
             with contextlib.suppress(SystemExit):
                 for step in replica.steps(8):
@@ -215,6 +214,52 @@ def test_a_resumed_member_has_the_global_model_its_buffers_and_its_place_in_the_
     assert min(resumed.rates) == 8
     assert_close(resumed.model.state_dict(), undisturbed.model.state_dict(), atol=0, rtol=0)
     assert resumed.model[1].num_batches_tracked == 3 * 14
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_each_member_resumes_with_its_own_optimizer_and_its_scheduler_is_found(tmp_path, streaming):
+    class Stopped(Exception):
+        pass
+
+    def train(folder, stop=None):
+        def program(rank, place):
+            member = Member()
+            member.optimizer = torch.optim.AdamW(member.model.parameters(), 0.05)
+            member.scheduler = torch.optim.lr_scheduler.ExponentialLR(member.optimizer, 0.9)
+            fragments = [member.model[0], member.model[2]] if streaming else None
+            options = {"sync_every": 4, "checkpoint_dir": folder, "checkpoint_every": 12, **place}
+            with (
+                contextlib.suppress(Stopped, muster.FailureError),
+                DiLoCo(member.model, OUTER, fragments=fragments, **options) as replica,
+            ):
+                for step in replica.steps(24):
+                    if step.number == stop:
+                        all_there.wait()
+                        raise Stopped
+                    member.train(step)
+            return min(member.rates), member.model.state_dict()
+
+        all_there = threading.Barrier(2, timeout=100)
+        return on_ranks(2, program)[0]
+
+    train(tmp_path, stop=13)
+    first, resumed = train(tmp_path)
+    assert first == 12
+    assert_close(resumed, train(None)[1], atol=0, rtol=0)
+
+
+def test_members_match_their_parameters_by_name():
+    def program(rank, place):
+        names = ["a", "b"][:: 1 - 2 * rank]
+        model = nn.ParameterDict([(name, nn.Parameter(torch.zeros(1))) for name in names])
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        with LocalSGD(model, sync_every=1, **place) as replica:
+            for _ in replica.steps(2):
+                (model["a"] - 3 * model["b"]).backward()
+                optimizer.step()
+        return model["a"].item(), model["b"].item()
+
+    assert on_ranks(2, program) == [(-2, 6)] * 2
 
 
 @pytest.mark.parametrize(

@@ -154,11 +154,11 @@ def test_layouts_types_and_what_is_frozen_come_back(tmp_path, form, make):
 def test_an_optimizers_tensors_stay_where_they_are(tmp_path):
     """A CUDA graph holds their addresses. These moments are strided, so they arrive as copies."""
 
-    def train(rate):
+    def train(scale):
         model = nn.Conv2d(6, 3, 2).to(memory_format=torch.channels_last)
         groups = [{"params": [each]} for each in model.parameters()]
-        optimizer = torch.optim.AdamW(groups, torch.tensor(rate), fused=True)
-        model(DATA[0].view(1, 6, 2, 2) * rate).sum().backward()
+        optimizer = torch.optim.AdamW(groups, torch.tensor(0.1), fused=True)
+        model(DATA[0].view(1, 6, 2, 2) * scale).sum().backward()
         optimizer.step()
 
         def tensors():
@@ -241,9 +241,9 @@ def test_a_checkpoint_of_other_objects_is_refused(tmp_path):
     for objects, message in [
         (
             training.objects[:2],
-            "has model, Adam, Trainable, and the job's has model, Adam, MultiStepLR",
+            "has Adam, MultiStepLR, model, and the job's has Adam, GradScaler, MultiStepLR",
         ),
-        ((training.model.append(nn.Linear(1, 1)), *training.objects[1:]), "only it has '3.bias'"),
+        ((training.model.append(nn.Linear(1, 1)), *training.objects[1:]), "only this one has '3.bias'"),
     ]:
         with (
             Replica(*objects, checkpoint_dir=tmp_path) as replica,

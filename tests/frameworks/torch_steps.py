@@ -60,7 +60,7 @@ class LateCopy(_buckets.Bucket):
         super().seal(count)
         self.copy, self.asked = self.flat.clone(), False
 
-    def on_host(self, wait):
+    def on_host(self, step, wait):
         ready, self.asked = self.asked or wait, True
         return self.copy if ready else None
 
@@ -87,11 +87,102 @@ def test_exact_gradients_have_the_same_bits_with_any_members():
     assert_close(results[1:], [results[0]] * 2, atol=0, rtol=0)
 
 
-def test_a_value_that_an_exact_sum_refuses_is_nan_on_every_member():
-    def body(step, model):
-        (model(DATA[0]).sum() * [1, 1e30][step.member_index]).backward()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_exact_mode_keeps_any_gradient_that_floats_do_and_makes_no_nan(dtype):
+    rows = [[1e-11, 1e8, 0], [1e-30, -1e-30, 0], [3e38, 1, 0], [torch.inf, torch.nan, 1 / 3]]
+    wanted = [torch.tensor(each, dtype=dtype) for each in rows]
 
-    assert all(each.isnan().all() for result in one_step(2, body, exact=True) for each in result)
+    def body(step, model):
+        for _ in step.micro_batches(8):
+            torch.autograd.backward(list(model), wanted)
+
+    model = nn.ParameterList(torch.zeros_like(each) for each in wanted)
+    found = one_step(2, body, model, exact=True)
+    assert_close(found, [wanted] * 2, atol=0, rtol=1e-12, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("members", [1, 3])
+def test_the_mean_of_many_short_gradients_is_rounded_once(members, dtype):
+    inputs = (1 + 0.3 * torch.randn(1024, 4)).to(dtype)
+
+    def body(step, model):
+        for index in step.micro_batches(len(inputs)):
+            model(inputs[index]).sum().backward()
+
+    ((found,), *_) = one_step(members, body, nn.Linear(4, 1, bias=False).to(dtype))
+    assert_close(found[0], inputs.double().mean(0).to(dtype), atol=0, rtol=torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_complex_parameters_train(exact):
+    def loss(model, rows):
+        return model(torch.complex(rows, rows.cos())).abs().mean()
+
+    def body(step, model):
+        for index in step.micro_batches(3):
+            loss(model, DATA[index]).backward()
+
+    model = nn.Linear(4, 2, dtype=torch.complex64)
+    expected = expected_gradients(model, lambda own: loss(own, DATA[:3]))
+    assert_close(one_step(2, body, model, exact=exact), [expected] * 2)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("kind", ["layer", "functional", "tied", "penalized"])
+def test_sparse_gradients_are_averaged_and_stay_sparse(kind, exact):
+    tokens = torch.tensor([[1, 1, 4], [4, 0, 7], [2, 2, 2], [9, 1, 0], [3, 3, 1]])
+    model = nn.Sequential(nn.Embedding(12, 4, sparse=kind != "functional"), nn.Linear(4, 12))
+    if kind == "tied":
+        model[1].weight = model[0].weight
+
+    def loss(own, rows):
+        table = own[0].weight
+        penalty = table.square().sum() if kind == "penalized" else 0
+        return own[1](nn.functional.embedding(rows, table, sparse=True)).square().mean() + penalty
+
+    def body(step, own):
+        for index in step.micro_batches(5):
+            loss(own, tokens[index]).backward()
+
+    expected = expected_gradients(model, lambda own: loss(own, tokens))
+    results = [one_step(members, body, model, exact=exact)[-1] for members in (1, 3)]
+    for found in results:
+        assert [each.layout for each in found] == [each.layout for each in expected]
+        assert_close([each.to_dense() for each in found], [each.to_dense() for each in expected])
+    assert not exact or torch.equal(results[0][0].to_dense(), results[1][0].to_dense())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1),
+        lambda model: nn.utils.clip_grad_value_(model[2].parameters(), 1),
+        lambda model: [each.grad.data.clamp_(-1, 1) for each in model[0].parameters()],
+    ],
+)
+@pytest.mark.parametrize("loop", ["micro_batches", "share"])
+def test_a_gradient_cannot_be_clipped_before_the_mean(use, loop):
+    def body(step, model):
+        for index in getattr(step, loop)(2):
+            model.zero_grad(set_to_none=False)
+            model(DATA[index]).sum().backward()
+            use(model)
+
+    with pytest.raises(muster.FailureError, match="before the members had averaged it"):
+        one_step(1, body)
+
+
+def test_nor_can_it_from_a_later_step_on():
+    model = copy.deepcopy(MLP)
+    with Replica(model) as replica, pytest.raises(muster.FailureError, match="averaged it"):
+        for step in replica.steps(9):
+            for index in step.micro_batches(2):
+                model(DATA[index]).sum().backward()
+                if step.number == 5:
+                    nn.utils.clip_grad_norm_(model.parameters(), 1)
+            assert step.commit()
+    assert step.number == 5
 
 
 @pytest.mark.parametrize("exact", [False, True])

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from muster import _events
-from muster._collectives import ExactSum
-from muster._errors import InvalidArgumentError, OutOfRangeError
+from muster._errors import FailureError
+from muster._exact import ScaledSum
+from muster._replica import Step
 from muster.torch._shards import local, sharded_as
 
 # So that the links have work early in the backward pass.
 _FIRST_BUCKET_BYTES = 1 << 20
 # Backward passes that one micro-batch may make in exact mode.
 _EXACT_TERMS_PER_MICRO_BATCH = 8
+# The bits of an exact sum depend on its room for terms, so this is the same for most steps.
+_LEAST_EXACT_MICRO_BATCHES = 128
+
+
+def gradient_type(parameter: Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def sum_type(dtype: torch.dtype) -> torch.dtype:
+    """A sum in 16 bits would stop growing, and sooner with fewer members to share it."""
+    return dtype if dtype.to_real().itemsize >= 4 else torch.complex64 if dtype.is_complex else torch.float32
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def group(parameters: Sequence[nn.Parameter], limit: int) -> Iterator[list[nn.Parameter]]:
@@ -27,9 +41,7 @@ def group(parameters: Sequence[nn.Parameter], limit: int) -> Iterator[list[nn.Pa
     room = min(limit, _FIRST_BUCKET_BYTES)
     for parameter in reversed(parameters):
         part = local(parameter)
-        if not part.is_floating_point():
-            raise InvalidArgumentError(f"a parameter is of {part.dtype}; Muster trains real floats")
-        kind = part.dtype, part.device
+        kind = gradient_type(parameter), part.device
         members, size = unfilled.pop(kind, ([], 0))
         members.append(parameter)
         size += part.numel() * part.element_size()
@@ -45,14 +57,21 @@ def group(parameters: Sequence[nn.Parameter], limit: int) -> Iterator[list[nn.Pa
 class Bucket:
     """The sum of some parameters' gradients, in the memory of their device."""
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, parameters: list[nn.Parameter], has_sum: bool = True) -> None:
         self.parameters = parameters
         parts = [local(each) for each in parameters]
-        self._sizes = [each.numel() for each in parts]
-        self.flat = parts[0].new_empty(sum(self._sizes))
-        pieces = zip(self.flat.split(self._sizes), parts, strict=True)
-        self._views = [piece.view(part.shape) for piece, part in pieces]
-        self._gradients = list(map(sharded_as, parameters, self._views))
+        dtype = gradient_type(parameters[0])
+        sizes = [each.numel() for each in parts]
+
+        def split(flat: Tensor) -> list[Tensor]:
+            return [a.view(b.shape) for a, b in zip(flat.split(sizes), parts, strict=True)]
+
+        mean = parts[0].new_empty(sum(sizes), dtype=dtype)
+        self._widens = has_sum and sum_type(dtype) != dtype
+        total = torch.empty_like(mean, dtype=sum_type(dtype)) if self._widens else mean
+        self.flat, self._mean = _real(total).view(-1), _real(mean).view(-1)
+        self._views = split(total)
+        self._gradients = list(map(sharded_as, parameters, split(mean)))
         self._device = None if self.flat.is_cpu else self.flat.device
         self.clear()
 
@@ -60,10 +79,11 @@ class Bucket:
         self._streams: set[torch.Stream] = set()  # Each hook runs on its forward pass's.
         self.used = [0] * len(self.parameters)  # How many gradients each has had.
         self.awaited = set(range(len(self.parameters)))  # In the last micro-batch.
-        self.refused = False
 
     def add(self, slot: int, gradient: Tensor, count: int) -> None:
         """`count` is the number of micro-batches in the whole step."""
+        if self._widens:
+            gradient = gradient.to(self._views[slot].dtype)
         if self.used[slot]:
             self._views[slot].add_(gradient, alpha=1 / count)
         else:
@@ -82,7 +102,7 @@ class Bucket:
             if not used:
                 view.zero_()
 
-    def on_host(self, wait: bool) -> object | None:
+    def on_host(self, step: Step, wait: bool) -> object | None:
         """What Muster's links reduce in place, once it is ready."""
         return self.flat
 
@@ -93,6 +113,11 @@ class Bucket:
         """After the reduction: makes the sum a mean."""
         if weight != count:
             self.flat.mul_(count / weight)
+        if self._widens:
+            self._mean.copy_(self.flat)
+
+    def zero(self) -> None:
+        self._mean.zero_()
 
     def hand_out(self, used: Iterator[int]) -> None:
         """A parameter that no member used gets no gradient, so the optimizer passes it over."""
@@ -126,7 +151,7 @@ class StagedBucket(Bucket):
             self._host.copy_(self.flat, non_blocking=True)
         self._copied = self._out.record_event()
 
-    def on_host(self, wait: bool) -> object | None:
+    def on_host(self, step: Step, wait: bool) -> object | None:
         if wait:
             self._copied.synchronize()
         return self._host if self._copied.query() else None
@@ -141,42 +166,54 @@ class ExactBucket(Bucket):
     """Adds in fixed point on the host, so that the bits do not depend on who added what."""
 
     def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self._sum: ExactSum | None = None
-        self._count = 0
-        super().__init__(parameters)
-        self._offsets = [0, *itertools.accumulate(self._sizes)]
+        self._sum: ScaledSum | None = None
+        super().__init__(parameters, has_sum=False)
+        self._is_wide = self._mean.dtype == torch.float64  # Each term is then two floats.
 
     def clear(self) -> None:
         super().clear()
         if self._sum is not None:
             self._sum.clear()
 
-    def _sum_of(self, count: int) -> ExactSum:
-        if self._sum is None or count != self._count:
-            self._sum = ExactSum(len(self.flat), count * _EXACT_TERMS_PER_MICRO_BATCH)
-            self._count = count
+    @staticmethod
+    def _most_passes(count: int) -> int:
+        return max(count, _LEAST_EXACT_MICRO_BATCHES) * _EXACT_TERMS_PER_MICRO_BATCH
+
+    def _sum_of(self, count: int) -> ScaledSum:
+        max_terms = self._most_passes(count) * (1 + self._is_wide)
+        if self._sum is None or self._sum.max_terms != max_terms:
+            self._sum = ScaledSum([_real(each).numel() for each in self._views], max_terms)
+        self._count = count
         return self._sum
 
     def add(self, slot: int, gradient: Tensor, count: int) -> None:
         self.used[slot] += 1
-        values = gradient.to("cpu", torch.float32).contiguous()
-        try:
-            self._sum_of(count).add(values, self._offsets[slot])
-        except OutOfRangeError as error:
-            if not self.refused:
-                _events.logger.warning("this step's exact gradients are NaN: %s", error)
-            self.refused = True
+        values = _real(gradient)
+        high = values.to("cpu", torch.float32).contiguous()
+        self._sum_of(count).add(slot, high)
+        if self._is_wide:
+            low = (values.cpu() - high).nan_to_num_(0, 0, 0)
+            self._sum_of(count).add(slot, low.float().contiguous())
 
     def seal(self, count: int) -> None:
         self._sum_of(count)
 
-    def on_host(self, wait: bool) -> object | None:
-        return self._sum_of(self._count).array
+    def on_host(self, step: Step, wait: bool) -> object | None:
+        return self._sum_of(self._count).aligned(step)
 
     def open(self, count: int, weight: float) -> None:
-        direct = self.flat.is_cpu and self.flat.dtype == torch.float32
-        mean = (
-            self.flat if direct else torch.empty(len(self.flat), dtype=torch.float32, device="cpu")
-        )
-        self._sum_of(count).read(mean)
-        self.flat.copy_(mean.div_(weight))
+        direct = self._mean.is_cpu and self._mean.itemsize >= 4
+        dtype = sum_type(self._mean.dtype)
+        mean = self._mean if direct else torch.empty_like(self._mean, dtype=dtype, device="cpu")
+        self._sum_of(count).read(mean, weight)
+        if not direct:
+            self._mean.copy_(mean)
+
+    def hand_out(self, used: Iterator[int]) -> None:
+        passes = [next(used) for _ in self.parameters]
+        if max(passes) > (most := self._most_passes(self._count)):
+            raise FailureError(
+                f"a parameter got {max(passes)} gradients in one step, and exact mode has room for "
+                f"{most}; make more micro-batches, each with fewer backward passes"
+            )
+        super().hand_out(iter(passes))

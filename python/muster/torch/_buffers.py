@@ -1,11 +1,14 @@
 """The buffers that a forward pass changes, such as BatchNorm's statistics."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from muster._arrays import to_bytes
 from muster._errors import FailureError
 from muster._replica import Step
 from muster.torch._shards import is_sharded, local, sharded_as
@@ -58,24 +61,24 @@ def _runs(keys: list[object]) -> list[slice]:
 class Buffers:
     """Puts them back when a step does not commit, and makes them the first member's if it does."""
 
-    def __init__(self, modules: Iterable[nn.Module], devices: Iterable[torch.device]) -> None:
-        found = [
-            (str(buffer.dtype), module, name, f"{path}.{name}".lstrip("."))
-            for root in modules
-            for path, module in root.named_modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        ]
-        found.sort(key=lambda each: each[0])
+    def __init__(
+        self, names: Mapping[tuple[nn.Module, str], str], devices: Iterable[torch.device], exact: bool
+    ) -> None:
+        found = [(module._buffers[key], name, module, key) for (module, key), name in names.items()]
+        dense = [each for each in found if getattr(each[0], "layout", None) == torch.strided]
+        dense.sort(key=lambda each: (str(getattr(each[0], "dtype", "")), each[1]))
         # Not the tensors, since a module may replace those.
-        self._places = {(module, name): path for _, module, name, path in found}
+        self._places = {(module, key): name for _, name, module, key in dense}
+        self._exact = exact and bool(dense)
+        self._at_loop = _Copy([])
         self._before = self._after = _Copy([])
         self._in_step = self._is_first = False
         self._events = {each: torch.Event(each) for each in set(devices) if each.type != "cpu"}
 
     def _live(self) -> list[Tensor]:
-        buffers = (module._buffers[name] for module, name in self._places)
-        return [local(each) if is_sharded(each) else each for each in buffers]
+        """Writing to these leaves a graph valid that the program still holds."""
+        buffers: Iterable[Any] = (module._buffers[name] for module, name in self._places)
+        return [local(each) if is_sharded(each) else getattr(each, "data", each) for each in buffers]
 
     def _checked(self) -> list[Tensor]:
         live = self._live()
@@ -95,6 +98,37 @@ class Buffers:
         for device, event in self._events.items():
             event.record(torch.accelerator.current_stream(device))
         self._in_step = True
+
+    def begin_loop(self) -> None:
+        """In exact mode each micro-batch starts from the same buffers, and the first one's count."""
+        if self._exact:
+            if not self._at_loop.parts:
+                self._at_loop = _Copy(self._live())
+            self._at_loop.read(self._checked())
+            self._after.read(self._live())
+
+    def end_micro_batch(self, index: int) -> None:
+        if self._exact:
+            if index == 0:
+                self._after.read(self._checked())
+            self._at_loop.write(self._checked())
+
+    def end_loop(self, step: Step) -> None:
+        if self._exact:
+            self._after.write(self._checked())
+            self.agree(step)
+            if not step.failed:
+                self.apply()
+
+    def check_unchanged(self) -> None:
+        """For an exact step that has no loop over micro-batches."""
+        live = self._checked() if self._exact else []
+        for name, now, before in zip(self._places.values(), live, self._before.parts, strict=False):
+            if to_bytes(now) != to_bytes(before):
+                raise FailureError(
+                    f"the buffer {name!r} changes in the forward pass, so exact mode needs a loop "
+                    "over step.micro_batches() or step.batches()"
+                )
 
     def stand_ins(self) -> dict[int, Tensor] | None:
         """During a step, each buffer's value as of the last commit, by the buffer's `id`."""

@@ -1,161 +1,122 @@
-"""Which samples and which random numbers a micro-batch gets. Neither depends on the members."""
+"""A replica's open loaders and streams."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import itertools
-import operator
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any
 
-import torch
-from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from muster._arguments import at_least as at_least
 from muster._errors import FailureError, InvalidArgumentError
+from muster._shared_work import Visit, visit_items
+from muster.torch import _workers
+from muster.torch._batches import for_epoch
+from muster.torch._data_state import DataState, assign
+from muster.torch._sampler import Place, SampledLoader
+from muster.torch._seeds import Seeds
+from muster.torch._stream import Stream
+from muster.torch._stream_reader import Batch, Plan, Reader, first_checksum
+
+# What a fetch gives for a micro-batch that the end of an epoch leaves empty.
+NO_BATCH = object()
+# A program may make a loader anew for each epoch, and the old ones' workers must end.
+_MOST_OPEN = 8
+
+Fetch = Callable[[int], Any]
 
 
-def _mix(*numbers: int) -> int:
-    digest = hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
-
-
-class _Position(NamedTuple):
-    step: int
-    share: range
-    shard: int
-    shards: int
-
-
-class Sampler:
-    """The `batch_sampler` of a `DataLoader` that is given to `Step.batches`.
-
-    The epochs' samples form one stream, of which each step takes the next `micro_batches` batches
-    of `batch_size`. In a replica of several ranks, each rank gets a batch for each micro-batch.
-
-    Args:
-        dataset: The loader's dataset. The sampler uses only its length.
-        batch_size: The samples in one micro-batch.
-        micro_batches: The micro-batches in one step, over all members together.
-        shuffle: Whether each epoch has a random order of its own.
-        seed: Fixes those orders. It must be the same on every worker.
-    """
-
-    def __init__(
-        self,
-        dataset: Sized,
-        batch_size: int,
-        micro_batches: int,
-        *,
-        shuffle: bool = True,
-        seed: int = 0,
-    ) -> None:
-        self._size = at_least("the length of the dataset", len(dataset), 1)
-        self.batch_size = at_least("batch_size", batch_size, 1)
-        self.micro_batches = at_least("micro_batches", micro_batches, 1)
-        self._shuffle, self._seed = shuffle, operator.index(seed)
-        self._order: tuple[int, Tensor] | None = None
-        self._start: _Position | None = None
-
-    def __iter__(self) -> Iterator[list[int]]:
-        if (start := self._start) is None:
-            raise FailureError("a loader with Muster's Sampler is read by step.batches(loader)")
-        return (
-            self.samples(step, index, start.shard, start.shards)
-            for step in itertools.count(start.step)
-            for index in start.share
-        )
-
-    def samples(self, step: int, micro_batch: int, shard: int = 0, shards: int = 1) -> list[int]:
-        """Returns the dataset's indices of one micro-batch, for one `shard` of `shards`."""
-        first = ((step * self.micro_batches + micro_batch) * shards + shard) * self.batch_size
-        found: list[int] = []
-        while (missing := self.batch_size - len(found)) > 0:
-            epoch, begin = divmod(first + len(found), self._size)
-            end = min(begin + missing, self._size)
-            found += self._epoch(epoch)[begin:end].tolist() if self._shuffle else range(begin, end)
-        return found
-
-    def _epoch(self, epoch: int) -> Tensor:
-        if self._order is None or self._order[0] != epoch:
-            generator = torch.Generator().manual_seed(_mix(self._seed, epoch))
-            self._order = epoch, torch.randperm(self._size, generator=generator, device="cpu")
-        return self._order[1]
-
-
-def _start_worker(owner: int, own: Callable[[int], object] | None, worker: int) -> None:
-    """A SIGTERM to the whole process group must leave the loader's workers for the last step."""
-
-    def obey_owner_alone() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != owner:
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=obey_owner_alone, daemon=True).start()
-    if own is not None:
-        own(worker)
+class _OpenStream:
+    def __init__(self, stream: Stream, seed: int) -> None:
+        self.seed = seed
+        plan = Plan(seed, 0, 0)
+        first, again = (first_checksum(stream._source(0, 1), plan) for _ in range(2))
+        if first is None:
+            raise InvalidArgumentError("the stream has no samples")
+        if first != again:
+            raise FailureError(
+                "the stream gives other samples each time it is read, so no member could take over "
+                "from another. Draw its random numbers from the global generators of torch, NumPy "
+                "or random, or from one with a fixed seed"
+            )
+        self.name = f"a stream with checksum {first:08x}, shuffled in blocks of {stream.shuffle}"
+        self.readers: dict[int, Reader] = {}
 
 
 class BatchSource:
-    """A replica's source of batches and seeds. A loader reads ahead until the share changes."""
-
     def __init__(
-        self, seed: int | None, devices: Iterable[torch.device], shard: int, shards: int
-    ) -> None:
-        self._seed, self._shard, self._shards = seed, shard, shards
-        self._devices = [each for each in set(devices) if each.type != "cpu"]
-        # By loader: its batches, and where they go on.
-        self._streams: dict[DataLoader[Any], tuple[Iterator[Any], _Position]] = {}
-
-    def seed(self, step: int, micro_batch: int) -> None:
-        if self._seed is None:
-            return
-        seed = _mix(self._seed, step, micro_batch, self._shard)
-        torch.default_generator.manual_seed(seed)
-        for device in self._devices:
-            module = torch.get_device_module(device)
-            with module.device(device):
-                module.manual_seed(seed)
-
-    def batches(
         self,
-        loader: DataLoader[Any],
-        step: int,
-        share: Callable[[int], range],
-        micro_batches: Callable[[int], Iterator[int]],
-    ) -> Iterator[Any]:
-        sampler = getattr(loader, "batch_sampler", None)
-        if not isinstance(sampler, Sampler):
-            raise InvalidArgumentError("the loader's batch_sampler must be a muster.torch.Sampler")
-        if not getattr(loader, "in_order", True):
-            raise InvalidArgumentError("the loader must give its batches in order")
-        position = _Position(step, share(sampler.micro_batches), self._shard, self._shards)
-        # It is put back only once the whole share has been read.
-        stream, due = self._streams.pop(loader, (iter(()), None))
-        if due != position and position.share:
-            del stream
-            stream = self._open(loader, sampler, position)
-        taken = 0
-        for _ in micro_batches(sampler.micro_batches):
-            taken += 1
-            yield next(stream)
-        if taken == len(position.share) > 0:
-            self._streams[loader] = stream, position._replace(step=step + 1)
+        seeds: Seeds,
+        data: DataState,
+        shards: int,
+        note_progress: Callable[[], None],
+        exact: bool = False,
+    ) -> None:
+        self._seeds, self._data, self._shards = seeds, data, shards
+        self._note_progress, self._exact = note_progress, exact
+        self._open: dict[object, Any] = {}  # By loader or stream, the one in use last.
 
-    def _open(self, loader: DataLoader[Any], sampler: Sampler, start: _Position) -> Iterator[Any]:
-        own = loader.worker_init_fn
-        sampler._start = start
-        loader.worker_init_fn = functools.partial(_start_worker, os.getpid(), own)
-        try:
-            return iter(loader)
-        finally:
-            sampler._start, loader.worker_init_fn = None, own
+    def open(
+        self, loader: DataLoader[Any] | Stream, step: int, share: Callable[[int], range]
+    ) -> tuple[int, Fetch]:
+        """Returns the step's number of micro-batches, and what fetches this member's in turn."""
+        if isinstance(loader, Stream):
+            return loader.micro_batches, self._from_stream(loader)
+        seeds = self._seeds
+        opened = self._keep(loader, lambda: SampledLoader(loader, seeds, self._shards, self._exact))
+        count = opened.sampler.micro_batches
+        first = self._data.positions.place(opened.sampler, seeds.order, self._shards, step)
+        return count, opened.open(Place(step, share(count), first, (seeds.seed, seeds.order)))
+
+    def _keep(self, key: object, make: Callable[[], Any]) -> Any:
+        self._open[key] = self._open.pop(key, None) or make()
+        if len(self._open) > _MOST_OPEN:
+            del self._open[next(iter(self._open))]
+        return self._open[key]
+
+    def _from_stream(self, stream: Stream) -> Fetch:
+        seed = self._seeds.order
+        if stream in self._open and self._open[stream].seed != seed:
+            del self._open[stream]
+        opened = self._keep(stream, lambda: _OpenStream(stream, seed))
+        name, progress = self._data.open_stream(stream, opened.name, stream._shards())
+        assigned = assign(progress.shards, stream.micro_batches)
+        readers = opened.readers
+        for shard, reader in list(readers.items()):
+            if reader.plan.epoch != progress.epoch or progress.shards[shard].ended:
+                del readers[shard]
+
+        def fetch(index: int) -> Any:
+            shard, skipped = assigned[index]
+            start = progress.shards[shard]
+            if shard not in readers or not readers[shard].move_to(start):
+                readers.pop(shard, None)
+                plan = Plan(seed, progress.epoch, shard, stream.shuffle, self._seeds.shard, self._shards)
+                source = stream._source(shard, len(progress.shards))
+                readers[shard] = Reader(source, plan, start, self._note_progress)
+            found = readers[shard].batch(skipped)
+            self._data.reach(name, shard, found.end if isinstance(found, Batch) else found)
+            return found.data if isinstance(found, Batch) else NO_BATCH
+
+        return fetch
+
+    def visit(self, items: Iterable[Any]) -> Visit:
+        """For an evaluation. Of a loader with a sampler, a member loads only its own batches."""
+        if not isinstance(items, DataLoader) or isinstance(items.dataset, IterableDataset):
+            return visit_items(items)
+
+        def visit(is_own: Callable[[int], bool], run: Callable[[int, Any], None]) -> tuple[int, int]:
+            loader = for_epoch(items, 0)
+            kind = "sampler" if loader.batch_sampler is None else "batch_sampler"
+            batches = list(getattr(loader, kind))
+            own = list(filter(is_own, range(len(batches))))
+            seeded = (_workers.seeded(batches[i], self._seeds.of("evaluate", i), loader) for i in own)
+            vars(loader).update({kind: seeded, "persistent_workers": False, "in_order": True})
+            for index, batch in zip(own, _workers.start(loader) if own else (), strict=True):
+                run(index, batch)
+            return len(batches), zlib.crc32(repr(batches).encode())
+
+        return visit
 
     def close(self) -> None:
-        self._streams.clear()
+        self._open.clear()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import itertools
+import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from muster._errors import FailureError, InvalidArgumentError
 from muster._replica import Step
+from muster.torch._names import parameter_names, plain_name
 from muster.torch._shards import local
 
 
@@ -40,10 +42,11 @@ class Fragment:
         self._distances = [part.view(pair.shared.shape) for part, pair in parts]
         self._trained = sum(p.shared.numel() for p in pairs if isinstance(p.shared, nn.Parameter))
         self._total = array.array("q", [0])
+        self._aside: tuple[Tensor, int] | None = None  # The weighted distances of other shares.
 
     @torch.no_grad()
-    def send(self, step: Step, quantized: bool) -> None:
-        self._total[0] = self.weight
+    def _measure(self) -> int:
+        """Puts the weighted distances in `_flat`, and returns their weight."""
         if self.weight:
             for (own, shared), distance in zip(self._pairs, self._distances, strict=True):
                 now = own().cpu()
@@ -55,6 +58,19 @@ class Fragment:
             self._flat.mul_(self.weight)
         else:
             self._flat.zero_()
+        if self._aside is None:
+            return self.weight
+        self._flat.add_(self._aside[0])
+        return self.weight + self._aside[1]
+
+    def set_aside(self) -> None:
+        """Keeps what has been learnt for the average, and goes back to the global values."""
+        weight = self._measure()
+        self.overwrite_local()
+        self._aside = self._flat.clone(), weight
+
+    def send(self, step: Step, quantized: bool) -> None:
+        self._total[0] = self._measure()
         step.start_allreduce(self._total)
         step.start_allreduce(self._flat[: self._trained], quantized=quantized)
         if self._trained < len(self._flat):  # Beside a counter, 8 bits would leave no statistics.
@@ -77,7 +93,7 @@ class Fragment:
 
     @torch.no_grad()
     def overwrite_local(self, alpha: float = 0.0) -> None:
-        self.weight = 0
+        self.weight, self._aside = 0, None
         for own, shared in self._pairs:
             tensor = own()
             mixes = alpha and isinstance(shared, nn.Parameter)
@@ -90,20 +106,23 @@ class GlobalModel:
     def __init__(
         self, model: nn.Module, fragments: Sequence[nn.Module | Iterable[nn.Parameter]]
     ) -> None:
-        self.trained_round: int | None = None  # Whose local steps the program's model has had.
         self._model = model
-        trained = {each: name for name, each in model.named_parameters() if each.requires_grad}
+        names = parameter_names({"model": model})
+        trained = {each: name for each, name in names.items() if each.requires_grad}
+        partition = _partition(trained, fragments)
+        self.partition = _Partition([[trained[each] for each in members] for members in partition])
         shared = {each: nn.Parameter(_host_copy(local(each))) for each in trained}
         groups = [
             [_Pair(lambda p=p: local(p), shared[p]) for p in members]  # type: ignore[misc]
-            for members in _partition(trained, fragments)
+            for members in partition
         ]
         self.parameters = list(shared.values())
+        self.names = {shared[each]: name for each, name in trained.items()}
         self._frozen = {n: each for n, each in model.named_parameters() if each not in trained}
         copies: dict[Tensor, Tensor] = dict(shared)
         saved = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
         persistent = set(saved.values())
-        for name, buffer in model.named_buffers():
+        for name, buffer in sorted(model.named_buffers(), key=lambda each: each[0]):
             has_mean = buffer.dtype != torch.bool and not buffer.is_complex()
             if has_mean and (buffer in persistent or name in saved):
                 copies[buffer] = _host_copy(buffer)
@@ -127,11 +146,12 @@ class GlobalModel:
 
     def state_dict(self) -> dict[str, Tensor]:
         own = {k: v for k, v in self._model.state_dict().items() if isinstance(v, Tensor)}
-        return {name: local(each) for name, each in (own | self._shared).items()}
+        entries = {plain_name(name): local(each) for name, each in (own | self._shared).items()}
+        return dict(sorted(entries.items()))
 
     @torch.no_grad()
     def load_state_dict(self, state: Any) -> None:
-        own = self.state_dict()
+        own, state = self.state_dict(), {plain_name(name): each for name, each in state.items()}
         if odd := set(own) ^ set(state):
             raise FailureError(f"only one of this replica's model and the job's has {min(odd)!r}")
         for name, tensor in own.items():
@@ -139,9 +159,39 @@ class GlobalModel:
         self.overwrite_local()
 
     def overwrite_local(self) -> None:
-        self.trained_round = None
         for fragment in self.fragments:
             fragment.overwrite_local()
+
+    def set_aside(self) -> None:
+        for fragment in self.fragments:
+            fragment.set_aside()
+
+    @property
+    def weights(self) -> list[int]:
+        return [each.weight for each in self.fragments]
+
+    @weights.setter
+    def weights(self, weights: list[int]) -> None:
+        for fragment, weight in zip(self.fragments, weights, strict=True):
+            fragment.weight = weight
+
+
+class _Partition:
+    """Members that gave their fragments in another order would average unlike parameters."""
+
+    def __init__(self, names: list[list[str]]) -> None:
+        self._names = names
+
+    def state_dict(self) -> str:
+        return json.dumps(self._names)
+
+    def load_state_dict(self, text: str) -> None:
+        for number, (own, theirs) in enumerate(zip(self._names, json.loads(text), strict=False)):
+            if len(self._names) > 1 and (odd := set(own) ^ set(theirs)):
+                raise FailureError(
+                    f"only one of this replica's fragment {number} and the job's has {min(odd)!r}; "
+                    "give the same fragments, in the same order"
+                )
 
 
 def _partition(
@@ -152,7 +202,8 @@ def _partition(
     groups = []
     for number, fragment in enumerate(fragments):
         given = fragment.parameters() if isinstance(fragment, nn.Module) else fragment
-        groups.append([each for each in given if left.pop(each, None) is not None])
+        members = [each for each in given if left.pop(each, None) is not None]
+        groups.append(sorted(members, key=names.__getitem__))
         if not groups[-1]:
             raise InvalidArgumentError(f"fragment {number} has no trained parameter of its own")
     if left or not groups:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import array
-import functools
 import itertools
-import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,9 +15,11 @@ from muster import _events
 from muster._errors import FailureError, InvalidArgumentError
 from muster._replica import Step
 from muster.torch._buckets import Bucket, group
+from muster.torch._placeholders import Placeholders
 from muster.torch._process_group import GroupError
 from muster.torch._reducers import NativeReducer, ProcessGroupReducer
 from muster.torch._shards import is_sharded, local, sum_over_shards
+from muster.torch._sparse import SparseGradients, sparse_parameters
 
 # Weights are added as multiples of this, so that their sum does not depend on the members.
 _WEIGHT_UNIT = 2.0**-20
@@ -67,82 +67,160 @@ class _Weights:
         return 1 if self._sharded is None else int(self._sharded.device_mesh.size())
 
 
+class _Layout:
+    """The buckets of the parameters that are trainable at one time."""
+
+    def __init__(self, buckets: list[Bucket], placeholders: Placeholders) -> None:
+        self.buckets, self.placeholders = buckets, placeholders
+        self.places = {
+            id(parameter): (index, slot)
+            for index, bucket in enumerate(buckets)
+            for slot, parameter in enumerate(bucket.parameters)
+        }
+
+
 class Gradients:
-    """Each gradient leaves `.grad` for its bucket at once, and comes back as part of the mean."""
+    """Each gradient leaves `.grad` for its bucket at once, and comes back as part of the mean.
+
+    A step has one *phase* for each of its loops over micro-batches, and each phase has one mean.
+    """
 
     def __init__(
         self,
-        parameters: list[nn.Parameter],
+        modules: list[nn.Module],
+        names: Mapping[nn.Parameter, str],
         make_bucket: Callable[[list[nn.Parameter]], Bucket],
         bucket_bytes: int,
         reducer: NativeReducer | ProcessGroupReducer,
         overlap: bool,
     ) -> None:
-        self._parameters = parameters
-        sharded = filter(is_sharded, parameters)
+        self._modules, self._names = modules, names
+        self._own = {p for each in modules for p in each.parameters()}
+        self._parameters: list[nn.Parameter] = []
+        sharded = filter(is_sharded, sorted(self._own, key=names.__getitem__))
         self._sharded = max(sharded, key=lambda each: each.device_mesh.size(), default=None)
         self._make_bucket = make_bucket
         self._bucket_bytes = bucket_bytes
         self._reducer = reducer
         self._overlap = overlap
-        self._trainable: list[bool] = []
-        self._buckets: list[Bucket] = []
-        self._hooks: list[Any] = []
+        self._unbucketed = sparse_parameters(modules)
+        self._sparse = SparseGradients(names)
+        # By which parameters are trainable. A step may switch between a few, as a GAN's does.
+        self._layouts: dict[tuple[bool, ...], _Layout] = {}
+        self._in_use: set[tuple[bool, ...]] = set()
+        self._trainable: tuple[bool, ...] = ()
+        self._watches_all = True  # Until a step has shown that the script leaves `.grad` alone.
+        self._hooks: dict[int, Any] = {}
         self._step: Step | None = None
         self._failures_alone = 0
         self._discarding = False
         self._lock = threading.Lock()  # Autograd has a thread for each device.
 
-    def begin(self, step: Step) -> None:
+    def set_order(self, parameters: list[nn.Parameter]) -> None:
+        """The one that all members have."""
+        ordered = [each for each in parameters if each in self._own]
+        if list(map(id, ordered)) != list(map(id, self._parameters)):
+            self._parameters = ordered
+            self._drop_layouts(set())
+
+    def begin(self, step: Step, wants_exchange: Callable[[], bool]) -> None:
         for parameter in self._parameters:
             parameter.grad = None
-        if self._reducer.begin(step) or self._trainable != self._find_trainable():
-            self._build()
-        for bucket in self._buckets:
-            bucket.clear()
-        self._step = step
-        self._count = step.active_members  # One micro-batch each, unless `expect` says otherwise.
+        self._drop_layouts(set() if self._reducer.begin(step) else self._in_use)
+        self._in_use = set()
+        self._step, self._wants_exchange = step, wants_exchange
+        self._earlier: dict[nn.Parameter, Tensor] = {}  # What earlier phases have left in `.grad`.
+        self.veto_reason: str | None = None  # Why the attempt must be redone.
+        self.exchanges = False  # Some member's `wants_exchange`.
+        self.had_any = False
+        self._begin_phase(step.active_members)  # One micro-batch each, unless `expect` says more.
+
+    def _begin_phase(self, count: int) -> None:
+        self._count = count
         self._last = True
         self._started = 0
         self._weights = _Weights(self._sharded)
+        self._sparse.terms = []
         self._planned = self.reduced = False
-        self.veto_reason: str | None = None  # Why the attempt must be redone.
+        self._choose_layout()
 
     def end(self) -> None:
         self._step = None
+        self._layout.placeholders.clear()
+
+    def stop_watching_all(self) -> None:
+        """One placeholder in each step costs next to nothing."""
+        if self._watches_all and self.had_any:
+            self._watches_all = False
+            for trainable, layout in self._layouts.items():
+                layout.placeholders.close()
+                layout.placeholders = Placeholders([], [])
+                if trainable == self._trainable:
+                    layout.placeholders = self._placeholders()
 
     def close(self) -> None:
         self._step = None
-        self._unhook()
+        self._drop_layouts(set())
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
         self._reducer.close()
 
-    def _find_trainable(self) -> list[bool]:
-        return [each.requires_grad for each in self._parameters]
+    def _find_trainable(self) -> tuple[bool, ...]:
+        return tuple([each.requires_grad for each in self._parameters])
 
-    def _unhook(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+    def _drop_layouts(self, kept: set[tuple[bool, ...]]) -> None:
+        for trainable in set(self._layouts) - kept:
+            self._layouts.pop(trainable).placeholders.close()
 
-    def _build(self) -> None:
-        self._unhook()
-        self._trainable = self._find_trainable()
+    def _placeholders(self) -> Placeholders:
         trained = [each for each in self._parameters if each.requires_grad]
-        self._buckets.clear()
-        for index, members in enumerate(group(trained, self._bucket_bytes)):
-            self._buckets.append(self._make_bucket(members))
-            for slot, parameter in enumerate(members):
-                hook = functools.partial(self._on_gradient, index, slot)
-                self._hooks.append(parameter.register_post_accumulate_grad_hook(hook))
+        if not self._watches_all:
+            trained = trained[-1:] if self._sharded is None else []
+        return Placeholders(trained, self._modules)
+
+    def _choose_layout(self) -> None:
+        self._trainable = trainable = self._find_trainable()
+        if trainable not in self._layouts:
+            self._buckets = []
+            self._layout = _Layout([], Placeholders([], []))
+            if not self._in_use and len(self._layouts) == 1:  # So that memory holds only one.
+                self._drop_layouts(set())
+            trained = list(itertools.compress(self._parameters, trainable))
+            for each in trained:
+                if id(each) not in self._hooks:
+                    self._hooks[id(each)] = each.register_post_accumulate_grad_hook(self._on_gradient)
+            dense = [each for each in trained if each not in self._unbucketed]
+            buckets = [self._make_bucket(each) for each in group(dense, self._bucket_bytes)]
+            self._layouts[trainable] = _Layout(buckets, self._placeholders())
+        self._in_use.add(trainable)
+        self._layout = self._layouts[trainable]
+        self._buckets = self._layout.buckets
+        for bucket in self._buckets:
+            bucket.clear()
 
     def _has_begun(self) -> bool:
-        return self.reduced or any(any(bucket.used) for bucket in self._buckets)
+        return self.reduced or bool(self._sparse.terms) or any(any(b.used) for b in self._buckets)
+
+    def next_phase(self, applied: set[nn.Parameter]) -> None:
+        """The gradients of the parameters `applied` have been used, and the others add up."""
+        assert self._step is not None
+        self._earlier = {}
+        for parameter in self._parameters:
+            if parameter.grad is not None and parameter not in applied:
+                self._earlier[parameter] = parameter.grad.clone()
+            parameter.grad = None
+        self._reducer.begin(self._step)
+        self._begin_phase(self._count)
 
     def expect(self, count: int) -> None:
-        """The whole step has so many micro-batches."""
+        """The phase has so many micro-batches."""
         if self._has_begun():
             raise FailureError(
-                "a step has one loop over its micro-batches, and it comes before any backward pass"
+                "a step has one loop over its micro-batches, and it comes before any backward "
+                "pass; a replica with several optimizers may have one loop after another"
             )
+        if self._trainable != self._find_trainable():
+            self._choose_layout()
         self._count, self._planned = count, True
 
     def count_passes(self, count: int) -> None:
@@ -166,20 +244,28 @@ class Gradients:
             self._weights.weighing = self._discarding = False
         self._weights.give(weight)
 
-    def _on_gradient(self, index: int, slot: int, parameter: nn.Parameter) -> None:
+    def _on_gradient(self, parameter: nn.Parameter) -> None:
         step, gradient = self._step, parameter.grad
         if step is None or gradient is None:
             return
         if self.reduced:
             raise FailureError(
                 f"a backward pass came after step {step.number} had averaged its gradients; make "
-                "them all inside the loop over its micro-batches"
+                "them all inside a loop over its micro-batches"
             )
-        if gradient.is_sparse:
-            raise InvalidArgumentError("Muster averages no sparse gradient; use sparse=False")
-        parameter.grad = None
+        step._has_begun = self.had_any = True
+        place = self._layout.places.get(id(parameter))
+        if place is None and parameter not in self._unbucketed:
+            return  # It was frozen when the phase began, and `reduce` will find its gradient.
+        self._layout.placeholders.put(parameter)
         if step.spare or self._discarding:
             return
+        if place is None or gradient.is_sparse:
+            with self._lock:
+                self._sparse.add(parameter, gradient)
+                self._weights.on_gradient()
+            return
+        index, slot = place
         bucket = self._buckets[index]
         plain = not gradient.requires_grad and not is_sharded(gradient)
         with self._lock:
@@ -215,9 +301,11 @@ class Gradients:
         if step is None or self.reduced:
             return
         self.reduced = True
-        weight = self._weights.total(max((max(each.used) for each in self._buckets), default=0))
-        if self._trainable != self._find_trainable():
-            self.veto_reason = "a parameter's requires_grad changed during the step"
+        self._layout.placeholders.clear()
+        passes = [*(max(each.used) for each in self._buckets), self._sparse.passes()]
+        weight = self._weights.total(max(passes))
+        if not all(self._trainable):
+            self._check_frozen()
         rest = self._buckets[self._started :]
         for bucket in rest:
             bucket.seal(self._count)
@@ -235,27 +323,42 @@ class Gradients:
             return
         self._failures_alone = 0
 
+    def _check_frozen(self) -> None:
+        for parameter, was_trainable in zip(self._parameters, self._trainable, strict=True):
+            if not was_trainable and parameter.requires_grad:
+                self.veto_reason = "a parameter was unfrozen after the step's backward passes began"
+            elif not was_trainable and parameter.grad is not None:
+                raise FailureError(
+                    f"{self._names[parameter]!r} was unfrozen and frozen again inside a loop over "
+                    "micro-batches, so its gradient was not averaged; unfreeze it before the loop"
+                )
+
     def _hand_out_mean(self, step: Step, weight: int) -> None:
-        refused = any(bucket.refused for bucket in self._buckets)
-        tally = array.array("q", [0 if step.spare else weight, refused])
+        flags = self._wants_exchange(), bool(self._sparse.terms)
+        tally = array.array("q", [0 if step.spare else weight, *flags])
         for bucket in self._buckets:
             tally.extend(bucket.used)
         step.allreduce(tally)
         if step.failed:
-            self._hand_out_zeros()
-        if step.failed or tally[0] == 0:
-            return
-        used = iter(tally[2:])
+            return self._hand_out_zeros()
+        self.exchanges |= bool(tally[1])
+        total, used = tally[0] * _WEIGHT_UNIT / self._weights.shards, iter(tally[3:])
         with torch.no_grad():
-            for bucket in self._buckets:
-                bucket.open(self._count, tally[0] * _WEIGHT_UNIT / self._weights.shards)
-                if tally[1]:
-                    bucket.flat.fill_(math.nan)
+            for bucket in self._buckets if total else ():
+                bucket.open(self._count, total)
                 bucket.hand_out(used)
+            if tally[2] and total:
+                self._sparse.hand_out(step, total)
+            for parameter, earlier in self._earlier.items():
+                parameter.grad = earlier if parameter.grad is None else parameter.grad + earlier
+        return None
 
     def _hand_out_zeros(self) -> None:
         """A program that looks at its gradients before the commit must survive a peer's death."""
         with torch.no_grad():
             for bucket in self._buckets:
-                bucket.flat.zero_()
+                bucket.zero()
                 bucket.hand_out(itertools.repeat(1))
+            for parameter in self._unbucketed:
+                if parameter.requires_grad:
+                    parameter.grad = torch.zeros_like(parameter, layout=torch.sparse_coo)

@@ -39,14 +39,14 @@ class NativeReducer:
 
     def start(self, step: Step, bucket: Bucket) -> None:
         self._queue.append(bucket)
-        while self._queue and (host := self._queue[0].on_host(wait=False)) is not None:
+        while self._queue and (host := self._queue[0].on_host(step, wait=False)) is not None:
             self._started.append(self._queue.popleft())
             step.start_allreduce(host, quantized=self._is_lossy(self._started[-1]))
 
     def finish(self, step: Step, rest: Sequence[Bucket]) -> None:
         for bucket in (*self._queue, *rest):
             # It also waits for those that were started.
-            step.allreduce(bucket.on_host(wait=True), quantized=self._is_lossy(bucket))
+            step.allreduce(bucket.on_host(step, wait=True), quantized=self._is_lossy(bucket))
             for each in (*self._started, bucket):
                 each.to_device()
             self._started.clear()

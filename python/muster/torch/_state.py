@@ -1,191 +1,146 @@
-"""The state of modules, optimizers and the like, as a replica's `save` and `load` callbacks."""
+"""A replica's `save` and `load` callbacks: the program's objects, and Muster's own record."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Protocol
+from __future__ import annotations
 
-import torch
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from muster import _events
 from muster._errors import FailureError
-from muster.torch._shards import is_sharded, local, sharded_as
+from muster.torch._changes import Script
+from muster.torch._data_state import DataState
+from muster.torch._names import Stateful, parameter_names
+from muster.torch._objects import Objects, Rollback
+from muster.torch._seeds import Seeds
+from muster.torch._trees import portable
 
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> object: ...
-
-
-class Shard(NamedTuple):
-    """Stands for a DTensor, whose mesh belongs to one replica."""
-
-    part: Tensor
-
-
-def _is_shard(value: Any) -> bool:
-    return getattr(value, "_fields", None) == Shard._fields
-
-
-def _portable(tree: Any) -> Any:
-    if isinstance(tree, Tensor):
-        return Shard(local(tree)) if is_sharded(tree) else tree
-    if isinstance(tree, Mapping):
-        return {key: _portable(value) for key, value in tree.items()}
-    return type(tree)(map(_portable, tree)) if type(tree) in (list, tuple) else tree
-
-
-def _conform(theirs: Any, own: Any, parameter: Tensor | None = None) -> Any:
-    """Gives what has arrived the meshes, devices and classes of this replica's own state."""
-    if _is_shard(theirs):
-        like = own if is_sharded(own) else parameter
-        if not is_sharded(like) or local(like).shape != theirs.part.shape:
-            raise FailureError("the job's state has a tensor that is sharded as none here is")
-        return sharded_as(like, theirs.part.to(local(like).device))
-    if isinstance(theirs, Tensor) and isinstance(own, Tensor):
-        return theirs.to(own.device)
-    if isinstance(theirs, Mapping):
-        known = own if isinstance(own, Mapping) else {}
-        items = {key: _conform(value, known.get(key), parameter) for key, value in theirs.items()}
-        return Counter(items) if isinstance(own, Counter) else items
-    if type(theirs) in (list, tuple):
-        owns = (
-            own if type(own) is type(theirs) and len(own) == len(theirs) else [None] * len(theirs)
-        )
-        return type(theirs)(_conform(a, b, parameter) for a, b in zip(theirs, owns, strict=True))
-    return theirs
-
-
-def _load_module(module: nn.Module, theirs: Any) -> None:
-    own = module.state_dict()
-    if odd := set(own) ^ set(theirs):
-        owner = "it" if min(odd) in own else "the job's"
-        raise FailureError(
-            f"this replica's model does not match the job's: only {owner} has {min(odd)!r}"
-        )
-    # `own` has the layers' versions too. Loading copies to a device, tensor by tensor.
-    own.update({k: v if isinstance(v, Tensor) else _conform(v, own[k]) for k, v in theirs.items()})
-    module.load_state_dict(own)
-
-
-def _as_it_was(theirs: Tensor, loaded: Tensor, parameter: Tensor) -> Tensor:
-    """Loading casts to the parameter's type, and a fused optimizer needs the parameter's layout."""
-    if loaded.dtype != theirs.dtype:
-        loaded = theirs.to(loaded.device)
-    if loaded.shape == parameter.shape and loaded.stride() != parameter.stride():
-        return torch.empty_like(parameter, dtype=loaded.dtype).copy_(loaded)
-    return loaded
-
-
-@torch.no_grad()
-def _overwrite(own: Any, theirs: Any, written: set[int]) -> Any:
-    """`theirs`, in the tensors of `own` where those fit: a CUDA graph holds their addresses."""
-    if isinstance(theirs, Mapping) and isinstance(own, Mapping):
-        return {key: _overwrite(own.get(key), value, written) for key, value in theirs.items()}
-    values = theirs.part if _is_shard(theirs) else theirs
-    if not (isinstance(values, Tensor) and isinstance(own, Tensor)):
-        return theirs
-    home = local(own)
-    if (home.shape, home.dtype) != (values.shape, values.dtype) or 0 in home.stride():
-        return theirs
-    if home.data_ptr() not in written:
-        written.add(home.data_ptr())
-        home.copy_(values)
-    elif not torch.equal(home.cpu(), values):  # Groups may share a learning rate, or not.
-        return theirs
-    return own
-
-
-def _load_optimizer(optimizer: Optimizer, theirs: Any) -> None:
-    own = optimizer.state_dict()
-    sizes = [[len(group["params"]) for group in each["param_groups"]] for each in (own, theirs)]
-    if sizes[0] != sizes[1]:
-        raise FailureError(
-            f"this replica's optimizer has groups of {sizes[0]} parameters, and the job's has "
-            f"{sizes[1]}; give it all its groups before the loop"
-        )
-    parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
-    written: set[int] = set()
-    state = {  # Some keep an entry that is no parameter's.
-        index: _conform(values, own["state"].get(index), parameters.get(index))
-        for index, values in _overwrite(own["state"], theirs["state"], written).items()
-    }
-    groups = [
-        _conform(_overwrite(mine, group, written), mine)
-        for mine, group in zip(own["param_groups"], theirs["param_groups"], strict=True)
-    ]
-    optimizer.load_state_dict({**theirs, "state": state, "param_groups": groups})
-    for loaded, group in zip(optimizer.param_groups, groups, strict=True):  # Loading copies these.
-        loaded.update({key: value for key, value in group.items() if isinstance(value, Tensor)})
-    for index, parameter in parameters.items():
-        for key, value in state.get(index, {}).items():
-            loaded = optimizer.state[parameter]
-            if isinstance(value, Tensor) and isinstance(loaded.get(key), Tensor):
-                loaded[key] = _as_it_was(value, loaded[key], parameter)
-
-
-class Trainable:
-    """Which parameters are frozen, as a program may change that at some step."""
-
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self._parameters = parameters
-
-    def state_dict(self) -> str:
-        return "".join(str(int(each.requires_grad)) for each in self._parameters)
-
-    def load_state_dict(self, flags: str) -> None:
-        for parameter, flag in zip(self._parameters, flags, strict=True):
-            parameter.requires_grad_(flag == "1")
-
-
-def named(model: Stateful, others: Iterable[Stateful]) -> dict[str, Stateful]:
-    """The names are those in a checkpoint: "model", and then each object's class."""
-    objects = {"model": model}
-    for each in others:
-        if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
-            raise TypeError(
-                f"a {type(each).__name__} cannot be part of the state, as it has no state_dict() "
-                "and load_state_dict()"
-            )
-        name = type(each).__name__
-        while name in objects:
-            name += "'"
-        objects[name] = each
-    return objects
+RECORD = "muster"
+_FORMAT = 2
 
 
 class State:
-    def __init__(self, objects: Mapping[str, Stateful]) -> None:
-        self._objects = objects
-        # During a step, FSDP puts whole tensors in the place of these.
-        self._shards = {
-            name: {key: p for key, p in each.named_parameters() if is_sharded(p)}
-            for name, each in objects.items()
-            if isinstance(each, nn.Module)
+    """`optional` names the objects that a checkpoint may lack."""
+
+    def __init__(
+        self,
+        objects: Objects,
+        seeds: Seeds,
+        optional: frozenset[str] = frozenset(),
+        stand_ins: Callable[[], Mapping[int, Tensor] | None] = lambda: None,
+    ) -> None:
+        self.objects, self.seeds, self.data = objects, seeds, DataState()
+        self.rollback = Rollback(objects)
+        self._optional, self._stand_ins = optional, stand_ins
+        self._parameters = {name: each for each, name in parameter_names(objects.objects).items()}
+        self.order = list(self._parameters)  # The job's, in which the members send gradients.
+        self.threads: int | None = None  # If the bits must not depend on their number.
+        self.frozen_before_step: list[str] | None = None  # If a step may change that.
+        self._script = Script(objects, self.frozen())
+        self._first_script = self._script.record  # That of the run which last changed it.
+        self.before_save: Callable[[], None] | None = None
+        self.notes: list[str] = []  # On a resume, for one member to log.
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [self._parameters[name] for name in self.order]
+
+    def frozen(self) -> list[str]:
+        return sorted(name for name, each in self._parameters.items() if not each.requires_grad)
+
+    def save(self) -> dict[str, Any]:
+        if self.before_save:
+            self.before_save()
+        stand_ins, frozen = self._stand_ins(), self.frozen_before_step
+        record = {
+            "format": _FORMAT,
+            "seeds": self.seeds.state_dict(),
+            "data": self.data.state_dict(),
+            "order": self.order,
+            "threads": self.threads,
+            "frozen": self.frozen() if frozen is None else frozen,
+            "script": self._first_script,
         }
+        saved = {name: self.rollback.saved(name, stand_ins) for name in self.objects.objects}
+        return {RECORD: record, **saved}
 
-    def save(self, stand_ins: Mapping[int, Tensor] | None = None) -> object:
-        """With `stand_ins` for the buffers, a step may be running on another thread."""
-        return {name: _portable(self._state_of(name, stand_ins)) for name in self._objects}
+    def upgrade(
+        self, state: Any, given: Mapping[str, Stateful], trained: list[nn.Parameter]
+    ) -> dict[str, Any]:
+        """Format 1 has no record, and a flag for each of the parameters `trained`."""
+        if RECORD in state:
+            check_format(state)
+            return dict(state)
+        state = self.objects.from_format_1(state, given)
+        flags = zip(trained, state.pop("Trainable", ""), strict=False)
+        wanted = self.seeds.wanted
+        state[RECORD] = {
+            "seeds": {"seed": wanted if isinstance(wanted, int) else 0, "order": 0, "used": False},
+            "data": DataState().state_dict(),
+            "order": self.order,
+            "threads": None,
+            "frozen": [self.objects.names[each] for each, flag in flags if flag == "0"],
+            "script": None,
+        }
+        return state
 
-    def _state_of(self, name: str, stand_ins: Mapping[int, Tensor] | None) -> Any:
-        owner = self._objects[name]
-        if stand_ins is None or not isinstance(owner, nn.Module):
-            return owner.state_dict()
-        state = {**owner.state_dict(keep_vars=True)}
-        state |= {key: shard for key, shard in self._shards[name].items() if key in state}
-        return {key: stand_ins.get(id(value), value) for key, value in state.items()}
+    def load(self, state: dict[str, Any], checkpoint: str | None) -> None:
+        record = state.pop(RECORD)
+        own = set(self.objects.objects)
+        missing = own - set(state) if checkpoint else set()
+        check_same_objects(own - (missing & self._optional), set(state))
+        self.rollback.forget()
+        self.frozen_before_step = None
+        for name in self.objects.modules:
+            self.objects.load(name, state[name])
+        if set(record["order"]) == set(self.order):  # Otherwise other weights are tied.
+            self.order = record["order"]
+        self.seeds.load_state_dict(record["seeds"])
+        self.data.load_state_dict(record["data"])
+        self.threads = self.threads and (record["threads"] or self.threads)
 
-    def load(self, state: Any) -> None:
-        if set(state) != set(self._objects):
-            raise FailureError(
-                f"this replica's state has {', '.join(self._objects)}, and the job's has "
-                f"{', '.join(map(str, state))}"
-            )
-        for name, each in self._objects.items():
-            if isinstance(each, nn.Module):
-                _load_module(each, state[name])
-            elif isinstance(each, Optimizer):
-                _load_optimizer(each, state[name])
-            else:
-                each.load_state_dict(_conform(state[name], each.state_dict()))
+        frozen = set(record["frozen"])
+        if checkpoint:
+            changes = self._script.resume(state, record["script"], frozen)
+            changes += self.seeds.resume()
+            changes += [f"it has no {name}, which starts afresh" for name in sorted(missing) if name in self.objects.optimizers | self.objects.optimizer_of]
+            self.notes = [f"resuming from {checkpoint}: {'; '.join(changes)}"] if changes else []
+            self._first_script = self._script.record
+        else:
+            if changes := self._script.join(state, record["script"]):
+                _events.logger.warning(
+                    "this worker's script differs from the running job's, whose settings hold "
+                    "until the whole job resumes from a checkpoint: %s",
+                    "; ".join(changes),
+                )
+            self.notes = []
+            self._first_script = portable(record["script"], math.inf)
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(name not in frozen and _has_gradients(parameter))
+
+    def log_notes(self, speaks: bool) -> None:
+        for note in self.notes if speaks else ():
+            _events.logger.warning("%s", note)
+        self.notes = []
+
+
+def _has_gradients(parameter: nn.Parameter) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
+def check_format(state: Mapping[str, Any]) -> None:
+    if (found := state[RECORD]["format"]) != _FORMAT:
+        raise FailureError(
+            f"the checkpoint's PyTorch state has format {found}, and this release reads up to "
+            f"{_FORMAT}. Use the release of Muster that wrote it, or a later one"
+        )
+
+
+def check_same_objects(own: set[str], theirs: set[str]) -> None:
+    if own != theirs:
+        raise FailureError(
+            f"this replica's state has {', '.join(sorted(own))}, and the job's has "
+            f"{', '.join(sorted(theirs))}. To go on with other objects, read the checkpoint with "
+            "muster.torch.load(), and give the replica initial_step and a new checkpoint_dir"
+        )

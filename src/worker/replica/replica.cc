@@ -149,6 +149,7 @@ class StepLoop final : public Step {
   ~StepLoop() override;
 
   const Placement& placement() const { return placement_; }
+  const Stage& stage() const { return stage_; }
   Shard shard() const { return executor_->shard(); }
 
   absl::StatusOr<Step*> Next(std::int64_t total_steps);
@@ -667,6 +668,8 @@ int Replica::world_size() const { return loop_->placement().world_size; }
 int Replica::ranks_per_replica() const { return loop_->shard().count; }
 
 int Replica::shard() const { return loop_->shard().index; }
+
+const std::string& Replica::checkpoint_folder() const { return loop_->stage().folder(); }
 
 absl::StatusOr<Step*> Replica::Next(std::int64_t total_steps) { return loop_->Next(total_steps); }
 

@@ -1,0 +1,300 @@
+"""One attempt at a step of a PyTorch model."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from muster import _events, _replica
+from muster._arguments import at_least
+from muster._errors import FailureError
+from muster._shared_work import exchange
+from muster.torch._batches import copy_of
+from muster.torch._buffers import Buffers
+from muster.torch._data import NO_BATCH, BatchSource, Fetch
+from muster.torch._discovery import check_no_sync_batch_norm
+from muster.torch._gradients import Gradients
+from muster.torch._names import parameters_of
+from muster.torch._state import State
+from muster.torch._stream import Stream
+
+
+@dataclasses.dataclass
+class Training:
+    """The parts of a replica that last as long as its loop."""
+
+    state: State
+    gradients: Gradients
+    buffers: Buffers
+    source: BatchSource
+    scalers: list[torch.amp.GradScaler]
+    sync_batch_norms: dict[str, nn.Module]
+    has_phases: bool  # It has several optimizers, so one may step before the commit.
+
+
+class Step:
+    """One attempt at one step. It also has every attribute of `muster.Step`, such as `number`.
+
+    The gradients become the weighted mean over all members' micro-batches. They reach `.grad` when
+    the loop over this member's micro-batches ends, or else in `reduce` or `commit`.
+    """
+
+    def __init__(self, step: _replica.Step, training: Training) -> None:
+        self._step, self._training = step, training
+        self._state, self._gradients = training.state, training.gradients
+        self._buffers, self._seeds = training.buffers, training.state.seeds
+        self.committed = False
+        self._loops = 0
+        self._micro_batch: tuple[int, int] | None = None  # Its index, and their number.
+        self._applied: set[nn.Parameter] = set()  # By an optimizer, since the last mean.
+        self._read: dict[object, tuple[int, dict[int, Any]]] = {}  # For a later loop.
+        data = self._state.data
+        data.begin(step.number)
+        self._epoch, self._starts_epoch = data.epoch(), data.starts_epoch()
+        if training.has_phases:
+            self._state.frozen_before_step = self._state.frozen()
+        self._buffers.remember()
+        self._begin()
+        if self._seeds.used:
+            self._seeds.set_alike(step.number, -1)
+
+    def _begin(self) -> None:
+        """In a quorum. Connecting a process group is none of the program's doing."""
+        self._gradients.begin(self._step, self._has_changes)
+        self._step._has_begun = False
+
+    def __repr__(self) -> str:
+        return repr(self._step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._step, name)
+
+    @property
+    def epoch(self) -> int:
+        """How many whole epochs the steps before this one have read through `batches`."""
+        return self._epoch
+
+    @property
+    def starts_epoch(self) -> bool:
+        """Whether this is step 0, or the step before has read the last sample of an epoch."""
+        return self._starts_epoch
+
+    @property
+    def data_state(self) -> dict[Any, Any]:
+        """A dict that belongs to the current micro-batch's index, whichever member runs that.
+
+        It is for what differs between data shards, such as a position in a file or an RNN's hidden
+        state. It may hold tensors and plain values, and comes back on the CPU in the next step.
+        """
+        if self._micro_batch is None:
+            raise FailureError("data_state exists only inside a loop over a step's micro-batches")
+        return self._state.data.own(*self._micro_batch)
+
+    def share(self, count: int) -> range:
+        """Returns what `muster.Step.share` does. In a loop over it, each backward counts once."""
+        self._gradients.count_passes(at_least("count", count, 1))
+        return self._step.share(count)
+
+    def micro_batches(self, count: int) -> Iterator[int]:
+        """Yields this member's part of `range(count)`, and seeds the generators for each."""
+        return self._loop(at_least("count", count, 1), lambda index: index)
+
+    def batches(self, loader: DataLoader[Any] | Stream) -> Iterator[Any]:
+        """Yields this member's micro-batches, from a `Stream` or a loader that has a `Sampler`.
+
+        A second loop over the same loader in one step yields the same batches again.
+        """
+        if loader in self._read:
+            count, batches = self._read[loader]
+            return self._loop(count, lambda index: copy_of(batches[index]))
+        count, fetch = self._training.source.open(loader, self._step.number, self._step.share)
+        if not self._training.has_phases or isinstance(loader, Stream):
+            return self._loop(count, fetch)
+        _, batches = self._read[loader] = count, {}
+        return self._loop(count, lambda index: copy_of(batches.setdefault(index, fetch(index))))
+
+    def _loop(self, count: int, fetch: Fetch) -> Iterator[Any]:
+        step = self._step
+        share = step.share(count)
+        if self._micro_batch is not None:  # It is zipped with another, which does the rest.
+            for index in share:
+                with self._seeds.preserved():
+                    batch = fetch(index)
+                if batch is not NO_BATCH:
+                    yield batch
+            return
+        if self._gradients.reduced and self._training.has_phases:
+            self._gradients.next_phase(self._applied)
+            self._applied = set()
+        self._gradients.expect(count)
+        self._buffers.begin_loop()
+        phase = (self._loops,) if self._loops else ()
+        self._loops += 1
+        try:
+            for index in share:
+                self._gradients.next_micro_batch(last=index == share[-1])
+                self._micro_batch = index, count
+                if (batch := fetch(index)) is NO_BATCH:
+                    continue
+                self._seeds.set(step.number, index, *phase)
+                yield batch
+                if not step._open:
+                    return
+                self._buffers.end_micro_batch(index)
+        finally:
+            self._micro_batch = None
+        self.reduce()
+        self._buffers.end_loop(step)
+        # An update that draws any must draw the same ones.
+        self._seeds.set_alike(step.number, count, *phase)
+
+    def backward(self, loss: Tensor, weight: float) -> None:
+        """Runs the backward pass of a loss that is a mean over `weight` items, such as tokens.
+
+        It multiplies the loss by `weight`. A plain `loss.backward()` has a weight of 1.
+        """
+        self._gradients.backward(loss, float(weight))
+
+    def reduce(self) -> None:
+        """Waits for the mean gradient, which means nothing unless `commit` then returns True."""
+        self._step._handle("reduce")
+        self._gradients.reduce()
+
+    def evaluate(self, function: Callable[[Any], Any], loader: Iterable[Any]) -> list[Any]:
+        """Returns `function(batch)` for each of the loader's batches, which the members share.
+
+        It is `map`, with the replica's modules in eval mode and with no gradients. Give every member
+        the whole loader, with an ordinary sampler.
+        """
+        modules = [each for root in self._state.objects.modules.values() for each in root.modules()]
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                stack.callback(setattr, module, "training", module.training)
+            for root in self._state.objects.modules.values():
+                stack.callback(root.train, root.training)
+                root.eval()
+            stack.enter_context(torch.no_grad())
+            return self._map("evaluate", function, loader)
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """Does what `muster.Step.map` does, and seeds the generators for each item."""
+        return self._map("map", function, items)
+
+    def _map(self, call: str, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        visit = self._training.source.visit(items)
+
+        def seeded(is_own: Callable[[int], bool], run: Callable[[int, Any], None]) -> tuple[int, int]:
+            def run_seeded(index: int, item: Any) -> None:
+                with self._seeds.preserved():  # The loader's draws must not depend on the share.
+                    self._seeds.set(call, self._step.number, index)
+                    run(index, item)
+
+            self._seeds.set_alike(call)
+            return visit(is_own, run_seeded)
+
+        self._keep_settings(call)
+        with self._seeds.preserved():
+            return self._step._map(call, function, seeded)
+
+    def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Does what `muster.Step.once` does, and puts back the generators afterwards."""
+        self._keep_settings("once")
+        with self._seeds.preserved():
+            return self._step.once(function, *args, **kwargs)
+
+    def _keep_settings(self, call: str) -> None:
+        """So that the program may act on a result at once, as in `scheduler.step(loss)`."""
+        self._step._before_commit(call)
+        if not self._step._has_begun:
+            self._state.rollback.keep_settings()
+            self._step.wait()  # For a save on another thread, which has the live objects.
+
+    def _before_optimizer(self, optimizer: Optimizer) -> None:
+        if self.committed:
+            return
+        if not (self._training.has_phases and self._step._open and self._gradients.reduced):
+            raise FailureError(
+                f"the optimizer may step only once step {self._step.number}'s commit() has returned "
+                "True; one of several may also step after a loop over the micro-batches"
+            )
+        self._state.rollback.keep_optimizer(optimizer)
+        self._step.wait()
+        self._applied.update(parameters_of(optimizer))
+
+    def commit(self) -> bool:
+        """Returns whether the step committed. Step the optimizer only if it did."""
+        return self._vote("commit")
+
+    def skip(self) -> None:
+        """Has every member go to the next step with no update."""
+        self._vote("skip")
+
+    def veto(self, reason: str) -> None:
+        """Has every member redo the step."""
+        self._step._handle("veto")
+        self._end()
+        self._step.veto(reason)
+        self._undo()
+
+    def _has_changes(self) -> bool:
+        return self._state.data.has_changes() or (self._loops > 0 and not self._seeds.used)
+
+    def _vote(self, call: str) -> bool:
+        step, data = self._step, self._state.data
+        step._handle(call)
+        self._gradients.reduce()
+        if self._gradients.had_any:
+            check_no_sync_batch_norm(self._training.sync_batch_norms)
+            if not self._loops:
+                self._buffers.check_unchanged()
+        skips, reason, changes = call == "skip", self._gradients.veto_reason, None
+        if self._gradients.exchanges and not reason:
+            # A skip moves on in the data too, so it must commit that.
+            own = skips, self._loops > 0, data.changes()
+            changes = exchange(step, "the end of the step", own)
+            if changes and not data.check([each[2] for each in changes]):
+                reason = "a member has other data"
+            skips = bool(changes) and any(each[0] for each in changes or ())
+        if reason:
+            self.veto(reason)
+            return False
+        self._buffers.agree(step)
+        self._end()
+        if skips and not changes and not step.failed:
+            step.skip()
+        elif step.commit():
+            self.committed = not skips
+            if changes:
+                self._apply(changes)
+        if self.committed:
+            self._state.rollback.forget()
+            self._state.frozen_before_step = None
+            self._buffers.apply()
+            self._gradients.stop_watching_all()
+        else:
+            self._undo()
+        return self.committed
+
+    def _apply(self, changes: list[Any]) -> None:
+        self._seeds.used |= any(each[1] for each in changes)
+        self._state.data.apply([each[2] for each in changes])
+        if self._step.member_index == 0 and self._seeds.shard == 0:
+            for note in self._state.data.notes:
+                _events.logger.warning("from step %d on, %s", self._step.number, note)
+
+    def _end(self) -> None:
+        self._gradients.end()
+        self._buffers.restore()
+
+    def _undo(self, keep_settings: bool = False) -> None:
+        self._state.rollback.undo(keep_settings)
+        self._state.frozen_before_step = None
+        for scaler in self._training.scalers:  # Or it would refuse to unscale or step again.
+            scaler._per_optimizer_states.clear()
