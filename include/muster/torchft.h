@@ -29,6 +29,8 @@ struct QuorumMember {
   bool shrink_only = false;
   std::string data;  // JSON, or empty. Only passed on.
   std::int64_t commit_failures = 0;
+  std::vector<std::string> reconfigure_handles;  // Of its ranks, by group rank.
+  std::string unknown_fields;  // Those of a newer torchft, as protobuf's bytes. Only passed on.
 };
 
 struct Quorum {
@@ -45,6 +47,7 @@ struct RankRequest {
   bool shrink_only = false;
   bool init_sync = true;  // At step zero, all take one replica's state.
   std::int64_t commit_failures = 0;
+  std::string reconfigure_handle;  // What its peers need to build a process group with it.
 };
 
 // A replica's rank is its position among the quorum's ids, in byte order.
@@ -53,6 +56,7 @@ struct QuorumResult {
   std::int64_t replica_rank = 0;
   std::int64_t replica_world_size = 1;
   std::vector<std::string> replica_ids;
+  std::vector<std::string> reconfigure_handles;  // Of this group rank in each replica.
   std::string store_address;
   std::int64_t commit_failures = 0;
 

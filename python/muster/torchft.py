@@ -1,4 +1,4 @@
-"""A stand-in for `torchft._torchft`, with the arguments of torchft 0.2.0 and of early 2025.
+"""A stand-in for `torchft._torchft`, as of torchft's nightly, of 0.2.0 and of early 2025.
 
 Call `install` before using torchft, or leave the script as it is and start it with
 `python -m muster.torchft SCRIPT [ARGUMENT ...]`.
@@ -120,6 +120,8 @@ class QuorumResult:
         heal: Whether this replica must heal.
         commit_failures: The highest count of failed commits that a member reported.
         replica_ids: The members' names.
+        reconfigure_handles: For each member, what its rank of this number gave for building a
+            process group.
     """
 
     quorum_id: int = 0
@@ -135,6 +137,7 @@ class QuorumResult:
     heal: bool = False
     commit_failures: int = 0
     replica_ids: list[str] = field(default_factory=list)
+    reconfigure_handles: list[str] = field(default_factory=list)
 
     recover_src_rank = _earlier_name_of("recover_src_replica_rank")
     recover_dst_ranks = _earlier_name_of("recover_dst_replica_ranks")
@@ -368,6 +371,7 @@ class ManagerClient:
         init_sync: bool | timedelta = True,
         commit_failures: int = 0,
         timeout: Duration | None = None,
+        reconfigure_handle: str = "",
         *,
         rank: int | None = None,
     ) -> QuorumResult:
@@ -381,6 +385,7 @@ class ManagerClient:
             "shrink_only": _flag("shrink_only", shrink_only),
             "init_sync": _flag("init_sync", init_sync),
             "commit_failures": commit_failures,
+            "reconfigure_handle": reconfigure_handle,
         }
         _required(**request, timeout=timeout)
         limit = seconds("timeout", timeout or 0)

@@ -60,6 +60,7 @@ nb::dict AskManager(const Handle<ft::ManagerClient>& self, const nb::dict& given
                                                        own.checkpoint_metadata);
   read("shrink_only", own.shrink_only)("init_sync", own.init_sync)("commit_failures",
                                                                    own.commit_failures);
+  read("reconfigure_handle", own.reconfigure_handle);
   const ft::QuorumResult result = self.Call(
       [&](const auto& client) { return client.RequestQuorum(own, absl::Seconds(seconds)); });
   nb::dict fields;
@@ -67,6 +68,7 @@ nb::dict AskManager(const Handle<ft::ManagerClient>& self, const nb::dict& given
   fields["replica_rank"] = result.replica_rank;
   fields["replica_world_size"] = result.replica_world_size;
   fields["replica_ids"] = result.replica_ids;
+  fields["reconfigure_handles"] = result.reconfigure_handles;
   fields["store_address"] = result.store_address;
   fields["commit_failures"] = result.commit_failures;
   fields["max_step"] = result.max_step;

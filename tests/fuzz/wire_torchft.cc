@@ -110,7 +110,7 @@ bool ToManager(const Input& input) {
 }
 
 std::vector<Input> TorchftSeeds() {
-  const QuorumMember a = {"a", "http://a:1", "a:2", 3, 2, false, "{}", 1};
+  const QuorumMember a = {"a", "http://a:1", "a:2", 3, 2, false, "{}", 1, {"h0", "h1"}, "\x50\x01"};
   const QuorumMember b = {"b", "http://b:1", "b:2", 5, 2};
   return {{{kToLighthouse, 1},
            {kHeartbeat, 3, torchft::EncodeText("c")},
@@ -121,7 +121,7 @@ std::vector<Input> TorchftSeeds() {
            {kRequest, 1, Encode(a)},
            {kWithdraw, 1, torchft::EncodeText("a")}},
           {{kToManager, 1},
-           {kRankRequest, 0, Encode(torchft::RankRequest{0, 3, "metadata"})},
+           {kRankRequest, 0, Encode(torchft::RankRequest{0, 3, "metadata", false, true, 0, "h0"})},
            {kRankRequest, 0, Encode(torchft::RankRequest{1, 3})},
            {kQuorum, 0, Encode(torchft::Quorum{7, {a, b}})},
            {kMetadata, 0, torchft::EncodeRank(1)},

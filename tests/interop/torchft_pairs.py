@@ -14,12 +14,27 @@ from muster import torchft as ours
 
 LONG = timedelta(minutes=3)
 SHORT = timedelta(milliseconds=50)
+HAS_HANDLES = hasattr(theirs.QuorumResult, "reconfigure_handles")  # Release 0.2.0 has none.
+
+
+def handle(text):
+    return [text] if HAS_HANDLES else []
 
 
 def timing_out(client):
     # Now and then gRPC's own timer is the first in our servers, and their client shows its words.
     other = "|status: DeadlineExceeded" if client is theirs else ""
     return pytest.raises(TimeoutError, match=f"status: Cancelled, message.*Timeout expired{other}")
+
+
+def ask_again_if_reset(caller, timeout):
+    """Now and then gRPC resets a call to our servers whose time runs out as it arrives."""
+    try:
+        caller.quorum("a", timeout)
+    except RuntimeError as error:
+        if "h2 protocol error" not in str(error):
+            raise
+        caller.quorum("a", timeout)
 
 
 def either(name):
@@ -57,7 +72,7 @@ def test_the_lighthouse(lighthouse, client, at_once):
 
     for timeout in (timedelta(0), timedelta(milliseconds=10), SHORT):
         with timing_out(client):
-            caller.quorum("a", timeout)
+            ask_again_if_reset(caller, timeout)
     with pytest.raises(RuntimeError, match="status: Unimplemented"):
         client.ManagerClient(server.address(), LONG).should_commit(0, 0, True, LONG)
 
@@ -97,7 +112,14 @@ def test_two_replicas_of_two_ranks(lighthouse, manager, client, at_once):
     def ask(place):
         name, rank = place
         return callers[name]._quorum(
-            rank, 7 if name == "a" else 0, f"{name}{rank}", False, True, 0, LONG
+            rank,
+            7 if name == "a" else 0,
+            f"{name}{rank}",
+            False,
+            True,
+            0,
+            LONG,
+            *handle(f"{rank}@{name}"),
         )
 
     a0, a1, b0, b1 = at_once(ask, [(name, rank) for name in "ab" for rank in range(2)])
@@ -116,6 +138,9 @@ def test_two_replicas_of_two_ranks(lighthouse, manager, client, at_once):
         assert (behind.max_step, behind.max_world_size, behind.replica_world_size) == (7, 1, 2)
         assert (behind.store_address, behind.replica_ids) == ("a:1", ["a", "b"])
         assert behind.quorum_id == a0.quorum_id
+    if HAS_HANDLES:
+        assert a0.reconfigure_handles == b0.reconfigure_handles == ["0@a", "0@b"]
+        assert a1.reconfigure_handles == b1.reconfigure_handles == ["1@a", "1@b"]
     source = client.ManagerClient(b1.recover_src_manager_address, LONG)
     assert source._checkpoint_metadata(1, LONG) == "a1"
 
@@ -132,7 +157,7 @@ def test_two_replicas_of_two_ranks(lighthouse, manager, client, at_once):
 
 
 def ask_briefly(caller):
-    return lambda rank: caller._quorum(rank, 8, "", False, True, 0, SHORT)
+    return lambda rank: caller._quorum(rank, 8, "", False, True, 0, SHORT, *handle(""))
 
 
 THEIR_MANAGER = """
@@ -144,7 +169,7 @@ long = timedelta(minutes=3)
 beat = timedelta(milliseconds=100)
 server = native.ManagerServer("victim", sys.argv[2], "localhost", "[::]:0", "", 1, beat, long, 0)
 client = native.ManagerClient(server.address(), long)
-print(client._quorum(0, 0, "", False, True, 0, long).replica_ids, flush=True)
+print(client._quorum(0, 0, "", False, True, 0, long, *sys.argv[3:]).replica_ids, flush=True)
 input()
 """
 
@@ -154,7 +179,7 @@ def test_our_lighthouse_sees_the_death_of_their_manager_at_once(how):
     server = ours.LighthouseServer(
         "[::]:0", 1, join_timeout_ms=600_000, heartbeat_timeout_ms=600_000
     )
-    command = [sys.executable, "-c", THEIR_MANAGER, theirs.__file__, server.address()]
+    command = [sys.executable, "-c", THEIR_MANAGER, theirs.__file__, server.address(), *handle("h")]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as victim:
         assert victim.stdout.readline() == b"['victim']\n"
         if how == "SIGKILL":

@@ -69,6 +69,13 @@ def test_both_generations_of_arguments_and_attributes_work(rank):
         rank.should_commit(step=3, should_commit=True, timeout=LONG)
 
 
+def test_a_rank_gets_back_the_handles_for_its_process_group(rank):
+    assert rank._quorum(0, 3, "m", False, True, 0, LONG).reconfigure_handles == [""]
+    assert rank._quorum(0, 3, "m", False, True, 0, LONG, "h").reconfigure_handles == ["h"]
+    result = rank._quorum(0, 3, "m", False, timeout=LONG, reconfigure_handle="\u00e9")
+    assert result.reconfigure_handles == ["\u00e9"]
+
+
 def test_the_page_shows_a_replicas_name_as_text(port):
     assert "No quorum yet" in fetch(port, "GET", "/")[1]
     client = torchft.LighthouseClient(f"127.0.0.1:{port}", LONG)

@@ -31,6 +31,9 @@ absl::StatusOr<QuorumResult> Assign(const Quorum& quorum, const std::string& rep
   std::vector<const QuorumMember*> up_to_date;
   for (const QuorumMember* member : members) {
     result.replica_ids.push_back(member->replica_id);
+    const std::vector<std::string>& handles = member->reconfigure_handles;
+    result.reconfigure_handles.push_back(group_rank < std::ssize(handles) ? handles[group_rank]
+                                                                          : "");
     if (member->step != result.max_step) continue;
     if (member == *own) result.max_replica_rank = std::ssize(up_to_date);
     up_to_date.push_back(member);

@@ -3,7 +3,10 @@
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/stubs/logging.h>
+#include <google/protobuf/wire_format_lite.h>
 
 #include "base/status.h"
 #include "base/text.h"
@@ -21,19 +24,7 @@ void Table(Is<torchft::QuorumMember> auto& member, auto& wire, Codec& codec) {
   MUSTER_FIELD(shrink_only, member.shrink_only);
   MUSTER_FIELD(data, member.data);
   MUSTER_FIELD(commit_failures, member.commit_failures);
-}
-
-void Table(Is<torchft::Quorum> auto& quorum, auto& wire, Codec& codec) {
-  MUSTER_FIELD(quorum_id, quorum.quorum_id);
-  MUSTER_FIELD(participants, quorum.participants);
-  if constexpr (kIsConst<decltype(quorum)>) {
-    const timespec created = absl::ToTimespec(quorum.created);
-    wire.mutable_created()->set_seconds(created.tv_sec);
-    wire.mutable_created()->set_nanos(static_cast<std::int32_t>(created.tv_nsec));
-  } else {
-    quorum.created =
-        absl::FromUnixSeconds(wire.created().seconds()) + absl::Nanoseconds(wire.created().nanos());
-  }
+  MUSTER_FIELD(reconfigure_handles, member.reconfigure_handles);
 }
 
 void Table(Is<torchft::RankRequest> auto& request, auto& wire, Codec& codec) {
@@ -43,6 +34,7 @@ void Table(Is<torchft::RankRequest> auto& request, auto& wire, Codec& codec) {
   MUSTER_FIELD(shrink_only, request.shrink_only);
   MUSTER_FIELD(init_sync, request.init_sync);
   MUSTER_FIELD(commit_failures, request.commit_failures);
+  MUSTER_FIELD(reconfigure_handle, request.reconfigure_handle);
 }
 
 void Table(Is<torchft::QuorumResult> auto& result, auto& wire, Codec& codec) {
@@ -50,6 +42,7 @@ void Table(Is<torchft::QuorumResult> auto& result, auto& wire, Codec& codec) {
   MUSTER_FIELD(replica_rank, result.replica_rank);
   MUSTER_FIELD(replica_world_size, result.replica_world_size);
   MUSTER_FIELD(replica_ids, result.replica_ids);
+  MUSTER_FIELD(reconfigure_handles, result.reconfigure_handles);
   MUSTER_FIELD(store_address, result.store_address);
   MUSTER_FIELD(commit_failures, result.commit_failures);
   MUSTER_FIELD(max_step, result.max_step);
@@ -82,30 +75,78 @@ absl::StatusOr<Message> Parse(absl::string_view bytes) {
   return absl::InvalidArgumentError("the message is malformed, or has text that is not UTF-8");
 }
 
+// The fields of a well-formed member that come after the known ones. Every client has to parse
+// them, so a known field of the wrong type is left out, and so is a group, which proto3 lacks.
+std::string UnknownFieldsOf(const std::string& member) {
+  using Format = google::protobuf::internal::WireFormatLite;
+  namespace io = google::protobuf::io;
+  std::string fields;
+  {
+    io::ArrayInputStream source(member.data(), static_cast<int>(member.size()));
+    io::CodedInputStream input(&source);
+    io::StringOutputStream sink(&fields);
+    io::CodedOutputStream output(&sink, /*do_eager_refresh=*/false);
+    while (const std::uint32_t tag = input.ReadTag()) {
+      const bool kept =
+          Format::GetTagFieldNumber(tag) > wire::Member::kReconfigureHandlesFieldNumber &&
+          Format::GetTagWireType(tag) != Format::WIRETYPE_START_GROUP;
+      if (!(kept ? Format::SkipField(&input, tag, &output) : Format::SkipField(&input, tag))) break;
+    }
+  }
+  return fields;
+}
+
+std::string EncodeMember(const QuorumMember& member) {
+  return tables::ToBytes<wire::Member>(member) + member.unknown_fields;
+}
+
+absl::StatusOr<QuorumMember> DecodeMember(const std::string& bytes) {
+  MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::Member>(bytes));
+  MUSTER_ASSIGN_OR_RETURN(QuorumMember member, tables::FromWire<QuorumMember>(in));
+  member.unknown_fields = UnknownFieldsOf(bytes);
+  return member;
+}
+
 }  // namespace
 
 std::string Encode(const QuorumMember& requester) {
   wire::LighthouseRequest out;
-  tables::Codec().Write(requester, *out.mutable_requester());
+  out.set_requester(EncodeMember(requester));
   return out.SerializeAsString();
 }
 
 absl::StatusOr<QuorumMember> DecodeRequester(absl::string_view bytes) {
   MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::LighthouseRequest>(bytes));
   if (!in.has_requester()) return absl::InvalidArgumentError("missing requester");
-  return tables::FromWire<QuorumMember>(in.requester());
+  MUSTER_ASSIGN_OR_RETURN(QuorumMember member, DecodeMember(in.requester()));
+  if (member.unknown_fields.size() <= kMaxUnknownBytes) return member;
+  return absl::InvalidArgumentError(
+      absl::StrCat("the unknown fields of replica ", Quoted(member.replica_id),
+                   " are over the limit of ", HumanBytes(kMaxUnknownBytes)));
 }
 
 std::string Encode(const Quorum& quorum) {
-  wire::LighthouseReply out;
-  tables::Codec().Write(quorum, *out.mutable_quorum());
-  return out.SerializeAsString();
+  wire::LighthouseReply reply;
+  wire::Quorum& out = *reply.mutable_quorum();
+  out.set_quorum_id(quorum.quorum_id);
+  for (const QuorumMember& member : quorum.participants) out.add_participants(EncodeMember(member));
+  const timespec created = absl::ToTimespec(quorum.created);
+  out.mutable_created()->set_seconds(created.tv_sec);
+  out.mutable_created()->set_nanos(static_cast<std::int32_t>(created.tv_nsec));
+  return reply.SerializeAsString();
 }
 
 absl::StatusOr<Quorum> DecodeQuorum(absl::string_view bytes) {
-  MUSTER_ASSIGN_OR_RETURN(const auto in, Parse<wire::LighthouseReply>(bytes));
-  if (!in.has_quorum()) return absl::InvalidArgumentError("missing quorum");
-  return tables::FromWire<Quorum>(in.quorum());
+  MUSTER_ASSIGN_OR_RETURN(const auto reply, Parse<wire::LighthouseReply>(bytes));
+  if (!reply.has_quorum()) return absl::InvalidArgumentError("missing quorum");
+  const wire::Quorum& in = reply.quorum();
+  Quorum quorum = {.quorum_id = in.quorum_id(),
+                   .created = absl::FromUnixSeconds(in.created().seconds()) +
+                              absl::Nanoseconds(in.created().nanos())};
+  for (const std::string& member : in.participants()) {
+    MUSTER_ASSIGN_OR_RETURN(quorum.participants.emplace_back(), DecodeMember(member));
+  }
+  return quorum;
 }
 
 std::string Encode(const RankRequest& request) {

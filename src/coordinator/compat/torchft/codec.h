@@ -21,6 +21,8 @@ inline constexpr const char* kManagerKill = "/torchft.ManagerService/Kill";
 
 // What torchft's own servers take.
 inline constexpr int kMaxRequestBytes = 4 << 20;
+// Of one member. Every member's go to every other in each step.
+inline constexpr int kMaxUnknownBytes = 64 << 10;
 
 struct Vote {
   bool should_commit = false;

@@ -14,8 +14,13 @@ namespace muster::torchft {
 namespace {
 
 std::int64_t BytesOf(const QuorumMember& member) {
-  return static_cast<std::int64_t>(member.replica_id.size() + member.address.size() +
-                                   member.store_address.size() + member.data.size());
+  std::size_t bytes = member.replica_id.size() + member.address.size() +
+                      member.store_address.size() + member.data.size() +
+                      member.unknown_fields.size();
+  // An empty one takes memory too.
+  for (const std::string& handle : member.reconfigure_handles)
+    bytes += sizeof(std::string) + handle.size();
+  return static_cast<std::int64_t>(bytes);
 }
 
 }  // namespace

@@ -74,14 +74,19 @@ void ManagerMachine::Reconsider() {
   const Steps steps = ArrivedSteps();
   member.step = std::ranges::min_element(steps, {}, &Steps::value_type::second)->second;
   member.commit_failures = arrivals_.begin()->second.request.commit_failures;
+  member.reconfigure_handles.resize(self_.world_size);
   for (const auto& [call, arrival] : arrivals_) {
+    if (const std::int64_t rank = arrival.request.group_rank;
+        std::cmp_less(rank, self_.world_size)) {
+      member.reconfigure_handles[rank] = arrival.request.reconfigure_handle;
+    }
     member.shrink_only |= arrival.request.shrink_only;
     member.commit_failures = std::max(member.commit_failures, arrival.request.commit_failures);
     next.deadline = std::min(next.deadline, arrival.deadline);
   }
   const auto content = [](const Question& each) {
     return std::tie(each.member.step, each.member.shrink_only, each.member.commit_failures,
-                    each.deadline);
+                    each.member.reconfigure_handles, each.deadline);
   };
   if (question_ && content(*question_) == content(next)) return;
   next.number = ++questions_;

@@ -149,6 +149,11 @@ TEST(LighthouseMachineTest, ItsLimitsRefuseAndAreNamed) {
       machine.Request(At(0), {.replica_id = "0",
                               .data = std::string(LighthouseMachine::kMaxWaitingBytes, ' ')}),
       StatusIs(absl::StatusCode::kResourceExhausted, HasSubstr("256 MiB")));
+  const std::string half(LighthouseMachine::kMaxWaitingBytes / 2, ' ');
+  EXPECT_THAT(
+      machine.Request(At(0),
+                      {.replica_id = "0", .reconfigure_handles = {half}, .unknown_fields = half}),
+      StatusIs(absl::StatusCode::kResourceExhausted, HasSubstr("256 MiB")));
 }
 
 }  // namespace

@@ -51,6 +51,22 @@ TEST_F(ManagerMachineTest, AsksOnceEveryRankHasComeAndAnswersEachForItself) {
   EXPECT_FALSE(machine_.question());
 }
 
+TEST_F(ManagerMachineTest, EachRankGetsTheLatestHandleOfItsOwnNumberInEveryReplica) {
+  Arrive({.group_rank = 1, .reconfigure_handle = "stale"});
+  Arrive({.group_rank = 0, .reconfigure_handle = "own0"});
+  Arrive({.group_rank = 1, .reconfigure_handle = "own1"});
+  Arrive({.group_rank = 1'000'000'000'000, .reconfigure_handle = "outside"});
+  const ManagerMachine::Question question = machine_.question().value();
+  EXPECT_THAT(question.member.reconfigure_handles, ElementsAre("own0", "own1"));
+
+  const QuorumMember other = {.replica_id = "a", .reconfigure_handles = {"a0"}};
+  const auto answers = machine_.Answer(question.number, Quorum{7, {question.member, other}});
+  ASSERT_EQ(answers.size(), 4);
+  EXPECT_THAT(answers[1].second->reconfigure_handles, ElementsAre("a0", "own0"));
+  EXPECT_THAT(answers[2].second->reconfigure_handles, ElementsAre("", "own1"));
+  EXPECT_THAT(answers[3].second->reconfigure_handles, ElementsAre("", ""));
+}
+
 TEST_F(ManagerMachineTest, ARankThatGivesUpWithdrawsTheQuestionAndItsLateAnswerIsDropped) {
   const auto first = Arrive({0, 5});
   Arrive({1, 5});

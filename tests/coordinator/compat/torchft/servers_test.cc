@@ -195,6 +195,51 @@ TEST_F(ServersTest, BadRequestsAreRefusedAndHarmNobody) {
   killed.get_future().get();
 }
 
+// A request with these bytes as its member, written without Muster's own encoder.
+std::string RequestOf(const std::string& member) {
+  return "\x0a" + std::string(1, static_cast<char>(member.size())) + member;
+}
+
+TEST_F(ServersTest, AMembersUnknownFieldsReachEveryMemberAsTheyWereSent) {
+  StartLighthouse(2);
+  // Its id, two handles, and fields 10, 11, 12 and 1000: a text, a varint, a fixed32 and a fixed64.
+  const std::string unknown = "\x52\x02\xff\xfe\x58\x96\x01\x65wxyz\xc1\x3estuvwxyz";
+  const std::string member = "\x0a\x01n\x4a\x01p\x4a\x01q" + unknown;
+  auto reply = Async(
+      [&] { return UnaryClient(address_).Call(kLighthouseQuorum, RequestOf(member), kLong); });
+  ASSERT_OK_AND_ASSIGN(const Quorum quorum, Client().RequestQuorum({"old"}, kLong));
+  EXPECT_THAT(reply.get().value(), HasSubstr(member));
+  EXPECT_THAT(quorum.participants[0].reconfigure_handles, testing::ElementsAre("p", "q"));
+  EXPECT_EQ(quorum.participants[0].unknown_fields, unknown);
+  EXPECT_EQ(quorum.participants[1].unknown_fields, "");
+}
+
+TEST_F(ServersTest, UnknownFieldsThatWouldHarmTheOtherMembersAreNotPassedOn) {
+  StartLighthouse(1);
+  const auto ask = [&](std::string fields) {
+    return Client().RequestQuorum({.replica_id = "a", .unknown_fields = std::move(fields)}, kLong);
+  };
+  const auto refused = [](const char* text) {
+    return StatusIs(StatusCode::kInvalidArgument, HasSubstr(text));
+  };
+  // Known fields of the wrong type and a group, around one that is sound.
+  EXPECT_EQ(ask("\x22\x01x\x48\x01\x50\x07\x5b\x5c").value().participants[0].unknown_fields,
+            "\x50\x07");
+  EXPECT_THAT(ask("\x52\x05x"), refused("malformed"));
+
+  std::string most;
+  while (most.size() < kMaxUnknownBytes) most += "\x50\x01";
+  EXPECT_THAT(ask(most + "\x50\x01"), refused("over the limit of 64"));
+  EXPECT_EQ(ask(most).value().participants[0].unknown_fields, most);
+}
+
+TEST_F(ServersTest, AManagerCarriesHandlesInTheFieldsThatTorchftUses) {
+  StartLighthouse(1);
+  const ManagerServer manager = ManagerServer::Start(ManagerOptions("a")).value();
+  UnaryClient rank(ParseUri(manager.address()).value());
+  EXPECT_THAT(rank.Call(kManagerQuorum, "\x3a\x03own", kLong).value(), HasSubstr("\x72\x03own"));
+}
+
 TEST(UriTest, APathIsIgnoredAndThePortMayBeLeftOut) {
   EXPECT_EQ(ParseUri("http://head/path")->ToString(), "head:80");
   EXPECT_EQ(ParseUri("http://[::1]:7/")->ToString(), "[::1]:7");
