@@ -125,13 +125,14 @@ struct Detector {
 absl::StatusOr<Sourced<std::int64_t>> ReadNumber(const Environment& environment,
                                                  const std::string& name);
 
-// muster, torchrun, Open MPI, MPICH, Slurm, TPU and Kubernetes. A launcher comes before those that
-// it can run inside.
+// muster, torchrun, Open MPI, MPICH, Slurm, TPU, Kubernetes and PALS. A launcher comes before those
+// that it can run inside.
 std::vector<Detector> DefaultDetectors();
 
 // Uses the first detector that matches; with none, the process is alone. Touches no file, socket or
 // name service.
-// InvalidArgument: a value is missing or malformed. The message names it and the remedy.
+// InvalidArgument: a value is missing or malformed, or the process would be alone but has signs of
+// a larger job. The message names the variables and the remedy.
 absl::StatusOr<Placement> Detect(const Environment& environment,
                                  const ExplicitPlacement& given = {},
                                  const std::vector<Detector>& detectors = DefaultDetectors());

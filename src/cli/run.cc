@@ -11,12 +11,14 @@
 
 #include "base/limits.h"
 #include "base/path.h"
+#include "base/posix.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "cli/command.h"
 #include "cli/coordinator_flags.h"
 #include "launch/run_job.h"
+#include "launch/worker_count.h"
 
 namespace muster::cli {
 namespace {
@@ -32,6 +34,7 @@ On several hosts, with the same MUSTER_TOKEN on each:
   srun --nodes 3 --ntasks-per-node 1 muster run -n 8 -- ./train
   muster run -n 8 --nnodes 3 --node-rank 0 --coordinator host0:29510 -- ./train
   muster run -n 8 --coordinator host0:29510 -- ./train      Add this host to the running job
+  muster run -- ./train      In a Kubeflow pod, whose PET_ variables give the rest
 
 A worker that exits with status 0 is done. Any other is restarted. One that has failed 5 times in
 a row without committing a step sits out, and the job fails if it cannot go on without it.
@@ -82,6 +85,12 @@ void AddNodeFlags(std::vector<Flag>& flags, Arguments& arguments) {
 
 int Run(const Arguments& arguments) {
   launch::RunOptions options = arguments.options;
+  if (options.workers == 0) {
+    const absl::StatusOr<int> workers =
+        launch::DefaultWorkerCount(Environment::OfProcess(), launch::Devices::OfThisNode());
+    if (!workers.ok()) return ExitStatus(workers.status());
+    options.workers = *workers;
+  }
   launch::DrillOptions& drill = options.drill;
   if (drill.kind == launch::DrillKind::kNone &&
       (arguments.drill_interval || arguments.drill_seed)) {
@@ -101,9 +110,11 @@ int Run(const Arguments& arguments) {
 Command RunCommand() {
   const auto arguments = std::make_shared<Arguments>();
   launch::RunOptions& options = arguments->options;
+  Flag workers = IntFlag("-n,--workers", "N", "How many workers to start on this host",
+                         options.workers, 1, agents::kMaxWorkers);
+  workers.required = !GetEnv("PET_NPROC_PER_NODE");
   std::vector<Flag> flags = {
-      Required(IntFlag("-n,--workers", "N", "How many workers to start on this host",
-                       options.workers, 1, agents::kMaxWorkers)),
+      std::move(workers),
       IntFlag("--ranks-per-replica", "R",
               "How many workers share one copy of the state (default 1)", options.ranks_per_replica,
               1, agents::kMaxWorkers),

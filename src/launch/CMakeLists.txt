@@ -1,6 +1,6 @@
 muster_library(launch
   SOURCES agent_client.cc agent_loop.cc job_folder.cc node_placement.cc run_job.cc
-          worker_variables.cc
+          worker_count.cc worker_variables.cc
           output/console.cc output/lines.cc output/output_forwarder.cc
           policy/drill.cc policy/exit.cc policy/exit_summary.cc policy/shard_group.cc
           policy/recovery_log.cc policy/restart_policy.cc policy/run_summary.cc

@@ -13,6 +13,7 @@
 #include "net/socket.h"
 #include "net/this_host.h"
 #include "placement/detectors.h"
+#include "placement/signs.h"
 #include "rpc/client/probe.h"
 #include "rpc/grpc/client_stream.h"
 #include "worker/bootstrap/hosting.h"
@@ -20,22 +21,19 @@
 namespace muster::launch {
 namespace {
 
-// Those that start one process on each node. Below the others, `muster run` is itself a worker.
+// Whether this `muster run` is itself a worker.
+bool IsNested(const Environment& environment) {
+  return environment.Has("MUSTER_RANK") || environment.Has("TORCHELASTIC_RUN_ID");
+}
+
+// Those that start one process on each node.
 std::vector<Detector> OuterLaunchers(const Environment& environment) {
   std::vector<Detector> detectors = DefaultDetectors();
-  const bool nested = environment.Has("MUSTER_RANK") || environment.Has("TORCHELASTIC_RUN_ID");
+  const bool nested = IsNested(environment);
   std::erase_if(detectors, [&](const Detector& detector) {
     return nested || detector.name == "torchrun" || !detector.matches(environment);
   });
   return detectors;
-}
-
-// Several of them on one node are separate jobs, such as the runs of a sweep.
-absl::Status CheckOnePerNode(const Environment& environment, const Placement& placement) {
-  if (!placement::HasSeveralOnAHost(environment, placement)) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrFormat("the launcher has started several on one host; --nnodes %d would join them",
-                      placement.world_size));
 }
 
 absl::StatusOr<NodePlacement> Alone(const NodeOptions& options, const Environment& environment) {
@@ -48,6 +46,36 @@ absl::StatusOr<NodePlacement> Alone(const NodeOptions& options, const Environmen
         "`muster status`, `muster drain` and other hosts");
   }
   MUSTER_ASSIGN_OR_RETURN(result.listener, ListenTcp(options.bind.value_or(HostPort{kLoopback})));
+  return result;
+}
+
+// For a `muster run` whose flags name no other node. Several of them on one node are separate
+// jobs, such as the runs of a sweep. One on each node of a job that cannot be placed is refused.
+absl::StatusOr<NodePlacement> AloneIfMeantToBe(const NodeOptions& options,
+                                               const Environment& environment,
+                                               const absl::StatusOr<Placement>& placement) {
+  std::string doubt;
+  if (!placement.ok() && !placement::HasSeveralOnAHost(environment)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        placement.status().message(),
+        "; give `muster run` --nnodes, --node-rank and --coordinator, or --nnodes 1 to make this "
+        "host a job by itself"));
+  }
+  if (!placement.ok()) {
+    doubt = std::string(placement.status().message());
+  } else if (placement->world_size > 1) {
+    doubt =
+        absl::StrFormat("the launcher has started several on one host; --nnodes %d would join them",
+                        placement->world_size);
+  } else if (environment.Has("MUSTER_COORDINATOR") && !environment.Has("MUSTER_RANK") &&
+             !options.nodes && !options.bind) {
+    doubt = "to join the job at MUSTER_COORDINATOR, give that as --coordinator";
+  }
+  MUSTER_ASSIGN_OR_RETURN(NodePlacement result, Alone(options, environment));
+  if (!doubt.empty()) {
+    result.warnings.push_back(absl::StrCat(
+        "this `muster run` is a job by itself, as --nnodes 1 would make it (", doubt, ")"));
+  }
   return result;
 }
 
@@ -157,10 +185,49 @@ absl::Status ChooseHosting(const NodeOptions& options, const Environment& enviro
   return absl::OkStatus();
 }
 
+void UseJobIdAsToken(const std::string& job_id, NodePlacement& result) {
+  if (!result.token.empty() || job_id.empty()) return;
+  result.token = "job/" + job_id;
+  result.token_is_job_id = true;
+}
+
+void WarnOfWeakToken(NodePlacement& result) {
+  if (!result.token_is_job_id || !result.listener.valid()) return;
+  result.warnings.emplace_back(
+      "MUSTER_TOKEN is not set, so the job checks only the launcher's job id, which stops strays "
+      "but not attackers");
+}
+
+// The pods of an elastic Kubeflow job have no numbers, and meet at a rendezvous.
+bool IsElasticPod(const NodeOptions& options, const Environment& environment) {
+  return placement::InKubeflowPod(environment) && environment.Has("PET_RDZV_ENDPOINT") &&
+         !environment.Has("PET_NODE_RANK") && !IsNested(environment) && !options.node &&
+         options.nodes != 1;
+}
+
+// The job starts with its fewest pods. The pod that the address names runs the coordinator, which
+// numbers the others.
+absl::StatusOr<NodePlacement> PlaceElasticPod(NodeOptions options, const Environment& environment) {
+  if (!options.nodes) {
+    MUSTER_ASSIGN_OR_RETURN(const placement::PodRange pods, placement::ReadPodRange(environment));
+    options.nodes = pods.fewest;
+  }
+  options.node = 0;  // For the address, which is the same on every pod.
+  MUSTER_ASSIGN_OR_RETURN(const Placement first, PlaceByLauncher(options, environment));
+  NodePlacement result = {
+      .node = -1, .nodes = *options.nodes, .token = environment.Get("MUSTER_TOKEN").value_or("")};
+  MUSTER_ASSIGN_OR_RETURN(result.coordinators, CoordinatorsOf(first));
+  UseJobIdAsToken(first.job_id, result);
+  MUSTER_RETURN_IF_ERROR(ChooseHosting(options, environment, /*first=*/false, result));
+  WarnOfWeakToken(result);
+  return result;
+}
+
 }  // namespace
 
 absl::StatusOr<NodePlacement> FindNodePlacement(const NodeOptions& options,
                                                 const Environment& environment) {
+  if (IsElasticPod(options, environment)) return PlaceElasticPod(options, environment);
   const bool has_address = !options.coordinator.empty();
   const bool asked = has_address || options.nodes.value_or(1) > 1 || options.node.value_or(0) > 0;
   const bool by_flags =
@@ -169,23 +236,14 @@ absl::StatusOr<NodePlacement> FindNodePlacement(const NodeOptions& options,
       !OuterLaunchers(environment).empty() && !by_flags && (asked || options.nodes != 1);
   absl::StatusOr<Placement> placement =
       launched ? PlaceByLauncher(options, environment) : Placement();
-  if (launched && !asked && placement.ok()) {
-    if (absl::Status shared = CheckOnePerNode(environment, *placement); !shared.ok()) {
-      placement = std::move(shared);
-    }
+  if (!launched && !asked && !options.nodes && !IsNested(environment)) {
+    // RANK and WORLD_SIZE that the user has set are meant for the program.
+    const absl::Status alone = placement::CheckAlone(environment, {.by_hand = false});
+    if (!alone.ok()) placement = alone;
   }
-  if (!asked && (!placement.ok() || placement->world_size == 1)) {
-    MUSTER_ASSIGN_OR_RETURN(NodePlacement result, Alone(options, environment));
-    const bool has_variable =
-        environment.Has("MUSTER_COORDINATOR") && !environment.Has("MUSTER_RANK");
-    if (!placement.ok() || (has_variable && !options.nodes && !options.bind)) {
-      result.warnings.push_back(absl::StrCat(
-          "this `muster run` is a job by itself, as --nnodes 1 would make it (",
-          placement.ok() ? "to join the job at MUSTER_COORDINATOR, give that as --coordinator"
-                         : placement.status().message(),
-          ")"));
-    }
-    return result;
+  if (!asked && (!placement.ok() || placement->world_size == 1 ||
+                 placement::HasSeveralOnAHost(environment))) {
+    return AloneIfMeantToBe(options, environment, placement);
   }
   MUSTER_RETURN_IF_ERROR(placement.status());
 
@@ -194,17 +252,10 @@ absl::StatusOr<NodePlacement> FindNodePlacement(const NodeOptions& options,
   const bool placed = launched && (placement->world_size > 1 || !placement->coordinator_host_given);
   MUSTER_RETURN_IF_ERROR(placed ? Adopt(*placement, result)
                                 : PlaceByFlags(options, environment, result));
-  if (result.token.empty() && placed && !placement->job_id.empty()) {
-    result.token = "job/" + placement->job_id;
-    result.token_is_job_id = true;
-  }
+  if (placed) UseJobIdAsToken(placement->job_id, result);
   const bool first = placed ? placement->hosts_coordinator : result.node == 0;
   MUSTER_RETURN_IF_ERROR(ChooseHosting(options, environment, first, result));
-  if (result.token_is_job_id && result.listener.valid()) {
-    result.warnings.emplace_back(
-        "MUSTER_TOKEN is not set, so the job checks only the launcher's job id, which stops strays "
-        "but not attackers");
-  }
+  WarnOfWeakToken(result);
   return result;
 }
 

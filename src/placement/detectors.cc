@@ -7,8 +7,6 @@
 
 #include <absl/strings/str_cat.h>
 
-#include "base/status.h"
-
 namespace muster {
 namespace placement {
 namespace {
@@ -28,22 +26,6 @@ LauncherReading ReadMuster(const Environment& environment, const ExplicitPlaceme
   return {.rank = ReadNumber(environment, "MUSTER_RANK")};
 }
 
-Hosts MasterHost(const Environment& environment) {
-  MUSTER_ASSIGN_OR_RETURN(const auto master, ReadText(environment, "MASTER_ADDR"));
-  const std::optional<std::string> host = ParseHost(master.value);
-  if (!host) return Malformed(master, "is neither a host name nor an IP address");
-  return Sourced<std::vector<std::string>>{{*host}, master.variables};
-}
-
-// torchrun listens on MASTER_PORT itself, and the port after it is often the next job's.
-Number PortBesideMaster(const Environment& environment) {
-  MUSTER_ASSIGN_OR_RETURN(const auto master, ReadNumber(environment, "MASTER_PORT"));
-  if (const std::string text = absl::StrCat(master.value); !ParsePort(text)) {
-    return Malformed("MASTER_PORT", text, "is not a port from 1 to 65535");
-  }
-  return Sourced<std::int64_t>{PortFor(master.value + 1), master.variables};
-}
-
 }  // namespace
 
 LauncherReading ReadTorchrun(const Environment& environment, const ExplicitPlacement& /*known*/) {
@@ -51,20 +33,20 @@ LauncherReading ReadTorchrun(const Environment& environment, const ExplicitPlace
   return {.rank = ReadNumber(environment, "RANK"),
           .world_size = ReadNumber(environment, "WORLD_SIZE"),
           .local_rank = ReadCountOr(environment, "LOCAL_RANK", 0),
-          .hosts = MasterHost(environment),
-          .port = PortBesideMaster(environment),
+          .hosts = ReadHost(environment, "MASTER_ADDR"),
+          .port = PortBeside(environment, "MASTER_PORT"),
           // Not MASTER_ADDR, which is often "localhost" on the first node alone.
           .job_id = absl::StrCat(text("MASTER_PORT"), "/", text("TORCHELASTIC_RUN_ID")),
           .local_size = ReadHint(environment, "LOCAL_WORLD_SIZE")};
 }
 
-bool HasSeveralOnAHost(const Environment& environment, const Placement& placement) {
-  if (placement.launcher == "slurm") {
-    const std::int64_t nodes = ReadHint(environment, "SLURM_STEP_NUM_NODES").value_or(0);
-    return nodes > 0 && nodes < placement.world_size;
+bool HasSeveralOnAHost(const Environment& environment) {
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE"}) {
+    if (const std::optional<std::int64_t> size = ReadHint(environment, name)) return *size > 1;
   }
-  return ReadHint(environment, "OMPI_COMM_WORLD_LOCAL_SIZE") > 1 ||
-         ReadHint(environment, "MPI_LOCALNRANKS") > 1;
+  const std::int64_t nodes = ReadHint(environment, "SLURM_STEP_NUM_NODES").value_or(0);
+  const Number tasks = SlurmTasks(environment);
+  return InSlurmStep(environment) && tasks.ok() && nodes > 0 && nodes < tasks->value;
 }
 
 }  // namespace placement
@@ -81,6 +63,7 @@ std::vector<Detector> DefaultDetectors() {
       {"tpu", placement::OnTpu, placement::ReadTpu},
       {"kubernetes", AllSet({"KUBERNETES_SERVICE_HOST", "RANK", "WORLD_SIZE"}),
        placement::ReadPyTorchJob},
+      {"kubernetes", placement::InKubeflowPod, placement::ReadKubeflow},
       {"kubernetes", AllSet({"JOB_COMPLETION_INDEX"}), placement::ReadIndexedJob},
       // torchrun's variables, set by hand.
       {"torchrun",
@@ -88,6 +71,8 @@ std::vector<Detector> DefaultDetectors() {
          return environment.Has("RANK") && environment.Has("WORLD_SIZE");
        },
        placement::ReadTorchrun},
+      // After those, since a wrapper that sets them makes up for what PALS does not give.
+      {"pals", placement::UnderPals, placement::ReadPals},
   };
 }
 

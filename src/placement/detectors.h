@@ -15,6 +15,18 @@ LauncherReading ReadSlurm(const Environment& environment, const ExplicitPlacemen
 LauncherReading ReadTpu(const Environment& environment, const ExplicitPlacement& known);
 LauncherReading ReadPyTorchJob(const Environment& environment, const ExplicitPlacement& known);
 LauncherReading ReadIndexedJob(const Environment& environment, const ExplicitPlacement& known);
+LauncherReading ReadKubeflow(const Environment& environment, const ExplicitPlacement& known);
+LauncherReading ReadPals(const Environment& environment, const ExplicitPlacement& known);
+
+bool UnderPals(const Environment& environment);
+bool InKubeflowPod(const Environment& environment);
+
+// PET_NNODES. The two differ in an elastic job.
+struct PodRange {
+  int fewest = 1;
+  int most = 1;
+};
+absl::StatusOr<PodRange> ReadPodRange(const Environment& environment);
 
 // Whether torchrun's variables are those that `muster run` sets for its workers.
 inline constexpr const char* kOwnRunIdPrefix = "muster-";
@@ -23,10 +35,18 @@ inline bool IsMusterRunsOwn(const Environment& environment) {
 }
 
 // Whether Slurm or an MPI launcher says that it has started more than one process on some host.
-bool HasSeveralOnAHost(const Environment& environment, const Placement& placement);
+bool HasSeveralOnAHost(const Environment& environment);
 
-// Whether srun started this process, or an ancestor. A batch script or salloc's shell is no step.
+// Whether this process is one of the tasks that srun started, or is run by one. A batch script is
+// not, and neither is a command in the shell of salloc or of `srun --pty`.
 bool InSlurmStep(const Environment& environment);
+bool InPtyShell(const Environment& environment);
+
+// Whether it counts as a task, but may be a command that was detached from the shell of `srun
+// --pty`.
+bool MayHaveLeftPtyShell(const Environment& environment);
+
+Number SlurmTasks(const Environment& environment);
 
 // The first host of the Slurm host list in the variable `name`.
 Hosts FirstSlurmHost(const Environment& environment, const std::string& name);

@@ -132,12 +132,6 @@ std::string PmixJobId(const Environment& environment) {
   return uri.ok() ? std::string(Before(uri->value, '@')) : "";
 }
 
-Number WorldSize(const Environment& environment, const ExplicitPlacement& known,
-                 const std::string& name) {
-  if (known.world_size) return Sourced<std::int64_t>{*known.world_size, {}};
-  return ReadNumber(environment, name);
-}
-
 Number AllocationPort(const Environment& environment) {
   MUSTER_ASSIGN_OR_RETURN(const auto job, ReadNumber(environment, "SLURM_JOB_ID"));
   return Sourced<std::int64_t>{PortFor(job.value), job.variables};

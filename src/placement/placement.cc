@@ -17,6 +17,7 @@
 #include "base/text.h"
 #include "net/address.h"
 #include "placement/detectors.h"
+#include "placement/signs.h"
 
 namespace muster {
 namespace {
@@ -256,12 +257,33 @@ absl::StatusOr<const Detector*> ChooseDetector(const Environment& environment,
   return chosen;
 }
 
+// Slurm and a TPU slice start one process on a node that may then start several, in a way that
+// only those processes' variables show. Any other launcher has the last word.
+absl::Status CheckWorldOfOne(const Environment& environment, const std::vector<Detector>& detectors,
+                             const Placement& placement) {
+  const bool unplaced = placement.launcher == "none";
+  if (detectors.empty() ||
+      !(unplaced || placement.launcher == "slurm" || placement.launcher == "tpu")) {
+    return absl::OkStatus();
+  }
+  const absl::Status alone = placement::CheckAlone(
+      environment, {.by_hand = std::ranges::count(detectors, "torchrun", &Detector::name) > 0,
+                    .first_rank = unplaced});
+  if (alone.ok()) return absl::OkStatus();
+  return WithRemedy(alone,
+                    "set MUSTER_RANK, MUSTER_WORLD_SIZE and MUSTER_COORDINATOR for each process, "
+                    "or MUSTER_WORLD_SIZE=1 to run this one alone");
+}
+
 void WarnOfBeingAlone(const Environment& environment, const Overrides& overrides,
                       Placement& placement) {
   if (environment.Has("SLURM_JOB_ID") && !placement::InSlurmStep(environment)) {
-    placement.warnings.emplace_back(
-        "this is a Slurm allocation, but srun was not used, so the program runs alone as rank 0 "
-        "of 1; to use every task, start it with srun");
+    const bool in_shell = placement::InPtyShell(environment);
+    if (in_shell && placement::ReadHint(environment, "SLURM_STEP_NUM_TASKS") == 1) return;
+    placement.warnings.push_back(absl::StrCat(
+        "this is a Slurm allocation, but srun was not used for this program, so it runs alone as "
+        "rank 0 of 1; to use every task, start it with srun",
+        in_shell ? " --overlap" : ""));
   } else if (overrides.coordinator && !overrides.world_size) {
     placement.warnings.emplace_back(
         "a coordinator is given, but no launcher was found, so the program is rank 0 of 1; for a "
@@ -285,9 +307,18 @@ absl::StatusOr<Placement> Detect(const Environment& environment, const ExplicitP
   if (!status.ok()) {
     return detector != nullptr ? WithContext(status, "launcher " + detector->name) : status;
   }
+  if (placement.world_size == 1 && !overrides.world_size) {
+    MUSTER_RETURN_IF_ERROR(CheckWorldOfOne(environment, detectors, placement));
+  }
   if (!overrides.standbys.empty()) placement.other_addresses = overrides.standbys;
   placement.job_id = JobId(placement.launcher, reading.job_id);
   if (detector == nullptr && !overrides.rank) WarnOfBeingAlone(environment, overrides, placement);
+  if (placement.launcher == "slurm" && placement.world_size > 1 &&
+      placement::MayHaveLeftPtyShell(environment)) {
+    placement.warnings.emplace_back(
+        "if this program was started from the shell of `srun --pty` without srun, the other tasks "
+        "will never come; set MUSTER_WORLD_SIZE=1 to run it alone");
+  }
   return placement;
 }
 

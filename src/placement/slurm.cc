@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <algorithm>
 
 #include <absl/strings/str_cat.h>
@@ -50,11 +52,41 @@ Number StepPort(const Environment& environment) {
       Joined(job.variables, step.variables)};
 }
 
-}  // namespace
-
-bool InSlurmStep(const Environment& environment) {
+bool HasStep(const Environment& environment) {
   return environment.Has("SLURM_STEP_NODELIST") &&
          ReadHint(environment, "SLURM_STEP_ID") != kInteractiveStep;
+}
+
+// With `srun --pty bash`, the first task is a shell and the others exit at once. Every step that is
+// started from that shell inherits SLURM_PTY_PORT, and `srun --pty python` has it too, so the
+// variables alone cannot tell. But a task stays in the process group of SLURM_TASK_PID, whereas a
+// shell gives each command a group of its own.
+bool IsApartFromFirstPtyTask(const Environment& environment) {
+  return environment.Has("SLURM_PTY_PORT") && ReadHint(environment, "SLURM_PROCID") == 0 &&
+         ReadHint(environment, "SLURM_TASK_PID") != getpgrp();
+}
+
+}  // namespace
+
+// A task's wrapper may make a group too, as `timeout` does, but it has no terminal.
+bool InPtyShell(const Environment& environment) {
+  if (!HasStep(environment) || !IsApartFromFirstPtyTask(environment)) return false;
+  const std::optional<std::int64_t> task = ReadHint(environment, "SLURM_TASK_PID");
+  return !task || *task == getsid(0) || isatty(STDIN_FILENO) == 1 || isatty(STDOUT_FILENO) == 1 ||
+         isatty(STDERR_FILENO) == 1;
+}
+
+bool InSlurmStep(const Environment& environment) {
+  return HasStep(environment) && !InPtyShell(environment);
+}
+
+bool MayHaveLeftPtyShell(const Environment& environment) {
+  return InSlurmStep(environment) && IsApartFromFirstPtyTask(environment);
+}
+
+// `srun --preserve-env` leaves the whole allocation's count in SLURM_NTASKS.
+Number SlurmTasks(const Environment& environment) {
+  return ReadEither(environment, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS");
 }
 
 Hosts FirstSlurmHost(const Environment& environment, const std::string& name) {
@@ -70,8 +102,7 @@ std::string SlurmJobId(const Environment& environment) {
 }
 
 LauncherReading ReadSlurm(const Environment& environment, const ExplicitPlacement& /*known*/) {
-  // `srun --preserve-env` leaves the whole allocation's count in SLURM_NTASKS.
-  const Number tasks = ReadEither(environment, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS");
+  const Number tasks = SlurmTasks(environment);
   LauncherReading reading = {.rank = ReadNumber(environment, "SLURM_PROCID"),
                              .world_size = tasks,
                              .local_rank = ReadCountOr(environment, "SLURM_LOCALID", 0),

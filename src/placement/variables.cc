@@ -12,6 +12,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "base/limits.h"
+#include "base/status.h"
 #include "base/text.h"
 
 namespace muster {
@@ -117,6 +118,13 @@ Text ReadText(const Environment& environment, const std::string& name) {
   return Sourced<std::string>{environment.Get(name).value_or(""), {name}};
 }
 
+Hosts ReadHost(const Environment& environment, const std::string& name) {
+  MUSTER_ASSIGN_OR_RETURN(const auto text, ReadText(environment, name));
+  const std::optional<std::string> host = ParseHost(text.value);
+  if (!host) return Malformed(text, "is neither a host name nor an IP address");
+  return Sourced<std::vector<std::string>>{{*host}, text.variables};
+}
+
 Number ReadCount(const Environment& environment, const std::string& name) {
   Number count = ReadNumber(environment, name);
   if (!count.ok() || count->value <= kMaxRanks) return count;
@@ -137,6 +145,12 @@ Number ReadEither(const Environment& environment, const std::string& name,
   return absl::InvalidArgumentError(absl::StrCat("neither ", name, " nor ", fallback, " is set"));
 }
 
+Number WorldSize(const Environment& environment, const ExplicitPlacement& known,
+                 const std::string& name) {
+  if (known.world_size) return Sourced<std::int64_t>{*known.world_size, {}};
+  return ReadNumber(environment, name);
+}
+
 std::optional<std::int64_t> ReadHint(const Environment& environment, const std::string& name) {
   return ParseDigits(environment.GetExact(name).value_or(""));
 }
@@ -145,6 +159,14 @@ std::vector<std::string> Joined(std::vector<std::string> first,
                                 const std::vector<std::string>& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
+}
+
+Number PortBeside(const Environment& environment, const std::string& name) {
+  MUSTER_ASSIGN_OR_RETURN(const auto port, ReadNumber(environment, name));
+  if (const std::string text = absl::StrCat(port.value); !ParsePort(text)) {
+    return Malformed(name, text, "is not a port from 1 to 65535");
+  }
+  return Sourced<std::int64_t>{PortFor(port.value + 1), port.variables};
 }
 
 }  // namespace placement

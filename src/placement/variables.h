@@ -31,6 +31,8 @@ std::optional<std::string> ParseHost(absl::string_view text);
 
 Text ReadText(const Environment& environment, const std::string& name);
 
+Hosts ReadHost(const Environment& environment, const std::string& name);
+
 // A number that is small enough to be a rank or a count of ranks, so that products do not overflow.
 Number ReadCount(const Environment& environment, const std::string& name);
 Number ReadCountOr(const Environment& environment, const std::string& name, std::int64_t otherwise);
@@ -38,6 +40,10 @@ Number ReadCountOr(const Environment& environment, const std::string& name, std:
 // Reads `name`, or `fallback` if that is not set.
 Number ReadEither(const Environment& environment, const std::string& name,
                   const std::string& fallback);
+
+// The size that arguments or MUSTER_WORLD_SIZE give, or else the variable `name`.
+Number WorldSize(const Environment& environment, const ExplicitPlacement& known,
+                 const std::string& name);
 
 // For what only refines a placement: a malformed value counts as absent.
 std::optional<std::int64_t> ReadHint(const Environment& environment, const std::string& name);
@@ -48,5 +54,9 @@ std::vector<std::string> Joined(std::vector<std::string> first,
 // A port above Linux's default ephemeral range, which no outgoing connection will have taken.
 inline constexpr std::int64_t kDerivedPorts = 4096;
 inline std::int64_t PortFor(std::int64_t id) { return 65536 - kDerivedPorts + id % kDerivedPorts; }
+
+// A port for the coordinator, from torchrun's in the variable `name`. torchrun listens on that one
+// itself, and the port after it is often the next job's.
+Number PortBeside(const Environment& environment, const std::string& name);
 
 }  // namespace muster::placement

@@ -59,12 +59,73 @@ def test_several_that_a_launcher_starts_on_one_host_are_separate_jobs(rig, rank,
     assert [(each.wait(), each.out) for each in joined] == [(0, ["0/2"]), (0, ["1/2"])]
 
 
-def test_a_launcher_that_says_too_little_leaves_each_host_a_job_by_itself(rig):
-    code, out, err = rig.ask(
-        "run", "-n", 1, "printenv", "MUSTER_WORLD_SIZE", JOB_COMPLETION_INDEX=3
+@pytest.mark.parametrize(
+    ("outer", "named"),
+    [
+        ({"JOB_COMPLETION_INDEX": 3}, "MUSTER_WORLD_SIZE"),
+        ({"PALS_RANKID": 1, "PALS_LOCAL_SIZE": 1}, "PMI_SIZE"),
+        ({"PMI_RANK": 0, "PMI_SIZE": 2, "MPI_LOCALNRANKS": 1, "MPI_LOCALRANKID": 0}, "COORDINATOR"),
+        ({"FLUX_TASK_RANK": 0, "FLUX_JOB_SIZE": 2}, "FLUX_JOB_SIZE"),
+        ({"SM_HOSTS": '["algo-1","algo-2"]'}, "SM_HOSTS"),
+    ],
+)
+def test_a_host_that_its_launcher_does_not_place_is_refused(rig, outer, named):
+    run = ("-n", 1, "printenv", "MUSTER_WORLD_SIZE")
+    code, out, err = rig.ask("run", *run, **outer)
+    assert (code, out) == (2, "")
+    assert named in err
+    assert "--nnodes 1" in err
+    assert rig.ask("run", "--nnodes=1", *run, **outer)[:2] == (0, "1")
+
+
+@pytest.mark.parametrize("outer", [{}, {**SLURM, "SLURM_STEP_NUM_TASKS": 1, "SLURM_PROCID": 0}])
+def test_a_rank_that_the_user_has_set_is_left_to_the_program(rig, outer):
+    assert rig.ask("run", "-n1", "printenv", "RANK", RANK=1, WORLD_SIZE=2, **outer)[:2] == (0, "1")
+
+
+def kubeflow(rig, **variables):
+    """A pod's variables, with a free port in place of the derived one."""
+    port = rig.new_address().split(":")[1]
+    common = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "PET_NPROC_PER_NODE": 2, "MUSTER_TOKEN": ""}
+    return {**common, "MUSTER_COORDINATOR": f":{port}", **variables}
+
+
+def places_in_pods(rig, pods):
+    run = ("run", "sh", "-c", "echo $MUSTER_RANK/$MUSTER_WORLD_SIZE $RANK/$WORLD_SIZE")
+    hosts = [rig.muster(*run, **pod) for pod in pods]
+    assert [host.wait() for host in hosts] == [0] * len(hosts)
+    return [sorted(host.out) for host in hosts]
+
+
+FOUR_PLACES = [["0/4 0/4", "1/4 1/4"], ["2/4 2/4", "3/4 3/4"]]
+
+
+def test_kubeflows_variables_stand_for_the_flags(rig):
+    job = kubeflow(rig, PET_NNODES=2, PET_MASTER_ADDR="127.0.0.1", PET_MASTER_PORT=29500)
+    pods = [{**job, "PET_NODE_RANK": pod, "JOB_COMPLETION_INDEX": pod} for pod in (0, 1)]
+    assert places_in_pods(rig, pods) == FOUR_PLACES
+
+
+def test_the_pods_of_an_elastic_kubeflow_job_get_their_numbers_from_the_coordinator(rig):
+    job = kubeflow(rig, PET_NNODES="2:4", PET_RDZV_ENDPOINT="127.0.0.1:23456")
+    assert sorted(places_in_pods(rig, [job, job])) == FOUR_PLACES
+
+
+def test_an_elastic_kubeflow_job_takes_in_a_pod_beyond_its_fewest(rig):
+    job = kubeflow(rig, PET_NNODES="1:2", PET_RDZV_ENDPOINT="127.0.0.1:23456", PET_NPROC_PER_NODE=1)
+    wait = f"echo $MUSTER_RANK; until [ -e '{rig.folder}/go' ]; do sleep 0.05; done"
+    first = rig.muster("run", "sh", "-c", wait, **job)
+    first.await_log("stops strays")
+    assert rig.ask("run", "sh", "-c", f"echo $MUSTER_RANK; touch '{rig.folder}/go'", **job)[:2] == (
+        0,
+        "1",
     )
-    assert (code, out) == (0, "1")
-    assert "a job by itself" in err
+    assert (first.wait(), first.out) == (0, ["0"])
+
+
+def test_the_workers_of_a_lone_pytorchjob_pod_do_not_keep_its_rank(rig):
+    pod = kubeflow(rig, PET_NNODES=1, RANK=0, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=1)
+    assert places_in_pods(rig, [pod]) == [["0/2 0/2", "1/2 1/2"]]
 
 
 def test_under_a_launcher_the_hosts_dial_the_port_of_bind(rig):

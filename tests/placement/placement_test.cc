@@ -1,5 +1,7 @@
 #include "muster/placement.h"
 
+#include <unistd.h>
+
 #include <random>
 #include <string>
 #include <utility>
@@ -84,9 +86,25 @@ Variables JobSet() {
           {"MUSTER_COORDINATOR", "head:7000"}};
 }
 
+Variables Pals() {
+  return {{"PALS_RANKID", "2"},
+          {"PALS_LOCAL_RANKID", "0"},
+          {"PMI_SIZE", "4"},
+          {"MASTER_ADDR", "head"},
+          {"PALS_APID", "0a1b"}};
+}
+
+Variables Kubeflow() {
+  return {{"PET_NNODES", "4"},
+          {"PET_NODE_RANK", "2"},
+          {"PET_MASTER_ADDR", "head"},
+          {"PET_MASTER_PORT", "29500"}};
+}
+
 // Rank 2 of 4 under each.
 std::vector<Variables> EveryLauncher() {
-  return {Worker(), Torchrun(), OpenMpi4(), OpenMpi5(), Mpich(), Slurm(), Tpu(), JobSet()};
+  return {Worker(), Torchrun(), OpenMpi4(), OpenMpi5(), Mpich(),
+          Slurm(),  Tpu(),      JobSet(),   Pals(),     Kubeflow()};
 }
 
 TEST(PlacementTest, WithNoVariablesAProcessIsAlone) {
@@ -156,7 +174,7 @@ TEST(PlacementTest, AMalformedValueIsNamedUnderEveryLauncher) {
   const std::string huge(100000, '9');
   for (const Variables& launcher : EveryLauncher()) {
     for (const auto& [name, good] : launcher) {
-      if (name == "TORCHELASTIC_RUN_ID") continue;  // Any text will do.
+      if (name == "TORCHELASTIC_RUN_ID" || name == "PALS_APID") continue;  // Any text will do.
       for (const std::string bad : {"+1", "1 2", "\x1b[2J\n\xff", "$(x)", " ", huge.c_str()}) {
         const absl::StatusOr<Placement> placement = Find(With(launcher, {{name, bad}}));
         EXPECT_THAT(placement, Refused(AllOf(HasSubstr(name), testing::SizeIs(testing::Lt(700)))));
@@ -285,6 +303,30 @@ TEST(PlacementTest, ASlurmHostListIsCheckedButNeverExpanded) {
   for (const char* bad : {"n[]", "n[1-]", "n[a]", "n[1,]", "n1]", "n[[1]]", "n[1-2-3]", ",n1"}) {
     EXPECT_THAT(find(bad), Refused(HasSubstr("SLURM_STEP_NODELIST"))) << bad;
   }
+}
+
+TEST(PlacementTest, EachApplicationOfPalsHasItsOwnPortAndId) {
+  ASSERT_OK_AND_ASSIGN(const Placement one, Find(Pals()));
+  ASSERT_OK_AND_ASSIGN(const Placement peer, Find(With(Pals(), {{"PALS_RANKID", "0"}})));
+  ASSERT_OK_AND_ASSIGN(const Placement other, Find(With(Pals(), {{"PALS_APID", "0a1c"}})));
+  EXPECT_THAT(one.coordinator.value(), testing::StartsWith("head:6"));
+  EXPECT_EQ(std::pair(one.coordinator, one.job_id), std::pair(peer.coordinator, peer.job_id));
+  EXPECT_NE(one.coordinator, other.coordinator);
+  EXPECT_NE(one.job_id, other.job_id);
+}
+
+TEST(PlacementTest, TheFirstTaskOfAStepThatHasOrInheritsAPtyIsNoShell) {
+  const Variables first = With(Slurm(), {{"SLURM_PROCID", "0"}, {"SLURM_PTY_PORT", "40001"}});
+  ASSERT_OK_AND_ASSIGN(const Placement task,
+                       Find(With(first, {{"SLURM_TASK_PID", std::to_string(getpgrp())}})));
+  EXPECT_EQ(task.world_size, 4);
+  EXPECT_THAT(task.warnings, IsEmpty());
+
+  ASSERT_OK_AND_ASSIGN(const Placement shell, Find(first));
+  EXPECT_EQ(shell.world_size, 1);
+  EXPECT_THAT(shell.warnings, ElementsAre(HasSubstr("srun --overlap")));
+  ASSERT_OK_AND_ASSIGN(const Placement later, Find(With(first, {{"SLURM_PROCID", "1"}})));
+  EXPECT_EQ(later.world_size, 4);
 }
 
 TEST(PlacementTest, ATpuWorkerCountsEarlierWorkersOnItsHost) {
