@@ -131,6 +131,9 @@ absl::StatusOr<LaunchId> AgentLoop::Start(ReplicaId rank) {
   SpawnOptions spawn = {options_.command, WorkerVariables(options_, placement_, start)};
   if (placement_.is_private) spawn.variables["MUSTER_TLS_CA"] = "";
   MUSTER_ASSIGN_OR_RETURN(Child child, children_->Start(Local(rank), launch, std::move(spawn)));
+  if (LimitsThreads(options_) && !std::exchange(told_of_threads_, true)) {
+    Log(LogInfo, "each worker gets OMP_NUM_THREADS=1; set that variable for more threads");
+  }
   programs_.Expect(Local(rank), launch);
   forwarder_.Attach(Local(rank), launch, std::move(child.out), std::move(child.err));
   const std::string line = absl::StrFormat("started rank %d as process %d", Raw(rank), child.pid);

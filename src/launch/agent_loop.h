@@ -100,6 +100,7 @@ class AgentLoop final : public SupervisorEnv {
   int attempt_ = 0;
   bool restarting_all_ = false;
   std::vector<int> starts_;  // By local rank.
+  bool told_of_threads_ = false;
   ReservedPort job_port_;
   std::optional<HostPort> master_;
   std::vector<ReservedPort> replica_ports_;

@@ -14,10 +14,10 @@ using Variables = std::map<std::string, std::string>;
 std::string Text(int number) { return absl::StrCat(number); }
 
 // A rank and a size that the user gave are the program's own, as under torchft, unless the
-// job is of a kind that needs torchrun's.
+// job is of a kind that needs torchrun's. Those that Kubeflow gave are the pod's.
 bool LeavesTorchAlone(const RunOptions& options) {
   return !options.has_other_nodes() && !options.restart_all && options.ranks_per_replica == 1 &&
-         (GetEnv("RANK") || GetEnv("WORLD_SIZE"));
+         (GetEnv("RANK") || GetEnv("WORLD_SIZE")) && !GetEnv("PET_NNODES");
 }
 
 Variables TorchrunVariables(const RunOptions& options, const NodePlacement& placement,
@@ -59,6 +59,10 @@ Variables TorchrunVariables(const RunOptions& options, const NodePlacement& plac
 
 }  // namespace
 
+bool LimitsThreads(const RunOptions& options) {
+  return options.workers > 1 && !GetEnv("OMP_NUM_THREADS");
+}
+
 Variables WorkerVariables(const RunOptions& options, const NodePlacement& placement,
                           const WorkerStart& start) {
   const int size = options.ranks_per_replica;
@@ -77,6 +81,7 @@ Variables WorkerVariables(const RunOptions& options, const NodePlacement& placem
   }
   // So that a worker which hangs can be made to print its stacks, even before it imports Muster.
   if (!GetEnv("PYTHONFAULTHANDLER")) variables["PYTHONFAULTHANDLER"] = "1";
+  if (LimitsThreads(options)) variables["OMP_NUM_THREADS"] = "1";
   if (!placement.is_alone) variables["MUSTER_HOSTING"] = "";  // It was meant for `muster run`.
   if (!LeavesTorchAlone(options)) variables.merge(TorchrunVariables(options, placement, start));
   return variables;

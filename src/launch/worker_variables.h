@@ -21,6 +21,10 @@ struct WorkerStart {
   std::string job_folder;
 };
 
+// Whether workers get OMP_NUM_THREADS=1, as under torchrun. Otherwise each of several would start
+// a thread for every core.
+bool LimitsThreads(const RunOptions& options);
+
 // Muster's variables and torchrun's. An empty value removes one that would be inherited.
 std::map<std::string, std::string> WorkerVariables(const RunOptions& options,
                                                    const NodePlacement& placement,

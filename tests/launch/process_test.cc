@@ -23,16 +23,34 @@ constexpr const char* kFamily = R"(
   exec sleep 600)";
 
 TEST(RunTest, TellsEachWorkerItsPlace) {
-  Process job(
-      RunScript("-n 2",
-                "echo $MUSTER_RANK $MUSTER_LOCAL_RANK $MUSTER_WORLD_SIZE "
-                "${MUSTER_COORDINATOR%:*} ${#MUSTER_TOKEN} ${MUSTER_TERMINAL-no} $A"),
-      {{"MUSTER_RANK", "9"}, {"MUSTER_TOKEN", "old"}, {"MUSTER_TERMINAL", "1"}, {"A", "a"}});
+  Process job(RunScript("-n 2",
+                        "echo $MUSTER_RANK $MUSTER_LOCAL_RANK $MUSTER_WORLD_SIZE "
+                        "${MUSTER_COORDINATOR%:*} ${#MUSTER_TOKEN} ${MUSTER_TERMINAL-no} $A"),
+              {{"MUSTER_RANK", "9"},
+               {"MUSTER_TOKEN", "old"},
+               {"MUSTER_TERMINAL", "1"},
+               {"A", "a"},
+               {"OMP_NUM_THREADS", ""}});
   EXPECT_EQ(job.Wait(), 0);
   EXPECT_THAT(Lines(job.out()),
               UnorderedElementsAre("0 0 2 127.0.0.1 32 no a", "1 1 2 127.0.0.1 32 no a"));
-  EXPECT_THAT(Lines(job.err()),
-              ElementsAre(EndsWith("with 0 failures and 0 heals; no worker began a step loop")));
+  EXPECT_THAT(
+      Lines(job.err()),
+      ElementsAre(
+          HasSubstr("OMP_NUM_THREADS=1"),
+          EndsWith(
+              "with 0 failures and 0 heals; steps are counted only in a program with a Replica")));
+}
+
+TEST(RunTest, SeveralWorkersGetOneThreadEachUnlessTheUserHasChosen) {
+  const auto run = [](const std::string& flags, const std::string& threads) {
+    Process job(RunScript(flags, "echo ${OMP_NUM_THREADS:-all}"), {{"OMP_NUM_THREADS", threads}});
+    EXPECT_EQ(job.Wait(), 0);
+    return std::pair(job.out(), absl::StrContains(job.err(), "OMP_NUM_THREADS"));
+  };
+  EXPECT_THAT(run("-n 2", ""), testing::Pair("1\n1\n", true));
+  EXPECT_THAT(run("-n 2", "6"), testing::Pair("6\n6\n", false));
+  EXPECT_THAT(run("-n 1", ""), testing::Pair("all\n", false));
 }
 
 TEST(RunTest, WorkersInheritNoSignalStateDescriptorOrRaisedLimit) {

@@ -538,7 +538,7 @@ int Supervisor::Finish(const std::string& state) {
   // A wrapper such as `| tee` hides a failure that comes before the Replica.
   if (exit_summary_.is_success() && job.total_steps == 0 && !job.finished &&
       !options_.restart_all) {
-    line += "; no worker began a step loop";
+    line += "; steps are counted only in a program with a Replica";
   }
   return exit_summary_.Report(state.empty() ? line : line + "; " + state, env_);
 }
