@@ -22,6 +22,7 @@ const TorchrunEnvDetector = BuiltInDetector{:torchrun}
 const OpenMPIEnvDetector = BuiltInDetector{:openmpi}
 const MPIEnvDetector = BuiltInDetector{:mpich}
 const SlurmEnvDetector = BuiltInDetector{:slurm}
+const PALSEnvDetector = BuiltInDetector{:pals}
 const TPUEnvDetector = BuiltInDetector{:tpu}
 const KubernetesEnvDetector = BuiltInDetector{:kubernetes}
 
@@ -34,7 +35,7 @@ const GkeTPUCluster = TPUEnvDetector
 "The detectors that are tried, in order. A launcher comes before those that it can run inside."
 const DETECTORS = AbstractClusterEnvDetector[
     MusterEnvDetector(), TorchrunEnvDetector(), OpenMPIEnvDetector(), MPIEnvDetector(),
-    SlurmEnvDetector(), TPUEnvDetector(), KubernetesEnvDetector(),
+    SlurmEnvDetector(), TPUEnvDetector(), KubernetesEnvDetector(), PALSEnvDetector(),
 ]
 
 mutable struct JobOptions

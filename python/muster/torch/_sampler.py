@@ -117,12 +117,11 @@ class SampledLoader:
             [(place.step, place.share[0])] * trials,
             ((step, index) for step in itertools.count(place.step) for index in place.share),
         )
-        seeds, shard = self._seeds, self._seeds.shard
-        self.sampler._batches = (
+        # Nothing in it may refer to this object, or the workers would outlast their use.
+        seeds, sampler, loader, shards = self._seeds, self.sampler, self._loader, self._shards
+        sampler._batches = (
             _workers.seeded(
-                self.sampler.samples(step, index, shard, self._shards),
-                seeds.of("load", step, index),
-                self._loader,
+                sampler.samples(step, index, seeds.shard, shards), seeds.of("load", step, index), loader
             )
             for step, index in wanted
         )
