@@ -63,31 +63,31 @@ def scores(params: Any, images: Bytes, key: Any = None) -> Any:
 
 @jax.jit
 @jax.grad
-def gradient(params: Any, images: Bytes, labels: Bytes, key: Any, index: int) -> Any:
-    logits = scores(params, images, jax.random.fold_in(key, index))
+def gradient(params: Any, images: Bytes, labels: Bytes, key: Any) -> Any:
+    logits = scores(params, images, key)
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels.astype(int)).mean()
 
 
 def train(images: Bytes, labels: Bytes, args: argparse.Namespace) -> Any:
     optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, args.steps))
+    sampler = muster.jax.Sampler(labels, MICRO_BATCH_SIZE, MICRO_BATCHES)
 
-    def micro_batch(params: Any, key: Any, number: int, index: int) -> Any:
-        batch = np.random.default_rng((number, index)).integers(len(labels), size=MICRO_BATCH_SIZE)
-        return gradient(params, images[batch], labels[batch], key, index)
+    def micro_batch(step: muster.jax.Step, params: Any, samples: Any) -> Any:
+        return gradient(params, images[samples], labels[samples], step.key())
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def update(params: Any, moments: Any, key: Any, grads: Any) -> Any:
+    def update(params: Any, moments: Any, grads: Any) -> Any:
         updates, moments = optimizer.update(grads, moments, params)
-        return optax.apply_updates(params, updates), moments, jax.random.split(key)[0]
+        return optax.apply_updates(params, updates), moments
 
     params = initial_params()
-    state = (params, optimizer.init(params), jax.random.key(0))
+    state = params, optimizer.init(params)
     with muster.jax.Replica(state, checkpoint_dir=args.checkpoint_dir) as replica:
-        for step, (params, moments, key) in replica.steps(args.steps):
-            term = functools.partial(micro_batch, params, key, step.number)
-            grads = step.mean_over(MICRO_BATCHES, term, exact=args.exact)
+        for step, (params, moments) in replica.steps(args.steps):
+            term = functools.partial(micro_batch, step, params)
+            grads = step.mean_over(sampler, term, exact=args.exact)
             if step.commit():
-                replica.state = update(params, moments, key, grads)
+                replica.state = update(params, moments, grads)
     return replica.state[0]
 
 

@@ -3,75 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator
+import functools
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from muster import _events, _replica
+from muster import _jax_layout, _jax_reductions, _replica
 from muster._arguments import Op
-from muster._collectives import ExactSum
-from muster._errors import FailureError, InvalidArgumentError, OutOfRangeError
-from muster._jax_trees import Flat, check_successor, named_leaves, pack, unpack
+from muster._errors import FailureError, InvalidArgumentError
+from muster._jax_forward import ForwardPasses, Snapshot
+from muster._jax_nnx import Outsiders
+from muster._jax_random import Sampler, generators_preserved, key_of
+from muster._jax_state import State
+from muster._seeds import mix, seed_host
+from muster._shared_work import visit_items
 
 _Tree = TypeVar("_Tree")
 
 
-def _widen(tree: Any) -> Any:
-    """So that a sum of 16-bit floats is rounded once, and one of bools counts."""
-
-    def widen(leaf: Any) -> Any:
-        if not hasattr(leaf, "astype"):
-            return float(leaf)
-        return leaf if leaf.dtype.name in ("float32", "float64") else leaf.astype(np.float32)
-
-    return jax.tree.map(widen, tree)
-
-
-def _shapes(tree: object) -> object:
-    return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
-
-
-class _StateHolder:
-    """A replica's state, and the step whose update it still lacks."""
-
-    def __init__(self, tree: object) -> None:
-        self.keep(tree)
-
-    def keep(self, tree: object) -> None:
-        self.leaves, self.structure = jax.tree.flatten(tree)
-        self.due: int | None = None
-
-    def tree(self) -> Any:
-        """In new containers, so that a change to those before a commit cannot reach the state."""
-        return jax.tree.unflatten(self.structure, self.leaves)
-
-    def check(self) -> None:
-        if self.due is not None:
-            raise FailureError(
-                f"step {self.due} was committed, but nothing was assigned to replica.state"
-            )
-
-    def save(self) -> object:
-        self.check()
-        return pack(self.tree())
-
-    def load(self, packed: Any) -> None:
-        self.keep(unpack(packed, self.tree()))
-
-
 class Step:
-    """One attempt at one step. It also has every attribute of `muster.Step`, such as `share`.
+    """One attempt at one step. It also has every attribute of `muster.Step`, such as `skip`.
 
     Its reductions return new trees, whose values mean nothing unless `commit` then returns True.
     """
 
-    def __init__(self, holder: _StateHolder, step: _replica.Step) -> None:
-        self._holder = holder
+    def __init__(self, state: State, step: _replica.Step, outsiders: Outsiders | None) -> None:
+        self._state = state
         self._step = step
+        self._outsiders = outsiders.variables if outsiders else []
+        self._loops = 0  # Over micro-batches or items, which have ended.
+        self._index: int | None = None  # Of the micro-batch or the item that is running.
+        self._has_micro_batches = False
+        self._is_merging = False
+        self._is_shared_by_hand = False
 
     def __repr__(self) -> str:
         return repr(self._step)
@@ -79,15 +46,63 @@ class Step:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._step, name)
 
+    @property
+    def epoch(self) -> int:
+        """How many whole epochs of the `Sampler` came before this step."""
+        return self._state.positions.epoch(self._step.number)
+
+    def key(self, index: int | None = None) -> jax.Array:
+        """Returns the random key of micro-batch `index`, by default of the one that is running.
+
+        It is the same whoever runs that micro-batch, and on a retry. Between micro-batches the
+        default is a key of the step, which all members share. Split it if you need several.
+        """
+        return key_of(self._seed("key", self._index if index is None else int(index)))
+
+    def share(self, count: int) -> range:
+        """As `muster.Step.share`. Unlike `micro_batches`, it seeds nothing."""
+        self._is_shared_by_hand = True
+        return self._step.share(count)
+
+    def micro_batches(self, count: int | Sampler) -> Iterator[Any]:
+        """Yields what `mean_over` would give its function, for a program that adds up by itself.
+
+        Every member must run the loop to its end, where it merges what `flax.nnx` has changed.
+        """
+        return self._micro_batches(*self._work(count), exact=False, at_least_one=False)
+
+    def mean_over(
+        self, count: int | Sampler, function: Callable[[Any], _Tree], *, exact: bool = False
+    ) -> _Tree:
+        """Returns the mean of `function(index)` over `range(count)`. The members share the calls.
+
+        With a `Sampler` for `count`, the function gets an array of its samples' indices instead.
+        Each call has its own `key`, and its own seeds for NumPy, `random` and the state's
+        `nnx.Rngs`. A member whose share is empty makes the first call too, for the shapes alone. An
+        `exact` mean has the same bits with any members.
+        """
+        total, argument = self._work(count)
+        kind = _jax_reductions.ExactMean if exact else _jax_reductions.Mean
+        has_share, mean = bool(self._step.share(total)), None
+        with contextlib.closing(self._micro_batches(total, argument, exact, True)) as arguments:
+            for each in arguments:
+                term = function(each)
+                mean = mean or kind(term, total)
+                if has_share:
+                    mean.add(term)
+                del term
+        assert mean is not None
+        result: _Tree = mean.result(self._step)
+        return result
+
     def allreduce(self, tree: _Tree, op: Op = "sum", *, quantized: bool = False) -> _Tree:
         """Returns the tree with each leaf reduced by `op` over the members.
 
         It makes one call for each type of leaf. `quantized` sends 8 bits for each element of the
         floats of up to 32 bits.
         """
-        flat = Flat(tree, "the tree")
-        self._reduce(flat, op, quantized)
-        result: _Tree = flat.tree()
+        self._is_shared_by_hand = True
+        result: _Tree = _jax_reductions.allreduce(self._step, tree, op, quantized)
         return result
 
     def mean(self, tree: _Tree, weight: float, *, quantized: bool = False) -> _Tree:
@@ -96,132 +111,147 @@ class Step:
         The values of a tree of weight zero play no part, even if they are NaN. If all weights are
         zero, so is the mean. `quantized` is as in `allreduce`.
         """
-        if not 0 <= (weight := float(weight)) < math.inf:
-            raise InvalidArgumentError(f"weight is {weight}; it must be finite, and not negative")
-        flat = Flat(tree, "the tree", floating=True)
-        weights = np.array([weight])
-        self._step.allreduce(weights)
-        total = float(weights[0])
-        # After a failure the total may be anything.
-        self._scale_and_sum(flat, weight / total if 0 < weight <= total else 0.0, quantized)
-        result: _Tree = flat.tree()
+        self._is_shared_by_hand = True
+        result: _Tree = _jax_reductions.weighted_mean(self._step, tree, float(weight), quantized)
         return result
 
-    def mean_over(
-        self, count: int, function: Callable[[int], _Tree], *, exact: bool = False
-    ) -> _Tree:
-        """Returns the mean of `function(index)` over `range(count)`. The members share the calls.
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """As `muster.Step.map`. Each item has its own `key` and seeds. Arrays come as NumPy's."""
+        visit = visit_items(items)
 
-        A member whose share is empty calls `function(0)`, for the shapes alone. An `exact` mean has
-        the same bits with any members; it is NaN throughout if `ExactSum` refuses a value.
-        """
-        if count < 1:
-            raise InvalidArgumentError(f"count is {count}; a mean needs at least one term")
-        share = self._step.share(count)
-        first = function(share[0] if share else 0)
-        named_leaves(first, "the function's result")
-        shapes = _shapes(first)
+        def visit_seeded(is_own: Callable[[int], bool], run: Callable[[int, Any], None]) -> Any:
+            def run_seeded(index: int, item: Any) -> None:
+                self._seed_work(index, snapshot)
+                run(index, item)
 
-        def later_terms() -> Iterator[_Tree]:
-            for index in share[1:]:
-                if self._step.failed:
-                    return
-                term = function(index)
-                if _shapes(term) != shapes:
-                    raise InvalidArgumentError(
-                        f"the function's results for {share[0]} and {index} differ in structure "
-                        "or shape"
-                    )
-                yield term
+            with self._shared_work("map") as snapshot:
+                return visit(is_own, run_seeded)
 
-        if exact:
-            flat = Flat(first, "the function's result", floating=True)
-            self._exact_mean(flat, later_terms() if share else None, count)
-        else:
-            total = _widen(first)
-            for term in later_terms():
-                total = jax.tree.map(lambda left, right: left + right, total, _widen(term))
-            flat = Flat(total, "the function's result", floating=True)
-            self._scale_and_sum(flat, 1 / count if share else 0.0, quantized=False)
-        result: _Tree = flat.tree(first)
-        return result
+        results = self._step._map("map", function, visit_seeded)
+        self._loops += 1
+        return results
+
+    def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `muster.Step.once`. The call may not change the state's objects."""
+
+        @functools.wraps(function)
+        def call() -> Any:
+            with self._shared_work("once"):
+                return function(*args, **kwargs)
+
+        return self._step.once(call)
 
     def commit(self) -> bool:
         """Returns whether the step committed. If so, assign the next state to `replica.state`."""
-        named_leaves(self._holder.tree(), "the state")  # One that is gone must not be voted for.
-        committed = self._step.commit()
-        self._holder.due = self._step.number if committed else None
+        self._state.check_intact()  # One that is gone must not be voted for.
+        if self._is_merging and not self._step.failed:
+            raise FailureError(
+                "a loop over step.micro_batches() has not ended, so what it changed in the state "
+                "is not merged; run it to its end, or call skip() or veto()"
+            )
+        if self._state.has_objects and self._is_shared_by_hand and not self._has_micro_batches:
+            Snapshot(self._state.tree(), self._state.leaves).check_unused()
+        if committed := self._step.commit():
+            self._state.commit(self._step.number)
         return committed
 
-    def _reduce(self, flat: Flat, op: Op, quantized: bool) -> None:
-        for name, array in flat.arrays.items():
-            lossy = quantized and name != "float64" and jnp.issubdtype(array.dtype, jnp.floating)
-            self._step.allreduce(array, op, quantized=lossy)
+    def _seed(self, purpose: str, index: int | None) -> int:
+        place = () if index is None else (self._loops, index, self._step._replica.shard)
+        return mix(self._state.seed, self._step.number, purpose, *place)
 
-    def _scale_and_sum(self, flat: Flat, factor: float, quantized: bool) -> None:
-        for array in flat.arrays.values():
-            if factor:
-                array *= factor
-            else:
-                array.fill(0)
-        self._reduce(flat, "sum", quantized)
+    def _seed_work(self, index: int, snapshot: Snapshot | None) -> None:
+        self._index = index
+        seed_host(self._seed("host", index))
+        if snapshot:
+            snapshot.seed(self._seed("streams", index))
 
-    def _exact_mean(self, first: Flat, others: Iterator[object] | None, count: int) -> None:
-        """Leaves the mean in `first`, which is itself a term unless `others` is None."""
+    def _work(self, count: int | Sampler) -> tuple[int, Callable[[int], Any]]:
+        """The number of micro-batches, and what the program gets for each index."""
+        if not isinstance(count, Sampler):
+            if count < 1:
+                raise InvalidArgumentError(f"count is {count}; a step needs a micro-batch")
+            return count, int
+        shard, shards = self._step._replica.shard, self._step._replica.ranks_per_replica
+        first = self._state.positions.place(count, self._state.seed, shards)
+        return count.micro_batches, lambda index: np.array(
+            count._batch_at(first + (index * shards + shard) * count.batch_size)
+        )
 
-        def values(flat: Flat) -> Any:
-            return np.concatenate([np.empty(0), *flat.arrays.values()], dtype=np.float32)
-
-        mean = values(first)
-        total = ExactSum(mean.size + 1, max_terms=count)  # The last element counts refusals.
+    def _micro_batches(
+        self, count: int, argument: Callable[[int], Any], exact: bool, at_least_one: bool
+    ) -> Generator[Any, None, None]:
+        share = self._step.share(count)
+        self._has_micro_batches, self._is_merging = True, self._state.has_objects
+        passes = ForwardPasses(self._state.tree(), self._outsiders) if self._is_merging else None
         try:
-            if others is not None:
-                total.add(mean)
-                for term in others:
-                    total.add(values(Flat(term, "the function's result", floating=True)))
-        except OutOfRangeError as error:
-            _events.logger.warning("the exact mean of step %d is NaN: %s", self.number, error)
-            total.array[-1] = 1
-        self._step.allreduce(total.array)
-        total.read(mean)
-        mean /= np.nan if total.array[-1] else count
-        for array in first.arrays.values():
-            array[:], mean = mean[: array.size], mean[array.size :]
+            with generators_preserved():
+                for index in share or range(at_least_one):
+                    self._seed_work(index, passes)
+                    yield argument(index)
+                    if passes and share:
+                        passes.collect()
+                    if self._step.failed:
+                        break
+        finally:
+            self._index = None
+            self._loops += 1
+            if passes:
+                passes.reset()
+        if passes:
+            passes.merge(self._step, count, exact)
+        self._is_merging = False
+
+    @contextlib.contextmanager
+    def _shared_work(self, call: str) -> Iterator[Snapshot | None]:
+        snapshot = Snapshot(self._state.tree()) if self._state.has_objects else None
+        try:
+            with generators_preserved():
+                yield snapshot
+        finally:
+            self._index = None
+        if snapshot:
+            snapshot.undo_shared_work(call)
 
 
 class Replica(_replica.Replica):
     """A `muster.Replica` whose state is a pytree.
 
-    The replica owns the state's JAX arrays, as if they had been donated to it. When it heals or
-    resumes it deletes them, so a program that goes on with a stale state gets an error.
+    Healing gives the loop new arrays, and leaves alone those that the program holds. The objects of
+    `flax.nnx` stay the program's own: Muster heals them in place, and restores them for a retry.
 
     Args:
         state: Any pytree of arrays, random keys and numbers.
+        seed: Fixes `Step.key`, a `Sampler`'s order, and the micro-batches' random numbers. The
+            default follows from the initial state and from any `numpy.random.seed`, and a resumed
+            job keeps it.
         **options: The options of `muster.Replica`, apart from `buffers` and `in_place`.
     """
 
-    def __init__(self, state: object, **options: Any) -> None:
+    def __init__(self, state: object, *, seed: int | None = None, **options: Any) -> None:
         for name in ("buffers", "in_place"):
             if name in options:
                 raise TypeError(f"JAX's arrays never change, so a muster.jax.Replica has no {name}")
-        named_leaves(state, "the state")
         # The callbacks hold this and not the replica, which is thus freed when it is dropped.
-        self._holder = _StateHolder(state)
-        super().__init__((self._holder.save, self._holder.load), **options)
+        self._state = State(state, seed)
+        super().__init__((self._state.save, self._state.load), **options)
+        assert self._callbacks is not None
+        self._callbacks.upgrade = _jax_layout.upgrade
+        callbacks = weakref.proxy(self._callbacks)
+        self._state.checkpoint = lambda: callbacks.source
 
     @property
     def state(self) -> Any:
         """The latest state. Assign to it once after each `commit` that returned True."""
-        return self._holder.tree()
+        return self._state.tree()
 
     @state.setter
     def state(self, tree: object) -> None:
-        if self._holder.due is None:
-            raise FailureError(
-                "the state may be assigned only once after each commit() that returned True"
-            )
-        check_successor(self._holder.tree(), tree)
-        self._holder.keep(tree)
+        self._state.assign(tree)
+
+    @property
+    def seed(self) -> int:
+        """The job's seed, once the loop has begun."""
+        return self._state.seed
 
     def steps(self, total: int) -> _replica.Steps[tuple[Step, Any]]:  # type: ignore[override]
         """As `muster.Replica.steps`, but each attempt comes with the state that it starts from.
@@ -231,12 +261,22 @@ class Replica(_replica.Replica):
         return _replica.Steps(lambda: self._with_state(total))
 
     def _with_state(self, total: int) -> Iterator[tuple[Step, Any]]:
+        self._state.begin()
+        is_first = True  # Until a step has committed.
         with contextlib.closing(self._attempts(total)) as attempts:
             for step in attempts:
-                yield Step(self._holder, step), self._holder.tree()
-                self._holder.check()
+                outsiders = Outsiders(self._state.tree()) if is_first else None
+                self._state.positions.begin(step.number)
+                yield Step(self._state, step, outsiders), self._state.tree()
+                self._state.end_attempt()
+                if outsiders and step._applied:
+                    outsiders.check_optimizers(self._state.leaves)
+                is_first &= not step._applied
+
+    def _undo_attempt(self) -> None:
+        self._state.undo()
 
     def leave(self) -> bool:
         """Does the same as `muster.Replica.leave`. Assign the last committed state first."""
-        self._holder.check()
+        self._state.settle()
         return super().leave()

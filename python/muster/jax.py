@@ -6,9 +6,11 @@ job survives the death of any. `initialize` instead makes all processes one runt
 """
 
 from muster._jax_distributed import initialize, shutdown
+from muster._jax_layout import load
+from muster._jax_random import Sampler
 from muster._jax_replica import Replica, Step
 
-__all__ = ["Replica", "Step", "initialize", "shutdown"]
+__all__ = ["Replica", "Sampler", "Step", "initialize", "load", "shutdown"]
 
 for _name in __all__:
     globals()[_name].__module__ = __name__

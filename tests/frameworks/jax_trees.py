@@ -1,86 +1,16 @@
-"""Checks of `muster.jax.Replica`, which test_jax.py runs. Threads stand for replicas."""
+"""Checks of `muster.jax.Replica`, which test_jax.py runs."""
 
-import dataclasses
-from functools import partial
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import muster.jax
-from threads import on_ranks
-
-jax.config.update("jax_num_cpu_devices", 4)
-
-
-def on_replicas(count, program):
-    """The results of `program(rank, make_replica)`."""
-    return on_ranks(count, lambda rank, place: program(rank, partial(muster.jax.Replica, **place)))
-
-
-def in_one_step(count, body):
-    def program(rank, make):
-        with make({}) as replica:
-            for step, state in replica.steps(1):
-                result = body(rank, step)
-                assert step.commit()
-                replica.state = state
-        return result
-
-    return on_replicas(count, program)
-
-
-def bits(tree):
-    def of(leaf):
-        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return str(leaf.dtype), of(jax.random.key_data(leaf))
-        if type(leaf) is int:
-            return leaf
-        array = np.asarray(leaf)
-        weak = getattr(leaf, "weak_type", None)
-        return type(leaf), array.dtype, array.shape, weak, array.tobytes()
-
-    return [of(leaf) for leaf in jax.tree.leaves(tree)]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Trainer:
-    params: dict
-    count: int
-    apply: object = dataclasses.field(metadata={"static": True})
-
-
-def every_kind(rank):
-    """Each rank's has other values, and lies on other devices."""
-    devices = jax.devices()[2 * rank : 2 * rank + 2]
-    split = NamedSharding(Mesh(devices, ("x",)), PartitionSpec("x"))
-    params = {"w": jnp.full((2, 3), rank + 0.5, jnp.bfloat16), "b": np.float32(rank) + jnp.ones(3)}
-    shared = jnp.arange(3) + rank
-    return {
-        # One rank has an array where the other still has the number that it started with.
-        "trainer": Trainer(params, 0 if rank else jnp.int32(7), apply=lambda: rank),
-        "moments": optax.chain(optax.clip(1), optax.adam(1e-3)).init(params),
-        "split": jax.device_put(np.arange(8.0) + rank, split),
-        "weak": [jnp.asarray(rank + 0.25), jax.device_put(jnp.full(4, rank + 1), split)],
-        "keys": (
-            jax.device_put(jax.random.split(jax.random.key(rank), 2), split),
-            jax.random.key(rank, impl="rbg"),
-            jax.random.PRNGKey(rank),
-        ),
-        "rare": (jnp.full(3, rank + 1, jnp.float8_e4m3fn), jnp.complex64(rank + 1j), jnp.ones(0)),
-        "host": (np.arange(3.0) + rank, np.int16(rank), rank + 0.1, 2**70 + rank, rank > 0, None),
-        "twice": (shared, shared),
-        "a/b": jnp.array(rank > 0),
-        "a": {"b": jnp.uint8(rank)},
-    }
-
-
-def placement(tree):
-    return [(leaf.sharding, leaf.committed) for leaf in jax.tree.leaves(tree)]
+from jax_helpers import bits, every_kind, in_one_step, on_replicas, placement, train
 
 
 def test_healing_gives_the_sources_leaves_in_the_own_structure_and_on_the_own_devices():
@@ -94,9 +24,7 @@ def test_healing_gives_the_sources_leaves_in_the_own_structure_and_on_the_own_de
                 replica.state = state
         assert jax.tree.structure(state) == jax.tree.structure(initial)
         assert placement([state[name] for name in on_devices]) == before
-        if rank:
-            with pytest.raises(RuntimeError, match="deleted"):
-                initial["split"] + 1
+        assert bits(initial) == bits(every_kind(rank))
         return bits(state)
 
     assert on_replicas(2, program) == [bits(every_kind(0))] * 2
@@ -179,11 +107,100 @@ def test_a_mean_over_micro_batches_is_right_for_any_shares_and_can_be_exact(coun
     assert all(bits(exact) == bits(results[0][1]) for _, exact in results)
 
 
-def test_an_exact_mean_is_nan_everywhere_if_one_member_has_a_value_that_does_not_fit():
-    def body(rank, step):
-        return step.mean_over(2, lambda index: jnp.array([1, [1, jnp.inf][index]]), exact=True)
+def test_an_exact_mean_has_a_scale_for_each_leaf_and_is_not_finite_only_where_a_term_is():
+    values = np.random.default_rng(0).normal(size=(5, 20))
 
-    assert np.isnan(in_one_step(2, body)).all()
+    def term(index):
+        scaled = [jnp.asarray(values[index] * scale, jnp.float32) for scale in (1e-18, 1, 3e37)]
+        return scaled, values[index], jnp.array([1, jnp.inf if index == 4 else 1])
+
+    def body(rank, step):
+        return step.mean_over(5, term, exact=True)
+
+    (scaled, wide, infinite), *others = in_one_step(1, body) + in_one_step(3, body)
+    for mean, scale in zip(scaled, (1e-18, 1, 3e37), strict=True):
+        np.testing.assert_allclose(np.float64(mean) / scale, values.mean(axis=0), atol=2e-7)
+    np.testing.assert_allclose(wide, values.mean(axis=0), atol=1e-13, rtol=0)
+    assert infinite.tolist() == [1, np.inf]
+    assert all(bits(each) == bits((scaled, wide, infinite)) for each in others)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_mean_of_short_or_complex_floats_is_rounded_once_with_any_members(exact):
+    types = (jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.complex64)
+    values = np.random.default_rng(0).integers(-99, 99, (24, 2, 500)) / 8
+    terms = [
+        (values[:, 0] + 1j * values[:, 1] if each == jnp.complex64 else values[:, 0]).astype(each)
+        for each in types
+    ]
+    wide = [np.complex128 if each == jnp.complex64 else np.float64 for each in types]
+    means = [each.astype(kind).mean(axis=0) for each, kind in zip(terms, wide, strict=True)]
+    expected = [jnp.asarray(mean.astype(each)) for mean, each in zip(means, types, strict=True)]
+
+    def body(rank, step):
+        return step.mean_over(24, lambda i: [jnp.asarray(each[i]) for each in terms], exact=exact)
+
+    for mean in in_one_step(1, body) + in_one_step(3, body):
+        assert bits(mean) == bits(expected)
+
+
+def test_rare_types_have_sums_too():
+    def tree(scale):
+        kinds = (jnp.float8_e5m2, jnp.int4, jnp.complex64)
+        return [*(jnp.full(3, scale, each) for each in kinds), np.complex128(scale * 1j)]
+
+    def body(rank, step):
+        of_integer = jax.grad(lambda count: 1.0, allow_int=True)(1)
+        assert step.mean_over(4, lambda index: of_integer).dtype == jax.dtypes.float0
+        return step.allreduce(tree(rank + 1)), step.mean(jnp.complex64(rank * 1j), 1 + 2 * rank)
+
+    assert bits(in_one_step(2, body)) == bits([(tree(3), jnp.complex64(0.75j))] * 2)
+
+
+def test_terms_may_lie_on_any_devices_and_are_neither_changed_nor_deleted():
+    split = NamedSharding(jax.make_mesh((2, 2), ("x", "y")), PartitionSpec("y"))
+    held, reused = jax.device_put(np.arange(4.0), split), np.zeros(2)
+
+    def term(index):
+        reused[:] = index
+        return held, jax.device_put(np.float32(index), jax.devices()[index]), reused
+
+    ((same, moving, host),) = in_one_step(1, lambda rank, step: step.mean_over(4, term))
+    assert (bits(same), same.sharding) == (bits(held), split)
+    assert (moving, host.tolist()) == (1.5, [1.5, 1.5])
+
+
+def test_adding_a_term_is_one_computation_however_many_leaves_it_has(caplog):
+    """With one for each leaf, XLA's collectives between a CPU's devices deadlock."""
+    term = [jnp.ones(size) for size in range(101, 121)]
+    with jax.log_compiles():
+        train({}, 1, lambda step, state: step.mean_over(4, lambda index: term) and state)
+    assert 0 < caplog.text.count("Compiling") <= 2
+
+
+@pytest.mark.parametrize("ambient", [False, True])
+def test_weak_types_and_keys_resume_on_a_mesh_with_explicit_axes(tmp_path, ambient):
+    mesh = jax.make_mesh((4,), ("x",))
+
+    def state(value):
+        leaves = jnp.full(4, value), jnp.full(4, 1j * value), jax.random.split(jax.random.key(1), 4)
+        return jax.device_put(leaves, NamedSharding(mesh, PartitionSpec("x"))), jnp.asarray(value)
+
+    with jax.set_mesh(mesh if ambient else None):
+        train(state(0.5), 1, lambda *_: state(2.5), checkpoint_dir=tmp_path)
+        resumed = train(state(0.5), 2, checkpoint_dir=tmp_path)
+        assert (bits(resumed), placement(resumed)) == (bits(state(2.5)), placement(state(2.5)))
+
+
+def test_a_resume_frees_the_arrays_that_the_program_does_not_hold(tmp_path):
+    train([jnp.ones(3), jnp.ones(3)], 1, checkpoint_dir=tmp_path)
+    state = [jnp.zeros(3), jnp.zeros(3)]
+    replica, held, dropped = muster.jax.Replica(state, checkpoint_dir=tmp_path), *state
+    state, dropped = None, weakref.ref(dropped)
+    with replica:
+        assert not list(replica.steps(1))
+    gc.collect()
+    assert (held.tolist(), dropped()) == ([0, 0, 0], None)
 
 
 def forget_to_assign(replica, step, state):
@@ -224,6 +241,11 @@ def assign(new):
         (assign(lambda: {"w": "text"}), "has a str at 'w'"),
         (lambda _, step, state: jax.jit(step.allreduce)(state), "outside jit"),
         (lambda _, step, state: step.allreduce([jax.random.key(0)]), "has no sum"),
+        (lambda _, step, state: step.allreduce(jnp.complex64(1), "max"), "complex numbers take"),
+        (lambda _, step, state: step.mean_over(1, lambda i: 1e39, exact=True), "range of float32"),
+        (lambda _, step, state: step.mean_over(0, float), "needs a micro-batch"),
+        (lambda _, step, state: jax.jit(step.key)(), "would never change"),
+        (lambda *_: muster.jax.Sampler({"x": [], "y": []}, 1, 1), "does not count samples"),
         (lambda _, step, state: step.mean(state, -1), "not negative"),
         (lambda _, step, state: step.mean_over(2, lambda i: jnp.ones(i + 1)), "differ in"),
     ],
@@ -248,15 +270,3 @@ def test_a_change_to_the_containers_is_undone_when_the_step_comes_again():
             elif step.commit():
                 replica.state = state
     assert (seen, replica.state) == ([1, 1, 2], {"count": 2})
-
-
-def test_every_kind_of_leaf_comes_back_from_a_checkpoint(tmp_path):
-    numbers = []
-    for rank, total in ((0, 2), (1, 3)):
-        options = {"checkpoint_dir": tmp_path, "checkpoint_every": 1}
-        with muster.jax.Replica(every_kind(rank), **options) as replica:
-            for step, state in replica.steps(total):
-                numbers.append(step.number)
-                if step.commit():
-                    replica.state = state
-    assert (numbers, bits(replica.state)) == ([0, 1, 2], bits(every_kind(0)))
