@@ -33,11 +33,11 @@ _unequal = jax.jit(_compare)
 
 
 @functools.cache
-def _warn_once_of_mean(kind: type) -> None:
+def _warn_once_of_mean(kind: str) -> None:
     logger.warning(
         "the micro-batches change floats in a variable of type %s, which gets the mean of their "
         "values; make it an nnx.BatchStat if that is right, or a MetricState for their sum",
-        kind.__name__,
+        kind,
     )
 
 
@@ -240,7 +240,7 @@ class ForwardPasses(Snapshot):
         if not isinstance(owner := self._owners[row], self._nnx.metrics.MetricState):
             is_count = _is_integer(self._leaves[row])
             if not (is_count or isinstance(owner, self._nnx.BatchStat)):
-                _warn_once_of_mean(type(owner))
+                _warn_once_of_mean(type(owner).__name__)
             return is_count
         if (name := self._name(row)).split("/")[-2:] == ["m2", "value"]:
             raise FailureError(

@@ -83,7 +83,7 @@ class Sampler(SampleOrder):
     of `batch_size`. The replica keeps the place in it. `len(sampler)` is the steps in an epoch.
 
     Args:
-        dataset: The sampler uses only its length.
+        dataset: The number of samples, or anything of that length.
         batch_size: The samples in one micro-batch.
         micro_batches: The micro-batches in one step, over all members together.
         shuffle: Whether each epoch has a random order of its own.
@@ -92,17 +92,18 @@ class Sampler(SampleOrder):
 
     def __init__(
         self,
-        dataset: Sized,
+        dataset: Sized | int,
         batch_size: int,
         micro_batches: int,
         *,
         shuffle: bool = True,
         seed: int | None = None,
     ) -> None:
+        dataset = range(dataset) if isinstance(dataset, int) else dataset
         if isinstance(dataset, Mapping | tuple) or not isinstance(dataset, Sized):
             raise TypeError(
                 f"dataset is a {type(dataset).__name__}, whose length does not count samples; give "
-                "one array of them, or range(count)"
+                "one array of them, or their number"
             )
         super().__init__(dataset, batch_size, micro_batches, shuffle, seed)
 

@@ -273,7 +273,7 @@ class Replica(_replica.Replica):
                     outsiders.check_optimizers(self._state.leaves)
                 is_first &= not step._applied
 
-    def _undo_attempt(self) -> None:
+    def _undo_attempt(self, by_break: bool = False) -> None:
         self._state.undo()
 
     def leave(self) -> bool:

@@ -113,7 +113,7 @@ def test_each_epoch_has_each_sample_once_with_any_members_and_a_new_batch_size(t
     assert sorted(first) == sorted(second) == list(range(30)) != list(first) != list(second)
 
     def program(rank, make):
-        sampler = Sampler(range(30), 4, 2)
+        sampler = Sampler(30, 4, 2)
 
         def update(step, state):
             epochs[step.number] = step.epoch
