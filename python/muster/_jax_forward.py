@@ -68,11 +68,19 @@ class Snapshot:
         self._leaves, self._structure = jax.tree.flatten(tree)
         self._leaves = earlier or self._leaves
         self._owners: list[Any] = []
-        for node in jax.tree.leaves(tree, _jax_nnx.is_variable):
-            is_nested = _jax_nnx.is_variable(node) and not isinstance(
-                node.get_raw_value(), jax.Array
-            )
-            self._owners += [node] * (len(jax.tree.leaves(node)) if is_nested else 1)
+        self._normalized: set[int] = set()  # Weights that their layer rewrites in each pass.
+        wrappers = self._nnx.SpectralNorm, self._nnx.WeightNorm
+        stops = self._nnx.Variable, *wrappers
+        for node in jax.tree.leaves(tree, lambda node: isinstance(node, stops)):
+            if isinstance(node, wrappers):
+                start = len(self._owners)
+                self._add_owners(*jax.tree.leaves(node, _jax_nnx.is_variable))
+                rows = range(start, len(self._owners))
+                self._normalized |= {
+                    r for r in rows if isinstance(self._owners[r], self._nnx.Param)
+                }
+            else:
+                self._add_owners(node)
         self._rows_by_type: dict[type, list[int]] = {}
         for row, owner in enumerate(self._owners):
             self._rows_by_type.setdefault(type(owner), []).append(row)
@@ -91,8 +99,8 @@ class Snapshot:
         leaves, structure = jax.tree.flatten(self._tree)
         if structure == self._structure and list(map(id, leaves)) == list(map(id, self._leaves)):
             return
-        streams = set(self._rows(self._nnx.RngState))
-        name = self._first_change([row for row in range(len(self._leaves)) if row not in streams])
+        allowed = self._normalized.union(self._rows(self._nnx.RngState))
+        name = self._first_change([row for row in range(len(self._leaves)) if row not in allowed])
         _jax_nnx.overwrite(self._tree, jax.tree.unflatten(self._structure, self._leaves))
         if name:
             raise FailureError(
@@ -107,6 +115,13 @@ class Snapshot:
             self._owners[row].set_raw_value(key)
         for row in self._rows(self._nnx.RngCount):
             self._owners[row].set_raw_value(self._leaves[row])
+
+    def _add_owners(self, *nodes: Any) -> None:
+        for node in nodes:
+            is_single = not _jax_nnx.is_variable(node) or isinstance(
+                node.get_raw_value(), jax.Array
+            )
+            self._owners += [node] * (1 if is_single else len(jax.tree.leaves(node)))
 
     def _rows(self, *kinds: type) -> list[int]:
         found = (rows for kind, rows in self._rows_by_type.items() if issubclass(kind, kinds))
@@ -135,7 +150,7 @@ class ForwardPasses(Snapshot):
         nnx = self._nnx
         self._outsiders = Snapshot(outsiders)
         streams = set(self._rows(nnx.RngState))
-        fixed = set(self._rows(nnx.Param, nnx.optimizer.OptState))
+        fixed = set(self._rows(nnx.Param, nnx.optimizer.OptState)) - self._normalized
         fixed |= set(range(len(self._leaves))) - set(self._rows(nnx.Variable))
         self._fixed = sorted(fixed)
         self._free = sorted(set(range(len(self._leaves))) - fixed - streams)
@@ -239,7 +254,7 @@ class ForwardPasses(Snapshot):
             )
         if not isinstance(owner := self._owners[row], self._nnx.metrics.MetricState):
             is_count = _is_integer(self._leaves[row])
-            if not (is_count or isinstance(owner, self._nnx.BatchStat)):
+            if not (is_count or isinstance(owner, self._nnx.BatchStat | self._nnx.Param)):
                 _warn_once_of_mean(type(owner).__name__)
             return is_count
         if (name := self._name(row)).split("/")[-2:] == ["m2", "value"]:

@@ -117,6 +117,24 @@ def test_each_micro_batch_and_each_layer_of_a_stack_has_a_mask_of_its_own(split)
     assert (first | second, len(set(alone.values()))) == (alone, 8)
 
 
+@pytest.mark.parametrize("wrapper", [nnx.SpectralNorm, nnx.WeightNorm])
+def test_a_layer_that_normalizes_its_weights_in_the_forward_pass_does_as_it_does_alone(wrapper):
+    def layer():
+        return wrapper(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+
+    def program(rank, make):
+        with make(model := layer()) as replica:
+            for step, _ in replica.steps(1):
+                step.mean_over(3, lambda index: model(DATA[index]))
+                assert step.commit()
+        return model
+
+    expected = layer()
+    expected(DATA[0])
+    assert bits(expected) != bits(layer())
+    assert_close(on_replicas(2, program), [expected] * 2)
+
+
 def test_a_variable_of_no_known_kind_gets_the_mean_with_one_warning(caplog):
     class Level(nnx.Variable):
         pass
