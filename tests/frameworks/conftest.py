@@ -14,3 +14,8 @@ def frameworks(root, build):
     python = os.environ.get("FRAMEWORKS_PYTHON") or subprocess.check_output(command, text=True)
     # The expected values are the CPU's.
     return python.strip(), {"PYTHONPATH": build.resolve() / "python", "JAX_PLATFORMS": "cpu"}
+
+
+def pytest_collection_modifyitems(items):
+    """A process that has had a replica cannot fork one, so the tests that fork come first."""
+    items.sort(key=lambda item: item.get_closest_marker("forks") is None)

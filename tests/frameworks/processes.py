@@ -4,6 +4,7 @@ They are forks, so this process itself must use no coordinator.
 """
 
 import contextlib
+import faulthandler
 import os
 import pickle
 import signal
@@ -27,7 +28,7 @@ def _run_child(program, rank, place, folder):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     os.setpgid(0, 0)
-    signal.alarm(300)
+    faulthandler.dump_traceback_later(float(os.environ.get("HANG", 120)), exit=True, file=2)
     try:
         result = pickle.dumps(program(rank, place, die))
         (folder / f"result-{rank}").write_bytes(result)
@@ -41,9 +42,9 @@ def on_processes(count, program, deaths=0, flags=()):
     """The results of `program(rank, place, die)`, which is started again whenever it dies."""
     serve = [COMMAND, "serve", "--bind=127.0.0.1:0", f"--nodes={count}", *flags]
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        server = stack.enter_context(subprocess.Popen(serve, stdout=subprocess.PIPE, text=True))
-        stack.callback(server.kill)
-        address = server.stdout.readline().split()[-1]
+        server = stack.enter_context(subprocess.Popen(serve, stderr=subprocess.PIPE, text=True))
+        stack.callback(lambda: (server.kill(), print(server.stderr.read())))
+        address = server.stderr.readline().split()[-1]
         folder, ranks = Path(name), {}
 
         def start(rank):

@@ -46,6 +46,7 @@ class Values:
         vars(self).update(state)
 
 
+@pytest.mark.forks
 def test_every_draw_is_new_and_depends_on_no_worker_and_no_death():
     def run(members, workers, kills):
         def program(rank, place, die):
@@ -93,6 +94,7 @@ def test_exact_mode_refuses_buffers_that_change_outside_a_loop():
                 step.commit()
 
 
+@pytest.mark.forks
 def test_exact_mode_computes_on_one_thread_unless_the_environment_asks_for_more(monkeypatch):
     def program(rank, place, die):
         torch.set_num_threads(2)
@@ -108,6 +110,7 @@ def test_exact_mode_computes_on_one_thread_unless_the_environment_asks_for_more(
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.forks
 def test_evaluation_early_stopping_and_saving_are_those_of_an_undisturbed_run(tmp_path, workers):
     def run(members, kills, name):
         def log(line):
@@ -161,6 +164,7 @@ def test_evaluation_early_stopping_and_saving_are_those_of_an_undisturbed_run(tm
     assert run(3, {"evaluation": (1, 4), "save": (0, 8), "training": (2, 12)}, "killed") == calm
 
 
+@pytest.mark.forks
 def test_a_validation_loader_that_is_split_by_rank_is_refused():
     def program(rank, place, die):
         loader = DataLoader(DATA, 4, sampler=DistributedSampler(DATA, 2, rank))
@@ -202,6 +206,7 @@ class Gan:
 
 
 @pytest.mark.parametrize("toggles", [False, True])
+@pytest.mark.forks
 def test_a_gan_trains_as_in_a_plain_loop_although_members_die_between_its_updates(toggles):
     sampler, plain = Sampler(DATA, 4, 3, seed=0), Gan()
     for number in range(8):
@@ -315,6 +320,7 @@ def test_a_sync_batch_norm_is_refused_if_it_takes_statistics(training):
             assert step.commit() and not list(steps._by_hand)
 
 
+@pytest.mark.forks
 def test_a_process_group_or_a_wrapper_that_is_left_over_is_refused(tmp_path):
     def program(rank, place, die):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)

@@ -185,6 +185,7 @@ class Seen:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.forks
 def test_a_job_ends_as_a_plain_loop_does_and_sees_each_sample_once(seed, tmp_path):
     program = Program(seed)
     print(vars(program))

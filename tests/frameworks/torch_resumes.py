@@ -138,6 +138,7 @@ def layers(order):
     return model
 
 
+@pytest.mark.forks
 def test_members_and_runs_that_make_things_in_other_orders_match_them_by_name(tmp_path):
     def run(orders, steps, folder):
         def program(rank, place, die):
@@ -164,6 +165,7 @@ def test_members_and_runs_that_make_things_in_other_orders_match_them_by_name(tm
     assert_close(run(["badc", "abcd"], 6, tmp_path), run(["abcd"], 6, None) * 2, atol=0, rtol=0)
 
 
+@pytest.mark.forks
 def test_a_worker_whose_script_was_edited_joins_the_running_job_as_that_is(caplog):
     def program(rank, place, die):
         model = copy.deepcopy(MODEL)
@@ -204,10 +206,10 @@ def test_a_new_data_set_begins_the_epoch_again(tmp_path, caplog):
 
 
 def test_the_seed_is_the_programs_and_stays_with_the_job(tmp_path, caplog):
-    def run(seed, steps, folder=None, **options):
-        torch.manual_seed(seed)
+    def run(own, steps, folder=None, **options):
+        torch.manual_seed(own)
         seen = [sample for _, sample in read(range(60), steps, folder, **options)]
-        assert torch.initial_seed() == seed
+        assert torch.initial_seed() == own
         return seen
 
     assert run(1, 8) == run(1, 8) != run(2, 8)
@@ -235,6 +237,7 @@ def test_one_call_loads_a_checkpoint_into_a_plain_model(tmp_path, compiled):
 
 
 @pytest.mark.parametrize("kind", ["unaligned", "read-only", "shared", "expanded"])
+@pytest.mark.forks
 def test_weights_that_are_not_torchs_own_memory_are_healed(tmp_path, kind):
     file = tmp_path / "weights"
     file.write_bytes(bytes(49))

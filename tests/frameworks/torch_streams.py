@@ -121,6 +121,7 @@ def train(stream, place, total=1000, epochs=2, at=lambda step: None, **options):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.forks
 def test_each_sample_comes_once_in_each_epoch_and_in_one_order_whoever_dies(kind):
     def program(rank, place, die):
         def at(step):
@@ -134,6 +135,7 @@ def test_each_sample_comes_once_in_each_epoch_and_in_one_order_whoever_dies(kind
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.forks
 def test_a_resumed_job_goes_on_at_the_next_sample_with_other_workers_and_batches(kind, tmp_path):
     def run(workers, size, count, total):
         def program(rank, place, die):
@@ -165,6 +167,7 @@ def test_the_streams_own_shuffle_differs_between_epochs_and_is_found_without_a_r
     assert not any(READ[sample] for sample in range(16, 80))
 
 
+@pytest.mark.forks
 def test_a_member_reads_only_its_own_shards():
     even = [list(range(start, start + 30)) for start in range(0, 120, 30)]
 
@@ -191,6 +194,7 @@ def test_a_loader_with_a_sampler_of_its_own_is_shuffled_anew_in_each_epoch():
     assert found[0] != found[1] != ALL == sorted(found[0]) == sorted(found[1])
 
 
+@pytest.mark.forks
 def test_a_skipped_step_moves_on_in_the_stream():
     def program(rank, place, die):
         stream, seen = Stream(DataLoader(Plain(), 2), 2), []
@@ -219,6 +223,7 @@ def test_data_that_has_changed_behind_the_position_is_refused(tmp_path):
         train(Stream(DataLoader(Plain(FILES[::2]), 5), 2), {}, checkpoint_dir=tmp_path)
 
 
+@pytest.mark.forks
 def test_a_stream_that_is_split_by_rank_is_refused():
     def program(rank, place, die):
         with contextlib.suppress(muster.JobFinished), pytest.raises(muster.FailureError) as error:
@@ -250,6 +255,7 @@ def test_a_mistake_is_named(make, message):
         make()
 
 
+@pytest.mark.forks
 def test_a_data_shards_state_follows_it_from_member_to_member(tmp_path):
     def run(workers, total, deaths):
         def program(rank, place, die):
@@ -267,8 +273,12 @@ def test_a_data_shards_state_follows_it_from_member_to_member(tmp_path):
 
     assert run(2, 6, deaths=2)
     assert run(3, 9, deaths=0)
-    with Replica(nn.Linear(1, 1), checkpoint_dir=tmp_path) as replica:
+
+
+def test_a_data_state_keeps_the_number_of_micro_batches_as_it_is():
+    with Replica(nn.Linear(1, 1)) as replica:
         with pytest.raises(muster.FailureError, match="for each of 3 micro-batches"):
-            for step in replica.steps(10):
-                for _ in step.micro_batches(2):
+            for step in replica.steps(2):
+                for _ in step.micro_batches(3 - step.number):
                     step.data_state.clear()
+                step.commit()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -75,6 +76,7 @@ class TorchReplica(_replica.Replica):
     def _log_idle_run(self, state: State) -> None:
         """After a loop that took no step, and so did not see the script's data."""
         known = state.data.positions.cursors
+        gc.collect()  # An earlier run's may be among them.
         samplers = _discovery.alive(Sampler) if known else []
         for each in samplers:
             each._job_seed = self._seeds.order

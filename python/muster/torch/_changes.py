@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 from muster._arrays import library_of
 from muster._errors import FailureError
@@ -118,6 +119,9 @@ class Script:
                 if objects.optimizer_of[name] in stale:
                     continue
             objects.load(name, {**state[name], **{key: self._first[name][key] for key in keys}})
+            if _has_another_formula(objects.objects[name]):
+                changes.append(f"{name}'s function now gives another rate at this step")
+                stale.add(objects.optimizer_of[name])
         for optimizer in stale:
             names = [
                 name
@@ -154,6 +158,15 @@ class Script:
                 ]
         words = ", ".join(dict.fromkeys(found))
         return [f"it has no record of its script's settings, so these stay: {words}"] * bool(found)
+
+
+def _has_another_formula(scheduler: object) -> bool:
+    """A function is in no state, but the rate that it gave last is."""
+    if not isinstance(scheduler, LambdaLR):
+        return False
+    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+    rates = [base * function(scheduler.last_epoch) for base, function in pairs]
+    return differ(rates, scheduler.get_last_lr())
 
 
 def _steps_of(scheduler_state: Mapping[str, Any]) -> int:

@@ -100,8 +100,13 @@ def own_memory(modules: Iterable[nn.Module]) -> None:
                     each.data = each.data.clone()
 
 
+def _with_subclasses(kinds: Iterable[type]) -> set[type]:
+    return {each for kind in kinds for each in (kind, *_with_subclasses(kind.__subclasses__()))}
+
+
 def alive(*kinds: type) -> list[Any]:
-    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    classes = set(map(id, _with_subclasses(kinds)))
+    return [each for each in gc.get_objects() if id(type(each)) in classes]
 
 
 def _held_by(owner: object, depth: int = 3) -> Iterator[Optimizer]:
@@ -116,8 +121,7 @@ def _held_by(owner: object, depth: int = 3) -> Iterator[Optimizer]:
             yield from _held_by(each, depth - 1)
 
 
-def _search(model: nn.Module, given: Sequence[Stateful]) -> list[Any]:
-    candidates = alive(Optimizer, LRScheduler)
+def _search(model: nn.Module, given: Sequence[Stateful], candidates: list[Any]) -> list[Any]:
     optimizers = [each for each in given if isinstance(each, Optimizer)]
     modules = [model, *(each for each in given if isinstance(each, nn.Module))]
     parameters = {each for module in modules for each in module.parameters()}
@@ -140,12 +144,21 @@ def _search(model: nn.Module, given: Sequence[Stateful]) -> list[Any]:
     return [each for each in found + schedulers if id(each) not in known]
 
 
-def left_out(model: nn.Module, given: Sequence[Stateful]) -> list[Stateful]:
-    """The optimizers of the replica's parameters, and their schedulers, that it was not given."""
-    if not _search(model, given):
-        return []
-    gc.collect()  # Some may be garbage, and on some members only.
-    return _search(model, given)
+class Survey:
+    """Looks once through the process's objects, as the loop starts."""
+
+    def __init__(self) -> None:
+        self._found = [weakref.ref(each) for each in alive(Optimizer, LRScheduler)]
+
+    def objects(self) -> list[Any]:
+        return [each for reference in self._found if (each := reference()) is not None]
+
+    def left_out(self, model: nn.Module, given: Sequence[Stateful]) -> list[Stateful]:
+        """The optimizers of the replica's parameters, and their schedulers, that it lacks."""
+        if not _search(model, given, self.objects()):
+            return []
+        gc.collect()  # Some may be garbage, and on some members only.
+        return _search(model, given, self.objects())
 
 
 def _stack() -> Iterator[FrameType]:
@@ -177,12 +190,13 @@ class OptimizerWatch:
         objects: Sequence[Stateful],
         parameters: Iterable[nn.Parameter],
         before_step: Callable[[Optimizer], None],
+        survey: Survey,
     ) -> None:
         self._objects, self._parameters, self._before_step = objects, set(parameters), before_step
         self._owners = {id(held): each for each in objects for held in _held_by(each)}
         self._owners |= {id(each): each for each in objects}
         # One that a step makes for itself, as for an adversarial input, has nothing to lose.
-        self._lasting = weakref.WeakSet(alive(Optimizer))
+        self._lasting = survey
         self._scheduled: dict[int, bool] = {}
         self._place = os.getpid(), threading.get_ident()
 
@@ -211,7 +225,7 @@ class OptimizerWatch:
             return
         trained = parameters_of(optimizer)
         if self._parameters.intersection(trained) or (
-            optimizer in self._lasting and any(isinstance(each, nn.Parameter) for each in trained)
+            optimizer in self._lasting.objects() and any(isinstance(each, nn.Parameter) for each in trained)
         ):
             raise FailureError(
                 f"a {type(optimizer).__name__} steps that is not part of the replica, so members "

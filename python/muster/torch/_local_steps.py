@@ -205,7 +205,7 @@ class DiLoCo(TorchReplica):
         return _replica.Steps(lambda: self._local_steps(total))
 
     def _prepare(self) -> State:
-        found = _discovery.left_out(self._model, [])
+        found = _discovery.Survey().left_out(self._model, [])
         schedulers = [each for each in found if isinstance(each, LRScheduler)]
         if odd := [each for each in schedulers if each is not self._scheduler]:
             if len(schedulers) > 1:

@@ -124,10 +124,10 @@ class Replica(TorchReplica):
         """Yields attempts as `muster.Replica.steps` does. Each starts with no gradients."""
         return _replica.Steps(lambda: self._with_gradients(total))
 
-    def _prepare(self) -> Training:
+    def _prepare(self, survey: _discovery.Survey) -> Training:
         """Not before the loop starts, as the script may set things up until then."""
         model, given = self._model, self._others
-        found = _discovery.left_out(model, given)
+        found = survey.left_out(model, given)
         others = [*given, *found]
         objects = Objects(named := object_names(model, others))
         _discovery.own_memory(objects.modules.values())
@@ -155,10 +155,10 @@ class Replica(TorchReplica):
 
     def _with_gradients(self, total: int) -> Iterator[Step]:
         self._check_not_finished()
-        training = self._prepare()
+        training = self._prepare(survey := _discovery.Survey())
         state, order = training.state, None
         watch = _discovery.OptimizerWatch(
-            list(state.objects.objects.values()), state.parameters(), self._before_optimizer
+            list(state.objects.objects.values()), state.parameters(), self._before_optimizer, survey
         )
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._seeds.preserved())
