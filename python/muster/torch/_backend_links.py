@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -26,8 +26,9 @@ from muster.torch._store import Store
 # that dies in between.
 _CONNECT_SECONDS = 60.0
 _LONGEST_PAUSE = 0.05
-_KEYS = "muster/1"  # With the version of what is stored there.
+_KEYS = "muster/2"  # With the version of what is stored there.
 _ALL_INTERFACES = ("::", "[::]", "0.0.0.0")
+RECEIVER, SENDER = 0, 1  # The ranks of the link for the messages in one direction.
 
 
 class Rendezvous:
@@ -179,7 +180,7 @@ class Links:
             rendezvous.rank,
         )
         self._port: _Port | None = None
-        self._token, self._generation, self._addresses = "", 0, [""]
+        self._token, self._generation, self._addresses, self._place = "", 0, [""], _KEYS
         if self._size == 1:
             return
         remote, local = _route(self._store)
@@ -201,7 +202,7 @@ class Links:
         position = ranks.index(self._rank)
         with contextlib.ExitStack() as stack:
             listener = None
-            if number and position == 1:  # It only dials, and must not wait for the port.
+            if number and position == SENDER:  # It only dials, and must not wait for the port.
                 listener = stack.enter_context(Listener())
             elif port := self._port:
                 stack.enter_context(port.lock)
@@ -218,48 +219,77 @@ class Links:
     def connect_all(self, timeout: float) -> Communicator:
         return self._connect(range(self._size), 0, timeout)
 
-    def connect_pair(
-        self, receiver: int, sender: int, timeout: float, stop: threading.Event
-    ) -> Communicator:
-        """For the messages in one direction. The receiver is its rank 0, and the sender rank 1."""
-        number = 1 + receiver * self._size + sender
-        peer = receiver + sender - self._rank
-        try:
-            self._await(peer, f"{self._place}/link/{number}", timeout, stop)
-        except MusterError as error:
-            error.rank = None if stop.is_set() else [receiver, sender].index(peer)
-            raise
-        return self._connect([receiver, sender], number, timeout)
+    def offer(self, receiver: int, timeout: float, stop: threading.Event) -> Communicator:
+        """The link on which this rank sends to `receiver`, once that one accepts it."""
+        number = 1 + receiver * self._size + self._rank
+        key, deadline = f"{self._place}/link/{number}", time.monotonic() + timeout
 
-    def _await(self, peer: int, place: str, timeout: float, stop: threading.Event) -> None:
-        """Until the peer is at this place too. `connect` would not notice its death or an abort."""
-        deadline, pause = time.monotonic() + timeout, 0.001
-        address = self._addresses[peer]
+        def go_on() -> bool:
+            return not stop.is_set() and time.monotonic() < deadline
+
+        with self._blaming(receiver, RECEIVER):
+            self._store.set(key, "offered")
+            if (
+                not self._await(receiver, lambda: self._store.get(key) == b"accepted", go_on)
+                and self._store.compare_set(key, "offered", "withdrawn") != b"accepted"
+            ):
+                raise DeadlineError(f"it made no matching call in {timeout:g}s")
+        return self._connect([receiver, self._rank], number, timeout)
+
+    def accept(self, sender: int, go_on: Callable[[], bool]) -> Communicator | None:
+        """The link on which `sender` sends to this rank, or None once `go_on` is false."""
+        number = 1 + self._rank * self._size + sender
+        key = f"{self._place}/link/{number}"
+        with self._blaming(sender, SENDER):
+            if not self._await(sender, lambda: self._store.check([key]), go_on):
+                return None
+            if self._store.compare_set(key, "offered", "accepted") != b"accepted":
+                raise FailureError("it has given up waiting for this rank to receive")
+        return self._connect([self._rank, sender], number, _CONNECT_SECONDS)
+
+    @contextlib.contextmanager
+    def _blaming(self, peer: int, position: int) -> Iterator[None]:
+        try:
+            try:
+                yield
+            except dist.DistError:
+                self._dial(peer).close()  # The store may have died with the peer.
+                raise
+        except MusterError as error:
+            error.rank = position
+            raise
+
+    def _await(self, peer: int, arrived: Callable[[], bool], go_on: Callable[[], bool]) -> bool:
+        """Returns whether the peer has come. `connect` would not notice its death or an abort."""
+        pause = 0.001
         lifeline: socket.socket | None = None
         poller = select.poll()
         with contextlib.ExitStack() as held:
-            try:
-                self._store.set(f"{place}/{self._rank}", "")
-                while not self._store.check([f"{place}/{peer}"]):
-                    if stop.wait(pause):
-                        raise FailureError("the process group was closed")
-                    if time.monotonic() > deadline:
-                        raise DeadlineError(f"{address} made no matching call in {timeout:g}s")
-                    pause = min(2 * pause, _LONGEST_PAUSE)
-                    # A port drops silent callers now and then, so only a refusal proves death.
-                    if lifeline is None or poller.poll(0):
-                        held.close()
-                        lifeline = held.enter_context(self._dial(peer, timeout))
-                        poller = select.poll()
-                        poller.register(lifeline, select.POLLIN)
-            except dist.DistError:
-                self._dial(peer, timeout).close()  # The store may have died with the peer.
-                raise
+            while not arrived():
+                time.sleep(pause)
+                if not go_on():
+                    return False
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                # A port drops silent callers now and then, so only a refusal proves death.
+                if lifeline is None or poller.poll(0):
+                    held.close()
+                    lifeline = held.enter_context(self._dial(peer))
+                    poller = select.poll()
+                    poller.register(lifeline, select.POLLIN)
+        return True
 
-    def _dial(self, peer: int, timeout: float) -> socket.socket:
+    def mark_arrival(self, number: int) -> None:
+        """Says that this rank has reached the group's monitored barrier of this number."""
+        self._store.set(f"{self._place}/arrived/{self._rank}", str(number))
+
+    def has_arrived(self, rank: int, number: int) -> bool:
+        key = f"{self._place}/arrived/{rank}"
+        return bool(self._store.check([key])) and int(self._store.get(key)) >= number
+
+    def _dial(self, peer: int) -> socket.socket:
         address = self._addresses[peer]
         try:
-            return socket.create_connection(_split(address), min(timeout, _CONNECT_SECONDS))
+            return socket.create_connection(_split(address), _CONNECT_SECONDS)
         except OSError as error:
             raise FailureError(f"it has died or left: {address}: {error}") from error
 

@@ -1,73 +1,22 @@
-"""Runs a process group's calls in order, and reports on each through a torch Work."""
+"""Runs the calls on a communicator in order."""
 
 from __future__ import annotations
 
 import atexit
-import concurrent.futures
 import contextlib
 import queue
-import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from typing import Protocol
 
-import torch
 import torch.distributed as dist
 
 from muster._collectives import Communicator
 from muster._errors import MusterError
+from muster.torch._backend_work import Task, explain
 
 Call = Callable[[Communicator], object]
-
-
-class Work(dist.Work):
-    """One call. When it is complete its results are in place, on a device too."""
-
-    def __init__(self, name: str, call: Call, results: list[torch.Tensor], timeout: float) -> None:
-        super().__init__()
-        self.name = name
-        self.call: Call | None = call
-        self.timeout = timeout
-        self.source = -1
-        self.state: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._results = results
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        """Raises the call's error. If `timeout` runs out it raises too, and the call goes on."""
-        try:
-            self.state.result(timeout.total_seconds() if timeout else None)
-        except concurrent.futures.TimeoutError:
-            raise dist.DistBackendError(
-                f"{self.name} timed out: it goes on after {timeout}"
-            ) from None
-        return True
-
-    def is_completed(self) -> bool:
-        return self.state.done()
-
-    def is_success(self) -> bool:
-        return self.exception() is None
-
-    def exception(self) -> BaseException | None:
-        return self.state.exception() if self.state.done() else None
-
-    def result(self) -> list[torch.Tensor]:
-        self.wait()
-        return self._results
-
-    def source_rank(self) -> int:
-        return self.source
-
-    _source_rank = source_rank
-
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        # C++, such as DDP's reducer, would take what `set_exception` gives for a result. It sees
-        # an error only if a callback raises it.
-        ended = torch.futures.Future()
-        future = ended.then(lambda _: self.result())
-        self.state.add_done_callback(lambda _: ended.set_result(None))
-        return future
 
 
 class CallQueue:
@@ -86,84 +35,66 @@ class CallQueue:
         self._failure: BaseException | None = None
         self._aborted = threading.Event()
         self._turn = threading.Lock()  # Held during a call.
-        self._queue: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Task, Call] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # For what follows.
         self._unfinished = 0
         self._thread: threading.Thread | None = None
         self._closed = False
-        _queues.add(self)
+        close_at_exit(self)
 
-    def submit(self, work: Work, blocking: bool) -> Work:
+    def submit(self, task: Task, call: Call, blocking: bool) -> None:
         """A `blocking` call is made on the caller's thread, if no other is before it."""
         with self._lock:
             if self._closed:
-                raise dist.DistBackendError(f"{work.name}: the process group has been closed")
+                raise dist.DistBackendError(f"{task.name}: the process group has been closed")
             self._unfinished += 1
             if here := blocking and self._unfinished == 1:
                 self._turn.acquire()
             else:
-                self._queue.put(work)
+                self._queue.put((task, call))
                 if self._thread is None:
                     self._thread = threading.Thread(target=self._serve, name="muster", daemon=True)
                     self._thread.start()
         if here:
-            self._run(work)
+            self._run(task, call)
         # A future's callback may wait for the call that it starts, as PowerSGD's does.
-        while threading.current_thread() is self._thread and not work.state.done():
+        while threading.current_thread() is self._thread and not task.state.done():
             self._run_next()
-        return work
 
     def _serve(self) -> None:
         while self._run_next():
             pass
 
     def _run_next(self) -> bool:
-        if (work := self._queue.get()) is not None:
+        if (item := self._queue.get()) is not None:
             self._turn.acquire()
-            self._run(work)
-        return work is not None
+            self._run(*item)
+        return item is not None
 
-    def _run(self, work: Work) -> None:
+    def _run(self, task: Task, call: Call) -> None:
+        failure = None
         try:
-            self._make(work)
+            call(self._prepare(task.timeout))
         except BaseException as error:
             self.abort(error)  # Or the peers would wait for a call that never comes.
+            failure = explain(task.name, self._failure or error, self._names)
             if not isinstance(error, Exception):
                 raise
         finally:
-            failure = self._failure if work.call else None
-            work.call = None
             self._turn.release()
             with self._lock:
                 self._unfinished -= 1
-            if failure:
-                work.state.set_exception(self.explain(work.name, failure))
-            else:
-                work.state.set_result(None)
+            task.end(failure)
 
-    def _make(self, work: Work) -> None:
+    def _prepare(self, timeout: float) -> Communicator:
         if self._communicator is None and self._failure is None:
-            self._communicator = self._connect(work.timeout, self._aborted)
+            self._communicator = self._connect(timeout, self._aborted)
         if self._failure is not None:
             raise dist.DistBackendError("an earlier call has failed")
-        assert self._communicator is not None and work.call is not None
-        if self._communicator.timeout != work.timeout:
-            self._communicator.timeout = work.timeout
-        work.call(self._communicator)
-        work.call = None
-
-    def explain(self, name: str, cause: BaseException) -> Exception:
-        """The error for torch, in which ranks are global, and `rank` is the one at fault."""
-        text, blamed = str(cause) or type(cause).__name__, None
-        if isinstance(cause, MusterError):
-            names = {str(position): str(rank) for position, rank in enumerate(self._names)}
-            text = re.sub(r"(?<=\brank )\d+", lambda found: names.get(found[0], found[0]), text)
-            blamed = None if cause.rank is None else self._names[cause.rank]
-        because = "" if blamed is None else f" because of rank {blamed}"
-        error = dist.DistBackendError(f"{name} failed{because}: {text}")
-        error.rank = blamed
-        error.__cause__ = None if isinstance(cause, MusterError) else cause
-        return error
+        assert self._communicator is not None
+        if self._communicator.timeout != timeout:
+            self._communicator.timeout = timeout
+        return self._communicator
 
     def abort(self, cause: BaseException) -> None:
         """Fails the calls that are unfinished and all later ones, and so the peers' too."""
@@ -174,7 +105,7 @@ class CallQueue:
             with contextlib.suppress(MusterError):  # It is closed.
                 self._communicator.abort(str(cause) or type(cause).__name__)
 
-    def close(self, finish: bool) -> None:
+    def close(self, finish: bool = False) -> None:
         """Ends the thread and the links, after it has finished or else aborted the calls."""
         with self._lock:
             self._closed = True
@@ -188,11 +119,16 @@ class CallQueue:
             self._communicator.close()
 
 
-_queues: weakref.WeakSet[CallQueue] = weakref.WeakSet()
+class _Threaded(Protocol):
+    def close(self) -> None: ...
+
+
+_open: weakref.WeakSet[_Threaded] = weakref.WeakSet()
+close_at_exit = _open.add
 
 
 @atexit.register
 def _close_all() -> None:
     """A thread that is inside torch when the interpreter ends would abort the process."""
-    for each in list(_queues):
-        each.close(finish=False)
+    for each in list(_open):
+        each.close()

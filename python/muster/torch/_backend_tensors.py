@@ -5,45 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 
-from muster._arguments import Op
 from muster._errors import InvalidArgumentError
 
-_NUMBERS = {
+NUMBERS = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-}
-_OPS: dict[str, Op] = {
-    "SUM": "sum",
-    "AVG": "average",
-    "PRODUCT": "product",
-    "MIN": "min",
-    "MAX": "max",
-}
-_BOOL_OPS: dict[str, Op] = {
-    "SUM": "max",
-    "PRODUCT": "min",
-    "MIN": "min",
-    "MAX": "max",
-    "BAND": "min",
-    "BOR": "max",
-}
-_COMPLEX_OPS: dict[str, Op] = {"SUM": "sum", "AVG": "average"}
-
-
-def reduction(op: dist.ReduceOp, dtype: torch.dtype) -> Op:
-    """What does `op` to the array that `Operands` makes of a tensor of this type."""
-    known = _BOOL_OPS if dtype == torch.bool else _COMPLEX_OPS if dtype.is_complex else _OPS
-    if known is _OPS and dtype not in _NUMBERS:
-        raise InvalidArgumentError(f"the muster backend cannot reduce {dtype}")
-    name = getattr(op, "op", op).name
-    if name not in known:
-        raise InvalidArgumentError(
-            f"the muster backend has no ReduceOp.{name} for {dtype}; use {', '.join(known)}"
-        )
-    return known[name]
+)
 
 
 def lengths(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -59,6 +28,7 @@ class Operands:
     """
 
     def __init__(self) -> None:
+        self.inputs: list[torch.Tensor] = []
         self.results: list[torch.Tensor] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -77,9 +47,11 @@ class Operands:
         first = tensors[0]
         for each in tensors:
             if each.layout != torch.strided:
-                raise InvalidArgumentError(f"the muster backend takes no {each.layout} tensor")
+                raise InvalidArgumentError(f"the muster backend takes no {each.layout} tensor here")
             if each.dtype != first.dtype:
                 raise InvalidArgumentError(f"a list has both {first.dtype} and {each.dtype}")
+        if read:
+            self.inputs += tensors
         if write:
             self.results += tensors
         lazy = first.is_conj() or first.is_neg()
@@ -87,7 +59,7 @@ class Operands:
             flat = first.detach().as_strided([first.numel()], [1])
         else:
             flat = self._stage(tensors, read, write)
-        if flat.dtype in _NUMBERS:
+        if flat.dtype in NUMBERS:
             return flat
         return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat.view(torch.uint8)
 

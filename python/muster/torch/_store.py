@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from urllib.parse import quote, unquote
@@ -12,9 +13,12 @@ import torch.distributed as dist
 from muster import _job
 from muster._errors import DeadlineError, InvalidArgumentError
 from muster._job import Job
+from muster.torch._store_queue import Queue
 
 # torch's C++ side does not keep the Python half of a store alive, so each stays as long as its job.
 _in_use: list[Store] = []
+# The value of a key that names a queue. `wait` and `check` then cost other keys no extra request.
+_QUEUE = b"\0muster.torch.Store queue\0"
 
 
 def current_job() -> Job | None:
@@ -28,6 +32,15 @@ def _path(key: str) -> str:
 
 def _bytes(value: bytes | str) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
+
+
+def _deadline(timeout: timedelta) -> float:
+    return time.monotonic() + (timeout.total_seconds() or math.inf)
+
+
+def _timeout_error(keys: Sequence[str], timeout: timedelta) -> Exception:
+    text = f"wait timeout after {timeout.total_seconds():g}s, keys: {', '.join(keys)}"
+    return dist.DistStoreError(text)
 
 
 class Store(dist.Store):
@@ -53,9 +66,7 @@ class Store(dist.Store):
             return self._keys.get_many(map(_path, keys), timeout or math.inf) if keys else []
         except DeadlineError as error:
             missing = [key for key in keys if _path(key) not in self._keys] or list(keys)
-            raise dist.DistStoreError(
-                f"wait timeout after {timeout.total_seconds():g}s, keys: {', '.join(missing)}"
-            ) from error
+            raise _timeout_error(missing, timeout) from error
 
     def set(self, key: str, value: bytes | str) -> None:
         self._keys.set(_path(key), value)
@@ -73,10 +84,18 @@ class Store(dist.Store):
         return self._await(keys, self.timeout)
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        self._await(keys, self.timeout if timeout is None else timeout)
+        limit = self.timeout if timeout is None else timeout
+        deadline = _deadline(limit)
+        for key, value in zip(keys, self._await(keys, limit), strict=True):
+            if value == _QUEUE and not self._queue(key).wait(deadline):
+                raise _timeout_error([key], limit)
 
     def check(self, keys: Sequence[str]) -> bool:
-        return all(_path(key) in self._keys for key in keys)
+        for key in keys:
+            value = self._keys.try_get(_path(key))
+            if value is None or (value == _QUEUE and not self.queue_len(key)):
+                return False
+        return True
 
     def add(self, key: str, value: int) -> int:
         return self._keys.add(_path(key), value)
@@ -110,6 +129,24 @@ class Store(dist.Store):
 
     def num_keys(self) -> int:
         return len(self._parent.list(self._name))
+
+    def _queue(self, key: str) -> Queue:
+        return Queue(self._parent.with_prefix(f"queues/{_path(key)}"))
+
+    def queue_push(self, key: str, value: bytes | str) -> None:
+        self._keys.set(_path(key), _QUEUE)
+        self._queue(key).push(_bytes(value))
+
+    def queue_pop(self, key: str, block: bool = True) -> bytes:
+        value = self._queue(key).pop(_deadline(self.timeout) if block else 0)
+        if value is not None:
+            return value
+        if block:
+            raise _timeout_error([key], self.timeout)
+        raise dist.QueueEmptyError(f"the queue {key} is empty")
+
+    def queue_len(self, key: str) -> int:
+        return len(self._queue(key))
 
     def has_extended_api(self) -> bool:
         return True
