@@ -70,7 +70,7 @@ class Backend(GroupCalls, _BackendBase):
 class ProcessGroup(dist.ProcessGroup):
     """The `torch.distributed.ProcessGroup` that `init_process_group("muster")` makes.
 
-    [torch.distributed](torch-distributed.md) has its rules and limits.
+    The manual's page on `torch.distributed` has its rules and limits.
     """
 
     def getBackendName(self) -> str:  # noqa: N802

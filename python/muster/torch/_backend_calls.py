@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
@@ -257,7 +258,9 @@ class GroupCalls:
         seconds = self._timeout if limit is None or limit < timedelta() else limit.total_seconds()
         deadline = time.monotonic() + seconds
         self._monitored_barriers += 1
-        self._links.mark_arrival(self._monitored_barriers)
+        # The store may have died with a rank, which the barrier itself will then name.
+        with contextlib.suppress(dist.DistError, MusterError):
+            self._links.mark_arrival(self._monitored_barriers)
         task = Task("monitored_barrier", [], [], math.inf)
         self._all.submit(task, Communicator.barrier, blocking=False)
         cause = task.state.exception() if task.ends_within(seconds) else DeadlineError()
@@ -266,7 +269,7 @@ class GroupCalls:
         timed_out, blamed = isinstance(cause, DeadlineError), getattr(cause, "rank", None)
         try:
             late = self._late_ranks(deadline if wait_all_ranks else 0)
-        except (dist.DistError, MusterError):  # The store may have died with a rank.
+        except (dist.DistError, MusterError):
             late = []
         if not (late and wait_all_ranks):
             # The collective may blame a rank that has only given up first.

@@ -111,6 +111,13 @@ def joined(name: str, tasks: Sequence[Task]) -> Task:
     return whole
 
 
+def _outcome(state: concurrent.futures.Future[None]) -> int:
+    if (error := state.exception()) is None:
+        return int(WorkResult.SUCCESS)
+    timed_out = getattr(error, "timed_out", False)
+    return int(WorkResult.TIMEOUT if timed_out else WorkResult.COMM_ERROR)
+
+
 class Work(dist.Work):
     """torch's view of a task."""
 
@@ -151,22 +158,10 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        return self._future(self.result)
-
-    def get_future_result(self) -> torch.futures.Future[int]:
-        def outcome() -> int:
-            if (error := self.exception()) is None:
-                return int(WorkResult.SUCCESS)
-            timed_out = getattr(error, "timed_out", False)
-            return int(WorkResult.TIMEOUT if timed_out else WorkResult.COMM_ERROR)
-
-        return self._future(outcome)
-
-    def _future(self, value: Callable[[], object]) -> torch.futures.Future[object]:
         # C++, such as DDP's reducer, would take what `set_exception` gives for a result. It sees
         # an error only if a callback raises it.
         task, ended = self._task, torch.futures.Future()
-        future = ended.then(lambda _: value())
+        future = ended.then(lambda _: self.result())
 
         def watch() -> None:
             task.await_end()
@@ -177,4 +172,10 @@ class Work(dist.Work):
             threading.Thread(target=watch, name="muster", daemon=True).start()
         else:
             task.state.add_done_callback(lambda _: ended.set_result(None))
+        return future
+
+    def get_future_result(self) -> torch.futures.Future[int]:
+        """It starts no timeout, because torch's flight recorder asks for that of every call."""
+        future = torch.futures.Future()
+        self._task.state.add_done_callback(lambda state: future.set_result(_outcome(state)))
         return future

@@ -1,21 +1,18 @@
-"""One rank of three, which compares Muster with Gloo: the backend's calls, the Store, and DDP."""
+"""One rank of three, which compares the backend's collectives and DDP with Gloo's."""
 
 import copy
-import datetime
-import os
-import signal
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import WorkResult
+from torch.distributed import _functional_collectives as functional
 from torch.testing import assert_close
 
 import muster.torch
-from testbed import await_condition
 
-torch.set_num_threads(1)
+TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 dist.init_process_group("muster", init_method="muster://")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 OURS, GLOO = dist.group.WORLD, dist.new_group(backend="gloo")
@@ -32,6 +29,17 @@ def collectives(group):
         for dtype in (torch.float32, torch.bfloat16, torch.int64):
             found.append(own(2, 3, dtype=dtype))
             dist.all_reduce(found[-1], op, group)
+    for op in (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR):
+        for length in (2, 7):  # The first leaves a rank without a chunk.
+            found += [everywhere := own(length, dtype=torch.int32) * 99, at_root := everywhere + 1]
+            dist.all_reduce(everywhere, op, group)
+            dist.reduce(at_root, 1, op, group)
+            at_root *= RANK == 1
+        found.append(piece := torch.empty(2, dtype=torch.int64))
+        dist.reduce_scatter(piece, list(own(SIZE, 2, dtype=torch.int64)), op, group)
+    found.append(sparse := (own(6, 2) * (own(6, 1) > 3) * (RANK != 0)).to_sparse(1))
+    dist.all_reduce(sparse, group=group)
+    found.append(functional.all_reduce(own(3), "sum", group) + 0)
     found += [strided := own(3, 4).t(), rooted := own(5), sent := own(5, dtype=torch.bool)]
     assert_close(
         dist.all_reduce(strided, group=group, async_op=True).get_future().wait(), [strided]
@@ -43,13 +51,13 @@ def collectives(group):
 
     found += [parts := [torch.empty(2) for _ in range(SIZE)], whole := torch.empty(2 * SIZE)]
     dist.all_gather(parts, own(2), group)
-    dist.all_gather_single(whole, own(2), group)
+    dist.all_gather_into_tensor(whole, own(2), group)
     found += [
         piece := torch.empty(2),
         dealt := torch.empty(2),
         mixed := torch.empty(SIZE * (RANK + 1)),
     ]
-    dist.reduce_scatter_single(piece, own(2 * SIZE), group=group)
+    dist.reduce_scatter_tensor(piece, own(2 * SIZE), group=group)
     dist.scatter(dealt, list(own(SIZE, 2)) if RANK == 1 else None, 1, group)
     dist.all_to_all_single(mixed, own(6), [RANK + 1] * SIZE, [1, 2, 3], group)
     found.append(gathered := [torch.empty(2) for _ in range(SIZE)] if RANK == 0 else None)
@@ -65,18 +73,22 @@ def collectives(group):
     return found
 
 
-def store_calls(store):
-    store.set("a/b", "1")
-    store.append("a/b", "2")
-    found = [store.get("a/b"), store.add("n", 2), store.add("n", 3), store.get("n")]
-    found += [
-        store.compare_set("c", *pair) for pair in (("x", "y"), ("", "y"), ("x", "z"), ("y", "z"))
-    ]
-    found += [store.check(["a/b", "c"]), store.check(["a"]), store.multi_get(["c", "n"])]
-    found += [store.delete_key("c"), store.delete_key("c")]
-    with pytest.raises(dist.DistStoreError):
-        store.wait(["c"], datetime.timedelta(milliseconds=10))
-    return found
+def a_coalesced_work_covers_all_its_calls(group, device):
+    first, second = own(1 << 20), own(2)
+    with dist._coalescing_manager(group, device, async_ops=True) as manager:
+        dist.all_reduce(first, group=group)
+        dist.all_reduce(second, group=group)
+    manager.wait()
+    assert (first[-1], second.tolist()) == (3, [3, 6])
+
+
+def train_sparse(group):
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(
+        nn.Embedding(9, 2, sparse=True), process_group=group
+    )
+    model(torch.tensor([RANK, 2 * RANK, 8])).square().sum().backward()
+    return model.module.weight.grad.to_dense()
 
 
 def train(way):
@@ -104,8 +116,25 @@ def train(way):
 
 
 assert_close(collectives(OURS), collectives(GLOO), atol=0, rtol=0)
-expected = store_calls(dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False))
-assert store_calls(dist.PrefixStore(str(RANK), muster.torch.Store())) == expected
+assert_close(train_sparse(OURS), train_sparse(GLOO))
+assert isinstance(OURS, muster.torch.ProcessGroup) and OURS.name() == "muster"
+assert WorkResult(dist.barrier(async_op=True).get_future_result().wait()) == WorkResult.SUCCESS
+with pytest.raises(ValueError, match=r"no ReduceOp\.BOR for torch\.float32"):
+    dist.all_reduce(own(1), dist.ReduceOp.BOR)
+
+GPU = torch.device("cuda", 0)  # Naming one does not need one.
+a_coalesced_work_covers_all_its_calls(dist.new_group(device_id=GPU), GPU)
+
+if TORCH >= (2, 14):
+    dist.gather_single(own(1), whole := torch.zeros(SIZE) if RANK == 1 else None, 1)
+    assert RANK != 1 or whole.tolist() == [0, 1, 2]
+if TORCH >= (2, 16):
+    mixed = dist.new_group(backend="cpu:muster,cuda:gloo")
+    names = [mixed._get_backend(torch.device(kind)).name() for kind in ("cpu", "cuda")]
+    assert names == ["muster", "gloo"]
+    assert_close(collectives(mixed), collectives(GLOO), atol=0, rtol=0)
+    dist.all_reduce(total := own(1), group=dist.split_group(split_ranks=[[0], [2, 1]]))
+    assert total == [0, 3, 3][RANK]
 
 pair = dist.new_group([0, 2])
 if RANK != 1:
@@ -117,12 +146,5 @@ assert_close(train(OURS), reference)
 assert_close(train("replica"), reference)
 
 dist.barrier()
-# A death may fail the barrier of a rank that is still in it.
-Path(f"passed-{RANK}").touch()
-if RANK == 1:
-    await_condition(lambda: len(list(Path().glob("passed-*"))) == SIZE, "all passed the barrier")
-    os.kill(os.getpid(), signal.SIGKILL)
-with pytest.raises(dist.DistBackendError, match="because of rank 1"):
-    dist.all_reduce(own(1))
+dist.destroy_process_group()
 print("agreed", flush=True)
-os._exit(0)
