@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-# tests/docs runs the other samples, and tests/interop/test_torch_distributed.py the backend's.
+# tests/docs runs the other samples.
 SAMPLES = [
     pytest.param(text, id=f"{page.stem}-{index}")
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     for index, text in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-    if re.search(r"import muster\.(torch|jax)\b", text) and 'process_group("muster"' not in text
+    if re.search(r"import muster\.(torch|jax)\b", text)
 ]
 
 
@@ -28,7 +28,7 @@ def test_the_manuals_diff_is_that_of_the_two_scripts(root):
 
 def test_each_frameworks_page_has_a_sample():
     pages = {sample.id.rpartition("-")[0] for sample in SAMPLES}
-    assert {"README", "getting-started", "torch", "jax"} <= pages
+    assert {"README", "getting-started", "torch", "torch-distributed", "jax"} <= pages
 
 
 @pytest.mark.parametrize("text", SAMPLES)
