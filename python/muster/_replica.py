@@ -444,10 +444,13 @@ class Replica(Resource["_core.Replica"]):
         finally:
             self._loop = None
 
-    def _rejoin(self, step: Step) -> None:
+    def _rejoin(self, step: Step, veto_reason: str | None) -> None:
         """Ends an attempt that has failed, and makes `step` the next one, inside the loop's body."""
         loads = self._callbacks and self._callbacks.loads
-        self._handle.commit()
+        if veto_reason is None:
+            self._handle.commit()
+        else:
+            self._handle.veto(veto_reason)
         attempt = self._handle.next(self._total)
         healed = loads != (self._callbacks and self._callbacks.loads)
         if not attempt or attempt[0] != step.number or healed:

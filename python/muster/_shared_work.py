@@ -62,6 +62,7 @@ class SharedWork:
             self._number, self._results, self._finished = number, {}, set()
         self._calls = 0
         self._in_sync = False
+        self._veto_reason: str | None = None  # A member that raised would leave the others wrong.
 
     def run(
         self, step: Step, name: str, function: Callable[[Any], object], visit: Visit
@@ -72,8 +73,8 @@ class SharedWork:
         while not self._try(step, call, function, visit):
             if step._has_begun:
                 return None
-            step._replica._rejoin(step)
-            self._in_sync = False
+            step._replica._rejoin(step, self._veto_reason)
+            self._in_sync, self._veto_reason = False, None
         return [decode(result) for _, result in sorted(self._results[call].items())]
 
     def _exchange(self, step: Step, purpose: str, message: object) -> list[Any] | None:
@@ -114,12 +115,14 @@ class SharedWork:
         items = visit(is_own, run)
         if (messages := self._exchange(step, call, (items, new))) is None:
             return False
-        for their_items, theirs in messages:
-            if their_items != items:
-                raise FailureError(
-                    f"the members have different items for {call} in step {step.number}; give "
-                    "each of them all the items, in the same order, and no DistributedSampler"
-                )
+        if any(their_items != items for their_items, _ in messages):
+            results.clear()
+            self._veto_reason = (
+                f"the members have different items for {call}; give each of them all the items, in "
+                "the same order, and no DistributedSampler"
+            )
+            return False
+        for _, theirs in messages:
             results.update(theirs)
         self._finished.add(call)
         return True

@@ -16,6 +16,12 @@ def frameworks(root, build):
     return python.strip(), {"PYTHONPATH": build.resolve() / "python", "JAX_PLATFORMS": "cpu"}
 
 
+@pytest.fixture
+def with_torch(frameworks):
+    python, variables = frameworks
+    return python, {**variables, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+
+
 def pytest_collection_modifyitems(items):
     """A process that has had a replica cannot fork one, so the tests that fork come first."""
     items.sort(key=lambda item: item.get_closest_marker("forks") is None)

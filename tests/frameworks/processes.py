@@ -9,7 +9,6 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -28,19 +27,21 @@ def _run_child(program, rank, place, folder):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     os.setpgid(0, 0)
-    faulthandler.dump_traceback_later(float(os.environ.get("HANG", 120)), exit=True, file=2)
+    faulthandler.dump_traceback_later(200, exit=True, file=2)
     try:
-        result = pickle.dumps(program(rank, place, die))
-        (folder / f"result-{rank}").write_bytes(result)
+        result = program(rank, place, die), None
     except BaseException:
-        traceback.print_exc()
-    sys.stderr.flush()
+        result = None, traceback.format_exc()
+    (folder / f"result-{rank}").write_bytes(pickle.dumps(result))
     os._exit(0)
 
 
-def on_processes(count, program, deaths=0, flags=()):
-    """The results of `program(rank, place, die)`, which is started again whenever it dies."""
-    serve = [COMMAND, "serve", "--bind=127.0.0.1:0", f"--nodes={count}", *flags]
+def on_processes(count, program, deaths=0, fewest=None):
+    """The results of `program(rank, place, die)`, which is started again whenever it dies.
+
+    The job waits while it has fewer than `fewest` members, by default all.
+    """
+    serve = [COMMAND, "serve", "--bind=127.0.0.1:0", f"--min-replicas={fewest or count}"]
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         server = stack.enter_context(subprocess.Popen(serve, stderr=subprocess.PIPE, text=True))
         stack.callback(lambda: (server.kill(), print(server.stderr.read())))
@@ -62,5 +63,8 @@ def on_processes(count, program, deaths=0, flags=()):
             rank = ranks.pop(pid)
             if os.waitstatus_to_exitcode(status) == -signal.SIGKILL:
                 start(rank)
+        ends = [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(count)]
+        if errors := [error for _, error in ends if error]:
+            raise AssertionError("\n".join(errors))
         assert deaths in (None, len(list(folder.glob("death-*"))))
-        return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(count)]
+        return [result for result, _ in ends]

@@ -9,16 +9,12 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.fixture
-def with_torch(frameworks):
-    python, variables = frameworks
-    return python, {**variables, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
-
-
-@pytest.mark.parametrize("checks", ["torch_steps.py", "torch_state.py", "torch_local_steps.py"])
-def test_on_threads(start, with_torch, checks):
+@pytest.mark.parametrize(
+    "checks", ["steps", "state", "local_steps", "loops"]
+)
+def test_in_one_interpreter(start, with_torch, checks):
     python, variables = with_torch
-    start(python, "-m", "pytest", "-p", "no:cacheprovider", HERE / checks, **variables).output()
+    start(python, "-m", "pytest", "-p", "no:cacheprovider", HERE / f"torch_{checks}.py", **variables).output()
 
 
 def test_a_sharded_models_gradient_is_the_whole_batchs(start, build, with_torch):

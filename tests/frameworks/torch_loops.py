@@ -156,7 +156,7 @@ def test_evaluation_early_stopping_and_saving_are_those_of_an_undisturbed_run(tm
                         optimizer.step()
             return vars(best), optimizer.param_groups[0]["lr"], model[0].weight.tolist()
 
-        results = on_processes(members, program, len(kills), [f"--min-replicas={members}"])
+        results = on_processes(members, program, len(kills))
         return results[-1], (tmp_path / name).read_text()
 
     calm = run(1, {}, "calm")
@@ -174,7 +174,7 @@ def test_a_validation_loader_that_is_split_by_rank_is_refused():
                     step.evaluate(len, loader)
         return "no DistributedSampler" in str(error.value)
 
-    assert any(on_processes(2, program))
+    assert all(on_processes(2, program))
 
 
 class Gan:
@@ -226,7 +226,7 @@ def test_a_gan_trains_as_in_a_plain_loop_although_members_die_between_its_update
                 gan.step(batches, 1, toggles, step.commit)
         return gan.nets.state_dict()
 
-    results = on_processes(2, program, deaths=2, flags=["--min-replicas=2"])
+    results = on_processes(2, program, deaths=2)
     assert_close(results, [plain.nets.state_dict()] * 2)
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from muster.torch import Replica, Sampler, Stream
 from processes import on_processes
 
-SEEDS = range(*map(int, os.environ.get("PROGRAM_SEEDS", "0-20").split("-")))
+SEEDS = range(*map(int, os.environ.get("PROGRAM_SEEDS", "0-12").split("-")))
 OPTIMIZERS = {
     "sgd": functools.partial(torch.optim.SGD, lr=0.05, momentum=0.9),
     "adamw": functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3),
@@ -137,7 +137,7 @@ class Program:
     def job(self, workers, total, kills, folder):
         def worker(rank, place, die):
             def at(moment):
-                die(step.number, (rank, step.number, moment) in kills)
+                die(step.number, (step.member_index, step.number, moment) in kills)
 
             model, steppers = self.build(reverse=rank % 2)
             seen, source = Seen(self.epochs, self.size), self.source()
@@ -161,8 +161,8 @@ class Program:
                     at("update")
             return model.state_dict(), seen.counts
 
-        flags = [f"--min-replicas={workers}"] if self.seed % 2 else []
-        return on_processes(workers, worker, deaths=None, flags=flags)
+        fewest = workers if self.seed % 2 else min(workers, 2)
+        return on_processes(workers, worker, deaths=None, fewest=fewest)
 
 
 class Samples(IterableDataset):

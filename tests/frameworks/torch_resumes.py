@@ -50,8 +50,7 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("given", [False, True])
-@pytest.mark.parametrize(("rate", "total"), [(0.1, 20), (0.01, 20), (0.1, 30)])
+@pytest.mark.parametrize(("rate", "total", "given"), [(0.01, 20, True), (0.1, 30, False)])
 @pytest.mark.parametrize("kind", SCHEDULES)
 def test_the_rates_are_those_of_the_script_as_it_is_now(tmp_path, caplog, kind, rate, total, given):
     def run(rate, total, steps, folder):

@@ -1,7 +1,6 @@
 """Checks of `muster.torch.Stream` and `data_state`, which test_torch.py runs."""
 
 import collections
-import contextlib
 import random
 
 import datasets
@@ -122,16 +121,16 @@ def train(stream, place, total=1000, epochs=2, at=lambda step: None, **options):
 
 @pytest.mark.parametrize("kind", SOURCES)
 @pytest.mark.forks
-def test_each_sample_comes_once_in_each_epoch_and_in_one_order_whoever_dies(kind):
+def test_each_sample_comes_once_in_each_epoch_and_in_one_order_whoever_dies(kind, tmp_path):
     def program(rank, place, die):
         def at(step):
-            die(step.number, (rank, step.number) in [(0, 2), (2, 5), (1, 12)])
+            die(step.number, (step.member_index, step.number) in [(0, 2), (1, 5), (0, 12)])
 
-        return train(Stream(SOURCES[kind](3), 4), place, at=at)
+        return train(Stream(SOURCES[kind](3), 4), place, at=at, checkpoint_dir=tmp_path)
 
     (calm,) = on_processes(1, lambda _, place, __: train(Stream(SOURCES[kind](3), 4), place))
     assert [sorted(each) for each in calm.values()] == [ALL, ALL]
-    assert on_processes(3, program, deaths=3) == [calm] * 3
+    assert on_processes(3, program, deaths=3, fewest=2) == [calm] * 3
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -178,9 +177,9 @@ def test_a_member_reads_only_its_own_shards():
         READ.clear()
         data = datasets.IterableDataset.from_generator(rows, gen_kwargs={"files": even})
         assert sorted(train(Stream(DataLoader(data, 5), 4), place, epochs=1)[0]) == ALL
-        return sorted(sample for sample in READ if sample >= 8)  # All look at the first few.
+        return sorted(sample for sample in READ if sample >= 10)  # All look at the first few.
 
-    assert on_processes(2, program) == [ALL[8:60], ALL[60:]]
+    assert on_processes(2, program) == [ALL[10:60], ALL[60:]]
 
 
 def test_samples_that_are_skipped_for_validation_stay_out():
@@ -226,7 +225,7 @@ def test_data_that_has_changed_behind_the_position_is_refused(tmp_path):
 @pytest.mark.forks
 def test_a_stream_that_is_split_by_rank_is_refused():
     def program(rank, place, die):
-        with contextlib.suppress(muster.JobFinished), pytest.raises(muster.FailureError) as error:
+        with pytest.raises(muster.FailureError) as error:
             train(Stream(DataLoader(Plain(FILES[rank::2]), 2), 2), place)
         return "Do not split it by rank" in str(error.value)
 

@@ -150,4 +150,4 @@ def test_members_with_different_items_are_refused(at_once):
         return str(error.value)
 
     with muster.CoordinationService(node_count=2) as service:
-        assert any("different items" in each for each in at_once(train, range(2)))
+        assert all("different items" in each for each in at_once(train, range(2)))

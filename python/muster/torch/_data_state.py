@@ -156,19 +156,21 @@ class DataState:
             "own": [self._count, {index: encode(each) for index, each in self._changing.items()}],
         }
 
-    def check(self, changes: list[dict[str, Any]]) -> bool:
-        """Whether the members read the same data. Raises on those whose data is new to the job."""
-        if len({repr(each["reads"]) for each in changes if each["reads"]}) <= 1:
-            return True
-        reads = self._reads()
-        known = {name: each.per_step for name, each in self.positions.cursors.items()}
-        if any(known.get(name) != size and name not in self._streams for name, size in reads):
-            raise FailureError(
-                f"the members' data differ: this one has {reads[0][0]}. Every worker must be given "
-                "all the data, in the same order and batches. Do not split it by rank, and give a "
-                "shuffle a fixed seed"
-            )
-        return False
+    def veto_reason(self, changes: list[dict[str, Any]]) -> str | None:
+        """If the members read different data. Raises on one that strays from a running job's."""
+        reads = [each["reads"] for each in changes if each["reads"]]
+        if all(each == reads[0] for each in reads):
+            return None
+        known = {(name, each.per_step) for name, each in self.positions.cursors.items()}
+        known |= {(name, 0) for name in self._streams}
+        reason = (
+            f"the members' data differ: {' or '.join(sorted({each[0][0] for each in reads})[:2])}. "
+            "Every worker must be given all the data, in the same order and batches. Do not split "
+            "it by rank, and give a shuffle a fixed seed"
+        )
+        if any(map(known.issuperset, reads)) and not known.issuperset(self._reads()):
+            raise FailureError(reason)
+        return reason
 
     def apply(self, changes: list[dict[str, Any]]) -> None:
         streams: dict[str, Progress] = {}

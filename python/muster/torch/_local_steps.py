@@ -312,8 +312,8 @@ class DiLoCo(TorchReplica):
         for each in unsent:
             each.send(round_, self._quantized)
         changes = exchange(round_, "the end of the round", state.data.changes()) or []
-        if not state.data.check(changes):
-            return round_.veto("a member has other data")
+        if reason := state.data.veto_reason(changes):
+            return round_.veto(reason)
         if self._stops:
             round_.stop()
         if round_.commit():

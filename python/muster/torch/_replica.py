@@ -185,8 +185,8 @@ class Replica(TorchReplica):
         if self._attempt is not None and not self._left:
             self._attempt._before_optimizer(optimizer)
 
-    def _rejoin(self, step: _replica.Step) -> None:
-        super()._rejoin(step)
+    def _rejoin(self, step: _replica.Step, veto_reason: str | None) -> None:
+        super()._rejoin(step, veto_reason)
         assert self._attempt is not None
         self._attempt._begin()
 

@@ -259,8 +259,7 @@ class Step:
             # A skip moves on in the data too, so it must commit that.
             own = skips, self._loops > 0, data.changes()
             changes = exchange(step, "the end of the step", own)
-            if changes and not data.check([each[2] for each in changes]):
-                reason = "a member has other data"
+            reason = data.veto_reason([each[2] for each in changes or ()])
             skips = bool(changes) and any(each[0] for each in changes or ())
         if reason:
             self.veto(reason)

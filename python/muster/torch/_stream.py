@@ -13,18 +13,34 @@ from muster._errors import InvalidArgumentError
 from muster.torch._sampler import Sampler
 
 
+def unchanged(value: Any) -> Any:
+    return value
+
+
 @dataclasses.dataclass
 class Source:
-    """One shard of a stream, and how its samples become batches."""
+    """One shard of a stream, and how its samples become batches, as in a `DataLoader`."""
 
     samples: Any
-    loader: DataLoader[Any] | None = None  # Whose settings apply, if `samples` is its data set.
     worker: tuple[int, int] = (0, 1)  # What `get_worker_info` says in a worker: id and number.
+    batch_size: int | None = None
+    collate_fn: Callable[[Any], Any] = unchanged
+    drop_last: bool = False
+    pin_memory: bool = False
+    num_workers: int = 0
+    worker_init_fn: Callable[[int], object] | None = None
+    timeout: float = 0
+    multiprocessing_context: Any = None
+    prefetch_factor: int | None = None
 
-
-def _iterable_dataset(loader: object) -> Any:
-    dataset = getattr(loader, "dataset", None)
-    return dataset if isinstance(loader, DataLoader) and isinstance(dataset, IterableDataset) else None
+    @classmethod
+    def of(cls, source: Any) -> Source:
+        """Muster batches the samples of an `IterableDataset` itself, so that it can count them."""
+        dataset = getattr(source, "dataset", None)
+        if not (isinstance(source, DataLoader) and isinstance(dataset, IterableDataset)):
+            return cls(source)
+        settings = {each.name: getattr(source, each.name) for each in dataclasses.fields(cls)[2:]}
+        return cls(dataset, **settings)
 
 
 def _has_own_shards(dataset: object) -> bool:
@@ -80,10 +96,9 @@ class Stream:
         """As many as DDP would have readers. Each micro-batch then has as many as any other."""
         if self._make is not None:
             return self.micro_batches
-        dataset = _iterable_dataset(self._whole)
-        workers = 0 if dataset is None else self._whole.num_workers  # type: ignore[union-attr]
+        source = Source.of(self._whole)
+        dataset, workers = source.samples, source.num_workers
         wanted = self.micro_batches * max(workers, 1)
-        dataset = self._whole if dataset is None else dataset
         if not _has_own_shards(dataset):
             return wanted if workers > 1 else 1
         most = 1 if _counts_from_its_start(dataset) else min(wanted, dataset.num_shards)
@@ -95,12 +110,11 @@ class Stream:
         if self._make is not None:
             whole = _check_source(self._make(shard, shards))
             shard, shards = 0, 1
-        dataset = _iterable_dataset(whole)
-        source = Source(whole) if dataset is None else Source(dataset, whole)
+        source = Source.of(whole)
         if shards > 1 and _has_own_shards(source.samples):
             source.samples = source.samples.shard(shards, shard, contiguous=False)
         elif shards > 1:
-            if not (source.loader and source.loader.num_workers):
+            if not source.num_workers:
                 raise InvalidArgumentError(
                     f"this epoch of the job's stream has {shards} data shards, which its data set "
                     "tells apart by get_worker_info(); keep the loader's num_workers above 1"

@@ -21,9 +21,10 @@ from muster._outline import decode, encode
 from muster._seeds import host_preserved, mix, seed_host
 from muster.torch import _workers
 from muster.torch._batches import checksum, copy_of, for_epoch
-from muster.torch._stream import Source
+from muster.torch._stream import Source, unchanged
 
 _TELLING_SAMPLES = 8
+_FAR_SAMPLES = 1000  # Opening a data set anew costs about as much.
 _PROGRESS_SECONDS = 1.0
 _SLOW_REPLAY_SECONDS = 5.0
 
@@ -68,21 +69,13 @@ def _state_of(holders: list[Any]) -> bytes | None:
     return None
 
 
-def _identity(value: Any) -> Any:
-    return value
-
-
 class _Batches(IterableDataset[Any]):
     """Yields each `Batch` after `start`, and None now and then while it looks for that."""
 
     def __init__(self, source: Source, plan: Plan, start: Position) -> None:
-        self._samples, self._worker, self._plan, self._start = source.samples, source.worker, plan, start
-        loader = source.loader
-        self._batch_size = loader and loader.batch_size
-        self._collate = loader.collate_fn if loader else _identity
-        self._drop_last = bool(loader and loader.drop_last)
-        self._in_worker = bool(loader and loader.num_workers)
-        self._init_worker = loader and loader.worker_init_fn
+        self._source, self._plan, self._start = source, plan, start
+        self._batch_size = (source.batch_size or 1) * plan.ranks  # Of all ranks together.
+        self._trusts_state = True
 
     def _seed(self, *key: int | str) -> None:
         plan = self._plan
@@ -90,16 +83,16 @@ class _Batches(IterableDataset[Any]):
 
     def _open(self, mark: Mark) -> tuple[Any, Iterator[Any]]:
         self._seed("open")
-        samples = self._samples
+        source, samples = self._source, self._source.samples
         if isinstance(samples, IterableDataset) or not isinstance(samples, Iterator):
             samples = for_epoch(samples, self._plan.epoch)
-        if self._in_worker:
-            worker, workers = self._worker
+        if source.num_workers:
+            worker, workers = source.worker
             torch_worker._worker_info = torch_worker.WorkerInfo(
                 id=worker, num_workers=workers, seed=torch.initial_seed(), dataset=samples
             )
-            if self._init_worker:
-                self._init_worker(worker)
+            if source.worker_init_fn:
+                source.worker_init_fn(worker)
         own, of_iterator = decode(mark.state) if mark.state else (None, None)
         if own is not None:
             samples.load_state_dict(own)
@@ -113,7 +106,7 @@ class _Batches(IterableDataset[Any]):
         # A loader's state has that of its iterator.
         holders = [samples, None if iterator is samples or isinstance(samples, DataLoader) else iterator]
         count, total = mark.count, mark.checksum
-        size = self._plan.shuffle or (self._batch_size or 1) * self._plan.ranks
+        size = self._plan.shuffle or self._batch_size
         while True:
             block = []
             for number in range(count, count + size):
@@ -128,7 +121,8 @@ class _Batches(IterableDataset[Any]):
                 yield sample, Position(count, total, mark)
             if len(block) < size:
                 return
-            if count + size > self._start.count:  # No position before the start is asked for.
+            # No position before the start is asked for.
+            if self._trusts_state and count + size > self._start.count:
                 mark = Mark(count, total, _state_of(holders))
 
     def _seek(self) -> Iterator[Iterator[tuple[Any, Position]] | None]:
@@ -144,6 +138,7 @@ class _Batches(IterableDataset[Any]):
                         noted = time.monotonic()
                         yield None
             if reached[:2] != start[:2]:
+                self._trusts_state = False
                 continue
             if not mark.state and (taken := time.monotonic() - began) > _SLOW_REPLAY_SECONDS:
                 _events.logger.warning(
@@ -162,15 +157,15 @@ class _Batches(IterableDataset[Any]):
     def _own_part(self, samples: list[Any], count: int) -> Any:
         self._seed("collate", count, self._plan.rank)
         own = samples[self._plan.rank :: self._plan.ranks]
-        return self._collate(own if self._batch_size else own[0])
+        return self._source.collate_fn(own if self._source.batch_size else own[0])
 
     def __iter__(self) -> Iterator[Batch | None]:
         for samples in self._seek():
             if samples is None:
                 yield None
         assert samples is not None
-        size = (self._batch_size or 1) * self._plan.ranks
-        least = size if self._drop_last else self._plan.ranks
+        size = self._batch_size
+        least = size if self._source.drop_last else self._plan.ranks
         # One is held back, so that the last is known to be the last.
         held = None
         while len(taken := list(itertools.islice(samples, size))) >= least:
@@ -199,21 +194,26 @@ class _FirstSamples(_Batches):
         yield ends[-1].checksum if ends else None
 
 
-def _run(batches: _Batches, loader: DataLoader[Any] | None) -> Iterator[Any]:
+def _run(batches: _Batches, source: Source) -> Iterator[Any]:
     """In a process of its own, if the program's loader has workers."""
-    if not (loader and loader.num_workers):
+    if not source.num_workers:
         return iter(batches)
-    settings = {
-        name: getattr(loader, name)
-        for name in ("timeout", "multiprocessing_context", "prefetch_factor")
-    }
-    return _workers.start(DataLoader(batches, None, num_workers=1, collate_fn=_identity, **settings))
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        num_workers=1,
+        collate_fn=unchanged,
+        timeout=source.timeout,
+        multiprocessing_context=source.multiprocessing_context,
+        prefetch_factor=source.prefetch_factor,
+    )
+    return _workers.start(loader)
 
 
 def first_checksum(source: Source, plan: Plan) -> int | None:
     """Of the stream's first samples, which tell it from another. None if it has none."""
     with host_preserved():
-        found: int | None = next(_run(_FirstSamples(source, plan, Position()), source.loader))
+        found: int | None = next(_run(_FirstSamples(source, plan, Position()), source))
     return found
 
 
@@ -224,9 +224,9 @@ class Reader:
         self, source: Source, plan: Plan, start: Position, note_progress: Callable[[], None]
     ) -> None:
         self.plan, self._note_progress = plan, note_progress
-        self._pin_memory = bool(source.loader and source.loader.pin_memory and torch.accelerator.is_available())
+        self._pin_memory = source.pin_memory and torch.accelerator.is_available()
         with host_preserved():
-            self._batches = _run(_Batches(source, plan, start), source.loader)
+            self._batches = _run(_Batches(source, plan, start), source)
         self._start = start
         self._kept: deque[Batch] = deque()
 
@@ -243,7 +243,7 @@ class Reader:
         """Whether it could. It reads on, unless the data set's state is a quicker way there."""
         while self._start.count < start.count:
             if not self._kept:
-                is_far = start.mark.state and start.mark.count > 2 * self._start.count
+                is_far = start.mark.state and start.mark.count > self._start.count + _FAR_SAMPLES
                 if is_far or not self._read_one():
                     return False
             self._start = self._kept.popleft().end
