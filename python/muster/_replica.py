@@ -107,9 +107,7 @@ class Step:
         `op` and `quantized` are as in `Communicator.allreduce`. If a peer fails, this call does not
         raise: the array's contents are unspecified, and `commit` returns False.
         """
-        self._use("allreduce").allreduce(
-            array, choice("op", op, OPS), flag("quantized", quantized)
-        )
+        self._use("allreduce").allreduce(array, choice("op", op, OPS), flag("quantized", quantized))
 
     def start_allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
         """Starts an `allreduce`, with the same `op` and `quantized`, in the background.

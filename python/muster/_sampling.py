@@ -97,7 +97,9 @@ class Positions:
         cursor = next(iter(self.cursors.values()), None)
         return 0 if cursor is None else cursor.at(step) // cursor.size
 
-    def place(self, order: SampleOrder, job_seed: int, shards: int = 1, step: int | None = None) -> int:
+    def place(
+        self, order: SampleOrder, job_seed: int, shards: int = 1, step: int | None = None
+    ) -> int:
         """Returns how many samples of the order come before this step's, or a later `step`'s."""
         order._job_seed = job_seed
         name = order._name()

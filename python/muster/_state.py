@@ -218,7 +218,12 @@ def _kept(memory: Any, owner: object | None) -> Any:
 
 
 class Checkpoint(NamedTuple):
-    """What `load_checkpoint` has read: the number of steps done, and the state after them."""
+    """What `load_checkpoint` has read.
+
+    Attributes:
+        step: The number of steps that the job had done.
+        state: Its state after them.
+    """
 
     step: int
     state: Any
@@ -227,8 +232,11 @@ class Checkpoint(NamedTuple):
 def load_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Reads a checkpoint with no job, and verifies its checksums.
 
-    `path` is one checkpoint, or a job's `checkpoint_dir`, of which this takes the newest that is
-    not damaged. The state is what the `save` callback gave, or else NumPy's arrays by their names.
+    The state is what the `save` callback gave, or else NumPy's arrays by their names.
+
+    Args:
+        path: One checkpoint, or a job's `checkpoint_dir`, of which this takes the newest that is
+            not damaged.
     """
     _events.start()
     received, step = core.read_checkpoint(os.fspath(path))

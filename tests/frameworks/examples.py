@@ -72,21 +72,32 @@ def test_the_plain_ddp_script_trains_too(start, root, frameworks):
     assert float(re.search(r"accuracy ([\d.]+)", output)[1]) > 75
 
 
-def test_the_tutorial_ends_as_a_plain_run_does_and_logs_the_same(start, root, build, with_torch, tmp_path):
+def test_the_tutorial_ends_as_a_plain_run_does_and_logs_the_same(
+    start, root, build, with_torch, tmp_path
+):
     """It downloads the model. So little text is soon overfitted, and the run stops early."""
     python, variables = with_torch
     variables = {**variables, "HF_UPDATE_DOWNLOAD_COUNTS": 0, "HF_HUB_DISABLE_TELEMETRY": 1}
     licences = Path("/usr/share/common-licenses")
     (tmp_path / "train.txt").write_text((licences / "Apache-2.0").read_text()[:4000])
     (tmp_path / "valid.txt").write_text((licences / "MPL-2.0").read_text()[:2500])
-    flags = ["train.txt", "valid.txt", "--length=32", "--batch-size=1", "--eval-every=3", "--rate=1e-4"]
+    flags = [
+        "train.txt",
+        "valid.txt",
+        "--length=32",
+        "--batch-size=1",
+        "--eval-every=3",
+        "--rate=1e-4",
+    ]
 
     plain = start(python, Path(__file__).with_name("fine_tune_plain.py"), *flags, **variables)
     expected = re.findall(r"step (\d+): validation loss ([\d.]+)", plain.output())
     # All must be there, so the job cannot finish before a victim has healed.
     run = [build / "bin/muster", "run", "-n2", "--min-replicas=2", "--heartbeat-timeout=10m"]
     drill = ["--drill=kill", "--drill-interval=10s", "--", python]
-    status, out, log = start(*run, *drill, root / "examples/torch/fine_tune.py", *flags, **variables).finish()
+    status, out, log = start(
+        *run, *drill, root / "examples/torch/fine_tune.py", *flags, **variables
+    ).finish()
     assert status == 0, log
     found = re.findall(r"step (\d+): validation loss ([\d.]+)", out)
     print(expected, found, log, sep="\n")
@@ -94,6 +105,8 @@ def test_the_tutorial_ends_as_a_plain_run_does_and_logs_the_same(start, root, bu
     assert int(re.search(r"with (\d+) failures", log)[1]) >= 2
     assert 3 < len(expected) < 20
     assert [step for step, _ in found] == [step for step, _ in expected]
-    assert [float(loss) for _, loss in found] == pytest.approx([float(e) for _, e in expected], abs=2e-4)
+    assert [float(loss) for _, loss in found] == pytest.approx(
+        [float(e) for _, e in expected], abs=2e-4
+    )
     compare = Path(__file__).with_name("fine_tune_compare.py")
     print(start(python, compare, "plain", "tuned", **variables).output())

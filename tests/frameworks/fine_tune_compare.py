@@ -7,7 +7,9 @@ from transformers import AutoModelForCausalLM
 
 
 def weights(name):
-    return torch.nn.utils.parameters_to_vector(AutoModelForCausalLM.from_pretrained(name).parameters())
+    return torch.nn.utils.parameters_to_vector(
+        AutoModelForCausalLM.from_pretrained(name).parameters()
+    )
 
 
 with torch.no_grad():

@@ -15,6 +15,4 @@ def test_torch_tensors_and_data_loaders(start, root, build, frameworks):
 @pytest.mark.parametrize("checks", ["framework_arrays.py", "stored_types.py"])
 def test_on_threads(start, root, frameworks, checks):
     python, variables = frameworks
-    start(
-        python, "-m", "pytest", root / "tests/frameworks" / checks, **variables
-    ).output()
+    start(python, "-m", "pytest", root / "tests/frameworks" / checks, **variables).output()

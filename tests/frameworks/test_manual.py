@@ -26,6 +26,12 @@ def test_the_manuals_diff_is_that_of_the_two_scripts(root):
     assert sorted(shown.splitlines()) == sorted(line[0] + line[6:] for line in changes)
 
 
+def test_the_tutorials_code_is_its_scripts(root):
+    blocks = re.findall(r"```py\n(.*?)```", (root / "docs/fine-tuning.md").read_text(), re.S)
+    script = (root / "examples/torch/fine_tune.py").read_text()
+    assert [block in script for block in blocks] == [True] * 3
+
+
 def test_each_frameworks_page_has_a_sample():
     pages = {sample.id.rpartition("-")[0] for sample in SAMPLES}
     assert {"README", "getting-started", "torch", "torch-distributed", "jax"} <= pages

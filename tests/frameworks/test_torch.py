@@ -9,12 +9,12 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(
-    "checks", ["steps", "state", "local_steps", "loops"]
-)
+@pytest.mark.parametrize("checks", ["steps", "state", "local_steps", "loops"])
 def test_in_one_interpreter(start, with_torch, checks):
     python, variables = with_torch
-    start(python, "-m", "pytest", "-p", "no:cacheprovider", HERE / f"torch_{checks}.py", **variables).output()
+    start(
+        python, "-m", "pytest", "-p", "no:cacheprovider", HERE / f"torch_{checks}.py", **variables
+    ).output()
 
 
 def test_a_sharded_models_gradient_is_the_whole_batchs(start, build, with_torch):

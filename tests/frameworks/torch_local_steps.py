@@ -3,17 +3,20 @@
 import contextlib
 import copy
 import functools
+import shutil
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import muster
-from muster.torch import DiLoCo, LocalSGD
+from muster.torch import DiLoCo, LocalSGD, Sampler
 from threads import on_ranks
 
 torch.manual_seed(0)
@@ -276,3 +279,32 @@ def test_members_match_their_parameters_by_name():
 def test_a_wrong_option_is_named(options, message):
     with pytest.raises((muster.InvalidArgumentError, TypeError), match=message):
         DiLoCo(MODEL, **{"outer_optimizer": OUTER, "sync_every": 4, **options(MODEL)})
+
+
+def stored(folder, steps):
+    """The fixtures are of 8 steps."""
+    model = nn.Sequential(nn.Embedding(64, 2), nn.Linear(2, 1))
+    for each in model.parameters():
+        each.data.copy_(torch.linspace(-1, 1, each.numel()).view(each.shape))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    loader = DataLoader(range(64), batch_sampler=Sampler(range(64), 2, 2))
+    seen = []
+    with DiLoCo(model, OUTER, sync_every=4, seed=0, checkpoint_dir=folder) as replica:
+        for step in replica.steps(steps):
+            for rows in step.batches(loader):
+                seen += rows.tolist()
+                model(rows).square().mean().backward()
+            optimizer.step()
+    return seen, model.state_dict()
+
+
+@pytest.mark.parametrize("name", ["diloco-1", "diloco-2"])
+def test_a_checkpoint_of_each_format_opens(tmp_path, name):
+    """Their files must never change. The first has no moments of the member's optimizer."""
+    folder = shutil.copytree(Path(__file__).with_name("checkpoints") / name, tmp_path / "copy")
+    plain = nn.Sequential(nn.Embedding(64, 2), nn.Linear(2, 1))
+    assert muster.torch.load(folder, plain) == 2
+    assert_close(plain.state_dict(), stored(None, 8)[1])
+    (seen, weights), (all_seen, expected) = stored(folder, 16), stored(None, 16)
+    assert seen == all_seen[32:]
+    assert_close(weights, expected, atol=0.1 if name == "diloco-1" else 1e-5, rtol=0)

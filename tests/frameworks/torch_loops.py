@@ -270,10 +270,14 @@ def test_a_scaler_may_unscale_in_a_step_that_is_redone():
 
 
 def test_two_loaders_may_be_zipped():
-    loaders = [DataLoader(range(n), batch_sampler=Sampler(range(n), 2, 2, shuffle=False)) for n in (8, 6)]
+    loaders = [
+        DataLoader(range(n), batch_sampler=Sampler(range(n), 2, 2, shuffle=False)) for n in (8, 6)
+    ]
     seen = []
     for step in Replica(nn.Linear(1, 1)).steps(2):
-        seen += [(a.tolist(), b.tolist()) for a, b in zip(*map(step.batches, loaders), strict=False)]
+        seen += [
+            (a.tolist(), b.tolist()) for a, b in zip(*map(step.batches, loaders), strict=False)
+        ]
         step.commit()
     assert seen == [([0, 1], [0, 1]), ([2, 3], [2, 3]), ([4, 5], [4, 5]), ([6, 7], [0, 1])]
 
@@ -287,8 +291,14 @@ STRAY = torch.optim.SGD(OTHER.parameters())
     [
         (lambda model, _: torch.optim.Adam(model.parameters()).step(), "Adam steps that is not"),
         (lambda *_: STRAY.step(), "SGD steps that is not"),
-        (lambda _, o: (s := torch.amp.GradScaler("cpu"), s.scale(torch.ones(())), s.step(o)), "GradScaler is in use"),
-        (lambda _, o: (o.step(), s := torch.optim.lr_scheduler.StepLR(o, 1), o.step(), s), "StepLR is in use"),
+        (
+            lambda _, o: (s := torch.amp.GradScaler("cpu"), s.scale(torch.ones(())), s.step(o)),
+            "GradScaler is in use",
+        ),
+        (
+            lambda _, o: (o.step(), s := torch.optim.lr_scheduler.StepLR(o, 1), o.step(), s),
+            "StepLR is in use",
+        ),
         (lambda *_: torch.optim.SGD([nn.Parameter(torch.ones(1))]).step(), None),
     ],
 )

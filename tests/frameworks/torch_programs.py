@@ -50,7 +50,10 @@ class Program:
         self.layers = draw.choices(list(LAYERS), k=draw.randint(1, 4))
         self.sparse, self.tied, self.augments, self.clips = (draw.random() < 0.3 for _ in range(4))
         self.dtype = draw.choice([torch.float32, torch.float32, torch.float64])
-        self.optimizer, self.scheduler = draw.choice(list(OPTIMIZERS)), draw.choice(list(SCHEDULERS))
+        self.optimizer, self.scheduler = (
+            draw.choice(list(OPTIMIZERS)),
+            draw.choice(list(SCHEDULERS)),
+        )
         self.gives_all, self.exact, self.weighs = (draw.random() < 0.5 for _ in range(3))
         self.loader = draw.choice(["sampler", "stream", "shards"])
         self.loader_workers = draw.choice([0, 0, 1])
@@ -59,7 +62,10 @@ class Program:
         self.size = self.epoch_steps * self.micro_batches * self.batch_size
         self.total = self.epoch_steps * self.epochs
         # The job stops at some step, and resumes with another number of workers.
-        self.runs = [(draw.randint(1, 4), draw.randrange(1, self.total)), (draw.randint(1, 4), self.total)]
+        self.runs = [
+            (draw.randint(1, 4), draw.randrange(1, self.total)),
+            (draw.randint(1, 4), self.total),
+        ]
         moments = ["start", "backward", "mean", "commit", "update"]
         self.kills = {
             (draw.randrange(workers), number, draw.choice(moments))

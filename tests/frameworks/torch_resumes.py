@@ -130,7 +130,9 @@ def test_a_group_that_the_loop_has_added_comes_back(tmp_path):
 
 
 def layers(order):
-    model = nn.ModuleDict({name: nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)) for name in order})
+    model = nn.ModuleDict(
+        {name: nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)) for name in order}
+    )
     for name, layer in model.items():
         nn.init.constant_(layer[0].weight, ord(name))
         nn.init.constant_(layer[0].bias, ord(name))
@@ -145,7 +147,9 @@ def test_members_and_runs_that_make_things_in_other_orders_match_them_by_name(tm
             rates = {"a": 0.1, "b": 0.2, "c": 0.3, "d": 0.4}
             groups = [{"params": model[n].parameters(), "lr": rates[n]} for n in model if n < "c"]
             optimizers = [torch.optim.Adam(groups)]
-            optimizers += [torch.optim.Adam(model[n].parameters(), rates[n]) for n in model if n > "b"]
+            optimizers += [
+                torch.optim.Adam(model[n].parameters(), rates[n]) for n in model if n > "b"
+            ]
             schedulers = [lr_scheduler.LambdaLR(each, lambda n: 0.9**n) for each in optimizers]
             options = {"exact": True, "hash_interval": 1, "checkpoint_dir": folder, **place}
             with Replica(model, *optimizers, *schedulers, **options) as replica:
@@ -222,7 +226,9 @@ def test_one_call_loads_a_checkpoint_into_a_plain_model(tmp_path, compiled):
     model = copy.deepcopy(MODEL)
     optimizers = [torch.optim.Adam(model[index].parameters(), 0.1) for index in (0, 2)]
     given = torch.compile(model, backend="eager") if compiled else model
-    train(given, *optimizers, steps=3, after=lambda _: optimizers[1].step(), checkpoint_dir=tmp_path)
+    train(
+        given, *optimizers, steps=3, after=lambda _: optimizers[1].step(), checkpoint_dir=tmp_path
+    )
 
     plain = copy.deepcopy(MODEL)
     optimizer = torch.optim.Adam(plain[2].parameters())
@@ -268,7 +274,9 @@ def everything(folder, steps):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
     scheduler = lr_scheduler.StepLR(optimizer, 2)
     loader = DataLoader(range(60), batch_sampler=Sampler(range(60), 2, 2))
-    stream = Stream(lambda shard, shards: list(torch.arange(60)[shard::shards].split(2)), 2, shuffle=4)
+    stream = Stream(
+        lambda shard, shards: list(torch.arange(60)[shard::shards].split(2)), 2, shuffle=4
+    )
     seen = []
     with Replica(model, optimizer, scheduler, checkpoint_dir=folder) as replica:
         for step in replica.steps(steps):

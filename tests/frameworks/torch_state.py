@@ -13,9 +13,10 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 import muster.torch
-from muster.torch import Replica
+from muster.torch import Replica, Sampler
 from threads import on_ranks
 
 torch.manual_seed(0)
@@ -235,6 +236,26 @@ def test_a_checkpoint_of_format_1_opens(tmp_path):
     assert resumed.scheduler.state_dict() == undisturbed.scheduler.state_dict()
 
 
+def test_a_checkpoint_of_format_1_loads_with_no_job_and_keeps_its_order_of_data(tmp_path):
+    undisturbed, loaded = Training(), Training(shift=1)
+    undisturbed.run(5)
+    assert muster.torch.load(FIXTURE, *loaded.objects) == 5
+    assert_close(
+        loaded.optimizer.state[loaded.model[2].weight],
+        undisturbed.optimizer.state[undisturbed.model[2].weight],
+        atol=1e-3,
+        rtol=0,
+    )
+
+    torch.manual_seed(1)
+    loader = DataLoader(range(50), batch_sampler=Sampler(range(50), 4, 1))
+    folder = shutil.copytree(FIXTURE, tmp_path / "copy")
+    for step in Replica(*loaded.objects, checkpoint_dir=folder).steps(6):
+        (batch,) = step.batches(loader)
+        step.commit()
+    assert batch.tolist() == Sampler(range(50), 4, 1, seed=0).samples(5, 0)
+
+
 def test_a_checkpoint_of_other_objects_is_refused(tmp_path):
     training = Training()
     training.run(1, checkpoint_dir=tmp_path)
@@ -243,7 +264,10 @@ def test_a_checkpoint_of_other_objects_is_refused(tmp_path):
             training.objects[:2],
             "has Adam, MultiStepLR, model, and the job's has Adam, GradScaler, MultiStepLR",
         ),
-        ((training.model.append(nn.Linear(1, 1)), *training.objects[1:]), "only this one has '3.bias'"),
+        (
+            (training.model.append(nn.Linear(1, 1)), *training.objects[1:]),
+            "only this one has '3.bias'",
+        ),
     ]:
         with (
             Replica(*objects, checkpoint_dir=tmp_path) as replica,

@@ -82,7 +82,9 @@ SOURCES = {
     "torchdata": lambda size: StatefulDataLoader(Stateful(), size, num_workers=1),
     "buffered": lambda size: StatefulDataLoader(Buffered(), size),
     "hub": lambda size: DataLoader(hugging_face(), size),
-    "hub, mapped": lambda size: DataLoader(hugging_face().map(dict, batched=True, batch_size=7), size),
+    "hub, mapped": lambda size: DataLoader(
+        hugging_face().map(dict, batched=True, batch_size=7), size
+    ),
     "hub, shuffled": lambda size: StatefulDataLoader(
         hugging_face().shuffle(seed=1, buffer_size=8), size, num_workers=1
     ),

@@ -14,7 +14,18 @@ from muster.torch._step import Step
 from muster.torch._store import Store
 from muster.torch._stream import Stream
 
-__all__ = ["DiLoCo", "LocalSGD", "LocalStep", "ProcessGroup", "Replica", "Sampler", "Step", "Store", "Stream", "load"]
+__all__ = [
+    "DiLoCo",
+    "LocalSGD",
+    "LocalStep",
+    "ProcessGroup",
+    "Replica",
+    "Sampler",
+    "Step",
+    "Store",
+    "Stream",
+    "load",
+]
 
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -51,7 +51,9 @@ class TorchReplica(_replica.Replica):
                 self._close_after_error()
                 raise
 
-    def _use(self, state: State, given: Mapping[str, Stateful], trained: list[nn.Parameter]) -> None:
+    def _use(
+        self, state: State, given: Mapping[str, Stateful], trained: list[nn.Parameter]
+    ) -> None:
         """`given` and `trained` are as `State.upgrade` takes them."""
         assert self._callbacks is not None
         # They must not hold the replica, which is freed when it is dropped.

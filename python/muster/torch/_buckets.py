@@ -28,7 +28,13 @@ def gradient_type(parameter: Tensor) -> torch.dtype:
 
 def sum_type(dtype: torch.dtype) -> torch.dtype:
     """A sum in 16 bits would stop growing, and sooner with fewer members to share it."""
-    return dtype if dtype.to_real().itemsize >= 4 else torch.complex64 if dtype.is_complex else torch.float32
+    return (
+        dtype
+        if dtype.to_real().itemsize >= 4
+        else torch.complex64
+        if dtype.is_complex
+        else torch.float32
+    )
 
 
 def _real(tensor: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-
 from typing import Any
 
 import torch
@@ -62,7 +61,10 @@ class Buffers:
     """Puts them back when a step does not commit, and makes them the first member's if it does."""
 
     def __init__(
-        self, names: Mapping[tuple[nn.Module, str], str], devices: Iterable[torch.device], exact: bool
+        self,
+        names: Mapping[tuple[nn.Module, str], str],
+        devices: Iterable[torch.device],
+        exact: bool,
     ) -> None:
         found = [(module._buffers[key], name, module, key) for (module, key), name in names.items()]
         dense = [each for each in found if getattr(each[0], "layout", None) == torch.strided]
@@ -78,7 +80,9 @@ class Buffers:
     def _live(self) -> list[Tensor]:
         """Writing to these leaves a graph valid that the program still holds."""
         buffers: Iterable[Any] = (module._buffers[name] for module, name in self._places)
-        return [local(each) if is_sharded(each) else getattr(each, "data", each) for each in buffers]
+        return [
+            local(each) if is_sharded(each) else getattr(each, "data", each) for each in buffers
+        ]
 
     def _checked(self) -> list[Tensor]:
         live = self._live()

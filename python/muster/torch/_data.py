@@ -91,7 +91,9 @@ class BatchSource:
             start = progress.shards[shard]
             if shard not in readers or not readers[shard].move_to(start):
                 readers.pop(shard, None)
-                plan = Plan(seed, progress.epoch, shard, stream.shuffle, self._seeds.shard, self._shards)
+                plan = Plan(
+                    seed, progress.epoch, shard, stream.shuffle, self._seeds.shard, self._shards
+                )
                 source = stream._source(shard, len(progress.shards))
                 readers[shard] = Reader(source, plan, start, self._note_progress)
             found = readers[shard].batch(skipped)
@@ -105,12 +107,16 @@ class BatchSource:
         if not isinstance(items, DataLoader) or isinstance(items.dataset, IterableDataset):
             return visit_items(items)
 
-        def visit(is_own: Callable[[int], bool], run: Callable[[int, Any], None]) -> tuple[int, int]:
+        def visit(
+            is_own: Callable[[int], bool], run: Callable[[int, Any], None]
+        ) -> tuple[int, int]:
             loader = for_epoch(items, 0)
             kind = "sampler" if loader.batch_sampler is None else "batch_sampler"
             batches = list(getattr(loader, kind))
             own = list(filter(is_own, range(len(batches))))
-            seeded = (_workers.seeded(batches[i], self._seeds.of("evaluate", i), loader) for i in own)
+            seeded = (
+                _workers.seeded(batches[i], self._seeds.of("evaluate", i), loader) for i in own
+            )
             vars(loader).update({kind: seeded, "persistent_workers": False, "in_order": True})
             for index, batch in zip(own, _workers.start(loader) if own else (), strict=True):
                 run(index, batch)

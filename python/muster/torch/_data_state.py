@@ -115,7 +115,10 @@ class DataState:
                     "the stream now begins with other samples than the job has read; epoch "
                     f"{progress.epoch} begins again on it"
                 )
-            self._opened[name] = stream, progress._replace(shards=progress.shards or [Position()] * shards)
+            self._opened[name] = (
+                stream,
+                progress._replace(shards=progress.shards or [Position()] * shards),
+            )
             self._reached[name] = {}
         return name, self._opened[name][1]
 
@@ -189,6 +192,8 @@ class DataState:
                 self._own_count = count
         for name, progress in streams.items():
             ended = all(each.ended for each in progress.shards)
-            self._streams[name] = Progress(progress.epoch + 1, self._step + 1, []) if ended else progress
+            self._streams[name] = (
+                Progress(progress.epoch + 1, self._step + 1, []) if ended else progress
+            )
         if any(each["reads"] for each in changes):
             self._last_stream = next(iter(streams), None)

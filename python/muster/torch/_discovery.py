@@ -88,7 +88,10 @@ def own_memory(modules: Iterable[nn.Module]) -> None:
                 continue
             if any(n > 1 and not step for n, step in zip(each.shape, each.stride(), strict=True)):
                 each.data = each.data.clone()
-            elif type(each) in (nn.Parameter, torch.Tensor) and not each.untyped_storage().resizable():
+            elif (
+                type(each) in (nn.Parameter, torch.Tensor)
+                and not each.untyped_storage().resizable()
+            ):
                 borrowed.append(each)
     for line in Path("/proc/self/maps").read_bytes().splitlines() if borrowed else ():
         addresses, rights, *rest = line.split()
@@ -113,7 +116,9 @@ def _held_by(owner: object, depth: int = 3) -> Iterator[Optimizer]:
     if isinstance(owner, Mapping):
         values = list(owner.values())
     else:
-        values = list(owner if isinstance(owner, list | tuple) else getattr(owner, "__dict__", {}).values())
+        values = list(
+            owner if isinstance(owner, list | tuple) else getattr(owner, "__dict__", {}).values()
+        )
     for each in values[:100] if depth else ():
         if isinstance(each, Optimizer):
             yield each
@@ -225,7 +230,8 @@ class OptimizerWatch:
             return
         trained = parameters_of(optimizer)
         if self._parameters.intersection(trained) or (
-            optimizer in self._lasting.objects() and any(isinstance(each, nn.Parameter) for each in trained)
+            optimizer in self._lasting.objects()
+            and any(isinstance(each, nn.Parameter) for each in trained)
         ):
             raise FailureError(
                 f"a {type(optimizer).__name__} steps that is not part of the replica, so members "

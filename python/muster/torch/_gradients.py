@@ -188,7 +188,9 @@ class Gradients:
             trained = list(itertools.compress(self._parameters, trainable))
             for each in trained:
                 if id(each) not in self._hooks:
-                    self._hooks[id(each)] = each.register_post_accumulate_grad_hook(self._on_gradient)
+                    self._hooks[id(each)] = each.register_post_accumulate_grad_hook(
+                        self._on_gradient
+                    )
             dense = [each for each in trained if each not in self._unbucketed]
             buckets = [self._make_bucket(each) for each in group(dense, self._bucket_bytes)]
             self._layouts[trainable] = _Layout(buckets, self._placeholders())

@@ -16,14 +16,19 @@ from muster.torch._state import RECORD, check_format
 def load(path: str | os.PathLike[str], model: nn.Module, *others: Stateful) -> int:
     """Loads a checkpoint into a plain model, and returns the number of steps that it holds.
 
-    `path` is as in `muster.load_checkpoint`. `others` are any of the objects that the replica had,
-    such as its optimizer. They get the checkpoint's settings, as from `load_state_dict`.
+    Args:
+        path: As in `muster.load_checkpoint`.
+        model: A model with the same names and shapes.
+        *others: Any of the replica's other objects, such as its optimizer. They get the
+            checkpoint's settings, as from `load_state_dict`.
     """
     check_model(model)
     check_others(others)
     step, state = load_checkpoint(path)
     if not isinstance(state, dict) or "model" not in state:
-        raise FailureError(f"{path} is not from muster.torch; read it with muster.load_checkpoint()")
+        raise FailureError(
+            f"{path} is not from muster.torch; read it with muster.load_checkpoint()"
+        )
     objects = Objects(object_names(model, list(others)))
     if RECORD in state:
         check_format(state)
@@ -49,4 +54,6 @@ def _entry_for(objects: Objects, name: str, state: dict[str, object]) -> object:
         if key.rstrip("'") == name.rstrip("'") and isinstance(entry, dict):
             if [group["params"] for group in entry["param_groups"]][: len(wanted)] == wanted:
                 return entry
-    raise FailureError(f"the checkpoint has no {name.rstrip(chr(39))} with the same parameter groups")
+    raise FailureError(
+        f"the checkpoint has no {name.rstrip(chr(39))} with the same parameter groups"
+    )

@@ -227,7 +227,9 @@ class DiLoCo(TorchReplica):
         }
         objects = Objects({**given, "fragments": self._global.partition}, self._global.names)
         state = State(objects, self._seeds, optional=frozenset(["fragments"]))
-        state.before_save = self._write_local  # Every member saves, to compare, before a checkpoint.
+        state.before_save = (
+            self._write_local
+        )  # Every member saves, to compare, before a checkpoint.
         self._use(state, given, [])
         self._source = BatchSource(self._seeds, state.data, self.ranks_per_replica, lambda: None)
         return state

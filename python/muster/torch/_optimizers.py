@@ -172,7 +172,9 @@ class NamedOptimizer:
         """Changes the settings alone."""
         self._set_later_groups(groups[len(self._order) :])
         written: set[int] = set()
-        for live, group in zip(self.optimizer.param_groups, self._in_own_order(groups), strict=True):
+        for live, group in zip(
+            self.optimizer.param_groups, self._in_own_order(groups), strict=True
+        ):
             live.update(overwrite(live, portable(_settings(group), math.inf), written))
 
     def in_shared_order(self, scheduler_state: Any) -> Any:

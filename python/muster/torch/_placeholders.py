@@ -48,7 +48,9 @@ class Placeholders:
             self._hooks.append(parameter.register_hook(lambda _, p=parameter: self._remove(p)))
         if any(is_sharded(each) for each, _ in self._parameters.values()):
             # FSDP runs no such hook, and adds to what it finds.
-            sharded = (each for root in modules for each in root.modules() if hasattr(each, "unshard"))
+            sharded = (
+                each for root in modules for each in root.modules() if hasattr(each, "unshard")
+            )
             self._hooks += [each.register_forward_hook(self._watch_output) for each in sharded]
 
     def put(self, parameter: nn.Parameter) -> None:

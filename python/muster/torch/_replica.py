@@ -147,7 +147,9 @@ class Replica(TorchReplica):
             state,
             self._make_gradients(modules, objects.names),
             buffers,
-            BatchSource(self._seeds, state.data, self.ranks_per_replica, self._note_progress, self._exact),
+            BatchSource(
+                self._seeds, state.data, self.ranks_per_replica, self._note_progress, self._exact
+            ),
             scalers,
             _discovery.sync_batch_norms(modules) if self.ranks_per_replica == 1 else {},
             has_phases=sum(isinstance(each, Optimizer) for each in others) > 1,

@@ -121,7 +121,9 @@ class SampledLoader:
         seeds, sampler, loader, shards = self._seeds, self.sampler, self._loader, self._shards
         sampler._batches = (
             _workers.seeded(
-                sampler.samples(step, index, seeds.shard, shards), seeds.of("load", step, index), loader
+                sampler.samples(step, index, seeds.shard, shards),
+                seeds.of("load", step, index),
+                loader,
             )
             for step, index in wanted
         )

@@ -52,7 +52,9 @@ class SparseGradients:
             if sparse := [each for each in terms if each.is_sparse]:
                 indices = torch.cat([each._indices() for each in sparse], dim=1)
                 values = torch.cat([each._values() for each in sparse])
-                rows = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+                rows = torch.sparse_coo_tensor(
+                    indices, values, parameter.shape, check_invariants=False
+                )
                 total = total + rows.coalesce() if isinstance(total, Tensor) else rows.coalesce()
             assert isinstance(total, Tensor)
             mean = (total / weight).to(gradient_type(parameter))

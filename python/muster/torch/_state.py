@@ -104,7 +104,11 @@ class State:
         if checkpoint:
             changes = self._script.resume(state, record["script"], frozen)
             changes += self.seeds.resume()
-            changes += [f"it has no {name}, which starts afresh" for name in sorted(missing) if name in self.objects.optimizers | self.objects.optimizer_of]
+            changes += [
+                f"it has no {name}, which starts afresh"
+                for name in sorted(missing)
+                if name in self.objects.optimizers | self.objects.optimizer_of
+            ]
             self.notes = [f"resuming from {checkpoint}: {'; '.join(changes)}"] if changes else []
             self._first_script = self._script.record
         else:

@@ -190,7 +190,9 @@ class Step:
     def _map(self, call: str, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
         visit = self._training.source.visit(items)
 
-        def seeded(is_own: Callable[[int], bool], run: Callable[[int, Any], None]) -> tuple[int, int]:
+        def seeded(
+            is_own: Callable[[int], bool], run: Callable[[int, Any], None]
+        ) -> tuple[int, int]:
             def run_seeded(index: int, item: Any) -> None:
                 with self._seeds.preserved():  # The loader's draws must not depend on the share.
                     self._seeds.set(call, self._step.number, index)

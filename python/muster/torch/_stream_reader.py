@@ -104,7 +104,10 @@ class _Batches(IterableDataset[Any]):
     def _read(self, mark: Mark) -> Iterator[tuple[Any, Position]]:
         samples, iterator = self._open(mark)
         # A loader's state has that of its iterator.
-        holders = [samples, None if iterator is samples or isinstance(samples, DataLoader) else iterator]
+        holders = [
+            samples,
+            None if iterator is samples or isinstance(samples, DataLoader) else iterator,
+        ]
         count, total = mark.count, mark.checksum
         size = self._plan.shuffle or self._batch_size
         while True:
