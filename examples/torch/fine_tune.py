@@ -44,7 +44,7 @@ def load_model(args: argparse.Namespace) -> tuple[Any, Any, Any]:
     model: Any = AutoModelForCausalLM.from_pretrained(args.model)
     model.eval()  # No dropout, so that a run can be compared with a plain one.
     optimizer = torch.optim.AdamW(model.parameters(), args.rate)
-    return model, optimizer, get_linear_schedule_with_warmup(optimizer, 3, args.steps)  # type: ignore[no-untyped-call]
+    return model, optimizer, get_linear_schedule_with_warmup(optimizer, 3, args.steps)
 
 
 class Best:

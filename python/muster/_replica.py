@@ -39,6 +39,16 @@ if TYPE_CHECKING:
 _Attempt = TypeVar("_Attempt")
 
 
+class _NoLinks:
+    def allreduce(self, *_: object) -> None:
+        pass
+
+    start_allreduce = allreduce
+
+    def allgather_bytes(self, _: object) -> list[bytes]:
+        return []
+
+
 class Step:
     """One attempt at one training step, which `Replica.steps` yields.
 
@@ -50,6 +60,7 @@ class Step:
         self._enter(attempt)
         self._open = True
         self._applied = False
+        self._is_skipped = False  # A member has said so, and will make no further call.
         self._has_begun = False  # The program has used the members, so they must stay.
 
     def _enter(self, attempt: tuple[int, int, int, int, int]) -> None:
@@ -95,11 +106,12 @@ class Step:
     @property
     def failed(self) -> bool:
         """Whether a call has failed, so that this attempt cannot commit."""
-        return self._handle("failed").failed()
+        return self._handle("failed").failed() or self._is_skipped
 
     def share(self, count: int) -> range:
         """Returns this member's part of `range(count)`. The parts cover it exactly once."""
-        return range(*self._use("share").share(count))
+        self._has_begun = True
+        return range(*self._handle("share").share(count))
 
     def allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
         """Reduces `array` in place over the members.
@@ -200,9 +212,10 @@ class Step:
             raise FailureError(f"{call}() was called after step {self._number} had ended")
         return self._replica._handle
 
-    def _use(self, call: str) -> _core.Replica:
+    def _use(self, call: str) -> _core.Replica | _NoLinks:
         self._has_begun = True
-        return self._handle(call)
+        handle = self._handle(call)
+        return _NoLinks() if self._is_skipped else handle
 
     def _end(self, call: str) -> _core.Replica:
         handle = self._handle(call)
@@ -443,7 +456,7 @@ class Replica(Resource["_core.Replica"]):
             self._loop = None
 
     def _rejoin(self, step: Step, veto_reason: str | None) -> None:
-        """Ends an attempt that has failed, and makes `step` the next one, inside the loop's body."""
+        """Ends the attempt, and makes `step` the next one, all inside the loop's body."""
         loads = self._callbacks and self._callbacks.loads
         if veto_reason is None:
             self._handle.commit()

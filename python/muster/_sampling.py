@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import abc
 import operator
+import os
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 from muster._arguments import at_least, flag
+from muster._errors import FailureError
 from muster._seeds import mix
 
 
@@ -23,11 +25,14 @@ class SampleOrder(abc.ABC):
         self._shuffle = flag("shuffle", shuffle)
         self._seed = None if seed is None else operator.index(seed)
         self._job_seed = 0
+        self._shards_in_length: int | None = None
         self._order: tuple[int, Any] | None = None
 
     def __len__(self) -> int:
         """The steps in one epoch, rounded up."""
-        return -(-self._size // (self.batch_size * self.micro_batches))
+        # There may be no replica yet. `Positions.place` checks this.
+        self._shards_in_length = int(os.environ.get("MUSTER_RANKS_PER_REPLICA", "").strip() or 1)
+        return -(-self._size // (self.batch_size * self.micro_batches * self._shards_in_length))
 
     @abc.abstractmethod
     def _permutation(self, seed: int) -> Any:
@@ -101,6 +106,11 @@ class Positions:
         self, order: SampleOrder, job_seed: int, shards: int = 1, step: int | None = None
     ) -> int:
         """Returns how many samples of the order come before this step's, or a later `step`'s."""
+        if order._shards_in_length not in (None, shards):
+            raise FailureError(
+                f"the sampler's length was taken as if a replica had {order._shards_in_length} "
+                f"ranks, and it has {shards}; set MUSTER_RANKS_PER_REPLICA"
+            )
         order._job_seed = job_seed
         name = order._name()
         while name in self._read and self._read[name][0] is not order:

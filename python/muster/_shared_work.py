@@ -37,6 +37,8 @@ def visit_items(items: Iterable[Any]) -> Visit:
 
 def exchange(step: Step, purpose: str, message: object) -> list[Any] | None:
     """Every member's message, by position. None if the attempt has failed."""
+    if step.failed:
+        return None
     parts = step._handle(purpose).allgather_bytes(purpose.encode() + b"\0" + encode(message))
     if step.failed:
         return None

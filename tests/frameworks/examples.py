@@ -94,7 +94,7 @@ def test_the_tutorial_ends_as_a_plain_run_does_and_logs_the_same(
     expected = re.findall(r"step (\d+): validation loss ([\d.]+)", plain.output())
     # All must be there, so the job cannot finish before a victim has healed.
     run = [build / "bin/muster", "run", "-n2", "--min-replicas=2", "--heartbeat-timeout=10m"]
-    drill = ["--drill=kill", "--drill-interval=10s", "--", python]
+    drill = ["--drill=kill", "--drill-interval=5s", "--", python]
     status, out, log = start(
         *run, *drill, root / "examples/torch/fine_tune.py", *flags, **variables
     ).finish()

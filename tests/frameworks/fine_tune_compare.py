@@ -1,4 +1,4 @@
-"""Fails unless two runs have saved the same models, next to how far those are from the first one."""
+"""Fails unless two runs have saved the same models, compared with how far those have moved."""
 
 import sys
 

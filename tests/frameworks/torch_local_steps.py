@@ -221,7 +221,7 @@ def test_a_resumed_member_has_the_global_model_its_buffers_and_its_place_in_the_
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_each_member_resumes_with_its_own_optimizer_and_its_scheduler_is_found(tmp_path, streaming):
-    class Stopped(Exception):
+    class StopError(Exception):
         pass
 
     def train(folder, stop=None):
@@ -232,13 +232,13 @@ def test_each_member_resumes_with_its_own_optimizer_and_its_scheduler_is_found(t
             fragments = [member.model[0], member.model[2]] if streaming else None
             options = {"sync_every": 4, "checkpoint_dir": folder, "checkpoint_every": 12, **place}
             with (
-                contextlib.suppress(Stopped, muster.FailureError),
+                contextlib.suppress(StopError, muster.FailureError),
                 DiLoCo(member.model, OUTER, fragments=fragments, **options) as replica,
             ):
                 for step in replica.steps(24):
                     if step.number == stop:
                         all_there.wait()
-                        raise Stopped
+                        raise StopError
                     member.train(step)
             return min(member.rates), member.model.state_dict()
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.functional import softplus
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import muster.torch
 from muster.torch import Replica, Sampler
@@ -79,19 +80,23 @@ def test_exact_mode_refuses_a_loader_that_it_cannot_seed():
             return np.random.default_rng().random()
 
     loader = DataLoader(Unseeded(), batch_sampler=Sampler(Unseeded(), 2, 2))
-    with Replica(nn.Linear(1, 1), exact=True) as replica:
-        with pytest.raises(muster.FailureError, match="the same whenever it is loaded"):
-            for step in replica.steps(1):
-                list(step.batches(loader))
+    with (
+        Replica(nn.Linear(1, 1), exact=True) as replica,
+        pytest.raises(muster.FailureError, match="the same whenever it is loaded"),
+    ):
+        for step in replica.steps(1):
+            list(step.batches(loader))
 
 
 def test_exact_mode_refuses_buffers_that_change_outside_a_loop():
     model = copy.deepcopy(MODEL)
-    with Replica(model, exact=True) as replica:
-        with pytest.raises(muster.FailureError, match=r"'1\.running_mean' changes"):
-            for step in replica.steps(1):
-                model(DATA).sum().backward()
-                step.commit()
+    with (
+        Replica(model, exact=True) as replica,
+        pytest.raises(muster.FailureError, match=r"'1\.running_mean' changes"),
+    ):
+        for step in replica.steps(1):
+            model(DATA).sum().backward()
+            step.commit()
 
 
 @pytest.mark.forks
@@ -168,10 +173,12 @@ def test_evaluation_early_stopping_and_saving_are_those_of_an_undisturbed_run(tm
 def test_a_validation_loader_that_is_split_by_rank_is_refused():
     def program(rank, place, die):
         loader = DataLoader(DATA, 4, sampler=DistributedSampler(DATA, 2, rank))
-        with Replica(nn.Linear(1, 1), **place) as replica:
-            with pytest.raises(muster.FailureError) as error:
-                for step in replica.steps(1):
-                    step.evaluate(len, loader)
+        with (
+            Replica(nn.Linear(1, 1), **place) as replica,
+            pytest.raises(muster.FailureError) as error,
+        ):
+            for step in replica.steps(1):
+                step.evaluate(len, loader)
         return "no DistributedSampler" in str(error.value)
 
     assert all(on_processes(2, program))
@@ -342,3 +349,16 @@ def test_a_process_group_or_a_wrapper_that_is_left_over_is_refused(tmp_path):
         return True
 
     assert all(on_processes(2, program))
+
+
+def test_a_loaders_length_is_the_steps_of_an_epoch(monkeypatch):
+    loader = StatefulDataLoader(range(50), batch_sampler=Sampler(range(50), 4, 3), num_workers=1)
+    epochs = []
+    for step in Replica(nn.Linear(1, 1)).steps(2 * len(loader) + 1):
+        epochs.append((step.epoch, step.starts_epoch))
+        list(step.batches(loader))
+        step.commit()
+    assert [epoch for epoch, _ in epochs] == [0] * 5 + [1] * 4 + [2] * 2
+    assert [number for number, (_, starts) in enumerate(epochs) if starts] == [0, 5, 9]
+    monkeypatch.setenv("MUSTER_RANKS_PER_REPLICA", "2")
+    assert len(loader) == 3

@@ -1,6 +1,7 @@
 """Checks of a resumed job whose script has changed, which test_torch.py runs."""
 
 import copy
+import os
 import shutil
 from pathlib import Path
 
@@ -196,7 +197,7 @@ def read(data, steps, folder, batch_size=3, **options):
 def test_a_new_batch_size_goes_on_at_the_next_sample_even_if_that_step_is_skipped(tmp_path, caplog):
     whole = read(range(48), 16, None)
     parts = [read(range(48), steps, tmp_path, size) for steps, size in [(4, 3), (10, 2), (14, 6)]]
-    assert sum(parts, []) == whole
+    assert [each for part in parts for each in part] == whole
     assert "from step 4 on, a step now has 4 samples, and had 6" in caplog.text
 
 
@@ -217,8 +218,32 @@ def test_the_seed_is_the_programs_and_stays_with_the_job(tmp_path, caplog):
 
     assert run(1, 8) == run(1, 8) != run(2, 8)
     assert run(1, 2, tmp_path) + run(2, 5, tmp_path) + run(1, 8, tmp_path, seed=7) == run(1, 8)
-    assert "the seed stays 1; to change it, give the replica seed=2" in caplog.text
-    assert "the seed is now 7, and was 1" in caplog.text
+    assert "after step 2, the seed is 2, and was 1" in caplog.text
+    assert "after step 5, the seed is 7, and was 2" in caplog.text
+
+
+@pytest.mark.forks
+def test_values_that_differ_by_rank_before_the_loop_do_not_part_a_resumed_job(tmp_path):
+    class Started:
+        def __init__(self):
+            self.values = {"pid": os.getpid()}
+
+        def state_dict(self):
+            return self.values
+
+        def load_state_dict(self, state):
+            self.values = state
+
+    def run(steps):
+        def program(rank, place, die):
+            model, started = copy.deepcopy(MODEL), Started()
+            options = {"seed": rank, "hash_interval": 1, "checkpoint_dir": tmp_path, **place}
+            train(model, torch.optim.SGD(model.parameters()), started, steps=steps, **options)
+            return started.values
+
+        return on_processes(2, program)
+
+    assert run(2) == run(4)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

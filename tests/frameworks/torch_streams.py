@@ -196,16 +196,31 @@ def test_a_loader_with_a_sampler_of_its_own_is_shuffled_anew_in_each_epoch():
 
 
 @pytest.mark.forks
-def test_a_skipped_step_moves_on_in_the_stream():
+@pytest.mark.parametrize("when", ["in the loop", "after it", "last"])
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_skipped_step_moves_on_in_the_stream(when, exact):
     def program(rank, place, die):
         stream, seen = Stream(DataLoader(Plain(), 2), 2), []
-        with Replica(nn.Linear(1, 1), hash_interval=1, **place) as replica:
+        model = nn.BatchNorm1d(1)
+        with Replica(model, exact=exact, hash_interval=1, **place) as replica:
             for step in replica.steps(3):
-                batches = [each["id"].tolist() for each in step.batches(stream)]
-                if (rank, step.number) == (1, 1):
+                skips, batches = (rank, step.number) == (1, 1), []
+                for batch in step.batches(stream):
+                    batches.append(batch["id"].tolist())
+                    model(batch["id"].float()[:, None]).sum().backward()
+                    if skips and when == "in the loop":
+                        step.skip()
+                if skips and when == "after it":
+                    step.skip()
+                if skips and when != "last":
+                    continue
+                step.allreduce(torch.ones(1))
+                step.once(int)
+                if skips:
                     step.skip()
                 elif step.commit():
                     seen += batches
+        assert model.num_batches_tracked == 2
         return seen
 
     assert on_processes(2, program) == [[[0, 1], [8, 9]], [[2, 3], [10, 11]]]
@@ -277,9 +292,11 @@ def test_a_data_shards_state_follows_it_from_member_to_member(tmp_path):
 
 
 def test_a_data_state_keeps_the_number_of_micro_batches_as_it_is():
-    with Replica(nn.Linear(1, 1)) as replica:
-        with pytest.raises(muster.FailureError, match="for each of 3 micro-batches"):
-            for step in replica.steps(2):
-                for _ in step.micro_batches(3 - step.number):
-                    step.data_state.clear()
-                step.commit()
+    with (
+        Replica(nn.Linear(1, 1)) as replica,
+        pytest.raises(muster.FailureError, match="for each of 3 micro-batches"),
+    ):
+        for step in replica.steps(2):
+            for _ in step.micro_batches(3 - step.number):
+                step.data_state.clear()
+            step.commit()

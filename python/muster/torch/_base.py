@@ -41,7 +41,7 @@ class TorchReplica(_replica.Replica):
         self._devices = devices
         self._seeds = Seeds(seed, devices)
         super().__init__((dict, id), in_place=True, **options)
-        self._seeds.shard = self.shard
+        self._seeds.rank, self._seeds.shard = self.rank, self.shard
         sharded = filter(is_sharded, model.parameters())
         self._sharded = max(sharded, key=lambda each: each.device_mesh.size(), default=None)
         if self.ranks_per_replica == 1:

@@ -74,7 +74,7 @@ class Buffers:
         self._exact = exact and bool(dense)
         self._at_loop = _Copy([])
         self._before = self._after = _Copy([])
-        self._in_step = self._is_first = False
+        self._in_step = self._is_first = self._has_first = False
         self._events = {each: torch.Event(each) for each in set(devices) if each.type != "cpu"}
 
     def _live(self) -> list[Tensor]:
@@ -101,28 +101,31 @@ class Buffers:
             self._before.read(self._checked())
         for device, event in self._events.items():
             event.record(torch.accelerator.current_stream(device))
-        self._in_step = True
+        self._in_step, self._has_first = True, False
 
     def begin_loop(self) -> None:
-        """In exact mode each micro-batch starts from the same buffers, and the first one's count."""
+        """In exact mode all micro-batches start from these buffers, and the first one's count."""
         if self._exact:
             if not self._at_loop.parts:
                 self._at_loop = _Copy(self._live())
             self._at_loop.read(self._checked())
-            self._after.read(self._live())
 
     def end_micro_batch(self, index: int) -> None:
         if self._exact:
             if index == 0:
                 self._after.read(self._checked())
+                self._has_first = True
             self._at_loop.write(self._checked())
 
-    def end_loop(self, step: Step) -> None:
+    def end_phase(self, step: Step) -> None:
+        """A later loop must start from the same buffers on all members too."""
         if self._exact:
-            self._after.write(self._checked())
+            if self._has_first:
+                self._after.write(self._checked())
             self.agree(step)
             if not step.failed:
                 self.apply()
+        self._has_first = False
 
     def check_unchanged(self) -> None:
         """For an exact step that has no loop over micro-batches."""

@@ -49,6 +49,15 @@ class Script:
             or isinstance(objects.objects[name], torch.amp.GradScaler)
         ]
 
+    def next_record(self, first: Mapping[str, Any] | None) -> dict[str, Any]:
+        """After `resume`. It has no value that may differ between members, such as a time."""
+        kept = first["values"] if first else {}
+        values = self.record["values"]
+        return {
+            **self.record,
+            "values": {n: values[n] if n in self._first else kept.get(n, {}) for n in values},
+        }
+
     def _changed_values(self, name: str, first: Mapping[str, Any]) -> list[str]:
         own, theirs = self.record["values"][name], first["values"].get(name, {})
         return [path for path in own if path in theirs and differ(own[path], theirs[path])]

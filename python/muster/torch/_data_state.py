@@ -45,7 +45,7 @@ def assign(shards: list[Position], micro_batches: int) -> list[tuple[int, int]]:
         first = micro_batch * len(shards) // micro_batches
         last = max(first, (micro_batch + 1) * len(shards) // micro_batches - 1)
         if own := [each for each in range(first, last + 1) if not shards[each].ended]:
-            shard = min(own, key=lambda each: shards[each].count)
+            shard = min(own, key=lambda each: shards[each].read)
         else:
             shard = min(live, key=lambda each: abs(each - first))
         result.append((shard, taken[shard]))
@@ -185,7 +185,7 @@ class DataState:
                 shards = streams.setdefault(name, fresh).shards
                 for shard, fields in reached.items():
                     position = _position(fields)
-                    shards[shard] = max(position, shards[shard], key=lambda p: (p.count, p.ended))
+                    shards[shard] = max(position, shards[shard], key=lambda p: (p.read, p.ended))
             count, own = change["own"]
             for index, data in own.items():
                 self._own[index] = torch.frombuffer(bytearray(data), dtype=torch.uint8)

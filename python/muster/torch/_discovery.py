@@ -37,9 +37,9 @@ def check_others(others: Iterable[object]) -> None:
     for each in others:
         if isinstance(each, DataLoader | IterableDataset):
             raise InvalidArgumentError(
-                f"a {type(each).__name__} cannot be part of the state, as each member is at another "
-                "place in the data. Leave it out, and read it with step.batches(muster.torch."
-                "Stream(loader, micro_batches)), which keeps the positions"
+                f"a {type(each).__name__} cannot be part of the state, as each member is at "
+                "another place in the data. Leave it out, and read it with step.batches("
+                "muster.torch.Stream(loader, micro_batches)), which keeps the positions"
             )
         if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
             raise TypeError(
@@ -235,8 +235,8 @@ class OptimizerWatch:
         ):
             raise FailureError(
                 f"a {type(optimizer).__name__} steps that is not part of the replica, so members "
-                "would differ and a restart would lose it. Make it before the loop, and give it and "
-                "the modules that it trains to the replica"
+                "would differ and a restart would lose it. Make it before the loop, and give it "
+                "and the modules that it trains to the replica"
             )
 
     def _check_helpers(self, optimizer: Optimizer, has_new_scheduler: bool) -> None:
@@ -245,11 +245,15 @@ class OptimizerWatch:
             each for each in callers if isinstance(each, torch.amp.GradScaler) and each.is_enabled()
         ]
         if has_new_scheduler:
-            helpers += [each for each in alive(LRScheduler) if each.optimizer is optimizer]
-        known = {id(held) for each in self._objects for held in (each, *vars(each).values())}
+            helpers += [s for s in alive(LRScheduler) if getattr(s, "optimizer", None) is optimizer]
+        known = {
+            id(held)
+            for each in self._objects
+            for held in (each, *getattr(each, "__dict__", {}).values())
+        }
         for each in helpers:
             if id(each) not in known:
                 raise FailureError(
-                    f"a {type(each).__name__} is in use that is not part of the replica, so a restart "
-                    "would lose it. Make it before the loop, and give it to the replica"
+                    f"a {type(each).__name__} is in use that is not part of the replica, so a "
+                    "restart would lose it. Make it before the loop, and give it to the replica"
                 )

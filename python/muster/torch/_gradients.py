@@ -112,6 +112,7 @@ class Gradients:
         self._watches_all = True  # Until a step has shown that the script leaves `.grad` alone.
         self._hooks: dict[int, Any] = {}
         self._step: Step | None = None
+        self._wants_exchange: Callable[[], bool] | None = None
         self._failures_alone = 0
         self._discarding = False
         self._lock = threading.Lock()  # Autograd has a thread for each device.
@@ -132,6 +133,7 @@ class Gradients:
         self._earlier: dict[nn.Parameter, Tensor] = {}  # What earlier phases have left in `.grad`.
         self.veto_reason: str | None = None  # Why the attempt must be redone.
         self.exchanges = False  # Some member's `wants_exchange`.
+        self.skipped = False  # By a member that had not reduced yet.
         self.had_any = False
         self._begin_phase(step.active_members)  # One micro-batch each, unless `expect` says more.
 
@@ -145,7 +147,7 @@ class Gradients:
         self._choose_layout()
 
     def end(self) -> None:
-        self._step = None
+        self._step = self._wants_exchange = None
         self._layout.placeholders.clear()
 
     def stop_watching_all(self) -> None:
@@ -159,7 +161,7 @@ class Gradients:
                     layout.placeholders = self._placeholders()
 
     def close(self) -> None:
-        self._step = None
+        self._step = self._wants_exchange = None
         self._drop_layouts(set())
         while self._hooks:
             self._hooks.popitem()[1].remove()
@@ -260,7 +262,7 @@ class Gradients:
         if place is None and parameter not in self._unbucketed:
             return  # It was frozen when the phase began, and `reduce` will find its gradient.
         self._layout.placeholders.put(parameter)
-        if step.spare or self._discarding:
+        if step.spare or self._discarding or self.skipped:
             return
         if place is None or gradient.is_sparse:
             with self._lock:
@@ -298,12 +300,15 @@ class Gradients:
                 self.veto_reason,
             )
 
-    def reduce(self) -> None:
+    def reduce(self, skips: bool = False) -> None:
         step = self._step
         if step is None or self.reduced:
             return
         self.reduced = True
         self._layout.placeholders.clear()
+        if self.skipped:
+            self._hand_out_zeros()
+            return
         passes = [*(max(each.used) for each in self._buckets), self._sparse.passes()]
         weight = self._weights.total(max(passes))
         if not all(self._trainable):
@@ -314,7 +319,7 @@ class Gradients:
         try:
             self._reducer.finish(step, rest)
             # The device is still busy, so the time that this takes is hidden.
-            self._hand_out_mean(step, weight)
+            self._hand_out_mean(step, weight, skips)
             self._reducer.wait(step)
         except GroupError as error:
             self._failures_alone += error.alone
@@ -335,8 +340,9 @@ class Gradients:
                     "micro-batches, so its gradient was not averaged; unfreeze it before the loop"
                 )
 
-    def _hand_out_mean(self, step: Step, weight: int) -> None:
-        flags = self._wants_exchange(), bool(self._sparse.terms)
+    def _hand_out_mean(self, step: Step, weight: int, skips: bool) -> None:
+        assert self._wants_exchange is not None
+        flags = self._wants_exchange(), bool(self._sparse.terms), skips
         tally = array.array("q", [0 if step.spare else weight, *flags])
         for bucket in self._buckets:
             tally.extend(bucket.used)
@@ -344,7 +350,8 @@ class Gradients:
         if step.failed:
             return self._hand_out_zeros()
         self.exchanges |= bool(tally[1])
-        total, used = tally[0] * _WEIGHT_UNIT / self._weights.shards, iter(tally[3:])
+        self.skipped = bool(tally[3])
+        total, used = tally[0] * _WEIGHT_UNIT / self._weights.shards, iter(tally[4:])
         with torch.no_grad():
             for bucket in self._buckets if total else ():
                 bucket.open(self._count, total)

@@ -1,6 +1,7 @@
 """Reads a checkpoint into a model, with no job."""
 
 import os
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
@@ -45,15 +46,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, *others: Stateful) -> i
     return step
 
 
-def _entry_for(objects: Objects, name: str, state: dict[str, object]) -> object:
+def _entry_for(objects: Objects, name: str, state: dict[str, Any]) -> object:
     """The replica may have had several optimizers of its class."""
     if name not in objects.optimizers:
         return state[name]
+    kind = name.rstrip("'")
     wanted = [group["params"] for group in objects.optimizers[name].first_groups]
     for key, entry in state.items():
-        if key.rstrip("'") == name.rstrip("'") and isinstance(entry, dict):
-            if [group["params"] for group in entry["param_groups"]][: len(wanted)] == wanted:
-                return entry
-    raise FailureError(
-        f"the checkpoint has no {name.rstrip(chr(39))} with the same parameter groups"
-    )
+        groups = entry["param_groups"] if key.rstrip("'") == kind else []
+        if [group["params"] for group in groups][: len(wanted)] == wanted:
+            return entry
+    raise FailureError(f"the checkpoint has no {kind} with the same parameter groups")

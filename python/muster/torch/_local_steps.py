@@ -313,7 +313,7 @@ class DiLoCo(TorchReplica):
             _discovery.check_no_sync_batch_norm(_discovery.sync_batch_norms([self._model]))
         for each in unsent:
             each.send(round_, self._quantized)
-        changes = exchange(round_, "the end of the round", state.data.changes()) or []
+        changes = exchange(round_, "the end of the round", state.changes(False)) or []
         if reason := state.data.veto_reason(changes):
             return round_.veto(reason)
         if self._stops:
@@ -321,8 +321,8 @@ class DiLoCo(TorchReplica):
         if round_.commit():
             for each in due:
                 each.update(self._outer, self._alpha)
-            state.data.apply(changes)
-            state.notes += state.data.notes
+            state.apply(changes, first)
+            state.log_notes(round_.member_index == 0 and self.shard == 0)
             self._rounds_done = round_.number + 1
             self._write_local(only_if_cheap=not core.is_signal_pending())
         return None

@@ -31,7 +31,7 @@ class Objects:
         self.names = {**parameter_names(objects), **names}
         self.modules = {n: each for n, each in self.objects.items() if isinstance(each, nn.Module)}
         self.optimizers = {
-            name: NamedOptimizer(each, self.names)  # type: ignore[arg-type]
+            name: NamedOptimizer(each, self.names)
             for name, each in self.objects.items()
             if _is_plain_optimizer(each)
         }

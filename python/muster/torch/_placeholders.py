@@ -18,14 +18,14 @@ _HARMLESS = ("zero_", "_foreach_zero_", "detach", "detach_")
 
 
 class _Placeholder(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls, parameter: Tensor) -> Any:
         kind = {"dtype": gradient_type(parameter), "device": parameter.device}
         return Tensor._make_wrapper_subclass(cls, parameter.shape, **kind)
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         return "<a gradient that Muster has not averaged yet>"
 
     @classmethod
@@ -33,7 +33,7 @@ class _Placeholder(Tensor):
         if func.overloadpacket.__name__ not in _HARMLESS:
             raise FailureError(
                 "a gradient was used before the members had averaged it. Clip, unscale or read the "
-                "gradients after the loop over micro-batches, or after step.reduce() or step.commit()"
+                "gradients after the loop over micro-batches, step.reduce() or step.commit()"
             )
         return args[0] if isinstance(args[0], Tensor) else None
 

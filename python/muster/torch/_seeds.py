@@ -19,31 +19,31 @@ class Seeds:
     """`wanted` is a seed, "auto" for the program's own, or None to leave the generators alone."""
 
     def __init__(self, wanted: int | Literal["auto"] | None, devices: Iterable[torch.device]):
-        self.wanted = wanted if wanted in (None, "auto") else operator.index(wanted)  # type: ignore[arg-type]
+        self.wanted = wanted if wanted in (None, "auto") else operator.index(wanted)
         self._own = self.wanted if isinstance(self.wanted, int) else torch.initial_seed()
         self._devices = [each for each in set(devices) if each.type != "cpu"]
         self.seed = self.order = self._own  # The latter shuffles the data.
         self.used = False  # The job's steps have loops over micro-batches.
-        self.shard = 0
+        self.new_seed: int | None = None  # For the members to take on at the next commit.
+        self.rank = self.shard = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed, "order": self.order, "used": self.used}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.seed, self.order, self.used = state["seed"], state["order"], state["used"]
+        self.new_seed = None
 
-    def resume(self) -> list[str]:
-        """After a checkpoint has been loaded. Returns what the user should know."""
-        before = self.seed
-        if self._own == before or self.wanted is None:
-            return []
-        if self.wanted != "auto":
-            self.seed = self._own
-            return [f"the seed is now {self._own}, and was {before}; the data keeps its order"]
-        if self._own >= _LARGEST_CHOSEN_SEED:
-            return []
-        # Each rank may have set one of its own.
-        return [f"the seed stays {before}; to change it, give the replica seed={self._own}"]
+    def resume(self) -> None:
+        """After a checkpoint has been loaded. Ranks' seeds may differ, and the first replica's counts."""
+        is_chosen = self.wanted != "auto" or self._own < _LARGEST_CHOSEN_SEED
+        if (
+            self.rank == self.shard
+            and self.wanted is not None
+            and is_chosen
+            and self._own != self.seed
+        ):
+            self.new_seed = self._own
 
     def of(self, *key: int | str) -> int | None:
         """The seed of this rank's part of some work."""

@@ -73,14 +73,20 @@ class State:
             check_format(state)
             return dict(state)
         state = self.objects.from_format_1(state, given)
-        flags = zip(trained, state.pop("Trainable", ""), strict=False)
+        flags = {
+            p: flag == "1" for p, flag in zip(trained, state.pop("Trainable", ""), strict=False)
+        }
         wanted = self.seeds.wanted
         state[RECORD] = {
             "seeds": {"seed": wanted if isinstance(wanted, int) else 0, "order": 0, "used": False},
             "data": DataState().state_dict(),
             "order": self.order,
             "threads": None,
-            "frozen": [self.objects.names[each] for each, flag in flags if flag == "0"],
+            "frozen": [
+                name
+                for name, each in self._parameters.items()
+                if not flags.get(each, each.requires_grad)
+            ],
             "script": None,
         }
         return state
@@ -98,19 +104,22 @@ class State:
             self.order = record["order"]
         self.seeds.load_state_dict(record["seeds"])
         self.data.load_state_dict(record["data"])
+        own_threads = self.threads
         self.threads = self.threads and (record["threads"] or self.threads)
 
         frozen = set(record["frozen"])
         if checkpoint:
             changes = self._script.resume(state, record["script"], frozen)
-            changes += self.seeds.resume()
+            self.seeds.resume()
+            if self.threads != own_threads:
+                changes.append(f"exact mode stays on {self.threads} threads, not {own_threads}")
             changes += [
                 f"it has no {name}, which starts afresh"
                 for name in sorted(missing)
                 if name in self.objects.optimizers | self.objects.optimizer_of
             ]
             self.notes = [f"resuming from {checkpoint}: {'; '.join(changes)}"] if changes else []
-            self._first_script = self._script.record
+            self._first_script = self._script.next_record(record["script"])
         else:
             if changes := self._script.join(state, record["script"]):
                 _events.logger.warning(
@@ -122,6 +131,28 @@ class State:
             self._first_script = portable(record["script"], math.inf)
         for name, parameter in self._parameters.items():
             parameter.requires_grad_(name not in frozen and _has_gradients(parameter))
+
+    def has_changes(self, seeds_step: bool) -> bool:
+        """Whether this member's attempt would change the record."""
+        new_seeds = self.seeds.new_seed is not None or (seeds_step and not self.seeds.used)
+        return new_seeds or self.data.has_changes()
+
+    def changes(self, seeds_step: bool) -> dict[str, Any]:
+        return {**self.data.changes(), "seeds_step": seeds_step, "new_seed": self.seeds.new_seed}
+
+    def apply(self, changes: list[dict[str, Any]], step: int) -> None:
+        """Those of all members, once the step counts."""
+        if not changes:
+            return
+        self.data.apply(changes)
+        self.notes += [f"from step {step} on, {note}" for note in self.data.notes]
+        self.seeds.used |= any(each["seeds_step"] for each in changes)
+        for seed in {each["new_seed"] for each in changes} - {None}:
+            self.notes.append(
+                f"after step {step}, the seed is {seed}, and was {self.seeds.seed}; the data keeps "
+                "its order"
+            )
+            self.seeds.seed, self.seeds.new_seed = seed, None
 
     def log_notes(self, speaks: bool) -> None:
         for note in self.notes if speaks else ():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from muster import _events, _replica
+from muster import _replica
 from muster._arguments import at_least
 from muster._errors import FailureError
 from muster._shared_work import exchange
@@ -37,6 +37,8 @@ class Training:
     scalers: list[torch.amp.GradScaler]
     sync_batch_norms: dict[str, nn.Module]
     has_phases: bool  # It has several optimizers, so one may step before the commit.
+    rereads: bool = False  # A step has read a loader twice, so steps now keep their batches.
+    skipping: int | None = None  # A step whose skip may have come too late for the others to hear.
 
 
 class Step:
@@ -55,6 +57,7 @@ class Step:
         self._micro_batch: tuple[int, int] | None = None  # Its index, and their number.
         self._applied: set[nn.Parameter] = set()  # By an optimizer, since the last mean.
         self._read: dict[object, tuple[int, dict[int, Any]]] = {}  # For a later loop.
+        self._changes: list[dict[str, Any]] = []  # Every member's, to Muster's own record.
         data = self._state.data
         data.begin(step.number)
         self._epoch, self._starts_epoch = data.epoch(), data.starts_epoch()
@@ -111,14 +114,19 @@ class Step:
 
         A second loop over the same loader in one step yields the same batches again.
         """
-        if loader in self._read:
-            count, batches = self._read[loader]
-            return self._loop(count, lambda index: copy_of(batches[index]))
+        count, kept = self._read.get(loader, (0, {}))
+        self._training.rereads |= bool(count) and not isinstance(loader, Stream)
+        if kept:
+            return self._loop(count, lambda index: copy_of(kept[index]))
         count, fetch = self._training.source.open(loader, self._step.number, self._step.share)
-        if not self._training.has_phases or isinstance(loader, Stream):
-            return self._loop(count, fetch)
-        _, batches = self._read[loader] = count, {}
-        return self._loop(count, lambda index: copy_of(batches.setdefault(index, fetch(index))))
+        self._read[loader] = count, kept
+
+        def fetch_and_keep(index: int) -> Any:
+            kept[index] = copy_of(batch := fetch(index))
+            return batch
+
+        keeps = self._training.rereads and not isinstance(loader, Stream)
+        return self._loop(count, fetch_and_keep if keeps else fetch)
 
     def _loop(self, count: int, fetch: Fetch) -> Iterator[Any]:
         step = self._step
@@ -147,11 +155,11 @@ class Step:
                 yield batch
                 if not step._open:
                     return
-                self._buffers.end_micro_batch(index)
+                if not self._gradients.reduced:
+                    self._buffers.end_micro_batch(index)
         finally:
             self._micro_batch = None
         self.reduce()
-        self._buffers.end_loop(step)
         # An update that draws any must draw the same ones.
         self._seeds.set_alike(step.number, count, *phase)
 
@@ -165,13 +173,28 @@ class Step:
     def reduce(self) -> None:
         """Waits for the mean gradient, which means nothing unless `commit` then returns True."""
         self._step._handle("reduce")
-        self._gradients.reduce()
+        self._reduce(skips=False)
+
+    def _reduce(self, skips: bool) -> None:
+        step, gradients = self._step, self._gradients
+        if gradients.reduced:
+            return
+        if gradients.had_any:
+            check_no_sync_batch_norm(self._training.sync_batch_norms)
+            if not self._loops:
+                self._buffers.check_unchanged()
+        gradients.reduce(skips or self._training.skipping == step.number)
+        if gradients.skipped and not step._is_skipped:
+            # The member that skips is about to vote, wherever the others are in their step.
+            self._exchange(skips=True)
+            step._is_skipped = not step.failed
+        self._buffers.end_phase(step)
 
     def evaluate(self, function: Callable[[Any], Any], loader: Iterable[Any]) -> list[Any]:
         """Returns `function(batch)` for each of the loader's batches, which the members share.
 
-        It is `map`, with the replica's modules in eval mode and with no gradients. Give every member
-        the whole loader, with an ordinary sampler.
+        It is `map`, with the replica's modules in eval mode and with no gradients. Give every
+        member the whole loader, with an ordinary sampler.
         """
         modules = [each for root in self._state.objects.modules.values() for each in root.modules()]
         with contextlib.ExitStack() as stack:
@@ -223,8 +246,8 @@ class Step:
             return
         if not (self._training.has_phases and self._step._open and self._gradients.reduced):
             raise FailureError(
-                f"the optimizer may step only once step {self._step.number}'s commit() has returned "
-                "True; one of several may also step after a loop over the micro-batches"
+                f"the optimizer may step only once step {self._step.number}'s commit() has "
+                "returned True; one of several may also step after a loop over the micro-batches"
             )
         self._state.rollback.keep_optimizer(optimizer)
         self._step.wait()
@@ -246,49 +269,41 @@ class Step:
         self._undo()
 
     def _has_changes(self) -> bool:
-        return self._state.data.has_changes() or (self._loops > 0 and not self._seeds.used)
+        return self._state.has_changes(self._loops > 0)
+
+    def _exchange(self, skips: bool) -> None:
+        if self._gradients.exchanges:
+            own = {**self._state.changes(self._loops > 0), "skips": skips}
+            self._changes = exchange(self._step, "the end of the step", own) or []
 
     def _vote(self, call: str) -> bool:
-        step, data = self._step, self._state.data
+        step, state, skips = self._step, self._state, call == "skip"
         step._handle(call)
-        self._gradients.reduce()
-        if self._gradients.had_any:
-            check_no_sync_batch_norm(self._training.sync_batch_norms)
-            if not self._loops:
-                self._buffers.check_unchanged()
-        skips, reason, changes = call == "skip", self._gradients.veto_reason, None
-        if self._gradients.exchanges and not reason:
-            # A skip moves on in the data too, so it must commit that.
-            own = skips, self._loops > 0, data.changes()
-            changes = exchange(step, "the end of the step", own)
-            reason = data.veto_reason([each[2] for each in changes or ()])
-            skips = bool(changes) and any(each[0] for each in changes or ())
-        if reason:
+        if skips and not step.failed:
+            self._training.skipping = step.number
+        self._reduce(skips)
+        if not (reason := self._gradients.veto_reason) and not step._is_skipped:
+            self._exchange(skips)
+        if reason := reason or state.data.veto_reason(self._changes):
             self.veto(reason)
             return False
+        skips |= step._is_skipped or any(each["skips"] for each in self._changes)
         self._buffers.agree(step)
         self._end()
-        if skips and not changes and not step.failed:
+        if skips and not (self._gradients.exchanges or self._has_changes()):
             step.skip()
-        elif step.commit():
+        elif step.commit():  # A skip must commit too, if it moves on in the data.
             self.committed = not skips
-            if changes:
-                self._apply(changes)
+            state.apply(self._changes, step.number)
+            state.log_notes(step.member_index == 0 and self._seeds.shard == 0)
         if self.committed:
-            self._state.rollback.forget()
-            self._state.frozen_before_step = None
+            state.rollback.forget()
+            state.frozen_before_step = None
             self._buffers.apply()
             self._gradients.stop_watching_all()
         else:
             self._undo()
         return self.committed
-
-    def _apply(self, changes: list[Any]) -> None:
-        self._seeds.used |= any(each[1] for each in changes)
-        self._state.data.apply([each[2] for each in changes])
-        if self._step.member_index == 0 and self._seeds.shard == 0:
-            for note in self._state.data.notes:
-                _events.logger.warning("from step %d on, %s", self._step.number, note)
 
     def _end(self) -> None:
         self._gradients.end()

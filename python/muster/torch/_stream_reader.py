@@ -32,15 +32,15 @@ _SLOW_REPLAY_SECONDS = 5.0
 class Mark(NamedTuple):
     """A point at which the data set has given its `state_dict`."""
 
-    count: int = 0
+    read: int = 0
     checksum: int = 0
     state: bytes | None = None
 
 
 class Position(NamedTuple):
-    """After `count` samples. The checksum is of them all, so it proves a way back to here."""
+    """After `read` samples. The checksum is of them all, so it proves a way back to here."""
 
-    count: int = 0
+    read: int = 0
     checksum: int = 0
     mark: Mark = Mark()
     ended: bool = False
@@ -96,9 +96,11 @@ class _Batches(IterableDataset[Any]):
         own, of_iterator = decode(mark.state) if mark.state else (None, None)
         if own is not None:
             samples.load_state_dict(own)
-        iterator = _workers.start(samples) if isinstance(samples, DataLoader) else iter(samples)
+        iterator: Any = (
+            _workers.start(samples) if isinstance(samples, DataLoader) else iter(samples)
+        )
         if of_iterator is not None:
-            iterator.load_state_dict(of_iterator)  # type: ignore[attr-defined]
+            iterator.load_state_dict(of_iterator)
         return samples, iterator
 
     def _read(self, mark: Mark) -> Iterator[tuple[Any, Position]]:
@@ -108,10 +110,10 @@ class _Batches(IterableDataset[Any]):
             samples,
             None if iterator is samples or isinstance(samples, DataLoader) else iterator,
         ]
-        count, total = mark.count, mark.checksum
+        count, total = mark.read, mark.checksum
         size = self._plan.shuffle or self._batch_size
         while True:
-            block = []
+            block: list[Any] = []
             for number in range(count, count + size):
                 self._seed(number)
                 block += itertools.islice(iterator, 1)
@@ -125,18 +127,18 @@ class _Batches(IterableDataset[Any]):
             if len(block) < size:
                 return
             # No position before the start is asked for.
-            if self._trusts_state and count + size > self._start.count:
+            if self._trusts_state and count + size > self._start.read:
                 mark = Mark(count, total, _state_of(holders))
 
     def _seek(self) -> Iterator[Iterator[tuple[Any, Position]] | None]:
-        """Ends with the samples after the start. A `state_dict` may lack a buffer, so it is tried."""
+        """Ends with the samples after the start. A `state_dict` is tried, and not trusted."""
         start = self._start
         noted = began = time.monotonic()
         for mark in [start.mark, Mark()] if start.mark.state else [Mark()]:
             samples = self._read(mark)
             reached = Position(*mark[:2])
             with _quiet("datasets"):  # It warns of the loss that this makes up for.
-                for _, reached in itertools.islice(samples, start.count - mark.count):  # noqa: B007
+                for _, reached in itertools.islice(samples, start.read - mark.read):  # noqa: B007
                     if time.monotonic() > noted + _PROGRESS_SECONDS:
                         noted = time.monotonic()
                         yield None
@@ -145,16 +147,16 @@ class _Batches(IterableDataset[Any]):
                 continue
             if not mark.state and (taken := time.monotonic() - began) > _SLOW_REPLAY_SECONDS:
                 _events.logger.warning(
-                    "it took %.0f s to read data shard %d up to sample %d again. That is not needed "
-                    "if the data set has a state_dict() and no buffer; shuffle with Stream(shuffle=)",
-                    *(taken, self._plan.shard, start.count),
+                    "it took %.0f s to read data shard %d up to sample %d again. A data set with a "
+                    "state_dict() and no shuffle buffer needs none of that; see Stream's shuffle",
+                    *(taken, self._plan.shard, start.read),
                 )
             yield samples
             return
         raise FailureError(
-            f"the first {start.count} samples of the stream's data shard {self._plan.shard} are not "
-            "those that the job has trained on. If the data has changed, read the checkpoint with "
-            "muster.torch.load(), and give the replica initial_step and a new checkpoint_dir"
+            f"the first {start.read} samples of the stream's data shard {self._plan.shard} are "
+            "not those that the job has trained on. If the data has changed, read the checkpoint "
+            "with muster.torch.load(), and give the replica initial_step and a new checkpoint_dir"
         )
 
     def _own_part(self, samples: list[Any], count: int) -> Any:
@@ -175,7 +177,7 @@ class _Batches(IterableDataset[Any]):
             if held is not None:
                 yield held
             end = taken[-1][1]
-            held = Batch(self._own_part([sample for sample, _ in taken], end.count), end)
+            held = Batch(self._own_part([sample for sample, _ in taken], end.read), end)
         if held is not None:
             yield Batch(held.data, held.end._replace(ended=True))
 
@@ -244,9 +246,9 @@ class Reader:
 
     def move_to(self, start: Position) -> bool:
         """Whether it could. It reads on, unless the data set's state is a quicker way there."""
-        while self._start.count < start.count:
+        while self._start.read < start.read:
             if not self._kept:
-                is_far = start.mark.state and start.mark.count > self._start.count + _FAR_SAMPLES
+                is_far = start.mark.state and start.mark.read > self._start.read + _FAR_SAMPLES
                 if is_far or not self._read_one():
                     return False
             self._start = self._kept.popleft().end
