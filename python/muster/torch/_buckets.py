@@ -88,12 +88,15 @@ class Bucket:
 
     def add(self, slot: int, gradient: Tensor, count: int) -> None:
         """`count` is the number of micro-batches in the whole step."""
-        if self._widens:
-            gradient = gradient.to(self._views[slot].dtype)
-        if self.used[slot]:
-            self._views[slot].add_(gradient, alpha=1 / count)
+        view = self._views[slot]
+        if self._widens and not self.used[slot]:
+            view.copy_(gradient)
+        elif self._widens:  # torch promotes no float8.
+            view.add_(gradient.to(view.dtype) if gradient.itemsize == 1 else gradient)
+        elif self.used[slot]:
+            view.add_(gradient, alpha=1 / count)
         else:
-            torch.mul(gradient, 1 / count, out=self._views[slot])
+            torch.mul(gradient, 1 / count, out=view)
         self.used[slot] += 1
         if self._device is not None:
             self._streams.add(torch.accelerator.current_stream(self._device))
@@ -117,10 +120,10 @@ class Bucket:
 
     def open(self, count: int, weight: float) -> None:
         """After the reduction: makes the sum a mean."""
-        if weight != count:
-            self.flat.mul_(count / weight)
         if self._widens:
-            self._mean.copy_(self.flat)
+            self._mean.copy_(self.flat.div_(weight))
+        elif weight != count:
+            self.flat.mul_(count / weight)
 
     def zero(self) -> None:
         self._mean.zero_()

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -78,11 +77,12 @@ class Buffers:
         self._events = {each: torch.Event(each) for each in set(devices) if each.type != "cpu"}
 
     def _live(self) -> list[Tensor]:
-        """Writing to these leaves a graph valid that the program still holds."""
-        buffers: Iterable[Any] = (module._buffers[name] for module, name in self._places)
-        return [
-            local(each) if is_sharded(each) else getattr(each, "data", each) for each in buffers
-        ]
+        buffers = (module._buffers[name] for module, name in self._places)
+        return [local(each) if is_sharded(each) else each for each in buffers]
+
+    def _unversioned(self) -> list[Tensor]:
+        """Writing to these leaves a graph valid that the program holds for a later loop."""
+        return [each.data for each in self._checked()]
 
     def _checked(self) -> list[Tensor]:
         live = self._live()
@@ -115,13 +115,13 @@ class Buffers:
             if index == 0:
                 self._after.read(self._checked())
                 self._has_first = True
-            self._at_loop.write(self._checked())
+            self._at_loop.write(self._unversioned())
 
     def end_phase(self, step: Step) -> None:
         """A later loop must start from the same buffers on all members too."""
         if self._exact:
             if self._has_first:
-                self._after.write(self._checked())
+                self._after.write(self._unversioned())
             self.agree(step)
             if not step.failed:
                 self.apply()
@@ -172,4 +172,4 @@ class Buffers:
         if self._places:
             if not self._is_first:
                 self._after.to_devices()
-            self._after.write(self._live())
+            self._after.write(self._unversioned() if self._exact else self._live())
