@@ -24,6 +24,21 @@ def test_a_sharded_models_gradient_is_the_whole_batchs(start, build, with_torch)
     start(*run, *program, **variables).output()
 
 
+def test_a_sharded_model_reads_a_stream_and_evaluates_through_a_kill(start, build, with_torch):
+    python, variables = with_torch
+
+    def run(ranks, fault, *flags):
+        launcher = [build / "bin/muster", "run", "-n", ranks, "--ranks-per-replica=2", *flags]
+        program = ["--heartbeat-timeout=10m", "--", python, HERE / "torch_sharded_loop.py", fault]
+        return start(*launcher, *program, **variables).finish()
+
+    _, calm, log = run(2, "none")
+    assert [line.split()[:2] for line in calm.splitlines()] == [["0", "0"], ["4", "1"], ["8", "2"]], log
+    status, out, log = run(4, "kill")
+    assert (status, out, "SIGKILL" in log) == (0, calm, True), log
+    assert "before the members had averaged it" in run(2, "clip", "--max-restarts=0")[2]
+
+
 def test_stages_end_alike_after_a_signal_in_a_step_and_a_kill_after_the_loop(
     start, build, with_torch
 ):
