@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 import abc
+import gc
+import itertools
 import operator
 import os
+import threading
+import weakref
+from collections import Counter
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 from muster._arguments import at_least, flag
 from muster._errors import FailureError
 from muster._seeds import mix
+
+
+class _Orders(threading.local):
+    """Those that this thread has made, the oldest first."""
+
+    def __init__(self) -> None:
+        self.alive: weakref.WeakValueDictionary[int, SampleOrder] = weakref.WeakValueDictionary()
+        self.numbers = itertools.count()
+
+
+_orders = _Orders()
 
 
 class SampleOrder(abc.ABC):
@@ -27,6 +43,9 @@ class SampleOrder(abc.ABC):
         self._job_seed = 0
         self._shards_in_length: int | None = None
         self._order: tuple[int, Any] | None = None
+        self._dataset = dataset
+        self._rival = 0  # Tells apart the orders that would otherwise be one.
+        _orders.alive[next(_orders.numbers)] = self
 
     def __len__(self) -> int:
         """The steps in one epoch, rounded up."""
@@ -39,12 +58,18 @@ class SampleOrder(abc.ABC):
         """An array of `range(self._size)`, in a random order."""
 
     def _order_seed(self) -> int:
-        return self._job_seed if self._seed is None else self._seed
+        if self._seed is not None:
+            return self._seed
+        return mix(self._job_seed, "sampler", self._rival) if self._rival else self._job_seed
 
     def _name(self) -> str:
-        """Orders of one name are the same."""
+        """Orders of one name have one position."""
         order = f"shuffled with seed {self._order_seed()}" if self._shuffle else "not shuffled"
-        return f"{self._size} samples, {order}"
+        which = f", sampler {self._rival + 1} of that kind" if self._rival else ""
+        return f"{self._size} samples, {order}{which}"
+
+    def _kind(self) -> tuple[object, ...]:
+        return self._size, self._shuffle, self._shuffle and self._seed
 
     def _batch_at(self, first: int) -> list[int]:
         """The dataset's indices of the batch that follows `first` samples."""
@@ -60,6 +85,25 @@ class SampleOrder(abc.ABC):
         if self._order is None or self._order[0] != seed:
             self._order = seed, self._permutation(seed)
         return self._order[1]
+
+
+def number_rivals() -> list[SampleOrder]:
+    """Every process has made the same orders before its loop, although it may read other ones.
+
+    Two on one data set with batches of different sizes are taken for stages of one reading.
+    """
+    if len(_orders.alive) > 1:
+        gc.collect()  # Garbage must not count, as another process may have freed it.
+    orders = list(_orders.alive.values())
+    readings: dict[tuple[object, ...], dict[object, int]] = {}
+    twins: Counter[object] = Counter()
+    for each in orders:
+        data = each._dataset if isinstance(each._dataset, range) else id(each._dataset)
+        twin = each._kind(), data, each.batch_size, each.micro_batches
+        rivals = readings.setdefault(each._kind(), {})
+        each._rival = rivals.setdefault((data, twins[twin]), len(rivals))
+        twins[twin] += 1
+    return orders
 
 
 class Cursor(NamedTuple):
@@ -84,7 +128,8 @@ class Positions:
 
     def __init__(self) -> None:
         self.cursors: dict[str, Cursor] = {}  # Those of the last step that read any come first.
-        self.begin(0)
+        self._first_orders: list[SampleOrder] | None = None
+        self._start(0)
 
     def state_dict(self) -> dict[str, list[int]]:
         return {name: list(cursor) for name, cursor in self.cursors.items()}
@@ -93,6 +138,11 @@ class Positions:
         self.cursors = {name: Cursor(*fields) for name, fields in state.items()}
 
     def begin(self, step: int) -> None:
+        if self._first_orders is None:
+            self._first_orders = number_rivals()
+        self._start(step)
+
+    def _start(self, step: int) -> None:
         self._step = step
         self._read: dict[str, tuple[SampleOrder, Cursor]] = {}
         self.notes: list[str] = []  # What the user should be told, if the step counts.
@@ -112,6 +162,9 @@ class Positions:
                 f"ranks, and it has {shards}; set MUSTER_RANKS_PER_REPLICA"
             )
         order._job_seed = job_seed
+        if order not in (first := self._first_orders or []):  # The loop has made it.
+            same = (o for o in first if o._dataset is order._dataset and o._kind() == order._kind())
+            order._rival = next(same, order)._rival
         name = order._name()
         while name in self._read and self._read[name][0] is not order:
             name += "'"
@@ -127,8 +180,8 @@ class Positions:
         if known is None:
             epoch = self.epoch(self._step)
             self.notes.append(
-                f"the data is now {name}, and was {next(iter(self.cursors))}; epoch {epoch} begins "
-                "again on it"
+                f"the job reads data that is new to it, from its start, as epoch {epoch}: {name}. It "
+                f"has read {next(iter(self.cursors))}"
             )
             return Cursor(self._step, epoch * size, per_step, size)
         if known.moving and known.per_step == per_step:
@@ -137,7 +190,8 @@ class Positions:
         if known.per_step != per_step:
             self.notes.append(
                 f"a step now has {per_step} samples, and had {known.per_step}; epoch "
-                f"{first // size} goes on after its first {first % size} samples"
+                f"{first // size} goes on after its first {first % size} samples. A number of steps "
+                "now covers other epochs than before, so end the loop by step.epoch"
             )
         return Cursor(self._step, first, per_step, size)
 

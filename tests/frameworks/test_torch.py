@@ -33,7 +33,11 @@ def test_a_sharded_model_reads_a_stream_and_evaluates_through_a_kill(start, buil
         return start(*launcher, *program, **variables).finish()
 
     _, calm, log = run(2, "none")
-    assert [line.split()[:2] for line in calm.splitlines()] == [["0", "0"], ["4", "1"], ["8", "2"]], log
+    assert [line.split()[:2] for line in calm.splitlines()] == [
+        ["0", "0"],
+        ["4", "1"],
+        ["8", "2"],
+    ], log
     status, out, log = run(4, "kill")
     assert (status, out, "SIGKILL" in log) == (0, calm, True), log
     assert "before the members had averaged it" in run(2, "clip", "--max-restarts=0")[2]

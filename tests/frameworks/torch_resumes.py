@@ -206,7 +206,7 @@ def test_a_new_data_set_begins_the_epoch_again(tmp_path, caplog):
     read(range(18), 3, tmp_path)
     assert "no step is left for the script's data, of 18 samples" in caplog.text
     assert sorted(read(range(18), 6, tmp_path)) == [(1, sample) for sample in range(18)]
-    assert "the data is now 18 samples" in caplog.text
+    assert "new to it, from its start, as epoch 1: 18 samples" in caplog.text
 
 
 def test_the_seed_is_the_programs_and_stays_with_the_job(tmp_path, caplog):
@@ -321,3 +321,21 @@ def test_a_checkpoint_of_format_2_opens(tmp_path):
     all_seen, expected = everything(None, 9)
     assert seen == all_seen[10:]
     assert_close(weights, expected)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_samplers_of_equal_length_each_have_their_own_position_and_order(tmp_path, shuffle):
+    def run(steps):
+        sets = [list(range(16)), list(range(100, 116))]
+        loaders = [DataLoader(s, batch_sampler=Sampler(s, 2, 2, shuffle=shuffle)) for s in sets]
+        seen = []
+        with Replica(nn.Linear(1, 1), checkpoint_dir=tmp_path) as replica:
+            for step in replica.steps(steps):
+                seen += torch.cat(list(step.batches(loaders[step.number % 2]))).tolist()
+                step.commit()
+        return seen
+
+    seen = run(3) + run(8)
+    first, second = [each for each in seen if each < 100], [e - 100 for e in seen if e >= 100]
+    assert sorted(first) == sorted(second) == list(range(16))
+    assert (first != second) == shuffle

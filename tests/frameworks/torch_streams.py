@@ -230,7 +230,7 @@ def test_other_data_on_a_resume_takes_effect_and_is_logged(tmp_path, caplog):
     train(Stream(DataLoader(Plain(), 5), 2), {}, total=2, checkpoint_dir=tmp_path)
     other = Stream(DataLoader(Plain(FILES[1:]), 5), 2)
     assert train(other, {}, total=3, checkpoint_dir=tmp_path)[0] == ALL[:20] + ALL[23:33]
-    assert "the stream now begins with other samples" in caplog.text
+    assert "reads a stream that is new to it" in caplog.text
 
 
 def test_data_that_has_changed_behind_the_position_is_refused(tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -12,9 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 from muster import _replica
+from muster._sampling import number_rivals
 from muster.torch import _discovery
 from muster.torch._names import Stateful
-from muster.torch._sampler import Sampler
 from muster.torch._seeds import Seeds
 from muster.torch._shards import is_sharded, sum_over_shards
 from muster.torch._state import State
@@ -78,8 +77,7 @@ class TorchReplica(_replica.Replica):
     def _log_idle_run(self, state: State) -> None:
         """After a loop that took no step, and so did not see the script's data."""
         known = state.data.positions.cursors
-        gc.collect()  # An earlier run's may be among them.
-        samplers = _discovery.alive(Sampler) if known else []
+        samplers = number_rivals() if known else []
         for each in samplers:
             each._job_seed = self._seeds.order
         if samplers and not any(each._name() in known for each in samplers):

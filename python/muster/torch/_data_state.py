@@ -62,7 +62,7 @@ class DataState:
         self._last_stream: str | None = None  # Unless a sampler has been read since.
         self._own: dict[int, Tensor] = {}  # What the program keeps for each micro-batch, encoded.
         self._own_count = 0
-        self.begin(0)
+        self._start(0)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -86,8 +86,11 @@ class DataState:
         self._own, self._own_count = state["own"], state["own_count"]
 
     def begin(self, step: int) -> None:
-        self._step = step
         self.positions.begin(step)
+        self._start(step)
+
+    def _start(self, step: int) -> None:
+        self._step = step
         self._opened: dict[str, tuple[object, Progress]] = {}
         self._reached: dict[str, dict[int, Position]] = {}
         self._changing: dict[int, dict[Any, Any]] = {}
@@ -112,8 +115,8 @@ class DataState:
             progress = self._streams.get(name) or Progress(self.epoch(), self._step, [])
             if name not in self._streams and self._streams:
                 self.notes.append(
-                    "the stream now begins with other samples than the job has read; epoch "
-                    f"{progress.epoch} begins again on it"
+                    "the job reads a stream that is new to it, by its first samples, from its start, "
+                    f"as epoch {progress.epoch}"
                 )
             self._opened[name] = (
                 stream,

@@ -201,11 +201,14 @@ int AgentMachine::ChooseNode(int workers) const {
   const int past_known =
       std::max(job_.replica_table().world_size() / workers,
                processes.empty() ? 0 : Raw(processes.rbegin()->first) / workers + 1);
+  // A program may end on one node before another has come, whose ranks are then still to run.
+  const bool awaits_nodes = !job_.started() && !Absent().empty();
   for (int node = in_first_agent_ && !agents_.contains(0) ? 1 : 0;; ++node) {
     const auto agent = agents_.find(node);
     if (agent == agents_.end() ? !job_.started() || restarts_all() || node >= past_known
-        : restarts_all()       ? !agent->second.connection
-                               : agent->second.state == NodeState::kLeft) {
+        : restarts_all()
+            ? !agent->second.connection
+            : agent->second.state == NodeState::kLeft && !(agent->second.done && awaits_nodes)) {
       return node;
     }
   }

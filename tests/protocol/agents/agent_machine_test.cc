@@ -97,6 +97,13 @@ TEST_F(AgentMachineTest, TheNumberOfAHostThatLeftIsGivenAgainButNotThatOfALostOn
   EXPECT_EQ(Arrive(6, 1), 1);
 }
 
+TEST_F(AgentMachineTest, AHostWhoseProgramHasEndedKeepsItsNumberUntilTheOthersHaveCome) {
+  EXPECT_EQ(Arrive(1, -1), 0);
+  Stand(1, 0, Stage::kDone);
+  Say(1, AgentLeave{});
+  EXPECT_EQ(Arrive(2, -1), 1);
+}
+
 TEST_F(AgentMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefore) {
   const DurableState stored = {.expected_replicas = 4,
                                .quorum = QuorumHeader{.id = QuorumId{2}},
