@@ -67,6 +67,13 @@ class Step {
   // waits for other members that Muster does not see, such as NCCL's.
   std::shared_ptr<const Cancellation> quorum_end() const { return quorum_end_; }
 
+  // After the attempt has ended: whether the step comes again, and was neither applied nor skipped.
+  virtual bool redone() const = 0;
+
+  // While this is set, the program may have changed the state for a while, so a signal does not
+  // save it from another thread. Setting it waits for such a save. Each attempt starts without it.
+  virtual void HoldState(bool held) = 0;
+
   // True: every member's results are whole, so apply the update now.
   // False: leave the state alone. The step comes again, unless a member skipped it.
   [[nodiscard]] virtual bool Commit() = 0;

@@ -173,7 +173,9 @@ class Step:
             raise FailureError(
                 f"{call}() must come first in a step, before its micro-batches and reductions"
             )
-        return self._replica._shared.run(self, f"step.{call}()", function, visit) or []
+        shared = self._replica._shared
+        results = shared.run(self, f"step.{call}()", function, visit)
+        return shared.finish_alone(function, visit) if results is None else results
 
     def _before_commit(self, call: str) -> None:
         if not self._open:
@@ -470,6 +472,10 @@ class Replica(Resource["_core.Replica"]):
                 "it must start again"
             )
         step._enter(attempt)
+
+    def _can_serve_state(self) -> bool:
+        """Whether `save` would give the last commit's state, in the middle of an attempt."""
+        return True
 
     def _on_all_shards(self, condition: bool) -> bool:
         """Whether it holds on every rank of this replica, if those communicate."""

@@ -71,13 +71,22 @@ class SharedWork:
     ) -> list[Any] | None:
         """After a failure, this goes on in the next quorum. None if the attempt is too far on."""
         self._calls += 1
-        call = f"{name}, its shared call {self._calls}"
+        self._call = call = f"{name}, its shared call {self._calls}"
         while not self._try(step, call, function, visit):
-            if step._has_begun:
+            if step._has_begun or not (self._veto_reason or step._replica._can_serve_state()):
                 return None
             step._replica._rejoin(step, self._veto_reason)
             self._in_sync, self._veto_reason = False, None
         return [decode(result) for _, result in sorted(self._results[call].items())]
+
+    def finish_alone(self, function: Callable[[Any], object], visit: Visit) -> list[Any]:
+        """The last call's results, in an attempt that has failed."""
+        results = dict(self._results.get(self._call, {}))
+        visit(
+            lambda index: index not in results,
+            lambda index, item: results.update({index: encode(function(item))}),
+        )
+        return [decode(result) for _, result in sorted(results.items())]
 
     def _exchange(self, step: Step, purpose: str, message: object) -> list[Any] | None:
         # The ranks of a replica must go on alike, although only some may have seen a failure.

@@ -151,7 +151,6 @@ class PythonReplica {
     if (!started_.empty()) std::ignore = new auto(std::exchange(started_, {}));
   }
 
- private:
   template <typename Body>
   void OnStep(const Body& body) {
     step();
@@ -161,6 +160,7 @@ class PythonReplica {
     });
   }
 
+ private:
   absl::StatusOr<State> Save() {
     State state;
     MUSTER_RETURN_IF_ERROR(RunLocked([&] {
@@ -291,6 +291,9 @@ void BindReplica(nb::module_& module) {
       .def("wait", [](Self& self) { self.CallStep([](Step& step) { step.Wait(); }); })
       .def("allgather_bytes", AllgatherBytes, nb::arg().none())
       .def("failed", Failed)
+      .def("redone", [](Self& self) { return self.step().redone(); })
+      .def("hold_state",
+           [](Self& self, bool held) { self.OnStep([&](Step& step) { step.HoldState(held); }); })
       .def("open_quorum_end", OpenQuorumEnd)
       .def("commit", Commit)
       .def("skip", [](Self& self) { self.CallStep([](Step& step) { step.Skip(); }); })

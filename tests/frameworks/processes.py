@@ -63,6 +63,8 @@ def on_processes(count, program, deaths=0, fewest=None):
             rank = ranks.pop(pid)
             if os.waitstatus_to_exitcode(status) == -signal.SIGKILL:
                 start(rank)
+            elif os.waitstatus_to_exitcode(status) == -signal.SIGTERM:
+                (folder / f"result-{rank}").write_bytes(pickle.dumps((None, None)))
         ends = [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(count)]
         if errors := [error for _, error in ends if error]:
             raise AssertionError("\n".join(errors))

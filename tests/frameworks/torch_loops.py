@@ -1,9 +1,14 @@
 """Checks of the rest of a loop: randomness, evaluation and several optimizers."""
 
+import contextlib
 import copy
+import gc
 import math
+import os
 import random
 import re
+import signal
+import time
 
 import numpy as np
 import pytest
@@ -287,6 +292,98 @@ def test_two_loaders_may_be_zipped():
         ]
         step.commit()
     assert seen == [([0, 1], [0, 1]), ([2, 3], [2, 3]), ([4, 5], [4, 5]), ([6, 7], [0, 1])]
+
+
+@pytest.mark.forks
+@pytest.mark.parametrize("fault", ["kill", "signal", "error"])
+def test_a_moving_average_that_is_swapped_in_for_an_evaluation_is_never_the_state(tmp_path, fault):
+    def run(members, fault, folder):
+        def program(rank, place, die):
+            def loss_of(rows):
+                if (rank, step.number, fault) == (0, 3, "signal"):
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    time.sleep(1)  # Long enough for a save in the middle of the step.
+                if (step.number, fault) == (3, "error"):
+                    raise MemoryError
+                die("evaluation", (rank, step.number, fault) == (1, 3, "kill"))
+                return model(rows).sum().item()
+
+            def swap():
+                for a, b in zip(model.parameters(), average.module.parameters(), strict=True):
+                    a.data, b.data = b.data.clone(), a.data.clone()
+
+            model, log = copy.deepcopy(MODEL), Values(losses=[])
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            average = torch.optim.swa_utils.AveragedModel(model)
+            options = {"exact": True, "seed": 1, "checkpoint_dir": folder, "checkpoint_every": 2}
+            with (
+                contextlib.suppress(MemoryError),
+                Replica(model, optimizer, average, log, **options, **place) as replica,
+            ):
+                for step in replica.steps(5):
+                    swap()
+                    log.losses = [*log.losses, step.evaluate(loss_of, DATA.split(32))]
+                    swap()
+                    for index in step.micro_batches(2):
+                        model(DATA[index::2]).square().mean().backward()
+                    if step.commit():
+                        optimizer.step()
+                        average.update_parameters(model)
+            return log.losses, model[0].weight.tolist()
+
+        return on_processes(members, program, deaths=int(fault == "kill"))[0]
+
+    result = run(1 + (fault == "kill"), fault, tmp_path)
+    assert (result if fault == "kill" else run(1, None, tmp_path)) == run(1, None, None)
+
+
+@pytest.mark.forks
+def test_modes_rates_and_schedulers_that_a_loop_changes_survive_a_death():
+    def run(members, kills):
+        def program(rank, place, die):
+            model = copy.deepcopy(MODEL)
+            model.register_buffer("scale", torch.ones(()), persistent=False)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+            with Replica(model, optimizer, scheduler, exact=True, seed=1, **place) as replica:
+                for step in replica.steps(7):
+                    optimizer.param_groups[0]["lr"] *= 0.8
+                    for index in step.micro_batches(2):
+                        (model(DATA[index::2]) * model.scale).square().mean().backward()
+                        die(step.number, (rank, step.number) in kills)
+                    if step.commit():
+                        optimizer.step()
+                        model.scale *= 0.9
+                        if step.number == 1:
+                            model[1].eval()
+                            model[2].p = 0.5
+                    scheduler.step()
+            return model.state_dict()
+
+        return on_processes(members, program, deaths=len(kills))[0]
+
+    assert_close(run(2, [(1, 3), (0, 5)]), run(1, []), atol=0, rtol=0)
+
+
+def test_new_workers_see_what_the_script_sets_in_its_data_set_for_each_epoch():
+    data, seen = [0] * 4, []
+    loader = DataLoader(data, batch_sampler=Sampler(data, 2, 1), num_workers=1)
+    for step in Replica(nn.Linear(1, 1)).steps(6):
+        data[:] = [step.epoch] * 4
+        seen += [each[0].item() for each in step.batches(loader)]
+        step.commit()
+    assert seen == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_module_that_a_step_changes_outside_the_replica_is_named(caplog, given):
+    gc.collect()
+    model, teacher = nn.Linear(4, 1), nn.ParameterList(torch.zeros(7) for _ in range(500))
+    for step in Replica(model, *[teacher] * given).steps(1):
+        if step.commit():
+            for each in teacher:
+                each.data += 1
+    assert ("a parameter of shape [7] that is not part" in caplog.text) != given
 
 
 OTHER = nn.Linear(1, 1)

@@ -41,6 +41,7 @@ SCHEDULES = {
     "none": lambda optimizer, total: None,
     "warm-up": lambda o, total: lr_scheduler.LambdaLR(o, lambda n: min(n / 3, 1 - n / total)),
     "cosine": lr_scheduler.CosineAnnealingLR,
+    "milestones": lambda o, total: lr_scheduler.MultiStepLR(o, [8] if total == 20 else [2, 7]),
     "one cycle": lambda o, total: lr_scheduler.OneCycleLR(o, o.defaults["lr"], total),
     "sequence": lambda o, total: lr_scheduler.SequentialLR(
         o, [lr_scheduler.LinearLR(o, total_iters=2), lr_scheduler.CosineAnnealingLR(o, total)], [2]

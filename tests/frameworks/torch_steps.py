@@ -371,6 +371,11 @@ def step_after_a_veto(step, model, optimizer):
     optimizer.step()
 
 
+def backward_early(step, model, optimizer):
+    model(DATA[0]).sum().backward()
+    accumulate(1)(step, model)
+
+
 def backward_late(step, model, optimizer):
     accumulate(1)(step, model)
     model(DATA[0]).sum().backward()
@@ -382,7 +387,7 @@ def backward_late(step, model, optimizer):
         (step_early, "may step only once step 0's commit"),
         (step_after_a_veto, "may step only once step 0's commit"),
         (backward_late, "a backward pass came after"),
-        (lambda step, model, _: [accumulate(1)(step, model) for _ in "ab"], "has one loop"),
+        (backward_early, "must come before any backward pass"),
         (lambda step, *_: list(step.batches(DataLoader(DATA))), "must be a muster.torch.Sampler"),
         (lambda *_: list(DataLoader(DATA, batch_sampler=Sampler(DATA, 1, 1))), "step.batches"),
         (lambda step, model, _: step.backward(model(DATA).sum(), -1), "weight is -1"),

@@ -184,9 +184,20 @@ def test_a_member_reads_only_its_own_shards():
     assert on_processes(2, program) == [ALL[10:60], ALL[60:]]
 
 
-def test_samples_that_are_skipped_for_validation_stay_out():
-    found = train(Stream(DataLoader(hugging_face().skip(30), 4), 2), {})
-    assert [sorted(each) for each in found.values()] == [ALL[30:]] * 2
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        lambda data: data.shuffle(seed=1, buffer_size=9).skip(30),
+        lambda data: data.filter(lambda _, index: index % 5, with_indices=True),
+        lambda data: datasets.interleave_datasets([data, data.filter(lambda row: row["id"] > 22)]),
+    ],
+)
+def test_a_pipeline_that_would_mean_other_samples_in_shards_keeps_its_meaning(pipeline):
+    plain = [row["id"] for row in pipeline(hugging_face())]
+    found = train(
+        Stream(DataLoader(pipeline(hugging_face()), 4), 2), {}, epochs=1 + (len(plain) < 120)
+    )
+    assert all(epoch == plain for epoch in found.values())
 
 
 def test_a_loader_with_a_sampler_of_its_own_is_shuffled_anew_in_each_epoch():

@@ -60,13 +60,15 @@ class Script:
 
     def _changed_values(self, name: str, first: Mapping[str, Any]) -> list[str]:
         own, theirs = self.record["values"][name], first["values"].get(name, {})
-        return [path for path in own if path in theirs and differ(own[path], theirs[path])]
+        keys = {p.partition("/")[0] for p in own} & {p.partition("/")[0] for p in theirs}
+        paths = (path for path in sorted(own | theirs) if path.partition("/")[0] in keys)
+        return [path for path in paths if differ(own.get(path), theirs.get(path))]
 
     def _in_words(self, name: str, paths: list[str], first: Mapping[str, Any]) -> list[str]:
         own, theirs = self.record["values"][name], first["values"].get(name, {})
         # A scheduler's copies of the rates would only repeat the optimizer's change.
         return [
-            f"{name}'s {path} is now {own[path]!r}, and was {theirs[path]!r}"
+            f"{name}'s {path} is now {own.get(path)!r}, and was {theirs.get(path)!r}"
             for path in paths
             if "base_lrs/" not in path and "_last_lr/" not in path
         ]
@@ -150,7 +152,7 @@ class Script:
             f"{name}'s {path} stays {job[path]!r}, as it is in its state_dict(), although the "
             f"script now begins with {own[path]!r}"
             for path in paths
-            if path in job and differ(own[path], job[path])
+            if path in job and path in own and differ(own[path], job[path])
         ]
 
     def _overridden(self, state: Mapping[str, Any], frozen: set[str]) -> list[str]:

@@ -21,9 +21,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, IterableDataset
 
+from muster import _events
 from muster._errors import FailureError, InvalidArgumentError
 from muster.torch._names import Stateful, parameters_of
 from muster.torch._shards import is_sharded
+from muster.torch._weight_samples import WeightSamples
+
+_STRAYS_WATCHED = 16
 
 
 def check_model(model: object) -> None:
@@ -153,7 +157,22 @@ class Survey:
     """Looks once through the process's objects, as the loop starts."""
 
     def __init__(self) -> None:
-        self._found = [weakref.ref(each) for each in alive(Optimizer, LRScheduler)]
+        found = alive(Optimizer, LRScheduler, nn.Parameter)
+        self._found = [weakref.ref(each) for each in found if not isinstance(each, nn.Parameter)]
+        self._parameters = [weakref.ref(each) for each in found if type(each) is nn.Parameter]
+
+    def strays(self, known: Iterable[nn.Parameter]) -> WeightSamples:
+        """Of some parameters that are in none of the replica's modules."""
+        own = set(map(id, known))
+        found = [p for each in self._parameters if (p := each()) is not None and id(p) not in own]
+        whole = [
+            p
+            for p in found
+            if p.layout == torch.strided and p.untyped_storage().nbytes() >= p.nbytes
+        ]
+        samples = WeightSamples(whole[:: len(whole) // _STRAYS_WATCHED + 1])
+        samples.take()
+        return samples
 
     def objects(self) -> list[Any]:
         return [each for reference in self._found if (each := reference()) is not None]
@@ -164,6 +183,16 @@ class Survey:
             return []
         gc.collect()  # Some may be garbage, and on some members only.
         return _search(model, given, self.objects())
+
+
+def warn_of_changes(strays: WeightSamples) -> None:
+    """After the first step. It cannot be refused, as such a module may be set anew in each."""
+    if changed := strays.changed():
+        _events.logger.warning(
+            "the step has changed a parameter of shape %s that is not part of the replica, and a "
+            "restart would lose that; give the replica its module too, such as a moving average",
+            list(changed[0].shape),
+        )
 
 
 def _stack() -> Iterator[FrameType]:

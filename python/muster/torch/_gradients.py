@@ -113,6 +113,7 @@ class Gradients:
         self._hooks: dict[int, Any] = {}
         self._step: Step | None = None
         self._wants_exchange: Callable[[], bool] | None = None
+        self._on_first: Callable[[], None] | None = None  # For an attempt's first gradient.
         self._failures_alone = 0
         self._discarding = False
         self._lock = threading.Lock()  # Autograd has a thread for each device.
@@ -124,12 +125,14 @@ class Gradients:
             self._parameters = ordered
             self._drop_layouts(set())
 
-    def begin(self, step: Step, wants_exchange: Callable[[], bool]) -> None:
+    def begin(
+        self, step: Step, wants_exchange: Callable[[], bool], on_first: Callable[[], None]
+    ) -> None:
         for parameter in self._parameters:
             parameter.grad = None
         self._drop_layouts(set() if self._reducer.begin(step) else self._in_use)
         self._in_use = set()
-        self._step, self._wants_exchange = step, wants_exchange
+        self._step, self._wants_exchange, self._on_first = step, wants_exchange, on_first
         self._earlier: dict[nn.Parameter, Tensor] = {}  # What earlier phases have left in `.grad`.
         self.veto_reason: str | None = None  # Why the attempt must be redone.
         self.exchanges = False  # Some member's `wants_exchange`.
@@ -147,7 +150,7 @@ class Gradients:
         self._choose_layout()
 
     def end(self) -> None:
-        self._step = self._wants_exchange = None
+        self._step = self._wants_exchange = self._on_first = None
         self._layout.placeholders.clear()
 
     def stop_watching_all(self) -> None:
@@ -161,7 +164,7 @@ class Gradients:
                     layout.placeholders = self._placeholders()
 
     def close(self) -> None:
-        self._step = self._wants_exchange = None
+        self._step = self._wants_exchange = self._on_first = None
         self._drop_layouts(set())
         while self._hooks:
             self._hooks.popitem()[1].remove()
@@ -220,8 +223,8 @@ class Gradients:
         """The phase has so many micro-batches."""
         if self._has_begun():
             raise FailureError(
-                "a step has one loop over its micro-batches, and it comes before any backward "
-                "pass; a replica with several optimizers may have one loop after another"
+                "a loop over a step's micro-batches must come before any backward pass, or after "
+                "another such loop has ended"
             )
         if self._trainable != self._find_trainable():
             self._choose_layout()
@@ -257,7 +260,10 @@ class Gradients:
                 f"a backward pass came after step {step.number} had averaged its gradients; make "
                 "them all inside a loop over its micro-batches"
             )
-        step._has_begun = self.had_any = True
+        if not self.had_any and self._on_first:
+            with self._lock:
+                step._has_begun = self.had_any = True
+                self._on_first()
         place = self._layout.places.get(id(parameter))
         if place is None and parameter not in self._unbucketed:
             return  # It was frozen when the phase began, and `reduce` will find its gradient.

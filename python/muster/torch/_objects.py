@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -96,6 +96,25 @@ class Rollback:
         self._states: dict[str, Any] = {}
         self._groups: dict[str, Any] = {}
         self._parameters: dict[nn.Parameter, Tensor] = {}
+        self._rates: list[dict[str, Any]] = []
+
+    def keep_rates(self) -> None:
+        """In every attempt, as scripts step a scheduler whether or not they have committed."""
+        self._rates = [each.copy() for each in self._live_rates()]
+
+    def _live_rates(self) -> Iterator[dict[str, Any]]:
+        for each in self._objects.optimizers.values():
+            yield from each.optimizer.param_groups
+        for name in self._objects.optimizer_of:
+            scheduler = self._objects.objects[name]
+            for each in (scheduler, *getattr(scheduler, "_schedulers", ())):
+                yield getattr(each, "__dict__", {})
+
+    def undo_rates(self) -> None:
+        """Once the body of an attempt that is redone has ended."""
+        if len(live := list(self._live_rates())) == len(self._rates):
+            for each, before in zip(live, self._rates, strict=True):
+                each.update(before)
 
     def keep_settings(self) -> None:
         """Of all but the modules and the optimizers' moments."""
@@ -135,4 +154,4 @@ class Rollback:
                 self._objects.optimizers[name].set_groups(groups)
             for name in sorted(self._states, key=self._objects.others.__contains__):
                 self._objects.load(name, self._states[name])
-        self.forget()
+        self._states, self._groups, self._parameters = {}, {}, {}

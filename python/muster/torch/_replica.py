@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 
 from muster import _replica
 from muster._arguments import at_least, choice, flag, seconds
-from muster._errors import InvalidArgumentError
+from muster._errors import FailureError, InvalidArgumentError
 from muster.torch import _discovery
+from muster.torch._attributes import Attributes
 from muster.torch._base import TorchReplica
 from muster.torch._buckets import Bucket, ExactBucket, StagedBucket
 from muster.torch._buffers import Buffers
@@ -29,6 +30,7 @@ from muster.torch._reducers import NativeReducer, ProcessGroupReducer
 from muster.torch._shards import local
 from muster.torch._state import State
 from muster.torch._step import Step, Training
+from muster.torch._weight_samples import WeightSamples
 
 _BACKENDS = ("muster", "gloo", "nccl")
 _LONGEST_TIMEOUT = 365 * 86400.0
@@ -143,6 +145,7 @@ class Replica(TorchReplica):
         trained = (p for each in _trained_modules(model, given) for p in each.parameters())
         self._use(state, by_class(given, {"model": model}), list(dict.fromkeys(trained)))
         modules = _trained_modules(model, others)
+        sampled = [each for each in model.parameters() if each.requires_grad][::-1]
         return Training(
             state,
             self._make_gradients(modules, objects.names),
@@ -150,6 +153,8 @@ class Replica(TorchReplica):
             BatchSource(
                 self._seeds, state.data, self.ranks_per_replica, self._note_progress, self._exact
             ),
+            Attributes(objects.modules),
+            WeightSamples(sampled[:1] + sampled[len(sampled) // 2 :][:1]),
             scalers,
             _discovery.sync_batch_norms(modules) if self.ranks_per_replica == 1 else {},
             has_phases=sum(isinstance(each, Optimizer) for each in others) > 1,
@@ -162,6 +167,7 @@ class Replica(TorchReplica):
         watch = _discovery.OptimizerWatch(
             list(state.objects.objects.values()), state.parameters(), self._before_optimizer, survey
         )
+        strays = survey.strays(state.parameters()) if self.ranks_per_replica == 1 else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._seeds.preserved())
             if state.threads:
@@ -174,11 +180,17 @@ class Replica(TorchReplica):
                 if order is not state.order:  # It has been loaded.
                     order = state.order
                     training.gradients.set_order(state.parameters())
+                    training.attributes.is_current = False
                 if state.threads and state.threads != torch.get_num_threads():
                     torch.set_num_threads(state.threads)
                 state.log_notes(step.member_index == 0 and self.shard == 0)
                 self._attempt = Step(step, training)
                 yield self._attempt
+                if self._attempt.committed and strays:
+                    _discovery.warn_of_changes(strays)
+                    strays = None
+                elif not (step._open or self._left or self.closed) and self._handle.redone():
+                    state.rollback.undo_rates()
                 self._attempt = None
             if order is None:
                 self._log_idle_run(state)
@@ -192,10 +204,16 @@ class Replica(TorchReplica):
         assert self._attempt is not None
         self._attempt._begin()
 
+    def _can_serve_state(self) -> bool:
+        assert self._attempt is not None
+        return self._on_all_shards(not self._attempt._training.samples.changed())
+
     def _undo_attempt(self, by_break: bool = False) -> None:
         if self._attempt is not None and self._attempt._open:
             self._attempt._end()
             self._attempt._undo(keep_settings=by_break)
+            if not by_break and self._attempt._training.samples.changed():
+                raise FailureError("the weights have changed since the last commit")
 
     def leave(self) -> bool:
         """Does the same as `muster.Replica.leave`, after undoing an attempt that is still open."""

@@ -100,10 +100,13 @@ class SampledLoader:
         if place.share and place != self._due:
             self._start(place)
         self._due = None
+        # As a plain loop's do, new workers see what the script has set in its data set since.
+        ends_epoch = (place.first + per_step) // sampler._size > place.first // sampler._size
+        restarts = ends_epoch and self._loader.num_workers and not self._loader.persistent_workers
 
         def fetch(index: int) -> Any:
             batch = next(self._batches)
-            if index == place.share[-1]:
+            if index == place.share[-1] and not restarts:
                 self._due = place._replace(step=place.step + 1, first=place.first + per_step)
             return batch
 

@@ -16,6 +16,7 @@ from muster import _replica
 from muster._arguments import at_least
 from muster._errors import FailureError
 from muster._shared_work import exchange
+from muster.torch._attributes import Attributes
 from muster.torch._batches import copy_of
 from muster.torch._buffers import Buffers
 from muster.torch._data import NO_BATCH, BatchSource, Fetch
@@ -24,6 +25,7 @@ from muster.torch._gradients import Gradients
 from muster.torch._names import parameters_of
 from muster.torch._state import State
 from muster.torch._stream import Stream
+from muster.torch._weight_samples import WeightSamples
 
 
 @dataclasses.dataclass
@@ -34,6 +36,8 @@ class Training:
     gradients: Gradients
     buffers: Buffers
     source: BatchSource
+    attributes: Attributes
+    samples: WeightSamples
     scalers: list[torch.amp.GradScaler]
     sync_batch_norms: dict[str, nn.Module]
     has_phases: bool  # It has several optimizers, so one may step before the commit.
@@ -64,14 +68,28 @@ class Step:
         if training.has_phases:
             self._state.frozen_before_step = self._state.frozen()
         self._buffers.remember()
+        self._state.rollback.keep_rates()
+        training.samples.take()
+        training.attributes.before_work = None
         self._begin()
         if self._seeds.used:
             self._seeds.set_alike(step.number, -1)
 
     def _begin(self) -> None:
         """In a quorum. Connecting a process group is none of the program's doing."""
-        self._gradients.begin(self._step, self._has_changes)
+        self._hold_state(True)
+        self._training.attributes.share(self._step)
+        self._gradients.begin(self._step, self._has_changes, self._release_state)
         self._step._has_begun = False
+
+    def _hold_state(self, held: bool) -> None:
+        """Outside its micro-batches, a script may swap in a moving average, or perturb weights."""
+        self._is_held = held
+        self._step._handle("step").hold_state(held)
+
+    def _release_state(self) -> None:
+        if self._is_held and (self._loops <= 1 or self._training.has_phases):
+            self._hold_state(False)
 
     def __repr__(self) -> str:
         return repr(self._step)
@@ -138,13 +156,14 @@ class Step:
                 if batch is not NO_BATCH:
                     yield batch
             return
-        if self._gradients.reduced and self._training.has_phases:
+        if self._gradients.reduced and self._loops:
             self._gradients.next_phase(self._applied)
             self._applied = set()
         self._gradients.expect(count)
         self._buffers.begin_loop()
         phase = (self._loops,) if self._loops else ()
         self._loops += 1
+        self._release_state()
         try:
             for index in share:
                 self._gradients.next_micro_batch(last=index == share[-1])
@@ -189,6 +208,7 @@ class Step:
             self._exchange(skips=True)
             step._is_skipped = not step.failed
         self._buffers.end_phase(step)
+        self._hold_state(True)
 
     def evaluate(self, function: Callable[[Any], Any], loader: Iterable[Any]) -> list[Any]:
         """Returns `function(batch)` for each of the loader's batches, which the members share.
@@ -196,6 +216,7 @@ class Step:
         It is `map`, with the replica's modules in eval mode and with no gradients. Give every
         member the whole loader, with an ordinary sampler.
         """
+        self._keep_settings("evaluate")
         modules = [each for root in self._state.objects.modules.values() for each in root.modules()]
         with contextlib.ExitStack() as stack:
             for module in modules:
@@ -226,11 +247,16 @@ class Step:
 
         self._keep_settings(call)
         with self._seeds.preserved():
-            return self._step._map(call, function, seeded)
+            if not self._training.samples.changed():
+                self._release_state()  # So that a signal need not wait for a long evaluation.
+            results = self._step._map(call, function, seeded)
+        self._hold_state(True)
+        return results
 
     def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Does what `muster.Step.once` does, and puts back the generators afterwards."""
         self._keep_settings("once")
+        self._hold_state(True)
         with self._seeds.preserved():
             return self._step.once(function, *args, **kwargs)
 
@@ -239,7 +265,8 @@ class Step:
         self._step._before_commit(call)
         if not self._step._has_begun:
             self._state.rollback.keep_settings()
-            self._step.wait()  # For a save on another thread, which has the live objects.
+            if (attributes := self._training.attributes).before_work is None:
+                attributes.before_work = attributes.changed()
 
     def _before_optimizer(self, optimizer: Optimizer) -> None:
         if self.committed:
@@ -250,7 +277,6 @@ class Step:
                 "returned True; one of several may also step after a loop over the micro-batches"
             )
         self._state.rollback.keep_optimizer(optimizer)
-        self._step.wait()
         self._applied.update(parameters_of(optimizer))
 
     def commit(self) -> bool:
@@ -297,6 +323,7 @@ class Step:
             state.apply(self._changes, step.number)
             state.log_notes(step.member_index == 0 and self._seeds.shard == 0)
         if self.committed:
+            self._training.attributes.is_current = True
             state.rollback.forget()
             state.frozen_before_step = None
             self._buffers.apply()

@@ -12,6 +12,11 @@ from muster._arguments import at_least
 from muster._errors import InvalidArgumentError
 from muster.torch._sampler import Sampler
 
+_SPLIT_STAGES = (
+    *("BufferShuffled", "Filtered", "Formatted", "InterleavedShards", "Mapped", "Rebatched"),
+    *("Repeat", "SelectColumns", "ShuffledDataSources", "VerticallyConcatenated"),
+)
+
 
 def unchanged(value: Any) -> Any:
     return value
@@ -42,19 +47,38 @@ class Source:
         settings = {each.name: getattr(source, each.name) for each in dataclasses.fields(cls)[2:]}
         return cls(dataset, **settings)
 
+    def epoch_for(self, epoch: int) -> int:
+        """What its `set_epoch` is told."""
+        return 0 if any(map(_counts_samples, _stages(self.samples))) else epoch
+
 
 def _has_own_shards(dataset: object) -> bool:
     """As Hugging Face's have."""
     return hasattr(dataset, "shard") and isinstance(getattr(dataset, "num_shards", None), int)
 
 
-def _counts_from_its_start(examples: Any) -> bool:
-    """Hugging Face's `skip` and `take` would mean other samples in each shard."""
-    if type(examples).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable"):
-        return True
+def _stages(examples: Any) -> Iterator[Any]:
+    """Those of a Hugging Face pipeline that work on another's output."""
     inner = [getattr(examples, name, None) for name in ("_ex_iterable", "ex_iterable")]
-    inner += getattr(examples, "ex_iterables", [])
-    return any(_counts_from_its_start(each) for each in inner if each is not None)
+    inner = [each for each in (*inner, *getattr(examples, "ex_iterables", ())) if each is not None]
+    if inner and not hasattr(examples, "_ex_iterable"):
+        yield examples
+    for each in inner:
+        yield from _stages(each)
+
+
+def _counts_samples(stage: Any) -> bool:
+    """It would choose other samples, such as those held out, if they came in another order."""
+    return type(stage).__name__.startswith(("Skip", "Take")) or getattr(
+        stage, "with_indices", False
+    )
+
+
+def _can_be_split(stage: Any) -> bool:
+    """Whether its shards together give what it gives as a whole."""
+    if getattr(stage, "stopping_strategy", None) == "all_exhausted_without_replacement":
+        return True
+    return type(stage).__name__.startswith(_SPLIT_STAGES) and not _counts_samples(stage)
 
 
 class Stream:
@@ -101,7 +125,7 @@ class Stream:
         wanted = self.micro_batches * max(workers, 1)
         if not _has_own_shards(dataset):
             return wanted if workers > 1 else 1
-        most = 1 if _counts_from_its_start(dataset) else min(wanted, dataset.num_shards)
+        most = min(wanted, dataset.num_shards) if all(map(_can_be_split, _stages(dataset))) else 1
         count = self.micro_batches
         return max(n for n in range(1, most + 1) if n % count == 0 or count % n == 0)
 

@@ -85,7 +85,7 @@ class _Batches(IterableDataset[Any]):
         self._seed("open")
         source, samples = self._source, self._source.samples
         if isinstance(samples, IterableDataset) or not isinstance(samples, Iterator):
-            samples = for_epoch(samples, self._plan.epoch)
+            samples = for_epoch(samples, source.epoch_for(self._plan.epoch))
         if source.num_workers:
             worker, workers = source.worker
             torch_worker._worker_info = torch_worker.WorkerInfo(
@@ -161,7 +161,8 @@ class _Batches(IterableDataset[Any]):
 
     def _own_part(self, samples: list[Any], count: int) -> Any:
         self._seed("collate", count, self._plan.rank)
-        own = samples[self._plan.rank :: self._plan.ranks]
+        rank, ranks = self._plan.rank, self._plan.ranks
+        own = samples[rank::ranks] or [samples[rank % len(samples)]]  # Every rank must compute.
         return self._source.collate_fn(own if self._source.batch_size else own[0])
 
     def __iter__(self) -> Iterator[Batch | None]:
@@ -170,7 +171,7 @@ class _Batches(IterableDataset[Any]):
                 yield None
         assert samples is not None
         size = self._batch_size
-        least = size if self._source.drop_last else self._plan.ranks
+        least = size if self._source.drop_last else 1
         # One is held back, so that the last is known to be the last.
         held = None
         while len(taken := list(itertools.islice(samples, size))) >= least:

@@ -165,6 +165,8 @@ class StepLoop final : public Step {
   void Wait() override;
   std::vector<std::vector<std::byte>> AllgatherBytes(std::span<const std::byte> bytes) override;
   bool failed() const override { return failed_; }
+  bool redone() const override { return redone_; }
+  void HoldState(bool held) override;
   bool Commit() override { return Vote(/*skip=*/false); }
   void Skip() override { Vote(/*skip=*/true); }
   void Veto(const std::string& reason) override;
@@ -225,6 +227,7 @@ class StepLoop final : public Step {
 
   std::atomic<bool> leave_wanted_ = false;
   std::atomic<bool> failed_ = true;
+  std::atomic<bool> held_ = false;
   // The step whose update the program may be in the middle of, counted from one. Otherwise zero.
   std::atomic<std::int64_t> updating_ = 0;
   std::atomic<std::int64_t> alive_until_ = 0;  // In microseconds of MonotonicNow().
@@ -311,6 +314,7 @@ absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
   quorum_ = links.generation();
   quorum_end_ = links.cancellation();
   step_open_ = true;
+  held_ = false;
   failed_ = redone_ = reduced_gradient_ = false;
   watches_gradients_ = begin->watches_gradients;
   buffers_.Remember();
@@ -372,6 +376,11 @@ absl::StatusOr<Replica::Handover> StepLoop::Leave() {
   Close();
   if (!IsLeft(end_->status)) MUSTER_RETURN_IF_ERROR(end_->status);
   return end_->others_have_state ? Replica::Handover::kDone : Replica::Handover::kNotKnown;
+}
+
+void StepLoop::HoldState(bool held) {
+  const std::lock_guard lock(mutex_);
+  held_ = held;
 }
 
 void StepLoop::KeepAlive(absl::Duration duration) {
@@ -516,7 +525,7 @@ void StepLoop::Watch(const std::stop_token& stop) {
     if (leaver.joinable() || !role_->leaves_now()) continue;
     role_->LeaveNow();
     if (const std::int64_t step = updating_; step == 0) {
-      leaver = std::jthread([this] { LeaveForProgram(); });
+      if (!held_) leaver = std::jthread([this] { LeaveForProgram(); });
     } else if (signalled) {
       supervisor_.Send({Notice::kUnsaved, static_cast<std::uint64_t>(step)});
       if (now - *asked_at < kLongUpdate || std::exchange(told_of_update, true)) continue;
@@ -531,7 +540,7 @@ void StepLoop::Watch(const std::stop_token& stop) {
 // The state does not change before the commit, so it can be saved while the step computes.
 void StepLoop::LeaveForProgram() {
   const std::lock_guard lock(mutex_);
-  if (end_ || updating_ != 0) return;  // The program's next call does it.
+  if (end_ || updating_ != 0 || held_) return;  // The program's next call does it.
   if (const absl::Status error = executor_->MoveBuffers(buffers_.remembered()); !error.ok()) return;
   Depart(Departure::kAsked);
   Close();
