@@ -6,7 +6,7 @@ so the result does not depend on which member ran which.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,16 @@ import numpy as np
 
 from muster import _jax_nnx
 from muster._errors import FailureError
-from muster._events import logger
 from muster._jax_leaves import describe, is_key, is_number, names_of, on_devices, to_device
+from muster._jax_merging import (
+    Rule,
+    check_agreed,
+    declared_rule,
+    extreme,
+    is_integer,
+    merged_here,
+    rule_of,
+)
 from muster._jax_random import folded
 from muster._jax_reductions import ExactMean, Mean
 from muster._replica import Step
@@ -30,15 +38,6 @@ def _compare(news: list[Any], olds: list[Any]) -> list[Any]:
 
 
 _unequal = jax.jit(_compare)
-
-
-@functools.cache
-def _warn_once_of_mean(kind: str) -> None:
-    logger.warning(
-        "the micro-batches change floats in a variable of type %s, which gets the mean of their "
-        "values; make it an nnx.BatchStat if that is right, or a MetricState for their sum",
-        kind,
-    )
 
 
 class _Changes:
@@ -55,8 +54,13 @@ class _Changes:
         return {row: value for (row, value), differs in flags if np.asarray(differs)}
 
 
-def _is_integer(leaf: Any) -> bool:
-    return not jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+def _like(old: Any, value: Any) -> Any:
+    """A merged value, in the type and on the devices of the leaf `old`."""
+    dtype = np.asarray(old).dtype
+    if is_integer(old) and not is_integer(value):
+        value = np.rint(value)
+    value = np.asarray(value > 0 if dtype.kind == "b" else value, dtype)
+    return value.item() if is_number(old) else to_device(value, old)
 
 
 class Snapshot:
@@ -105,7 +109,16 @@ class Snapshot:
         if name:
             raise FailureError(
                 f"the function of step.{call}() changed the state's {name!r}, on only some "
-                "members; call model.eval() first, and return the values that a metric needs"
+                "members; call model.eval() first, and return any other values"
+            )
+
+    def check_no_metric_changed(self) -> None:
+        """For a snapshot of variables that are not in the state."""
+        if self._first_change(self._rows(self._nnx.metrics.MetricState)):
+            raise FailureError(
+                "work that the members share updated an nnx metric that is not in the state, so it "
+                "would have only one member's part; give it too, as in Replica((model, optimizer, "
+                "metrics)), and reset() it in place of making a new one"
             )
 
     def seed(self, seed: int) -> None:
@@ -127,13 +140,52 @@ class Snapshot:
         found = (rows for kind, rows in self._rows_by_type.items() if issubclass(kind, kinds))
         return sorted(itertools.chain(*found))
 
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return names_of(jax.tree.unflatten(self._structure, self._leaves))
+
     def _name(self, row: int) -> str:
-        return names_of(jax.tree.unflatten(self._structure, self._leaves))[row]
+        return self._names[row]
+
+    def _rule(self, row: int) -> Rule:
+        if isinstance(owner := self._owners[row], self._nnx.BatchStat | self._nnx.Param):
+            leaf = self._leaves[row]
+            if not (is_key(leaf) or is_integer(leaf) or declared_rule(owner)):
+                return "mean"  # The usual case needs no names, which are slow to find.
+        return rule_of(owner, self._leaves[row], self._name(row), self._names)
+
+    def _track(self, rows: Iterable[int]) -> None:
+        """Names the variables that `_current`, `_assign` and `reset` deal with."""
+        # By id: each variable, its value, and its rows at all of its paths.
+        self._variables: dict[int, tuple[Any, Any, list[int]]] = {}
+        for row in sorted(rows):
+            owner = self._owners[row]
+            self._variables.setdefault(id(owner), (owner, owner.get_raw_value(), []))[2].append(row)
+
+    def _current(self) -> list[Any]:
+        leaves = list(self._leaves)
+        for variable, _, rows in self._variables.values():
+            for row, leaf in zip(rows, jax.tree.leaves(variable.get_raw_value()), strict=False):
+                leaves[row] = leaf
+        return leaves
+
+    def _assign(self, merged: dict[int, Any]) -> None:
+        leaves = list(self._leaves)
+        for row, value in merged.items():
+            leaves[row] = _like(leaves[row], value)
+        for variable, value, own in self._variables.values():
+            structure = jax.tree.structure(value)
+            new = [leaves[row] for row in own[: structure.num_leaves]]
+            variable.set_raw_value(jax.tree.unflatten(structure, new))
+
+    def reset(self) -> None:
+        for variable, value, _ in self._variables.values():
+            variable.set_raw_value(value)
 
     def _first_change(self, rows: Sequence[int]) -> str | None:
         leaves = jax.tree.leaves(self._tree)
         if len(leaves) != len(self._leaves):
-            before = names_of(jax.tree.unflatten(self._structure, self._leaves))
+            before = self._names
             raise FailureError(
                 f"the state's {min(set(before) ^ set(names_of(self._tree)))!r} came or went during "
                 "a step; create all variables before the Replica, and nnx.pop() what is sown"
@@ -142,36 +194,54 @@ class Snapshot:
         return self._name(min(changes)) if changes else None
 
 
+class Evaluation(Snapshot):
+    """One `step.map`. What each item does to the metrics travels with its result."""
+
+    def __init__(self, tree: object) -> None:
+        super().__init__(tree)
+        self._metrics = self._rows(self._nnx.metrics.MetricState)
+        self._track(self._metrics)
+
+    def take(self) -> list[tuple[int, Any]]:
+        """Returns what an item has changed, and undoes that."""
+        changes = _Changes(self._leaves, self._current(), self._metrics).found()
+        self.reset()
+        return [(row, np.asarray(value)) for row, value in changes.items()]
+
+    def merge(self, items: Sequence[list[tuple[int, Any]]]) -> None:
+        changes, merged = list(map(dict, items)), {}
+        for row in sorted({row for each in changes for row in each}):
+            start = np.asarray(self._leaves[row])
+            values = [each.get(row, start) for each in changes]
+            merged[row] = merged_here(self._rule(row), start, values)
+            if merged[row] is None:
+                check_agreed(self._owners[row], self._name(row), agreed=False)
+        self._assign(merged)
+
+
 class ForwardPasses(Snapshot):
     """One loop over micro-batches. Call `seed` before each, `collect` after it, then `merge`."""
 
-    def __init__(self, tree: object, outsiders: Sequence[Any]) -> None:
+    def __init__(self, tree: object, outsiders: Snapshot | None) -> None:
         super().__init__(tree)
         nnx = self._nnx
-        self._outsiders = Snapshot(outsiders)
+        self._outsiders = outsiders
         streams = set(self._rows(nnx.RngState))
         fixed = set(self._rows(nnx.Param, nnx.optimizer.OptState)) - self._normalized
         fixed |= set(range(len(self._leaves))) - set(self._rows(nnx.Variable))
         self._fixed = sorted(fixed)
         self._free = sorted(set(range(len(self._leaves))) - fixed - streams)
-        # By id: each variable that may change, its value, and its rows at all of its paths.
-        self._variables: dict[int, tuple[Any, Any, list[int]]] = {}
-        for row in sorted({*self._free, *streams}):
-            owner = self._owners[row]
-            self._variables.setdefault(id(owner), (owner, owner.get_raw_value(), []))[2].append(row)
+        self._track({*self._free, *streams})
         self._changes: list[dict[int, Any]] = []
         self._pending: _Changes | None = None
 
     def collect(self) -> None:
-        leaves = list(self._leaves)
-        for variable, _, rows in self._variables.values():
-            for row, leaf in zip(rows, jax.tree.leaves(variable.get_raw_value()), strict=False):
-                leaves[row] = leaf
+        leaves = self._current()
         for row in self._free:
             old, new = self._leaves[row], leaves[row]
             is_other_type = getattr(old, "dtype", 0) is not getattr(new, "dtype", 1)
             if np.shape(old) != np.shape(new) or (
-                is_other_type and _is_integer(old) != _is_integer(new)
+                is_other_type and is_integer(old) != is_integer(new)
             ):
                 raise FailureError(
                     f"a micro-batch made the state's {self._name(row)!r} {describe(new)}, and it "
@@ -183,12 +253,8 @@ class ForwardPasses(Snapshot):
         self._pending = latest
         self.reset()
 
-    def reset(self) -> None:
-        for variable, value, _ in self._variables.values():
-            variable.set_raw_value(value)
-
     def merge(self, step: Step, count: int, exact: bool) -> None:
-        """Gives every member the mean of the statistics, and the sum of the counts."""
+        """Gives every member the same values, each by its variable's rule."""
         self._settle()
         self._check()
         if not self._free:
@@ -198,34 +264,42 @@ class ForwardPasses(Snapshot):
         step.allreduce(changed, "max")
         if step.failed or not (rows := np.flatnonzero(changed).tolist()):
             return
-        sums = {row for row in rows if self._is_summed(row)}
-        starts = {row: np.asarray(self._leaves[row]) for row in rows}
+        rules = {row: self._rule(row) for row in rows}
+        added: dict[int, Rule] = {
+            row: rule for row, rule in rules.items() if rule in ("mean", "sum", "flag")
+        }
+        merged = self._added(step, added, count, exact) if added else {}
+        merged |= {row: self._chosen(step, row, rules[row]) for row in rows if row not in added}
+        if not step.failed:
+            self._assign(merged)
+
+    def _added(self, step: Step, rules: dict[int, Rule], count: int, exact: bool) -> dict[int, Any]:
+        starts = {row: np.asarray(self._leaves[row]) for row in rules}
 
         def term(changes: dict[int, Any]) -> list[Any]:
-            values = [np.asarray(changes.get(row, starts[row])) for row in rows]
+            values = [np.asarray(changes.get(row, starts[row])) for row in rules]
             return [
-                np.subtract(value, starts[row], dtype=float) if row in sums else value
-                for row, value in zip(rows, values, strict=True)
+                value if rule == "mean" else np.subtract(value, starts[row], dtype=float)
+                for (row, rule), value in zip(rules.items(), values, strict=True)
             ]
 
         mean = (ExactMean if exact else Mean)(term({}), count)
         for changes in self._changes:
             mean.add(term(changes))
-        values = mean.result(step)
-        if step.failed:
-            return
-        leaves = list(self._leaves)
-        for row, value in zip(rows, values, strict=True):
-            old = self._leaves[row]
-            if row in sums:
-                value = starts[row] + value * count
-                value = np.rint(value) if _is_integer(old) else value
-            value = np.asarray(value > 0 if starts[row].dtype == bool else value, starts[row].dtype)
-            leaves[row] = value.item() if is_number(old) else to_device(value, old)
-        for variable, value, own in self._variables.values():
-            structure = jax.tree.structure(value)
-            new = [leaves[row] for row in own[: structure.num_leaves]]
-            variable.set_raw_value(jax.tree.unflatten(structure, new))
+        return {
+            row: value if rule == "mean" else starts[row] + value * count
+            for (row, rule), value in zip(rules.items(), mean.result(step), strict=True)
+        }
+
+    def _chosen(self, step: Step, row: int, rule: Rule) -> Any:
+        start = np.asarray(self._leaves[row])
+        values = [np.asarray(changes.get(row, start)) for changes in self._changes]
+        found = extreme(step, "min" if rule == "min" else "max", start, values)
+        if rule == "same":
+            agreed = np.array_equal(found, extreme(step, "min", start, values))
+            if not step.failed:
+                check_agreed(self._owners[row], self._name(row), agreed)
+        return found
 
     def _settle(self) -> None:
         if self._pending:
@@ -239,27 +313,9 @@ class ForwardPasses(Snapshot):
                 "update with their mean after step.commit(). What a forward pass changes must be "
                 "in an nnx.Variable that is no nnx.Param, such as an nnx.BatchStat"
             )
-        if self._outsiders._first_change(range(len(self._outsiders._leaves))):
+        if self._outsiders and self._outsiders._first_change(range(len(self._outsiders._leaves))):
             raise FailureError(
                 "a micro-batch used an nnx.Rngs or changed an nnx.BatchStat that is not in the "
                 "state, so the members would have the same random numbers or different statistics; "
                 "give the objects themselves, as in Replica((model, optimizer, rngs))"
             )
-
-    def _is_summed(self, row: int) -> bool:
-        if is_key(self._leaves[row]):
-            raise FailureError(
-                f"a micro-batch changed the key {self._name(row)!r}, and keys have no mean; draw "
-                "from an nnx.Rngs, or from step.key()"
-            )
-        if not isinstance(owner := self._owners[row], self._nnx.metrics.MetricState):
-            is_count = _is_integer(self._leaves[row])
-            if not (is_count or isinstance(owner, self._nnx.BatchStat | self._nnx.Param)):
-                _warn_once_of_mean(type(owner).__name__)
-            return is_count
-        if (name := self._name(row)).split("/")[-2:] == ["m2", "value"]:
-            raise FailureError(
-                f"a micro-batch changed {name!r}, and a Welford metric has no sum; update it after "
-                "step.commit()"
-            )
-        return True

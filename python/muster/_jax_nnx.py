@@ -84,25 +84,33 @@ def weights_of(tree: object) -> set[int]:
     return set(map(id, jax.tree.leaves(parameters)))
 
 
-class Outsiders:
-    """The process's objects that training could change, and that are not in the state."""
+def _instances(*kinds: type) -> list[Any]:
+    # Other threads may have replicas of their own.
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    # Not isinstance, which would run the code of proxies.
+    return [each for each in gc.get_objects() if issubclass(type(each), kinds)]
 
-    def __init__(self, tree: object) -> None:
-        self.variables: list[Any] = []  # Those that a forward pass changes.
-        self._optimizers: list[tuple[Any, list[Any]]] = []
-        # Other threads may have replicas of their own.
-        if not (nnx := library()) or threading.current_thread() is not threading.main_thread():
-            return
-        own = set(map(id, jax.tree.leaves(tree, is_variable)))
-        for each in gc.get_objects():
-            # Not isinstance, which would run the code of proxies.
-            bases = type(each).__mro__
-            if nnx.Optimizer in bases and hasattr(each, "opt_state"):
-                self._optimizers.append((each, jax.tree.leaves(each.opt_state)))
-            elif (nnx.RngCount in bases or nnx.BatchStat in bases) and id(each) not in own:
-                self.variables.append(each)
 
-    def check_optimizers(self, leaves: list[Any]) -> None:
+def outside_variables(tree: object) -> list[Any]:
+    """The process's variables that a forward pass changes, and that are not in the state."""
+    if not (nnx := library()):
+        return []
+    own = set(map(id, jax.tree.leaves(tree, is_variable)))
+    found = _instances(nnx.RngCount, nnx.BatchStat, nnx.metrics.MetricState)
+    return [each for each in found if id(each) not in own]
+
+
+class Optimizers:
+    """The process's optimizers, with the moments that they have now."""
+
+    def __init__(self) -> None:
+        found = _instances(nnx.Optimizer) if (nnx := library()) else []
+        self._optimizers = [
+            (each, jax.tree.leaves(each.opt_state)) for each in found if hasattr(each, "opt_state")
+        ]
+
+    def check(self, leaves: list[Any]) -> None:
         """`leaves` are the state's after an update."""
         kept = set(map(id, leaves))
         for optimizer, before in self._optimizers:

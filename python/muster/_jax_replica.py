@@ -14,14 +14,23 @@ import numpy as np
 from muster import _jax_layout, _jax_reductions, _replica
 from muster._arguments import Op
 from muster._errors import FailureError, InvalidArgumentError
-from muster._jax_forward import ForwardPasses, Snapshot
-from muster._jax_nnx import Outsiders
+from muster._jax_forward import Evaluation, ForwardPasses, Snapshot
+from muster._jax_nnx import Optimizers, outside_variables
 from muster._jax_random import Sampler, generators_preserved, key_of
+from muster._jax_repeats import RepeatCheck
 from muster._jax_state import State
 from muster._seeds import mix, seed_host
 from muster._shared_work import visit_items
 
 _Tree = TypeVar("_Tree")
+
+
+def _code_of(function: object) -> object:
+    """The same for a function that each step defines again."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = getattr(function, "__wrapped__", function)
+    return getattr(function, "__code__", type(function))
 
 
 class Step:
@@ -30,10 +39,13 @@ class Step:
     Its reductions return new trees, whose values mean nothing unless `commit` then returns True.
     """
 
-    def __init__(self, state: State, step: _replica.Step, outsiders: Outsiders | None) -> None:
+    def __init__(
+        self, state: State, step: _replica.Step, is_first: bool, mapped: set[object]
+    ) -> None:
         self._state = state
         self._step = step
-        self._outsiders = outsiders.variables if outsiders else []
+        self._is_first = is_first  # This process has committed no step.
+        self._mapped = mapped  # The code of the functions that `map` has checked.
         self._loops = 0  # Over micro-batches or items, which have ended.
         self._index: int | None = None  # Of the micro-batch or the item that is running.
         self._has_micro_batches = False
@@ -69,7 +81,8 @@ class Step:
 
         Every member must run the loop to its end, where it merges what `flax.nnx` has changed.
         """
-        return self._micro_batches(*self._work(count), exact=False, at_least_one=False)
+        total, argument = self._work(count)
+        return self._micro_batches(total, argument, None, exact=False)
 
     def mean_over(
         self, count: int | Sampler, function: Callable[[Any], _Tree], *, exact: bool = False
@@ -78,19 +91,34 @@ class Step:
 
         With a `Sampler` for `count`, the function gets an array of its samples' indices instead.
         Each call has its own `key`, and its own seeds for NumPy, `random` and the state's
-        `nnx.Rngs`. A member whose share is empty makes the first call too, for the shapes alone. An
+        `nnx.Rngs`. A member whose share is empty makes the first call too, for the shapes alone. In
+        step 0, each of several members makes it once more, to check that it can be repeated. An
         `exact` mean has the same bits with any members.
         """
         total, argument = self._work(count)
         kind = _jax_reductions.ExactMean if exact else _jax_reductions.Mean
-        has_share, mean = bool(self._step.share(total)), None
-        with contextlib.closing(self._micro_batches(total, argument, exact, True)) as arguments:
-            for each in arguments:
-                term = function(each)
-                mean = mean or kind(term, total)
-                if has_share:
+        share, mean = self._step.share(total), None
+        check = RepeatCheck() if self._step.number == 0 and min(total, self.members) > 1 else None
+        calls = [(index, True) for index in share]
+        if check or not share:
+            calls.insert(int(0 in share), (0, False))
+        with contextlib.closing(self._micro_batches(total, argument, calls, exact)) as arguments:
+            for each, (index, counts) in zip(arguments, calls, strict=False):
+                try:
+                    term = function(each)
+                except Exception:
+                    if counts or not share:
+                        raise
+                    continue  # The program may have data for each of its own calls, and no more.
+                if check and index == 0:
+                    check.add(term)
+                if counts or not share:
+                    mean = mean or kind(term, total)
+                if mean and counts:
                     mean.add(term)
                 del term
+        if check:
+            check.judge(self._step)
         assert mean is not None
         result: _Tree = mean.result(self._step)
         return result
@@ -116,27 +144,43 @@ class Step:
         return result
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-        """As `muster.Step.map`. Each item has its own `key` and seeds. Arrays come as NumPy's."""
+        """As `muster.Step.map`. Each item has its own `key` and seeds. Arrays come as NumPy's.
+
+        The function may update the state's nnx metrics, which then have all the items' updates.
+        """
         visit = visit_items(items)
+        evaluation = Evaluation(self._state.tree()) if self._state.has_objects else None
+
+        def call(item: Any) -> Any:
+            return function(item), evaluation.take() if evaluation else []
 
         def visit_seeded(is_own: Callable[[int], bool], run: Callable[[int, Any], None]) -> Any:
             def run_seeded(index: int, item: Any) -> None:
-                self._seed_work(index, snapshot)
+                self._seed_work(index, evaluation)
                 run(index, item)
 
-            with self._shared_work("map") as snapshot:
+            with self._shared_work("map", evaluation):
                 return visit(is_own, run_seeded)
 
-        results = self._step._map("map", function, visit_seeded)
+        # An evaluation may first come at any step, and the search is too slow for each.
+        code = _code_of(function)
+        outsiders = None if code in self._mapped else self._outsiders()
+        results = self._step._map("map", call, visit_seeded)
         self._loops += 1
-        return results
+        if outsiders:
+            outsiders.check_no_metric_changed()
+        self._mapped.add(code)
+        if evaluation:
+            evaluation.merge([changes for _, changes in results])
+        return [result for result, _ in results]
 
     def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """As `muster.Step.once`. The call may not change the state's objects."""
 
         @functools.wraps(function)
         def call() -> Any:
-            with self._shared_work("once"):
+            snapshot = Snapshot(self._state.tree()) if self._state.has_objects else None
+            with self._shared_work("once", snapshot):
                 return function(*args, **kwargs)
 
         return self._step.once(call)
@@ -177,36 +221,49 @@ class Step:
             count._batch_at(first + (index * shards + shard) * count.batch_size)
         )
 
+    def _outsiders(self) -> Snapshot | None:
+        variables = outside_variables(self._state.tree())
+        return Snapshot(variables) if variables else None
+
     def _micro_batches(
-        self, count: int, argument: Callable[[int], Any], exact: bool, at_least_one: bool
+        self,
+        count: int,
+        argument: Callable[[int], Any],
+        calls: list[tuple[int, bool]] | None,
+        exact: bool,
     ) -> Generator[Any, None, None]:
-        share = self._step.share(count)
+        """`calls` has each index, and whether that call counts. The default is the share."""
+        calls = calls or [(index, True) for index in self._step.share(count)]
         self._has_micro_batches, self._is_merging = True, self._state.has_objects
-        passes = ForwardPasses(self._state.tree(), self._outsiders) if self._is_merging else None
+        outsiders = self._outsiders() if self._is_first else None
+        passes = ForwardPasses(self._state.tree(), outsiders) if self._is_merging else None
         try:
             with generators_preserved():
-                for index in share or range(at_least_one):
+                for index, counts in calls:
                     self._seed_work(index, passes)
                     yield argument(index)
-                    if passes and share:
+                    if passes and counts:
                         passes.collect()
-                    if self._step.failed:
+                    elif passes:
+                        passes.reset()
+                    if self._step.failed and counts:
                         break
         finally:
             self._index = None
             self._loops += 1
             if passes:
                 passes.reset()
+        if outsiders:
+            outsiders.check_no_metric_changed()
         if passes:
             passes.merge(self._step, count, exact)
         self._is_merging = False
 
     @contextlib.contextmanager
-    def _shared_work(self, call: str) -> Iterator[Snapshot | None]:
-        snapshot = Snapshot(self._state.tree()) if self._state.has_objects else None
+    def _shared_work(self, call: str, snapshot: Snapshot | None) -> Iterator[None]:
         try:
             with generators_preserved():
-                yield snapshot
+                yield
         finally:
             self._index = None
         if snapshot:
@@ -263,14 +320,15 @@ class Replica(_replica.Replica):
     def _with_state(self, total: int) -> Iterator[tuple[Step, Any]]:
         self._state.begin()
         is_first = True  # Until a step has committed.
+        mapped: set[object] = set()
         with contextlib.closing(self._attempts(total)) as attempts:
             for step in attempts:
-                outsiders = Outsiders(self._state.tree()) if is_first else None
-                self._state.positions.begin(step.number)
-                yield Step(self._state, step, outsiders), self._state.tree()
+                optimizers = Optimizers() if is_first else None
+                self._state.begin_attempt(step.number)
+                yield Step(self._state, step, is_first, mapped), self._state.tree()
                 self._state.end_attempt()
-                if outsiders and step._applied:
-                    outsiders.check_optimizers(self._state.leaves)
+                if optimizers and step._applied:
+                    optimizers.check(self._state.leaves)
                 is_first &= not step._applied
 
     def _undo_attempt(self, by_break: bool = False) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from muster import _jax_layout, _jax_nnx
 from muster._errors import FailureError, InvalidArgumentError
 from muster._events import logger
+from muster._jax_host import HostArrays
 from muster._jax_leaves import check_leaves, describe, flatten, is_number, names_of
 from muster._jax_random import own_seed
 from muster._jax_settings import Settings
@@ -34,6 +35,8 @@ class State:
         self._is_assigned = False
         self._has_trained = False
         self._guard: StaleStateGuard | None = None
+        self._host_arrays = HostArrays()
+        self._resumed_from: str | None = None
 
     def _adopt(self, tree: object) -> None:
         self.leaves, self._structure = flatten(tree, "the state")
@@ -52,11 +55,16 @@ class State:
         if self.has_objects and not (self._has_trained or self._guard):
             self._adopt(self.tree())
 
+    def begin_attempt(self, step: int) -> None:
+        self.positions.begin(step)
+        self._host_arrays.protect(self.leaves)
+
     def check_intact(self) -> None:
         check_leaves(self.leaves, self._structure, "the state")
 
     def commit(self, step: int) -> None:
         self._committed, self._is_assigned = step, False
+        self._host_arrays.release()
         self.positions.apply(self.positions.changes())
         for note in self.positions.notes:
             logger.warning("%s", note)
@@ -86,15 +94,17 @@ class State:
         self._committed = None
 
     def undo(self) -> None:
-        """Puts back the objects' values, unless the attempt has committed."""
+        """Puts back what changes in place, unless the attempt has committed."""
+        self._host_arrays.restore()
         if self._committed is None and self.has_objects:
             self._fill_parts()
 
     def save(self) -> object:
         self.settle()
         self.check_intact()
+        leaves = {name: self._host_arrays.committed(leaf) for name, leaf in self._named().items()}
         return {
-            **_jax_layout.pack(self._named()),
+            **_jax_layout.pack(leaves),
             "paths": self._paths,
             "seed": self.seed,
             "positions": self.positions.state_dict(),
@@ -114,15 +124,26 @@ class State:
             self._settings.heal(saved["settings"])
         else:
             self._settings.resume(saved["leaves"], saved["settings"], checkpoint)
-            if self._given_seed not in (None, self.seed):
-                logger.warning(
-                    "the seed is now %d, and was %d in %s", self._given_seed, self.seed, checkpoint
-                )
-                self.seed = self._given_seed
+            self._take_given_seed(checkpoint)
         if not self._has_trained:
             self._guard = self._guard or StaleStateGuard(self._named())
             self._guard.load(saved["leaves"])
         self._load_leaves(saved)
+
+    def _take_given_seed(self, checkpoint: str) -> None:
+        # Replicas go back to a checkpoint if they differ, as they do if each has its own seed.
+        is_retry, self._resumed_from = checkpoint == self._resumed_from, checkpoint
+        if self._given_seed is None or self._given_seed == self.seed:
+            return
+        if is_retry:
+            logger.warning(
+                "the seed %d in %s stays; give all workers the same seed", self.seed, checkpoint
+            )
+            return
+        logger.warning(
+            "the seed is now %d, and was %d in %s", self._given_seed, self.seed, checkpoint
+        )
+        self.seed = self._given_seed
 
     def _load_leaves(self, saved: dict[str, Any]) -> None:
         # An object that the program replaces is one that it may keep as it is, as for a reference.

@@ -19,7 +19,7 @@ class Model(nnx.Module):
         self.first = self.tied = nnx.Linear(4, 4, rngs=rngs)
         self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
         self.dropout = nnx.Dropout(rate, rngs=rngs)
-        self.calls = nnx.Variable(jnp.int32(0))
+        self.calls = nnx.Variable(jnp.int32(0), merge="sum")
         self.table = nnx.Variable(jnp.linspace(0.1, 0.7, 4))
 
     def __call__(self, batch):
@@ -149,6 +149,83 @@ def test_a_variable_of_no_known_kind_gets_the_mean_with_one_warning(caplog):
     assert (level[...], caplog.text.count("a variable of type Level")) == (2, 1)
 
 
+def test_each_variable_merges_by_its_rule_and_an_agreed_value_is_kept(caplog):
+    class Phase(nnx.Variable):
+        pass
+
+    def program(rank, make):
+        rules = ("sum", "mean", "max", "min")
+        state = {rule: nnx.metrics.MetricState(jnp.float32(-9), merge=rule) for rule in rules}
+        state["most"] = nnx.Variable(jnp.int32(-9), merge="max")
+        others = {"phase": Phase(jnp.int32(0)), "flag": nnx.Variable(jnp.array(False))}
+
+        def term(index):
+            for variable in state.values():
+                variable[...] = jnp.asarray([-3, -1, -5][index], variable.dtype)
+            others["phase"][...] = jnp.int32(1)
+            others["flag"][...] |= index == 1
+            return 0.0
+
+        with make(state | others) as replica:
+            for step, tree in replica.steps(1):
+                step.mean_over(3, term)
+                assert step.commit()
+                replica.state = tree
+        return {name: variable[...].item() for name, variable in (state | others).items()}
+
+    expected = {"sum": 9, "mean": -3, "max": -1, "min": -5, "most": -1, "phase": 1, "flag": True}
+    assert on_replicas(1, program) + on_replicas(4, program) == [expected] * 5
+    assert "type Phase, which gets the value that all of them left" in caplog.text
+
+
+def test_an_evaluation_updates_the_states_metrics_as_a_plain_loop_does_on_a_retry_too():
+    def make_metrics():
+        metrics = nnx.MultiMetric(loss=nnx.metrics.Average(), right=nnx.metrics.Accuracy())
+        metrics.peak = nnx.metrics.MetricState(jnp.float32(0), merge="max")
+        return metrics
+
+    @nnx.jit
+    def evaluate(metrics, batch):
+        metrics.update(values=batch, logits=batch, labels=jnp.zeros(8, int))
+        metrics.peak[...] = jnp.maximum(metrics.peak[...], batch.max())
+        return batch[0, 0]
+
+    def program(rank, make):
+        attempts = 0
+        with make(metrics := make_metrics(), hash_interval=1) as replica:
+            for step, _ in replica.steps(2):
+                results = step.map(lambda batch: evaluate(metrics, batch), list(DATA))
+                assert results == list(DATA[:, 0, 0])
+                attempts += 1
+                step.veto("once") if attempts == 2 else step.commit()
+        return metrics
+
+    expected = make_metrics()
+    for batch in [*DATA, *DATA]:
+        evaluate(expected, batch)
+    (alone,) = on_replicas(1, program)
+    assert bits(on_replicas(2, program)) == bits([alone] * 2)
+    for ours, theirs in zip(jax.tree.leaves(alone), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize("state", [dict, Model])
+@pytest.mark.parametrize(("call", "number"), [("mean_over", 0), ("map", 2)])
+def test_a_metric_that_is_not_in_the_state_is_refused_when_it_is_first_shared(state, call, number):
+    with (
+        muster.jax.Replica(state()) as replica,
+        pytest.raises(muster.FailureError, match="nnx metric that is not in the state"),
+    ):
+        for step, tree in replica.steps(number + 1):
+            step.map(lambda item: item, [1])
+            metric = nnx.metrics.Average()
+            if step.number == number:
+                term = lambda value: metric.update(values=1.0)  # noqa: B023, E731
+                step.map(term, [1]) if call == "map" else step.mean_over(2, term)
+            assert step.commit()
+            replica.state = tree
+
+
 def test_objects_that_the_program_replaces_are_not_healed_in_place(tmp_path):
     def run(total):
         model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
@@ -239,7 +316,23 @@ def resize(step, model, optimizer, others):
 
 
 def use_welford(step, model, optimizer, others):
-    step.mean_over(2, lambda index: model.spread.update(values=DATA[index]))
+    step.mean_over(2, lambda index: model.spread.update(values=float(index)))
+
+
+def evaluate_with_welford(step, model, optimizer, others):
+    step.map(lambda value: model.spread.update(values=value), [1.0, 2.0])
+
+
+def use_an_unknown_metric(step, model, optimizer, others):
+    step.mean_over(2, lambda index: model.peak.set_value(jnp.float32(1)))
+
+
+def disagree_on_an_integer(step, model, optimizer, others):
+    step.mean_over(2, lambda index: model.longest.set_value(jnp.int32(index)))
+
+
+def misname_a_rule(step, model, optimizer, others):
+    step.mean_over(2, lambda index: model.odd.set_value(jnp.int32(1)))
 
 
 def change_a_function(step, model, optimizer, others):
@@ -258,12 +351,17 @@ def change_a_function(step, model, optimizer, others):
         (add_a_variable, "'0/seen/value' came or went"),
         (resize, r"'0/table/value' float32\[5\], and it was float32\[4\]"),
         (use_welford, "Welford metric has no sum"),
+        (evaluate_with_welford, "Welford metric has no sum"),
+        (use_an_unknown_metric, r"metric '0/peak/value'.*MetricState\(value, merge='sum'\)"),
+        (disagree_on_an_integer, "different values in the state's '0/longest/value'.*merge="),
+        (misname_a_rule, "has merge='add'"),
         (change_a_function, "the new state's structure"),
     ],
 )
 def test_what_would_train_differently_is_refused_in_the_first_step(body, message):
     model, optimizer, _ = objects()
-    model.spread = nnx.metrics.Welford()
+    model.spread, model.peak = nnx.metrics.Welford(), nnx.metrics.MetricState(jnp.float32(0))
+    model.longest, model.odd = nnx.Variable(jnp.int32(0)), nnx.Variable(jnp.int32(0), merge="add")
     others = {"rngs": nnx.Rngs(0), "optimizer": nnx.Optimizer(model, SGD, wrt=nnx.Param)}
     with (
         muster.jax.Replica((model, optimizer)) as replica,

@@ -1,5 +1,6 @@
 """Checks of `muster.jax`'s checkpoints, samples and seeds, which test_jax.py runs."""
 
+import itertools
 import json
 import random
 import shutil
@@ -12,7 +13,7 @@ import optax
 import pytest
 
 import muster.jax
-from jax_helpers import bits, every_kind, on_replicas, placement, train
+from jax_helpers import bits, every_kind, in_one_step, on_replicas, placement, train
 from muster.jax import Sampler
 
 FIXTURES = Path(__file__).with_name("checkpoints")
@@ -171,6 +172,97 @@ def test_the_seed_is_the_programs_own_and_a_resume_keeps_it(tmp_path, caplog):
     seeded = [np.random.seed(seed) or draws(state(1)) for seed in (1, 1, 2)]
     np.random.set_bit_generator(generator)
     assert seeded[0] == seeded[1] != seeded[2]
+
+
+def test_replicas_whose_seeds_differ_resume_with_the_checkpoints(tmp_path):
+    def run(total):
+        def program(rank, make):
+            with make({}, seed=rank + 1, checkpoint_dir=tmp_path) as replica:
+                seeds = {}
+                for step, state in replica.steps(total):
+                    if step.commit():
+                        replica.state, seeds[step.number] = state, replica.seed
+            return set(seeds.values())
+
+        return on_replicas(2, program)
+
+    first = run(1)
+    assert run(3) == first == [first[0]] * 2
+
+
+def splitting(seed):
+    key = jax.random.key(seed)
+    while True:
+        key, own = jax.random.split(key)
+        yield jax.random.normal(own, (3,))
+
+
+def drawing(seed):
+    generator = np.random.default_rng(seed)
+    return (generator.normal(size=3) for _ in itertools.count())
+
+
+def cycling(seed):
+    return itertools.cycle(np.eye(4) + seed)
+
+
+@pytest.mark.parametrize(("stream", "count"), [(splitting, 2), (drawing, 3), (cycling, 7)])
+def test_a_stream_of_which_each_worker_has_a_copy_is_refused_in_the_first_step(stream, count):
+    def body(rank, step):
+        batches = stream(0)
+        with pytest.raises(muster.FailureError, match=r"same micro-batches; .*step.key\(\)"):
+            step.mean_over(count, lambda _: next(batches) * jax.random.uniform(step.key()))
+
+    in_one_step(3, body)
+
+
+def test_a_stream_that_differs_between_workers_gets_one_warning(caplog):
+    def body(rank, step):
+        batches = drawing(rank)
+        step.mean_over(4, lambda _: next(batches))
+
+    in_one_step(2, body)
+    assert caplog.text.count("would lose or repeat its data") == 1
+
+
+def test_equal_micro_batches_rounding_times_and_data_for_one_call_pass_the_check(caplog):
+    def body(rank, step):
+        calls, rounding = itertools.count(), itertools.cycle([1, 1 + 2**-7])
+        own = {index: jnp.float32(index) for index in step.share(4)}
+        terms = [
+            lambda index: jnp.ones(2),
+            lambda index: jnp.float32(index % 2),
+            lambda index: jnp.bfloat16(next(rounding)),
+            lambda index: (jnp.ones(2), float(next(calls))),
+            own.pop,
+        ]
+        return [step.mean_over(4, term) for term in terms][-1]
+
+    assert (in_one_step(2, body), "called again" in caplog.text) == ([1.5, 1.5], False)
+
+
+def test_only_step_zero_has_a_further_call_and_only_with_several_members():
+    def program(rank, make):
+        calls = []
+        term = lambda index: calls.append(index)  # noqa: E731
+        train({}, 2, lambda step, state: step.mean_over(4, term) or state, make)
+        return calls
+
+    assert on_replicas(1, program) == [[0, 1, 2, 3] * 2]
+    assert on_replicas(2, program) == [[0, 0, 1, 0, 1], [0, 2, 3, 2, 3]]
+
+
+def test_a_second_loop_has_the_same_samples_and_new_keys_unless_they_were_kept():
+    def body(rank, step):
+        sampler, keys = Sampler(20, 2, 2), [step.key(index) for index in range(2)]
+        loops = [
+            [(batch.tolist(), bits(step.key())) for batch in step.micro_batches(sampler)]
+            for _ in range(2)
+        ]
+        (samples, first), (again, second) = (zip(*each, strict=True) for each in loops)
+        assert (samples, list(first)) == (again, list(map(bits, keys))) and first != second
+
+    in_one_step(1, body)
 
 
 def test_shared_work_has_the_same_keys_and_results_with_any_members():

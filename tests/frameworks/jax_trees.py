@@ -270,3 +270,32 @@ def test_a_change_to_the_containers_is_undone_when_the_step_comes_again():
             elif step.commit():
                 replica.state = state
     assert (seen, replica.state) == ([1, 1, 2], {"count": 2})
+
+
+def test_a_change_to_a_numpy_leaf_is_undone_or_refused_until_the_commit(tmp_path):
+    def run(total):
+        large = np.zeros(10_000)
+        first, attempts = {"small": np.zeros(2), "a view": large[:], "large": large}, 0
+        with muster.jax.Replica(first, checkpoint_dir=tmp_path) as replica:
+            for step, state in replica.steps(total):
+                state["small"] += 1
+                with pytest.raises(ValueError, match="read-only"):
+                    state["large"] += 1
+                attempts += 1
+                if attempts == 1:
+                    step.veto("once")
+                elif step.commit():
+                    state["large"] += 1
+                    replica.state = state
+        return replica.state["small"][0], replica.state["large"][0]
+
+    assert [run(2), run(4)] == [(2, 2), (4, 4)]
+
+
+def test_a_save_during_an_attempt_has_the_numpy_leaves_of_the_last_commit():
+    with muster.jax.Replica({"count": np.zeros(1)}) as replica:
+        for step, state in replica.steps(1):
+            before = replica._state.save()
+            state["count"] += 1
+            assert [each["leaves"]["count"] for each in (before, replica._state.save())] == [0, 0]
+            step.skip()
