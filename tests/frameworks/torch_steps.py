@@ -115,6 +115,19 @@ def test_the_mean_of_many_short_gradients_is_rounded_once(members, dtype):
 
 
 @pytest.mark.parametrize("exact", [False, True])
+def test_members_that_each_read_their_own_iterator_are_told_so(caplog, exact):
+    def body(step, model):
+        batches = iter(DATA)
+        for _ in step.micro_batches(4):
+            model(next(batches)).square().mean().backward()
+
+    one_step(2, accumulate(4), exact=exact)
+    assert "the same batches" not in caplog.text
+    one_step(2, body, exact=exact)
+    assert "the same batches" in caplog.text
+
+
+@pytest.mark.parametrize("exact", [False, True])
 def test_complex_parameters_train(exact):
     def loss(model, rows):
         return model(torch.complex(rows, rows.cos())).abs().mean()

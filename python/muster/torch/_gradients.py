@@ -18,6 +18,7 @@ from muster.torch._buckets import Bucket, group
 from muster.torch._placeholders import Placeholders
 from muster.torch._process_group import GroupError
 from muster.torch._reducers import NativeReducer, ProcessGroupReducer
+from muster.torch._sameness import Sameness, warn_if_same
 from muster.torch._shards import is_sharded, local, sum_over_shards
 from muster.torch._sparse import SparseGradients, sparse_parameters
 
@@ -138,6 +139,7 @@ class Gradients:
         self.exchanges = False  # Some member's `wants_exchange`.
         self.skipped = False  # By a member that had not reduced yet.
         self.had_any = False
+        self._sameness = Sameness()
         self._begin_phase(step.active_members)  # One micro-batch each, unless `expect` says more.
 
     def _begin_phase(self, count: int) -> None:
@@ -270,6 +272,8 @@ class Gradients:
         self._layout.placeholders.put(parameter)
         if step.spare or self._discarding or self.skipped:
             return
+        if step.number == 0:
+            self._sameness.add(parameter, gradient)
         if place is None or gradient.is_sparse:
             with self._lock:
                 self._sparse.add(parameter, gradient)
@@ -349,7 +353,7 @@ class Gradients:
     def _hand_out_mean(self, step: Step, weight: int, skips: bool) -> None:
         assert self._wants_exchange is not None
         flags = self._wants_exchange(), bool(self._sparse.terms), skips
-        tally = array.array("q", [0 if step.spare else weight, *flags])
+        tally = array.array("q", [0 if step.spare else weight, *flags, *self._sameness.terms()])
         for bucket in self._buckets:
             tally.extend(bucket.used)
         step.allreduce(tally)
@@ -357,7 +361,9 @@ class Gradients:
             return self._hand_out_zeros()
         self.exchanges |= bool(tally[1])
         self.skipped = bool(tally[3])
-        total, used = tally[0] * _WEIGHT_UNIT / self._weights.shards, iter(tally[4:])
+        if step.number == 0 and step.member_index == 0:
+            warn_if_same(*tally[4:7])
+        total, used = tally[0] * _WEIGHT_UNIT / self._weights.shards, iter(tally[7:])
         with torch.no_grad():
             for bucket in self._buckets if total else ():
                 bucket.open(self._count, total)

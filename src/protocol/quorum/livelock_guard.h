@@ -17,7 +17,7 @@ namespace muster {
 
 inline constexpr const char* kDifferenceAdvice =
     "The state must change only after a commit, and in the same way on every replica: reduce what "
-    "it depends on, and let Muster know of what a forward pass changes";
+    "it depends on, including what a forward pass changes, such as running statistics";
 
 // Notices a job that keeps forming quorums without getting anywhere (rule 8).
 class LivelockGuard {
