@@ -11,12 +11,14 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from muster import _replica
 from muster._arguments import at_least, choice, flag, seconds
 from muster._errors import FailureError, InvalidArgumentError
+from muster._outline import leaves
 from muster.torch import _discovery
 from muster.torch._attributes import Attributes
 from muster.torch._base import TorchReplica
@@ -52,6 +54,15 @@ def _trained_modules(model: nn.Module, others: Sequence[Stateful]) -> list[nn.Mo
 
 def _bucket_for_links(parameters: list[nn.Parameter]) -> Bucket:
     return (Bucket if local(parameters[0]).is_cpu else StagedBucket)(parameters)
+
+
+def _has_other_weights(each: Stateful) -> bool:
+    """As a moving average has, and an optimizer that has weights of its own for evaluations."""
+    if isinstance(each, Optimizer):
+        return hasattr(each, "eval")
+    if isinstance(each, LRScheduler | torch.amp.GradScaler):
+        return False
+    return any(isinstance(leaf, Tensor) for _, leaf in leaves(each.state_dict()))
 
 
 def _exact_threads() -> int:
@@ -158,6 +169,7 @@ class Replica(TorchReplica):
             scalers,
             _discovery.sync_batch_norms(modules) if self.ranks_per_replica == 1 else {},
             has_phases=sum(isinstance(each, Optimizer) for each in others) > 1,
+            may_swap=any(map(_has_other_weights, others)),
         )
 
     def _with_gradients(self, total: int) -> Iterator[Step]:

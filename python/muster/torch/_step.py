@@ -41,6 +41,8 @@ class Training:
     scalers: list[torch.amp.GradScaler]
     sync_batch_norms: dict[str, nn.Module]
     has_phases: bool  # It has several optimizers, so one may step before the commit.
+    # Between its loops, the script may swap in a moving average or perturb the weights.
+    may_swap: bool
     rereads: bool = False  # A step has read a loader twice, so steps now keep their batches.
     skipping: int | None = None  # A step whose skip may have come too late for the others to hear.
 
@@ -77,15 +79,17 @@ class Step:
 
     def _begin(self) -> None:
         """In a quorum. Connecting a process group is none of the program's doing."""
+        self._is_held = False
         self._hold_state(True)
         self._training.attributes.share(self._step)
         self._gradients.begin(self._step, self._has_changes, self._release_state)
         self._step._has_begun = False
 
     def _hold_state(self, held: bool) -> None:
-        """Outside its micro-batches, a script may swap in a moving average, or perturb weights."""
-        self._is_held = held
-        self._step._handle("step").hold_state(held)
+        """Keeps a signal from saving weights that are not those of the last commit."""
+        if (held := held and self._training.may_swap) != self._is_held:
+            self._is_held = held
+            self._step._handle("step").hold_state(held)
 
     def _release_state(self) -> None:
         if self._is_held and (self._loops <= 1 or self._training.has_phases):
@@ -157,6 +161,8 @@ class Step:
                     yield batch
             return
         if self._gradients.reduced and self._loops:
+            self._training.may_swap |= not self._training.has_phases
+            self._hold_state(True)
             self._gradients.next_phase(self._applied)
             self._applied = set()
         self._gradients.expect(count)
@@ -265,6 +271,7 @@ class Step:
         self._step._before_commit(call)
         if not self._step._has_begun:
             self._state.rollback.keep_settings()
+            self._step.wait()  # For a save on another thread, which has the live objects.
             if (attributes := self._training.attributes).before_work is None:
                 attributes.before_work = attributes.changed()
 
@@ -277,6 +284,7 @@ class Step:
                 "returned True; one of several may also step after a loop over the micro-batches"
             )
         self._state.rollback.keep_optimizer(optimizer)
+        self._step.wait()
         self._applied.update(parameters_of(optimizer))
 
     def commit(self) -> bool:

@@ -206,9 +206,8 @@ int AgentMachine::ChooseNode(int workers) const {
   for (int node = in_first_agent_ && !agents_.contains(0) ? 1 : 0;; ++node) {
     const auto agent = agents_.find(node);
     if (agent == agents_.end() ? !job_.started() || restarts_all() || node >= past_known
-        : restarts_all()
-            ? !agent->second.connection
-            : agent->second.state == NodeState::kLeft && !(agent->second.done && awaits_nodes)) {
+        : restarts_all()       ? !agent->second.connection
+                               : agent->second.state == NodeState::kLeft && !awaits_nodes) {
       return node;
     }
   }

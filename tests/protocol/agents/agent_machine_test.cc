@@ -99,9 +99,9 @@ TEST_F(AgentMachineTest, TheNumberOfAHostThatLeftIsGivenAgainButNotThatOfALostOn
 
 TEST_F(AgentMachineTest, AHostWhoseProgramHasEndedKeepsItsNumberUntilTheOthersHaveCome) {
   EXPECT_EQ(Arrive(1, -1), 0);
-  Stand(1, 0, Stage::kDone);
   Say(1, AgentLeave{});
   EXPECT_EQ(Arrive(2, -1), 1);
+  EXPECT_EQ(Arrive(3, -1), 0);
 }
 
 TEST_F(AgentMachineTest, ANewCoordinatorKeepsTheNumberOfALastHostThatWasLostBefore) {
