@@ -190,8 +190,8 @@ class Positions:
         if known.per_step != per_step:
             self.notes.append(
                 f"a step now has {per_step} samples, and had {known.per_step}; epoch "
-                f"{first // size} goes on after its first {first % size} samples. A number of steps "
-                "now covers other epochs than before, so end the loop by step.epoch"
+                f"{first // size} goes on after its first {first % size} samples. A number of "
+                "steps now covers other epochs than before, so end the loop by step.epoch"
             )
         return Cursor(self._step, first, per_step, size)
 

@@ -115,8 +115,8 @@ class DataState:
             progress = self._streams.get(name) or Progress(self.epoch(), self._step, [])
             if name not in self._streams and self._streams:
                 self.notes.append(
-                    "the job reads a stream that is new to it, by its first samples, from its start, "
-                    f"as epoch {progress.epoch}"
+                    "the job reads a stream that is new to it, by its first samples, from its "
+                    f"start, as epoch {progress.epoch}"
                 )
             self._opened[name] = (
                 stream,

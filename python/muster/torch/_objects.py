@@ -103,8 +103,8 @@ class Rollback:
         self._rates = [each.copy() for each in self._live_rates()]
 
     def _live_rates(self) -> Iterator[dict[str, Any]]:
-        for each in self._objects.optimizers.values():
-            yield from each.optimizer.param_groups
+        for named in self._objects.optimizers.values():
+            yield from named.optimizer.param_groups
         for name in self._objects.optimizer_of:
             scheduler = self._objects.objects[name]
             for each in (scheduler, *getattr(scheduler, "_schedulers", ())):

@@ -1,4 +1,4 @@
-"""Notices members that all compute the same gradient, as when each reads its own copy of a loader."""
+"""Notices members that all compute the same gradient, as when each has its own iterator."""
 
 import torch
 from torch import Tensor

@@ -35,7 +35,7 @@ class Seeds:
         self.new_seed = None
 
     def resume(self) -> None:
-        """After a checkpoint has been loaded. Ranks' seeds may differ, and the first replica's counts."""
+        """After a checkpoint is loaded. Ranks' seeds may differ, and the first replica's counts."""
         is_chosen = self.wanted != "auto" or self._own < _LARGEST_CHOSEN_SEED
         if (
             self.rank == self.shard
