@@ -180,8 +180,8 @@ class Positions:
         if known is None:
             epoch = self.epoch(self._step)
             self.notes.append(
-                f"the job reads data that is new to it, from its start, as epoch {epoch}: {name}. It "
-                f"has read {next(iter(self.cursors))}"
+                f"the job reads data that is new to it, from its start, as epoch {epoch}: {name}. "
+                f"It has read {next(iter(self.cursors))}"
             )
             return Cursor(self._step, epoch * size, per_step, size)
         if known.moving and known.per_step == per_step:
