@@ -69,6 +69,7 @@ def seconds_for(attempts: Iterator[Attempt], steps: int) -> float:
 def main() -> None:
     rank, size, rounds = map(int, sys.argv[1:4])
     seconds, order = float(sys.argv[4]), random.Random(0)
+    os.environ["MUSTER_RESTARTS"] = "none"  # So the replicas may stand beside process groups.
     dist.init_process_group("gloo", "tcp://localhost:29500", rank=rank, world_size=size)
     ours = dist.new_group(backend="muster")
     for name in sys.argv[5:]:

@@ -71,6 +71,9 @@ Variables WorkerVariables(const RunOptions& options, const NodePlacement& placem
                          {"MUSTER_LOCAL_RANK", Text(options.LocalRank(start.rank))},
                          {"MUSTER_WORLD_SIZE", Text(options.world_size())},
                          {"MUSTER_RANKS_PER_REPLICA", size > 1 ? Text(size) : ""},
+                         {"MUSTER_RESTARTS", options.restart_all         ? "all"
+                                             : options.max_restarts == 0 ? "none"
+                                                                         : "one"},
                          {"MUSTER_TOKEN", placement.token},
                          {"MUSTER_TERMINAL", start.terminal ? "1" : ""},
                          {"MUSTER_JOB_DIR", start.job_folder},

@@ -143,8 +143,8 @@ if RANK != 1:
 
 reference = train(GLOO)
 assert_close(train(OURS), reference)
+assert_close(train("replica"), reference)
 
 dist.barrier()
 dist.destroy_process_group()
-assert_close(train("replica"), reference)
 print("agreed", flush=True)

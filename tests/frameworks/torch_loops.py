@@ -443,7 +443,8 @@ def test_a_process_group_or_a_wrapper_that_is_left_over_is_refused(tmp_path):
             Replica(wrapped, **place)
         with pytest.raises(muster.FailureError, match=r"Remove init_process_group\(\)"):
             Replica(nn.Linear(1, 1), **place)
-        return True
+        os.environ["MUSTER_RESTARTS"] = "all"
+        return all(step.commit() for step in Replica(nn.Linear(1, 1), **place).steps(2))
 
     assert all(on_processes(2, program))
 

@@ -41,6 +41,17 @@ TEST(RanksTest, WithOneRankTorchsVariablesAreTheJobsAndAnInheritedSizeIsRemoved)
   EXPECT_EQ(job.out(), "unset 0 set\n");
 }
 
+TEST(RanksTest, AWorkerIsToldWhetherItWouldRestartAlone) {
+  const auto shown = [](const std::string& flags) {
+    Process job(RunScript(flags, "echo $MUSTER_RESTARTS"));
+    EXPECT_EQ(job.Wait(), 0);
+    return job.out();
+  };
+  EXPECT_EQ(shown("-n 1"), "one\n");
+  EXPECT_EQ(shown("-n 1 --restart all"), "all\n");
+  EXPECT_EQ(shown("-n 1 --max-restarts 0"), "none\n");
+}
+
 TEST(RanksTest, TheUsersOwnVariablesStandUnlessTheJobNeedsTorchruns) {
   const auto shown = [](const std::string& flags) {
     Process job(RunScript(flags, "echo $RANK/$WORLD_SIZE ${LOCAL_RANK-unset} $MUSTER_HOSTING"),

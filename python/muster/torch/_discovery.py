@@ -56,7 +56,11 @@ def check_others(others: Iterable[object]) -> None:
 
 def check_no_process_group() -> None:
     """For a replica of one rank."""
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    restarts = os.environ.get("MUSTER_RESTARTS", "").strip().lower()
+    under_torchrun = not restarts and dist.is_torchelastic_launched()  # Which restarts all.
+    if restarts in ("all", "none") or under_torchrun:
+        return
+    if dist.is_initialized() and dist.get_world_size() > 1:
         raise FailureError(
             "this script has a torch.distributed process group of all workers, which a restarted "
             "worker could never join. Remove init_process_group(), or whatever calls it. If the "
@@ -231,6 +235,8 @@ class OptimizerWatch:
         self._owners |= {id(each): each for each in objects}
         # One that a step makes for itself, as for an adversarial input, has nothing to lose.
         self._lasting = survey
+        self.is_first_step = True
+        self._told: set[int] = set()
         self._scheduled: dict[int, bool] = {}
         self._place = os.getpid(), threading.get_ident()
 
@@ -258,15 +264,21 @@ class OptimizerWatch:
         if self._place != (os.getpid(), threading.get_ident()):
             return
         trained = parameters_of(optimizer)
-        if self._parameters.intersection(trained) or (
-            optimizer in self._lasting.objects()
-            and any(isinstance(each, nn.Parameter) for each in trained)
-        ):
-            raise FailureError(
-                f"a {type(optimizer).__name__} steps that is not part of the replica, so members "
-                "would differ and a restart would lose it. Make it before the loop, and give it "
-                "and the modules that it trains to the replica"
-            )
+        is_ours = not self._parameters.isdisjoint(trained)
+        if not is_ours:
+            if id(optimizer) in self._told or optimizer not in self._lasting.objects():
+                return
+            if not any(isinstance(each, nn.Parameter) for each in trained):
+                return
+        message = (
+            f"a {type(optimizer).__name__} steps that is not part of the replica, so members would "
+            "differ and a restart would lose it. Make it before the loop, and give it and the "
+            "modules that it trains to the replica"
+        )
+        if is_ours or self.is_first_step:
+            raise FailureError(message)
+        self._told.add(id(optimizer))  # By now a refusal would cost work.
+        _events.logger.warning("%s", message)
 
     def _check_helpers(self, optimizer: Optimizer, has_new_scheduler: bool) -> None:
         callers = (frame.f_locals.get("self") for frame in _stack())

@@ -198,6 +198,7 @@ class Replica(TorchReplica):
                 state.log_notes(step.member_index == 0 and self.shard == 0)
                 self._attempt = Step(step, training)
                 yield self._attempt
+                watch.is_first_step &= not self._attempt.committed
                 if self._attempt.committed and strays:
                     _discovery.warn_of_changes(strays)
                     strays = None
