@@ -169,7 +169,7 @@ class Callbacks:
         load: Callable[[Any], object],
         upgrade: Callable[[Any], Any] = lambda state: state,
     ) -> None:
-        """`upgrade` brings a state that an earlier release stored to the form that `save` gives."""
+        """`upgrade` brings a checkpoint of any stored format to the form that `save` gives."""
         self._save, self._load, self.upgrade = save, load, upgrade
 
     def save(self) -> dict[str, object]:

@@ -15,7 +15,7 @@ from muster._sampling import number_rivals
 from muster.torch import _discovery
 from muster.torch._names import Stateful
 from muster.torch._seeds import Seeds
-from muster.torch._shards import is_sharded, sum_over_shards
+from muster.torch._shards import most_sharded, sum_over_shards
 from muster.torch._state import State
 
 
@@ -41,8 +41,7 @@ class TorchReplica(_replica.Replica):
         self._seeds = Seeds(seed, devices)
         super().__init__((dict, id), in_place=True, **options)
         self._seeds.rank, self._seeds.shard = self.rank, self.shard
-        sharded = filter(is_sharded, model.parameters())
-        self._sharded = max(sharded, key=lambda each: each.device_mesh.size(), default=None)
+        self._sharded = most_sharded(model.parameters())
         if self.ranks_per_replica == 1:
             try:
                 _discovery.check_no_process_group()

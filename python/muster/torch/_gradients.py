@@ -19,7 +19,7 @@ from muster.torch._placeholders import Placeholders
 from muster.torch._process_group import GroupError
 from muster.torch._reducers import NativeReducer, ProcessGroupReducer
 from muster.torch._sameness import Sameness, warn_if_same
-from muster.torch._shards import is_sharded, local, sum_over_shards
+from muster.torch._shards import is_sharded, local, most_sharded, sum_over_shards
 from muster.torch._sparse import SparseGradients, sparse_parameters
 
 # Weights are added as multiples of this, so that their sum does not depend on the members.
@@ -98,8 +98,7 @@ class Gradients:
         self._modules, self._names = modules, names
         self._own = {p for each in modules for p in each.parameters()}
         self._parameters: list[nn.Parameter] = []
-        sharded = filter(is_sharded, sorted(self._own, key=names.__getitem__))
-        self._sharded = max(sharded, key=lambda each: each.device_mesh.size(), default=None)
+        self._sharded = most_sharded(sorted(self._own, key=names.__getitem__))
         self._make_bucket = make_bucket
         self._bucket_bytes = bucket_bytes
         self._reducer = reducer

@@ -1,6 +1,7 @@
 """Gets at this rank's part of a tensor that FSDP2 has sharded, and treats any other as whole."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -28,6 +29,12 @@ def sharded_as(like: Any, part: Tensor) -> Tensor:
     return _dtensor_class().from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
+
+
+def most_sharded(tensors: Iterable[Tensor]) -> Any:
+    """The first of those that are sharded over the most ranks. None if none is sharded."""
+    sharded: Iterable[Any] = filter(is_sharded, tensors)
+    return max(sharded, key=lambda each: each.device_mesh.size(), default=None)
 
 
 def sum_over_shards(like: Any, number: int) -> int:
