@@ -81,7 +81,7 @@ class Communicator {
   struct Options {
     int rank = 0;
     std::vector<std::string> addresses;         // Every rank's Listener::address(), by rank.
-    std::string token;                          // The job's secret. It is proved, never sent.
+    std::string token;                          // If empty, MUSTER_TOKEN or the user's own.
     std::uint64_t generation = 0;               // Tells apart communicators that share listeners.
     absl::Duration timeout = absl::Minutes(5);  // Of inactivity, while connecting too.
     Transport transport = Transport::kAuto;

@@ -25,7 +25,7 @@ class CoordinationClient {
     std::vector<std::string> other_addresses;
     int node_id = 0;
     int node_count = 0;  // If not zero, it is checked against the service's, or gives it.
-    std::string token;
+    std::string token;   // If empty, MUSTER_TOKEN or the user's own.
 
     absl::Duration rpc_timeout = absl::Seconds(120);  // For a call that waits for no other node.
     absl::Duration init_timeout = absl::Minutes(5);  // Zero makes one attempt to reach the service.
@@ -47,6 +47,7 @@ class CoordinationClient {
     std::function<void(const absl::Status&)> on_failure;
 
     std::string service_name = "the coordinator";  // What errors call it.
+    std::string job_id;  // A coordinator that a rank hosts admits only those of its own job.
   };
 
   struct Node {

@@ -18,10 +18,10 @@ class CoordinationService {
     std::string bind_address = "127.0.0.1:0";  // Port zero takes a free one.
     int node_count = 1;
 
-    // An address other than loopback needs one of these. XLA's and torchft's clients cannot show a
-    // token, so with one they are admitted only from `allow`.
-    std::string token;
-    std::vector<std::string> allow;  // Ranges, such as "10.0.0.0/8".
+    std::string token;  // If empty, MUSTER_TOKEN or the user's own.
+    // Ranges, such as "10.0.0.0/8", that admit XLA's and torchft's clients, which cannot prove a
+    // token.
+    std::vector<std::string> allow;
 
     std::optional<absl::Duration> heartbeat_timeout;  // 5 s, and 100 s for XLA's clients.
     absl::Duration registration_timeout = absl::Minutes(60);

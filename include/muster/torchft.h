@@ -79,8 +79,10 @@ class LighthouseServer {
     int min_replicas = 1;
     absl::Duration join_timeout = absl::Milliseconds(100);  // For replicas that are alive but late.
     absl::Duration heartbeat_timeout = absl::Seconds(5);
-    std::vector<std::string> allow;  // If not empty: who may connect, beside loopback.
-    std::string token;               // Lets its holder kill a replica from another host.
+    // Who may connect, beside this user's processes on this host. If empty, MUSTER_TORCHFT_ALLOW.
+    std::vector<std::string> allow;
+    std::string
+        token;  // Its page key may kill a replica. If empty, MUSTER_TOKEN or the user's own.
   };
 
   static absl::StatusOr<LighthouseServer> Start(const Options& options);
@@ -97,7 +99,8 @@ class LighthouseServer {
   std::unique_ptr<Impl> impl_;
 };
 
-// Gathers the ranks of one replica, and speaks for them to the Lighthouse.
+// Gathers the ranks of one replica, and speaks for them to the Lighthouse. It admits this user's
+// processes on this host, and the ranges of MUSTER_TORCHFT_ALLOW.
 class ManagerServer {
  public:
   struct Options {
@@ -116,6 +119,7 @@ class ManagerServer {
   };
 
   // Unavailable: no Lighthouse answered within `connect_timeout`.
+  // InvalidArgument: the Lighthouse is on another host, and MUSTER_TORCHFT_ALLOW is not set.
   static absl::StatusOr<ManagerServer> Start(const Options& options);
 
   ManagerServer(ManagerServer&&) noexcept;

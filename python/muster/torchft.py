@@ -172,7 +172,9 @@ def _seconds_of(name: str, milliseconds: int | None, default: int) -> float:
 
 
 class LighthouseServer(Resource["_core.LighthouseServer"]):
-    """Decides which replicas take part in each step. Anyone who can reach it may join.
+    """Decides which replicas take part in each step.
+
+    It admits this user's processes on this node, and the ranges of `MUSTER_TORCHFT_ALLOW`.
 
     Args:
         bind: "host:port". Port zero takes a free one.
@@ -197,7 +199,6 @@ class LighthouseServer(Resource["_core.LighthouseServer"]):
             "min_replicas": min_replicas,
             "join_timeout": _seconds_of("join_timeout_ms", join_timeout_ms, 100),
             "heartbeat_timeout": _seconds_of("heartbeat_timeout_ms", heartbeat_timeout_ms, 5000),
-            "token": os.environ.get("MUSTER_TOKEN", "").strip(),
         }
         _events.start()
         super().__init__(core.start_lighthouse(options))
@@ -217,6 +218,8 @@ class LighthouseServer(Resource["_core.LighthouseServer"]):
 
 class ManagerServer(Resource["_core.ManagerServer"]):
     """Gathers the ranks of one replica, and speaks for them to the Lighthouse.
+
+    It admits this user's processes on this node, and the ranges of `MUSTER_TORCHFT_ALLOW`.
 
     Args:
         replica_id: The replica's name, which a restart should change.

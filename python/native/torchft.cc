@@ -15,7 +15,7 @@ namespace ft = torchft;
 Handle<ft::LighthouseServer> StartLighthouse(const nb::dict& given) {
   ft::LighthouseServer::Options options;
   const OptionReader read(given);
-  read("bind", options.bind)("min_replicas", options.min_replicas)("token", options.token);
+  read("bind", options.bind)("min_replicas", options.min_replicas);
   read("join_timeout", options.join_timeout)("heartbeat_timeout", options.heartbeat_timeout);
   return {"Lighthouse", Blocking([&] { return ft::LighthouseServer::Start(options); })};
 }

@@ -6,9 +6,11 @@ add_executable(muster_cli
   command.cc
   completion.cc
   coordinator_flags.cc
+  dashboard.cc
   doctor.cc
   drain.cc
   env.cc
+  job_choice.cc
   lighthouse.cc
   main.cc
   parser.cc

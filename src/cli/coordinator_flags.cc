@@ -1,10 +1,8 @@
 #include "cli/coordinator_flags.h"
 
-#include <optional>
 #include <utility>
 
 #include "base/limits.h"
-#include "base/posix.h"
 #include "base/status.h"
 
 namespace muster::cli {
@@ -87,26 +85,10 @@ void AddDaemonFlags(std::vector<Flag>& flags, CoordinatorDaemon::Options& option
        TextFlag("--etcd-key", "FILE", "Its key", etcd.tls.key.path),
        PathFlag("--event-log", "FILE", "Append the job's events here, as lines of JSON",
                 options.event_log),
-       ListFlag("--allow", "CIDR", "Admit this range (with a token: its XLA and torchft clients)",
+       ListFlag("--allow", "CIDR", "Admit JAX's and torchft's own clients from this range",
                 server.allow, Cidr::Parse),
        SwitchFlag("--allow-only", "Refuse other addresses even if they have the token",
                   server.allow_only)});
-}
-
-Flag CoordinatorOperand(std::vector<HostPort>& addresses) {
-  return ParsedFlag("coordinator", "HOST:PORT",
-                    "The job's coordinator, or a list (default $MUSTER_COORDINATOR)", addresses,
-                    ParseAddressList);
-}
-
-absl::StatusOr<std::vector<HostPort>> CoordinatorsOrDefault(std::vector<HostPort> addresses) {
-  MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
-  if (!addresses.empty()) return addresses;
-  const std::optional<std::string> text = GetEnv("MUSTER_COORDINATOR");
-  if (!text)
-    return absl::InvalidArgumentError("HOST:PORT is required, unless MUSTER_COORDINATOR is set");
-  absl::StatusOr<std::vector<HostPort>> listed = ParseAddressList(*text);
-  return listed.ok() ? listed : WithContext(listed.status(), "MUSTER_COORDINATOR");
 }
 
 }  // namespace muster::cli

@@ -10,12 +10,11 @@
 #include <absl/time/clock.h>
 
 #include "base/limits.h"
-#include "base/posix.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
 #include "cli/command.h"
-#include "cli/coordinator_flags.h"
+#include "cli/job_choice.h"
 #include "muster/v1/coordination.pb.h"
 #include "rpc/client/probe.h"
 #include "rpc/codec/methods.h"
@@ -26,7 +25,7 @@ namespace {
 
 constexpr const char* kFooter = R"(Examples:
   muster drain head:29510 --host gpu-07
-  muster drain head:29510 --rank 12,13
+  muster drain --rank 12,13
 
 Each replica leaves after its next step, so no step is redone, and `muster run` does not restart it.
 A host whose replicas have all left exits with 0; start `muster run` there again to bring it back.
@@ -46,7 +45,7 @@ absl::StatusOr<std::vector<ReplicaId>> Ask(const SocketAddress& coordinator,
                                            const agents::DrainRequest& request) {
   const std::string wire = tables::ToBytes<v1::DrainRequest>(request);
   MUSTER_ASSIGN_OR_RETURN(const std::string bytes,
-                          AskOnce(coordinator, kDrainMethod, token, wire, kAnswerTimeout));
+                          AskOnce(coordinator, kDrainMethod, {token}, wire, kAnswerTimeout));
   v1::Drained answer;
   if (!answer.ParseFromString(bytes))
     return absl::DataLossError("the coordinator's answer is malformed");
@@ -75,17 +74,17 @@ absl::Status Drain(const Arguments& arguments) {
       request.names.empty()) {
     return absl::InvalidArgumentError("say what to drain, with --rank, --name, --host or --node");
   }
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<HostPort> addresses,
-                          CoordinatorsOrDefault(arguments.addresses));
-  const std::string token = GetEnv("MUSTER_TOKEN").value_or("");
-  MUSTER_ASSIGN_OR_RETURN(const Reading before, FetchReport(addresses, token, kAnswerTimeout));
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> drained, Ask(before.source, token, request));
+  MUSTER_ASSIGN_OR_RETURN(const ChosenJob job, ChooseJob(arguments.addresses));
+  MUSTER_ASSIGN_OR_RETURN(const Reading before,
+                          FetchReport(job.addresses, job.token, kAnswerTimeout));
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> drained,
+                          Ask(before.source, job.token, request));
   if (arguments.timeout == absl::ZeroDuration())
     return PrintResult("draining " + HumanRanks(drained) + "\n");
 
   const absl::Time deadline = MonotonicNow() + arguments.timeout;
   for (absl::Time last_heard = MonotonicNow();; absl::SleepFor(absl::Milliseconds(200))) {
-    const absl::StatusOr<Reading> now = FetchReport(addresses, token, kAnswerTimeout);
+    const absl::StatusOr<Reading> now = FetchReport(job.addresses, job.token, kAnswerTimeout);
     const std::vector<ReplicaId> remaining = now.ok() ? Remaining(drained, now->report) : drained;
     if (remaining.empty()) return PrintResult("drained " + HumanRanks(drained) + "\n");
     if (now.ok()) last_heard = MonotonicNow();

@@ -27,18 +27,18 @@ constexpr const char* kFooter = R"(Examples:
 
 These are the flags of torchft_lighthouse. Start each replica with
 TORCHFT_LIGHTHOUSE=http://HOST:29510, and open that address for the status page.
-With MUSTER_TOKEN set, its holder may kill a replica from another host.
+Replicas on other hosts need --allow, whose default is $MUSTER_TORCHFT_ALLOW.
+Killing a replica needs the key that `muster dashboard --key` prints.
 )";
 
-absl::Status Serve(Options options) {
+absl::Status Serve(const Options& options) {
   RaiseOpenFileLimit();
   constexpr std::array kSignals = {SIGINT, SIGTERM};
   MUSTER_ASSIGN_OR_RETURN(auto signals, launch::SignalReader::Open(kSignals));
-  options.token = GetEnv("MUSTER_TOKEN").value_or("");
   MUSTER_ASSIGN_OR_RETURN(const auto server, torchft::LighthouseServer::Start(options));
-  if (options.allow.empty() && !IsLoopbackHost(HostPort::Parse(options.bind)->host)) {
-    LogWarning(absl::StrCat("the Lighthouse is open: anyone who can reach ", options.bind,
-                            " can join or stall the job; --allow names the ranges to admit"));
+  if (options.allow.empty() && !GetEnv("MUSTER_TORCHFT_ALLOW") &&
+      !IsLoopbackHost(HostPort::Parse(options.bind)->host)) {
+    LogWarning("only your own processes on this host may join; --allow names the ranges to admit");
   }
   LogInfo("listening on " + server.address());
   signals.Next(absl::InfiniteFuture());
@@ -68,20 +68,18 @@ Command LighthouseCommand() {
       .name = "lighthouse",
       .summary = "Run a Lighthouse for torchft",
       .footer = kFooter,
-      .flags = {Required(IntFlag("--min_replicas", "N", "The fewest replicas of a quorum",
-                                 options.min_replicas, 0, kMaxRanks)),
-                TextFlag("--bind", "HOST:PORT", "Port 0 takes a free one (default [::]:29510)",
-                         options.bind),
-                MillisecondsFlag("--join_timeout_ms",
-                                 "The wait for replicas that are alive but late",
-                                 options.join_timeout),
-                MillisecondsFlag("--heartbeat_timeout_ms", "Give up on a silent replica after this",
-                                 options.heartbeat_timeout),
-                MillisecondsFlag("--quorum_tick_ms",
-                                 "Has no effect: a quorum is issued when it is ready",
-                                 arguments->tick),
-                ListFlag("--allow", "CIDR", "Admit only this range and loopback", options.allow,
-                         ParseText)},
+      .flags =
+          {Required(IntFlag("--min_replicas", "N", "The fewest replicas of a quorum",
+                            options.min_replicas, 0, kMaxRanks)),
+           TextFlag("--bind", "HOST:PORT", "Port 0 takes a free one (default [::]:29510)",
+                    options.bind),
+           MillisecondsFlag("--join_timeout_ms", "The wait for replicas that are alive but late",
+                            options.join_timeout),
+           MillisecondsFlag("--heartbeat_timeout_ms", "Give up on a silent replica after this",
+                            options.heartbeat_timeout),
+           MillisecondsFlag("--quorum_tick_ms",
+                            "Has no effect: a quorum is issued when it is ready", arguments->tick),
+           ListFlag("--allow", "CIDR", "Admit replicas from this range", options.allow, ParseText)},
       .run = [arguments] { return ExitStatus(Serve(arguments->options)); }};
 }
 

@@ -30,7 +30,7 @@ constexpr const char* kFooter = R"(Examples:
   muster run -n 8 --restart all -- python train_ddp.py
   muster run -n 2 --max-restarts 0 -- sh -c 'echo rank $MUSTER_RANK of $MUSTER_WORLD_SIZE'
 
-On several hosts, with the same MUSTER_TOKEN on each:
+On several hosts, which share your home folder or have the same MUSTER_TOKEN:
   srun --nodes 3 --ntasks-per-node 1 muster run -n 8 -- ./train
   muster run -n 8 --nnodes 3 --node-rank 0 --coordinator host0:29510 -- ./train
   muster run -n 8 --coordinator host0:29510 -- ./train      Add this host to the running job

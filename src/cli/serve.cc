@@ -27,12 +27,12 @@ namespace {
 
 constexpr const char* kFooter = R"(Examples:
   muster serve --nodes 4
-  MUSTER_TOKEN=$(cat token) muster serve --bind 0.0.0.0:29510 --nodes 16 --state-dir job-state
+  MUSTER_TOKEN_FILE=token muster serve --bind 0.0.0.0:29510 --nodes 16 --state-dir job-state
   muster serve --bind 0.0.0.0:29510 --etcd e1:2379,e2:2379,e3:2379 --etcd-prefix /muster-7
 
-Start each worker with MUSTER_COORDINATOR, MUSTER_RANK, MUSTER_WORLD_SIZE and the same
-MUSTER_TOKEN. An address other than loopback needs MUSTER_TOKEN or --allow. Open the address in a
-browser for the dashboard.
+Start each worker with MUSTER_COORDINATOR, MUSTER_RANK and MUSTER_WORLD_SIZE. Unless all are one
+user's and share a home folder, give them and this command the same MUSTER_TOKEN.
+`muster dashboard` prints the dashboard's link.
 XLA's clients may be silent for 100s, unless --heartbeat-timeout is given.
 )";
 
@@ -70,7 +70,6 @@ absl::Status Serve(CoordinatorDaemon::Options options, const TlsFiles& tls) {
   arguments.quorum_service.on_event = [&](absl::Time /*time*/, const Event& event) {
     console.Log(LevelOf(event), Describe(event));
   };
-  arguments.server.token = GetEnv("MUSTER_TOKEN").value_or("");
   arguments.store_service.on_trouble = [&](const std::string& line) {
     console.Log(LogWarning, line);
   };

@@ -16,7 +16,7 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "cli/command.h"
-#include "cli/coordinator_flags.h"
+#include "cli/job_choice.h"
 #include "protocol/status/json.h"
 #include "rpc/client/probe.h"
 #include "rpc/grpc/client_stream.h"
@@ -25,11 +25,11 @@ namespace muster::cli {
 namespace {
 
 constexpr const char* kFooter = R"(Examples:
-  muster status 10.0.0.1:29510
+  muster status
   muster status --watch a:29510,b:29510,c:29510
-  MUSTER_TOKEN=$(cat token) muster status --json head:29510
+  MUSTER_TOKEN_FILE=token muster status --json head:29510
 
-A coordinator that has a token needs the same MUSTER_TOKEN here.
+With no address, it shows your jobs on this host. One on another host needs its token here.
 )";
 
 // In a larger job, only those that are not simply at work get a row.
@@ -125,9 +125,7 @@ std::string AsText(const status::Report& report, bool all) {
   return table.text().empty() ? "no process has connected yet\n" : table.text();
 }
 
-absl::Status ShowStatus(const Arguments& arguments) {
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<HostPort> addresses,
-                          CoordinatorsOrDefault(arguments.addresses));
+absl::Status ShowJob(const Arguments& arguments, const ChosenJob& job) {
   MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"--interval", arguments.interval}}));
   const bool redraws = arguments.watch && !arguments.json && isatty(STDOUT_FILENO) != 0;
   const std::string before = redraws ? "\x1b[H\x1b[2J" : "";
@@ -135,8 +133,7 @@ absl::Status ShowStatus(const Arguments& arguments) {
   absl::Time last_heard = MonotonicNow();
   for (bool first = true;; first = false, absl::SleepFor(arguments.interval)) {
     const absl::StatusOr<Reading> reading =
-        FetchReport(addresses, GetEnv("MUSTER_TOKEN").value_or(""),
-                    arguments.timeout.value_or(absl::Seconds(5)));
+        FetchReport(job.addresses, job.token, arguments.timeout.value_or(absl::Seconds(5)));
     // Once it has been seen, it may be on its way back.
     if (!reading.ok() && (first || IsRefusal(reading.status()))) return reading.status();
     if (!reading.ok()) {
@@ -153,6 +150,22 @@ absl::Status ShowStatus(const Arguments& arguments) {
         before, arguments.json ? status::JsonOf(report) : AsText(report, arguments.all), after)));
     if (!arguments.watch || report.job.finished || !report.failure().ok()) return absl::OkStatus();
   }
+}
+
+absl::Status ShowStatus(const Arguments& arguments) {
+  if (arguments.watch) {
+    MUSTER_ASSIGN_OR_RETURN(const ChosenJob job, ChooseJob(arguments.addresses));
+    return ShowJob(arguments, job);
+  }
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<ChosenJob> jobs, ChooseJobs(arguments.addresses));
+  absl::Status status;
+  for (const ChosenJob& job : jobs) {
+    if (jobs.size() > 1 && !arguments.json) {
+      status.Update(PrintResult(absl::StrCat(&job == jobs.data() ? "" : "\n", job.label, ":\n")));
+    }
+    status.Update(ShowJob(arguments, job));
+  }
+  return status;
 }
 
 }  // namespace

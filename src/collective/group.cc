@@ -65,14 +65,13 @@ std::string WithPort(const std::string& address, std::uint32_t port) {
 
 absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Listener* listener, Settings settings) {
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> abort, Cancellation::Create());
-  MUSTER_ASSIGN_OR_RETURN(std::vector<Connection> connections, ConnectLinks(listener, settings));
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Channels> opened, ConnectLinks(listener, settings));
   BorrowedPort port;
   if (settings.size() > 1) {
     MUSTER_ASSIGN_OR_RETURN(port, BorrowedPort::Of(*listener));
   }
   std::unique_ptr<Group> group(new Group(std::make_shared<Settings>(std::move(settings)),
-                                         std::move(abort), std::move(port),
-                                         std::move(connections)));
+                                         std::move(abort), std::move(port), std::move(opened)));
   MUSTER_RETURN_IF_ERROR(
       group->engine_.Begin({.operation = Operation::kConnect}, group->BootstrapAlgorithm()));
   MUSTER_RETURN_IF_ERROR(group->ExchangeLocations());
@@ -81,11 +80,11 @@ absl::StatusOr<std::unique_ptr<Group>> Group::Connect(Listener* listener, Settin
 }
 
 Group::Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-             BorrowedPort port, std::vector<Connection> connections)
+             BorrowedPort port, std::vector<Channels> opened)
     : settings_(std::move(settings)),
       port_(std::move(port)),
       transports_(settings_->addresses.size(), Transport::kAuto),
-      engine_(settings_, std::move(abort), std::move(connections)),
+      engine_(settings_, std::move(abort), std::move(opened)),
       all_(engine_, scratch_, Positions(settings_->size()), settings_->rank,
            {.ranks = settings_->size()}) {
   for (const Peer* peer : engine_.peer_table().peers())

@@ -45,7 +45,7 @@ class Group {
 
  private:
   Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-        BorrowedPort port, std::vector<Connection> connections);
+        BorrowedPort port, std::vector<Channels> opened);
 
   // The last step of connecting: a rank knows its own links, but algorithms depend on everyone's.
   absl::Status ExchangeLocations();

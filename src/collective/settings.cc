@@ -18,6 +18,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "net/dialer.h"
+#include "net/token.h"
 
 namespace muster {
 namespace {
@@ -107,6 +108,10 @@ absl::StatusOr<Settings> Settings::From(const Communicator::Options& options) {
   MUSTER_RETURN_IF_ERROR(ChooseByVariable("MUSTER_TRANSPORT", kTransports, settings.transport));
   MUSTER_RETURN_IF_ERROR(ChooseByVariable("MUSTER_ALGORITHM", kAlgorithms, settings.algorithm));
   MUSTER_RETURN_IF_ERROR(ChooseConnections(settings.connections));
+  if (settings.size() > 1) {
+    MUSTER_ASSIGN_OR_RETURN(const Token token, FindToken(options.token));
+    settings.token = token.secret;
+  }
   return settings;
 }
 

@@ -38,8 +38,8 @@ void AgentClient::Attach(QuorumService& service) {
 
 void AgentClient::Dial(const std::vector<HostPort>& coordinators, const std::string& token) {
   StreamLink::Handler& handler = *this;
-  link_ = std::make_unique<StreamLink>(coordinators, ClientStream::Options{kSuperviseMethod, token},
-                                       handler);
+  link_ = std::make_unique<StreamLink>(coordinators,
+                                       ClientStream::Options{kSuperviseMethod, {token}}, handler);
   link_->Start();
 }
 

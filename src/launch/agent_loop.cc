@@ -21,6 +21,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/wait.h"
+#include "coordinator/http/access.h"
 #include "launch/worker_variables.h"
 #include "net/socket.h"
 #include "net/this_host.h"
@@ -280,6 +281,7 @@ absl::Status AgentLoop::Connect(CoordinatorDaemon::Options daemon_options) {
     client_->Attach(daemon_->leading()->quorum_service());
   } else {
     client_->Dial(placement_.coordinators, placement_.token);
+    listing_.emplace(LocalJob{placement_.coordinators, placement_.token}, std::nullopt);
   }
   return absl::OkStatus();
 }
@@ -288,7 +290,8 @@ absl::Status AgentLoop::StartCoordinator(CoordinatorDaemon::Options daemon_optio
   ServerOptions& server = daemon_options.coordinator.server;
   server.bind = {};
   server.token = placement_.token;
-  if (placement_.token_is_job_id) server.status_token = "";
+  server.owner = placement_.owner;
+  server.is_private = placement_.is_private;
   QuorumOptions& quorum = daemon_options.coordinator.quorum_service.quorum = options_.quorum;
   quorum.expected_replicas = placement_.nodes * options_.workers;
   // Recoverable, since a worker that is restarted has to get its place back.
@@ -301,14 +304,19 @@ absl::Status AgentLoop::StartCoordinator(CoordinatorDaemon::Options daemon_optio
     Log(trouble ? LogWarning : LogInfo, "this host's coordinator is " + line);
   };
   if (!placement_.coordinators.empty()) RaiseOpenFileLimit();
-  const char* scheme = server.tls ? "https" : "http";
+  const bool has_certificate = server.tls.has_value();
   MUSTER_ASSIGN_OR_RETURN(
       daemon_, CoordinatorDaemon::Start(std::move(placement_.listener), std::move(daemon_options)));
   if (placement_.coordinators.empty()) placement_.coordinators = {LocalAddressOf(*daemon_)};
-  Log(placement_.is_private && !console_.is_terminal() ? LogDebug : LogInfo,
-      absl::StrFormat(
-          "the dashboard is at %s://%s/", scheme,
-          placement_.own_candidate.value_or(placement_.coordinators.front()).ToString()));
+  const HostPort address = placement_.own_candidate.value_or(placement_.coordinators.front());
+  // A log may be open to others, so only a terminal gets the key.
+  if (console_.is_terminal()) {
+    const bool tls = has_certificate || !IsLoopbackHost(address.host);
+    Log(LogInfo, "the dashboard is at " + DashboardLink(address, tls, placement_.token));
+  } else {
+    Log(placement_.is_private ? LogDebug : LogInfo,
+        absl::StrFormat("`muster dashboard %s` prints the dashboard's link", address.ToString()));
+  }
   return absl::OkStatus();
 }
 

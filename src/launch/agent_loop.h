@@ -21,6 +21,7 @@
 #include "launch/process/programs.h"
 #include "launch/process/reserved_port.h"
 #include "launch/process/signals.h"
+#include "net/local_jobs.h"
 
 namespace muster::launch {
 
@@ -109,6 +110,7 @@ class AgentLoop final : public SupervisorEnv {
 
   std::unique_ptr<CoordinatorDaemon> daemon_;
   std::optional<AgentClient> client_;
+  std::optional<JobListing> listing_;  // Unless its own coordinator stands for the job.
 };
 
 }  // namespace muster::launch

@@ -36,15 +36,11 @@ std::vector<Detector> OuterLaunchers(const Environment& environment) {
   return detectors;
 }
 
-absl::StatusOr<NodePlacement> Alone(const NodeOptions& options, const Environment& environment) {
-  NodePlacement result = {.is_alone = true, .is_private = !options.bind, .token = RandomToken()};
-  // Nobody could use a port that they chose, if they could not know its token.
-  if (options.bind) result.token = environment.Get("MUSTER_TOKEN").value_or(result.token);
-  if (options.bind && !environment.Has("MUSTER_TOKEN")) {
-    result.warnings.emplace_back(
-        "MUSTER_TOKEN is not set, so --bind serves only a browser on this host; set it for "
-        "`muster status`, `muster drain` and other hosts");
-  }
+absl::StatusOr<NodePlacement> Alone(const NodeOptions& options) {
+  NodePlacement result = {.is_alone = true, .is_private = !options.bind};
+  // A port that the user has chosen may be meant for other hosts.
+  MUSTER_ASSIGN_OR_RETURN(const Token token, FindToken(result.is_private ? RandomToken() : ""));
+  result.token = token.secret;
   MUSTER_ASSIGN_OR_RETURN(result.listener, ListenTcp(options.bind.value_or(HostPort{kLoopback})));
   return result;
 }
@@ -71,7 +67,7 @@ absl::StatusOr<NodePlacement> AloneIfMeantToBe(const NodeOptions& options,
              !options.nodes && !options.bind) {
     doubt = "to join the job at MUSTER_COORDINATOR, give that as --coordinator";
   }
-  MUSTER_ASSIGN_OR_RETURN(NodePlacement result, Alone(options, environment));
+  MUSTER_ASSIGN_OR_RETURN(NodePlacement result, Alone(options));
   if (!doubt.empty()) {
     result.warnings.push_back(absl::StrCat(
         "this `muster run` is a job by itself, as --nnodes 1 would make it (", doubt, ")"));
@@ -185,17 +181,16 @@ absl::Status ChooseHosting(const NodeOptions& options, const Environment& enviro
   return absl::OkStatus();
 }
 
-void UseJobIdAsToken(const std::string& job_id, NodePlacement& result) {
-  if (!result.token.empty() || job_id.empty()) return;
-  result.token = "job/" + job_id;
-  result.token_is_job_id = true;
-}
-
-void WarnOfWeakToken(NodePlacement& result) {
-  if (!result.token_is_job_id || !result.listener.valid()) return;
-  result.warnings.emplace_back(
-      "MUSTER_TOKEN is not set, so the job checks only the launcher's job id, which stops strays "
-      "but not attackers");
+// `placement` is null unless a launcher has placed this node.
+absl::Status ChooseToken(const Placement* placement, NodePlacement& result) {
+  MUSTER_ASSIGN_OR_RETURN(const Token token, FindToken());
+  result.token = token.secret;
+  const Placement launched = placement != nullptr ? *placement : Placement();
+  if (!token.given) result.owner = launched.job_id.empty() ? "" : "job/" + launched.job_id;
+  const auto is_loopback = [](const HostPort& address) { return IsLoopbackHost(address.host); };
+  return std::ranges::all_of(result.coordinators, is_loopback)
+             ? absl::OkStatus()
+             : CheckSharedBy(launched.launcher, token);
 }
 
 // The pods of an elastic Kubeflow job have no numbers, and meet at a rendezvous.
@@ -214,12 +209,10 @@ absl::StatusOr<NodePlacement> PlaceElasticPod(NodeOptions options, const Environ
   }
   options.node = 0;  // For the address, which is the same on every pod.
   MUSTER_ASSIGN_OR_RETURN(const Placement first, PlaceByLauncher(options, environment));
-  NodePlacement result = {
-      .node = -1, .nodes = *options.nodes, .token = environment.Get("MUSTER_TOKEN").value_or("")};
+  NodePlacement result = {.node = -1, .nodes = *options.nodes};
   MUSTER_ASSIGN_OR_RETURN(result.coordinators, CoordinatorsOf(first));
-  UseJobIdAsToken(first.job_id, result);
+  MUSTER_RETURN_IF_ERROR(ChooseToken(&first, result));
   MUSTER_RETURN_IF_ERROR(ChooseHosting(options, environment, /*first=*/false, result));
-  WarnOfWeakToken(result);
   return result;
 }
 
@@ -247,15 +240,14 @@ absl::StatusOr<NodePlacement> FindNodePlacement(const NodeOptions& options,
   }
   MUSTER_RETURN_IF_ERROR(placement.status());
 
-  NodePlacement result = {.token = environment.Get("MUSTER_TOKEN").value_or("")};
+  NodePlacement result;
   // A launcher of this one process, such as a lone srun, does not make it the first node.
   const bool placed = launched && (placement->world_size > 1 || !placement->coordinator_host_given);
   MUSTER_RETURN_IF_ERROR(placed ? Adopt(*placement, result)
                                 : PlaceByFlags(options, environment, result));
-  if (placed) UseJobIdAsToken(placement->job_id, result);
+  MUSTER_RETURN_IF_ERROR(ChooseToken(placed ? &*placement : nullptr, result));
   const bool first = placed ? placement->hosts_coordinator : result.node == 0;
   MUSTER_RETURN_IF_ERROR(ChooseHosting(options, environment, first, result));
-  WarnOfWeakToken(result);
   return result;
 }
 

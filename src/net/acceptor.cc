@@ -10,6 +10,7 @@
 #include "base/time.h"
 #include "net/fork_guard.h"
 #include "net/socket.h"
+#include "net/token.h"
 
 namespace muster {
 namespace {
@@ -30,9 +31,7 @@ void Acceptor::KeepFromChildren() {
 }
 
 void Acceptor::Watch(std::vector<pollfd>& fds) const {
-  for (const Connection& connection : connections_) {
-    fds.push_back({.fd = connection.socket.get(), .events = POLLIN});
-  }
+  for (const Pending& pending : pending_) fds.push_back(pending.connection.Watch(POLLIN));
   fds.push_back({.fd = socket_.get(), .events = POLLIN});
 }
 
@@ -42,80 +41,64 @@ absl::Status Acceptor::Serve(const Admission& admission, bool& changed) {
   Watch(fds);
   changed = poll(fds.data(), fds.size(), 0) > 0;
   const absl::Time now = MonotonicNow();
-  for (std::size_t i = 0; i < connections_.size(); ++i) {
-    Connection& connection = connections_[i];
-    if (now - connection.accepted > kMaxAge ||
-        (connection.stage == Stage::kOtherToken && !CheckProof(connection, admission)) ||
-        (fds[i].revents != 0 && !Advance(connection, admission))) {
-      connection.socket.Reset();
-      changed = true;
+  for (std::size_t i = 0; i < pending_.size(); ++i) {
+    Pending& pending = pending_[i];
+    const Stage before = pending.stage;
+    if (now - pending.accepted > kMaxAge ||
+        (fds[i].revents != 0 ? !Advance(pending, admission)
+                             : before == Stage::kOtherToken && !ChooseKey(pending, admission))) {
+      pending.connection = {};
     }
+    changed |= !pending.connection.valid() || pending.stage != before;
   }
-  std::erase_if(connections_, [](const Connection& each) { return !each.socket.valid(); });
+  std::erase_if(pending_, [](const Pending& each) { return !each.connection.valid(); });
   absl::Status status = fds.back().revents != 0 ? AcceptSome(admission) : absl::OkStatus();
   if (changed) Evict(admission.peers);
   return status;
 }
 
-std::vector<Caller> Acceptor::Claim(const Admission& admission,
+std::vector<Caller> Acceptor::Claim(const LinkKey& key,
                                     absl::FunctionRef<bool(const Hello&)> wanted) {
   std::vector<Caller> callers;
-  for (Connection& connection : connections_) {
-    if (connection.stage != Stage::kParked) continue;
-    Hello hello = DecodeHello(connection.transcript.hello);
-    if (!wanted(hello)) continue;
+  for (Pending& pending : pending_) {
     // It may have been parked for a handle that has another token.
-    if (!IsProof(connection.proof, admission.token, connection.transcript)) {
-      RefuseToken(connection);
-      continue;
-    }
-    callers.push_back({.socket = std::move(connection.socket),
-                       .hello = std::move(hello),
-                       .transcript = connection.transcript});
+    if (pending.stage != Stage::kParked || pending.tls->key_name() != key.name) continue;
+    Hello hello = DecodeHello(pending.hello);
+    if (wanted(hello)) callers.push_back({std::move(pending.connection), std::move(hello)});
   }
-  std::erase_if(connections_, [](const Connection& each) { return !each.socket.valid(); });
+  std::erase_if(pending_, [](const Pending& each) { return !each.connection.valid(); });
   return callers;
 }
 
-bool Acceptor::Advance(Connection& connection, const Admission& admission) {
-  if (connection.stage == Stage::kAwaitingHello) return ReadHello(connection);
-  // After its proof a dialler sends nothing before the answer, so it has hung up.
-  if (connection.stage != Stage::kAwaitingProof) return false;
-  if (!ReceiveSome(connection.socket.get(), connection.proof, connection.filled)) return false;
-  return connection.filled < connection.proof.size() || CheckProof(connection, admission);
+bool Acceptor::Advance(Pending& pending, const Admission& admission) {
+  // A dialler sends nothing while it waits for this end, so it has hung up.
+  if (pending.stage == Stage::kOtherToken || pending.stage == Stage::kParked) return false;
+  if (!pending.proved) {
+    const std::optional<bool> done = pending.connection.Handshake();
+    if (!done) return false;
+    if (pending.tls->awaits_key()) return ChooseKey(pending, admission);
+    pending.proved = *done;
+    if (!pending.proved) return true;
+  }
+  if (!pending.connection.ReceiveSome(pending.hello, pending.filled)) return false;
+  if (pending.filled == pending.hello.size()) pending.stage = Stage::kParked;
+  return true;
 }
 
-bool Acceptor::ReadHello(Connection& connection) {
-  Transcript& transcript = connection.transcript;
-  if (!ReceiveSome(connection.socket.get(), transcript.hello, connection.filled)) return false;
-  if (connection.filled < kPreambleBytes) return true;
-  const std::optional<int> version = VersionOf(transcript.hello);
-  if (!version) return false;
-  const bool understood = *version == kProtocolVersion;
-  if (understood && connection.filled < transcript.hello.size()) return true;
-
-  // A dialler of another version gets a challenge too, and learns this one's from it.
-  transcript.challenge = NewChallenge();
-  connection.stage = Stage::kAwaitingProof;
-  connection.filled = 0;
-  return SendWhole(connection.socket.get(), transcript.challenge) && understood;
-}
-
-bool Acceptor::CheckProof(Connection& connection, const Admission& admission) {
-  const bool proved = std::ranges::any_of(handles_, [&connection](const AcceptorHandle* handle) {
-    return IsProof(connection.proof, handle->admission_.token, connection.transcript);
+bool Acceptor::ChooseKey(Pending& pending, const Admission& admission) {
+  const auto handle = std::ranges::find_if(handles_, [&pending](const AcceptorHandle* each) {
+    return each->key_.name == pending.tls->key_name();
   });
-  connection.stage = proved ? Stage::kParked : Stage::kOtherToken;
-  if (proved || !admission.refuse_other_tokens) return true;
-  RefuseToken(connection);
-  return false;
-}
-
-void Acceptor::RefuseToken(Connection& connection) {
-  ++wrong_tokens_;
-  SendWhole(connection.socket.get(),
-            EncodeAnswer({.verdict = HandshakeVerdict::kWrongToken}, "", {}));
-  connection.socket.Reset();
+  pending.stage = handle != handles_.end() ? Stage::kHandshaking : Stage::kOtherToken;
+  if (handle != handles_.end()) {
+    pending.tls->Admit((*handle)->key_);
+  } else if (admission.refuse_other_tokens) {
+    ++wrong_tokens_;
+    pending.tls->Refuse();
+  } else {
+    return true;
+  }
+  return pending.connection.Handshake().has_value();
 }
 
 absl::Status Acceptor::AcceptSome(const Admission& admission) {
@@ -123,36 +106,39 @@ absl::Status Acceptor::AcceptSome(const Admission& admission) {
     absl::StatusOr<UniqueFd> socket = AcceptTcp(socket_.get());
     if (!socket.ok()) {
       // Out of descriptors, which is reported even when no connection waits.
-      return i > 0 || DropOldest(Stage::kAwaitingHello) ? absl::OkStatus() : socket.status();
+      return i > 0 || DropOldest(Stage::kSilent) ? absl::OkStatus() : socket.status();
     }
     if (!socket->valid()) break;
-    Connection connection = {.socket = *std::move(socket), .accepted = MonotonicNow()};
-    if (Advance(connection, admission)) connections_.push_back(std::move(connection));
+    Pending pending = {.connection = Connection(*std::move(socket)), .accepted = MonotonicNow()};
+    pending.connection.StartTls(pending.tls->Accept());
+    if (Advance(pending, admission)) pending_.push_back(std::move(pending));
   }
   return absl::OkStatus();
 }
 
 void Acceptor::Evict(std::size_t peers) {
-  auto parked = static_cast<std::size_t>(
-      std::ranges::count(connections_, Stage::kParked, &Connection::stage));
+  auto parked =
+      static_cast<std::size_t>(std::ranges::count(pending_, Stage::kParked, &Pending::stage));
   for (; parked > kMaxParked + peers; --parked) DropOldest(Stage::kParked);
-  while (connections_.size() - parked > kMaxUnproven + peers) {
-    // A peer says hello as soon as it connects, so those that have not go first.
-    if (!DropOldest(Stage::kAwaitingHello) && !DropOldest(Stage::kOtherToken)) {
-      DropOldest(Stage::kAwaitingProof);
+  while (pending_.size() - parked > kMaxUnproven + peers) {
+    // A peer names its key as soon as it connects, so those that have not go first.
+    if (!DropOldest(Stage::kSilent) && !DropOldest(Stage::kOtherToken)) {
+      DropOldest(Stage::kHandshaking);
     }
   }
 }
 
 bool Acceptor::DropOldest(Stage stage) {
-  const auto oldest = std::ranges::find(connections_, stage, &Connection::stage);
-  if (oldest == connections_.end()) return false;
-  connections_.erase(oldest);
+  const auto oldest = std::ranges::find(pending_, stage, &Pending::stage);
+  if (oldest == pending_.end()) return false;
+  pending_.erase(oldest);
   return true;
 }
 
 absl::StatusOr<std::unique_ptr<AcceptorHandle>> AcceptorHandle::Create(
     std::shared_ptr<Acceptor> acceptor, Admission admission) {
+  MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(acceptor->fd()));
+  MUSTER_RETURN_IF_ERROR(CheckTokenFor(bound, admission.token));
   UniqueFd wake(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake.valid()) return ErrnoError("cannot wait for peers");
   return std::unique_ptr<AcceptorHandle>(
@@ -161,11 +147,14 @@ absl::StatusOr<std::unique_ptr<AcceptorHandle>> AcceptorHandle::Create(
 
 AcceptorHandle::AcceptorHandle(std::shared_ptr<Acceptor> acceptor, Admission admission,
                                UniqueFd wake)
-    : acceptor_(std::move(acceptor)), admission_(std::move(admission)), wake_(std::move(wake)) {
+    : acceptor_(std::move(acceptor)),
+      admission_(std::move(admission)),
+      key_(LinkKey::Of(admission_.token)),
+      wake_(std::move(wake)) {
   const std::lock_guard lock(acceptor_->mutex_);
   acceptor_->handles_.push_back(this);
   // A caller that is parked already has nothing more to say.
-  if (!acceptor_->connections_.empty()) eventfd_write(wake_.get(), 1);
+  if (!acceptor_->pending_.empty()) eventfd_write(wake_.get(), 1);
 }
 
 AcceptorHandle::~AcceptorHandle() {
@@ -186,7 +175,7 @@ absl::StatusOr<std::vector<Caller>> AcceptorHandle::Serve(
   eventfd_read(wake_.get(), &rings);
   bool changed = false;
   MUSTER_RETURN_IF_ERROR(acceptor_->Serve(admission_, changed));
-  std::vector<Caller> callers = acceptor_->Claim(admission_, wanted);
+  std::vector<Caller> callers = acceptor_->Claim(key_, wanted);
   for (const AcceptorHandle* other : acceptor_->handles_) {
     if (other != this && (changed || !callers.empty())) eventfd_write(other->wake_.get(), 1);
   }

@@ -16,16 +16,11 @@
 #include <absl/time/time.h>
 
 #include "base/posix.h"
+#include "net/connection.h"
 #include "net/handshake.h"
+#include "net/link_tls.h"
 
 namespace muster {
-
-// A connection that has proved the token, and waits for its answer.
-struct Caller {
-  UniqueFd socket;
-  Hello hello;
-  Transcript transcript;
-};
 
 // On what terms callers are taken through the handshake.
 struct Admission {
@@ -60,27 +55,30 @@ class Acceptor {
  private:
   friend class AcceptorHandle;
 
-  enum class Stage : std::uint8_t { kAwaitingHello, kAwaitingProof, kOtherToken, kParked };
-  struct Connection {
-    UniqueFd socket;
+  enum class Stage : std::uint8_t {
+    kSilent,       // It has not named a key yet.
+    kOtherToken,   // No handle has that key.
+    kHandshaking,  // One has.
+    kParked,       // It has proved the key, and said hello.
+  };
+  struct Pending {
+    std::unique_ptr<LinkTls> tls = std::make_unique<LinkTls>();
+    Connection connection;
     absl::Time accepted;
-    Stage stage = Stage::kAwaitingHello;
+    Stage stage = Stage::kSilent;
+    bool proved = false;
     std::size_t filled = 0;
-    Transcript transcript;
-    ProofBytes proof = {};
+    HelloBytes hello = {};
   };
 
   // All of these need the mutex.
   void Watch(std::vector<pollfd>& fds) const;
   absl::Status Serve(const Admission& admission, bool& changed);
-  std::vector<Caller> Claim(const Admission& admission,
-                            absl::FunctionRef<bool(const Hello&)> wanted);
+  std::vector<Caller> Claim(const LinkKey& key, absl::FunctionRef<bool(const Hello&)> wanted);
 
   // Each returns whether the connection is worth keeping.
-  bool Advance(Connection& connection, const Admission& admission);
-  static bool ReadHello(Connection& connection);
-  bool CheckProof(Connection& connection, const Admission& admission);
-  void RefuseToken(Connection& connection);
+  bool Advance(Pending& pending, const Admission& admission);
+  bool ChooseKey(Pending& pending, const Admission& admission);
 
   absl::Status AcceptSome(const Admission& admission);
   void Evict(std::size_t peers);
@@ -90,7 +88,7 @@ class Acceptor {
   std::atomic<std::size_t> wrong_tokens_ = 0;
   std::atomic<std::uint32_t> fork_generation_ = 0;
   std::mutex mutex_;
-  std::vector<Connection> connections_;  // Oldest first.
+  std::vector<Pending> pending_;  // Oldest first.
   std::vector<const AcceptorHandle*> handles_;
 };
 
@@ -117,6 +115,7 @@ class AcceptorHandle {
 
   const std::shared_ptr<Acceptor> acceptor_;
   const Admission admission_;
+  const LinkKey key_;
   const UniqueFd wake_;
 };
 

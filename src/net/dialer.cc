@@ -9,11 +9,13 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "net/socket.h"
+#include "net/token.h"
 
 namespace muster {
 namespace {
 
-// A crowded listener drops a connection now and then; a forwarder to nowhere drops them all.
+// A crowded listener drops a connection now and then, and a bad network damages one. A forwarder to
+// nowhere drops them all.
 constexpr int kMaxRedials = 16;
 
 }  // namespace
@@ -38,17 +40,16 @@ absl::Status Dialer::Start() {
 }
 
 pollfd Dialer::Watch() const {
-  if (stage_ == Stage::kConnecting) return {.fd = socket_.get(), .events = POLLOUT};
-  return {.fd = socket_.get(), .events = POLLIN};
+  return connection_.Watch(stage_ == Stage::kConnecting ? POLLOUT : POLLIN);
 }
 
-absl::StatusOr<UniqueFd> Dialer::Advance() {
+absl::StatusOr<Connection> Dialer::Advance() {
   if (stage_ == Stage::kConnecting) {
-    MUSTER_RETURN_IF_ERROR(SendHello());
+    MUSTER_RETURN_IF_ERROR(StartTls());
   } else {
-    MUSTER_RETURN_IF_ERROR(stage_ == Stage::kAwaitingChallenge ? ReadChallenge() : ReadAnswer());
+    MUSTER_RETURN_IF_ERROR(stage_ == Stage::kHandshaking ? Handshake() : ReadAnswer());
   }
-  return stage_ == Stage::kAccepted ? std::move(socket_) : UniqueFd();
+  return stage_ == Stage::kAccepted ? std::move(connection_) : Connection();
 }
 
 absl::Status Dialer::Connect() {
@@ -56,7 +57,7 @@ absl::Status Dialer::Connect() {
   filled_ = 0;
   absl::StatusOr<UniqueFd> socket = StartConnect(candidates_.front());
   if (!socket.ok()) return TryNextAddress(socket.status());
-  socket_ = *std::move(socket);
+  connection_ = Connection(*std::move(socket));
   return absl::OkStatus();
 }
 
@@ -68,52 +69,48 @@ absl::Status Dialer::TryNextAddress(const absl::Status& error) {
 }
 
 absl::Status Dialer::Redial() {
-  if (++redials_ > kMaxRedials) return Unreachable("it closes every connection");
-  return Connect();
+  if (++redials_ <= kMaxRedials) return Connect();
+  return Unreachable(connection_.damaged() ? "what answers there is not a Muster rank"
+                                           : "it closes every connection");
 }
 
-absl::Status Dialer::SendHello() {
-  const absl::Status error = ConnectError(socket_.get());
+absl::Status Dialer::StartTls() {
+  const absl::Status error = ConnectError(connection_.fd());
   if (!error.ok()) return TryNextAddress(error);
-  transcript_.hello = EncodeHello({.purpose = rendezvous_->purpose,
-                                   .generation = rendezvous_->generation,
-                                   .from = rendezvous_->rank,
-                                   .to = peer_->rank,
-                                   .terms = rendezvous_->terms});
-  stage_ = Stage::kAwaitingChallenge;
-  return SendWhole(socket_.get(), transcript_.hello) ? absl::OkStatus() : Redial();
+  tls_ = std::make_unique<LinkTls>();
+  connection_.StartTls(tls_->Dial(LinkKey::Of(rendezvous_->token)));
+  stage_ = Stage::kHandshaking;
+  return Handshake();
 }
 
-absl::Status Dialer::ReadChallenge() {
-  if (!ReceiveSome(socket_.get(), transcript_.challenge, filled_)) return Redial();
-  if (filled_ < kPreambleBytes) return absl::OkStatus();
-  const std::optional<int> version = VersionOf(transcript_.challenge);
-  if (!version) return Unreachable("what answers there is not a Muster rank");
-  if (*version != kProtocolVersion) {
-    return Error(
-        absl::StatusCode::kFailedPrecondition,
-        absl::StrFormat("it speaks protocol version %d, and this rank version %d (Muster %s); "
-                        "all processes of a job must run the same release",
-                        *version, kProtocolVersion, Release()));
+absl::Status Dialer::Handshake() {
+  const std::optional<bool> done = connection_.Handshake();
+  if (tls_->refused()) {
+    return Error(absl::StatusCode::kPermissionDenied,
+                 absl::StrCat("it has another token; ", kSameTokenAdvice));
   }
-  if (filled_ < transcript_.challenge.size()) return absl::OkStatus();
+  if (!done) return Redial();
+  if (!*done) return absl::OkStatus();
   stage_ = Stage::kAwaitingAnswer;
-  filled_ = 0;
-  return SendWhole(socket_.get(), Prove(rendezvous_->token, transcript_)) ? absl::OkStatus()
-                                                                          : Redial();
+  const HelloBytes hello = EncodeHello({.purpose = rendezvous_->purpose,
+                                        .generation = rendezvous_->generation,
+                                        .from = rendezvous_->rank,
+                                        .to = peer_->rank,
+                                        .encryption = rendezvous_->encryption,
+                                        .local_port = LocalPortWithinHost(connection_),
+                                        .terms = rendezvous_->terms});
+  return connection_.SendWhole(hello) ? absl::OkStatus() : Redial();
 }
 
 absl::Status Dialer::ReadAnswer() {
-  if (!ReceiveSome(socket_.get(), answer_, filled_)) return Redial();
+  if (!connection_.ReceiveSome(answer_, filled_)) return Redial();
   if (filled_ < answer_.size()) return absl::OkStatus();
-  const Answer answer = DecodeAnswer(answer_, rendezvous_->token, transcript_);
+  const Answer answer = DecodeAnswer(answer_);
   switch (answer.verdict) {
     case HandshakeVerdict::kAccepted:
+      if (answer.plain) connection_.StopTls();
       stage_ = Stage::kAccepted;
       return absl::OkStatus();
-    case HandshakeVerdict::kWrongToken:
-      return Error(absl::StatusCode::kPermissionDenied,
-                   "it has another token; give every rank of a job the same one (MUSTER_TOKEN)");
     case HandshakeVerdict::kWrongRank:
       return Error(absl::StatusCode::kFailedPrecondition,
                    absl::StrFormat("rank %d answers there; give every rank the same addresses, in "
@@ -123,7 +120,8 @@ absl::Status Dialer::ReadAnswer() {
       MUSTER_RETURN_IF_ERROR(CheckTerms(*rendezvous_, peer_->rank, answer.release, answer.terms));
       break;
     case HandshakeVerdict::kUnexpected:
-      break;
+      if (redials_ == 0) break;
+      return Error(absl::StatusCode::kUnavailable, "the connection that it accepted has broken");
   }
   return Error(absl::StatusCode::kFailedPrecondition,
                absl::StrFormat("it waits for no connection from rank %d; check that no two "

@@ -4,15 +4,17 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
 
-#include "base/posix.h"
 #include "net/address.h"
+#include "net/connection.h"
 #include "net/handshake.h"
+#include "net/link_tls.h"
 #include "net/rendezvous.h"
 
 namespace muster {
@@ -32,19 +34,19 @@ class Dialer {
   // What to wait for before the next Advance().
   pollfd Watch() const;
 
-  // The socket once the peer has accepted it; until then an invalid one.
-  absl::StatusOr<UniqueFd> Advance();
+  // The connection once the peer has accepted it; until then an invalid one.
+  absl::StatusOr<Connection> Advance();
 
   bool connected() const { return stage_ != Stage::kConnecting; }
 
  private:
-  enum class Stage : std::uint8_t { kConnecting, kAwaitingChallenge, kAwaitingAnswer, kAccepted };
+  enum class Stage : std::uint8_t { kConnecting, kHandshaking, kAwaitingAnswer, kAccepted };
 
   absl::Status Connect();
   absl::Status TryNextAddress(const absl::Status& error);
   absl::Status Redial();
-  absl::Status SendHello();
-  absl::Status ReadChallenge();
+  absl::Status StartTls();
+  absl::Status Handshake();
   absl::Status ReadAnswer();
   absl::Status Error(absl::StatusCode code, absl::string_view what) const;
   absl::Status Unreachable(absl::string_view why) const;
@@ -55,10 +57,10 @@ class Dialer {
   std::vector<SocketAddress> candidates_;  // The first is the one in use.
   int redials_ = 0;
 
-  UniqueFd socket_;
+  std::unique_ptr<LinkTls> tls_;
+  Connection connection_;
   Stage stage_ = Stage::kConnecting;
   std::size_t filled_ = 0;
-  Transcript transcript_;
   AnswerBytes answer_ = {};
 };
 

@@ -1,20 +1,10 @@
 #include "net/handshake.h"
 
-#include <sys/socket.h>
-
-#include <algorithm>
-#include <cstdlib>
 #include <cstring>
-#include <vector>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
-#include <openssl/crypto.h>
-#include <openssl/evp.h>
-#include <openssl/hmac.h>
 
-#include "base/log.h"
-#include "base/random.h"
 #include "base/text.h"
 #include "net/byte_order.h"
 #include "net/socket.h"
@@ -22,30 +12,23 @@
 namespace muster {
 namespace {
 
-constexpr absl::string_view kMagic = "MUSTER";
-constexpr std::size_t kNonceBytes = 16;
 constexpr std::size_t kReleaseBytes = 32;
 
-constexpr std::size_t kHelloPurpose = 7;
-constexpr std::size_t kHelloGeneration = 8;
-constexpr std::size_t kHelloFrom = 16;
-constexpr std::size_t kHelloTo = 20;
-constexpr std::size_t kHelloNonce = 24;
-constexpr std::size_t kHelloTerms = 40;
-constexpr std::size_t kHelloRelease = kHelloTerms + kMaxTermsBytes;
+// The release comes first, so that any two can tell that they differ.
+constexpr std::size_t kHelloPurpose = kReleaseBytes;
+constexpr std::size_t kHelloGeneration = kHelloPurpose + 1;
+constexpr std::size_t kHelloFrom = kHelloGeneration + 8;
+constexpr std::size_t kHelloTo = kHelloFrom + 4;
+constexpr std::size_t kHelloEncryption = kHelloTo + 4;
+constexpr std::size_t kHelloLocalPort = kHelloEncryption + 1;
+constexpr std::size_t kHelloTerms = kHelloLocalPort + 2;
+static_assert(kHelloTerms + kMaxTermsBytes == sizeof(HelloBytes));
 
-constexpr std::size_t kAnswerRank = 1;
-constexpr std::size_t kAnswerTerms = 5;
-constexpr std::size_t kAnswerRelease = kAnswerTerms + kMaxTermsBytes;
-constexpr std::size_t kAnswerProof = kAnswerRelease + kReleaseBytes;
-
-// Keeps one end's proof from serving as the other's.
-enum class Role : std::uint8_t { kDialer = 'D', kAcceptor = 'A' };
-
-void StorePreamble(std::byte* to) {
-  to[0] = std::byte{kProtocolVersion};
-  std::memcpy(to + 1, kMagic.data(), kMagic.size());
-}
+constexpr std::size_t kAnswerVerdict = kReleaseBytes;
+constexpr std::size_t kAnswerRank = kAnswerVerdict + 1;
+constexpr std::size_t kAnswerPlain = kAnswerRank + 4;
+constexpr std::size_t kAnswerTerms = kAnswerPlain + 1;
+static_assert(kAnswerTerms + kMaxTermsBytes == sizeof(AnswerBytes));
 
 void StoreText(std::byte* to, const std::string& text, std::size_t most) {
   text.copy(reinterpret_cast<char*>(to), most);
@@ -61,39 +44,26 @@ int LoadRank(const std::byte* from) {
   return static_cast<int>(LoadLittleEndian<std::uint32_t>(from));
 }
 
-ProofBytes Mac(absl::string_view token, Role role, const Transcript& transcript,
-               std::span<const std::byte> rest = {}) {
-  std::vector<std::byte> text(transcript.hello.begin(), transcript.hello.end());
-  text.insert(text.end(), transcript.challenge.begin(), transcript.challenge.end());
-  text.push_back(static_cast<std::byte>(role));
-  text.insert(text.end(), rest.begin(), rest.end());
-  ProofBytes mac = {};
-  if (HMAC(EVP_sha256(), token.empty() ? "" : token.data(), static_cast<int>(token.size()),
-           reinterpret_cast<const unsigned char*>(text.data()), text.size(),
-           reinterpret_cast<unsigned char*>(mac.data()), nullptr) == nullptr) {
-    // Going on would accept a proof of zeros.
-    LogError("OpenSSL cannot compute HMAC-SHA256");
-    std::abort();
-  }
-  return mac;
-}
-
-bool Matches(const ProofBytes& expected, const std::byte* given) {
-  return CRYPTO_memcmp(expected.data(), given, expected.size()) == 0;
+// Whether it leads straight to the dialler on this host. A forwarder, which may lead anywhere, has
+// a port of its own.
+bool IsWithinHost(const Caller& caller) {
+  const absl::StatusOr<SocketAddress> peer = PeerAddress(caller.connection.fd());
+  return LocalPortWithinHost(caller.connection) != 0 && peer.ok() &&
+         peer->host_port().port == caller.hello.local_port;
 }
 
 }  // namespace
 
 HelloBytes EncodeHello(const Hello& hello) {
   HelloBytes bytes = {};
-  StorePreamble(bytes.data());
+  StoreText(bytes.data(), hello.release, kReleaseBytes);
   bytes[kHelloPurpose] = static_cast<std::byte>(hello.purpose);
   StoreLittleEndian(&bytes[kHelloGeneration], hello.generation);
   StoreRank(&bytes[kHelloFrom], hello.from);
   StoreRank(&bytes[kHelloTo], hello.to);
-  FillRandom(std::span(bytes).subspan(kHelloNonce, kNonceBytes));
+  bytes[kHelloEncryption] = static_cast<std::byte>(hello.encryption);
+  StoreLittleEndian(&bytes[kHelloLocalPort], hello.local_port);
   StoreText(&bytes[kHelloTerms], hello.terms, kMaxTermsBytes);
-  StoreText(&bytes[kHelloRelease], hello.release, kReleaseBytes);
   return bytes;
 }
 
@@ -102,52 +72,45 @@ Hello DecodeHello(const HelloBytes& bytes) {
           .generation = LoadLittleEndian<std::uint64_t>(&bytes[kHelloGeneration]),
           .from = LoadRank(&bytes[kHelloFrom]),
           .to = LoadRank(&bytes[kHelloTo]),
+          .encryption = static_cast<Encryption>(bytes[kHelloEncryption]),
+          .local_port = LoadLittleEndian<std::uint16_t>(&bytes[kHelloLocalPort]),
           .terms = LoadText(&bytes[kHelloTerms], kMaxTermsBytes),
-          .release = LoadText(&bytes[kHelloRelease], kReleaseBytes)};
+          .release = LoadText(bytes.data(), kReleaseBytes)};
 }
 
-ChallengeBytes NewChallenge() {
-  ChallengeBytes bytes = {};
-  StorePreamble(bytes.data());
-  FillRandom(std::span(bytes).last(kNonceBytes));
-  return bytes;
-}
-
-std::optional<int> VersionOf(std::span<const std::byte> message) {
-  if (std::memcmp(&message[1], kMagic.data(), kMagic.size()) != 0) return std::nullopt;
-  return static_cast<int>(message[0]);
-}
-
-ProofBytes Prove(absl::string_view token, const Transcript& transcript) {
-  return Mac(token, Role::kDialer, transcript);
-}
-
-bool IsProof(const ProofBytes& proof, absl::string_view token, const Transcript& transcript) {
-  return Matches(Prove(token, transcript), proof.data());
-}
-
-AnswerBytes EncodeAnswer(const Answer& answer, absl::string_view token,
-                         const Transcript& transcript) {
-  AnswerBytes bytes = {static_cast<std::byte>(answer.verdict)};
-  if (answer.verdict == HandshakeVerdict::kWrongToken) return bytes;
+AnswerBytes EncodeAnswer(const Answer& answer) {
+  AnswerBytes bytes = {};
+  StoreText(bytes.data(), answer.release, kReleaseBytes);
+  bytes[kAnswerVerdict] = static_cast<std::byte>(answer.verdict);
   StoreRank(&bytes[kAnswerRank], answer.rank);
+  bytes[kAnswerPlain] = static_cast<std::byte>(answer.plain);
   StoreText(&bytes[kAnswerTerms], answer.terms, kMaxTermsBytes);
-  StoreText(&bytes[kAnswerRelease], answer.release, kReleaseBytes);
-  std::ranges::copy(Mac(token, Role::kAcceptor, transcript, std::span(bytes).first(kAnswerProof)),
-                    &bytes[kAnswerProof]);
   return bytes;
 }
 
-Answer DecodeAnswer(const AnswerBytes& bytes, absl::string_view token,
-                    const Transcript& transcript) {
-  if (!Matches(Mac(token, Role::kAcceptor, transcript, std::span(bytes).first(kAnswerProof)),
-               &bytes[kAnswerProof])) {
-    return {.verdict = HandshakeVerdict::kWrongToken};
-  }
-  return {.verdict = static_cast<HandshakeVerdict>(bytes[0]),
+Answer DecodeAnswer(const AnswerBytes& bytes) {
+  return {.verdict = static_cast<HandshakeVerdict>(bytes[kAnswerVerdict]),
           .rank = LoadRank(&bytes[kAnswerRank]),
+          .plain = bytes[kAnswerPlain] == std::byte{1},
           .terms = LoadText(&bytes[kAnswerTerms], kMaxTermsBytes),
-          .release = LoadText(&bytes[kAnswerRelease], kReleaseBytes)};
+          .release = LoadText(bytes.data(), kReleaseBytes)};
+}
+
+bool Caller::Reply(Answer answer, Encryption own) {
+  const bool waived = own == Encryption::kOff && hello.encryption == Encryption::kOff;
+  const bool demanded = own == Encryption::kAlways || hello.encryption == Encryption::kAlways;
+  answer.plain = waived || (!demanded && IsWithinHost(*this));
+  const bool sent = connection.SendWhole(EncodeAnswer(answer));
+  if (answer.plain) connection.StopTls();
+  return sent;
+}
+
+std::uint16_t LocalPortWithinHost(const Connection& connection) {
+  const absl::StatusOr<SocketAddress> local = LocalAddress(connection.fd());
+  const absl::StatusOr<SocketAddress> peer = PeerAddress(connection.fd());
+  if (!local.ok() || !peer.ok()) return 0;
+  const bool within = peer->is_loopback() || peer->host_port().host == local->host_port().host;
+  return within ? local->host_port().port : 0;
 }
 
 absl::Status CheckTerms(const Rendezvous& rendezvous, int peer, absl::string_view release,
@@ -158,17 +121,6 @@ absl::Status CheckTerms(const Rendezvous& rendezvous, int peer, absl::string_vie
                    "rank %d expects %s, but rank %d expects %s; give every rank the same settings",
                    rendezvous.rank, rendezvous.terms, peer, Printable(terms))),
                peer);
-}
-
-bool ReceiveSome(int socket, std::span<std::byte> message, std::size_t& filled) {
-  const ssize_t count = recv(socket, &message[filled], message.size() - filled, 0);
-  if (count <= 0) return count < 0 && ShouldRetry(errno);
-  filled += static_cast<std::size_t>(count);
-  return true;
-}
-
-bool SendWhole(int socket, std::span<const std::byte> message) {
-  return send(socket, message.data(), message.size(), MSG_NOSIGNAL) == std::ssize(message);
 }
 
 }  // namespace muster

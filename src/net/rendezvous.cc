@@ -134,9 +134,9 @@ class PendingConnect {
 
   absl::Status Advance(Slot& slot) {
     NoteActivity();
-    absl::StatusOr<UniqueFd> socket = slot.dialer->Advance();
-    if (!socket.ok()) return OnDialError(slot, socket.status());
-    if (socket->valid()) Settle(slot, *std::move(socket));
+    absl::StatusOr<Connection> connection = slot.dialer->Advance();
+    if (!connection.ok()) return OnDialError(slot, connection.status());
+    if (connection->valid()) Settle(slot, *std::move(connection));
     return absl::OkStatus();
   }
 
@@ -161,20 +161,20 @@ class PendingConnect {
     } else if (slot == slots_.end()) {
       answer.verdict = HandshakeVerdict::kUnexpected;
     }
-    const bool sent =
-        SendWhole(caller.socket.get(), EncodeAnswer(answer, rendezvous_.token, caller.transcript));
+    const bool sent = caller.Reply(answer, rendezvous_.encryption);
     if (slot == slots_.end()) return;
     if (answer.verdict == HandshakeVerdict::kOtherTerms) {
       Disagree(*slot, terms);
     } else if (answer.verdict == HandshakeVerdict::kAccepted && sent) {
-      Settle(*slot, std::move(caller.socket));
+      Settle(*slot, std::move(caller.connection));
     }
   }
 
-  void Settle(Slot& slot, UniqueFd socket) {
+  void Settle(Slot& slot, Connection connection) {
     slot.dialer.reset();
-    slot.socket = socket.get();
-    if (socket.valid()) met_(static_cast<std::size_t>(&slot - slots_.data()), std::move(socket));
+    slot.socket = connection.fd();
+    if (connection.valid())
+      met_(static_cast<std::size_t>(&slot - slots_.data()), std::move(connection));
     slot.settled = true;
     NoteActivity();
   }
@@ -236,13 +236,14 @@ absl::Status MeetPeers(Listener& listener, const Rendezvous& rendezvous, Met met
   return PendingConnect(listener, rendezvous, met).Run();
 }
 
-absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,
-                                                   const Rendezvous& rendezvous) {
-  std::vector<UniqueFd> sockets(rendezvous.peers.size());
+absl::StatusOr<std::vector<Connection>> ConnectPeers(Listener& listener,
+                                                     const Rendezvous& rendezvous) {
+  std::vector<Connection> connections(rendezvous.peers.size());
   MUSTER_RETURN_IF_ERROR(
-      MeetPeers(listener, rendezvous,
-                [&sockets](std::size_t i, UniqueFd socket) { sockets[i] = std::move(socket); }));
-  return sockets;
+      MeetPeers(listener, rendezvous, [&connections](std::size_t i, Connection connection) {
+        connections[i] = std::move(connection);
+      }));
+  return connections;
 }
 
 absl::Status Blame(absl::Status error, int rank) {

@@ -12,9 +12,10 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
-#include "base/posix.h"
 #include "muster/cancellation.h"
 #include "muster/listener.h"
+#include "net/connection.h"
+#include "net/encryption.h"
 
 namespace muster {
 
@@ -59,21 +60,24 @@ struct Rendezvous {
   // Optional: is called at least this often while the wait goes on.
   std::function<void()> heartbeat;
   absl::Duration heartbeat_interval = absl::InfiniteDuration();
+
+  Encryption encryption = EncryptionOfProcess();
 };
 
-// Dials and accepts all at once, and returns one non-blocking socket for each peer, in order.
+// Dials and accepts all at once, and returns one connection for each peer, in order.
 // A connection that arrives for another purpose or generation is kept for a later call, and its
 // dialler waits until then. An error that concerns a peer carries Blame().
 //   Unavailable:        a peer's address refused the connection, or its end closed.
 //   PermissionDenied:   a peer has another token.
 //   FailedPrecondition: a peer has other terms, another rank, or another release.
+//   InvalidArgument:    the token is too short for the listener's address.
 //   DeadlineExceeded:   the message lists the ranks that are missing.
-absl::StatusOr<std::vector<UniqueFd>> ConnectPeers(Listener& listener,
-                                                   const Rendezvous& rendezvous);
+absl::StatusOr<std::vector<Connection>> ConnectPeers(Listener& listener,
+                                                     const Rendezvous& rendezvous);
 
-// The same, but gives each socket to `met` as soon as it is up, with its peer's index. They must
-// stay open until this returns.
-using Met = absl::FunctionRef<void(std::size_t, UniqueFd)>;
+// The same, but gives each connection to `met` as soon as it is up, with its peer's index. They
+// must stay open until this returns.
+using Met = absl::FunctionRef<void(std::size_t, Connection)>;
 absl::Status MeetPeers(Listener& listener, const Rendezvous& rendezvous, Met met);
 
 // Records in an error which rank it blames, and reads that back.

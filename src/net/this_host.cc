@@ -46,19 +46,23 @@ bool IsSameHostName(const std::string& one, const std::string& other) {
 
 bool IsOwnHostName(const std::string& host) { return IsSameHostName(host, OwnHostName()); }
 
-bool IsOwnAddress(const SocketAddress& address) {
-  if (address.is_loopback() || address.is_unspecified()) return true;
+std::vector<std::string> OwnAddresses() {
+  std::vector<std::string> numbers;
   ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) return false;
+  if (getifaddrs(&first) != 0) return numbers;
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
-  const std::string wanted = address.host_port().host;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
     if (family != AF_INET && family != AF_INET6) continue;
     const socklen_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-    if (SocketAddress(entry->ifa_addr, size).host_port().host == wanted) return true;
+    numbers.push_back(SocketAddress(entry->ifa_addr, size).host_port().host);
   }
-  return false;
+  return numbers;
+}
+
+bool IsOwnAddress(const SocketAddress& address) {
+  return address.is_loopback() || address.is_unspecified() ||
+         std::ranges::count(OwnAddresses(), address.host_port().host) != 0;
 }
 
 absl::StatusOr<bool> IsOwnHost(const HostPort& address) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "net/address.h"
 
@@ -15,6 +16,8 @@ std::string OwnHostName();
 // With or without a domain. Neither asks a name service.
 bool IsSameHostName(const std::string& one, const std::string& other);
 bool IsOwnHostName(const std::string& host);
+
+std::vector<std::string> OwnAddresses();  // Those of its interfaces.
 
 // Loopback, or the address of one of this machine's interfaces.
 bool IsOwnAddress(const SocketAddress& address);

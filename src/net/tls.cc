@@ -3,25 +3,23 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <memory>
+#include <span>
 
-#include <absl/strings/escaping.h>
 #include <absl/strings/str_cat.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
+#include <openssl/ssl.h>
 #include <openssl/x509v3.h>
 
 #include "base/posix.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "net/keys.h"
 
 namespace muster {
 namespace {
 
 constexpr std::size_t kMaxFileBytes = std::size_t{4} << 20U;
-
-template <typename T>
-using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 Owned<BIO> Reading(const std::string& text) {
   return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free_all};
@@ -38,6 +36,10 @@ std::vector<Owned<X509>> CertificatesIn(const std::string& pem) {
   }
   ERR_clear_error();
   return certificates;
+}
+
+Owned<EVP_PKEY> KeyIn(const std::string& pem) {
+  return {PEM_read_bio_PrivateKey(Reading(pem).get(), nullptr, NoPassword, nullptr), EVP_PKEY_free};
 }
 
 absl::Status Invalid(const TlsFile& file, absl::string_view problem) {
@@ -69,9 +71,7 @@ absl::StatusOr<TlsIdentity> ReadIdentity(const TlsFiles& files) {
   if (files.key.path.empty()) return identity;
   MUSTER_ASSIGN_OR_RETURN(identity.chain, ReadCertificates(files.certificate));
   MUSTER_ASSIGN_OR_RETURN(identity.key, Read(files.key));
-  const Owned<EVP_PKEY> key(
-      PEM_read_bio_PrivateKey(Reading(identity.key).get(), nullptr, NoPassword, nullptr),
-      EVP_PKEY_free);
+  const Owned<EVP_PKEY> key = KeyIn(identity.key);
   const bool fits =
       key && X509_check_private_key(CertificatesIn(identity.chain).front().get(), key.get()) == 1;
   ERR_clear_error();
@@ -168,13 +168,45 @@ absl::Status CheckClientCertificate(const ServerTls& tls, const std::string& cha
                    "); MUSTER_TLS_CERT must be valid, and signed by the authority that it trusts"));
 }
 
-std::string PemOfCertificate(absl::string_view der) {
-  constexpr std::size_t kBytesPerLine = 48;
-  std::string pem = "-----BEGIN CERTIFICATE-----\n";
-  for (std::size_t at = 0; at < der.size(); at += kBytesPerLine) {
-    absl::StrAppend(&pem, absl::Base64Escape(der.substr(at, kBytesPerLine)), "\n");
+TlsServer::TlsServer(const ServerTls& tls)
+    : context_(SSL_CTX_new(TLS_server_method()), SSL_CTX_free) {
+  SSL_CTX* const context = context_.get();
+  RequireOpenSsl(context != nullptr, "allocate");
+  SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
+  SSL_CTX_set_num_tickets(context, 0);
+  SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_RENEGOTIATION);
+  SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
+  // If OpenSSL finds one of these too weak, every handshake fails.
+  const std::vector<Owned<X509>> chain = CertificatesIn(tls.identity.chain);
+  SSL_CTX_use_certificate(context, chain.front().get());
+  for (const Owned<X509>& link : std::span(chain).subspan(1)) {
+    SSL_CTX_add1_chain_cert(context, link.get());
   }
-  return pem + "-----END CERTIFICATE-----\n";
+  SSL_CTX_use_PrivateKey(context, KeyIn(tls.identity.key).get());
+  ERR_clear_error();
+  if (!tls.client_authority.empty()) {
+    SSL_CTX_set_verify(context, SSL_VERIFY_PEER, [](int /*valid*/, X509_STORE_CTX*) { return 1; });
+  }
+}
+
+Owned<SSL> TlsServer::Accept() const {
+  Owned<SSL> ssl(SSL_new(context_.get()), SSL_free);
+  RequireOpenSsl(ssl != nullptr, "allocate");
+  SSL_set_accept_state(ssl.get());
+  return ssl;
+}
+
+std::string TlsServer::ChainShownTo(const SSL* ssl) {
+  const X509* const own = SSL_get0_peer_certificate(ssl);
+  if (own == nullptr) return "";
+  const Owned<BIO> sink(BIO_new(BIO_s_mem()), BIO_free_all);
+  PEM_write_bio_X509(sink.get(), own);
+  const STACK_OF(X509)* const links = SSL_get_peer_cert_chain(ssl);
+  for (int i = 0; i < sk_X509_num(links); ++i)
+    PEM_write_bio_X509(sink.get(), sk_X509_value(links, i));
+  char* text = nullptr;
+  const long size = BIO_get_mem_data(sink.get(), &text);
+  return {text, static_cast<std::size_t>(size)};
 }
 
 std::optional<std::size_t> HandshakeRecordBytes(absl::string_view header) {

@@ -6,6 +6,9 @@
 
 #include <absl/status/statusor.h>
 #include <absl/strings/string_view.h>
+#include <openssl/types.h>
+
+#include "net/owned.h"
 
 // What the two ends of a TLS connection need, read from files and checked. All of it is PEM.
 // InvalidArgument: the message names the setting and the file.
@@ -20,6 +23,7 @@ struct ClientTls {
   std::string authority;  // Empty means the system's.
   TlsIdentity identity;
   std::string server_name;  // What the server's certificate must name, if not the host dialled.
+  bool by_token = false;    // The authority is that of net/certificates.h.
 };
 
 struct ServerTls {
@@ -53,7 +57,18 @@ absl::StatusOr<std::optional<ClientTls>> ClientTlsOfProcess();
 // wrong with it, and what to set.
 absl::Status CheckClientCertificate(const ServerTls& tls, const std::string& chain);
 
-std::string PemOfCertificate(absl::string_view der);
+// Makes the server's end of connections. It asks for a client's certificate if `tls` needs one, but
+// leaves the check to its caller, who can tell the client what is wrong. Thread-safe.
+class TlsServer {
+ public:
+  explicit TlsServer(const ServerTls& tls);
+
+  Owned<SSL> Accept() const;
+  static std::string ChainShownTo(const SSL* ssl);
+
+ private:
+  Owned<SSL_CTX> context_;
+};
 
 // The size of the TLS record that starts with these kTlsHeaderBytes, if they start a handshake.
 inline constexpr std::size_t kTlsHeaderBytes = 5;

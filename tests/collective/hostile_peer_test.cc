@@ -34,14 +34,14 @@ using testing::AllOf;
 using testing::HasSubstr;
 
 // Connects as `rank`, and takes part in the first call.
-std::vector<Connection> Impersonate(World& world, int rank) {
+std::vector<Channels> Impersonate(World& world, int rank) {
   const Settings settings = Settings::From(world.options(rank)).value();
-  std::vector<Connection> peers = ConnectLinks(&world.listener(rank), settings).value();
+  std::vector<Channels> peers = ConnectLinks(&world.listener(rank), settings).value();
   std::array<std::byte, 24> info = {};
   StoreLittleEndian(info.data(), OwnLocation().machine);
   info[16] = static_cast<std::byte>(world.options(rank).transport == Transport::kTcp ? rank : 0);
   info[22] = static_cast<std::byte>(world.options(rank).algorithm);
-  for (const Connection& peer : peers) {
+  for (const Channels& peer : peers) {
     EXPECT_EQ(peer.link->Send({Call(), 0}, info), Io::kDone);
   }
   return peers;
@@ -64,7 +64,7 @@ class HostilePeerTest : public testing::TestWithParam<Links> {
 
  private:
   World world_{2, GetParam()};
-  std::vector<Connection> peers_;
+  std::vector<Channels> peers_;
 };
 INSTANTIATE_TEST_SUITE_P(, HostilePeerTest, testing::Values(Links::kTcp, Links::kShm), LinksName);
 
@@ -126,7 +126,7 @@ TEST(HalfSentCallTest, ATimeoutNamesTheFrozenRankAndNotOneThatIsWaitingForItToo)
   for (int rank = 0; rank < 3; ++rank) world.options(rank).algorithm = Algorithm::kDirect;
   Pending first([&world] { return world.Connect(0); });
   Pending second([&world] { return world.Connect(1); });
-  const std::vector<Connection> peers = Impersonate(world, 2);
+  const std::vector<Channels> peers = Impersonate(world, 2);
   ASSERT_OK(first.Get());
   ASSERT_OK(second.Get());
 

@@ -100,10 +100,15 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _route(store: dist.Store) -> tuple[str, str]:
-    """The address of the store's host, and this host's on the way there."""
+def _innermost(store: dist.Store) -> dist.Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
+    return store
+
+
+def _route(store: dist.Store) -> tuple[str, str]:
+    """The address of the store's host, and this host's on the way there."""
+    store = _innermost(store)
     if isinstance(store, Store):
         host = _split(store.job.placement.coordinator or "127.0.0.1:0")[0]
     elif isinstance(store, dist.TCPStore):
@@ -187,9 +192,11 @@ class Links:
         self._generation, notes = rendezvous.open(local)
         self._place = f"{_KEYS}/{self._generation:016x}"
         self._port = _open_port(local, _is_loopback(local) and not all(map(_is_loopback, notes)))
-        own = f"{secrets.token_hex(16)} {self._port.listener.address}"
+        # Anyone can read torch's stores, so with one of those the ranks use their own token.
+        secret = secrets.token_hex(16) if isinstance(_innermost(self._store), Store) else ""
+        own = f"{secret} {self._port.listener.address}"
         offers = [each.split(" ", 1) for each in rendezvous.gather(self._place, own)]
-        self._token = os.environ.get("MUSTER_TOKEN") or offers[0][0]
+        self._token = offers[0][0]
         self._addresses = [address for _, address in offers]
         if remote != local and not _is_loopback(remote):
             # Ranks that reach the store over loopback are on its host.

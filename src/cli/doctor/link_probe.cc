@@ -1,7 +1,5 @@
 #include "cli/doctor/link_probe.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -21,7 +19,7 @@
 #include "base/wait.h"
 #include "net/acceptor.h"
 #include "net/dialer.h"
-#include "net/socket.h"
+#include "net/token.h"
 
 namespace muster::doctor {
 namespace {
@@ -42,8 +40,9 @@ std::vector<int> Rounds(int world_size) {
 // A connection that is used in lockstep.
 class Wire {
  public:
-  Wire(int socket, absl::Duration timeout) : socket_(socket), timeout_(timeout) {
-    TuneForBulk(socket);
+  Wire(Connection& connection, absl::Duration timeout)
+      : connection_(connection), timeout_(timeout) {
+    connection.TuneForBulk();
   }
 
   absl::StatusOr<Measurement> Measure() {
@@ -81,23 +80,20 @@ class Wire {
  private:
   // Sends or receives the start of the block.
   absl::Status Move(short direction, std::size_t bytes) {
-    for (std::span<char> left(block_.data(), bytes); !left.empty();) {
-      const ssize_t moved = direction == POLLOUT
-                                ? send(socket_, left.data(), left.size(), MSG_NOSIGNAL)
-                                : recv(socket_, left.data(), left.size(), 0);
-      if (moved > 0) {
-        left = left.subspan(static_cast<std::size_t>(moved));
-      } else if (moved == 0 || !ShouldRetry(errno)) {
-        return absl::UnavailableError("the connection closed");
-      } else if (pollfd ready = {socket_, direction, 0};
-                 !WaitReadyUninterruptibly({&ready, 1}, MonotonicNow() + timeout_)) {
+    for (auto left = std::as_writable_bytes(std::span(block_).first(bytes)); !left.empty();) {
+      const Connection::Moved moved =
+          direction == POLLOUT ? connection_.Send(left) : connection_.Receive(left);
+      if (!moved) return absl::UnavailableError("the connection closed");
+      left = left.subspan(*moved);
+      if (pollfd ready = connection_.Watch(direction);
+          *moved == 0 && !WaitReadyUninterruptibly({&ready, 1}, MonotonicNow() + timeout_)) {
         return absl::DeadlineExceededError("nothing moved for " + HumanDuration(timeout_));
       }
     }
     return absl::OkStatus();
   }
 
-  const int socket_;
+  Connection& connection_;
   const absl::Duration timeout_;
   std::vector<char> block_ = std::vector<char>(kBlockBytes);
 };
@@ -129,8 +125,8 @@ class LinkProbe {
   struct Partner {
     Rendezvous::Peer peer;
     std::optional<Dialer> dialer;
-    UniqueFd dialled;
-    UniqueFd accepted;
+    Connection dialled;
+    Connection accepted;
   };
 
   int size() const { return static_cast<int>(setting_.addresses.size()); }
@@ -170,9 +166,9 @@ class LinkProbe {
     bool dialling = false;
     for (auto fd = fds.begin(); auto& [rank, partner] : partners_) {
       if ((fd++)->revents != 0) {
-        absl::StatusOr<UniqueFd> socket = partner.dialer->Advance();
-        Note(partner, socket.status());
-        if (socket.ok()) partner.dialled = *std::move(socket);
+        absl::StatusOr<Connection> dialled = partner.dialer->Advance();
+        Note(partner, dialled.status());
+        if (dialled.ok()) partner.dialled = *std::move(dialled);
         if (partner.dialled.valid()) partner.dialer.reset();
       } else if (partner.dialer && MonotonicNow() >= deadline) {
         Note(partner,
@@ -190,10 +186,9 @@ class LinkProbe {
     Answer answer = {.rank = setting_.rank};
     if (partner == partners_.end()) answer.verdict = HandshakeVerdict::kUnexpected;
     if (caller.hello.to != setting_.rank) answer.verdict = HandshakeVerdict::kWrongRank;
-    const bool sent =
-        SendWhole(caller.socket.get(), EncodeAnswer(answer, setting_.token, caller.transcript));
+    const bool sent = caller.Reply(answer, rendezvous_.encryption);
     if (sent && answer.verdict == HandshakeVerdict::kAccepted)
-      partner->second.accepted = std::move(caller.socket);
+      partner->second.accepted = std::move(caller.connection);
   }
 
   void Note(Partner& partner, const absl::Status& error) {
@@ -211,18 +206,18 @@ class LinkProbe {
         Quoted(setting_.hosts[setting_.rank]), host);
     std::string remedy = absl::StrCat("if ", mapping, ". If ", firewall);
     if (absl::IsDeadlineExceeded(error)) remedy = absl::StrCat("if ", firewall, ". If ", mapping);
-    if (absl::IsPermissionDenied(error)) remedy = "give every rank the same MUSTER_TOKEN";
+    if (absl::IsPermissionDenied(error)) remedy = kSameTokenAdvice;
     findings_.Add({Level::kProblem, "link", std::string(error.message()), remedy});
   }
 
-  void Measure(const Partner& partner) {
+  void Measure(Partner& partner) {
     const int peer = partner.peer.rank;
     const bool lower = setting_.rank < peer;
     // Both ends take the connection that the lower rank dialled, if there is one.
-    const UniqueFd& first = lower ? partner.dialled : partner.accepted;
-    const UniqueFd& second = lower ? partner.accepted : partner.dialled;
+    Connection& first = lower ? partner.dialled : partner.accepted;
+    Connection& second = lower ? partner.accepted : partner.dialled;
     if (!first.valid() && !second.valid()) return;
-    Wire wire(first.valid() ? first.get() : second.get(), setting_.timeout);
+    Wire wire(first.valid() ? first : second, setting_.timeout);
     if (!lower && !wire.Echo().ok()) return;
     absl::StatusOr<Measurement> measured = wire.Measure();
     if (!measured.ok()) {

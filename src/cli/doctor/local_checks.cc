@@ -14,6 +14,7 @@
 #include "base/status.h"
 #include "collective/transport/shm_segment.h"
 #include "net/address.h"
+#include "net/encryption.h"
 #include "net/this_host.h"
 
 namespace muster::doctor {
@@ -33,10 +34,9 @@ void CheckLauncher(const Placement& placement, std::vector<Finding>& found) {
                      "start `muster doctor` as you start your program: with srun, mpirun, torchrun "
                      "or `muster run`"});
   }
-  // Without one, `muster run` passes on the launcher's job id.
-  if (!placement.single_host && GetEnv("MUSTER_TOKEN").value_or("job/").starts_with("job/")) {
-    found.push_back({Level::kWarning, "token", "MUSTER_TOKEN is not set, so strangers could join",
-                     "give every rank the same secret, as from `openssl rand -hex 16`"});
+  if (!placement.single_host && EncryptionOfProcess() == Encryption::kOff) {
+    found.push_back({Level::kWarning, "encryption", "traffic between hosts is not encrypted",
+                     "unset MUSTER_ENCRYPTION, unless you trust all who can reach the network"});
   }
 }
 

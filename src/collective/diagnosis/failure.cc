@@ -98,6 +98,13 @@ Failure BrokenProtocol(const CallContext& context, const Peer& peer, absl::strin
                   InContext(context, absl::StrCat(Describe(peer), " ", what)), peer.name);
 }
 
+Failure Damaged(const CallContext& context, const Peer& peer) {
+  return Observed(
+      absl::StatusCode::kUnavailable,
+      InContext(context, absl::StrCat("the network has damaged the traffic with ", Describe(peer))),
+      peer.name);
+}
+
 Failure Stalled(const CallContext& context, const Peer& peer, absl::Duration timeout) {
   const bool heard = peer.in_call && peer.queue.heard();
   std::string what = absl::StrFormat("%s %s for %s", Describe(peer),
@@ -129,6 +136,7 @@ Failure Departure(const CallContext& context, const Peer& gone, std::span<Peer* 
   for (const Peer* peer : peers) {
     if (Weigh(context, *peer) > Weigh(context, *witness)) witness = peer;
   }
+  if (witness->control->damaged()) return Damaged(context, *witness);
   const std::optional<CloseReason>& close_reason = witness->control->close_reason();
   if (!close_reason || close_reason->code == absl::StatusCode::kOk) {
     const char* what = close_reason ? " closed its communicator without making this call"

@@ -48,6 +48,7 @@ Failure WrongFrame(const CallContext& context, const Peer& peer);
 std::optional<Failure> Deadlock(const CallContext& context, const Peer& peer);
 
 Failure BrokenProtocol(const CallContext& context, const Peer& peer, absl::string_view what);
+Failure Damaged(const CallContext& context, const Peer& peer);
 Failure Stalled(const CallContext& context, const Peer& peer, absl::Duration timeout);
 
 // How well a peer's departure explains why the current call cannot end, from least to best.

@@ -42,24 +42,24 @@ class Connector {
   Connector(Listener& listener, const Settings& settings)
       : listener_(listener), settings_(settings) {}
 
-  absl::StatusOr<std::vector<Connection>> Run() && {
+  absl::StatusOr<std::vector<Channels>> Run() && {
     if (const absl::Status error = Connect(); !error.ok()) return GiveUp(error);
-    std::vector<Connection> connections;
+    std::vector<Channels> opened;
     for (auto& [position, pair] : pairs_) {
       std::unique_ptr<Link> link =
           pair.segment
               ? NewShmLink(std::move(pair.segment), settings_.rank < position, *pair.control)
               : NewTcpLink(std::move(pair.data));
-      connections.push_back({position, std::move(pair.control), std::move(link)});
+      opened.push_back({position, std::move(pair.control), std::move(link)});
     }
-    return connections;
+    return opened;
   }
 
  private:
   struct Pair {
     std::unique_ptr<ControlChannel> control;
     Segment segment;
-    std::vector<UniqueFd> data;
+    std::vector<Connection> data;
   };
 
   // An fd address, or zeros for none, and then the memory domain.
@@ -92,8 +92,7 @@ class Connector {
       if (met && !is_blamed(entry)) continue;
       ControlChannel& control = *entry.second.control;
       // So many reads get past hours' worth of heartbeats.
-      for (int i = 0; i < 64 && !control.ended() && IsReady({.fd = control.fd(), .events = POLLIN});
-           ++i)
+      for (int i = 0; i < 64 && !control.ended() && IsReady(control.Watch()); ++i)
         control.Read(kConnecting);
       const std::optional<CloseReason>& close_reason = control.close_reason();
       if (close_reason && close_reason->code != absl::StatusCode::kOk) return close_reason;
@@ -148,8 +147,8 @@ class Connector {
     for (int position = 0; position < settings_.size(); ++position) {
       if (AreNeighbours(settings_.size(), settings_.rank, position)) positions.push_back(position);
     }
-    return Meet(0, positions, [&](std::size_t i, UniqueFd socket) {
-      pairs_[positions[i]].control = std::make_unique<ControlChannel>(std::move(socket));
+    return Meet(0, positions, [&](std::size_t i, Connection met) {
+      pairs_[positions[i]].control = std::make_unique<ControlChannel>(std::move(met));
     });
   }
 
@@ -171,8 +170,8 @@ class Connector {
     for (const auto& [position, pair] : pairs_) {
       if (!pair.segment) positions.push_back(position);
     }
-    return Meet(connection, positions, [&](std::size_t i, UniqueFd socket) {
-      pairs_[positions[i]].data.push_back(std::move(socket));
+    return Meet(connection, positions, [&](std::size_t i, Connection met) {
+      pairs_[positions[i]].data.push_back(std::move(met));
     });
   }
 
@@ -259,7 +258,7 @@ class Connector {
         heartbeat_sent_at_ = now;
         SendHeartbeat();
       }
-      pollfd entry = {.fd = channel.fd(), .events = POLLIN};
+      pollfd entry = channel.Watch();
       const absl::Time wake =
           std::min(heard + settings_.timeout, heartbeat_sent_at_ + heartbeat_interval());
       MUSTER_RETURN_IF_ERROR(WaitReady({&entry, 1}, wake, settings_.cancellation.get()).status());
@@ -287,8 +286,8 @@ class Connector {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Connection>> ConnectLinks(Listener* listener, const Settings& settings) {
-  if (settings.size() == 1) return std::vector<Connection>();
+absl::StatusOr<std::vector<Channels>> ConnectLinks(Listener* listener, const Settings& settings) {
+  if (settings.size() == 1) return std::vector<Channels>();
   if (listener == nullptr) {
     return absl::InvalidArgumentError("a communicator of several ranks needs a listener");
   }

@@ -10,7 +10,7 @@
 
 namespace muster {
 
-// Links this rank with its neighbours. The connections are in the order of their positions.
-absl::StatusOr<std::vector<Connection>> ConnectLinks(Listener* listener, const Settings& settings);
+// Links this rank with its neighbours. The channels are in the order of their positions.
+absl::StatusOr<std::vector<Channels>> ConnectLinks(Listener* listener, const Settings& settings);
 
 }  // namespace muster

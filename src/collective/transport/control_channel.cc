@@ -1,13 +1,10 @@
 #include "collective/transport/control_channel.h"
 
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <cstring>
 
 #include "base/text.h"
 #include "net/byte_order.h"
-#include "net/socket.h"
 
 namespace muster {
 namespace {
@@ -43,7 +40,7 @@ constexpr std::size_t kBlameRequestBytes = 9;
 }  // namespace
 
 void ControlChannel::Write(std::span<const std::byte> message) const {
-  send(fd(), message.data(), message.size(), MSG_NOSIGNAL);
+  connection_.SendWhole(message);
 }
 
 void ControlChannel::Wake() const { Write({&kWake, 1}); }
@@ -73,7 +70,7 @@ void ControlChannel::Close(const CloseReason& close_reason) const {
   StoreLittleEndian(&bytes[kBlamed], static_cast<std::uint32_t>(close_reason.blamed));
   StoreLittleEndian(&bytes[kNextCall], close_reason.next_call);
   Write(std::span(bytes).first(kCause + length));
-  shutdown(fd(), SHUT_WR);
+  connection_.StopSending();
 }
 
 void ControlChannel::Ping() {
@@ -98,13 +95,11 @@ void ControlChannel::RequestBlame(absl::Duration timeout) const {
 }
 
 void ControlChannel::Read(const PeerProgress& own) {
-  const ssize_t count = recv(fd(), &unread_[filled_], unread_.size() - filled_, 0);
-  if (count <= 0) {
-    ended_ = ended_ || count == 0 || !ShouldRetry(errno);
-    return;
-  }
+  const Connection::Moved moved = connection_.Receive(std::span(unread_).subspan(filled_));
+  ended_ |= !moved;
+  if (moved.value_or(0) == 0) return;
   heard_ = true;
-  std::span<const std::byte> rest(unread_.data(), filled_ + static_cast<std::size_t>(count));
+  std::span<const std::byte> rest(unread_.data(), filled_ + *moved);
   while (!rest.empty() && !ended_) {
     const std::size_t length = Parse(rest, own);
     if (length == 0) break;

@@ -15,6 +15,7 @@
 #include "base/limits.h"
 #include "base/posix.h"
 #include "collective/transport/frame.h"
+#include "net/connection.h"
 
 namespace muster {
 
@@ -40,9 +41,11 @@ struct PeerProgress {
 // failure always gets through. A connection that has ended shows when it is next read.
 class ControlChannel {
  public:
-  explicit ControlChannel(UniqueFd socket) : socket_(std::move(socket)) {}
+  explicit ControlChannel(Connection connection) : connection_(std::move(connection)) {}
+  explicit ControlChannel(UniqueFd socket) : connection_(std::move(socket)) {}
 
-  int fd() const { return socket_.get(); }
+  int fd() const { return connection_.fd(); }
+  pollfd Watch() const { return connection_.Watch(POLLIN); }  // Before the next Read().
 
   // For connecting. A heartbeat says that this rank only waits for others.
   void SendSetup(std::span<const std::byte> message) const;
@@ -73,6 +76,7 @@ class ControlChannel {
 
   // The peer has left. With no close reason, it died or sent something else.
   bool ended() const { return ended_; }
+  bool damaged() const { return !close_reason_ && connection_.damaged(); }
   const std::optional<CloseReason>& close_reason() const { return close_reason_; }
 
  private:
@@ -87,7 +91,7 @@ class ControlChannel {
   std::size_t ParseCloseReason(std::span<const std::byte> bytes);
   std::size_t ParsePeerProgress(std::span<const std::byte> bytes);
 
-  UniqueFd socket_;
+  mutable Connection connection_;  // Sending changes nothing that this class shows.
   bool heard_ = false;
   bool ended_ = false;
   bool heartbeat_ = false;

@@ -17,6 +17,7 @@ enum class Io : std::uint8_t {
   kPartial,  // Some bytes moved, but not all.
   kDone,
   kClosed,
+  kDamaged,   // What arrived is not what the peer sent.
   kMismatch,  // The header that arrived is not the one that was due.
 };
 

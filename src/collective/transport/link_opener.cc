@@ -57,7 +57,7 @@ absl::Status LinkOpener::Start(int position, Attempt& attempt) {
     attempt.sent = *std::move(sent);
     return absl::OkStatus();
   }
-  attempt.sockets.resize(plans_.size());
+  attempt.connections.resize(plans_.size());
   for (int connection = 0; connection < std::ssize(plans_); ++connection) {
     if (!Dials(position, connection)) continue;
     Dialer& dialer =
@@ -68,14 +68,14 @@ absl::Status LinkOpener::Start(int position, Attempt& attempt) {
 }
 
 int LinkOpener::WatchedSocket(const Attempt& attempt) {
-  if (attempt.sockets.empty()) return attempt.sent.socket.get();
-  const auto socket = std::ranges::find_if(attempt.sockets, &UniqueFd::valid);
-  return attempt.dialers.empty() && socket != attempt.sockets.end() ? socket->get() : -1;
+  if (attempt.connections.empty()) return attempt.sent.socket.get();
+  const auto open = std::ranges::find_if(attempt.connections, &Connection::valid);
+  return attempt.dialers.empty() && open != attempt.connections.end() ? open->fd() : -1;
 }
 
 bool LinkOpener::IsWhole(const Attempt& attempt) {
-  if (attempt.sockets.empty()) return attempt.received.has_value();
-  return std::ranges::all_of(attempt.sockets, &UniqueFd::valid);
+  if (attempt.connections.empty()) return attempt.received.has_value();
+  return std::ranges::all_of(attempt.connections, &Connection::valid);
 }
 
 void LinkOpener::Watch(std::vector<pollfd>& fds) const {
@@ -129,15 +129,14 @@ absl::Status LinkOpener::ServeCallers() {
 
     const auto attempt = attempts_.find(position);
     const bool due = attempt != attempts_.end() &&
-                     connection < std::ssize(attempt->second.sockets) &&
+                     connection < std::ssize(attempt->second.connections) &&
                      !Dials(position, connection);
     const Answer answer = {
         .verdict = due ? HandshakeVerdict::kAccepted : HandshakeVerdict::kUnexpected,
         .rank = plans_[0].rank,
         .terms = plans_[0].terms};
-    if (SendWhole(caller.socket.get(), EncodeAnswer(answer, settings_.token, caller.transcript)) &&
-        due) {
-      attempt->second.sockets[connection] = std::move(caller.socket);
+    if (caller.Reply(answer, plans_[0].encryption) && due) {
+      attempt->second.connections[connection] = std::move(caller.connection);
     }
   }
   return absl::OkStatus();
@@ -158,30 +157,31 @@ absl::Status LinkOpener::ServeDialers(Attempt& attempt) {
   for (auto entry = attempt.dialers.begin(); entry != attempt.dialers.end();) {
     auto& [connection, dialer] = *entry;
     if (IsReady(dialer.Watch())) {
-      MUSTER_ASSIGN_OR_RETURN(attempt.sockets[connection], dialer.Advance());
+      MUSTER_ASSIGN_OR_RETURN(attempt.connections[connection], dialer.Advance());
     }
-    entry = attempt.sockets[connection].valid() ? attempt.dialers.erase(entry) : std::next(entry);
+    entry =
+        attempt.connections[connection].valid() ? attempt.dialers.erase(entry) : std::next(entry);
   }
   return absl::OkStatus();
 }
 
 absl::Status LinkOpener::Complete(int position, Attempt& attempt) {
-  Connection connection = {.position = position};
+  Channels channels = {.position = position};
   if (attempt.received) {
     const bool first = settings_.rank < position;
     if (first) {
       MUSTER_ASSIGN_OR_RETURN(attempt.sent.segment,
                               MapSegment(attempt.received->file, ShmSegmentBytes()));
     }
-    connection.control = std::make_unique<ControlChannel>(
+    channels.control = std::make_unique<ControlChannel>(
         std::move(first ? attempt.received->socket : attempt.sent.socket));
-    connection.link = NewShmLink(std::move(attempt.sent.segment), first, *connection.control);
+    channels.link = NewShmLink(std::move(attempt.sent.segment), first, *channels.control);
   } else {
-    connection.control = std::make_unique<ControlChannel>(std::move(attempt.sockets.front()));
-    attempt.sockets.erase(attempt.sockets.begin());
-    connection.link = NewTcpLink(std::move(attempt.sockets));
+    channels.control = std::make_unique<ControlChannel>(std::move(attempt.connections.front()));
+    attempt.connections.erase(attempt.connections.begin());
+    channels.link = NewTcpLink(std::move(attempt.connections));
   }
-  opened_.push_back(std::move(connection));
+  opened_.push_back(std::move(channels));
   return absl::OkStatus();
 }
 

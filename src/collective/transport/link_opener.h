@@ -47,7 +47,7 @@ class LinkOpener {
   void Watch(std::vector<pollfd>& fds) const;
   void Serve();
 
-  std::vector<Connection> TakeOpened() { return std::exchange(opened_, {}); }
+  std::vector<Channels> TakeOpened() { return std::exchange(opened_, {}); }
 
   // The first failure, after which nothing more is opened. It blames a peer, or none for a lack of
   // descriptors or memory here.
@@ -59,7 +59,7 @@ class LinkOpener {
 
     // Over TCP, both by connection. The later rank dials for control, and the earlier one for data.
     std::map<int, Dialer> dialers;
-    std::vector<UniqueFd> sockets;
+    std::vector<Connection> connections;
 
     // Each rank delivers a segment. The later one's is used, and the other is only a sign of life.
     SentSegment sent;
@@ -84,7 +84,7 @@ class LinkOpener {
   std::unique_ptr<AcceptorHandle> acceptor_handle_;
   std::vector<Rendezvous> plans_;  // By connection.
   std::map<int, Attempt> attempts_;
-  std::vector<Connection> opened_;
+  std::vector<Channels> opened_;
   absl::Status error_;
 };
 

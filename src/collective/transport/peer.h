@@ -11,14 +11,14 @@
 namespace muster {
 
 // The ways to another rank.
-struct Connection {
+struct Channels {
   int position = 0;
   std::unique_ptr<ControlChannel> control;
   std::unique_ptr<Link> link;
 };
 
-// Another rank that this one has had to do with. Its connection is null while it is being opened.
-struct Peer : Connection {
+// Another rank that this one has had to do with. Its channels are null until they have been opened.
+struct Peer : Channels {
   int name = 0;  // The rank that errors show.
   std::string address;
   bool opened_late = false;  // By a LinkOpener, and not while connecting.

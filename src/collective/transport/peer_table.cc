@@ -8,14 +8,14 @@
 namespace muster {
 
 PeerTable::PeerTable(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-                     std::vector<Connection> connections)
+                     std::vector<Channels> opened)
     : settings_(std::move(settings)),
       abort_(std::move(abort)),
       cancellation_(settings_->cancellation.get()),
       by_position_(settings_->addresses.size()) {
-  for (Connection& connection : connections) {
-    Connection& known = Add(connection.position);
-    known = std::move(connection);
+  for (Channels& channels : opened) {
+    Channels& known = Add(channels.position);
+    known = std::move(channels);
   }
   fds_.reserve((3 * peers_.size()) + 2);
 }
@@ -46,11 +46,11 @@ absl::Status PeerTable::opener_error() const {
 }
 
 void PeerTable::AdoptOpened() {
-  for (Connection& connection : opener_->TakeOpened()) {
-    const int position = connection.position;
+  for (Channels& channels : opener_->TakeOpened()) {
+    const int position = channels.position;
     Peer& peer = by_position_[position] != nullptr ? *by_position_[position] : Add(position);
     const std::lock_guard lock(mutex_);
-    static_cast<Connection&>(peer) = std::move(connection);
+    static_cast<Channels&>(peer) = std::move(channels);
     peer.opened_late = true;
     // This also shows the peer that from now on only a death ends the channel without a close
     // reason.
@@ -65,7 +65,7 @@ void PeerTable::Poll(absl::Time deadline, const CallContext& context) {
   const std::size_t controls = fds_.size();
   for (const Peer* peer : peers_) {
     const bool open = peer->control != nullptr && !peer->ended();
-    fds_.push_back({.fd = open ? peer->control->fd() : -1, .events = POLLIN});
+    fds_.push_back(open ? peer->control->Watch() : pollfd{.fd = -1});
   }
   const std::size_t openers = fds_.size();
   if (opener_ != nullptr) opener_->Watch(fds_);

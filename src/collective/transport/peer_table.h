@@ -24,7 +24,7 @@ namespace muster {
 class PeerTable {
  public:
   PeerTable(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-            std::vector<Connection> connections);
+            std::vector<Channels> opened);
 
   const Settings& settings() const { return *settings_; }
   std::span<Peer* const> peers() const { return peers_; }

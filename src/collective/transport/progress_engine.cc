@@ -15,14 +15,13 @@
 namespace muster {
 namespace {
 
-bool IsFault(Io io) { return io == Io::kClosed || io == Io::kMismatch; }
+bool IsFault(Io io) { return io == Io::kClosed || io == Io::kDamaged || io == Io::kMismatch; }
 
 }  // namespace
 
 ProgressEngine::ProgressEngine(std::shared_ptr<const Settings> settings,
-                               std::shared_ptr<Cancellation> abort,
-                               std::vector<Connection> connections)
-    : peer_table_(std::move(settings), std::move(abort), std::move(connections)),
+                               std::shared_ptr<Cancellation> abort, std::vector<Channels> opened)
+    : peer_table_(std::move(settings), std::move(abort), std::move(opened)),
       context_{.name = peer_table_.settings().NameOf(peer_table_.settings().rank)} {
   set_timeout(peer_table_.settings().timeout);
   in_call_.reserve(peer_table_.peers().size());
@@ -87,6 +86,7 @@ absl::Status ProgressEngine::Await(std::size_t unsent) {
       MUSTER_RETURN_IF_ERROR(Sleep(unsent, pass));
     }
     if (pass.fault == Io::kMismatch) return Fail(WrongFrame(context_, *pass.faulty));
+    if (pass.fault == Io::kDamaged) return Fail(Damaged(context_, *pass.faulty));
     if (pass.fault == Io::kClosed) {
       return Fail(StallDiagnoser(peer_table_, context_, timeout()).OnDeparture(*pass.faulty));
     }

@@ -34,7 +34,7 @@ class ProgressEngine {
   static constexpr std::size_t kMaxUnsent = PeerQueue::kMaxUnsent;
 
   ProgressEngine(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
-                 std::vector<Connection> connections);
+                 std::vector<Channels> opened);
   ProgressEngine(const ProgressEngine&) = delete;
   ProgressEngine& operator=(const ProgressEngine&) = delete;
   ~ProgressEngine();

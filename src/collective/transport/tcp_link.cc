@@ -1,6 +1,5 @@
 #include "collective/transport/tcp_link.h"
 
-#include <sys/socket.h>
 #include <sys/uio.h>
 
 #include <algorithm>
@@ -9,7 +8,6 @@
 #include <utility>
 
 #include "collective/kernels/aligned_bytes.h"
-#include "net/socket.h"
 
 namespace muster {
 namespace {
@@ -50,10 +48,10 @@ struct Cursor {
   std::size_t of_turn = 0;  // Bytes in whole frames.
   std::size_t of_frame = 0;
 
-  // Takes in a system call's result.
-  Io Advance(ssize_t count, std::size_t frame_bytes, std::size_t connections) {
-    if (count <= 0) return count < 0 && ShouldRetry(errno) ? Io::kBlocked : Io::kClosed;
-    of_frame += static_cast<std::size_t>(count);
+  Io Advance(Connection::Moved moved, std::size_t frame_bytes, std::size_t connections) {
+    if (!moved) return Io::kClosed;
+    if (*moved == 0) return Io::kBlocked;
+    of_frame += *moved;
     if (of_frame < frame_bytes) return Io::kPartial;
     of_turn += std::exchange(of_frame, 0);
     if (of_turn >= kTurnBytes) *this = {.connection = (connection + 1) % connections};
@@ -63,33 +61,34 @@ struct Cursor {
 
 class TcpLink final : public Link {
  public:
-  explicit TcpLink(std::vector<UniqueFd> sockets)
-      : sockets_(std::move(sockets)),
+  explicit TcpLink(std::vector<Connection> connections)
+      : connections_(std::move(connections)),
         outgoing_(kPaddedHeader + kLongestJoined),
         incoming_(AllocateAligned(kPaddedHeader + kLinkCapacity)) {
-    for (const UniqueFd& socket : sockets_) TuneForBulk(socket.get());
+    for (Connection& connection : connections_) connection.TuneForBulk();
   }
 
   Transport transport() const override { return Transport::kTcp; }
-  std::size_t stride() const override { return sockets_.size() == 1 ? kLongestFrame : kTurnBytes; }
+  std::size_t stride() const override {
+    return connections_.size() == 1 ? kLongestFrame : kTurnBytes;
+  }
 
   Io Send(const FrameHeader& label, std::span<const std::byte> payload) override {
     const std::span header(outgoing_.data(), HeaderBytes(payload.size()));
     const std::size_t bytes = header.size() + payload.size();
     const std::size_t done = sent_.of_frame;
     std::memcpy(header.data(), label.WithLength(payload.size()).data(), FrameHeader::kBytes);
-    ssize_t count = 0;
+    Connection::Moved moved;
     if (payload.size() <= kLongestJoined) {
       if (!payload.empty())
         std::memcpy(header.data() + header.size(), payload.data(), payload.size());
-      count = send(SocketAt(sent_), header.data() + done, bytes - done, MSG_NOSIGNAL);
+      moved = At(sent_).Send(std::span(header.data() + done, bytes - done));
     } else {
       std::array<iovec, 2> parts = Remainder(header, payload, done);
       parts[1].iov_len = std::min(parts[1].iov_len, kLongestWrite - parts[0].iov_len);
-      const msghdr message = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-      count = sendmsg(SocketAt(sent_), &message, MSG_NOSIGNAL);
+      moved = At(sent_).Send(parts);
     }
-    return sent_.Advance(count, bytes, sockets_.size());
+    return sent_.Advance(moved, bytes, connections_.size());
   }
 
   Io Receive(IncomingFrame& frame) override {
@@ -99,15 +98,14 @@ class TcpLink final : public Link {
     const std::size_t done = received_.of_frame;
     const bool joins = frame.lend || frame.bytes <= kLongestJoined;
     frame.payload = frame.lend ? joined : frame.destination;
-    ssize_t count = 0;
+    Connection::Moved moved;
     if (joins) {
-      count = recv(SocketAt(received_), header.data() + done, bytes - done, 0);
+      moved = At(received_).Receive(std::span(header.data() + done, bytes - done));
     } else {
-      std::array<iovec, 2> parts = Remainder(header, {frame.payload, frame.bytes}, done);
-      msghdr message = {.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-      count = recvmsg(SocketAt(received_), &message, 0);
+      moved = At(received_).Receive(Remainder(header, {frame.payload, frame.bytes}, done));
     }
-    const Io io = received_.Advance(count, bytes, sockets_.size());
+    if (!moved && At(received_).damaged()) return Io::kDamaged;
+    const Io io = received_.Advance(moved, bytes, connections_.size());
     // A peer in another call may never send as much as is due, so compare as soon as possible.
     if (io != Io::kDone && received_.of_frame < FrameHeader::kBytes) return io;
     std::memcpy(frame.arrived.data(), header.data(), FrameHeader::kBytes);
@@ -118,18 +116,18 @@ class TcpLink final : public Link {
   }
 
   void Watch(bool sending, bool receiving, std::vector<pollfd>& fds) override {
-    if (sending) fds.push_back({.fd = SocketAt(sent_), .events = POLLOUT});
-    if (receiving) fds.push_back({.fd = SocketAt(received_), .events = POLLIN});
+    if (sending) fds.push_back(At(sent_).Watch(POLLOUT));
+    if (receiving) fds.push_back(At(received_).Watch(POLLIN));
   }
 
  private:
-  int SocketAt(const Cursor& cursor) const { return sockets_[cursor.connection].get(); }
+  Connection& At(const Cursor& cursor) { return connections_[cursor.connection]; }
 
   static std::size_t HeaderBytes(std::size_t payload_bytes) {
     return payload_bytes > kLongestUnpadded ? kPaddedHeader : FrameHeader::kBytes;
   }
 
-  std::vector<UniqueFd> sockets_;
+  std::vector<Connection> connections_;
   std::vector<std::byte> outgoing_;
   AlignedBytes incoming_;
   Cursor sent_;
@@ -138,8 +136,8 @@ class TcpLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> NewTcpLink(std::vector<UniqueFd> sockets) {
-  return std::make_unique<TcpLink>(std::move(sockets));
+std::unique_ptr<Link> NewTcpLink(std::vector<Connection> connections) {
+  return std::make_unique<TcpLink>(std::move(connections));
 }
 
 }  // namespace muster

@@ -8,6 +8,7 @@
 
 #include "base/limits.h"
 #include "base/text.h"
+#include "coordinator/http/access.h"
 #include "dashboard_files.h"
 #include "protocol/status/json.h"
 #include "protocol/status/metrics.h"
@@ -33,9 +34,7 @@ HttpResponse Text(unsigned status, absl::string_view text) {
 class Pages {
  public:
   Pages(ServerOptions options, Source source)
-      : options_(std::move(options)),
-        token_(options_.status_token.value_or(options_.token)),
-        source_(std::move(source)) {}
+      : options_(std::move(options)), source_(std::move(source)) {}
 
   HttpResponse operator()(const HttpRequest& request) const {
     const std::string& path = request.path;
@@ -62,29 +61,13 @@ class Pages {
     return Text(403, certified.message());
   }
 
-  // This host may look without the token, but not change anything.
-  std::optional<HttpResponse> CheckToken(const HttpRequest& request, bool changes) const {
-    const bool local = IsFromThisHost(request);
-    if (!token_.empty()) {
-      const bool offered = !request.Header("authorization").empty();
-      if (ShowsToken(request, token_) || (local && !changes && !offered)) return std::nullopt;
-      return Text(401,
-                  "The token is wrong or missing: send the job's MUSTER_TOKEN as \"Authorization: "
-                  "Bearer\".");
-    }
-    // A page of another site could reach loopback under a name of its own.
-    const bool allowed = options_.token.empty() && !request.peer.is_loopback();
-    if (local || (allowed && !changes)) return std::nullopt;
-    return Text(403, "This job has no MUSTER_TOKEN, so this is possible only through localhost.");
-  }
-
   HttpResponse Read(const HttpRequest& request) const {
     const std::string& path = request.path;
     if (path == "/dashboard.js") return {200, kDashboardJs, "text/javascript; charset=utf-8"};
     if (path == "/dashboard.css") return {200, kDashboardCss, "text/css; charset=utf-8"};
     const bool page = path == "/" || path == "/dashboard";
-    if (std::optional<HttpResponse> refusal = CheckToken(request, /*changes=*/false)) {
-      // The page holds no data, and asks a person for the token.
+    if (std::optional<HttpResponse> refusal = CheckPageKey(request, options_.token)) {
+      // The page holds no data, and takes the key from its link or asks for it.
       const bool asks =
           page && refusal->status == 401 && request.Header("accept").starts_with("text/html");
       if (asks) return {401, kDashboardHtml, kHtmlType};
@@ -108,7 +91,7 @@ class Pages {
     if (request.method != "POST") return Text(405, "This page takes only POST.");
     if (IsCrossSite(request))
       return Text(403, "A request from another site cannot drain a replica.");
-    if (std::optional<HttpResponse> refusal = CheckToken(request, /*changes=*/true))
+    if (std::optional<HttpResponse> refusal = CheckPageKey(request, options_.token))
       return *std::move(refusal);
     if (const absl::Status ready = source_.readiness(); !ready.ok())
       return Text(503, ready.message());
@@ -137,7 +120,6 @@ class Pages {
   }
 
   ServerOptions options_;
-  std::string token_;  // What an operator shows.
   Source source_;
 };
 

@@ -1,6 +1,7 @@
 #include "coordinator/http/lighthouse_pages.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include <absl/strings/str_cat.h>
@@ -11,6 +12,8 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "coordinator/http/access.h"
+#include "net/this_host.h"
 
 namespace muster {
 namespace {
@@ -75,7 +78,23 @@ absl::Status Kill(const View& view, const std::string& replica_id) {
   return manager.Kill("killed from dashboard", kTimeout);
 }
 
-HttpResponse OnKill(const HttpRequest& request, bool trusted, const View& view,
+// These pages have no script, so it is the browser that asks for the key.
+std::optional<HttpResponse> AskForKey(const HttpRequest& request, const std::string& token) {
+  std::optional<HttpResponse> refusal = CheckPageKey(request, token);
+  if (refusal) refusal->scheme = "Basic";
+  return refusal;
+}
+
+// Whether it has reached loopback under a name that another site may have pointed here.
+bool IsRebound(const HttpRequest& request) {
+  const std::string name = request.Header("host");
+  absl::StatusOr<HostPort> host = HostPort::Parse(name);
+  if (!host.ok()) host = HostPort::Parse(name + ":80");
+  const bool is_own = host.ok() && (IsLoopbackHost(host->host) || IsOwnHostName(host->host));
+  return request.peer.is_loopback() && !name.empty() && !is_own;
+}
+
+HttpResponse OnKill(const HttpRequest& request, const std::string& token, const View& view,
                     const std::string& replica_id) {
   if (request.method != "POST") {
     return Page("",
@@ -84,11 +103,7 @@ HttpResponse OnKill(const HttpRequest& request, bool trusted, const View& view,
                                 KillPath(replica_id), HtmlText(replica_id)));
   }
   if (IsCrossSite(request)) return {403, "A request from another site cannot kill a replica.\n"};
-  if (!trusted) {
-    return {403,
-            "A replica can be killed only through localhost, or with \"Authorization: Bearer\" and "
-            "the Lighthouse's MUSTER_TOKEN.\n"};
-  }
+  if (std::optional<HttpResponse> refusal = AskForKey(request, token)) return *std::move(refusal);
   const absl::Status error = Kill(view, replica_id);
   if (error.ok()) return {200, "Killed.\n"};
   return {500, absl::StrCat("Something went wrong: ", error.message(), "\n")};
@@ -100,20 +115,15 @@ HttpHandler LighthousePages(torchft::LighthouseService& lighthouse, std::string 
                             std::function<bool(const SocketAddress&)> may_look) {
   return [&lighthouse, token = std::move(token),
           may_look = std::move(may_look)](const HttpRequest& request) -> HttpResponse {
-    if (!token.empty() && !request.Header("authorization").empty() && !ShowsToken(request, token)) {
-      return {403, "The token is wrong: send the coordinator's MUSTER_TOKEN.\n"};
-    }
-    const bool trusted = IsFromThisHost(request) || ShowsToken(request, token);
-    if (!trusted && may_look && !may_look(request.peer)) {
-      return {403,
-              "This coordinator has a token: send it as \"Authorization: Bearer\", or come from a "
-              "range of --allow.\n"};
+    if (!request.Header("authorization").empty() || !may_look(request.peer) || IsRebound(request)) {
+      if (std::optional<HttpResponse> refusal = AskForKey(request, token))
+        return *std::move(refusal);
     }
     const bool reads = request.method == "GET" || request.method == "HEAD";
     absl::string_view path = request.path;
     if (absl::ConsumePrefix(&path, "/replica/") && absl::ConsumeSuffix(&path, "/kill")) {
       if (reads || request.method == "POST")
-        return OnKill(request, trusted, lighthouse.view(), std::string(path));
+        return OnKill(request, token, lighthouse.view(), std::string(path));
     } else if (request.path != "/" && request.path != "/status") {
       return {404, "There is no such page.\n"};
     }

@@ -8,8 +8,8 @@
 
 namespace muster {
 
-// torchft's routes: GET /, GET /status and POST /replica/ID/kill. This host and the holders of
-// `token` may use them all; those whom `may_look` admits, or all if it is null, the first two.
+// torchft's routes: GET /, GET /status and POST /replica/ID/kill. The holders of the page key of
+// `token` may use them all, and those whom `may_look` admits the first two.
 HttpHandler LighthousePages(torchft::LighthouseService& lighthouse, std::string token,
                             std::function<bool(const SocketAddress&)> may_look);
 

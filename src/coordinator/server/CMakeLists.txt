@@ -2,10 +2,11 @@ muster_library(server
   SOURCES coordination_service.cc coordinator_daemon.cc coordinator_server.cc native_methods.cc
           port.cc protocol_mux.cc session_method.cc store_session.cc
           torchft_servers.cc xla_runtime_method.cc
-          ../http/coordinator_pages.cc ../http/http.cc ../http/lighthouse_pages.cc
+          ../http/access.cc ../http/coordinator_pages.cc ../http/http.cc ../http/http_server.cc
+          ../http/lighthouse_pages.cc
   WITH ../http
   USES core torchft xla
-  PRIVATE GnuTLS::GnuTLS PkgConfig::microhttpd)
+  PRIVATE Boost::headers)
 
 # The dashboard's files become strings of the program.
 foreach(kind IN ITEMS html css js)

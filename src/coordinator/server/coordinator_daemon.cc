@@ -67,9 +67,9 @@ void CoordinatorDaemon::OwnPlace(std::string place, std::string flag, std::strin
   const ServerOptions& server = options_.coordinator.server;
   // A launcher's job id differs for each srun, mpirun or torchrun of one Slurm job.
   const std::string allocation =
-      server.is_guarded_by_job_id() ? GetEnv("SLURM_JOB_ID").value_or("") : "";
-  ownership_.emplace(Ownership::Options{server.token, allocation, std::move(place), std::move(flag),
-                                        std::move(record)});
+      !server.owner.value_or("").empty() ? GetEnv("SLURM_JOB_ID").value_or("") : "";
+  ownership_.emplace(Ownership::Options{server.owner.value_or(server.token), allocation,
+                                        std::move(place), std::move(flag), std::move(record)});
 }
 
 void CoordinatorDaemon::TellClients(const absl::Status& why) {
@@ -107,6 +107,7 @@ absl::Status CoordinatorDaemon::Prepare() {
   coordinator.server.listener = listener_.get();
   coordinator.server.bind.port = bound.host_port().port;
   if (coordinator.server.bind.host.empty()) coordinator.server.bind.host = bound.host_port().host;
+  MUSTER_RETURN_IF_ERROR(coordinator.server.Complete());
   if (options_.address.empty()) {
     options_.address =
         HostPort{bound.is_unspecified() ? OwnHostName() : address().host, address().port}
@@ -200,7 +201,7 @@ absl::StatusOr<std::shared_ptr<Storage>> CoordinatorDaemon::AwaitElection() {
 
 // A coordinator stands by only for a leader that is known to be of its own job.
 absl::Status CoordinatorDaemon::CheckLeader(Ownership::Match match, const std::string& leader) {
-  const bool named = options_.coordinator.server.token.empty() && options_.etcd.prefix_given;
+  const bool named = options_.coordinator.server.owner == "" && options_.etcd.prefix_given;
   if (match == Ownership::Match::kSame || named) seen_alive_ = true;
   if (seen_alive_) return absl::OkStatus();
   // The key of a leader that has died goes with its lease.

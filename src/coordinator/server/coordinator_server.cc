@@ -6,32 +6,38 @@
 #include <map>
 #include <utility>
 
-#include <absl/strings/str_format.h>
-
 #include "base/status.h"
 #include "coordinator/compat/torchft/lighthouse_service.h"
 #include "coordinator/compat/xla/xla_adapter.h"
 #include "coordinator/http/coordinator_pages.h"
 #include "coordinator/http/lighthouse_pages.h"
 #include "coordinator/server/native_methods.h"
+#include "net/certificates.h"
 #include "net/socket.h"
+#include "net/this_host.h"
+#include "net/token.h"
 #include "protocol/store/options.h"
 #include "rpc/grpc/service.h"
 
 namespace muster {
 namespace {
 
-Port::Options PortOptions(const ServerOptions& options, absl::Duration silence) {
+Port::Options PortOptions(const ServerOptions& options, const SocketAddress& bound,
+                          absl::Duration silence, std::shared_ptr<AllowList> allow) {
   // torchft's clients have no call open between their heartbeats.
   const absl::Duration between_calls =
       options.lighthouse ? options.lighthouse->heartbeat_timeout : absl::ZeroDuration();
-  return {.open_to_all = !options.token.empty() && !options.allow_only,
-          .allow = options.allow,
-          // An XLA client sends a value in one message. The other methods have lower limits.
-          .max_message_bytes = store::kMaxBatchBytes,
-          .allowed_silence = std::max(silence, between_calls),
-          .longest_idle = std::max(absl::Minutes(1), between_calls),
-          .tls = options.tls};
+  const HostPort here =
+      bound.is_unspecified() ? HostPort{"127.0.0.1", options.bind.port} : bound.host_port();
+  return {
+      .audience = options.allow_only ? Port::Audience::kLoopbackAndAllowed : Port::Audience::kAll,
+      .allow = allow ? std::move(allow) : std::make_shared<AllowList>(options.allow, false),
+      // An XLA client sends a value in one message. The other methods have lower limits.
+      .max_message_bytes = store::kMaxBatchBytes,
+      .allowed_silence = std::max(silence, between_calls),
+      .longest_idle = std::max(absl::Minutes(1), between_calls),
+      .tls = options.tls ? *options.tls : ServerTls{IdentityOf(options.token)},
+      .listing = LocalJob{{here}, options.token, !options.tls, options.is_private}};
 }
 
 std::vector<status::TorchftReplica> ReplicasOf(torchft::LighthouseService& lighthouse) {
@@ -48,11 +54,8 @@ std::vector<status::TorchftReplica> ReplicasOf(torchft::LighthouseService& light
 }
 
 Port::Services MakeServices(QuorumService& quorum_service, StoreService& store_service,
-                            const ServerOptions& options) {
-  // For the protocols that can carry neither a token nor TLS. Where there is none, the port has
-  // decided.
-  const auto admits = [open = options.token.empty() && !options.tls, allow = options.allow](
-                          const SocketAddress& peer) { return open || InRanges(allow, peer); };
+                            const ServerOptions& options, const std::shared_ptr<AllowList>& allow) {
+  const auto admits = std::bind_front(&AllowList::Admits, allow);
   std::shared_ptr<torchft::LighthouseService> lighthouse;
   if (options.lighthouse) {
     const auto fenced = [admits, &quorum_service](const SocketAddress& peer) {
@@ -91,22 +94,29 @@ absl::StatusOr<UniqueFd> ListenerOf(const ServerOptions& options) {
 
 }  // namespace
 
+absl::Status ServerOptions::Complete() {
+  if (!token.empty()) return absl::OkStatus();
+  MUSTER_ASSIGN_OR_RETURN(const Token found, FindToken());
+  if (!IsLoopbackHost(bind.host)) MUSTER_RETURN_IF_ERROR(found.on_other_hosts);
+  token = found.secret;
+  if (!found.given) owner = "";
+  admits_own_user = !found.given && !tls;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<Port>> OpenPort(ServerOptions& options, Port::Services services,
-                                               absl::Duration silence) {
+                                               absl::Duration silence,
+                                               std::shared_ptr<AllowList> allow) {
   MUSTER_ASSIGN_OR_RETURN(UniqueFd listener, ListenerOf(options));
   MUSTER_ASSIGN_OR_RETURN(const SocketAddress bound, LocalAddress(listener.get()));
-  const bool certified = options.tls && !options.tls->client_authority.empty();
-  if (!bound.is_loopback() && options.token.empty() && options.allow.empty()) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "anyone who can reach %s could join the job%s; set MUSTER_TOKEN, or name the ranges to "
-        "admit with --allow",
-        options.bind.ToString(), certified ? "'s links, which TLS does not cover" : ""));
-  }
+  MUSTER_RETURN_IF_ERROR(CheckTokenFor(bound, options.token));
   options.bind.port = bound.host_port().port;
-  return Port::Open(std::move(listener), PortOptions(options, silence), std::move(services));
+  return Port::Open(std::move(listener), PortOptions(options, bound, silence, std::move(allow)),
+                    std::move(services));
 }
 
 absl::StatusOr<std::unique_ptr<CoordinatorServer>> CoordinatorServer::Start(Options options) {
+  MUSTER_RETURN_IF_ERROR(options.server.Complete());
   const absl::Duration silence = std::max({options.quorum_service.quorum.heartbeat_timeout,
                                            options.store_service.heartbeat_timeout,
                                            options.store_service.xla_heartbeat_timeout});
@@ -120,10 +130,12 @@ absl::StatusOr<std::unique_ptr<CoordinatorServer>> CoordinatorServer::Start(Opti
   };
   MUSTER_ASSIGN_OR_RETURN(coordinator->quorum_service_,
                           QuorumService::Start(std::move(options.quorum_service)));
-  Port::Services services =
-      MakeServices(*coordinator->quorum_service_, *coordinator->store_service_, options.server);
+  const auto allow =
+      std::make_shared<AllowList>(options.server.allow, options.server.admits_own_user);
+  Port::Services services = MakeServices(*coordinator->quorum_service_,
+                                         *coordinator->store_service_, options.server, allow);
   MUSTER_ASSIGN_OR_RETURN(coordinator->port_,
-                          OpenPort(options.server, std::move(services), silence));
+                          OpenPort(options.server, std::move(services), silence, allow));
   coordinator->address_ = options.server.bind;
   return coordinator;
 }

@@ -19,25 +19,31 @@ namespace muster {
 // Where a coordinator listens, and whom it admits.
 struct ServerOptions {
   HostPort bind = {.host = "127.0.0.1"};  // Port zero takes a free one.
-  std::string token;                      // If not empty, every client must have it.
-  // Without a token: who may connect, beside loopback. With one: whose XLA and torchft clients
-  // are admitted.
-  std::vector<Cidr> allow;
-  bool standalone = true;  // False when a job's rank 0 hosts it. Probe() reports this.
-  std::optional<std::string> status_token;             // For `muster status`, in place of `token`.
+  std::string token;                      // If empty, Complete() finds it.
+  std::vector<Cidr> allow;                // Whose XLA and torchft clients are admitted.
+  bool standalone = true;          // False when a job's rank 0 hosts it. Probe() reports this.
+  std::optional<std::string> job;  // What its ranks must name. An operator need not.
   std::optional<torchft::LighthouseRules> lighthouse;  // Serves torchft too, and its pages.
   bool allow_only = false;       // `allow` holds for those that have the token too.
-  std::optional<ServerTls> tls;  // If set, native clients must speak it.
+  std::optional<ServerTls> tls;  // The user's own. If set, native clients must speak it.
   int listener = -1;             // A socket to copy, in place of binding one.
+  bool is_private = false;       // The token is made up for this job alone.
 
-  // Its token is a launcher's job id, which an operator cannot show.
-  bool is_guarded_by_job_id() const { return !token.empty() && status_token == ""; }
+  // What stored state knows the job by, if the token is one that all the user's jobs share: "job/"
+  // and the launcher's id, or nothing.
+  std::optional<std::string> owner;
+  // The user's XLA and torchft clients on this host need no `allow`, as they could read the token.
+  bool admits_own_user = false;
+
+  // Fails as FindToken() does.
+  absl::Status Complete();
 };
 
 // Opens the port of `options`, and writes its number there. `silence` is as in Port::Options.
-// InvalidArgument: the address is not loopback, and there is neither a token nor a range.
+// InvalidArgument: the address is not loopback, and the token is too short.
 absl::StatusOr<std::unique_ptr<Port>> OpenPort(ServerOptions& options, Port::Services services,
-                                               absl::Duration silence = absl::ZeroDuration());
+                                               absl::Duration silence = absl::ZeroDuration(),
+                                               std::shared_ptr<AllowList> allow = nullptr);
 
 // A whole coordinator: the quorum service and the store service, on one port. Destroying it
 // delivers the answers that are under way, and then closes every connection. Thread-safe.

@@ -7,6 +7,8 @@
 #include <utility>
 #include <variant>
 
+#include <absl/strings/str_cat.h>
+
 #include "base/release.h"
 #include "base/status.h"
 #include "coordinator/core/store_service.h"
@@ -14,6 +16,9 @@
 #include "coordinator/server/xla_runtime_method.h"
 #include "muster/v1/coordination.pb.h"
 #include "muster/v1/coordinator.pb.h"
+#include "net/encryption.h"
+#include "net/keys.h"
+#include "net/token.h"
 #include "rpc/codec/agent_codec.h"
 #include "rpc/codec/methods.h"
 #include "rpc/codec/quorum_codec.h"
@@ -144,13 +149,8 @@ RpcMethod HealthMethod(std::function<bool()> serving) {
   return {.path = kHealthMethod, .open = open};
 }
 
-RpcMethod DrainMethod(QuorumService& quorum_service, const ServerOptions& options) {
-  const auto respond = [&quorum_service, local = options.is_guarded_by_job_id()](
-                           const ServerCallPtr& call, absl::string_view bytes) {
-    if (local && !call->peer().is_loopback()) {
-      return absl::PermissionDeniedError(
-          "this job was started without MUSTER_TOKEN, so it is drained only through loopback");
-    }
+RpcMethod DrainMethod(QuorumService& quorum_service) {
+  const auto respond = [&quorum_service](const ServerCallPtr& call, absl::string_view bytes) {
     MUSTER_ASSIGN_OR_RETURN(const auto request,
                             (tables::FromBytes<agents::DrainRequest, v1::DrainRequest>(bytes)));
     MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas, quorum_service.Drain(request));
@@ -162,19 +162,33 @@ RpcMethod DrainMethod(QuorumService& quorum_service, const ServerOptions& option
   return {.path = kDrainMethod, .handle = respond, .max_message_bytes = kMaxMessageBytes};
 }
 
-// Has `method` refuse the clients that lack TLS or `token`, or run another release. An empty token
-// admits every client.
-RpcMethod Guarded(RpcMethod method, const std::optional<ServerTls>& tls, const std::string& token) {
-  const std::string credential = token.empty() ? "" : CredentialFor(token);
-  method.admit = [tls, credential](ServerCall& call) {
-    if (tls) MUSTER_RETURN_IF_ERROR(call.CheckTls(*tls));
-    if (!credential.empty() && !CredentialsMatch(call.Metadata(kCredentialKey), credential)) {
-      return absl::UnauthenticatedError(
-          "the token is wrong or missing; set MUSTER_TOKEN to the coordinator's");
+absl::Status CheckCredential(const ServerCall& call, const ServerOptions& options) {
+  if (!call.has_tls() && !MayBePlain(call.peer())) {
+    return absl::PermissionDeniedError(
+        "the coordinator requires encryption; give every host the same MUSTER_ENCRYPTION");
+  }
+  // A key that has travelled in the clear is worth nothing inside TLS.
+  const std::string key = DeriveHexKey(options.token, call.has_tls() ? kTlsCallKey : kPlainCallKey);
+  if (KeysMatch(call.Metadata(kCredentialKey), key)) return absl::OkStatus();
+  return absl::UnauthenticatedError(absl::StrCat("the token is wrong: ", kSameTokenAdvice));
+}
+
+enum class Callers : std::uint8_t { kAnyone, kOperators, kRanks };
+
+// Has `method` refuse all others, and the clients that run another release.
+RpcMethod Guarded(RpcMethod method, const std::shared_ptr<const ServerOptions>& options,
+                  Callers callers) {
+  method.admit = [options, callers](ServerCall& call) {
+    if (options->tls) MUSTER_RETURN_IF_ERROR(call.CheckTls(*options->tls));
+    if (absl::Status other = CheckRelease("the client", call.Metadata(kReleaseKey)); !other.ok()) {
+      call.Close(other, Release());
+      return other;
     }
-    absl::Status mismatch = CheckRelease("the client", call.Metadata(kReleaseKey));
-    if (!mismatch.ok()) call.Close(mismatch, Release());
-    return mismatch;
+    if (callers != Callers::kAnyone) MUSTER_RETURN_IF_ERROR(CheckCredential(call, *options));
+    if (callers == Callers::kRanks && options->job && call.Metadata(kJobKey) != *options->job) {
+      return absl::UnauthenticatedError("the coordinator is another job's");
+    }
+    return absl::OkStatus();
   };
   return method;
 }
@@ -204,32 +218,33 @@ std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
     return quorum_service.health().ok() ? std::optional(number) : std::nullopt;
   };
   auto service = std::make_shared<RpcService>();
-  const auto add = [&](const std::string& token, RpcMethod method) {
-    service->AddMethod(Guarded(std::move(method), options.tls, token));
+  const auto add = [&, shared = std::make_shared<ServerOptions>(options)](Callers callers,
+                                                                          RpcMethod method) {
+    service->AddMethod(Guarded(std::move(method), shared, callers));
   };
-  add(options.token, {.path = kParticipateMethod,
-                      .open = participate,
-                      .max_message_bytes = kMaxMessageBytes,
-                      .max_unsent_messages = 1024});
+  add(Callers::kRanks, {.path = kParticipateMethod,
+                        .open = participate,
+                        .max_message_bytes = kMaxMessageBytes,
+                        .max_unsent_messages = 1024});
   // Each of a node's workers may bring a few events at once, and each event a heartbeat response.
-  add(options.token, {.path = kSuperviseMethod,
-                      .open = supervise,
-                      .max_message_bytes = kMaxMessageBytes,
-                      .max_unsent_messages = 16 * agents::kMaxWorkers});
-  add(options.token, LeadMethod(term));
-  add(options.token, SessionMethod(store_service, *service));
-  add(options.token, XlaRuntimeMethod(options.bind.host));
-  const std::string operators_token = options.status_token.value_or(options.token);
-  add(operators_token, {.path = kStatusMethod, .open = status});
-  add(operators_token, DrainMethod(quorum_service, options));
-  add("", {.path = kProbeMethod, .open = probe});
+  add(Callers::kRanks, {.path = kSuperviseMethod,
+                        .open = supervise,
+                        .max_message_bytes = kMaxMessageBytes,
+                        .max_unsent_messages = 16 * agents::kMaxWorkers});
+  add(Callers::kRanks, LeadMethod(term));
+  add(Callers::kRanks, SessionMethod(store_service, *service));
+  add(Callers::kRanks, XlaRuntimeMethod(options.bind.host));
+  add(Callers::kOperators, {.path = kStatusMethod, .open = status});
+  add(Callers::kOperators, DrainMethod(quorum_service));
+  add(Callers::kAnyone, {.path = kProbeMethod, .open = probe});
   service->AddMethod(HealthMethod([&quorum_service] { return quorum_service.health().ok(); }));
   return service;
 }
 
 std::shared_ptr<RpcService> StandbyService(const ServerOptions& options) {
   auto service = std::make_shared<RpcService>();
-  service->AddMethod(Guarded(LeadMethod([] { return std::nullopt; }), options.tls, options.token));
+  service->AddMethod(Guarded(LeadMethod([] { return std::nullopt; }),
+                             std::make_shared<ServerOptions>(options), Callers::kRanks));
   service->AddMethod(HealthMethod([] { return false; }));
   service->AddMethod({.admit = [](ServerCall& /*call*/) {
     return absl::UnavailableError("it stands by; give the addresses of all the job's coordinators");

@@ -15,6 +15,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "coordinator/http/http_server.h"
 #include "coordinator/server/protocol_mux.h"
 #include "net/socket.h"
 #include "rpc/grpc/channel.h"
@@ -47,13 +48,13 @@ void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
 }
 
-// A gRPC server, and perhaps HTTP servers, that are handed their connections.
+// A gRPC server, and perhaps an HTTP server, that are handed their connections.
 class ServerSet {
  public:
   // `options` must outlive it.
   ServerSet(const Port::Options& options, Port::Services services,
             void (*set_limits)(grpc::ServerBuilder&, const Port::Options&))
-      : services_(std::move(services.rpc)) {
+      : services_(std::move(services.rpc)), tls_(options.tls ? &*options.tls : nullptr) {
     grpc::ServerBuilder builder;
     set_limits(builder, options);
     const auto accept = [&](std::shared_ptr<grpc::ServerCredentials> credentials) {
@@ -67,14 +68,12 @@ class ServerSet {
     server_ = builder.BuildAndStart();
     for (const auto& service : services_) service->Start();
     if (services.http) http_.emplace(services.http);
-    if (services.http && options.tls) https_.emplace(services.http, &*options.tls);
   }
   ServerSet(const ServerSet&) = delete;
   ServerSet& operator=(const ServerSet&) = delete;
 
   ~ServerSet() {
     http_.reset();
-    https_.reset();
     const absl::Time deadline = MonotonicNow() + kTimeToDrain;
     for (const auto& service : services_) service->Drain(deadline);
     server_->Shutdown(std::chrono::system_clock::now());
@@ -84,7 +83,7 @@ class ServerSet {
   bool has_http() const { return http_.has_value(); }
 
   void Serve(int listener, UniqueFd fd, const SocketAddress& peer, ProtocolMux::Protocol protocol) {
-    if (protocol.http) return (protocol.tls ? https_ : http_)->Serve(std::move(fd), peer);
+    if (protocol.http) return http_->Serve(std::move(fd), peer, protocol.tls ? tls_ : nullptr);
     for (const auto& service : services_) service->OnConnection(fd.get(), peer);
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
     connection.listener_fd = listener;
@@ -103,16 +102,20 @@ class ServerSet {
   }
 
   std::vector<std::shared_ptr<RpcService>> services_;
+  const ServerTls* tls_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> plain_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> secure_;
   std::unique_ptr<grpc::Server> server_;
   std::optional<HttpServer> http_;
-  std::optional<HttpServer> https_;
 };
 
-std::string OutsideAllow(const SocketAddress& peer) {
-  return absl::StrFormat("refused a connection from %s, which is outside --allow",
-                         peer.host_port().host);
+std::string OutsideAllow(const SocketAddress& peer, Port::Audience audience) {
+  return absl::StrFormat(
+      "refused a connection from %s, which is outside --allow%s", peer.host_port().host,
+      audience == Port::Audience::kAllowed
+          ? " and MUSTER_TORCHFT_ALLOW; set that to a range that holds the job's hosts, on all of "
+            "them"
+          : "");
 }
 
 // A stranger is told why it is refused by a server of its own, since gRPC's limits hold for a whole
@@ -127,13 +130,13 @@ void SetStrangersLimits(grpc::ServerBuilder& builder, const Port::Options& /*opt
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 8);
 }
 
-Port::Services StrangersServices() {
+Port::Services StrangersServices(Port::Audience audience) {
   const auto rpc = std::make_shared<RpcService>();
-  rpc->AddMethod({.admit = [](ServerCall& call) {
-    return absl::PermissionDeniedError(OutsideAllow(call.peer()));
+  rpc->AddMethod({.admit = [audience](ServerCall& call) {
+    return absl::PermissionDeniedError(OutsideAllow(call.peer(), audience));
   }});
-  return {{rpc}, [](const HttpRequest& request) {
-            return HttpResponse{403, OutsideAllow(request.peer) + "\n"};
+  return {{rpc}, [audience](const HttpRequest& request) {
+            return HttpResponse{403, OutsideAllow(request.peer, audience) + "\n"};
           }};
 }
 
@@ -146,17 +149,23 @@ class GrpcPort final : public Port {
         servers_(options_, std::move(services), SetLimits),
         mux_(std::move(listener), std::move(stop),
              {servers_.has_http(), options_.tls.has_value(),
-              std::bind_front(&GrpcPort::Opens, this), std::bind_front(&GrpcPort::Serve, this)}) {}
+              std::bind_front(&GrpcPort::Opens, this), std::bind_front(&GrpcPort::Serve, this)}) {
+    const absl::StatusOr<SocketAddress> bound = LocalAddress(listener_fd_);
+    if (options_.listing && bound.ok()) listing_.emplace(*options_.listing, *bound);
+  }
 
  private:
   bool Admits(const SocketAddress& peer) const {
-    return options_.open_to_all || peer.is_loopback() || InRanges(options_.allow, peer);
+    return options_.audience == Audience::kAll ||
+           (options_.audience == Audience::kLoopbackAndAllowed && peer.is_loopback()) ||
+           (options_.allow && options_.allow->Admits(peer));
   }
 
-  bool Opens(const SocketAddress& peer) {
+  bool Opens(int socket, const SocketAddress& peer) {
+    if (options_.allow) options_.allow->Note(socket, peer);
     if (Admits(peer)) return true;
     // Once, so that a scanner cannot fill the log.
-    (std::exchange(warned_, true) ? LogDebug : LogWarning)(OutsideAllow(peer));
+    (std::exchange(warned_, true) ? LogDebug : LogWarning)(OutsideAllow(peer, options_.audience));
     const absl::Time now = MonotonicNow();
     if (now >= second_began_ + absl::Seconds(1)) {
       second_began_ = now;
@@ -168,7 +177,8 @@ class GrpcPort final : public Port {
   void Serve(UniqueFd fd, const SocketAddress& peer, ProtocolMux::Protocol protocol) {
     CloseIfUnreachable(fd.get(), options_.allowed_silence);
     if (Admits(peer)) return servers_.Serve(listener_fd_, std::move(fd), peer, protocol);
-    if (!reject_server_) reject_server_.emplace(options_, StrangersServices(), SetStrangersLimits);
+    if (!reject_server_)
+      reject_server_.emplace(options_, StrangersServices(options_.audience), SetStrangersLimits);
     reject_server_->Serve(listener_fd_, std::move(fd), peer, protocol);
   }
 
@@ -182,7 +192,9 @@ class GrpcPort final : public Port {
   int explained_ = 0;
   std::optional<ServerSet> reject_server_;
 
-  ProtocolMux mux_;  // Last, so that it stops first.
+  // Last, so that they stop first. The listing must not outlast the listener.
+  ProtocolMux mux_;
+  std::optional<JobListing> listing_;
 };
 
 }  // namespace
@@ -194,20 +206,6 @@ absl::StatusOr<std::unique_ptr<Port>> Port::Open(UniqueFd listener, Options opti
   MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> stop, Cancellation::Create());
   return std::make_unique<GrpcPort>(std::move(listener), std::move(stop), std::move(options),
                                     std::move(services));
-}
-
-bool InRanges(const std::vector<Cidr>& ranges, const SocketAddress& address) {
-  return std::ranges::any_of(ranges, [&](const Cidr& range) { return range.Contains(address); });
-}
-
-absl::StatusOr<std::vector<Cidr>> ParseRanges(const std::vector<std::string>& texts) {
-  std::vector<Cidr> ranges;
-  for (const std::string& text : texts) {
-    const absl::StatusOr<Cidr> range = Cidr::Parse(text);
-    if (!range.ok()) return WithContext(range.status(), "allow");
-    ranges.push_back(*range);
-  }
-  return ranges;
 }
 
 }  // namespace muster

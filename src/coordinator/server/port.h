@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "base/posix.h"
 #include "coordinator/http/http.h"
 #include "net/address.h"
+#include "net/allow_list.h"
+#include "net/local_jobs.h"
 #include "net/tls.h"
 #include "rpc/grpc/service.h"
 
@@ -20,14 +23,18 @@ namespace muster {
 // Destroying it delivers the answers that are under way, and then closes every connection.
 class Port {
  public:
+  // Who may connect.
+  enum class Audience : std::uint8_t { kAll, kLoopbackAndAllowed, kAllowed };
+
   struct Options {
-    bool open_to_all = false;
-    std::vector<Cidr> allow;  // Otherwise: who may connect, beside loopback.
+    Audience audience = Audience::kLoopbackAndAllowed;
+    std::shared_ptr<AllowList> allow;  // May be null. It is told of each connection.
     int max_message_bytes = 0;
     // A closed connection counts as a death, so a node that is cut off keeps it for this long.
     absl::Duration allowed_silence;
     absl::Duration longest_idle = absl::InfiniteDuration();
     std::optional<ServerTls> tls;  // Offered beside plain connections. Services say what they need.
+    std::optional<LocalJob> listing;  // What the user's commands on this host find.
   };
 
   static constexpr int kMostCallsOfOneConnection = 16'384;
@@ -41,10 +48,5 @@ class Port {
                                                     Services services);
   virtual ~Port() = default;
 };
-
-bool InRanges(const std::vector<Cidr>& ranges, const SocketAddress& address);
-
-// InvalidArgument: the message names the option `allow`.
-absl::StatusOr<std::vector<Cidr>> ParseRanges(const std::vector<std::string>& texts);
 
 }  // namespace muster

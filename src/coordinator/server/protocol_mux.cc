@@ -105,7 +105,7 @@ bool ProtocolMux::AcceptSome() {
       continue;
     }
     const absl::StatusOr<SocketAddress> peer = PeerAddress(fd.get());
-    if (!peer.ok() || !options_.opens(*peer)) continue;
+    if (!peer.ok() || !options_.opens(fd.get(), *peer)) continue;
     SetOption(fd.get(), IPPROTO_TCP, TCP_NODELAY, 1);
     PendingConnection connection = {std::move(fd), *peer, MonotonicNow() + kTimeToSpeak};
     Await(connection, kTlsHeaderBytes);

@@ -27,7 +27,7 @@ class ProtocolMux {
     bool http = false;  // Without these two, every connection is gRPC's.
     bool tls = false;
     // False closes the connection before a byte of it is read.
-    std::function<bool(const SocketAddress&)> opens;
+    std::function<bool(int socket, const SocketAddress& peer)> opens;
     std::function<void(UniqueFd, const SocketAddress& peer, Protocol)> serve;
   };
 

@@ -12,8 +12,10 @@
 #include "coordinator/http/lighthouse_pages.h"
 #include "coordinator/server/port.h"
 #include "muster/torchft.h"
+#include "net/certificates.h"
 #include "net/socket.h"
 #include "net/this_host.h"
+#include "net/token.h"
 
 namespace muster::torchft {
 namespace {
@@ -63,16 +65,20 @@ class LighthouseServer::Impl {
 
 absl::StatusOr<LighthouseServer> LighthouseServer::Start(const Options& options) {
   MUSTER_RETURN_IF_ERROR(Validate(options));
-  MUSTER_ASSIGN_OR_RETURN(std::vector<Cidr> allow, ParseRanges(options.allow));
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Cidr> ranges,
+                          options.allow.empty() ? TorchftRanges() : ParseRanges(options.allow));
+  MUSTER_ASSIGN_OR_RETURN(const Token token, FindToken(options.token));
   MUSTER_ASSIGN_OR_RETURN(Bound bound, Bind(options.bind, OwnHostName()));
   const auto service = std::make_shared<LighthouseService>(
       LighthouseRules{options.min_replicas, options.join_timeout, options.heartbeat_timeout},
       nullptr);
-  const Port::Services services = {{service}, LighthousePages(*service, options.token, nullptr)};
-  const Port::Options wanted = {.open_to_all = options.allow.empty(),
-                                .allow = std::move(allow),
+  const auto admitted = [](const SocketAddress& /*peer*/) { return true; };  // By the port.
+  const Port::Services services = {{service}, LighthousePages(*service, token.secret, admitted)};
+  const Port::Options wanted = {.audience = Port::Audience::kAllowed,
+                                .allow = std::make_shared<AllowList>(std::move(ranges), true),
                                 .max_message_bytes = kMaxRequestBytes,
-                                .allowed_silence = options.heartbeat_timeout};
+                                .allowed_silence = options.heartbeat_timeout,
+                                .tls = ServerTls{IdentityOf(token.secret)}};
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
                           Port::Open(std::move(bound.listener), wanted, services));
   return LighthouseServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));
@@ -94,14 +100,23 @@ class ManagerServer::Impl {
 absl::StatusOr<ManagerServer> ManagerServer::Start(const Options& options) {
   MUSTER_RETURN_IF_ERROR(Validate(options));
   MUSTER_ASSIGN_OR_RETURN(HostPort lighthouse_address, ParseUri(options.lighthouse_address));
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Cidr> ranges, TorchftRanges());
+  // Otherwise the job would fail only when another replica first heals from this one.
+  if (ranges.empty() && !IsOwnHost(lighthouse_address).value_or(true)) {
+    return absl::InvalidArgumentError(
+        "the Lighthouse is on another host, and torchft's clients cannot prove a token; set "
+        "MUSTER_TORCHFT_ALLOW to a range that holds the job's hosts, on all of them");
+  }
   MUSTER_ASSIGN_OR_RETURN(Bound bound, Bind(options.bind, options.hostname));
   const auto lighthouse = std::make_shared<UnaryClient>(std::move(lighthouse_address));
   MUSTER_RETURN_IF_ERROR(
       WithContext(lighthouse->Connect(options.connect_timeout), "the Lighthouse"));
   const auto service = std::make_shared<ManagerService>(options, bound.uri, lighthouse);
-  const Port::Options open = {.open_to_all = true, .max_message_bytes = kMaxRequestBytes};
+  const Port::Options wanted = {.audience = Port::Audience::kAllowed,
+                                .allow = std::make_shared<AllowList>(std::move(ranges), true),
+                                .max_message_bytes = kMaxRequestBytes};
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<Port> port,
-                          Port::Open(std::move(bound.listener), open, {{service}}));
+                          Port::Open(std::move(bound.listener), wanted, {{service}}));
   return ManagerServer(std::make_unique<Impl>(Impl{bound.uri, std::move(port)}));
 }
 

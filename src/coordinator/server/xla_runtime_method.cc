@@ -49,7 +49,7 @@ class Runtime {
 
     const auto adapter =
         MakeXlaAdapter(*runtime->store_service_, std::bind_front(&Runtime::Admits, runtime.get()));
-    const Port::Options port = {.open_to_all = true,
+    const Port::Options port = {.audience = Port::Audience::kAll,
                                 .max_message_bytes = store::kMaxBatchBytes,
                                 .allowed_silence = options.xla_heartbeat_timeout};
     MUSTER_ASSIGN_OR_RETURN(runtime->port_, Port::Open(std::move(listener), port, {{adapter}}));

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "net/socket.h"
 #include "net/tls.h"
+#include "net/token.h"
 #include "protocol/store/options.h"
 #include "rpc/client/store_link.h"
 #include "rpc/grpc/grpc_support.h"
@@ -60,6 +61,8 @@ absl::StatusOr<CoordinationClient> CoordinationClient::Create(Options options) {
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
   MUSTER_RETURN_IF_ERROR(Validate(options));
   MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
+  MUSTER_ASSIGN_OR_RETURN(const Token token, FindToken(options.token));
+  options.token = token.secret;
   MUSTER_ASSIGN_OR_RETURN(const std::vector<HostPort> addresses, ParseAddresses(options));
   return CoordinationClient(std::make_shared<StoreLink>(std::move(options), addresses));
 }

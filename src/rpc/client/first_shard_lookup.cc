@@ -13,8 +13,8 @@
 namespace muster {
 
 FirstShardLookup::FirstShardLookup(const std::vector<HostPort>& coordinators,
-                                   const std::string& token, LookupRequest lookup)
-    : lookup_(lookup), link_(coordinators, {kParticipateMethod, token}, *this) {
+                                   const Credential& credential, LookupRequest lookup)
+    : lookup_(lookup), link_(coordinators, {kParticipateMethod, credential}, *this) {
   link_.Start();
 }
 

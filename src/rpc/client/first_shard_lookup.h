@@ -9,6 +9,7 @@
 #include <absl/status/statusor.h>
 
 #include "muster/cancellation.h"
+#include "net/token.h"
 #include "protocol/quorum/messages.h"
 #include "rpc/client/stream_link.h"
 
@@ -23,7 +24,7 @@ class FirstShardLookup final : private StreamLink::Handler {
     std::shared_ptr<Cancellation> outdated;  // Cancelled when Next() has more to tell.
   };
 
-  FirstShardLookup(const std::vector<HostPort>& coordinators, const std::string& token,
+  FirstShardLookup(const std::vector<HostPort>& coordinators, const Credential& credential,
                    LookupRequest lookup);
   FirstShardLookup(const FirstShardLookup&) = delete;
   FirstShardLookup& operator=(const FirstShardLookup&) = delete;

@@ -23,8 +23,8 @@ constexpr absl::Duration kEchoInterval = absl::Seconds(2);
 
 // One of the coordinators, and the stream to it.
 struct LeaderWatch::Candidate final : StreamLink::Handler {
-  Candidate(LeaderWatch& owner, const HostPort& coordinator, const std::string& token)
-      : watch(owner), name(coordinator), link({coordinator}, {kLeadMethod, token}, *this) {}
+  Candidate(LeaderWatch& owner, const HostPort& coordinator, const Credential& credential)
+      : watch(owner), name(coordinator), link({coordinator}, {kLeadMethod, credential}, *this) {}
 
   void OnConnected(const SocketAddress& coordinator) override {
     const std::lock_guard lock(watch.mutex_);
@@ -94,11 +94,11 @@ struct LeaderWatch::Candidate final : StreamLink::Handler {
   StreamLink link;
 };
 
-LeaderWatch::LeaderWatch(const std::vector<HostPort>& coordinators, const std::string& token,
+LeaderWatch::LeaderWatch(const std::vector<HostPort>& coordinators, const Credential& credential,
                          std::function<void()> on_elected)
     : on_elected_(std::move(on_elected)) {
   for (const HostPort& coordinator : coordinators) {
-    candidates_.push_back(std::make_unique<Candidate>(*this, coordinator, token));
+    candidates_.push_back(std::make_unique<Candidate>(*this, coordinator, credential));
   }
   for (const auto& candidate : candidates_) candidate->link.Start();
 }

@@ -9,6 +9,7 @@
 #include <absl/status/statusor.h>
 
 #include "net/address.h"
+#include "net/token.h"
 
 namespace muster {
 
@@ -17,7 +18,7 @@ namespace muster {
 class LeaderWatch {
  public:
   // `on_elected` is called on another thread, with no lock held, when a later leader is known.
-  LeaderWatch(const std::vector<HostPort>& coordinators, const std::string& token,
+  LeaderWatch(const std::vector<HostPort>& coordinators, const Credential& credential,
               std::function<void()> on_elected);
   LeaderWatch(const LeaderWatch&) = delete;
   LeaderWatch& operator=(const LeaderWatch&) = delete;

@@ -30,15 +30,15 @@ void MemberSession::Access::Wait(absl::Time deadline) {
   session_.machine_.Tick(MonotonicNow());
 }
 
-MemberSession::MemberSession(const std::vector<HostPort>& coordinators, const std::string& token,
-                             const MemberMachine::Options& options,
+MemberSession::MemberSession(const std::vector<HostPort>& coordinators,
+                             const Credential& credential, const MemberMachine::Options& options,
                              std::function<void(absl::Time)> on_members_busy)
     : replica_(options.replica),
       supervised_(options.launch != LaunchId{}),
       coordinator_name_(JoinAddresses(coordinators)),
       on_members_busy_(std::move(on_members_busy)),
       machine_(MonotonicNow(), options),
-      link_(coordinators, {kParticipateMethod, token}, *this) {}
+      link_(coordinators, {kParticipateMethod, credential}, *this) {}
 
 MemberSession::~MemberSession() { link_.Stop(); }
 

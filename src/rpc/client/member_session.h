@@ -10,6 +10,7 @@
 #include <absl/status/statusor.h>
 
 #include "muster/cancellation.h"
+#include "net/token.h"
 #include "protocol/quorum/member_machine.h"
 #include "rpc/client/stream_link.h"
 
@@ -41,7 +42,7 @@ class MemberSession final : private StreamLink::Handler {
     std::unique_lock<std::mutex> lock_;
   };
 
-  MemberSession(const std::vector<HostPort>& coordinators, const std::string& token,
+  MemberSession(const std::vector<HostPort>& coordinators, const Credential& credential,
                 const MemberMachine::Options& options,
                 std::function<void(absl::Time)> on_members_busy = nullptr);
   MemberSession(const MemberSession&) = delete;

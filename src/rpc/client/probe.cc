@@ -59,13 +59,13 @@ bool StandsBy(const HostPort& address, absl::Duration timeout) {
 
 absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,
                                     const std::string& token, absl::Duration timeout) {
-  return Read(coordinators, {.method = kStatusMethod, .token = token}, timeout);
+  return Read(coordinators, {.method = kStatusMethod, .credential = {token}}, timeout);
 }
 
 absl::StatusOr<std::string> AskOnce(const SocketAddress& coordinator, const char* method,
-                                    const std::string& token, const std::string& request,
+                                    const Credential& credential, const std::string& request,
                                     absl::Duration timeout) {
-  ClientStream stream(coordinator, {.method = method, .token = token});
+  ClientStream stream(coordinator, {.method = method, .credential = credential});
   const absl::Time deadline = MonotonicNow() + timeout;
   while (MonotonicNow() < deadline) {
     const ClientStream::Event event = stream.Next(WakeBy(deadline));

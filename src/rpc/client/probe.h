@@ -7,6 +7,7 @@
 #include <absl/time/time.h>
 
 #include "net/address.h"
+#include "net/token.h"
 #include "protocol/status/report.h"
 
 // Single questions to a coordinator. Each is put once to every address, and the first answer
@@ -33,7 +34,7 @@ absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,
 
 // Sends `request` to a method that answers once. Any error of the coordinator's is passed on.
 absl::StatusOr<std::string> AskOnce(const SocketAddress& coordinator, const char* method,
-                                    const std::string& token, const std::string& request,
+                                    const Credential& credential, const std::string& request,
                                     absl::Duration timeout);
 
 }  // namespace muster

@@ -18,8 +18,8 @@ Reconnector::~Reconnector() = default;
 void Reconnector::Start() {
   stopping_ = leader_changed_ = false;
   if (elected_) {
-    watch_ =
-        std::make_unique<LeaderWatch>(addresses_, stream_options_.token, [this] { OnElection(); });
+    watch_ = std::make_unique<LeaderWatch>(addresses_, stream_options_.credential,
+                                           [this] { OnElection(); });
   }
   thread_ = std::thread([this] { Run(); });
 }

@@ -53,7 +53,7 @@ std::string Describe(const store::MissingRanks& missing) {
 
 StoreLink::StoreLink(CoordinationClient::Options options, const std::vector<HostPort>& addresses)
     : Reconnector(addresses, /*elected=*/addresses.size() > 1 + options.other_addresses.size(),
-                  {kSessionMethod, options.token, options.compression}),
+                  {kSessionMethod, {options.token, options.job_id}, options.compression}),
       options_(std::move(options)),
       heartbeat_timeout_(options_.heartbeat_interval
                              ? *options_.heartbeat_interval * options_.max_missed_heartbeats

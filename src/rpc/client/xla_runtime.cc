@@ -7,7 +7,8 @@
 
 namespace muster {
 
-absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator, const std::string& token,
+absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator,
+                                        const Credential& credential,
                                         const XlaRuntimeOptions& terms) {
   v1::XlaRuntimeRequest request;
   request.set_round(terms.round);
@@ -17,7 +18,7 @@ absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator, const 
   request.set_shutdown_timeout_micros(absl::ToInt64Microseconds(terms.shutdown_timeout));
 
   MUSTER_ASSIGN_OR_RETURN(const std::string bytes,
-                          AskOnce(coordinator, kXlaRuntimeMethod, token,
+                          AskOnce(coordinator, kXlaRuntimeMethod, credential,
                                   request.SerializeAsString(), terms.registration_timeout));
   v1::XlaRuntime answer;
   if (!answer.ParseFromString(bytes) || answer.port() - 1 >= UINT16_MAX) {

@@ -7,6 +7,7 @@
 #include <absl/time/time.h>
 
 #include "net/address.h"
+#include "net/token.h"
 
 namespace muster {
 
@@ -21,7 +22,8 @@ struct XlaRuntimeOptions {
 
 // Has the coordinator admit this node's XLA clients, and gives the address that they must dial.
 // Interruptible.
-absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator, const std::string& token,
+absl::StatusOr<HostPort> OpenXlaRuntime(const SocketAddress& coordinator,
+                                        const Credential& credential,
                                         const XlaRuntimeOptions& terms);
 
 }  // namespace muster

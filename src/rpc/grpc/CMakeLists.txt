@@ -3,4 +3,4 @@ muster_library(grpc
           service.cc unary_client.cc
   USES net
   PUBLIC grpc_libraries absl::cord
-  PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
+  PRIVATE ZLIB::ZLIB)

@@ -21,8 +21,8 @@ class AddressGate {
   absl::Status Check(const SocketAddress& peer) {
     if (!admits_ || admits_(peer)) return absl::OkStatus();
     const std::string text = absl::StrFormat(
-        "refused %s at %s: the coordinator has a token or TLS, which such a client lacks; start it "
-        "with --allow and a range that holds this address",
+        "refused %s at %s, as such a client cannot prove a token; start the coordinator with "
+        "--allow and a range that holds this address",
         client_, peer.host_port().host);
     // Once, so that a scanner cannot fill the log.
     (std::exchange(warned_, true) ? LogDebug : LogWarning)(text);

@@ -6,6 +6,7 @@
 #include <system_error>
 #include <utility>
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <grpcpp/channel.h>
@@ -15,6 +16,10 @@
 #include "base/release.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "net/certificates.h"
+#include "net/encryption.h"
+#include "net/keys.h"
+#include "net/local_jobs.h"
 #include "rpc/grpc/channel.h"
 #include "rpc/grpc/grpc_support.h"
 #include "rpc/grpc/grpc_types.h"
@@ -24,17 +29,43 @@ namespace {
 
 constexpr std::size_t kSmallestToCompress = 1024;
 
+// gRPC does not tell a certificate that is wrong from a handshake that the network has damaged.
+constexpr int kMostHandshakes = 8;
+
+// Making one takes as long as a handshake.
+std::string CachedAuthorityOf(const std::string& token) {
+  static std::mutex mutex;
+  static auto* const last = new std::pair<std::string, std::string>;
+  const std::lock_guard lock(mutex);
+  if (last->first != token) *last = {token, AuthorityOf(token)};
+  return last->second;
+}
+
+absl::StatusOr<std::optional<ClientTls>> ChooseTls(const SocketAddress& address,
+                                                   const std::string& token) {
+  MUSTER_ASSIGN_OR_RETURN(std::optional<ClientTls> tls, ClientTlsOfProcess());
+  const Encryption encryption = EncryptionOfProcess();
+  if (tls || token.empty() || encryption == Encryption::kOff) return tls;
+  if (encryption != Encryption::kAlways && IsOwnCoordinator(address)) return std::nullopt;
+  return ClientTls{
+      .authority = CachedAuthorityOf(token), .server_name = kCoordinatorName, .by_token = true};
+}
+
 }  // namespace
 
 class ClientStream::Impl {
  public:
   Impl(const SocketAddress& address, const Options& options)
       : address_(address),
-        tls_(ClientTlsOfProcess()),
+        tls_(ChooseTls(address, options.credential.token)),
         stub_(ChannelTo(address, tls_.value_or(ClientTls()))) {
     if (!tls_.ok()) Cancel();
     context_.AddMetadata(kReleaseKey, Release());
-    if (!options.token.empty()) context_.AddMetadata(kCredentialKey, CredentialFor(options.token));
+    if (const auto& [token, job] = options.credential; tls_.ok() && !token.empty()) {
+      context_.AddMetadata(kCredentialKey,
+                           DeriveHexKey(token, *tls_ ? kTlsCallKey : kPlainCallKey));
+      if (!job.empty()) context_.AddMetadata(kJobKey, job);
+    }
     if (options.compression) context_.set_compression_algorithm(GRPC_COMPRESS_GZIP);
     call_ = stub_.PrepareCall(&context_, options.method, &queue_);
     call_->StartCall(&started_);
@@ -124,7 +155,11 @@ class ClientStream::Impl {
     return unsent_bytes_;
   }
 
-  const SocketAddress& address() const { return address_; }
+  bool handshake_failed() const {
+    return status_.error_code() == grpc::StatusCode::UNAVAILABLE &&
+           absl::StrContains(absl::AsciiStrToLower(status_.error_message()),
+                             "ssl handshake failed");
+  }
 
  private:
   struct Tag {};
@@ -140,10 +175,15 @@ class ClientStream::Impl {
                        Quoted(name.empty() ? address_.name() : name),
                        "; dial a name that it is for, or set MUSTER_TLS_SERVER_NAME to one"));
     }
-    if (!absl::StrContains(text, "Ssl handshake failed")) return absl::OkStatus();
+    if (!handshake_failed()) return absl::OkStatus();
+    if ((*tls_)->by_token) {
+      return absl::UnauthenticatedError(
+          absl::StrCat("the token is wrong: ", kSameTokenAdvice,
+                       ". A coordinator that was given a certificate needs MUSTER_TLS_CA too"));
+    }
     return absl::PermissionDeniedError(
-        "the TLS handshake failed: the coordinator has no certificate, or its certificate has "
-        "expired or was not signed by MUSTER_TLS_CA");
+        "the TLS handshake failed: the coordinator was given no certificate, or its certificate "
+        "has expired or was not signed by MUSTER_TLS_CA");
   }
 
   void SetOpen(bool open) {
@@ -199,18 +239,48 @@ class ClientStream::Impl {
 };
 
 ClientStream::ClientStream(const SocketAddress& address, const Options& options)
-    : impl_(std::make_unique<Impl>(address, options)) {}
+    : address_(address), options_(options), impl_(std::make_unique<Impl>(address, options)) {}
 
 ClientStream::~ClientStream() = default;
 
-ClientStream::Event ClientStream::Next(absl::Time deadline) { return impl_->Next(deadline); }
+ClientStream::Event ClientStream::Next(absl::Time deadline) {
+  while (true) {
+    const Event event = impl_->Next(deadline);
+    if (event != Event::kEnded || !impl_->handshake_failed() || handshakes_ == kMostHandshakes) {
+      return event;
+    }
+    ++handshakes_;
+    auto next = std::make_unique<Impl>(address_, options_);
+    const std::lock_guard lock(mutex_);
+    if (cancelled_) next->Cancel();
+    impl_.swap(next);
+  }
+}
+
 std::string ClientStream::TakeMessage() { return impl_->TakeMessage(); }
 absl::Status ClientStream::status() const { return impl_->status(); }
 bool ClientStream::refused() const { return impl_->refused(); }
-void ClientStream::Send(absl::Cord message) { impl_->Send(std::move(message)); }
-void ClientStream::CloseGently() { impl_->CloseGently(); }
-void ClientStream::Cancel() { impl_->Cancel(); }
-std::size_t ClientStream::unsent_bytes() const { return impl_->unsent_bytes(); }
-const SocketAddress& ClientStream::address() const { return impl_->address(); }
+
+void ClientStream::Send(absl::Cord message) {
+  const std::lock_guard lock(mutex_);
+  impl_->Send(std::move(message));
+}
+
+void ClientStream::CloseGently() {
+  const std::lock_guard lock(mutex_);
+  cancelled_ = true;
+  impl_->CloseGently();
+}
+
+void ClientStream::Cancel() {
+  const std::lock_guard lock(mutex_);
+  cancelled_ = true;
+  impl_->Cancel();
+}
+
+std::size_t ClientStream::unsent_bytes() const {
+  const std::lock_guard lock(mutex_);
+  return impl_->unsent_bytes();
+}
 
 }  // namespace muster

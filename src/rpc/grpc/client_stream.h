@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include <absl/status/status.h>
@@ -10,6 +11,7 @@
 #include <absl/time/time.h>
 
 #include "net/address.h"
+#include "net/token.h"
 
 namespace muster {
 
@@ -25,15 +27,15 @@ inline bool IsOutage(const absl::Status& status) {
 }
 
 // One attempt at a two-way gRPC stream of bytes, on a connection of its own and never by a proxy.
-// It speaks TLS as the MUSTER_TLS_ variables say. It has no thread: it makes progress while someone
-// is in Next().
+// It speaks TLS as the MUSTER_TLS_ variables say, or else by its token, unless the coordinator is
+// the user's own on this host. It has no thread: it makes progress while someone is in Next().
 class ClientStream {
  public:
   enum class Event : std::uint8_t { kNone, kOpened, kMessage, kEnded };
 
   struct Options {
     const char* method = nullptr;
-    std::string token;
+    Credential credential;     // With no token for the methods that are open to all.
     bool compression = false;  // Of the large messages that it sends.
   };
 
@@ -53,10 +55,16 @@ class ClientStream {
   void CloseGently();             // Once all that was sent has gone.
   void Cancel();
   std::size_t unsent_bytes() const;
-  const SocketAddress& address() const;
+  const SocketAddress& address() const { return address_; }
 
  private:
   class Impl;
+
+  const SocketAddress address_;
+  const Options options_;
+  int handshakes_ = 1;
+  mutable std::mutex mutex_;  // For the next two, which only Next() may read without it.
+  bool cancelled_ = false;
   std::unique_ptr<Impl> impl_;
 };
 

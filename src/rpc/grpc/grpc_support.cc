@@ -4,20 +4,15 @@
 #include <netinet/in.h>
 #include <pthread.h>
 
-#include <array>
 #include <atomic>
 #include <mutex>
 
-#include <absl/strings/escaping.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/strip.h>
 #include <absl/synchronization/mutex.h>
 #include <grpc/grpc.h>
 #include <grpc/support/log.h>
-#include <openssl/crypto.h>
-#include <openssl/hmac.h>
-#include <openssl/sha.h>
 
 #include "base/log.h"
 
@@ -42,20 +37,6 @@ std::atomic<bool> running_at_fork = false;
 std::atomic<bool> inherited = false;
 
 }  // namespace
-
-std::string CredentialFor(const std::string& token) {
-  constexpr absl::string_view kContext = "muster coordinator v1";
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest = {};
-  HMAC(EVP_sha256(), token.data(), static_cast<int>(token.size()),
-       reinterpret_cast<const unsigned char*>(kContext.data()), kContext.size(), digest.data(),
-       nullptr);
-  return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
-}
-
-bool CredentialsMatch(absl::string_view shown, absl::string_view expected) {
-  return shown.size() == expected.size() &&
-         CRYPTO_memcmp(shown.data(), expected.data(), expected.size()) == 0;
-}
 
 void PrepareGrpc() {
   static std::once_flag once;

@@ -11,17 +11,12 @@
 // What both ends of the native gRPC protocol share.
 namespace muster {
 
+// The token's kTlsCallKey, or without TLS its kPlainCallKey, in hexadecimal.
 inline constexpr const char* kCredentialKey = "muster-credential";
+inline constexpr const char* kJobKey = "muster-job-bin";
 // Every call names its client's release. One that is refused for it ends with FailedPrecondition,
 // and the server's release as the details.
 inline constexpr const char* kReleaseKey = "muster-release";
-
-// What a client shows for `token`. The token itself is the key of the data links, and never
-// travels.
-std::string CredentialFor(const std::string& token);
-
-// In constant time.
-bool CredentialsMatch(absl::string_view shown, absl::string_view expected);
 
 // Reads gRPC's "ipv4:1.2.3.4:5" or "ipv6:%5B::1%5D:5", without an IPv6 zone.
 std::optional<SocketAddress> ParsePeer(absl::string_view uri);

@@ -186,21 +186,27 @@ class RpcService::Call final : public ServerCall {
     return {entry->second.data(), entry->second.size()};
   }
 
+  std::string Property(const char* name) const {
+    std::string text;
+    const std::shared_ptr<const grpc::AuthContext> facts = context_.auth_context();
+    if (facts == nullptr) return text;
+    for (const grpc::string_ref& value : facts->FindPropertyValues(name))
+      text.append(value.data(), value.size());
+    return text;
+  }
+
+  bool has_tls() const override {
+    return Property(GRPC_TRANSPORT_SECURITY_TYPE_PROPERTY_NAME) == GRPC_SSL_TRANSPORT_SECURITY_TYPE;
+  }
+
   absl::Status CheckTls(const ServerTls& tls) const override {
-    const auto values = [facts = context_.auth_context()](const char* name) {
-      std::string text;
-      if (facts == nullptr) return text;
-      for (const grpc::string_ref& value : facts->FindPropertyValues(name))
-        text.append(value.data(), value.size());
-      return text;
-    };
-    if (values(GRPC_TRANSPORT_SECURITY_TYPE_PROPERTY_NAME) != GRPC_SSL_TRANSPORT_SECURITY_TYPE) {
+    if (!has_tls()) {
       return absl::PermissionDeniedError(
           "the coordinator requires TLS; set MUSTER_TLS_CA to the authority that signed its "
           "certificate");
     }
-    return CheckClientCertificate(tls, values(GRPC_X509_PEM_CERT_PROPERTY_NAME) +
-                                           values(GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME));
+    return CheckClientCertificate(tls, Property(GRPC_X509_PEM_CERT_PROPERTY_NAME) +
+                                           Property(GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME));
   }
 
   void Send(absl::Cord message) override {

@@ -29,6 +29,7 @@ class ServerCall {
 
   virtual const SocketAddress& peer() const = 0;
   virtual std::string Metadata(const char* key) const = 0;  // Empty if the client sent none.
+  virtual bool has_tls() const = 0;
   // PermissionDenied: the client does not speak TLS, or lacks the certificate that `tls` asks for.
   virtual absl::Status CheckTls(const ServerTls& tls) const = 0;
 

@@ -7,8 +7,8 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
-#include "base/posix.h"
 #include "muster/cancellation.h"
+#include "net/connection.h"
 #include "state/state_image.h"
 
 // Copies a state between replicas, straight from and into their buffers.
@@ -24,7 +24,7 @@ namespace muster {
 
 struct TransferPeer {
   int rank = 0;
-  UniqueFd socket;  // Connected and non-blocking.
+  mutable Connection connection;
 };
 
 using TransferProgress = std::function<void(std::uint64_t bytes_done, std::uint64_t bytes_in_all)>;

@@ -1,7 +1,5 @@
 #include "state/transfer/transfer_stream.h"
 
-#include <sys/socket.h>
-
 #include <absl/strings/str_format.h>
 
 #include "base/status.h"
@@ -9,7 +7,6 @@
 #include "base/time.h"
 #include "base/wait.h"
 #include "net/rendezvous.h"
-#include "net/socket.h"
 
 namespace muster::transfer {
 namespace {
@@ -27,17 +24,19 @@ absl::Status Failure(const TransferStream& stream, absl::string_view role,
 }  // namespace
 
 pollfd TransferStream::Interest() const {
-  return {peer_.socket.get(), static_cast<std::int16_t>(sending_ ? POLLOUT : POLLIN), 0};
+  return peer_.connection.Watch(sending_ ? POLLOUT : POLLIN);
 }
 
 absl::Status TransferStream::Move() {
-  const int fd = peer_.socket.get();
+  Connection& connection = peer_.connection;
   for (int calls = 0; calls < kCallsPerTurn && !done_; ++calls) {
-    msghdr message = {.msg_iov = windows_.data(), .msg_iovlen = windows_.size()};
-    const ssize_t size = sending_ ? sendmsg(fd, &message, MSG_NOSIGNAL) : recvmsg(fd, &message, 0);
-    if (size < 0 && ShouldRetry(errno)) break;
-    if (size <= 0) return absl::UnavailableError("the connection closed");
-    Consume(static_cast<std::size_t>(size));
+    const Connection::Moved moved =
+        sending_ ? connection.Send(windows_) : connection.Receive(windows_);
+    if (!moved) {
+      return absl::UnavailableError(connection.damaged() ? "the network has damaged the traffic"
+                                                         : "the connection closed");
+    }
+    Consume(*moved);
     if (!windows_.empty()) break;
     while (windows_.empty() && !done_) MUSTER_RETURN_IF_ERROR(Advance());
   }

@@ -79,8 +79,7 @@ absl::StatusOr<std::shared_ptr<const Bootstrap>> Bootstrap::Open(const Bootstrap
   return std::shared_ptr<const Bootstrap>(std::move(bootstrap));
 }
 
-Bootstrap::Bootstrap(BootstrapConfig settings)
-    : settings_(std::move(settings)), credential_(HostedCredential()) {}
+Bootstrap::Bootstrap(BootstrapConfig settings) : settings_(std::move(settings)) {}
 
 absl::Status Bootstrap::Establish(const Environment& environment, RetryDeadline& retry) {
   const bool provided = settings_.hosting == Hosting::kProvided;
@@ -89,17 +88,11 @@ absl::Status Bootstrap::Establish(const Environment& environment, RetryDeadline&
         "the coordinator is to be provided, but has no address; set MUSTER_COORDINATOR=HOST:PORT");
   }
   if (settings_.elected()) {
-    credential_ = settings_.token;
     standalone_ = true;
     return absl::OkStatus();
   }
-  if (!provided && placement().world_size == 1 && !placement().coordinator_host_given) {
-    if (settings_.token.empty()) settings_.token = RandomToken();
-    credential_ = settings_.token;
-    return Host({.host = kLoopback});
-  }
+  if (settings_.alone()) return Host({.host = kLoopback});
   if (placement().port_to_be_agreed) return AgreeOnPort(environment);
-  // Without a job id, either kind of coordinator takes the same credential.
   if (provided && settings_.addresses.size() == 1 && placement().job_id.empty()) {
     address_ = settings_.addresses.front();
     return absl::OkStatus();
@@ -112,7 +105,6 @@ absl::Status Bootstrap::AgreeOnPort(const Environment& environment) {
   std::string text = "failed";
   if (placement().hosts_coordinator) {
     settings_.placement.job_id = RandomToken();
-    credential_ = HostedCredential();
     hosting = Host({.host = kLoopback});
     if (hosting.ok()) text = absl::StrCat(address_.ToString(), " ", placement().job_id);
   }
@@ -127,7 +119,6 @@ absl::Status Bootstrap::AgreeOnPort(const Environment& environment) {
   }
   MUSTER_ASSIGN_OR_RETURN(address_, HostPort::Parse(words[0]));
   settings_.placement.job_id = words[1];
-  credential_ = HostedCredential();
   standalone_ = false;
   return absl::OkStatus();
 }
@@ -189,21 +180,13 @@ absl::StatusOr<bool> Bootstrap::AwaitIsOwnHost(RetryDeadline& retry) const {
 }
 
 absl::Status Bootstrap::Host(const HostPort& address) {
-  auto hosted =
-      HostedCoordinator::Start(BindAddressFor(address, settings_.bind), credential_, settings_);
+  auto hosted = HostedCoordinator::Start(BindAddressFor(address, settings_.bind), credential().job,
+                                         settings_);
   MUSTER_RETURN_IF_ERROR(WithContext(
       hosted.status(), absl::StrFormat("rank %d cannot host the coordinator", placement().rank)));
   hosted_ = *std::move(hosted);
   address_ = LocalAddressOf(hosted_->daemon());
   standalone_ = false;
-  // An agreed port comes with an id that only the ranks know.
-  if (settings_.token.empty() && !placement().port_to_be_agreed) {
-    WarnOnce(absl::StrFormat(
-        "MUSTER_TOKEN is not set, so the coordinator on %s checks only %s, which stops strays but "
-        "not attackers",
-        hosted_->daemon().address().ToString(),
-        placement().job_id.empty() ? "the number of ranks" : "the launcher's job id"));
-  }
   return absl::OkStatus();
 }
 
@@ -234,7 +217,6 @@ absl::Status Bootstrap::Find(RetryDeadline& retry) {
                     absl::StrCat(awaited, " (", probed.status().message(), ")", hint)));
   }
   if (!*standalone_) return absl::OkStatus();
-  credential_ = settings_.token;
   if (settings_.hosting != Hosting::kHosted) return absl::OkStatus();
   return absl::FailedPreconditionError(
       absl::StrFormat("rank %d expects rank 0 to host the coordinator at %s, but a standalone one "
@@ -288,10 +270,11 @@ std::vector<HostPort> Bootstrap::Candidates() const {
   return candidates;
 }
 
-// The job's id counts beside a token too, since one user's jobs often share that.
-std::string Bootstrap::HostedCredential() const {
-  if (!placement().job_id.empty()) return absl::StrCat(settings_.token, "/", placement().job_id);
-  return settings_.token.empty() ? absl::StrCat("/", placement().world_size) : settings_.token;
+// One user's jobs share a token. With no id, the size is all that may tell those of the user's own
+// token apart.
+Credential Bootstrap::credential() const {
+  const bool by_size = placement().job_id.empty() && !settings_.token_given;
+  return {settings_.token, by_size ? absl::StrCat(placement().world_size) : placement().job_id};
 }
 
 absl::Duration Bootstrap::Left(absl::Duration timeout) const {
@@ -316,8 +299,9 @@ absl::Status Bootstrap::Explain(const absl::Status& error) const {
                                               placement().rank, JoinAddresses(addresses()));
   if (!absl::IsUnauthenticated(error) || !LivesInARank()) return WithContext(error, context);
   return absl::FailedPreconditionError(absl::StrFormat(
-      "%s: it is another job's; %s. If it is this job's, the ranks differ in MUSTER_TOKEN%s",
-      context, kAnotherPort, placement().job_id.empty() ? " or in their world size" : ""));
+      "%s: it is another job's; %s. If it is this job's, the ranks differ in their token%s: %s",
+      context, kAnotherPort, placement().job_id.empty() ? " or in their world size" : "",
+      kSameTokenAdvice));
 }
 
 }  // namespace muster

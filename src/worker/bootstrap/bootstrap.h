@@ -37,8 +37,7 @@ class Bootstrap {
   std::vector<HostPort> addresses() const {
     return settings_.elected() ? settings_.addresses : std::vector{address_};
   }
-  // What the coordinator admits: the user's token, and for a hosted one the job's identity too.
-  const std::string& credential() const { return credential_; }
+  Credential credential() const;
 
   // What the search for the coordinator has left of `timeout`, but enough for one attempt.
   absl::Duration Left(absl::Duration timeout) const;
@@ -67,11 +66,9 @@ class Bootstrap {
   absl::Status Find(RetryDeadline& retry);
   absl::Status AwaitVacancy(RetryDeadline& retry) const;
   std::vector<HostPort> Candidates() const;
-  std::string HostedCredential() const;
 
   BootstrapConfig settings_;
   HostPort address_;
-  std::string credential_;
   absl::Duration searched_for_;
   std::optional<bool> standalone_;
   std::unique_ptr<HostedCoordinator> hosted_;

@@ -15,8 +15,10 @@
 
 #include "base/limits.h"
 #include "base/log.h"
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "net/this_host.h"
 #include "net/tls.h"
 
 namespace muster {
@@ -81,6 +83,21 @@ absl::StatusOr<Listener::Options> ReadListener(const Environment& environment) {
       .advertised_port = static_cast<std::uint16_t>(advertised_port)};
 }
 
+absl::Status ChooseToken(const BootstrapOptions& options, BootstrapConfig& settings) {
+  const Placement& placement = settings.placement;
+  const std::string argument = options.token.value_or("");
+  settings.is_private = settings.alone() && !IsTokenGiven(argument);
+  MUSTER_ASSIGN_OR_RETURN(const Token token,
+                          FindToken(settings.is_private ? RandomToken() : argument));
+  settings.token = token.secret;
+  settings.token_given = token.given;
+  const auto is_loopback = [](const HostPort& address) { return IsLoopbackHost(address.host); };
+  if (placement.single_host || std::ranges::all_of(settings.addresses, is_loopback)) {
+    return absl::OkStatus();
+  }
+  return CheckSharedBy(placement.launcher, token);
+}
+
 // Names only: a proxy's URL may hold a password.
 void WarnOfProxies() {
   std::set<std::string> names;
@@ -101,10 +118,7 @@ void WarnOfProxies() {
 
 absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& options,
                                                     const Environment& environment) {
-  BootstrapConfig settings = {
-      .token = options.token.value_or(environment.Get("MUSTER_TOKEN").value_or("")),
-      .timeout = options.timeout,
-      .hosted = options.hosted};
+  BootstrapConfig settings = {.timeout = options.timeout, .hosted = options.hosted};
   MUSTER_ASSIGN_OR_RETURN(settings.placement,
                           Detect(environment, options.placement, options.detectors));
   MUSTER_ASSIGN_OR_RETURN(settings.addresses, CoordinatorsOf(settings.placement));
@@ -120,6 +134,7 @@ absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& opti
     return absl::InvalidArgumentError(
         "a coordinator that a rank hosts has one address, and not a list");
   }
+  MUSTER_RETURN_IF_ERROR(ChooseToken(options, settings));
   MUSTER_ASSIGN_OR_RETURN(settings.listener, ReadListener(environment));
   MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
   settings.name = environment.GetExact("MUSTER_REPLICA_NAME").value_or("");
@@ -145,6 +160,13 @@ absl::StatusOr<std::vector<HostPort>> CoordinatorsOf(const Placement& placement)
     MUSTER_ASSIGN_OR_RETURN(addresses.emplace_back(), HostPort::Parse(other));
   }
   return addresses;
+}
+
+absl::Status CheckSharedBy(const std::string& launcher, const Token& token) {
+  if (token.given || (launcher != "kubernetes" && launcher != "tpu")) return token.on_other_hosts;
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "the job has no token, and under %s its hosts share no home folder that could hold one; %s",
+      launcher, kSetTokenAdvice));
 }
 
 absl::StatusOr<std::vector<Detector>> ChooseDetectors(const std::vector<Detector>& detectors,

@@ -12,6 +12,7 @@
 #include "muster/listener.h"
 #include "muster/placement.h"
 #include "net/address.h"
+#include "net/token.h"
 
 namespace muster {
 
@@ -41,6 +42,8 @@ struct BootstrapConfig {
   Placement placement;
   std::vector<HostPort> addresses;  // The coordinator's, best first. May be empty.
   std::string token;
+  bool token_given = true;  // As in Token.
+  bool is_private = false;  // The process is a job by itself, and has made its token up.
   int ranks_per_replica = 1;
   LaunchId launch = {};          // Not zero under `muster run`.
   std::optional<HostPort> bind;  // An empty host or a port of zero is left to the default.
@@ -53,6 +56,11 @@ struct BootstrapConfig {
 
   // `addresses` are several coordinators, and not several ways to one.
   bool elected() const { return placement.coordinator_host_given && addresses.size() > 1; }
+  // The process hosts a coordinator that no other will dial.
+  bool alone() const {
+    return hosting != Hosting::kProvided && placement.world_size == 1 &&
+           !placement.coordinator_host_given;
+  }
 };
 
 // Also logs, once per process, what is odd about the environment.
@@ -62,6 +70,9 @@ absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& opti
 
 absl::StatusOr<Hosting> ReadHosting(const Environment& environment);  // MUSTER_HOSTING
 absl::StatusOr<std::vector<HostPort>> CoordinatorsOf(const Placement& placement);
+
+// For a job on several hosts. InvalidArgument: they cannot have the token in common.
+absl::Status CheckSharedBy(const std::string& launcher, const Token& token);
 
 // Those of `detectors` that `launcher` leaves: see Job::Options.
 absl::StatusOr<std::vector<Detector>> ChooseDetectors(const std::vector<Detector>& detectors,

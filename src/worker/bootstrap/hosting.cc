@@ -32,8 +32,7 @@ void LogEvent(absl::Time /*time*/, const Event& event) {
 CoordinatorServer::Options OptionsFor(const BootstrapConfig& settings) {
   const int ranks = settings.placement.world_size;
   CoordinatorServer::Options wanted;
-  // `muster status` cannot know the job's id.
-  wanted.server = {.standalone = false, .status_token = settings.token};
+  wanted.server = {.token = settings.token, .standalone = false, .is_private = settings.is_private};
   wanted.quorum_service.quorum.expected_replicas = ranks;
   wanted.store_service.store = {.ranks = ranks,
                                 .recoverable = settings.hosted.recoverable,
@@ -107,7 +106,7 @@ HostPort LocalAddressOf(const CoordinatorDaemon& coordinator) {
 }
 
 absl::StatusOr<std::unique_ptr<HostedCoordinator>> HostedCoordinator::Start(
-    const HostPort& bind, const std::string& credential, const BootstrapConfig& settings) {
+    const HostPort& bind, const std::string& job, const BootstrapConfig& settings) {
   // Each rank has a connection for its Job and one for its Replica, and links to this rank.
   RaiseOpenFileLimit(512 + (6 * static_cast<std::uint64_t>(settings.placement.world_size)));
   absl::StatusOr<UniqueFd> listener = ListenAt(bind);
@@ -118,7 +117,7 @@ absl::StatusOr<std::unique_ptr<HostedCoordinator>> HostedCoordinator::Start(
   }
   CoordinatorDaemon::Options options = {OptionsFor(settings)};
   options.coordinator.server.bind = bind;
-  options.coordinator.server.token = credential;
+  options.coordinator.server.job = job;
   MUSTER_ASSIGN_OR_RETURN(options.coordinator.server.tls, ReadServerTls(TlsFiles::OfThisServer()));
   options.on_log = [](bool /*trouble*/, const std::string& line) { LogWarning(line); };
   MUSTER_ASSIGN_OR_RETURN(auto daemon, CoordinatorDaemon::Start(*std::move(listener), options));

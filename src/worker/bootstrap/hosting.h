@@ -37,9 +37,9 @@ HostPort LocalAddressOf(const CoordinatorDaemon& coordinator);  // Where its own
 // The coordinator that runs inside one of a job's ranks.
 class HostedCoordinator {
  public:
-  // A rank must show `credential`. AlreadyExists: the port is taken.
+  // A rank must name `job`. AlreadyExists: the port is taken.
   static absl::StatusOr<std::unique_ptr<HostedCoordinator>> Start(const HostPort& bind,
-                                                                  const std::string& credential,
+                                                                  const std::string& job,
                                                                   const BootstrapConfig& settings);
   HostedCoordinator(const HostedCoordinator&) = delete;
   HostedCoordinator& operator=(const HostedCoordinator&) = delete;

@@ -78,7 +78,7 @@ absl::StatusOr<CoordinationClient> ConnectTo(const Bootstrap& bootstrap) {
           {.address = JoinAddresses(bootstrap.addresses()),
            .node_id = settings.placement.rank,
            .node_count = settings.placement.world_size,
-           .token = bootstrap.credential(),
+           .token = settings.token,
            .init_timeout = bootstrap.Left(settings.timeout) +
                            (bootstrap.hosted_here() ? kHostsExtraTimeout : absl::ZeroDuration()),
            .shutdown_timeout = settings.hosted.shutdown_timeout,
@@ -87,7 +87,8 @@ absl::StatusOr<CoordinationClient> ConnectTo(const Bootstrap& bootstrap) {
                                     ? *settings.hosted.heartbeat_timeout
                                     : CoordinationClient::Options().heartbeat_timeout,
            .shutdown_on_destruction = false,
-           .service_name = bootstrap.Name()}));
+           .service_name = bootstrap.Name(),
+           .job_id = bootstrap.credential().job}));
   if (const absl::Status error = client.Connect(); !error.ok()) return bootstrap.Explain(error);
   return client;
 }
@@ -126,7 +127,6 @@ class Job::Impl {
        CoordinationClient client, PeerAddresses peers)
       : placement_(bootstrap->placement()),
         local_device_ids_(options.local_device_ids.value_or(std::vector{placement_.local_rank})),
-        token_(bootstrap->settings().token),
         credential_(bootstrap->credential()),
         coordinators_(bootstrap->addresses()),
         peers_(std::move(peers)),
@@ -170,7 +170,7 @@ class Job::Impl {
     MUSTER_RETURN_IF_ERROR(CheckUsable());
     Communicator::Options wanted = {.rank = placement_.rank,
                                     .addresses = {""},
-                                    .token = token_,
+                                    .token = credential_.token,
                                     .timeout = options.timeout,
                                     .transport = options.transport};
     if (placement_.world_size == 1) return Communicator::Connect(nullptr, wanted);
@@ -209,7 +209,7 @@ class Job::Impl {
   bool inherited() const { return getpid() != pid_; }
   const Placement& placement() const { return placement_; }
   const std::vector<int>& local_device_ids() const { return local_device_ids_; }
-  const std::string& credential() const { return credential_; }
+  const Credential& credential() const { return credential_; }
   const CoordinationClient& client() const { return client_; }
 
  private:
@@ -221,8 +221,7 @@ class Job::Impl {
   const int exceptions_at_start_ = std::uncaught_exceptions();
   const Placement placement_;
   const std::vector<int> local_device_ids_;
-  const std::string token_;
-  const std::string credential_;
+  const Credential credential_;
   const std::vector<HostPort> coordinators_;
   const PeerAddresses peers_;
 

@@ -202,10 +202,10 @@ absl::Status FirstShardRole::GatherOtherShards(const Bootstrap& bootstrap) {
     for (int shard = 1; shard < executor_.shard().count; ++shard) {
       rendezvous.peers.push_back({.rank = executor_.rank() + shard, .address = "of this replica"});
     }
-    MUSTER_ASSIGN_OR_RETURN(std::vector<UniqueFd> sockets,
+    MUSTER_ASSIGN_OR_RETURN(std::vector<Connection> met,
                             ConnectPeers(executor_.listener(), rendezvous));
-    for (UniqueFd& socket : sockets) {
-      others.push_back({rendezvous.peers[others.size()].rank, std::move(socket)});
+    for (Connection& connection : met) {
+      others.push_back({rendezvous.peers[others.size()].rank, std::move(connection)});
     }
   }
 

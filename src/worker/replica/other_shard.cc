@@ -41,7 +41,7 @@ class OtherShardRole final : public ShardRole {
       }
       if (!found.ok()) return bootstrap.Explain(found.status());
       if (last_try.ok()) MUSTER_RETURN_IF_ERROR(executor_.Listen(found->coordinator));
-      absl::StatusOr<UniqueFd> socket = Dial(found->first_shard, *found->outdated, deadline);
+      absl::StatusOr<Connection> socket = Dial(found->first_shard, *found->outdated, deadline);
       last_try = socket.status();
       if (IsInterrupted(last_try) || absl::IsPermissionDenied(last_try)) return last_try;
       if (!last_try.ok()) {
@@ -95,8 +95,8 @@ class OtherShardRole final : public ShardRole {
   void LeaveNow() override { Announce(leave_now_); }
 
  private:
-  absl::StatusOr<UniqueFd> Dial(const LookupResponse& first_shard, const Cancellation& outdated,
-                                absl::Time deadline) {
+  absl::StatusOr<Connection> Dial(const LookupResponse& first_shard, const Cancellation& outdated,
+                                  absl::Time deadline) {
     Rendezvous rendezvous =
         ShardRendezvous(executor_.token(), executor_.rank(), first_shard.incarnation);
     rendezvous.timeout = deadline - MonotonicNow();
@@ -104,15 +104,15 @@ class OtherShardRole final : public ShardRole {
     rendezvous.peers.push_back({.rank = executor_.rank() - executor_.shard().index,
                                 .address = executor_.peers().ToDial(first_shard.address),
                                 .dial = true});
-    MUSTER_ASSIGN_OR_RETURN(std::vector<UniqueFd> sockets,
+    MUSTER_ASSIGN_OR_RETURN(std::vector<Connection> met,
                             ConnectPeers(executor_.listener(), rendezvous));
     // The first shard says nothing until the last of the others has called.
-    std::array<pollfd, 2> entries = {{{sockets[0].get(), POLLIN, 0}, {outdated.fd(), POLLIN, 0}}};
+    std::array<pollfd, 2> entries = {{met[0].Watch(POLLIN), {outdated.fd(), POLLIN, 0}}};
     MUSTER_ASSIGN_OR_RETURN(const bool ready, WaitReady(entries, deadline));
     if (!ready)
       return absl::DeadlineExceededError("it is still waiting for another rank of the replica");
     if (entries[0].revents == 0) return outdated.reason();
-    return std::move(sockets[0]);
+    return std::move(met[0]);
   }
 
   absl::Status Execute(const shard::Enter& enter) {

@@ -13,7 +13,6 @@
 
 #include "base/status.h"
 #include "net/rendezvous.h"
-#include "net/socket.h"
 #include "protocol/quorum/recovery_plan.h"
 #include "state/transfer/transfer.h"
 
@@ -210,13 +209,13 @@ std::uint64_t GenerationOf(const Quorum& quorum) {
 
 absl::StatusOr<std::vector<TransferPeer>> ConnectForTransfer(Listener& listener,
                                                              const Rendezvous& rendezvous) {
-  MUSTER_ASSIGN_OR_RETURN(std::vector<UniqueFd> sockets, ConnectPeers(listener, rendezvous));
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Connection> met, ConnectPeers(listener, rendezvous));
 
   std::vector<TransferPeer> peers;
-  peers.reserve(sockets.size());
-  for (std::size_t i = 0; i < sockets.size(); ++i) {
-    TuneForBulk(sockets[i].get());
-    peers.push_back({rendezvous.peers[i].rank, std::move(sockets[i])});
+  peers.reserve(met.size());
+  for (std::size_t i = 0; i < met.size(); ++i) {
+    met[i].TuneForBulk();
+    peers.push_back({rendezvous.peers[i].rank, std::move(met[i])});
   }
   return peers;
 }

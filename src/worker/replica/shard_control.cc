@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 
 #include <array>
 #include <bit>
@@ -16,7 +15,6 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "base/wait.h"
-#include "net/socket.h"
 
 namespace muster {
 namespace {
@@ -28,13 +26,8 @@ constexpr std::size_t kMaxUnread = 16;                   // Calls and commands c
 constexpr int kHeartbeatsPerLimit = 5;
 
 // A failure is left for the reading end to find, after what the peer has sent.
-void SendSome(int socket, std::string& unsent) {
-  const ssize_t size = send(socket, unsent.data(), unsent.size(), MSG_NOSIGNAL);
-  if (size >= 0) {
-    unsent.erase(0, static_cast<std::size_t>(size));
-  } else if (!ShouldRetry(errno)) {
-    unsent.clear();
-  }
+void SendSome(Connection& connection, std::string& unsent) {
+  unsent.erase(0, connection.Send(std::as_bytes(std::span(unsent))).value_or(unsent.size()));
 }
 
 }  // namespace
@@ -53,10 +46,11 @@ absl::StatusOr<std::unique_ptr<ShardControl>> ShardControl::Start(std::vector<Pe
 ShardControl::ShardControl(std::vector<Peer> peers, Options options, UniqueFd wake)
     : options_(std::move(options)), wake_(std::move(wake)), next_heartbeat_(MonotonicNow()) {
   for (Peer& peer : peers) {
-    connections_.push_back(
-        {.rank = peer.rank, .socket = std::move(peer.socket), .last_heard = next_heartbeat_});
+    others_.push_back({.rank = peer.rank,
+                       .connection = std::move(peer.connection),
+                       .last_heard = next_heartbeat_});
   }
-  if (!connections_.empty()) thread_ = std::thread([this] { Run(); });
+  if (!others_.empty()) thread_ = std::thread([this] { Run(); });
 }
 
 ShardControl::~ShardControl() {
@@ -66,14 +60,14 @@ ShardControl::~ShardControl() {
 }
 
 void ShardControl::Send(const shard::Message& message) {
-  if (connections_.empty()) return;
+  if (others_.empty()) return;
   const std::lock_guard lock(mutex_);
   if (failure_.ok()) Post(message);
 }
 
 absl::StatusOr<shard::Message> ShardControl::Next(std::size_t peer) {
   std::unique_lock lock(mutex_);
-  std::deque<shard::Message>& inbox = connections_[peer].inbox;
+  std::deque<shard::Message>& inbox = others_[peer].inbox;
   while (inbox.empty()) {
     MUSTER_RETURN_IF_ERROR(failure_);
     MUSTER_RETURN_IF_ERROR(WaitInterruptibly(changed_, lock, absl::InfiniteFuture()));
@@ -84,7 +78,7 @@ absl::StatusOr<shard::Message> ShardControl::Next(std::size_t peer) {
 }
 
 void ShardControl::Watch(std::uint64_t round, std::shared_ptr<Cancellation> links) {
-  if (connections_.empty()) return;
+  if (others_.empty()) return;
   const std::lock_guard lock(mutex_);
   PassOnAbort();
   if (last_abort_.round == round) links->Cancel(absl::CancelledError(last_abort_.reason));
@@ -95,7 +89,7 @@ void ShardControl::Watch(std::uint64_t round, std::shared_ptr<Cancellation> link
 }
 
 void ShardControl::Quit(const absl::Status& reason) {
-  if (connections_.empty()) return;
+  if (others_.empty()) return;
   const std::lock_guard lock(mutex_);
   Fail(reason, absl::AbortedError(absl::StrFormat("rank %d of this replica dropped out: %s",
                                                   options_.rank, reason.message())));
@@ -120,10 +114,10 @@ absl::Status ShardControl::Turn() {
     const std::lock_guard lock(mutex_);
     MUSTER_RETURN_IF_ERROR(failure_);
     PassOnAbort();
-    for (Connection& connection : connections_) {
-      if (!connection.unsent.empty()) SendSome(connection.socket.get(), connection.unsent);
-      const int events = connection.unsent.empty() ? POLLIN : POLLIN | POLLOUT;
-      entries.push_back({connection.socket.get(), static_cast<std::int16_t>(events), 0});
+    for (Other& other : others_) {
+      if (!other.unsent.empty()) SendSome(other.connection, other.unsent);
+      const int events = other.unsent.empty() ? POLLIN : POLLIN | POLLOUT;
+      entries.push_back(other.connection.Watch(static_cast<std::int16_t>(events)));
     }
     links = links_;
   }
@@ -132,16 +126,16 @@ absl::Status ShardControl::Turn() {
   WaitReadyUninterruptibly(entries, next_heartbeat_);
   eventfd_t count = 0;
   eventfd_read(wake_.get(), &count);
-  for (std::size_t peer = 0; peer < connections_.size(); ++peer) {
+  for (std::size_t peer = 0; peer < others_.size(); ++peer) {
     if (entries[peer].revents != 0) MUSTER_RETURN_IF_ERROR(Read(peer));
   }
 
   const absl::Time now = MonotonicNow();
   if (now < next_heartbeat_) return absl::OkStatus();
   detector_.NoteRunning(now);
-  for (const Connection& connection : connections_) {
-    if (now < detector_.Deadline(connection.last_heard)) continue;
-    return Lost(connection, "sent no heartbeat for " + HumanDuration(options_.silence_limit));
+  for (const Other& other : others_) {
+    if (now < detector_.Deadline(other.last_heard)) continue;
+    return Lost(other, "sent no heartbeat for " + HumanDuration(options_.silence_limit));
   }
   next_heartbeat_ = now + options_.silence_limit / kHeartbeatsPerLimit;
   Send(options_.heartbeat());
@@ -149,35 +143,33 @@ absl::Status ShardControl::Turn() {
 }
 
 absl::Status ShardControl::Read(std::size_t peer) {
-  Connection& connection = connections_[peer];
+  Other& other = others_[peer];
   std::array<char, 16384> piece;  // NOLINT(*-member-init)
-  const ssize_t size = recv(connection.socket.get(), piece.data(), piece.size(), 0);
-  if (size < 0 && ShouldRetry(errno)) return absl::OkStatus();
-  if (size <= 0) return Lost(connection, "has gone");
-  connection.last_heard = MonotonicNow();
-  connection.unparsed.append(piece.data(), static_cast<std::size_t>(size));
+  const Connection::Moved moved =
+      other.connection.Receive(std::as_writable_bytes(std::span(piece)));
+  if (!moved) return Lost(other, "has gone");
+  if (*moved == 0) return absl::OkStatus();
+  other.last_heard = MonotonicNow();
+  other.unparsed.append(piece.data(), *moved);
 
-  for (std::uint32_t length = 0; connection.unparsed.size() >= sizeof length;) {
-    std::memcpy(&length, connection.unparsed.data(), sizeof length);
-    if (length > kMaxMessageBytes)
-      return Lost(connection, "sent a message of " + HumanBytes(length));
-    if (connection.unparsed.size() < sizeof length + length) break;
-    auto message =
-        shard::Parse(absl::string_view(connection.unparsed).substr(sizeof length, length));
+  for (std::uint32_t length = 0; other.unparsed.size() >= sizeof length;) {
+    std::memcpy(&length, other.unparsed.data(), sizeof length);
+    if (length > kMaxMessageBytes) return Lost(other, "sent a message of " + HumanBytes(length));
+    if (other.unparsed.size() < sizeof length + length) break;
+    auto message = shard::Parse(absl::string_view(other.unparsed).substr(sizeof length, length));
     if (!message.ok()) {
-      return Lost(connection,
-                  absl::StrFormat("sent a bad message (%s)", message.status().message()));
+      return Lost(other, absl::StrFormat("sent a bad message (%s)", message.status().message()));
     }
-    connection.unparsed.erase(0, sizeof length + length);
+    other.unparsed.erase(0, sizeof length + length);
     MUSTER_RETURN_IF_ERROR(Accept(peer, *std::move(message)));
   }
   return absl::OkStatus();
 }
 
 absl::Status ShardControl::Accept(std::size_t peer, shard::Message message) {
-  Connection& connection = connections_[peer];
+  Other& other = others_[peer];
   if (const auto* goodbye = std::get_if<shard::Goodbye>(&message)) {
-    return goodbye->reason.ok() ? Lost(connection, "has gone") : goodbye->reason;
+    return goodbye->reason.ok() ? Lost(other, "has gone") : goodbye->reason;
   }
   if (const auto* heartbeat = std::get_if<shard::Heartbeat>(&message)) {
     options_.on_heartbeat(peer, *heartbeat);
@@ -191,25 +183,25 @@ absl::Status ShardControl::Accept(std::size_t peer, shard::Message message) {
     }
     return absl::OkStatus();
   }
-  if (connection.inbox.size() == kMaxUnread) return Lost(connection, "sent messages out of turn");
-  connection.inbox.push_back(std::move(message));
+  if (other.inbox.size() == kMaxUnread) return Lost(other, "sent messages out of turn");
+  other.inbox.push_back(std::move(message));
   changed_.notify_all();
   return absl::OkStatus();
 }
 
-absl::Status ShardControl::Lost(const Connection& connection, absl::string_view how) const {
+absl::Status ShardControl::Lost(const Other& other, absl::string_view how) const {
   return Blame(absl::AbortedError(absl::StrFormat(
-                   "rank %d %s, and its replica cannot go on without it", connection.rank, how)),
-               connection.rank);
+                   "rank %d %s, and its replica cannot go on without it", other.rank, how)),
+               other.rank);
 }
 
 void ShardControl::Post(const shard::Message& message) {
   const std::string bytes = shard::Serialize(message);
   const auto length = std::bit_cast<std::array<char, 4>>(static_cast<std::uint32_t>(bytes.size()));
-  for (Connection& connection : connections_) {
-    connection.unsent.append(length.data(), length.size()).append(bytes);
-    SendSome(connection.socket.get(), connection.unsent);
-    if (!connection.unsent.empty()) eventfd_write(wake_.get(), 1);
+  for (Other& other : others_) {
+    other.unsent.append(length.data(), length.size()).append(bytes);
+    SendSome(other.connection, other.unsent);
+    if (!other.unsent.empty()) eventfd_write(wake_.get(), 1);
   }
 }
 
@@ -223,7 +215,7 @@ void ShardControl::Fail(const absl::Status& error, const absl::Status& for_peers
   if (!failure_.ok()) return;
   failure_ = error;
   Post(shard::Goodbye{for_peers});
-  for (const Connection& connection : connections_) shutdown(connection.socket.get(), SHUT_WR);
+  for (const Other& other : others_) other.connection.StopSending();
   if (links_) links_->Cancel(absl::CancelledError(error.message()));
   eventfd_write(wake_.get(), 1);
   changed_.notify_all();

@@ -30,7 +30,7 @@ class ShardControl {
  public:
   struct Peer {
     int rank = 0;
-    UniqueFd socket;  // Connected and non-blocking.
+    Connection connection;
   };
 
   // The functions are called on this object's thread, with no lock held.
@@ -49,8 +49,8 @@ class ShardControl {
   ShardControl& operator=(const ShardControl&) = delete;
   ~ShardControl();
 
-  std::size_t size() const { return connections_.size(); }
-  int rank_of(std::size_t peer) const { return connections_[peer].rank; }
+  std::size_t size() const { return others_.size(); }
+  int rank_of(std::size_t peer) const { return others_[peer].rank; }
 
   // To every peer. It never waits.
   void Send(const shard::Message& message);
@@ -61,7 +61,7 @@ class ShardControl {
     absl::StatusOr<shard::Message> message = Next(peer);
     if (!message.ok()) return message.status();
     if (T* wanted = std::get_if<T>(&*message)) return std::move(*wanted);
-    return Lost(connections_[peer], "sent a message out of turn");
+    return Lost(others_[peer], "sent a message out of turn");
   }
 
   // When one rank's `links` of a round are cancelled, every rank's are. So are they by a failure.
@@ -71,9 +71,9 @@ class ShardControl {
   void Quit(const absl::Status& reason);
 
  private:
-  struct Connection {
+  struct Other {
     int rank = 0;
-    UniqueFd socket;
+    Connection connection;
     std::string unsent;
     std::deque<shard::Message> inbox;
     // These are the thread's alone.
@@ -88,7 +88,7 @@ class ShardControl {
   absl::Status Turn();
   absl::Status Read(std::size_t peer);
   absl::Status Accept(std::size_t peer, shard::Message message);
-  absl::Status Lost(const Connection& connection, absl::string_view how) const;
+  absl::Status Lost(const Other& other, absl::string_view how) const;
 
   // These need the lock.
   void Post(const shard::Message& message);
@@ -103,7 +103,7 @@ class ShardControl {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Connection> connections_;
+  std::vector<Other> others_;
   std::uint64_t round_ = 0;
   std::shared_ptr<Cancellation> links_;  // Until the peers have been told of its cancellation.
   shard::LinksAborted last_abort_;

@@ -191,17 +191,29 @@ function showHistory(job) {
     make("li", "", make("time", "", clock(entry.time)), make("span", entry.trouble ? "warn" : "", entry.message))));
 }
 
-// The token stays in this tab, and is sent only by this script, so no other site can use it.
+// The key stays in this tab, and is sent only by this script, so no other site can use it.
 async function call(path, method = "GET") {
-  const token = sessionStorage.getItem("token");
-  const headers = token ? { Authorization: `Bearer ${token}` } : {};
+  const key = sessionStorage.getItem("key");
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const response = await fetch(path, { method, headers, signal: AbortSignal.timeout(5000) });
-  // Another token may have been typed since.
-  if (response.status === 401 && token === sessionStorage.getItem("token")) {
-    sessionStorage.removeItem("token");
+  // Another key may have been typed since.
+  if (response.status === 401 && key === sessionStorage.getItem("key")) {
+    sessionStorage.removeItem("key");
     byId("login").hidden = false;
   }
   return response;
+}
+
+// From a link, or by itself. Anything else may be the job's token, which must not be sent.
+function takeKey(text) {
+  const key = text.match(/page-[0-9a-f]{32}/)?.[0];
+  if (key) sessionStorage.setItem("key", key);
+  if (key) byId("login").hidden = true;
+}
+
+function takeKeyOfLink() {
+  takeKey(location.hash);
+  history.replaceState(null, "", location.pathname);
 }
 
 async function refresh() {
@@ -223,10 +235,10 @@ async function refresh() {
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", byId("token").value.trim());
-  byId("token").value = "";
-  byId("login").hidden = true;
+  takeKey(byId("key").value);
+  byId("key").value = "";
 });
+addEventListener("hashchange", takeKeyOfLink);
 byId("filter").addEventListener("input", () => showMembers(latest));
 byId("grid").addEventListener("click", ({ target }) => {
   byId("filter").value = target.dataset.rank ?? "";
@@ -239,4 +251,5 @@ byId("members").addEventListener("click", async ({ target }) => {
   byId("outcome").textContent = visible(answer.trim());
 });
 fill("legend", PHASES.map((phase) => make("span", `dot ${phase}`, phase.replace("_", " "))));
+takeKeyOfLink();
 refresh();
