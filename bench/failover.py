@@ -56,7 +56,7 @@ class Job:
         return self.run.await_record(lambda c: (c["rank"], c["members"]) == (rank, WORKERS))
 
     def _muster(self, *arguments: object) -> Watched:
-        variables = {"MUSTER_TOKEN": "bench", "MUSTER_HOSTING": "provided"}
+        variables = {"MUSTER_TOKEN": "a token for the benchmark", "MUSTER_HOSTING": "provided"}
         return self._stack.enter_context(
             Watched([ROOT / "build/bin/muster", *arguments], variables)
         )

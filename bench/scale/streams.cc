@@ -15,6 +15,8 @@
 #include "base/release.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "net/keys.h"
+#include "net/token.h"
 #include "rpc/grpc/channel.h"
 #include "rpc/grpc/completion_queue_pool.h"
 #include "rpc/grpc/grpc_support.h"
@@ -109,6 +111,8 @@ class Streams::Impl {
   void Open() {
     Stream& stream = streams_.emplace_back(static_cast<int>(streams_.size()));
     stream.context.AddMetadata(kReleaseKey, Release());
+    static const std::string key = DeriveHexKey(FindToken().value().secret, kPlainCallKey);
+    stream.context.AddMetadata(kCredentialKey, key);
     stream.call = stream.stub.emplace(ChannelTo(address_))
                       .PrepareCall(&stream.context, method_, queues_.Enter());
     stream.call->StartCall(&stream.opened);

@@ -1,10 +1,9 @@
 #include "net/connection.h"
 
-#include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <atomic>
+#include <climits>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -50,19 +49,15 @@ void ForgetErrors() {
   if (ERR_peek_error() != 0) ERR_clear_error();
 }
 
-// Stands in for a socket whose bytes have left the kernel already.
-int AlwaysReadable() {
-  static std::atomic<int> fd = -1;
-  if (fd < 0) fd = eventfd(1, EFD_CLOEXEC);
-  return fd;
-}
+// Stands in for a socket whose bytes have left the kernel already. No descriptor has this number,
+// so poll(2) reports it at once.
+constexpr pollfd kAlwaysReady = {.fd = INT_MAX, .events = POLLIN};
 
 }  // namespace
 
 class Connection::Tls {
  public:
   Tls(int socket, Owned<SSL> ssl) : socket_(socket), ssl_(std::move(ssl)) {
-    AlwaysReadable();  // While descriptors are known to be left.
     BIO* const bio = BIO_new(Method());
     RequireOpenSsl(bio != nullptr, "allocate");
     BIO_set_data(bio, this);
@@ -90,7 +85,7 @@ class Connection::Tls {
 
   pollfd Watch(std::int16_t events) {
     const std::lock_guard lock(mutex_);
-    if ((events & POLLIN) != 0 && (buffered_ || ended_)) return {AlwaysReadable(), POLLIN, 0};
+    if ((events & POLLIN) != 0 && (buffered_ || ended_)) return kAlwaysReady;
     const bool greets = !unsent_.empty() && encrypted_ == 0;
     return {socket_, static_cast<std::int16_t>(greets ? events | POLLOUT : events), 0};
   }

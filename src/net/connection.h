@@ -43,7 +43,8 @@ class Connection {
   // For much data.
   void TuneForBulk();
 
-  // What to poll before the next Receive() (POLLIN), or before the next Send() (POLLOUT) too.
+  // What to poll before the next Receive() (POLLIN), or before the next Send() (POLLOUT) too. Any
+  // event that poll(2) reports is a reason to call.
   pollfd Watch(std::int16_t events) const;
 
   // The next Send() must begin with the bytes that this one did not take.

@@ -55,7 +55,6 @@ TEST(CliTest, NamesWhatIsWrongAndExitsWithTwo) {
            {"", "a command is required"},
            {"runn", "unknown command \"runn\""},
            {"run -- echo", "-n N is required"},
-           {"status", "HOST:PORT is required"},
            {"status head", "head"},
            {"status head:1 tail:2", "unexpected argument \"tail:2\""},
            {"run -n 2", "name the program"},
@@ -77,7 +76,7 @@ TEST(CliTest, NamesWhatIsWrongAndExitsWithTwo) {
            {"serve extra", "unexpected argument \"extra\""},
            {"serve --token secret", "unknown option \"--token\""},
            {"serve --bind 127.0.0.1:99999", "--bind"},
-           {"serve --bind 0.0.0.0:0", "MUSTER_TOKEN"},
+           {"dashboard --key --certificate", "either"},
            {"serve --bind 127.0.0.1:0 --allow 10.0.0.0/99", "--allow"},
            {"serve --bind 127.0.0.1:0 --nodes 2 --min-replicas 3", "--min-replicas"}}) {
     Process muster(Muster(arguments));
@@ -141,7 +140,7 @@ TEST(StatusTest, FollowsAJobFromItsStartToItsEnd) {
 TEST(StatusTest, SaysWhyItGotNoAnswer) {
   Process server(Muster("serve --bind 127.0.0.77:0"), {{"MUSTER_TOKEN", "secret"}});
   const std::string address = AwaitAddress(server);
-  Process stranger(Muster("status " + address));
+  Process stranger(Muster("status " + address), {{"MUSTER_TOKEN", "guess"}});
   EXPECT_EQ(stranger.Wait(), 1);
   EXPECT_THAT(stranger.err(), HasSubstr("MUSTER_TOKEN"));
 

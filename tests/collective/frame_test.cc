@@ -32,8 +32,8 @@ TEST(FrameTest, OnlyALongPayloadsHeaderIsPadded) {
     std::array<int, 2> ends = {};
     ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
     const UniqueFd reader(ends[0]);
-    std::vector<UniqueFd> sockets;
-    sockets.emplace_back(ends[1]);
+    std::vector<Connection> sockets;
+    sockets.emplace_back(UniqueFd(ends[1]));
     ASSERT_EQ(NewTcpLink(std::move(sockets))->Send({Call(), 0}, std::vector<std::byte>(payload)),
               Io::kDone);
     std::vector<std::byte> bytes(10'000);

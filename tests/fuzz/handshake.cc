@@ -13,11 +13,12 @@
 #include "net/acceptor.h"
 #include "net/rendezvous.h"
 #include "net/socket.h"
+#include "support/tls_by_hand.h"
 
 namespace muster::fuzz {
 namespace {
 
-// The first piece is a hello or a challenge. For a dialler, the second is the answer.
+// With the token, the piece is a hello or an answer. Without, it is the bytes of the connection.
 enum Kind : std::uint8_t { kAccept, kDial };
 enum Option : std::uint8_t { kKnowsToken = 1, kPartial = 2 };
 
@@ -33,9 +34,9 @@ Bytes Fit(absl::string_view text) {
 }
 
 // Rank 0, which waits for rank 1 on a thread of its own.
-class RealAcceptor {
+class RealRank {
  public:
-  RealAcceptor(Listener& listener, const std::string& peer, bool dial, bool partial)
+  RealRank(Listener& listener, const std::string& peer, bool dial, bool partial)
       : plan_{.token = kToken,
               .generation = kGeneration,
               .peers = {{.rank = 1, .address = peer, .dial = dial}},
@@ -44,9 +45,9 @@ class RealAcceptor {
               .terms = kTerms,
               .partial = partial},
         result_(std::async(std::launch::async, [this, &listener] {
-          const absl::Status status =
-              MeetPeers(listener, plan_,
-                        [this](std::size_t /*index*/, UniqueFd met) { socket_ = std::move(met); });
+          const absl::Status status = MeetPeers(
+              listener, plan_,
+              [this](std::size_t /*index*/, Connection met) { connection_ = std::move(met); });
           done_->Cancel(absl::CancelledError());
           return status;
         })) {}
@@ -62,7 +63,7 @@ class RealAcceptor {
     stop_->Cancel(absl::CancelledError());
     const absl::Status status = result_.get();
     RequirePrintable(status);
-    Require(status.ok() == socket_.valid(), "a rendezvous's result disagrees with its sockets");
+    Require(status.ok() == connection_.valid(), "a rendezvous's result disagrees with its links");
     Require(status.ok() || absl::IsCancelled(status) || Blamed(status) == 1, status.message());
     return status.ok();
   }
@@ -71,63 +72,55 @@ class RealAcceptor {
   const std::shared_ptr<Cancellation> stop_ = Cancellation::Create().value();
   const std::shared_ptr<Cancellation> done_ = Cancellation::Create().value();
   const Rendezvous plan_;
-  UniqueFd socket_;
+  Connection connection_;
   std::future<absl::Status> result_;
 };
 
-bool Accept(Listener& listener, const Piece& piece, const Piece& proof) {
-  const bool knows = (piece.option & kKnowsToken) != 0;
-  RealAcceptor honest(listener, "", /*dial=*/false, (piece.option & kPartial) != 0);
-  const UniqueFd socket = StartConnect(LocalAddress(listener.acceptor().fd()).value()).value();
+// Sends the piece, of which TLS carries at most `most` bytes, and then ends its half.
+Connection Speak(UniqueFd socket, const Piece& piece, bool dial, std::size_t most) {
   CloseAbruptly(socket.get());
+  const bool knows = (piece.option & kKnowsToken) != 0;
+  Connection connection =
+      knows ? test::Shake(std::move(socket), kToken, dial) : Connection(std::move(socket));
+  Require(connection.valid(), "the token was refused");
+  HelloBytes hello = {};
+  if (knows && !dial) Require(test::ReceiveWhole(connection, hello), "no hello came");
+  connection.SendWhole(BytesOf(absl::string_view(piece.body).substr(0, knows ? most : SIZE_MAX)));
+  connection.StopSending();
+  return connection;
+}
+
+bool Accept(Listener& listener, const Piece& piece) {
+  RealRank honest(listener, "", /*dial=*/false, (piece.option & kPartial) != 0);
+  UniqueFd socket = StartConnect(LocalAddress(listener.acceptor().fd()).value()).value();
   pollfd writable = {socket.get(), POLLOUT, 0};
   while (poll(&writable, 1, -1) <= 0) {
   }
+  const Connection connection = Speak(std::move(socket), piece, /*dial=*/true, sizeof(HelloBytes));
+  const std::string reply = Receive(connection.fd(), connection.ssl() != nullptr ? 1 : SIZE_MAX);
 
-  Transcript transcript = {.hello = Fit<HelloBytes>(piece.body)};
-  const bool whole = piece.body.size() >= transcript.hello.size();
-  Send(socket.get(), piece.body.substr(0, transcript.hello.size()));
-  if (whole) {
-    transcript.challenge = Fit<ChallengeBytes>(Receive(socket.get(), sizeof(ChallengeBytes)));
-    Send(socket.get(), knows ? Text(Prove(kToken, transcript)) : proof.body);
-  }
-  shutdown(socket.get(), SHUT_WR);
-  const std::string answer = Receive(socket.get(), sizeof(AnswerBytes));
-
-  const Hello hello = DecodeHello(transcript.hello);
-  const bool due = whole && knows && VersionOf(transcript.hello) == kProtocolVersion &&
+  const Hello hello = DecodeHello(Fit<HelloBytes>(piece.body));
+  const bool due = connection.ssl() != nullptr && piece.body.size() >= sizeof(HelloBytes) &&
                    hello.purpose == Purpose::kCollective && hello.generation == kGeneration &&
                    hello.from == 1 && hello.to == 0 && hello.terms == kTerms &&
                    hello.release == Release();
   Require(honest.EndsLinked() == due, "the wrong caller was accepted, or the right one was not");
-  Require(knows || !whole || answer.find_first_not_of('\0', 1) == std::string::npos,
-          "a stranger was told more than a verdict");
-  return due;
+  // Or a recording has got as far as the listener's half of the handshake.
+  return due || (connection.ssl() == nullptr && reply.starts_with('\x16'));
 }
 
-bool Dial(Listener& listener, const Piece& piece, const Piece& reply) {
+bool Dial(Listener& listener, const Piece& piece) {
   static const UniqueFd port = ListenTcp({.host = "127.0.0.1"}).value();
-  const bool knows = (piece.option & kKnowsToken) != 0;
-  RealAcceptor honest(listener, LocalAddress(port.get())->host_port().ToString(), /*dial=*/true,
-                      (piece.option & kPartial) != 0);
+  RealRank honest(listener, LocalAddress(port.get())->host_port().ToString(), /*dial=*/true,
+                  (piece.option & kPartial) != 0);
   honest.Await(port.get());
-  const UniqueFd socket = AcceptTcp(port.get()).value();
-  CloseAbruptly(socket.get());
-
-  const Transcript transcript = {Fit<HelloBytes>(Receive(socket.get(), sizeof(HelloBytes))),
-                                 Fit<ChallengeBytes>(piece.body)};
-  const Answer answer = {.verdict = HandshakeVerdict{reply.kind},
-                         .rank = static_cast<std::int8_t>(reply.option),
-                         .terms = reply.body};
-  const bool whole = piece.body.size() >= transcript.challenge.size();
-  Send(socket.get(), piece.body.substr(0, transcript.challenge.size()));
-  if (whole)
-    Send(socket.get(), knows ? Text(EncodeAnswer(answer, kToken, transcript)) : reply.body);
-  shutdown(socket.get(), SHUT_WR);
+  const Connection connection =
+      Speak(AcceptTcp(port.get()).value(), piece, /*dial=*/false, sizeof(AnswerBytes));
   honest.Await(port.get());  // It dials again if the connection ends too early.
 
-  const bool due = whole && knows && VersionOf(transcript.challenge) == kProtocolVersion &&
-                   answer.verdict == HandshakeVerdict::kAccepted;
+  const bool due =
+      connection.ssl() != nullptr && piece.body.size() >= sizeof(AnswerBytes) &&
+      DecodeAnswer(Fit<AnswerBytes>(piece.body)).verdict == HandshakeVerdict::kAccepted;
   Require(honest.EndsLinked() == due, "the wrong answer was believed, or the right one was not");
   for (UniqueFd again; (again = AcceptTcp(port.get()).value()).valid();) CloseAbruptly(again.get());
   return due;
@@ -135,17 +128,23 @@ bool Dial(Listener& listener, const Piece& piece, const Piece& reply) {
 
 bool Run(const Input& input) {
   static Listener listener = Listener::Bind({}).value();
-  return (input[0].kind % 2 == kAccept ? Accept : Dial)(listener, input[0], input.back());
+  return (input[0].kind % 2 == kAccept ? Accept : Dial)(listener, input[0]);
+}
+
+std::string RecordClientHello() {
+  SocketPair sockets;
+  LinkTls tls;
+  Connection connection(std::move(sockets.near));
+  connection.StartTls(tls.Dial(LinkKey::Of(kToken)));
+  connection.Handshake();
+  return Drain(sockets.far.get());
 }
 
 std::vector<Input> Seeds() {
-  HelloBytes hello = EncodeHello({.generation = kGeneration, .from = 1, .terms = kTerms});
-  ChallengeBytes challenge = NewChallenge();
-  std::fill_n(&hello[24], 16, std::byte{1});  // The nonces, so that the seeds repeat.
-  std::fill(&challenge[kPreambleBytes], challenge.end(), std::byte{1});
-  return {{{kAccept, kKnowsToken, std::string(Text(hello))}, {.body = std::string(32, 'p')}},
-          {{kDial, kKnowsToken, std::string(Text(challenge))},
-           {.body = std::string(sizeof(AnswerBytes), 'a')}}};
+  const HelloBytes hello = EncodeHello({.generation = kGeneration, .from = 1, .terms = kTerms});
+  return {{{kAccept, kKnowsToken, std::string(Text(hello))}},
+          {{kAccept, 0, RecordClientHello()}},
+          {{kDial, kKnowsToken, std::string(Text(EncodeAnswer({.rank = 1, .terms = kTerms})))}}};
 }
 
 }  // namespace

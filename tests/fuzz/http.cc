@@ -8,11 +8,15 @@
 #include <future>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/escaping.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_split.h>
 
+#include "base/text.h"
+#include "coordinator/http/access.h"
 #include "coordinator/http/coordinator_pages.h"
+#include "coordinator/http/http_server.h"
 #include "coordinator/http/lighthouse_pages.h"
 #include "coordinator/server/protocol_mux.h"
 #include "fuzz/target.h"
@@ -21,11 +25,11 @@
 namespace muster::fuzz {
 namespace {
 
-// kFields spares libmicrohttpd and its threads: the first piece is "METHOD PATH", and each later
+// kFields spares the server and its threads: the first piece is "METHOD PATH", and each later
 // one is a header, or a part of the query if its kind is odd. The other kinds are a connection's
 // bytes.
 enum Kind : std::uint8_t { kFields, kStream, kFirstBytes };
-enum Option : std::uint8_t { kRemote = 1, kGuarded = 2, kTorchftJob = 4, kStandby = 8, kTls = 16 };
+enum Option : std::uint8_t { kRemote = 1, kAllowed = 2, kTorchftJob = 4, kStandby = 8, kTls = 16 };
 
 constexpr const char* kToken = "0pen-sesame";
 constexpr const char* kMarkup = "<b id=\"x\">";
@@ -59,8 +63,8 @@ class Site final : QuorumService::Connection {
                                                .name = absl::StrCat(kMarkup, kPrivate),
                                                .host = "node1"});
     }
-    const ServerOptions options = {.token = Has(kGuarded) ? kToken : ""};
-    const auto anyone = [this](const SocketAddress& /*peer*/) { return !Has(kGuarded); };
+    const ServerOptions options = {.token = kToken};
+    const auto anyone = [this](const SocketAddress& /*peer*/) { return Has(kAllowed); };
     pages_ = Has(kStandby)
                  ? StandbyPages(options, [] { return "another leads"; })
                  : CoordinatorPages(
@@ -79,19 +83,20 @@ class Site final : QuorumService::Connection {
 
   HttpResponse Answer(const HttpRequest& request) {
     HttpResponse response = pages_(request);
-    const bool shows_token = absl::StrContains(request.Header("authorization"), kToken);
+    const std::string shown = request.Header("authorization");
+    std::string login;
+    absl::Base64Unescape(Trim(shown.substr(shown.find(' ') + 1)), &login);
+    const bool shows_key =
+        absl::StrContains(shown + login, PageKeyOf(kToken)) && (request.tls || !Has(kRemote));
     const std::string origin = absl::AsciiStrToLower(request.Header("origin"));
     const bool own_site =
         origin.empty() || origin.ends_with("://" + absl::AsciiStrToLower(request.Header("host")));
     const bool may_change =
         request.method == "POST" && own_site && request.Header("sec-fetch-site") != "cross-site";
-    if (drained_.exchange(false)) {
-      Require(may_change && (Has(kGuarded) ? shows_token : !Has(kRemote)), "a stranger drained");
-    }
-    if (response.status == 500) {
-      Require(may_change && (!Has(kRemote) || (Has(kGuarded) && shows_token)), "a stranger killed");
-    }
-    if (Has(kGuarded) && Has(kRemote) && !shows_token) {
+    if (drained_.exchange(false)) Require(may_change && shows_key, "a stranger drained");
+    if (response.status == 500) Require(may_change && shows_key, "a stranger killed");
+    // torchft's page is the only one that is HTML and has data.
+    if (!shows_key && !(Has(kAllowed) && response.type == absl::string_view(kHtmlType))) {
       Require(!absl::StrContains(response.body, kPrivate), "a stranger saw the job");
     }
     const absl::string_view type = response.type;
@@ -156,8 +161,9 @@ bool FirstBytes(const Input& input) {
     CloseAbruptly(fd.get());
     sorted.set_value(protocol);
   };
-  const ProtocolMux mux(UniqueFd(dup(listener.get())), Cancellation::Create().value(),
-                        {true, true, [](const SocketAddress& /*peer*/) { return true; }, serve});
+  const ProtocolMux mux(
+      UniqueFd(dup(listener.get())), Cancellation::Create().value(),
+      {true, true, [](int /*socket*/, const SocketAddress& /*peer*/) { return true; }, serve});
   const ProtocolMux::Protocol protocol = sorted.get_future().get();
   Require(!protocol.tls || bytes.starts_with('\x16'), "plain text passed for TLS");
   for (const std::string& offered : OfferedProtocols(bytes)) {
@@ -184,23 +190,28 @@ std::vector<Input> Seeds() {
   std::vector<Input> seeds = {
       {{kFirstBytes, 0, "\x16\3\1" + Counted(2, "\1" + Counted(3, hello))}}};
   const std::string kill = absl::StrCat("GET /replica/", kMarkup, kPrivate, "/kill");
-  const std::string bearer = std::string("Bearer ") + kToken;
+  const std::string bearer = "Bearer " + PageKeyOf(kToken);
   for (const char* line : {"GET /", "GET /healthz", "GET /readyz", "GET /status", "GET /metrics",
                            "GET /status.json", "GET /dashboard.js", "POST /drain", kill.c_str()}) {
-    seeds.push_back({{kFields, kRemote | kGuarded, line},
+    seeds.push_back({{kFields, kRemote | kTls, line},
                      {0, 0, "authorization=" + bearer},
                      {0, 0, "host=localhost:7000"},
-                     {0, 0, "origin=http://localhost:7000"},
+                     {0, 0, "origin=https://localhost:7000"},
                      {0, 0, "sec-fetch-site=same-origin"},
                      {0, 0, "accept=text/html"},
                      {1, 0, "rank=1"},
                      {1, 0, "force=1"}});
   }
   for (const char* line : {"GET /status.json", "POST /drain?host=node%31&force=1"}) {
-    seeds.push_back({{kStream, kGuarded,
+    seeds.push_back({{kStream, 0,
                       absl::StrCat(line, " HTTP/1.1\r\nHost: [::1]:7000\r\nAuthorization: ", bearer,
                                    "\r\nContent-Length: 2\r\n\r\nhi")}});
   }
+  seeds.push_back(
+      {{kStream, 0,
+        absl::StrCat("GET /healthz HTTP/1.1\r\n\r\nHEAD /metrics HTTP/1.1\r\n",
+                     "Authorization: Basic ", absl::Base64Escape(":" + PageKeyOf(kToken)),
+                     "\r\nTransfer-Encoding: chunked\r\n\r\n2;a=b\r\nhi\r\n0\r\n\r\n")}});
   return seeds;
 }
 

@@ -46,6 +46,7 @@ class RawPeer {
     std::array<Listener, 2>& listeners = all[rank];
     Communicator::Options options = {.rank = rank,
                                      .addresses = {listeners[0].address(), listeners[1].address()},
+                                     .token = "token",
                                      .transport = Transport::kTcp,
                                      .connections = 1,
                                      .algorithm = Algorithm::kDirect};
@@ -58,18 +59,18 @@ class RawPeer {
       Rendezvous plan = Settings::From(options)->PlanFor(connection);
       plan.peers = {{.rank = rank, .address = options.addresses[rank], .dial = rank == 0}};
       sockets_[connection] = std::move(ConnectPeers(listeners[1 - rank], plan).value()[0]);
-      CloseAbruptly(sockets_[connection].get());
+      CloseAbruptly(sockets_[connection].fd());
     }
   }
 
-  int control() const { return sockets_[0].get(); }
-  int data() const { return sockets_[1].get(); }
+  int control() const { return sockets_[0].fd(); }
+  int data() const { return sockets_[1].fd(); }
   absl::Status Result() { return result_.get(); }
 
  private:
   static Listener Bind() { return Listener::Bind({}).value(); }
 
-  std::array<UniqueFd, 2> sockets_;
+  std::array<Connection, 2> sockets_;
   std::future<absl::Status> result_;
 };
 

@@ -42,6 +42,7 @@ Target IdxTarget();
 Target LauncherTarget();
 Target LinksTarget();
 Target PackingTarget();
+Target SecretsTarget();
 Target StorageTarget();
 Target TransferTarget();
 Target WireTarget();

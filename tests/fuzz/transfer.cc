@@ -56,8 +56,8 @@ TransferOptions Options() { return {.timeout = absl::InfiniteDuration()}; }
 // What has arrived can be served in turn.
 void RequireRoundTrip(const StateImage& state, const TransferOptions& options) {
   SocketPair sockets;
-  const std::array<TransferPeer, 1> healer = {{{1, std::move(sockets.near)}}};
-  const std::array<TransferPeer, 1> source = {{{0, std::move(sockets.far)}}};
+  const std::array<TransferPeer, 1> healer = {{{1, Connection(std::move(sockets.near))}}};
+  const std::array<TransferPeer, 1> source = {{{0, Connection(std::move(sockets.far))}}};
   auto served = std::async(std::launch::async, [&] { return ServeState(state, healer, options); });
   Holder copy;
   RequireOk(FetchState({.image = &copy.Fill(state.layout(), 0)}, source, options).status());
@@ -78,7 +78,7 @@ bool Run(const Input& input) {
   const Piece& first = input[0];
   const int kind = first.kind % 3;
   SocketPair sockets;
-  const std::array<TransferPeer, 1> peer = {{{1, std::move(sockets.near)}}};
+  const std::array<TransferPeer, 1> peer = {{{1, Connection(std::move(sockets.near))}}};
   Send(sockets.far.get(), kind == kFetchSealed ? Sealed(input) : first.body);
   shutdown(sockets.far.get(), SHUT_WR);
 
@@ -100,7 +100,7 @@ bool Run(const Input& input) {
 // What a source sends to a healer that sends `heard`.
 std::string Served(const StateImage& state, const std::string& heard) {
   SocketPair sockets;
-  const std::array<TransferPeer, 1> peer = {{{1, std::move(sockets.near)}}};
+  const std::array<TransferPeer, 1> peer = {{{1, Connection(std::move(sockets.near))}}};
   Send(sockets.far.get(), heard);
   RequireOk(ServeState(state, peer, Options()));
   return Drain(sockets.far.get());

@@ -37,7 +37,7 @@ bool ToShard(const Input& input) {
   Send(sockets.far.get(), stream);
   shutdown(sockets.far.get(), SHUT_WR);
   std::vector<ShardControl::Peer> peers;
-  peers.push_back({1, std::move(sockets.near)});
+  peers.push_back({1, Connection(std::move(sockets.near))});
   const std::unique_ptr<ShardControl> control = ShardControl::Start(std::move(peers), {}).value();
   for (absl::StatusOr<shard::Command> command;
        (command = control->Receive<shard::Command>(0)).ok();) {

@@ -13,7 +13,7 @@ from watched import Watched, reserve_port
 
 BIN = Path(__file__).resolve().parents[2] / "build/bin"
 VARIABLES = {
-    "MUSTER_TOKEN": "soak",
+    "MUSTER_TOKEN": "a token for the soak",
     "MUSTER_HOSTING": "provided",
     # So that large blocks go back to the system when they are freed, and only a leak shows.
     "MALLOC_MMAP_THRESHOLD_": 65536,

@@ -26,7 +26,7 @@ with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # Rank 0 is not on the coordinator's host, and rank 1 reaches the coordinator over loopback.
         worker = shlex.join(program)
         script = f"""
-            export MUSTER_TOKEN=secret MUSTER_WORLD_SIZE=2
+            export MUSTER_WORLD_SIZE=2
             {shlex.quote(muster)} serve --bind 0.0.0.0:7000 --nodes 2 &
             MUSTER_RANK=0 MUSTER_COORDINATOR={HOSTS[0]}:7000 \\
               {testbed.remote_shell} {HOSTS[1]} {shlex.quote(worker)} &

@@ -185,7 +185,10 @@ def test_our_lighthouse_sees_the_death_of_their_manager_at_once(how):
         if how == "SIGKILL":
             victim.kill()
         else:
-            urllib.request.urlopen(f"{server.address()}/replica/victim/kill", b"").close()
+            command = [sys.executable, "-m", "muster", "dashboard", "--key"]
+            shown = {"Authorization": f"Bearer {subprocess.check_output(command).decode().strip()}"}
+            url = f"{server.address()}/replica/victim/kill"
+            urllib.request.urlopen(urllib.request.Request(url, b"", shown)).close()
             assert victim.wait() == 1
         quorum = theirs.LighthouseClient(server.address(), LONG).quorum("survivor", LONG)
     assert len(quorum.participants) == 1

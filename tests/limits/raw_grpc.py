@@ -1,5 +1,6 @@
 """Just enough of HTTP/2, gRPC and protobuf to send what no client of Muster's would."""
 
+import hmac
 import re
 import socket
 import struct
@@ -19,6 +20,7 @@ OK, INVALID_ARGUMENT, NOT_FOUND = 0, 3, 5
 RESOURCE_EXHAUSTED, FAILED_PRECONDITION, UNAUTHENTICATED = 8, 9, 16
 FINE = (OK, "")
 
+OWN_TOKEN = Path("~/.muster/token").expanduser()
 _PROJECT = (Path(__file__).resolve().parents[2] / "CMakeLists.txt").read_text()
 RELEASE = re.search(r"project\(Muster VERSION (\S+)", _PROJECT)[1]
 
@@ -114,6 +116,8 @@ class Connection:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._input = server.rig.stack.enter_context(self._socket.makefile("rb"))
         server.rig.stack.enter_context(self._socket)
+        token = server.rig.variables.get("MUSTER_TOKEN") or OWN_TOKEN.read_text().strip()
+        self.key = hmac.digest(token.encode(), b"muster calls without tls", "sha256").hex()
         self.calls = {}
         self.settings = {FIRST_WINDOW: 65535, LONGEST_FRAME: 16384}
         self.goaway = None
@@ -127,6 +131,7 @@ class Connection:
     def call(self, path, **metadata):
         headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "localhost"}
         headers |= {"content-type": "application/grpc", "te": "trailers", "muster-release": RELEASE}
+        headers |= {"muster-credential": self.key}
         headers |= {name.replace("_", "-"): value for name, value in metadata.items()}
         block = b"".join(b"\0" + _text(name) + _text(value) for name, value in headers.items())
         call = Call(self, 2 * len(self.calls) + 1)

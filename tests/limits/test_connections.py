@@ -41,14 +41,14 @@ def test_a_long_http_request(rig):
     post = b"POST /drain?rank=0 HTTP/1.1\r\nHost: localhost\r\n"
     chunk = b"400\r\n" + bytes(KIB) + b"\r\n"
     for what, request, answer in [
-        ("a path of 32 KiB", b"GET /" + b"a" * 32 * KIB + b" HTTP/1.1\r\n\r\n", b"414"),
+        ("a path of 32 KiB", b"GET /" + b"a" * 32 * KIB + b" HTTP/1.1\r\n\r\n", b"431"),
         ("a header of 32 KiB", post + b"A: " + b"a" * 32 * KIB + b"\r\n\r\n", b"431"),
         ("a body of 64 KiB + 1, announced", post + b"Content-Length: 65537\r\n\r\n", b"413"),
         ("a body of 2^62 bytes, announced", post + b"Content-Length: %d\r\n\r\n" % 2**62, b"413"),
         (
             "a body of 65 KiB, in chunks",
             post + b"Transfer-Encoding: chunked\r\n\r\n" + chunk * 65 + b"0\r\n\r\n",
-            b"",
+            b"413",
         ),
     ]:
         with server.refusing(f"HTTP: {what}"):

@@ -87,6 +87,7 @@ def test_a_strangers_message_is_not_taken_in(rig):
     rig.variables["MUSTER_TOKEN"] = "secret"
     server = rig.serve()
     connection = Connection(server)
+    connection.key = ""
     with server.refusing("gRPC: 4 GiB sent to each method, without the token"):
         outcomes = [connection.ask(path, zeros(2**32 - 1)) for path, _, _ in LIMITS.values()]
     for outcome in outcomes[:4]:

@@ -1,1 +1,2 @@
-muster_test(net_test SOURCES address_test.cc rendezvous_test.cc tls_test.cc LINKS muster_net OpenSSL::SSL)
+muster_test(net_test LINKS muster_net
+  SOURCES address_test.cc connection_test.cc rendezvous_test.cc tls_test.cc token_test.cc)

@@ -1,5 +1,6 @@
 #include "net/rendezvous.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -15,11 +16,16 @@
 #include <gmock/gmock.h>
 
 #include "base/release.h"
+#include "base/time.h"
+#include "base/wait.h"
 #include "net/acceptor.h"
+#include "net/certificates.h"
 #include "net/handshake.h"
 #include "net/socket.h"
+#include "support/forwarder.h"
 #include "support/status.h"
 #include "support/strangers.h"
+#include "support/tls_by_hand.h"
 #include "support/wait.h"
 
 namespace muster::test {
@@ -28,26 +34,22 @@ namespace {
 using absl::StatusCode;
 using testing::AllOf;
 using testing::HasSubstr;
-using Sockets = absl::StatusOr<std::vector<UniqueFd>>;
+using testing::Not;
+using Sockets = absl::StatusOr<std::vector<Connection>>;
 
 constexpr const char* kToken = "a-secret-that-stays-here";
 
-bool AwaitReadable(int fd) {
-  pollfd entry = {.fd = fd, .events = POLLIN};
-  return poll(&entry, 1, static_cast<int>(absl::ToInt64Milliseconds(kWaitTimeout))) == 1;
+// Reads whatever comes first.
+bool IsClosedByPeer(Connection& connection) {
+  std::array<std::byte, 4096> more_than_comes = {};
+  return !ReceiveWhole(connection, more_than_comes) && IsReady(connection.Watch(POLLIN));
 }
 
-// False if the connection ends first.
-bool ReceiveWhole(const UniqueFd& socket, std::span<std::byte> message) {
-  for (std::size_t filled = 0; filled < message.size();) {
-    if (!AwaitReadable(socket.get()) || !ReceiveSome(socket.get(), message, filled)) return false;
-  }
-  return true;
-}
-
-bool IsClosedByPeer(const UniqueFd& socket) {
-  std::array<std::byte, 1> byte = {};
-  return AwaitReadable(socket.get()) && !ReceiveWhole(socket, byte);
+std::string ReceiveFlight(Connection& connection) {
+  std::string bytes(4096, '\0');
+  EXPECT_TRUE(AwaitReadable(connection));
+  bytes.resize(connection.Receive(std::as_writable_bytes(std::span(bytes))).value_or(0));
+  return bytes;
 }
 
 // Rank 5 dials rank 2.
@@ -71,19 +73,16 @@ class RendezvousTest : public testing::Test {
     return std::async(std::launch::async, [this] { return Dial(); });
   }
 
-  // The dialler's side by hand, up to the challenge.
-  UniqueFd SayHello(const Hello& hello, Transcript& transcript) {
+  // The dialler's side by hand.
+  UniqueFd Call() const {
     UniqueFd socket = DialLoopback(PortOf(acceptor_.address()));
-    transcript.hello = EncodeHello(hello);
-    EXPECT_TRUE(SendWhole(socket.get(), transcript.hello));
-    EXPECT_TRUE(ReceiveWhole(socket, transcript.challenge));
+    fcntl(socket.get(), F_SETFL, O_NONBLOCK);
     return socket;
   }
-
-  UniqueFd CallWithProof(const Hello& hello, Transcript& transcript) {
-    UniqueFd socket = SayHello(hello, transcript);
-    EXPECT_TRUE(SendWhole(socket.get(), Prove(kToken, transcript)));
-    return socket;
+  Connection SayHello(const Hello& hello) const {
+    Connection connection = Shake(Call(), kToken, /*dial=*/true);
+    EXPECT_TRUE(connection.SendWhole(EncodeHello(hello)));
+    return connection;
   }
 
   // The acceptor's side by hand.
@@ -91,11 +90,28 @@ class RendezvousTest : public testing::Test {
     impostor_ = ListenTcp({"127.0.0.1", 0}).value();
     dialing_.peers[0].address = LocalAddress(impostor_.get())->host_port().ToString();
   }
-  UniqueFd HearHello(Transcript& transcript) {
-    EXPECT_TRUE(AwaitReadable(impostor_.get()));
-    UniqueFd socket = AcceptTcp(impostor_.get()).value();
-    EXPECT_TRUE(ReceiveWhole(socket, transcript.hello));
-    return socket;
+  UniqueFd PickUp() const {
+    pollfd entry = {impostor_.get(), POLLIN, 0};
+    EXPECT_TRUE(WaitReadyUninterruptibly({&entry, 1}, MonotonicNow() + kWaitTimeout));
+    return AcceptTcp(impostor_.get()).value();
+  }
+  Connection HearHello(Hello* hello = nullptr) const {
+    Connection connection = Shake(PickUp(), kToken, /*dial=*/false);
+    HelloBytes bytes = {};
+    EXPECT_TRUE(ReceiveWhole(connection, bytes));
+    if (hello != nullptr) *hello = DecodeHello(bytes);
+    return connection;
+  }
+
+  // Whether a byte gets through, and does so inside TLS.
+  bool IsEncrypted() {
+    std::future<Sockets> accepted = Accept();
+    std::vector<Connection> near = Dial().value();
+    std::vector<Connection> far = accepted.get().value();
+    std::array byte = {std::byte{42}};
+    EXPECT_TRUE(far.at(0).SendWhole(byte) && ReceiveWhole(near.at(0), byte = {}));
+    EXPECT_EQ(byte[0], std::byte{42});
+    return near[0].ssl() != nullptr;
   }
 
   const Hello hello_ = {.generation = 7, .from = 5, .to = 2};
@@ -107,14 +123,34 @@ class RendezvousTest : public testing::Test {
   UniqueFd impostor_;
 };
 
-TEST_F(RendezvousTest, GivesBothEndsOfOneConnection) {
-  std::future<Sockets> accepted = Accept();
-  ASSERT_OK_AND_ASSIGN(const std::vector<UniqueFd> near, Dial());
-  ASSERT_OK_AND_ASSIGN(const std::vector<UniqueFd> far, accepted.get());
-  std::array byte = {std::byte{0}};
-  ASSERT_TRUE(SendWhole(near.at(0).get(), std::array{std::byte{42}}));
-  ASSERT_TRUE(ReceiveWhole(far.at(0), byte));
-  EXPECT_EQ(byte[0], std::byte{42});
+TEST_F(RendezvousTest, OnlyALinkThatLeadsStraightToThisHostIsPlain) {
+  EXPECT_FALSE(IsEncrypted());
+  const Forwarder forwarder(PortOf(acceptor_.address()));
+  dialing_.peers[0].address = forwarder.address();
+  EXPECT_TRUE(IsEncrypted());
+}
+
+TEST_F(RendezvousTest, EitherEndCanDemandEncryptionButBothMustWaiveIt) {
+  for (Rendezvous* end : {&dialing_, &accepting_}) {
+    end->encryption = Encryption::kAlways;
+    EXPECT_TRUE(IsEncrypted());
+    end->encryption = Encryption::kBetweenHosts;
+  }
+  const Forwarder forwarder(PortOf(acceptor_.address()));
+  dialing_.peers[0].address = forwarder.address();
+  for (Rendezvous* end : {&dialing_, &accepting_}) {
+    end->encryption = Encryption::kOff;
+    EXPECT_TRUE(IsEncrypted());
+    end->encryption = Encryption::kBetweenHosts;
+  }
+  dialing_.encryption = accepting_.encryption = Encryption::kOff;
+  EXPECT_FALSE(IsEncrypted());
+}
+
+TEST_F(RendezvousTest, AShortTokenIsRefusedBeyondLoopback) {
+  acceptor_ = Listener::Bind({.host = "0.0.0.0", .advertised_host = "127.0.0.1"}).value();
+  accepting_.token = "4242";
+  EXPECT_THAT(Accept().get(), StatusIs(StatusCode::kInvalidArgument, HasSubstr("could guess")));
 }
 
 TEST_F(RendezvousTest, AWrongTokenIsRefusedAndDoesNotDisturbTheListener) {
@@ -126,64 +162,85 @@ TEST_F(RendezvousTest, AWrongTokenIsRefusedAndDoesNotDisturbTheListener) {
   EXPECT_OK(accepted.get());
 }
 
-TEST_F(RendezvousTest, AProofServesForOneConnectionRankPurposeAndGenerationOnly) {
-  std::future<Sockets> accepted = Accept();
-  Transcript earlier;
-  const UniqueFd first = SayHello(hello_, earlier);
-  // Offsets of the purpose, generation and both ranks; and none, with a challenge from before.
-  for (const int changed : {7, 8, 16, 20, -1}) {
-    Transcript transcript;
-    const UniqueFd socket = SayHello(hello_, transcript);
-    if (changed < 0) {
-      transcript.challenge = earlier.challenge;
-    } else {
-      transcript.hello.at(changed) ^= std::byte{1};
-    }
-    AnswerBytes answer = {};
-    EXPECT_TRUE(SendWhole(socket.get(), Prove(kToken, transcript)) && ReceiveWhole(socket, answer));
-    EXPECT_EQ(answer, AnswerBytes{static_cast<std::byte>(HandshakeVerdict::kWrongToken)});
-  }
-  EXPECT_OK(Dial());
-  EXPECT_OK(accepted.get());
-}
-
-TEST_F(RendezvousTest, AListenerWithoutTheTokenNeitherLearnsItNorIsBelieved) {
+TEST_F(RendezvousTest, ARecordedDiallerIsNotAccepted) {
   DialImpostor();
   std::future<Sockets> dialed = DialLater();
-  Transcript transcript = {.challenge = NewChallenge()};
-  const UniqueFd socket = HearHello(transcript);
-  ProofBytes proof = {};
-  EXPECT_TRUE(SendWhole(socket.get(), transcript.challenge) && ReceiveWhole(socket, proof));
-  AnswerBytes reflected = EncodeAnswer({.rank = 2}, "a guess", transcript);
-  std::ranges::copy(proof, reflected.end() - proof.size());
-  EXPECT_TRUE(SendWhole(socket.get(), reflected));
+  std::future<Sockets> accepted = Accept();
+  Connection dialler(PickUp());
+  Connection acceptor(Call());
+  std::string recording;
+  while (accepted.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready ||
+         dialed.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready) {
+    if (IsReady(acceptor.Watch(POLLIN))) WriteAll(dialler.fd(), ReceiveFlight(acceptor));
+    if (!IsReady(dialler.Watch(POLLIN))) continue;
+    const std::string flight = ReceiveFlight(dialler);
+    recording += flight;
+    WriteAll(acceptor.fd(), flight);
+  }
+  ASSERT_OK(accepted.get());
+  EXPECT_THAT(recording, Not(testing::AnyOf(HasSubstr(kToken), HasSubstr(Release()))));
 
-  EXPECT_THAT(dialed.get(),
-              StatusIs(StatusCode::kPermissionDenied, testing::Not(HasSubstr(kToken))));
-  const auto token = std::as_bytes(std::span(kToken, 8));
-  EXPECT_TRUE(std::ranges::search(transcript.hello, token).empty());
-  EXPECT_TRUE(std::ranges::search(proof, token).empty());
+  accepted = Accept();
+  Connection replay(Call());
+  WriteAll(replay.fd(), recording);
+  EXPECT_TRUE(IsClosedByPeer(replay));
+  cancellation_->Cancel(absl::AbortedError("over"));
+  EXPECT_EQ(accepted.get().status(), absl::AbortedError("over"));
+}
+
+// Or one flipped bit would end a job.
+TEST_F(RendezvousTest, NoDamageToTheFirstFlightReadsAsAnotherToken) {
+  DialImpostor();
+  std::future<Sockets> dialed = DialLater();
+  Connection dialler(PickUp());
+  const std::string flight = ReceiveFlight(dialler);
+  std::future<Sockets> accepted = Accept();
+  for (std::size_t at = 0; at < flight.size(); ++at) {
+    std::string damaged = flight;
+    damaged[at] = static_cast<char>(damaged[at] ^ (1 << (at % 8)));
+    Connection caller(Call());
+    WriteAll(caller.fd(), damaged);
+    caller.StopSending();
+    ASSERT_TRUE(IsClosedByPeer(caller));
+  }
+  EXPECT_EQ(acceptor_.acceptor().wrong_tokens(), 0);
+  cancellation_->Cancel(absl::AbortedError("over"));
+}
+
+TEST_F(RendezvousTest, AListenerWithoutTheTokenIsNotBelieved) {
+  DialImpostor();
+  std::future<Sockets> dialed = DialLater();
+  const TlsServer certified({IdentityOf("a guess")});
+  for (int attempt = 0; attempt <= 16; ++attempt) {
+    if (attempt % 2 == 0) {
+      EXPECT_FALSE(Shake(PickUp(), "a guess", /*dial=*/false).valid());
+      continue;
+    }
+    Connection connection(PickUp());
+    connection.StartTls(certified.Accept());
+    std::optional<bool> done = false;
+    while (done == false && AwaitReadable(connection)) done = connection.Handshake();
+    EXPECT_EQ(done, std::nullopt);
+  }
+  EXPECT_THAT(dialed.get(), StatusIs(StatusCode::kUnavailable, HasSubstr("not a Muster rank")));
 }
 
 TEST_F(RendezvousTest, TheHelloHasOneLayoutOnEveryHost) {
-  const HelloBytes bytes =
-      EncodeHello({.purpose = Purpose::kHealing, .generation = 0x0102, .from = 0x0304, .to = 5});
-  EXPECT_EQ(std::string(reinterpret_cast<const char*>(bytes.data()), 24),
-            std::string("\2MUSTER\2"
-                        "\2\1\0\0\0\0\0\0"
-                        "\4\3\0\0"
-                        "\5\0\0\0",
-                        24));
-}
-
-TEST_F(RendezvousTest, AnotherProtocolVersionIsNamed) {
-  DialImpostor();
-  std::future<Sockets> dialed = DialLater();
-  Transcript transcript = {.challenge = NewChallenge()};
-  const UniqueFd socket = HearHello(transcript);
-  transcript.challenge[0] = std::byte{9};
-  EXPECT_TRUE(SendWhole(socket.get(), transcript.challenge));
-  EXPECT_THAT(dialed.get(), StatusIs(StatusCode::kFailedPrecondition, HasSubstr("version 9")));
+  const HelloBytes bytes = EncodeHello({.purpose = Purpose::kHealing,
+                                        .generation = 0x0102,
+                                        .from = 0x0304,
+                                        .to = 5,
+                                        .local_port = 0x0607,
+                                        .terms = "t",
+                                        .release = "9.9"});
+  EXPECT_EQ(std::string(reinterpret_cast<const char*>(bytes.data()), 54),
+            "9.9" + std::string(29, '\0') +
+                std::string("\2"
+                            "\2\1\0\0\0\0\0\0"
+                            "\4\3\0\0"
+                            "\5\0\0\0"
+                            "\0\7\6t\0",
+                            22));
 }
 
 auto RefusesRelease(const std::string& peer) {
@@ -198,15 +255,14 @@ TEST_F(RendezvousTest, AnAcceptorRefusesAnotherReleaseAndNamesItsOwnInTheAnswer)
     std::future<Sockets> accepted = Accept();
     Hello hello = hello_;
     hello.release = "99.0.0";
-    Transcript transcript;
-    const UniqueFd socket = CallWithProof(hello, transcript);
+    Connection socket = SayHello(hello);
     const absl::Status error = accepted.get().status();
     EXPECT_THAT(error, RefusesRelease("rank 5"));
     EXPECT_EQ(Blamed(error), 5);
 
     AnswerBytes bytes = {};
     ASSERT_TRUE(ReceiveWhole(socket, bytes));
-    const Answer answer = DecodeAnswer(bytes, kToken, transcript);
+    const Answer answer = DecodeAnswer(bytes);
     EXPECT_EQ(answer.verdict, HandshakeVerdict::kOtherTerms);
     EXPECT_EQ(answer.release, Release());
   }
@@ -215,13 +271,11 @@ TEST_F(RendezvousTest, AnAcceptorRefusesAnotherReleaseAndNamesItsOwnInTheAnswer)
 TEST_F(RendezvousTest, ADiallerNamesItsReleaseAndShowsBothWhenItIsRefused) {
   DialImpostor();
   std::future<Sockets> dialed = DialLater();
-  Transcript transcript = {.challenge = NewChallenge()};
-  const UniqueFd socket = HearHello(transcript);
-  EXPECT_EQ(DecodeHello(transcript.hello).release, Release());
-  const Answer answer = {.verdict = HandshakeVerdict::kOtherTerms, .rank = 2, .release = "99.0.0"};
-  ProofBytes proof = {};
-  EXPECT_TRUE(SendWhole(socket.get(), transcript.challenge) && ReceiveWhole(socket, proof) &&
-              SendWhole(socket.get(), EncodeAnswer(answer, kToken, transcript)));
+  Hello hello;
+  Connection connection = HearHello(&hello);
+  EXPECT_EQ(hello.release, Release());
+  EXPECT_TRUE(connection.SendWhole(
+      EncodeAnswer({.verdict = HandshakeVerdict::kOtherTerms, .rank = 2, .release = "99.0.0"})));
   const absl::Status error = dialed.get().status();
   EXPECT_THAT(error, RefusesRelease("rank 2"));
   EXPECT_EQ(Blamed(error), 2);
@@ -230,13 +284,20 @@ TEST_F(RendezvousTest, ADiallerNamesItsReleaseAndShowsBothWhenItIsRefused) {
 TEST_F(RendezvousTest, ADroppedConnectionIsDialledAgain) {
   DialImpostor();
   std::future<Sockets> dialed = DialLater();
-  Transcript transcript = {.challenge = NewChallenge()};
-  HearHello(transcript).Reset();
-  const UniqueFd socket = HearHello(transcript);
-  ProofBytes proof = {};
-  EXPECT_TRUE(SendWhole(socket.get(), transcript.challenge) && ReceiveWhole(socket, proof) &&
-              SendWhole(socket.get(), EncodeAnswer({.rank = 2}, kToken, transcript)));
+  PickUp().Reset();
+  HearHello() = {};
+  Connection connection = HearHello();
+  EXPECT_TRUE(connection.SendWhole(EncodeAnswer({.rank = 2})));
   EXPECT_OK(dialed.get());
+}
+
+TEST_F(RendezvousTest, AnAnswerThatWasLostIsAnOutageAndNoDisagreement) {
+  DialImpostor();
+  std::future<Sockets> dialed = DialLater();
+  HearHello() = {};
+  Connection connection = HearHello();
+  EXPECT_TRUE(connection.SendWhole(EncodeAnswer({.verdict = HandshakeVerdict::kUnexpected})));
+  EXPECT_THAT(dialed.get(), StatusIs(StatusCode::kUnavailable, HasSubstr("has broken")));
 }
 
 TEST_F(RendezvousTest, ARefusedConnectionFailsAtOnceWithBothRanksTheAddressAndTheRemedy) {
@@ -266,23 +327,21 @@ TEST_F(RendezvousTest, DiallingTheWrongRankIsExplainedAndDoesNotDisturbIt) {
 
 TEST_F(RendezvousTest, AFloodOfStrangersDropsTheOldestAndSparesAPeerInMidHandshake) {
   std::future<Sockets> accepted = Accept();
-  Transcript transcript;
-  const UniqueFd peer = SayHello(hello_, transcript);
-  const UniqueFd oldest = DialLoopback(PortOf(acceptor_.address()));
+  Connection peer = Shake(Call(), kToken, /*dial=*/true);
+  Connection oldest(Call());
   [[maybe_unused]] const std::vector<UniqueFd> strangers =
       SendStrangers(PortOf(acceptor_.address()), Acceptor::kMaxUnproven);
   EXPECT_TRUE(IsClosedByPeer(oldest));
 
-  EXPECT_TRUE(SendWhole(peer.get(), Prove(kToken, transcript)));
+  EXPECT_TRUE(peer.SendWhole(EncodeHello(hello_)));
   EXPECT_OK(accepted.get());
 }
 
 TEST_F(RendezvousTest, CallersForAnotherGenerationOrPurposeAreKeptForIt) {
   std::future<Sockets> accepted = Accept();
-  std::array<Transcript, 2> transcripts;
-  const UniqueFd next = CallWithProof({.generation = 8, .from = 5, .to = 2}, transcripts[0]);
-  const UniqueFd healing = CallWithProof(
-      {.purpose = Purpose::kHealing, .generation = 7, .from = 5, .to = 2}, transcripts[1]);
+  Connection next = SayHello({.generation = 8, .from = 5, .to = 2});
+  const Connection healing =
+      SayHello({.purpose = Purpose::kHealing, .generation = 7, .from = 5, .to = 2});
   EXPECT_OK(Dial());
   EXPECT_OK(accepted.get());
 
@@ -293,18 +352,18 @@ TEST_F(RendezvousTest, CallersForAnotherGenerationOrPurposeAreKeptForIt) {
   EXPECT_OK(ConnectPeers(acceptor_, accepting_));
   AnswerBytes answer = {};
   ASSERT_TRUE(ReceiveWhole(next, answer));
-  EXPECT_EQ(DecodeAnswer(answer, kToken, transcripts[0]).verdict, HandshakeVerdict::kAccepted);
+  EXPECT_EQ(DecodeAnswer(answer).verdict, HandshakeVerdict::kAccepted);
 }
 
 TEST_F(RendezvousTest, OnlySoManyCallersAreKeptAndThoseThatHangUpAreDropped) {
   std::future<Sockets> accepted = Accept();
-  std::vector<UniqueFd> stale;
+  std::vector<Connection> stale;
+  stale.reserve(Acceptor::kMaxParked + 2);
   for (std::size_t i = 0; i < Acceptor::kMaxParked + 2; ++i) {
-    Transcript transcript;
-    stale.push_back(CallWithProof({.generation = 1, .from = 5, .to = 2}, transcript));
+    stale.push_back(SayHello({.generation = 1, .from = 5, .to = 2}));
   }
   EXPECT_TRUE(IsClosedByPeer(stale.front()));
-  shutdown(stale.back().get(), SHUT_WR);
+  stale.back().StopSending();
   EXPECT_TRUE(IsClosedByPeer(stale.back()));
   EXPECT_OK(Dial());
   EXPECT_OK(accepted.get());
@@ -332,8 +391,8 @@ TEST_F(RendezvousTest, APeerThatGivesUpEndsTheWaitForTheRest) {
 TEST_F(RendezvousTest, AClosedWatchedSocketEndsTheWaitForItsPeer) {
   std::future<Sockets> accepted = Accept();
   EXPECT_OK(Dial());
-  ASSERT_OK_AND_ASSIGN(const std::vector<UniqueFd> lifelines, accepted.get());
-  accepting_.peers[0].watched_socket = lifelines[0].get();
+  ASSERT_OK_AND_ASSIGN(const std::vector<Connection> lifelines, accepted.get());
+  accepting_.peers[0].watched_socket = lifelines[0].fd();
   EXPECT_THAT(Accept().get(), StatusIs(StatusCode::kUnavailable, HasSubstr("until rank 5 left")));
 }
 
@@ -341,8 +400,7 @@ TEST_F(RendezvousTest, ACancellationEndsTheWaitOnBothSides) {
   DialImpostor();
   std::future<Sockets> accepted = Accept();
   std::future<Sockets> dialed = DialLater();
-  Transcript transcript;
-  const UniqueFd unanswered = HearHello(transcript);
+  const Connection unanswered = HearHello();
   cancellation_->Cancel(absl::AbortedError("over"));
   EXPECT_EQ(accepted.get().status(), absl::AbortedError("over"));
   EXPECT_EQ(dialed.get().status(), absl::AbortedError("over"));

@@ -43,9 +43,11 @@ bool Follow(ClientStream& stream, const RegisterRequest& registration, Version& 
 void Play(const std::string& address, int count, const std::string& name) {
   RaiseOpenFileLimit();
   const SocketAddress coordinator = Resolve(HostPort::Parse(address).value()).value().front();
+  const std::string token = FindToken().value().secret;
   std::vector<std::unique_ptr<ClientStream>> streams(count);
   for (auto& stream : streams) {
-    stream = std::make_unique<ClientStream>(coordinator, ClientStream::Options{kParticipateMethod});
+    stream = std::make_unique<ClientStream>(coordinator,
+                                            ClientStream::Options{kParticipateMethod, {token}});
   }
   for (Version version;; absl::SleepFor(absl::Milliseconds(500))) {
     ++version.step;

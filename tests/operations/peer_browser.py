@@ -2,6 +2,7 @@
 
 import os
 import re
+import ssl
 import subprocess
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from rig import LONG_HEARTBEAT, ODD_NAME, TOKEN, await_members, fetch
+from rig import BEARER, LONG_HEARTBEAT, ODD_NAME, TOKEN, await_members, fetch, page_key
 from watched import eventually
 
 
@@ -18,7 +19,7 @@ class Page:
         self.driver = driver
 
     def open(self, address):
-        self.driver.get(f"http://{address}/")
+        self.driver.get(f"https://{address}/")
 
     def element(self, selector):
         return self.driver.find_element(By.CSS_SELECTOR, selector)
@@ -40,9 +41,10 @@ class Page:
         yield
         self.driver.execute_script("refresh = resume; refresh()")
 
-    def log_in(self, token):
-        eventually(self.element("#token").is_displayed, "the page asks for the token")
-        self.element("#token").send_keys(token + "\n")
+    def log_in(self, key):
+        eventually(self.element("#key").is_displayed, "the page asks for the key")
+        self.element("#key").clear()
+        self.element("#key").send_keys(key + "\n")
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +52,16 @@ def page():
     options = webdriver.ChromeOptions()
     for flag in ("headless=new", "no-sandbox", "disable-gpu", "window-size=1280,1280"):
         options.add_argument(f"--{flag}")
+    options.accept_insecure_certs = True  # As a person would, who has checked the address.
     # Nothing but the test's own names is looked up.
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE 10.*")
     with webdriver.Chrome(options, webdriver.ChromeService("/usr/bin/chromedriver")) as driver:
         yield Page(driver)
 
 
-def check_metrics(address):
-    status, text = fetch(address, "/metrics", Authorization=f"Bearer {TOKEN}")
+def check_metrics(rig, address):
+    context = ssl.create_default_context(cadata=rig.ask("dashboard", "--certificate")[1])
+    status, text = fetch(address, "/metrics", tls=context, Authorization=BEARER)
     assert (status, "muster_quorum_members" in text) == (200, True)
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
 
@@ -73,8 +77,10 @@ def test_during_a_drill(rig, hosts, page):
     ]
     await_members(runs[0], 6)
     page.open(address)
-    page.log_in("guess")
     page.log_in(TOKEN)
+    assert page.driver.execute_script("return sessionStorage.length") == 0
+    page.log_in(page_key("guess"))
+    page.log_in(page_key())
 
     eventually(lambda: len(page.await_text("#recoveries li", "was back in")) >= 3, "3 recoveries")
     assert page.await_text("#recoveries li", r"restart .* quorum .* transfer .* first commit ")
@@ -88,7 +94,7 @@ def test_during_a_drill(rig, hosts, page):
     if os.environ["SCREENSHOT"]:
         page.await_text("#tiles div", "^Members6")
         page.driver.save_screenshot(os.environ["SCREENSHOT"])
-    check_metrics(address)
+    check_metrics(rig, address)
 
     (rig.folder / "stall-2").touch()
     page.await_text("#alerts li", "waiting for rank 2, in the program's own code")
@@ -105,26 +111,27 @@ def test_during_a_drill(rig, hosts, page):
     page.await_text("#alerts li", "The coordinator does not answer")
 
 
-def test_a_token_that_is_typed_during_a_refused_request_is_kept(rig, hosts, page):
-    address = f"{hosts[0].ip}:29511"  # An origin for which the tab has no token yet.
+def test_a_key_that_is_typed_during_a_refused_request_is_kept(rig, hosts, page):
+    address = f"{hosts[0].ip}:29511"  # An origin for which the tab has no key yet.
     rig.serve(address, LONG_HEARTBEAT, on=hosts[0].enter)
     page.open(address)
     script = """
-        const [token, done] = arguments;
+        const [key, done] = arguments;
         const earlier = call("status.json");
-        byId("token").value = token;
+        byId("key").value = key;
         byId("login").requestSubmit();
         earlier.then(async (first) => done([first.status, (await call("status.json")).status]));"""
     with page.held():
-        assert page.driver.execute_async_script(script, TOKEN) == [401, 200]
+        assert page.driver.execute_async_script(script, page_key()) == [401, 200]
 
 
 def test_with_1000_replicas_and_an_odd_name(rig, page):
     address = rig.new_address()
-    rig.serve(address, LONG_HEARTBEAT, MUSTER_TOKEN="")
+    rig.serve(address, LONG_HEARTBEAT)
     rig.start(rig.build / "tests/operations/crowd", address, 1000, ODD_NAME)
-    page.open(address)
+    page.driver.get(rig.ask("dashboard", address)[1])
     page.await_text("#tiles div", "^Members1,000")
+    assert page.driver.current_url == f"http://{address}/dashboard"
     page.await_text("#members tr:first-child", "^7.*straggler")
     assert (len(page.texts("#grid i")), len(page.texts("#members tr"))) == (1000, 50)
     shown = "<img src=x onerror=\"document.title='taken'\">'\\&\\x0a\\x1b[2J\\x9b\\u202e}"
@@ -137,8 +144,8 @@ def test_with_1000_replicas_and_an_odd_name(rig, page):
     assert page.texts("#members td:first-child") == [str(rank) for rank in range(992, 1000)]
     page.element("#grid i:nth-child(501)").click()
     assert page.texts("#members td:first-child") == ["500"]
-    check_metrics(address)
-    assert len(rig.ask("status", address, MUSTER_TOKEN="")[1].split("\n")) < 80
+    check_metrics(rig, address)
+    assert len(rig.ask("status", address)[1].split("\n")) < 80
 
 
 def test_fish_completes(rig):

@@ -1,5 +1,6 @@
 """Starts and asks the programs of one job."""
 
+import hmac
 import http.client
 import json
 import os
@@ -18,6 +19,14 @@ TOKEN = "a-token-that-nothing-prints"
 ODD_NAME = "<img src=x onerror=\"document.title='taken'\">'\\&\n\x1b[2J\u009b\u202e}"
 # On a busy machine, a shorter timeout would evict workers that are only waiting for a core.
 LONG_HEARTBEAT = "--heartbeat-timeout=10m"
+
+
+def page_key(token=TOKEN):
+    """Users store it for Prometheus, so it may never change."""
+    return "page-" + hmac.digest(token.encode(), b"muster pages", "sha256").hex()[:32]
+
+
+BEARER = f"Bearer {page_key()}"
 
 
 class Rig:

@@ -37,7 +37,6 @@ def test_an_outer_launcher_places_the_hosts_unless_nnodes_is_one(rig):
     outer = {**SLURM, "MUSTER_COORDINATOR": f":{port}", "MUSTER_TOKEN": ""}
     hosts = [rig.muster(*run, SLURM_PROCID=node, **outer) for node in (1, 0)]
     assert [(host.wait(), host.out) for host in hosts] == [(0, ["1/2"]), (0, ["0/2"])]
-    assert "stops strays but not attackers" in hosts[1].log
     assert rig.ask("run", "--nnodes", 1, *run[1:], SLURM_PROCID=1, **outer)[:2] == (0, "0/1")
 
 
@@ -86,7 +85,7 @@ def test_a_rank_that_the_user_has_set_is_left_to_the_program(rig, outer):
 def kubeflow(rig, **variables):
     """A pod's variables, with a free port in place of the derived one."""
     port = rig.new_address().split(":")[1]
-    common = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "PET_NPROC_PER_NODE": 2, "MUSTER_TOKEN": ""}
+    common = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "PET_NPROC_PER_NODE": 2}
     return {**common, "MUSTER_COORDINATOR": f":{port}", **variables}
 
 
@@ -313,8 +312,4 @@ def test_flags_that_have_no_effect_are_named(rig):
     rig.serve(address)
     (host,) = rig.hosts(1, address, "--state-dir", rig.folder / "state", program=["true"])
     assert (host.wait(), "have no effect here" in host.log) == (0, True)
-    assert (
-        "MUSTER_TOKEN is not set"
-        in rig.ask("run", "-n1", "--bind=127.0.0.1:0", "true", MUSTER_TOKEN="")[2]
-    )
     assert rig.ask("run", "-n1", "true", MUSTER_TLS_CERT="absent")[0] == 0

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 
 from muster import torchft
-from rig import LONG_HEARTBEAT, ODD_NAME, await_members, events_in, fetch, kill_worker
+from rig import BEARER, LONG_HEARTBEAT, ODD_NAME, await_members, events_in, fetch, kill_worker
 
 PHASES = ["detection", "restart", "quorum", "transfer", "first_commit"]
 
@@ -23,7 +23,7 @@ def job(rig):
 
 
 def metrics_of(address):
-    status, text = fetch(address, "/metrics")
+    status, text = fetch(address, "/metrics", Authorization=BEARER)
     assert status == 200
     pairs = (line.rsplit(" ", 1) for line in text.split("\n") if line.startswith("muster_"))
     return {name: float(value) for name, value in pairs}
@@ -40,7 +40,9 @@ def test_a_recovery_shows_with_its_phases_in_the_status_the_metrics_and_the_even
     assert set(recovery["sources"]) <= {0, 2}
     assert all(recovery["phases"][phase] > 0 for phase in PHASES[1:])
     assert 0 < status["goodput"] <= 1
-    assert json.loads(fetch(address, "/status.json")[1])["recoveries"] == [recovery]
+    assert json.loads(fetch(address, "/status.json", Authorization=BEARER)[1])["recoveries"] == [
+        recovery
+    ]
 
     metrics = metrics_of(address)
     assert (metrics["muster_failures_total"], metrics["muster_recoveries_total"]) == (1, 1)
@@ -115,7 +117,7 @@ def test_a_name_stays_text(rig):
 
     server.await_log("rank 0 connected")
     shown, as_json = (rig.ask("status", address, *flags)[1] for flags in ([], ["--json"]))
-    metrics = fetch(address, "/metrics")[1]
+    metrics = fetch(address, "/metrics", Authorization=BEARER)[1]
     for text in (server.log, shown, as_json, metrics, log.read_text()):
         assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]", text)
         assert not any(line.startswith(("\\x1b", "\\u001b")) for line in text.split("\n"))
@@ -129,13 +131,13 @@ def test_a_name_stays_text(rig):
 
 def test_the_first_page_is_torchfts_while_only_torchft_uses_the_coordinator(rig):
     address = rig.new_address()
-    rig.serve(address, LONG_HEARTBEAT, MUSTER_TOKEN="")
-    assert "dashboard.js" in fetch(address, "/")[1]
+    rig.serve(address, LONG_HEARTBEAT, "--allow=127.0.0.1")
+    assert "dashboard.js" in fetch(address, "/", Authorization=BEARER)[1]
     assert "No quorum yet" in fetch(address, "/status")[1]
     manager = torchft.LighthouseClient(address, timedelta(seconds=100))
     manager.heartbeat("replica")
-    assert "<h1>Lighthouse" in fetch(address, "/")[1]
-    assert "dashboard.js" in fetch(address, "/dashboard")[1]
+    assert "<h1>Lighthouse" in fetch(address, "/", Authorization=BEARER)[1]
+    assert "dashboard.js" in fetch(address, "/dashboard", Authorization=BEARER)[1]
     assert [fetch(address, path)[0] for path in ("/healthz", "/readyz", "/other")] == [
         200,
         200,

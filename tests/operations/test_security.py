@@ -1,6 +1,8 @@
 """Every way into a coordinator, tried with what it must refuse, beside a job that goes on."""
 
+import base64
 import os
+import socket
 import ssl
 from datetime import timedelta
 from pathlib import Path
@@ -8,10 +10,18 @@ from pathlib import Path
 import pytest
 
 from muster import torchft
-from rig import LONG_HEARTBEAT, TOKEN, Authority, assert_refused, await_members, connect, fetch
-from watched import eventually
-
-BEARER = f"Bearer {TOKEN}"
+from rig import (
+    BEARER,
+    LONG_HEARTBEAT,
+    TOKEN,
+    Authority,
+    assert_refused,
+    await_members,
+    connect,
+    fetch,
+    page_key,
+)
+from watched import TIMEOUT, eventually
 
 
 def start_job(rig, address, *flags):
@@ -29,21 +39,77 @@ def assert_undisturbed(rig, address, workers):
 def test_a_wrong_or_missing_token(rig):
     address = rig.new_address()
     workers = start_job(rig, address)
-    for token in ("", TOKEN[:-1]):
-        assert_refused(rig, address, "the token is wrong or missing", MUSTER_TOKEN=token)
+    assert_refused(rig, address, "the token is wrong", MUSTER_TOKEN=TOKEN[:-1])
+    assert_refused(rig, address, "the token is wrong", MUSTER_TOKEN="-", MUSTER_ENCRYPTION="always")
+    assert rig.by_hand(address, 1, 2, MUSTER_TOKEN="").wait() == 1
     with pytest.raises(RuntimeError, match="--allow"):
         torchft.LighthouseClient(address, timedelta(seconds=100)).heartbeat("stranger")
 
-    for path in ("/", "/dashboard", "/status.json", "/metrics"):
-        for headers in ({"Authorization": "Bearer guess"}, {"Host": "rebound.invalid"}):
+    login = base64.b64encode(f"anyone:{page_key()}".encode()).decode()
+    wrong = [{}, {"Authorization": BEARER[:-1]}, {"Authorization": f"Bearer {TOKEN}"}]
+    for path in ("/", "/dashboard", "/status.json", "/metrics", "/status"):
+        for headers in wrong:
             status, text = fetch(address, path, **headers)
-            assert (status, "MUSTER_TOKEN" in text) == (401, True)
-        assert fetch(address, path, Host="elsewhere.invalid", Authorization=BEARER)[0] == 200
-    for headers in ({}, {"Authorization": "Bearer guess"}):
-        assert fetch(address, "/drain?rank=1", "POST", **headers)[0] == 401
-    for path, method in (("/status", "GET"), ("/replica/x/kill", "POST")):
-        assert fetch(address, path, method, Authorization="Bearer guess")[0] == 403
+            assert (status, "muster dashboard --key" in text) == (401, True)
+        for shown in (BEARER, f"basic  {login}"):
+            assert fetch(address, path, Host="elsewhere.invalid", Authorization=shown)[0] == 200
+    for path in ("/drain?rank=1", "/replica/x/kill"):
+        assert [fetch(address, path, "POST", **headers)[0] for headers in wrong] == [401] * 3
     assert_undisturbed(rig, address, workers)
+
+
+def test_with_no_token_the_users_own_keeps_out_whoever_has_another_home(rig):
+    home, other = rig.folder / "home", rig.folder / "other"
+    for folder in (home, other):
+        folder.mkdir()
+    rig.variables = {"HOME": home}
+    address = rig.new_address()
+    workers = start_job(rig, address)
+    stranger = rig.by_hand(address, 1, 2, HOME=other)
+    assert (stranger.wait(), "share a home folder" in stranger.log) == (1, True)
+    assert fetch(address, "/metrics")[0] == 401
+    key = page_key((home / ".muster/token").read_text().strip())
+    assert rig.ask("dashboard", "--key", address)[1] == key
+    assert fetch(address, "/metrics", Authorization=f"Bearer {key}")[0] == 200
+    assert rig.status(address, HOME=other, MUSTER_TOKEN_FILE=home / ".muster/token")["quorum"] == 1
+    assert_undisturbed(rig, address, workers)
+
+
+def test_hosts_that_cannot_share_a_token_refuse_at_the_start(rig):
+    rig.variables = {"MUSTER_WORLD_SIZE": 2, "MUSTER_COORDINATOR": "elsewhere.invalid:7000"}
+    replica = (rig.worker[0], "-c", "import muster; muster.Replica({})")
+    run = (rig.build / "bin/muster", "run", "-n1", "--nnodes=2")
+    no_home = {"HOME": rig.folder / "absent"}
+    for command, variables, cause in [
+        (replica, {"JOB_COMPLETION_INDEX": 1}, "under kubernetes"),
+        ((*run, "true"), {"JOB_COMPLETION_INDEX": 1}, "under kubernetes"),
+        (replica, {"MUSTER_RANK": 1, **no_home}, "absent"),
+        ((*run, "--node-rank=1", "true"), no_home, "absent"),
+        ((run[0], "serve", "--bind=0.0.0.0:0"), no_home, "absent"),
+        ((run[0], "serve", "--bind=0.0.0.0:0"), {"MUSTER_TOKEN": "4242"}, "could guess"),
+    ]:
+        program = rig.start(*command, **variables)
+        assert program.wait() != 0
+        assert (cause in program.log, "MUSTER_TOKEN_FILE" in program.log) == (True, True)
+
+
+def test_another_program_on_a_coordinators_port_is_shown_no_key(rig):
+    with socket.create_server(("127.0.0.1", 0)) as squatter:
+        squatter.settimeout(TIMEOUT)
+        rig.muster("status", f"127.0.0.1:{squatter.getsockname()[1]}")
+        with squatter.accept()[0] as caller:
+            assert caller.recv(2) == b"\x16\x03"
+
+
+def test_curl_and_prometheus_can_trust_the_certificate_of_the_token(rig):
+    address = rig.new_address()
+    rig.serve(address)
+    context = ssl.create_default_context(cadata=rig.ask("dashboard", "--certificate")[1])
+    context.verify_flags |= ssl.VERIFY_X509_STRICT
+    assert fetch(address, "/metrics", tls=context, Authorization=BEARER)[0] == 200
+    other = rig.ask("dashboard", "--certificate", MUSTER_TOKEN="another")[1]
+    with pytest.raises(ssl.SSLCertVerificationError):
+        fetch(address, "/healthz", tls=ssl.create_default_context(cadata=other))
 
 
 def test_the_kernel_watches_for_a_lost_host_but_only_after_the_heartbeat_timeout(rig):
@@ -65,20 +131,18 @@ def test_the_kernel_watches_for_a_lost_host_but_only_after_the_heartbeat_timeout
 def test_an_allowed_range_gets_the_lighthouses_page_without_the_token(rig):
     address = rig.new_address()
     rig.serve(address, "--allow=127.0.0.0/8").await_log("listening")
-    remote = {"Host": "elsewhere.invalid"}
-    status, text = fetch(address, "/", **remote)
+    assert fetch(address, "/", Host="rebound.invalid")[0] == 401
+    status, text = fetch(address, "/")
     assert (status, "Lighthouse" in text) == (200, True)
     for path in ("/dashboard", "/status.json", "/metrics"):
-        assert fetch(address, path, **remote)[0] == 401
-    assert fetch(address, "/", Authorization="Bearer guess", **remote)[0] == 401
+        assert fetch(address, path)[0] == 401
+    assert fetch(address, "/", Authorization="Bearer guess")[0] == 401
 
 
-@pytest.mark.parametrize("token", [TOKEN, ""])
-def test_another_site_changes_nothing(rig, token):
-    rig.variables["MUSTER_TOKEN"] = token
+def test_another_site_changes_nothing(rig):
     address = rig.new_address()
     workers = start_job(rig, address)
-    shown = {"Authorization": BEARER} if token else {}
+    shown = {"Authorization": BEARER}
     for headers in [
         {"Origin": "http://other.invalid"},
         {"Origin": "null"},
@@ -121,6 +185,7 @@ def test_a_bad_certificate(rig):
 
     for message, variables in [
         ("requires TLS; set MUSTER_TLS_CA", {"MUSTER_TLS_CA": ""}),
+        ("requires TLS; set MUSTER_TLS_CA", {"MUSTER_TLS_CA": "", "MUSTER_ENCRYPTION": "always"}),
         ("requires a client certificate", identity(("", ""))),
         ("(unable to get local issuer certificate)", identity(forged)),
         ("(certificate has expired)", identity(expired)),
@@ -139,7 +204,7 @@ def test_a_bad_certificate(rig):
         ]:
             status, text = fetch(address, path, method, tls, Authorization=BEARER)
             assert (status, message in text) == (403, True), text
-    assert fetch(address, "/metrics", tls=https(ours, good))[0] == 200
+    assert fetch(address, "/metrics", tls=https(ours, good), Authorization=BEARER)[0] == 200
     assert fetch(address, "/healthz") == (200, "ok\n")
     assert_undisturbed(rig, address, workers)
 
@@ -189,7 +254,6 @@ def test_files_that_will_not_do_are_named(rig):
     rig.serve(secure, "--tls-cert", certificate, "--tls-key", key)
     rig.serve(plain)
     assert rig.ask("status", secure, MUSTER_TLS_CA=authority.certificate)[0] == 0
-    for _ in range(20):  # Each hello has other random bytes.
-        _, _, err = rig.ask("status", plain, MUSTER_TLS_CA=authority.certificate)
-        assert "has no certificate" in err
+    _, _, err = rig.ask("status", plain, MUSTER_TLS_CA=authority.certificate)
+    assert "was given no certificate" in err
     assert rig.ask("status", secure, MUSTER_TLS_CA="absent")[0] == 2

@@ -109,32 +109,30 @@ MANAGER = """
 @pytest.mark.parametrize(
     "command", [["lighthouse", "--min_replicas=1"], ["serve", "--allow=127.0.0.1"]]
 )
-def test_only_this_host_or_the_token_kills_a_replica_and_never_across_sites(
-    start, build, python, command
-):
+def test_only_the_page_key_kills_a_replica_and_never_across_sites(start, build, python, command):
     server = start(build / "bin/muster", *command, "--bind", "127.0.0.1:0", MUSTER_TOKEN="secret")
     port = port_of(server.stderr.readline())
     manager = python(MANAGER, ODD_ID, f"127.0.0.1:{port}")
     assert manager.line() == "False"
 
     path = f"/replica/{quote(ODD_ID, safe='')}/kill"
-    for headers in [
-        {"Origin": "http://other.invalid"},
+    key = start(build / "bin/muster", "dashboard", "--key", MUSTER_TOKEN="secret").output().strip()
+    shown = {"Authorization": f"bearer {key}"}
+    for headers in (
+        {"Origin": "http://a.invalid"},
         {"Origin": "null"},
-        {"Sec_Fetch_Site": "cross-site", "Authorization": "Bearer secret"},
-        {"Host": "rebound.invalid", "Origin": "http://rebound.invalid"},
-        {"Host": "elsewhere.invalid", "Authorization": "Bearer guess"},
-    ]:
-        assert fetch(port, "POST", path, **headers)[0] == 403
-    assert fetch(port, "POST", "/replica/b/kill", Origin=f"http://127.0.0.1:{port}") == (
+        {"Sec_Fetch_Site": "cross-site"},
+    ):
+        assert fetch(port, "POST", path, **shown, **headers)[0] == 403
+    for headers in ({}, {"Authorization": "Bearer secret"}):
+        assert fetch(port, "POST", path, **headers)[0] == 401
+    assert fetch(port, "POST", "/replica/b/kill", Origin=f"http://127.0.0.1:{port}", **shown) == (
         500,
         "Something went wrong: failed to find replica\n",
     )
     assert manager.poll() is None
 
-    assert (
-        fetch(port, "POST", path, Host="elsewhere.invalid", Authorization="bearer secret")[0] == 200
-    )
+    assert fetch(port, "POST", path, Host="elsewhere.invalid", **shown)[0] == 200
     assert manager.wait(200) == 1
 
 

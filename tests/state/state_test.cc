@@ -46,8 +46,8 @@ struct Model {
 void Connect(int source, std::vector<TransferPeer>& sources, std::vector<TransferPeer>& healers) {
   std::array<int, 2> fds = {};
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds.data()), 0);
-  sources.push_back({source, UniqueFd(fds[0])});
-  healers.push_back({9, UniqueFd(fds[1])});
+  sources.push_back({source, Connection(UniqueFd(fds[0]))});
+  healers.push_back({9, Connection(UniqueFd(fds[1]))});
 }
 
 std::future<absl::Status> ServeInBackground(Model& model, std::vector<TransferPeer> healers) {
@@ -66,8 +66,8 @@ absl::Status FetchFrom(const std::string& bytes) {
   std::vector<TransferPeer> sources;
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
-  send(healers[0].socket.get(), bytes.data(), bytes.size(), 0);
-  shutdown(healers[0].socket.get(), SHUT_WR);
+  send(healers[0].connection.fd(), bytes.data(), bytes.size(), 0);
+  shutdown(healers[0].connection.fd(), SHUT_WR);
   Model healer(0, 10);
   return Fetch(healer.Image(), sources, WithLongTimeouts());
 }
@@ -77,11 +77,11 @@ absl::StatusOr<std::string> AnswerTo(const std::string& request) {
   std::vector<TransferPeer> sources;
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
-  send(sources[0].socket.get(), request.data(), request.size(), 0);
+  send(sources[0].connection.fd(), request.data(), request.size(), 0);
   Model source(1, 10);
   MUSTER_RETURN_IF_ERROR(ServeState(source.Image(), healers, WithLongTimeouts()));
   std::string answer(1000, '\0');
-  answer.resize(recv(sources[0].socket.get(), answer.data(), answer.size(), 0));
+  answer.resize(recv(sources[0].connection.fd(), answer.data(), answer.size(), 0));
   return answer;
 }
 
@@ -184,7 +184,7 @@ TEST(TransferTest, WhatCameFromASourceThatDiedDoesNotComeAgain) {
   std::vector<TransferPeer> sources;
   std::vector<TransferPeer> healers;
   Connect(3, sources, healers);
-  const int dying = healers[0].socket.get();
+  const int dying = healers[0].connection.fd();
   const auto serving = ServeInBackground(source, std::move(healers));
   std::uint64_t had = 0;
   TransferOptions options = WithLongTimeouts();

@@ -33,9 +33,9 @@ TEST(ConnectionTest, AWrongOrMissingTokenIsRefusedAndTakesNoPlace) {
   EXPECT_THAT(job.quorum_service().status().replicas, IsEmpty());
 }
 
-TEST(ConnectionTest, AnOpenAddressNeedsATokenOrARange) {
-  EXPECT_THAT(CoordinatorServer::Start({.server = {.bind = {.host = "0.0.0.0"}}}),
-              StatusIs(StatusCode::kInvalidArgument, HasSubstr("--allow")));
+TEST(ConnectionTest, AnOpenAddressNeedsALongToken) {
+  EXPECT_THAT(CoordinatorServer::Start({.server = {.bind = {.host = "0.0.0.0"}, .token = "4242"}}),
+              StatusIs(StatusCode::kInvalidArgument, HasSubstr("could guess")));
 }
 
 TEST(ConnectionTest, ThePortIsNeverShared) {

@@ -73,7 +73,7 @@ class MemberListTest : public testing::Test {
                                                  .rank = 3,
                                                  .peers = {{.rank = 4}},
                                                  .timeout = kWaitTimeout});
-      EXPECT_EQ(send(sockets.value().front().get(), bytes.data(), bytes.size(), 0), bytes.size());
+      EXPECT_EQ(send(sockets.value().front().fd(), bytes.data(), bytes.size(), 0), bytes.size());
     });
     const PeerAddresses peers = PeerAddresses::Create({}, {"127.0.0.1", 1}).value();
     return RelayMemberList(own, {.timeout = kWaitTimeout, .peers = &peers},

@@ -10,6 +10,7 @@
 #include <absl/strings/str_split.h>
 
 #include "base/random.h"
+#include "net/token.h"
 #include "rpc/client/probe.h"
 #include "support/wait.h"
 #include "worker/toy_training.h"
@@ -64,7 +65,8 @@ Process& LaunchedJobTest::StartRank(int rank, int size, const std::string& scrip
 
 bool LaunchedJobTest::AwaitConnected(int count) const {
   return Eventually([&] {
-    const auto report = FetchReport({*HostPort::Parse(port_.address())}, "", kWaitTimeout);
+    const auto report =
+        FetchReport({*HostPort::Parse(port_.address())}, FindToken()->secret, kWaitTimeout);
     if (!report.ok()) return false;
     const auto replicas =
         std::ranges::count_if(report->report.job.replicas, &ReplicaStatus::connected);

@@ -41,8 +41,9 @@ std::vector<SocketAddress> Listeners() {
     int listens = 0;
     socklen_t size = sizeof listens;
     getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size);
-    // Several descriptors may share one socket.
-    if (listens != 0 && sockets.insert(std::filesystem::read_symlink(entry.path())).second) {
+    // Several descriptors may share one socket. No other host can reach a unix socket.
+    if (listens != 0 && LocalAddress(fd)->get()->sa_family != AF_UNIX &&
+        sockets.insert(std::filesystem::read_symlink(entry.path())).second) {
       addresses.push_back(LocalAddress(fd).value());
     }
   }

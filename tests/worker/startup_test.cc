@@ -193,7 +193,6 @@ TEST_P(StartupTest, ASecondJobOnThePortFailsAtOnceAndTakesNoPlaceInTheFirst) {
     }
     ExpectSuccess(StartRank(1, 2, Work(), {{"MUSTER_TOKEN", token}}), Result(2));
     ExpectSuccess(host, Result(2));
-    EXPECT_EQ(Occurrences(host.err(), "MUSTER_TOKEN is not set"), *token == '\0' ? 1 : 0);
   }
 }
 
@@ -234,10 +233,12 @@ TEST_P(StartupTest, ABindAddressMakesRankZeroHostUnderMustersOwnVariables) {
 TEST_P(StartupTest, ListensOnIpv4WhereThereIsNoIpv6) {
   for (const int rank : {0, 1}) {
     StartRank(rank, 2, "no-ipv6 " + Work(), {{"SLURM_STEP_NUM_NODES", "2"}});
+    if (rank != 0) continue;
+    const HostPort another_of_loopback = {"127.0.0.2", port_.number()};
+    EXPECT_TRUE(Eventually([&] { return Probe(another_of_loopback, kWaitTimeout).ok(); }));
   }
   ExpectAllToSucceed(2);
   if (!workers_.front().out().starts_with("no IPv6")) GTEST_SKIP() << "seccomp is not available";
-  EXPECT_THAT(workers_.front().err(), HasSubstr(absl::StrCat("0.0.0.0:", port_.number())));
 }
 
 TEST_P(StartupTest, RunsUnderMusterRun) {

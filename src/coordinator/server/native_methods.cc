@@ -163,13 +163,14 @@ RpcMethod DrainMethod(QuorumService& quorum_service) {
 }
 
 absl::Status CheckCredential(const ServerCall& call, const ServerOptions& options) {
-  if (!call.has_tls() && !MayBePlain(call.peer())) {
+  const std::string shown = call.Metadata(kCredentialKey);
+  if (!shown.empty() && !call.has_tls() && !MayBePlain(call.peer())) {
     return absl::PermissionDeniedError(
         "the coordinator requires encryption; give every host the same MUSTER_ENCRYPTION");
   }
   // A key that has travelled in the clear is worth nothing inside TLS.
   const std::string key = DeriveHexKey(options.token, call.has_tls() ? kTlsCallKey : kPlainCallKey);
-  if (KeysMatch(call.Metadata(kCredentialKey), key)) return absl::OkStatus();
+  if (KeysMatch(shown, key)) return absl::OkStatus();
   return absl::UnauthenticatedError(absl::StrCat("the token is wrong: ", kSameTokenAdvice));
 }
 

@@ -155,6 +155,7 @@ class ClientStream::Impl {
     return unsent_bytes_;
   }
 
+  bool by_token() const { return tls_.ok() && *tls_ && (*tls_)->by_token; }
   bool handshake_failed() const {
     return status_.error_code() == grpc::StatusCode::UNAVAILABLE &&
            absl::StrContains(absl::AsciiStrToLower(status_.error_message()),
@@ -176,11 +177,6 @@ class ClientStream::Impl {
                        "; dial a name that it is for, or set MUSTER_TLS_SERVER_NAME to one"));
     }
     if (!handshake_failed()) return absl::OkStatus();
-    if ((*tls_)->by_token) {
-      return absl::UnauthenticatedError(
-          absl::StrCat("the token is wrong: ", kSameTokenAdvice,
-                       ". A coordinator that was given a certificate needs MUSTER_TLS_CA too"));
-    }
     return absl::PermissionDeniedError(
         "the TLS handshake failed: the coordinator was given no certificate, or its certificate "
         "has expired or was not signed by MUSTER_TLS_CA");
@@ -246,12 +242,18 @@ ClientStream::~ClientStream() = default;
 ClientStream::Event ClientStream::Next(absl::Time deadline) {
   while (true) {
     const Event event = impl_->Next(deadline);
-    if (event != Event::kEnded || !impl_->handshake_failed() || handshakes_ == kMostHandshakes) {
-      return event;
+    if (asks_why_ && (event == Event::kOpened || event == Event::kMessage)) {
+      if (event == Event::kMessage) impl_->Cancel();  // Only a refusal may be believed.
+      continue;
     }
+    if (event != Event::kEnded || !impl_->handshake_failed()) return event;
+    // The coordinator's refusal tells another token from another release or a certificate.
+    const bool last = handshakes_ >= kMostHandshakes;
+    if (last && !impl_->by_token()) return event;
     ++handshakes_;
-    auto next = std::make_unique<Impl>(address_, options_);
+    auto next = std::make_unique<Impl>(address_, last ? Options{options_.method} : options_);
     const std::lock_guard lock(mutex_);
+    asks_why_ = last;
     if (cancelled_) next->Cancel();
     impl_.swap(next);
   }
@@ -263,7 +265,7 @@ bool ClientStream::refused() const { return impl_->refused(); }
 
 void ClientStream::Send(absl::Cord message) {
   const std::lock_guard lock(mutex_);
-  impl_->Send(std::move(message));
+  if (!asks_why_) impl_->Send(std::move(message));
 }
 
 void ClientStream::CloseGently() {

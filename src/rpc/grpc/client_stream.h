@@ -63,8 +63,9 @@ class ClientStream {
   const SocketAddress address_;
   const Options options_;
   int handshakes_ = 1;
-  mutable std::mutex mutex_;  // For the next two, which only Next() may read without it.
+  mutable std::mutex mutex_;  // For the rest, which only Next() may read without it.
   bool cancelled_ = false;
+  bool asks_why_ = false;  // Every handshake has failed, and `impl_` is plain and has no token.
   std::unique_ptr<Impl> impl_;
 };
 

@@ -10,11 +10,13 @@
 #include "coordinator/server/port.h"
 #include "muster/coordination_client.h"
 #include "muster/coordination_service.h"
+#include "net/certificates.h"
 #include "net/socket.h"
 #include "rpc/client/cluster.h"
 #include "rpc/client/first_shard_lookup.h"
 #include "rpc/client/member_session.h"
 #include "rpc/client/probe.h"
+#include "rpc/grpc/grpc_support.h"
 #include "support/forwarder.h"
 #include "support/status.h"
 #include "support/wait.h"
@@ -122,6 +124,28 @@ TEST(ClientTest, TheWrongTokenOrCountIsRefusedAtOnce) {
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("no rank 2")));
 }
 
+TEST(ClientTest, AServerThatLacksTheTokenIsToldNothingAndIsNotBelieved) {
+  class Listening final : public StreamHandler {
+    bool OnMessage(const std::string& /*message*/) override {
+      ADD_FAILURE() << "the impostor was sent a message";
+      return true;
+    }
+  };
+  ASSERT_OK_AND_ASSIGN(UniqueFd listener, ListenTcp({.host = "127.0.0.1"}));
+  const SocketAddress address = LocalAddress(listener.get()).value();
+  const auto service = std::make_shared<RpcService>();
+  service->AddMethod({.path = "/a/b", .open = [](ServerCall& call) {
+                        EXPECT_EQ(call.Metadata(kCredentialKey), "");
+                        call.Send(absl::Cord("an answer"));
+                        return std::make_unique<Listening>();
+                      }});
+  ASSERT_OK_AND_ASSIGN(const auto port, Port::Open(std::move(listener),
+                                                   {.max_message_bytes = 1024,
+                                                    .tls = ServerTls{IdentityOf("a guess")}},
+                                                   {{service}}));
+  EXPECT_FALSE(AskOnce(address, "/a/b", {"the token"}, "a request", kLong).ok());
+}
+
 TEST(ClientTest, ACoordinatorOfAnotherReleaseIsNamedAndNotTriedAgain) {
   ASSERT_OK_AND_ASSIGN(UniqueFd listener, ListenTcp({.host = "127.0.0.1"}));
   const HostPort address = LocalAddress(listener.get())->host_port();
@@ -140,9 +164,10 @@ TEST(ClientTest, ACoordinatorOfAnotherReleaseIsNamedAndNotTriedAgain) {
     EXPECT_THAT(
         CoordinationClient::Create(LongTimeoutOptions(JoinAddresses(coordinators), 0))->Connect(),
         names_both);
-    EXPECT_THAT(MemberSession(coordinators, "", {.incarnation = Incarnation{1}}).Connect(),
+    EXPECT_THAT(MemberSession(coordinators, {"token"}, {.incarnation = Incarnation{1}}).Connect(),
                 names_both);
-    EXPECT_THAT(FirstShardLookup(coordinators, "", {}).Next(MonotonicNow() + kLong), names_both);
+    EXPECT_THAT(FirstShardLookup(coordinators, {"token"}, {}).Next(MonotonicNow() + kLong),
+                names_both);
   }
 }
 
@@ -314,7 +339,7 @@ TEST(ServiceTest, ABadOptionIsNamed) {
        std::vector<std::pair<std::string, CoordinationService::Options>>{
            {"node_count", {.node_count = 0}},
            {"bind_address", {.bind_address = "nonsense"}},
-           {"MUSTER_TOKEN", {.bind_address = "0.0.0.0:0"}},
+           {"MUSTER_TOKEN", {.bind_address = "0.0.0.0:0", .token = "short"}},
            {"allow", {.allow = {"10.0.0.0/99"}}},
            {"heartbeat_timeout", {.heartbeat_timeout = absl::ZeroDuration()}}}) {
     EXPECT_THAT(CoordinationService::Start(options),

@@ -17,16 +17,18 @@ using testing::_;
 using testing::HasSubstr;
 using Code = absl::StatusCode;
 
+constexpr const char* kToken = "a token of some length";
+
 class XlaRuntimeTest : public testing::Test {
  protected:
   void Serve(const std::string& host) {
     ASSERT_OK_AND_ASSIGN(host_,
-                         CoordinatorServer::Start({.server = {.bind = {host}, .token = "secret"}}));
+                         CoordinatorServer::Start({.server = {.bind = {host}, .token = kToken}}));
   }
 
-  absl::StatusOr<HostPort> Open(std::uint64_t round, const std::string& token = "secret",
+  absl::StatusOr<HostPort> Open(std::uint64_t round, const std::string& token = kToken,
                                 int ranks = 1) const {
-    return OpenXlaRuntime(Resolve({"127.0.0.1", host_->address().port})->front(), token,
+    return OpenXlaRuntime(Resolve({"127.0.0.1", host_->address().port})->front(), {token},
                           {round, ranks, absl::Hours(1), kWaitTimeout, absl::Hours(1)});
   }
 
@@ -55,7 +57,7 @@ TEST_F(XlaRuntimeTest, ARequestWithoutTheTokenOrOutOfRangeDisturbsNothing) {
   Serve("127.0.0.1");
   ASSERT_OK_AND_ASSIGN(const HostPort first, Open(1));
   EXPECT_THAT(Open(2, "guess"), StatusIs(Code::kUnauthenticated, HasSubstr("token")));
-  EXPECT_THAT(Open(2, "secret", 0), StatusIs(Code::kInvalidArgument, HasSubstr("ranks")));
+  EXPECT_THAT(Open(2, kToken, 0), StatusIs(Code::kInvalidArgument, HasSubstr("ranks")));
   EXPECT_OK(Register(first, 11));
 }
 
