@@ -10,6 +10,7 @@
 #include "net/socket.h"
 #include "rpc/client/probe.h"
 #include "support/status.h"
+#include "support/strangers.h"
 #include "support/wait.h"
 #include "worker/launched_job.h"
 
@@ -234,7 +235,7 @@ TEST_P(StartupTest, ListensOnIpv4WhereThereIsNoIpv6) {
   for (const int rank : {0, 1}) {
     StartRank(rank, 2, "no-ipv6 " + Work(), {{"SLURM_STEP_NUM_NODES", "2"}});
     if (rank != 0) continue;
-    const HostPort another_of_loopback = {"127.0.0.2", port_.number()};
+    const HostPort another_of_loopback = {"127.0.0.2", PortOf(port_.address())};
     EXPECT_TRUE(Eventually([&] { return Probe(another_of_loopback, kWaitTimeout).ok(); }));
   }
   ExpectAllToSucceed(2);
