@@ -13,7 +13,7 @@ ADDRESSES = ("10.77.0.1", "10.77.0.2")
 
 SLURM_CONF = """\
 ClusterName=test
-SlurmctldHost=localhost
+SlurmctldHost=host-a
 SlurmUser=root
 AuthInfo=socket={folder}/munge.sock
 StateSaveLocation={folder}
@@ -25,8 +25,15 @@ SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
 MessageTimeout=100
+KillWait=20
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=8
-PartitionName=main Nodes=ALL Default=YES
+NodeName=n[3-4] NodeHostname=host-b NodeAddr=10.77.0.2 Port=[17003-17004] CPUs=8
+PartitionName=main Nodes=n[1-2] Default=YES
+PartitionName=warned Nodes=n[1-2] GraceTime=10
+PartitionName=urgent Nodes=n[1-2] PriorityTier=2
+PartitionName=elsewhere Nodes=n[3-4]
 """
 
 # Stands in for ssh: `ssh [OPTION...] HOST COMMAND...`.
@@ -80,7 +87,8 @@ class Testbed:
         self.remote_shell.write_text(REMOTE_SHELL)
         self.remote_shell.chmod(0o755)
         names = "".join(f"{ip} {host}\n" for ip, host in zip(ADDRESSES, HOSTS, strict=True))
-        (folder / "hosts").write_text(f"127.0.0.1 localhost n1 n2\n{names}")
+        names += f"127.0.0.1 localhost n1 n2\n{ADDRESSES[1]} n3 n4\n"
+        (folder / "hosts").write_text(names)
         shell(f"""
             mount --bind '{folder}/hosts' /etc/hosts
             mount -t tmpfs none /run
@@ -96,7 +104,7 @@ class Testbed:
                 ip -n {host} link set eth0 up""")
 
     def start_slurm(self) -> None:
-        """Starts the nodes n1 and n2, both on the first host, unless they are running."""
+        """Starts n1 and n2 on the first host, and n3 and n4 on the second, unless they are up."""
         folder = self.folder / "slurm"
         if folder.exists():
             return
@@ -110,10 +118,21 @@ class Testbed:
             munged --force --key-file="$PWD/key" --socket="$PWD/munge.sock" \\
               --pid-file="$PWD/munged.pid" --log-file="$PWD/munged.log" --seed-file="$PWD/seed"
             slurmctld
-            for node in n1 n2; do mkdir $node; slurmd -N $node; done""")
+            mkdir n1 n2 n3 n4
+            slurmd -N n1
+            slurmd -N n2
+            # By this id, Muster tells whether a lock was taken on another machine.
+            cat /proc/sys/kernel/random/uuid >boot_id
+            # `ip netns exec` would hide /sys/fs/cgroup, which slurmd needs.
+            nsenter --net=/run/netns/{HOSTS[1]} unshare --uts --mount sh -ec '
+              hostname {HOSTS[1]}
+              mount --bind boot_id /proc/sys/kernel/random/boot_id
+              slurmd -N n3
+              slurmd -N n4'
+            """)
 
         def nodes_are_idle() -> bool:
             command = ["sinfo", "--noheader", "--format=%D %t"]
-            return subprocess.run(command, capture_output=True, check=False).stdout == b"2 idle\n"
+            return subprocess.run(command, capture_output=True, check=False).stdout == b"4 idle\n"
 
         await_condition(nodes_are_idle, "Slurm's nodes are up")
