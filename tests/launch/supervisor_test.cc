@@ -307,6 +307,15 @@ TEST(RecoveryLogTest, WarnsOfRollbacksQuarantinesAndWaitsButNotOfRoutine) {
   EXPECT_EQ(job.warnings.size(), 3);
 }
 
+TEST(RecoveryLogTest, BeforeAnyWorkerConnectsItWarnsOnlyOfAWaitForAnEarlierQuorum) {
+  FakeJob job(2);
+  job.Send(event::Waiting{"waiting for rank 1 to join the first quorum"});
+  EXPECT_THAT(job.warnings, IsEmpty());
+  job.status.quorum = QuorumId{1};
+  job.Send(event::Waiting{"waiting for rank 1 to respond"});
+  EXPECT_EQ(job.warnings.size(), 1);
+}
+
 TEST(DrillTest, TheSeedFixesTheVictimsAndTheirDeathsAreNotHeldAgainstThem) {
   const auto victims = [](std::uint64_t seed) {
     RunOptions options = WithDrill(DrillKind::kKill, Seconds(5), seed);

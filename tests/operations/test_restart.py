@@ -195,3 +195,14 @@ def test_a_job_that_has_finished_is_said_to_have(rig):
     (again,) = rig.hosts(1, rig.new_address(), *flags)
     # Its checkpoints went with the first run, so this one cannot give rank 0 the result.
     assert (again.wait(), "has already finished" in again.log) == (1, True)
+
+
+def test_a_job_that_was_killed_whole_says_whom_it_waits_for_when_it_starts_again(rig):
+    address = rig.new_address()
+    flags = ("--state-dir", rig.folder / "state")
+    hosts = rig.hosts(2, address, *flags, LONG_HEARTBEAT, workers=1)
+    await_members(hosts[0], 2)
+    for host in hosts:
+        host.kill()
+    line = rig.hosts(2, address, *flags, workers=1)[0].await_log("--rollback-after")
+    assert "warning: waiting for ranks 0, 1" in line

@@ -57,7 +57,9 @@ Supervisor::Supervisor(const RunOptions& options, SupervisorEnv& env, RunSummary
 }
 
 void Supervisor::OnEvent(absl::Time time, const Event& event) {
-  const bool noise = ending_ || (IsOneOf<event::Waiting>(event) && !any_connected_);
+  // Workers may be starting. After a quorum, they may instead be kept out by its silent members.
+  const bool noise = ending_ || (IsOneOf<event::Waiting>(event) && !any_connected_ &&
+                                 env_.Status().quorum == QuorumId{});
   env_.Log(noise ? LogDebug : LevelOf(event, options_.node), Describe(event));
   if (IsOneOf<event::QuorumFormed, event::RolledBack, event::Finished>(event)) {
     std::string line = summary_.Note(event, env_.Status());
