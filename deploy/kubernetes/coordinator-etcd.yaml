@@ -24,7 +24,7 @@ spec:
     matchLabels: {app: muster-coordinator}
   template:
     metadata:
-      labels: {app: muster-coordinator}
+      labels: {app: muster-coordinator, muster-job: train}
     spec:
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true}
@@ -34,16 +34,23 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {app: muster-coordinator}
+      # By default, a pod stays on a lost node for five minutes.
+      tolerations:
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
       containers:
         - name: coordinator
           image: muster
           command: [muster, serve, --bind, "0.0.0.0:29510"]
           args: [--etcd, "etcd:2379", --etcd-prefix, /muster-jobs/train, --rollback-after, 10m]
           env:
-            - name: MUSTER_TOKEN
-              valueFrom: {secretKeyRef: {name: muster, key: token}}
+            - {name: MUSTER_TOKEN_FILE, value: /etc/muster/token}
           ports:
             - {name: muster, containerPort: 29510}
           # No readiness probe: only the leader is ready, which would stall a rolling update.
           livenessProbe:
             httpGet: {path: /healthz, port: muster}
+          volumeMounts:
+            - {name: token, mountPath: /etc/muster, readOnly: true}
+      volumes:
+        - {name: token, secret: {secretName: muster, items: [{key: token, path: token}]}}

@@ -1,7 +1,4 @@
 # One coordinator, which comes back from its volume. The volume holds one job's state.
-#   openssl rand -hex 16 | kubectl create secret generic muster --from-file=token=/dev/stdin
-#   kubectl apply -f coordinator.yaml -f job.yaml
-#   kubectl port-forward coordinator-0 29510     # For the dashboard.
 apiVersion: v1
 kind: Service
 metadata:
@@ -25,10 +22,14 @@ spec:
   persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete}
   template:
     metadata:
-      labels: {app: muster-coordinator}
+      labels: {app: muster-coordinator, muster-job: train}
     spec:
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, fsGroup: 65534}
+      # By default, a pod stays on a lost node for five minutes.
+      tolerations:
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
       containers:
         - name: coordinator
           image: muster
@@ -36,8 +37,7 @@ spec:
           # If every pod is lost at once, nobody confirms that the old workers have gone.
           args: [--rollback-after, 10m]
           env:
-            - name: MUSTER_TOKEN
-              valueFrom: {secretKeyRef: {name: muster, key: token}}
+            - {name: MUSTER_TOKEN_FILE, value: /etc/muster/token}
           ports:
             - {name: muster, containerPort: 29510}
           livenessProbe:
@@ -46,6 +46,9 @@ spec:
             httpGet: {path: /readyz, port: muster}
           volumeMounts:
             - {name: state, mountPath: /state}
+            - {name: token, mountPath: /etc/muster, readOnly: true}
+      volumes:
+        - {name: token, secret: {secretName: muster, items: [{key: token, path: token}]}}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:
