@@ -57,8 +57,9 @@ std::vector<ReplicaId> Remaining(const std::vector<ReplicaId>& drained,
                                  const status::Report& report) {
   std::set<ReplicaId> present;
   for (const ReplicaStatus& replica : report.job.replicas) {
-    // A later coordinator knows of no drain.
-    if (replica.draining || replica.in_quorum) present.insert(replica.replica);
+    // A later coordinator knows of no drain. One that was evicted may never answer.
+    if ((replica.draining && !replica.evicted) || replica.in_quorum)
+      present.insert(replica.replica);
   }
   for (const agents::NodeStatus& host : report.hosts) {
     present.insert(host.leaving.begin(), host.leaving.end());

@@ -39,6 +39,15 @@ def test_a_replica_without_a_supervisor_is_drained_by_its_name(rig):
     assert not stays.records("redo")
 
 
+def test_a_drain_does_not_wait_for_a_dead_host(rig):
+    address = rig.new_address()
+    rig.serve(address)
+    stays, dies = rig.hosts(2, address, workers=1)
+    await_members(stays, 2)
+    dies.kill()
+    assert rig.ask("drain", address, "--node=1", "--force")[:2] == (0, "drained rank 1")
+
+
 def test_a_worker_inside_a_shell_leaves_without_a_step_being_redone(rig):
     address = rig.new_address()
     (host,) = rig.hosts(
