@@ -38,7 +38,7 @@ spec:
             # This index's last pod still trains if only its kubelet was lost. Mostly there is none.
             - |
               trap 'exit 143' TERM
-              muster drain "$MUSTER_COORDINATOR" --node "$JOB_COMPLETION_INDEX" --force --timeout 70s >/dev/null 2>&1
+              muster drain "$MUSTER_COORDINATOR" --node "$JOB_COMPLETION_INDEX" --timeout 70s >/dev/null 2>&1
               exec muster run -n 2 --nnodes 3 --grace-period 60s -- "$@"
             - sh
           args: [fashion-mnist, --steps, "3000"]

@@ -39,6 +39,7 @@ class Batch:
             *(root / "deploy/train.sbatch", *(program or rig.worker)),
             PATH=f"{rig.build / 'bin'}:{os.environ['PATH']}",
             HOME=rig.folder,
+            MUSTER_TOKEN="",
             WORKERS=2,
             ETCD=self.etcd.urls[0] if etcd else "",
             **variables,
@@ -151,6 +152,7 @@ def test_the_sbatch_script_trains_the_example(rig, root, training, etcd):
     job = Batch(rig, root, etcd, program=training.command)
     assert [end["digest"] for end in job.finish()] == [training.digest] * 4
     assert '"finished"' in (job.folder / "events").read_text()
+    assert (rig.folder / ".muster/token").read_text().strip() not in job.log
     assert ("leading, in term" in job.log) == etcd
 
 
