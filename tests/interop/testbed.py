@@ -30,10 +30,12 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=8
 NodeName=n[3-4] NodeHostname=host-b NodeAddr=10.77.0.2 Port=[17003-17004] CPUs=8
+NodeName=n5 NodeHostname=host-a NodeAddr=10.77.0.1 Port=17005 CPUs=8
 PartitionName=main Nodes=n[1-2] Default=YES
 PartitionName=warned Nodes=n[1-2] GraceTime=10
 PartitionName=urgent Nodes=n[1-2] PriorityTier=2
 PartitionName=elsewhere Nodes=n[3-4]
+PartitionName=apart Nodes=n[4-5]
 """
 
 # Stands in for ssh: `ssh [OPTION...] HOST COMMAND...`.
@@ -87,7 +89,7 @@ class Testbed:
         self.remote_shell.write_text(REMOTE_SHELL)
         self.remote_shell.chmod(0o755)
         names = "".join(f"{ip} {host}\n" for ip, host in zip(ADDRESSES, HOSTS, strict=True))
-        names += f"127.0.0.1 localhost n1 n2\n{ADDRESSES[1]} n3 n4\n"
+        names += f"127.0.0.1 localhost n1 n2\n{ADDRESSES[1]} n3 n4\n{ADDRESSES[0]} n5\n"
         (folder / "hosts").write_text(names)
         shell(f"""
             mount --bind '{folder}/hosts' /etc/hosts
@@ -104,7 +106,7 @@ class Testbed:
                 ip -n {host} link set eth0 up""")
 
     def start_slurm(self) -> None:
-        """Starts n1 and n2 on the first host, and n3 and n4 on the second, unless they are up."""
+        """Starts n3 and n4 on the second host and three nodes on the first, unless they are up."""
         folder = self.folder / "slurm"
         if folder.exists():
             return
@@ -118,9 +120,8 @@ class Testbed:
             munged --force --key-file="$PWD/key" --socket="$PWD/munge.sock" \\
               --pid-file="$PWD/munged.pid" --log-file="$PWD/munged.log" --seed-file="$PWD/seed"
             slurmctld
-            mkdir n1 n2 n3 n4
-            slurmd -N n1
-            slurmd -N n2
+            mkdir n1 n2 n3 n4 n5
+            for node in n1 n2 n5; do slurmd -N $node; done
             # By this id, Muster tells whether a lock was taken on another machine.
             cat /proc/sys/kernel/random/uuid >boot_id
             # `ip netns exec` would hide /sys/fs/cgroup, which slurmd needs.
@@ -133,6 +134,6 @@ class Testbed:
 
         def nodes_are_idle() -> bool:
             command = ["sinfo", "--noheader", "--format=%D %t"]
-            return subprocess.run(command, capture_output=True, check=False).stdout == b"4 idle\n"
+            return subprocess.run(command, capture_output=True, check=False).stdout == b"5 idle\n"
 
         await_condition(nodes_are_idle, "Slurm's nodes are up")

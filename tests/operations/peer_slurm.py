@@ -202,12 +202,12 @@ def test_slurm_leaves_a_stopped_program_time_to_save(rig, root):
 
 @with_and_without_etcd
 def test_the_job_goes_on_without_its_second_node_and_is_requeued_without_its_first(rig, root, etcd):
-    job = Batch(rig, root, etcd, "--partition=elsewhere")
+    job = Batch(rig, root, etcd, "--partition=apart")
     job.await_step(5)
-    fail_node(rig, "n4")
-    eventually(lambda: job.records(0, "commit")[-1]["members"] == 2, "n3 trains alone")
+    fail_node(rig, "n5")
+    eventually(lambda: job.records(0, "commit")[-1]["members"] == 2, "n4 trains alone")
     saved = job.save()
-    fail_node(rig, "n3")
+    fail_node(rig, "n4")
     assert job.resume("Partition=main") >= saved
     job.check_second_run()
 
