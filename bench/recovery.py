@@ -23,6 +23,10 @@ ENDLESS = 10**9  # Steps.
 HEARTBEAT_TIMEOUT = 1.0  # Seconds.
 KILL_ALLOWANCE = 0.020  # Beyond two ordinary steps.
 STOP_ALLOWANCE = 0.5  # Beyond the heartbeat timeout.
+SETTINGS = {
+    "tls": {"MUSTER_TRANSPORT": "tcp", "MUSTER_ENCRYPTION": "always"},  # As between hosts.
+    **{name: {"MUSTER_TRANSPORT": name} for name in TRANSPORTS},
+}
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def measure(transport: str, fault: signal.Signals, trials: int) -> Measurement:
         WORKERS,
         ENDLESS,
         run_flags=["--heartbeat-timeout", timeout],
-        environment={"MUSTER_TRANSPORT": transport},
+        environment=SETTINGS[transport],
     ) as job:
         for trial in range(trials):
             pids = job.await_all_training()
@@ -97,7 +101,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=21, help="trials for each transport")
     parser.add_argument("--stops", type=int, default=7, help="trials for each transport")
-    parser.add_argument("--transports", nargs="+", choices=TRANSPORTS, default=TRANSPORTS)
+    parser.add_argument("--transports", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     args = parser.parse_args()
     if min(args.kills, args.stops) < 0:
         parser.error("the number of trials cannot be negative")

@@ -3,8 +3,10 @@
 //
 //   muster_rank --rank=R --ranks=N --folder=DIR --host=IP --transport=tcp|shm [--quantized] CASE...
 //   muster_rank ... --memory CASE
+//   muster_rank ... --connect
 //   muster_rank ... --wait-seconds=S
 
+#include <algorithm>
 #include <array>
 #include <ctime>
 #include <filesystem>
@@ -36,24 +38,55 @@ std::string AwaitAddress(const std::filesystem::path& file) {
   return address;
 }
 
-Communicator Connect(const Arguments& arguments) {
+Listener Listen(const Arguments& arguments) {
   absl::StatusOr<Listener> listener = Listener::Bind({.host = arguments.Text("--host")});
   Check(listener.status());
+  return *std::move(listener);
+}
+
+Communicator::Options Meet(const Arguments& arguments, const Listener& listener) {
   const std::filesystem::path folder = arguments.Text("--folder");
   const std::filesystem::path temporary = folder / (arguments.Text("--rank") + ".new");
-  std::ofstream(temporary) << listener->address();
+  std::ofstream(temporary) << listener.address();
   std::filesystem::rename(temporary, folder / arguments.Text("--rank"));
 
   const bool tcp = arguments.Text("--transport") == "tcp";
   Communicator::Options options = {.rank = arguments.Number("--rank"),
-                                   .token = folder.string(),
                                    .transport = tcp ? Transport::kTcp : Transport::kSharedMemory};
   for (int rank = 0; rank < arguments.Number("--ranks"); ++rank) {
     options.addresses.push_back(AwaitAddress(folder / std::to_string(rank)));
   }
-  absl::StatusOr<Communicator> communicator = Communicator::Connect(&*listener, options);
+  return options;
+}
+
+Communicator Connect(Listener& listener, const Communicator::Options& options) {
+  absl::StatusOr<Communicator> communicator = Communicator::Connect(&listener, options);
   Check(communicator.status());
   return *std::move(communicator);
+}
+
+Communicator Connect(const Arguments& arguments) {
+  Listener listener = Listen(arguments);
+  return Connect(listener, Meet(arguments, listener));
+}
+
+// What each change of members costs.
+void MeasureConnecting(const Arguments& arguments) {
+  Listener listener = Listen(arguments);
+  Communicator::Options options = Meet(arguments, listener);
+  Communicator first = Connect(listener, options);
+  std::array<double, 101> microseconds = {};
+  for (double& each : microseconds) {
+    ++options.generation;
+    Check(first.Barrier());
+    const absl::Time began = absl::Now();
+    const Communicator next = Connect(listener, options);
+    each = absl::ToDoubleMicroseconds(absl::Now() - began);
+  }
+  Check(first.Allreduce(microseconds, ReduceOp::kMax));
+  std::ranges::sort(microseconds);
+  if (options.rank == 0)
+    absl::PrintF("{\"median_us\":%f}\n", microseconds[microseconds.size() / 2]);
 }
 
 // `field` is one of /proc/self/status, such as "VmRSS:".
@@ -125,6 +158,8 @@ void Run(const Arguments& arguments) {
   cli::BindToProcessor(rank, ranks);
   if (arguments.Has("--memory")) {
     MeasureMemory(arguments, rank, ranks);
+  } else if (arguments.Has("--connect")) {
+    MeasureConnecting(arguments);
   } else if (arguments.Has("--wait-seconds")) {
     MeasureWaiting(arguments);
   } else {

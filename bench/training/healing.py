@@ -6,7 +6,6 @@ The clock covers the whole wait for the first step: the quorum, the links and th
 
 import argparse
 import contextlib
-import secrets
 import socket
 import statistics
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from setting import (
     HERE,
     ROOT,
     Command,
+    Result,
     network,
     obstacle,
     output_of,
@@ -27,9 +27,10 @@ from setting import (
 MIB = 1 << 20
 
 
-def measure(
-    hosts: Sequence[tuple[Command, str]], size: int, percent: int, rounds: int
-) -> list[str]:
+def heal(
+    hosts: Sequence[tuple[Command, str]], size: int, percent: int, **variables: str
+) -> list[Result]:
+    """The results of the healer, and of its source."""
     program: Command = [output_of(ROOT / "scripts/python-env").strip(), HERE / "healing_member.py"]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -37,9 +38,15 @@ def measure(
     commands = [
         [*prefix, *program, str(rank), *shared, own] for rank, (prefix, own) in enumerate(hosts)
     ]
-    variables = {**ENVIRONMENT, "MUSTER_TOKEN": secrets.token_hex(16)}
-    runs = [results_in(run_together(commands, variables)) for _ in range(rounds)]
-    healers = [max(run, key=lambda each: each["rank"]) for run in runs]
+    results = results_in(run_together(commands, {**ENVIRONMENT, **variables}))
+    return sorted(results, key=lambda each: -each["rank"])
+
+
+def measure(
+    hosts: Sequence[tuple[Command, str]], size: int, percent: int, rounds: int
+) -> list[str]:
+    runs = [heal(hosts, size, percent) for _ in range(rounds)]
+    healers = [healer for healer, _ in runs]
     plain, healed = (
         statistics.median(each[key] for each in healers) for key in ("plain", "healed")
     )

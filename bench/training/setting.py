@@ -5,16 +5,21 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "collectives"))
 
-from namespaces import isolate, network, obstacle
+from namespaces import Host, isolate, network, obstacle
+from plain_tcp import megabits
 from programs import (
     BUILD,
     MUSTER,
+    PROGRAMS,
     ROOT,
     BenchError,
     Command,
+    Result,
+    build,
     log,
     output_of,
     results_in,
+    run_ranks,
     run_script,
     run_together,
     running,
@@ -24,14 +29,20 @@ from reno import DEFAULT
 __all__ = [
     "BUILD",
     "MUSTER",
+    "PROGRAMS",
     "ROOT",
     "BenchError",
     "Command",
+    "Host",
+    "Result",
+    "build",
     "log",
+    "megabits",
     "network",
     "obstacle",
     "output_of",
     "results_in",
+    "run_ranks",
     "run_script",
     "run_together",
     "running",

@@ -14,8 +14,8 @@ end
 """
     DistributedRuntimeService(bind_address, num_nodes; keywords...)
 
-A coordinator inside this process. Port zero takes a free one, which its `address` shows. An address
-other than loopback needs a `token`, or ranges to `allow`. A node may be silent for
+A coordinator inside this process. Port zero takes a free one, which its `address` shows. The `token`
+is by default `MUSTER_TOKEN` or the user's own, and `allow` has the ranges of JAX's clients. A node may be silent for
 `heartbeat_timeout_in_seconds`, or for `max_missing_heartbeats` times
 `heartbeat_interval_in_seconds`; with neither, for 5 s.
 """

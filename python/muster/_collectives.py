@@ -116,7 +116,7 @@ class Communicator(Resource["_core.Communicator"], Calls[None]):
             listener: This rank's `Listener`.
             rank: This rank's position in `addresses`.
             addresses: Every rank's `Listener.address`, in order.
-            token: The job's secret.
+            token: The job's secret. The default is `MUSTER_TOKEN`, or the user's own.
             timeout: How long a peer may be inactive, also while connecting.
             transport: `"tcp"`, `"shm"` or `"auto"`, which follows `MUSTER_TRANSPORT` and otherwise
                 uses shared memory within a node.

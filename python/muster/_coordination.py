@@ -21,12 +21,11 @@ class CoordinationService(Resource["_core.Service"]):
     """A coordinator inside this process, for `CoordinationClient`, `Replica` and JAX's clients.
 
     Args:
-        bind_address: The `"host:port"` to listen on. Port zero takes a free one. An address other
-            than loopback needs `token` or `allow`.
+        bind_address: The `"host:port"` to listen on. Port zero takes a free one.
         node_count: How many ranks the job has.
-        token: The secret that clients must have.
-        allow: Address ranges in CIDR form. Without a token, the service admits clients from these
-            and from loopback. With one, it admits JAX's clients from these.
+        token: The job's secret. The default is `MUSTER_TOKEN`, or the user's own.
+        allow: Address ranges in CIDR form. JAX's and torchft's clients, which cannot prove a token,
+            are admitted from these.
         heartbeat_timeout: How long a client may be silent before it counts as failed. The default
             is 5 s, and 100 s for JAX's clients.
         registration_timeout: How long all clients have to connect, counted from the first.
@@ -85,7 +84,7 @@ class CoordinationClient(Resource["_core.Client"]):
         address: The coordinator's `"host:port"`, or several with commas between them.
         node_id: This process's rank.
         node_count: The number of ranks. If it is given, it must match the service's.
-        token: The job's secret.
+        token: The job's secret. The default is `MUSTER_TOKEN`, or the user's own.
         rpc_timeout: The limit for a call that waits for no other rank.
         init_timeout: The limit for `connect`. Zero makes one attempt to reach the service.
         shutdown_timeout: The limit for `shutdown`.

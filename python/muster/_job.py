@@ -163,7 +163,7 @@ def init(
         world_size: The number of ranks.
         local_rank: This process's number among the ranks on its node.
         local_device_ids: The devices for the program to use. The default is the local rank.
-        token: The job's secret. The default is `MUSTER_TOKEN`.
+        token: The job's secret. The default is `MUSTER_TOKEN`, or the user's own.
         launcher: The name of the one detector to use, or `"none"`. The default is the first that
             matches.
         detectors: The launchers to look for, in order. The default is `default_detectors()`.

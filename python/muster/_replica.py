@@ -260,7 +260,7 @@ class Replica(Resource["_core.Replica"]):
         rank: This process's number in the job.
         world_size: The number of ranks. A rank beyond the job's first size may join if its own
             `world_size` covers it.
-        token: The job's secret. The default is `MUSTER_TOKEN`.
+        token: The job's secret. The default is `MUSTER_TOKEN`, or the user's own.
         transport: `"tcp"`, `"shm"` or `"auto"`, which follows `MUSTER_TRANSPORT` and otherwise uses
             shared memory within a node.
         initial_step: How many steps the state already holds, if the program loaded it from a file.

@@ -41,7 +41,7 @@ def expected_digest():
 
 def main():
     folder, job = Path(sys.argv[1]), muster.init()
-    options = {"collective_timeout": float(text) for text in sys.argv[2:]}
+    options = {"collective_timeout": float(sys.argv[2])} if sys.argv[2:] else {}
 
     def say(**fields):
         print(json.dumps({"rank": job.rank, "pid": os.getpid(), **fields}), flush=True)

@@ -111,6 +111,21 @@ def test_during_a_drill(rig, hosts, page):
     page.await_text("#alerts li", "The coordinator does not answer")
 
 
+def test_prometheus_scrapes_another_host_as_the_manual_says(rig, hosts, root):
+    rig.serve("0.0.0.0:29512", on=hosts[0].enter)
+    manual = (root / "docs/monitoring.md").read_text()
+    settings = re.search(r"```yaml\n(scrape_configs:.*?)```", manual, re.DOTALL)[1]
+    settings = "global: {scrape_interval: 1s}\n" + settings.replace("host0:29510", "h0:29512")
+    (rig.folder / "prometheus.yml").write_text(settings)
+    for name, flag in (("page-key", "--key"), ("muster.pem", "--certificate")):
+        (rig.folder / name).write_text(rig.ask("dashboard", flag)[1] + "\n")
+    address = rig.new_address()
+    flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data")
+    rig.start("prometheus", *flags, f"--web.listen-address={address}").await_log("ready to receive")
+    query = "/api/v1/query?query=muster_leader"
+    eventually(lambda: ',"1"]' in fetch(address, query)[1], "Prometheus has the metric")
+
+
 def test_a_key_that_is_typed_during_a_refused_request_is_kept(rig, hosts, page):
     address = f"{hosts[0].ip}:29511"  # An origin for which the tab has no key yet.
     rig.serve(address, LONG_HEARTBEAT, on=hosts[0].enter)

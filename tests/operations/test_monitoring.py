@@ -154,7 +154,7 @@ def test_a_log_that_cannot_be_written_costs_only_its_lines(rig):
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("muster d", "drain doctor"),
+        ("muster d", "dashboard drain doctor"),
         ("muster run -n 2 --drill-", "--drill-interval --drill-seed"),
         ("muster run --restart ''", "failed all"),
         ("muster run --restart = a", "all"),

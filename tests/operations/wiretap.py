@@ -48,9 +48,8 @@ class Relay:
         self._front = stack.enter_context(socket.create_server(("0.0.0.0", 0)))
         stack.callback(self._front.shutdown, socket.SHUT_RDWR)
         rule = f"ip daddr 10.78.0.0/16 meta l4proto tcp redirect to :{self._front.getsockname()[1]}"
-        shell(
-            f"nft 'table ip relay {{ chain c {{ type nat hook prerouting priority -100; {rule}; }}; }}'"
-        )
+        chain = f"chain c {{ type nat hook prerouting priority -100; {rule}; }}"
+        shell(f"nft 'table ip relay {{ {chain}; }}'")
         stack.callback(shell, "nft delete table ip relay")
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -93,7 +92,8 @@ class Relay:
                         self._due[early] -= 1
                         data = self._spoil(data)
                 sink.sendall(data)
-            return sink.shutdown(socket.SHUT_WR)
+            sink.shutdown(socket.SHUT_WR)
+            return
         for end in (source, sink):
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "base/time.h"
 #include "rpc/client/dial.h"
 #include "rpc/client/leader_watch.h"
 #include "rpc/grpc/channel.h"
@@ -64,7 +65,15 @@ void Reconnector::OnElection() {
 
 void Reconnector::Run() {
   Backoff backoff = DialBackoff();
-  for (Outcome outcome = Attempt(); outcome != Outcome::kGiveUp; outcome = Attempt()) {
+  // A handshake that has lost bytes never ends, and must not outlast the heartbeat timeout. One
+  // that only waits for a busy coordinator gets longer each time.
+  Backoff handshakes(absl::Seconds(1), kLongestHandshake);
+  while (true) {
+    const absl::Duration allowed = stream_options_.handshake_timeout = handshakes.Next();
+    const absl::Time began = MonotonicNow();
+    const Outcome outcome = Attempt();
+    if (outcome == Outcome::kGiveUp) return;
+    if (outcome == Outcome::kServed || MonotonicNow() - began < allowed / 2) handshakes.Reset();
     if (outcome == Outcome::kServed) backoff.Reset();
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, absl::ToChronoMicroseconds(backoff.NextWithJitter()),

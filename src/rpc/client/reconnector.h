@@ -54,7 +54,7 @@ class Reconnector {
 
   const std::vector<HostPort> addresses_;
   const bool elected_;
-  const ClientStream::Options stream_options_;
+  ClientStream::Options stream_options_;
 
  private:
   void Run();

@@ -58,7 +58,7 @@ class ClientStream::Impl {
   Impl(const SocketAddress& address, const Options& options)
       : address_(address),
         tls_(ChooseTls(address, options.credential.token)),
-        stub_(ChannelTo(address, tls_.value_or(ClientTls()))) {
+        stub_(ChannelTo(address, tls_.value_or(ClientTls()), options.handshake_timeout)) {
     if (!tls_.ok()) Cancel();
     context_.AddMetadata(kReleaseKey, Release());
     if (const auto& [token, job] = options.credential; tls_.ok() && !token.empty()) {

@@ -12,6 +12,7 @@
 
 #include "net/address.h"
 #include "net/token.h"
+#include "rpc/grpc/channel.h"
 
 namespace muster {
 
@@ -37,6 +38,7 @@ class ClientStream {
     const char* method = nullptr;
     Credential credential;     // With no token for the methods that are open to all.
     bool compression = false;  // Of the large messages that it sends.
+    absl::Duration handshake_timeout = kLongestHandshake;  // With TLS.
   };
 
   ClientStream(const SocketAddress& address, const Options& options);
