@@ -9,7 +9,9 @@
 #include "cli/job_choice.h"
 #include "coordinator/http/access.h"
 #include "net/certificates.h"
+#include "net/this_host.h"
 #include "net/token.h"
+#include "rpc/client/probe.h"
 
 namespace muster::cli {
 namespace {
@@ -17,7 +19,7 @@ namespace {
 constexpr const char* kFooter = R"(Examples:
   muster dashboard
   muster dashboard head:29510
-  muster dashboard --key >page-key && muster dashboard --certificate >muster.pem
+  (umask 077 && muster dashboard --key >page-key) && muster dashboard --certificate >muster.pem
 
 The link has the job's page key, with which anyone can watch the job and drain its replicas.
 With no job on this host, --key and --certificate are for any job that has your token.
@@ -29,10 +31,17 @@ struct Arguments {
   bool certificate = false;
 };
 
+// A key that the job would refuse is worse than none.
+absl::Status CheckToken(const ChosenJob& job) {
+  if (!job.label.empty()) return absl::OkStatus();  // It has told its token itself.
+  return FetchReport(job.addresses, job.token, absl::Seconds(5)).status();
+}
+
 absl::StatusOr<std::string> ChooseToken(const std::vector<HostPort>& addresses) {
   MUSTER_ASSIGN_OR_RETURN(const Token own, FindToken());
-  if (addresses.empty() && (own.given || !ChooseJobs({}).ok())) return own.secret;
+  if (addresses.empty() && (own.given() || !ChooseJobs({}).ok())) return own.secret;
   MUSTER_ASSIGN_OR_RETURN(const ChosenJob job, ChooseJob(addresses));
+  MUSTER_RETURN_IF_ERROR(CheckToken(job));
   return job.token;
 }
 
@@ -47,9 +56,11 @@ absl::Status Show(const Arguments& arguments) {
   MUSTER_ASSIGN_OR_RETURN(const std::vector<ChosenJob> jobs, ChooseJobs(arguments.addresses));
   std::string text;
   for (const ChosenJob& job : jobs) {
+    MUSTER_RETURN_IF_ERROR(CheckToken(job));
     if (jobs.size() > 1) absl::StrAppendFormat(&text, "%s:\n", job.label);
     for (const HostPort& address : job.addresses) {
-      const bool plain = job.is_plain && address == job.addresses.front();
+      const bool plain =
+          job.is_plain && address == job.addresses.front() && IsLoopbackHost(address.host);
       text += DashboardLink(address, !plain, job.token) + "\n";
     }
   }

@@ -36,10 +36,10 @@ void AgentClient::Attach(QuorumService& service) {
   Register(lock);
 }
 
-void AgentClient::Dial(const std::vector<HostPort>& coordinators, const std::string& token) {
+void AgentClient::Dial(const std::vector<HostPort>& coordinators, const Credential& credential) {
   StreamLink::Handler& handler = *this;
-  link_ = std::make_unique<StreamLink>(coordinators,
-                                       ClientStream::Options{kSuperviseMethod, {token}}, handler);
+  link_ = std::make_unique<StreamLink>(
+      coordinators, ClientStream::Options{kSuperviseMethod, credential}, handler);
   link_->Start();
 }
 

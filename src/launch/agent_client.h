@@ -46,7 +46,7 @@ class AgentClient final : private QuorumService::AgentConnection, private Stream
 
   // One of these two comes first. `service` must outlive the client.
   void Attach(QuorumService& service);
-  void Dial(const std::vector<HostPort>& coordinators, const std::string& token);
+  void Dial(const std::vector<HostPort>& coordinators, const Credential& credential);
 
   State state() const;
   JobStatus job();  // Across the network, as of the last heartbeat response.

@@ -280,7 +280,7 @@ absl::Status AgentLoop::Connect(CoordinatorDaemon::Options daemon_options) {
   if (daemon_ && !elected) {
     client_->Attach(daemon_->leading()->quorum_service());
   } else {
-    client_->Dial(placement_.coordinators, placement_.token);
+    client_->Dial(placement_.coordinators, {placement_.token, placement_.job});
     listing_.emplace(LocalJob{placement_.coordinators, placement_.token}, std::nullopt);
   }
   return absl::OkStatus();
@@ -291,6 +291,9 @@ absl::Status AgentLoop::StartCoordinator(CoordinatorDaemon::Options daemon_optio
   server.bind = {};
   server.token = placement_.token;
   server.owner = placement_.owner;
+  server.job_by_command = placement_.job;
+  if (!placement_.coordinators.empty())
+    server.name = placement_.own_candidate.value_or(placement_.coordinators.front()).host;
   server.is_private = placement_.is_private;
   QuorumOptions& quorum = daemon_options.coordinator.quorum_service.quorum = options_.quorum;
   quorum.expected_replicas = placement_.nodes * options_.workers;

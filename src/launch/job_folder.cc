@@ -35,7 +35,7 @@ void JobFolder::ChooseDefault(std::uint64_t run) {
     std::error_code error;
     const fs::path parent = fs::canonical(ParseLocalPath(place).value_or(fs::path()), error);
     if (error || faccessat(AT_FDCWD, parent.c_str(), W_OK | X_OK, AT_EACCESS) != 0) continue;
-    default_ = parent / absl::StrFormat("muster-checkpoints-%016x", run);
+    default_ = parent / absl::StrFormat("%s%016x", kDefaultFolderPrefix, run);
     return;
   }
 }

@@ -41,6 +41,7 @@ absl::StatusOr<NodePlacement> Alone(const NodeOptions& options) {
   // A port that the user has chosen may be meant for other hosts.
   MUSTER_ASSIGN_OR_RETURN(const Token token, FindToken(result.is_private ? RandomToken() : ""));
   result.token = token.secret;
+  result.token_file = token.own_file;
   MUSTER_ASSIGN_OR_RETURN(result.listener, ListenTcp(options.bind.value_or(HostPort{kLoopback})));
   return result;
 }
@@ -185,8 +186,9 @@ absl::Status ChooseHosting(const NodeOptions& options, const Environment& enviro
 absl::Status ChooseToken(const Placement* placement, NodePlacement& result) {
   MUSTER_ASSIGN_OR_RETURN(const Token token, FindToken());
   result.token = token.secret;
+  result.token_file = token.own_file;
   const Placement launched = placement != nullptr ? *placement : Placement();
-  if (!token.given) result.owner = launched.job_id.empty() ? "" : "job/" + launched.job_id;
+  if (!token.given()) result.owner = launched.job_id.empty() ? "" : "job/" + launched.job_id;
   const auto is_loopback = [](const HostPort& address) { return IsLoopbackHost(address.host); };
   return std::ranges::all_of(result.coordinators, is_loopback)
              ? absl::OkStatus()

@@ -31,6 +31,8 @@ struct NodePlacement {
   bool is_alone = false;                  // Neither a flag nor a launcher has named other nodes.
   bool is_private = false;                // Its port is one of loopback that nobody else knows.
   std::string token;
+  std::string token_file;            // As Token::own_file.
+  std::string job;                   // For a Credential.
   std::optional<std::string> owner;  // As in ServerOptions.
   std::string job_id;                // If the coordinator's address was derived from it.
   std::vector<std::string> warnings;

@@ -11,12 +11,15 @@
 #include <utility>
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
 
 #include "base/checks.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "launch/agent_loop.h"
+#include "net/keys.h"
+#include "net/token.h"
 
 namespace muster::launch {
 namespace {
@@ -112,6 +115,9 @@ absl::StatusOr<int> RunJob(const RunOptions& options, NodeOptions node_options,
   MUSTER_ASSIGN_OR_RETURN(NodePlacement placement,
                           FindNodePlacement(node_options, Environment::OfProcess()));
   MUSTER_RETURN_IF_ERROR(Validate(options, placement, daemon_options));
+  if (placement.owner == "") {
+    placement.job = kJobByCommand + DeriveHexKey(absl::StrJoin(options.command, "\n"), "command");
+  }
   MUSTER_RETURN_IF_ERROR(PrepareCoordinator(placement, daemon_options));
   MUSTER_ASSIGN_OR_RETURN(Programs programs, Programs::Open(options.workers));
   AgentLoop loop(options, std::move(placement), std::move(signals), std::move(wake),

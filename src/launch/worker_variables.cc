@@ -74,7 +74,10 @@ Variables WorkerVariables(const RunOptions& options, const NodePlacement& placem
                          {"MUSTER_RESTARTS", options.restart_all         ? "all"
                                              : options.max_restarts == 0 ? "none"
                                                                          : "one"},
-                         {"MUSTER_TOKEN", placement.token},
+                         // A dump of the environment must not expose all the user's jobs.
+                         {"MUSTER_TOKEN", placement.token_file.empty() ? placement.token : ""},
+                         {"MUSTER_TOKEN_FILE", placement.token_file},
+                         {"MUSTER_JOB", placement.job},
                          {"MUSTER_TERMINAL", start.terminal ? "1" : ""},
                          {"MUSTER_JOB_DIR", start.job_folder},
                          {local::kAddressVariable, start.supervisor}};

@@ -77,13 +77,13 @@ std::string Sign(EVP_PKEY* authority, const char* subject, EVP_PKEY* key,
   return Pem([&](BIO* sink) { return PEM_write_bio_X509(sink, certificate); });
 }
 
-std::string NamesOfThisHost() {
+std::string NamesOfThisHost(const std::string& given) {
   std::string names = absl::StrCat("DNS:", kCoordinatorName, ",DNS:localhost");
   const std::string own = OwnHostName();
   const auto fits = [](char each) {
     return absl::ascii_isalnum(each) || each == '-' || each == '.';
   };
-  for (const std::string& name : {own, own.substr(0, own.find('.'))}) {
+  for (const std::string& name : {given, own, own.substr(0, own.find('.'))}) {
     if (!name.empty() && std::ranges::all_of(name, fits)) absl::StrAppend(&names, ",DNS:", name);
   }
   // A Kubernetes node may have thousands.
@@ -107,11 +107,11 @@ std::string AuthorityOf(absl::string_view token) {
                {NID_subject_key_identifier, "01"}});
 }
 
-TlsIdentity IdentityOf(absl::string_view token) {
+TlsIdentity IdentityOf(absl::string_view token, const std::string& name) {
   const Owned<EVP_PKEY> key(EVP_EC_gen("P-256"), EVP_PKEY_free);
   Require(key != nullptr);
   return {.chain = Sign(AuthorityKey(token).get(), kCoordinatorName, key.get(),
-                        {{NID_subject_alt_name, NamesOfThisHost()},
+                        {{NID_subject_alt_name, NamesOfThisHost(name)},
                          {NID_ext_key_usage, "serverAuth"},
                          {NID_authority_key_identifier, "DER:3003800101"}}),
           .key = Pem([&](BIO* sink) {

@@ -16,7 +16,7 @@ inline constexpr const char* kCoordinatorName = "muster";
 // The authority's certificate. Its bytes differ from call to call, but any one serves.
 std::string AuthorityOf(absl::string_view token);
 
-// A new key, and a certificate for it that also has this host's names and addresses.
-TlsIdentity IdentityOf(absl::string_view token);
+// A new key, and a certificate for it that also has `name`, and this host's names and addresses.
+TlsIdentity IdentityOf(absl::string_view token, const std::string& name = "");
 
 }  // namespace muster

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <filesystem>
 #include <optional>
 #include <utility>
@@ -11,6 +12,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
+#include "base/log.h"
 #include "base/path.h"
 #include "base/posix.h"
 #include "base/random.h"
@@ -59,7 +61,11 @@ absl::Status MakeOwnFile(const fs::path& path) {
   return error == 0 || error == EEXIST ? absl::OkStatus() : ErrnoError(what, error);
 }
 
-absl::StatusOr<std::string> ReadOwnFile(const fs::path& folder) {
+bool IsPrivate(const struct stat& facts) {
+  return facts.st_uid == geteuid() && (facts.st_mode & (S_IRWXG | S_IRWXO)) == 0;
+}
+
+absl::StatusOr<Token> ReadOwnFile(const fs::path& folder) {
   const fs::path path = folder / "token";
   if (access(path.c_str(), F_OK) != 0) {
     if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) {
@@ -67,28 +73,50 @@ absl::StatusOr<std::string> ReadOwnFile(const fs::path& folder) {
     }
     MUSTER_RETURN_IF_ERROR(MakeOwnFile(path));
   }
-  // Another user may have put a pipe there.
+  // Another user may have put a pipe there, or a link to any file of this user's.
   const UniqueFd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat facts = {};
-  if (file.valid() && (fstat(file.get(), &facts) != 0 || facts.st_uid != geteuid() ||
-                       (facts.st_mode & (S_IRWXG | S_IRWXO)) != 0)) {
+  struct stat of_file = {};
+  struct stat of_folder = {};
+  const bool is_safe = fstat(file.get(), &of_file) == 0 && lstat(folder.c_str(), &of_folder) == 0 &&
+                       of_folder.st_uid == geteuid() &&
+                       (IsPrivate(of_file) || IsPrivate(of_folder));
+  if (file.valid() && !is_safe) {
     return absl::PermissionDeniedError(
-        Quoted(path.string()) + " is open to other users, and must be deleted to be made anew");
+        Quoted(path.string()) +
+        " is open to other users: delete it once no job of yours runs, or if nobody can have read "
+        "it, give it mode 600");
   }
-  return ReadSecret(file, path);
+  MUSTER_ASSIGN_OR_RETURN(std::string secret, ReadSecret(file, path));
+  return Token{std::move(secret), path};
 }
 
 absl::StatusOr<Token> FindOwnToken() {
   const absl::StatusOr<fs::path> home = ParseLocalPath("~/.muster");
-  absl::StatusOr<std::string> secret = home.ok() ? ReadOwnFile(*home) : home.status();
-  if (secret.ok()) return Token{.secret = *std::move(secret), .given = false};
-  const absl::Status refusal = absl::InvalidArgumentError(
-      absl::StrFormat("the home folder cannot hold the job's token (%s); %s",
-                      secret.status().message(), kSetTokenAdvice));
+  absl::StatusOr<Token> at_home = home.ok() ? ReadOwnFile(*home) : home.status();
+  if (at_home.ok()) return at_home;
+  std::string why(at_home.status().message());
   // Not TMPDIR, which may differ among a job's processes.
-  secret = ReadOwnFile(absl::StrCat("/tmp/muster-", geteuid()));
-  if (!secret.ok()) return refusal;
-  return Token{.secret = *std::move(secret), .given = false, .on_other_hosts = refusal};
+  absl::StatusOr<Token> here = ReadOwnFile(absl::StrCat("/tmp/muster-", geteuid()));
+  if (!here.ok()) absl::StrAppend(&why, "; and ", here.status().message());
+  absl::Status refusal = absl::InvalidArgumentError(absl::StrFormat(
+      "the home folder cannot hold the job's token (%s); %s", why, kSetTokenAdvice));
+  if (!here.ok()) return refusal;
+  // The user's running jobs may have it, and would refuse this process with no word of why.
+  if (static std::atomic<bool> warned = false;
+      home.ok() && access((*home / "token").c_str(), F_OK) == 0 && !warned.exchange(true)) {
+    LogWarning("using a token for this host alone: " + why);
+  }
+  here->on_other_hosts = std::move(refusal);
+  return here;
+}
+
+absl::StatusOr<Token> TokenOfVariable(std::string secret) {
+  const absl::StatusOr<fs::path> path = ParseLocalPath(secret);
+  const bool names_a_file =
+      secret.find('/') != std::string::npos && path.ok() && access(path->c_str(), F_OK) == 0;
+  if (!names_a_file) return Token{std::move(secret)};
+  return absl::InvalidArgumentError(
+      "MUSTER_TOKEN is the path of a file, which is no secret; give that as MUSTER_TOKEN_FILE");
 }
 
 }  // namespace
@@ -96,7 +124,8 @@ absl::StatusOr<Token> FindOwnToken() {
 absl::StatusOr<Token> FindToken(absl::string_view argument) {
   MUSTER_RETURN_IF_ERROR(ReadEncryption().status());
   if (!argument.empty()) return Token{std::string(argument)};
-  if (std::optional<std::string> secret = GetEnv("MUSTER_TOKEN")) return Token{*std::move(secret)};
+  if (std::optional<std::string> secret = GetEnv("MUSTER_TOKEN"))
+    return TokenOfVariable(*std::move(secret));
   const std::optional<std::string> name = GetEnv("MUSTER_TOKEN_FILE");
   if (!name) return FindOwnToken();
   absl::StatusOr<std::string> secret = ReadNamedFile(*name);

@@ -14,9 +14,11 @@ namespace muster {
 // The secret that all of a job's processes share.
 struct Token {
   std::string secret;
-  bool given = true;  // Otherwise it is that of the user's own file, which all their jobs use.
+  std::string own_file;  // If it was not given: the user's file, which all their jobs use.
   // Not OK if no other host can have it. InvalidArgument: the message says what to set.
   absl::Status on_other_hosts;
+
+  bool given() const { return own_file.empty(); }
 };
 
 // `argument` if it is not empty, or else MUSTER_TOKEN, the file of MUSTER_TOKEN_FILE, or the user's
@@ -37,6 +39,9 @@ inline constexpr std::size_t kShortestToken = 16;
 
 // InvalidArgument: `bound` is not loopback, and the token is shorter than that.
 absl::Status CheckTokenFor(const SocketAddress& bound, absl::string_view token);
+
+// Begins the `job` of a node that nothing but its command tells from the user's other jobs.
+inline constexpr const char* kJobByCommand = "command-";
 
 // What a client of the coordinator has.
 struct Credential {

@@ -60,7 +60,9 @@ bool TokenFile(const Input& input) {
   if (!token.ok()) return false;
   // `muster run` hands it on in that way.
   const test::ScopedVariable passed("MUSTER_TOKEN", token->secret);
-  Require(!token->secret.empty() && FindToken()->secret == token->secret, "workers get another");
+  const absl::StatusOr<Token> again = FindToken();  // It refuses the path of a file.
+  Require(!token->secret.empty() && (!again.ok() || again->secret == token->secret),
+          "workers get another");
   return true;
 }
 

@@ -41,7 +41,7 @@ TEST_F(TokenTest, ProcessesThatStartAtOnceMakeOneThatOnlyTheUserCanRead) {
   std::set<std::string> secrets;
   for (std::future<Token>& start : starts) {
     const Token token = start.get();
-    EXPECT_FALSE(token.given);
+    EXPECT_FALSE(token.given());
     EXPECT_OK(token.on_other_hosts);
     secrets.insert(token.secret);
   }
@@ -73,9 +73,19 @@ TEST_F(TokenTest, ANamedFileThatWillNotDoIsAnErrorAndNeverTheUsersOwn) {
   }
 }
 
+TEST_F(TokenTest, ThePathOfAFileIsNotTakenForTheToken) {
+  std::ofstream(home_ / "saved") << "secret";
+  const ScopedVariable mistaken("MUSTER_TOKEN", "~/saved");
+  EXPECT_THAT(FindToken(), StatusIs(StatusCode::kInvalidArgument, HasSubstr("MUSTER_TOKEN_FILE")));
+  const ScopedVariable base64("MUSTER_TOKEN", "/k3Jq/0Zr8+aW1vQxw==");
+  EXPECT_OK(FindToken());
+}
+
 TEST_F(TokenTest, AFileThatOthersCanReadIsNeverUsed) {
   const std::string exposed = FindToken()->secret;
   fs::permissions(file_, fs::perms::group_read, fs::perm_options::add);
+  EXPECT_EQ(FindToken()->secret, exposed);  // Its folder still keeps them out.
+  fs::permissions(file_.parent_path(), fs::perms::group_exec, fs::perm_options::add);
   ASSERT_OK_AND_ASSIGN(const Token token, FindToken());
   EXPECT_NE(token.secret, exposed);
   EXPECT_THAT(token.on_other_hosts,

@@ -166,7 +166,7 @@ def test_with_1000_replicas_and_an_odd_name(rig, page):
 def test_fish_completes(rig):
     script = rig.ask("completion", "fish")[1]
     for typed, offered in [
-        ("muster d", {"doctor", "drain"}),
+        ("muster d", {"dashboard", "doctor", "drain"}),
         ("muster run --restart ", {"all", "failed"}),
     ]:
         ask = ["fish", "--no-config", "-c", f"{script}\ncomplete -C '{typed}'"]

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import signal
 import socket
 import ssl
 from datetime import timedelta
@@ -67,12 +68,50 @@ def test_with_no_token_the_users_own_keeps_out_whoever_has_another_home(rig):
     workers = start_job(rig, address)
     stranger = rig.by_hand(address, 1, 2, HOME=other)
     assert (stranger.wait(), "share a home folder" in stranger.log) == (1, True)
+    rig.started[0].await_log("refused a process at 127.0.0.1: the token is wrong")
     assert fetch(address, "/metrics")[0] == 401
     key = page_key((home / ".muster/token").read_text().strip())
     assert rig.ask("dashboard", "--key", address)[1] == key
     assert fetch(address, "/metrics", Authorization=f"Bearer {key}")[0] == 200
     assert rig.status(address, HOME=other, MUSTER_TOKEN_FILE=home / ".muster/token")["quorum"] == 1
     assert_undisturbed(rig, address, workers)
+
+
+def test_two_jobs_that_have_only_the_users_own_token_do_not_merge(rig):
+    rig.variables = {"HOME": rig.folder}
+    address = rig.new_address()
+    first, leftover = rig.hosts(2, address, LONG_HEARTBEAT, workers=1)
+    await_members(leftover, 2)
+    first.kill()
+    place = ("--nnodes=2", LONG_HEARTBEAT)
+    other = {"workers": 1, "program": [*rig.worker, "another experiment"]}
+    second = rig.host(address, *place, "--node-rank=0", **other)
+    leftover.await_log("runs another command")
+    second.await_log("refused a process at 127.0.0.1")
+    rightful = rig.host(address, *place, "--node-rank=1", **other)
+    assert second.await_record(lambda record: True, 0)["step"] == 0
+    assert rig.finish(second, rightful) == [0, 1]
+
+
+def test_workers_get_the_path_of_the_users_own_token_and_a_private_checkpoint_folder(rig):
+    rig.variables = {"HOME": rig.folder}
+    code, out, _ = rig.ask("run", "-n1", "--bind=127.0.0.1:0", "env")
+    assert (code, (rig.folder / ".muster/token").read_text().strip() in out) == (0, False)
+
+    run = rig.muster("run", "-n1", "--bind=127.0.0.1:0", LONG_HEARTBEAT, *rig.worker)
+    await_members(run, 1)
+    run.send(signal.SIGTERM)
+    run.wait()
+    (folder,) = rig.folder.glob("muster-checkpoints-*")
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_the_dashboard_command_prints_no_key_that_the_job_would_refuse(rig):
+    address = rig.new_address()
+    rig.serve(address)
+    for flags in ([], ["--key"], ["--certificate"]):
+        assert rig.ask("dashboard", *flags, address, MUSTER_TOKEN="another")[:2] == (1, "")
+        assert rig.ask("dashboard", *flags, rig.new_address())[:2] == (1, "")
 
 
 def test_hosts_that_cannot_share_a_token_refuse_at_the_start(rig):

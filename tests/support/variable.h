@@ -7,6 +7,7 @@
 namespace muster::test {
 
 // Sets a variable of the environment for as long as it lives. An empty value counts as unset.
+// NOLINTBEGIN(concurrency-mt-unsafe): for a test that has no other thread yet.
 class ScopedVariable {
  public:
   ScopedVariable(const char* name, const std::string& value) : name_(name) {
@@ -21,5 +22,6 @@ class ScopedVariable {
   const char* name_;
   std::optional<std::string> before_;
 };
+// NOLINTEND(concurrency-mt-unsafe)
 
 }  // namespace muster::test

@@ -27,8 +27,11 @@ Port::Options PortOptions(const ServerOptions& options, const SocketAddress& bou
   // torchft's clients have no call open between their heartbeats.
   const absl::Duration between_calls =
       options.lighthouse ? options.lighthouse->heartbeat_timeout : absl::ZeroDuration();
-  const HostPort here =
-      bound.is_unspecified() ? HostPort{"127.0.0.1", options.bind.port} : bound.host_port();
+  HostPort here = bound.host_port();
+  if (bound.is_unspecified()) here.host = "127.0.0.1";
+  // The user's own certificate is for the name that clients dial.
+  if (options.tls && !bound.is_loopback())
+    here.host = options.name.empty() ? OwnHostName() : options.name;
   return {
       .audience = options.allow_only ? Port::Audience::kLoopbackAndAllowed : Port::Audience::kAll,
       .allow = allow ? std::move(allow) : std::make_shared<AllowList>(options.allow, false),
@@ -36,7 +39,7 @@ Port::Options PortOptions(const ServerOptions& options, const SocketAddress& bou
       .max_message_bytes = store::kMaxBatchBytes,
       .allowed_silence = std::max(silence, between_calls),
       .longest_idle = std::max(absl::Minutes(1), between_calls),
-      .tls = options.tls ? *options.tls : ServerTls{IdentityOf(options.token)},
+      .tls = options.tls ? *options.tls : ServerTls{IdentityOf(options.token, options.name)},
       .listing = LocalJob{{here}, options.token, !options.tls, options.is_private}};
 }
 
@@ -99,8 +102,8 @@ absl::Status ServerOptions::Complete() {
   MUSTER_ASSIGN_OR_RETURN(const Token found, FindToken());
   if (!IsLoopbackHost(bind.host)) MUSTER_RETURN_IF_ERROR(found.on_other_hosts);
   token = found.secret;
-  if (!found.given) owner = "";
-  admits_own_user = !found.given && !tls;
+  if (!found.given()) owner = "";
+  admits_own_user = !found.given() && !tls;
   return absl::OkStatus();
 }
 

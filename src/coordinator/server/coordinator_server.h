@@ -29,6 +29,9 @@ struct ServerOptions {
   int listener = -1;             // A socket to copy, in place of binding one.
   bool is_private = false;       // The token is made up for this job alone.
 
+  std::string job_by_command;  // If not empty, a client that names its job in that way must match.
+  std::string name;            // By which other hosts dial it, if that is known.
+
   // What stored state knows the job by, if the token is one that all the user's jobs share: "job/"
   // and the launcher's id, or nothing.
   std::optional<std::string> owner;

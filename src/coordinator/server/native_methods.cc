@@ -3,12 +3,14 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <variant>
 
 #include <absl/strings/str_cat.h>
 
+#include "base/log.h"
 #include "base/release.h"
 #include "base/status.h"
 #include "coordinator/core/store_service.h"
@@ -174,23 +176,55 @@ absl::Status CheckCredential(const ServerCall& call, const ServerOptions& option
   return absl::UnauthenticatedError(absl::StrCat("the token is wrong: ", kSameTokenAdvice));
 }
 
+absl::Status CheckJob(const ServerCall& call, const ServerOptions& options) {
+  const std::string job = call.Metadata(kJobKey);
+  if (options.job && job != *options.job) {
+    return absl::PermissionDeniedError(
+        "the coordinator is another job's, or the ranks differ in their world size");
+  }
+  if (options.job_by_command.empty() || !job.starts_with(kJobByCommand) ||
+      job == options.job_by_command) {
+    return absl::OkStatus();
+  }
+  return absl::PermissionDeniedError(
+      "the coordinator's job runs another command; give each job its own port, or if they are one "
+      "job, give all its hosts the same MUSTER_TOKEN");
+}
+
 enum class Callers : std::uint8_t { kAnyone, kOperators, kRanks };
 
-// Has `method` refuse all others, and the clients that run another release.
-RpcMethod Guarded(RpcMethod method, const std::shared_ptr<const ServerOptions>& options,
-                  Callers callers) {
-  method.admit = [options, callers](ServerCall& call) {
-    if (options->tls) MUSTER_RETURN_IF_ERROR(call.CheckTls(*options->tls));
+// Who may call one server's methods. For its service's thread.
+class Gate {
+ public:
+  explicit Gate(ServerOptions options) : options_(std::move(options)) {}
+
+  absl::Status Check(ServerCall& call, Callers callers) {
+    if (options_.tls) MUSTER_RETURN_IF_ERROR(call.CheckTls(*options_.tls));
     if (absl::Status other = CheckRelease("the client", call.Metadata(kReleaseKey)); !other.ok()) {
       call.Close(other, Release());
       return other;
     }
-    if (callers != Callers::kAnyone) MUSTER_RETURN_IF_ERROR(CheckCredential(call, *options));
-    if (callers == Callers::kRanks && options->job && call.Metadata(kJobKey) != *options->job) {
-      return absl::UnauthenticatedError("the coordinator is another job's");
+    if (callers == Callers::kAnyone) return absl::OkStatus();
+    absl::Status status = CheckCredential(call, options_);
+    if (status.ok() && callers == Callers::kRanks) status = CheckJob(call, options_);
+    // Otherwise the job would only seem to wait for that host.
+    const std::string host = status.ok() ? "" : call.peer().host_port().host;
+    if (!status.ok() && callers == Callers::kRanks && named_.size() < kMostNamed &&
+        named_.insert(host).second) {
+      LogWarning(absl::StrCat("refused a process at ", host, ": ", status.message()));
     }
-    return absl::OkStatus();
-  };
+    return status;
+  }
+
+ private:
+  static constexpr std::size_t kMostNamed = 8;  // So that a scanner cannot fill the log.
+
+  const ServerOptions options_;
+  std::set<std::string> named_;
+};
+
+RpcMethod Guarded(RpcMethod method, const std::shared_ptr<Gate>& gate, Callers callers) {
+  method.admit = [gate, callers](ServerCall& call) { return gate->Check(call, callers); };
   return method;
 }
 
@@ -219,9 +253,8 @@ std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
     return quorum_service.health().ok() ? std::optional(number) : std::nullopt;
   };
   auto service = std::make_shared<RpcService>();
-  const auto add = [&, shared = std::make_shared<ServerOptions>(options)](Callers callers,
-                                                                          RpcMethod method) {
-    service->AddMethod(Guarded(std::move(method), shared, callers));
+  const auto add = [&, gate = std::make_shared<Gate>(options)](Callers callers, RpcMethod method) {
+    service->AddMethod(Guarded(std::move(method), gate, callers));
   };
   add(Callers::kRanks, {.path = kParticipateMethod,
                         .open = participate,
@@ -245,7 +278,7 @@ std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
 std::shared_ptr<RpcService> StandbyService(const ServerOptions& options) {
   auto service = std::make_shared<RpcService>();
   service->AddMethod(Guarded(LeadMethod([] { return std::nullopt; }),
-                             std::make_shared<ServerOptions>(options), Callers::kRanks));
+                             std::make_shared<Gate>(options), Callers::kRanks));
   service->AddMethod(HealthMethod([] { return false; }));
   service->AddMethod({.admit = [](ServerCall& /*call*/) {
     return absl::UnavailableError("it stands by; give the addresses of all the job's coordinators");

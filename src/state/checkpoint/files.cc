@@ -136,7 +136,8 @@ absl::Status CreateDirectories(const std::filesystem::path& path) {
     const std::filesystem::path parent = made;
     made /= name;
     if (std::error_code unused; std::filesystem::is_directory(made, unused)) continue;
-    if (mkdir(made.c_str(), 0777) != 0) {
+    const bool is_default = made.filename().native().starts_with(kDefaultFolderPrefix);
+    if (mkdir(made.c_str(), is_default ? 0700 : 0777) != 0) {
       if (errno == EEXIST) continue;  // Another rank's work, or a file that the next call trips on.
       return FileError("cannot create", made);
     }

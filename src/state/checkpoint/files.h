@@ -67,6 +67,8 @@ absl::Status WriteNewFile(const std::filesystem::path& path, absl::string_view t
 absl::Status SyncDirectory(const std::filesystem::path& path);
 
 // With its parents, durably. ResourceExhausted: the disk is full.
+// One whose name has this prefix is made for its user alone, who has not asked for it.
+inline constexpr const char* kDefaultFolderPrefix = "muster-checkpoints-";
 absl::Status CreateDirectories(const std::filesystem::path& path);
 
 }  // namespace muster

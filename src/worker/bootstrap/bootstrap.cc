@@ -273,8 +273,9 @@ std::vector<HostPort> Bootstrap::Candidates() const {
 // One user's jobs share a token. With no id, the size is all that may tell those of the user's own
 // token apart.
 Credential Bootstrap::credential() const {
-  const bool by_size = placement().job_id.empty() && !settings_.token_given;
-  return {settings_.token, by_size ? absl::StrCat(placement().world_size) : placement().job_id};
+  if (!placement().job_id.empty()) return {settings_.token, placement().job_id};
+  if (settings_.token_given) return {settings_.token, settings_.job};
+  return {settings_.token, absl::StrCat(placement().world_size)};
 }
 
 absl::Duration Bootstrap::Left(absl::Duration timeout) const {
@@ -297,11 +298,10 @@ std::string Bootstrap::Name() const {
 absl::Status Bootstrap::Explain(const absl::Status& error) const {
   const std::string context = absl::StrFormat("rank %d cannot join the coordinator at %s",
                                               placement().rank, JoinAddresses(addresses()));
-  if (!absl::IsUnauthenticated(error) || !LivesInARank()) return WithContext(error, context);
-  return absl::FailedPreconditionError(absl::StrFormat(
-      "%s: it is another job's; %s. If it is this job's, the ranks differ in their token%s: %s",
-      context, kAnotherPort, placement().job_id.empty() ? " or in their world size" : "",
-      kSameTokenAdvice));
+  const bool refused = absl::IsUnauthenticated(error) || absl::IsPermissionDenied(error);
+  if (!refused || !LivesInARank()) return WithContext(error, context);
+  return absl::FailedPreconditionError(absl::StrFormat("%s: %s. If another job has that port, %s",
+                                                       context, error.message(), kAnotherPort));
 }
 
 }  // namespace muster

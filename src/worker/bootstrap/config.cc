@@ -90,7 +90,7 @@ absl::Status ChooseToken(const BootstrapOptions& options, BootstrapConfig& setti
   MUSTER_ASSIGN_OR_RETURN(const Token token,
                           FindToken(settings.is_private ? RandomToken() : argument));
   settings.token = token.secret;
-  settings.token_given = token.given;
+  settings.token_given = token.given();
   const auto is_loopback = [](const HostPort& address) { return IsLoopbackHost(address.host); };
   if (placement.single_host || std::ranges::all_of(settings.addresses, is_loopback)) {
     return absl::OkStatus();
@@ -137,6 +137,7 @@ absl::StatusOr<BootstrapConfig> ReadBootstrapConfig(const BootstrapOptions& opti
   MUSTER_RETURN_IF_ERROR(ChooseToken(options, settings));
   MUSTER_ASSIGN_OR_RETURN(settings.listener, ReadListener(environment));
   MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
+  settings.job = environment.Get("MUSTER_JOB").value_or("");
   settings.name = environment.GetExact("MUSTER_REPLICA_NAME").value_or("");
   for (const std::string& warning : settings.placement.warnings) WarnOnce(warning);
   WarnOfProxies();
@@ -163,7 +164,7 @@ absl::StatusOr<std::vector<HostPort>> CoordinatorsOf(const Placement& placement)
 }
 
 absl::Status CheckSharedBy(const std::string& launcher, const Token& token) {
-  if (token.given || (launcher != "kubernetes" && launcher != "tpu")) return token.on_other_hosts;
+  if (token.given() || (launcher != "kubernetes" && launcher != "tpu")) return token.on_other_hosts;
   return absl::InvalidArgumentError(absl::StrFormat(
       "the job has no token, and under %s its hosts share no home folder that could hold one; %s",
       launcher, kSetTokenAdvice));

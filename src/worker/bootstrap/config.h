@@ -43,6 +43,7 @@ struct BootstrapConfig {
   std::vector<HostPort> addresses;  // The coordinator's, best first. May be empty.
   std::string token;
   bool token_given = true;  // As in Token.
+  std::string job;          // MUSTER_JOB, which `muster run` sets.
   bool is_private = false;  // The process is a job by itself, and has made its token up.
   int ranks_per_replica = 1;
   LaunchId launch = {};          // Not zero under `muster run`.
