@@ -114,7 +114,7 @@ def test_an_elastic_kubeflow_job_takes_in_a_pod_beyond_its_fewest(rig):
     job = kubeflow(rig, PET_NNODES="1:2", PET_RDZV_ENDPOINT="127.0.0.1:23456", PET_NPROC_PER_NODE=1)
     wait = f"echo $MUSTER_RANK; until [ -e '{rig.folder}/go' ]; do sleep 0.05; done"
     first = rig.muster("run", "sh", "-c", wait, **job)
-    first.await_log("stops strays")
+    first.await_log("dashboard")
     assert rig.ask("run", "sh", "-c", f"echo $MUSTER_RANK; touch '{rig.folder}/go'", **job)[:2] == (
         0,
         "1",

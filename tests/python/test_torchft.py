@@ -148,11 +148,11 @@ def test_a_pause_of_the_lighthouse_is_nobodys_silence(start, build):
         client.quorum("first", 0.2)
 
 
-def test_the_command_takes_torchfts_flags_and_warns_that_it_is_open(start):
+def test_the_command_takes_torchfts_flags_and_warns_that_it_admits_no_other_host(start):
     flags = "--min_replicas 2 --join_timeout_ms 1 --quorum_tick_ms=5 --heartbeat_timeout_ms 9"
     main = [sys.executable, "-c", "import muster.torchft; muster.torchft.lighthouse_main()"]
     server = start(*main, *flags.split(), "--bind", "0.0.0.0:0")
-    assert "is open" in server.stderr.readline()
+    assert "only your own processes" in server.stderr.readline()
     assert re.search(r"listening on http://\S+:\d+$", server.stderr.readline())
     server.send_signal(signal.SIGINT)
     assert server.finish()[0] == 0
