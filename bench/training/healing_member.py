@@ -69,7 +69,8 @@ def main() -> None:
         extra = resident("VmHWM") - before
     if sum(int(each.sum()) for each in state.values()) % 2**64 != expected:
         sys.exit(f"rank {rank} has the wrong state")
-    print(json.dumps({"rank": rank, "plain": plain, "healed": healed, "extra": extra}))
+    result = {"rank": rank, "plain": plain, "healed": healed, "extra": extra}
+    sys.stdout.write(json.dumps(result) + "\n")  # In one write, as both ranks share the file.
 
 
 if __name__ == "__main__":
