@@ -10,8 +10,7 @@ RUN make
 FROM debian:12-slim
 RUN apt-get update \
  && apt-get install -y --no-install-recommends dataset-fashion-mnist libabsl20220623 libc-ares2 \
-      libfmt9 libgnutls30 libhwy1 libmicrohttpd12 libprometheus-cpp-core1.0 libprotobuf32 \
-      libre2-9 libspdlog1.10 libssl3 libstdc++6 libxxhash0 zlib1g \
+      libhwy1 libprotobuf32 libre2-9 libssl3 libstdc++6 libxxhash0 zlib1g \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=build /source/build/bin/muster /source/build/bin/fashion-mnist /usr/local/bin/
 USER 65534:65534

@@ -1,12 +1,17 @@
 #include "base/log.h"
 
+#include <algorithm>
+#include <array>
 #include <atomic>
-#include <memory>
+#include <cstdio>
+#include <ctime>
 #include <string>
 
 #include <absl/strings/ascii.h>
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_color_sinks.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/time/clock.h>
+#include <absl/time/time.h>
 
 #include "base/posix.h"
 #include "base/text.h"
@@ -15,38 +20,45 @@
 namespace muster {
 namespace {
 
-spdlog::logger* MakeLogger() {
-  // Never freed, because other threads may log while the process exits.
-  auto* logger =
-      new spdlog::logger("muster", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-  logger->set_pattern("%H:%M:%S.%e muster %^%l%$: %v");
+// In the order of LogLevel.
+constexpr std::array<absl::string_view, 5> kLevelNames = {"debug", "info", "warning", "error",
+                                                          "off"};
+
+// One write for each line keeps those of other threads and processes out of it.
+void WriteLine(LogLevel level, absl::string_view line) {
+  const timespec now = absl::ToTimespec(absl::Now());
+  std::tm local = {};
+  localtime_r(&now.tv_sec, &local);
+  const std::string text = absl::StrFormat("%02d:%02d:%02d.%03d muster %s: %s\n", local.tm_hour,
+                                           local.tm_min, local.tm_sec, now.tv_nsec / 1'000'000,
+                                           kLevelNames[static_cast<std::size_t>(level)], line);
+  std::fputs(text.c_str(), stderr);
+}
+
+LogLevel LeastLevelShown() {
   const std::string name = absl::AsciiStrToLower(GetEnv("MUSTER_LOG").value_or("info"));
-  const spdlog::level::level_enum level = spdlog::level::from_str(name);
-  if (level == spdlog::level::off && name != "off") {
-    logger->warn("MUSTER_LOG is {}; use debug, info, warning, error or off", Quoted(name));
-  } else {
-    logger->set_level(level);
-  }
-  return logger;
+  const auto* const found = std::ranges::find(kLevelNames, name);
+  if (found != kLevelNames.end()) return static_cast<LogLevel>(found - kLevelNames.begin());
+  WriteLine(LogLevel::kWarning, absl::StrCat("MUSTER_LOG is ", Quoted(name),
+                                             "; use debug, info, warning, error or off"));
+  return LogLevel::kInfo;
 }
 
 std::atomic<LogSink> program_sink = nullptr;
 
-void Log(LogLevel severity, spdlog::level::level_enum level, absl::string_view message) {
-  if (const LogSink sink = program_sink.load()) return sink(severity, Printable(message));
-  static spdlog::logger* const logger = MakeLogger();
-  if (logger->should_log(level)) logger->log(level, spdlog::string_view_t(Printable(message)));
+void Log(LogLevel level, absl::string_view message) {
+  if (const LogSink sink = program_sink.load()) return sink(level, Printable(message));
+  static const LogLevel least = LeastLevelShown();
+  if (level >= least) WriteLine(level, Printable(message));
 }
 
 }  // namespace
 
 void SetLogSink(LogSink sink) { program_sink = sink; }
 
-void LogDebug(absl::string_view message) { Log(LogLevel::kDebug, spdlog::level::debug, message); }
-void LogInfo(absl::string_view message) { Log(LogLevel::kInfo, spdlog::level::info, message); }
-void LogWarning(absl::string_view message) {
-  Log(LogLevel::kWarning, spdlog::level::warn, message);
-}
-void LogError(absl::string_view message) { Log(LogLevel::kError, spdlog::level::err, message); }
+void LogDebug(absl::string_view message) { Log(LogLevel::kDebug, message); }
+void LogInfo(absl::string_view message) { Log(LogLevel::kInfo, message); }
+void LogWarning(absl::string_view message) { Log(LogLevel::kWarning, message); }
+void LogError(absl::string_view message) { Log(LogLevel::kError, message); }
 
 }  // namespace muster

@@ -1,49 +1,68 @@
 #include "protocol/status/metrics.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
 #include <map>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include <absl/strings/str_cat.h>
-#include <prometheus/metric_family.h>
-#include <prometheus/text_serializer.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 
 #include "base/text.h"
 
 namespace muster::status {
 namespace {
 
-using Labels = std::vector<prometheus::ClientMetric::Label>;
-using prometheus::MetricType;
+struct Label {
+  absl::string_view name;
+  std::string value;
+};
+
+// The shortest text that reads back as the same number.
+std::string NumberText(double value) {
+  if (std::isnan(value)) return "NaN";
+  if (std::isinf(value)) return value < 0 ? "-Inf" : "+Inf";
+  std::array<char, 32> text = {};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
+
+// A label's value must be UTF-8 without a line break, and may well be shown on a terminal.
+void AppendLabel(std::string* out, const Label& label) {
+  absl::StrAppend(out, label.name, "=\"",
+                  absl::StrReplaceAll(Printable(label.value), {{"\\", "\\\\"}, {"\"", "\\\""}}),
+                  "\"");
+}
 
 class Exposition {
  public:
   // A name that ends in "_total" is a counter's.
-  Exposition& Family(const std::string& name, const char* help) {
-    families_.push_back({"muster_" + name, help,
-                         name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge});
+  Exposition& Family(absl::string_view name, absl::string_view help) {
+    family_ = absl::StrCat("muster_", name);
+    absl::StrAppend(&text_, "# HELP ", family_, " ", help, "\n# TYPE ", family_,
+                    family_.ends_with("_total") ? " counter\n" : " gauge\n");
     return *this;
   }
 
   template <typename Number>
-  void Add(Number value, Labels labels = {}) {
-    prometheus::ClientMetric& metric = families_.back().metric.emplace_back();
-    // A label's value must be UTF-8, and may well be shown on a terminal.
-    for (auto& label : labels) label.value = Printable(label.value);
-    metric.label = std::move(labels);
-    metric.counter.value = metric.gauge.value = static_cast<double>(value);
+  void Add(Number value, const std::vector<Label>& labels = {}) {
+    text_ += family_;
+    if (!labels.empty()) absl::StrAppend(&text_, "{", absl::StrJoin(labels, ",", AppendLabel), "}");
+    absl::StrAppend(&text_, " ", NumberText(static_cast<double>(value)), "\n");
   }
 
-  void Add(absl::Duration value, Labels labels = {}) {
-    Add(absl::ToDoubleSeconds(value), std::move(labels));
+  void Add(absl::Duration value, const std::vector<Label>& labels = {}) {
+    Add(absl::ToDoubleSeconds(value), labels);
   }
 
-  std::string Text() const { return prometheus::TextSerializer().Serialize(families_); }
+  const std::string& Text() const { return text_; }
 
  private:
-  std::vector<prometheus::MetricFamily> families_;
+  std::string family_;
+  std::string text_;
 };
 
 void AddLeader(bool leads, Exposition& out) {

@@ -1,1 +1,2 @@
-muster_test(status_test SOURCES recovery_tracker_test.cc LINKS muster_status LABEL logic)
+muster_test(status_test SOURCES metrics_test.cc recovery_tracker_test.cc
+  LINKS muster_status LABEL logic)
