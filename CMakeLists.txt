@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Muster VERSION 0.1.0 LANGUAGES CXX)
+project(Muster VERSION 0.1.0 LANGUAGES NONE)  # A missing compiler is told with all else.
 
 option(MUSTER_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MUSTER_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
@@ -8,8 +8,8 @@ option(MUSTER_FUZZ "Build the fuzzer in place of the tests, which needs Clang" O
 option(MUSTER_WERROR "Treat warnings as errors" OFF)
 set(MUSTER_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
-include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Toolchain.cmake)
 include(cmake/Targets.cmake)
 
 # In dependency order: a folder may use only those before it.

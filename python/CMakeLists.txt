@@ -1,26 +1,35 @@
-find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
-if(NOT Python_FOUND)
-  message(FATAL_ERROR "Muster needs Python 3.10 or later, with its headers. On Debian, run:\n"
-    "  sudo apt-get install python3-dev\n")
-endif()
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(muster_python NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
+# The stable ABI is used where pip asks for it: from Python 3.12 on.
+nanobind_add_module(muster_python STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
   native/arrays.cc native/call.cc native/calls_on_arrays.cc native/collectives.cc
   native/communicator.cc native/coordination.cc native/events.cc native/job.cc native/module.cc
   native/replica.cc native/torchft.cc)
 target_link_libraries(muster_python PRIVATE muster_worker)
 muster_export_only(muster_python "PyInit_*")
-target_compile_options(nanobind-static PRIVATE -w)
+get_target_property(nanobind muster_python LINK_LIBRARIES)
+list(FILTER nanobind INCLUDE REGEX "^nanobind-")
+target_compile_options(${nanobind} PRIVATE -w)
 set(package "${CMAKE_CURRENT_BINARY_DIR}/muster")
 set_target_properties(muster_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY "${package}")
-set_target_properties(muster_python nanobind-static PROPERTIES MUSTER_OWN_HEADERS ON)
+set_target_properties(muster_python ${nanobind} PROPERTIES MUSTER_OWN_HEADERS ON)
 
 if(SKBUILD)
   install(TARGETS muster_python LIBRARY DESTINATION muster)
   install(TARGETS muster_cli RUNTIME DESTINATION muster/bin)
+  if(MUSTER_LICENSES)
+    set(licenses "${SKBUILD_METADATA_DIR}/licenses")
+    install(DIRECTORY "${MUSTER_LICENSES}/" DESTINATION "${licenses}")
+    file(GLOB license "${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE")
+    install(FILES ${license} DESTINATION "${licenses}/nanobind")
+    # nanobind's hash table has its licence only as a comment.
+    file(READ "${nanobind_DIR}/../ext/robin_map/include/tsl/robin_map.h" header)
+    string(REGEX REPLACE "#ifndef.*" "" license "${header}")
+    file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/LICENSE" "${license}")
+    install(FILES "${CMAKE_CURRENT_BINARY_DIR}/LICENSE" DESTINATION "${licenses}/robin-map")
+  endif()
   return()
 endif()
 

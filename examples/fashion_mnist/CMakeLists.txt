@@ -1,5 +1,3 @@
-find_package(Eigen3 3.4 REQUIRED NO_MODULE)
-
 # The data and the model know nothing of Muster.
 add_library(fashion_mnist_model STATIC dataset.cc file_reader.cc model.cc)
 target_include_directories(fashion_mnist_model PUBLIC .)

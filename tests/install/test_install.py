@@ -59,8 +59,35 @@ def test_the_cpp_library_exports_nothing_of_grpcs(start, prefix):
     assert {line.split()[2].partition("::")[0] for line in symbols.splitlines()} == {"muster"}
 
 
-def test_a_build_without_the_libraries_says_which_to_install(start, root):
-    hidden = ["-DCMAKE_DISABLE_FIND_PACKAGE_absl=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_hwy=ON"]
-    status, _, err = start("cmake", "-S", root, "-B", ".", "-GNinja", *hidden).finish()
-    assert status == 1
-    assert "apt-get install libabsl-dev libhwy-dev" in err
+def lacking(start, root, *settings, **variables):
+    """The one error of a configuration that fails."""
+    status, _, err = start(
+        "cmake", "-S", root, "-B", ".", "-GNinja", *settings, **variables
+    ).finish()
+    assert (status, err.count("CMake Error")) == (1, 1), err
+    assert "`make wheel`" in " ".join(err.split())
+    return " ".join(err.split())
+
+
+def test_a_build_names_all_that_the_system_lacks_at_once(start, root, tmp_path):
+    compiler = tmp_path / "old-compiler"
+    compiler.write_text('#!/bin/sh\nexec g++ -U__GNUC__ -D__GNUC__=8 "$@"\n')
+    compiler.chmod(0o755)
+    (tmp_path / "hwy-config.cmake").touch()
+    (tmp_path / "hwy-config-version.cmake").write_text("set(PACKAGE_VERSION 0.16)")
+    hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("absl", "Python", "gRPC")]
+    settings = [*hidden, "-DMUSTER_BUILD_PYTHON=ON", f"-Dhwy_DIR={tmp_path}"]
+    message = lacking(start, root, *settings, CXX=compiler)
+    assert "(found GNU 8." in message
+    assert "hwy 1.0 or later (found 0.16)" in message
+    packages = "g++ libabsl-dev libhwy-dev python3-dev libgrpc++-dev protobuf-compiler-grpc"
+    assert f"apt-get install {packages} Muster's wheel" in message
+
+
+def test_a_system_without_a_compiler_is_told_of_every_package(start, root):
+    message = lacking(start, root, CXX="/no/such/compiler")
+    named = re.search("apt-get install (.*) Muster's wheel", message)[1].split()
+    assert {"g++", "libabsl-dev", "libgrpc++-dev", "protobuf-compiler"} <= set(named)
+    assert set(named) <= set(
+        re.findall(r"[\w.+-]+", (root / "scripts/install-packages").read_text())
+    )

@@ -4,3 +4,7 @@ muster_library(grpc
   USES net
   PUBLIC grpc_libraries absl::cord
   PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
+# Later releases use abseil's log, whose settings belong to the program.
+if(gRPC_VERSION VERSION_LESS 1.65)
+  set_source_files_properties(grpc_support.cc PROPERTIES COMPILE_DEFINITIONS MUSTER_GRPC_HAS_OWN_LOG)
+endif()

@@ -62,9 +62,11 @@ void PrepareGrpc() {
   std::call_once(once, [] {
     // Debian's abseil otherwise records a stack trace and takes a global lock for each of gRPC's.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#ifdef MUSTER_GRPC_HAS_OWN_LOG
     // gRPC logs an error for every stray connection.
     gpr_set_log_function(
         [](gpr_log_func_args* entry) { LogDebug(absl::StrCat("gRPC: ", entry->message)); });
+#endif
     pthread_atfork([] { running_at_fork = inherited || grpc_is_initialized() != 0; }, nullptr,
                    [] { inherited = running_at_fork.load(); });
   });

@@ -5,7 +5,6 @@
 #include <absl/strings/strip.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
-#include <google/protobuf/stubs/logging.h>
 #include <google/protobuf/wire_format_lite.h>
 
 #include "base/status.h"
@@ -69,7 +68,9 @@ constexpr absl::string_view kTimeoutExpired = "Timeout expired";
 
 template <typename Message>
 absl::StatusOr<Message> Parse(absl::string_view bytes) {
+#if GOOGLE_PROTOBUF_VERSION < 4022000         // Later releases use abseil's log.
   const google::protobuf::LogSilencer quiet;  // Or each bad string would be a line on stderr.
+#endif
   Message message;
   if (message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) return message;
   return absl::InvalidArgumentError("the message is malformed, or has text that is not UTF-8");

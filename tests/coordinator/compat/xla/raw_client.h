@@ -70,7 +70,8 @@ struct RawMessage {
     fields.ParseFromString(bytes);
     std::vector<RawMessage> found;
     for (int i = 0; i < fields.field_count(); ++i) {
-      if (fields.field(i).number() == field) found.push_back({fields.field(i).length_delimited()});
+      if (fields.field(i).number() == field)
+        found.push_back({std::string(fields.field(i).length_delimited())});
     }
     return found;
   }
