@@ -9,6 +9,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_cat.h>
 
+#include "base/signals.h"
 #include "muster/communicator.h"
 #include "muster/interrupt.h"
 #include "muster/replica.h"
@@ -35,7 +36,7 @@ void Lock(PyThreadState* thread) {
 
 bool Interrupted() {
   // Python handles signals on the main thread alone, so no other needs the lock.
-  if (innermost->raised == nullptr && gettid() == getpid()) {
+  if (innermost->raised == nullptr && ThisThread() == getpid()) {
     RunLocked([] {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
     }).IgnoreError();

@@ -93,7 +93,7 @@ absl::Status Serve(CoordinatorDaemon::Options options, const TlsFiles& tls) {
       return WithContext(health, "stopping");
     }
     if (const std::optional<int> signal = signals.Next(MonotonicNow() + kHealthInterval)) {
-      console.Log(LogInfo, absl::StrCat("stopping on ", launch::SignalName(*signal)));
+      console.Log(LogInfo, absl::StrCat("stopping on ", SignalName(*signal)));
       ExitIfLogIsStuck(console, kExitSuccess);
       return absl::OkStatus();
     }

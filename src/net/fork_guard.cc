@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -49,7 +50,11 @@ template <typename Visit>
 void ForEachDescriptor(const Visit& visit) {
   const UniqueFd folder(open("/proc/self/fd", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   alignas(dirent64) std::array<char, 4096> entries = {};
-  for (ssize_t size = 0; (size = getdents64(folder.get(), entries.data(), entries.size())) > 0;) {
+  // glibc 2.28 has no function for this call.
+  const auto read = [&] {
+    return syscall(SYS_getdents64, folder.get(), entries.data(), entries.size());
+  };
+  for (ssize_t size = 0; (size = read()) > 0;) {
     for (ssize_t offset = 0; offset < size;) {
       const auto* entry = reinterpret_cast<const dirent64*>(&entries[offset]);
       if (int fd = -1; absl::SimpleAtoi(entry->d_name, &fd)) visit(fd);

@@ -1,7 +1,5 @@
 #include "launch/policy/exit.h"
 
-#include <cstring>
-
 #include <absl/strings/str_cat.h>
 
 namespace muster::launch {
@@ -11,11 +9,6 @@ std::string DescribeExit(const Exit& exit) {
   if (!exit.symptom.empty()) return exit.symptom;
   if (exit.signal != 0) return absl::StrCat("was killed by ", SignalName(exit.signal));
   return absl::StrCat("exited with status ", exit.status);
-}
-
-std::string SignalName(int signal) {
-  const char* name = sigabbrev_np(signal);
-  return name != nullptr ? absl::StrCat("SIG", name) : absl::StrCat("signal ", signal);
 }
 
 }  // namespace muster::launch

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "base/signals.h"
+
 namespace muster::launch {
 
 // How a worker ended.
@@ -25,8 +27,5 @@ struct Exit {
 
 // "exited with status 3", "was killed by SIGSEGV".
 std::string DescribeExit(const Exit& exit);
-
-// "SIGKILL", or "signal 40" for one that has no name.
-std::string SignalName(int signal);
 
 }  // namespace muster::launch

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -83,7 +84,8 @@ void ResetSignals(bool ignore_hangup) {
 // Not all of gRPC's descriptors are marked close-on-exec from the moment that they are made.
 void CloseOthersOnExec() {
   constexpr int kFirst = STDERR_FILENO + 1;
-  if (close_range(kFirst, ~0U, CLOSE_RANGE_CLOEXEC) == 0) return;
+  constexpr unsigned kOnExec = 4;  // CLOSE_RANGE_CLOEXEC, which glibc 2.28 lacks.
+  if (syscall(SYS_close_range, kFirst, ~0U, kOnExec) == 0) return;
   const int end = getdtablesize();  // Before Linux 5.11.
   for (int fd = kFirst; fd < end; ++fd) fcntl(fd, F_SETFD, FD_CLOEXEC);
 }

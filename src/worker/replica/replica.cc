@@ -21,6 +21,7 @@
 #include "base/log.h"
 #include "base/path.h"
 #include "base/posix.h"
+#include "base/signals.h"
 #include "base/status.h"
 #include "base/time.h"
 #include "base/wait.h"
@@ -488,8 +489,8 @@ void StepLoop::End(shard::End end) {
 void StepLoop::Close() {
   const absl::Status& end = end_->status;
   if (const int signal = SignalDelay::pending(); signal != 0 && signals_ && IsLeft(end)) {
-    LogInfo(absl::StrFormat("rank %d has left the job at step %d, on SIG%s", placement_.rank,
-                            end_->step, sigabbrev_np(signal)));
+    LogInfo(absl::StrFormat("rank %d has left the job at step %d, on %s", placement_.rank,
+                            end_->step, SignalName(signal)));
   }
   // The program may now exit without destructors, so a hosted coordinator ends its work here.
   if (end.ok() || IsJobFinishedError(end) || IsLeft(end)) bootstrap_.reset();

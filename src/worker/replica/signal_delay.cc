@@ -11,6 +11,8 @@
 #include <ctime>
 #include <mutex>
 
+#include "base/signals.h"
+
 namespace muster {
 namespace {
 
@@ -50,8 +52,7 @@ void Restore(int signal) {
 void Deliver(int signal) {
   Restore(signal);
   // Python's handler ends a sleep only if it runs on the main thread, which kill() does not ensure.
-  const bool sent =
-      signal == SIGINT && main_thread_takes_sigint && tgkill(getpid(), getpid(), signal) == 0;
+  const bool sent = signal == SIGINT && main_thread_takes_sigint && SignalThread(getpid(), signal);
   if (!sent) kill(getpid(), signal);
   // The first process of a container cannot be killed.
   if (getpid() == 1 && ActionOf(signal).sa_handler == SIG_DFL) _exit(128 + signal);
@@ -84,7 +85,7 @@ SignalDelay::SignalDelay(const Options& options) {
   ++delays;
   sigset_t blocked;
   pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
-  main_thread_takes_sigint = gettid() == getpid() && sigismember(&blocked, SIGINT) == 0;
+  main_thread_takes_sigint = ThisThread() == getpid() && sigismember(&blocked, SIGINT) == 0;
   for (const int signal : kStopSignals) {
     const struct sigaction action = ActionOf(signal);
     const bool is_runtimes = signal == SIGINT && options.runtime_handles_sigint &&

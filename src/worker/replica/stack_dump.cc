@@ -11,6 +11,7 @@
 #include <absl/debugging/symbolize.h>
 
 #include "base/posix.h"
+#include "base/signals.h"
 
 namespace muster {
 namespace {
@@ -38,7 +39,7 @@ void PrintStack() {
 
 void OnAbort(int /*signal*/, siginfo_t* info, void* /*context*/) {
   if (info->si_pid != getpid()) wanted = true;
-  if (wanted && gettid() != training_thread && tgkill(getpid(), training_thread, SIGABRT) == 0) {
+  if (wanted && ThisThread() != training_thread && SignalThread(training_thread, SIGABRT)) {
     return;
   }
   if (wanted) PrintStack();
@@ -49,7 +50,7 @@ void OnAbort(int /*signal*/, siginfo_t* info, void* /*context*/) {
 }  // namespace
 
 void PrintStackOnAbort() {
-  training_thread = gettid();
+  training_thread = ThisThread();
   static std::once_flag once;
   std::call_once(once, [] {
     void* frame = nullptr;
