@@ -36,8 +36,8 @@ install: ## Install the command, headers and libraries in PREFIX (/usr/local)
 	@$(build_only) muster_cli muster_c muster_cxx
 	cmake --install build --prefix "$(PREFIX)"
 
-wheel: ## Build a wheel that carries its libraries, in dist/
-	@scripts/install-packages build python
+wheel: ## Build a wheel for any Linux with glibc 2.28, in dist/
+	@scripts/install-packages build python wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/build-wheel
 
 demo: ## Train twice, once while workers are killed, and compare the weights
@@ -60,11 +60,11 @@ test: build-tests ## Build and run the tests, with the newest torch and JAX
 	ctest --preset release -j$(TEST_JOBS) $(ARGS)
 
 test-full: build-tests ## Run all the other tests: sanitizers, real peers, the wheel and a soak
-	@scripts/install-packages interop
+	@scripts/install-packages interop wheel
 	@scripts/test-full $(PARTS)
 
 test-interop: ## Test against real launchers and other systems' clients, installed on first use
-	@scripts/install-packages build python test interop
+	@scripts/install-packages build python test interop wheel
 	@$(build_everything)
 	@scripts/test-full interop
 

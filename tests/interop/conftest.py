@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -18,13 +19,20 @@ def peer(root):
 
 
 @pytest.fixture(scope="session")
-def wheel(root):
-    built = subprocess.check_output([root / "scripts/build-wheel"], text=True)
-    return root / built.splitlines()[-1]
+def wheel_for(root):
+    """Builds the wheel for an interpreter, or with none the one for the stable ABI."""
+
+    @functools.cache
+    def build(python=""):
+        variables = {**os.environ, "PYTHON": str(python)}
+        built = subprocess.check_output([root / "scripts/build-wheel"], text=True, env=variables)
+        return root / built.splitlines()[-1]
+
+    return build
 
 
 @pytest.fixture(scope="session")
-def frameworks(peer, request, tmp_path_factory):
+def frameworks(peer, wheel_for, tmp_path_factory):
     """The variables with which the returned Python has torch, JAX, grpcio and the wheel.
 
     PACKAGE_FOLDER=$PWD/build/python takes the package from there, and saves building the wheel.
@@ -32,5 +40,5 @@ def frameworks(peer, request, tmp_path_factory):
     if not (folder := os.environ.get("PACKAGE_FOLDER")):
         folder = tmp_path_factory.mktemp("site")
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*pip, "--target", folder, request.getfixturevalue("wheel")], check=True)
+        subprocess.run([*pip, "--target", folder, wheel_for(sys.executable)], check=True)
     return peer("frameworks") / "bin/python", {"PYTHONPATH": folder}

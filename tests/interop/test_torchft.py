@@ -27,7 +27,7 @@ def packages_of(python):
 def nightly(root, build, tmp_path_factory):
     """A Python with the newest torchft, which needs the newest torch, and its variables.
 
-    The wheel is for another Python, so the package is the one that `make build-tests` makes.
+    The package is the one that `make build-tests` makes.
     """
     base = subprocess.check_output([root / "scripts/python-env", "--frameworks"], text=True).strip()
     folder = tmp_path_factory.mktemp("nightly")

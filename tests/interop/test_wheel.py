@@ -1,9 +1,12 @@
 """The package as users install it, alone and beside the frameworks."""
 
+import contextlib
 import itertools
 import os
 import re
 import shutil
+import socket
+import ssl
 import subprocess
 import sys
 
@@ -17,10 +20,32 @@ ORDERS = [
     for count in range(len(OTHERS) + 1)
     for before in itertools.combinations(OTHERS, count)
 ]
+APACHE = "TERMS AND CONDITIONS FOR USE, REPRODUCTION, AND DISTRIBUTION"
+BSD = "Redistributions in binary form must reproduce"
+MIT = "Permission is hereby granted, free of charge"
+LICENCES = {
+    **dict.fromkeys(["abseil", "grpc", "highway", "openssl"], APACHE),
+    **dict.fromkeys(["grpc/upb", "libcli11", "nanobind", "protobuf", "xxhash"], BSD),
+    **dict.fromkeys(["libboost1.81", "nlohmann-json3", "robin-map"], MIT),
+    "libstdc++": "GCC RUNTIME LIBRARY EXCEPTION",
+    "zlib": "Altered source versions must be plainly marked",
+}
+SETTINGS_THAT_ALLOW_NO_ALGORITHM = """
+openssl_conf = init
+[init]
+alg_section = algorithms
+[algorithms]
+default_properties = provider=absent
+"""
 
 
-def fresh_environment(folder, *packages):
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+def install(python, wheel, folder):
+    pip = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "--target", folder, wheel], check=True)
+
+
+def fresh_environment(folder, *packages, python=sys.executable):
+    subprocess.run([python, "-m", "venv", folder], check=True)
     pip = [folder / "bin/pip", "install", "--quiet", "--disable-pip-version-check"]
     subprocess.run([*pip, *packages], check=True, cwd=folder, env={"CXX": "c++", **os.environ})
     return folder / "bin"
@@ -36,15 +61,108 @@ def expect_a_drill_to_change_nothing(start, root, programs):
     assert "killed by SIGKILL" in err
 
 
-def test_the_wheel_trains_through_kills_with_its_own_libraries(start, root, wheel, tmp_path):
-    programs = fresh_environment(tmp_path / "venv", wheel, "numpy")
+@pytest.fixture(scope="module")
+def site(wheel_for, peer, tmp_path_factory):
+    """A folder in which the wheel for the stable ABI is installed."""
+    folder = tmp_path_factory.mktemp("site")
+    install(peer("python-3.12") / "bin/python", wheel_for(), folder)
+    return folder
+
+
+def test_the_wheel_is_small_and_its_tag_is_true(start, wheel_for):
+    wheel, platform = wheel_for(), f"manylinux_2_28_{os.uname().machine}"
+    assert wheel.name.endswith(f"-cp312-abi3-{platform}.whl")
+    assert wheel.stat().st_size < 25e6
+    verdict = " ".join(start(sys.executable, "-m", "auditwheel", "show", wheel).output().split())
+    assert f'is consistent with the following platform tag: "{platform}"' in verdict
+
+
+def test_it_needs_only_glibc_and_exports_only_its_module(start, site):
+    module = site / "muster/_core.abi3.so"
+    assert start("nm", "--dynamic", "--defined-only", module).output().split()[2::3] == [
+        "PyInit__core"
+    ]
+    for binary in (module, site / "muster/bin/muster"):
+        entries = start("readelf", "--dynamic", binary).output()
+        assert "PATH" not in entries
+        needed = set(re.findall(r"Shared library: \[lib(\w+)", entries))
+        assert {"c"} <= needed <= {"c", "dl", "gcc_s", "m", "pthread", "rt"}
+
+
+def test_it_has_the_licences_of_what_it_holds(site):
+    folder = next(site.glob("*.dist-info")) / "licenses"
+    for library, words in LICENCES.items():
+        texts = [file.read_text() for file in (folder / library).iterdir() if file.is_file()]
+        assert any(words in " ".join(text.split()) for text in texts), library
+
+
+@pytest.mark.parametrize("version", ["3.12", "3"], ids=["3.12", "newest"])
+def test_it_trains_through_kills_beside_torch_and_jax_on_glibc_2_28(
+    start, root, peer, wheel_for, tmp_path, version
+):
+    python = peer(f"frameworks-{version}") / "bin/python"
+    install(python, wheel_for(), tmp_path / "site")
+    variables = {"PYTHONPATH": tmp_path / "site", "JAX_PLATFORMS": "cpu"}
+    there = [root / "tests/interop/on_old_glibc", python]
+    script = [root / "tests/interop/train_beside_frameworks.py", STEPS]
+
+    alone = start(*there, *script, 0, **variables).output()
+    assert alone.startswith(f"glibc 2.28 {version}.")
+    assert list(map(float, alone.split()[-2:])) == pytest.approx([3, -1], abs=1e-3)
+    # Each step takes 50 ms, so that a killed worker has imported both again before the end.
+    drill = ["-m", "muster", "run", "-n2", "--drill=kill", "--drill-interval=1s", "--", python]
+    status, out, err = start(*there, *drill, *script, 0.05, **variables).finish()
+    assert (status, set(out.splitlines())) == (0, {alone.strip()}), err
+    assert "killed by SIGKILL" in err
+
+
+@pytest.mark.parametrize("version", ["3.12", "3"], ids=["3.12", "newest"])
+def test_it_passes_the_packages_own_tests(start, root, peer, site, version):
+    pytest_there = [peer(f"frameworks-{version}") / "bin/python", "-m", "pytest", "--quiet"]
+    start(*pytest_there, root / "tests/python", PYTHONPATH=site).output()
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.11"])
+def test_an_older_python_has_a_wheel_of_its_own(start, root, peer, wheel_for, tmp_path, version):
+    python = peer(f"python-{version}") / "bin/python"
+    wheel = wheel_for(python)
+    assert f"-cp{version.replace('.', '')}-manylinux_2_28_" in wheel.name
+    programs = fresh_environment(tmp_path / "venv", wheel, "numpy", python=python)
     expect_a_drill_to_change_nothing(start, root, programs)
 
-    package = next(programs.parent.glob("lib/*/site-packages/muster"))
-    for binary in (next(package.glob("_core*.so")), package / "bin/muster"):
-        paths = re.findall(r"=> (\S+)", start("ldd", binary).output())
-        outside = {path.split("/")[-1].split(".")[0] for path in paths if str(tmp_path) not in path}
-        assert outside <= {"libc", "libm", "libstdc++", "libgcc_s", "libz", "libatomic"}
+
+def test_it_ignores_the_hosts_openssl_settings(start, site, tmp_path):
+    (tmp_path / "openssl.cnf").write_text(SETTINGS_THAT_ALLOW_NO_ALGORITHM)
+    assert start("openssl", "rand", "-hex", 1, OPENSSL_CONF="openssl.cnf").finish()[0] != 0
+    start(site / "muster/bin/muster", "run", "-n1", "true", OPENSSL_CONF="openssl.cnf").output()
+
+
+@pytest.mark.parametrize(
+    ("bundle", "trusted"),
+    [
+        ("etc/ssl/certs/ca-certificates.crt", True),
+        ("etc/pki/tls/certs/ca-bundle.crt", True),
+        ("etc/elsewhere.crt", False),
+    ],
+    ids=["Debian", "RHEL", "neither"],
+)
+def test_it_trusts_the_systems_authorities_for_etcd(start, root, site, tmp_path, bundle, trusted):
+    (tmp_path / bundle).parent.mkdir(parents=True)
+    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
+    start("openssl", "req", "-x509", "-nodes", *subject, "-keyout", "key", "-out", bundle).output()
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / bundle, tmp_path / "key")
+    tls.set_alpn_protocols(["h2"])
+    shutil.copy(site / "muster/bin/muster", tmp_path)
+
+    with socket.create_server(("127.0.0.1", 0)) as etcd:
+        etcd.settimeout(120)
+        serve = ["./muster", "serve", "--bind=127.0.0.1:0"]
+        serve.append(f"--etcd=https://127.0.0.1:{etcd.getsockname()[1]}")
+        start(root / "tests/interop/on_old_glibc", *serve)
+        with contextlib.nullcontext() if trusted else pytest.raises(ssl.SSLError):
+            with tls.wrap_socket(etcd.accept()[0], server_side=True) as connection:
+                assert connection.recv(3) == b"PRI"
 
 
 def test_an_installation_from_the_repository_trains_through_kills(start, root, tmp_path):
