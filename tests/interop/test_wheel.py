@@ -26,7 +26,8 @@ MIT = "Permission is hereby granted, free of charge"
 LICENCES = {
     **dict.fromkeys(["abseil", "grpc", "highway", "openssl"], APACHE),
     **dict.fromkeys(["grpc/upb", "libcli11", "nanobind", "protobuf", "xxhash"], BSD),
-    **dict.fromkeys(["libboost1.81", "nlohmann-json3", "robin-map"], MIT),
+    **dict.fromkeys(["nlohmann-json3", "robin-map"], MIT),
+    "libboost1.81": "to any person or organization obtaining a copy of the software",
     "libstdc++": "GCC RUNTIME LIBRARY EXCEPTION",
     "zlib": "Altered source versions must be plainly marked",
 }
