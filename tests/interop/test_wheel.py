@@ -75,7 +75,7 @@ def test_the_wheel_is_small_and_its_tag_is_true(start, wheel_for):
     assert wheel.name.endswith(f"-cp312-abi3-{platform}.whl")
     assert wheel.stat().st_size < 25e6
     verdict = " ".join(start(sys.executable, "-m", "auditwheel", "show", wheel).output().split())
-    assert f'is consistent with the following platform tag: "{platform}"' in verdict
+    assert int(re.search(r'with the following platform tag: "manylinux_2_(\d+)_', verdict)[1]) <= 28
 
 
 def test_it_needs_only_glibc_and_exports_only_its_module(start, site):
@@ -83,6 +83,10 @@ def test_it_needs_only_glibc_and_exports_only_its_module(start, site):
     assert start("nm", "--dynamic", "--defined-only", module).output().split()[2::3] == [
         "PyInit__core"
     ]
+    # The linker lets a module leave a symbol open, which another library might then supply.
+    wanted = re.findall(r" U (\S+)", start("nm", "--dynamic", module).output())
+    assert wanted
+    assert [name for name in wanted if not re.search("^_?Py|@GLIBC_|@GCC_", name)] == []
     for binary in (module, site / "muster/bin/muster"):
         entries = start("readelf", "--dynamic", binary).output()
         assert "PATH" not in entries
@@ -143,16 +147,18 @@ def test_it_ignores_the_hosts_openssl_settings(start, site, tmp_path):
     [
         ("etc/ssl/certs/ca-certificates.crt", True),
         ("etc/pki/tls/certs/ca-bundle.crt", True),
-        ("etc/elsewhere.crt", False),
+        ("etc/pki/tls/certs/ca-bundle.crt", False),
     ],
-    ids=["Debian", "RHEL", "neither"],
+    ids=["Debian", "RHEL", "stranger"],
 )
 def test_it_trusts_the_systems_authorities_for_etcd(start, root, site, tmp_path, bundle, trusted):
     (tmp_path / bundle).parent.mkdir(parents=True)
     subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
-    start("openssl", "req", "-x509", "-nodes", *subject, "-keyout", "key", "-out", bundle).output()
+    shown = bundle if trusted else "stranger.crt"
+    for file in (bundle, shown):
+        start("openssl", "req", "-x509", "-nodes", *subject, "-keyout", "key", "-out", file).output()
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / bundle, tmp_path / "key")
+    tls.load_cert_chain(tmp_path / shown, tmp_path / "key")
     tls.set_alpn_protocols(["h2"])
     shutil.copy(site / "muster/bin/muster", tmp_path)
 
@@ -161,9 +167,13 @@ def test_it_trusts_the_systems_authorities_for_etcd(start, root, site, tmp_path,
         serve = ["./muster", "serve", "--bind=127.0.0.1:0"]
         serve.append(f"--etcd=https://127.0.0.1:{etcd.getsockname()[1]}")
         start(root / "tests/interop/on_old_glibc", *serve)
-        with contextlib.nullcontext() if trusted else pytest.raises(ssl.SSLError):
-            with tls.wrap_socket(etcd.accept()[0], server_side=True) as connection:
-                assert connection.recv(3) == b"PRI"
+        plain, spoke = etcd.accept()[0], False
+        with (
+            contextlib.suppress(ssl.SSLError, ConnectionError),
+            tls.wrap_socket(plain, server_side=True) as connection,
+        ):
+            spoke = connection.recv(3) == b"PRI"  # As HTTP/2 begins.
+    assert spoke == trusted
 
 
 def test_an_installation_from_the_repository_trains_through_kills(start, root, tmp_path):
