@@ -124,7 +124,8 @@ def test_it_trains_through_kills_beside_torch_and_jax_on_glibc_2_28(
 @pytest.mark.parametrize("version", ["3.12", "3"], ids=["3.12", "newest"])
 def test_it_passes_the_packages_own_tests(start, root, peer, site, version):
     pytest_there = [peer(f"frameworks-{version}") / "bin/python", "-m", "pytest", "--quiet"]
-    start(*pytest_there, root / "tests/python", PYTHONPATH=site).output()
+    tests = [root / "tests/python", "-k", "not stubs"]  # That one needs mypy.
+    start(*pytest_there, *tests, PYTHONPATH=site, BUILD_FOLDER=site / "muster").output()
 
 
 @pytest.mark.parametrize("version", ["3.10", "3.11"])
