@@ -5,6 +5,8 @@
 
 #include <gtest/gtest.h>
 
+#include "support/variable.h"
+
 namespace muster {
 namespace {
 
@@ -12,7 +14,7 @@ namespace {
 void ExpectLog(const char* setting, const std::string& pattern) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto log = [&] {
-    setenv("MUSTER_LOG", setting, 1);
+    const test::ScopedVariable level("MUSTER_LOG", setting);
     LogDebug("a");
     LogInfo("b");
     LogWarning("c");

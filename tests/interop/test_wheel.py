@@ -157,7 +157,9 @@ def test_it_trusts_the_systems_authorities_for_etcd(start, root, site, tmp_path,
     subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
     shown = bundle if trusted else "stranger.crt"
     for file in (bundle, shown):
-        start("openssl", "req", "-x509", "-nodes", *subject, "-keyout", "key", "-out", file).output()
+        start(
+            "openssl", "req", "-x509", "-nodes", *subject, "-keyout", "key", "-out", file
+        ).output()
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / shown, tmp_path / "key")
     tls.set_alpn_protocols(["h2"])
@@ -189,6 +191,18 @@ def test_an_installation_from_the_repository_trains_through_kills(start, root, t
         start(*git, *command).output()
     programs = fresh_environment(tmp_path / "venv", f"git+file://{tmp_path}/source", "numpy")
     expect_a_drill_to_change_nothing(start, root, programs)
+
+
+def test_pip_shows_all_that_the_system_lacks_in_one_message(start, root, tmp_path):
+    """Debian's packages are hidden for real, as other tests only tell CMake to pass over them."""
+    hide = "mount -t tmpfs none /usr/lib/*/cmake; mount -t tmpfs none /usr/include/google"
+    hidden = ["unshare", "--map-root-user", "--mount", "sh", "-ec", f'{hide}; "$@"', "sh"]
+    pip = [sys.executable, "-m", "pip", "install", "--target=site", f"-Cbuild-dir={tmp_path}/build"]
+    status, _, err = start(*hidden, *pip, root).finish()
+    assert (status, err.count("CMake Error")) == (1, 1), err
+    named = set(re.search("apt-get install (.*)", err)[1].split())
+    assert {"libabsl-dev", "libgrpc++-dev", "libhwy-dev", "libprotobuf-dev"} <= named
+    assert not {"g++", "libssl-dev", "python3-dev"} & named
 
 
 @pytest.mark.parametrize("order", ORDERS, ids="-".join)
