@@ -195,7 +195,7 @@ def test_an_installation_from_the_repository_trains_through_kills(start, root, t
 
 def test_pip_shows_all_that_the_system_lacks_in_one_message(start, root, tmp_path):
     """Debian's packages are hidden for real, as other tests only tell CMake to pass over them."""
-    hide = "mount -t tmpfs none /usr/lib/*/cmake; mount -t tmpfs none /usr/include/google"
+    hide = "for f in /usr/lib/*/cmake /usr/include/google; do mount -t tmpfs none $f; done"
     hidden = ["unshare", "--map-root-user", "--mount", "sh", "-ec", f'{hide}; "$@"', "sh"]
     pip = [sys.executable, "-m", "pip", "install", "--target=site", f"-Cbuild-dir={tmp_path}/build"]
     status, _, err = start(*hidden, *pip, root).finish()
