@@ -195,3 +195,18 @@ def test_a_checkpoint_is_read_with_no_job(tmp_path):
         read(newest)
     with pytest.raises(ValueError, match="there is no checkpoint in"):
         read(tmp_path / "elsewhere")
+
+
+def test_a_service_that_gets_an_earlier_ones_port_is_a_new_job(start, build):
+    used = set()
+    for _ in range(3000):
+        with muster.CoordinationService() as service:
+            place = {"coordinator": service.address, "rank": 0, "world_size": 1}
+            with muster.Replica({}, **place) as replica:
+                assert [step.commit() for step in replica.steps(1)] == [True]
+            if service.address in used:
+                status = start(build / "bin/muster", "status", "--json", service.address).output()
+                assert '"stage":0' in status
+                return
+            used.add(service.address)
+    pytest.skip("the kernel gave no port twice")

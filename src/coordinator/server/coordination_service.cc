@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "coordinator/server/coordinator_server.h"
+#include "coordinator/server/free_ports.h"
 
 namespace muster {
 namespace {
@@ -54,8 +55,10 @@ absl::StatusOr<CoordinationService> CoordinationService::Start(const Options& op
     coordinator.store_service.xla_heartbeat_timeout = *timeout;
   }
 
+  const bool takes_free_port = coordinator.server.bind.port == 0;
   auto impl = std::make_unique<Impl>();
   MUSTER_ASSIGN_OR_RETURN(impl->coordinator, CoordinatorServer::Start(std::move(coordinator)));
+  if (takes_free_port) NoteFreePortTaken(impl->coordinator->address().port);
   impl->address = impl->coordinator->address().ToString();
   return CoordinationService(std::move(impl));
 }

@@ -25,6 +25,7 @@
 #include "base/status.h"
 #include "base/time.h"
 #include "base/wait.h"
+#include "coordinator/server/free_ports.h"
 #include "rpc/grpc/grpc_support.h"
 #include "state/checkpoint/files.h"
 #include "state/step_buffers.h"
@@ -258,7 +259,8 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
                           ChooseCheckpointRoot(options, !aside, launch != LaunchId{}));
   SupervisorLink& supervisor = SupervisorLink::Open(launch);
   MUSTER_RETURN_IF_ERROR(supervisor.refusal());
-  const std::string job = absl::StrCat(settings.placement.coordinator.value_or(""), " ",
+  const int turn = settings.addresses.empty() ? 0 : TimesTakenAsFree(settings.addresses[0].port);
+  const std::string job = absl::StrCat(settings.placement.coordinator.value_or(""), " ", turn, " ",
                                        settings.placement.rank, " ", settings.token);
   MUSTER_ASSIGN_OR_RETURN(Stage stage, Stage::Take(job, root.path, supervisor.earlier_stages()));
 
