@@ -15,6 +15,8 @@
 #include "base/release.h"
 #include "base/status.h"
 #include "base/time.h"
+#include "net/certificates.h"
+#include "net/encryption.h"
 #include "net/keys.h"
 #include "net/token.h"
 #include "rpc/grpc/channel.h"
@@ -111,9 +113,14 @@ class Streams::Impl {
   void Open() {
     Stream& stream = streams_.emplace_back(static_cast<int>(streams_.size()));
     stream.context.AddMetadata(kReleaseKey, Release());
-    static const std::string key = DeriveHexKey(FindToken().value().secret, kPlainCallKey);
-    stream.context.AddMetadata(kCredentialKey, key);
-    stream.call = stream.stub.emplace(ChannelTo(address_))
+    static const std::string token = FindToken().value().secret;
+    static const std::optional<ClientTls> tls =
+        EncryptionOfProcess() == Encryption::kAlways
+            ? std::optional(ClientTls{AuthorityOf(token), {}, kCoordinatorName})
+            : std::nullopt;
+    stream.context.AddMetadata(kCredentialKey,
+                               DeriveHexKey(token, tls ? kTlsCallKey : kPlainCallKey));
+    stream.call = stream.stub.emplace(ChannelTo(address_, tls))
                       .PrepareCall(&stream.context, method_, queues_.Enter());
     stream.call->StartCall(&stream.opened);
     ++opening_;

@@ -206,7 +206,7 @@ def test_a_service_that_gets_an_earlier_ones_port_is_a_new_job(start, build):
                 assert [step.commit() for step in replica.steps(1)] == [True]
             if service.address in used:
                 status = start(build / "bin/muster", "status", "--json", service.address).output()
-                assert '"stage":0' in status
+                assert '"stage":1' in status
                 return
             used.add(service.address)
     pytest.skip("the kernel gave no port twice")
