@@ -1,6 +1,8 @@
 #include "net/rendezvous.h"
 
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -77,6 +79,8 @@ class RendezvousTest : public testing::Test {
   UniqueFd Call() const {
     UniqueFd socket = DialLoopback(PortOf(acceptor_.address()));
     fcntl(socket.get(), F_SETFL, O_NONBLOCK);
+    // As a real one does. Otherwise its hello would wait for a delayed acknowledgement.
+    SetOption(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
     return socket;
   }
   Connection SayHello(const Hello& hello) const {
