@@ -12,6 +12,13 @@ muster_test(communicator_test
           late_link_test.cc message_test.cc shm_link_test.cc split_test.cc work_test.cc
   LINKS collective_world)
 
+# On one host the links above are plain. Between hosts they are not.
+foreach(program IN ITEMS contract_test communicator_test)
+  add_test(NAME ${program}_with_tls COMMAND ${program} --gtest_filter=*Tcp*:*Mixed*:LateLink*)
+  set_tests_properties(${program}_with_tls PROPERTIES
+    ENVIRONMENT MUSTER_ENCRYPTION=always LABELS "core;tests/collective" TIMEOUT 600)
+endforeach()
+
 # Alone in its program, because it replaces operator new.
 muster_test(allocation_test SOURCES allocation_test.cc LINKS collective_world)
 

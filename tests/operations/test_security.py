@@ -20,6 +20,7 @@ from rig import (
     await_members,
     connect,
     fetch,
+    kill_worker,
     page_key,
 )
 from watched import TIMEOUT, eventually
@@ -149,6 +150,13 @@ def test_curl_and_prometheus_can_trust_the_certificate_of_the_token(rig):
     other = rig.ask("dashboard", "--certificate", MUSTER_TOKEN="another")[1]
     with pytest.raises(ssl.SSLCertVerificationError):
         fetch(address, "/healthz", tls=ssl.create_default_context(cadata=other))
+
+
+def test_a_worker_heals_over_tls(rig):
+    rig.variables |= {"MUSTER_ENCRYPTION": "always", "MUSTER_TRANSPORT": "tcp"}
+    hosts = rig.hosts(2, rig.new_address(), LONG_HEARTBEAT)
+    kill_worker(hosts[1], 4, 3)
+    assert rig.finish(*hosts) == [0, 1, 2, 3]
 
 
 def test_the_kernel_watches_for_a_lost_host_but_only_after_the_heartbeat_timeout(rig):
