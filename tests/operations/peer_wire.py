@@ -102,8 +102,9 @@ def test_a_replay_gets_nothing_and_changes_nothing(rig, hosts, encryption):
 def test_damage_anywhere_redoes_the_step_and_restarts_nobody(rig, hosts, seed):
     relay = Relay(rig.stack, seed, kind=("flip", "cut", "repeat")[seed % 3])
     relay.damage(6, of_handshakes=True)
-    # Bytes that are cut from the end of a message look like a stall, which takes a timeout.
-    runs = start_job(rig, hosts, arguments=[3])
+    # Bytes that are cut from the end of a message look like a stall, which takes a timeout. Several
+    # stalled handshakes in a row would outlast the default heartbeat timeout, and get a restart.
+    runs = start_job(rig, hosts, "--heartbeat-timeout=30s", arguments=[3])
     relay.damage(3)
     eventually(relay.is_done, "the traffic has been damaged")
     relay.damage(4, of_handshakes=True)

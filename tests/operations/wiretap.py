@@ -112,7 +112,7 @@ def replay(target, recording, enough=None):
     """What the listener answers, until it hangs up, falls silent or has said `enough`."""
     answer = b""
     with suppress(OSError), socket.create_connection(target, timeout=5) as link:
-        link.sendall(recording)
+        link.sendall(bytes(recording))
         while (not enough or enough not in answer) and (data := link.recv(1 << 16)):
             answer += data
     return answer

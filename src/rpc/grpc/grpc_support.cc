@@ -18,12 +18,14 @@
 
 #ifdef __SANITIZE_THREAD__
 // gRPC and abseil are not instrumented, so ThreadSanitizer sees their allocations and system calls
-// but not their locks. Muster's own code never runs inside theirs, and so is still checked.
+// but not their locks. Muster's own code never runs inside theirs, and so is still checked. The
+// same holds for zlib and OpenSSL, which gRPC calls under those locks.
 // A suppressed race costs as much as a reported one, so their calls are not looked at. That hides
 // their close() of a socket that the ProtocolMux took, whose number is then used again. And a
 // process may exit while gRPC is still joining threads of its own.
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
   return "called_from_lib:libgrpc.so\ncalled_from_lib:libgrpc++.so\ncalled_from_lib:libgpr.so\n"
+         "called_from_lib:libssl.so\ncalled_from_lib:libcrypto.so\n"
          "called_from_lib:libz.so\nrace_top:accept4\nrace:PeekAtPreface\n"
          "race:grpc\nrace:libgpr\nrace:libupb\nrace:libprotobuf\nrace:libabsl_\n"
          "thread:grpc_core::Thread\n";
