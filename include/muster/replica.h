@@ -74,6 +74,11 @@ class Step {
   // save it from another thread. Setting it waits for such a save. Each attempt starts without it.
   virtual void HoldState(bool held) = 0;
 
+  // Lets the program change the state before the commit. If the attempt then fails, the program
+  // must go on from where it is in the next one, which has no newcomer. Nothing is saved until the
+  // step commits, and a member that drops out of it gives up its state.
+  virtual void MarkIrreversible() = 0;
+
   // True: every member's results are whole, so apply the update now.
   // False: leave the state alone. The step comes again, unless a member skipped it.
   [[nodiscard]] virtual bool Commit() = 0;

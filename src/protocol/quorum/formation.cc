@@ -222,7 +222,7 @@ std::optional<Decision> ResolveDifference(const DecisionInput& job, const Member
 
 // A quorum that trains: everyone who can take part, if they are enough.
 Decision FormToTrain(const DecisionInput& job, const std::vector<Candidate>& candidates,
-                     decision::Form form) {
+                     decision::Form form, bool any_number = false) {
   const auto quarantined = [&](const Candidate& c) {
     return job.guard.IsQuarantined(job.now, c.replica);
   };
@@ -238,7 +238,7 @@ Decision FormToTrain(const DecisionInput& job, const std::vector<Candidate>& can
     return !quarantined(c) || (spare_quarantined && needed(c));
   };
   form.members = RanksOf(candidates, plays);
-  if (std::ssize(form.members) >= job.options.min_replicas) return form;
+  if (any_number || std::ssize(form.members) >= job.options.min_replicas) return form;
 
   if (std::ssize(candidates) >= job.options.min_replicas) {
     return Wait{Cause::kQuarantined, RanksOf(candidates, std::not_fn(plays))};
@@ -485,9 +485,10 @@ Decision Decide(const DecisionInput& job) {
 
   const MemberSummary summary =
       job.last_quorum ? SummarizeMembers(job, *job.last_quorum) : MemberSummary{};
-  // A state that was seen to differ counts only where it can still be compared.
+  // A state that was seen to differ counts only where it can still be compared, and one that is in
+  // the middle of a step only where that can still be finished.
   std::vector<ReplicaId> doubtful = RanksOf(candidates, [&](const Candidate& c) {
-    return c.join->suspect &&
+    return (c.join->suspect || c.join->mid_step) &&
            !std::ranges::binary_search(summary.holders, c.replica, {}, &Candidate::replica);
   });
   if (!doubtful.empty()) return Ask{std::move(doubtful), Request::Kind::kDiscard};
@@ -502,6 +503,12 @@ Decision Decide(const DecisionInput& job) {
     return *std::move(decision);
   if (!summary.stragglers.empty() && (!summary.newest || AwaitStragglers(job, summary))) {
     return Wait{Cause::kStragglers, summary.stragglers, /*needs_all=*/!job.grace_over};
+  }
+  // Rule 9: nobody could heal from these, so they finish their step first.
+  if (std::ranges::any_of(summary.holders, [&](const Candidate& c) {
+        return c.join->mid_step && c.join->version == summary.newest;
+      })) {
+    return FormToTrain(job, summary.holders, {.base = *summary.newest}, /*any_number=*/true);
   }
   if (summary.newest) return FormToTrain(job, candidates, {.base = *summary.newest});
   if (!summary.unaccounted.empty()) return Wait{Cause::kHolders, summary.unaccounted};

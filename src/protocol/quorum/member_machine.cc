@@ -19,6 +19,11 @@ Fault LeaseFault() {
   return {.reason = "it has not heard from the coordinator for half of --rollback-after"};
 }
 
+absl::Status LeftBehindError() {
+  return absl::AbortedError(
+      "the job has gone on without this worker in the middle of a step, so it must start again");
+}
+
 }  // namespace
 
 absl::Status JobFinishedError(std::int64_t final_step) {
@@ -122,6 +127,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   relay_parent_ = announcement.relay_parent;
   heals_ = relay_parent_ ? relay_parent_->heals : listed && self->heals;
   Resolve(quorum.header.base);
+  if (mid_step_ && heals_) return Abandon(LeftBehindError());
   if ((!listed && !relay_parent_) || (!heals_ && version_ != quorum.header.base)) {
     Abandon(
         absl::InternalError("the coordinator announced a quorum that does not fit this member"));
@@ -155,6 +161,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const WaitNotice& notice) {
 void MemberMachine::Handle(absl::Time /*now*/, const Finish& finish) {
   if (phase_ != Phase::kJoining) return;
   Resolve(finish.final_version);
+  if (mid_step_) return Abandon(LeftBehindError());
   finished_ = version_ == finish.final_version;
   End(finished_ || leaving_ ? absl::OkStatus() : JobFinishedError(finish.final_version.step));
 }
@@ -176,6 +183,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const DrainNotice& drain_notice) 
 void MemberMachine::Handle(absl::Time /*now*/, const Request& request) {
   if (phase_ != Phase::kJoining || request.join_number != join_number_) return;
   Resolve(request.version);
+  if (mid_step_) return Abandon(LeftBehindError());
   phase_ = Phase::kIdle;
   if (request.kind == Request::Kind::kDiscard) {
     SetVersion(std::nullopt);
@@ -233,7 +241,7 @@ void MemberMachine::Terminate(absl::Time now) {
 
 void MemberMachine::LeaveAfterStep() {
   leave_wanted_ = true;
-  if (quorum_ || ended() || std::exchange(leaving_, true)) return;
+  if (quorum_ || ended() || mid_step_ || std::exchange(leaving_, true)) return;
   // The new number voids an announcement that is on its way. That quorum cannot start a step
   // without this member, and the join tells the coordinator to end it.
   if (phase_ == Phase::kJoining && connected_) SendJoin();
@@ -365,7 +373,7 @@ void MemberMachine::LeaveQuorum(std::optional<Fault> fault) {
   interruption_.reset();
   if (!prepared_) own_time_in_step_ = {};
   fault_ = std::move(fault);
-  leaving_ |= leave_wanted_;
+  leaving_ |= leave_wanted_ && !mid_step_;
 }
 
 void MemberMachine::StartJoining(absl::Time now) {
@@ -404,7 +412,8 @@ void MemberMachine::SendJoin() {
            .stored = options_.has_folder ? stored : Stored::kNoFolder,
            .save_error = std::string(saved_.value_or(absl::OkStatus()).message()),
            .reloaded = reloaded_,
-           .sought_final = sought_final_});
+           .sought_final = sought_final_,
+           .mid_step = mid_step_});
 }
 
 void MemberMachine::SendHeartbeat(absl::Time now) {
@@ -431,6 +440,7 @@ void MemberMachine::Resolve(const Version& base) {
 void MemberMachine::Commit(const Version& version) {
   own_time_in_commits_ += std::exchange(own_time_in_step_, {});
   ++unreported_commits_;
+  mid_step_ = false;
   SetVersion(Version(version));
   if (prepared_to_stop_) KeepEarliest(stop_step_, version_->step);
   outcome_ = version_->skipped ? Outcome::kSkip : Outcome::kApply;

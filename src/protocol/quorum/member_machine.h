@@ -125,6 +125,11 @@ class MemberMachine {
   void Healed(absl::Time now, HealReport report);
   void Entered();
 
+  // The loop, in a step. Until that commits, the state is of no version, so it is never hashed,
+  // saved or sent. The member goes on in any quorum that can finish the step, or else it ends.
+  void MarkIrreversible() { mid_step_ = true; }
+  bool mid_step() const { return mid_step_; }
+
   // The loop, ending a step. Empty if the member may not vote, and has left the quorum.
   std::optional<Vote> Prepare(absl::Time now, bool skip, bool stop = false);
   void HeardAllVotes(absl::Time now, const Vote& tally);
@@ -182,7 +187,9 @@ class MemberMachine {
   bool at_end() const {
     return version_->step >= std::min(total_steps_, stop_step_.value_or(total_steps_));
   }
-  bool can_hash() const { return options_.compares && has_peers_ && version_ && !hash_; }
+  bool can_hash() const {
+    return options_.compares && has_peers_ && version_ && !hash_ && !mid_step_;
+  }
   absl::Duration heartbeat_interval() const;
 
   Options options_;
@@ -215,6 +222,7 @@ class MemberMachine {
   std::int64_t total_steps_ = 0;
   std::optional<std::int64_t> stop_step_;
   bool prepared_to_stop_ = false;
+  bool mid_step_ = false;
   bool leave_wanted_ = false;
   bool leaving_ = false;
   Departure departure_ = Departure::kAsked;

@@ -118,6 +118,7 @@ struct Join {
 
   QuorumId reloaded = {};     // It has read its folder again, for a rollback from this quorum.
   bool sought_final = false;  // It has looked there for the job's final state.
+  bool mid_step = false;      // It has gone on from `version` in an irreversible step.
 
   bool breaks() const { return leaving && departure == Departure::kBreak; }
   bool quits() const { return leaving && !breaks(); }  // It has no use for the final state.

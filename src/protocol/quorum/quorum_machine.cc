@@ -995,6 +995,7 @@ void QuorumMachine::Announce(const decision::Form& form) {
   transfer_quorums_ = form.transfer_only ? transfer_quorums_ + 1 : 0;
   waiting_since_.reset();
   notice_.clear();
+  if (!form.transfer_only && std::ssize(form.members) < options_.min_replicas) WantChange();
   RefuseOutsiders();
   Persist();
 }

@@ -72,6 +72,7 @@ void Table(Is<Join> auto& join, auto& wire, Codec& codec) {
   MUSTER_FIELD(save_error, Cut(join.save_error));
   MUSTER_FIELD(reloaded, join.reloaded);
   MUSTER_FIELD(sought_final, join.sought_final);
+  MUSTER_FIELD(mid_step, join.mid_step);
   RequireAddress(join.address, codec);
   RequireStep(join.total_steps, codec);
   RequireStep(join.stop_step, codec);

@@ -45,6 +45,7 @@ class FirstShardRole final : public ShardRole {
   absl::StatusOr<shard::Answer> Call(shard::Call call) override;
   absl::Status Abandon(const absl::Status& error) override;
   void AnnounceStop() override;
+  void MarkIrreversible() override;
   void Terminate() override { session_.machine()->Terminate(MonotonicNow()); }
   void LeaveNow() override;
   bool leaves_now() override { return leave_now_ || session_.machine()->must_leave_now(); }
@@ -256,6 +257,11 @@ void FirstShardRole::AnnounceStop() {
   while (machine->awaits_ack(now) && MonotonicNow() < deadline) machine.Wait(deadline);
 }
 
+void FirstShardRole::MarkIrreversible() {
+  session_.machine()->MarkIrreversible();
+  applied_version_.reset();
+}
+
 void FirstShardRole::LeaveNow() {
   leave_now_ = true;
   control_->Send(OwnHeartbeat());
@@ -345,8 +351,10 @@ absl::Status FirstShardRole::Await(absl::FunctionRef<bool(MemberSession::Access&
     {
       MemberSession::Access machine = session_.machine();
       const bool is_done = done(machine);
-      if (!machine->ended())
-        applied_version_ = machine->suspect() ? std::nullopt : machine->version();
+      if (!machine->ended()) {
+        const bool is_sound = !machine->suspect() && !machine->mid_step();
+        applied_version_ = is_sound ? machine->version() : std::nullopt;
+      }
       if (is_done) return absl::OkStatus();
       departure = machine->departure();
       if (!save_at || MonotonicNow() < *save_at) {
@@ -395,7 +403,7 @@ absl::Status FirstShardRole::Enter() {
     compared_since_ = base.step;
     LogResumption(*enter.quorum);
   }
-  if (base.step == 0 && context_.options.hash_interval > 0) {
+  if (base.step == 0 && context_.options.hash_interval > 0 && !session_.machine()->mid_step()) {
     MUSTER_ASSIGN_OR_RETURN(initial_hash_, HashState());
     gradient_commits_ = 0;
   }

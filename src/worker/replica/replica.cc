@@ -169,6 +169,7 @@ class StepLoop final : public Step {
   bool failed() const override { return failed_; }
   bool redone() const override { return redone_; }
   void HoldState(bool held) override;
+  void MarkIrreversible() override;
   bool Commit() override { return Vote(/*skip=*/false); }
   void Skip() override { Vote(/*skip=*/true); }
   void Veto(const std::string& reason) override;
@@ -219,6 +220,7 @@ class StepLoop final : public Step {
   bool step_open_ = false;
   std::optional<Fault> fault_;  // Why the open attempt cannot commit.
   bool redone_ = false;         // The last attempt did not count.
+  bool irreversible_ = false;   // Through all of a step's attempts.
   bool stop_wanted_ = false;
   bool watches_gradients_ = false;
   bool reduced_gradient_ = false;
@@ -317,7 +319,7 @@ absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
   quorum_ = links.generation();
   quorum_end_ = links.cancellation();
   step_open_ = true;
-  held_ = false;
+  held_ = irreversible_;
   failed_ = redone_ = reduced_gradient_ = false;
   watches_gradients_ = begin->watches_gradients;
   buffers_.Remember();
@@ -383,7 +385,14 @@ absl::StatusOr<Replica::Handover> StepLoop::Leave() {
 
 void StepLoop::HoldState(bool held) {
   const std::lock_guard lock(mutex_);
-  held_ = held;
+  held_ = held || irreversible_;
+}
+
+void StepLoop::MarkIrreversible() {
+  const std::lock_guard lock(mutex_);
+  if (!CheckOpen("MarkIrreversible")) return;
+  held_ = irreversible_ = true;
+  role_->MarkIrreversible();
 }
 
 void StepLoop::KeepAlive(absl::Duration duration) {
@@ -424,6 +433,9 @@ void StepLoop::Abandon(const absl::Status& error) {
 }
 
 void StepLoop::Depart(Departure departure, std::optional<Fault> fault) {
+  if (irreversible_) {
+    return GiveUp(absl::AbortedError(fault ? fault->reason : "it left an irreversible step"));
+  }
   if (std::exchange(step_open_, false)) {
     executor_->Unlink();
     stop_wanted_ = false;
@@ -634,6 +646,7 @@ bool StepLoop::EndStep(const shard::EndStep& end) {
   buffers_.Restore();
   const auto outcome = Call<MemberMachine::Outcome>({end, std::exchange(fault_, std::nullopt)});
   redone_ = outcome.value_or(kRedo) == kRedo;
+  irreversible_ &= redone_;
   failed_ = !executor_->linked();
   return outcome == kApply;
 }
