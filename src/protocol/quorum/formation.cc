@@ -1,7 +1,6 @@
 #include "protocol/quorum/formation.h"
 
 #include <algorithm>
-#include <functional>
 #include <utility>
 
 #include <absl/container/btree_map.h>
@@ -220,9 +219,9 @@ std::optional<Decision> ResolveDifference(const DecisionInput& job, const Member
   return decision::DiscardStates{std::move(unsound), *summary.newest, /*tie=*/!comparison.sound};
 }
 
-// A quorum that trains: everyone who can take part, if they are enough.
-Decision FormToTrain(const DecisionInput& job, const std::vector<Candidate>& candidates,
-                     decision::Form form, bool any_number = false) {
+// All but those in quarantine, unless the job could not go on without them.
+std::vector<ReplicaId> Players(const DecisionInput& job, const std::vector<Candidate>& candidates,
+                               const decision::Form& form) {
   const auto quarantined = [&](const Candidate& c) {
     return job.guard.IsQuarantined(job.now, c.replica);
   };
@@ -234,14 +233,35 @@ Decision FormToTrain(const DecisionInput& job, const std::vector<Candidate>& can
   };
   const bool spare_quarantined = std::ranges::none_of(
       candidates, [&](const Candidate& c) { return needed(c) && !quarantined(c); });
-  const auto plays = [&](const Candidate& c) {
+  return RanksOf(candidates, [&](const Candidate& c) {
     return !quarantined(c) || (spare_quarantined && needed(c));
+  });
+}
+
+// Rule 9: nobody could heal from a member in an irreversible step, so the holders finish that
+// first, however few they are.
+std::optional<Decision> FormToFinishStep(const DecisionInput& job, const MemberSummary& summary) {
+  if (!summary.newest) return std::nullopt;
+  decision::Form form = {.base = *summary.newest};
+  form.members = Players(job, summary.holders, form);
+  const auto plays_on = [&](const Candidate& c) {
+    return c.join->WentOnFrom(form.base) && std::ranges::binary_search(form.members, c.replica);
   };
-  form.members = RanksOf(candidates, plays);
-  if (any_number || std::ssize(form.members) >= job.options.min_replicas) return form;
+  if (std::ranges::none_of(summary.holders, plays_on)) return std::nullopt;
+  return form;
+}
+
+// A quorum that trains: everyone who can take part, if they are enough.
+Decision FormToTrain(const DecisionInput& job, const std::vector<Candidate>& candidates,
+                     decision::Form form) {
+  form.members = Players(job, candidates, form);
+  if (std::ssize(form.members) >= job.options.min_replicas) return form;
 
   if (std::ssize(candidates) >= job.options.min_replicas) {
-    return Wait{Cause::kQuarantined, RanksOf(candidates, std::not_fn(plays))};
+    const auto sits_out = [&](const Candidate& c) {
+      return !std::ranges::binary_search(form.members, c.replica);
+    };
+    return Wait{Cause::kQuarantined, RanksOf(candidates, sits_out)};
   }
   std::vector<ReplicaId> absent = MissingReplicas(job);
   // If the whole job is being stopped, the rest are about to leave too, and one will save the
@@ -354,10 +374,20 @@ std::vector<ReplicaId> ArrivingWithoutCheckpoint(const DecisionInput& job,
   return ranks;
 }
 
+// Rule 9: a member that has gone on from the job's last state has no way back to it.
+std::optional<Decision> DropThosePastTheEnd(const DecisionInput& job,
+                                            const MemberSummary& summary) {
+  auto ask = AskThose(summary.holders, Request::Kind::kDiscard, {},
+                      [&](const Join& join) { return join.WentOnFrom(*summary.newest); });
+  // A straggler may have committed their step.
+  return ask ? AwaitStragglers(job, summary).value_or(*ask) : ask;
+}
+
 // Rule 6: the job is finished once its last state is agreed and stored.
 Decision Conclude(const DecisionInput& job, const std::vector<Candidate>& candidates,
                   MemberSummary summary, const Comparison& comparison) {
   if (auto ask = AskForReports(job, summary)) return *ask;
+  if (auto drop = DropThosePastTheEnd(job, summary)) return *drop;
   const auto is_saving = [&](ReplicaId replica) {
     return job.replica_table.Find(replica)->asked == Request::Kind::kSave;
   };
@@ -504,12 +534,7 @@ Decision Decide(const DecisionInput& job) {
   if (!summary.stragglers.empty() && (!summary.newest || AwaitStragglers(job, summary))) {
     return Wait{Cause::kStragglers, summary.stragglers, /*needs_all=*/!job.grace_over};
   }
-  // Rule 9: nobody could heal from these, so they finish their step first.
-  if (std::ranges::any_of(summary.holders, [&](const Candidate& c) {
-        return c.join->mid_step && c.join->version == summary.newest;
-      })) {
-    return FormToTrain(job, summary.holders, {.base = *summary.newest}, /*any_number=*/true);
-  }
+  if (auto form = FormToFinishStep(job, summary)) return *std::move(form);
   if (summary.newest) return FormToTrain(job, candidates, {.base = *summary.newest});
   if (!summary.unaccounted.empty()) return Wait{Cause::kHolders, summary.unaccounted};
   return StartFromNewest(job, candidates);

@@ -138,7 +138,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   last_quorum_ = quorum.header;
   position_ =
       relay_parent_ ? relay_parent_->position : static_cast<int>(self - quorum.members.begin());
-  change_wanted_ = false;
+  change_wanted_ = quorum.one_step;
   change_agreed_ = quorum.transfer_only;
   has_peers_ |= relay_parent_ || quorum.members.size() > 1;
   KeepEarliest(stop_step_, quorum.header.stop_step);
@@ -177,7 +177,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const DrainNotice& drain_notice) 
   LeaveAfterStep();
   if (!drain_notice.at_once || !terminating_) return;
   must_leave_now_ = true;
-  if (quorum_) interruption_ = "the job is being stopped";
+  if (must_leave_now() && quorum_) interruption_ = "the job is being stopped";
 }
 
 void MemberMachine::Handle(absl::Time /*now*/, const Request& request) {
@@ -229,6 +229,7 @@ void MemberMachine::Stop(absl::Time now) {
 }
 
 void MemberMachine::RequestLeave(Departure departure) {
+  if (mid_step_) return Abandon(absl::AbortedError("it left an irreversible step"));
   leaving_ = true;
   departure_ = departure;
 }

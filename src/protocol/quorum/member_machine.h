@@ -98,7 +98,7 @@ class MemberMachine {
   void Stop(absl::Time now);
   // The coordinator may have yet to get what was sent at `time`.
   bool awaits_ack(absl::Time time) const { return connected_ && last_acked_ < time; }
-  // At once, so the others may have to redo a step.
+  // At once, so the others may have to redo a step. In an irreversible one, it gives the state up.
   void RequestLeave(Departure departure = Departure::kAsked);
 
   // At any time. A member of a quorum asks for a change in its next vote, and starts leaving when
@@ -110,7 +110,9 @@ class MemberMachine {
   // state, or there is nobody to ask, must_leave_now() says that the loop should not finish its
   // step.
   void Terminate(absl::Time now);
-  bool must_leave_now() const { return terminating_ && (must_leave_now_ || !connected_); }
+  bool must_leave_now() const {
+    return terminating_ && !mid_step_ && (must_leave_now_ || !connected_);
+  }
 
   // How it ended, if end_status() is OK. Unless it has finished, it has left.
   bool finished() const { return finished_; }  // The state is the job's final one.

@@ -28,6 +28,7 @@ struct Quorum {
   bool transfer_only = false;   // Heal, then join again without a step.
   int active = 0;               // How many of the first members share the work. Zero means all.
   bool relayed = false;         // The coordinator gives `members` to the first of them alone.
+  bool one_step = false;        // It has too few members for more than the step under way.
 };
 
 // What a member of a relayed quorum is told in place of the list.
@@ -122,6 +123,8 @@ struct Join {
 
   bool breaks() const { return leaving && departure == Departure::kBreak; }
   bool quits() const { return leaving && !breaks(); }  // It has no use for the final state.
+
+  bool WentOnFrom(const Version& base) const { return mid_step && version == base; }
 
   // Whether the member has `base`, or will once it hears that its prepared step committed.
   bool Brings(const Version& base) const {

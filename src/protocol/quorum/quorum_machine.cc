@@ -317,7 +317,7 @@ void QuorumMachine::MarkGone(ReplicaId replica, ReplicaRecord& process, const st
 void QuorumMachine::AnswerAfterFinish(ReplicaRecord& process) {
   using enum Request::Kind;
   const Join& join = *process.join;
-  const bool holds = join.version == final_version_;
+  const bool holds = join.version == final_version_ && !join.mid_step;
   std::optional<Request::Kind> missing;
   if (holds ? final_hash_ && join.can_hash : join.Brings(*final_version_)) {
     missing = kReport;
@@ -965,7 +965,8 @@ void QuorumMachine::Announce(const decision::Form& form) {
   const auto quorum = std::make_shared<Quorum>(
       Quorum{.header = {id, origin_, form.base, total_steps_.value_or(0), stop_step_, run()},
              .transfer_only = form.transfer_only,
-             .active = has_spares ? options_.max_replicas : 0});
+             .active = has_spares ? options_.max_replicas : 0,
+             .one_step = std::ssize(form.members) < options_.min_replicas});
   event::QuorumFormed formed = {.quorum = id,
                                 .step = form.base.step,
                                 .members = form.members,
@@ -995,7 +996,6 @@ void QuorumMachine::Announce(const decision::Form& form) {
   transfer_quorums_ = form.transfer_only ? transfer_quorums_ + 1 : 0;
   waiting_since_.reset();
   notice_.clear();
-  if (!form.transfer_only && std::ssize(form.members) < options_.min_replicas) WantChange();
   RefuseOutsiders();
   Persist();
 }

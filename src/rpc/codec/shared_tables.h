@@ -62,6 +62,7 @@ void Table(Is<Quorum> auto& quorum, auto& wire, Codec& codec) {
   MUSTER_FIELD(transfer_only, quorum.transfer_only);
   MUSTER_FIELD(active, quorum.active);
   MUSTER_FIELD(relayed, quorum.relayed);
+  MUSTER_FIELD(one_step, quorum.one_step);
   const auto disorder =
       std::ranges::adjacent_find(quorum.members, std::greater_equal(), &Quorum::Member::replica);
   codec.Require(disorder == quorum.members.end(), "member order");
