@@ -76,7 +76,8 @@ class Step {
 
   // Lets the program change the state before the commit. If the attempt then fails, the program
   // must go on from where it is in the next one, which has no newcomer. Nothing is saved until the
-  // step commits, and a member that drops out of it gives up its state.
+  // step commits, and a member that drops out of it, by Leave() or Break() too, gives up its state.
+  // So does one that another's Stop() after the last commit finds in this step: stop before that.
   virtual void MarkIrreversible() = 0;
 
   // True: every member's results are whole, so apply the update now.

@@ -230,6 +230,7 @@ absl::StatusOr<shard::Answer> FirstShardRole::Call(shard::Call call) {
     MUSTER_ASSIGN_OR_RETURN(const shard::Call one, control_->Receive<shard::Call>(other));
     MUSTER_RETURN_IF_ERROR(call.Add(one, control_->rank_of(other)));
   }
+  if (call.irreversible) MarkIrreversible();
   if (call.wants_checkpoint && checkpoints_) checkpoints_->plan().Request();
   SetWaiting(true);
   if (call.leave_after_step) session_.machine()->LeaveAfterStep();
@@ -315,7 +316,8 @@ absl::StatusOr<shard::Answer> FirstShardRole::AdvanceToStep(const shard::Call& c
         MUSTER_RETURN_IF_ERROR(Load());
         break;
       case Directive::kStep:
-        if (!std::exchange(skip_agreed_, false))
+        // Only the program can bring a half-done state to the end of its step.
+        if (!std::exchange(skip_agreed_, false) || session_.machine()->mid_step())
           return shard::BeginStep{step_, initial_hash_.has_value()};
         MUSTER_RETURN_IF_ERROR(Vote(/*skip=*/true, stop_with_skip_, call.writing).status());
         break;

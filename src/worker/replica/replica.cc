@@ -21,6 +21,7 @@
 #include "base/log.h"
 #include "base/path.h"
 #include "base/posix.h"
+#include "base/random.h"
 #include "base/signals.h"
 #include "base/status.h"
 #include "base/time.h"
@@ -322,7 +323,7 @@ absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
   held_ = irreversible_;
   failed_ = redone_ = reduced_gradient_ = false;
   watches_gradients_ = begin->watches_gradients;
-  buffers_.Remember();
+  if (!irreversible_) buffers_.Remember();
   return this;
 }
 
@@ -424,7 +425,9 @@ void StepLoop::Fail(const absl::Status& error) {
     end_->status = error;
   }
   GiveUp(error);
-  if (in_loop && has_default_folder_) stage_.NoteFailure(HashOwnState());
+  // No later try may start from a half-done state, so that gets a hash which nothing matches.
+  if (in_loop && has_default_folder_)
+    stage_.NoteFailure(irreversible_ ? RandomId() : HashOwnState());
 }
 
 void StepLoop::Abandon(const absl::Status& error) {
@@ -460,6 +463,7 @@ std::optional<Answer> StepLoop::Call(shard::Call call) {
   if (end_) return std::nullopt;
   call.leave_after_step = WantsToLeave();
   call.writing = executor_->writing();
+  call.irreversible = irreversible_;
   call.stop = std::exchange(stop_wanted_, false);
   call.wants_checkpoint =
       std::exchange(checkpoint_signals_, CheckpointSignals()) != checkpoint_signals_;
@@ -642,10 +646,11 @@ void StepLoop::Stop() {
 bool StepLoop::EndStep(const shard::EndStep& end) {
   using enum MemberMachine::Outcome;
   step_open_ = false;
-  // Until the outcome is known, the state must be that of the last commit.
-  buffers_.Restore();
+  // Until the outcome is known, the state must be that of the last commit, if it can be.
+  if (!irreversible_) buffers_.Restore();
   const auto outcome = Call<MemberMachine::Outcome>({end, std::exchange(fault_, std::nullopt)});
   redone_ = outcome.value_or(kRedo) == kRedo;
+  if (irreversible_ && outcome == kSkip) buffers_.Restore();
   irreversible_ &= redone_;
   failed_ = !executor_->linked();
   return outcome == kApply;

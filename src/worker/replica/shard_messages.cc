@@ -27,6 +27,7 @@ void Table(Is<shard::Call> auto& call, auto& wire, Codec& codec) {
   MUSTER_FIELD(writing, call.writing);
   MUSTER_FIELD(stop, call.stop);
   MUSTER_FIELD(wants_checkpoint, call.wants_checkpoint);
+  MUSTER_FIELD(irreversible, call.irreversible);
   codec.Require(wire.kind_case() != 0, "kind of call");
   codec.Require(wire.leave() <= Raw(Departure::kError), "departure");
 }
@@ -178,6 +179,7 @@ absl::Status Call::Add(const Call& one, int rank) {
   writing |= one.writing;
   stop |= one.stop;
   wants_checkpoint |= one.wants_checkpoint;
+  irreversible |= one.irreversible;
   return absl::OkStatus();
 }
 

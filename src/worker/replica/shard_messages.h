@@ -44,6 +44,7 @@ struct Call {
   bool writing = false;  // A checkpoint.
   bool stop = false;
   bool wants_checkpoint = false;
+  bool irreversible = false;  // The rank is in such a step.
 
   // FailedPrecondition: the program of `rank` has made another call than those before it.
   absl::Status Add(const Call& one, int rank);

@@ -42,7 +42,7 @@ class ShardRole {
   // After a commit, tells of a stop at once, as the process may die before its next call.
   virtual void AnnounceStop() = 0;
 
-  // The first shard's word counts for the replica.
+  // The first shard hears of the others' marks with their next call.
   virtual void MarkIrreversible() {}
 
   // Time that is spent waiting for other replicas does not count toward the step timeout.
