@@ -11,7 +11,7 @@ void Checker::Started(Incarnation worker) { workers_[worker] = {}; }
 
 void Checker::Holds(Incarnation worker, const Version& version, Weights weights) {
   workers_[worker].version = version;
-  if (!weights.damaged &&
+  if (!weights.damaged && !weights.half_done &&
       weights_.try_emplace(KeyOf(version), weights.bits).first->second != weights.bits) {
     world_.Violate(
         absl::StrFormat("two states of step %d have one version but different bits", version.step));
@@ -25,11 +25,35 @@ void Checker::Reloaded(Incarnation worker) {
   workers_[worker].reloaded = true;
 }
 
+void Checker::Hashed(Weights weights) {
+  if (weights.half_done) world_.Violate("a state was hashed in the middle of a step");
+}
+
+void Checker::Serves(Weights weights) {
+  if (weights.half_done) world_.Violate("a state was healed from in the middle of a step");
+}
+
+void Checker::Overwrites(Weights weights) {
+  if (weights.half_done) world_.Violate("a state was replaced in the middle of a step");
+}
+
+void Checker::Left(Weights weights) {
+  if (weights.half_done) world_.Violate("a worker left in order in the middle of a step");
+}
+
+void Checker::LeftBehind() {
+  if (world_.plan().only_damage && exposed_.empty()) {
+    world_.Violate("a member was left behind although nothing had failed");
+  }
+  ++coverage_.members_left_behind;
+}
+
 void Checker::SawDifference(Weights weights) {
   if (weights.damaged) exposed_.insert(weights.bits);
 }
 
 void Checker::PassedOn(Weights weights) {
+  if (weights.half_done) world_.Violate("a state was passed on in the middle of a step");
   if (!weights.damaged || damage_spread_) return;
   if (world_.plan().only_damage || exposed_.contains(weights.bits)) {
     world_.Violate("a damaged state was passed on, although it could be told from a sound one");
@@ -40,6 +64,7 @@ void Checker::PassedOn(Weights weights) {
 
 void Checker::Saved(const Version& version, Weights weights) {
   const Version id = CheckpointOf(version);
+  if (weights.half_done) world_.Violate("a state was saved in the middle of a step");
   if (std::ranges::count(checkpoints_, id, &Checkpoint::version) > 0) return;
   PassedOn(weights);
   const auto step_of = [](const Checkpoint& each) { return each.version.step; };
@@ -62,6 +87,10 @@ void Checker::Voted(const Quorum& quorum, const Version& from, bool skip) {
   --ballot.missing;
   ballot.skip |= skip;
   if (ballot.from != from) world_.Violate("members of one quorum voted from different versions");
+  if (std::ssize(quorum.members) < world_.plan().quorum.min_replicas &&
+      from != quorum.header.base) {
+    world_.Violate("a quorum with fewer members than the minimum took a second step");
+  }
 }
 
 void Checker::Committed(const Version& version, bool skipped, bool by_vote) {
@@ -100,6 +129,10 @@ void Checker::Finished(const Version& version, Weights weights) {
   result_ = weights;
 }
 
+void Checker::Interrupted(Incarnation worker) {
+  if (workers_[worker].went_on_from) world_.Violate("a signal broke off an irreversible step");
+}
+
 void Checker::Stopped(Incarnation worker) { workers_[worker].alive = false; }
 
 void Checker::Formed(const DurableState& stored, const std::vector<ReplicaId>& healing,
@@ -114,7 +147,9 @@ void Checker::Formed(const DurableState& stored, const std::vector<ReplicaId>& h
       CheckSuccession(*last_, stored, healing);
     }
   }
+  const bool has_mid_step_member = CheckMidStep(stored, healing, rollback);
   QuorumRecord& era = eras_.emplace_back(QuorumRecord{*stored.quorum});
+  era.has_mid_step_member = has_mid_step_member;
   last_ = &era;
   for (const DurableState::Member& member : stored.members) era.members.insert(member.incarnation);
   if (!checkpoints_.empty()) era.saved_before = checkpoints_.back().version.step;
@@ -129,7 +164,9 @@ void Checker::Announced(const Announcement& announcement,
     world_.Violate("a quorum was announced before it was on disk");
   }
   if (!quorum.transfer_only && members < world_.plan().quorum.min_replicas) {
-    world_.Violate("a quorum has fewer members than the minimum");
+    const QuorumRecord* era = EraOf(quorum.header.id, quorum.header.origin);
+    if (!era->has_mid_step_member) world_.Violate("a quorum has fewer members than the minimum");
+    ++coverage_.quorums_below_minimum;
   }
   const int most = world_.plan().quorum.max_replicas;
   const int working = quorum.active > 0 ? quorum.active : members;
@@ -190,6 +227,25 @@ void Checker::CheckSuccession(QuorumRecord& last, const DurableState& next,
   last.next_base_step = base.step;
   coverage_.orphaned_commits += last.furthest_commit > base.step ? 1 : 0;
   CheckOrphans(last);
+}
+
+// Returns whether a member has gone on from the base. One that is a step behind is about to commit.
+bool Checker::CheckMidStep(const DurableState& next, const std::vector<ReplicaId>& healing,
+                           bool rollback) {
+  if (std::ranges::none_of(next.members, [&](const DurableState::Member& member) {
+        const Worker& worker = workers_[member.incarnation];
+        return worker.went_on_from == next.quorum->base;
+      })) {
+    return false;
+  }
+  ++coverage_.closed_quorums;
+  const auto is_new = [&](const DurableState::Member& member) {
+    return last_ == nullptr || !last_->members.contains(member.incarnation);
+  };
+  if (rollback || !healing.empty() || std::ranges::any_of(next.members, is_new)) {
+    world_.Violate("a quorum took in a newcomer or a healer in the middle of a step");
+  }
+  return true;
 }
 
 void Checker::CheckRollback(QuorumRecord& last) {

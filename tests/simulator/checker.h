@@ -41,6 +41,9 @@ struct Coverage {
   int ties = 0;
   int unseen_damage = 0;
   int parting_checkpoints = 0;
+  int closed_quorums = 0;  // That went on with an irreversible step.
+  int quorums_below_minimum = 0;
+  int members_left_behind = 0;
 
   bool operator==(const Coverage&) const = default;
 };
@@ -49,6 +52,7 @@ struct Coverage {
 struct Weights {
   std::uint64_t bits = 0;  // A hash of every update.
   bool damaged = false;
+  bool half_done = false;  // An irreversible step has changed them, and has not committed.
 
   bool operator==(const Weights&) const = default;
 };
@@ -73,6 +77,13 @@ class Checker {
   void Holds(Incarnation worker, const Version& version, Weights weights);
   void LostState(Incarnation worker);
   void Reloaded(Incarnation worker);
+  void WentOn(Incarnation worker, const Version& from) { workers_[worker].went_on_from = from; }
+  void EndedStep(Incarnation worker) { workers_[worker].went_on_from.reset(); }
+  void Hashed(Weights weights);
+  void Serves(Weights weights);      // As a source for a healer.
+  void Overwrites(Weights weights);  // By a heal or from a checkpoint.
+  void Left(Weights weights);        // In order, so that the program may use them.
+  void LeftBehind();
   void SawDifference(Weights weights);
   void PassedOn(Weights weights);  // To a healer, a checkpoint or the program's end.
   void Saved(const Version& version, Weights weights);
@@ -83,6 +94,7 @@ class Checker {
   void Committed(const Version& version, bool skipped, bool by_vote);
   void Finished(const Version& version, Weights weights);
   void AskedToLeave(Incarnation worker) { workers_[worker].leaving = true; }
+  void Interrupted(Incarnation worker);  // By a signal.
   void Stopped(Incarnation worker);
 
   // What the coordinator does.
@@ -102,6 +114,7 @@ class Checker {
     bool alive = true;
     bool leaving = false;
     bool reloaded = false;
+    std::optional<Version> went_on_from;  // In an irreversible step that has not committed.
     std::optional<Version> version;
     std::optional<QuorumHeader> heard;
     std::optional<QuorumHeader> entered;
@@ -114,6 +127,7 @@ class Checker {
   struct QuorumRecord {
     QuorumHeader header;
     std::set<Incarnation> members;
+    bool has_mid_step_member = false;  // When it formed.
     std::int64_t furthest_commit = 0;
     std::optional<std::int64_t> next_base_step;
     bool rolled_back = false;
@@ -124,6 +138,7 @@ class Checker {
   void CheckNobodyKnowsBetter(QuorumId relearned);
   void CheckSuccession(QuorumRecord& last, const DurableState& next,
                        const std::vector<ReplicaId>& healing);
+  bool CheckMidStep(const DurableState& next, const std::vector<ReplicaId>& healing, bool rollback);
   void CheckRollback(QuorumRecord& last);
   void CheckCheckpoints(const DurableState& next);
   void CheckOrphans(const QuorumRecord& era);

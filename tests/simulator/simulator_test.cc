@@ -49,6 +49,9 @@ TEST_P(SimulatorTest, KeepsEveryPromiseAndEndsOnceFaultsStop) {
   EXPECT_GT(coverage.ties, 0);
   EXPECT_GT(coverage.unseen_damage, 0);
   EXPECT_GT(coverage.parting_checkpoints, 0);
+  EXPECT_GT(coverage.closed_quorums, 0);
+  EXPECT_GT(coverage.quorums_below_minimum, 0);
+  EXPECT_GT(coverage.members_left_behind, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Shard, SimulatorTest, testing::Range(0, kShards));

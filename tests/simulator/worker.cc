@@ -4,6 +4,7 @@
 #include <set>
 #include <variant>
 
+#include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 
 #include "protocol/quorum/recovery_plan.h"
@@ -128,9 +129,16 @@ void Worker::LeaveAfterStep() {
 void Worker::Terminate() {
   Run([this] {
     Trace("gets SIGTERM");
-    machine_.Terminate(clock_.now());
+    Signal([this] { machine_.Terminate(clock_.now()); });
     checker_.AskedToLeave(options_.incarnation);
   });
+}
+
+// `action` tells the machine that the process is about to end, or that the whole job is.
+void Worker::Signal(const Action& action) {
+  const bool was_interrupted = machine_.interruption().has_value();
+  action();
+  if (!was_interrupted && machine_.interruption()) checker_.Interrupted(options_.incarnation);
 }
 
 void Worker::Dial() {
@@ -140,9 +148,11 @@ void Worker::Dial() {
   stream->deliver = [this, weak](const CoordinatorMessage& message) {
     Run([this, weak, message] {
       if (!stream_ || stream_ != weak.lock()) return;
-      machine_.Receive(clock_.now(), message);
+      const auto receive = [&] { machine_.Receive(clock_.now(), message); };
       const auto* drain_notice = std::get_if<DrainNotice>(&message);
-      if (drain_notice == nullptr || drain_notice->at_once) return;
+      if (drain_notice == nullptr) return receive();
+      Signal(receive);
+      if (drain_notice->at_once) return;
       drained_ = true;
       checker_.AskedToLeave(options_.incarnation);
     });
@@ -200,6 +210,7 @@ void Worker::Resume() {
 }
 
 void Worker::Read(const Checkpoint& checkpoint) {
+  checker_.Overwrites(weights_);
   machine_.SetVersion(checkpoint.version);
   weights_ = checkpoint.weights;
 }
@@ -253,7 +264,7 @@ void Worker::NextIteration() {
     if (directive == Directive::kLoad) InProgram(world_.Latency(), [this] { Load(); });
     if (directive == Directive::kEnd) End();
     if (directive == Directive::kHash) {
-      machine_.Hashed(weights_.bits);
+      Hash();
       NextIteration();
     }
     return directive != Directive::kWait;
@@ -268,11 +279,16 @@ void Worker::Review() {
   if (version.step >= plan.steps || (!saves && version.step % plan.compare_every != 0)) {
     return NextIteration();
   }
-  machine_.Hashed(weights_.bits);
+  Hash();
   Compare([this, saves, version] {
     if (saves && position_ == 0) checker_.Saved(version, weights_);
     NextIteration();
   });
+}
+
+void Worker::Hash() {
+  checker_.Hashed(weights_);
+  machine_.Hashed(weights_.bits);
 }
 
 void Worker::Compare(Action if_equal) {
@@ -297,6 +313,10 @@ void Worker::End() {
   });
   const bool left = machine_.end_status().ok() && !machine_.finished();
   if (left && !machine_.leaving()) world_.Violate("a worker left without having asked to");
+  if (left) checker_.Left(weights_);
+  if (absl::StrContains(machine_.end_status().message(), "has gone on without")) {
+    checker_.LeftBehind();
+  }
   if (machine_.finished()) checker_.Finished(*machine_.version(), weights_);
   Flush();
   Exit(left ? std::nullopt : std::optional(machine_.end_status()));
@@ -341,7 +361,7 @@ void Worker::Link() {
   links_->Open(position_, InProcess([] {}));
   Collective({}, [this](int /*round*/) {
     if (std::ranges::none_of(quorum_->members, &Quorum::Member::heals)) return Transfer();
-    if (!quorum_->members[position_].heals) machine_.Hashed(weights_.bits);
+    if (!quorum_->members[position_].heals) Hash();
     Compare([this] { Transfer(); });
   });
 }
@@ -349,9 +369,13 @@ void Worker::Link() {
 void Worker::Transfer() {
   const bool heals = quorum_->members[position_].heals;
   if (heals) {
+    checker_.Overwrites(weights_);
     machine_.BeginHeal();
     weights_ = {world_.Id()};
     checker_.LostState(options_.incarnation);
+  }
+  if (!heals && std::ranges::any_of(quorum_->members, &Quorum::Member::heals)) {
+    checker_.Serves(weights_);
   }
   Collective({.value = weights_.bits, .damaged = weights_.damaged}, [this, heals](int round) {
     if (heals) {
@@ -373,6 +397,7 @@ void Worker::Transfer() {
 }
 
 void Worker::Compute() {
+  if (world_.Chance(world_.plan().irreversible_percent)) ChangeEarly();
   InProgram(world_.UpTo(world_.plan().longest_step) + std::exchange(hang_, {}), [this] {
     if (std::exchange(throws_, false)) {
       leaving_ = true;
@@ -393,6 +418,14 @@ void Worker::Compute() {
       world_.After(world_.Latency(), InProcess([this] { Vote(); }));
     });
   });
+}
+
+void Worker::ChangeEarly() {
+  machine_.MarkIrreversible();
+  if (std::exchange(weights_.half_done, true)) return;
+  Trace("changes its state early");
+  checker_.WentOn(options_.incarnation, *machine_.version());
+  bits_before_step_ = std::exchange(weights_.bits, world_.Id());
 }
 
 void Worker::Vote() {
@@ -439,6 +472,8 @@ void Worker::Conclude(bool by_vote) {
 
 // All that the program does after a commit.
 void Worker::Update(bool skipped) {
+  if (std::exchange(weights_.half_done, false)) weights_.bits = bits_before_step_;
+  checker_.EndedStep(options_.incarnation);
   if (!skipped) weights_.bits = Mix(weights_.bits, update_);
   if (std::exchange(damage_, false)) {
     Trace("is damaged");

@@ -71,6 +71,7 @@ class Worker {
   void Settle();
   void Exit(const std::optional<absl::Status>& result);
   void Trace(const char* what);
+  void Signal(const Action& action);
 
   // The session.
   void Dial();
@@ -92,7 +93,9 @@ class Worker {
   void Link();
   void Transfer();
   void Update(bool skipped);
+  void Hash();
   void Compute();
+  void ChangeEarly();
   void Vote();
   void Conclude(bool by_vote);
   void Collective(const Links::Contribution& contribution, std::function<void(int round)> then);
@@ -125,6 +128,7 @@ class Worker {
   absl::Time timer_ = absl::InfiniteFuture();
 
   Weights weights_;
+  std::uint64_t bits_before_step_ = 0;  // While the weights are half done.
   std::uint64_t update_ = 0;
   std::function<bool()> blocked_on_;  // Returns true once the loop has moved on.
   std::shared_ptr<const Quorum> quorum_;

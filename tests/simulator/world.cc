@@ -46,8 +46,11 @@ World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(tr
   plan_.stopper = AnyReplica();
   plan_.compare_every = Between(1, 8);
   plan_.full_disk_percent = Chance(10) ? Between(1, 100) : 0;
+  if (Chance(35)) plan_.irreversible_percent = Chance(60) ? 100 : Between(10, 90);
   plan_.only_damage = plan_.replicas > 1 && Chance(15);
   if (!plan_.only_damage) return;
+  // This stop leaves the other members behind, so the last state has none to be compared with.
+  if (plan_.early_end == EarlyEnd::kStopAfterCommit) plan_.irreversible_percent = 0;
   plan_.mix = {FaultKind::kDamage};
   plan_.ambush_percent = plan_.veto_percent = plan_.drift_percent = 0;
   plan_.collective_timeout = quorum.join_timeout = quorum.heartbeat_timeout = absl::Seconds(5);

@@ -51,6 +51,7 @@ struct Plan {
   ReplicaId stopper = {};
   int checkpoint_every = 0;  // Zero for no folder.
   int compare_every = 1;
+  int irreversible_percent = 0;  // The chance that a member changes its state before a commit.
   absl::Duration longest_step;
   absl::Duration collective_timeout;
   absl::Duration quorum_timeout;
