@@ -8,8 +8,8 @@ target_link_libraries(toy_worker PRIVATE toy_training)
 file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/checkpoints" "${PROJECT_BINARY_DIR}/checkpoints"
   SYMBOLIC)
 muster_test(job_test
-  SOURCES checkpoint_test.cc connection_test.cc large_job_test.cc membership_test.cc
-          process_fault_test.cc shard_test.cc step_test.cc test_job.cc
+  SOURCES checkpoint_test.cc connection_test.cc irreversible_test.cc large_job_test.cc
+          membership_test.cc process_fault_test.cc shard_test.cc step_test.cc test_job.cc
   LINKS toy_training muster_worker
   NEEDS toy_worker)
 

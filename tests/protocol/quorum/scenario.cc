@@ -32,6 +32,10 @@ std::string Show(const CoordinatorMessage& message) {
   if (std::holds_alternative<ChangeWanted>(message)) return "change";
   if (std::holds_alternative<Abort>(message)) return "abort";
   if (std::holds_alternative<Released>(message)) return "release";
+  if (const auto* announcement = std::get_if<Announcement>(&message)) {
+    const Quorum& quorum = *announcement->quorum;
+    return quorum.one_step && !quorum.transfer_only ? "one step" : "";
+  }
   if (const auto* request = std::get_if<Request>(&message))
     return request->kind == Request::Kind::kDiscard ? "discard" : "request";
   if (const auto* finish = std::get_if<Finish>(&message))
@@ -139,6 +143,7 @@ void Scenario::SendJoin(Member& member, const Words& words) {
     if (name == "timeout") join.fault = {Fault::Kind::kLinkTimeout, ReplicaId{std::stoi(value)}};
     if (name == "hash") join.hash = std::stoi(value);
     if (name == "suspect") join.suspect = true;
+    if (name == "mid_step") join.mid_step = true;
     if (name == "unhashed") join.can_hash = true;
     if (name == "stop") join.stop_step = std::stoi(value);
     if (name == "veto") join.fault = {.kind = Fault::Kind::kVeto};

@@ -23,7 +23,7 @@ namespace muster::test {
 //   stick RANKS               no progress, inside a call of Muster
 //   at RANKS VERSION          reported in a heartbeat
 //   join RANKS [VERSION] [prepared=VERSION] [closed=RANK] [timeout=RANK] [veto] [leaving]
-//        [hash=N] [unhashed] [suspect] [missed] [steps=N] [stop=N]
+//        [hash=N] [unhashed] [suspect] [missed] [mid_step] [steps=N] [stop=N]
 //                             "missed" says that it never got the last announcement
 //   wait DURATION
 //

@@ -57,6 +57,19 @@ TEST(CodecTest, EveryMessageSurvivesTheWire) {
   }
 }
 
+// A round trip alone would not miss a field that neither direction knows.
+TEST(CodecTest, WhatAnIrreversibleStepNeedsSurvivesTheWire) {
+  for (const bool set : {false, true}) {
+    ASSERT_OK_AND_ASSIGN(const MemberMessage join, Decode(Encode(Join{.mid_step = set})));
+    EXPECT_EQ(std::get<Join>(join).mid_step, set);
+
+    const auto quorum = std::make_shared<Quorum>(
+        Quorum{.header = kHeader, .members = {{ReplicaId{0}, "a:1"}}, .one_step = set});
+    ASSERT_OK_AND_ASSIGN(const CoordinatorMessage answer, Decode(Encode(Announcement{6, quorum})));
+    EXPECT_EQ(std::get<Announcement>(answer).quorum->one_step, set);
+  }
+}
+
 TEST(CodecTest, AnUnknownKindOfMessageIsRefused) {
   v1::MemberMessage wire;
   ASSERT_TRUE(wire.ParseFromString(std::string("\xa2\x06\x00", 3)));  // Field 100, empty.
