@@ -34,10 +34,12 @@ if(SKBUILD)
 endif()
 
 # With PYTHONPATH=build/python, the package is used from the checkout.
-file(MAKE_DIRECTORY "${package}/torch")
+file(MAKE_DIRECTORY "${package}")
 file(CREATE_LINK "${PROJECT_BINARY_DIR}/bin" "${package}/bin" SYMBOLIC)
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/muster"
-  muster/*.py* muster/py.typed muster/torch/*.py)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/muster"
+  muster/*.py muster/*.pyi muster/py.typed)
 foreach(name IN LISTS sources)
+  cmake_path(GET name PARENT_PATH folder)
+  file(MAKE_DIRECTORY "${package}/${folder}")
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/muster/${name}" "${package}/${name}" SYMBOLIC)
 endforeach()

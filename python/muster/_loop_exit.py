@@ -27,6 +27,11 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def loop_frame() -> FrameType:
+    """Inside a generator: that of the program's loop over it."""
+    return list(_callers())[-1]
+
+
 def _instruction(frame: FrameType) -> str:
     return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 

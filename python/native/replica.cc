@@ -292,6 +292,8 @@ void BindReplica(nb::module_& module) {
       .def("allgather_bytes", AllgatherBytes, nb::arg().none())
       .def("failed", Failed)
       .def("redone", [](Self& self) { return self.step().redone(); })
+      .def("mark_irreversible",
+           [](Self& self) { self.OnStep([](Step& step) { step.MarkIrreversible(); }); })
       .def("hold_state",
            [](Self& self, bool held) { self.OnStep([&](Step& step) { step.HoldState(held); }); })
       .def("open_quorum_end", OpenQuorumEnd)

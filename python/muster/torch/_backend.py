@@ -83,21 +83,16 @@ class ProcessGroup(dist.ProcessGroup):
         self._set_default_backend(self.BackendType.CUSTOM)
 
 
-class _DirectGroup(GroupCalls, ProcessGroup):
-    """A group that makes the calls itself, for torch before 2.16."""
+class PythonGroup(ProcessGroup):
+    """What torch asks of a group that makes the calls itself."""
 
     supports_splitting = supports_coalescing = False
 
-    def __init__(
-        self, store: dist.Store, names: Sequence[int], rank: int, timeout: timedelta
-    ) -> None:
-        super().__init__(rank, len(names))
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
         self._store, self._name, self._description = store, "", ""
-        if _TORCH < (2, 14):
-            _allow_monitored_barrier()
-        elif _TORCH >= (2, 15):  # torch's flight recorder asks a group for its backend.
-            self._use(_BackendBase(rank, len(names), timeout), ["cpu"])
-        self._connect(store, names, rank, timeout)
+        if _TORCH >= (2, 15):  # torch's flight recorder asks a group for its backend.
+            self._use(_BackendBase(rank, size, timeout), ["cpu"])
 
     def get_group_store(self) -> dist.Store:
         return self._store
@@ -107,7 +102,7 @@ class _DirectGroup(GroupCalls, ProcessGroup):
         """Where torch puts tensors of its own, such as those of the calls on objects."""
         return [torch.device("cpu")]
 
-    def _get_backend(self, device: torch.device) -> _DirectGroup:
+    def _get_backend(self, device: torch.device) -> PythonGroup:
         return self
 
     # torch would ask a C++ backend for these.
@@ -122,6 +117,18 @@ class _DirectGroup(GroupCalls, ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:  # noqa: N802
         self._description = description
+
+
+class _DirectGroup(GroupCalls, PythonGroup):
+    """The backend's group, for torch before 2.16."""
+
+    def __init__(
+        self, store: dist.Store, names: Sequence[int], rank: int, timeout: timedelta
+    ) -> None:
+        super().__init__(store, rank, len(names), timeout)
+        if _TORCH < (2, 14):
+            _allow_monitored_barrier()
+        self._connect(store, names, rank, timeout)
 
     # The other names of some calls.
     _allgather_base = GroupCalls.all_gather_single

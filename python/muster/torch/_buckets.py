@@ -171,6 +171,10 @@ class StagedBucket(Bucket):
         torch.accelerator.current_stream(self._device).wait_stream(self._back)
 
 
+def bucket_for_links(parameters: list[nn.Parameter]) -> Bucket:
+    return (Bucket if local(parameters[0]).is_cpu else StagedBucket)(parameters)
+
+
 class ExactBucket(Bucket):
     """Adds in fixed point on the host, so that the bits do not depend on who added what."""
 

@@ -22,7 +22,7 @@ from muster._outline import leaves
 from muster.torch import _discovery
 from muster.torch._attributes import Attributes
 from muster.torch._base import TorchReplica
-from muster.torch._buckets import Bucket, ExactBucket, StagedBucket
+from muster.torch._buckets import Bucket, ExactBucket, bucket_for_links
 from muster.torch._buffers import Buffers
 from muster.torch._data import BatchSource
 from muster.torch._gradients import Gradients
@@ -50,10 +50,6 @@ def _trained_modules(model: nn.Module, others: Sequence[Stateful]) -> list[nn.Mo
             "could not be healed; give their module too, and make the optimizer after sharding"
         )
     return trained
-
-
-def _bucket_for_links(parameters: list[nn.Parameter]) -> Bucket:
-    return (Bucket if local(parameters[0]).is_cpu else StagedBucket)(parameters)
 
 
 def _has_other_weights(each: Stateful) -> bool:
@@ -122,7 +118,7 @@ class Replica(TorchReplica):
         timeout = timedelta(seconds=min(limit, _LONGEST_TIMEOUT))
         self._make_gradients = functools.partial(
             Gradients,
-            make_bucket=ExactBucket if exact else _bucket_for_links if kind == "muster" else Bucket,
+            make_bucket=ExactBucket if exact else bucket_for_links if kind == "muster" else Bucket,
             bucket_bytes=at_least("bucket_bytes", bucket_bytes, 1),
             reducer=NativeReducer(quantized)
             if kind == "muster"

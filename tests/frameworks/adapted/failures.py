@@ -1,0 +1,53 @@
+"""Each framework ends as it does on Gloo, whichever worker dies, and wherever."""
+
+import os
+import random
+
+import pytest
+
+from compare import calm, check
+from jobs import Kill
+from programs import accelerate_loop, lightning_fit, trainer
+
+PROGRAMS = pytest.mark.parametrize("program", [trainer, lightning_fit, accelerate_loop])
+# `make test-full` asks for more.
+SEEDS = range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("KILL_SEEDS", 2)))
+
+
+@PROGRAMS
+@pytest.mark.parametrize("size", [2, 3])
+def test_with_no_failure(program, size, tmp_path):
+    check(program, tmp_path, size)
+
+
+@PROGRAMS
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("replace", ["at once", "never"])
+def test_a_death_in_a_step(program, rank, replace, tmp_path):
+    outcome = check(program, tmp_path, 2, [Kill(rank, 23, "training")], replace)
+    assert set(outcome.results) == ({0, 1} if replace == "at once" else {1 - rank})
+
+
+@PROGRAMS
+@pytest.mark.parametrize(("count", "moment"), [(17, "evaluating"), (3, "a save")])
+def test_rank_0_dies_in_an_evaluation_or_a_save(program, count, moment, tmp_path):
+    check(program, tmp_path, 3, [Kill(0, count, moment)])
+
+
+@PROGRAMS
+def test_a_replacement_that_comes_after_the_end_gets_the_final_weights(program, tmp_path):
+    assert set(check(program, tmp_path, 2, [Kill(1, 30, "training")], "late").results) == {0, 1}
+
+
+@PROGRAMS
+@pytest.mark.parametrize("seed", SEEDS)
+def test_deaths_at_random_moments(program, seed, tmp_path):
+    chance = random.Random(f"{program.__name__} {seed}")
+    size = chance.choice([2, 3, 3])
+    moments = calm(program, size, on_muster=True).moments
+    last = len(moments) - moments[::-1].index("after the vote")
+    ranks = chance.sample(range(size), chance.randint(1, size - 1))
+    first = next(i for i, name in enumerate(moments) if name == "before the next step") + 3
+    kills = [Kill(rank, chance.randrange(first, last * 9 // 10)) for rank in ranks]
+    print(size, kills)
+    check(program, tmp_path, size, kills, chance.choice(["at once", "freely", "never"]))
