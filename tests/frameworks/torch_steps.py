@@ -3,7 +3,10 @@
 import collections
 import contextlib
 import copy
+import datetime
+import os
 import threading
+import types
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import muster.torch
-from muster.torch import Replica, Sampler, _buckets, _replica
+from muster.torch import Replica, Sampler, _buckets, _process_group, _replica
 from threads import on_ranks
 
 torch.manual_seed(0)
@@ -268,6 +271,27 @@ def test_a_process_group_is_aborted_while_the_program_waits_for_its_device(monke
 
     monkeypatch.setattr(torch.distributed, "ProcessGroupGloo", Group)
     assert on_ranks(2, program) == [[False, True], [True]]
+
+
+def test_nccls_watchdog_neither_sleeps_nor_ends_the_process_after_an_error(monkeypatch):
+    def settings():
+        names = "ASYNC_ERROR_HANDLING", "WAIT_TIMEOUT_DUMP_MILSEC", "DUMP_ON_TIMEOUT"
+        return [os.getenv(f"TORCH_NCCL_{name}") for name in names]
+
+    class Group:
+        class Options:
+            config = types.SimpleNamespace()
+
+        def __init__(self, store, rank, size, options):
+            self.settings = settings()
+
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Group, raising=False)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "1")
+    before = settings()
+    group = _process_group._nccl_backend(None, 0, 2, torch.device("cuda"), datetime.timedelta(1))
+    assert group.settings == ["0", "0", "0"]
+    assert settings() == before  # The script's own groups keep theirs.
 
 
 def test_without_micro_batches_each_member_that_has_a_loss_counts_once():

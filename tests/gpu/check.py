@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -47,7 +48,8 @@ class Jobs:
                 job.wait()
         if job.returncode != status:
             raise CheckError(f"{program} exited with {job.returncode}")
-        if "differ" in self.log.read_text().lower().replace("different", ""):
+        # healing.py's workers start with their own learning rates, so their scripts do differ.
+        if re.search(r"(?<!script )differ(?!ent)", self.log.read_text().lower()):
             raise CheckError("the replicas' states differed")
         values = {}
         for line in report.read_text().splitlines():

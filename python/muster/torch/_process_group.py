@@ -23,6 +23,15 @@ _WATCH_SECONDS = 0.05
 # A launch that takes longer is itself waiting for a lost member, and only an abort can end it.
 _LAUNCH_SECONDS = 1.0
 _ABORT_SECONDS = 30.0
+# ProcessGroupNCCL's constructor reads these. By default, the process ends if the group's watchdog
+# sees a lost member before the abort comes.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    # Or the watchdog sleeps for a minute, and launches and the destructor wait for it.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    # Or the monitor dumps a trace, sleeps for 8 minutes, and ends the process.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
 
 
 class GroupError(Exception):
@@ -87,15 +96,15 @@ def _nccl_backend(
     options.config.blocking = False  # Or it could not be aborted while it connects.
     # torch's second implementation would otherwise choose a device by the rank.
     binding = {"device_id": device} if kind.__name__ == "ProcessGroupNCCL2" else {}
-    # The constructor reads this. With any other value, its watchdog ends the process on an error.
-    variable = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    before, os.environ[variable] = os.environ.get(variable), "0"
+    before = {name: os.environ.get(name) for name in _NCCL_SETTINGS}
+    os.environ.update(_NCCL_SETTINGS)
     try:
         return kind(store, rank, size, options, **binding)
     finally:
-        os.environ.pop(variable, None)
-        if before is not None:
-            os.environ[variable] = before
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
 
 
 class QuorumGroup:
