@@ -118,7 +118,7 @@ class _Adapter:
 
     def train(self, train: Any, resume_from_checkpoint: Any = None, *args: Any, **more: Any) -> Any:
         # A restarted worker gets a newer state from the others, who may be writing that one.
-        self._skipped_checkpoint = self.states.world.others_train() and bool(resume_from_checkpoint)
+        self._skipped_checkpoint = self.states.world.job_has_state() and bool(resume_from_checkpoint)
         self._training, self._epoch_offset = None, 0
         try:
             return train(None if self._skipped_checkpoint else resume_from_checkpoint, *args, **more)

@@ -275,7 +275,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """A restarted worker gets a newer state from the others, who may be writing this one."""
-        if self._loop.training is None and self._world.others_train():
+        if self._loop.training is None and self._world.job_has_state():
             self._has_skipped_load = True
         elif not self._loop.is_arriving:
             super().load_state(*args, **kwargs)

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 from accelerate.utils import concatenate, find_batch_size, send_to_device, synchronize_rng_states
 
@@ -34,7 +33,8 @@ class Loader:
         self._is_prepared = self._is_whole or type(inner) is DataLoaderShard
         source = inner.base_dataloader if self._is_prepared else inner
         combine = self._groups if self._is_whole else lambda each: iter(each[0])
-        self.data = RankData(states, name, [source], combine, self._for_rank, self._is_whole)
+        self._group = self._is_whole and (1 if inner.split_batches else self._world.size)
+        self.data = RankData(states, name, [source], combine, self._for_rank, self._group)
         self.first = 0  # The batches before it are skipped.
         self.drive: Callable[[Loader], Iterator[Any]] = Loader.own_batches
         self.gathers = True  # The script's loop over it makes collective calls.
@@ -62,8 +62,7 @@ class Loader:
         return twin
 
     def _groups(self, sources: list[Any]) -> Iterator[list[Any]]:
-        count = 1 if self.inner.split_batches else self._world.size
-        batches = iter(sources[0])
+        batches, count = iter(sources[0]), self._group
         while group := list(itertools.islice(batches, count)):
             if len(group) == count or not self.inner._drop_last:
                 yield group
@@ -135,15 +134,15 @@ class Loader:
         if not self._is_prepared:
             return None if (data := self.data.get(index)) is END else Batch(data, False)
         key = -1 if self._is_whole else rank
-        if self._is_whole and index == rank == 0:  # The reader's seed comes from its generator.
-            torch.empty((), dtype=torch.int64).random_()
         for each in (index, index + 1):
-            if (key, each) not in self._read:
+            if (key, each) not in self._read or not self.data.has_read(each):
                 self._read[key, each] = self.data.get(each)
             if self._read[key, index] is END:
                 return None
         data, is_last = self._read[key, index], self._read[key, index + 1] is END
         if self._is_whole:
+            if index == 0:
+                self.data.draw_as_reader()
             batch = self._part(data, index, is_last)
         else:
             batch = Batch(self._read.pop((key, index)), is_last)

@@ -79,6 +79,7 @@ def _without_ddp(
 
 def _with_whole_dataset(prepare: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
     """Accelerate keeps only this rank's shard of some streams."""
-    prepared = prepare(loader, *args, **kwargs)
+    with the_world().as_current_rank():
+        prepared = prepare(loader, *args, **kwargs)
     vars(prepared).setdefault("whole_dataset", loader.dataset)
     return prepared

@@ -30,14 +30,24 @@ class Evaluation:
         self._loader = 0  # Its index.
         for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
             loop.inference_mode = False  # As under Gloo. Its tensors do not say if they changed.
+            wrap(loop, "setup_data", self._setup_data)
             wrap(loop, "_evaluation_step", self._step)
             wrap(loop, "_store_dataloader_outputs", self._end_loader)
 
     def segment(self) -> contextlib.AbstractContextManager[None]:
         return self._round.segment() if self._round else contextlib.nullcontext()
 
+    def _setup_data(self, setup: Any) -> None:
+        world, loop = self._world, setup.__self__
+        with world.as_current_rank():
+            setup()
+        for loader in getattr(loop._combined_loader, "flattened", ()):
+            loaders.set_rank(loader, world.rank, world.size)
+
     def _open(self, loop: Any, index: int) -> None:
         if self._round is None and not self._trainer.sanity_checking:
+            # Or what has just been logged would be repeated for a death at any time until its end.
+            self._world.exchange("an evaluation", b"")
             work = functools.partial(self._work, loop, index)
             self._round = Round(self.parts.states, "an evaluation", work, self.parts.private)
 
@@ -61,7 +71,7 @@ class Evaluation:
         loop._seen_batches_per_dataloader = defaultdict(int)
         given = remade(trainer, loop._data_source, own)
         loader = given[index] if given else loaders.copy_of(own[index])
-        loaders.set_rank(loader, self._world.current)
+        loaders.set_rank(loader, self._world.current, self._world.size)
         _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)
         limit = loop.max_batches[index]
         batches = loader if limit == float("inf") else itertools.islice(loader, limit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,8 +20,8 @@ from muster.torch._world.states import States
 
 def remade(trainer: Any, source: Any, own: list[Any]) -> list[Any] | None:
     """A hosted rank's loaders, if the script's hook may divide the data by the rank by itself."""
-    rank = trainer.global_rank
-    if not source.is_module() or all(loaders.set_rank(loaders.copy_of(e), rank) for e in own):
+    has_ranks = (loaders.set_rank(loaders.copy_of(each), 0, trainer.world_size) for each in own)
+    if not source.is_module() or all(has_ranks):
         return None
     given = source.dataloader()
     combined = given if isinstance(given, CombinedLoader) else CombinedLoader(given)
@@ -47,7 +48,7 @@ class Fetcher(_PrefetchDataFetcher):  # type: ignore[misc]
             self._states,
             "training",
             combined.flattened,
-            lambda each: (batches for batches, _, _ in iterate(each)),
+            lambda each: map(operator.itemgetter(0), iterate(each)),
             lambda rank: remade(self._trainer, source, combined.flattened),
         )
 

@@ -53,13 +53,14 @@ class Fit:
     def _restore(self, restore: Any, path: Any = None, *args: Any, **kwargs: Any) -> None:
         """A restarted worker gets a newer state from the others, who may remove that file."""
         is_fit = self._trainer.state.fn == "fit"
-        self._skipped_checkpoint = is_fit and bool(path) and self._world.others_train()
+        self._skipped_checkpoint = is_fit and bool(path) and self._world.job_has_state()
         restore(None if self._skipped_checkpoint else path, *args, **kwargs)
 
     def _setup_data(self, setup: Any) -> None:
         fetcher = Fetcher(self._trainer, self.parts.states)
         with mock.patch.object(fit_loop, "_select_data_fetcher", lambda *_: fetcher):
-            setup()
+            with self._world.as_current_rank():
+                setup()
 
     def _run(self, run: Any) -> None:
         self._training = None

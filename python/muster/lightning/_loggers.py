@@ -8,7 +8,8 @@ from typing import Any
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 
-from muster.torch._world.world import World, the_world
+from muster.lightning._parts import Parts
+from muster.torch._world.world import World
 from muster.torch._world.wrapping import wrap
 
 
@@ -41,24 +42,29 @@ def share_loggers(trainer: Any, world: World) -> None:
     if world.shown == 0 and (world.is_behind() or world.rank != 0):
         _continue_files(trainer)
 
-    def on_role(is_main: bool) -> None:
+
+class Logging:
+    """Its methods go around those of the Trainer's logging."""
+
+    parts: Parts
+
+    def __init__(self, trainer: Any, world: World) -> None:
+        self._trainer, self._world = trainer, world
+        wrap(trainer._logger_connector, "log_metrics", self._log_metrics)
+
+    def on_role(self, is_main: bool) -> None:
         if is_main:
-            _continue_files(trainer)
+            _continue_files(self._trainer)
+            self.parts.after_round()
 
-    world.on_role["lightning"] = on_role
-    wrap(trainer._logger_connector, "log_metrics", _log_metrics)
-
-
-def _log_metrics(log: Any, metrics: Any, step: int | None = None) -> None:
-    connector = log.__self__
-    trainer, world = connector.trainer, the_world()
-    if world.current != world.rank:
-        return
-    log(metrics, step)
-    if metrics and trainer.loggers:
-        epoch_loop = trainer.fit_loop.epoch_loop
-        late = dict(metrics)
-        if step is None and "step" not in late:  # The counters will have moved on.
-            late.setdefault("epoch", trainer.current_epoch)
-            step = epoch_loop._batches_that_stepped
-        world.if_main_is_lost(lambda: log(late, step))
+    def _log_metrics(self, log: Any, metrics: Any, step: int | None = None) -> None:
+        trainer, world = self._trainer, self._world
+        if world.current != world.rank:
+            return
+        log(metrics, step)
+        if metrics and trainer.loggers and world.rank != world.main:
+            line, on_step = dict(metrics), trainer._logger_connector._first_loop_iter is not None
+            if step is None and "step" not in line:  # The counters will have moved on.
+                line.setdefault("epoch", trainer.current_epoch)
+                step = trainer.fit_loop.epoch_loop._batches_that_stepped
+            world.if_main_is_lost(lambda: log(self.parts.as_logged_by_rank_0(line, on_step), step))

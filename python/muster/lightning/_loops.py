@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from muster.lightning._evaluation import Evaluation
 from muster.lightning._fit import Fit
+from muster.lightning._loggers import Logging
 from muster.lightning._parts import Parts
 from muster.torch._world.rounds import for_each_rank
 from muster.torch._world.world import the_world
@@ -25,6 +26,7 @@ class Loops:
     def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
         self._trainer = trainer
         self.fit, self.evaluation = Fit(trainer, options), Evaluation(trainer)
+        self._logging = Logging(trainer, the_world())
         self._module: object = None
         self._patches = contextlib.ExitStack()
 
@@ -34,7 +36,9 @@ class Loops:
             self.fit.check()
         if trainer.state.fn == "fit" or self._module is not trainer.lightning_module:
             self._module = trainer.lightning_module
-            self.fit.parts = self.evaluation.parts = self._parts = Parts(trainer, the_world())
+            self._parts = Parts(trainer, the_world())
+            self.fit.parts = self.evaluation.parts = self._logging.parts = self._parts
+        the_world().on_role["lightning"] = self._logging.on_role
         hook = functools.partial(self._call_hook, call._call_lightning_module_hook)
         self._patches.enter_context(mock.patch.object(call, "_call_lightning_module_hook", hook))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Iterator
@@ -167,9 +166,30 @@ class Parts:
         if self._world.main != self._world.rank or self._world.rank == 0:
             return
         for name, part in self._local().items():
-            if isinstance(metric := part.owner, Metric):
-                is_own = hasattr(metric, "meta") and not metric.meta.sync.should
-                for attribute, own in part.items():
-                    if is_own or attribute == "_forward_cache":
-                        with contextlib.suppress(TypeError):
-                            vars(metric)[attribute] = self.states.value(0, (name, attribute), own)
+            metric: Any = part.owner
+            if not isinstance(metric, Metric) or getattr(metric, "has_reset", False):
+                continue
+            if self.states.value(0, (name, "has_reset"), False):  # It has yet to log it.
+                continue
+            is_own = hasattr(metric, "meta") and metric.is_tensor and not metric.meta.sync.should
+            for attribute, own in part.items():
+                if is_own or attribute == "_forward_cache":
+                    vars(metric)[attribute] = self.states.value(0, (name, attribute), own)
+
+    def as_logged_by_rank_0(self, metrics: dict[str, Any], on_step: bool) -> dict[str, Any]:
+        """For a line that rank 0 may not have lived to write. No round has ended since."""
+        found = dict(metrics)
+        for name, part in self._logged.items():
+            logged: Any = part.owner
+            key = self._results[name.split()[0]]._forked_name(logged, on_step)[1]
+            if key not in found or logged.meta.sync.should:
+                continue
+            value, count, latest = (
+                self.states.value(0, (name, attribute), None)
+                for attribute in ("value", "cumulated_batch_size", "_forward_cache")
+            )
+            if on_step and latest is not None:
+                found[key] = latest
+            elif not on_step and value is not None:
+                found[key] = value if count is None else value / count
+        return found

@@ -1,6 +1,7 @@
 """Holds a job on Muster to the same script's on Gloo."""
 
 import functools
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -30,19 +31,20 @@ def _close(row, other):
 
 def assert_same(outcome, expected, repeats=0):
     """`repeats` lines may have been logged twice."""
-    assert outcome.results, outcome.output
+    print(outcome.output)
+    assert outcome.results
     for weights in outcome.results.values():
-        torch.testing.assert_close(weights, expected.results[0], msg=lambda m: m + outcome.output)
-    assert outcome.files() == expected.files(), outcome.output
+        torch.testing.assert_close(weights, expected.results[0])
+    assert outcome.files() == expected.files()
     rows, once = logs_of(outcome), []
     for row in rows:
         if not any(_close(row, each) for each in once):
             once.append(row)
+    assert len(rows) - len(once) <= repeats
     wanted = logs_of(expected)
-    assert len(rows) - len(once) <= repeats, outcome.output
-    assert len(once) == len(wanted) > 0, outcome.output
-    for row, other in zip(once, wanted, strict=True):
-        assert row == pytest.approx(other, rel=1e-4, abs=1e-5), outcome.output
+    assert wanted
+    for row, other in itertools.zip_longest(once, wanted):
+        assert _close(row, other), f"{row} is not {other}"
 
 
 def check(program, folder, size=2, kills=(), replace="at once", **settings):

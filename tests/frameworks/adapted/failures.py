@@ -29,7 +29,7 @@ def test_a_death_in_a_step(program, rank, replace, tmp_path):
 
 
 @PROGRAMS
-@pytest.mark.parametrize(("count", "moment"), [(17, "evaluating"), (3, "a save")])
+@pytest.mark.parametrize(("count", "moment"), [(7, "evaluating"), (3, "a save")])
 def test_rank_0_dies_in_an_evaluation_or_a_save(program, count, moment, tmp_path):
     check(program, tmp_path, 3, [Kill(0, count, moment)])
 

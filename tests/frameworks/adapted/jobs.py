@@ -34,7 +34,7 @@ class Kill:
     rank: int
     count: int
     moment: str = ""
-    signal: int = signal.SIGKILL
+    signal: int = int(signal.SIGKILL)
 
 
 @dataclasses.dataclass

@@ -1,5 +1,6 @@
 """A script for each framework. Each returns its weights, and writes its logs to `log.jsonl`."""
 
+import collections
 import csv
 import json
 import os
@@ -15,8 +16,10 @@ from lightning.pytorch import callbacks, loggers
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import GPT2LMHeadModel, Seq2SeqTrainer, T5ForConditionalGeneration  # noqa: F401
+from transformers import GPT2LMHeadModel
 from transformers.trainer_utils import get_last_checkpoint
+
+transformers.logging.disable_progress_bar()
 
 
 def write(folder, **values):
@@ -40,11 +43,12 @@ def _texts(count):
 class Log(transformers.TrainerCallback):
     """It counts in a plain attribute, which a newcomer must get."""
 
-    def __init__(self, folder):
-        self.folder, self.steps = folder, 0
+    def __init__(self, folder, ends_at):
+        self.folder, self.ends_at, self.steps = folder, ends_at, 0
 
-    def on_step_end(self, *_, **__):
+    def on_step_end(self, args, state, control, **_):
         self.steps += 1
+        control.should_training_stop |= self.steps == self.ends_at
 
     def on_log(self, args, state, control, logs, **_):
         if state.is_world_process_zero:
@@ -57,11 +61,33 @@ def _accuracy(evaluated):
     return {"accuracy": (evaluated.predictions[:, :-1] == labels)[labels != -100].mean()}
 
 
-def trainer(folder, on_muster, data="list", lora=False, stops_at=None, **settings):
+class Counting(transformers.Trainer):
+    """A user's subclass, which gathers in its loss and keeps the results, as TRL's do."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.tokens, self.seen = 0, collections.defaultdict(list)
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        own = (inputs["labels"] >= 0).sum()
+        self.tokens += (count := self.accelerator.gather_for_metrics(own).sum().item())
+        self.seen["own"].append(own.item())
+        result = super().compute_loss(model, inputs, *args, **kwargs)
+        return result * (count / 20) if model.training else result
+
+    def log(self, logs, *args):
+        super().log(logs | {"tokens": self.tokens}, *args)
+
+
+def trainer(
+    folder, on_muster, data="list", lora=False, stops=False, subclass=False, ends_at=0, **settings
+):
+    Trainer = Counting if subclass else transformers.Trainer  # noqa: N806
     if on_muster:
-        from muster.transformers import Trainer
-    else:
-        Trainer = transformers.Trainer  # noqa: N806
+        import muster.transformers
+
+        bases = (muster.transformers.Trainer, *[Counting] * subclass)
+        Trainer = type("Trainer", bases, {})  # noqa: N806
     transformers.set_seed(0)
     sizes = {"vocab_size": 32, "n_positions": 12, "n_embd": 16, "n_layer": 1, "n_head": 2}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
@@ -69,9 +95,9 @@ def trainer(folder, on_muster, data="list", lora=False, stops_at=None, **setting
     if lora:
         options = peft.LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.1, fan_in_fan_out=True)
         model = peft.get_peft_model(model, options)
-    rows = list(_texts(53))
+    rows = list(_texts(48 if data == "shards" else 53))
     if data != "list":
-        rows = datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=3)
+        rows = datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=4)
         rows = rows.shuffle(seed=1, buffer_size=8) if data == "shuffled stream" else rows
     settings = {
         **{"max_steps": 12, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
@@ -81,7 +107,7 @@ def trainer(folder, on_muster, data="list", lora=False, stops_at=None, **setting
         **{"use_cpu": True, "report_to": "none", "disable_tqdm": True},
         **settings,
     }
-    each = [Log(folder), transformers.EarlyStoppingCallback(2, 0.0 if stops_at is None else 9.0)]
+    each = [Log(folder, ends_at), transformers.EarlyStoppingCallback(2, 9.0 if stops else 0.0)]
     one = Trainer(
         model,
         transformers.TrainingArguments(folder, **settings),
@@ -215,12 +241,15 @@ def lightning_fit(folder, on_muster, data="noisy", contrastive=False, patience=9
     return weights
 
 
-def accelerate_loop(folder, on_muster, epochs=3, counts_labels=False, data="noisy", **settings):
+def accelerate_loop(
+    folder, on_muster, epochs=3, counts_labels=False, data="noisy", split=False, dispatch=None
+):
     if on_muster:
         from muster.accelerate import Accelerator
     else:
         Accelerator = accelerate.Accelerator  # noqa: N806
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, **settings)
+    loading = accelerate.DataLoaderConfiguration(split_batches=split, dispatch_batches=dispatch)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, dataloader_config=loading)
     accelerate.utils.set_seed(0)
     model = _classifier()
     accelerate.utils.set_seed(0, device_specific=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import copy
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict
@@ -69,6 +70,14 @@ def mark(value: Any) -> object:
     if isinstance(value, np.number | np.bool_):
         return value.item()
     raise TypeError
+
+
+def is_plain(value: object) -> bool:
+    """An attribute may begin as None, and come to hold an optimizer or a file."""
+    with contextlib.suppress(TypeError, RecursionError):
+        mark(value)
+        return True
+    return False
 
 
 def scan(parts: Mapping[str, Part], marks: Marks) -> Iterator[tuple[Key, Any, object]]:

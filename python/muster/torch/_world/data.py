@@ -8,11 +8,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from muster._errors import FailureError
 from muster._outline import decode, encode
 from muster.torch._batches import checksum
 from muster.torch._world import generators, loaders
-from muster.torch._world.states import States, Values
+from muster.torch._world.states import HostedRank, States, Values
 
 END = object()
 # A framework may read this far ahead of the batch that it trains on.
@@ -35,7 +37,7 @@ class RankData:
     A rank's *cursor* is among the attributes that it publishes. It has the rank's generators from
     the start of the pass, and what leads back to the last batches that it has read.
 
-    With `whole`, every worker reads the same batches, and draws as rank 0 would.
+    With `whole`, every worker reads the same groups of so many batches, and draws as rank 0 would.
     """
 
     def __init__(
@@ -45,7 +47,7 @@ class RankData:
         sources: Sequence[Any],
         combine: Callable[[list[Any]], Iterator[Any]] = lambda each: iter(each[0]),
         for_rank: Callable[[int], Sequence[Any] | None] = lambda rank: None,
-        whole: bool = False,
+        whole: int = 0,
     ) -> None:
         self._states, self._world, self.name = states, states.world, name
         self._sources, self._combine, self._for_rank = list(sources), combine, for_rank
@@ -53,6 +55,8 @@ class RankData:
         self._readers: dict[int, _Reader] = {}
         self._random: generators.State | None = None  # That of a whole stream.
         self._pass = -1
+        for source in () if whole else sources:  # The worker may have been shown as rank 0.
+            loaders.set_rank(source, self._world.rank, self._world.size)
 
     def _get(self, holder: Values, key: str) -> Any:
         return getattr(holder, f"{self.name} {key}")
@@ -64,16 +68,23 @@ class RankData:
     def _cursor(self) -> Values:
         return self._states.record if self._whole else self._states.cursors
 
-    def _generators(self) -> list[Any]:
-        return [each for source in self._sources for each in loaders.generators_of(source)]
+    def _generators(self) -> dict[str, Any]:
+        found = enumerate(map(loaders.generators_of, self._sources))
+        return {f"{index} {name}": each for index, named in found for name, each in named.items()}
 
     def begin(self) -> None:
         """A new pass, on all workers. The samplers have been told its epoch."""
-        record, own = self._states.record, self._generators()
-        states = list(map(generators.state_of, own))
+        record = self._states.record
+        states = {name: generators.state_of(each) for name, each in self._generators().items()}
         if self._world.size > 1 and self._whole:
-            random = generators.capture(self._states.device)
-            states, random = decode(self._world.exchange("a stream", encode((states, random)))[0])
+            own = generators.capture(self._states.device)
+
+            def supply(rank: int) -> bytes:
+                is_hosted = rank != self._world.rank
+                random = is_hosted and HostedRank(self._states, rank).published_random()
+                return b"" if rank else encode((states, random or own))
+
+            states, random = decode(self._world.exchange("a stream", supply)[0])
             self._set(record, start=random, marks={}, read=0)
         self._set(record, passes=(self._get(record, "passes") or 0) + 1, samplers=encode(states))
         self.resume()
@@ -84,8 +95,9 @@ class RankData:
         if self._pass == (number := self._get(record, "passes")) and self._whole and self._readers:
             return  # It has been read ahead.
         states = decode(self._get(record, "samplers"))
-        for generator, state in zip(self._generators(), states, strict=True):
-            generators.set_state(generator, state)
+        for name, generator in self._generators().items():
+            if name in states:
+                generators.set_state(generator, states[name])
         self._pass, self._readers, self._is_unread = number, {}, True
         self._at_start = list(map(loaders.copy_of, self._sources))
         self._random = self._get(record, "start") if self._whole else None
@@ -107,6 +119,17 @@ class RankData:
             batch = self._get_batch(index)
             self._random = generators.capture(self._states.device)
         return batch
+
+    def has_read(self, index: int) -> bool:
+        """Whether the current rank has. It has not if its work has been undone since."""
+        return self._whole > 0 or index < (self._get(self._cursor, "read") or 0)
+
+    def draw_as_reader(self) -> None:
+        """After a whole stream's first batches. Only rank 0 would have read those."""
+        if self._world.current:
+            torch.empty((), dtype=torch.int64).random_()  # The seed for a loader's workers.
+        elif self._random is not None:
+            generators.restore(self._random, self._states.device)
 
     def read(self, start: int = 0) -> Iterator[Any]:
         for index in itertools.count(start):
@@ -180,7 +203,8 @@ class RankData:
                 if self._whole and random is not None:
                     generators.restore(random, device)
             elif index and holder is None and not self.must_read_through:
-                reader = _Reader(self._combine([loaders.from_batch(sources[0], index)]), index)
+                later = loaders.from_batch(sources[0], index * (self._whole or 1))
+                reader = _Reader(self._combine([later]), index)
             else:
                 reader = _Reader(self._combine(sources), 0, holder)
                 self._skip(reader, index)
@@ -197,7 +221,7 @@ class RankData:
         with generators.replaced(None, self._states.device):
             given = None if is_own else self._for_rank(rank)
             sources = list(given or map(loaders.copy_of, self._at_start))
-            ranked = [is_own or loaders.set_rank(each, rank) for each in sources]
+            ranked = [is_own or loaders.set_rank(each, rank, self._world.size) for each in sources]
             if not all(ranked):
                 self._check_differs(rank, list(map(loaders.copy_of, sources)))
         return sources

@@ -37,9 +37,14 @@ def parts_of(loader: Any) -> list[Any]:
     return list(found.values())
 
 
-def generators_of(loader: Any) -> list[Any]:
-    values = (v for part in parts_of(loader) for v in getattr(part, "__dict__", {}).values())
-    return [each for each in values if generators.state_of(each) is not None]
+def generators_of(loader: Any) -> dict[str, Any]:
+    """By names that are the same in every process. A sampler may make one only as it is read."""
+    return {
+        f"{type(part).__name__}.{name}": value
+        for part in parts_of(loader)
+        for name, value in getattr(part, "__dict__", {}).items()
+        if generators.state_of(value) is not None
+    }
 
 
 def copy_of(loader: Any, copies: dict[int, Any] | None = None) -> Any:
@@ -61,11 +66,11 @@ def copy_of(loader: Any, copies: dict[int, Any] | None = None) -> Any:
     return twin
 
 
-def set_rank(loader: Any, rank: int) -> bool:
-    """On a copy. Returns whether any of its parts has a rank."""
+def set_rank(loader: Any, rank: int, size: int) -> bool:
+    """Returns whether any of its parts has a rank."""
     is_found = False
     for values in (getattr(part, "__dict__", {}) for part in parts_of(loader)):
-        if any(values.get(name, 1) != 1 for name in _SIZES):
+        if any(type(values.get(name)) is int and values[name] == size for name in _SIZES):
             names = [name for name in _RANKS if type(values.get(name)) is int]
             values.update(dict.fromkeys(names, rank))
             is_found |= bool(names)

@@ -56,7 +56,7 @@ class _Published:
         for name, part in parts.items():
             values = vars(part.owner)
             for attribute, entry in self.entries.get(name, {}).items():
-                if attributes.is_usable(entry):
+                if attributes.is_usable(entry) and attributes.is_plain(values.get(attribute)):
                     values[attribute] = attributes.value_of(entry, values.get(attribute), device)
                     self.marks[name, attribute] = attributes.mark(values[attribute])
 
@@ -147,10 +147,8 @@ class HostedRank(RankView):
         if name == _CURSORS:
             values.clear()
         for attribute, value in part.items():
-            before = states.defaults.get((name, attribute), value)
-            values[attribute] = attributes.clone(before) if attributes.is_small(before) else before
-            if type(value) is list and values[attribute] is value:
-                values[attribute] = value.copy()
+            if attributes.is_plain(value):
+                values[attribute] = attributes.clone(states.defaults.get((name, attribute), value))
         if part.blank and not entries:
             part.blank()
         for key, _, mark in list(attributes.scan({name: part}, marks)):

@@ -96,22 +96,18 @@ class StoreChannel(Channel):
                 ranks = self._take_over(keys, exact=not patience)
 
     def _take_over(self, keys: list[str], exact: bool) -> list[int]:
-        """Returns the ranks that this worker now speaks for."""
-        gone = set()
-        for rank, key in enumerate(keys):
-            worker = rank if self._is_late else self.hosts[rank]
-            start = self._starts.get(worker) if exact and not self._is_late else None
-            # A worker that has only ended its script has set its key first.
-            if (
-                worker != self.rank
-                and key not in self._store
-                and not is_running(self._job, worker, start)
-                and key not in self._store
-            ):
-                gone.add(worker)
+        """Looks into the first part that is missing. Returns the ranks to speak for."""
+        missing = (rank for rank, key in enumerate(keys) if key not in self._store)
+        if (rank := next(missing, None)) is None:
+            return []
+        worker = rank if self._is_late else self.hosts[rank]
+        start = self._starts.get(worker) if exact and not self._is_late else None
+        # A worker that has only come to the end of its script has set its key first.
+        if worker != self.rank and (is_running(self._job, worker, start) or keys[rank] in self._store):
+            return []
         if self._is_late:
-            return sorted(gone)
-        if gone:
-            self._assign([rank for rank in self.present if rank not in gone], {})
+            return [rank]
+        if worker != self.rank:
+            self._assign([each for each in self.present if each != worker], {})
             self.on_change()
         return self.hosted

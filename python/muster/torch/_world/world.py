@@ -85,6 +85,8 @@ class World:
 
     def after_training(self, starts: dict[int, int]) -> None:
         """`starts` has the workers that have finished it together."""
+        if self.size > 1:
+            self.job.store.set(f"world/{self._phase}/ended", "")
         self._phase += 1
         self._between_trainings(starts)
 
@@ -93,15 +95,16 @@ class World:
         self.round = self.collector = None
         self.use(Alone(self.rank, self.size))
 
-    def others_train(self) -> bool:
-        """Whether a live worker has the state of the training that this one is about to begin."""
+    def job_has_state(self) -> bool:
+        """Whether the training that this worker is about to begin is under way, or has ended."""
         if not self.is_behind():
             return False
-        for key, value in self.job.store.list("world/trains").items():
+        store = self.job.store
+        for key, value in store.list("world/trains").items():
             rank, (phase, start) = int(key.rpartition("/")[2]), map(int, value.split())
-            if rank != self.rank and phase >= self._phase and is_running(self.job, rank, start):
+            if rank != self.rank and phase == self._phase and is_running(self.job, rank, start):
                 return True
-        return False
+        return f"world/{self._phase}/ended" in store
 
     def is_behind(self) -> bool:
         """Whether this worker is on its way through lines that the job has passed."""
@@ -145,6 +148,10 @@ class World:
         finally:
             self.collector = outer[0]
             self.show(self.role if self.collector is None else outer[1])
+
+    def as_current_rank(self) -> contextlib.AbstractContextManager[None]:
+        """For making a loader, which must have the rank's data whatever the worker's role."""
+        return self.answered_by(self.collector, self.current)
 
     def if_lost(self, repeat: Callable[[int], object]) -> None:
         """For a file that each rank writes now. The host of one that may not live to finish it

@@ -1,0 +1,76 @@
+"""The frameworks' own features keep their meaning through a death."""
+
+import functools
+import signal
+
+import pytest
+import torch
+
+import jobs
+from compare import assert_same, calm, check
+from jobs import Kill
+from programs import accelerate_loop, lightning_fit, trainer
+
+FEATURES = {
+    "a stream": (trainer, {"data": "stream"}),
+    "a shuffled stream, with LoRA": (trainer, {"data": "shuffled stream", "lora": True}),
+    "a stream of shards": (
+        trainer,
+        {"data": "shards", "accelerator_config": {"dispatch_batches": False}},
+    ),
+    "a subclass that gathers": (trainer, {"subclass": True}),
+    "the Trainer's early stopping": (trainer, {"stops": True, "max_steps": 40}),
+    "epochs, with AdamW in bfloat16": (
+        trainer,
+        {"max_steps": -1, "num_train_epochs": 2, "optim": "adamw_torch", "bf16": True}
+        | {"eval_strategy": "epoch", "save_strategy": "epoch"},
+    ),
+    "batches by length": (trainer, {"train_sampling_strategy": "group_by_length"}),
+    "Lightning's early stopping": (lightning_fit, {"patience": 2, "max_epochs": 20}),
+    "a loss that gathers": (lightning_fit, {"contrastive": True}),
+    "a stream that divides itself": (lightning_fit, {"data": "stream"}),
+    "a loader's workers": (lightning_fit, {"data": "workers"}),
+    "validation within epochs": (
+        lightning_fit,
+        {"val_check_interval": 4, "precision": "bf16-mixed", "limit_train_batches": 6},
+    ),
+    "a gather before the backward pass": (accelerate_loop, {"counts_labels": True}),
+    "batches that are split": (accelerate_loop, {"split": True}),
+    "batches that rank 0 sends": (accelerate_loop, {"dispatch": True, "data": "plain"}),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(("rank", "replace"), [(0, "at once"), (1, "never")])
+def test_through_a_death(feature, rank, replace, tmp_path):
+    program, settings = FEATURES[feature]
+    kill = Kill(rank, 6, "before the end of a step's")
+    check(program, tmp_path, 2, [kill], replace, **settings)
+
+
+@pytest.mark.parametrize(
+    ("program", "shorter"),
+    [
+        (trainer, {"max_steps": 12, "ends_at": 8}),
+        (lightning_fit, {"max_epochs": 1}),
+        (accelerate_loop, {"epochs": 1}),
+    ],
+)
+def test_a_job_resumes_from_the_frameworks_own_checkpoint(program, shorter, tmp_path):
+    def twice(folder, on_muster, kills=()):
+        jobs.run(functools.partial(program, **shorter), folder, 2, on_muster)
+        return jobs.run(program, folder, 2, on_muster, kills)
+
+    kill = Kill(0, 2, "before the end of a step's")
+    assert_same(twice(tmp_path / "ours", True, [kill]), twice(tmp_path / "gloo", False), repeats=3)
+
+
+@pytest.mark.parametrize("program", [trainer, lightning_fit, accelerate_loop])
+def test_a_job_that_is_preempted_resumes_from_musters_checkpoint(program, tmp_path):
+    run = functools.partial(jobs.run, program, tmp_path / "out", 2, checkpoints=tmp_path / "saved")
+    kills = [Kill(rank, 6, "before the end of a step's", signal.SIGTERM) for rank in range(2)]
+    assert not run(kills=kills, replace="never").results
+    outcome = run()
+    assert "starts at step 6" in outcome.output
+    for weights in outcome.results.values():
+        torch.testing.assert_close(weights, calm(program, 2).results[0])
