@@ -15,8 +15,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "python-reference.md"
-MODULES = ("muster", "muster.torch", "muster.jax", "muster.torchft")
-# Programs get these objects from other calls, so their constructors are not public.
+MODULES = (
+    *("muster", "muster.torch", "muster.transformers", "muster.lightning", "muster.accelerate"),
+    *("muster.jax", "muster.torchft"),
+)
+# Programs get these objects from other calls, or their constructors are their bases'.
 NOT_CONSTRUCTED = {
     "muster.Communicator",
     "muster.Job",
@@ -27,6 +30,7 @@ NOT_CONSTRUCTED = {
     "muster.torch.LocalStep",
     "muster.torch.ProcessGroup",
     "muster.torch.Step",
+    "muster.transformers.Seq2SeqTrainer",
 }
 INTRODUCTION = """\
 # Python reference
@@ -141,11 +145,13 @@ def methods(
     sources: Path, tree: ast.Module, node: ast.ClassDef, public: set[str]
 ) -> dict[str, ast.FunctionDef]:
     """The public methods of a class, and those of its bases that have no section of their own."""
-    # torch documents the methods that a class of ours implements for torch.distributed.
+    # torch documents what a class of ours implements for it, and a framework what one overrides.
     for_torch = any(ast.unparse(base).startswith("dist.") for base in node.bases)
     found: dict[str, ast.FunctionDef] = {}
     for each in node.body:
         if not isinstance(each, ast.FunctionDef) or each.name.startswith("_"):
+            continue
+        if "override" in map(ast.unparse, each.decorator_list):
             continue
         if not for_torch or ast.get_docstring(each):
             found.setdefault(each.name, each)  # A property's setter comes second.

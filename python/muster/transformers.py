@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from typing_extensions import override
 
 from muster.accelerate._loader import Loader
 from muster.accelerate._setup import adapt, enter_world, refuse_sharding
@@ -187,7 +188,7 @@ class _Adapter:
             loader.open(self._resumes)
             self._is_open, self._resumes = True, False
         self.states.record.place = self._epoch, start
-        training.next_step()
+        training.next_step(loader.data, start)
         loader.release(start)
 
         def work() -> tuple[Any, float]:
@@ -305,9 +306,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     To give another subclass the same, derive from both, with this one first.
 
     Args:
-        *args: As for Transformers' own.
+        args: As for Transformers' own.
         muster_options: Options of `muster.Replica`, such as `checkpoint_dir`.
-        **kwargs: As for Transformers' own.
+        kwargs: As for Transformers' own.
     """
 
     def __init__(
@@ -316,6 +317,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._muster = _Adapter(self, dict(muster_options or {}))
         super().__init__(*args, **kwargs)
 
+    @override
     def create_accelerator_and_postprocess(self) -> None:
         refuse_sharding(lambda name: getattr(self.args, name, None))
         if self.args.auto_find_batch_size:
@@ -326,4 +328,4 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
-    """Transformers' `Seq2SeqTrainer`, with workers that may die."""
+    """Transformers' `Seq2SeqTrainer`, with workers that may die. It is also a `Trainer`."""

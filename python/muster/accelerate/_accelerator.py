@@ -12,6 +12,7 @@ import accelerate
 import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
+from typing_extensions import override
 
 from muster._errors import FailureError
 from muster.accelerate._loader import Loader
@@ -56,9 +57,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """Accelerate's `Accelerator`, with workers that may die. Train inside `epochs`.
 
     Args:
-        *args: As for Accelerate's.
+        args: As for Accelerate's.
         muster_options: Options of `muster.Replica`, such as `checkpoint_dir`.
-        **kwargs: As for Accelerate's.
+        kwargs: As for Accelerate's.
     """
 
     def __init__(
@@ -128,17 +129,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def enumerate(self, batches: Iterable[_Item], start: int = 0) -> Iterator[tuple[int, _Item]]:
         """Takes the place of `enumerate(batches, start)` for a prepared loader.
 
-        It gives each batch its own number, also in a restarted worker and for a lost rank's batch.
+        From `start`, it gives each batch its own number, also in a restarted worker and for
+        a lost rank's batch.
         """
         for batch in batches:
             yield start + self._loop.batch_index, batch
 
+    @override
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         if type(dataloader) is not Loader:
             return super().skip_first_batches(dataloader, num_batches)
         return dataloader.skipping(num_batches)
 
     @contextlib.contextmanager
+    @override
     def no_sync(self, model: nn.Module) -> Iterator[None]:
         outer, self._holds_gradients = self._holds_gradients, True
         try:
@@ -146,6 +150,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         finally:
             self._holds_gradients = outer
 
+    @override
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         run = functools.partial(super().backward, loss, **kwargs)
         training, passes = self._loop.training, self._loop.passes
@@ -182,6 +187,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _expect_update(self) -> None:
         self.gradient_state._set_sync_gradients(True)
 
+    @override
     def unscale_gradients(self, optimizer: Any = None) -> None:
         if self.sync_gradients or self._loop.training is None:
             super().unscale_gradients(optimizer)
@@ -198,13 +204,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._is_gathering = False
         return gathered if len(ranks) == self._world.size else _rows_of(gathered, own, ranks)
 
+    @override
     def gather(self, tensor: Any) -> Any:
         return self._new_rows(functools.partial(super().gather, tensor), tensor)
 
+    @override
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         gather = functools.partial(super().gather_for_metrics, input_data, use_gather_object)
         return self._new_rows(gather, [None] * len(input_data) if use_gather_object else input_data)
 
+    @override
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         passes = self._loop.passes
         if passes is None or passes.is_step or reduction == "max":
@@ -219,12 +228,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
         return recursively_apply(of_new_rows, tensor, error_on_other_type=True)
 
+    @override
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self._world.rank == self._world.main or self.is_local_main_process:
             print(*args, **kwargs)
         else:
             self._world.if_main_is_lost(lambda: print(*args, **kwargs))
 
+    @override
     def init_trackers(self, *args: Any, **kwargs: Any) -> None:
         self._start_trackers = functools.partial(super().init_trackers, *args, **kwargs)
         self._on_role(self.is_main_process)
@@ -233,16 +244,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if is_main and self._start_trackers and not self.trackers:
             self._start_trackers()
 
+    @override
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         log = functools.partial(super().log, dict(values), *args, **kwargs)
         log()
         self._world.if_main_is_lost(log)
 
+    @override
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         save = functools.partial(super().save_model, *args, **kwargs)
         save()
         self._world.if_main_is_lost(save)
 
+    @override
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         """It is no collective call, as many scripts make it on the main process alone."""
         world = self._world
@@ -273,6 +287,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             world.if_lost(save_as)
         return folder
 
+    @override
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """A restarted worker gets a newer state from the others, who may be writing this one."""
         if self._loop.training is None and self._world.job_has_state():

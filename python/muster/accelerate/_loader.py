@@ -35,6 +35,7 @@ class Loader:
         combine = self._groups if self._is_whole else lambda each: iter(each[0])
         self._group = self._is_whole and (1 if inner.split_batches else self._world.size)
         self.data = RankData(states, name, [source], combine, self._for_rank, self._group)
+        self.data.before_resume = self._set_epoch
         self.first = 0  # The batches before it are skipped.
         self.drive: Callable[[Loader], Iterator[Any]] = Loader.own_batches
         self.gathers = True  # The script's loop over it makes collective calls.
@@ -77,14 +78,18 @@ class Loader:
         twin.dataset.set_epoch(self.inner.iteration)
         return [twin]
 
+    def _set_epoch(self) -> None:
+        if self._is_prepared:
+            self.inner.set_epoch(getattr(self._states.record, f"{self.name} epoch"))
+
     def open(self, resumes: bool = False) -> None:
         """A new pass on all workers, or else the one that the job is in."""
-        inner, record, key = self.inner, vars(self._states.record), f"{self.name} epoch"
-        if self._is_prepared:
-            if not resumes and getattr(inner, "rng_types", None):
+        inner = self.inner
+        if self._is_prepared and not resumes:
+            if getattr(inner, "rng_types", None):
                 synchronize_rng_states(inner.rng_types, inner.synchronized_generator)
-            record[key] = record[key] if resumes else inner.iteration
-            inner.set_epoch(record[key])
+            setattr(self._states.record, f"{self.name} epoch", inner.iteration)
+            self._set_epoch()
         (self.data.resume if resumes else self.data.begin)()
         self._is_open, self._read = True, {}
 

@@ -138,7 +138,7 @@ class Loop:
                 now = _variables.read(frames)
                 inner = {k: now[k] for k in inner if k in now} | _variables.changed(now, before)
                 record.batch, record.first, record.inner = index, first, inner
-                training.next_step()
+                training.next_step(loader.data, index)
                 if self.has_loose_schedulers:
                     self._rollback.forget()
                     self._rollback.keep_settings()

@@ -221,7 +221,7 @@ class Passes:
         self._pass_is_over = True
         view = self._view or self._states.own
         if counts:
-            training.gradients.set_aside()
+            training.gradients.set_aside(is_last=not training.channel.hosted)
             if self._view is not None:
                 training.keep_buffers()
             self._finished[self._rank] = report(view.changes(), None), view

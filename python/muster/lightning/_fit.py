@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from unittest import mock
 
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.loops import fit_loop
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
@@ -124,8 +123,6 @@ class Fit:
             loop.on_advance_start()
             epoch_loop.reset()
         loop.setup_data()
-        for each in loop._combined_loader.flattened:
-            _set_sampler_epoch(each, loop.epoch_progress.current.processed)
         fetcher = iter(loop._data_fetcher)
         fetcher.open(batch)
         fetcher.fetched = epoch_loop.batch_progress.current.ready
@@ -144,7 +141,7 @@ class Fit:
         if self._round is None:
             record.batch = fetcher.index
             self.parts.before_step()
-            training.next_step()
+            training.next_step(fetcher.data, fetcher.index)
             self._batches = []
             self._round = training.open_round(self._work, self.parts.private)
         index = fetcher.index

@@ -16,6 +16,7 @@ from lightning.pytorch.trainer.connectors import data_connector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from torch import Tensor
+from typing_extensions import override
 
 from muster._errors import InvalidArgumentError
 from muster.lightning._loggers import share_loggers
@@ -30,15 +31,19 @@ class _Environment(LightningEnvironment):  # type: ignore[misc]
 
     creates_processes_externally = True
 
+    @override
     def world_size(self) -> int:
         return the_world().size
 
+    @override
     def global_rank(self) -> int:
         return the_world().shown
 
+    @override
     def local_rank(self) -> int:
         return the_world().shown_local_rank
 
+    @override
     def teardown(self) -> None:
         """Lightning's own would unset WORLD_SIZE."""
 
@@ -63,7 +68,7 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
     """What `strategy="muster"` stands for: DDP, with workers that may die.
 
     Args:
-        **options: Options of `muster.Replica`, such as `checkpoint_dir`.
+        options: Options of `muster.Replica`, such as `checkpoint_dir`.
     """
 
     strategy_name = "muster"
@@ -78,6 +83,7 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
         _show()
 
     @property
+    @override
     def root_device(self) -> torch.device:
         devices, world = self.parallel_devices, the_world()
         if devices[0].type == "cpu":
@@ -90,9 +96,11 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
         return device
 
     @property
+    @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": the_world().size, "rank": the_world().current}
 
+    @override
     def setup_environment(self) -> None:
         trainer, world = self.lightning_module.trainer, the_world()
         if world.size == 1 < (count := len(self.parallel_devices)) and not world.is_launched:
@@ -110,23 +118,28 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
             self._loops = Loops(trainer, self._options)
         self._loops.begin()
 
+    @override
     def model_to_device(self) -> None:
         self.model.to(self.root_device)
 
+    @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with the_world().segment():
             return super().training_step(*args, **kwargs)
 
+    @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._loops is not None
         with self._loops.evaluation.segment():
             return super().validation_step(*args, **kwargs)
 
+    @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         assert self._loops is not None
         with self._loops.evaluation.segment():
             return super().test_step(*args, **kwargs)
 
+    @override
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         module, precision = self.lightning_module, self.precision_plugin
         assert self._loops is not None
@@ -135,9 +148,11 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
         is_own = the_world().current == the_world().rank
         return precision.post_backward(loss, module) if is_own else loss
 
+    @override
     def barrier(self, name: str | None = None) -> None:
         the_world().exchange(f"the barrier {name}", b"")
 
+    @override
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         """Every rank gives its object, so a host's can stand in for that of a lost sender."""
         if not dist.is_initialized():
@@ -146,6 +161,7 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
         dist.all_gather_object(objects, obj)
         return objects[src]
 
+    @override
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if isinstance(tensor, Tensor) and dist.is_initialized():
             if isinstance(reduce_op, str):
@@ -153,9 +169,11 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
             dist.all_reduce(tensor, dist.ReduceOp.SUM if reduce_op is None else reduce_op)
         return tensor
 
+    @override
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._on_main(functools.partial(super().save_checkpoint, *args, **kwargs))
 
+    @override
     def remove_checkpoint(self, filepath: Any) -> None:
         self._on_main(functools.partial(super().remove_checkpoint, filepath))
 
@@ -163,10 +181,12 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
         write()
         the_world().if_main_is_lost(write)
 
+    @override
     def on_exception(self, exception: BaseException) -> None:
         if self._loops is not None:
             self._loops.fit.abandon()
 
+    @override
     def teardown(self) -> None:
         if self._loops is not None and self.lightning_module.trainer.state.fn != TrainerFn.FITTING:
             self._loops.evaluation.warn_of_missing_predictions()

@@ -55,6 +55,8 @@ class RankData:
         self._readers: dict[int, _Reader] = {}
         self._random: generators.State | None = None  # That of a whole stream.
         self._pass = -1
+        self.before_resume: Callable[[], None] = lambda: None
+        states.data[name] = self
         for source in () if whole else sources:  # The worker may have been shown as rank 0.
             loaders.set_rank(source, self._world.rank, self._world.size)
 
@@ -68,14 +70,15 @@ class RankData:
     def _cursor(self) -> Values:
         return self._states.record if self._whole else self._states.cursors
 
-    def _generators(self) -> dict[str, Any]:
-        found = enumerate(map(loaders.generators_of, self._sources))
+    def _named(self, find: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        found = enumerate(map(find, self._sources))
         return {f"{index} {name}": each for index, named in found for name, each in named.items()}
 
     def begin(self) -> None:
         """A new pass, on all workers. The samplers have been told its epoch."""
         record = self._states.record
-        states = {name: generators.state_of(each) for name, each in self._generators().items()}
+        states = {n: generators.state_of(g) for n, g in self._named(loaders.generators_of).items()}
+        states |= {name: each.epoch for name, each in self._named(loaders.epoch_holders).items()}
         if self._world.size > 1 and self._whole:
             own = generators.capture(self._states.device)
 
@@ -86,18 +89,23 @@ class RankData:
 
             states, random = decode(self._world.exchange("a stream", supply)[0])
             self._set(record, start=random, marks={}, read=0)
+        self._readers = {}
         self._set(record, passes=(self._get(record, "passes") or 0) + 1, samplers=encode(states))
         self.resume()
 
     def resume(self) -> None:
-        """The pass that the job is in. The samplers have been told its epoch."""
+        """The pass that the job is in."""
         record = self._states.record
-        if self._pass == (number := self._get(record, "passes")) and self._whole and self._readers:
+        if self._pass == (number := self._get(record, "passes")) and self._readers:
             return  # It has been read ahead.
+        self.before_resume()
         states = decode(self._get(record, "samplers"))
-        for name, generator in self._generators().items():
+        for name, generator in self._named(loaders.generators_of).items():
             if name in states:
                 generators.set_state(generator, states[name])
+        for name, each in self._named(loaders.epoch_holders).items():
+            if states.get(name, each.epoch) != each.epoch:
+                each.set_epoch(states[name])
         self._pass, self._readers, self._is_unread = number, {}, True
         self._at_start = list(map(loaders.copy_of, self._sources))
         self._random = self._get(record, "start") if self._whole else None
@@ -113,12 +121,22 @@ class RankData:
 
     def get(self, index: int) -> Any:
         """The current rank's batch with that index in the pass, or END."""
-        if not self._whole or self._random is None:
+        with self._drawing():
             return self._get_batch(index)
+
+    def move_to(self, index: int) -> None:
+        with self._drawing():
+            self._reader_at(index)
+
+    @contextlib.contextmanager
+    def _drawing(self) -> Iterator[None]:
+        """A whole stream has generators of its own, which are the same on all workers."""
+        if self._random is None:
+            yield
+            return
         with generators.replaced(self._random, self._states.device):
-            batch = self._get_batch(index)
+            yield
             self._random = generators.capture(self._states.device)
-        return batch
 
     def has_read(self, index: int) -> bool:
         """Whether the current rank has. It has not if its work has been undone since."""
@@ -137,7 +155,7 @@ class RankData:
                 return
             yield batch
 
-    def _get_batch(self, index: int) -> Any:
+    def _reader_at(self, index: int) -> _Reader:
         rank, cursor, device = self._world.current, self._cursor, self._states.device
         key = -1 if self._whole else rank
         if not self._whole and self._get(cursor, "pass") != self._pass:
@@ -151,6 +169,10 @@ class RankData:
         if reader.index < index:
             with self._replay(None):
                 self._skip(reader, index)
+        return reader
+
+    def _get_batch(self, index: int) -> Any:
+        reader, cursor, device = self._reader_at(index), self._cursor, self._states.device
         marks, count = self._get(cursor, "marks") or {}, self._get(cursor, "read") or 0
         reader.index += 1
         if index < count and not self._whole:  # The rank's generators have been through this.

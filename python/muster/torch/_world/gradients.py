@@ -99,19 +99,23 @@ class Gradients:
         for parameter in self._trained:
             parameter.grad = None
 
-    def set_aside(self) -> None:
-        """Out of the script's reach, which may clear `.grad` before another rank's turn."""
+    def set_aside(self, is_last: bool) -> None:
+        """After a rank's micro-batches, so that the sum is added up as DDP would.
+
+        If another rank's follow, it waits on the host: a device may have no room for both.
+        """
         for parameter in self._trained:
             if (gradient := parameter.grad) is not None:
-                known = self._sums.get(parameter)
-                self._sums[parameter] = gradient if known is None else known + gradient
+                if (known := self._sums.get(parameter)) is not None:
+                    gradient = known + gradient.to(known.device)
+                self._sums[parameter] = gradient if is_last else gradient.cpu()
                 parameter.grad = None
 
     @torch.no_grad()
     def reduce(self, step: Step) -> Any:
         """It may be repeated. Returns what `hand_out` needs to hear from this worker, if any."""
         self.before_backward()
-        self.set_aside()
+        self.set_aside(is_last=True)
         if self._early != (step, step.quorum):
             self._restart(step)
             self._is_stale = False
@@ -120,7 +124,8 @@ class Gradients:
         for bucket in rest:
             for slot, parameter in enumerate(bucket.parameters):
                 if not bucket.used[slot] and parameter in self._sums:
-                    bucket.add(slot, self._sums[parameter].to_dense(), self._size)
+                    total = self._sums[parameter].to(parameter.device)
+                    bucket.add(slot, total.to_dense(), self._size)
             bucket.seal(self._size)
         self._reducer.finish(step, rest)
         if len(self._sums) == len(self._trained) and not (self._sparse or self._is_stale):

@@ -47,6 +47,12 @@ def generators_of(loader: Any) -> dict[str, Any]:
     }
 
 
+def epoch_holders(loader: Any) -> dict[str, Any]:
+    """Those of its parts that a script or a framework tells the epoch."""
+    parts = (each for each in parts_of(loader) if hasattr(each, "set_epoch"))
+    return {f"{type(p).__name__}.epoch": p for p in parts if type(getattr(p, "epoch", 0.0)) is int}
+
+
 def copy_of(loader: Any, copies: dict[int, Any] | None = None) -> Any:
     """Reading it leaves the original alone."""
     copies = {} if copies is None else copies

@@ -104,10 +104,6 @@ class Round:
             self._stand_ins[rank] = StandIn(self._world, view, work, self._states.device)
         return self._stand_ins[rank]
 
-    def finish_hosted(self) -> None:
-        for rank in self._world.channel.hosted:
-            self.report_of(rank)
-
     def report_of(self, rank: int, result: object = None) -> bytes:
         """`result` is that of this worker's own rank."""
         if rank in self._reports:

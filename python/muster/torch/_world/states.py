@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from muster.torch._world import attributes, generators
 from muster.torch._world.attributes import Entries, Key, Marks, Part
 from muster.torch._world.world import World
+
+if TYPE_CHECKING:
+    from muster.torch._world.data import RankData
 
 Parts = Callable[[], Mapping[str, Part]]
 
@@ -174,6 +177,7 @@ class States:
         self._local, self._shared = local, shared
         self.cursors = Values()  # The current rank's places in its data.
         self.record = Values()  # The adapter's own part of what is shared.
+        self.data: dict[str, RankData] = {}  # By name.
         self._cursors, self._record = Part(self.cursors), Part(self.record)
         found = list(attributes.scan(self.local_parts(), {}))
         self.defaults = {k: attributes.clone(v) for k, v, _ in found if attributes.is_small(v)}
@@ -213,6 +217,11 @@ class States:
         self.own.published.load(self.local_parts(), self.device)
         if random := self.own.published_random():
             generators.restore(random, self.device)
+
+    def take_places(self) -> None:
+        """Only those in the data."""
+        self.own.published.load({_CURSORS: self._cursors}, self.device)
+        self.shared.load({"record": self._record}, self.device)
 
     def take_shared(self) -> None:
         self.shared.load(self.shared_parts(), self.device)

@@ -25,7 +25,9 @@ from muster.torch._objects import Objects
 from muster.torch._state import RECORD, check_same_objects
 from muster.torch._trees import conform, portable
 from muster.torch._world.channel import Supply
+from muster.torch._world.data import RankData
 from muster.torch._world.gradients import Gradients
+from muster.torch._world.read_ahead import ReadAhead
 from muster.torch._world.rounds import Round
 from muster.torch._world.states import States
 from muster.torch._world.step_channel import StepChannel
@@ -105,6 +107,8 @@ class Training:
         self.is_finished = self._is_closed = self._has_trained = self._is_published = False
 
         self._world.before_training()
+        self._read_ahead = ReadAhead(states)
+        self._read_ahead.catch_up()
         states.forget()
         states.publish_shared(states.shared_changes(), -1)
         own = weakref.proxy(self)
@@ -234,8 +238,9 @@ class Training:
         states.publish_shared(entries, sender)
         self._is_published = True
 
-    def next_step(self) -> None:
-        """Before each global batch is read."""
+    def next_step(self, data: RankData, index: int) -> None:
+        """Before each global batch is read, which begins with the batches of that index."""
+        self.states.record.reading = data.name, index
         if not self._has_trained:
             return
         self._has_trained = False
@@ -245,6 +250,7 @@ class Training:
                 f"the job is no longer at this worker's step {number + 1}, so it must start again"
             )
         self._world.update_main()
+        self._read_ahead.post(data)
 
     def _end_step(self, stop: bool) -> int:
         self._publish()
@@ -324,7 +330,9 @@ class Training:
     def close_round(self, batch: Round, result: object = None) -> list[Any]:
         """Averages the gradients, and returns every rank's result."""
         while True:
-            batch.finish_hosted()
+            for rank in self.channel.hosted:
+                self.gradients.set_aside(is_last=False)
+                batch.report_of(rank)
             if (reports := self.try_reduce(lambda v: batch.report_of(v, result))) is not None:
                 return batch.publish(reports)
 

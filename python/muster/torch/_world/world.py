@@ -45,7 +45,7 @@ class World:
         self.on_role: dict[str, Callable[[bool], None]] = {}
         self._duties: list[Callable[[int], object]] = []  # Since all workers were last in step.
         self._hosted: list[int] = []
-        self._phase = 0
+        self.phase = 0  # How many trainings have ended.
         self._channel: Channel | None = None
 
     @functools.cached_property
@@ -67,7 +67,7 @@ class World:
             self.use(Alone(self.rank, 1))
         else:
             job = self.job
-            self.use(StoreChannel(job, self._phase, self.start, starts))
+            self.use(StoreChannel(job, self.phase, self.start, starts))
         self.update_main()
 
     def use(self, channel: Channel) -> None:
@@ -81,13 +81,13 @@ class World:
     def note_training(self) -> None:
         """This worker has the job's state."""
         if self.size > 1:
-            self.job.store.set(f"world/trains/{self.rank}", f"{self._phase} {self.start}")
+            self.job.store.set(f"world/trains/{self.rank}", f"{self.phase} {self.start}")
 
     def after_training(self, starts: dict[int, int]) -> None:
         """`starts` has the workers that have finished it together."""
         if self.size > 1:
-            self.job.store.set(f"world/{self._phase}/ended", "")
-        self._phase += 1
+            self.job.store.set(f"world/{self.phase}/ended", "")
+        self.phase += 1
         self._between_trainings(starts)
 
     def drop_out(self) -> None:
@@ -102,9 +102,9 @@ class World:
         store = self.job.store
         for key, value in store.list("world/trains").items():
             rank, (phase, start) = int(key.rpartition("/")[2]), map(int, value.split())
-            if rank != self.rank and phase == self._phase and is_running(self.job, rank, start):
+            if rank != self.rank and phase == self.phase and is_running(self.job, rank, start):
                 return True
-        return f"world/{self._phase}/ended" in store
+        return f"world/{self.phase}/ended" in store
 
     def is_behind(self) -> bool:
         """Whether this worker is on its way through lines that the job has passed."""
