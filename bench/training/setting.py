@@ -36,6 +36,7 @@ __all__ = [
     "Host",
     "Result",
     "build",
+    "isolate",
     "log",
     "megabits",
     "network",

@@ -119,10 +119,14 @@ class _Adapter:
 
     def train(self, train: Any, resume_from_checkpoint: Any = None, *args: Any, **more: Any) -> Any:
         # A restarted worker gets a newer state from the others, who may be writing that one.
-        self._skipped_checkpoint = self.states.world.job_has_state() and bool(resume_from_checkpoint)
+        self._skipped_checkpoint = self.states.world.job_has_state() and bool(
+            resume_from_checkpoint
+        )
         self._training, self._epoch_offset = None, 0
         try:
-            return train(None if self._skipped_checkpoint else resume_from_checkpoint, *args, **more)
+            return train(
+                None if self._skipped_checkpoint else resume_from_checkpoint, *args, **more
+            )
         finally:
             self._cancel_step()
             self._loader = None
@@ -240,7 +244,7 @@ class _Adapter:
         self._step = None
         # The Trainer's sums become the means over the ranks, and then any worker has any rank's.
         self._trainer.current_flos += sum(flos) / len(flos) - step.flos
-        return (sum(losses) / len(losses)).to(loss) - earlier
+        return torch.stack(losses).mean(0).to(loss) - earlier
 
     def _track_tokens(self, count: Any, inputs: Any) -> None:
         """They have been counted with their micro-batch."""
@@ -287,7 +291,9 @@ class _Adapter:
         if world.current == world.rank and not repeats:
             log(*args, **more)
 
-    def _on_log(self, on_log: Any, args: Any, state: Any, control: Any, logs: Any, **more: Any) -> Any:
+    def _on_log(
+        self, on_log: Any, args: Any, state: Any, control: Any, logs: Any, **more: Any
+    ) -> Any:
         def repeat(logs: dict[str, Any] = dict(logs)) -> None:  # noqa: B006
             with self.states.shared_preserved():
                 on_log(args, state, control, logs, **more)
@@ -300,7 +306,7 @@ class _Adapter:
         for_each_rank(self.states, "a checkpoint", lambda: save(*args, **more), self._private)
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(transformers.Trainer):
     """Transformers' `Trainer`, with workers that may die.
 
     To give another subclass the same, derive from both, with this one first.
@@ -327,5 +333,5 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         adapt(self.accelerator)
 
 
-class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """Transformers' `Seq2SeqTrainer`, with workers that may die. It is also a `Trainer`."""

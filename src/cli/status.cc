@@ -60,8 +60,7 @@ void AddJob(const status::Report& report, Table& table) {
   const JobStatus& job = report.job;
   const status::Progress& progress = report.progress;
   table.Row("quorum", job.quorum == QuorumId{} ? "none yet" : absl::StrCat(Raw(job.quorum)));
-  table.Row("step",
-            absl::StrCat(job.step, " of ", job.total_steps, job.finished ? ", finished" : ""));
+  table.Row("step", absl::StrCat(job.step, status::OfTotal(job), job.finished ? ", finished" : ""));
   if (const std::optional<double> goodput = progress.goodput()) {
     table.Row("rate", absl::StrFormat("%.4g steps/s", progress.steps_per_second));
     table.Row("goodput",

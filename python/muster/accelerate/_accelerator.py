@@ -53,7 +53,7 @@ def _has_only_tensors(data: Any) -> bool:
     return False
 
 
-class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+class Accelerator(accelerate.Accelerator):
     """Accelerate's `Accelerator`, with workers that may die. Train inside `epochs`.
 
     Args:
@@ -110,7 +110,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         optimizers = [each.optimizer for each in self._optimizers]
         held = [*self._models[1:], *optimizers, self.scaler, *self._schedulers]
         held += self._custom_objects
-        held = list({id(each): each for each in (getattr(e, "scheduler", e) for e in held)}.values())
+        held = list(
+            {id(each): each for each in (getattr(e, "scheduler", e) for e in held)}.values()
+        )
         held = [each for each in held if each is not None and each not in self._optimizers]
         loose = Survey().left_out(self._models[0], [*held, *self._optimizers])
         if any(isinstance(each, torch.optim.Optimizer) for each in loose):
@@ -155,7 +157,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         run = functools.partial(super().backward, loss, **kwargs)
         training, passes = self._loop.training, self._loop.passes
         if training is None and self._world.size == 1:
-            return run()  # type: ignore[no-any-return]
+            return run()
         if training is None:
             raise FailureError(
                 "a restarted worker could not find its place in this loop. Write `for epoch in "
@@ -273,7 +275,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     view.enter()
                     stack.callback(self._states.keep, view)
                     stack.callback(view.leave)
-                settings = vars(self.project_configuration)
+                settings: Any = vars(self.project_configuration)
                 stack.callback(settings.update, dict(settings))
                 settings["automatic_checkpoint_naming"] = False
                 stack.enter_context(world.answered_by(world.answer_alone, rank))

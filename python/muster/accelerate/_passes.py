@@ -188,7 +188,9 @@ class Passes:
         first = self._next_rank
         while self._next_rank in changes:
             rank, self._next_rank = self._next_rank, self._next_rank + 1
-            states.publish(rank, changes[rank], (view or states.own) if rank == self._rank else None)
+            states.publish(
+                rank, changes[rank], (view or states.own) if rank == self._rank else None
+            )
         is_counted = first <= world.rank < self._next_rank
         if is_counted != (self._rank == world.rank) and states.has_begun:
             states.take_own()

@@ -28,7 +28,11 @@ class Evaluation:
         self._trainer, self._world = trainer, the_world()
         self._round: Round | None = None
         self._loader = 0  # Its index.
-        for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        for loop in (
+            trainer.fit_loop.epoch_loop.val_loop,
+            trainer.validate_loop,
+            trainer.test_loop,
+        ):
             loop.inference_mode = False  # As under Gloo. Its tensors do not say if they changed.
             wrap(loop, "setup_data", self._setup_data)
             wrap(loop, "_evaluation_step", self._step)

@@ -29,12 +29,13 @@ def remade(trainer: Any, source: Any, own: list[Any]) -> list[Any] | None:
     return [_process_dataloader(trainer, *stage, each) for each in combined.flattened]
 
 
-class Fetcher(_PrefetchDataFetcher):  # type: ignore[misc]
+class Fetcher(_PrefetchDataFetcher):
     """It reads nothing until it is asked for a batch, so that a step can begin before that."""
 
     def __init__(self, trainer: Any, states: States) -> None:
         super().__init__()
         self._trainer, self._states = trainer, states
+        self.batches: list[Any] = []  # Read ahead.
         self.is_due = False  # An epoch has begun, and `open` has not been called.
         self.index = 0  # Of the next batch in this pass.
 

@@ -57,9 +57,9 @@ class Fit:
 
     def _setup_data(self, setup: Any) -> None:
         fetcher = Fetcher(self._trainer, self.parts.states)
-        with mock.patch.object(fit_loop, "_select_data_fetcher", lambda *_: fetcher):
-            with self._world.as_current_rank():
-                setup()
+        choice = mock.patch.object(fit_loop, "_select_data_fetcher", lambda *_: fetcher)
+        with choice, self._world.as_current_rank():
+            setup()
 
     def _run(self, run: Any) -> None:
         self._training = None

@@ -13,7 +13,7 @@ from muster.torch._world.world import World
 from muster.torch._world.wrapping import wrap
 
 
-class _LaterWriter(ExperimentWriter):  # type: ignore[misc]
+class _LaterWriter(ExperimentWriter):
     """Adds to the file that is there, which Lightning's would delete."""
 
     def _check_log_dir_exists(self) -> None:

@@ -26,7 +26,7 @@ from muster.torch._world.world import the_world
 from muster.torch._world.wrapping import wrap
 
 
-class _Environment(LightningEnvironment):  # type: ignore[misc]
+class _Environment(LightningEnvironment):
     """The launcher decides how many workers there are, and `devices` does not."""
 
     creates_processes_externally = True
@@ -64,7 +64,7 @@ def _prepare_data(prepare: Any) -> None:
         prepare()
 
 
-class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
+class MusterStrategy(ParallelStrategy):
     """What `strategy="muster"` stands for: DDP, with workers that may die.
 
     Args:
@@ -144,7 +144,9 @@ class MusterStrategy(ParallelStrategy):  # type: ignore[misc]
         module, precision = self.lightning_module, self.precision_plugin
         assert self._loops is not None
         loss = precision.pre_backward(closure_loss, module)
-        self._loops.fit.backward(lambda: precision.backward(loss, module, optimizer, *args, **kwargs))
+        self._loops.fit.backward(
+            lambda: precision.backward(loss, module, optimizer, *args, **kwargs)
+        )
         is_own = the_world().current == the_world().rank
         return precision.post_backward(loss, module) if is_own else loss
 

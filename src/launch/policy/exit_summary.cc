@@ -4,6 +4,7 @@
 #include <absl/strings/str_format.h>
 
 #include "base/log.h"
+#include "protocol/status/report.h"
 
 namespace muster::launch {
 
@@ -39,8 +40,8 @@ std::string ExitSummary::Outcome(const JobStatus& job, bool goes_on_elsewhere,
                                  const RunSummary& run) const {
   const std::string stage = job.stage > 0 ? absl::StrCat(" of stage ", job.stage + 1) : "";
   const std::string when = job.total_steps == 0 ? "after"
-                                                : absl::StrFormat("at step %d of %d%s after",
-                                                                  job.step, job.total_steps, stage);
+                                                : absl::StrFormat("at step %d%s%s after", job.step,
+                                                                  status::OfTotal(job), stage);
   if (signal_ != 0) return absl::StrCat("was stopped by ", SignalName(signal_), " ", when);
   if (!error_.ok()) return "failed " + when;
   if (goes_on_elsewhere) return "goes on without this host, which left " + when;

@@ -8,6 +8,8 @@
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 
+#include "protocol/status/report.h"
+
 namespace muster::launch {
 namespace {
 
@@ -39,8 +41,7 @@ std::string RunSummary::Note(const Event& event, const JobStatus& job) {
   if (!first || !formed->fresh || formed->step == 0) return "";
   return absl::StrFormat("resuming%s from step %d%s",
                          formed->stage > 0 ? absl::StrCat(" stage ", formed->stage + 1) : "",
-                         formed->step,
-                         job.stage == formed->stage ? absl::StrCat(" of ", job.total_steps) : "");
+                         formed->step, job.stage == formed->stage ? status::OfTotal(job) : "");
 }
 
 void RunSummary::NoteStatus(const JobStatus& job) {
@@ -64,8 +65,8 @@ std::int64_t RunSummary::Trained() const {
 std::string RunSummary::Result(const JobStatus& job) const {
   if (Trained() == 0 && job.step > 0) {
     return absl::StrFormat(
-        "had nothing left to train, as it was at step %d of %d already, and ended after", job.step,
-        job.total_steps);
+        "had nothing left to train, as it was at step %d%s already, and ended after", job.step,
+        status::OfTotal(job));
   }
   if (stages_.size() > 1) {
     std::vector<std::int64_t> steps;
@@ -73,7 +74,9 @@ std::string RunSummary::Result(const JobStatus& job) const {
     for (const auto& [number, stage] : stages_) steps.push_back(stage.last);
     return absl::StrFormat("finished %d stages, of %s steps, in", stages_.size(), List(steps));
   }
-  if (job.step >= job.total_steps) return absl::StrCat("finished ", Count(job.step, "step"), " in");
+  if (job.step >= job.total_steps || status::OfTotal(job).empty()) {
+    return absl::StrCat("finished ", Count(job.step, "step"), " in");
+  }
   return absl::StrFormat("finished early, as its program stopped at step %d of %d, in", job.step,
                          job.total_steps);
 }

@@ -4,6 +4,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/limits.h"
 #include "base/text.h"
 #include "base/time.h"
 
@@ -70,6 +71,11 @@ std::vector<std::string> Waits(const Report& report) {
   AddDelay(job, &ReplicaStatus::in_program_for, std::max(absl::Seconds(2), 2 * MedianOwnTime(job)),
            "in the program's own code", waits);
   return waits;
+}
+
+std::string OfTotal(const JobStatus& job) {
+  const bool is_known = job.total_steps > 0 && job.total_steps < kMaxSteps;
+  return is_known ? absl::StrFormat(" of %d", job.total_steps) : "";
 }
 
 }  // namespace muster::status

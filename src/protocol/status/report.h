@@ -47,4 +47,7 @@ std::vector<Straggler> Stragglers(const JobStatus& job);
 // A sentence for each thing that holds the job up.
 std::vector<std::string> Waits(const Report& report);
 
+// Such as " of 100". Empty if the program has yet to say, or stops when it sees fit.
+std::string OfTotal(const JobStatus& job);
+
 }  // namespace muster::status

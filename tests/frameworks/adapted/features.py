@@ -1,7 +1,9 @@
 """The frameworks' own features keep their meaning through a death."""
 
 import functools
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -74,3 +76,13 @@ def test_a_job_that_is_preempted_resumes_from_musters_checkpoint(program, tmp_pa
     assert "starts at step 6" in outcome.output
     for weights in outcome.results.values():
         torch.testing.assert_close(weights, calm(program, 2).results[0])
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    """It is that of the test above, for Accelerate."""
+    saved = shutil.copytree(Path(__file__).parent / "../checkpoints/world-1", tmp_path / "saved")
+    outcome = jobs.run(accelerate_loop, tmp_path / "out", 2, checkpoints=saved)
+    assert "starts at step 6" in outcome.output
+    torch.testing.assert_close(outcome.results[0], calm(accelerate_loop, 2).results[0])
+    with pytest.raises(AssertionError, match="that of 2 ranks, and this run has 3"):
+        jobs.run(accelerate_loop, tmp_path / "more", 3, checkpoints=saved)

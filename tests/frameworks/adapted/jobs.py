@@ -45,7 +45,9 @@ class Outcome:
     output: str
 
     def files(self):
-        return sorted(str(p.relative_to(self.folder)) for p in self.folder.rglob("*") if p.is_file())
+        return sorted(
+            str(p.relative_to(self.folder)) for p in self.folder.rglob("*") if p.is_file()
+        )
 
 
 def _watch_moments(on_moment):

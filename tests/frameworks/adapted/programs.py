@@ -99,14 +99,27 @@ def trainer(
     if data != "list":
         rows = datasets.Dataset.from_list(rows).to_iterable_dataset(num_shards=4)
         rows = rows.shuffle(seed=1, buffer_size=8) if data == "shuffled stream" else rows
-    settings = {
-        **{"max_steps": 12, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2},
-        **{"learning_rate": 1e-2, "warmup_steps": 2, "logging_steps": 2, "eval_strategy": "steps"},
-        **{"eval_steps": 4, "save_steps": 4, "save_total_limit": 2, "per_device_eval_batch_size": 2},
-        **{"load_best_model_at_end": True, "include_num_input_tokens_seen": "all", "optim": "sgd"},
-        **{"use_cpu": True, "report_to": "none", "disable_tqdm": True},
-        **settings,
-    }
+    settings = (
+        dict(  # noqa: C408
+            max_steps=12,
+            per_device_train_batch_size=2,
+            per_device_eval_batch_size=2,
+            gradient_accumulation_steps=2,
+            optim="sgd",
+            learning_rate=1e-2,
+            warmup_steps=2,
+            logging_steps=2,
+            eval_strategy="steps",
+            eval_steps=4,
+            save_steps=4,
+            save_total_limit=2,
+            load_best_model_at_end=True,
+            include_num_input_tokens_seen="all",
+            use_cpu=True,
+            disable_tqdm=True,
+        )
+        | settings
+    )
     each = [Log(folder, ends_at), transformers.EarlyStoppingCallback(2, 9.0 if stops else 0.0)]
     one = Trainer(
         model,
@@ -123,7 +136,7 @@ def trainer(
     return weights_of(model)
 
 
-def _images(count):
+def images(count):
     generator = torch.Generator().manual_seed(count)
     inputs = torch.randn(count, 6, generator=generator)
     return TensorDataset(inputs, (inputs[:, :3] + inputs[:, 3:]).argmax(1))
@@ -169,7 +182,9 @@ class Classifier(lightning.LightningModule):
         logits = self.net(batch[0])
         loss = functional.cross_entropy(logits, batch[1])
         if self.contrastive:
-            loss = loss + (logits @ self.all_gather(logits.detach()).flatten(0, 1).T).square().mean()
+            loss = (
+                loss + (logits @ self.all_gather(logits.detach()).flatten(0, 1).T).square().mean()
+            )
         self.accuracy(logits, batch[1])
         self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
         self.log("own_loss", loss, on_step=True, on_epoch=True)
@@ -188,7 +203,9 @@ class Classifier(lightning.LightningModule):
         self.outputs.clear()
 
     def test_step(self, batch, _):
-        self.log("test_loss", functional.cross_entropy(self.net(batch[0]), batch[1]), sync_dist=True)
+        self.log(
+            "test_loss", functional.cross_entropy(self.net(batch[0]), batch[1]), sync_dist=True
+        )
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
@@ -205,13 +222,13 @@ class Data(lightning.LightningDataModule):
 
     def train_dataloader(self):
         if self.kind == "stream":
-            return DataLoader(Divided(_images(60)), 4)
+            return DataLoader(Divided(images(60)), 4)
         if self.kind == "workers":
-            return DataLoader(_images(60), 4, shuffle=True, num_workers=1)
-        return DataLoader(Noisy(_images(60)), 4, shuffle=True)
+            return DataLoader(images(60), 4, shuffle=True, num_workers=1)
+        return DataLoader(Noisy(images(60)), 4, shuffle=True)
 
     def val_dataloader(self):
-        return DataLoader(_images(41), 8)
+        return DataLoader(images(41), 8)
 
     test_dataloader = val_dataloader
 
@@ -255,8 +272,8 @@ def accelerate_loop(
     accelerate.utils.set_seed(0, device_specific=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.98**step)
-    samples = Noisy(_images(60)) if data == "noisy" else _images(60)
-    loaders = DataLoader(samples, 4, shuffle=True), DataLoader(_images(41), 8)
+    samples = Noisy(images(60)) if data == "noisy" else images(60)
+    loaders = DataLoader(samples, 4, shuffle=True), DataLoader(images(41), 8)
     model, optimizer, schedule, train, held_out = accelerator.prepare(
         model, optimizer, schedule, *loaders
     )
@@ -266,7 +283,7 @@ def accelerate_loop(
         with torch.no_grad():
             rows = [accelerator.gather_for_metrics((model(x)[:, 0], y)) for x, y in held_out]
         scores, labels = map(torch.cat, zip(*rows, strict=True))
-        assert labels.tolist() == _images(41).tensors[1].tolist()
+        assert labels.tolist() == images(41).tensors[1].tolist()
         return (scores * torch.arange(41)).mean().item()
 
     first = len(list(folder.glob("epoch-*/random_states_0.pkl")))
@@ -287,7 +304,7 @@ def accelerate_loop(
                 optimizer.step()
                 schedule.step()
                 optimizer.zero_grad()
-            total += 1
+            total += len(labels) // 4
             if accelerator.sync_gradients:
                 steps += 1
                 accelerator.print(json.dumps({"step": steps, "index": index, "batches": total}))

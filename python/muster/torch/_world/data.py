@@ -181,8 +181,9 @@ class RankData:
 
         before = generators.capture(device) if reader.draws else None
         batch = next(reader.batches, END)
-        if before is not None and before == generators.capture(device):
-            reader.draws, before = False, None
+        if before is not None:
+            before = generators.drawn_from(before, device) or None
+            reader.draws = before is not None
         if before is not None or reader.holder is not None:
             marks = {i: mark for i, mark in marks.items() if i > index + 1 - _MARKS}
             marks[index] = marks.get(index, (None,))[0], before

@@ -19,10 +19,11 @@ def _tensor(data: bytes) -> torch.Tensor:
 
 def capture(device: torch.device) -> State:
     """Of the global generators that a rank has."""
-    kind, key, *rest = np.random.get_state()
+    numpy_state: Any = np.random.get_state()
+    kind, key, *rest = numpy_state
     state = {
         "python": random.getstate(),
-        "numpy": (kind, key.tobytes(), *rest),  # type: ignore[union-attr]
+        "numpy": (kind, key.tobytes(), *rest),
         "torch": torch.get_rng_state().numpy().tobytes(),
     }
     if device.type != "cpu":
@@ -31,12 +32,22 @@ def capture(device: torch.device) -> State:
 
 
 def restore(state: State, device: torch.device) -> None:
-    random.setstate(state["python"])
-    kind, key, *rest = state["numpy"]
-    np.random.set_state((kind, np.frombuffer(key, np.uint32), *rest))  # type: ignore[arg-type]
-    torch.set_rng_state(_tensor(state["torch"]))
-    if device.type != "cpu" and "device" in state:
+    """`state` may have only some of them."""
+    if "python" in state:
+        random.setstate(state["python"])
+    if "numpy" in state:
+        kind, key, *rest = state["numpy"]
+        np.random.set_state((kind, np.frombuffer(key, np.uint32), *rest))  # type: ignore[arg-type]
+    if "torch" in state:
+        torch.set_rng_state(_tensor(state["torch"]))
+    if "device" in state and device.type != "cpu":
         torch.get_device_module(device).set_rng_state(_tensor(state["device"]), device)
+
+
+def drawn_from(before: State, device: torch.device) -> State:
+    """Those of `before` that have been used since."""
+    now = capture(device)
+    return {name: state for name, state in before.items() if state != now[name]}
 
 
 @contextlib.contextmanager

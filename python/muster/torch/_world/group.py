@@ -142,7 +142,7 @@ class _NoStore(dist.Store):
             "which a restarted worker could never join; use the default group"
         )
 
-    wait = add = get
+    wait = add = check = compare_set = get
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Group:

@@ -103,7 +103,9 @@ class StoreChannel(Channel):
         worker = rank if self._is_late else self.hosts[rank]
         start = self._starts.get(worker) if exact and not self._is_late else None
         # A worker that has only come to the end of its script has set its key first.
-        if worker != self.rank and (is_running(self._job, worker, start) or keys[rank] in self._store):
+        if worker != self.rank and (
+            is_running(self._job, worker, start) or keys[rank] in self._store
+        ):
             return []
         if self._is_late:
             return [rank]

@@ -24,6 +24,7 @@ from muster.torch._names import Stateful, buffer_names, object_names
 from muster.torch._objects import Objects
 from muster.torch._state import RECORD, check_same_objects
 from muster.torch._trees import conform, portable
+from muster.torch._world.attributes import Key
 from muster.torch._world.channel import Supply
 from muster.torch._world.data import RankData
 from muster.torch._world.gradients import Gradients
@@ -298,7 +299,7 @@ class Training:
             return result
 
         self.begin_batch()
-        inherited = {} if self._is_published else None
+        inherited: dict[Key, Any] | None = {} if self._is_published else None
         self._is_published = False
         return Round(
             self.states, _STEP, work_on_buffers, lambda: [*private(), *self.with_buffers], inherited

@@ -83,11 +83,12 @@ function showSummary(job) {
   byId("facts").textContent = facts.join(" \u00b7 ");
 
   const rate = job.steps_per_second;
-  const left = rate > 0 ? `${duration((job.total_steps - job.step) / rate)} to go` : "";
+  const hasEnd = job.total_steps < 2 ** 60;
+  const left = hasEnd && rate > 0 ? `${duration((job.total_steps - job.step) / rate)} to go` : "";
   const members = job.members.filter((member) => member.in_quorum).length;
   const slowest = job.stragglers[0];
   const tiles = [
-    ["Step", count(job.step), `of ${count(job.total_steps)}`],
+    ["Step", count(job.step), hasEnd ? `of ${count(job.total_steps)}` : ""],
     ["Steps per second", Number(rate.toPrecision(3)), left],
     ["Goodput", job.goodput === null ? "-" : `${(100 * job.goodput).toFixed(1)}%`, `${duration(job.lost_seconds)} lost`],
     ["Members", count(members), `of ${count(job.members.length)}`],

@@ -1,0 +1,118 @@
+#!/usr/bin/env python3
+"""Times Trainer, Lightning and Accelerate under Muster and under torchrun, and a kill in each."""
+
+import argparse
+import itertools
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from setting import (
+    ENVIRONMENT,
+    HERE,
+    MUSTER,
+    ROOT,
+    BenchError,
+    Command,
+    isolate,
+    log,
+    output_of,
+    run_script,
+    run_together,
+)
+
+FRAMEWORKS = ("trainer", "lightning", "accelerate")
+SYSTEMS = ("muster", "torchrun")
+SAVE_EVERY = 50
+WARM_UP = 10
+# Halfway between two checkpoints, as on average.
+KILL_AT = 75
+# The run goes on until a replacement must have joined.
+STEPS_AFTER_KILL = {"tiny": 2000, "small": 50}
+STALL_FACTOR = 3
+
+
+class Figures(NamedTuple):
+    steps_per_second: float
+    lost: float  # All the time that the kill has added to the run.
+    stalled: float  # That in which the job made no new step.
+
+
+def first_times(lines: list[str]) -> dict[int, float]:
+    """When the job first got to each step."""
+    times: dict[int, float] = {}
+    for step, time in map(json.loads, lines):
+        times.setdefault(step, time)
+    return times
+
+
+def train(python: str, system: str, workers: int, worker: Command) -> dict[int, float]:
+    launcher: Command = [MUSTER, "run", "-n", str(workers), "--", python]
+    if system == "torchrun":
+        flags = ["--standalone", "--local-addr=127.0.0.1", "--max-restarts=1"]
+        launcher = [python, "-m", "torch.distributed.run", *flags, f"--nproc-per-node={workers}"]
+    with tempfile.TemporaryDirectory() as folder:
+        program = [HERE / "frameworks_worker.py", *worker, "--folder", folder]
+        run_together(
+            [[*launcher, *program]], ENVIRONMENT | {"MUSTER_CHECKPOINT_DIR": folder + "/m"}
+        )
+        if not Path(folder, "killed").exists():
+            raise BenchError(f"no worker was killed under {system}")
+        return first_times(Path(folder, "steps").read_text().splitlines())
+
+
+def figures_of(times: dict[int, float]) -> Figures:
+    """The 50 steps before the kill have one save, and so have each 50 after it."""
+    before = KILL_AT - 1
+    step = (times[before] - times[before - SAVE_EVERY]) / SAVE_EVERY
+    saving = times[SAVE_EVERY + 1] - times[SAVE_EVERY]
+    last = max(times) - 1
+    gaps = [
+        times[later] - times[earlier] - (saving if earlier % SAVE_EVERY == 0 else step)
+        for earlier, later in itertools.pairwise(range(before, last + 1))
+    ]
+    stalled = sum(gap for gap in gaps if gap > (STALL_FACTOR - 1) * step)
+    return Figures(1 / step, times[last] - times[before] - (last - before) * step, stalled)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
+    parser.add_argument("--models", nargs="+", choices=STEPS_AFTER_KILL, default=STEPS_AFTER_KILL)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    if args.workers < 2 or args.rounds < 1:
+        parser.error("it needs two workers or more, and a round or more")
+    python = output_of(ROOT / "scripts/python-env", "--frameworks").strip()
+    isolate()
+    titles = "Steps per second", "Time lost to a kill", "Of that, with no new step"
+    print(
+        "| Framework | Model |",
+        " | ".join(f"{each}: Muster | torchrun | Ratio" for each in titles),
+        "|",
+    )
+    print("|---|---|" + "--:|" * 9)
+    for framework, model in itertools.product(args.frameworks, args.models):
+        steps = KILL_AT + STEPS_AFTER_KILL[model]
+        worker: Command = [
+            framework,
+            f"--model={model}",
+            f"--steps={steps}",
+            f"--kill-at={KILL_AT}",
+        ]
+        runs: dict[str, list[Figures]] = {system: [] for system in SYSTEMS}
+        for _, system in itertools.product(range(args.rounds), SYSTEMS):
+            runs[system].append(figures_of(train(python, system, args.workers, worker)))
+            log(f"{framework}, {model}, {system}: {runs[system][-1]}")
+        cells = []
+        for field, unit in enumerate(("", " s", " s")):
+            ours, theirs = (statistics.median(each[field] for each in runs[s]) for s in SYSTEMS)
+            cells += [f"{ours:.2f}{unit}", f"{theirs:.2f}{unit}", f"**{ours / theirs:.2f}**"]
+        print(f"| {framework} | {model} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    run_script(main)
