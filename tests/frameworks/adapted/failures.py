@@ -5,13 +5,13 @@ import random
 
 import pytest
 
-from compare import calm, check
+import jobs
+from compare import assert_same, calm, check
 from jobs import Kill
 from programs import accelerate_loop, lightning_fit, trainer
 
 PROGRAMS = pytest.mark.parametrize("program", [trainer, lightning_fit, accelerate_loop])
-# `make test-full` asks for more.
-SEEDS = range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("KILL_SEEDS", 2)))
+SEEDS = range(int(os.environ.get("KILL_SEEDS", 2)))
 
 
 @PROGRAMS
@@ -35,8 +35,11 @@ def test_rank_0_dies_in_an_evaluation_or_a_save(program, count, moment, tmp_path
 
 
 @PROGRAMS
-def test_a_replacement_that_comes_after_the_end_gets_the_final_weights(program, tmp_path):
-    assert set(check(program, tmp_path, 2, [Kill(1, 30, "training")], "late").results) == {0, 1}
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_replacement_after_the_end_gets_the_weights_and_logs_nothing(program, rank, tmp_path):
+    outcome = jobs.run(program, tmp_path, 2, kills=[Kill(rank, 21, "training")], replace="late")
+    assert set(outcome.results) == {0, 1}
+    assert_same(outcome, calm(program, 2))
 
 
 @PROGRAMS

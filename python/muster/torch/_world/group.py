@@ -142,7 +142,10 @@ class _NoStore(dist.Store):
             "which a restarted worker could never join; use the default group"
         )
 
-    wait = add = check = compare_set = get
+    wait = add = get
+
+
+_NO_STORE = _NoStore()  # torch does not keep it alive.
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Group:
@@ -155,7 +158,7 @@ def install() -> None:
     """Makes it the default group, so that the framework makes none."""
     if not dist.is_initialized():
         world = the_world()
-        dist.init_process_group(NAME, store=_NoStore(), rank=world.rank, world_size=world.size)
+        dist.init_process_group(NAME, store=_NO_STORE, rank=world.rank, world_size=world.size)
     elif not isinstance(dist.group.WORLD, Group):
         raise FailureError(
             "this script has made a torch.distributed process group, which a restarted worker "

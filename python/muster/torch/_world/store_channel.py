@@ -38,8 +38,10 @@ class StoreChannel(Channel):
     `phase` counts the trainings so far, and `starts` has the workers that take part in this one.
     """
 
-    def __init__(self, job: Job, phase: int, start: int, starts: Mapping[int, int]) -> None:
-        self._job, self._phase, self._starts = job, phase, starts
+    def __init__(
+        self, job: Job, phase: int, start: int, starts: Mapping[int, int], main: int
+    ) -> None:
+        self._job, self._phase, self._starts, self._first_main = job, phase, starts, main
         self._store = job.store.with_prefix(f"world/{phase}")
         self._is_late = starts.get(job.rank) != start
         super().__init__(job.rank, job.world_size, [job.rank] if self._is_late else sorted(starts))
@@ -47,7 +49,7 @@ class StoreChannel(Channel):
 
     @property
     def main(self) -> int:
-        return 0 if self._is_late else self.present[0]
+        return self._first_main if self._is_late else self.present[0]
 
     def close(self) -> None:
         """As a training begins."""

@@ -230,6 +230,7 @@ class Training:
 
         def supply(rank: int) -> bytes:
             if rank == 0 and not shared:
+                states.record.main = world.rank
                 shared.append(json.dumps([world.rank, states.shared_changes()]).encode())
             return (shared[0] if rank == 0 else b"") + b"\n" + changes.report_of(rank)
 
@@ -272,7 +273,10 @@ class Training:
         self._is_closed = True
         self.gradients.close()
         self._replica.close()
-        self._world.after_training(self.channel.starts if took_part else {})
+        if took_part:
+            self._world.after_training(self.channel.starts, self.channel.main)
+        else:
+            self._world.after_training({}, self.states.record.main)
 
     def abandon(self) -> None:
         """After an exception. It does nothing once the training has finished."""

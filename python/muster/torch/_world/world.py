@@ -58,16 +58,16 @@ class World:
     @property
     def channel(self) -> Channel:
         if self._channel is None:
-            self._between_trainings(dict.fromkeys(range(self.size), 1))
+            self._between_trainings(dict.fromkeys(range(self.size), 1), 0)
         assert self._channel is not None
         return self._channel
 
-    def _between_trainings(self, starts: dict[int, int]) -> None:
+    def _between_trainings(self, starts: dict[int, int], main: int) -> None:
         if self.size == 1:
             self.use(Alone(self.rank, 1))
         else:
             job = self.job
-            self.use(StoreChannel(job, self.phase, self.start, starts))
+            self.use(StoreChannel(job, self.phase, self.start, starts, main))
         self.update_main()
 
     def use(self, channel: Channel) -> None:
@@ -83,12 +83,12 @@ class World:
         if self.size > 1:
             self.job.store.set(f"world/trains/{self.rank}", f"{self.phase} {self.start}")
 
-    def after_training(self, starts: dict[int, int]) -> None:
-        """`starts` has the workers that have finished it together."""
+    def after_training(self, starts: dict[int, int], main: int) -> None:
+        """`starts` has the workers that have finished it together, and `main` was their first."""
         if self.size > 1:
             self.job.store.set(f"world/{self.phase}/ended", "")
         self.phase += 1
-        self._between_trainings(starts)
+        self._between_trainings(starts, main)
 
     def drop_out(self) -> None:
         """The script's cleanup may make collective calls, which no other worker is at."""
@@ -117,7 +117,8 @@ class World:
 
     @property
     def role(self) -> int:
-        return 0 if self.rank == self.main else self.rank
+        """A rank 0 that is back only after the end changes places with the worker that saves."""
+        return {self.main: 0, 0: self.main}.get(self.rank, self.rank)
 
     @property
     def shown_local_rank(self) -> int:
@@ -167,6 +168,8 @@ class World:
     def update_main(self, again: bool = False) -> None:
         """After the workers have changed. `again` is for one that has just got the job's state."""
         was_main, self.main = self.rank == self.main, self.channel.main
+        if self.collector is None:
+            self.show(self.role)
         is_main = self.rank == self.main
         before, self._hosted = self._hosted, self.channel.hosted
         if is_main == was_main and not again and before == self._hosted:
