@@ -217,6 +217,7 @@ create_replica: Callable[
 read_checkpoint: Callable[[str], tuple[dict[str, tuple[Any, str, list[int]]], int]]
 write_checkpoint: Callable[[str, int, dict[str, object]], None]
 is_signal_pending: Callable[[], bool]
+note_main: Callable[[], None]
 note_exit: Callable[[int], None]
 
 @disjoint_base

@@ -137,7 +137,7 @@ class _Adapter:
         """Returns whether the job is elsewhere than the Trainer has resumed."""
         trainer, states = self._trainer, self.states
         self._is_reporting = self._world.shown == 0
-        states.record.place = epoch, batch
+        states.record.place, states.record.unlogged = (epoch, batch), None
         others = trainer.optimizer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler
         steps = trainer.state.global_step, trainer.state.max_steps
         self._training = training = Training(states, trainer.model, others, self._options, *steps)
@@ -242,9 +242,16 @@ class _Adapter:
             return loss
         losses, flos = zip(*training.close_round(step.round, (step.loss, step.flos)), strict=True)
         self._step = None
+        self._note_unlogged(losses[0])
         # The Trainer's sums become the means over the ranks, and then any worker has any rank's.
         self._trainer.current_flos += sum(flos) / len(flos) - step.flos
         return torch.stack(losses).mean(0).to(loss) - earlier
+
+    def _note_unlogged(self, loss: Tensor) -> None:
+        """The final `train_loss` has rank 0's own losses since the last log, and not the means."""
+        record, logged = self.states.record, self._trainer._globalstep_last_logged
+        since, total = record.unlogged or (None, 0.0)
+        record.unlogged = logged, loss.item() + (total if since == logged else 0.0)
 
     def _track_tokens(self, count: Any, inputs: Any) -> None:
         """They have been counted with their micro-batch."""
@@ -254,6 +261,9 @@ class _Adapter:
             self._join(self._trainer.state.num_train_epochs, 0)
         assert self._training is not None
         self._training.finish()
+        since, total = self.states.record.unlogged or (None, 0.0)
+        if since == self._trainer._globalstep_last_logged:
+            self._trainer._tr_loss.fill_(total)
         return finalize(*args, **more)
 
     def evaluation_loop(self, loop: Any, dataloader: Any, *args: Any, **more: Any) -> Any:

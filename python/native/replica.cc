@@ -324,6 +324,7 @@ void BindReplica(nb::module_& module) {
   module.def("read_checkpoint", ReadStored);
   module.def("write_checkpoint", WriteStored);
   module.def("is_signal_pending", [] { return SignalDelay::pending() != 0; });
+  module.def("note_main", SupervisorLink::NoteMain);
   module.def("note_exit", SupervisorLink::NoteExit);
 }
 

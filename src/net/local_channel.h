@@ -28,6 +28,7 @@ struct Message {
     kSaved,     // Step `number` has a checkpoint.
     kRescued,   // A state that could not go to its own folder is in `text`.
     kStage,     // A stage has finished, whose checkpoints are below `text`.
+    kMain,      // The program saves the job's result in rank 0's place.
     kExit,      // The process exits with the status `number`.
     // To the program.
     kSignal,  // As if it had been sent the signal `number`.

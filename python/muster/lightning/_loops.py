@@ -39,12 +39,21 @@ class Loops:
             self._parts = Parts(trainer, the_world())
             self.fit.parts = self.evaluation.parts = self._logging.parts = self._parts
         the_world().on_role["lightning"] = self._logging.on_role
-        hook = functools.partial(self._call_hook, call._call_lightning_module_hook)
-        self._patches.enter_context(mock.patch.object(call, "_call_lightning_module_hook", hook))
+        for name, around in (
+            ("_call_lightning_module_hook", self._call_hook),
+            ("_call_callback_hooks", self._call_callbacks),
+        ):
+            patched = functools.partial(around, getattr(call, name))
+            self._patches.enter_context(mock.patch.object(call, name, patched))
 
     def end(self) -> None:
         self.evaluation.close()
         self._patches.close()
+
+    def _call_callbacks(self, call_them: Any, *args: Any, **more: Any) -> None:
+        """They have one state for all ranks, so they hear only of the worker's own."""
+        if the_world().current == the_world().rank:
+            call_them(*args, **more)
 
     def _call_hook(self, call_hook: Any, trainer: Any, name: str, *args: Any, **more: Any) -> Any:
         if (

@@ -120,9 +120,9 @@ class Parts:
         return [*fixed, *loops, *progress]
 
     def enter_stand_in(self) -> None:
-        """On its thread. The host has called the callbacks, and has reset the running sums."""
+        """On its thread."""
         trainer, logging = self._trainer, self._trainer._logger_connector
-        trainer.callbacks, trainer.profiler = [], PassThroughProfiler()
+        trainer.profiler = PassThroughProfiler()
         for name in ("_callback_metrics", "_progress_bar_metrics", "_logged_metrics"):
             vars(logging)[name] = dict(vars(logging)[name])
 

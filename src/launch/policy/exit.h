@@ -15,8 +15,9 @@ struct Exit {
   std::string start_error;  // If not empty, why it never ran.
   std::string symptom;      // If not empty, what is known better than the status: "was stopped".
   std::vector<std::string> last_output;
-  int shard = 0;   // Which rank of its replica this was.
-  int stages = 0;  // How many its program has said that it finished.
+  int shard = 0;          // Which rank of its replica this was.
+  int stages = 0;         // How many its program has said that it finished.
+  bool was_main = false;  // It has saved the job's result in rank 0's place.
 
   bool clean() const {
     return status == 0 && signal == 0 && start_error.empty() && symptom.empty();

@@ -502,9 +502,12 @@ bool Supervisor::GoesOnElsewhere(const JobStatus& job) const {
 // Status 0 says that the job has its whole result.
 void Supervisor::CheckResult(const JobStatus& job) {
   if (GoesOnElsewhere(job)) return;
+  const bool has_other_main = std::ranges::any_of(replicas_, [&](const SupervisedReplica& each) {
+    return each.exit.was_main && each.exit.clean() && each.stages > job.stage;
+  });
   for (const SupervisedReplica& replica : replicas_) {
     const bool had_result = replica.stages > job.stage;
-    const bool is_first = Raw(replica.rank) == 0;
+    const bool is_first = Raw(replica.rank) == 0 && !has_other_main;
     // Of the others, one that only fails to come back is as one that never started.
     const bool counts = had_result && (is_first || failed_after_training_.contains(replica.rank));
     if (!replica.limit_reached.empty() && (!job.finished || counts)) FailBecauseOf(replica);

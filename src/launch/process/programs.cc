@@ -120,6 +120,9 @@ void Programs::Note(Program& program, const local::Message& message, JobFolder& 
       if (std::ssize(program.stages) < kMaxStages) program.stages.push_back(message.text);
       saved_step_ = 0;
       break;
+    case Kind::kMain:
+      program.is_main = true;
+      break;
     case Kind::kExit:
       program.status = static_cast<std::uint8_t>(message.number);
       if (program.status == 0) program.stages_of_exited = program.stages.size();
@@ -156,6 +159,7 @@ bool Programs::AskToSave() const {
 void Programs::Amend(ReplicaId rank, Exit& exit) const {
   const Program& program = programs_[Raw(rank)];
   exit.stages = static_cast<int>(program.stages.size());
+  exit.was_main = program.is_main;
   if (program.passed_over) exit.symptom = "failed behind a wrapper that went on to another program";
   const bool never_came = program.was_wrapped && program.command.empty();
   if (!(program.wrapped || never_came) || !exit.clean()) return;

@@ -49,6 +49,7 @@ class Programs {
     bool wrapped = false;
     bool was_wrapped = false;  // In an earlier start.
     bool in_loop = false;
+    bool is_main = false;
     std::optional<int> status;
     std::string command;
     bool passed_over = false;  // It failed, and its wrapper went on to another.

@@ -41,12 +41,16 @@ SupervisorLink& SupervisorLink::Open(LaunchId launch) {
   return *supervised;
 }
 
-void SupervisorLink::NoteExit(int status) {
+void SupervisorLink::SendIfOpen(const local::Message& message) {
   const SupervisorLink* const link = supervised;
-  if (link != nullptr && link->process_ == getpid()) {
-    link->Send({Kind::kExit, static_cast<std::uint8_t>(status)});
-  }
+  if (link != nullptr && link->process_ == getpid()) link->Send(message);
 }
+
+void SupervisorLink::NoteExit(int status) {
+  SendIfOpen({Kind::kExit, static_cast<std::uint8_t>(status)});
+}
+
+void SupervisorLink::NoteMain() { SendIfOpen({Kind::kMain}); }
 
 SupervisorLink::SupervisorLink(LaunchId launch) : process_(getpid()) {
   const std::optional<std::string> address = GetEnv(local::kAddressVariable);

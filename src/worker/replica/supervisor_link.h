@@ -22,6 +22,8 @@ class SupervisorLink {
   static SupervisorLink& Open(LaunchId launch);
   // For a process that ends without exit(), which would do this.
   static void NoteExit(int status);
+  // This process saves the job's result, so the job can succeed without rank 0.
+  static void NoteMain();
 
   void Send(const local::Message& message) const;
 
@@ -35,6 +37,8 @@ class SupervisorLink {
   bool program_was_signalled() const { return program_was_signalled_; }
 
  private:
+  static void SendIfOpen(const local::Message& message);
+
   explicit SupervisorLink(LaunchId launch);
   std::optional<local::Message> Await(absl::Time deadline) const;
   void Run();

@@ -108,7 +108,7 @@ def trainer(
             optim="sgd",
             learning_rate=1e-2,
             warmup_steps=2,
-            logging_steps=2,
+            logging_steps=5,
             eval_strategy="steps",
             eval_steps=4,
             save_steps=4,

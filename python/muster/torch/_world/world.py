@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from muster import _job
 from muster._detection import detect
+from muster._native import core
 from muster.torch._store import current_job
 from muster.torch._world.channel import Alone, Channel, Supply
 from muster.torch._world.store_channel import StoreChannel, is_running
@@ -171,6 +172,8 @@ class World:
         if self.collector is None:
             self.show(self.role)
         is_main = self.rank == self.main
+        if is_main and self.rank and isinstance(self.channel, StoreChannel):
+            core.note_main()
         before, self._hosted = self._hosted, self.channel.hosted
         if is_main == was_main and not again and before == self._hosted:
             return
