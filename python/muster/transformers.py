@@ -119,14 +119,11 @@ class _Adapter:
 
     def train(self, train: Any, resume_from_checkpoint: Any = None, *args: Any, **more: Any) -> Any:
         # A restarted worker gets a newer state from the others, who may be writing that one.
-        self._skipped_checkpoint = self.states.world.job_has_state() and bool(
-            resume_from_checkpoint
-        )
+        has_state = self.states.world.job_has_state()
+        self._skipped_checkpoint = has_state and bool(resume_from_checkpoint)
         self._training, self._epoch_offset = None, 0
         try:
-            return train(
-                None if self._skipped_checkpoint else resume_from_checkpoint, *args, **more
-            )
+            return train(None if has_state else resume_from_checkpoint, *args, **more)
         finally:
             self._cancel_step()
             self._loader = None
@@ -134,7 +131,7 @@ class _Adapter:
                 self._training.abandon()
 
     def _join(self, epoch: int, batch: int) -> bool:
-        """Returns whether the job is elsewhere than the Trainer has resumed."""
+        """Returns whether the job has begun without this worker."""
         trainer, states = self._trainer, self.states
         self._is_reporting = self._world.shown == 0
         states.record.place, states.record.unlogged = (epoch, batch), None
@@ -152,8 +149,9 @@ class _Adapter:
             self._loader = Loader(states, "training", given["train_dataloader"])
         is_first = given["epoch"] == given["epochs_trained"]
         skipped = given["steps_trained_in_current_epoch"] if is_first else 0
-        if self._training is None and self._join(given["epoch"], skipped):
-            assert self._training is not None
+        is_restored = self._training is None and self._join(given["epoch"], skipped)
+        assert self._training is not None
+        if is_restored or self._training.is_finished:
             trainer.control.should_training_stop = self._training.is_finished
             if self._training.is_finished:
                 return
@@ -165,7 +163,8 @@ class _Adapter:
             given["resume_from_checkpoint"] = None
         self._epoch = given["epoch"] = given["epoch"] + self._epoch_offset
         self._reading, self._batch = self._loader, 0
-        self._is_open, self._ignores_skip = False, trainer.args.ignore_data_skip
+        self._is_open = self._has_ended = False
+        self._ignores_skip = trainer.args.ignore_data_skip
         trainer.args.ignore_data_skip &= not (self._resumes and skipped)
         run(**given | {"train_dataloader": self._loader})
         self._cancel_step()
@@ -188,6 +187,8 @@ class _Adapter:
     def get_batch_samples(self, get: Any, batches: Any, count: int, device: Any) -> Any:
         trainer, training, loader, start = self._trainer, self._training, self._reading, self._batch
         assert training is not None
+        if self._has_ended:  # The Trainer goes on asking a stream, up to its last step.
+            return [], None
         if not self._is_open:
             loader.open(self._resumes)
             self._is_open, self._resumes = True, False
@@ -211,6 +212,7 @@ class _Adapter:
             samples, items = get(map(self._counted, batches), count, device)
         self._step.left = len(samples)
         if not samples:
+            self._has_ended = True
             self._cancel_step()
         return samples, items
 

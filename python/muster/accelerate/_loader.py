@@ -86,6 +86,8 @@ class Loader:
         """A new pass on all workers, or else the one that the job is in."""
         inner = self.inner
         if self._is_prepared and not resumes:
+            if self.data.skip_missed_passes() and not inner.iteration:
+                inner.iteration = getattr(self._states.record, f"{self.name} epoch") + 1
             if getattr(inner, "rng_types", None):
                 synchronize_rng_states(inner.rng_types, inner.synchronized_generator)
             setattr(self._states.record, f"{self.name} epoch", inner.iteration)

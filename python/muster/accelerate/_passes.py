@@ -12,7 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from muster import _events
 from muster.accelerate._loader import Batch, Loader
+from muster.torch._world import generators
 from muster.torch._world.channel import Supply
 from muster.torch._world.rounds import read_report, report
 from muster.torch._world.states import HostedRank, RankView, States
@@ -43,7 +45,9 @@ class Passes:
         self.has_backward = False  # For the batch that the body has now.
         self._rank = _IDLE
         self._view: HostedRank | None = None
-        self._batches: list[Batch] = []  # Of the last rank that has had a pass.
+        # By rank. Rank 0's are with the generators as they were after each was read.
+        self._batches: dict[int, list[tuple[Batch, generators.State | None]]] = {}
+        self._source = _IDLE  # The rank whose batches this pass has.
         self._calls: Counter[str] = Counter()
         self.has_gradients = self._pass_is_over = False
 
@@ -88,6 +92,11 @@ class Passes:
             self._leave()
             if self.has_gradients and not self.is_done and self._training is not None:
                 self._training.gradients.discard()
+                if self._pass_is_over and self._world.rank == self._world.main:
+                    _events.logger.warning(
+                        "the loop was left before the batches of a rank that is gone, so that "
+                        "step has made no update; count steps under accelerator.sync_gradients"
+                    )
 
     def _own_ranks(self) -> list[int]:
         """That of the worker's role is last, as its values are the ones that the script logs."""
@@ -112,7 +121,9 @@ class Passes:
         self._tries[rank] += 1
         self._is_guess = self._pass_is_over = self.has_gradients = False
         if rank != _IDLE:
-            self._batches = []
+            self._source, self._batches[rank] = rank, []
+        elif self.is_step and world.role in self._batches:
+            self._source = world.role
         if rank != world.rank:
             self._view = HostedRank(states, world.rank) if rank == _IDLE else states.host(rank)
             self._view.begin({}, training.with_buffers if training else ())
@@ -130,12 +141,15 @@ class Passes:
         world.show(self._rank if as_rank and self._rank != _IDLE else world.role)
 
     def _batch(self, offset: int) -> Batch | None:
-        batches = self._batches
+        batches, device = self._batches[self._source], self._states.device
         if offset == len(batches):
-            if self._rank == _IDLE or (batch := self.loader.batch(self.start + offset)) is None:
+            if self._rank == _IDLE or (read := self.loader.batch(self.start + offset)) is None:
                 return None
-            batches.append(batch)
-        batch = batches[offset]
+            is_logged = self._rank == 0 and self.is_step
+            batches.append((read, generators.capture(device) if is_logged else None))
+        batch, random = batches[offset]
+        if self._rank == _IDLE and random is not None:
+            generators.restore(random, device)
         # The body may take entries out of it.
         is_open = isinstance(batch.data, MutableMapping | list)
         return batch._replace(data=copy.copy(batch.data)) if is_open else batch
@@ -236,9 +250,14 @@ class Passes:
 
     def _reduce(self, training: Training) -> bool:
         channel, finished = training.channel, self._finished
+
+        def is_ready(rank: int) -> bytes:
+            # The script logs the last pass's loss, so the main worker ends with rank 0's.
+            return b"1" * (rank in finished and (rank != 0 or self._source == 0))
+
         while True:
             if len(channel.present) < channel.size:
-                ready = channel.attempt("the end of a pass", lambda v: b"1" * (v in finished))
+                ready = channel.attempt("the end of a pass", is_ready)
                 if ready is not None and not all(ready):
                     return False
                 if channel.was_passed_on:

@@ -78,6 +78,8 @@ class Fit:
         if self._training is None:
             self._join()
         assert self._training is not None
+        for data in self.parts.states.data.values():
+            data.close()
         self.parts.states.record.batch = None
         self.parts.before_step()
         self._training.finish()
@@ -93,7 +95,7 @@ class Fit:
             self._round = None
 
     def _join(self) -> bool:
-        """Returns whether the job is elsewhere than Lightning has resumed."""
+        """Returns whether the job has begun without this worker."""
         trainer, parts = self._trainer, self.parts
         trainer._signal_connector.teardown()  # Lightning's handler would end a step midway.
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]

@@ -69,9 +69,17 @@ class Loops:
             if world.current != world.rank:
                 parts.enter_stand_in()
                 trainer._logger_connector._current_fx = name  # Or it would reset the sums.
-            return call_hook(trainer, name, *args, **more)
+            result = call_hook(trainer, name, *args, **more)
+            self._compute_metrics()
+            return result
 
+        self._compute_metrics()
         schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
         result = for_each_rank(parts.states, name, run, lambda: [*parts.private(), *schedulers])
         parts.after_round()
         return result
+
+    def _compute_metrics(self) -> None:
+        """Lightning does when one is read, which rank 0's progress bar does before the others.
+        No exchange of Muster's may come between."""
+        self._trainer._logger_connector.metrics  # noqa: B018

@@ -5,8 +5,10 @@ import shutil
 import signal
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
+import transformers
 
 import jobs
 from compare import assert_same, calm, check
@@ -37,6 +39,7 @@ FEATURES = {
         {"val_check_interval": 4, "precision": "bf16-mixed", "limit_train_batches": 6},
     ),
     "a gather before the backward pass": (accelerate_loop, {"counts_labels": True}),
+    "a log of rank 0's own loss": (accelerate_loop, {"logs_own_loss": True}),
     "batches that are split": (accelerate_loop, {"split": True}),
     "batches that rank 0 sends": (accelerate_loop, {"dispatch": True, "data": "plain"}),
 }
@@ -86,3 +89,55 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     torch.testing.assert_close(outcome.results[0], calm(accelerate_loop, 2).results[0])
     with pytest.raises(AssertionError, match="that of 2 ranks, and this run has 3"):
         jobs.run(accelerate_loop, tmp_path / "more", 3, checkpoints=saved)
+
+
+@pytest.mark.parametrize("program", [trainer, lightning_fit, accelerate_loop])
+@pytest.mark.parametrize("keeps_musters", [False, True])
+def test_a_finished_job_that_is_run_again_trains_no_more(program, keeps_musters, tmp_path):
+    saved = tmp_path / "saved" if keeps_musters else None
+    first, again = (jobs.run(program, tmp_path / "out", 2, checkpoints=saved) for _ in range(2))
+    for weights in again.results.values():
+        torch.testing.assert_close(weights, first.results[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("program", "shorter"), [(lightning_fit, {"max_epochs": 1}), (accelerate_loop, {"epochs": 1})]
+)
+def test_a_finished_job_goes_on_for_more_epochs(program, shorter, tmp_path):
+    saved = tmp_path / "saved"
+    jobs.run(functools.partial(program, **shorter), tmp_path / "first", 2, checkpoints=saved)
+    outcome = jobs.run(program, tmp_path / "second", 2, checkpoints=saved)
+    torch.testing.assert_close(outcome.results[0], calm(program, 2).results[0])
+
+
+def _count_reads(folder, on_muster, kind):
+    from muster.transformers import Trainer
+
+    read = []
+
+    def sample(index):
+        read.append(index)
+        return {"input_ids": [index % 32] * 4, "labels": [index % 32] * 4}
+
+    class Indexed(torch.utils.data.Dataset):
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            return sample(index)
+
+    stream = datasets.Dataset.from_dict({"index": range(200)}).to_iterable_dataset()
+    rows = Indexed() if kind == "indexed" else stream.map(lambda row: sample(row["index"]))
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=20, per_device_train_batch_size=4, use_cpu=True, disable_tqdm=True
+    )
+    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=1, n_head=1)
+    Trainer(transformers.GPT2LMHeadModel(config), arguments, train_dataset=rows).train()
+    return len(read)
+
+
+@pytest.mark.parametrize(("kind", "for_each_step"), [("indexed", 4), ("stream", 8)])
+def test_a_replacement_loads_none_of_the_samples_that_it_skips(kind, for_each_step, tmp_path):
+    program = functools.partial(_count_reads, kind=kind)
+    outcome = jobs.run(program, tmp_path, 2, kills=[Kill(1, 15, "before the end of a step's")])
+    assert outcome.results[1] == (5 + 1) * for_each_step  # The loader reads one ahead.

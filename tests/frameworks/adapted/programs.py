@@ -1,25 +1,42 @@
 """A script for each framework. Each returns its weights, and writes its logs to `log.jsonl`."""
 
 import collections
+import contextlib
 import csv
+import dataclasses
 import json
 import os
 
 import accelerate
-import datasets
 import lightning
-import peft
 import torch
 import torchmetrics
 import transformers
 from lightning.pytorch import callbacks, loggers
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import GPT2LMHeadModel
 from transformers.trainer_utils import get_last_checkpoint
 
+with contextlib.suppress(ModuleNotFoundError):  # The check on a GPU needs neither.
+    import datasets
+    import peft
+
 transformers.logging.disable_progress_bar()
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What the check on a GPU changes."""
+
+    gpu: bool = False
+    half: bool = False  # In float16, with a GradScaler.
+    large: bool = False  # Its gradients fill several buckets.
+
+
+PLAIN = Setup()
 
 
 def write(folder, **values):
@@ -28,7 +45,7 @@ def write(folder, **values):
 
 
 def weights_of(model):
-    return {name: each.detach().clone() for name, each in model.state_dict().items()}
+    return {name: each.detach().cpu().clone() for name, each in model.state_dict().items()}
 
 
 def _texts(count):
@@ -80,7 +97,15 @@ class Counting(transformers.Trainer):
 
 
 def trainer(
-    folder, on_muster, data="list", lora=False, stops=False, subclass=False, ends_at=0, **settings
+    folder,
+    on_muster,
+    data="list",
+    lora=False,
+    stops=False,
+    subclass=False,
+    ends_at=0,
+    setup=PLAIN,
+    **settings,
 ):
     Trainer = Counting if subclass else transformers.Trainer  # noqa: N806
     if on_muster:
@@ -90,6 +115,7 @@ def trainer(
         Trainer = type("Trainer", bases, {})  # noqa: N806
     transformers.set_seed(0)
     sizes = {"vocab_size": 32, "n_positions": 12, "n_embd": 16, "n_layer": 1, "n_head": 2}
+    sizes |= {"n_embd": 768, "n_head": 12} if setup.large else {}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     model = GPT2LMHeadModel(config)
     if lora:
@@ -115,7 +141,9 @@ def trainer(
             save_total_limit=2,
             load_best_model_at_end=True,
             include_num_input_tokens_seen="all",
-            use_cpu=True,
+            use_cpu=not setup.gpu,
+            fp16=setup.half,
+            ddp_backend="gloo" if setup.gpu and not on_muster else None,
             disable_tqdm=True,
         )
         | settings
@@ -142,9 +170,12 @@ def images(count):
     return TensorDataset(inputs, (inputs[:, :3] + inputs[:, 3:]).argmax(1))
 
 
-def _classifier():
-    layers = nn.Linear(6, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.2)
-    return nn.Sequential(*layers, nn.Linear(16, 3))
+def _classifier(large=False):
+    width = 1536 if large else 16
+    layers = [nn.Linear(6, width, bias=False), nn.BatchNorm1d(width), nn.Tanh(), nn.Dropout(0.2)]
+    for _ in range(3 * large):
+        layers += [nn.Linear(width, width), nn.Tanh()]
+    return nn.Sequential(*layers, nn.Linear(width, 3))
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -171,9 +202,9 @@ class Divided(torch.utils.data.IterableDataset):
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, contrastive=False):
+    def __init__(self, contrastive=False, large=False):
         super().__init__()
-        self.net, self.contrastive = _classifier(), contrastive
+        self.net, self.contrastive = _classifier(large), contrastive
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
         self.area = torchmetrics.AUROC("multiclass", num_classes=3)
         self.outputs = []
@@ -201,6 +232,11 @@ class Classifier(lightning.LightningModule):
     def on_validation_epoch_end(self):
         self.log("largest", self.all_gather(torch.stack(self.outputs)).mean())
         self.outputs.clear()
+
+    def on_train_epoch_end(self):
+        self.log("epochs", float(self.current_epoch), sync_dist=True)
+        if self.trainer.is_global_zero:
+            assert self.trainer.callback_metrics["epochs"] == self.current_epoch
 
     def test_step(self, batch, _):
         self.log(
@@ -233,20 +269,24 @@ class Data(lightning.LightningDataModule):
     test_dataloader = val_dataloader
 
 
-def lightning_fit(folder, on_muster, data="noisy", contrastive=False, patience=9, **settings):
+def lightning_fit(
+    folder, on_muster, data="noisy", contrastive=False, patience=9, setup=PLAIN, **settings
+):
     if on_muster:
         import muster.lightning  # noqa: F401
     lightning.seed_everything(0)
-    module = Classifier(contrastive)
+    module = Classifier(contrastive, setup.large)
     best = callbacks.ModelCheckpoint(folder, monitor="val_loss", save_top_k=2, save_last=True)
     settings = {"max_epochs": 3, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0, **settings}
+    settings |= {"precision": "16-mixed"} if setup.half else {}
+    size = int(os.environ["WORLD_SIZE"])
     one = lightning.Trainer(
-        accelerator="cpu",
-        devices=int(os.environ["WORLD_SIZE"]),
-        strategy="muster" if on_muster else "ddp",
+        accelerator="cuda" if setup.gpu else "cpu",
+        devices=1 if setup.gpu else size,
+        num_nodes=size if setup.gpu and not on_muster else 1,
+        strategy="muster" if on_muster else DDPStrategy(process_group_backend="gloo"),
         logger=loggers.CSVLogger(folder),
         log_every_n_steps=1,
-        enable_progress_bar=False,
         enable_model_summary=False,
         callbacks=[best, callbacks.EarlyStopping("val_loss", min_delta=9.0, patience=patience)],
         **settings,
@@ -259,16 +299,31 @@ def lightning_fit(folder, on_muster, data="noisy", contrastive=False, patience=9
 
 
 def accelerate_loop(
-    folder, on_muster, epochs=3, counts_labels=False, data="noisy", split=False, dispatch=None
+    folder,
+    on_muster,
+    epochs=3,
+    counts_labels=False,
+    data="noisy",
+    split=False,
+    dispatch=None,
+    logs_own_loss=False,
+    setup=PLAIN,
 ):
     if on_muster:
         from muster.accelerate import Accelerator
     else:
         Accelerator = accelerate.Accelerator  # noqa: N806
     loading = accelerate.DataLoaderConfiguration(split_batches=split, dispatch_batches=dispatch)
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, dataloader_config=loading)
+    gloo = accelerate.InitProcessGroupKwargs(backend="gloo")
+    accelerator = Accelerator(
+        cpu=not setup.gpu,
+        mixed_precision="fp16" if setup.half else None,
+        gradient_accumulation_steps=2,
+        dataloader_config=loading,
+        kwargs_handlers=[gloo] if setup.gpu and not on_muster else None,
+    )
     accelerate.utils.set_seed(0)
-    model = _classifier()
+    model = _classifier(setup.large)
     accelerate.utils.set_seed(0, device_specific=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.98**step)
@@ -284,7 +339,7 @@ def accelerate_loop(
             rows = [accelerator.gather_for_metrics((model(x)[:, 0], y)) for x, y in held_out]
         scores, labels = map(torch.cat, zip(*rows, strict=True))
         assert labels.tolist() == images(41).tensors[1].tolist()
-        return (scores * torch.arange(41)).mean().item()
+        return (scores.cpu() * torch.arange(41)).mean().item()
 
     first = len(list(folder.glob("epoch-*/random_states_0.pkl")))
     if first:
@@ -307,7 +362,10 @@ def accelerate_loop(
             total += len(labels) // 4
             if accelerator.sync_gradients:
                 steps += 1
-                accelerator.print(json.dumps({"step": steps, "index": index, "batches": total}))
+                own = {"loss": loss.item()} if logs_own_loss else {}
+                accelerator.print(
+                    json.dumps({"step": steps, "index": index, "batches": total} | own)
+                )
         best = max(best, score := evaluate())
         accelerator.print(json.dumps({"epoch": epoch, "score": score, "best": best}))
         accelerator.save_state(folder / f"epoch-{epoch}")

@@ -74,11 +74,29 @@ class RankData:
         found = enumerate(map(find, self._sources))
         return {f"{index} {name}": each for index, named in found for name, each in named.items()}
 
+    def _samplers(self) -> dict[str, Any]:
+        states = {n: generators.state_of(g) for n, g in self._named(loaders.generators_of).items()}
+        return states | {n: each.epoch for n, each in self._named(loaders.epoch_holders).items()}
+
+    def _set_generators(self, states: dict[str, Any]) -> None:
+        for name, generator in self._named(loaders.generators_of).items():
+            if name in states:
+                generators.set_state(generator, states[name])
+
+    def skip_missed_passes(self) -> bool:
+        """Returns whether the job has made any that this worker has not."""
+        record = self._states.record
+        if (passes := self._get(record, "passes")) in (None, self._pass):
+            return False
+        if (ended := self._get(record, "ended")) is not None:
+            self._set_generators(decode(ended))
+        self._pass = passes
+        return True
+
     def begin(self) -> None:
         """A new pass, on all workers. The samplers have been told its epoch."""
-        record = self._states.record
-        states = {n: generators.state_of(g) for n, g in self._named(loaders.generators_of).items()}
-        states |= {name: each.epoch for name, each in self._named(loaders.epoch_holders).items()}
+        self.skip_missed_passes()
+        record, states = self._states.record, self._samplers()
         if self._world.size > 1 and self._whole:
             own = generators.capture(self._states.device)
 
@@ -100,9 +118,7 @@ class RankData:
             return  # It has been read ahead.
         self.before_resume()
         states = decode(self._get(record, "samplers"))
-        for name, generator in self._named(loaders.generators_of).items():
-            if name in states:
-                generators.set_state(generator, states[name])
+        self._set_generators(states)
         for name, each in self._named(loaders.epoch_holders).items():
             if states.get(name, each.epoch) != each.epoch:
                 each.set_epoch(states[name])
@@ -111,6 +127,8 @@ class RankData:
         self._random = self._get(record, "start") if self._whole else None
 
     def close(self) -> None:
+        if self._readers and self._named(loaders.generators_of):
+            self._set(self._states.record, ended=encode(self._samplers()))
         self._readers = {}
 
     @property

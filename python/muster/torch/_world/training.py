@@ -104,7 +104,7 @@ class Training:
         self._first_buffers: list[dict[str, Any]] | None = None  # Those of a hosted rank 0.
         self.gradients = Gradients(modules, self._world.size)
         self._attributes = Attributes(self.objects.modules)
-        self._first_step, self._loads = step, 0
+        self._first_step = step
         self.is_finished = self._is_closed = self._has_trained = self._is_published = False
 
         self._world.before_training()
@@ -178,21 +178,25 @@ class Training:
             parameter.requires_grad_(name not in world["frozen"])
         self.states.load_state_dict(world["states"])
         self._copies = world["copies"]
-        self._loads += 1
 
     def join(self, expects_state: bool = False) -> bool:
-        """Returns whether the job is elsewhere than the framework, which must then `restore`.
+        """Returns whether the job has begun already. The framework must then `restore`.
 
         `expects_state` says that the framework's own checkpoint was left unread, for the job's.
         """
         self._save()  # A fault in it should show now, and not at the first heal.
         self._begin_step()
-        is_elsewhere = self.states.has_begun or self.channel.step.number != self._first_step
-        if expects_state and not (is_elsewhere or len(self.channel.present) > 1):
-            raise FailureError("the workers that had the job's state are gone; starting again")
-        self._world.use(self.channel)
+        has_begun, channel = self.states.has_begun, self.channel
+        if not (has_begun or self.is_finished) and (
+            channel.step.number != self._first_step or (expects_state and len(channel.present) == 1)
+        ):
+            raise FailureError(
+                "the job begins from another of the framework's checkpoints than this worker has "
+                "read, so it must start again"
+            )
+        self._world.use(channel)
         self._world.note_training()
-        return bool(self._loads) and is_elsewhere
+        return has_begun
 
     def restore(self, before_own: Callable[[], None] = lambda: None) -> None:
         """Gives the framework's objects the job's values. `before_own` may add such objects."""
@@ -276,7 +280,7 @@ class Training:
         if took_part:
             self._world.after_training(self.channel.starts, self.channel.main)
         else:
-            self._world.after_training({}, self.states.record.main)
+            self._world.after_training({}, self.states.record.main or 0)
 
     def abandon(self) -> None:
         """After an exception. It does nothing once the training has finished."""
