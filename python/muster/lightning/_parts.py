@@ -175,6 +175,8 @@ class Parts:
             for attribute, own in part.items():
                 if is_own or attribute == "_forward_cache":
                     vars(metric)[attribute] = self.states.value(0, (name, attribute), own)
+            if is_own:
+                metric._computed = None
 
     def as_logged_by_rank_0(self, metrics: dict[str, Any], on_step: bool) -> dict[str, Any]:
         """For a line that rank 0 may not have lived to write. No round has ended since."""

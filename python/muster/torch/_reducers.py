@@ -39,7 +39,11 @@ class NativeReducer:
 
     def start(self, step: Step, bucket: Bucket) -> None:
         self._queue.append(bucket)
-        while self._queue and (host := self._queue[0].on_host(step, wait=False)) is not None:
+        self.start_queued(step, wait=False)
+
+    def start_queued(self, step: Step, wait: bool) -> None:
+        """Without `wait`, only those that have reached the host."""
+        while self._queue and (host := self._queue[0].on_host(step, wait)) is not None:
             self._started.append(self._queue.popleft())
             step.start_allreduce(host, quantized=self._is_lossy(self._started[-1]))
 

@@ -82,18 +82,34 @@ class Gradients:
         index, slot = self._places[parameter]
         bucket = self._buckets[index]
         with self._lock:
-            self._is_stale |= bool(bucket.used[slot])
+            self._is_stale |= bool(bucket.used[slot]) or index < self._started
             if self._is_stale or step.quorum != quorum:
                 return
             bucket.add(slot, parameter.grad.detach().to_dense(), self._size)
             bucket.awaited.discard(slot)
             # All workers start them in the same order. Nothing is left to overlap with the last.
             while self._started < len(self._buckets) - 1:
-                if (ready := self._buckets[self._started]).awaited:
+                if self._buckets[self._started].awaited:
                     break
-                ready.seal(self._size)
-                self._reducer.start(step, ready)
-                self._started += 1
+                self._start_next(step)
+
+    def _start_next(self, step: Step) -> None:
+        bucket = self._buckets[self._started]
+        bucket.seal(self._size)
+        self._reducer.start(step, bucket)
+        self._started += 1
+
+    def before_exchange(self) -> None:
+        """All workers must have started the same reductions by then. How many one has started
+        depends on how far its device has got, and on the parameters that it has used."""
+        if self._early is None:
+            return
+        step, quorum = self._early
+        with self._lock:
+            if step.quorum == quorum and any(any(each.used) for each in self._buckets):
+                while self._started < len(self._buckets) - 1:
+                    self._start_next(step)
+                self._reducer.start_queued(step, wait=True)
 
     def discard(self) -> None:
         for parameter in self._trained:

@@ -155,7 +155,8 @@ class HostedRank(RankView):
         if part.blank and not entries:
             part.blank()
         for key, _, mark in list(attributes.scan({name: part}, marks)):
-            if key not in self._values:
+            # A newcomer has no value of its own for what the job has made since it began.
+            if key not in self._values and key in states.first_marks:
                 marks[key] = mark
         fresh = {a: e for a, e in entries.items() if (name, a) not in self._values}
         _Published({name: fresh}, marks).load({name: part}, states.device)
@@ -181,7 +182,7 @@ class States:
         self._cursors, self._record = Part(self.cursors), Part(self.record)
         found = list(attributes.scan(self.local_parts(), {}))
         self.defaults = {k: attributes.clone(v) for k, v, _ in found if attributes.is_small(v)}
-        self._first_local = {key: mark for key, _, mark in found}
+        self.first_marks = {key: mark for key, _, mark in found}
         self._first_shared = {k: mark for k, _, mark in attributes.scan(self.shared_parts(), {})}
         self.forget()
 
@@ -191,7 +192,7 @@ class States:
 
     def _use(self, by_rank: list[Entries], shared: Entries) -> None:
         self.by_rank = by_rank
-        self.own = RankView(self, self.world.rank, dict(self._first_local))
+        self.own = RankView(self, self.world.rank, dict(self.first_marks))
         self.shared = _Published(shared, dict(self._first_shared))
         self._hosted: dict[int, HostedRank] = {}
         self._sender: int | None = None  # Of the shared parts.

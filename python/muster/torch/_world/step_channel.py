@@ -22,6 +22,7 @@ class StepChannel(Channel):
         super().__init__(replica.rank, replica.world_size, list(range(replica.world_size)))
         self._handle, self._total, self._start = replica._handle, total, start
         self._on_quorum = on_quorum
+        self.before_exchange: Callable[[], None] = lambda: None
         self.step = Step(replica, (0, 0, 0, 0, -1))
         self.starts: dict[int, int] = {}  # Which of its rank's processes each worker is.
         self.was_passed_on = False  # The last result is from a quorum that has ended.
@@ -56,6 +57,7 @@ class StepChannel(Channel):
 
     def attempt(self, label: str, supply: Supply) -> list[bytes] | None:
         """None if the workers have changed, and the exchange must be made again."""
+        self.before_exchange()
         ranks = [] if self._handle.failed() else [self.rank, *self.hosted]
         parts = [supply(rank) for rank in ranks]
         head = json.dumps([label, ranks, list(map(len, parts))]).encode()

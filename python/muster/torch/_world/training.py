@@ -125,6 +125,7 @@ class Training:
         self.channel = StepChannel(
             self._replica, max(total, step), self._world.start, self._attributes.share
         )
+        self.channel.before_exchange = self.gradients.before_exchange
 
     def _weight_copies(self) -> dict[str, Any]:
         """The callbacks' attributes that have a tensor for each weight, and are too large to send
