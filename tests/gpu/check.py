@@ -1,7 +1,7 @@
 """Checks Muster on one GPU, which all workers share, and prints what it measures there."""
 
 import argparse
-import importlib.util
+import importlib.metadata
 import os
 import re
 import signal
@@ -28,11 +28,14 @@ class Jobs:
 
     def run(self, workers, program, *arguments, flags=(), status=0):
         """The lines that the workers reported, as a set of values for each name."""
+        launcher = [sys.executable, "-m", "muster", "run", f"-n{workers}", *flags, "--"]
+        return self.run_under(launcher, program, arguments, self.args.timeout, status)
+
+    def run_under(self, launcher, program, arguments, timeout, status=0):
         (report := self.folder / "report").write_text("")
-        command = [sys.executable, "-m", "muster", "run", f"-n{workers}", *flags, "--"]
         with self.log.open("a") as log:
             job = subprocess.Popen(
-                [*command, sys.executable, HERE / program, *map(str, arguments)],
+                [*launcher, sys.executable, HERE / program, *map(str, arguments)],
                 cwd=self.folder,
                 env={**os.environ, "CHECK_DEVICE": self.args.device, "OMP_NUM_THREADS": "1"},
                 stdin=subprocess.DEVNULL,
@@ -40,9 +43,9 @@ class Jobs:
                 stderr=log,
             )
             try:
-                job.wait(self.args.timeout)
+                job.wait(timeout)
             except subprocess.TimeoutExpired:
-                raise CheckError(f"{program} took over {self.args.timeout} s") from None
+                raise CheckError(f"{program} took over {timeout} s") from None
             finally:
                 job.kill()  # Its workers go with it.
                 job.wait()
@@ -104,7 +107,37 @@ def preemption(jobs):
     return {}
 
 
+def adapter(*arguments):
+    """frameworks.py starts four jobs by itself, and ends any that hangs."""
+
+    def check(jobs):
+        timeout = jobs.args.timeout
+        return jobs.run_under(
+            ["env", f"HANG_SECONDS={timeout}"], "frameworks.py", arguments, 9 * timeout
+        )
+
+    return check
+
+
+def lacking(**oldest):
+    """Those of the packages that are not installed in that version or a later one."""
+
+    def numbers(version):
+        return list(map(int, re.findall(r"\d+", version)))
+
+    def has(name):
+        try:
+            version = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            return False
+        return numbers(version) >= numbers(oldest[name])
+
+    return [f"{name}>={oldest[name]}" if oldest[name] else name for name in oldest if not has(name)]
+
+
+FRAMEWORKS = "trainer", "lightning", "accelerate"
 DRILLS = {
+    **{f"{name}-float32": adapter(name) for name in FRAMEWORKS},
     "links-drill": drill(3, "kill_drill.py", "links", "--faults=0:kill,2:freeze"),
     "group-drill": drill(3, "kill_drill.py", "group", "--faults=0:kill,2:freeze"),
     "group-drill-with-sync": drill(
@@ -116,10 +149,10 @@ DRILLS = {
     "preemption": preemption,
     "quantized-drill": drill(2, "mixed_precision.py", "quantized", "--faults=0:kill"),
     "diloco-drill": drill(2, "diloco_drill.py", "--faults=0:kill"),
+    "jax-drill": drill(2, "jax_drill.py", "--faults=0:kill"),
 }
-if importlib.util.find_spec("jax"):
-    DRILLS["jax-drill"] = drill(2, "jax_drill.py", "--faults=0:kill")
 CHECKS = DRILLS | {
+    **{f"{name}-float16": adapter(name, "--half") for name in FRAMEWORKS},
     "two-devices": once(2, "streams.py", "links", "two_devices"),
     **{
         f"{backend}-{case.replace('_', '-')}": once(2, "streams.py", backend, case)
@@ -133,6 +166,10 @@ MEASUREMENTS = {
     "step-time-1": once(1, "step_time.py"),
     "step-time-2": once(2, "step_time.py"),
 }
+# By the first word of a check's name. The frameworks' scripts are in one module.
+LACKING = {"jax": lacking(jax="")} | dict.fromkeys(
+    FRAMEWORKS, lacking(transformers="5.27", accelerate="1.12", lightning="2.6")
+)
 
 
 def run_check(args, name):
@@ -165,9 +202,12 @@ def main():
     args.logs.mkdir(parents=True, exist_ok=True)
 
     wanted = args.names or (DRILLS if args.device == "cpu" else CHECKS | MEASUREMENTS)
+    skipped = {name: lacks for name in wanted if (lacks := LACKING.get(name.split("-")[0]))}
+    for name, lacks in skipped.items():
+        print(f"skipped {name}, which needs {', '.join(lacks)}", flush=True)
 
     def chosen(names):
-        return [name for name in names if name in wanted]
+        return [name for name in names if name in wanted and name not in skipped]
 
     with ThreadPoolExecutor(args.jobs) as pool:
         results = list(pool.map(partial(run_check, args), chosen(CHECKS)))
