@@ -230,8 +230,14 @@ class Accelerator(accelerate.Accelerator):
 
         return recursively_apply(of_new_rows, tensor, error_on_other_type=True)
 
+    @property
+    def _is_logged(self) -> bool:
+        return self._loop.passes is None or self._loop.passes.is_logged
+
     @override
     def print(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_logged:
+            return
         if self._world.rank == self._world.main or self.is_local_main_process:
             print(*args, **kwargs)
         else:
@@ -249,8 +255,9 @@ class Accelerator(accelerate.Accelerator):
     @override
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         log = functools.partial(super().log, dict(values), *args, **kwargs)
-        log()
-        self._world.if_main_is_lost(log)
+        if self._is_logged:
+            log()
+            self._world.if_main_is_lost(log)
 
     @override
     def save_model(self, *args: Any, **kwargs: Any) -> None:

@@ -70,6 +70,13 @@ class Passes:
     def is_step(self) -> bool:
         return self._training is not None
 
+    @property
+    def is_logged(self) -> bool:
+        """Of a step's passes, one has the values that the body would have logged."""
+        if self._pass_is_over or not self.is_step:
+            return self.is_done or not self.is_step
+        return self._rank == self._world.role and not self._is_guess
+
     def __iter__(self) -> Iterator[Any]:
         try:
             while not self.is_done:
@@ -145,8 +152,8 @@ class Passes:
         if offset == len(batches):
             if self._rank == _IDLE or (read := self.loader.batch(self.start + offset)) is None:
                 return None
-            is_logged = self._rank == 0 and self.is_step
-            batches.append((read, generators.capture(device) if is_logged else None))
+            may_repeat = self._rank == 0 and self.is_step
+            batches.append((read, generators.capture(device) if may_repeat else None))
         batch, random = batches[offset]
         if self._rank == _IDLE and random is not None:
             generators.restore(random, device)

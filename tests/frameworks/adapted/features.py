@@ -30,6 +30,8 @@ FEATURES = {
         | {"eval_strategy": "epoch", "save_strategy": "epoch"},
     ),
     "batches by length": (trainer, {"train_sampling_strategy": "group_by_length"}),
+    "the Trainer's loader workers": (trainer, {"dataloader_num_workers": 1}),
+    "smoothed labels": (trainer, {"label_smoothing_factor": 0.1}),
     "Lightning's early stopping": (lightning_fit, {"patience": 2, "max_epochs": 20}),
     "a loss that gathers": (lightning_fit, {"contrastive": True}),
     "a stream that divides itself": (lightning_fit, {"data": "stream"}),
@@ -40,6 +42,7 @@ FEATURES = {
     ),
     "a gather before the backward pass": (accelerate_loop, {"counts_labels": True}),
     "a log of rank 0's own loss": (accelerate_loop, {"logs_own_loss": True}),
+    "a log for each micro-batch": (accelerate_loop, {"logs_each_batch": True}),
     "batches that are split": (accelerate_loop, {"split": True}),
     "batches that rank 0 sends": (accelerate_loop, {"dispatch": True, "data": "plain"}),
 }
@@ -79,6 +82,16 @@ def test_a_job_that_is_preempted_resumes_from_musters_checkpoint(program, tmp_pa
     assert "starts at step 6" in outcome.output
     for weights in outcome.results.values():
         torch.testing.assert_close(weights, calm(program, 2).results[0])
+
+
+def test_an_evaluation_before_the_training_leaves_the_ranks_in_step(tmp_path):
+    """On Gloo they would part, as Accelerate then takes the model for one that has DDP."""
+    settings = {"evaluates_first": True, "load_best_model_at_end": False}
+    settings["metric_for_best_model"] = "loss"
+    kill = Kill(1, 6, "before the end of a step's")
+    outcome = jobs.run(functools.partial(trainer, **settings), tmp_path, 2, kills=[kill])
+    assert set(outcome.results) == {0, 1}
+    assert_same(outcome, calm(trainer, 2, on_muster=True, **settings))
 
 
 def test_a_checkpoint_of_format_1_resumes(tmp_path):

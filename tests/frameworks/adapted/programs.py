@@ -104,6 +104,7 @@ def trainer(
     stops=False,
     subclass=False,
     ends_at=0,
+    evaluates_first=False,
     setup=PLAIN,
     **settings,
 ):
@@ -158,6 +159,8 @@ def trainer(
         compute_metrics=_accuracy,
         preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
     )
+    if evaluates_first:
+        one.evaluate(metric_key_prefix="first")
     one.train(resume_from_checkpoint=get_last_checkpoint(folder))
     one.evaluate(metric_key_prefix="final")
     one.save_model()
@@ -307,6 +310,7 @@ def accelerate_loop(
     split=False,
     dispatch=None,
     logs_own_loss=False,
+    logs_each_batch=False,
     setup=PLAIN,
 ):
     if on_muster:
@@ -360,6 +364,9 @@ def accelerate_loop(
                 schedule.step()
                 optimizer.zero_grad()
             total += len(labels) // 4
+            if logs_each_batch:
+                mean = accelerator.gather(loss.detach()).mean().item()
+                accelerator.print(json.dumps({"epoch": epoch, "index": index, "mean": mean}))
             if accelerator.sync_gradients:
                 steps += 1
                 own = {"loss": loss.item()} if logs_own_loss else {}
