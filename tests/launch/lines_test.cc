@@ -36,6 +36,21 @@ TEST(LineBufferTest, GivesOutTheNewestStatusAtOnceAndNeverAsALine) {
   EXPECT_EQ(buffer.Finish(), "");
 }
 
+TEST(LineBufferTest, GivesOutAProgressBarForAFileEveryTenSeconds) {
+  LineBuffer buffer;
+  const auto add = [&](absl::string_view bytes, int second) {
+    const std::string lines = buffer.Add(bytes).lines;
+    return lines + buffer.TakeProgress(absl::FromUnixSeconds(second));
+  };
+  EXPECT_EQ(add("\r1%", 0), "");
+  EXPECT_EQ(add("\r2%", 9), "");
+  EXPECT_EQ(add("\r3%", 10), "\r1%\r2%\n");
+  EXPECT_EQ(add("\r4%", 19), "");
+  EXPECT_EQ(add("\r5%\nslow", 30), "3%\r4%\r5%\n");
+  EXPECT_EQ(add(" line\r", 50), "");
+  EXPECT_EQ(add("\n", 60), "slow line\r\n");
+}
+
 TEST(LineBufferTest, LetsGoOfALineOnlyPastTheBound) {
   LineBuffer buffer;
   EXPECT_EQ(buffer.Add(std::string(kMaxLineBytes, 'x')).lines, "");

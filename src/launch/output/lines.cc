@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::size_t kTailBytes = 4096;
 constexpr std::ptrdiff_t kTailLines = 10;
+constexpr absl::Duration kProgressInterval = absl::Seconds(10);
 
 }  // namespace
 
@@ -24,6 +25,7 @@ LineBuffer::Output LineBuffer::Add(absl::string_view bytes) {
     output.lines.append(bytes.data(), last + 1);
     bytes.remove_prefix(last + 1);
     in_long_line_ = false;
+    progress_due_ = absl::InfiniteFuture();
   }
   pending_.append(bytes.data(), bytes.size());
   if (with_status_ && bytes.find('\r') != absl::string_view::npos) SplitOffStatus(output);
@@ -44,6 +46,19 @@ void LineBuffer::SplitOffStatus(Output& output) {
   const bool at_end = end + 1 == pending_.size();
   pending_.erase(0, at_end ? begin : end + 1);
   shown_ = at_end ? pending_.size() : 0;
+}
+
+std::string LineBuffer::TakeProgress(absl::Time now) {
+  if (with_status_ || pending_.size() < 2) return "";
+  progress_due_ = std::min(progress_due_, now + kProgressInterval);
+  if (now < progress_due_) return "";
+  // One at the very end may be the first half of a CRLF.
+  const std::size_t end = pending_.rfind('\r', pending_.size() - 2);
+  if (end == std::string::npos || end == 0) return "";
+  std::string line = pending_.substr(0, end) + '\n';
+  pending_.erase(0, end + 1);
+  progress_due_ = now + kProgressInterval;
+  return line;
 }
 
 std::string LineBuffer::Finish() {

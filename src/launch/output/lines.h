@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <absl/strings/string_view.h>
+#include <absl/time/time.h>
 
 namespace muster::launch {
 
@@ -23,6 +24,10 @@ class LineBuffer {
 
   Output Add(absl::string_view bytes);
 
+  // For a file, where a progress bar would show only once it had ended. If the unfinished line has
+  // been redrawn for 10 s, returns its earlier drawings as a line.
+  std::string TakeProgress(absl::Time now);
+
   // At the end of the stream: the unfinished line, with a newline.
   std::string Finish();
 
@@ -35,6 +40,7 @@ class LineBuffer {
   // makes it a line that ends in CRLF.
   std::size_t shown_ = 0;
   bool in_long_line_ = false;
+  absl::Time progress_due_ = absl::InfiniteFuture();
 };
 
 // Remembers the last lines of some output, for an error message.

@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <utility>
 
+#include "base/time.h"
+
 namespace muster::launch {
 
 void OutputForwarder::Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err) {
@@ -62,6 +64,7 @@ std::size_t OutputForwarder::Read(Source& source, Channel& channel) {
     return 0;
   }
   LineBuffer::Output output = channel.buffer.Add({bytes_.data(), static_cast<std::size_t>(size)});
+  if (channel.stream == Stream::kErr) output.lines += channel.buffer.TakeProgress(MonotonicNow());
   Emit(source, channel, std::move(output.lines));
   if (!output.status.empty()) console_.ShowStatus(std::move(output.status));
   return static_cast<std::size_t>(size);
