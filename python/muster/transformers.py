@@ -17,9 +17,10 @@ from typing_extensions import override
 from muster.accelerate._loader import Loader
 from muster.accelerate._setup import adapt, enter_world, refuse_sharding
 from muster.torch._world.attributes import Part
+from muster.torch._world.refusals import refuse
 from muster.torch._world.rounds import Round, for_each_rank
 from muster.torch._world.states import States
-from muster.torch._world.training import Training, refuse
+from muster.torch._world.training import Training
 from muster.torch._world.world import the_world
 from muster.torch._world.wrapping import wrap
 
@@ -139,7 +140,7 @@ class _Adapter:
         steps = trainer.state.global_step, trainer.state.max_steps
         self._training = training = Training(states, trainer.model, others, self._options, *steps)
         if is_restored := training.join(self._skipped_checkpoint):
-            training.restore()
+            training.state.restore()
         training.start(is_restored)
         return is_restored
 
@@ -206,7 +207,7 @@ class _Adapter:
                 self._micro_batch(step, self._run_step, trainer.model_wrapped, inputs, items)
             return step.loss, step.flos
 
-        one = training.open_round(work, self._private)
+        one = training.batch.open_round(work, self._private)
         self._step = _Step(one, 0)
         with one.segment():
             samples, items = get(map(self._counted, batches), count, device)
@@ -238,11 +239,13 @@ class _Adapter:
             return run(model, inputs, *args, **more)
         earlier = step.loss
         step.left -= 1
-        training.before_backward(is_last=not step.left)
+        training.batch.before_backward(is_last=not step.left)
         loss = self._micro_batch(step, functools.partial(run, **more), model, inputs, *args)
         if step.left:
             return loss
-        losses, flos = zip(*training.close_round(step.round, (step.loss, step.flos)), strict=True)
+        losses, flos = zip(
+            *training.batch.close_round(step.round, (step.loss, step.flos)), strict=True
+        )
         self._step = None
         self._note_unlogged(losses[0])
         # The Trainer's sums become the means over the ranks, and then any worker has any rank's.
@@ -294,7 +297,7 @@ class _Adapter:
                     one.finish()
 
         loader = Loader(states, "evaluation", dataloader)
-        loader.drive = drive
+        loader.drive, loader.data.is_kept = drive, False
         return loop(loader, *args, **more)
 
     def log(self, log: Any, *args: Any, **more: Any) -> None:

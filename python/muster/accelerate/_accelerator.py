@@ -21,8 +21,9 @@ from muster.accelerate._setup import adapt, enter_world, refuse_sharding
 from muster.torch._discovery import Survey
 from muster.torch._names import parameters_of
 from muster.torch._world.attributes import Part
+from muster.torch._world.refusals import refuse
 from muster.torch._world.states import States
-from muster.torch._world.training import Training, refuse
+from muster.torch._world.training import Training
 from muster.torch._world.world import the_world
 from muster.torch._world.wrapping import wrap
 
@@ -160,8 +161,8 @@ class Accelerator(accelerate.Accelerator):
             return run()
         if training is None:
             raise FailureError(
-                "a restarted worker could not find its place in this loop. Write `for epoch in "
-                "accelerator.epochs(count):` in place of `for epoch in range(count):`"
+                "write `for epoch in accelerator.epochs(count):` in place of `for epoch in "
+                "range(count):`, so that a worker can find its place in the loop after a restart"
             )
         if passes is None:
             raise FailureError(
@@ -254,22 +255,26 @@ class Accelerator(accelerate.Accelerator):
 
     @override
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        log = functools.partial(super().log, dict(values), *args, **kwargs)
+        self._write(functools.partial(super().log, dict(values), *args, **kwargs))
+
+    def _write(self, write: Callable[[], object]) -> None:
         if self._is_logged:
-            log()
-            self._world.if_main_is_lost(log)
+            write()
+            self._world.if_main_is_lost(write)
 
     @override
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        save = functools.partial(super().save_model, *args, **kwargs)
-        save()
-        self._world.if_main_is_lost(save)
+        self._write(functools.partial(super().save_model, *args, **kwargs))
+
+    @override
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        self._write(functools.partial(super().save, *args, **kwargs))
 
     @override
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         """It is no collective call, as many scripts make it on the main process alone."""
         world = self._world
-        if self._loop.is_arriving:
+        if self._loop.is_arriving or not self._is_logged:
             return output_dir
         save = super().save_state
         folder = save(output_dir, *args, **kwargs)

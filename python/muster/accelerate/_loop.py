@@ -17,8 +17,9 @@ from muster.accelerate._loader import Loader
 from muster.accelerate._passes import Passes
 from muster.torch._discovery import alive
 from muster.torch._objects import Rollback
+from muster.torch._world.refusals import refuse
 from muster.torch._world.states import States
-from muster.torch._world.training import Training, refuse
+from muster.torch._world.training import Training
 
 
 def _is_enumerated() -> bool:
@@ -50,10 +51,10 @@ class Loop:
         self._frames = frames = [loop_frame()]
         first = _variables.read(frames)
         outer: _variables.Snapshot = {}
-        self.training, self._rollback = training, Rollback(training.objects)
+        self.training, self._rollback = training, Rollback(training.state.objects)
         try:
             if is_restored := training.join(expects_state):
-                training.restore()
+                training.state.restore()
                 _variables.write(frames, outer := record.outer or {})
                 epochs = range(record.epoch, epochs.stop, epochs.step)
                 self.is_arriving = record.batch is not None and not training.is_finished
@@ -87,7 +88,7 @@ class Loop:
     def _arrive(self, training: Training, loader: Loader, frames: list[FrameType]) -> int:
         """Undoes what the top of the epoch has done a second time. Returns the job's batch."""
         self._rollback.undo()
-        training.restore()
+        training.state.restore()
         self.is_arriving, self._world.collector = False, None
         _variables.write(frames, self._record.inner)
         loader.open(resumes=True)

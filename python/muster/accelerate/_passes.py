@@ -16,9 +16,10 @@ from muster import _events
 from muster.accelerate._loader import Batch, Loader
 from muster.torch._world import generators
 from muster.torch._world.channel import Supply
+from muster.torch._world.refusals import refuse
 from muster.torch._world.rounds import read_report, report
 from muster.torch._world.states import HostedRank, RankView, States
-from muster.torch._world.training import Training, refuse
+from muster.torch._world.training import Training
 
 _GATHERS = ("all_", "gather", "reduce")
 _IDLE = -1
@@ -55,6 +56,7 @@ class Passes:
         self._known: dict[tuple[str, int], dict[int, bytes]] = {}  # Each call's parts, by rank.
         self._tries: Counter[int] = Counter()
         self._is_guess = False  # This pass has been answered for a rank that has had none yet.
+        self._random: generators.State = {}  # The rest of the body draws from it for nothing.
         self._finished: dict[int, tuple[bytes, RankView]] = {}
 
         # In an evaluation.
@@ -64,7 +66,7 @@ class Passes:
         self._present: set[int] = set()
 
         if training is not None:
-            training.begin_batch()
+            training.batch.begin()
 
     @property
     def is_step(self) -> bool:
@@ -94,11 +96,12 @@ class Passes:
                 if not self.has_gradients:
                     self._end_evaluation()
                 elif not self.is_done:
+                    generators.restore(self._random, self._states.device)
                     self._before_repeat()
         finally:
             self._leave()
             if self.has_gradients and not self.is_done and self._training is not None:
-                self._training.gradients.discard()
+                self._training.batch.gradients.discard()
                 if self._pass_is_over and self._world.rank == self._world.main:
                     _events.logger.warning(
                         "the loop was left before the batches of a rank that is gone, so that "
@@ -133,10 +136,10 @@ class Passes:
             self._source = world.role
         if rank != world.rank:
             self._view = HostedRank(states, world.rank) if rank == _IDLE else states.host(rank)
-            self._view.begin({}, training.with_buffers if training else ())
+            self._view.begin({}, training.batch.with_buffers if training else ())
             self._view.enter()
             if training is not None:
-                training.reset_buffers()
+                training.batch.reset_buffers()
 
     def _leave(self) -> None:
         if self._view is not None:
@@ -227,16 +230,18 @@ class Passes:
             )
         if self._training is None:  # Its rank was chosen for an evaluation.
             self._training = training
-            training.begin_batch()
+            training.batch.begin()
             self._is_guess = len(world.channel.present) < world.size
         self.has_backward = self.has_gradients = True
         counts = self._rank != _IDLE and not self._is_guess
         if counts:
-            training.before_backward(is_last)
+            training.batch.before_backward(is_last)
             run()
         if is_last:
             self._end_pass(training, counts)
             self.is_done = self._reduce(training)
+            if not self.is_done:
+                self._random = generators.capture(self._states.device)
         self._show(as_rank=False)
         return self.is_done
 
@@ -244,15 +249,15 @@ class Passes:
         self._pass_is_over = True
         view = self._view or self._states.own
         if counts:
-            training.gradients.set_aside(is_last=not training.channel.hosted)
+            training.batch.gradients.set_aside(is_last=not training.channel.hosted)
             if self._view is not None:
-                training.keep_buffers()
+                training.batch.keep_buffers()
             self._finished[self._rank] = report(view.changes(), None), view
         else:
-            training.gradients.discard()
+            training.batch.gradients.discard()
         self._leave()
         if not counts and self._rank == self._world.rank:  # It starts over.
-            training.restore_buffers()
+            training.batch.restore_buffers()
             self._states.take_own()
 
     def _reduce(self, training: Training) -> bool:
@@ -269,7 +274,7 @@ class Passes:
                     return False
                 if channel.was_passed_on:
                     continue
-            if (reports := training.try_reduce(lambda rank: finished[rank][0])) is not None:
+            if (reports := training.batch.try_reduce(lambda rank: finished[rank][0])) is not None:
                 break
         for rank, data in enumerate(reports):
             view = finished[rank][1] if rank in finished else None

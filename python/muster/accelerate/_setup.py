@@ -13,7 +13,7 @@ from accelerate.utils import DistributedType, parse_flag_from_env
 from torch import nn
 
 from muster.torch._world import group
-from muster.torch._world.training import refuse
+from muster.torch._world.refusals import refuse
 from muster.torch._world.world import the_world
 from muster.torch._world.wrapping import wrap
 

@@ -12,6 +12,7 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 
 from muster import _events
 from muster.lightning._fetcher import remade
+from muster.lightning._fit import Fit
 from muster.lightning._parts import Parts
 from muster.torch._world import loaders
 from muster.torch._world.rounds import Round
@@ -24,8 +25,8 @@ class Evaluation:
 
     parts: Parts
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._world = trainer, the_world()
+    def __init__(self, trainer: Any, fit: Fit) -> None:
+        self._trainer, self._fit, self._world = trainer, fit, the_world()
         self._round: Round | None = None
         self._loader = 0  # Its index.
         for loop in (
@@ -53,7 +54,11 @@ class Evaluation:
             # Or what has just been logged would be repeated for a death at any time until its end.
             self._world.exchange("an evaluation", b"")
             work = functools.partial(self._work, loop, index)
-            self._round = Round(self.parts.states, "an evaluation", work, self.parts.private)
+            self._round = Round(self.parts.states, "an evaluation", work, self._private)
+
+    def _private(self) -> list[object]:
+        batch = self._fit.paused_batch
+        return [*self.parts.private(), *(batch.with_buffers if batch else ())]
 
     def _step(self, step: Any, batch: Any, number: int, index: int, iterator: Any) -> None:
         if self._world.current == self._world.rank:
@@ -72,6 +77,8 @@ class Evaluation:
     def _work(self, loop: Any, index: int) -> None:
         trainer, own = self._trainer, loop._combined_loader.flattened
         self.parts.enter_stand_in()
+        if batch := self._fit.paused_batch:
+            batch.reset_buffers()
         loop._seen_batches_per_dataloader = defaultdict(int)
         given = remade(trainer, loop._data_source, own)
         loader = given[index] if given else loaders.copy_of(own[index])
@@ -79,9 +86,9 @@ class Evaluation:
         _set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)
         limit = loop.max_batches[index]
         batches = loader if limit == float("inf") else itertools.islice(loader, limit)
-        for number, batch in enumerate(batches):
+        for number, samples in enumerate(batches):
             trainer._logger_connector._first_loop_iter = False  # Or it would reset the sums.
-            loop._evaluation_step(batch, number, index, None)
+            loop._evaluation_step(samples, number, index, None)
 
     def close(self) -> None:
         if self._round is not None:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 from unittest import mock
 
 from lightning.pytorch.loops import fit_loop
+from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from muster.lightning._fetcher import Fetcher
 from muster.lightning._parts import Parts
 from muster.torch._world.data import END
+from muster.torch._world.global_batch import GlobalBatch
+from muster.torch._world.refusals import refuse
 from muster.torch._world.rounds import Round
-from muster.torch._world.training import Training, refuse
+from muster.torch._world.training import Training
 from muster.torch._world.world import the_world
 from muster.torch._world.wrapping import wrap
 
@@ -32,7 +36,7 @@ class Fit:
         self._trainer, self._options, self._world = trainer, options, the_world()
         self._training: Training | None = None
         self._round: Round | None = None
-        self._batches: list[tuple[int, int]] = []  # The step's: in the pass, and by Lightning.
+        self._batches: list[tuple[int, int]] = []  # The round's: in the pass, and by Lightning.
         self._skipped_checkpoint = False
         loop = trainer.fit_loop
         wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore)
@@ -40,6 +44,8 @@ class Fit:
         wrap(loop, "run", self._run)
         wrap(loop, "on_run_end", self._on_run_end)
         wrap(loop.epoch_loop, "advance", self._advance)
+        wrap(loop.epoch_loop.val_loop, "run", self._after_pause)
+        wrap(loop, "on_advance_end", self._after_pause)
         loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # Muster handles that signal.
 
     def check(self) -> None:
@@ -89,6 +95,20 @@ class Fit:
         if self._training is not None:
             self._training.abandon()
 
+    def _after_pause(self, run: Any) -> Any:
+        """A validation or an epoch's end may come between the micro-batches of a step."""
+        if self._round is not None and self._training is not None:
+            one, self._round = self._round, None
+            with mock.patch.object(self._trainer.state, "stage", RunningStage.TRAINING):
+                self._training.batch.pause(one)
+            self.parts.after_round()
+        return run()
+
+    @property
+    def paused_batch(self) -> GlobalBatch | None:
+        batch = self._training and self._training.batch
+        return batch if batch and batch.is_paused else None
+
     def _cancel(self) -> None:
         if self._round is not None:
             self._round.close()
@@ -106,7 +126,7 @@ class Fit:
             parts.states, trainer.lightning_module, others, self._options, trainer.global_step
         )
         if is_restored := training.join(self._skipped_checkpoint):
-            training.restore(parts.after_restore)
+            training.state.restore(parts.after_restore)
         training.start(is_restored)
         return is_restored
 
@@ -138,14 +158,15 @@ class Fit:
         training, fetcher = self._training, loop._data_fetcher
         assert training is not None
         if fetcher.is_due:
-            self._cancel()
+            training.batch.drop()
             fetcher.open()
         if self._round is None:
             record.batch = fetcher.index
             self.parts.before_step()
             training.next_step(fetcher.data, fetcher.index)
             self._batches = []
-            self._round = training.open_round(self._work, self.parts.private)
+            work = functools.partial(self._work, self._batches)
+            self._round = training.batch.open_round(work, self.parts.private)
         index = fetcher.index
         self._batches.append((index, loop.epoch_loop.batch_idx + 1))
         try:
@@ -156,12 +177,12 @@ class Fit:
                 if not self._batches:
                     self._cancel()
 
-    def _work(self) -> None:
+    def _work(self, numbers: list[tuple[int, int]]) -> None:
         """A hosted rank's micro-batches. The list grows while this waits in a collective call."""
         trainer, module = self._trainer, self._trainer.lightning_module
         loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
         self.parts.enter_stand_in()
-        for index, number in self._batches:
+        for index, number in numbers:
             if (batches := fetcher.data.get(index)) is END:
                 raise refuse("ranks that have different numbers of training batches")
             batch = trainer.precision_plugin.convert_input(fetcher.whole(batches))
@@ -174,16 +195,16 @@ class Fit:
             trainer.strategy.backward(result.closure_loss, trainer.optimizers[0])
 
     def backward(self, run: Callable[[], None]) -> None:
-        training, one, world = self._training, self._round, self._world
+        training, one, world = self._training, self._world.round, self._world
         if training is None or one is None:
             raise refuse("an optimizer that calls its closure more than once")
         is_own = world.current == world.rank
         is_last = is_own and not self._trainer.fit_loop._should_accumulate()
         if is_own:
-            training.before_backward(is_last)
+            training.batch.before_backward(is_last)
         with one.segment():
             run()
         if is_last:
-            training.close_round(one)
+            training.batch.close_round(one)
             self._round = None
             self.parts.after_round()

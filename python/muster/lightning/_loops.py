@@ -25,7 +25,8 @@ _EPOCH_ENDS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_e
 class Loops:
     def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
         self._trainer = trainer
-        self.fit, self.evaluation = Fit(trainer, options), Evaluation(trainer)
+        self.fit = Fit(trainer, options)
+        self.evaluation = Evaluation(trainer, self.fit)
         self._logging = Logging(trainer, the_world())
         self._module: object = None
         self._patches = contextlib.ExitStack()

@@ -172,6 +172,13 @@ class MusterStrategy(ParallelStrategy):
         return tensor
 
     @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        batch = self._loops and self._loops.fit.paused_batch
+        with batch.first_buffers() if batch else contextlib.nullcontext():
+            state: dict[str, Any] = super().lightning_module_state_dict()
+        return state
+
+    @override
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._on_main(functools.partial(super().save_checkpoint, *args, **kwargs))
 

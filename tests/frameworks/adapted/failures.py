@@ -42,15 +42,26 @@ def test_a_replacement_after_the_end_gets_the_weights_and_logs_nothing(program, 
     assert_same(outcome, calm(program, 2))
 
 
-@PROGRAMS
-@pytest.mark.parametrize("seed", SEEDS)
-def test_deaths_at_random_moments(program, seed, tmp_path):
+def _check_random_deaths(program, seed, folder, **settings):
     chance = random.Random(f"{program.__name__} {seed}")
     size = chance.choice([2, 3, 3])
-    moments = calm(program, size, on_muster=True).moments
+    moments = calm(program, size, on_muster=True, **settings).moments
     last = len(moments) - moments[::-1].index("after the vote")
     ranks = chance.sample(range(size), chance.randint(1, size - 1))
     first = next(i for i, name in enumerate(moments) if name == "before the next step") + 3
     kills = [Kill(rank, chance.randrange(first, last * 9 // 10)) for rank in ranks]
     print(size, kills)
-    check(program, tmp_path, size, kills, chance.choice(["at once", "freely", "never"]))
+    replace = chance.choice(["at once", "freely", "never"])
+    check(program, folder, size, kills, replace, **settings)
+
+
+@PROGRAMS
+@pytest.mark.parametrize("seed", SEEDS)
+def test_deaths_at_random_moments(program, seed, tmp_path):
+    _check_random_deaths(program, seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_deaths_around_validations_within_a_step(seed, tmp_path):
+    settings = {"val_check_interval": 2, "accumulate_grad_batches": 5, "max_epochs": 2}
+    _check_random_deaths(lightning_fit, seed, tmp_path, contrastive=seed % 2 == 0, **settings)

@@ -40,9 +40,15 @@ FEATURES = {
         lightning_fit,
         {"val_check_interval": 4, "precision": "bf16-mixed", "limit_train_batches": 6},
     ),
+    "validation within a step": (
+        lightning_fit,
+        {"val_check_interval": 2, "accumulate_grad_batches": 5, "contrastive": True},
+    ),
+    "early stopping within a step": (lightning_fit, {"val_check_interval": 3, "patience": 5}),
     "a gather before the backward pass": (accelerate_loop, {"counts_labels": True}),
     "a log of rank 0's own loss": (accelerate_loop, {"logs_own_loss": True}),
     "a log for each micro-batch": (accelerate_loop, {"logs_each_batch": True}),
+    "evaluations within and after steps": (accelerate_loop, {"evaluates_at": [2, 5]}),
     "batches that are split": (accelerate_loop, {"split": True}),
     "batches that rank 0 sends": (accelerate_loop, {"dispatch": True, "data": "plain"}),
 }
@@ -154,3 +160,38 @@ def test_a_replacement_loads_none_of_the_samples_that_it_skips(kind, for_each_st
     program = functools.partial(_count_reads, kind=kind)
     outcome = jobs.run(program, tmp_path, 2, kills=[Kill(1, 15, "before the end of a step's")])
     assert outcome.results[1] == (5 + 1) * for_each_step  # The loader reads one ahead.
+
+
+class _Branching(torch.nn.Module):
+    """It has several buckets, and a layer that only some samples use."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(1536, 1536) for _ in range(4))
+
+    def forward(self, input_ids, labels):
+        for index, layer in enumerate(self.layers):
+            if index != 2 or labels[0] % 2:
+                input_ids = layer(input_ids).tanh()
+        return {"loss": input_ids.square().mean()}
+
+
+def _counts_tokens_after_uneven_backward_passes(folder, on_muster):
+    trainer_class = transformers.Trainer
+    if on_muster:
+        from muster.transformers import Trainer as trainer_class  # noqa: N813
+    torch.manual_seed(0)
+    model = _Branching()
+    rows = [{"input_ids": torch.randn(1536), "labels": index} for index in range(12)]
+    settings = {"max_steps": 5, "per_device_train_batch_size": 1, "optim": "sgd", "use_cpu": True}
+    settings |= {"save_strategy": "no", "include_num_input_tokens_seen": "all"}
+    arguments = transformers.TrainingArguments(folder, learning_rate=1.0, **settings)
+    trainer_class(model, arguments, train_dataset=rows).train()
+    return model.state_dict()
+
+
+def test_a_gather_waits_for_the_reductions_that_the_backward_pass_has_begun(tmp_path):
+    program = _counts_tokens_after_uneven_backward_passes
+    outcome = jobs.run(program, tmp_path, 2)
+    assert "out of step" not in outcome.output
+    torch.testing.assert_close(outcome.results[1], calm(program, 2).results[0])

@@ -55,6 +55,7 @@ class RankData:
         self._readers: dict[int, _Reader] = {}
         self._random: generators.State | None = None  # That of a whole stream.
         self._pass = -1
+        self.is_kept = name not in states.data  # The job has had the same loaders all along.
         self.before_resume: Callable[[], None] = lambda: None
         states.data[name] = self
         for source in () if whole else sources:  # The worker may have been shown as rank 0.
@@ -86,7 +87,7 @@ class RankData:
     def skip_missed_passes(self) -> bool:
         """Returns whether the job has made any that this worker has not."""
         record = self._states.record
-        if (passes := self._get(record, "passes")) in (None, self._pass):
+        if (passes := self._get(record, "passes")) in (None, self._pass) or not self.is_kept:
             return False
         if (ended := self._get(record, "ended")) is not None:
             self._set_generators(decode(ended))

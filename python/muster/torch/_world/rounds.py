@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from muster._outline import decode, encode
 from muster.torch._world.attributes import Entries, Key
 from muster.torch._world.channel import Supply
 from muster.torch._world.stand_in import StandIn
-from muster.torch._world.states import RankView, States
+from muster.torch._world.states import HostedRank, RankView, States
 
 _Result = TypeVar("_Result")
 
@@ -34,7 +35,8 @@ class Round:
     """The framework does this worker's part, in *segments*. `work` does that of a hosted rank.
 
     If a rank is lost, its host starts `work` from what the rank published after the last round,
-    and answers its collective calls from the round's log until it has caught up.
+    and answers its collective calls from the round's log until it has caught up. Before that it
+    redoes the rank's `earlier` rounds, whose gradients are lost too.
     """
 
     def __init__(
@@ -44,9 +46,10 @@ class Round:
         work: Callable[[], object],
         private: Callable[[], Iterable[object]] = tuple,
         inherited: Mapping[Key, Any] | None = None,
+        earlier: Sequence[Round] = (),
     ) -> None:
         self._states, self._world, self.name = states, states.world, name
-        self._work, self._private = work, private
+        self._work, self._private, self._earlier = work, private, earlier
         self._inherited = states.outside_changes() if inherited is None else inherited
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         self._log: list[tuple[str, list[bytes]]] = []
@@ -94,15 +97,31 @@ class Round:
         )
 
     def _stand_in(self, rank: int) -> StandIn:
+        if rank not in self._stand_ins:
+            for each in self._earlier:
+                each._redo(rank)
+            self._start(self._states.host(rank))
+        return self._stand_ins[rank]
+
+    def _start(self, view: HostedRank) -> StandIn:
         def work() -> object:
             with torch.inference_mode(self._modes[0]), torch.set_grad_enabled(self._modes[1]):
                 return self._work()
 
-        if rank not in self._stand_ins:
-            view = self._states.host(rank)
-            view.begin(self._inherited, self._private())
-            self._stand_ins[rank] = StandIn(self._world, view, work, self._states.device)
-        return self._stand_ins[rank]
+        view.begin(self._inherited, self._private())
+        self._stand_ins[view.rank] = StandIn(self._world, view, work, self._states.device)
+        return self._stand_ins[view.rank]
+
+    def keep_start(self) -> None:
+        """Before `finish`, if this is to be another round's `earlier`."""
+        self._at_start = copy.deepcopy(self._states.by_rank)
+
+    def _redo(self, rank: int) -> None:
+        if rank not in self._reports:
+            self._reports[rank] = b""
+            self._outer, self._world.round = self._world.round, self
+            with contextlib.closing(self):
+                self._start(HostedRank(self._states, rank, self._at_start[rank])).advance()
 
     def report_of(self, rank: int, result: object = None) -> bytes:
         """`result` is that of this worker's own rank."""
@@ -158,7 +177,8 @@ def for_each_rank(
 ) -> _Result:
     """Calls `function` as a round of one segment, and returns this worker's own result."""
     world = states.world
-    if world.collector is not None:  # It is part of a rank's work already.
+    # It is part of a rank's work already, or in the middle of a round, where nothing is published.
+    if world.collector is not None or world.round is not None:
         return function()
 
     def work() -> None:

@@ -67,9 +67,8 @@ class _Published:
 class RankView:
     """One rank's generators and attributes, and what has been published of them."""
 
-    def __init__(self, states: States, rank: int, marks: Marks) -> None:
-        self._states, self.rank = states, rank
-        self.published = _Published(states.by_rank[rank], marks)
+    def __init__(self, states: States, rank: int, published: _Published) -> None:
+        self._states, self.rank, self.published = states, rank, published
         self._random: generators.State = {}  # As published.
         self._new_random: generators.State = {}
 
@@ -96,8 +95,9 @@ class RankView:
 class HostedRank(RankView):
     """Has its own copies of the objects' attributes, which it swaps in to do its work."""
 
-    def __init__(self, states: States, rank: int) -> None:
-        super().__init__(states, rank, {})
+    def __init__(self, states: States, rank: int, entries: Entries | None = None) -> None:
+        published = _Published(states.by_rank[rank] if entries is None else entries, {})
+        super().__init__(states, rank, published)
         self._generators = self.published_random() or generators.capture(states.device)
         self._values: dict[Key, Any] = {}  # From its earlier rounds.
         self._inherited: Mapping[Key, Any] = {}
@@ -192,7 +192,8 @@ class States:
 
     def _use(self, by_rank: list[Entries], shared: Entries) -> None:
         self.by_rank = by_rank
-        self.own = RankView(self, self.world.rank, dict(self.first_marks))
+        rank = self.world.rank
+        self.own = RankView(self, rank, _Published(by_rank[rank], dict(self.first_marks)))
         self.shared = _Published(shared, dict(self._first_shared))
         self._hosted: dict[int, HostedRank] = {}
         self._sender: int | None = None  # Of the shared parts.
