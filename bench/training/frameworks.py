@@ -25,19 +25,16 @@ from setting import (
 
 FRAMEWORKS = ("trainer", "lightning", "accelerate")
 SYSTEMS = ("muster", "torchrun")
-SAVE_EVERY = 50
-WARM_UP = 10
-# Halfway between two checkpoints, as on average.
-KILL_AT = 75
-# The run goes on until a replacement must have joined.
-STEPS_AFTER_KILL = {"tiny": 2000, "small": 50}
-STALL_FACTOR = 3
+# The kill is halfway between two checkpoints, as on average. By the last step, a replacement has
+# joined. Short steps need more of them for a steady mean.
+KILL_AND_LAST_STEP = {"tiny": (2025, 3025), "small": (75, 99), "medium": (75, 85)}
+FIRST_TIMED = 24
 
 
 class Figures(NamedTuple):
     steps_per_second: float
     lost: float  # All the time that the kill has added to the run.
-    stalled: float  # That in which the job made no new step.
+    pause: float  # The longest that the job went without a new step, after the kill.
 
 
 def first_times(lines: list[str]) -> dict[int, float]:
@@ -63,24 +60,18 @@ def train(python: str, system: str, workers: int, worker: Command) -> dict[int, 
         return first_times(Path(folder, "steps").read_text().splitlines())
 
 
-def figures_of(times: dict[int, float]) -> Figures:
-    """The 50 steps before the kill have one save, and so have each 50 after it."""
-    before = KILL_AT - 1
-    step = (times[before] - times[before - SAVE_EVERY]) / SAVE_EVERY
-    saving = times[SAVE_EVERY + 1] - times[SAVE_EVERY]
-    last = max(times) - 1
-    gaps = [
-        times[later] - times[earlier] - (saving if earlier % SAVE_EVERY == 0 else step)
-        for earlier, later in itertools.pairwise(range(before, last + 1))
-    ]
-    stalled = sum(gap for gap in gaps if gap > (STALL_FACTOR - 1) * step)
-    return Figures(1 / step, times[last] - times[before] - (last - before) * step, stalled)
+def figures_of(times: dict[int, float], kill_at: int) -> Figures:
+    """The steps that are timed before the kill have one save in each 50."""
+    before, last = kill_at - 1, max(times) - 1
+    step = (times[before] - times[FIRST_TIMED]) / (before - FIRST_TIMED)
+    pause = max(times[each + 1] - times[each] for each in range(before, last))
+    return Figures(1 / step, times[last] - times[before] - (last - before) * step, pause)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
-    parser.add_argument("--models", nargs="+", choices=STEPS_AFTER_KILL, default=STEPS_AFTER_KILL)
+    parser.add_argument("--models", nargs="+", choices=KILL_AND_LAST_STEP, default=KILL_AND_LAST_STEP)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -88,7 +79,7 @@ def main() -> None:
         parser.error("it needs two workers or more, and a round or more")
     python = output_of(ROOT / "scripts/python-env", "--frameworks").strip()
     isolate()
-    titles = "Steps per second", "Time lost to a kill", "Of that, with no new step"
+    titles = "Steps per second", "Time lost to a kill", "Longest pause"
     print(
         "| Framework | Model |",
         " | ".join(f"{each}: Muster | torchrun | Ratio" for each in titles),
@@ -96,16 +87,16 @@ def main() -> None:
     )
     print("|---|---|" + "--:|" * 9)
     for framework, model in itertools.product(args.frameworks, args.models):
-        steps = KILL_AT + STEPS_AFTER_KILL[model]
+        kill_at, steps = KILL_AND_LAST_STEP[model]
         worker: Command = [
             framework,
             f"--model={model}",
             f"--steps={steps}",
-            f"--kill-at={KILL_AT}",
+            f"--kill-at={kill_at}",
         ]
         runs: dict[str, list[Figures]] = {system: [] for system in SYSTEMS}
         for _, system in itertools.product(range(args.rounds), SYSTEMS):
-            runs[system].append(figures_of(train(python, system, args.workers, worker)))
+            runs[system].append(figures_of(train(python, system, args.workers, worker), kill_at))
             log(f"{framework}, {model}, {system}: {runs[system][-1]}")
         cells = []
         for field, unit in enumerate(("", " s", " s")):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 SAVE_EVERY = 50
 BATCH = 4
 # Width, layers and tokens.
-MODELS = {"tiny": (32, 2, 32), "small": (384, 6, 64)}
+MODELS = {"tiny": (32, 2, 32), "small": (384, 6, 64), "medium": (768, 6, 64)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("framework", choices=["trainer", "lightning", "accelerate"])

@@ -55,6 +55,7 @@ class Loop:
         try:
             if is_restored := training.join(expects_state):
                 training.state.restore()
+                self._is_checked = True  # By the others, who would now wait for it.
                 _variables.write(frames, outer := record.outer or {})
                 epochs = range(record.epoch, epochs.stop, epochs.step)
                 self.is_arriving = record.batch is not None and not training.is_finished
