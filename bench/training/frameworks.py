@@ -71,7 +71,9 @@ def figures_of(times: dict[int, float], kill_at: int) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
-    parser.add_argument("--models", nargs="+", choices=KILL_AND_LAST_STEP, default=KILL_AND_LAST_STEP)
+    parser.add_argument(
+        "--models", nargs="+", choices=KILL_AND_LAST_STEP, default=KILL_AND_LAST_STEP
+    )
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

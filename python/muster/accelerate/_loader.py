@@ -70,7 +70,7 @@ class Loader:
 
     def _for_rank(self, rank: int) -> list[Any] | None:
         own = getattr(self.inner, "dataset", None)
-        whole = getattr(self.inner, "whole_dataset", own)
+        whole: Any = getattr(self.inner, "whole_dataset", own)
         if whole is own or isinstance(own, IterableDatasetShard):
             return None
         twin = loaders.copy_of(self.inner.base_dataloader)

@@ -65,9 +65,11 @@ class GlobalBatch:
             self.keep_buffers()
             return self._changed_buffers() if self._is_pausing else result
 
+        def objects() -> list[object]:
+            return [*private(), *self.with_buffers]
+
         inherited: dict[Key, Any] | None = {} if self.follows_publishing else None
         self.follows_publishing = False
-        objects = lambda: [*private(), *self.with_buffers]  # noqa: E731
         return Round(self._states, _STEP, work_on_buffers, objects, inherited, self._earlier)
 
     def pause(self, one: Round) -> None:
@@ -112,10 +114,9 @@ class GlobalBatch:
 
     @contextlib.contextmanager
     def first_buffers(self) -> Iterator[None]:
-        """For a checkpoint. In a pause each rank has its own, and DDP would save rank 0's."""
+        """For a checkpoint in a pause, where each rank has its own. DDP would save rank 0's."""
         own = [module._buffers for module in self.with_buffers]
-        if self.is_paused:
-            self._copy_buffers(self._at_pause[0])
+        self._copy_buffers(self._at_pause[0])
         try:
             yield
         finally:
