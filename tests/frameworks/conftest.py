@@ -1,5 +1,6 @@
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,18 @@ def frameworks(root, build):
 def with_torch(frameworks):
     python, variables = frameworks
     return python, {**variables, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
+
+
+@pytest.fixture
+def run_adapted(start, with_torch):
+    """Runs a file of the folder `adapted`."""
+    python, variables = with_torch
+
+    def call(name):
+        checks = Path(__file__).parent / "adapted" / name
+        start(python, "-m", "pytest", "-p", "no:cacheprovider", checks, **variables).output()
+
+    return call
 
 
 def pytest_collection_modifyitems(items):

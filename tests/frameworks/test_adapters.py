@@ -8,11 +8,9 @@ import pytest
 HERE = Path(__file__).parent / "adapted"
 
 
-@pytest.mark.parametrize("checks", [["failures", "refusals"], ["features"]], ids="-".join)
-def test_on_forks(start, with_torch, checks):
-    python, variables = with_torch
-    files = [HERE / f"{each}.py" for each in checks]
-    start(python, "-m", "pytest", "-p", "no:cacheprovider", *files, **variables).output()
+@pytest.mark.parametrize("checks", ["refusals.py", "resumes.py"])
+def test_on_forks(run_adapted, checks):
+    run_adapted(checks)
 
 
 def test_a_job_succeeds_as_under_torchrun_though_rank_0_never_returns(start, build, with_torch):

@@ -1,9 +1,6 @@
 """The frameworks' own features keep their meaning through a death."""
 
 import functools
-import shutil
-import signal
-from pathlib import Path
 
 import datasets
 import pytest
@@ -62,34 +59,6 @@ def test_through_a_death(feature, rank, replace, tmp_path):
     check(program, tmp_path, 2, [kill], replace, **settings)
 
 
-@pytest.mark.parametrize(
-    ("program", "shorter"),
-    [
-        (trainer, {"max_steps": 12, "ends_at": 8}),
-        (lightning_fit, {"max_epochs": 1}),
-        (accelerate_loop, {"epochs": 1}),
-    ],
-)
-def test_a_job_resumes_from_the_frameworks_own_checkpoint(program, shorter, tmp_path):
-    def twice(folder, on_muster, kills=()):
-        jobs.run(functools.partial(program, **shorter), folder, 2, on_muster)
-        return jobs.run(program, folder, 2, on_muster, kills)
-
-    kill = Kill(0, 2, "before the end of a step's")
-    assert_same(twice(tmp_path / "ours", True, [kill]), twice(tmp_path / "gloo", False), repeats=3)
-
-
-@pytest.mark.parametrize("program", [trainer, lightning_fit, accelerate_loop])
-def test_a_job_that_is_preempted_resumes_from_musters_checkpoint(program, tmp_path):
-    run = functools.partial(jobs.run, program, tmp_path / "out", 2, checkpoints=tmp_path / "saved")
-    kills = [Kill(rank, 6, "before the end of a step's", signal.SIGTERM) for rank in range(2)]
-    assert not run(kills=kills, replace="never").results
-    outcome = run()
-    assert "starts at step 6" in outcome.output
-    for weights in outcome.results.values():
-        torch.testing.assert_close(weights, calm(program, 2).results[0])
-
-
 def test_an_evaluation_before_the_training_leaves_the_ranks_in_step(tmp_path):
     """On Gloo they would part, as Accelerate then takes the model for one that has DDP."""
     settings = {"evaluates_first": True, "load_best_model_at_end": False}
@@ -98,35 +67,6 @@ def test_an_evaluation_before_the_training_leaves_the_ranks_in_step(tmp_path):
     outcome = jobs.run(functools.partial(trainer, **settings), tmp_path, 2, kills=[kill])
     assert set(outcome.results) == {0, 1}
     assert_same(outcome, calm(trainer, 2, on_muster=True, **settings))
-
-
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    """It is that of the test above, for Accelerate."""
-    saved = shutil.copytree(Path(__file__).parent / "../checkpoints/world-1", tmp_path / "saved")
-    outcome = jobs.run(accelerate_loop, tmp_path / "out", 2, checkpoints=saved)
-    assert "starts at step 6" in outcome.output
-    torch.testing.assert_close(outcome.results[0], calm(accelerate_loop, 2).results[0])
-    with pytest.raises(AssertionError, match="that of 2 ranks, and this run has 3"):
-        jobs.run(accelerate_loop, tmp_path / "more", 3, checkpoints=saved)
-
-
-@pytest.mark.parametrize("program", [trainer, lightning_fit, accelerate_loop])
-@pytest.mark.parametrize("keeps_musters", [False, True])
-def test_a_finished_job_that_is_run_again_trains_no_more(program, keeps_musters, tmp_path):
-    saved = tmp_path / "saved" if keeps_musters else None
-    first, again = (jobs.run(program, tmp_path / "out", 2, checkpoints=saved) for _ in range(2))
-    for weights in again.results.values():
-        torch.testing.assert_close(weights, first.results[0], rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("program", "shorter"), [(lightning_fit, {"max_epochs": 1}), (accelerate_loop, {"epochs": 1})]
-)
-def test_a_finished_job_goes_on_for_more_epochs(program, shorter, tmp_path):
-    saved = tmp_path / "saved"
-    jobs.run(functools.partial(program, **shorter), tmp_path / "first", 2, checkpoints=saved)
-    outcome = jobs.run(program, tmp_path / "second", 2, checkpoints=saved)
-    torch.testing.assert_close(outcome.results[0], calm(program, 2).results[0])
 
 
 def _count_reads(folder, on_muster, kind):

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import faulthandler
 import functools
+import gc
 import logging
 import os
 import pickle
@@ -75,6 +76,7 @@ def _watch_moments(on_moment):
 
 def _run_child(program, folder, private, variables, kills):
     os.setpgid(0, 0)
+    gc.freeze()  # Or each fork would go through the frameworks' million objects.
     os.environ.update({name: str(value) for name, value in variables.items()})
     rank, moments = int(variables["RANK"]), []
     log = os.open(private / "output", os.O_WRONLY | os.O_APPEND | os.O_CREAT)

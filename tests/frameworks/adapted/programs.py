@@ -23,6 +23,8 @@ from transformers.trainer_utils import get_last_checkpoint
 with contextlib.suppress(ModuleNotFoundError):  # The check on a GPU needs neither.
     import datasets
     import peft
+with contextlib.suppress(ModuleNotFoundError):
+    import gcsfs  # noqa: F401  Lightning would import it in each fork.
 
 transformers.logging.disable_progress_bar()
 
