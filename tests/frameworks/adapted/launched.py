@@ -24,4 +24,7 @@ if is_lost:
     )
 Path(folder).mkdir(exist_ok=True)
 weights = getattr(programs, name)(Path(folder), "MUSTER_RANK" in os.environ)
-print(f"weights {sum(each.double().abs().sum() for each in weights.values()):.4f}")
+total = sum(each.double().abs().sum() for each in weights.values())
+print(f"weights {total:.4f}\n", end="", flush=True)  # In one write, as torchrun's ranks share it.
+if "MUSTER_RANK" not in os.environ:
+    os._exit(0)  # A thread of Gloo's aborts the process if it frees a tensor while Python exits.
