@@ -436,6 +436,8 @@ typedef struct muster_replica_options {
   int32_t leave_on_sigterm;
   int32_t runtime_handles_sigint;
   double checkpoint_interval;
+  int32_t heal_in_background;
+  int32_t shares_by_speed;
 } muster_replica_options;
 
 void muster_replica_options_init(muster_replica_options* options, size_t size);
@@ -453,6 +455,8 @@ muster_code muster_step_members(const muster_replica* replica, int32_t* members,
                                 int32_t* member_index);
 // The members from this position on are hot spares, whose share is empty.
 muster_code muster_step_active_members(const muster_replica* replica, int32_t* active_members);
+// Whether this process is new, and runs the step beside the members without being one.
+muster_code muster_step_learner(const muster_replica* replica, int32_t* learner);
 // This member's part of 0 to `count` - 1, with `end` left out.
 muster_code muster_step_share(const muster_replica* replica, int64_t count, int64_t* begin,
                               int64_t* end);

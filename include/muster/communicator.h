@@ -21,6 +21,8 @@
 
 namespace muster {
 
+class KeptConnections;
+
 enum class Transport : std::uint8_t {
   kAuto,  // MUSTER_TRANSPORT if set; else shared memory within a host and TCP between hosts.
   kTcp,
@@ -93,6 +95,7 @@ class Communicator {
     // Optional, and called on any thread: how long ago a peer was known to be at work of its own.
     // Until then it does not count as inactive.
     std::function<absl::Duration()> peers_idle_for;
+    std::shared_ptr<KeptConnections> kept;  // For Muster's own use, on all ranks or on none.
   };
 
   // Blocks until this rank's first links are up. `listener` may be null in a world of one. It may
@@ -161,6 +164,10 @@ class Communicator {
   // call first waits for all of those. `calls` must use the communicator that it is given.
   Work Async(std::function<absl::Status(Communicator&)> calls);
   Work AllreduceAsync(Array array, const ReduceOptions& options = {});
+
+  // Between collectives that all ranks have yet to make: fails as the next one would, if a rank
+  // that is linked with this one has left. It does not wait for any peer.
+  absl::Status CheckPeers();
 
   // For the waits that begin from now on, in Work too.
   void set_timeout(absl::Duration timeout);

@@ -39,13 +39,19 @@ class Step {
   // The members from this position on are hot spares. A spare's Share() is empty, but it makes the
   // same calls and updates as the others.
   int active_members() const { return active_members_; }
-  bool spare() const { return member_index_ >= active_members_; }
+  bool spare() const { return spare_; }
+
+  // This process is new, and runs a step of the members' beside them: first once with one
+  // micro-batch and no commit, to warm up, and then as a spare whose calls get their results.
+  // members() leaves it out, and member_index() is not its own, and never zero.
+  bool learner() const { return learner_; }
 
   // The same on every member, and new whenever the members have linked up anew.
   std::uint64_t quorum() const { return quorum_; }
 
-  // This member's part of 0 .. count-1. The members' parts cover it exactly once.
-  std::ranges::iota_view<std::int64_t, std::int64_t> Share(std::int64_t count) const;
+  // This member's part of 0 .. count-1. The members' parts cover it exactly once. They are equal,
+  // unless a member has stayed slower than the others, and any may be empty.
+  virtual std::ranges::iota_view<std::int64_t, std::int64_t> Share(std::int64_t count) const = 0;
 
   // Reduces in place over the members. A failure leaves the array unspecified, and shows in
   // Commit().
@@ -60,7 +66,8 @@ class Step {
   // Every member's bytes, by position. Empty after a failure.
   virtual std::vector<std::vector<std::byte>> AllgatherBytes(std::span<const std::byte> bytes) = 0;
 
-  // Whether a call has failed, so that this attempt cannot commit.
+  // Whether this attempt cannot commit, so that the rest of its work is of no use. It turns true
+  // when a call fails, and in a replica of one rank as soon as a member is known to be gone.
   virtual bool failed() const = 0;
 
   // Is cancelled as soon as this attempt's quorum ends. Another thread can then end the program's
@@ -103,6 +110,8 @@ class Step {
   int members_ = 0;
   int active_members_ = 0;
   int member_index_ = 0;
+  bool spare_ = false;
+  bool learner_ = false;
   std::uint64_t quorum_ = 0;
   std::shared_ptr<const Cancellation> quorum_end_;
 };
@@ -144,7 +153,7 @@ class Replica {
     absl::Duration shutdown_timeout = absl::Minutes(5);
 
     // Further state, which a step changes before it commits: BatchNorm's statistics. It is put back
-    // if the step does not commit, and becomes the first member's on every member if it does.
+    // if the step does not commit, and becomes one member's on every member if it does.
     State buffers;
 
     // A folder that all replicas share, for the loss of them all. By default MUSTER_CHECKPOINT_DIR,
@@ -168,6 +177,11 @@ class Replica {
     absl::Duration checkpoint_interval = absl::Minutes(1);
     // For a language whose runtime has a handler for SIGINT: that is called after the save.
     bool runtime_handles_sigint = false;
+
+    // A new process gets the state while the others train, as a learner. Otherwise they wait.
+    bool heal_in_background = true;
+    // A member that stays slower gets a smaller Share(). Otherwise shares are always equal.
+    bool shares_by_speed = true;
   };
 
   // Connects to the coordinator. The memory in `state` must outlive the replica, and may be

@@ -47,6 +47,9 @@ struct StateCallbacks {
   // gave is received where that one lies, and only the others get new memory. Of buffers that share
   // memory, one is received there. load() gets them all.
   bool in_place = false;
+  // True: what save() gives between two steps stays valid and unchanged until the next attempt
+  // ends. Muster then sends it to a newcomer from where it lies, and otherwise from a copy.
+  bool lasting = false;
 };
 
 }  // namespace muster

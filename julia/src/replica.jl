@@ -22,6 +22,8 @@ mutable struct ReplicaOptions
     leave_on_sigterm::Int32
     runtime_handles_sigint::Int32
     checkpoint_interval::Cdouble
+    heal_in_background::Int32
+    shares_by_speed::Int32
     ReplicaOptions() = new()
 end
 
@@ -129,7 +131,8 @@ end
 """
 One attempt at one step, which must end in one of [`commit!`](@ref), [`skip!`](@ref) and
 [`veto!`](@ref). Its `number` is how many steps came before it. `members` replicas share it, and
-this one's `member_index` counts from zero. Those from `active_members` on are hot spares.
+this one's `member_index` counts from zero. Those from `active_members` on are hot spares. A
+`learner` is a new process that runs the step beside the members, without being one.
 """
 struct Step
     replica::Replica
@@ -137,6 +140,7 @@ struct Step
     members::Int
     member_index::Int
     active_members::Int
+    learner::Bool
     attempt::Int
 end
 
@@ -152,7 +156,9 @@ function next_step(replica::Replica, total::Integer)::Union{Nothing,Step}
         number[] < 0 && return nothing
         @checked muster_step_members(own::Ptr{Cvoid}, members::Ref{Int32}, index::Ref{Int32})
         @checked muster_step_active_members(own::Ptr{Cvoid}, active::Ref{Int32})
-        Step(replica, number[], members[], index[], active[], replica.attempts += 1)
+        learner = Ref{Int32}()
+        @checked muster_step_learner(own::Ptr{Cvoid}, learner::Ref{Int32})
+        Step(replica, number[], members[], index[], active[], learner[] != 0, replica.attempts += 1)
     end
 end
 

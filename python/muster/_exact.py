@@ -27,9 +27,10 @@ class ScaledSum:
 
     def aligned(self, step: Step) -> memoryview:
         """Agrees on the scales with the other members. Returns the integers for `allreduce`."""
-        step.allreduce(self._sum.scales(), "max")
-        if step.failed:  # The scales may be anything.
-            self._sum.clear()
+        scales = bytearray(own := memoryview(self._sum.scales()))
+        step.allreduce(scales, "max")
+        if not step._call_failed:  # Otherwise they may be anything.
+            own[:] = scales
         return memoryview(self._sum.aligned_sums()).cast("q")
 
     def read(self, out: object, divisor: float) -> None:

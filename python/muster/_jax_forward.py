@@ -262,7 +262,7 @@ class ForwardPasses(Snapshot):
         changed = np.zeros(len(self._leaves), np.uint8)
         changed[[row for changes in self._changes for row in changes]] = 1
         step.allreduce(changed, "max")
-        if step.failed or not (rows := np.flatnonzero(changed).tolist()):
+        if step._call_failed or not (rows := np.flatnonzero(changed).tolist()):
             return
         rules = {row: self._rule(row) for row in rows}
         added: dict[int, Rule] = {
@@ -270,7 +270,7 @@ class ForwardPasses(Snapshot):
         }
         merged = self._added(step, added, count, exact) if added else {}
         merged |= {row: self._chosen(step, row, rules[row]) for row in rows if row not in added}
-        if not step.failed:
+        if not step._call_failed:
             self._assign(merged)
 
     def _added(self, step: Step, rules: dict[int, Rule], count: int, exact: bool) -> dict[int, Any]:
@@ -297,7 +297,7 @@ class ForwardPasses(Snapshot):
         found = extreme(step, "min" if rule == "min" else "max", start, values)
         if rule == "same":
             agreed = np.array_equal(found, extreme(step, "min", start, values))
-            if not step.failed:
+            if not step._call_failed:
                 check_agreed(self._owners[row], self._name(row), agreed)
         return found
 

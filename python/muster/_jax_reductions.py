@@ -162,6 +162,13 @@ class Mean:
         self._terms = 0
         self._totals: list[Any] = []
 
+    def model(self) -> Any:
+        """A tree to make a like mean from."""
+        return jax.tree.unflatten(self._flat.structure, self._flat.leaves)
+
+    def wait(self) -> None:
+        jax.block_until_ready(self._totals)
+
     def add(self, tree: object) -> None:
         leaves, structure = flatten(tree, _RESULT)
         if structure != self._flat.structure or list(map(_shape_of, leaves)) != self._shapes:
@@ -240,7 +247,7 @@ class ExactMean(Mean):
     def result(self, step: Step) -> Any:
         for name, total in self._sums.items():
             step.allreduce(total.aligned(step))
-            if step.failed:
+            if step._call_failed:
                 self._flat.clear()
                 break
             total.read(self._flat.arrays[name], self._count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
 import weakref
@@ -40,12 +41,18 @@ class Step:
     """
 
     def __init__(
-        self, state: State, step: _replica.Step, is_first: bool, mapped: set[object]
+        self,
+        state: State,
+        step: _replica.Step,
+        is_first: bool,
+        mapped: set[object],
+        models: dict[object, object],
     ) -> None:
         self._state = state
         self._step = step
         self._is_first = is_first  # This process has committed no step.
         self._mapped = mapped  # The code of the functions that `map` has checked.
+        self._models = models  # What each `mean_over` last gave in this quorum, in shapes alone.
         self._loops = 0  # Over micro-batches or items, which have ended.
         self._index: int | None = None  # Of the micro-batch or the item that is running.
         self._has_micro_batches = False
@@ -82,7 +89,8 @@ class Step:
         Every member must run the loop to its end, where it merges what `flax.nnx` has changed.
         """
         total, argument = self._work(count)
-        return self._micro_batches(total, argument, None, exact=False)
+        calls = [(index, True) for index in self._step.share(total)]
+        return (argument(index) for index, _ in self._micro_batches(total, calls, exact=False))
 
     def mean_over(
         self, count: int | Sampler, function: Callable[[Any], _Tree], *, exact: bool = False
@@ -91,29 +99,52 @@ class Step:
 
         With a `Sampler` for `count`, the function gets an array of its samples' indices instead.
         Each call has its own `key`, and its own seeds for NumPy, `random` and the state's
-        `nnx.Rngs`. A member whose share is empty makes the first call too, for the shapes alone. In
-        step 0, each of several members makes it once more, to check that it can be repeated. An
+        `nnx.Rngs`. A member whose share is empty makes the first call once, for the shapes alone.
+        In step 0, each of several members makes it once more, to check that it can be repeated. An
         `exact` mean has the same bits with any members.
         """
         total, argument = self._work(count)
         kind = _jax_reductions.ExactMean if exact else _jax_reductions.Mean
-        share, mean = self._step.share(total), None
-        check = RepeatCheck() if self._step.number == 0 and min(total, self.members) > 1 else None
+        step, place = self._step, (self._loops, _code_of(function))
+        share, mean = step._replica._kept.share(step, total), None
+        check = RepeatCheck() if step.number == 0 and min(total, self.members) > 1 else None
         calls = [(index, True) for index in share]
-        if check or not share:
+        if not share and not check and place in self._models:
+            mean = kind(self._models[place], total)
+        elif check or not share:
             calls.insert(int(0 in share), (0, False))
-        with contextlib.closing(self._micro_batches(total, argument, calls, exact)) as arguments:
-            for each, (index, counts) in zip(arguments, calls, strict=False):
+        is_first_loop = not (self._has_micro_batches or self._is_shared_by_hand or check)
+        gathers = is_first_loop and step._replica._can_keep_work()
+        keeps = gathers and not (step.learner or step.failed)
+
+        def more() -> list[tuple[int, bool]] | None:
+            """The calls that fall to this member after a failure. None once the loop is over."""
+            nonlocal share
+            if mean:
+                mean.wait()
+            # No reduction begins before all members have ended, so a death before that spoils none.
+            step.allreduce(array.array("b", [0]))
+            if not (keeps and step._call_failed and step._replica._resume(step, total, share)):
+                return None
+            done, kept = len(share), step._replica._kept
+            share = share if kept.is_undecided else kept.share(step, total)
+            return [(index, True) for index in share[done:]]
+
+        work = self._micro_batches(total, calls, exact, more if gathers else None, keeps)
+        with contextlib.closing(work):
+            for index, counts in work:
                 try:
-                    term = function(each)
+                    term = function(argument(index))
                 except Exception:
                     if counts or not share:
                         raise
                     continue  # The program may have data for each of its own calls, and no more.
                 if check and index == 0:
                     check.add(term)
-                if counts or not share:
-                    mean = mean or kind(term, total)
+                if mean is None and (counts or not share):
+                    mean = kind(term, total)
+                    if not share:
+                        self._models[place] = mean.model()
                 if mean and counts:
                     mean.add(term)
                 del term
@@ -188,7 +219,7 @@ class Step:
     def commit(self) -> bool:
         """Returns whether the step committed. If so, assign the next state to `replica.state`."""
         self._state.check_intact()  # One that is gone must not be voted for.
-        if self._is_merging and not self._step.failed:
+        if self._is_merging and not self._step._call_failed:
             raise FailureError(
                 "a loop over step.micro_batches() has not ended, so what it changed in the state "
                 "is not merged; run it to its end, or call skip() or veto()"
@@ -228,26 +259,28 @@ class Step:
     def _micro_batches(
         self,
         count: int,
-        argument: Callable[[int], Any],
         calls: list[tuple[int, bool]] | None,
         exact: bool,
-    ) -> Generator[Any, None, None]:
-        """`calls` has each index, and whether that call counts. The default is the share."""
-        calls = calls or [(index, True) for index in self._step.share(count)]
+        more: Callable[[], list[tuple[int, bool]] | None] | None = None,
+        keeps: bool = False,
+    ) -> Generator[tuple[int, bool], None, None]:
+        """`calls` has each index, and whether that call counts. `more` may give further ones."""
         self._has_micro_batches, self._is_merging = True, self._state.has_objects
         outsiders = self._outsiders() if self._is_first else None
         passes = ForwardPasses(self._state.tree(), outsiders) if self._is_merging else None
         try:
             with generators_preserved():
-                for index, counts in calls:
-                    self._seed_work(index, passes)
-                    yield argument(index)
-                    if passes and counts:
-                        passes.collect()
-                    elif passes:
-                        passes.reset()
-                    if self._step.failed and counts:
-                        break
+                while calls is not None:
+                    for index, counts in calls:
+                        self._seed_work(index, passes)
+                        yield index, counts
+                        if passes and counts:
+                            passes.collect()
+                        elif passes:
+                            passes.reset()
+                        if counts and not keeps and self._step.failed:
+                            break
+                    calls = more() if more else None
         finally:
             self._index = None
             self._loops += 1
@@ -321,11 +354,14 @@ class Replica(_replica.Replica):
         self._state.begin()
         is_first = True  # Until a step has committed.
         mapped: set[object] = set()
+        models: dict[object, object] = {}
         with contextlib.closing(self._attempts(total)) as attempts:
             for step in attempts:
                 optimizers = Optimizers() if is_first else None
                 self._state.begin_attempt(step.number)
-                yield Step(self._state, step, is_first, mapped), self._state.tree()
+                if step._starts_quorum:  # Other shapes than the members' would have ended the last.
+                    models.clear()
+                yield Step(self._state, step, is_first, mapped, models), self._state.tree()
                 self._state.end_attempt()
                 if optimizers and step._applied:
                     optimizers.check(self._state.leaves)

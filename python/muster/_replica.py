@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import signal
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from muster import _events
@@ -25,6 +26,7 @@ from muster._arguments import (
 )
 from muster._arrays import address_of, exported, pinned
 from muster._errors import FailureError, InvalidArgumentError, MusterError
+from muster._kept_work import KeptWork
 from muster._lifetime import Resource, report_exit_status
 from muster._loop_exit import LoopExit
 from muster._native import core
@@ -55,7 +57,7 @@ class Step:
     The program must end each attempt with exactly one of `commit`, `skip` and `veto`.
     """
 
-    def __init__(self, replica: Replica, attempt: tuple[int, int, int, int, int]) -> None:
+    def __init__(self, replica: Replica, attempt: _core._Attempt) -> None:
         self._replica = replica
         self._enter(attempt)
         self._open = True
@@ -63,9 +65,11 @@ class Step:
         self._is_skipped = False  # A member has said so, and will make no further call.
         self._has_begun = False  # The program has used the members, so they must stay.
 
-    def _enter(self, attempt: tuple[int, int, int, int, int]) -> None:
+    def _enter(self, attempt: _core._Attempt) -> None:
         self._number, self._members, self._member_index, self._active_members = attempt[:4]
-        self._quorum = attempt[4]
+        self._quorum, self._spare, self._learner, self._leads = attempt[4:8]
+        self._starts_quorum, self._resumed, self._serves_state = attempt[8:11]
+        self._has_learners = attempt[11]
 
     def __repr__(self) -> str:
         return (
@@ -95,8 +99,17 @@ class Step:
 
     @property
     def spare(self) -> bool:
-        """Whether this member is a hot spare, which has an empty `share` but makes every call."""
-        return self._member_index >= self._active_members
+        """Whether this is a hot spare or a learner with an empty `share`, who makes every call."""
+        return self._spare
+
+    @property
+    def learner(self) -> bool:
+        """Whether this process is new, and runs the step beside the members without being one.
+
+        Its calls get the members' results. Its first attempt has one micro-batch and does not
+        commit, and later ones have none. `members` leaves it out, and its `member_index` is not 0.
+        """
+        return self._learner
 
     @property
     def quorum(self) -> int:
@@ -105,11 +118,19 @@ class Step:
 
     @property
     def failed(self) -> bool:
-        """Whether a call has failed, so that this attempt cannot commit."""
+        """Whether this attempt cannot commit: true as soon as a member is known to be gone."""
         return self._handle("failed").failed() or self._is_skipped
 
+    @property
+    def _call_failed(self) -> bool:
+        """The result of a call that has succeeded holds, whoever has gone since."""
+        return self._handle("failed").call_failed() or self._is_skipped
+
     def share(self, count: int) -> range:
-        """Returns this member's part of `range(count)`. The parts cover it exactly once."""
+        """Returns this member's part of `range(count)`. The parts cover it exactly once.
+
+        They are equal, unless a member has stayed slower than the others, and any may be empty.
+        """
         self._has_begun = True
         return range(*self._handle("share").share(count))
 
@@ -190,6 +211,9 @@ class Step:
         If it returns True, apply the update now. If it returns False, leave the state alone: the
         loop yields the same step again, unless a member skipped it.
         """
+        if reason := self._replica._kept.veto_reason(self):
+            self._end("commit").veto(reason)
+            return False
         self._applied = self._end("commit").commit()
         return self._applied
 
@@ -199,6 +223,8 @@ class Step:
 
     def veto(self, reason: str) -> None:
         """Has every member redo the step. Five vetoes in a row fail the job, and show `reason`."""
+        if not self._call_failed:
+            self._replica._kept.vetoed = self._number
         self._end("veto").veto(str(reason))
 
     def stop(self) -> None:
@@ -293,6 +319,10 @@ class Replica(Resource["_core.Replica"]):
         leave_on_sigterm: Whether Muster delays SIGTERM during the loop until the replica has
             finished its step and left. With a checkpoint folder it also delays SIGINT and SIGHUP.
         leave_timeout: How long Muster delays such a signal while nothing makes progress.
+        heal_in_background: Whether a new process gets the state while the others train, as a
+            learner. Otherwise they wait for it.
+        shares_by_speed: Whether a member that stays slower gets fewer micro-batches. Otherwise the
+            shares are always equal.
     """
 
     _exit_order = 1
@@ -324,6 +354,8 @@ class Replica(Resource["_core.Replica"]):
         ranks_per_replica: int | None = None,
         leave_on_sigterm: bool = True,
         leave_timeout: Duration = 120.0,
+        heal_in_background: bool = True,
+        shares_by_speed: bool = True,
     ) -> None:
         arrays: dict[str, object] = {}
         self._callbacks: Callbacks | None = None
@@ -367,10 +399,13 @@ class Replica(Resource["_core.Replica"]):
             "ranks_per_replica": ranks_per_replica,
             "leave_on_sigterm": flag("leave_on_sigterm", leave_on_sigterm),
             "leave_timeout": seconds("leave_timeout", leave_timeout),
+            "heal_in_background": flag("heal_in_background", heal_in_background),
+            "shares_by_speed": flag("shares_by_speed", shares_by_speed),
         }
         report_exit_status()
         _events.start()
         super().__init__(core.create_replica(arrays, changing, self._access, options))
+        _allow_stack_capture()
         self._rank = self._handle.rank
         self._world_size = self._handle.world_size
         self._ranks_per_replica = self._handle.ranks_per_replica
@@ -379,6 +414,7 @@ class Replica(Resource["_core.Replica"]):
         self._loop: LoopExit | None = None  # While one is under way.
         self._total = 0
         self._shared = SharedWork()
+        self._kept = KeptWork()
         self._busy_until = 0.0
 
     def __repr__(self) -> str:
@@ -433,7 +469,9 @@ class Replica(Resource["_core.Replica"]):
                     self._finished = True
                     break
                 step = Step(self, attempt)
-                self._shared.begin(step.number)
+                self._shared.begin(step)
+                if step._resumed:
+                    self._kept.agree(step)
                 yield step
                 if step._open and not self._left:
                     raise FailureError(
@@ -472,6 +510,31 @@ class Replica(Resource["_core.Replica"]):
                 "it must start again"
             )
         step._enter(attempt)
+        if step._resumed:
+            self._kept.agree(step)
+        self._begin_quorum()
+
+    def _resume(self, step: Step, count: int, done: Sequence[int]) -> bool:
+        """Goes on with a failed attempt in the next quorum, with the micro-batches that are `done`.
+
+        If it returns False, the attempt has failed for good.
+        """
+        if not (self._can_serve_state() and (attempt := self._handle.resume())):
+            return False
+        step._enter(attempt)
+        counts = self._kept.agree(step, count, done)
+        self._begin_quorum()
+        if not counts:
+            self._handle.discard()
+            return False
+        self._shared.resume(step)
+        return True
+
+    def _begin_quorum(self) -> None:
+        """What an attempt does at its start, for one that goes on in a new quorum."""
+
+    def _can_keep_work(self) -> bool:
+        return self._ranks_per_replica == 1
 
     def _can_serve_state(self) -> bool:
         """Whether `save` would give the last commit's state, in the middle of an attempt."""
@@ -547,6 +610,12 @@ class Replica(Resource["_core.Replica"]):
 
     def _before_exit(self, crashed: bool) -> None:
         self._end_loop(not crashed and self._loop is not None and self._loop.script_has_ended())
+
+
+def _allow_stack_capture() -> None:
+    """For `muster status --stacks`. This handler needs no lock, and passes on to the library's."""
+    with contextlib.suppress(RuntimeError, ValueError):
+        faulthandler.register(core.stack_signal(), core.stack_file(), all_threads=False, chain=True)
 
 
 def _take_buffers(

@@ -37,10 +37,10 @@ def visit_items(items: Iterable[Any]) -> Visit:
 
 def exchange(step: Step, purpose: str, message: object) -> list[Any] | None:
     """Every member's message, by position. None if the attempt has failed."""
-    if step.failed:
+    if step._call_failed:
         return None
     parts = step._handle(purpose).allgather_bytes(purpose.encode() + b"\0" + encode(message))
-    if step.failed:
+    if step._call_failed:
         return None
     split = [part.partition(b"\0") for part in parts]
     if any(theirs != purpose.encode() for theirs, _, _ in split):
@@ -59,9 +59,11 @@ class SharedWork:
         self._results: dict[str, dict[int, bytes]] = {}  # By call, and then by item.
         self._finished: set[str] = set()
 
-    def begin(self, number: int) -> None:
-        if number != self._number:
-            self._number, self._results, self._finished = number, {}, set()
+    def begin(self, step: Step) -> None:
+        if step.number != self._number:
+            self._results, self._finished = {}, set()
+        # A learner's next attempt must make the calls that the members made.
+        self._number = -1 if step.learner else step.number
         self._calls = 0
         self._in_sync = False
         self._veto_reason: str | None = None  # A member that raised would leave the others wrong.
@@ -73,11 +75,18 @@ class SharedWork:
         self._calls += 1
         self._call = call = f"{name}, its shared call {self._calls}"
         while not self._try(step, call, function, visit):
-            if step._has_begun or not (self._veto_reason or step._replica._can_serve_state()):
+            is_too_far = step._has_begun or step.learner
+            if is_too_far or not (self._veto_reason or step._replica._can_serve_state()):
                 return None
             step._replica._rejoin(step, self._veto_reason)
             self._in_sync, self._veto_reason = False, None
         return [decode(result) for _, result in sorted(self._results[call].items())]
+
+    def resume(self, step: Step) -> None:
+        """For an attempt that goes on in a new quorum, in which others may start from the top."""
+        self._in_sync = False
+        if self._calls:
+            self._sync(step)
 
     def finish_alone(self, function: Callable[[Any], object], visit: Visit) -> list[Any]:
         """The last call's results, in an attempt that has failed."""
@@ -111,13 +120,14 @@ class SharedWork:
         if call in self._finished:
             return True
         # What a failed attempt has computed must be neither logged nor saved.
-        if not step._replica._on_all_shards(not step.failed):
+        if not step._replica._on_all_shards(not step._call_failed):
             return False
         results = self._results.setdefault(call, {})
         new: dict[int, bytes] = {}
 
         def is_own(index: int) -> bool:
-            return index % step.active_members == step.member_index and index not in results
+            is_turn = index % step.active_members == step.member_index and not step.learner
+            return is_turn and index not in results
 
         def run(index: int, item: Any) -> None:
             results[index] = new[index] = encode(function(item))

@@ -1,6 +1,7 @@
 #include "muster/replica.h"
 
 #include <fcntl.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -22,9 +23,12 @@
 #include "bindings.h"
 #include "handle.h"
 #include "options.h"
+#include "protocol/quorum/kept_work.h"
 #include "state/checkpoint/folder.h"
 #include "state/checkpoint/reader.h"
 #include "worker/replica/signal_delay.h"
+#include "worker/replica/stack_dump.h"
+#include "worker/replica/step_loop.h"
 #include "worker/replica/supervisor_link.h"
 
 namespace muster::python {
@@ -84,7 +88,7 @@ void WriteStored(nb::handle given, std::int64_t step, const nb::dict& arrays) {
 
 struct Loop {
   Replica replica;
-  Step* step = nullptr;
+  StepLoop* step = nullptr;
 };
 
 // A Replica, with the Python objects that it uses. It has only a weak reference to the callbacks,
@@ -102,7 +106,8 @@ class PythonReplica {
     const State in_place = Borrow(state, Access::kWrite, views_);
     StateCallbacks callbacks = {
         .save = [this] { return Save(); },
-        .load = [this](const ReceivedState& received) { return Load(received); }};
+        .load = [this](const ReceivedState& received) { return Load(received); },
+        .lasting = true};
     read("in_place", callbacks.in_place);
     saved_access_ = callbacks.in_place ? Access::kWrite : Access::kRead;
     loop_.emplace("replica", Loop{Blocking([&] {
@@ -117,15 +122,24 @@ class PythonReplica {
   auto Call(const Body& body) {
     // This is set inside the call, where no other thread of Python's can be.
     std::deque<ArrayView> saved;
+    std::deque<ArrayView> released;
     return loop_->CallAlone([&](Loop& own) {
       saved_ = &saved;
-      const absl::Cleanup forget = [this] { saved_ = nullptr; };
+      const absl::Cleanup forget = [&] {
+        saved_ = nullptr;
+        // A learner may be sent that state until the attempt ends.
+        if (own.step == nullptr || !own.step->serves_state()) {
+          released.swap(served_);
+        } else if (!saved.empty()) {
+          saved.swap(served_);
+        }
+      };
       return body(own);
     });
   }
 
-  Step& step() {
-    Step* open = loop_->Get().step;
+  StepLoop& step() {
+    StepLoop* open = loop_->Get().step;
     if (open == nullptr) Raise(absl::FailedPreconditionError("no step is open"));
     return *open;
   }
@@ -145,6 +159,14 @@ class PythonReplica {
     const Array memory = started_.emplace_back(std::move(view))->array();
     OnStep([&](Step& open) { open.StartAllreduce(memory, options); });
   }
+
+  void KeepInput(nb::handle array) {
+    auto view = std::make_unique<ArrayView>(array, Access::kWrite, "the array");
+    loop_->GetAlone();
+    const Array memory = kept_.emplace_back(std::move(view))->array();
+    OnStep([&](StepLoop& open) { open.KeepInput(memory); });
+  }
+  void ForgetInputs() { std::exchange(kept_, {}).clear(); }
 
   void Leak() {
     loop_->Leak();
@@ -178,6 +200,8 @@ class PythonReplica {
 
   std::deque<ArrayView> views_;
   std::vector<std::unique_ptr<ArrayView>> started_;
+  std::vector<std::unique_ptr<ArrayView>> kept_;
+  std::deque<ArrayView> served_;
   Access saved_access_ = Access::kRead;
   nb::object callbacks_;
   std::deque<ArrayView> last_saved_;  // By Muster's own thread, or by the destructor.
@@ -185,16 +209,60 @@ class PythonReplica {
   std::optional<Handle<Loop>> loop_;  // Last, so that it goes before the memory that it uses.
 };
 
+nb::object AttemptOf(PythonReplica& self) {
+  self.ForgetInputs();
+  const StepLoop& step = self.step();
+  return nb::make_tuple(step.number(), step.members(), step.member_index(), step.active_members(),
+                        step.quorum(), step.spare(), step.learner(), step.leads(),
+                        step.attempt().starts_quorum, step.attempt().resumed, step.serves_state(),
+                        step.has_learners());
+}
+
 nb::object Next(PythonReplica& self, std::int64_t total_steps) {
   const Step* step = self.Call([&](Loop& loop) {
     absl::StatusOr<Step*> next = loop.replica.Next(total_steps);
-    loop.step = next.value_or(nullptr);
+    loop.step = static_cast<StepLoop*>(next.value_or(nullptr));  // NOLINT(*-downcast)
     return next;
   });
   self.loop().Get();  // Another thread may have closed it, and the step with it.
-  if (step == nullptr) return nb::none();
-  return nb::make_tuple(step->number(), step->members(), step->member_index(),
-                        step->active_members(), step->quorum());
+  return step == nullptr ? nb::none() : AttemptOf(self);
+}
+
+nb::object Resume(PythonReplica& self) {
+  bool resumed = false;
+  self.CallStep([&](StepLoop& step) { resumed = step.Resume(); });
+  return resumed ? AttemptOf(self) : nb::none();
+}
+
+bool RestoreInputs(PythonReplica& self) {
+  bool restored = false;
+  self.CallStep([&](StepLoop& step) { restored = step.RestoreInputs(); });
+  return restored;
+}
+
+void Preserve(PythonReplica& self, std::uintptr_t address, std::size_t bytes) {
+  // NOLINTNEXTLINE(*-int-to-ptr): it is only compared.
+  const Array array = std::span(reinterpret_cast<std::uint8_t*>(address), bytes);
+  self.OnStep([&](StepLoop& step) { step.Preserve(array); });
+}
+
+void BindKeptWork(nb::module_& module) {
+  using Report = std::tuple<std::int64_t, std::vector<std::int64_t>, bool>;
+  nb::class_<KeptWork>(module, "KeptWork")
+      .def("__init__",
+           [](KeptWork* self, const std::vector<Report>& given, int position) {
+             std::vector<WorkReport> reports;
+             reports.reserve(given.size());
+             for (const auto& [total, done, vetoed] : given)
+               reports.push_back({total, done, vetoed});
+             new (self) KeptWork(reports, position);
+           })
+      .def_prop_ro("counts_own", &KeptWork::counts_own)
+      .def_prop_ro("total", &KeptWork::total)
+      .def_prop_ro("missing", &KeptWork::missing)
+      .def("share_with", [](const KeptWork& self, std::int64_t begin, std::int64_t end) {
+        return self.ShareWith({begin, end});
+      });
 }
 
 void Allreduce(PythonReplica& self, nb::handle array, std::uint8_t op, bool quantized) {
@@ -226,6 +294,11 @@ nb::tuple Share(PythonReplica& self, std::int64_t count) {
 bool Failed(PythonReplica& self) {
   self.loop().GetAlone();
   return self.step().failed();
+}
+
+bool CallFailed(PythonReplica& self) {
+  self.loop().GetAlone();
+  return self.step().call_failed();
 }
 
 // The caller owns the descriptor, which becomes readable when the quorum ends.
@@ -291,11 +364,21 @@ void BindReplica(nb::module_& module) {
       .def("wait", [](Self& self) { self.CallStep([](Step& step) { step.Wait(); }); })
       .def("allgather_bytes", AllgatherBytes, nb::arg().none())
       .def("failed", Failed)
+      .def("call_failed", CallFailed)
       .def("redone", [](Self& self) { return self.step().redone(); })
       .def("mark_irreversible",
            [](Self& self) { self.OnStep([](Step& step) { step.MarkIrreversible(); }); })
       .def("hold_state",
-           [](Self& self, bool held) { self.OnStep([&](Step& step) { step.HoldState(held); }); })
+           [](Self& self, bool held) {
+             self.OnStep([&](StepLoop& step) { step.DelaySaves(held); });
+           })
+      .def("keep_input", &Self::KeepInput)
+      .def("restore_inputs", RestoreInputs)
+      .def("resume", Resume)
+      .def("discard", [](Self& self) { self.OnStep([](StepLoop& step) { step.Discard(); }); })
+      .def("preserve", Preserve)
+      .def("preserve_all",
+           [](Self& self) { self.OnStep([](StepLoop& step) { step.Preserve(std::nullopt); }); })
       .def("open_quorum_end", OpenQuorumEnd)
       .def("commit", Commit)
       .def("skip", [](Self& self) { self.CallStep([](Step& step) { step.Skip(); }); })
@@ -324,6 +407,9 @@ void BindReplica(nb::module_& module) {
   module.def("read_checkpoint", ReadStored);
   module.def("write_checkpoint", WriteStored);
   module.def("is_signal_pending", [] { return SignalDelay::pending() != 0; });
+  BindKeptWork(module);
+  module.def("stack_signal", StackSignal);
+  module.def("stack_file", StackFile);
   module.def("note_main", SupervisorLink::NoteMain);
   module.def("note_exit", SupervisorLink::NoteExit);
 }

@@ -19,6 +19,9 @@ inline constexpr std::size_t kMaxReasonBytes = 1024;
 // A replica's or a host's name is cut to this.
 inline constexpr std::size_t kMaxNameBytes = 256;
 
+// A worker's stack is cut to this.
+inline constexpr std::size_t kMaxStackBytes = 8192;
+
 // "host:port", with a host name as long as DNS allows.
 inline constexpr std::size_t kMaxAddressBytes = 262;
 

@@ -9,7 +9,8 @@
       X(initial_step), X(hash_interval), X(connect_timeout), X(collective_timeout),            \
       X(quorum_timeout), X(coordinator_timeout), X(shutdown_timeout), X(checkpoint_dir),       \
       X(checkpoint_every), X(checkpoints_kept), X(ranks_per_replica), X(leave_timeout),        \
-      X(leave_on_sigterm), X(runtime_handles_sigint), X(checkpoint_interval)
+      X(leave_on_sigterm), X(runtime_handles_sigint), X(checkpoint_interval),                  \
+      X(heal_in_background), X(shares_by_speed)
 
 #define MUSTER_JOB_OPTIONS(X)                                                                    \
   X(coordinator), X(token), X(launcher), X(bind_address), X(rank), X(world_size), X(local_rank), \

@@ -109,6 +109,14 @@ muster_code muster_step_active_members(const muster_replica* replica, int32_t* a
   });
 }
 
+muster_code muster_step_learner(const muster_replica* replica, int32_t* learner) {
+  return OnStep(replica, [&](const Step& step) -> absl::Status {
+    MUSTER_REQUIRE(learner);
+    *learner = step.learner() ? 1 : 0;
+    return absl::OkStatus();
+  });
+}
+
 muster_code muster_step_share(const muster_replica* replica, int64_t count, int64_t* begin,
                               int64_t* end) {
   return OnStep(replica, [&](const Step& step) -> absl::Status {

@@ -14,6 +14,7 @@ add_executable(muster_cli
   lighthouse.cc
   main.cc
   parser.cc
+  restart.cc
   run.cc
   serve.cc
   status.cc

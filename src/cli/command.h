@@ -143,6 +143,7 @@ Command CompletionCommand();
 Command DashboardCommand();
 Command DoctorCommand();
 Command DrainCommand();
+Command RestartCommand();
 Command EnvCommand();
 Command LighthouseCommand();
 Command RunCommand();

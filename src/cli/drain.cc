@@ -15,10 +15,7 @@
 #include "base/time.h"
 #include "cli/command.h"
 #include "cli/job_choice.h"
-#include "muster/v1/coordination.pb.h"
 #include "rpc/client/probe.h"
-#include "rpc/codec/methods.h"
-#include "rpc/codec/shared_tables.h"
 
 namespace muster::cli {
 namespace {
@@ -36,21 +33,9 @@ constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
 
 struct Arguments {
   std::vector<HostPort> addresses;
-  agents::DrainRequest request;
+  agents::OperatorRequest request;
   absl::Duration timeout = absl::Minutes(10);
 };
-
-absl::StatusOr<std::vector<ReplicaId>> Ask(const SocketAddress& coordinator,
-                                           const std::string& token,
-                                           const agents::DrainRequest& request) {
-  const std::string wire = tables::ToBytes<v1::DrainRequest>(request);
-  MUSTER_ASSIGN_OR_RETURN(const std::string bytes,
-                          AskOnce(coordinator, kDrainMethod, {token}, wire, kAnswerTimeout));
-  v1::Drained answer;
-  if (!answer.ParseFromString(bytes))
-    return absl::DataLossError("the coordinator's answer is malformed");
-  return tables::FromWire<std::vector<ReplicaId>>(answer.replicas());
-}
 
 // Those of `drained` that are not known to have left.
 std::vector<ReplicaId> Remaining(const std::vector<ReplicaId>& drained,
@@ -70,7 +55,7 @@ std::vector<ReplicaId> Remaining(const std::vector<ReplicaId>& drained,
 }
 
 absl::Status Drain(const Arguments& arguments) {
-  const agents::DrainRequest& request = arguments.request;
+  const agents::OperatorRequest& request = arguments.request;
   if (request.ranks.empty() && request.nodes.empty() && request.hosts.empty() &&
       request.names.empty()) {
     return absl::InvalidArgumentError("say what to drain, with --rank, --name, --host or --node");
@@ -79,7 +64,7 @@ absl::Status Drain(const Arguments& arguments) {
   MUSTER_ASSIGN_OR_RETURN(const Reading before,
                           FetchReport(job.addresses, job.token, kAnswerTimeout));
   MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> drained,
-                          Ask(before.source, job.token, request));
+                          Operate(before.source, job.token, request, kAnswerTimeout));
   if (arguments.timeout == absl::ZeroDuration())
     return PrintResult("draining " + HumanRanks(drained) + "\n");
 
@@ -104,7 +89,7 @@ absl::Status Drain(const Arguments& arguments) {
 
 Command DrainCommand() {
   const auto arguments = std::make_shared<Arguments>();
-  agents::DrainRequest& request = arguments->request;
+  agents::OperatorRequest& request = arguments->request;
   const auto number = [](absl::string_view text) { return ParseInteger(text, 0, kMaxRanks - 1); };
   const auto host = [](absl::string_view text) { return ParseText(Trim(text)); };
   const auto name = [&request](absl::string_view text) {

@@ -24,8 +24,8 @@ Command RootCommand() {
           .summary = "Keeps distributed training running when its processes die",
           .footer = kFooter,
           .subcommands = {RunCommand(), ServeCommand(), LighthouseCommand(), StatusCommand(),
-                          DashboardCommand(), DrainCommand(), DoctorCommand(), EnvCommand(),
-                          BenchCommand(), CompletionCommand()}};
+                          DashboardCommand(), DrainCommand(), RestartCommand(), DoctorCommand(),
+                          EnvCommand(), BenchCommand(), CompletionCommand()}};
 }
 
 }  // namespace muster::cli

@@ -125,6 +125,11 @@ Command RunCommand() {
               options.max_restarts, 0, std::numeric_limits<int>::max()),
       PathFlag("--log-dir", "DIR", "Also append each rank's output to DIR/rank-N.log",
                options.log_dir),
+      SwitchFlag("--tag-output", "Begin each line of a worker's output with its rank",
+                 options.tag_output),
+      EitherFlag("--standby", "on|off",
+                 "Do a Python program's imports before a restart (default on)", options.standby,
+                 true, false),
       ParsedFlag("--checkpoint-dir", "DIR|none",
                  "For a program that names none (default: a folder for this run alone)",
                  options.checkpoint_dir, ParseCheckpointDir)};

@@ -5,7 +5,8 @@ muster_library(collective
           algorithms/topology.cc
           diagnosis/failure.cc diagnosis/flight_recorder.cc diagnosis/stall_diagnoser.cc
           transport/borrowed_port.cc transport/connect.cc transport/control_channel.cc
-          transport/frame.cc transport/link_opener.cc transport/peer_table.cc
+          transport/frame.cc transport/kept_connections.cc transport/link_opener.cc
+          transport/peer_table.cc
           transport/progress_engine.cc transport/shm_handover.cc transport/shm_link.cc
           transport/shm_segment.cc transport/spin_wait.cc transport/tcp_link.cc
   USES kernels net

@@ -349,6 +349,8 @@ Work Communicator::AllreduceAsync(Array array, const ReduceOptions& options) {
   return Async([array, options](Communicator& self) { return self.Allreduce(array, options); });
 }
 
+absl::Status Communicator::CheckPeers() { return Settled().engine.CheckPeers(); }
+
 void Communicator::set_timeout(absl::Duration timeout) { impl_->engine.set_timeout(timeout); }
 void Communicator::Abort(absl::Status reason) { impl_->engine.Abort(std::move(reason)); }
 std::vector<CallRecord> Communicator::RecentCalls() const {

@@ -122,6 +122,7 @@ absl::Status Settings::CannotConnect(int position, absl::StatusCode code,
 
 Settings Settings::Among(std::span<const int> positions) const {
   Settings part = *this;
+  part.kept = nullptr;
   part.addresses.clear();
   part.rank_names.clear();
   for (const int position : positions) {

@@ -7,4 +7,13 @@ muster_library(launch
           policy/supervised_replica.cc policy/supervisor.cc
           process/child_processes.cc process/orphan_reaper.cc
           process/programs.cc process/reserved_port.cc process/signals.cc process/spawn.cc
+          process/standbys.cc
   USES agents checkpoint client core placement quorum server status worker)
+
+# The standby's source becomes a string of the program, so the workers' Python needs no package.
+file(READ process/standby.py standby)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS process/standby.py)
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/generated/standby_source.h" @ONLY CONTENT [[
+#pragma once
+inline constexpr const char* kStandbySource = R"file(@standby@)file";
+]])

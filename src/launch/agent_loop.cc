@@ -54,6 +54,10 @@ bool Disagree(const QuorumOptions& own, const QuorumOptions& rules) {
          differs(&QuorumOptions::rollback_after);
 }
 
+bool Restarts(const RunOptions& options) {
+  return options.max_restarts != 0 && !options.quorum.shrink_only;
+}
+
 absl::Status GaveUp(absl::Duration timeout, const std::string& reason) {
   return absl::DeadlineExceededError(
       absl::StrFormat("gave up after %s (--start-timeout) of %s", HumanDuration(timeout), reason));
@@ -71,6 +75,15 @@ AgentLoop::AgentLoop(RunOptions options, NodePlacement placement, SignalReader s
       programs_(std::move(programs)),
       console_(wake_.get()),
       forwarder_(options_.workers, console_, std::bind_front(&AgentLoop::CopyToLog, this)),
+      standbys_({.command = Restarts(options_) && options_.standby ? options_.command
+                                                                   : std::vector<std::string>(),
+                 .workers = options_.workers,
+                 .variables =
+                     [this](ReplicaId rank) {
+                       return VariablesOf(ReplicaId{options_.first_rank() + Raw(rank)},
+                                          attempt_ + 1);
+                     },
+                 .log = std::bind_front(&AgentLoop::Log, this)}),
       starts_(options_.workers),
       replica_ports_(options_.replicas()) {
   if (!options_.log_dir.empty()) logs_.emplace();
@@ -103,6 +116,8 @@ void AgentLoop::Supervise(Supervisor& supervisor) {
   FollowCoordinator(supervisor, {.job = client_->job()});
   for (absl::Time wake_at = supervisor.Tick(); !supervisor.done(); wake_at = supervisor.Tick()) {
     // Waking often is what shows that this process was itself suspended.
+    const bool may_restart = interrupted_by_ == 0 && !restarting_all_ && supervisor.error().ok();
+    if (may_restart) wake_at = std::min(wake_at, standbys_.Tick(Now(), *children_));
     Wait(std::min({wake_at, children_->wake_at(), Now() + pauses.check_interval()}));
     HandleSignals(supervisor);
     HandleChanges(supervisor, pauses);
@@ -112,32 +127,41 @@ void AgentLoop::Supervise(Supervisor& supervisor) {
   console_.ShowStatus("");
 }
 
-absl::StatusOr<LaunchId> AgentLoop::Start(ReplicaId rank) {
-  const LaunchId launch{RandomId()};
+Standbys::Variables AgentLoop::VariablesOf(ReplicaId rank, int attempt) const {
   WorkerStart start = {rank,
-                       starts_[options_.LocalRank(rank)]++,
+                       options_.restart_all ? attempt : starts_[options_.LocalRank(rank)],
                        master_,
                        console_.is_terminal(),
                        programs_.address(),
                        folder_.default_path()};
-  if (options_.restart_all) start.restarts = attempt_;
-  if (options_.ranks_per_replica > 1) {
-    ReservedPort& port = replica_ports_[options_.ReplicaOf(rank)];
-    if (Raw(rank) % options_.ranks_per_replica == 0) {
-      // The last start's port is still held here, so the new one differs from it.
-      MUSTER_ASSIGN_OR_RETURN(port, ReservedPort::Take());
-    }
-    start.master = {kLoopback, port.number};
+  if (options_.ranks_per_replica > 1)
+    start.master = {kLoopback, replica_ports_[options_.ReplicaOf(rank)].number};
+  Standbys::Variables variables = WorkerVariables(options_, placement_, start);
+  if (placement_.is_private) variables["MUSTER_TLS_CA"] = "";
+  return variables;
+}
+
+absl::StatusOr<LaunchId> AgentLoop::Start(ReplicaId rank) {
+  if (options_.ranks_per_replica > 1 && Raw(rank) % options_.ranks_per_replica == 0) {
+    // The last start's port is still held here, so the new one differs from it.
+    MUSTER_ASSIGN_OR_RETURN(replica_ports_[options_.ReplicaOf(rank)], ReservedPort::Take());
   }
-  SpawnOptions spawn = {options_.command, WorkerVariables(options_, placement_, start)};
-  if (placement_.is_private) spawn.variables["MUSTER_TLS_CA"] = "";
-  MUSTER_ASSIGN_OR_RETURN(Child child, children_->Start(Local(rank), launch, std::move(spawn)));
+  SpawnOptions spawn = {options_.command, VariablesOf(rank, attempt_)};
+  ++starts_[options_.LocalRank(rank)];
+  std::optional<Standbys::Started> warm = standbys_.Take(Now(), Local(rank), spawn.variables);
+  const LaunchId launch = warm ? warm->launch : LaunchId{RandomId()};
+  if (warm) children_->Adopt(Local(rank), launch, warm->child.pid);
+  MUSTER_ASSIGN_OR_RETURN(
+      Child child,
+      warm ? std::move(warm->child) : children_->Start(Local(rank), launch, std::move(spawn)));
   if (LimitsThreads(options_) && !std::exchange(told_of_threads_, true)) {
     Log(LogInfo, "each worker gets OMP_NUM_THREADS=1; set that variable for more threads");
   }
   programs_.Expect(Local(rank), launch);
-  forwarder_.Attach(Local(rank), launch, std::move(child.out), std::move(child.err));
-  const std::string line = absl::StrFormat("started rank %d as process %d", Raw(rank), child.pid);
+  forwarder_.Attach(Local(rank), launch, std::move(child.out), std::move(child.err),
+                    options_.tag_output ? absl::StrFormat("[rank %d] ", Raw(rank)) : "");
+  const std::string line = absl::StrFormat("started rank %d as process %d%s", Raw(rank), child.pid,
+                                           warm ? ", which stood by" : "");
   CopyToLog(
       Local(rank),
       absl::StrFormat("%s muster: %s\n",

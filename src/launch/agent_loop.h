@@ -21,6 +21,7 @@
 #include "launch/process/programs.h"
 #include "launch/process/reserved_port.h"
 #include "launch/process/signals.h"
+#include "launch/process/standbys.h"
 #include "net/local_jobs.h"
 
 namespace muster::launch {
@@ -57,6 +58,7 @@ class AgentLoop final : public SupervisorEnv {
   ReplicaId Local(ReplicaId rank) const { return ReplicaId{options_.LocalRank(rank)}; }
 
   // While workers run.
+  Standbys::Variables VariablesOf(ReplicaId rank, int attempt) const;
   void Supervise(Supervisor& supervisor);
   void Wait(absl::Time deadline);
   void HandleSignals(Supervisor& supervisor);
@@ -93,6 +95,7 @@ class AgentLoop final : public SupervisorEnv {
   Console console_;
   std::optional<LogAppender> logs_;
   OutputForwarder forwarder_;
+  Standbys standbys_;
   const absl::Time began_ = MonotonicNow();
   int interrupted_by_ = 0;  // A signal.
   int out_error_ = 0;

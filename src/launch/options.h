@@ -35,6 +35,8 @@ struct RunOptions {
   // For the coordinator to answer, and for the other nodes to come.
   absl::Duration start_timeout = absl::Minutes(10);
   std::string log_dir;
+  bool tag_output = false;
+  bool standby = true;
   std::string checkpoint_dir;  // For a program that names none.
   DrillOptions drill;
 

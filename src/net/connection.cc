@@ -34,6 +34,11 @@ Moved Outcome(ssize_t count) {
   return count < 0 && ShouldRetry(errno) ? Moved(0) : std::nullopt;
 }
 
+Moved Count(Moved moved, std::uint64_t& total) {
+  total += moved.value_or(0);
+  return moved;
+}
+
 msghdr MessageOf(std::span<const iovec> parts) {
   // NOLINTNEXTLINE(*-const-cast): the kernel does not write to the list.
   return {.msg_iov = const_cast<iovec*>(parts.data()), .msg_iovlen = parts.size()};
@@ -129,6 +134,11 @@ class Connection::Tls {
     return total == 0 && ended_ ? std::nullopt : Moved(total);
   }
 
+  std::size_t half_sent() {
+    const std::lock_guard lock(mutex_);
+    return encrypted_;
+  }
+
   bool damaged() {
     const std::lock_guard lock(mutex_);
     return damaged_;
@@ -217,9 +227,11 @@ void Connection::StartTls(Owned<SSL> ssl) { tls_ = std::make_unique<Tls>(fd(), s
 std::optional<bool> Connection::Handshake() { return tls_->Handshake(); }
 void Connection::StopTls() { tls_.reset(); }
 SSL* Connection::ssl() const { return tls_ ? tls_->ssl() : nullptr; }
+std::size_t Connection::half_sent() const { return tls_ ? tls_->half_sent() : 0; }
 bool Connection::damaged() const { return tls_ && tls_->damaged(); }
 
 void Connection::TuneForBulk() {
+  sent_ = received_ = 0;
   muster::TuneForBulk(fd());
   if (tls_) tls_->TuneForBulk();
 }
@@ -229,30 +241,33 @@ pollfd Connection::Watch(std::int16_t events) const {
 }
 
 Moved Connection::Send(std::span<const iovec> parts) {
-  if (tls_) return tls_->Send(parts);
   const msghdr message = MessageOf(parts);
-  return Outcome(sendmsg(fd(), &message, MSG_NOSIGNAL));
+  return Count(tls_ ? tls_->Send(parts) : Outcome(sendmsg(fd(), &message, MSG_NOSIGNAL)), sent_);
 }
 
 Moved Connection::Send(std::span<const std::byte> bytes) {
   const iovec part = PartOf(bytes);
-  return tls_ ? tls_->Send({&part, 1})
-              : Outcome(send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL));
+  return Count(
+      tls_ ? tls_->Send({&part, 1}) : Outcome(send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL)),
+      sent_);
 }
 
 Moved Connection::Receive(std::span<const iovec> parts) {
-  if (tls_) return tls_->Receive(parts);
   msghdr message = MessageOf(parts);
-  return Outcome(recvmsg(fd(), &message, 0));
+  return Count(tls_ ? tls_->Receive(parts) : Outcome(recvmsg(fd(), &message, 0)), received_);
 }
 
 Moved Connection::Receive(std::span<std::byte> bytes) {
   const iovec part = PartOf(bytes);
-  return tls_ ? tls_->Receive({&part, 1}) : Outcome(recv(fd(), bytes.data(), bytes.size(), 0));
+  return Count(
+      tls_ ? tls_->Receive({&part, 1}) : Outcome(recv(fd(), bytes.data(), bytes.size(), 0)),
+      received_);
 }
 
+// It counts nothing, so several threads may call it.
 bool Connection::SendWhole(std::span<const std::byte> message) {
-  return tls_ ? tls_->SendWhole(message) : Send(message) == message.size();
+  if (tls_) return tls_->SendWhole(message);
+  return Outcome(send(fd(), message.data(), message.size(), MSG_NOSIGNAL)) == message.size();
 }
 
 bool Connection::ReceiveSome(std::span<std::byte> message, std::size_t& filled) {

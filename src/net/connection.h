@@ -53,6 +53,12 @@ class Connection {
   Moved Receive(std::span<const iovec> parts);
   Moved Receive(std::span<std::byte> bytes);
 
+  // The bytes that Send() has taken, and that Receive() has given, since TuneForBulk().
+  std::uint64_t sent() const { return sent_; }
+  std::uint64_t received() const { return received_; }
+  // Those that a Send() has begun on, and that the next ones will take whatever they are given.
+  std::size_t half_sent() const;
+
   // For a few bytes, on a connection that is never full. False if it has ended.
   bool SendWhole(std::span<const std::byte> message);
   // Reads towards the end of `message` and never past it. False once the connection has ended.
@@ -68,6 +74,8 @@ class Connection {
 
   UniqueFd socket_;
   std::unique_ptr<Tls> tls_;
+  std::uint64_t sent_ = 0;
+  std::uint64_t received_ = 0;
 };
 
 }  // namespace muster

@@ -26,6 +26,7 @@ enum class Purpose : std::uint8_t {
   kCollectiveData = 3,
   kShardControl = 4,         // From a rank to the first shard of its replica.
   kMemberList = 5,           // To the member that passes on the list of a quorum.
+  kStepLog = 6,              // From a member to a learner.
   kMoreCollectiveData = 16,  // Plus the connection's index in its link, from one.
 };
 

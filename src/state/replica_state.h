@@ -32,6 +32,8 @@ class ReplicaState {
   const StateImage& image() const { return image_; }
   const State& buffers() const { return image_.buffers(); }  // By name, with shapes filled in.
 
+  bool lasting() const { return !callbacks_ || callbacks_->lasting; }
+
   // Returns the buffers of `layout`, in its order, with memory to fill before Load(). That may be
   // the program's own, whose state is then lost. It can be called again if the filling fails.
   // `source` is words such as "rank 2".

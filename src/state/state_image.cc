@@ -149,13 +149,12 @@ absl::StatusOr<State> StateImage::ParseLayout(absl::string_view layout) {
   return state;
 }
 
-std::uint64_t StateImage::Checksum(std::size_t block) const {
-  return XXH3_64bits_withSeed(blocks_[block].data(), blocks_[block].size(), block);
+std::uint64_t StateImage::Checksum(std::size_t block, std::span<const std::byte> bytes) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), block);
 }
 
-std::uint64_t StateImage::PrefixHash(std::size_t block) const {
+std::uint64_t StateImage::PrefixHash(std::size_t block, std::span<const std::byte> bytes) {
   constexpr std::size_t kPrefixBytes = 256;
-  const std::span<const std::byte> bytes = blocks_[block];
   return XXH3_64bits_withSeed(bytes.data(), std::min(bytes.size(), kPrefixBytes), block);
 }
 

@@ -49,10 +49,12 @@ class StateImage {
   static absl::StatusOr<State> ParseLayout(absl::string_view layout);
 
   // Of one block, and of its position.
-  std::uint64_t Checksum(std::size_t block) const;
+  static std::uint64_t Checksum(std::size_t block, std::span<const std::byte> bytes);
+  std::uint64_t Checksum(std::size_t block) const { return Checksum(block, blocks_[block]); }
   // The same for the block's first 256 bytes, which tells most blocks that differ for next to
   // nothing.
-  std::uint64_t PrefixHash(std::size_t block) const;
+  static std::uint64_t PrefixHash(std::size_t block, std::span<const std::byte> bytes);
+  std::uint64_t PrefixHash(std::size_t block) const { return PrefixHash(block, blocks_[block]); }
   std::uint64_t Hash() const;
   std::vector<std::uint64_t> HashBuffers() const;  // Each with its name, type and shape.
 

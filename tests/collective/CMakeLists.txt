@@ -9,7 +9,7 @@ muster_test(contract_test SOURCES allreduce_test.cc contract_test.cc kernel_test
 muster_test(communicator_test
   SOURCES arguments_test.cc communicator_test.cc connect_test.cc control_channel_test.cc
           cost_model_test.cc diagnosis_test.cc frame_test.cc hostile_peer_test.cc
-          late_link_test.cc message_test.cc shm_link_test.cc split_test.cc work_test.cc
+          kept_connections_test.cc late_link_test.cc message_test.cc shm_link_test.cc split_test.cc work_test.cc
   LINKS collective_world)
 
 # On one host the links above are plain. Between hosts they are not.

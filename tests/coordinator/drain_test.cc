@@ -19,7 +19,7 @@ absl::StatusOr<std::vector<ReplicaId>> DrainHost(const std::string& typed) {
     const int node = static_cast<int>(hosts.size());
     hosts.push_back({node, name, agents::NodeState::kPresent, ReplicaId{node}, /*workers=*/1});
   }
-  return ChooseToDrain({.hosts = {typed}}, JobStatus(), hosts, /*min_replicas=*/0);
+  return ChooseReplicas({.hosts = {typed}}, JobStatus(), hosts, /*min_replicas=*/0);
 }
 
 TEST(DrainTest, AHostIsFoundWithOrWithoutItsDomain) {

@@ -177,25 +177,27 @@ def test_the_folder_is_read_again_before_a_rollback(run):
 
         if RANK == 0 and os.path.exists("died0"):
             await_file("rolled back")
-        for step in muster.Replica((lambda: {"w": w}, load), checkpoint_every=10).steps(30):
-            if RANK == 1 and step.number == 12 and not os.path.exists("died1"):
-                while not list(pathlib.Path().glob("muster-*/step-*10-*")):
-                    time.sleep(0.01)
+        last = None
+        for step in muster.Replica((lambda: {"w": w}, load), checkpoint_every=10).steps(10**6):
+            if RANK == 1 and step.number == 12:
                 die_once("died1")
-            if RANK == 0 and step.number == 15:
-                await_file("read")
-            if RANK == 0 and step.number == 25:
-                while not list(pathlib.Path().glob("muster-*/step-*20-*")):
-                    time.sleep(0.01)
-                die_once("died0")
-            if os.path.exists("died0"):
+            if RANK == 0 and os.path.exists("read") and not os.path.exists("died0"):
+                last = last or step.number // 10 * 10 + 20
+                if step.number == last + 5:
+                    while not list(pathlib.Path().glob(f"muster-*/step-*0{last}-*")):
+                        time.sleep(0.01)
+                    print(last, flush=True)
+                    die_once("died0")
+            if os.path.exists("died0") and not step.learner:
                 once("rolled back")
+                step.stop()
+            time.sleep(0.02)
             if step.commit():
                 w += 1
         """,
         "--join-timeout=100ms",
     ).ends()
-    assert "rollback to step 20" in job.log
+    assert f"rollback to step {int(job.out)}" in job.log
 
 
 def test_an_array_of_a_callback_state_may_grow(run):

@@ -238,6 +238,7 @@ def test_the_gradients_of_a_step_that_a_peer_has_left_are_zeros(backend):
                 if (rank, step.number) == (1, 1):
                     assert entered.wait(100)
                     break
+                step.share(2)  # Or the step would go on without that peer.
                 accumulate(2)(step, model)
                 norm = sum(each.grad.norm().item() for each in model.parameters())
                 norms.append((step.commit(), norm > 0))

@@ -1,12 +1,14 @@
-// Either end of a state's transfer.
+// Either end of a state's transfer, and the results that follow it to a learner.
 #include "state/transfer/transfer.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <array>
 #include <cstring>
 #include <future>
 #include <optional>
+#include <thread>
 
 #include <xxhash.h>
 
@@ -14,13 +16,14 @@
 #include "fuzz/target.h"
 #include "net/rendezvous.h"
 #include "state/transfer/receive_buffers.h"
+#include "state/transfer/step_log.h"
 
 namespace muster::fuzz {
 namespace {
 
 // With kFetchSealed, the first piece is a layout and each later one is a block, to which the target
 // adds lengths and checksums. The other kinds are the stream as it is.
-enum Kind : std::uint8_t { kServe, kFetch, kFetchSealed };
+enum Kind : std::uint8_t { kServe, kFetch, kFetchSealed, kFollow };
 enum Option : std::uint8_t { kAnyLayout = 1 };
 
 constexpr absl::string_view kLayout = "i64[1] \"count\"\nf32[2,3] \"weights \\\"1\\\"\"\n";
@@ -74,14 +77,48 @@ std::string Sealed(const Input& input) {
   return stream;
 }
 
+std::shared_ptr<MemoryBudget> Budget() { return std::make_shared<MemoryBudget>(64 << 20); }
+
+// Whether any step was whole.
+bool Follow(UniqueFd socket) {
+  std::vector<TransferPeer> source;
+  source.push_back({1, Connection(std::move(socket))});
+  step_log::Reader log(std::move(source), Budget());
+  log.Receive(Options());
+  for (bool any = false;; any = true) {
+    const absl::Status end = log.AwaitStep(absl::InfiniteFuture()).status();
+    RequirePrintable(end);
+    if (!end.ok()) return any;
+    while (log.Take(0).ok()) continue;
+    log.DropStep();
+  }
+}
+
+std::string LogOfAStep() {
+  using enum step_log::Entry::Kind;
+  step_log::Writer log(0, 1, 1 << 20, Budget());
+  log.Add({.attempt = {.step = 7, .members = 2, .active = 2}});
+  log.Add({.kind = kResult, .bytes = 8}, std::array<std::byte, 8>());
+  log.Add({.kind = kApplied});
+  SocketPair sockets;
+  const TransferPeer learner = {1, Connection(std::move(sockets.near))};
+  std::jthread sender([&] { log.Send(learner, Options()); });
+  pollfd sent = {.fd = sockets.far.get(), .events = POLLIN};
+  poll(&sent, 1, -1);
+  log.End(absl::CancelledError("it has left"));
+  sender.join();
+  return Drain(sockets.far.get());
+}
+
 bool Run(const Input& input) {
   const Piece& first = input[0];
-  const int kind = first.kind % 3;
+  const int kind = first.kind % 4;
   SocketPair sockets;
-  const std::array<TransferPeer, 1> peer = {{{1, Connection(std::move(sockets.near))}}};
   Send(sockets.far.get(), kind == kFetchSealed ? Sealed(input) : first.body);
   shutdown(sockets.far.get(), SHUT_WR);
+  if (kind == kFollow) return Follow(std::move(sockets.near));
 
+  const std::array<TransferPeer, 1> peer = {{{1, Connection(std::move(sockets.near))}}};
   Holder holder;
   Destination destination = {
       .make_room = [&](const State& layout, absl::string_view) { return holder.Allocate(layout); }};
@@ -112,7 +149,7 @@ std::vector<Input> Seeds() {
   const std::string stripe = LittleEndian(0, 4) + LittleEndian(1, 4);
   const std::string request = stripe + LittleEndian(state.PrefixHash(0)) + LittleEndian(0) +
                               LittleEndian(1, 2);  // The first block is wanted after all.
-  std::vector<Input> seeds = {{{kServe, 0, request}}};
+  std::vector<Input> seeds = {{{kServe, 0, request}}, {{kFollow, 0, LogOfAStep()}}};
   for (std::uint8_t option = 0; option < 2; ++option) {
     seeds.push_back({{kFetch, option, Served(state, request)}});
     seeds.push_back({{kFetchSealed, option, state.layout()},

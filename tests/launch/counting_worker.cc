@@ -75,7 +75,7 @@ absl::Status Train(std::int64_t steps, const std::string& end_file) {
       if (std::exchange(members, step.members()) != step.members()) {
         Say("rank ", replica.rank(), " pid ", getpid(), " members ", members);
       }
-    } else {
+    } else if (!step.learner()) {
       Say("rank ", replica.rank(), " redoes step ", step.number());
     }
     return absl::OkStatus();

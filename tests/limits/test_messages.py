@@ -24,7 +24,7 @@ from raw_session import SESSION, SET, Session, assert_over, key, value
 
 PARTICIPATE = "/muster.v1.Coordinator/Participate"
 SUPERVISE = "/muster.v1.Agents/Supervise"
-DRAIN = "/muster.v1.Coordination/Drain"
+DRAIN = "/muster.v1.Coordination/Operate"
 INSERT = "/tensorflow.CoordinationService/InsertKeyValue"
 TRY_GET = "/tensorflow.CoordinationService/TryGetKeyValue"
 HEARTBEAT = "/torchft.LighthouseService/Heartbeat"

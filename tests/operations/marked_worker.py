@@ -66,7 +66,7 @@ def main():
             seen[:] = marks if step.number == 0 else np.minimum(seen, marks)
             if dawdles:
                 say(event="commit", step=step.number, members=step.members)
-        else:
+        elif not step.learner:
             say(event="redo", step=step.number)
     say(event="done", digest=digest_of(weights + seen, frozen))
 

@@ -36,7 +36,7 @@ try:
             total += part
             if not hurried:
                 say(event="commit", step=step.number, members=step.members)
-        else:
+        elif not step.learner:
             say(event="redo", step=step.number)
 except muster.Left:
     say(event="left")

@@ -1,6 +1,7 @@
 #include "simulator/checker.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include <absl/strings/str_format.h>
@@ -80,6 +81,32 @@ void Checker::Entered(Incarnation worker, const QuorumHeader& quorum) {
   workers_[worker].reloaded = false;
 }
 
+// A coordinator that has restarted tells the members of a learner anew.
+void Checker::StartedFeed(std::uint64_t ticket, const Version& version) {
+  const auto first =
+      feed_starts_.try_emplace({ticket, version.quorum, version.origin}, version.step);
+  if (first.first->second != version.step && !repeated_tickets_.contains(ticket))
+    world_.Violate("a learner's sources started from different steps");
+}
+
+void Checker::Shared(const Shares& shares) {
+  if (shares.costs.empty()) return;
+  if (!slowed_down_ && world_.plan().noise_percent == Plan::kUsualNoise)
+    world_.Violate("members of equal speed got unequal shares");
+  ++coverage_.uneven_shares;
+  coverage_.probes += std::ranges::count(shares.costs, Shares::kProbed) > 0 ? 1 : 0;
+}
+
+void Checker::Reduced(const Version& from, std::vector<MicroBatch> all) {
+  std::ranges::sort(all, {}, &MicroBatch::index);
+  if (!std::ranges::equal(all, std::views::iota(0, world_.plan().micro_batches), {},
+                          &MicroBatch::index)) {
+    world_.Violate("a step did not have each of its micro-batches exactly once");
+  }
+  if (std::ranges::count(all, from, &MicroBatch::from) != std::ssize(all))
+    world_.Violate("a step had a micro-batch that was computed on another state");
+}
+
 void Checker::Voted(const Quorum& quorum, const Version& from, bool skip) {
   const Key key = {quorum.header.id, quorum.header.origin, from.step + 1};
   Ballot& ballot = ballots_.try_emplace(key, Ballot{from, static_cast<int>(quorum.members.size())})
@@ -120,6 +147,8 @@ void Checker::Finished(const Version& version, Weights weights) {
   coverage_.early_ends += version.step < plan.steps ? 1 : 0;
   PassedOn(weights);
   const auto stored = std::ranges::find(checkpoints_, CheckpointOf(version), &Checkpoint::version);
+  // As ReplicaCheckpoints::ReplaceIfOther() does.
+  if (stored != checkpoints_.end() && stored->weights.damaged) stored->weights = weights;
   if (plan.checkpoint_every > 0 && (stored == checkpoints_.end() || stored->weights != weights)) {
     world_.Violate("a loop ended normally on a state that no checkpoint has");
   }

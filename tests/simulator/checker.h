@@ -44,6 +44,13 @@ struct Coverage {
   int closed_quorums = 0;  // That went on with an irreversible step.
   int quorums_below_minimum = 0;
   int members_left_behind = 0;
+  int followers = 0;  // That entered with the state that they had replayed.
+  int late_followers = 0;
+  int refused_followers = 0;
+  int kept_micro_batches = 0;
+  int discarded_work = 0;
+  int uneven_shares = 0;
+  int probes = 0;
 
   bool operator==(const Coverage&) const = default;
 };
@@ -55,6 +62,11 @@ struct Weights {
   bool half_done = false;  // An irreversible step has changed them, and has not committed.
 
   bool operator==(const Weights&) const = default;
+};
+
+struct MicroBatch {
+  std::int64_t index = 0;
+  Version from;  // The state that it was computed on.
 };
 
 struct Checkpoint {
@@ -90,6 +102,11 @@ class Checker {
   void WantedEnd(std::int64_t step) { KeepEarliest(wanted_end_, step); }
   void Heard(Incarnation worker, const QuorumHeader& quorum);
   void Entered(Incarnation worker, const QuorumHeader& quorum);
+  void StartedFeed(std::uint64_t ticket, const Version& version);
+  void AskedAgain(std::uint64_t ticket) { repeated_tickets_.insert(ticket); }
+  void SlowedDown() { slowed_down_ = true; }
+  void Shared(const Shares& shares);
+  void Reduced(const Version& from, std::vector<MicroBatch> all);
   void Voted(const Quorum& quorum, const Version& from, bool skip);
   void Committed(const Version& version, bool skipped, bool by_vote);
   void Finished(const Version& version, Weights weights);
@@ -155,6 +172,9 @@ class Checker {
   std::optional<Weights> result_;
   std::optional<std::int64_t> wanted_end_;
   std::vector<Checkpoint> checkpoints_;
+  std::map<std::tuple<std::uint64_t, QuorumId, std::uint64_t>, std::int64_t> feed_starts_;
+  std::set<std::uint64_t> repeated_tickets_;
+  bool slowed_down_ = false;
   std::set<std::uint64_t> exposed_;  // Damaged states that were seen to differ.
   bool damage_spread_ = false;       // Unseen, so no state is known to be the right one.
 };

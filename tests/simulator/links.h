@@ -7,7 +7,10 @@
 #include <utility>
 #include <vector>
 
+#include "protocol/quorum/kept_work.h"
 #include "protocol/quorum/member_machine.h"
+#include "protocol/quorum/recovery_plan.h"
+#include "simulator/checker.h"
 #include "simulator/world.h"
 
 namespace muster::sim {
@@ -22,6 +25,13 @@ class Links {
     std::uint64_t value = 0;
     MemberMachine::Vote vote;
     bool damaged = false;
+    Standing standing = kHolds;
+    bool resumes = false;
+    std::int64_t cost = 0;
+    WorkReport work;
+    std::vector<MicroBatch> micro_batches;
+    bool wants_survey = false;
+    std::vector<std::int64_t> survey;
   };
 
   struct Progress {

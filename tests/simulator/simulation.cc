@@ -174,6 +174,8 @@ class Simulation {
         return victim.Freeze(duration);
       case FaultKind::kHang:
         return victim.Hang(duration);
+      case FaultKind::kSlowDown:
+        return victim.SlowDown(world_.Between(2, 10), 2 * duration);
       case FaultKind::kStreamReset:
         return victim.ResetStream();
       case FaultKind::kLeave:

@@ -52,6 +52,13 @@ TEST_P(SimulatorTest, KeepsEveryPromiseAndEndsOnceFaultsStop) {
   EXPECT_GT(coverage.closed_quorums, 0);
   EXPECT_GT(coverage.quorums_below_minimum, 0);
   EXPECT_GT(coverage.members_left_behind, 0);
+  EXPECT_GT(coverage.followers, 0);
+  EXPECT_GT(coverage.late_followers, 0);
+  EXPECT_GT(coverage.refused_followers, 0);
+  EXPECT_GT(coverage.kept_micro_batches, 0);
+  EXPECT_GT(coverage.discarded_work, 0);
+  EXPECT_GT(coverage.uneven_shares, 0);
+  EXPECT_GT(coverage.probes, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Shard, SimulatorTest, testing::Range(0, kShards));

@@ -15,10 +15,6 @@ namespace {
 using Directive = MemberMachine::Directive;
 using Outcome = MemberMachine::Outcome;
 
-std::uint64_t Mix(std::uint64_t a, std::uint64_t b) {
-  return (a ^ (a >> 29U)) * 0x9E3779B97F4A7C15 + b;
-}
-
 }  // namespace
 
 Worker::Worker(Cluster& cluster, ReplicaId replica, const Worker* before, OnExit on_exit)
@@ -99,6 +95,7 @@ void Worker::Crash() {
 void Worker::Exit(const std::optional<absl::Status>& result) {
   alive_ = false;
   CloseLinks(/*abruptly=*/true);
+  EndFeeds();
   if (stream_) cluster_.coordinator.Close(stream_);
   for (OtherShard& shard : other_shards_) shard.HangUp();
   checker_.Stopped(options_.incarnation);
@@ -162,6 +159,7 @@ void Worker::Dial() {
   });
   if (cluster_.coordinator.Dial(stream)) {
     stream_ = stream;
+    checker_.AskedAgain(machine_.ticket());
     machine_.Connected(clock_.now());
   } else {
     HangUp();
@@ -203,14 +201,18 @@ void Worker::Gather() {
 
 // The newest checkpoint may be damaged, and is then passed over.
 void Worker::Resume() {
-  const std::vector<Checkpoint>& saved = checker_.checkpoints();
-  const std::ptrdiff_t whole = std::ssize(saved) - (world_.Ambush() ? 1 : 0);
-  if (whole > 0 && !machine_.ended()) Read(saved[whole - 1]);
-  NextIteration();
+  Ask([this](bool is_running) {
+    const std::vector<Checkpoint>& saved = checker_.checkpoints();
+    const std::ptrdiff_t whole = std::ssize(saved) - (world_.Ambush() ? 1 : 0);
+    if (!is_running && whole > 0 && !machine_.ended()) Read(saved[whole - 1]);
+    NextIteration();
+  });
 }
 
 void Worker::Read(const Checkpoint& checkpoint) {
   checker_.Overwrites(weights_);
+  EndFeeds();
+  following_ = {};
   machine_.SetVersion(checkpoint.version);
   weights_ = checkpoint.weights;
 }
@@ -251,15 +253,26 @@ void Worker::NextIteration() {
   if (machine_.version()) checker_.Holds(options_.incarnation, *machine_.version(), weights_);
   if ((leave_ || breaks_) && !std::exchange(leaving_, true)) {
     Trace(breaks_ ? "breaks" : "asks to leave");
+    StopFollowing();
     machine_.RequestLeave(breaks_ ? Departure::kBreak : Departure::kAsked);
     checker_.AskedToLeave(options_.incarnation);
   }
   if (std::exchange(review_, false) && links_ != nullptr && !machine_.ended()) return Review();
+  if (!following_.goes_on) return Advance();
+  blocked_on_ = [this] { return Follow(); };
+}
+
+void Worker::Advance() {
   blocked_on_ = [this] {
+    if (machine_.must_heal()) ForgetWork();
     const Directive directive = machine_.Advance(clock_.now(), world_.plan().steps);
+    if (directive != Directive::kWait && directive != Directive::kEnter &&
+        directive != Directive::kStep) {
+      ForgetWork();
+    }
     if (directive != Directive::kStep) CloseLinks(/*abruptly=*/false);
     if (directive == Directive::kEnter) Enter();
-    if (directive == Directive::kStep) Compute();
+    if (directive == Directive::kStep) BeginStep();
     if (directive == Directive::kSave) InProgram(world_.Latency(), [this] { Save(); });
     if (directive == Directive::kLoad) InProgram(world_.Latency(), [this] { Load(); });
     if (directive == Directive::kEnd) End();
@@ -280,7 +293,7 @@ void Worker::Review() {
     return NextIteration();
   }
   Hash();
-  Compare([this, saves, version] {
+  Compare([this, saves, version](std::uint64_t /*hash*/) {
     if (saves && position_ == 0) checker_.Saved(version, weights_);
     NextIteration();
   });
@@ -291,14 +304,14 @@ void Worker::Hash() {
   machine_.Hashed(weights_.bits);
 }
 
-void Worker::Compare(Action if_equal) {
+void Worker::Compare(std::function<void(std::uint64_t hash)> if_equal) {
   const bool entering = !quorum_->header.Committed(machine_.version().value_or(Version{}));
   Collective({.value = weights_.bits}, [this, entering, if_equal = std::move(if_equal)](int round) {
     std::set<std::uint64_t> hashes;
     for (int i = 0; i < std::ssize(quorum_->members); ++i) {
       if (!entering || !quorum_->members[i].heals) hashes.insert(links_->From(i, round).value);
     }
-    if (hashes.size() == 1) return if_equal();
+    if (hashes.size() == 1) return if_equal(*hashes.begin());
     Trace("sees a difference");
     if (!entering || !quorum_->members[position_].heals) checker_.SawDifference(weights_);
     CloseLinks(/*abruptly=*/true);
@@ -325,6 +338,8 @@ void Worker::End() {
 void Worker::Enter() {
   quorum_ = machine_.quorum();
   position_ = machine_.position();
+  late_.clear();
+  late_hash_.reset();
   if (!machine_.relay_parent()) return Link();
   FetchList(*machine_.relay_parent(), world_.now() + world_.plan().collective_timeout);
 }
@@ -360,133 +375,83 @@ void Worker::Link() {
   links_ = &cluster_.links.try_emplace(key, world_, cluster_.cuts, quorum_).first->second;
   links_->Open(position_, InProcess([] {}));
   Collective({}, [this](int /*round*/) {
-    if (std::ranges::none_of(quorum_->members, &Quorum::Member::heals)) return Transfer();
+    if (std::ranges::none_of(quorum_->members, &Quorum::Member::heals)) return AwaitMembers();
     if (!quorum_->members[position_].heals) Hash();
-    Compare([this] { Transfer(); });
+    Compare([this](std::uint64_t hash) {
+      Standing standing = StandingOf(*quorum_, position_, following_);
+      if (standing == kHasFollowed && !HasReached(*quorum_, following_, weights_.bits, hash)) {
+        ++cluster_.coverage.refused_followers;
+        standing = kFetches;
+      }
+      if (standing == kIsLate) late_hash_ = hash;
+      Transfer(standing);
+    });
   });
 }
 
-void Worker::Transfer() {
-  const bool heals = quorum_->members[position_].heals;
-  if (heals) {
+void Worker::Transfer(Standing standing) {
+  if (standing == kHolds) {
+    checker_.Serves(weights_);
+  } else {
     checker_.Overwrites(weights_);
     machine_.BeginHeal();
-    weights_ = {world_.Id()};
     checker_.LostState(options_.incarnation);
   }
-  if (!heals && std::ranges::any_of(quorum_->members, &Quorum::Member::heals)) {
-    checker_.Serves(weights_);
+  if (standing == kFetches) {
+    EndFeeds();
+    StopFollowing();
+    following_ = {};
+    weights_ = {world_.Id()};
   }
-  Collective({.value = weights_.bits, .damaged = weights_.damaged}, [this, heals](int round) {
-    if (heals) {
-      const std::vector<int> sources = TransferPartners(*quorum_, position_);
+  const Links::Contribution own = {
+      .value = weights_.bits, .damaged = weights_.damaged, .standing = standing};
+  Collective(own, [this, standing](int round) {
+    std::vector<int> excused;
+    for (int i = 0; i < std::ssize(quorum_->members); ++i) {
+      if (links_->From(i, round).standing == kIsLate) late_.push_back(i);
+      if (links_->From(i, round).standing > kFetches) excused.push_back(i);
+    }
+    if (standing == kFetches) {
+      const std::vector<int> sources = TransferPartners(*quorum_, position_, excused);
       const Links::Contribution& source =
           links_->From(sources.at(world_.Between(0, static_cast<int>(sources.size()) - 1)), round);
       weights_ = {source.value, source.damaged};
-      checker_.PassedOn(weights_);
-      machine_.Healed(clock_.now(), {});
-      ++cluster_.coverage.heals;
-      Trace("heals");
     }
-    Collective({}, [this](int /*round*/) {
-      machine_.Entered();
-      checker_.Entered(options_.incarnation, quorum_->header);
-      NextIteration();
-    });
+    if (standing == kFetches || standing == kHasFollowed) {
+      ++(standing == kFetches ? cluster_.coverage.heals : cluster_.coverage.followers);
+      NoteHealed();
+    }
+    AwaitMembers();
   });
 }
 
-void Worker::Compute() {
-  if (world_.Chance(world_.plan().irreversible_percent)) ChangeEarly();
-  InProgram(world_.UpTo(world_.plan().longest_step) + std::exchange(hang_, {}), [this] {
-    if (std::exchange(throws_, false)) {
-      leaving_ = true;
-      machine_.RequestLeave(Departure::kError);
-      checker_.AskedToLeave(options_.incarnation);
-      return Fail({.reason = "an exception"});
-    }
-    if (world_.stormy() && world_.Chance(world_.plan().veto_percent)) {
-      ++cluster_.vetoes;
-      Fail({.kind = Fault::Kind::kVeto, .reason = "a veto"});
-      return;
-    }
-    Collective({.value = world_.Id()}, [this](int round) {
-      update_ = 0;
-      for (int i = 0; i < std::ssize(quorum_->members); ++i) {
-        update_ = Mix(update_, links_->From(i, round).value);
-      }
-      world_.After(world_.Latency(), InProcess([this] { Vote(); }));
-    });
-  });
+void Worker::NoteHealed() {
+  StopFollowing();
+  following_ = {};
+  checker_.PassedOn(weights_);
+  machine_.Healed(clock_.now(), {});
+  Trace("heals");
 }
 
-void Worker::ChangeEarly() {
-  machine_.MarkIrreversible();
-  if (std::exchange(weights_.half_done, true)) return;
-  Trace("changes its state early");
-  checker_.WentOn(options_.incarnation, *machine_.version());
-  bits_before_step_ = std::exchange(weights_.bits, world_.Id());
-}
-
-void Worker::Vote() {
-  const Plan& plan = world_.plan();
-  const bool stop = plan.early_end == EarlyEnd::kStopBeforeCommit && replica() == plan.stopper &&
-                    machine_.version() && machine_.version()->step + 1 == plan.early_step;
-  if (stop) checker_.WantedEnd(plan.early_step);
-  const auto vote = machine_.Prepare(clock_.now(), world_.Chance(plan.skip_percent), stop);
-  if (!vote) {
-    CloseLinks(/*abruptly=*/true);
+void Worker::AwaitMembers() {
+  Collective({.resumes = resumes_, .cost = balancer_.own_cost()}, [this](int round) {
+    const int members = static_cast<int>(quorum_->members.size());
+    std::vector<std::int64_t> costs;
+    resumed_ = false;
+    for (int i = 0; i < members; ++i) {
+      costs.push_back(links_->From(i, round).cost);
+      resumed_ |= links_->From(i, round).resumes;
+    }
+    balancer_.Enter(BalancerTime(), quorum_->active > 0 ? quorum_->active : members, position_,
+                    std::move(costs));
+    if (!late_hash_) NoteEntered();
     NextIteration();
-    return;
-  }
-  checker_.Voted(*quorum_, *machine_.version(), vote->skip);
-  Collective({.vote = *vote}, [this](int round) {
-    MemberMachine::Vote tally;
-    for (int i = 0; i < std::ssize(quorum_->members); ++i) {
-      tally.change |= links_->From(i, round).vote.change;
-      tally.stop |= links_->From(i, round).vote.stop;
-      tally.skip |= links_->From(i, round).vote.skip;
-    }
-    machine_.HeardAllVotes(clock_.now(), tally);
-    Conclude(/*by_vote=*/machine_.outcome() != Outcome::kPending);
   });
 }
 
-void Worker::Conclude(bool by_vote) {
-  if (!by_vote) CloseLinks(/*abruptly=*/true);
-  blocked_on_ = [this, by_vote] {
-    const Outcome outcome = machine_.outcome();
-    if (outcome == Outcome::kPending) return false;
-    if (outcome != Outcome::kRedo) {
-      Trace(by_vote ? "commits" : "commits late");
-      checker_.Committed(*machine_.version(), outcome == Outcome::kSkip, by_vote);
-      Update(outcome == Outcome::kSkip);
-      review_ = by_vote;
-    }
-    if (!by_vote)
-      ++(outcome == Outcome::kRedo ? cluster_.coverage.late_redos : cluster_.coverage.late_commits);
-    InProgram(world_.Latency(), [this] { NextIteration(); });
-    return true;
-  };
-}
-
-// All that the program does after a commit.
-void Worker::Update(bool skipped) {
-  if (std::exchange(weights_.half_done, false)) weights_.bits = bits_before_step_;
-  checker_.EndedStep(options_.incarnation);
-  if (!skipped) weights_.bits = Mix(weights_.bits, update_);
-  if (std::exchange(damage_, false)) {
-    Trace("is damaged");
-    weights_ = {world_.Id(), /*damaged=*/true};
-    ++cluster_.damages;
-  }
-  checker_.Holds(options_.incarnation, *machine_.version(), weights_);
-  const Plan& plan = world_.plan();
-  if (machine_.version()->step != plan.early_step) return;
-  breaks_ = plan.early_end == EarlyEnd::kBreak;
-  const bool stops = plan.early_end == EarlyEnd::kStopAfterCommit && replica() == plan.stopper;
-  if (stops) machine_.Stop(clock_.now());
-  if (stops || breaks_) checker_.WantedEnd(plan.early_step);
+void Worker::NoteEntered() {
+  machine_.Entered();
+  checker_.Entered(options_.incarnation, quorum_->header);
 }
 
 void Worker::Collective(const Links::Contribution& contribution,
@@ -522,6 +487,11 @@ void Worker::Collective(const Links::Contribution& contribution,
 
 void Worker::Fail(Fault fault) {
   Trace("leaves its quorum");
+  late_hash_.reset();
+  if (std::exchange(in_attempt_, false)) {
+    resumes_ = !weights_.half_done && world_.Chance(world_.plan().keep_percent);
+    if (!resumes_) ForgetWork();
+  }
   CloseLinks(/*abruptly=*/true);
   machine_.Fail(clock_.now(), std::move(fault));
   if (machine_.outcome() == Outcome::kPending) {

@@ -20,6 +20,28 @@
 
 namespace muster::sim {
 
+// What one source has sent one learner.
+struct Stripe {
+  struct Result {
+    std::int64_t step = 0;
+    std::optional<std::uint64_t> update;  // None if the step was skipped.
+  };
+
+  std::int64_t first_step = 0;
+  Weights state;
+  std::deque<Result> results;
+  bool ended = false;
+};
+
+struct FeedLinks {
+  std::map<int, Stripe> stripes;
+  std::function<void()> wake;
+};
+
+inline std::uint64_t Mix(std::uint64_t a, std::uint64_t b) {
+  return (a ^ (a >> 29U)) * 0x9E3779B97F4A7C15 + b;
+}
+
 // What every worker is attached to.
 struct Cluster {
   World& world;
@@ -30,6 +52,7 @@ struct Cluster {
   std::map<std::pair<QuorumId, std::uint64_t>, Links> links;
   // Those of the members of a relayed quorum that have its list.
   std::map<std::tuple<QuorumId, std::uint64_t, ReplicaId>, std::shared_ptr<const Quorum>> lists;
+  std::map<std::uint64_t, FeedLinks> feeds;  // By ticket.
   int vetoes = 0;
   int damages = 0;
   int failed_saves = 0;
@@ -55,6 +78,7 @@ class Worker {
   void Crash();
   void Freeze(absl::Duration duration);
   void Hang(absl::Duration duration) { hang_ = duration; }  // In the next step's own code.
+  void SlowDown(int factor, absl::Duration duration);
   void ResetStream();
   void Leave() { leave_ = true; }
   void LeaveAfterStep();
@@ -85,23 +109,47 @@ class Worker {
   void Load();
   void Save();
   void NextIteration();
+  void Advance();
   void Review();
-  void Compare(Action if_equal);
+  void Compare(std::function<void(std::uint64_t hash)> if_equal);
   void End();
   void Enter();
   void FetchList(const RelayParent& relay_parent, absl::Time deadline);
   void Link();
-  void Transfer();
-  void Update(bool skipped);
+  void Transfer(Standing standing);
+  void NoteHealed();
+  void AwaitMembers();
+  void NoteEntered();
   void Hash();
-  void Compute();
-  void ChangeEarly();
-  void Vote();
-  void Conclude(bool by_vote);
   void Collective(const Links::Contribution& contribution, std::function<void(int round)> then);
   void Fail(Fault fault);
   void CloseLinks(bool abruptly);
   void InProgram(absl::Duration duration, Action then);
+
+  // A step.
+  void BeginStep();
+  void Compute(const KeptWork& kept);
+  void Reduce();
+  void ForgetWork();
+  void ChangeEarly();
+  void Vote();
+  void Conclude(bool by_vote);
+  void Update(bool skipped);
+  absl::Time BalancerTime() const;
+
+  // As a learner.
+  void Ask(std::function<void(bool is_running)> then);
+  bool Follow();  // These three return whether the loop has moved on.
+  bool Fetch();
+  bool Replay();
+  void Arrive();
+  void Retry();
+  void StopFollowing();
+
+  // As a learner's source.
+  void StartFeeds();
+  void FeedResult(bool skipped);
+  void EndFeeds();
 
   Cluster& cluster_;
   World& world_;
@@ -134,6 +182,26 @@ class Worker {
   std::shared_ptr<const Quorum> quorum_;
   Links* links_ = nullptr;
   int position_ = 0;
+
+  ShareBalancer balancer_;
+  int slowdown_ = 1;
+  absl::Time slow_until_;
+  std::int64_t timed_ = 0;  // So many micro-batches took `work_`.
+  absl::Duration work_;
+  std::vector<int> late_;
+  std::vector<MicroBatch> done_;
+  bool resumes_ = false;  // It is in an attempt that has failed.
+  bool resumed_ = false;  // Any member is, at the quorum's start.
+  bool in_attempt_ = false;
+
+  Following following_;
+  std::optional<Version> before_following_;  // Until its memory is overwritten.
+  bool is_fed_ = false;
+  bool has_joined_ = false;
+  int tries_ = 0;
+  std::optional<std::uint64_t> late_hash_;
+  std::vector<Feed> due_feeds_;
+  std::vector<Feed> feeds_;
 };
 
 }  // namespace muster::sim

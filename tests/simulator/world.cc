@@ -22,7 +22,12 @@ World::World(std::uint64_t seed, std::ostream* trace) : random_(seed), trace_(tr
   if (!plan_.supervised || Chance(20)) quorum.rollback_after = absl::Seconds(Between(2, 6));
   plan_.amnesia = Chance(30);
 
-  plan_.steps = Between(1, 16);
+  plan_.steps = Between(1, Chance(15) ? 48 : 16);
+  plan_.micro_batches = Between(1, 12);
+  plan_.keep_percent = Chance(70) ? (Chance(70) ? 100 : Between(1, 99)) : 0;
+  plan_.noise_percent = Chance(50) ? Plan::kUsualNoise : 99;
+  plan_.learners = Chance(70);
+  plan_.misreplay_percent = Chance(20) ? Between(1, 50) : 0;
   plan_.longest_step = absl::Milliseconds(Between(5, 400));
   plan_.collective_timeout = absl::Seconds(Between(1, 5));
   plan_.quorum_timeout = absl::Minutes(1);

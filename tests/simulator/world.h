@@ -33,6 +33,7 @@ enum class FaultKind : std::uint8_t {
   kDamage,
   kError,
   kTerminateAll,
+  kSlowDown,
   kReplaceAlive,
 };
 
@@ -41,6 +42,8 @@ enum class EarlyEnd : std::uint8_t { kNone, kStopBeforeCommit, kStopAfterCommit,
 
 // The job and its faults, all drawn from the seed.
 struct Plan {
+  static constexpr int kUsualNoise = 25;
+
   QuorumOptions quorum;
   int replicas = 0;
   int ranks_per_replica = 1;
@@ -52,6 +55,11 @@ struct Plan {
   int checkpoint_every = 0;  // Zero for no folder.
   int compare_every = 1;
   int irreversible_percent = 0;  // The chance that a member changes its state before a commit.
+  int micro_batches = 1;
+  int keep_percent = 0;   // The chance that a member keeps its work after a failure.
+  int noise_percent = 0;  // By which a member's pace may vary.
+  bool learners = false;
+  int misreplay_percent = 0;  // The chance that a learner's update is not the members'.
   absl::Duration longest_step;
   absl::Duration collective_timeout;
   absl::Duration quorum_timeout;

@@ -41,7 +41,7 @@ TEST_P(LargeJobTest, GoesOnWithoutAMemberAndHealsItsSuccessor) {
   EXPECT_FALSE(Trainer(job.OptionsFor(GetParam()), Trainer::CrashAt(5)).Wait().ok());
   ASSERT_TRUE(others.front().AwaitStep(10));
   Trainer successor(job.OptionsFor(GetParam()));
-  ASSERT_TRUE(job.AwaitActivity(GetParam(), "waiting for a quorum"));
+  ASSERT_TRUE(job.AwaitActivity(GetParam(), "following"));
   open = true;
 
   ExpectUndisturbedResult({&successor});

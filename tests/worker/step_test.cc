@@ -51,7 +51,7 @@ TEST(StepTest, ANewcomerHealsAndNoStepIsRedone) {
   Trainer b(job.OptionsFor(1));
   ASSERT_TRUE(a.AwaitStep(5));
   Trainer newcomer(job.OptionsFor(2));
-  ASSERT_TRUE(job.AwaitActivity(2, "waiting for a quorum"));
+  ASSERT_TRUE(job.AwaitActivity(2, "following"));
   open = true;
 
   ExpectUndisturbedResult({&a, &b, &newcomer});
@@ -220,7 +220,7 @@ TEST(StepTest, TheLastHolderHandsItsStateOverWhenItLeaves) {
     ASSERT_TRUE(model.CommitAndApply(*step));
   }
   Trainer heir(job.OptionsFor(1));
-  ASSERT_TRUE(job.AwaitActivity(1, "waiting for a quorum"));
+  ASSERT_TRUE(job.AwaitActivity(1, "following"));
 
   EXPECT_EQ(leaver.Leave().value(), Replica::Handover::kDone);
 

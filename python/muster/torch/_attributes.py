@@ -34,7 +34,7 @@ class Attributes:
             for path, module in root.named_modules(remove_duplicate=False)
         }
         self._first = {key: _mark(value) for key, value in self._values()}
-        self._quorum: int | None = None
+        self._has_met = False  # The other members, at the start of a quorum.
         self.is_current = False  # This member has had the job's last step.
         self.before_work: dict[tuple[str, str], Any] | None = None  # An evaluation changes modes.
 
@@ -51,11 +51,17 @@ class Attributes:
         values = self._values()
         return {key: value for key, value in values if self._first.get(key) != _mark(value)}
 
+    def note_load(self) -> None:
+        self.is_current = self._has_met = False
+
+    def note_commit(self) -> None:
+        self.is_current |= self._has_met
+
     def share(self, step: Step) -> None:
         """At the start of each attempt."""
-        if step.quorum == self._quorum or step.members == 1:
+        self._has_met |= step._starts_quorum and not step.learner
+        if not step._starts_quorum or step.members == 1:
             return
-        self._quorum = step.quorum
         current = exchange(step, "the start of a quorum", self.is_current) or []
         if all(current) or not any(current):
             return

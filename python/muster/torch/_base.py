@@ -73,6 +73,12 @@ class TorchReplica(_replica.Replica):
             return condition
         return sum_over_shards(self._sharded, int(not condition)) == 0
 
+    def _can_keep_work(self) -> bool:
+        """The ranks of a replica must agree on that, so they must be able to ask each other."""
+        size = self.ranks_per_replica
+        has_group = size > 1 and dist.is_initialized() and dist.get_world_size() == size
+        return size == 1 or has_group or self._sharded is not None
+
     def _log_idle_run(self, state: State) -> None:
         """After a loop that took no step, and so did not see the script's data."""
         known = state.data.positions.cursors

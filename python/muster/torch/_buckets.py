@@ -84,6 +84,10 @@ class Bucket:
     def clear(self) -> None:
         self._streams: set[torch.Stream] = set()  # Each hook runs on its forward pass's.
         self.used = [0] * len(self.parameters)  # How many gradients each has had.
+        self.is_whole = True  # No result has been copied over it.
+        self.await_all()
+
+    def await_all(self) -> None:
         self.awaited = set(range(len(self.parameters)))  # In the last micro-batch.
 
     def add(self, slot: int, gradient: Tensor, count: int) -> None:
@@ -114,6 +118,10 @@ class Bucket:
     def on_host(self, step: Step, wait: bool) -> object | None:
         """What Muster's links reduce in place, once it is ready."""
         return self.flat
+
+    def keep(self, step: Step, host: object) -> None:
+        """Before the reduction of what `on_host` gave, so that the sum outlives its failure."""
+        step._handle("reduce").keep_input(host)
 
     def to_device(self) -> None:
         """Once the links have reduced what `on_host` gave."""
@@ -165,7 +173,11 @@ class StagedBucket(Bucket):
             self._copied.synchronize()
         return self._host if self._copied.query() else None
 
+    def keep(self, step: Step, host: object) -> None:
+        """The device still has it."""
+
     def to_device(self) -> None:
+        self.is_whole = False
         with self._back:
             self.flat.copy_(self._host, non_blocking=True)
         torch.accelerator.current_stream(self._device).wait_stream(self._back)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from muster._arrays import to_bytes
+from muster._arrays import start_of, to_bytes
 from muster._errors import FailureError
 from muster._replica import Step
 from muster.torch._shards import is_sharded, local, sharded_as
@@ -57,7 +57,7 @@ def _runs(keys: list[object]) -> list[slice]:
 
 
 class Buffers:
-    """Puts them back when a step does not commit, and makes them the first member's if it does."""
+    """Puts them back when a step does not commit, and makes them one member's if it does."""
 
     def __init__(
         self,
@@ -117,13 +117,13 @@ class Buffers:
                 self._has_first = True
             self._at_loop.write(self._unversioned())
 
-    def end_phase(self, step: Step) -> None:
+    def end_phase(self, step: Step, is_first: bool) -> None:
         """A later loop must start from the same buffers on all members too."""
         if self._exact:
             if self._has_first:
                 self._after.write(self._unversioned())
-            self.agree(step)
-            if not step.failed:
+            self.agree(step, is_first)
+            if not step._call_failed:
                 self.apply()
         self._has_first = False
 
@@ -154,16 +154,22 @@ class Buffers:
             self._before.write(self._checked())
         self._in_step = False
 
-    def agree(self, step: Step) -> None:
-        """With zeros from all the others, a sum has the first member's bits."""
+    def preserve(self, step: Step) -> None:
+        """A learner is being sent them, and the forward pass is about to change them."""
+        for each in self._live():
+            if start := start_of(each):
+                step._handle("step").preserve(start, each.nbytes)
+
+    def agree(self, step: Step, is_first: bool) -> None:
+        """With zeros from all the others, a sum has the bits of the member that `is_first`."""
         if not self._places:
             return
-        self._is_first = step.member_index == 0
+        self._is_first = is_first and not step.learner
         if self._is_first:
             self._after.read(self._checked())
         else:
             self._after.host.zero_()
-        if step.members > 1:
+        if step.members > 1 or step._has_learners:
             if self._is_first:
                 self._after.to_host()
             step.allreduce(self._after.host)

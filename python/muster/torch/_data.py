@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -57,7 +57,7 @@ class BatchSource:
         self._open: dict[object, Any] = {}  # By loader or stream, the one in use last.
 
     def open(
-        self, loader: DataLoader[Any] | Stream, step: int, share: Callable[[int], range]
+        self, loader: DataLoader[Any] | Stream, step: int, share: Callable[[int], Sequence[int]]
     ) -> tuple[int, Fetch]:
         """Returns the step's number of micro-batches, and what fetches this member's in turn."""
         if isinstance(loader, Stream):

@@ -32,6 +32,10 @@ def _fields(position: Position) -> list[Any]:
     return [*position[:2], list(position.mark), position.ended]
 
 
+def _furthest(*positions: Position) -> Position:
+    return max(positions, key=lambda each: (each.read, each.ended))
+
+
 def assign(shards: list[Position], micro_batches: int) -> list[tuple[int, int]]:
     """For each micro-batch: its data shard, and how many batches of that come before it.
 
@@ -126,7 +130,8 @@ class DataState:
         return name, self._opened[name][1]
 
     def reach(self, stream: str, shard: int, position: Position) -> None:
-        self._reached[stream][shard] = position
+        reached = self._reached[stream]
+        reached[shard] = _furthest(position, reached.get(shard, position))
 
     def own(self, micro_batch: int, count: int) -> dict[Any, Any]:
         if self._own and count != self._own_count:
@@ -187,8 +192,7 @@ class DataState:
                 fresh = Progress(epoch, began, list(known) or [Position()] * count)
                 shards = streams.setdefault(name, fresh).shards
                 for shard, fields in reached.items():
-                    position = _position(fields)
-                    shards[shard] = max(position, shards[shard], key=lambda p: (p.read, p.ended))
+                    shards[shard] = _furthest(_position(fields), shards[shard])
             count, own = change["own"]
             for index, data in own.items():
                 self._own[index] = torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -146,7 +146,8 @@ class Gradients:
         self._last = True
         self._started = 0
         self._weights = _Weights(self._sharded)
-        self._sparse.terms = []
+        self._sparse.terms, self._sparse.micro_batch = [], 0
+        self._reducer.keeps = False
         self._planned = self.reduced = False
         self._choose_layout()
 
@@ -231,13 +232,22 @@ class Gradients:
             self._choose_layout()
         self._count, self._planned = count, True
 
+    def keep(self, keeps: bool) -> None:
+        """Whether `reduce` may be asked to keep the sums."""
+        self._reducer.keeps = keeps
+
+    def go_on(self, step: Step) -> None:
+        """With the sums that `reduce` has kept, in a new quorum."""
+        self._reducer.begin(step)
+
     def count_passes(self, count: int) -> None:
         """The program may be about to loop over its share by itself."""
         if not (self._planned or self._has_begun()):
             self._count, self._last, self._weights.counts_passes = count, False, True
 
-    def next_micro_batch(self, last: bool) -> None:
+    def next_micro_batch(self, index: int, last: bool) -> None:
         self._weights.next_micro_batch()
+        self._sparse.micro_batch = index
         self._last = last
 
     def backward(self, loss: Tensor, weight: float) -> None:
@@ -309,7 +319,8 @@ class Gradients:
                 self.veto_reason,
             )
 
-    def reduce(self, skips: bool = False) -> None:
+    def reduce(self, skips: bool = False, agree: Callable[[bool], bool] | None = None) -> None:
+        """With `agree`, which asks all shards, a failure may leave the sums as they were."""
         step = self._step
         if step is None or self.reduced:
             return
@@ -325,19 +336,39 @@ class Gradients:
         rest = self._buckets[self._started :]
         for bucket in rest:
             bucket.seal(self._count)
+        tally = error = None
         try:
             self._reducer.finish(step, rest)
+            tally = self._tally(step, weight, skips)
+        except GroupError as caught:
+            error = caught
+        if agree is not None and not agree(not step._call_failed):
+            if agree(self._undo(step)):
+                self.reduced = False
+                return
+            tally = None
+        try:
+            if error is not None:
+                raise error
             # The device is still busy, so the time that this takes is hidden.
-            self._hand_out_mean(step, weight, skips)
+            self._hand_out_mean(step, tally)
             self._reducer.wait(step)
-        except GroupError as error:
-            self._failures_alone += error.alone
+        except GroupError as caught:
+            self._failures_alone += caught.alone
             if self._failures_alone == _MOST_FAILURES_ALONE:
-                raise FailureError(f"{error}, on this member alone, again and again") from error
-            self.veto_reason = str(error)
+                raise FailureError(f"{caught}, on this member alone, again and again") from caught
+            self.veto_reason = str(caught)
             self._hand_out_zeros()
             return
         self._failures_alone = 0
+
+    def _undo(self, step: Step) -> bool:
+        if self.veto_reason or not all(each.is_whole for each in self._buckets):
+            return False
+        self._started = 0
+        for bucket in self._buckets:
+            bucket.await_all()
+        return self._reducer.undo(step)
 
     def _check_frozen(self) -> None:
         for parameter, was_trainable in zip(self._parameters, self._trainable, strict=True):
@@ -349,14 +380,17 @@ class Gradients:
                     "micro-batches, so its gradient was not averaged; unfreeze it before the loop"
                 )
 
-    def _hand_out_mean(self, step: Step, weight: int, skips: bool) -> None:
+    def _tally(self, step: Step, weight: int, skips: bool) -> array.array[int] | None:
         assert self._wants_exchange is not None
         flags = self._wants_exchange(), bool(self._sparse.terms), skips
         tally = array.array("q", [0 if step.spare else weight, *flags, *self._sameness.terms()])
         for bucket in self._buckets:
             tally.extend(bucket.used)
         step.allreduce(tally)
-        if step.failed:
+        return None if step._call_failed else tally
+
+    def _hand_out_mean(self, step: Step, tally: array.array[int] | None) -> None:
+        if tally is None:
             return self._hand_out_zeros()
         self.exchanges |= bool(tally[1])
         self.skipped = bool(tally[3])

@@ -198,7 +198,9 @@ class DiLoCo(TorchReplica):
         self._rounds_done: int | None = None  # Unless the member is in the middle of a round.
         rounds = -(-at_least("checkpoint_every", checkpoint_every, 1) // self._round_steps)
         devices = [local(each).device for each in model.parameters()]
-        super().__init__(model, devices, seed, {**options, "checkpoint_every": rounds})
+        # A learner could not replay a round without taking local steps.
+        own = {"checkpoint_every": rounds, "heal_in_background": False}
+        super().__init__(model, devices, seed, {**options, **own})
 
     def steps(self, total: int) -> _replica.Steps[LocalStep]:  # type: ignore[override]
         """Yields this member's steps, each with no gradients. The model ends as the global one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -112,19 +113,33 @@ class Rollback:
 
     def undo_rates(self) -> None:
         """Once the body of an attempt that is redone has ended."""
-        if len(live := list(self._live_rates())) == len(self._rates):
-            for each, before in zip(live, self._rates, strict=True):
-                each.update(before)
+        self._set_rates(self._rates)
+
+    def _set_rates(self, rates: list[dict[str, Any]]) -> None:
+        if len(live := list(self._live_rates())) == len(rates):
+            for each, values in zip(live, rates, strict=True):
+                each.update(values)
+
+    @contextlib.contextmanager
+    def committed_rates(self) -> Iterator[None]:
+        """A member that is healed in the middle of an attempt runs all of that itself."""
+        current = [each.copy() for each in self._live_rates()]
+        self.undo_rates()
+        try:
+            yield
+        finally:
+            self._set_rates(current)
 
     def keep_settings(self) -> None:
         """Of all but the modules and the optimizers' moments."""
         objects = self._objects
-        for name in objects.others:
-            if name not in self._states:
-                self._states[name] = portable(objects.save(name), _SMALL_TENSOR)
-        for name, named in objects.optimizers.items():
-            if name not in self._groups:
-                self._groups[name] = portable(named.groups(), math.inf)
+        with self.committed_rates():
+            for name in objects.others:
+                if name not in self._states:
+                    self._states[name] = portable(objects.save(name), _SMALL_TENSOR)
+            for name, named in objects.optimizers.items():
+                if name not in self._groups:
+                    self._groups[name] = portable(named.groups(), math.inf)
 
     def keep_optimizer(self, optimizer: Optimizer) -> None:
         self.keep_settings()

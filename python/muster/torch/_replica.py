@@ -188,7 +188,7 @@ class Replica(TorchReplica):
                 if order is not state.order:  # It has been loaded.
                     order = state.order
                     training.gradients.set_order(state.parameters())
-                    training.attributes.is_current = False
+                    training.attributes.note_load()
                 if state.threads and state.threads != torch.get_num_threads():
                     torch.set_num_threads(state.threads)
                 state.log_notes(step.member_index == 0 and self.shard == 0)
@@ -208,10 +208,9 @@ class Replica(TorchReplica):
         if self._attempt is not None and not self._left:
             self._attempt._before_optimizer(optimizer)
 
-    def _rejoin(self, step: _replica.Step, veto_reason: str | None) -> None:
-        super()._rejoin(step, veto_reason)
+    def _begin_quorum(self) -> None:
         assert self._attempt is not None
-        self._attempt._begin()
+        self._attempt._begin_quorum()
 
     def _can_serve_state(self) -> bool:
         assert self._attempt is not None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +65,7 @@ class Place(NamedTuple):
     """Where a member is to read."""
 
     step: int
-    share: range
+    share: Sequence[int]
     first: int  # The samples before this step's.
     seeds: tuple[int, int]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -30,22 +31,24 @@ class SparseGradients:
     def __init__(self, names: Mapping[nn.Parameter, str]) -> None:
         self._names = names
         self._parameters = {name: each for each, name in names.items()}
-        self.terms: list[tuple[str, Tensor]] = []
+        self.terms: list[tuple[str, Tensor, int]] = []
+        self.micro_batch = 0  # The index of the one that is running, in a loop over them.
 
     def add(self, parameter: nn.Parameter, gradient: Tensor) -> None:
         wide = gradient.detach().to(sum_type(gradient.dtype))
-        self.terms.append((self._names[parameter], wide.coalesce() if wide.is_sparse else wide))
+        term = wide.coalesce() if wide.is_sparse else wide
+        self.terms.append((self._names[parameter], term, self.micro_batch))
 
     def passes(self) -> int:
         """The most gradients that one parameter has had."""
-        return max(Counter(name for name, _ in self.terms).values()) if self.terms else 0
+        return max(Counter(name for name, *_ in self.terms).values()) if self.terms else 0
 
     def hand_out(self, step: Step, weight: float) -> None:
         """After the buckets have handed out theirs. A dense term makes the gradient dense."""
         by_name: dict[str, list[Tensor]] = {}
-        for terms in exchange(step, "the mean of sparse gradients", self.terms) or ():
-            for name, term in terms:
-                by_name.setdefault(name, []).append(term.to(self._parameters[name].device))
+        members = exchange(step, "the mean of sparse gradients", self.terms) or ()
+        for name, term, _ in sorted(itertools.chain(*members), key=lambda each: each[2]):
+            by_name.setdefault(name, []).append(term.to(self._parameters[name].device))
         for name, terms in by_name.items():
             parameter = self._parameters[name]
             total = sum(each for each in terms if not each.is_sparse)

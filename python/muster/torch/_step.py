@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class Training:
     has_phases: bool  # It has several optimizers, so one may step before the commit.
     # Between its loops, the script may swap in a moving average or perturb the weights.
     may_swap: bool
+    has_swapped: bool = False  # Before its first loop.
     rereads: bool = False  # A step has read a loader twice, so steps now keep their batches.
     skipping: int | None = None  # A step whose skip may have come too late for the others to hear.
 
@@ -60,6 +61,8 @@ class Step:
         self._buffers, self._seeds = training.buffers, training.state.seeds
         self.committed = False
         self._loops = 0
+        self._is_by_hand = False  # The program has used the members itself, so no work is kept.
+        self._has_first = step._leads  # Of the last loop's micro-batches.
         self._micro_batch: tuple[int, int] | None = None  # Its index, and their number.
         self._applied: set[nn.Parameter] = set()  # By an optimizer, since the last mean.
         self._read: dict[object, tuple[int, dict[int, Any]]] = {}  # For a later loop.
@@ -70,26 +73,35 @@ class Step:
         if training.has_phases:
             self._state.frozen_before_step = self._state.frozen()
         self._buffers.remember()
+        if step._serves_state:
+            self._buffers.preserve(step)
         self._state.rollback.keep_rates()
         training.samples.take()
         training.attributes.before_work = None
-        self._begin()
+        self._begin_quorum()
         if self._seeds.used:
             self._seeds.set_alike(step.number, -1)
 
-    def _begin(self) -> None:
-        """In a quorum. Connecting a process group is none of the program's doing."""
+    def _begin_quorum(self) -> None:
+        """Connecting a process group is none of the program's doing."""
+        if self._loops:
+            self._training.attributes.share(self._step)
+            self._gradients.go_on(self._step)
+            return
         self._is_held = False
-        self._hold_state(True)
+        # A first swap that spoils a learner's copy shows in its hash, and costs only a pause.
+        self._hold_state(True, preserves=self._training.has_swapped)
         self._training.attributes.share(self._step)
         self._gradients.begin(self._step, self._has_changes, self._release_state)
         self._step._has_begun = False
 
-    def _hold_state(self, held: bool) -> None:
-        """Keeps a signal from saving weights that are not those of the last commit."""
+    def _hold_state(self, held: bool, preserves: bool = True) -> None:
+        """Keeps a signal and a learner from getting weights that are not the last commit's."""
         if (held := held and self._training.may_swap) != self._is_held:
             self._is_held = held
             self._step._handle("step").hold_state(held)
+            if held and preserves and self._step._serves_state:
+                self._step._handle("step").preserve_all()
 
     def _release_state(self) -> None:
         if self._is_held and (self._loops <= 1 or self._training.has_phases):
@@ -99,6 +111,7 @@ class Step:
         return repr(self._step)
 
     def __getattr__(self, name: str) -> Any:
+        self._is_by_hand |= name in ("allreduce", "start_allreduce", "allgather_bytes")
         return getattr(self._step, name)
 
     @property
@@ -125,11 +138,15 @@ class Step:
     def share(self, count: int) -> range:
         """Returns what `muster.Step.share` does. In a loop over it, each backward counts once."""
         self._gradients.count_passes(at_least("count", count, 1))
+        self._is_by_hand = True
         return self._step.share(count)
 
     def micro_batches(self, count: int) -> Iterator[int]:
         """Yields this member's part of `range(count)`, and seeds the generators for each."""
         return self._loop(at_least("count", count, 1), lambda index: index)
+
+    def _share(self, count: int) -> Sequence[int]:
+        return self._step._replica._kept.share(self._step, count)
 
     def batches(self, loader: DataLoader[Any] | Stream) -> Iterator[Any]:
         """Yields this member's micro-batches, from a `Stream` or a loader that has a `Sampler`.
@@ -140,20 +157,29 @@ class Step:
         self._training.rereads |= bool(count) and not isinstance(loader, Stream)
         if kept:
             return self._loop(count, lambda index: copy_of(kept[index]))
-        count, fetch = self._training.source.open(loader, self._step.number, self._step.share)
-        self._read[loader] = count, kept
-
-        def fetch_and_keep(index: int) -> Any:
-            kept[index] = copy_of(batch := fetch(index))
-            return batch
-
         keeps = self._training.rereads and not isinstance(loader, Stream)
-        return self._loop(count, fetch_and_keep if keeps else fetch)
 
-    def _loop(self, count: int, fetch: Fetch) -> Iterator[Any]:
-        step = self._step
-        share = step.share(count)
+        def open_loader(share: Callable[[int], Sequence[int]]) -> tuple[int, Fetch]:
+            count, fetch = self._training.source.open(loader, self._step.number, share)
+
+            def fetch_and_keep(index: int) -> Any:
+                kept[index] = copy_of(batch := fetch(index))
+                return batch
+
+            return count, fetch_and_keep if keeps else fetch
+
+        count, fetch = open_loader(self._share)
+        self._read[loader] = count, kept
+        return self._loop(count, fetch, lambda rest: open_loader(lambda _: rest)[1])
+
+    def _loop(
+        self, count: int, fetch: Fetch, reopen: Callable[[Sequence[int]], Fetch] | None = None
+    ) -> Iterator[Any]:
+        """`reopen` gives what fetches other micro-batches than those of this member's share."""
+        step, replica = self._step, self._step._replica
+        share = self._share(count)
         if self._micro_batch is not None:  # It is zipped with another, which does the rest.
+            self._is_by_hand = True
             for index in share:
                 with self._seeds.preserved():
                     batch = fetch(index)
@@ -168,11 +194,46 @@ class Step:
         self._gradients.expect(count)
         self._buffers.begin_loop()
         phase = (self._loops,) if self._loops else ()
+        # A later loop builds on a mean, which some members may lack.
+        keeps = not (self._loops or self._is_by_hand or step.learner) and replica._can_keep_work()
+        keeps = keeps and (replica.ranks_per_replica > 1 or not step.failed)
+        self._gradients.keep(keeps)
         self._loops += 1
         self._release_state()
+        rest = share
+        while True:
+            self._has_first = 0 in share
+            yield from self._run(count, rest, fetch, phase, keeps)
+            if not step._open:
+                return
+            if not keeps or self._is_by_hand or self._gradients.reduced:
+                break
+            self._reduce(skips=False, agree=replica._on_all_shards)
+            if self._gradients.reduced:
+                break
+            with self._state.rollback.committed_rates():
+                if not replica._resume(step, count, share):
+                    break
+            done = len(share)
+            # If that quorum has failed too, it has shared out nothing.
+            share = share if replica._kept.is_undecided else self._share(count)
+            rest = share[done:]
+            fetch = reopen(rest) if reopen and rest else fetch
+        self.reduce()
+        # An update that draws any must draw the same ones.
+        self._seeds.set_alike(step.number, count, *phase)
+
+    def _run(
+        self, count: int, indices: Sequence[int], fetch: Fetch, phase: tuple[int, ...], keeps: bool
+    ) -> Iterator[Any]:
+        step = self._step
+        # The ranks of a replica must run the same micro-batches, whatever each has heard.
+        may_stop = step._replica.ranks_per_replica == 1
         try:
-            for index in share:
-                self._gradients.next_micro_batch(last=index == share[-1])
+            for position, index in enumerate(indices):
+                if position and may_stop and (self._is_by_hand or not keeps) and step.failed:
+                    return
+                self._gradients.next_micro_batch(index, last=position + 1 == len(indices))
                 self._micro_batch = index, count
                 if (batch := fetch(index)) is NO_BATCH:
                     continue
@@ -184,9 +245,6 @@ class Step:
                     self._buffers.end_micro_batch(index)
         finally:
             self._micro_batch = None
-        self.reduce()
-        # An update that draws any must draw the same ones.
-        self._seeds.set_alike(step.number, count, *phase)
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Runs the backward pass of a loss that is a mean over `weight` items, such as tokens.
@@ -200,7 +258,7 @@ class Step:
         self._step._handle("reduce")
         self._reduce(skips=False)
 
-    def _reduce(self, skips: bool) -> None:
+    def _reduce(self, skips: bool, agree: Callable[[bool], bool] | None = None) -> None:
         step, gradients = self._step, self._gradients
         if gradients.reduced:
             return
@@ -208,12 +266,14 @@ class Step:
             check_no_sync_batch_norm(self._training.sync_batch_norms)
             if not self._loops:
                 self._buffers.check_unchanged()
-        gradients.reduce(skips or self._training.skipping == step.number)
+        gradients.reduce(skips or self._training.skipping == step.number, agree)
+        if not gradients.reduced:
+            return
         if gradients.skipped and not step._is_skipped:
             # The member that skips is about to vote, wherever the others are in their step.
             self._exchange(skips=True)
-            step._is_skipped = not step.failed
-        self._buffers.end_phase(step)
+            step._is_skipped = not step._call_failed
+        self._buffers.end_phase(step, self._has_first)
         self._hold_state(True)
 
     def evaluate(self, function: Callable[[Any], Any], loader: Iterable[Any]) -> list[Any]:
@@ -256,19 +316,21 @@ class Step:
             if not self._training.samples.changed():
                 self._release_state()  # So that a signal need not wait for a long evaluation.
             results = self._step._map(call, function, seeded)
-        self._hold_state(True)
+        self._hold_state(True, preserves=self._training.has_swapped)
         return results
 
     def once(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Does what `muster.Step.once` does, and puts back the generators afterwards."""
         self._keep_settings("once")
-        self._hold_state(True)
+        self._hold_state(True, preserves=self._training.has_swapped)
         with self._seeds.preserved():
             return self._step.once(function, *args, **kwargs)
 
     def _keep_settings(self, call: str) -> None:
         """So that the program may act on a result at once, as in `scheduler.step(loss)`."""
         self._step._before_commit(call)
+        if self._training.may_swap and not self._training.has_swapped:
+            self._training.has_swapped = self._training.samples.changed()
         if not self._step._has_begun:
             self._state.rollback.keep_settings()
             self._step.wait()  # For a save on another thread, which has the live objects.
@@ -284,6 +346,7 @@ class Step:
                 "returned True; one of several may also step after a loop over the micro-batches"
             )
         self._state.rollback.keep_optimizer(optimizer)
+        self._step._handle("step").preserve_all()
         self._step.wait()
         self._applied.update(parameters_of(optimizer))
 
@@ -313,7 +376,7 @@ class Step:
     def _vote(self, call: str) -> bool:
         step, state, skips = self._step, self._state, call == "skip"
         step._handle(call)
-        if skips and not step.failed:
+        if skips and not step._call_failed:
             self._training.skipping = step.number
         self._reduce(skips)
         if not (reason := self._gradients.veto_reason) and not step._is_skipped:
@@ -322,7 +385,7 @@ class Step:
             self.veto(reason)
             return False
         skips |= step._is_skipped or any(each["skips"] for each in self._changes)
-        self._buffers.agree(step)
+        self._buffers.agree(step, step._leads)
         self._end()
         if skips and not (self._gradients.exchanges or self._has_changes()):
             step.skip()
@@ -331,7 +394,7 @@ class Step:
             state.apply(self._changes, step.number)
             state.log_notes(step.member_index == 0 and self._seeds.shard == 0)
         if self.committed:
-            self._training.attributes.is_current = True
+            self._training.attributes.note_commit()
             state.rollback.forget()
             state.frozen_before_step = None
             self._buffers.apply()

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <ranges>
@@ -19,6 +20,7 @@
 #include "base/time.h"
 #include "base/wait.h"
 #include "collective/diagnosis/failure.h"
+#include "collective/transport/kept_connections.h"
 #include "collective/transport/shm_handover.h"
 #include "collective/transport/shm_link.h"
 #include "collective/transport/shm_segment.h"
@@ -34,13 +36,17 @@ constexpr absl::Duration kLongestHeartbeatInterval = absl::Seconds(1);
 // The answer to a neighbour that has got as far as call 0, and asks where this rank is.
 constexpr PeerProgress kConnecting = {.collectives = 1};
 
+KeptConnections::Table TakeKept(const Settings& settings) {
+  return settings.kept ? settings.kept->TakeAll() : KeptConnections::Table();
+}
+
 // Of each pair of ranks, the later one dials. Unless TCP is asked for, the earlier one then offers
 // its fd listener, and the later one delivers a segment there if it can and replies whether it did.
-// Pairs that are left dial further connections for their frames.
+// Pairs that are left dial further connections for their frames, or go on with their last ones.
 class Connector {
  public:
   Connector(Listener& listener, const Settings& settings)
-      : listener_(listener), settings_(settings) {}
+      : listener_(listener), settings_(settings), kept_(TakeKept(settings)) {}
 
   absl::StatusOr<std::vector<Channels>> Run() && {
     if (const absl::Status error = Connect(); !error.ok()) return GiveUp(error);
@@ -49,7 +55,7 @@ class Connector {
       std::unique_ptr<Link> link =
           pair.segment
               ? NewShmLink(std::move(pair.segment), settings_.rank < position, *pair.control)
-              : NewTcpLink(std::move(pair.data));
+              : NewTcpLink(std::move(pair.data), KeeperFor(position));
       opened.push_back({position, std::move(pair.control), std::move(link)});
     }
     return opened;
@@ -165,14 +171,62 @@ class Connector {
     return absl::OkStatus();
   }
 
-  absl::Status ConnectData(int connection) {
+  // Those that are yet to get that data connection.
+  std::vector<int> Lacking(int connection) const {
     std::vector<int> positions;
     for (const auto& [position, pair] : pairs_) {
-      if (!pair.segment) positions.push_back(position);
+      if (!pair.segment && std::ssize(pair.data) < connection) positions.push_back(position);
     }
+    return positions;
+  }
+
+  absl::Status ConnectData(int connection) {
+    if (settings_.kept) MUSTER_RETURN_IF_ERROR(ReuseData(connection));
+    const std::vector<int> positions = Lacking(connection);
     return Meet(connection, positions, [&](std::size_t i, Connection met) {
       pairs_[positions[i]].data.push_back(std::move(met));
     });
+  }
+
+  // The ends tell each other which connection they have kept and where their bytes on it end, and
+  // then whether they have drained it.
+  absl::Status ReuseData(int connection) {
+    using Claim = std::array<std::uint64_t, 2>;
+    const std::vector<int> positions = Lacking(connection);
+    std::map<int, Claim> claims;
+    std::map<int, Draining> kept;
+    for (const int position : positions) {
+      if (auto found = kept_.extract({settings_.addresses[position], connection})) {
+        const auto entry = kept.emplace(position, std::move(found.mapped().connection)).first;
+        claims[position] = {found.mapped().generation, entry->second.own_end};
+      }
+      pairs_[position].control->SendSetup(std::as_bytes(std::span(claims[position])));
+    }
+    std::vector<Draining*> agreed;
+    for (const int position : positions) {
+      Claim claim = {};
+      MUSTER_RETURN_IF_ERROR(Receive(position, std::as_writable_bytes(std::span(claim))));
+      if (claim[0] != claims[position][0] || claim[1] == 0) kept.erase(position);
+      if (!kept.contains(position)) continue;
+      agreed.emplace_back(&kept.at(position))->peer_end = claim[1];
+    }
+    MUSTER_RETURN_IF_ERROR(Drain(agreed, settings_.cancellation.get()));
+    for (const auto& [position, one] : kept)
+      pairs_[position].control->SendSetup(one.done() ? kYes : kNo);
+    for (auto& [position, one] : kept) {
+      Flag drained = {};
+      MUSTER_RETURN_IF_ERROR(Receive(position, drained));
+      if (drained != kYes || !one.done()) continue;
+      pairs_[position].data.push_back(std::move(one.connection));
+      settings_.kept->NoteReuse();
+    }
+    return absl::OkStatus();
+  }
+
+  KeepConnections KeeperFor(int position) const {
+    if (!settings_.kept) return {};
+    return std::bind_front(&KeptConnections::Keep, settings_.kept, settings_.addresses[position],
+                           settings_.generation);
   }
 
   absl::Status ShareMemory() {
@@ -276,6 +330,7 @@ class Connector {
 
   Listener& listener_;
   const Settings& settings_;
+  KeptConnections::Table kept_;
   std::map<int, Pair> pairs_;  // By position.
 
   // How far away the next rank is that waits for this one in AwaitAllRanks(). A full mesh needs no
@@ -287,7 +342,10 @@ class Connector {
 }  // namespace
 
 absl::StatusOr<std::vector<Channels>> ConnectLinks(Listener* listener, const Settings& settings) {
-  if (settings.size() == 1) return std::vector<Channels>();
+  if (settings.size() == 1) {
+    TakeKept(settings);
+    return std::vector<Channels>();
+  }
   if (listener == nullptr) {
     return absl::InvalidArgumentError("a communicator of several ranks needs a listener");
   }

@@ -84,6 +84,16 @@ void PeerTable::Poll(absl::Time deadline, const CallContext& context) {
   fds_.clear();
 }
 
+const Peer* PeerTable::FindHungUp() {
+  for (const Peer* peer : peers_)
+    fds_.push_back({.fd = peer->confirmed() ? peer->control->fd() : -1, .events = POLLRDHUP});
+  poll(fds_.data(), fds_.size(), 0);
+  const auto index =
+      static_cast<std::size_t>(std::ranges::find_if(fds_, &pollfd::revents) - fds_.begin());
+  fds_.clear();
+  return index < peers_.size() ? peers_[index] : nullptr;
+}
+
 void PeerTable::SendCloseReasons(CloseReason close_reason) {
   const std::lock_guard lock(mutex_);
   if (close_reason_) return;

@@ -53,6 +53,9 @@ class PeerTable {
   std::vector<pollfd>& watched() { return fds_; }
   void Poll(absl::Time deadline, const CallContext& context);
 
+  // It reads nothing, as only a rank that waits may answer a ping.
+  const Peer* FindHungUp();
+
   // Only the first counts.
   void SendCloseReasons(CloseReason close_reason);
 

@@ -38,6 +38,14 @@ absl::Status ProgressEngine::Check() {
   return cancelled != nullptr ? GiveUp(cancelled->reason()) : absl::OkStatus();
 }
 
+absl::Status ProgressEngine::CheckPeers() {
+  MUSTER_RETURN_IF_ERROR(Check());
+  const Peer* const gone = peer_table_.FindHungUp();
+  if (gone == nullptr) return absl::OkStatus();
+  MUSTER_RETURN_IF_ERROR(Begin({.operation = Operation::kBarrier}, Algorithm::kDirect));
+  return Fail(StallDiagnoser(peer_table_, context_, timeout()).OnDeparture(*gone));
+}
+
 absl::Status ProgressEngine::BeginSend(int to, ConstArray array) {
   Peer& peer = Use(to);
   context_.call = context_.send = {.number = peer.sends++,

@@ -50,6 +50,7 @@ class ProgressEngine {
 
   // After an error from any method, every later call fails with that error.
   absl::Status Check();
+  absl::Status CheckPeers();  // Between calls. It also fails if a peer has left.
 
   // Numbers a collective, and labels what is posted or expected from now on.
   absl::Status Begin(const Call& call, Algorithm algorithm) {

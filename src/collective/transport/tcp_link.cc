@@ -61,11 +61,15 @@ struct Cursor {
 
 class TcpLink final : public Link {
  public:
-  explicit TcpLink(std::vector<Connection> connections)
+  TcpLink(std::vector<Connection> connections, KeepConnections keep)
       : connections_(std::move(connections)),
+        keep_(std::move(keep)),
         outgoing_(kPaddedHeader + kLongestJoined),
         incoming_(AllocateAligned(kPaddedHeader + kLinkCapacity)) {
     for (Connection& connection : connections_) connection.TuneForBulk();
+  }
+  ~TcpLink() override {
+    if (keep_) keep_(std::move(connections_));
   }
 
   Transport transport() const override { return Transport::kTcp; }
@@ -109,7 +113,10 @@ class TcpLink final : public Link {
     // A peer in another call may never send as much as is due, so compare as soon as possible.
     if (io != Io::kDone && received_.of_frame < FrameHeader::kBytes) return io;
     std::memcpy(frame.arrived.data(), header.data(), FrameHeader::kBytes);
-    if (frame.arrived != frame.due) return Io::kMismatch;
+    if (frame.arrived != frame.due) {
+      keep_ = {};
+      return Io::kMismatch;
+    }
     if (io == Io::kDone && joins && !frame.lend)
       std::copy_n(joined, frame.bytes, frame.destination);
     return io;
@@ -128,6 +135,7 @@ class TcpLink final : public Link {
   }
 
   std::vector<Connection> connections_;
+  KeepConnections keep_;
   std::vector<std::byte> outgoing_;
   AlignedBytes incoming_;
   Cursor sent_;
@@ -136,8 +144,8 @@ class TcpLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> NewTcpLink(std::vector<Connection> connections) {
-  return std::make_unique<TcpLink>(std::move(connections));
+std::unique_ptr<Link> NewTcpLink(std::vector<Connection> connections, KeepConnections keep) {
+  return std::make_unique<TcpLink>(std::move(connections), std::move(keep));
 }
 
 }  // namespace muster

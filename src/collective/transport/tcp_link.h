@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -9,6 +10,8 @@
 namespace muster {
 
 // Both ends must list the connections in one order. They carry the frames by turns.
-std::unique_ptr<Link> NewTcpLink(std::vector<Connection> connections);
+// `keep` gets them when the link is destroyed, unless they have carried something wrong.
+using KeepConnections = std::function<void(std::vector<Connection>)>;
+std::unique_ptr<Link> NewTcpLink(std::vector<Connection> connections, KeepConnections keep = {});
 
 }  // namespace muster

@@ -56,12 +56,47 @@ absl::StatusOr<std::string> FullName(const std::string& typed,
                                                     Quoted(*names.rbegin())));
 }
 
+std::vector<ReplicaId> ChooseForStacks(const JobStatus& job) {
+  constexpr std::size_t kMostStacks = 64;
+  std::vector<std::pair<bool, ReplicaId>> order;
+  for (const ReplicaStatus& replica : job.replicas) {
+    const bool is_usual =
+        replica.activity == Activity::kTraining || replica.activity == Activity::kWaiting;
+    if (replica.connected) order.emplace_back(is_usual, replica.replica);
+  }
+  std::ranges::sort(order);
+  order.resize(std::min(order.size(), kMostStacks));
+  std::vector<ReplicaId> chosen;
+  chosen.reserve(order.size());
+  for (const auto& [is_usual, replica] : order) chosen.push_back(replica);
+  std::ranges::sort(chosen);
+  return chosen;
+}
+
+absl::Status CheckSupervised(const absl::btree_set<ReplicaId>& chosen, const JobStatus& job) {
+  for (const ReplicaId rank : chosen) {
+    const auto replica = std::ranges::find(job.replicas, rank, &ReplicaStatus::replica);
+    if (replica == job.replicas.end() || replica->activity == Activity::kGone ||
+        replica->activity == Activity::kFinished) {
+      return absl::FailedPreconditionError(
+          absl::StrFormat("rank %d is not in a step loop", Raw(rank)));
+    }
+    if (replica->launch != LaunchId{}) continue;
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "rank %d was not started by `muster run`, so only its own launcher can restart it",
+        Raw(rank)));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const agents::DrainRequest& request,
-                                                     const JobStatus& job,
-                                                     const std::vector<agents::NodeStatus>& hosts,
-                                                     int min_replicas) {
+absl::StatusOr<std::vector<ReplicaId>> ChooseReplicas(const agents::OperatorRequest& request,
+                                                      const JobStatus& job,
+                                                      const std::vector<agents::NodeStatus>& hosts,
+                                                      int min_replicas) {
+  using enum agents::OperatorRequest::Action;
+  if (request.action == kStacks) return ChooseForStacks(job);
   const absl::btree_map<ReplicaId, Candidate> candidates = Candidates(job, hosts);
   absl::btree_set<ReplicaId> chosen;
   const auto choose = [&](const std::string& what, const auto& matches) {
@@ -94,10 +129,13 @@ absl::StatusOr<std::vector<ReplicaId>> ChooseToDrain(const agents::DrainRequest&
       return !name.empty() && c.name == name;
     }));
   }
-  if (chosen.empty())
-    return absl::InvalidArgumentError("name a rank, a replica or a host to drain");
+  if (chosen.empty()) return absl::InvalidArgumentError("name a rank, a replica or a host");
 
   std::vector<ReplicaId> replicas(chosen.begin(), chosen.end());
+  if (request.action == kRestart) {
+    MUSTER_RETURN_IF_ERROR(CheckSupervised(chosen, job));
+    return replicas;
+  }
   const auto staying = std::ranges::count_if(job.replicas, [&](const ReplicaStatus& replica) {
     return replica.connected && !replica.evicted && !replica.draining &&
            !chosen.contains(replica.replica);

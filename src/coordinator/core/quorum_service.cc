@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "base/limits.h"
 #include "base/random.h"
 #include "base/status.h"
 #include "base/time.h"
@@ -164,6 +165,16 @@ void QuorumService::CloseConnection(ConnectionId id) {
   if (agent && agent.mapped() != nullptr) agent.mapped()->Close();
 }
 
+void QuorumService::WatchDelays(absl::Time now) {
+  if (now < next_delay_watch_) return;
+  const JobStatus job = machine_.status(ReplicaId{0}, kMaxRanks);
+  // Its cost grows with the job.
+  next_delay_watch_ = now + absl::Milliseconds(500) * (1 + job.replicas.size() / 1000);
+  const status::Delay delay = delays_.Note(now, job);
+  tracker_.NoteDelay(now, delay);
+  Publish(now, delay.events);
+}
+
 // The quorum machine wakes it several times in each heartbeat timeout.
 void QuorumService::RunTimer() {
   std::unique_lock lock(mutex_);
@@ -181,6 +192,7 @@ void QuorumService::RunTimer() {
     }
     if (stopping_) break;
     inputs_.emplace_back([this](absl::Time now) { ApplyEffects(now, machine_.Tick(now)); });
+    inputs_.emplace_back([this](absl::Time now) { WatchDelays(now); });
     Submit([this](absl::Time now) { ApplyEffects(now, agents_.Tick(now)); });
     if (!write_) WaitUntil(timer_changed_, lock, wake_at_);
   }
@@ -252,15 +264,24 @@ void QuorumService::Forget(ConnectionId id) {
   }
 }
 
-absl::StatusOr<std::vector<ReplicaId>> QuorumService::Drain(const agents::DrainRequest& request) {
+absl::StatusOr<std::vector<ReplicaId>> QuorumService::Operate(
+    const agents::OperatorRequest& request) {
+  using enum agents::OperatorRequest::Action;
   const std::lock_guard lock(mutex_);
   if (!IsHealthy()) return health_;
-  if (agents_.restarts_all()) {
+  if (agents_.restarts_all() && request.action != kStacks) {
     return absl::FailedPreconditionError("a job with --restart all cannot go on without a worker");
   }
   MUSTER_ASSIGN_OR_RETURN(
       std::vector<ReplicaId> replicas,
-      ChooseToDrain(request, machine_.status(), agents_.status(), options_.quorum.min_replicas));
+      ChooseReplicas(request, machine_.status(), agents_.status(), options_.quorum.min_replicas));
+  if (request.action != kDrain) {
+    const auto act = request.action == kRestart ? &JobMachine::Restart : &JobMachine::AskForStacks;
+    Submit([this, act, replicas](absl::Time now) {
+      ApplyEffects(now, (machine_.*act)(now, replicas));
+    });
+    return replicas;
+  }
   // The agents first, so that none restarts a worker that has left.
   Submit([this, replicas](absl::Time now) { ApplyEffects(now, agents_.Drain(replicas)); });
   Submit([this, replicas](absl::Time now) { ApplyEffects(now, machine_.Drain(now, replicas)); });

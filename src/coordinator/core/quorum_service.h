@@ -66,8 +66,9 @@ class QuorumService {
   void Receive(ConnectionId from, const agents::AgentMessage& message);
   void Detach(ConnectionId connection);
 
-  // Has replicas leave after their next step, and returns which. Fails as ChooseToDrain() does.
-  absl::StatusOr<std::vector<ReplicaId>> Drain(const agents::DrainRequest& request);
+  // Has replicas leave after their next step, restart or give their stacks, and returns which.
+  // Fails as ChooseReplicas() does.
+  absl::StatusOr<std::vector<ReplicaId>> Operate(const agents::OperatorRequest& request);
 
   // Returns once every input so far has had its effects, or never will.
   void Flush();
@@ -102,6 +103,7 @@ class QuorumService {
   void Publish(absl::Time now, const std::vector<Event>& events);
   void CloseConnection(ConnectionId id);
   void Forget(ConnectionId id);  // Its connection has closed.
+  void WatchDelays(absl::Time now);
   void RunTimer();
 
   const Options options_;
@@ -110,6 +112,8 @@ class QuorumService {
   JobMachine machine_;
   agents::AgentMachine agents_;
   status::RecoveryTracker tracker_;
+  status::DelayWatch delays_;
+  absl::Time next_delay_watch_ = absl::InfinitePast();
   std::deque<Input> inputs_;
   std::optional<Write> write_;
   // A connection is null from its Detach() until its last inputs have had their turn.

@@ -16,13 +16,15 @@
 namespace muster {
 namespace {
 
+using Action = agents::OperatorRequest::Action;
+
 constexpr const char* kMetricsType = "text/plain; version=0.0.4; charset=utf-8";
 
 // What a coordinator has to show, or else why it has nothing.
 struct Source {
   std::function<absl::Status()> readiness;
   std::function<status::Report()> report;
-  std::function<absl::StatusOr<std::vector<ReplicaId>>(const agents::DrainRequest&)> drain;
+  std::function<absl::StatusOr<std::vector<ReplicaId>>(const agents::OperatorRequest&)> operate;
   HttpHandler lighthouse;
   std::function<bool()> is_torchft_job;
 };
@@ -42,7 +44,9 @@ class Pages {
     if (path == "/readyz")
       return source_.readiness().ok() ? Text(200, "ok") : Text(503, "not leading");
     if (std::optional<HttpResponse> refusal = CheckTls(request)) return *std::move(refusal);
-    if (path == "/drain") return Drain(request);
+    if (path == "/drain") return Operate(request, Action::kDrain, "Draining ");
+    if (path == "/restart") return Operate(request, Action::kRestart, "Restarting ");
+    if (path == "/stacks") return Operate(request, Action::kStacks, "Asked ");
     const bool reads = request.method == "GET" || request.method == "HEAD";
     const bool own = path == "/status.json" || path == "/metrics" || path == "/dashboard" ||
                      path == "/dashboard.js" || path == "/dashboard.css" ||
@@ -87,15 +91,15 @@ class Pages {
     return {200, status::JsonOf(source_.report()), "application/json"};
   }
 
-  HttpResponse Drain(const HttpRequest& request) const {
+  HttpResponse Operate(const HttpRequest& request, Action action, const std::string& verb) const {
     if (request.method != "POST") return Text(405, "This page takes only POST.");
     if (IsCrossSite(request))
-      return Text(403, "A request from another site cannot drain a replica.");
+      return Text(403, "A request from another site cannot act on the job.");
     if (std::optional<HttpResponse> refusal = CheckPageKey(request, options_.token))
       return *std::move(refusal);
     if (const absl::Status ready = source_.readiness(); !ready.ok())
       return Text(503, ready.message());
-    agents::DrainRequest wanted;
+    agents::OperatorRequest wanted = {.action = action};
     for (const auto& [name, value] : request.query) {
       int number = -1;
       const bool is_number = absl::SimpleAtoi(value, &number) && number >= 0 && number < kMaxRanks;
@@ -108,13 +112,13 @@ class Pages {
       } else if (name == "force" && number == 1) {
         wanted.force = true;
       } else {
-        return Text(
-            400, "Write /drain?rank=R, ?node=N, ?host=NAME or ?name=NAME, perhaps with &force=1.");
+        return Text(400, "Write " + request.path +
+                             "?rank=R, ?node=N, ?host=NAME or ?name=NAME, perhaps with &force=1.");
       }
     }
-    const absl::StatusOr<std::vector<ReplicaId>> drained = source_.drain(wanted);
-    if (drained.ok()) return Text(200, "Draining " + HumanRanks(*drained) + ".");
-    const absl::Status& error = drained.status();
+    const absl::StatusOr<std::vector<ReplicaId>> chosen = source_.operate(wanted);
+    if (chosen.ok()) return Text(200, verb + HumanRanks(*chosen) + ".");
+    const absl::Status& error = chosen.status();
     if (absl::IsInvalidArgument(error)) return Text(400, error.message());
     return Text(absl::IsNotFound(error) ? 404 : 409, error.message());
   }
@@ -129,7 +133,7 @@ HttpHandler CoordinatorPages(QuorumService& quorum_service, const ServerOptions&
                              std::function<status::Report()> report, HttpHandler lighthouse,
                              std::function<bool()> is_torchft_job) {
   return Pages(options, {[&quorum_service] { return quorum_service.health(); }, std::move(report),
-                         std::bind_front(&QuorumService::Drain, &quorum_service),
+                         std::bind_front(&QuorumService::Operate, &quorum_service),
                          std::move(lighthouse), std::move(is_torchft_job)});
 }
 

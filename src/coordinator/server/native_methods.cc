@@ -151,17 +151,18 @@ RpcMethod HealthMethod(std::function<bool()> serving) {
   return {.path = kHealthMethod, .open = open};
 }
 
-RpcMethod DrainMethod(QuorumService& quorum_service) {
+RpcMethod OperateMethod(QuorumService& quorum_service) {
   const auto respond = [&quorum_service](const ServerCallPtr& call, absl::string_view bytes) {
-    MUSTER_ASSIGN_OR_RETURN(const auto request,
-                            (tables::FromBytes<agents::DrainRequest, v1::DrainRequest>(bytes)));
-    MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas, quorum_service.Drain(request));
-    v1::Drained answer;
+    MUSTER_ASSIGN_OR_RETURN(
+        const auto request,
+        (tables::FromBytes<agents::OperatorRequest, v1::OperatorRequest>(bytes)));
+    MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas, quorum_service.Operate(request));
+    v1::Chosen answer;
     tables::Codec().Write(replicas, *answer.mutable_replicas());
     call->Finish(absl::Cord(answer.SerializeAsString()));
     return absl::OkStatus();
   };
-  return {.path = kDrainMethod, .handle = respond, .max_message_bytes = kMaxMessageBytes};
+  return {.path = kOperateMethod, .handle = respond, .max_message_bytes = kMaxMessageBytes};
 }
 
 absl::Status CheckCredential(const ServerCall& call, const ServerOptions& options) {
@@ -269,7 +270,7 @@ std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
   add(Callers::kRanks, SessionMethod(store_service, *service));
   add(Callers::kRanks, XlaRuntimeMethod(options.bind.host));
   add(Callers::kOperators, {.path = kStatusMethod, .open = status});
-  add(Callers::kOperators, DrainMethod(quorum_service));
+  add(Callers::kOperators, OperateMethod(quorum_service));
   add(Callers::kAnyone, {.path = kProbeMethod, .open = probe});
   service->AddMethod(HealthMethod([&quorum_service] { return quorum_service.health().ok(); }));
   return service;

@@ -6,16 +6,21 @@
 #include <cerrno>
 #include <utility>
 
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_replace.h>
+
 #include "base/time.h"
 
 namespace muster::launch {
 
-void OutputForwarder::Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err) {
+void OutputForwarder::Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err,
+                             std::string tag) {
   Source& source = sources_[Raw(rank)];
   source.launch = launch;
   source.channels[0] = {Stream::kOut, std::move(out), LineBuffer()};
   source.channels[1] = {Stream::kErr, std::move(err), LineBuffer(console_.is_terminal())};
   source.tail = {};
+  source.tag = std::move(tag);
 }
 
 std::vector<std::string> OutputForwarder::Detach(ReplicaId rank) {
@@ -66,13 +71,20 @@ std::size_t OutputForwarder::Read(Source& source, Channel& channel) {
   LineBuffer::Output output = channel.buffer.Add({bytes_.data(), static_cast<std::size_t>(size)});
   if (channel.stream == Stream::kErr) output.lines += channel.buffer.TakeProgress(MonotonicNow());
   Emit(source, channel, std::move(output.lines));
-  if (!output.status.empty()) console_.ShowStatus(std::move(output.status));
+  if (!output.status.empty()) console_.ShowStatus(source.tag + output.status);
   return static_cast<std::size_t>(size);
 }
 
-void OutputForwarder::Emit(Source& source, const Channel& channel, std::string text) {
+void OutputForwarder::Emit(Source& source, Channel& channel, std::string text) {
   source.tail.Add(text);
   copy_(ReplicaId{static_cast<int>(&source - sources_.data())}, text);
+  if (!source.tag.empty() && !text.empty()) {
+    const bool ends_line = text.back() == '\n';
+    if (ends_line) text.pop_back();
+    text =
+        absl::StrCat(std::exchange(channel.in_line, !ends_line) ? "" : source.tag,
+                     absl::StrReplaceAll(text, {{"\n", "\n" + source.tag}}), ends_line ? "\n" : "");
+  }
   console_.Write(channel.stream, source.launch, std::move(text));
 }
 

@@ -26,7 +26,8 @@ class OutputForwarder {
   OutputForwarder(int workers, Console& console, Copy copy)
       : console_(console), copy_(std::move(copy)), sources_(workers) {}
 
-  void Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err);
+  // `tag` goes before each of its lines on the console.
+  void Attach(ReplicaId rank, LaunchId launch, UniqueFd out, UniqueFd err, std::string tag);
 
   // Relays what a dead worker left in its pipes, closes them, and returns its last lines.
   std::vector<std::string> Detach(ReplicaId rank);
@@ -40,15 +41,17 @@ class OutputForwarder {
     Stream stream = Stream::kOut;
     UniqueFd pipe;
     LineBuffer buffer;
+    bool in_line = false;
   };
   struct Source {
     LaunchId launch = {};
     std::array<Channel, 2> channels;
     OutputTail tail;
+    std::string tag;
   };
 
   std::size_t Read(Source& source, Channel& channel);  // Returns the number of bytes.
-  void Emit(Source& source, const Channel& channel, std::string text);
+  void Emit(Source& source, Channel& channel, std::string text);
 
   Console& console_;
   Copy copy_;

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
 #include <vector>
+
+#include <absl/time/time.h>
 
 #include "protocol/quorum/events.h"
 
@@ -15,6 +18,8 @@ class RunSummary {
   // Returns a line for the log if the job has just resumed, and else nothing.
   std::string Note(const Event& event, const JobStatus& job);
   void NoteStatus(const JobStatus& job);
+  void NoteStart(absl::Time now) { began_ = std::min(began_, now); }
+  absl::Time began() const { return began_; }  // Before any restart of all.
   void AddRecoveries(int failures, int heals);
 
   // Of a job that has finished, up to its elapsed time: "finished 3000 steps in".
@@ -33,6 +38,7 @@ class RunSummary {
 
   std::map<int, Stage> stages_;
   std::vector<std::int64_t> rollbacks_;  // The step that each went to.
+  absl::Time began_ = absl::InfiniteFuture();
   int failures_ = 0;
   int heals_ = 0;
 };

@@ -36,8 +36,9 @@ struct SupervisedReplica {
 
   bool drilled = false;
   bool drained = false;  // An operator has asked it to leave for good.
-  bool killed = false;   // By the supervisor.
-  std::string symptom;   // For which it was.
+  bool restart_asked = false;
+  bool killed = false;  // By the supervisor.
+  std::string symptom;  // For which it was.
   absl::Time kill_at = absl::InfiniteFuture();
   int stages_seen = 0;  // Up to the last in which the coordinator has heard from it.
   absl::Time absent_since = absl::InfiniteFuture();  // From the stage that the job is at.
@@ -56,7 +57,9 @@ struct SupervisedReplica {
   bool running() const { return phase == Phase::kRunning; }
   bool is_active() const { return running() || phase == Phase::kDue; }
   bool alive() const { return running() && !killed && !shards.failed_at(); }
-  bool healthy() const { return alive() && !shards.stopped() && !drilled && !drained; }
+  bool healthy() const {
+    return alive() && !shards.stopped() && !drilled && !drained && !restart_asked;
+  }
 };
 
 // The coordinator's view of this very start; all false if it has made no contact.

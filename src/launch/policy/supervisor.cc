@@ -119,6 +119,14 @@ void Supervisor::On(const event::Left& event) {
   if (SupervisedReplica* replica = Find(event.replica, event.launch)) replica->left_at = env_.Now();
 }
 
+void Supervisor::On(const event::RestartAsked& event) {
+  SupervisedReplica* replica = Find(event.replica, event.launch);
+  if (replica == nullptr || !replica->alive() || ending_ || replica->restart_asked) return;
+  replica->restart_asked = true;
+  replica->shards.StopPrograms(SIGTERM);
+  replica->kill_at = env_.Now() + options_.grace_period;
+}
+
 void Supervisor::On(const event::Finished& event) {
   if (event.stage < finished_stages_) return;
   finished_stages_ = event.stage + 1;
@@ -165,6 +173,13 @@ void Supervisor::OnReplicaExit(SupervisedReplica& replica, const Exit& exit, con
   } else if (replica.drained) {
     recoveries_.Close(rank, "was drained");
     env_.Log(LogInfo, absl::StrFormat("rank %d is drained", Raw(rank)));
+  } else if (replica.restart_asked && !(replica.exit.clean() && job.finished)) {
+    if (!replica.killed) {
+      recoveries_.OnFailure(
+          rank, {.what = "was restarted by hand", .began = env_.Now(), .orderly = true});
+    }
+    replica.phase = Phase::kDue;
+    replica.start_at = env_.Now();
   } else if (replica.exit.clean()) {
     recoveries_.Close(rank, replica.stages > 0 ? "came back for the job's final state"
                                                : "exited with status 0 after its restart");
@@ -345,7 +360,8 @@ absl::Time Supervisor::TickReplica(SupervisedReplica& replica) {
                      : std::max(replica.kill_at, env_.SavingAt() + options_.grace_period);
   if (env_.Now() >= kill_at) {
     if (!replica.killed) {
-      KillHung(replica, "did not exit within " + HumanDuration(options_.grace_period));
+      KillHung(replica, absl::StrCat(replica.restart_asked ? "was restarted by hand, and " : "",
+                                     "did not exit within ", HumanDuration(options_.grace_period)));
       return env_.Now();
     }
     replica.Kill();
@@ -476,6 +492,7 @@ bool Supervisor::done() const {
 
 RunSummary Supervisor::summary() const {
   RunSummary summary = summary_;
+  summary.NoteStart(began_);
   summary.AddRecoveries(recoveries_.failures(), recoveries_.heals());
   return summary;
 }
@@ -538,7 +555,7 @@ int Supervisor::Finish(const std::string& state) {
   const JobStatus job = env_.Status();
   std::string line =
       absl::StrFormat("the job %s %s, %s", exit_summary_.Outcome(job, GoesOnElsewhere(job), whole),
-                      HumanDuration(env_.Now() - began_), whole.Details());
+                      HumanDuration(env_.Now() - whole.began()), whole.Details());
   if (!missing_.empty()) line += "; " + HumanRanks(missing_) + " did not end with the final state";
   // A wrapper such as `| tee` hides a failure that comes before the Replica.
   if (exit_summary_.is_success() && job.total_steps == 0 && !job.finished &&

@@ -79,6 +79,7 @@ class Supervisor {
   void On(const event::QuorumFormed& event);
   void On(const event::Committed& event);
   void On(const event::Left& event);
+  void On(const event::RestartAsked& event);
   void On(const event::Finished& event);
   void On(const event::Failed& event);
   void On(const auto& /*event*/) {}

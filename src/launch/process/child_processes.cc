@@ -72,13 +72,21 @@ ChildProcesses::~ChildProcesses() {
 }
 
 absl::StatusOr<Child> ChildProcesses::Start(ReplicaId rank, LaunchId launch, SpawnOptions options) {
+  reaper_.Watch(rank, launch, 0);  // In case this process dies before it knows the group.
+  MUSTER_ASSIGN_OR_RETURN(Child child, Spawn(launch, std::move(options)));
+  Adopt(rank, launch, child.pid);
+  return child;
+}
+
+absl::StatusOr<Child> ChildProcesses::Spawn(LaunchId launch, SpawnOptions options) const {
   options.variables[kLaunchIdVariable] = absl::StrCat(Raw(launch));
   options.open_files = open_files_;
-  reaper_.Watch(rank, launch, 0);  // In case this process dies before it knows the group.
-  MUSTER_ASSIGN_OR_RETURN(Child child, Spawn(std::move(options)));
-  reaper_.Watch(rank, launch, child.pid);
-  workers_[Raw(rank)] = {.pid = child.pid, .launch = launch};
-  return child;
+  return muster::launch::Spawn(std::move(options));
+}
+
+void ChildProcesses::Adopt(ReplicaId rank, LaunchId launch, pid_t pid) {
+  reaper_.Watch(rank, launch, pid);
+  workers_[Raw(rank)] = {.pid = pid, .launch = launch};
 }
 
 absl::Status ChildProcesses::Fork(ReplicaId rank, const std::function<int()>& body) {

@@ -44,6 +44,9 @@ class ChildProcesses {
   ~ChildProcesses();  // Kills every descendant.
 
   absl::StatusOr<Child> Start(ReplicaId rank, LaunchId launch, SpawnOptions options);
+  // The same in two parts, for a process that becomes the rank's worker only later.
+  absl::StatusOr<Child> Spawn(LaunchId launch, SpawnOptions options) const;
+  void Adopt(ReplicaId rank, LaunchId launch, pid_t pid);
   // The child exits with what `body` returns. This process must have no other thread.
   absl::Status Fork(ReplicaId rank, const std::function<int()>& body);
   void Signal(ReplicaId rank, int signal);

@@ -147,7 +147,8 @@ absl::StatusOr<Child> Spawn(SpawnOptions options) {
 
   const pid_t pid = StartProcess({.argv = Pointers(options.command),
                                   .envp = Pointers(variables),
-                                  .streams = {input.get(), out.write.get(), err.write.get()},
+                                  .streams = {options.input >= 0 ? options.input : input.get(),
+                                              out.write.get(), err.write.get()},
                                   .report = report.write.get(),
                                   .parent = getpid(),
                                   .open_files = options.open_files,

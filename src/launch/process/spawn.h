@@ -18,6 +18,7 @@ struct SpawnOptions {
   // Set on top of this process's own. An empty value removes the variable.
   std::map<std::string, std::string> variables;
   rlimit open_files = {};
+  int input = -1;  // By default, /dev/null.
 };
 
 struct Child {
@@ -26,7 +27,7 @@ struct Child {
   UniqueFd err;
 };
 
-// Starts a program as the leader of a new process group, with no input, no other descriptors, and
+// Starts a program as the leader of a new process group, with no other descriptors, and
 // signals in their default state. It is killed when the calling thread ends.
 // InvalidArgument: the program cannot be executed; the message says why.
 absl::StatusOr<Child> Spawn(SpawnOptions options);

@@ -106,13 +106,16 @@ struct NodeStatus {
   std::vector<ReplicaId> leaving;  // Drained, and not known to have exited.
 };
 
-// All replicas that match any of these are to leave.
-struct DrainRequest {
+// It is about all replicas that match any of these.
+struct OperatorRequest {
+  enum class Action : std::uint8_t { kDrain, kRestart, kStacks };
+
   std::vector<ReplicaId> ranks;  // Any rank of a replica stands for it.
   std::vector<int> nodes;
   std::vector<std::string> hosts;
   std::vector<std::string> names;
   bool force = false;
+  Action action = Action::kDrain;
 };
 
 }  // namespace muster::agents

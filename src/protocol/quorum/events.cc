@@ -110,21 +110,43 @@ std::string Line(const event::Recovered& e) {
                          absl::StrJoin(phases, ", "));
 }
 
+std::string Line(const event::Pausing& e) {
+  return absl::StrFormat("the job pauses while rank %d heals, because %s", Raw(e.replica),
+                         e.reason);
+}
+
+std::string Line(const event::Straggling& e) {
+  if (e.percent <= Shares::kUsualCost)
+    return absl::StrFormat("rank %d is no longer slow, and has its share back", Raw(e.replica));
+  return absl::StrFormat("rank %d takes %.1f times as long as the median member, so %s",
+                         Raw(e.replica), static_cast<double>(e.percent) / 100,
+                         e.gets_fewer ? "it gets fewer micro-batches" : "the others wait for it");
+}
+
+std::string Line(const event::RestartAsked& e) {
+  return absl::StrFormat("restarting rank %d, as an operator has asked", Raw(e.replica));
+}
+
 }  // namespace
 
 const char* NameOf(const Event& event) {
   constexpr std::array kNames = {
       "connected", "evicted",     "quorum_broken", "quorum_formed", "healed",    "committed",
       "benched",   "rolled_back", "waiting",       "misconfigured", "finished",  "failed",
-      "left",      "draining",    "host_changed",  "restarting",    "recovered", "diverged"};
+      "left",      "draining",    "host_changed",  "restarting",    "recovered", "diverged",
+      "pausing",   "straggling",  "restart_asked"};
   static_assert(kNames.size() == std::variant_size_v<Event>);
   return kNames[event.index()];
 }
 
 const char* NameOf(Activity activity) {
-  constexpr std::array kNames = {
-      "not joined", "waiting for a quorum", "healing",  "training", "spare", "saving", "stalled",
-      "silent",     "disconnected",         "finished", "gone"};
+  constexpr std::array kNames = {"not joined",   "waiting for a quorum",
+                                 "following",    "healing",
+                                 "training",     "spare",
+                                 "saving",       "stuck",
+                                 "stalled",      "silent",
+                                 "disconnected", "finished",
+                                 "gone"};
   return kNames[Raw(activity)];
 }
 
@@ -134,7 +156,7 @@ bool IsTrouble(const Event& event) {
   }
   return IsOneOf<event::Evicted, event::QuorumBroken, event::Quarantined, event::RolledBack,
                  event::Waiting, event::Misconfigured, event::Failed, event::Restarting,
-                 event::Diverged>(event);
+                 event::Diverged, event::Pausing, event::Straggling, event::RestartAsked>(event);
 }
 
 std::string Describe(const Event& event) {

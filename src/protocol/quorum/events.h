@@ -11,6 +11,7 @@
 #include <absl/time/time.h>
 
 #include "base/ids.h"
+#include "protocol/quorum/shares.h"
 
 // What the coordinator reports to logs, supervisors and `muster status`.
 namespace muster {
@@ -153,13 +154,33 @@ struct Recovered {
   Recovery recovery;
 };
 
+// The members wait while a newcomer heals, as it could not follow them.
+struct Pausing {
+  ReplicaId replica;
+  std::string reason;
+};
+
+// A member has stayed slower than the median one, or is no longer so.
+struct Straggling {
+  ReplicaId replica;
+  std::int64_t percent = 0;  // Its time for the same work, of the median member's.
+  bool gets_fewer = false;   // Micro-batches.
+};
+
+// An operator wants a supervisor to start a replica anew.
+struct RestartAsked {
+  ReplicaId replica;
+  LaunchId launch;
+};
+
 }  // namespace event
 
-using Event = std::variant<event::Connected, event::Evicted, event::QuorumBroken,
-                           event::QuorumFormed, event::Healed, event::Committed, event::Quarantined,
-                           event::RolledBack, event::Waiting, event::Misconfigured, event::Finished,
-                           event::Failed, event::Left, event::Draining, event::NodeChanged,
-                           event::Restarting, event::Recovered, event::Diverged>;
+using Event =
+    std::variant<event::Connected, event::Evicted, event::QuorumBroken, event::QuorumFormed,
+                 event::Healed, event::Committed, event::Quarantined, event::RolledBack,
+                 event::Waiting, event::Misconfigured, event::Finished, event::Failed, event::Left,
+                 event::Draining, event::NodeChanged, event::Restarting, event::Recovered,
+                 event::Diverged, event::Pausing, event::Straggling, event::RestartAsked>;
 
 // One line for a log.
 std::string Describe(const Event& event);
@@ -170,10 +191,12 @@ bool IsTrouble(const Event& event);      // It is worth a warning.
 enum class Activity : std::uint8_t {
   kNotJoined,
   kWaiting,
+  kFollowing,
   kHealing,
   kTraining,
   kSpare,
   kSaving,
+  kStuck,
   kStalled,
   kSilent,
   kDisconnected,
@@ -200,6 +223,8 @@ struct ReplicaStatus {
   absl::Duration own_time;        // Of a step, in the program's own code.
   absl::Duration in_program_for;  // Without a call to Muster, as of its last heartbeat.
   absl::Duration heard_ago;
+  std::int64_t cost = Shares::kUsualCost;
+  std::string stack;  // If one was asked for lately, and has come.
 };
 
 struct JobStatus {
@@ -215,6 +240,8 @@ struct JobStatus {
   // Where `replicas` are only one node's: whether a lower or a higher rank has the state too.
   bool held_below = false;
   bool held_above = false;
+  std::optional<std::int64_t> checkpoint_step;  // The newest.
+  absl::Duration checkpoint_age;
   int stage = 0;  // All the above are of this one.
 };
 

@@ -94,6 +94,12 @@ std::vector<ReplicaId> Arriving(const DecisionInput& job) {
                                  ReplicaTable::RestartIntent::kRestarting) &&
            (process == nullptr || !process->responsive());
   });
+  for (const auto& [replica, process] : job.replica_table.processes()) {
+    if (!process.has_followed || process.has_served || process.join || !process.responsive())
+      continue;
+    const auto place = std::ranges::lower_bound(ranks, replica);
+    if (place == ranks.end() || *place != replica) ranks.insert(place, replica);
+  }
   return ranks;
 }
 

@@ -149,6 +149,17 @@ Effects JobMachine::Drain(absl::Time now, const std::vector<ReplicaId>& replicas
   return End();
 }
 
+Effects JobMachine::Restart(absl::Time now, const std::vector<ReplicaId>& replicas) {
+  Run(now, stages_.at(current_), [&](QuorumMachine& each) { return each.Restart(now, replicas); });
+  return End();
+}
+
+Effects JobMachine::AskForStacks(absl::Time now, const std::vector<ReplicaId>& replicas) {
+  Run(now, stages_.at(current_),
+      [&](QuorumMachine& each) { return each.AskForStacks(now, replicas); });
+  return End();
+}
+
 Effects JobMachine::Tick(absl::Time now) {
   for (auto& [number, stage] : stages_) {
     if (number != current_ && stage.machine.idle()) continue;

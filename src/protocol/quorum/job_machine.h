@@ -29,6 +29,8 @@ class JobMachine {
   void Vacate(ReplicaId replica);
   void ForgetExits();
   [[nodiscard]] Effects Drain(absl::Time now, const std::vector<ReplicaId>& replicas);
+  [[nodiscard]] Effects Restart(absl::Time now, const std::vector<ReplicaId>& replicas);
+  [[nodiscard]] Effects AskForStacks(absl::Time now, const std::vector<ReplicaId>& replicas);
   [[nodiscard]] Effects Tick(absl::Time now);
   void NoteStored(absl::Time now) { stages_.at(current_).machine.NoteStored(now); }
 

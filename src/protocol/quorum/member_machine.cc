@@ -53,6 +53,7 @@ void MemberMachine::Connected(absl::Time now) {
       last_quorum_, options_.ranks_per_replica, options_.name, options_.host, options_.stage});
   SendHeartbeat(now);
   SendFirstShardAddress();
+  if (follow_request_ && phase_ <= Phase::kJoining) outbox_.send.emplace_back(*follow_request_);
   // The last join may have been used for a quorum whose announcement was lost. This renounces it.
   if (phase_ == Phase::kJoining) SendJoin();
 }
@@ -85,7 +86,7 @@ void MemberMachine::Tick(absl::Time now) {
     Abandon(absl::DeadlineExceededError(
         absl::StrFormat("not admitted within %s: %s", HumanDuration(options_.connect_timeout),
                         disconnection_.ok() ? "it does not answer" : disconnection_.message())));
-  } else if (phase_ == Phase::kJoining && now >= join_deadline_) {
+  } else if (awaits_answer() && now >= join_deadline_) {
     const std::string why = connected_ ? wait_notice_
                                        : absl::StrFormat("the coordinator is out of reach: %s",
                                                          disconnection_.message());
@@ -100,7 +101,7 @@ absl::Time MemberMachine::wake_at() const {
   if (ended()) return wake;
   if (connected_) wake = std::min(next_heartbeat_, last_received_ + heartbeat_timeout_);
   if (!registered()) wake = std::min(wake, connect_deadline_);
-  if (phase_ == Phase::kJoining) wake = std::min(wake, join_deadline_);
+  if (awaits_answer()) wake = std::min(wake, join_deadline_);
   return wake;
 }
 
@@ -143,6 +144,7 @@ void MemberMachine::Handle(absl::Time /*now*/, const Announcement& announcement)
   has_peers_ |= relay_parent_ || quorum.members.size() > 1;
   KeepEarliest(stop_step_, quorum.header.stop_step);
   suspect_ = false;
+  feed_request_ = {};
   reloaded_ = {};  // A coordinator that has lost its record may use that id again.
 }
 
@@ -190,6 +192,47 @@ void MemberMachine::Handle(absl::Time /*now*/, const Request& request) {
   } else {
     request_ = request;
   }
+}
+
+void MemberMachine::Handle(absl::Time /*now*/, const FollowAnswer& answer) {
+  if (!follow_request_ || answer.number != follow_number_) return;
+  follow_answer_ = answer;
+  follow_request_->sources = answer.sources;
+  if (answer.kind != FollowAnswer::Kind::kFollow) StopFollowing(answer.reason);
+}
+
+void MemberMachine::Handle(absl::Time /*now*/, const FeedRequest& request) {
+  if (!quorum_ || quorum_->header.id != request.quorum) return;
+  feed_request_ = request;
+  // A restarted coordinator lists the learners again only one by one.
+  constexpr std::ptrdiff_t kTicketsKept = 1024;
+  fed_tickets_.erase(fed_tickets_.begin(),
+                     fed_tickets_.end() - std::min(kTicketsKept, std::ssize(fed_tickets_)));
+}
+
+void MemberMachine::AskToFollow(absl::Time now, std::vector<std::string> addresses) {
+  follow_request_ = {.number = ++follow_number_, .addresses = std::move(addresses)};
+  follow_answer_.reset();
+  join_deadline_ = now + options_.quorum_timeout;
+  if (connected_) outbox_.send.emplace_back(*follow_request_);
+}
+
+bool MemberMachine::may_follow() const {
+  return follow_request_ && follow_answer_ && !leaving_ && !request_ && !ended();
+}
+
+void MemberMachine::StopFollowing(std::string why) {
+  follow_request_.reset();
+  if (!why.empty()) unfollowed_ = std::move(why);
+}
+
+void MemberMachine::NoteCheckpoint(std::int64_t step, absl::Time written) {
+  checkpoint_step_ = step;
+  checkpoint_written_ = written;
+}
+
+void MemberMachine::ReportStack(StackReport report) {
+  if (connected_) outbox_.send.emplace_back(std::move(report));
 }
 
 void MemberMachine::Handle(absl::Time /*now*/, const Refusal& refusal) {
@@ -297,6 +340,8 @@ void MemberMachine::CancelHeal() {
 void MemberMachine::Healed(absl::Time now, HealReport report) {
   if (phase_ != Phase::kEntering) return;
   SetVersion(quorum_->header.base);
+  follow_request_.reset();
+  unfollowed_.clear();
   if (!connected_) return;
   SendHeartbeat(now);
   outbox_.send.emplace_back(std::move(report));
@@ -317,7 +362,10 @@ std::optional<MemberMachine::Vote> MemberMachine::Prepare(absl::Time now, bool s
       .quorum = quorum_->header.id, .step = version_->step + 1, .origin = quorum_->header.origin};
   outcome_ = Outcome::kPending;
   prepared_to_stop_ = stop;
-  return Vote{.change = change_wanted_ || leave_wanted_, .skip = skip, .stop = stop};
+  return Vote{.change = change_wanted_ || leave_wanted_,
+              .skip = skip,
+              .stop = stop,
+              .feed_serial = feed_request_.serial};
 }
 
 void MemberMachine::HeardAllVotes(absl::Time now, const Vote& tally) {
@@ -331,6 +379,12 @@ void MemberMachine::HeardAllVotes(absl::Time now, const Vote& tally) {
   prepared_->skipped = tally.skip;
   Commit(*prepared_);
   change_agreed_ = tally.change;
+  for (const Feed& feed : feed_request_.feeds) {
+    if (feed.serial > tally.feed_serial || std::ranges::count(fed_tickets_, feed.ticket) > 0)
+      continue;
+    fed_tickets_.push_back(feed.ticket);
+    due_feeds_.push_back(feed);
+  }
   if (first_in_quorum && connected_) SendHeartbeat(now);
 }
 
@@ -414,7 +468,8 @@ void MemberMachine::SendJoin() {
            .save_error = std::string(saved_.value_or(absl::OkStatus()).message()),
            .reloaded = reloaded_,
            .sought_final = sought_final_,
-           .mid_step = mid_step_});
+           .mid_step = mid_step_,
+           .unfollowed = unfollowed_});
 }
 
 void MemberMachine::SendHeartbeat(absl::Time now) {
@@ -423,7 +478,9 @@ void MemberMachine::SendHeartbeat(absl::Time now) {
         std::exchange(own_time_in_commits_, {}) / std::exchange(unreported_commits_, 0);
   }
   outbox_.send.emplace_back(
-      Heartbeat{now, version_, in_program_, calls_, own_time_per_step_, terminating_, stop_step_});
+      Heartbeat{now, version_, in_program_, calls_, own_time_per_step_, terminating_, stop_step_,
+                cost_, followed_step_, checkpoint_step_,
+                checkpoint_step_ ? now - checkpoint_written_ : absl::ZeroDuration()});
   next_heartbeat_ = now + heartbeat_interval();
 }
 

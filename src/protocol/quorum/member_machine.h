@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <absl/status/status.h>
@@ -59,12 +60,13 @@ class MemberMachine {
 
   enum class Outcome : std::uint8_t { kPending, kApply, kSkip, kRedo };
 
-  // A member's yes. The tally of all votes is their "or". There is no no: a member that cannot vote
+  // A member's yes. The tally has the "or" of all flags. There is no no: a member that cannot vote
   // yes closes its links.
   struct Vote {
     bool change = false;
     bool skip = false;
     bool stop = false;
+    std::int64_t feed_serial = 0;  // Of its last FeedRequest. The tally has the least.
   };
 
   MemberMachine(absl::Time now, const Options& options);
@@ -87,6 +89,25 @@ class MemberMachine {
   void set_address(std::string address);
   // The state has come from a checkpoint. Empty: the member has no usable one, and must heal.
   void SetVersion(const std::optional<Version>& version);
+
+  // The loop of a new process, before its first Advance(). With no `addresses`, it only asks
+  // whether the job is running. A learner has no version, and calls Advance() once it has caught
+  // up.
+  void AskToFollow(absl::Time now, std::vector<std::string> addresses);
+  const std::optional<FollowAnswer>& follow_answer() const { return follow_answer_; }
+  // It has been given sources, and nothing has come up since for which it must stop.
+  bool may_follow() const;
+  std::uint64_t ticket() const { return TicketOf(options_.incarnation, follow_number_); }
+  void NoteFollowed(std::int64_t step) { followed_step_ = step; }
+  void StopFollowing(std::string why = "");
+
+  // The loop, at kStep: the feeds that are to start from this state.
+  std::vector<Feed> TakeFeeds() { return std::exchange(due_feeds_, {}); }
+
+  // For the coordinator's reports.
+  void NoteCost(std::int64_t cost) { cost_ = cost; }
+  void NoteCheckpoint(std::int64_t step, absl::Time written);
+  void ReportStack(StackReport report);
 
   // The loop, between steps: the state is version()'s, with every committed update applied.
   Directive Advance(absl::Time now, std::int64_t total_steps);
@@ -122,6 +143,7 @@ class MemberMachine {
 
   // The loop, entering a quorum. From BeginHeal() until Healed() the member has no version.
   bool heals() const { return heals_; }
+  bool must_heal() const { return phase_ == Phase::kAnnounced && heals_; }  // At its next kEnter.
   void BeginHeal();
   void CancelHeal();  // Before anything was overwritten.
   void Healed(absl::Time now, HealReport report);
@@ -174,6 +196,9 @@ class MemberMachine {
   }  // For a replica's other shards.
   void Handle(absl::Time now, const DrainNotice& drain_notice);
   void Handle(absl::Time now, const Request& request);
+  void Handle(absl::Time now, const FollowAnswer& answer);
+  void Handle(absl::Time now, const FeedRequest& request);
+  void Handle(absl::Time /*now*/, const StackRequest& /*request*/) {}  // For the session.
 
   void HangUp(const absl::Status& why);
   void LeaveQuorum(std::optional<Fault> fault);
@@ -185,6 +210,9 @@ class MemberMachine {
   void Resolve(const Version& base);
   void Commit(const Version& version);
   void End(absl::Status status);
+  bool awaits_answer() const {
+    return phase_ == Phase::kJoining || (follow_request_ && !follow_answer_ && !ended());
+  }
   bool HasLease(absl::Time now) const;
   bool at_end() const {
     return version_->step >= std::min(total_steps_, stop_step_.value_or(total_steps_));
@@ -251,6 +279,20 @@ class MemberMachine {
   std::optional<Request> request_;
   QuorumId reloaded_ = {};
   bool sought_final_ = false;
+
+  // Following, and feeding those that follow.
+  std::uint64_t follow_number_ = 0;
+  std::optional<FollowRequest> follow_request_;
+  std::optional<FollowAnswer> follow_answer_;
+  std::int64_t followed_step_ = 0;
+  std::string unfollowed_;
+  FeedRequest feed_request_;
+  std::vector<std::uint64_t> fed_tickets_;
+  std::vector<Feed> due_feeds_;
+
+  std::int64_t cost_ = Shares::kUsualCost;
+  std::optional<std::int64_t> checkpoint_step_;
+  absl::Time checkpoint_written_;
 
   // The quorum.
   std::shared_ptr<const Quorum> quorum_;

@@ -11,6 +11,7 @@
 #include <absl/time/time.h>
 
 #include "base/ids.h"
+#include "protocol/quorum/shares.h"
 #include "protocol/quorum/version.h"
 
 // What members and the coordinator say to each other. A member has one connection at a time, on
@@ -83,6 +84,10 @@ struct Heartbeat {
   absl::Duration own_time;   // What a step has lately spent in the program's own code, or zero.
   bool terminating = false;  // A signal is about to end the process, and it could save its state.
   std::optional<std::int64_t> stop_step;
+  std::int64_t cost = Shares::kUsualCost;
+  std::int64_t followed_step = 0;               // A learner's.
+  std::optional<std::int64_t> checkpoint_step;  // The newest that it has written or read.
+  absl::Duration checkpoint_age;
 };
 
 // Why a member leaves.
@@ -120,6 +125,7 @@ struct Join {
   QuorumId reloaded = {};     // It has read its folder again, for a rollback from this quorum.
   bool sought_final = false;  // It has looked there for the job's final state.
   bool mid_step = false;      // It has gone on from `version` in an irreversible step.
+  std::string unfollowed;     // Why it has given up following the job, for people.
 
   bool breaks() const { return leaving && departure == Departure::kBreak; }
   bool quits() const { return leaving && !breaks(); }  // It has no use for the final state.
@@ -156,8 +162,29 @@ struct LookupRequest {
   int stage = 0;
 };
 
+// A learner takes a stripe of the state, and of each later result, from at most so many members.
+inline constexpr int kMaxFeeds = 8;
+
+// A new process asks whether the job is running, and whom it may follow. It repeats that on each
+// connection until it has stopped following.
+struct FollowRequest {
+  std::uint64_t number = 0;
+  std::vector<std::string> addresses;  // Of its shards. None if it is not going to follow.
+  std::vector<ReplicaId> sources;      // Those that it has been given, if any.
+};
+
+// What tells the connections of one request from those of another.
+inline std::uint64_t TicketOf(Incarnation learner, std::uint64_t number) {
+  return Raw(learner) + number;
+}
+
+struct StackReport {
+  int shard = 0;
+  std::string text;
+};
+
 using MemberMessage = std::variant<RegisterRequest, Heartbeat, Join, HealReport, Goodbye,
-                                   FirstShardAddress, LookupRequest>;
+                                   FirstShardAddress, LookupRequest, FollowRequest, StackReport>;
 
 struct RegisterResponse {
   std::uint64_t admission = 0;  // Orders the incarnations of a replica.
@@ -236,8 +263,45 @@ struct DrainNotice {
   bool at_once = false;  // Or now: it is terminating, and so is every other holder of the state.
 };
 
+// A later answer to the same request takes back a kFollow.
+struct FollowAnswer {
+  enum class Kind : std::uint8_t {
+    kStart,  // No member is known to have the state: read the checkpoint, and join.
+    kHeal,   // Join, and be healed.
+    kFollow,
+    kAskAgain,
+  };
+
+  std::uint64_t number = 0;
+  Kind kind = Kind::kStart;
+  std::vector<ReplicaId> sources;  // Ascending.
+  std::string reason;              // For a kHeal that people should hear of.
+};
+
+// One source's part in a learner's following.
+struct Feed {
+  ReplicaId learner = {};
+  std::vector<std::string> addresses;
+  std::uint64_t ticket = 0;
+  int stripe = 0;
+  int stripes = 1;
+  std::int64_t serial = 0;  // Of the first FeedRequest that had it.
+};
+
+// It goes to every member, and replaces the one before. A feed starts after the first vote at which
+// all members have heard of it, so that all its sources send the same state.
+struct FeedRequest {
+  QuorumId quorum = {};
+  std::int64_t serial = 0;
+  std::vector<Feed> feeds;  // This member's.
+};
+
+// An operator wants to know where the program is.
+struct StackRequest {};
+
 using CoordinatorMessage =
     std::variant<RegisterResponse, HeartbeatAck, Announcement, ChangeWanted, Abort, WaitNotice,
-                 Finish, Released, Refusal, LookupResponse, DrainNotice, Request>;
+                 Finish, Released, Refusal, LookupResponse, DrainNotice, Request, FollowAnswer,
+                 FeedRequest, StackRequest>;
 
 }  // namespace muster

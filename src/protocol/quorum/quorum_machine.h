@@ -16,6 +16,7 @@
 #include "protocol/quorum/events.h"
 #include "protocol/quorum/formation.h"
 #include "protocol/quorum/last_quorum.h"
+#include "protocol/quorum/learners.h"
 #include "protocol/quorum/livelock_guard.h"
 #include "protocol/quorum/messages.h"
 #include "protocol/quorum/options.h"
@@ -60,6 +61,10 @@ class QuorumMachine {
   void ForgetExits() { replica_table_.ForgetExits(); }
   // Tells those of the replicas that are running to leave after their next step.
   [[nodiscard]] Effects Drain(absl::Time now, const std::vector<ReplicaId>& replicas);
+  // Asks their supervisors to start them anew.
+  [[nodiscard]] Effects Restart(absl::Time now, const std::vector<ReplicaId>& replicas);
+  // Asks them where their programs are. status() has the answers for a while.
+  [[nodiscard]] Effects AskForStacks(absl::Time now, const std::vector<ReplicaId>& replicas);
   [[nodiscard]] Effects Tick(absl::Time now);
   // When the last Effects::persist had been written. A slow disk then spaces out the decisions.
   void NoteStored(absl::Time now);
@@ -81,6 +86,8 @@ class QuorumMachine {
   const ReplicaTable& replica_table() const { return replica_table_; }
 
  private:
+  static constexpr absl::Duration kStacksKept = absl::Seconds(10);
+
   // What has happened to the last quorum since it formed.
   struct Round {
     std::optional<std::string> broken;
@@ -101,7 +108,7 @@ class QuorumMachine {
   absl::Status CheckNoOutsider(const RegisterRequest& registration) const;
   static absl::Status OutsiderError(ReplicaId replica);
   void RefuseOutsiders();
-  void CatchUp(const ReplicaRecord& process);
+  void CatchUp(ReplicaId replica, const ReplicaRecord& process);
   void LearnLastQuorum(const RegisterRequest& registration, const ReplicaRecord& process);
   bool AcceptTotalSteps(ReplicaId replica, ReplicaRecord& process, const Join& join);
 
@@ -120,15 +127,21 @@ class QuorumMachine {
   void Handle(ReplicaId replica, ReplicaRecord& process, const Join& join);
   void Handle(ReplicaId replica, ReplicaRecord& process, const HealReport& report);
   void Handle(ReplicaId replica, ReplicaRecord& process, const Goodbye& goodbye);
+  void Handle(ReplicaId replica, ReplicaRecord& process, const FollowRequest& request);
+  void Handle(ReplicaId replica, ReplicaRecord& process, const StackReport& report);
   void NoteVersion(ReplicaId replica, const ReplicaRecord& process);
   void NoteMemberJoined(ReplicaId replica, QuorumMember& member, const Join& join);
+
+  // Learners.
+  void RequestFeeds();
+  void SendAnswers(const Learners::Answers& answers);
 
   // Who is unresponsive, and what is reported of it.
   void Sweep();
   void EvictUnresponsive();
   void DrainIfAllTerminate();
   void ReportWaiting();
-  std::string DescribeDelay() const;
+  std::string DescribeDelay();  // It marks those that are stuck.
   ReplicaStatus StatusOf(ReplicaId replica, const ReplicaRecord& process) const;
   bool Holds(ReplicaId replica, const ReplicaRecord& process) const;
   std::optional<std::pair<ReplicaId, ReplicaId>> FindHolders() const;  // The first and the last.
@@ -174,6 +187,7 @@ class QuorumMachine {
   LivelockGuard guard_;
   absl::btree_map<ConnectionId, ReplicaId> connections_;
   ShardLookups lookups_;
+  Learners learners_;
 
   std::optional<LastQuorum> last_quorum_;
   bool last_quorum_known_ = false;
@@ -188,6 +202,9 @@ class QuorumMachine {
   std::optional<std::int64_t> stop_step_;
   std::int64_t newest_step_ = 0;
   int transfer_quorums_ = 0;
+  std::optional<std::int64_t> checkpoint_step_;
+  absl::Time checkpoint_written_;
+  absl::Time stacks_asked_at_ = absl::InfinitePast();
   bool world_size_questioned_ = false;
 
   decision::Wait wait_;

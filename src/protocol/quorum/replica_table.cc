@@ -125,7 +125,12 @@ void ReplicaTable::ForgetExits() {
 void ReplicaTable::NoteHeartbeat(absl::Time now, ReplicaRecord& process,
                                  const Heartbeat& heartbeat) const {
   process.version = heartbeat.version;
-  if (!heartbeat.in_program || heartbeat.calls != process.calls) process.last_call = now;
+  process.followed_step = heartbeat.followed_step;
+  process.cost = heartbeat.cost;
+  if (!heartbeat.in_program || heartbeat.calls != process.calls) {
+    process.last_call = now;
+    process.stuck = false;
+  }
   const bool active = std::exchange(process.calls, heartbeat.calls) != heartbeat.calls;
   process.in_program = heartbeat.in_program;
   process.terminating = heartbeat.terminating;

@@ -42,11 +42,16 @@ struct ReplicaRecord {
   absl::Time last_call;  // When `calls` was first seen at its value, in the program's own code.
 
   absl::Duration own_time;
+  std::int64_t cost = Shares::kUsualCost;
+  std::int64_t followed_step = 0;
+  absl::btree_map<int, std::string> stacks;  // By shard, since the last request.
   bool in_program = false;
-  absl::Time last_busy =
-      absl::InfinitePast();  // At work of its own, which the step timeout bounds.
+  // At work of its own, which the step timeout bounds.
+  absl::Time last_busy = absl::InfinitePast();
+  bool has_followed = false;  // It has been a learner.
   bool terminating = false;
   bool silent = false;
+  bool stuck = false;  // Others have waited unusually long for its program.
   bool stalled = false;
   bool evicted = false;  // Reported once for each silence or stall.
   bool ended_normally = false;

@@ -1,4 +1,4 @@
 muster_library(status
-  SOURCES json.cc metrics.cc recovery_tracker.cc report.cc
+  SOURCES delay_watch.cc json.cc metrics.cc recovery_tracker.cc report.cc
   USES store agents quorum
   PRIVATE nlohmann_json::nlohmann_json)

@@ -47,7 +47,9 @@ Json MemberJson(const ReplicaStatus& replica) {
           {"name", replica.name},
           {"host", replica.host},
           {"draining", replica.draining},
-          {"own_seconds", Seconds(replica.own_time)}};
+          {"own_seconds", Seconds(replica.own_time)},
+          {"slowdown", static_cast<double>(replica.cost) / Shares::kUsualCost},
+          {"stack", replica.stack.empty() ? Json() : Json(replica.stack)}};
 }
 
 Json RecoveryJson(const Recovery& recovery) {
@@ -115,6 +117,10 @@ Json FieldsOf(const event::NodeChanged& e) {
   return {{"node", e.node}, {"host", e.name}, {"change", kChanges[Raw(e.kind)]}};
 }
 
+Json FieldsOf(const event::Straggling& e) {
+  return {{"slowdown", static_cast<double>(e.percent) / 100}};
+}
+
 Json FieldsOf(const event::Restarting& e) { return {{"attempt", e.attempt}}; }
 Json FieldsOf(const event::Recovered& e) { return RecoveryJson(e.recovery); }
 Json FieldsOf(const auto& /*event*/) { return Json::object(); }
@@ -141,6 +147,9 @@ std::string JsonOf(const Report& report) {
                    {"failed", Ranks(summary.failed)}}},
                  {"store", {{"keys", summary.keys}, {"bytes", summary.store_bytes}}},
                  {"term", report.term}};
+  object["checkpoint"] = Json();
+  if (const std::optional<std::int64_t>& step = report.job.checkpoint_step)
+    object["checkpoint"] = {{"step", *step}, {"age_seconds", Seconds(report.job.checkpoint_age)}};
   object["hosts"] = ArrayOf(report.hosts, [](const agents::NodeStatus& host) {
     return Json{{"node", host.node},
                 {"name", host.name},

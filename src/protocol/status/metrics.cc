@@ -107,7 +107,7 @@ void AddProgress(const Progress& progress, Exposition& out) {
       .Add(progress.steps_per_second);
   out.Family("goodput_ratio", "The share of the time since the first commit that was not lost.");
   if (const std::optional<double> goodput = progress.goodput()) out.Add(*goodput);
-  out.Family("lost_seconds", "Time between quorums, healing, and on steps that were rolled back.")
+  out.Family("lost_seconds", "Time between quorums, healing, waiting, and on lost steps.")
       .Add(progress.lost);
   out.Family("quorums_total", "Quorums formed.").Add(totals.quorums);
   out.Family("failures_total", "Members that failed.").Add(totals.failures);
@@ -134,6 +134,12 @@ void AddProgress(const Progress& progress, Exposition& out) {
 template <typename Item>
 std::span<const Item> Foremost(const std::vector<Item>& items) {
   return {items.data(), std::min(items.size(), kMostReplicaSeries)};
+}
+
+void AddCheckpoint(const JobStatus& job, Exposition& out) {
+  if (!job.checkpoint_step) return;
+  out.Family("checkpoint_step", "The step of the newest checkpoint.").Add(*job.checkpoint_step);
+  out.Family("checkpoint_age_seconds", "How long ago that was written.").Add(job.checkpoint_age);
 }
 
 void AddReplicas(const Report& report, Exposition& out) {
@@ -163,6 +169,7 @@ std::string MetricsOf(const Report& report) {
   AddLeader(true, out);
   AddJob(report, out);
   AddProgress(report.progress, out);
+  AddCheckpoint(report.job, out);
   AddReplicas(report, out);
   return out.Text();
 }

@@ -61,6 +61,20 @@ void RecoveryTracker::NoteStep(absl::Time now, std::int64_t step) {
   Keep(samples_, {now, step}, kMostSamples);
 }
 
+void RecoveryTracker::NoteDelay(absl::Time now, const Delay& delay) {
+  const absl::Duration passed = now - std::exchange(delay_noted_, now).value_or(now);
+  if (!began_) return;
+  if (delay.stuck_since && !halted_) {
+    Halt(*delay.stuck_since);
+    halted_by_stuck_ = true;
+  } else if (!delay.stuck_since && std::exchange(halted_by_stuck_, false)) {
+    lost_ += HaltedFor(now);
+    halted_.reset();
+  } else if (!halted_) {
+    lost_ += passed * delay.idle_share;
+  }
+}
+
 void RecoveryTracker::RemoveMember(absl::Time now, ReplicaId replica, const std::string& cause,
                                    absl::Duration unnoticed) {
   if (members_.erase(replica) == 0) return;
@@ -91,6 +105,7 @@ void RecoveryTracker::NoteFailure(ReplicaId replica, absl::Time began,
 
 void RecoveryTracker::Halt(absl::Time since) {
   if (!began_) return;
+  halted_by_stuck_ = false;
   if (!halted_) {
     const double rate = RateAt(samples_.empty() ? since : samples_.back().time);
     step_time_ = rate > 0 ? absl::Seconds(1 / rate) : absl::ZeroDuration();
@@ -152,6 +167,14 @@ void RecoveryTracker::On(absl::Time now, const event::Healed& event) {
   recovery.phases[Recovery::kTransfer] =
       recovery.phases[Recovery::kTransfer].value_or(absl::ZeroDuration()) +
       (now - std::exchange(recovery.phase_began, now));
+  // A learner has fetched the state before its quorum formed.
+  if (auto& before = recovery.phases[Recovery::kQuorum]) {
+    const absl::Duration early =
+        std::clamp(event.duration - *recovery.phases[Recovery::kTransfer], absl::ZeroDuration(),
+                   std::max(*before, absl::ZeroDuration()));
+    *before -= early;
+    *recovery.phases[Recovery::kTransfer] += early;
+  }
   recovery.heal = event;
   recovery.bytes = event.bytes;
   recovery.sources = event.sources;

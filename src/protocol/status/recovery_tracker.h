@@ -13,6 +13,7 @@
 #include <absl/time/time.h>
 
 #include "protocol/quorum/events.h"
+#include "protocol/status/delay_watch.h"
 
 namespace muster::status {
 
@@ -42,7 +43,7 @@ struct Progress {
   absl::Time now;
   double steps_per_second = 0;
   absl::Duration elapsed;  // Since the first commit.
-  absl::Duration lost;     // Of that: between quorums, healing, and on steps that were rolled back.
+  absl::Duration lost;     // Of that: between quorums, healing, waiting, and on lost steps.
   Totals totals;
   // The latest of each, oldest first.
   std::vector<Entry> timeline;
@@ -72,6 +73,7 @@ class RecoveryTracker {
   // Returns the recovery that the event completes, if any.
   std::optional<Timeline> Note(absl::Time now, const Event& event);
   void NoteStep(absl::Time now, std::int64_t step);
+  void NoteDelay(absl::Time now, const Delay& delay);
 
   // For a supervisor, which sees more of a failure than the events tell. `detected` is for a stop
   // or a hang. The timeline stays open until the replica commits, or until Forget().
@@ -114,6 +116,8 @@ class RecoveryTracker {
   absl::Time ended_ = absl::InfiniteFuture();
   std::optional<absl::Time> halted_;
   absl::Duration step_time_;  // Before that halt.
+  bool halted_by_stuck_ = false;
+  std::optional<absl::Time> delay_noted_;
   absl::Duration lost_;
 };
 

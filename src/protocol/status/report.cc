@@ -11,10 +11,6 @@
 namespace muster::status {
 namespace {
 
-bool IsWorking(const ReplicaStatus& replica) {
-  return replica.in_quorum && !replica.spare && replica.own_time > absl::ZeroDuration();
-}
-
 // Zero if no member has timed a step. Of two, it is the quicker.
 absl::Duration MedianOwnTime(const JobStatus& job) {
   std::vector<absl::Duration> times;
@@ -43,6 +39,10 @@ void AddDelay(const JobStatus& job, absl::Duration ReplicaStatus::* lag, absl::D
 }
 
 }  // namespace
+
+bool IsWorking(const ReplicaStatus& replica) {
+  return replica.in_quorum && !replica.spare && replica.own_time > absl::ZeroDuration();
+}
 
 std::vector<Straggler> Stragglers(const JobStatus& job) {
   constexpr double kLeastSlowdown = 1.5;

@@ -36,6 +36,8 @@ struct Report {
   const absl::Status& failure() const { return job.failure.ok() ? store.failure : job.failure; }
 };
 
+bool IsWorking(const ReplicaStatus& replica);  // It shares the work, and has timed a step.
+
 struct Straggler {
   ReplicaId replica = {};
   double slowdown = 0;  // Its own time for a step, over the median member's.

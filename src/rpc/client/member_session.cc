@@ -32,11 +32,13 @@ void MemberSession::Access::Wait(absl::Time deadline) {
 
 MemberSession::MemberSession(const std::vector<HostPort>& coordinators,
                              const Credential& credential, const MemberMachine::Options& options,
-                             std::function<void(absl::Time)> on_members_busy)
+                             std::function<void(absl::Time)> on_members_busy,
+                             std::function<void()> on_stack_request)
     : replica_(options.replica),
       supervised_(options.launch != LaunchId{}),
       coordinator_name_(JoinAddresses(coordinators)),
       on_members_busy_(std::move(on_members_busy)),
+      on_stack_request_(std::move(on_stack_request)),
       machine_(MonotonicNow(), options),
       link_(coordinators, {kParticipateMethod, credential}, *this) {}
 
@@ -78,6 +80,7 @@ absl::StatusOr<bool> MemberSession::OnBytes(const std::string& bytes) {
   const bool admitted = std::holds_alternative<RegisterResponse>(message);
   if (admitted) warn_at_ = lost_at_ = std::nullopt;
   if (const auto* notice = std::get_if<WaitNotice>(&message)) Warn(notice->reason);
+  if (std::holds_alternative<StackRequest>(message) && on_stack_request_) on_stack_request_();
   return admitted;
 }
 
@@ -121,6 +124,7 @@ void MemberSession::Flush() {
   if (links_ && machine_.interruption()) {
     links_->Cancel(absl::CancelledError(*machine_.interruption()));
   }
+  if (feeds_ && !machine_.may_follow()) feeds_->Cancel(absl::CancelledError("the job has changed"));
   if (waits_ && !machine_.end_status().ok()) waits_->Cancel(machine_.end_status());
 }
 

@@ -36,6 +36,10 @@ class MemberSession final : private StreamLink::Handler {
     void Guard(std::shared_ptr<Cancellation> links) { session_.links_ = std::move(links); }
     // The same for `waits`, when the machine ends.
     void CancelAtEnd(std::shared_ptr<Cancellation> waits) { session_.waits_ = std::move(waits); }
+    // And for `feeds`, when it may no longer follow.
+    void CancelWhenUnfollowed(std::shared_ptr<Cancellation> feeds) {
+      session_.feeds_ = std::move(feeds);
+    }
 
    private:
     MemberSession& session_;
@@ -44,7 +48,8 @@ class MemberSession final : private StreamLink::Handler {
 
   MemberSession(const std::vector<HostPort>& coordinators, const Credential& credential,
                 const MemberMachine::Options& options,
-                std::function<void(absl::Time)> on_members_busy = nullptr);
+                std::function<void(absl::Time)> on_members_busy = nullptr,
+                std::function<void()> on_stack_request = nullptr);
   MemberSession(const MemberSession&) = delete;
   MemberSession& operator=(const MemberSession&) = delete;
   ~MemberSession() override;
@@ -73,6 +78,7 @@ class MemberSession final : private StreamLink::Handler {
   const bool supervised_;
   const std::string coordinator_name_;
   const std::function<void(absl::Time)> on_members_busy_;  // Called under the lock.
+  const std::function<void()> on_stack_request_;           // Called without it.
 
   // Set during an outage, by the link's thread alone.
   std::optional<absl::Time> lost_at_;
@@ -83,6 +89,7 @@ class MemberSession final : private StreamLink::Handler {
   MemberMachine machine_;
   std::shared_ptr<Cancellation> links_;
   std::shared_ptr<Cancellation> waits_;
+  std::shared_ptr<Cancellation> feeds_;
   std::optional<SocketAddress> coordinator_;
   absl::Duration outage_limit_ = absl::InfiniteDuration();
   std::string outage_advice_;

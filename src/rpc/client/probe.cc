@@ -8,9 +8,11 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
+#include "muster/v1/coordination.pb.h"
 #include "rpc/client/dial.h"
 #include "rpc/codec/methods.h"
 #include "rpc/codec/report_codec.h"
+#include "rpc/codec/shared_tables.h"
 
 namespace muster {
 namespace {
@@ -60,6 +62,19 @@ bool StandsBy(const HostPort& address, absl::Duration timeout) {
 absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,
                                     const std::string& token, absl::Duration timeout) {
   return Read(coordinators, {.method = kStatusMethod, .credential = {token}}, timeout);
+}
+
+absl::StatusOr<std::vector<ReplicaId>> Operate(const SocketAddress& coordinator,
+                                               const std::string& token,
+                                               const agents::OperatorRequest& request,
+                                               absl::Duration timeout) {
+  const std::string wire = tables::ToBytes<v1::OperatorRequest>(request);
+  MUSTER_ASSIGN_OR_RETURN(const std::string bytes,
+                          AskOnce(coordinator, kOperateMethod, {token}, wire, timeout));
+  v1::Chosen answer;
+  if (!answer.ParseFromString(bytes))
+    return absl::DataLossError("the coordinator's answer is malformed");
+  return tables::FromWire<std::vector<ReplicaId>>(answer.replicas());
 }
 
 absl::StatusOr<std::string> AskOnce(const SocketAddress& coordinator, const char* method,

@@ -32,6 +32,12 @@ absl::StatusOr<Reading> Probe(const SocketAddress& address, absl::Duration timeo
 absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,
                                     const std::string& token, absl::Duration timeout);
 
+// Returns the replicas that it is about. Any error of the coordinator's is passed on.
+absl::StatusOr<std::vector<ReplicaId>> Operate(const SocketAddress& coordinator,
+                                               const std::string& token,
+                                               const agents::OperatorRequest& request,
+                                               absl::Duration timeout);
+
 // Sends `request` to a method that answers once. Any error of the coordinator's is passed on.
 absl::StatusOr<std::string> AskOnce(const SocketAddress& coordinator, const char* method,
                                     const Credential& credential, const std::string& request,

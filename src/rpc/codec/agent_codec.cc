@@ -40,6 +40,8 @@ void EventTable(auto& event, auto& wire, Codec& codec) {
   if constexpr (requires { event.fresh; }) MUSTER_FIELD(flag, event.fresh);
   if constexpr (requires { event.last_holder; }) MUSTER_FIELD(flag, event.last_holder);
   if constexpr (requires { event.tie; }) MUSTER_FIELD(flag, event.tie);
+  if constexpr (requires { event.gets_fewer; }) MUSTER_FIELD(flag, event.gets_fewer);
+  if constexpr (requires { event.percent; }) MUSTER_FIELD(percent, event.percent);
   if constexpr (requires { event.peer; }) MUSTER_FIELD(peer, event.peer);
   if constexpr (requires { event.node; }) MUSTER_FIELD(node, event.node);
   if constexpr (requires { event.kind; }) MUSTER_FIELD(change, event.kind);

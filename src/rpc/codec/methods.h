@@ -8,7 +8,7 @@ inline constexpr const char* kSessionMethod = "/muster.v1.Coordination/Session";
 inline constexpr const char* kProbeMethod = "/muster.v1.Coordination/Probe";
 inline constexpr const char* kStatusMethod = "/muster.v1.Coordination/Status";
 inline constexpr const char* kLeadMethod = "/muster.v1.Coordination/Lead";
-inline constexpr const char* kDrainMethod = "/muster.v1.Coordination/Drain";
+inline constexpr const char* kOperateMethod = "/muster.v1.Coordination/Operate";
 inline constexpr const char* kSuperviseMethod = "/muster.v1.Agents/Supervise";
 inline constexpr const char* kXlaRuntimeMethod = "/muster.v1.Coordination/OpenXlaRuntime";
 

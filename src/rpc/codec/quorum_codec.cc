@@ -49,6 +49,14 @@ void Table(Is<Heartbeat> auto& heartbeat, auto& wire, Codec& codec) {
   MUSTER_FIELD(own_time_micros, heartbeat.own_time);
   MUSTER_FIELD(terminating, heartbeat.terminating);
   MUSTER_OPTIONAL(stop_step, heartbeat.stop_step);
+  MUSTER_FIELD(cost, heartbeat.cost);
+  MUSTER_FIELD(followed_step, heartbeat.followed_step);
+  MUSTER_OPTIONAL(checkpoint_step, heartbeat.checkpoint_step);
+  MUSTER_FIELD(checkpoint_age_micros, heartbeat.checkpoint_age);
+  codec.RequireWithin(heartbeat.cost, 0, Shares::kMostCost, "cost");
+  RequireStep(heartbeat.followed_step, codec);
+  RequireStep(heartbeat.checkpoint_step, codec);
+  codec.Require(heartbeat.checkpoint_age != absl::InfiniteDuration(), "age of a checkpoint");
   codec.Require(heartbeat.own_time != absl::InfiniteDuration(), "time of a step");
   RequireStep(heartbeat.stop_step, codec);
 }
@@ -73,6 +81,7 @@ void Table(Is<Join> auto& join, auto& wire, Codec& codec) {
   MUSTER_FIELD(reloaded, join.reloaded);
   MUSTER_FIELD(sought_final, join.sought_final);
   MUSTER_FIELD(mid_step, join.mid_step);
+  MUSTER_FIELD(unfollowed, Cut(join.unfollowed));
   RequireAddress(join.address, codec);
   RequireStep(join.total_steps, codec);
   RequireStep(join.stop_step, codec);
@@ -103,6 +112,20 @@ void Table(Is<LookupRequest> auto& lookup, auto& wire, Codec& codec) {
   ShapeTable(lookup, wire, codec);
 }
 
+void Table(Is<FollowRequest> auto& request, auto& wire, Codec& codec) {
+  MUSTER_FIELD(number, request.number);
+  MUSTER_FIELD(addresses, request.addresses);
+  MUSTER_FIELD(sources, request.sources);
+  for (const std::string& address : request.addresses) RequireAddress(address, codec);
+  RequireSources(request.sources, codec);
+}
+
+void Table(Is<StackReport> auto& report, auto& wire, Codec& codec) {
+  MUSTER_FIELD(shard, report.shard);
+  MUSTER_FIELD(text, Cut(report.text, kMaxStackBytes));
+  codec.RequireWithin(report.shard, 0, kMaxRanks - 1, "shard");
+}
+
 void Table(Is<MemberMessage> auto& message, auto& wire, Codec& codec) {
   MUSTER_KIND(registration, RegisterRequest, message);
   MUSTER_KIND(heartbeat, Heartbeat, message);
@@ -111,6 +134,8 @@ void Table(Is<MemberMessage> auto& message, auto& wire, Codec& codec) {
   MUSTER_KIND(goodbye, Goodbye, message);
   MUSTER_KIND(first_shard_address, FirstShardAddress, message);
   MUSTER_KIND(lookup, LookupRequest, message);
+  MUSTER_KIND(follow_request, FollowRequest, message);
+  MUSTER_KIND(stack_report, StackReport, message);
   codec.Require(wire.kind_case() != 0, "kind of message");
 }
 
@@ -197,6 +222,24 @@ void Table(Is<Request> auto& request, auto& wire, Codec& codec) {
   codec.RequireWithin(request.turn, 0, kMaxRanks - 1, "turn");
 }
 
+void Table(Is<FollowAnswer> auto& answer, auto& wire, Codec& codec) {
+  MUSTER_FIELD(number, answer.number);
+  MUSTER_FIELD(kind, answer.kind);
+  MUSTER_FIELD(sources, answer.sources);
+  MUSTER_FIELD(reason, Cut(answer.reason));
+  codec.Require(answer.kind <= FollowAnswer::Kind::kAskAgain, "kind of answer");
+  codec.Require((answer.kind == FollowAnswer::Kind::kFollow) != answer.sources.empty(),
+                "list of sources");
+  RequireSources(answer.sources, codec);
+}
+
+void Table(Is<FeedRequest> auto& request, auto& wire, Codec& codec) {
+  MUSTER_FIELD(quorum, request.quorum);
+  MUSTER_FIELD(serial, request.serial);
+  MUSTER_FIELD(feeds, request.feeds);
+  codec.Require(request.serial >= 0, "serial number");
+}
+
 void Table(Is<CoordinatorMessage> auto& message, auto& wire, Codec& codec) {
   MUSTER_KIND(register_response, RegisterResponse, message);
   MUSTER_KIND(heartbeat_ack, HeartbeatAck, message);
@@ -210,6 +253,9 @@ void Table(Is<CoordinatorMessage> auto& message, auto& wire, Codec& codec) {
   MUSTER_KIND(lookup_response, LookupResponse, message);
   MUSTER_KIND(drain_notice, DrainNotice, message);
   MUSTER_KIND(request, Request, message);
+  MUSTER_KIND(follow_answer, FollowAnswer, message);
+  MUSTER_KIND(feed_request, FeedRequest, message);
+  MUSTER_KIND(stack_request, StackRequest, message);
   codec.Require(wire.kind_case() != 0, "kind of message");
 }
 

@@ -21,6 +21,12 @@ inline void RequireAddress(const std::string& address, Codec& codec) {
   codec.Require(address.size() <= kMaxAddressBytes, "length of an address");
 }
 
+inline void RequireSources(const std::vector<ReplicaId>& sources, Codec& codec) {
+  codec.Require(std::ssize(sources) <= kMaxFeeds &&
+                    std::ranges::adjacent_find(sources, std::greater_equal()) == sources.end(),
+                "list of sources");
+}
+
 void Table(Is<Version> auto& version, auto& wire, Codec& codec) {
   MUSTER_FIELD(quorum, version.quorum);
   MUSTER_FIELD(step, version.step);
@@ -81,6 +87,18 @@ void Table(Is<std::shared_ptr<const Quorum>> auto& quorum, auto& wire, Codec& co
   }
 }
 
+void Table(Is<Feed> auto& feed, auto& wire, Codec& codec) {
+  MUSTER_FIELD(learner, feed.learner);
+  MUSTER_FIELD(addresses, feed.addresses);
+  MUSTER_FIELD(ticket, feed.ticket);
+  MUSTER_FIELD(stripe, feed.stripe);
+  MUSTER_FIELD(stripes, feed.stripes);
+  MUSTER_FIELD(serial, feed.serial);
+  for (const std::string& address : feed.addresses) RequireAddress(address, codec);
+  codec.Require(feed.stripe >= 0 && feed.stripe < feed.stripes && feed.stripes <= kMaxFeeds,
+                "stripe");
+}
+
 void Table(Is<Refusal> auto& refusal, auto& wire, Codec& codec) {
   if constexpr (kIsConst<decltype(wire)>) {
     codec.Read(wire, refusal.error, "error");
@@ -108,6 +126,8 @@ void Table(Is<ReplicaStatus> auto& replica, auto& wire, Codec& codec) {
   MUSTER_FIELD(own_time_micros, replica.own_time);
   MUSTER_FIELD(in_program_micros, replica.in_program_for);
   MUSTER_FIELD(heard_ago_micros, replica.heard_ago);
+  MUSTER_FIELD(cost, replica.cost);
+  MUSTER_FIELD(stack, replica.stack);
   codec.Require(replica.activity <= Activity::kGone, "activity");
 }
 
@@ -122,17 +142,21 @@ void Table(Is<JobStatus> auto& job, auto& wire, Codec& codec) {
   MUSTER_FIELD(ranks_per_replica, job.ranks_per_replica);
   MUSTER_FIELD(held_below, job.held_below);
   MUSTER_FIELD(held_above, job.held_above);
+  MUSTER_OPTIONAL(checkpoint_step, job.checkpoint_step);
+  MUSTER_FIELD(checkpoint_age_micros, job.checkpoint_age);
   MUSTER_FIELD(stage, job.stage);
   codec.RequireWithin(job.ranks_per_replica, 1, kMaxRanks, "number of ranks per replica");
   codec.RequireWithin(job.stage, 0, kMaxStages, "stage");
 }
 
-void Table(Is<agents::DrainRequest> auto& request, auto& wire, Codec& codec) {
+void Table(Is<agents::OperatorRequest> auto& request, auto& wire, Codec& codec) {
   MUSTER_FIELD(ranks, request.ranks);
   MUSTER_FIELD(nodes, request.nodes);
   MUSTER_FIELD(hosts, request.hosts);
   MUSTER_FIELD(names, request.names);
   MUSTER_FIELD(force, request.force);
+  MUSTER_FIELD(action, request.action);
+  codec.Require(request.action <= agents::OperatorRequest::Action::kStacks, "action");
 }
 
 }  // namespace muster::tables

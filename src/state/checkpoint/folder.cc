@@ -200,4 +200,10 @@ absl::Status CheckpointFolder::Write(CheckpointId id, Snapshot& state) const {
   return absl::OkStatus();
 }
 
+bool CheckpointFolder::DiscardIfOther(CheckpointId id, const State& state) const {
+  const absl::StatusOr<Manifest> manifest = InspectPart(path_, {id, shard_});
+  return manifest.ok() && Differs(*manifest, state) && HoldsOnlyOurFiles(PathOf(id)) &&
+         Discard(PathOf(id)).ok();
+}
+
 }  // namespace muster

@@ -55,6 +55,9 @@ class CheckpointFolder {
   absl::Status Write(CheckpointId id, Snapshot& state) const;
   absl::Status Write(CheckpointId id, const State& state) const;
 
+  // Removes this shard's part of that checkpoint if it holds another state, and says if it has.
+  bool DiscardIfOther(CheckpointId id, const State& state) const;
+
  private:
   // Checkpoints that are damaged in some shard, or of another history.
   struct PassedOver {

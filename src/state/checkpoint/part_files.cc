@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdio>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -214,6 +215,14 @@ absl::Status ReadData(const fs::path& folder, const Manifest& manifest) {
                                         "the buffer " + Quoted(buffer.name)));
   }
   return absl::OkStatus();
+}
+
+bool Differs(const Manifest& manifest, const State& state) {
+  std::map<std::string, std::uint64_t> checksums;
+  for (const auto& [buffer, checksum] : manifest.entries) checksums[buffer.name] = checksum;
+  return std::ranges::any_of(state, [&](const StateBuffer& buffer) {
+    return checksums[buffer.name] != XXH3_64bits(buffer.array.data, buffer.array.bytes());
+  });
 }
 
 }  // namespace muster

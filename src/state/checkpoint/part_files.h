@@ -49,4 +49,7 @@ absl::StatusOr<Manifest> InspectPart(const std::filesystem::path& folder, const 
 // Reads the data into the manifest's buffers. One that is null is only checked.
 absl::Status ReadData(const std::filesystem::path& folder, const Manifest& manifest);
 
+// Whether any buffer of `state` has other bytes than the manifest's of that name.
+bool Differs(const Manifest& manifest, const State& state);
+
 }  // namespace muster

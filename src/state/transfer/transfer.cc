@@ -169,8 +169,8 @@ using Checksums = std::vector<std::optional<std::uint64_t>>;
 
 class Serve final : public StripeStream {
  public:
-  Serve(const StateImage& state, Checksums& checksums, const TransferPeer& healer)
-      : StripeStream(healer), state_(state), checksums_(checksums) {
+  Serve(ServedState& served, Checksums& checksums, const TransferPeer& healer)
+      : StripeStream(healer), served_(served), state_(served.image()), checksums_(checksums) {
     Receive(std::as_writable_bytes(std::span(&stripe_, 1)));
   }
 
@@ -187,7 +187,7 @@ class Serve final : public StripeStream {
       prefix_hashes_.resize(wanted_.size());
       Receive(std::as_writable_bytes(std::span(prefix_hashes_)));
     } else if (FindWanted()) {
-      SendBatch();
+      return SendBatch();
     } else if (std::exchange(second_pass_, true)) {
       Finish();
     } else {
@@ -209,25 +209,47 @@ class Serve final : public StripeStream {
     return absl::OkStatus();
   }
 
-  void SendBatch() {
+  absl::Status SendBatch() {
     std::size_t blocks = 0;
     for (std::size_t bytes = 0; blocks < kBatchBlocks && bytes < kBatchBytes && FindWanted();
          ++index_) {
+      MUSTER_ASSIGN_OR_RETURN(const auto content, served_.Read(block(), scratch_[blocks]));
       std::optional<std::uint64_t>& checksum = checksums_[block()];
-      if (!checksum) checksum = state_.Checksum(block());
-      const bool follows = second_pass_ || prefix_hashes_[index_] != state_.PrefixHash(block());
+      if (!checksum) checksum = StateImage::Checksum(block(), content);
+      const bool follows =
+          second_pass_ || prefix_hashes_[index_] != StateImage::PrefixHash(block(), content);
       Header& mark = marks_[blocks++];
       mark = Header(follows ? kBlockFollows : kPrefixMatched, *checksum);
-      bytes += state_.blocks()[block()].size();
+      bytes += content.size();
       Send(mark.bytes());
-      if (follows) Send(state_.blocks()[block()]);
+      if (!follows) continue;
+      Send(content);
+      served_.NoteSent(block());
     }
+    return absl::OkStatus();
   }
 
+  ServedState& served_;
   const StateImage& state_;
   Checksums& checksums_;
   Stage stage_ = Stage::kRequest;
   std::array<Header, kBatchBlocks> marks_;
+  std::array<ServedState::Scratch, kBatchBlocks> scratch_;
+};
+
+// While the program waits.
+class StateInPlace final : public ServedState {
+ public:
+  explicit StateInPlace(const StateImage& image) : image_(image) {}
+
+  const StateImage& image() const override { return image_; }
+  absl::StatusOr<std::span<const std::byte>> Read(std::size_t block,
+                                                  Scratch& /*scratch*/) override {
+    return std::span<const std::byte>(image_.blocks()[block]);
+  }
+
+ private:
+  const StateImage& image_;
 };
 
 }  // namespace
@@ -258,7 +280,13 @@ absl::StatusOr<std::uint64_t> FetchState(Destination destination,
 
 absl::Status ServeState(const StateImage& state, std::span<const TransferPeer> healers,
                         const TransferOptions& options) {
-  Checksums checksums(state.blocks().size());
+  StateInPlace in_place(state);
+  return ServeState(in_place, healers, options);
+}
+
+absl::Status ServeState(ServedState& state, std::span<const TransferPeer> healers,
+                        const TransferOptions& options) {
+  Checksums checksums(state.image().blocks().size());
   std::deque<Serve> serves;
   std::vector<TransferStream*> open;
   open.reserve(healers.size());

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <vector>
 
 #include <absl/status/status.h>
 #include <absl/time/time.h>
@@ -54,7 +55,21 @@ absl::StatusOr<std::uint64_t> FetchState(Destination destination,
                                          std::span<const TransferPeer> sources,
                                          const TransferOptions& options);
 
+// Where a source finds its blocks. The image's own memory is touched only through this.
+class ServedState {
+ public:
+  using Scratch = std::vector<std::byte>;
+
+  virtual ~ServedState() = default;
+  virtual const StateImage& image() const = 0;
+  // The block where it lies, or else in `scratch`.
+  virtual absl::StatusOr<std::span<const std::byte>> Read(std::size_t block, Scratch& scratch) = 0;
+  virtual void NoteSent(std::size_t /*block*/) {}  // That healer will not ask for it again.
+};
+
 // Serves all the healers at once. Errors blame one of them.
+absl::Status ServeState(ServedState& state, std::span<const TransferPeer> healers,
+                        const TransferOptions& options);
 absl::Status ServeState(const StateImage& state, std::span<const TransferPeer> healers,
                         const TransferOptions& options);
 

@@ -12,6 +12,7 @@
 #include "rpc/client/first_shard_lookup.h"
 #include "worker/replica/shard_control.h"
 #include "worker/replica/shard_role.h"
+#include "worker/replica/stack_dump.h"
 
 namespace muster {
 namespace {
@@ -55,11 +56,17 @@ class OtherShardRole final : public ShardRole {
       ShardControl::Options options = {
           .rank = executor_.rank(),
           .silence_limit = found->first_shard.heartbeat_timeout,
-          .heartbeat = [this] { return OwnHeartbeat(); },
+          .heartbeat =
+              [this] {
+                shard::Heartbeat heartbeat = OwnHeartbeat();
+                if (std::exchange(stack_wanted_, false)) heartbeat.stack = CaptureStack();
+                return heartbeat;
+              },
           .on_heartbeat =
               [this](std::size_t /*first_shard*/, const shard::Heartbeat& heartbeat) {
                 if (heartbeat.leave_now) leave_now_ = true;
                 executor_.NoteMembersBusy(MonotonicNow() - heartbeat.members_idle_for);
+                if (heartbeat.wants_stack) stack_wanted_ = true;
               }};
       MUSTER_ASSIGN_OR_RETURN(control_,
                               ShardControl::Start(std::move(first_shard), std::move(options)));
@@ -69,7 +76,7 @@ class OtherShardRole final : public ShardRole {
   }
 
   absl::StatusOr<shard::Answer> Call(shard::Call call) override {
-    if (std::holds_alternative<shard::EndStep>(call.kind) && !call.fault) {
+    if (std::holds_alternative<shard::EndStep>(call.kind) && !call.fault && is_member_) {
       // This vote binds nobody. It shows at once if a peer is in another call, as after a skip.
       SetWaiting(true);
       const absl::Status result = executor_.links().Vote(step_, {}).status();
@@ -126,6 +133,18 @@ class OtherShardRole final : public ShardRole {
     return absl::OkStatus();
   }
 
+  absl::Status Execute(const shard::Follow& command) {
+    if (command.kind != shard::Follow::Kind::kFetch) return Report(executor_.Execute(command));
+    MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> cancellation, Cancellation::Create());
+    control_->Watch(command.round, cancellation);
+    return Report(executor_.Follow(command, std::move(cancellation)));
+  }
+
+  absl::Status Execute(shard::Skipped skipped) {
+    executor_.NoteSkipped(skipped.step);
+    return absl::OkStatus();
+  }
+
   absl::Status Execute(const shard::UseDisk& command) {
     return Report(DoOwnWork([&] { return executor_.Execute(command); }));
   }
@@ -133,8 +152,7 @@ class OtherShardRole final : public ShardRole {
   absl::Status Execute(const shard::Answer& answer) {
     if (const auto* begin = std::get_if<shard::BeginStep>(&answer)) {
       step_ = begin->step;
-      if (executor_.linked()) return absl::OkStatus();
-      return absl::DataLossError("the replica's first rank began a step with no quorum");
+      is_member_ = begin->role == shard::Role::kMember;
     }
     const auto* outcome = std::get_if<MemberMachine::Outcome>(&answer);
     if (outcome != nullptr && *outcome == MemberMachine::Outcome::kRedo) executor_.Unlink();
@@ -162,6 +180,8 @@ class OtherShardRole final : public ShardRole {
   }
 
   std::int64_t step_ = 0;
+  bool is_member_ = false;
+  bool stack_wanted_ = false;  // For the thread of `control_` alone.
   std::atomic<std::uint64_t> calls_ = 0;
   std::atomic<bool> terminating_ = false;
   std::atomic<bool> stops_ = false;

@@ -7,6 +7,7 @@
 #include <limits>
 #include <utility>
 
+#include <absl/container/inlined_vector.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_split.h>
@@ -26,20 +27,24 @@ bool AllAgree(std::int64_t value, std::int64_t complement) {
   return value == ~complement || (value == kNeutral && complement == kNeutral);
 }
 
-// The maximum of each over the members, who must all be at the same `step`.
+// The maximum of each over the members, who must all be at the same `step`. `more` rides along.
 template <std::size_t kCount>
 absl::StatusOr<std::array<std::int64_t, kCount>> Most(Communicator& communicator, std::int64_t step,
-                                                      std::array<std::int64_t, kCount> values) {
+                                                      std::array<std::int64_t, kCount> values,
+                                                      std::span<std::int64_t> more = {}) {
   // The high bit tells this from a reduction of the program's that happens to have its length.
   const std::int64_t tag = (std::int64_t{1} << 62) + step;
-  std::array<std::int64_t, kCount + 2> all = {tag, ~tag};
-  std::ranges::copy(values, all.begin() + 2);
+  absl::InlinedVector<std::int64_t, 16> joined = {tag, ~tag};
+  joined.insert(joined.end(), values.begin(), values.end());
+  joined.insert(joined.end(), more.begin(), more.end());
+  const std::span all(joined);
   MUSTER_RETURN_IF_ERROR(communicator.Allreduce(all, ReduceOp::kMax));
   if (!AllAgree(all[0], all[1])) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "out of step: this member voted on step %d while another made a different call", step));
   }
-  std::copy(all.begin() + 2, all.end(), values.begin());
+  std::ranges::copy(all.subspan(2, kCount), values.begin());
+  std::ranges::copy(all.subspan(2 + kCount), more.begin());
   return values;
 }
 
@@ -56,7 +61,8 @@ absl::StatusOr<QuorumLinks> QuorumLinks::Connect(Listener& listener, const Optio
                                   .timeout = options.timeout,
                                   .transport = options.transport,
                                   .cancellation = cancellation,
-                                  .peers_idle_for = options.members_idle_for};
+                                  .peers_idle_for = options.members_idle_for,
+                                  .kept = options.kept};
   for (const Quorum::Member& member : quorum->members) {
     wanted.addresses.push_back(options.peers->ToDial(member.address));
     wanted.rank_names.push_back(Raw(member.replica));
@@ -101,6 +107,16 @@ absl::StatusOr<std::vector<std::string>> QuorumLinks::ExchangeLines(const std::s
   return all;
 }
 
+absl::StatusOr<std::vector<std::int64_t>> QuorumLinks::GatherNumbers(std::int64_t own) {
+  std::vector<std::int64_t> all(size());
+  MUSTER_RETURN_IF_ERROR(communicator_.Allgather(std::span(&own, 1), all));
+  return all;
+}
+
+void QuorumLinks::Excuse(std::span<const int> positions) {
+  partners_ = TransferPartners(*quorum_, position(), positions);
+}
+
 std::vector<ReplicaId> QuorumLinks::Partners() const {
   std::vector<ReplicaId> ranks;
   ranks.reserve(partners_.size());
@@ -142,27 +158,35 @@ absl::StatusOr<std::vector<TransferPeer>> QuorumLinks::MeetPartners() {
   return ConnectForTransfer(*listener_, rendezvous);
 }
 
-absl::StatusOr<bool> QuorumLinks::AwaitAll(std::uint64_t state_bytes, bool flag) {
+absl::StatusOr<QuorumLinks::Entry> QuorumLinks::AwaitAll(std::uint64_t state_bytes,
+                                                         const Entry& own) {
   // A member with no part in the transfers cannot see them move, so it allows for a slow network.
   // Those that do take part still notice a stall in the usual time, and close their links.
   constexpr double kSlowestBytesPerSecond = 1e6;
   const int healers = size() - holders();
   const double bytes = static_cast<double>(state_bytes) * static_cast<double>(healers);
   communicator_.set_timeout(options_.timeout + absl::Seconds(bytes / kSlowestBytesPerSecond));
-  std::array<std::int64_t, 1> any = {flag ? 1 : 0};
+  std::array any = {Flag(own.skip), Flag(own.resumes), Flag(own.has_cost)};
   MUSTER_RETURN_IF_ERROR(communicator_.Allreduce(any, ReduceOp::kMax));
   communicator_.set_timeout(options_.timeout);
-  return any[0] != 0;
+  return Entry{any[0] != 0, any[1] != 0, any[2] != 0};
 }
 
 absl::StatusOr<QuorumLinks::Ballot> QuorumLinks::Vote(std::int64_t step, const Ballot& own) {
+  std::vector<std::int64_t> survey = own.survey;
   MUSTER_ASSIGN_OR_RETURN(
-      const auto all,
-      Most(communicator_, step,
-           std::array{Flag(own.vote.change), Flag(own.vote.skip), Flag(own.vote.stop),
-                      Flag(own.compare), Flag(own.save), Flag(own.writing)}));
-  const auto [change, skip, stop, compare, save, writing] = all;
-  return Ballot{{change != 0, skip != 0, stop != 0}, compare != 0, save != 0, writing != 0};
+      const auto all, Most(communicator_, step,
+                           std::array{Flag(own.vote.change), Flag(own.vote.skip),
+                                      Flag(own.vote.stop), ~own.vote.feed_serial, Flag(own.compare),
+                                      Flag(own.save), Flag(own.writing), Flag(own.wants_survey)},
+                           survey));
+  const auto [change, skip, stop, feed_serial, compare, save, writing, wants_survey] = all;
+  return Ballot{{change != 0, skip != 0, stop != 0, ~feed_serial},
+                compare != 0,
+                save != 0,
+                writing != 0,
+                wants_survey != 0,
+                std::move(survey)};
 }
 
 absl::StatusOr<QuorumLinks::Comparison> QuorumLinks::Compare(std::int64_t step,
@@ -176,7 +200,8 @@ absl::StatusOr<QuorumLinks::Comparison> QuorumLinks::Compare(std::int64_t step,
                                       absl::ToInt64Microseconds(proposal.cost),
                                       absl::ToInt64Microseconds(proposal.since_last)}));
   const auto [high, low, needed, priority, failures, cost, since_last] = all;
-  return Comparison{.differ = !AllAgree(high, low),
+  return Comparison{.hash = std::bit_cast<std::uint64_t>(high),
+                    .differ = !AllAgree(high, low),
                     .proposal = {needed != 0, priority, failures, absl::Microseconds(cost),
                                  absl::Microseconds(since_last)}};
 }

@@ -30,6 +30,7 @@ class QuorumLinks {
     absl::Duration timeout;
     const PeerAddresses* peers = nullptr;  // Must outlive the links.
     std::function<absl::Duration()> members_idle_for;
+    std::shared_ptr<KeptConnections> kept;
   };
 
   // A vote, and the tally of all, which is their "or".
@@ -38,9 +39,18 @@ class QuorumLinks {
     bool compare = false;  // The members are to compare their states after this step,
     bool save = false;     // and then one may write a checkpoint.
     bool writing = false;
+    bool wants_survey = false;
+    std::vector<std::int64_t> survey;  // As ShareBalancer has it.
   };
 
-  // What members tell each other when they compare. The result has the most of each but the hash.
+  // What members tell each other last when they enter. The result has the "or" of each.
+  struct Entry {
+    bool skip = false;
+    bool resumes = false;
+    bool has_cost = false;  // Other than the usual one.
+  };
+
+  // What members tell each other when they compare. The result has the most of each.
   struct Comparison {
     std::optional<std::uint64_t> hash;
     bool differ = false;  // In the result.
@@ -63,6 +73,10 @@ class QuorumLinks {
   absl::StatusOr<std::vector<std::string>> ExchangeLines(const std::string& lines,
                                                          std::size_t count);
 
+  absl::StatusOr<std::vector<std::int64_t>> GatherNumbers(std::int64_t own);  // By position.
+
+  // Those at these positions neither fetch the state nor serve it.
+  void Excuse(std::span<const int> positions);
   // The ranks that this member heals from, or serves.
   std::vector<ReplicaId> Partners() const;
   int holders() const;  // The members that do not heal.
@@ -72,8 +86,8 @@ class QuorumLinks {
   absl::StatusOr<std::uint64_t> FetchState(ReplicaState& state, TransferProgress progress);
   absl::Status ServeState(const StateImage& state);
 
-  // Waits for every transfer of a state that large. Returns whether any member gave `flag`.
-  absl::StatusOr<bool> AwaitAll(std::uint64_t state_bytes, bool flag);
+  // Waits for every transfer of a state that large.
+  absl::StatusOr<Entry> AwaitAll(std::uint64_t state_bytes, const Entry& own);
 
   absl::StatusOr<Ballot> Vote(std::int64_t step, const Ballot& own);
   absl::StatusOr<Comparison> Compare(std::int64_t step, const Comparison& own);

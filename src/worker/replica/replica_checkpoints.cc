@@ -1,9 +1,12 @@
 #include "worker/replica/replica_checkpoints.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <utility>
 
 #include <absl/strings/str_format.h>
+#include <absl/time/clock.h>
 
 #include "base/interrupt.h"
 #include "base/log.h"
@@ -63,6 +66,11 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
       (spoilt ? LogWarning : LogDebug)(absl::StrFormat(
           "rank %d loaded step %d from the checkpoint %s", options_.rank, id->step, path));
       loaded_ = *id;
+      struct stat info = {};
+      if (stat(folder_.PathOf(*id).c_str(), &info) == 0) {
+        const absl::Duration age = absl::Now() - absl::TimeFromTimespec(info.st_mtim);
+        newest_ = {id->step, MonotonicNow() - std::max(age, absl::ZeroDuration())};
+      }
       plan_.NoteStored(id->step);
       own = VersionOf(*id);
       spoilt = false;
@@ -105,6 +113,11 @@ std::optional<std::string> ReplicaCheckpoints::SourceOf(const Version& version) 
   return QuotedPath(folder_.PathOf(*loaded_));
 }
 
+void ReplicaCheckpoints::NoteNewest() {
+  const absl::StatusOr<std::vector<CheckpointId>> ids = folder_.List();
+  if (ids.ok() && !ids->empty()) plan_.NoteStored(ids->front().step);
+}
+
 absl::Status ReplicaCheckpoints::Lock(std::uint64_t run) {
   if (lock_) return absl::OkStatus();
   MUSTER_ASSIGN_OR_RETURN(std::unique_ptr<FolderLock> lock, FolderLock::Take(folder_.path(), run));
@@ -117,7 +130,7 @@ absl::Status ReplicaCheckpoints::Lock(std::uint64_t run) {
 
 absl::Status ReplicaCheckpoints::Write(const Version& version) {
   expected_.reset();
-  writing_ = true;
+  writing_ = version.step;
   return use_disk_({kWrite, IdOf(version)}).status();
 }
 
@@ -131,8 +144,11 @@ void ReplicaCheckpoints::CheckOthersWrite() {
 }
 
 absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Flush() {
-  if (!std::exchange(writing_, false)) return DiskResult{};
-  return use_disk_({kFlush});
+  const std::optional<std::int64_t> step = std::exchange(writing_, std::nullopt);
+  if (!step) return DiskResult{};
+  MUSTER_ASSIGN_OR_RETURN(DiskResult result, use_disk_({kFlush}));
+  if (result.error.ok()) newest_ = {*step, MonotonicNow()};
+  return result;
 }
 
 // It goes by the folder, as an earlier write may have failed, or another member may have made it.
@@ -156,6 +172,15 @@ absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Save(const Version& versio
   if (result.error.ok())
     supervisor_.Send({Notice::kSaved, static_cast<std::uint64_t>(version.step)});
   return result;
+}
+
+// A member with a damaged state may have written it while the others' hashes were missing.
+absl::Status ReplicaCheckpoints::ReplaceIfOther(const Version& version) {
+  MUSTER_ASSIGN_OR_RETURN(const DiskResult check, use_disk_({kCheck, IdOf(version)}));
+  if (check.error.ok()) return absl::OkStatus();
+  LogWarning(absl::StrFormat("rank %d writes the checkpoint of step %d anew: %s", options_.rank,
+                             version.step, check.error.message()));
+  return Save(version, 0).status();
 }
 
 absl::Status ReplicaCheckpoints::SaveAnywhere(const Version& version, int turns,

@@ -48,6 +48,15 @@ class ReplicaCheckpoints {
   // Where the state came from, if it is a checkpoint's.
   std::optional<std::string> SourceOf(const Version& version) const;
 
+  // In place of reading one: the plan then knows how far the folder is.
+  void NoteNewest();
+  // The last that this replica has read or written.
+  struct Newest {
+    std::int64_t step = 0;
+    absl::Time written;  // By MonotonicNow().
+  };
+  const std::optional<Newest>& newest() const { return newest_; }
+
   // Safe to repeat. AlreadyExists: another job has the folder.
   absl::Status Lock(std::uint64_t run);
   void Unlock() { lock_.reset(); }
@@ -56,13 +65,14 @@ class ReplicaCheckpoints {
   absl::Status Write(const Version& version);  // In the background.
   void NoteOthersWrite(const Version& version);
   void CheckOthersWrite();  // In a new quorum, as its writer may have died.
-  bool writing() const { return writing_; }
+  bool writing() const { return writing_.has_value(); }
   // Waits for this replica's write. Gives the error of one that failed.
   absl::StatusOr<DiskResult> Flush();
 
   // Returns once `version` has a checkpoint, or else gives the error of the write. So many `turns`
   // of other members come first. Interruptible.
   absl::StatusOr<DiskResult> Save(const Version& version, int turns);
+  absl::Status ReplaceIfOther(const Version& version);  // For a state that members agree on.
   // The same, but for a state that would otherwise be lost it tries other places too.
   absl::Status SaveAnywhere(const Version& version, int turns, std::uint64_t run);
 
@@ -76,7 +86,8 @@ class ReplicaCheckpoints {
   std::vector<CheckpointId> rejected_;
   std::optional<CheckpointId> loaded_;
   std::optional<CheckpointId> expected_;
-  bool writing_ = false;
+  std::optional<std::int64_t> writing_;  // The step.
+  std::optional<Newest> newest_;
 };
 
 }  // namespace muster

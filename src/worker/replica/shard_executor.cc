@@ -57,6 +57,13 @@ std::string NamesOf(const State& buffers, const std::vector<std::size_t>& positi
   return absl::StrJoin(names, ", ");
 }
 
+TransferProgress ProgressOfHeal(int rank, const std::string& sources) {
+  return [rank, sources](std::uint64_t done, std::uint64_t total) {
+    LogInfo(absl::StrFormat("rank %d is healing from %s, and has %s of %s", rank, sources,
+                            HumanBytes(done), HumanBytes(total)));
+  };
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ShardExecutor>> ShardExecutor::Create(
@@ -100,7 +107,7 @@ absl::Status ShardExecutor::Listen(const SocketAddress& coordinator) {
 }
 
 QuorumLinks::Options ShardExecutor::link_options() const {
-  return {token(), transport_, timeout_, &*peers_, [this] { return members_idle_for(); }};
+  return {token(), transport_, timeout_, &*peers_, [this] { return members_idle_for(); }, kept_};
 }
 
 absl::Duration ShardExecutor::members_idle_for() const {
@@ -129,6 +136,11 @@ absl::Status ShardExecutor::Capture() {
   return std::exchange(captured_, true) ? absl::OkStatus() : state_.Capture();
 }
 
+void ShardExecutor::ForgetState() {
+  ForgetCapture();
+  feeds_.EndAll(absl::UnavailableError("it has taken another state"));
+}
+
 bool ShardExecutor::LooksLikeGradient(Array array) const {
   const State& buffers = state_.buffers();
   const auto is_as_large = [&](const StateBuffer& each) { return each.array.count == array.count; };
@@ -155,9 +167,10 @@ absl::StatusOr<shard::Difference> ShardExecutor::Execute(shard::FindDifference /
   return shard::Difference{positions.ok() ? NamesOf(state_.buffers(), *positions) : ""};
 }
 
-absl::StatusOr<shard::Transferred> ShardExecutor::Execute(shard::Transfer /*command*/) {
+absl::StatusOr<shard::Transferred> ShardExecutor::Execute(const shard::Transfer& command) {
   if (!links_) return shard::Transferred{};
-  if (links_->heals()) return Heal();
+  links_->Excuse(command.excused);
+  if (links_->heals()) return links_->Partners().empty() ? shard::Transferred{} : Heal();
   // Even with nobody to serve, as the state's size tells how long to wait for the others.
   MUSTER_RETURN_IF_ERROR(Capture());
   MUSTER_ASSIGN_OR_RETURN(auto fault, CheckLinks(links_->ServeState(state_.image())));
@@ -167,12 +180,9 @@ absl::StatusOr<shard::Transferred> ShardExecutor::Execute(shard::Transfer /*comm
 absl::StatusOr<shard::Transferred> ShardExecutor::Heal() {
   const std::string sources = HumanRanks(links_->Partners());
   LogDebug(absl::StrFormat("rank %d: healing from %s", rank(), sources));
-  ForgetCapture();
+  ForgetState();
   const absl::StatusOr<std::uint64_t> skipped =
-      links_->FetchState(state_, [&](std::uint64_t done, std::uint64_t total) {
-        LogInfo(absl::StrFormat("rank %d is healing from %s, and has %s of %s", rank(), sources,
-                                HumanBytes(done), HumanBytes(total)));
-      });
+      links_->FetchState(state_, ProgressOfHeal(rank(), sources));
   // No other quorum would cure a state of the wrong layout.
   if (absl::IsFailedPrecondition(skipped.status())) return skipped.status();
   MUSTER_ASSIGN_OR_RETURN(auto fault, CheckLinks(skipped.status()));
@@ -180,6 +190,129 @@ absl::StatusOr<shard::Transferred> ShardExecutor::Heal() {
   const std::uint64_t bytes = state_.image().bytes();
   MUSTER_RETURN_IF_ERROR(state_.Load(sources));
   return shard::Transferred{.bytes = bytes, .skipped_bytes = *skipped, .overwritten = true};
+}
+
+absl::StatusOr<shard::Followed> ShardExecutor::Follow(
+    const shard::Follow& command, const std::shared_ptr<Cancellation>& cancellation) {
+  learner_.reset();
+  Rendezvous rendezvous = {
+      .token = token(), .generation = command.ticket, .rank = rank(), .timeout = timeout_};
+  for (const ReplicaId source : command.sources)
+    rendezvous.peers.push_back({.rank = Raw(source) + shard_.index, .address = "a source"});
+  auto learner = Learner::Meet(*listener_, std::move(rendezvous), cancellation);
+  shard::Followed report = {.error = learner.status()};
+  if (learner.ok()) {
+    const absl::Time start = MonotonicNow();
+    const std::string sources = HumanRanks(command.sources);
+    ForgetCapture();
+    const absl::StatusOr<std::uint64_t> skipped =
+        state_.Fetch((*learner)->TakeStateSources(),
+                     {timeout_, cancellation.get(), ProgressOfHeal(rank(), sources)});
+    // No other source would cure a state of the wrong layout.
+    if (absl::IsFailedPrecondition(skipped.status())) return skipped.status();
+    report = {.error = skipped.status(),
+              .attempt = (*learner)->first(),
+              .overwritten = skipped.ok() || state_.overwritten()};
+    if (skipped.ok()) {
+      report.bytes = state_.image().bytes();
+      report.skipped_bytes = *skipped;
+      MUSTER_RETURN_IF_ERROR(state_.Load(sources));
+      report.duration = MonotonicNow() - start;
+      learner_ = *std::move(learner);
+      report.usual_bytes = learner_->log().usual_bytes();
+      learner_->log().LimitBacklog(MostBacklog(report.bytes));
+    } else if (absl::IsUnavailable(report.error)) {
+      // A source that has given up says why on its other connection.
+      const absl::Status why = (*learner)->log().AwaitEnd(MonotonicNow() + absl::Milliseconds(100));
+      if (absl::IsResourceExhausted(why)) report.error = why;
+    }
+  }
+  if (IsInterrupted(report.error)) return report.error;
+  if (!report.error.ok()) cancellation->Cancel(report.error);
+  return report;
+}
+
+absl::StatusOr<shard::Followed> ShardExecutor::Execute(const shard::Follow& command) {
+  using enum shard::Follow::Kind;
+  if (command.kind == kStop) learner_.reset();
+  if (!learner_) return shard::Followed{.error = absl::CancelledError("it has no feeds")};
+  step_log::Reader& log = learner_->log();
+  if (command.kind == kRewind) log.Rewind();
+  if (command.kind == kDropStep) log.DropStep();
+  if (command.kind != kAwaitStep) return shard::Followed{};
+  const auto step = log.AwaitStep(MonotonicNow() + command.wait);
+  if (IsInterrupted(step.status())) return step.status();
+  shard::Followed report = {.error = step.status(), .committed = log.committed()};
+  if (step.ok() && *step) {
+    report.attempt = (*step)->attempt;
+    report.skipped = (*step)->skipped;
+  }
+  return report;
+}
+
+void ShardExecutor::NoteSkipped(std::int64_t step) {
+  feeds_.Add({.attempt = {.step = step, .members = 1, .active = 1, .unseen = 1}});
+  feeds_.Add({.kind = step_log::Entry::Kind::kSkipped});
+}
+
+absl::Status ShardExecutor::BeginAttempt(const shard::BeginStep& begin) {
+  replays_ = begin.role != shard::Role::kMember;
+  if (replays_ ? !learner_ : !links_)
+    return absl::DataLossError("the replica's first rank began a step with no quorum");
+  touched_.clear();
+  const std::uint64_t last_bytes = std::exchange(reduced_bytes_, 0);
+  if (replays_) learner_->set_warms_up(begin.role == shard::Role::kWarmUp);
+  reduction_failed_ = false;
+  feeds_.NoteAttempt();
+  if (!begin.feeds.empty()) {
+    MUSTER_RETURN_IF_ERROR(Capture());
+    feeds_.Start(begin.feeds, state_.image(), rank(), shard_.index, *listener_, link_options());
+    if (irreversible_) NoteIrreversible();
+    if (!state_.lasting()) feeds_.Detach();
+  }
+  if (feeds_.empty()) return absl::OkStatus();
+  feeds_.ForgetEnded();
+  feeds_.Add({.attempt = {begin.step, begin.quorum, begin.members, begin.shares.active,
+                          static_cast<std::uint8_t>(begin.starts_quorum),
+                          static_cast<std::uint8_t>(begin.resumed)},
+              .bytes = last_bytes});
+  return absl::OkStatus();
+}
+
+void ShardExecutor::NoteCommit(bool skipped) {
+  using enum step_log::Entry::Kind;
+  feeds_.Add({.kind = skipped ? kSkipped : kApplied});
+}
+
+std::shared_ptr<const Cancellation> ShardExecutor::attempt_end() const {
+  return replays_ ? learner_->cancellation() : links_->cancellation();
+}
+
+void ShardExecutor::NoteIrreversible() {
+  irreversible_ = true;
+  feeds_.EndAll(absl::FailedPreconditionError("the program changes its state before each commit"));
+}
+
+absl::Status ShardExecutor::Allreduce(Array array, const ReduceOptions& options) {
+  return replays_ ? learner_->Allreduce(array, options)
+                  : Allreduce(links_->communicator(), array, options);
+}
+
+absl::Status ShardExecutor::Allreduce(Communicator& links, Array array,
+                                      const ReduceOptions& options) {
+  if (!reduction_failed_) touched_.push_back(array.data);
+  absl::Status result = links.Allreduce(array, options);
+  reduction_failed_ = !result.ok();
+  reduced_bytes_ += BytesOf(array).size();
+  if (result.ok() && !feeds_.empty()) feeds_.AddResult(CallOf(array, options), BytesOf(array));
+  return result;
+}
+
+absl::StatusOr<GatheredBytes> ShardExecutor::AllgatherBytes(std::span<const std::byte> bytes) {
+  if (replays_) return learner_->AllgatherBytes();
+  MUSTER_ASSIGN_OR_RETURN(GatheredBytes parts, links_->communicator().AllgatherBytes(bytes));
+  if (!feeds_.empty()) feeds_.AddResult(kGatherCall, Concatenate(parts));
+  return parts;
 }
 
 absl::StatusOr<shard::DiskResult> ShardExecutor::Execute(const shard::UseDisk& command) {
@@ -192,6 +325,10 @@ absl::StatusOr<shard::DiskResult> ShardExecutor::Execute(const shard::UseDisk& c
   const auto kind = command.kind;
   if (kind == kRead) return Read(command.id);
   if (kind != kFlush) MUSTER_RETURN_IF_ERROR(Capture());
+  if (kind == kCheck) {
+    if (!folder_->DiscardIfOther(command.id, state_.buffers())) return shard::DiskResult{};
+    return shard::DiskResult{absl::DataLossError("it held another state than the agreed one")};
+  }
   if (kind == kWrite || kind == kWriteNow) {
     writer_->Start(command.id, state_.buffers(), kind == kWrite ? Copy::kIfQuicker : Copy::kNever);
   }
@@ -202,7 +339,7 @@ absl::StatusOr<shard::DiskResult> ShardExecutor::Execute(const shard::UseDisk& c
 }
 
 absl::StatusOr<shard::DiskResult> ShardExecutor::Read(CheckpointId id) {
-  ForgetCapture();
+  ForgetState();
   const std::string source = "the checkpoint " + Printable(folder_->PathOf(id));
   const absl::Status result =
       folder_->Read(id, [&](const State& layout) { return state_.MakeRoom(layout, source); });
@@ -232,7 +369,8 @@ void ShardExecutor::Unlink() {
 }
 
 void ShardExecutor::StartAllreduce(Array array, const ReduceOptions& options) {
-  started_.push_back(links_->communicator().AllreduceAsync(array, options));
+  started_.push_back(links_->communicator().Async(
+      [this, array, options](Communicator& links) { return Allreduce(links, array, options); }));
 }
 
 absl::Status ShardExecutor::FinishStarted() {

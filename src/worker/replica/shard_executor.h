@@ -9,11 +9,14 @@
 
 #include <absl/status/statusor.h>
 
+#include "collective/transport/kept_connections.h"
 #include "muster/replica.h"
 #include "state/checkpoint/folder.h"
 #include "state/checkpoint/writer.h"
 #include "state/replica_state.h"
 #include "worker/bootstrap/peer_addresses.h"
+#include "worker/replica/feeds.h"
+#include "worker/replica/learner.h"
 #include "worker/replica/quorum_links.h"
 #include "worker/replica/shard_messages.h"
 #include "worker/replica/stage.h"
@@ -63,15 +66,32 @@ class ShardExecutor {
 
   absl::StatusOr<shard::Linked> Link(const shard::Enter& enter,
                                      std::shared_ptr<Cancellation> cancellation);
-  absl::StatusOr<shard::Transferred> Execute(shard::Transfer command);
+  absl::StatusOr<shard::Transferred> Execute(const shard::Transfer& command);
   absl::StatusOr<shard::Hashed> Execute(shard::Hash command);
   absl::StatusOr<shard::Difference> Execute(shard::FindDifference command);
   absl::StatusOr<shard::DiskResult> Execute(const shard::UseDisk& command);
+  // The first is for Follow::Kind::kFetch, and the second for the other kinds.
+  absl::StatusOr<shard::Followed> Follow(const shard::Follow& command,
+                                         const std::shared_ptr<Cancellation>& cancellation);
+  absl::StatusOr<shard::Followed> Execute(const shard::Follow& command);
+  void NoteSkipped(std::int64_t step);
 
   bool linked() const { return links_.has_value(); }
   QuorumLinks& links() { return *links_; }
   void Unlink();
 
+  // An attempt's calls go to the links and from there to the feeds, or else come from the log.
+  absl::Status BeginAttempt(const shard::BeginStep& begin);
+  void NoteCommit(bool skipped);
+  std::shared_ptr<const Cancellation> attempt_end() const;
+  Feeds& feeds() { return feeds_; }
+  // A learner could not replay such steps, so there are no feeds from now on.
+  void NoteIrreversible();
+  // Where the attempt's reductions have written, once none is under way.
+  std::span<const void* const> touched() const { return touched_; }
+
+  absl::Status Allreduce(Array array, const ReduceOptions& options);
+  absl::StatusOr<GatheredBytes> AllgatherBytes(std::span<const std::byte> bytes);
   void StartAllreduce(Array array, const ReduceOptions& options);
   bool has_started() const { return !started_.empty(); }
   absl::Status FinishStarted();  // Gives a result of the links.
@@ -85,6 +105,8 @@ class ShardExecutor {
                 Shard shard);
 
   absl::Status Capture();
+  void ForgetState();  // Before it is overwritten.
+  absl::Status Allreduce(Communicator& links, Array array, const ReduceOptions& options);
   absl::StatusOr<shard::Transferred> Heal();
   absl::StatusOr<shard::DiskResult> Read(CheckpointId id);
   absl::Status Rescue(const shard::UseDisk& command);
@@ -103,6 +125,14 @@ class ShardExecutor {
 
   std::optional<PeerAddresses> peers_;
   std::optional<Listener> listener_;
+  const std::shared_ptr<KeptConnections> kept_ = std::make_shared<KeptConnections>();
+  Feeds feeds_;
+  bool irreversible_ = false;
+  std::unique_ptr<Learner> learner_;
+  bool replays_ = false;
+  std::uint64_t reduced_bytes_ = 0;  // In this attempt.
+  std::vector<const void*> touched_;
+  bool reduction_failed_ = false;
   std::shared_ptr<Cancellation> cancellation_;
   std::vector<Work> started_;
   std::optional<QuorumLinks> links_;

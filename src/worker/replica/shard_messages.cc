@@ -18,8 +18,13 @@ void Table(Is<shard::EndStep> auto& end, auto& wire, Codec& codec) {
   MUSTER_FIELD(reduced_gradient, end.reduced_gradient);
 }
 
+void Table(Is<shard::Next> auto& next, auto& wire, Codec& codec) {
+  MUSTER_FIELD(total_steps, next.total_steps);
+  MUSTER_FIELD(resumes, next.resumes);
+}
+
 void Table(Is<shard::Call> auto& call, auto& wire, Codec& codec) {
-  MUSTER_KIND_MEMBER(next, shard::Next, total_steps, call.kind);
+  MUSTER_KIND(next, shard::Next, call.kind);
   MUSTER_KIND_MEMBER(leave, shard::Leave, departure, call.kind);
   MUSTER_KIND(end_step, shard::EndStep, call.kind);
   MUSTER_OPTIONAL(fault, call.fault);
@@ -43,6 +48,38 @@ void Table(Is<shard::Transferred> auto& transferred, auto& wire, Codec& codec) {
   MUSTER_FIELD(overwritten, transferred.overwritten);
 }
 
+// The first shard's own tells the rest.
+void Table(Is<step_log::Attempt> auto& attempt, auto& wire, Codec& codec) {
+  MUSTER_FIELD(step, attempt.step);
+}
+
+void Table(Is<shard::Followed> auto& followed, auto& wire, Codec& codec) {
+  MUSTER_FIELD(error, followed.error);
+  MUSTER_OPTIONAL(attempt, followed.attempt);
+  MUSTER_FIELD(committed, followed.committed);
+  MUSTER_FIELD(bytes, followed.bytes);
+  MUSTER_FIELD(skipped_bytes, followed.skipped_bytes);
+  MUSTER_FIELD(duration_micros, followed.duration);
+  MUSTER_FIELD(overwritten, followed.overwritten);
+  RequireStep(followed.committed, codec);
+}
+
+void Table(Is<shard::Follow> auto& follow, auto& wire, Codec& codec) {
+  MUSTER_FIELD(kind, follow.kind);
+  MUSTER_FIELD(wait_micros, follow.wait);
+  MUSTER_FIELD(round, follow.round);
+  MUSTER_FIELD(ticket, follow.ticket);
+  MUSTER_FIELD(sources, follow.sources);
+  codec.Require(follow.kind <= shard::Follow::Kind::kStop, "kind of following");
+  codec.Require(follow.kind != shard::Follow::Kind::kFetch || !follow.sources.empty(),
+                "list of sources");
+  RequireSources(follow.sources, codec);
+}
+
+void Table(Is<shard::Transfer> auto& transfer, auto& wire, Codec& codec) {
+  MUSTER_FIELD(excused, transfer.excused);
+}
+
 void Table(Is<shard::Enter> auto& enter, auto& wire, Codec& codec) {
   MUSTER_FIELD(quorum, enter.quorum);
   MUSTER_FIELD(position, enter.position);
@@ -57,14 +94,30 @@ void Table(Is<shard::UseDisk> auto& use, auto& wire, Codec& codec) {
   MUSTER_FIELD(tag, use.id.tag);
   MUSTER_FIELD(place, use.place);
   MUSTER_FIELD(run, use.run);
-  codec.Require(use.kind <= shard::UseDisk::Kind::kRescue, "use of the disk");
+  codec.Require(use.kind <= shard::UseDisk::Kind::kCheck, "use of the disk");
   RequireStep(use.id.step, codec);
 }
 
 void Table(Is<shard::BeginStep> auto& begin, auto& wire, Codec& codec) {
   MUSTER_FIELD(step, begin.step);
   MUSTER_FIELD(watches_gradients, begin.watches_gradients);
+  MUSTER_FIELD(role, begin.role);
+  MUSTER_FIELD(members, begin.members);
+  MUSTER_FIELD(position, begin.position);
+  MUSTER_FIELD(active, begin.shares.active);
+  MUSTER_FIELD(costs, begin.shares.costs);
+  MUSTER_FIELD(quorum, begin.quorum);
+  MUSTER_FIELD(starts_quorum, begin.starts_quorum);
+  MUSTER_FIELD(resumed, begin.resumed);
+  MUSTER_FIELD(feeds, begin.feeds);
   RequireStep(begin.step, codec);
+  codec.Require(begin.role <= shard::Role::kDeclined, "role");
+  codec.RequireWithin(begin.shares.active, 1, begin.members, "number of active members");
+  codec.RequireWithin(begin.position, 0, begin.members, "position");
+  const auto& costs = begin.shares.costs;
+  codec.Require(costs.empty() || std::ssize(costs) == begin.shares.active, "number of costs");
+  for (const std::int64_t cost : costs)
+    codec.RequireWithin(cost, Shares::kProbed, Shares::kMostCost, "cost");
 }
 
 void Table(Is<shard::End> auto& end, auto& wire, Codec& codec) {
@@ -97,6 +150,8 @@ void Table(Is<shard::Command> auto& command, auto& wire, Codec& codec) {
   MUSTER_KIND(hash, shard::Hash, command);
   MUSTER_KIND(find_difference, shard::FindDifference, command);
   MUSTER_KIND(use_disk, shard::UseDisk, command);
+  MUSTER_KIND(follow, shard::Follow, command);
+  MUSTER_KIND_MEMBER(skipped, shard::Skipped, step, command);
   MUSTER_KIND(answer, shard::Answer, command);
   codec.Require(wire.kind_case() != 0, "kind of command");
 }
@@ -110,6 +165,8 @@ void Table(Is<shard::Heartbeat> auto& heartbeat, auto& wire, Codec& codec) {
   MUSTER_FIELD(leave_now, heartbeat.leave_now);
   MUSTER_FIELD(stops, heartbeat.stops);
   MUSTER_FIELD(members_idle_for_micros, heartbeat.members_idle_for);
+  MUSTER_FIELD(wants_stack, heartbeat.wants_stack);
+  MUSTER_FIELD(stack, Cut(heartbeat.stack, kMaxStackBytes));
 }
 
 void Table(Is<shard::LinksAborted> auto& aborted, auto& wire, Codec& codec) {
@@ -126,6 +183,7 @@ void Table(Is<shard::Message> auto& message, auto& wire, Codec& codec) {
   MUSTER_KIND_MEMBER(hashed, shard::Hashed, hash, message);
   MUSTER_KIND_MEMBER(difference, shard::Difference, buffers, message);
   MUSTER_KIND_MEMBER(disk, shard::DiskResult, error, message);
+  MUSTER_KIND(followed, shard::Followed, message);
   MUSTER_KIND(heartbeat, shard::Heartbeat, message);
   MUSTER_KIND(links_aborted, shard::LinksAborted, message);
   MUSTER_KIND_MEMBER(goodbye, shard::Goodbye, reason, message);
@@ -169,7 +227,8 @@ absl::Status Call::Add(const Call& one, int rank) {
     end->links_failed |= other.links_failed;
     end->reduced_gradient |= other.reduced_gradient;
   } else if (kind.index() != one.kind.index() ||
-             std::get<Next>(kind).total_steps != std::get<Next>(one.kind).total_steps) {
+             std::get<Next>(kind).total_steps != std::get<Next>(one.kind).total_steps ||
+             std::get<Next>(kind).resumes != std::get<Next>(one.kind).resumes) {
     return absl::FailedPreconditionError(absl::StrFormat(
         "the ranks of a replica must make the same calls, but rank %d %s while the first %s", rank,
         Describe(one), Describe(*this)));
@@ -189,6 +248,18 @@ void Transferred::Add(const Transferred& one) {
   AddFault(fault, one.fault);
   bytes += one.bytes;
   skipped_bytes += one.skipped_bytes;
+  overwritten |= one.overwritten;
+}
+
+void Followed::Add(const Followed& one) {
+  error.Update(one.error);
+  if (attempt && one.attempt && attempt->step != one.attempt->step)
+    error.Update(absl::UnavailableError("its ranks were sent different steps"));
+  if (!one.attempt) attempt.reset();
+  committed = std::max(committed, one.committed);
+  bytes += one.bytes;
+  skipped_bytes += one.skipped_bytes;
+  duration = std::max(duration, one.duration);
   overwritten |= one.overwritten;
 }
 

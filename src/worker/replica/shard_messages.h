@@ -12,6 +12,7 @@
 
 #include "protocol/quorum/member_machine.h"
 #include "state/checkpoint/folder.h"
+#include "state/transfer/step_log.h"
 
 // What the ranks of one replica say to each other. Each brings its program's Call to the first
 // shard. That one gives Commands, which every rank carries out and reports on, and then an Answer.
@@ -25,6 +26,7 @@ struct Hello {
 
 struct Next {
   std::int64_t total_steps = 0;
+  bool resumes = false;  // The program is still in the attempt that has failed.
 };
 
 struct Leave {
@@ -33,8 +35,10 @@ struct Leave {
 
 struct EndStep {
   bool skip = false;
-  bool links_failed = false;      // The links had failed before the program ended the step.
-  bool reduced_gradient = false;  // Or what looks like one, and is not all zeros.
+  bool links_failed = false;       // The links had failed before the program ended the step.
+  bool reduced_gradient = false;   // Or what looks like one, and is not all zeros.
+  std::int64_t micro_batches = 0;  // In its share, and what that took.
+  absl::Duration work;
 };
 
 struct Call {
@@ -81,6 +85,22 @@ struct DiskResult {
   void Add(const DiskResult& one) { error.Update(one.error); }
 };
 
+struct Followed {
+  absl::Status error;                        // Why the feeds have ended.
+  std::optional<step_log::Attempt> attempt;  // The first, or that of the next step.
+  bool skipped = false;
+  std::int64_t committed = 0;
+  std::uint64_t usual_bytes = 0;  // Of a step's results. It does not travel.
+
+  // Of the state that was fetched.
+  std::uint64_t bytes = 0;
+  std::uint64_t skipped_bytes = 0;
+  absl::Duration duration;
+  bool overwritten = false;
+
+  void Add(const Followed& one);
+};
+
 // Link up with a quorum.
 struct Enter {
   std::shared_ptr<const Quorum> quorum;
@@ -89,8 +109,29 @@ struct Enter {
   std::vector<std::string> addresses;  // Of every member's other shards, member by member.
 };
 
-struct Unlink {};    // It takes no report.
-struct Transfer {};  // Heal or serve.
+struct Unlink {};  // It takes no report.
+
+// Heal or serve.
+struct Transfer {
+  std::vector<int> excused;  // The positions of those that lack the base, but have followed to it.
+};
+
+struct Follow {
+  // The numbers travel.
+  enum class Kind : std::uint8_t { kFetch, kAwaitStep, kRewind, kDropStep, kStop };
+
+  Kind kind = Kind::kFetch;
+  absl::Duration wait;
+  std::uint64_t round = 0;
+  std::uint64_t ticket = 0;
+  std::vector<ReplicaId> sources;
+};
+
+// A step was skipped without the program. It takes no report.
+struct Skipped {
+  std::int64_t step = 0;
+};
+
 struct Hash {};
 struct FindDifference {};  // From the other members' states.
 
@@ -102,6 +143,7 @@ struct UseDisk {
     kFlush,     // Wait for that, and give its result.
     kWriteNow,  // Both, so that no copy is made.
     kRescue,    // The same, in the rescue folder `place` of `run`.
+    kCheck,     // Discard it if it holds another state, which is then an error.
   };
 
   Kind kind = Kind::kRead;
@@ -110,9 +152,25 @@ struct UseDisk {
   std::uint64_t run = 0;
 };
 
+// What a replica is to an attempt. The numbers travel.
+enum class Role : std::uint8_t {
+  kMember,
+  kWarmUp,    // It has one micro-batch, gets the members' results, and does not commit.
+  kLearner,   // It has none, and its calls get the members' results.
+  kDeclined,  // The attempt that has failed cannot be resumed.
+};
+
 struct BeginStep {
   std::int64_t step = 0;
   bool watches_gradients = false;
+  Role role = Role::kMember;
+  int members = 1;
+  int position = 0;
+  Shares shares;
+  std::uint64_t quorum = 0;
+  bool starts_quorum = false;  // It is the first that all of the quorum's members begin together.
+  bool resumed = false;        // By some member.
+  std::vector<Feed> feeds;     // To start from this state.
 };
 
 struct End {
@@ -122,7 +180,8 @@ struct End {
 };
 
 using Answer = std::variant<BeginStep, MemberMachine::Outcome, End>;
-using Command = std::variant<Enter, Unlink, Transfer, Hash, FindDifference, UseDisk, Answer>;
+using Command =
+    std::variant<Enter, Unlink, Transfer, Hash, FindDifference, UseDisk, Follow, Skipped, Answer>;
 
 // A sign of life, in either direction.
 struct Heartbeat {
@@ -134,6 +193,8 @@ struct Heartbeat {
   bool leave_now = false;
   bool stops = false;
   absl::Duration members_idle_for = absl::InfiniteDuration();  // In the first shard's.
+  bool wants_stack = false;                                    // So is this.
+  std::string stack;
 };
 
 // Ends the waits on the links of a round, on every rank.
@@ -147,7 +208,7 @@ struct Goodbye {
 };
 
 using Message = std::variant<Hello, Call, Command, Linked, Transferred, Hashed, Difference,
-                             DiskResult, Heartbeat, LinksAborted, Goodbye>;
+                             DiskResult, Followed, Heartbeat, LinksAborted, Goodbye>;
 
 std::string Serialize(const Message& message);
 absl::StatusOr<Message> Parse(absl::string_view bytes);  // Checks every field.

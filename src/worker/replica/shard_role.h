@@ -45,6 +45,9 @@ class ShardRole {
   // The first shard hears of the others' marks with their next call.
   virtual void MarkIrreversible() {}
 
+  // A warm-up has done its work, and is about to wait for results. An error fails the attempt.
+  virtual absl::Status NoteWarm() { return absl::OkStatus(); }
+
   // Time that is spent waiting for other replicas does not count toward the step timeout.
   void SetWaiting(bool waiting) {
     waiting_ = waiting;
@@ -64,7 +67,8 @@ class ShardRole {
   void NoteProgress() {
     if (own_work_ > 0) NoteActivity();
   }
-  virtual void Terminate() = 0;  // A signal is about to end the process.
+  virtual void NoteLeaveWanted() {}  // It may be in a long wait as a learner.
+  virtual void Terminate() = 0;      // A signal is about to end the process.
   // The replica's ranks are not to finish their step: one has left it, or the job is stopping.
   virtual void LeaveNow() = 0;
   virtual bool leaves_now() { return leave_now_; }

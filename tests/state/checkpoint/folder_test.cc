@@ -134,6 +134,17 @@ TEST_F(CheckpointFolderTest, WritingOverADamagedOneRepairsIt) {
   EXPECT_OK(ReadAll(folder, {1, 1}));
 }
 
+TEST_F(CheckpointFolderTest, OnlyOneOfAnotherStateIsDiscarded) {
+  const CheckpointFolder folder = Open();
+  ASSERT_OK(folder.Write({1, 1}, state()));
+  EXPECT_FALSE(folder.DiscardIfOther({1, 1}, state()));
+  weights_[2] = 4;
+  EXPECT_FALSE(folder.DiscardIfOther({2, 1}, state()));
+  EXPECT_THAT(Steps(folder), ElementsAre(1));
+  EXPECT_TRUE(folder.DiscardIfOther({1, 1}, state()));
+  EXPECT_THAT(Steps(folder), IsEmpty());
+}
+
 TEST_F(CheckpointFolderTest, OneThatLacksAShardIsNotListedAndPrunesNothing) {
   const CheckpointFolder first = Open({0, 2}, /*kept=*/1);
   const CheckpointFolder second = Open({1, 2}, /*kept=*/1);

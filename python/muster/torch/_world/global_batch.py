@@ -156,7 +156,7 @@ class GlobalBatch:
                 for name, buffer in module._buffers.items():
                     if buffer is not None and buffer is not first[name]:
                         buffer.copy_(first[name])
-        self._buffers.agree(step)
+        self._buffers.agree(step, step.member_index == 0)
         own = b"" if note is None else encode(note)
 
         def supply(each: int) -> bytes:

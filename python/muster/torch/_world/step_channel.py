@@ -23,7 +23,7 @@ class StepChannel(Channel):
         self._handle, self._total, self._start = replica._handle, total, start
         self._on_quorum = on_quorum
         self.before_exchange: Callable[[], None] = lambda: None
-        self.step = Step(replica, (0, 0, 0, 0, -1))
+        self.step = Step(replica, (0, 0, 0, 0, -1, False, False, False, False, False, False, False))
         self.starts: dict[int, int] = {}  # Which of its rank's processes each worker is.
         self.was_passed_on = False  # The last result is from a quorum that has ended.
         self._exchanges = 0  # In this step.
@@ -58,11 +58,11 @@ class StepChannel(Channel):
     def attempt(self, label: str, supply: Supply) -> list[bytes] | None:
         """None if the workers have changed, and the exchange must be made again."""
         self.before_exchange()
-        ranks = [] if self._handle.failed() else [self.rank, *self.hosted]
+        ranks = [] if self._handle.call_failed() else [self.rank, *self.hosted]
         parts = [supply(rank) for rank in ranks]
         head = json.dumps([label, ranks, list(map(len, parts))]).encode()
         messages = self._handle.allgather_bytes(b"".join([head, b"\n", *parts]))
-        self.was_passed_on = self._handle.failed()
+        self.was_passed_on = self._handle.call_failed()
         if not self.was_passed_on:
             self._exchanges += 1
             self._last = messages
@@ -111,7 +111,7 @@ class StepChannel(Channel):
         self._on_quorum(self.step)
         own = [self.rank, self._start, self._exchanges, self.hosted if keeps_claims else []]
         workers = [json.loads(each) for each in self._handle.allgather_bytes(json.dumps(own))]
-        if self._handle.failed():
+        if self._handle.call_failed():
             return False
         counts = [count for _, _, count, _ in workers]
         if min(counts) < (most := max(counts)):
@@ -119,7 +119,7 @@ class StepChannel(Channel):
             last = self._last if source == self.step.member_index else []
             head = json.dumps(list(map(len, last))).encode()
             messages = self._handle.allgather_bytes(b"".join([head, b"\n", *last]))
-            if self._handle.failed():
+            if self._handle.call_failed():
                 return False
             head, _, rest = messages[source].partition(b"\n")
             self._exchanges, self._last = most, []

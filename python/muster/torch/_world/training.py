@@ -62,6 +62,7 @@ class Training:
             (lambda: own.save(), lambda state: own.load(state)),
             in_place=True,
             initial_step=step,
+            heal_in_background=False,  # A framework's loop cannot replay a step without its data.
             **options,
         )
         if self._replica.ranks_per_replica > 1:

@@ -6,9 +6,9 @@ const MOST_ROWS = 50;
 const MOST_CELLS = 5000;
 const PHASES = ["detection", "restart", "quorum", "transfer", "first_commit"];
 const TONES = {
-  training: "good", finished: "good", present: "good", healing: "busy", "waiting for a quorum": "busy",
+  training: "good", finished: "good", present: "good", healing: "busy", following: "busy", "waiting for a quorum": "busy",
   spare: "idle", "not joined": "idle", left: "idle", draining: "warn", disconnected: "warn",
-  silent: "bad", stalled: "bad", gone: "bad", "out of reach": "bad",
+  stuck: "bad", silent: "bad", stalled: "bad", gone: "bad", "out of reach": "bad",
 };
 const URGENCY = ["bad", "warn", "busy", "idle", "good"];
 
@@ -91,6 +91,7 @@ function showSummary(job) {
     ["Step", count(job.step), hasEnd ? `of ${count(job.total_steps)}` : ""],
     ["Steps per second", Number(rate.toPrecision(3)), left],
     ["Goodput", job.goodput === null ? "-" : `${(100 * job.goodput).toFixed(1)}%`, `${duration(job.lost_seconds)} lost`],
+    ["Checkpoint", job.checkpoint ? count(job.checkpoint.step) : "-", job.checkpoint ? `${duration(job.checkpoint.age_seconds)} ago` : ""],
     ["Members", count(members), `of ${count(job.members.length)}`],
     ["Failures", count(job.failures), ""],
     ["Stragglers", count(job.stragglers.length), slowest ? `rank ${slowest.rank}: ${slowest.slowdown.toFixed(1)}\u00d7` : ""],
@@ -127,19 +128,23 @@ function describeMembers(job) {
     const notes = [member.activity];
     if (member.draining) notes.push("draining");
     if (slowdowns.has(member.rank)) notes.push(`straggler (${slowdowns.get(member.rank).toFixed(1)}\u00d7)`);
+    if (member.in_quorum && member.slowdown > 1) notes.push(`smaller share (${member.slowdown.toFixed(1)}\u00d7 as slow)`);
     const tone = TONES[member.activity] ?? "idle";
     return { ...member, text: notes.join(", "), tone: tone === "good" && notes.length > 1 ? "warn" : tone };
   });
 }
 
 function memberRow(member, job) {
-  const button = make("button", "", "Drain");
-  button.dataset.rank = member.rank;
-  button.hidden = !member.connected || member.draining;
+  const buttons = ["Drain", "Restart"].map((label) => {
+    const button = make("button", "", label);
+    Object.assign(button.dataset, { rank: member.rank, action: label.toLowerCase() });
+    button.hidden = !member.connected || member.draining;
+    return button;
+  });
   return make("tr", "",
     make("td", "", span(member.rank, job.ranks_per_replica)), make("td", "", member.name), make("td", "", member.host),
     make("td", `dot ${member.tone}`, member.text), make("td", "number", count(member.step)),
-    make("td", "number", member.own_seconds ? duration(member.own_seconds) : ""), make("td", "", button));
+    make("td", "number", member.own_seconds ? duration(member.own_seconds) : ""), make("td", "", ...buttons));
 }
 
 // Those in trouble come first, so that a few rows tell of any number.
@@ -160,6 +165,15 @@ function showMembers(job) {
     cell.dataset.rank = member.rank;
     return cell;
   }));
+}
+
+// Workers that are at the same place are shown together. They stay until the next answer.
+function showStacks(job) {
+  const places = new Map();
+  for (const { rank, stack } of job.members) if (stack) places.set(stack, [...(places.get(stack) ?? []), rank]);
+  if (!places.size) return;
+  fill("stacks", [...places].map(([stack, ranks]) => make("div", "", make("b", "", `Rank ${ranks.join(", ")}`),
+    ...stack.trimEnd().split("\n").map((line) => make("code", "", line)))));
 }
 
 function showRecoveries(job) {
@@ -205,6 +219,11 @@ async function call(path, method = "GET") {
   return response;
 }
 
+async function operate(path) {
+  const answer = await call(path, "POST").then((response) => response.text(), String);
+  byId("outcome").textContent = visible(answer.trim());
+}
+
 // From a link, or by itself. Anything else may be the job's token, which must not be sent.
 function takeKey(text) {
   const key = text.match(/page-[0-9a-f]{32}/)?.[0];
@@ -224,7 +243,7 @@ async function refresh() {
     latest = await response.json();
     byId("job").hidden = false;
     byId("job").className = "";
-    for (const show of [showSummary, showChart, showMembers, showRecoveries, showHistory]) show(latest);
+    for (const show of [showSummary, showChart, showMembers, showStacks, showRecoveries, showHistory]) show(latest);
   } catch (error) {
     const since = latest ? ` What is shown is from ${clock(latest.time)}.` : "";
     const why = error.name === "Error" ? error.message.trim() : "The coordinator does not answer.";
@@ -246,11 +265,11 @@ byId("grid").addEventListener("click", ({ target }) => {
   showMembers(latest);
 });
 byId("members").addEventListener("click", async ({ target }) => {
-  const { rank } = target.dataset;
-  if (rank === undefined || !confirm(`Have rank ${rank} leave the job after its next step?`)) return;
-  const answer = await call(`drain?rank=${rank}`, "POST").then((response) => response.text(), String);
-  byId("outcome").textContent = visible(answer.trim());
+  const { rank, action } = target.dataset;
+  const question = action === "drain" ? `Have rank ${rank} leave the job after its next step?` : `Restart rank ${rank}?`;
+  if (rank !== undefined && confirm(question)) await operate(`${action}?rank=${rank}`);
 });
+byId("ask").addEventListener("click", () => operate("stacks"));
 fill("legend", PHASES.map((phase) => make("span", `dot ${phase}`, phase.replace("_", " "))));
 takeKeyOfLink();
 refresh();
