@@ -98,6 +98,7 @@ bench: ## Measure speed and recovery, beside the peers
 	python3 bench/failover.py
 	python3 bench/training/throughput.py
 	python3 bench/training/kills.py
+	python3 bench/training/goodput.py
 	python3 bench/training/frameworks.py
 	python3 bench/training/healing.py
 	python3 bench/training/encryption.py

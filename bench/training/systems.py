@@ -21,12 +21,15 @@ class Attempt(NamedTuple):
 def with_muster(work: Workload, micro_batches: int, **options: Any) -> Iterator[Attempt]:
     import muster.torch
 
-    with muster.torch.Replica(work.model, work.optimizer, **options) as replica:
+    others = [work.extra] if len(work.extra) else []
+    with muster.torch.Replica(work.model, work.optimizer, *others, **options) as replica:
         for step in replica.steps(10**15):
             for index in step.micro_batches(micro_batches):
                 work.backward(work.model, step.number * micro_batches + index)
             if committed := step.commit():
-                work.optimizer.step()
+                work.update()
+            if step.learner:
+                continue
             steps = step.number + committed
             yield Attempt(committed, steps, steps * micro_batches * BATCH, step.members)
 
@@ -37,14 +40,23 @@ def with_ddp(work: Workload, group: Any, first: int = 0, **options: bool) -> Ite
     for step in itertools.count(first):
         work.optimizer.zero_grad()
         work.backward(model, step * size + rank)
-        work.optimizer.step()
+        work.update()
         yield Attempt(True, step + 1, (step + 1) * size * BATCH, size)
 
 
 def with_torchft(
-    work: Workload, rank: int, lighthouse: str, *, wrapper: bool, timeout: float | None = None
+    work: Workload,
+    rank: int,
+    lighthouse: str,
+    *,
+    wrapper: bool,
+    timeout: float | None = None,
+    each: int = 1,
 ) -> Iterator[Attempt]:
-    """Its DDP `wrapper` raises when a peer dies. Without it, the gradients go in one allreduce."""
+    """Its DDP `wrapper` raises when a peer dies. Without it, the gradients go in one allreduce.
+
+    A worker computes `each` micro-batches, however many workers there are.
+    """
     import torchft
 
     limits = {} if timeout is None else {"timeout": timedelta(seconds=timeout)}
@@ -63,7 +75,7 @@ def with_torchft(
     )
     model = torchft.DistributedDataParallel(manager, work.model) if wrapper else work.model
     parameters = list(work.model.parameters())
-    sizes = [each.numel() for each in parameters]
+    sizes = [parameter.numel() for parameter in parameters]
     flat = torch.zeros(sum(sizes))
     try:
         while True:
@@ -73,12 +85,13 @@ def with_torchft(
             else:
                 for parameter, part in zip(parameters, flat.zero_().split(sizes), strict=True):
                     parameter.grad = part.view_as(parameter)
-            work.backward(model, manager.batches_committed() + rank)
+            for index in range(each):
+                work.backward(model, (manager.batches_committed() + rank) * each + index)
             if not wrapper:
                 manager.allreduce(flat).wait()
             if committed := manager.should_commit():
-                work.optimizer.step()
-            samples = manager.batches_committed() * BATCH
+                work.update()
+            samples = manager.batches_committed() * each * BATCH
             yield Attempt(committed, manager.current_step(), samples, manager.num_participants())
     finally:
         manager.shutdown(wait=False)

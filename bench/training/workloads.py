@@ -1,6 +1,9 @@
 """The models that the training benchmarks use, on random data that lies in memory."""
 
+import itertools
+import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,33 +29,90 @@ def transformer() -> nn.Module:
     return nn.Sequential(*tokens, *layers, nn.Flatten(), nn.Linear(7 * 256, 10))
 
 
+class ResidualBlock(nn.Module):  # type: ignore[misc]
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.body = nn.Sequential(
+            *convolution(inputs, outputs, 3, stride),
+            nn.ReLU(),
+            *convolution(outputs, outputs, 3, 1),
+        )
+        self.bypass = nn.Sequential(*(convolution(inputs, outputs, 1, 2) if stride > 1 else ()))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.body(x) + self.bypass(x))
+
+
+def convolution(inputs: int, outputs: int, size: int, stride: int) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+    ]
+
+
+def resnet18() -> nn.Module:
+    stem = [*convolution(1, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    blocks = [ResidualBlock(*pair) for pair in itertools.pairwise(widths)]
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10))
+
+
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "cnn": cnn,
     "mlp": lambda: perceptron(512),
     "wide-mlp": lambda: perceptron(2048),
     "transformer": transformer,
+    "resnet18": resnet18,
 }
 
 
 class Workload:
-    def __init__(self, name: str) -> None:
+    """A micro-batch sleeps until it has taken `pace` seconds, as if a device were computing.
+
+    `extra_mib` adds state that has no gradient. Each update changes every 64 KiB of it.
+    """
+
+    def __init__(self, name: str, pace: float = 0, extra_mib: int = 0) -> None:
         torch.set_num_threads(1)
         # Adam's moments would decay to denormals, which make later steps slower than earlier ones.
         torch.set_flush_denormal(True)
         torch.manual_seed(0)
         self.model = MODELS[name]()
         self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-4)
+        self.extra = nn.ParameterList(
+            nn.Parameter(torch.ones(1 << 20), requires_grad=False) for _ in range(extra_mib // 4)
+        )
+        self.pace = pace
+        self.micro_batches = 0  # That this process has computed.
+        self._backward_time = 0.0
         self._images = torch.rand(STORED_BATCHES, BATCH, 1, 28, 28)
         self._labels = torch.randint(10, (STORED_BATCHES, BATCH))
 
     def backward(self, model: nn.Module, batch: int) -> None:
         """`model` is this one's, or a wrapper of it."""
+        end = time.monotonic() + self.pace
         batch %= STORED_BATCHES
-        nn.functional.cross_entropy(model(self._images[batch]), self._labels[batch]).backward()
+        loss = nn.functional.cross_entropy(model(self._images[batch]), self._labels[batch])
+        if self.pace:
+            # A backward pass may start the reductions, so the sleep comes first.
+            time.sleep(max(0, end - time.monotonic() - self._backward_time))
+        began = time.thread_time()
+        loss.backward()
+        self._backward_time = time.thread_time() - began
+        self.micro_batches += 1
 
-    def state(self) -> dict[str, object]:
-        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+    def update(self) -> None:
+        self.optimizer.step()
+        for each in self.extra:
+            each[:: 1 << 14] += 1
 
-    def load(self, state: dict[str, object]) -> None:
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"])
+    def parts(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizer, "extra": self.extra}
+
+    def state(self) -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in self.parts().items()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        for name, each in self.parts().items():
+            each.load_state_dict(state[name])

@@ -35,3 +35,13 @@ def test_a_step_that_all_ranks_try_twice_counts_twice():
     tries = [(1, 1, True), (2, 1, False), (3, 2, True)]
     attempts = [attempt(*each, rank) for each in tries for rank in range(3)]
     assert Run("any", 3, [], attempts).committed_share() == pytest.approx(2 / 3)
+
+
+def test_goodput_does_not_count_a_dead_workers_time_against_the_living():
+    # Two workers take a step a second. One is dead from 10 to 14, and back in the job at 16.
+    times = [*range(1, 11), 12, 14, 16, 17, 18]
+    attempts = [attempt(time, steps) | {"ready": 0} for steps, time in enumerate(times, 1)]
+    attempts += [attempt(1, 1, rank=1) | {"ready": 0}, attempt(16, 13, rank=1) | {"ready": 14}]
+    run = Run("any", 18, [10], sorted(attempts, key=lambda each: each["time"]))
+    assert run.losses()[:3] == pytest.approx((14 / 15, 3, 1))
+    assert run.next_steps() == [6]
