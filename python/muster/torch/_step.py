@@ -330,7 +330,7 @@ class Step:
         """So that the program may act on a result at once, as in `scheduler.step(loss)`."""
         self._step._before_commit(call)
         if self._training.may_swap and not self._training.has_swapped:
-            self._training.has_swapped = self._training.samples.changed()
+            self._training.has_swapped = bool(self._training.samples.changed())
         if not self._step._has_begun:
             self._state.rollback.keep_settings()
             self._step.wait()  # For a save on another thread, which has the live objects.

@@ -137,7 +137,7 @@ class OtherShardRole final : public ShardRole {
     if (command.kind != shard::Follow::Kind::kFetch) return Report(executor_.Execute(command));
     MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> cancellation, Cancellation::Create());
     control_->Watch(command.round, cancellation);
-    return Report(executor_.Follow(command, std::move(cancellation)));
+    return Report(executor_.Follow(command, cancellation));
   }
 
   absl::Status Execute(shard::Skipped skipped) {
