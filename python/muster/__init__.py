@@ -20,8 +20,9 @@ from muster._errors import (
 )
 from muster._job import Job, init, is_initialized, shutdown
 from muster._native import core as _core_module
-from muster._replica import Replica, Step
+from muster._replica import Replica
 from muster._state import Checkpoint, load_checkpoint
+from muster._step import Step
 from muster._store import Store
 
 __version__: str = _core_module.version

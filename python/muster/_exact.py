@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from muster._native import core
 
 if TYPE_CHECKING:
-    from muster._replica import Step
+    from muster._step import Step
 
 
 class ScaledSum:

@@ -27,7 +27,7 @@ from muster._jax_merging import (
 )
 from muster._jax_random import folded
 from muster._jax_reductions import ExactMean, Mean
-from muster._replica import Step
+from muster._step import Step
 
 
 def _compare(news: list[Any], olds: list[Any]) -> list[Any]:

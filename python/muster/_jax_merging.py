@@ -11,7 +11,7 @@ from muster import _jax_nnx
 from muster._errors import FailureError
 from muster._events import logger
 from muster._jax_leaves import is_key
-from muster._replica import Step
+from muster._step import Step
 
 Rule = Literal["sum", "mean", "max", "min", "same", "flag"]
 

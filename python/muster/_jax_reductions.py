@@ -22,7 +22,7 @@ from muster._jax_leaves import (
     start_copies,
     to_device,
 )
-from muster._replica import Step
+from muster._step import Step
 
 _RESULT = "the function's result"
 _FLOAT32_PARTS = 3  # So many hold the bits of a float64.

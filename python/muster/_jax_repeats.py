@@ -15,8 +15,8 @@ import numpy as np
 from muster._errors import FailureError
 from muster._events import logger
 from muster._jax_leaves import is_key
-from muster._replica import Step
 from muster._shared_work import exchange
+from muster._step import Step
 
 _SUMS = 16  # For each leaf.
 _ROUNDING = 0.01  # Just over the last bit of a bfloat16.

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from muster import _jax_layout, _jax_reductions, _replica
+from muster import _jax_layout, _jax_reductions, _replica, _step
 from muster._arguments import Op
 from muster._errors import FailureError, InvalidArgumentError
 from muster._jax_forward import Evaluation, ForwardPasses, Snapshot
@@ -43,7 +43,7 @@ class Step:
     def __init__(
         self,
         state: State,
-        step: _replica.Step,
+        step: _step.Step,
         is_first: bool,
         mapped: set[object],
         models: dict[object, object],
@@ -115,7 +115,7 @@ class Step:
             calls.insert(int(0 in share), (0, False))
         is_first_loop = not (self._has_micro_batches or self._is_shared_by_hand or check)
         gathers = is_first_loop and step._replica._can_keep_work()
-        keeps = gathers and not (step.learner or step.failed)
+        keeps = gathers and not (step.learner or step.failed or step._replica._kept.needs_order)
 
         def more() -> list[tuple[int, bool]] | None:
             """The calls that fall to this member after a failure. None once the loop is over."""

@@ -14,7 +14,7 @@ from muster._shared_work import exchange
 
 if TYPE_CHECKING:
     from muster import _core
-    from muster._replica import Step
+    from muster._step import Step
 
 
 class KeptWork:
@@ -22,12 +22,14 @@ class KeptWork:
         self.vetoed: int | None = None  # A step that the program wants all to do again.
         self._plan: _core.KeptWork | None = None
         self._attempt = 0, 0  # The plan's quorum and step.
-        self._is_used = False
+        self._objection: str | None = None  # To a commit with the plan.
+        self.needs_order = False  # The program may join the members' parts as if they followed on.
         self.is_undecided = False  # The last quorum failed before its members had agreed.
 
     def agree(self, step: Step, count: int = 0, done: Sequence[int] = ()) -> bool:
         """At the start of a quorum in which any member goes on. Returns whether `done` counts."""
-        self._plan, self._is_used = None, False
+        self._plan = None
+        self._objection = "the members' loops over this step's micro-batches differ"
         own = count, list(done), self.vetoed == step.number
         messages = exchange(step, "the micro-batches that are kept", own)
         self.is_undecided = not step._replica._on_all_shards(messages is not None)
@@ -43,14 +45,17 @@ class KeptWork:
         plan = self._plan_of(step)
         if plan is None or plan.total != count:
             return step.share(count)
-        self._is_used = True
+        self._objection = None
         own = step.share(plan.missing)
         return tuple(plan.share_with(own.start, own.stop))
 
+    def note_gather(self, step: Step) -> None:
+        self.needs_order = True
+        if self._plan_of(step):
+            self._objection = "allgather_bytes() would have the kept micro-batches out of order"
+
     def veto_reason(self, step: Step) -> str | None:
-        if self._plan_of(step) is None or self._is_used:
-            return None
-        return "the members' loops over this step's micro-batches differ"
+        return self._objection if self._plan_of(step) else None
 
     def _plan_of(self, step: Step) -> _core.KeptWork | None:
         return self._plan if self._attempt == (step.quorum, step.number) else None

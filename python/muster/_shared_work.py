@@ -9,7 +9,7 @@ from muster._errors import FailureError
 from muster._outline import decode, encode
 
 if TYPE_CHECKING:
-    from muster._replica import Step
+    from muster._step import Step
 
 # Calls `run(index, item)` for the items that `is_own(index)`. Returns how many there are in all,
 # and a checksum that tells whether all members have the same ones.

@@ -6,6 +6,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/array_bytes.h"
 #include "base/status.h"
 #include "collective/algorithms/allgather_bytes.h"
 #include "collective/algorithms/data_movement.h"
@@ -19,11 +20,6 @@ namespace muster {
 namespace {
 
 constexpr const char* kPartForEachRank = "one part for each rank";
-
-ConstBytes BytesOf(ConstArray array) {
-  return {static_cast<const std::byte*>(array.data), array.bytes()};
-}
-Bytes BytesOf(Array array) { return {static_cast<std::byte*>(array.data), array.bytes()}; }
 
 Call CallOn(const ConstArray& array, Operation operation, int root = 0) {
   return {.operation = operation,

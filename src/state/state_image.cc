@@ -16,6 +16,7 @@
 #include <xxh_x86dispatch.h>  // The same hashes, from the widest vectors that the processor has.
 #endif
 
+#include "base/array_bytes.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -25,10 +26,6 @@ namespace {
 absl::Status BadBuffer(const StateBuffer& buffer, absl::string_view problem) {
   return absl::InvalidArgumentError(
       absl::StrFormat("the state's buffer %s %s", Quoted(buffer.name), problem));
-}
-
-std::span<std::byte> BytesOf(const StateBuffer& buffer) {
-  return {static_cast<std::byte*>(buffer.array.data), buffer.array.bytes()};
 }
 
 // What the shape holds, unless that is absurd.
@@ -55,8 +52,8 @@ absl::Status CheckDisjoint(State state) {
   std::erase_if(state, [](const StateBuffer& buffer) { return buffer.array.count == 0; });
   std::ranges::sort(state, {}, [](const StateBuffer& buffer) { return buffer.array.data; });
   for (std::size_t i = 1; i < state.size(); ++i) {
-    const std::span<std::byte> before = BytesOf(state[i - 1]);
-    if (std::less<>()(BytesOf(state[i]).data(), before.data() + before.size())) {
+    const std::span<std::byte> before = BytesOf(state[i - 1].array);
+    if (std::less<>()(BytesOf(state[i].array).data(), before.data() + before.size())) {
       return BadBuffer(state[i], absl::StrFormat("shares memory with %s; give it once",
                                                  Quoted(state[i - 1].name)));
     }
@@ -112,7 +109,7 @@ absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
     }
     if (use == Use::kDescribe) continue;
     if (buffer.array.data == nullptr && buffer.array.count > 0) return BadBuffer(buffer, "is null");
-    const std::span<std::byte> bytes = BytesOf(buffer);
+    const std::span<std::byte> bytes = BytesOf(buffer.array);
     for (std::size_t offset = 0; offset < bytes.size(); offset += kBlockBytes) {
       image.blocks_.push_back(bytes.subspan(offset, std::min(kBlockBytes, bytes.size() - offset)));
     }
@@ -167,7 +164,7 @@ std::uint64_t StateImage::Hash() const {
 std::vector<std::uint64_t> StateImage::HashBuffers() const {
   std::vector<std::uint64_t> hashes;
   for (const absl::string_view line : absl::StrSplit(layout_, '\n', absl::SkipEmpty())) {
-    const std::span<std::byte> bytes = BytesOf(buffers_[hashes.size()]);
+    const std::span<std::byte> bytes = BytesOf(buffers_[hashes.size()].array);
     hashes.push_back(
         XXH3_64bits_withSeed(bytes.data(), bytes.size(), XXH3_64bits(line.data(), line.size())));
   }

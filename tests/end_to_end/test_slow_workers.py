@@ -29,6 +29,21 @@ def test_a_slow_member_gets_fewer_micro_batches_and_gets_them_back(run):
     assert re.search(r"rank 1 .* times as", job.log)
 
 
+def test_an_average_over_the_members_keeps_their_shares_equal(run):
+    run(
+        """
+        for step in muster.Replica({"w": w}).steps(25):
+            share = step.share(12)
+            time.sleep(len(share) * (0.06 if RANK == 1 else 0.01))
+            mean = np.array([np.mean(share)])
+            step.allreduce(mean, "average")
+            assert step.failed or mean[0] == 5.5
+            step.commit()
+        """,
+        workers=3,
+    ).ends()
+
+
 STUCK = """
 def compute():
     if RANK == 1 and w[0] == 20 and once("stuck"):

@@ -84,9 +84,22 @@ def with_jax():
     return np.asarray(replica.state)
 
 
+def gathering():
+    import torch
+
+    import muster.torch
+
+    parts = []
+    for step in muster.torch.Replica(torch.nn.Linear(1, 1)).steps(FATAL + 1):
+        own = [note(step, index) or index for index in step.micro_batches(COUNT)]
+        parts = step.allgather_bytes(bytes(own)) if step.number == FATAL else []
+        step.commit()
+    return np.array(list(b"".join(parts)))
+
+
 if DEATHS and Path(f"died{RANK}").exists():  # A replacement would take a part of the work.
-    while not Path("weights2-1.npy").exists():
+    while not Path(f"weights{len(DEATHS)}-1.npy").exists():
         time.sleep(0.05)
-weights = with_jax() if KIND == "jax" else with_torch()
+weights = {"jax": with_jax, "gather": gathering}.get(KIND, with_torch)()
 np.save(f"weights{len(DEATHS)}-{RANK}.npy", weights)
 print(json.dumps(computed), flush=True)

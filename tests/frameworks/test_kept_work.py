@@ -26,3 +26,10 @@ def test_through_a_death_and_another_in_the_redo(start, build, with_torch, tmp_p
     assert train(4, *deaths) == train(1)
     calm, ours = np.load(tmp_path / "weights0-0.npy"), np.load(tmp_path / "weights2-1.npy")
     np.testing.assert_allclose(ours, calm, rtol={"exact": 0, "plain": 1e-9, "jax": 1e-6}[kind])
+
+
+def test_gathered_parts_are_in_the_order_of_their_micro_batches(start, build, with_torch, tmp_path):
+    python, variables = with_torch
+    job = [build / "bin/muster", "run", "-n", 3, "--standby=off", "--", python, WORKER]
+    start(*job, "gather", "0:1", **variables).output()
+    assert np.load(tmp_path / "weights1-1.npy").tolist() == list(range(12))

@@ -1,7 +1,6 @@
 """Checks of `muster.torch.Stream` and `data_state`, which test_torch.py runs."""
 
 import collections
-import json
 import random
 
 import datasets
@@ -93,7 +92,7 @@ SOURCES = {
 
 
 class Log:
-    """The samples of each epoch, by step and micro-batch, as a part of the state."""
+    """The samples of each epoch, as a part of the state."""
 
     def __init__(self):
         self.epochs = collections.defaultdict(list)
@@ -113,13 +112,12 @@ def train(stream, place, total=1000, epochs=2, at=lambda step: None, **options):
                 break
             own = []
             for batch in step.batches(stream):
-                own.append((step._micro_batch, batch["id"].tolist()))
+                own += batch["id"].tolist()
                 batch.pop("id").zero_()  # A redone step must not see this.
                 at(step)
-            parts = step.allgather_bytes(json.dumps(own).encode())
+            parts = step.allgather_bytes(bytes(own))
             if step.commit():
-                for _, ids in sorted(each for part in parts for each in json.loads(part)):
-                    log.epochs[step.epoch] += ids
+                log.epochs[step.epoch] += b"".join(parts)
     return log.state_dict()
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from muster._replica import Step
 from muster._shared_work import exchange
+from muster._step import Step
 from muster.torch._names import plain_name
 from muster.torch._shards import is_sharded
 

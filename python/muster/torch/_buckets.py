@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from muster._errors import FailureError
 from muster._exact import ScaledSum
-from muster._replica import Step
+from muster._step import Step
 from muster.torch._shards import local, sharded_as
 
 # So that the links have work early in the backward pass.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from muster._arrays import start_of, to_bytes
 from muster._errors import FailureError
-from muster._replica import Step
+from muster._step import Step
 from muster.torch._shards import is_sharded, local, sharded_as
 
 

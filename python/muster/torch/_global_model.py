@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from muster._errors import FailureError, InvalidArgumentError
-from muster._replica import Step
+from muster._step import Step
 from muster.torch._names import parameter_names, plain_name
 from muster.torch._shards import local
 

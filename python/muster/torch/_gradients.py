@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from muster import _events
 from muster._errors import FailureError, InvalidArgumentError
-from muster._replica import Step
+from muster._step import Step
 from muster.torch._buckets import Bucket, group
 from muster.torch._placeholders import Placeholders
 from muster.torch._process_group import GroupError

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from muster import _events, _replica
+from muster import _events, _replica, _step
 from muster._arguments import at_least, flag
 from muster._errors import FailureError, InvalidArgumentError
 from muster._native import core
@@ -280,7 +280,7 @@ class DiLoCo(TorchReplica):
         self._global.overwrite_local()
 
     def _run(
-        self, round_: _replica.Step, total: int, state: State, shares: RoundShares
+        self, round_: _step.Step, total: int, state: State, shares: RoundShares
     ) -> Iterator[LocalStep]:
         first = round_.number * self._round_steps
         end = min(first + self._round_steps, total)

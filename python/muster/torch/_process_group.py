@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from muster._replica import Step
+from muster._step import Step
 
 _WATCH_SECONDS = 0.05
 # A launch that takes longer is itself waiting for a lost member, and only an abort can end it.
@@ -74,7 +74,7 @@ class _GossipStore(dist.Store):
     def spread(self, step: Step) -> None:
         with self._changed:
             unsent, self._unsent = self._unsent, {}
-        parts = step.allgather_bytes(json.dumps(unsent))
+        parts = step._use("spread").allgather_bytes(json.dumps(unsent))
         with self._changed:
             for part in parts:
                 self._values |= {key: bytes.fromhex(text) for key, text in json.loads(part).items()}

@@ -15,7 +15,7 @@ from datetime import timedelta
 
 import torch
 
-from muster._replica import Step
+from muster._step import Step
 from muster.torch._buckets import Bucket
 from muster.torch._process_group import GroupError, QuorumGroup
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from muster._replica import Step
 from muster._shared_work import exchange
+from muster._step import Step
 
 
 class Share(NamedTuple):

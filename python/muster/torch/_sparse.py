@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from muster._replica import Step
 from muster._shared_work import exchange
+from muster._step import Step
 from muster.torch._buckets import gradient_type, sum_type
 
 

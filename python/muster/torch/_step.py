@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from muster import _replica
+from muster import _replica, _step
 from muster._arguments import at_least
 from muster._errors import FailureError
 from muster._shared_work import exchange
@@ -55,7 +55,7 @@ class Step:
     the loop over this member's micro-batches ends, or else in `reduce` or `commit`.
     """
 
-    def __init__(self, step: _replica.Step, training: Training) -> None:
+    def __init__(self, step: _step.Step, training: Training) -> None:
         self._step, self._training = step, training
         self._state, self._gradients = training.state, training.gradients
         self._buffers, self._seeds = training.buffers, training.state.seeds
@@ -100,8 +100,8 @@ class Step:
         if (held := held and self._training.may_swap) != self._is_held:
             self._is_held = held
             self._step._handle("step").hold_state(held)
-            if held and preserves and self._step._serves_state:
-                self._step._handle("step").preserve_all()
+        if held and preserves and self._step._serves_state:
+            self._step._handle("step").preserve_all()
 
     def _release_state(self) -> None:
         if self._is_held and (self._loops <= 1 or self._training.has_phases):
@@ -196,7 +196,8 @@ class Step:
         phase = (self._loops,) if self._loops else ()
         # A later loop builds on a mean, which some members may lack.
         keeps = not (self._loops or self._is_by_hand or step.learner) and replica._can_keep_work()
-        keeps = keeps and (replica.ranks_per_replica > 1 or not step.failed)
+        if replica.ranks_per_replica == 1:  # Several would have to agree on these.
+            keeps = keeps and not (step.failed or replica._kept.needs_order)
         self._gradients.keep(keeps)
         self._loops += 1
         self._release_state()

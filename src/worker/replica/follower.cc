@@ -69,7 +69,6 @@ absl::Status Follower::Fetch() {
   shards.control->Send(command);
   MUSTER_ASSIGN_OR_RETURN(first_, shards.Collect(shards.executor.Follow(command, cancellation)));
   if (!first_.attempt) first_.error.Update(absl::DataLossError("a rank was sent no state"));
-  tries_ += first_.attempt ? 1 : 0;
   if (first_.overwritten) step_.reset();
   if (!first_.error.ok()) {
     if (!first_.overwritten) context_.session.machine()->SetVersion(before);
@@ -102,7 +101,7 @@ absl::Status Follower::Retry(const absl::Status& cause) {
   const bool may_pass = is_asked || absl::IsUnavailable(cause) ||
                         (absl::IsResourceExhausted(cause) && is_fed_ && pass_steps_ == 0);
   // A try that never met its sources is not counted if it was the coordinator that ended it.
-  if (!is_asked && !first_.attempt) ++tries_;
+  if (first_.attempt || !is_asked) ++tries_;
   if (!may_pass || has_joined_ || tries_ >= kMostTries) return Stop(std::string(cause.message()));
   MUSTER_RETURN_IF_ERROR(Stop());
   return Ask().status();
@@ -157,21 +156,24 @@ absl::StatusOr<std::optional<shard::BeginStep>> Follower::Next(std::optional<std
   return std::nullopt;
 }
 
-// Whether the machine must go on. It joins once this replica has caught up, and again whenever a
-// quorum has ended before it was entered.
+// Joins once this replica has caught up, and again whenever a quorum has ended before it was
+// entered. Returns the first step of the quorum that it is to enter, once that is announced.
+std::optional<std::int64_t> Follower::Join() {
+  const MemberSession::Access machine = context_.session.machine();
+  if (machine->quorum() && !machine->interruption()) return machine->quorum()->header.base.step;
+  if (has_joined_) machine->Advance(MonotonicNow(), context_.total_steps);
+  return std::nullopt;
+}
+
+// Whether the machine must go on.
 absl::StatusOr<bool> Follower::HasTurnCome() {
   if (!context_.session.machine()->may_follow()) {
     MUSTER_RETURN_IF_ERROR(Retry(absl::CancelledError("the job has changed")));
     return !following_;
   }
-  const MemberSession::Access machine = context_.session.machine();
-  if (machine->quorum() && !machine->interruption()) {
-    announced_at_ = announced_at_.value_or(MonotonicNow());
-    return *step_ >= machine->quorum()->header.base.step;
-  }
-  announced_at_.reset();
-  if (has_joined_) machine->Advance(MonotonicNow(), context_.total_steps);
-  return false;
+  const std::optional<std::int64_t> first_step = Join();
+  announced_at_ = first_step ? std::optional(announced_at_.value_or(MonotonicNow())) : std::nullopt;
+  return first_step && step_ >= first_step;
 }
 
 absl::Status Follower::JoinWhileWaiting() {
@@ -186,11 +188,9 @@ absl::Status Follower::JoinWhileWaiting() {
                             context_.shards.Run(shard::Follow{Kind::kAwaitStep, wait}));
     if (!next.error.ok() || next.attempt) return next.error;
     has_joined_ |= *step_ >= next.committed;
-    const MemberSession::Access machine = context_.session.machine();
-    const bool is_announced = machine->quorum() && !machine->interruption();
-    if (!machine->may_follow() || (is_announced && *step_ >= machine->quorum()->header.base.step))
+    const bool may_follow = context_.session.machine()->may_follow();
+    if (!may_follow || *step_ >= Join().value_or(*step_ + 1))
       return absl::AbortedError("the members have left that attempt");
-    if (has_joined_ && !is_announced) machine->Advance(MonotonicNow(), context_.total_steps);
   }
 }
 

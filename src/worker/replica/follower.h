@@ -50,6 +50,7 @@ class Follower {
  private:
   absl::Status Fetch();
   absl::Status Retry(const absl::Status& cause);
+  std::optional<std::int64_t> Join();
   absl::StatusOr<bool> HasTurnCome();
   absl::Status CheckProgress(std::int64_t committed);
 

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "base/array_bytes.h"
 #include "base/memory.h"
 #include "base/status.h"
 #include "worker/replica/quorum_links.h"

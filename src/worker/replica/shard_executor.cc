@@ -14,6 +14,7 @@
 #include <absl/strings/str_join.h>
 #include <absl/strings/strip.h>
 
+#include "base/array_bytes.h"
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/path.h"

@@ -7,6 +7,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/array_bytes.h"
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/random.h"
@@ -83,7 +84,7 @@ void StepLoop::Open(shard::BeginStep begin) {
   quorum_ = attempt_.quorum;
   quorum_end_ = executor_->attempt_end();
   step_open_ = true;
-  failed_ = redone_ = discarded_ = has_result_ = false;
+  failed_ = redone_ = discarded_ = has_result_ = has_averaged_ = false;
   micro_batches_.reset();
   waited_ = {};
   kept_.Clear();
@@ -431,7 +432,8 @@ void StepLoop::NoteResult(const absl::Status& result) {
   fault_ = *fault;
 }
 
-void StepLoop::NoteReduction(Array array) {
+void StepLoop::NoteReduction(Array array, const ReduceOptions& options) {
+  has_averaged_ |= options.op == ReduceOp::kAverage;
   if (attempt_.watches_gradients && !reduced_gradient_ && step_open_) {
     reduced_gradient_ = executor_->LooksLikeGradient(array);
   }
@@ -439,14 +441,14 @@ void StepLoop::NoteReduction(Array array) {
 
 void StepLoop::Allreduce(Array array, const ReduceOptions& options) {
   const std::lock_guard lock(mutex_);
-  NoteReduction(array);
+  NoteReduction(array, options);
   OnLinks("Allreduce", [&] { return executor_->Allreduce(array, options); });
 }
 
 void StepLoop::StartAllreduce(Array array, const ReduceOptions& options) {
   if (learner_) return Allreduce(array, options);
   const std::lock_guard lock(mutex_);
-  NoteReduction(array);
+  NoteReduction(array, options);
   if (CheckOpen("StartAllreduce") && !failed_) executor_->StartAllreduce(array, options);
 }
 
@@ -500,8 +502,8 @@ void StepLoop::Stop() {
 bool StepLoop::EndStep(shard::EndStep end) {
   using enum MemberMachine::Outcome;
   step_open_ = false;
-  // The work that the members had kept says nothing of their speed.
-  end.micro_batches = attempt_.resumed ? 0 : micro_batches_.value_or(0);
+  // Kept work says nothing of a member's speed, and an average is right only for equal shares.
+  end.micro_batches = attempt_.resumed || has_averaged_ ? 0 : micro_batches_.value_or(0);
   end.work = WorkTime();
   executor_->feeds().Detach();
   // Until the outcome is known, the state must be that of the last commit, if it can be.

@@ -100,7 +100,7 @@ class StepLoop final : public Step {
   void Close();
   void OnLinks(const char* call, absl::FunctionRef<absl::Status()> body = absl::OkStatus);
   void NoteResult(const absl::Status& result);
-  void NoteReduction(Array array);
+  void NoteReduction(Array array, const ReduceOptions& options);
   // False, and the end of the loop, if no attempt is open.
   bool CheckOpen(const char* call);
 
@@ -132,6 +132,7 @@ class StepLoop final : public Step {
   mutable std::optional<std::int64_t> micro_batches_;
   mutable absl::Time work_began_;
   absl::Duration waited_;
+  bool has_averaged_ = false;
 
   bool step_open_ = false;
   std::optional<Fault> fault_;  // Why the open attempt cannot commit.

@@ -18,10 +18,6 @@ using GatheredBytes = std::vector<std::vector<std::byte>>;
 inline constexpr std::uint64_t kGatherCall = 0;
 std::uint64_t CallOf(const Array& array, const ReduceOptions& options);
 
-inline std::span<std::byte> BytesOf(const Array& array) {
-  return {static_cast<std::byte*>(array.data), array.data != nullptr ? array.bytes() : 0};
-}
-
 // Each part follows its length.
 std::vector<std::byte> Concatenate(const GatheredBytes& parts);
 absl::StatusOr<GatheredBytes> Separate(std::span<const std::byte> bytes, int parts);

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from muster._replica import Step
+from muster._step import Step
 from muster.torch._buckets import Bucket, bucket_for_links, group
 from muster.torch._reducers import NativeReducer
 from muster.torch._sparse import sparse_parameters

@@ -6,7 +6,8 @@ import json
 from collections.abc import Callable
 
 from muster._errors import FailureError
-from muster._replica import Replica, Step
+from muster._replica import Replica
+from muster._step import Step
 from muster.torch._world.channel import Channel, Supply
 
 
