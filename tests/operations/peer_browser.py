@@ -96,9 +96,17 @@ def test_during_a_drill(rig, hosts, page):
         page.driver.save_screenshot(os.environ["SCREENSHOT"])
     check_metrics(rig, address)
 
+    stalled = runs[1].await_record(lambda record: record["rank"] == 2)["pid"]
     (rig.folder / "stall-2").touch()
     page.await_text("#alerts li", "waiting for rank 2, in the program's own code")
+    page.element("#ask").click()
+    page.await_text("#stacks div", r"^Rank 2[^,].*worker\.py")
     (rig.folder / "stall-2").unlink()
+    with page.held():
+        page.element("#members button[data-action=restart][data-rank='2']").click()
+        page.driver.switch_to.alert.accept()
+    page.await_text("#outcome", "^Restarting rank 2")
+    runs[1].await_record(lambda record: record["rank"] == 2 and record["pid"] != stalled)
     with page.held():
         page.element("#filter").send_keys("3")
         page.element("#members button").click()
