@@ -87,10 +87,13 @@ void AgentLoop::Supervise(Supervisor& supervisor) {
   FailureDetector pauses(options_.quorum.heartbeat_timeout);
   pauses.NoteRunning(Now());
   FollowCoordinator(supervisor, {.job = client_->job()});
+  const auto is_joining = [&](ReplicaId rank) {
+    return supervisor.is_joining(ReplicaId{options_.first_rank() + Raw(rank)});
+  };
   for (absl::Time wake_at = supervisor.Tick(); !supervisor.done(); wake_at = supervisor.Tick()) {
     // Waking often is what shows that this process was itself suspended.
     const bool may_restart = interrupted_by_ == 0 && !restarting_all_ && supervisor.error().ok();
-    if (may_restart) wake_at = std::min(wake_at, standbys_.Tick(Now(), *children_));
+    if (may_restart) wake_at = std::min(wake_at, standbys_.Tick(Now(), *children_, is_joining));
     Wait(std::min({wake_at, children_->wake_at(), Now() + pauses.check_interval()}));
     HandleSignals(supervisor);
     HandleChanges(supervisor, pauses);

@@ -493,6 +493,11 @@ bool Supervisor::needs_coordinator() const {
          });
 }
 
+bool Supervisor::is_joining(ReplicaId rank) const {
+  const SupervisedReplica& replica = replicas_[ReplicaOf(rank)];
+  return replica.running() && replica.connected && !replica.committed;
+}
+
 void Supervisor::PlanRestartOfAll(const SupervisedReplica& replica, const Exit& exit) {
   const absl::Status limit = env_.RestartAll(
       absl::StrFormat("rank %d %s", Raw(replica.rank) + exit.shard, DescribeExit(exit)));

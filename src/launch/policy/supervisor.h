@@ -59,7 +59,8 @@ class Supervisor {
   // Call it after each batch of the calls above. Returns when it is next due.
   absl::Time Tick();
   bool done() const;
-  bool needs_coordinator() const;  // A restarted worker has yet to reach it.
+  bool needs_coordinator() const;         // A restarted worker has yet to reach it.
+  bool is_joining(ReplicaId rank) const;  // It has reached the coordinator, but taken no step.
   bool awaits_first_quorum() const { return any_connected_ && !any_quorum_; }
   const absl::Status& error() const { return exit_summary_.error(); }
 

@@ -96,7 +96,8 @@ Standbys::Standbys(Options options)
       command_(StandbyCommand(options_.command)),
       slots_(command_ ? options_.workers : 0) {}
 
-absl::Time Standbys::Tick(absl::Time now, ChildProcesses& children) {
+absl::Time Standbys::Tick(absl::Time now, ChildProcesses& children,
+                          absl::FunctionRef<bool(ReplicaId)> is_joining) {
   if (!command_) return absl::InfiniteFuture();
   if (now < next_look_) return next_look_;
   next_look_ = now + kLookInterval;
@@ -107,6 +108,7 @@ absl::Time Standbys::Tick(absl::Time now, ChildProcesses& children) {
       slot.last_socket.Reset();
     if (slot.standby && !Hear(slot.standby->socket.get(), &*slot.standby)) slot.standby.reset();
     if (slot.standby && !slot.standby->is_ready) ++importing;
+    if (is_joining(ReplicaId{rank})) slot.due = std::max(slot.due, next_look_);
     std::ranges::copy(children.ProcessesOf(ReplicaId{rank++}), std::back_inserter(workers));
   }
   const auto is_due = [&](const Slot& slot) { return !slot.standby && now >= slot.due; };

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/time/time.h>
 
 #include "base/ids.h"
@@ -39,8 +40,10 @@ class Standbys {
 
   explicit Standbys(Options options);
 
-  // Starts and drops them. Returns when it is next due.
-  absl::Time Tick(absl::Time now, ChildProcesses& children);
+  // Starts and drops them. Returns when it is next due. A worker that `is_joining` needs the cores
+  // to catch up, so its standby starts later.
+  absl::Time Tick(absl::Time now, ChildProcesses& children,
+                  absl::FunctionRef<bool(ReplicaId)> is_joining);
 
   // Call it for each start of a worker. Has the rank's standby run the program, if it has one.
   std::optional<Started> Take(absl::Time now, ReplicaId rank, const Variables& variables);
