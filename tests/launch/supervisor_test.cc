@@ -73,6 +73,18 @@ TEST(SupervisorTest, ConfirmsEveryExitAndRestartsOnlyFailures) {
   EXPECT_THAT(job.Take(), ElementsAre("start 1"));
 }
 
+TEST(SupervisorTest, AWorkerIsJoiningFromItsConnectionUntilItsFirstCommit) {
+  FakeJob job(2);
+  job.Train({0, 1});
+  job.End(1, Killed());
+  EXPECT_FALSE(job.supervisor.is_joining(ReplicaId{1}));
+  job.Connect(1);
+  EXPECT_TRUE(job.supervisor.is_joining(ReplicaId{1}));
+  EXPECT_FALSE(job.supervisor.is_joining(ReplicaId{0}));
+  job.Train({0, 1});
+  EXPECT_FALSE(job.supervisor.is_joining(ReplicaId{1}));
+}
+
 TEST(SupervisorTest, OutlastsAProgramThatIsMissingForAMoment) {
   FakeJob job(2);
   job.start_error = absl::InvalidArgumentError("text file busy");
