@@ -13,11 +13,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from muster import _events
 from muster._arguments import (
     HOSTINGS,
-    OPS,
     TRANSPORTS,
     Duration,
     Hosting,
-    Op,
     Transport,
     choice,
     flag,
@@ -30,14 +28,12 @@ from muster._kept_work import KeptWork
 from muster._lifetime import Resource, report_exit_status
 from muster._loop_exit import LoopExit
 from muster._native import core
-from muster._outline import encode
-from muster._shared_work import SharedWork, Visit, visit_items
+from muster._shared_work import SharedWork
 from muster._state import Callbacks, InPlace, StridedArrays, flatten, is_strided
 from muster._step import Step
 
 if TYPE_CHECKING:
-    from muster import _core
-    from muster._store import Value
+    from muster import _core  # noqa: F401
 
 _Attempt = TypeVar("_Attempt")
 

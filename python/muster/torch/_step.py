@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from muster import _replica, _step
+from muster import _step
 from muster._arguments import at_least
 from muster._errors import FailureError
 from muster._shared_work import exchange
