@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
+import os
 from collections.abc import Callable, Iterator
 from types import FrameType, GeneratorType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from muster import _events
 from muster._errors import FailureError
 from muster._loop_exit import LoopExit, loop_frame
 from muster.accelerate import _variables
@@ -22,10 +25,24 @@ from muster.torch._world.states import States
 from muster.torch._world.training import Training
 
 
-def _is_enumerated() -> bool:
-    """Whether the built-in `enumerate` is asking for a batch, perhaps through a progress bar."""
-    sources = (each for counter in alive(enumerate) for each in gc.get_referents(counter))
-    return any(isinstance(each, GeneratorType) and each.gi_running for each in sources)
+def _counter() -> str | None:
+    """The name of an iterator that counts and is asking for a batch, perhaps through others."""
+    for counter in alive(enumerate, zip, itertools.islice):
+        held = gc.get_referents(counter)
+        sources = [*held, *(each for part in held if type(part) is tuple for each in part)]
+        if any(isinstance(each, GeneratorType) and each.gi_running for each in sources):
+            return type(counter).__name__
+    return None
+
+
+def _start_again() -> NoReturn:
+    """Nothing can be raised in a loop that is being left, and the script would save its weights."""
+    _events.logger.error(
+        "the loop was left before the batches of a rank that is gone, so the job must go back to "
+        "its checkpoint for that step's update; put the break under `if accelerator.sync_gradients`"
+    )
+    _events.flush()
+    os._exit(1)
 
 
 class Loop:
@@ -129,7 +146,7 @@ class Loop:
         before: _variables.Snapshot,
         has_arrived: bool,
     ) -> Iterator[Any]:
-        record, world = self._record, self._world
+        record, world, loop_exit = self._record, self._world, LoopExit()
         inner = dict(record.inner) if has_arrived else {}
         first = record.first if has_arrived else loader.first
         while True:
@@ -161,6 +178,10 @@ class Loop:
                         self.passes, world.collector = passes, passes.collect
                         self.batch_index, self.has_second_loader = passes.index - first, False
                         yield batch
+            except GeneratorExit:
+                if passes.awaits_others and loop_exit.is_break(after_last_step=False):
+                    _start_again()
+                raise
             finally:
                 if self.passes is passes:
                     self.passes, world.collector = outer, outer_collector
@@ -170,9 +191,9 @@ class Loop:
             index, has_arrived = passes.index + 1, False
 
     def _check_once(self) -> None:
-        if not self._is_checked and self._world.size > 1 and _is_enumerated():
+        if not self._is_checked and self._world.size > 1 and (counter := _counter()):
             raise refuse(
-                "a loop over enumerate(loader)",
+                f"a loop over {counter}(loader)",
                 ", as it counts batches that are done again, and starts at 0 in a restarted "
                 "worker. Write accelerator.enumerate(loader)",
             )

@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
-from muster import _events
 from muster.accelerate._loader import Batch, Loader
 from muster.torch._world import generators
 from muster.torch._world.channel import Supply
@@ -73,6 +72,11 @@ class Passes:
         return self._training is not None
 
     @property
+    def awaits_others(self) -> bool:
+        """Whether the body would have made its update by now, if no rank were gone."""
+        return self._pass_is_over and not self.is_done
+
+    @property
     def is_logged(self) -> bool:
         """Of a step's passes, one has the values that the body would have logged."""
         if self._pass_is_over or not self.is_step:
@@ -102,11 +106,6 @@ class Passes:
             self._leave()
             if self.has_gradients and not self.is_done and self._training is not None:
                 self._training.batch.gradients.discard()
-                if self._pass_is_over and self._world.rank == self._world.main:
-                    _events.logger.warning(
-                        "the loop was left before the batches of a rank that is gone, so that "
-                        "step has made no update; count steps under accelerator.sync_gradients"
-                    )
 
     def _own_ranks(self) -> list[int]:
         """That of the worker's role is last, as its values are the ones that the script logs."""

@@ -314,6 +314,7 @@ def accelerate_loop(
     logs_own_loss=False,
     logs_each_batch=False,
     evaluates_at=(),
+    breaks_at=None,
     setup=PLAIN,
 ):
     if on_muster:
@@ -380,6 +381,8 @@ def accelerate_loop(
                 accelerator.print(
                     json.dumps({"step": steps, "index": index, "batches": total} | own)
                 )
+            if index == breaks_at:
+                break
         best = max(best, score := evaluate())
         accelerator.print(json.dumps({"epoch": epoch, "score": score, "best": best}))
         accelerator.save_state(folder / f"epoch-{epoch}")

@@ -1,6 +1,7 @@
 """What could not survive a death is refused at the start, by name."""
 
 import functools
+import itertools
 
 import accelerate
 import lightning
@@ -75,6 +76,8 @@ REFUSED = {
     "SyncBatchNorm": functools.partial(_loop, model=nn.SyncBatchNorm(6)),
     "accelerator.epochs(count)": functools.partial(_loop, epochs=False),
     "accelerator.enumerate(loader)": functools.partial(_loop, count=enumerate),
+    "islice(loader)": functools.partial(_loop, count=lambda each: itertools.islice(each, 3)),
+    "zip(loader)": functools.partial(_loop, count=lambda each: zip(range(3), each, strict=False)),
     "two backward passes": functools.partial(_loop, passes=2),
     "keeps gradients": functools.partial(_loop, steps=False),
     "two loaders": _two_loaders,

@@ -42,6 +42,16 @@ def test_a_job_that_is_preempted_resumes_from_musters_checkpoint(program, tmp_pa
         torch.testing.assert_close(weights, calm(program, 2).results[0])
 
 
+def test_a_break_before_a_lost_ranks_batches_loses_no_update(tmp_path):
+    settings = {"epochs": 1, "breaks_at": 5}
+    program = functools.partial(accelerate_loop, **settings)
+    run = functools.partial(jobs.run, program, tmp_path / "out", 2, checkpoints=tmp_path / "saved")
+    with pytest.raises(AssertionError, match="put the break under"):
+        run(kills=[Kill(1, 4, "training")], replace="never")
+    assert not list((tmp_path / "out").iterdir())
+    torch.testing.assert_close(run().results[0], calm(accelerate_loop, 2, **settings).results[0])
+
+
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     """It is that of the test above, for Accelerate."""
     saved = shutil.copytree(Path(__file__).parent / "../checkpoints/world-1", tmp_path / "saved")
