@@ -293,6 +293,21 @@ TEST(RecoveryLogTest, NamesTheStepOfADeathThatIsSeenLate) {
   EXPECT_THAT(job.log, ElementsAre(HasSubstr("killed by SIGKILL at step 1 and recovered")));
 }
 
+TEST(RecoveryLogTest, NamesTheStepThatSurvivorsRedoButOnlyABoundAfterARollback) {
+  for (const bool rolls_back : {false, true}) {
+    FakeJob job(2);
+    job.status.step = 7;
+    job.Train({0, 1});
+    job.End(1, Killed());
+    job.status.step = 7;
+    if (rolls_back) job.Send(event::RolledBack{8, 7});
+    job.Train({0});
+    job.Train({0, 1});
+    EXPECT_THAT(job.log.back(),
+                HasSubstr(rolls_back ? "at step 8 or later and" : "at step 7 and recovered"));
+  }
+}
+
 TEST(RecoveryLogTest, ShowsFailuresThatAreSlowToRecoverOrNeverDo) {
   FakeJob job(2);
   job.Train({0, 1});

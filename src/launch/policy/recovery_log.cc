@@ -62,6 +62,9 @@ void RecoveryLog::OnEvent(absl::Time time, const Event& event) {
   if (const auto* formed = std::get_if<event::QuorumFormed>(&event)) {
     fresh_ = formed->fresh || formed->step == 0;
   }
+  if (std::holds_alternative<event::RolledBack>(event)) {
+    for (auto& [rank, open] : open_) open.rolled_back |= !tracker_.TimelineOf(rank).step;
+  }
   const auto* heal = std::get_if<event::Healed>(&event);
   if (heal != nullptr && (!fresh_ || open_.contains(heal->replica))) ++heals_;
   const std::optional<status::Timeline> done = tracker_.Note(time, event);
@@ -94,11 +97,12 @@ absl::Time RecoveryLog::Tick() {
 }
 
 void RecoveryLog::LogLine(const status::Timeline& timeline, absl::string_view outcome) const {
-  const auto& [failure, reported_step, announced, restarted_after] = open_.at(timeline.replica);
+  const auto& [failure, reported_step, rolled_back, announced, restarted_after] =
+      open_.at(timeline.replica);
   std::string line =
       absl::StrCat("rank ", Raw(timeline.replica) + failure.shard, " ", failure.what);
-  // Without survivors, the next quorum's step is that of a rollback, and only a bound is known.
-  if (timeline.step && *timeline.step >= reported_step) {
+  // After a rollback only a bound is known. Survivors may redo a step that the dead one reported.
+  if (timeline.step && (!rolled_back || *timeline.step >= reported_step)) {
     absl::StrAppend(&line, " at step ", *timeline.step);
   } else if (reported_step > 0) {
     absl::StrAppend(&line, " at step ", reported_step, " or later");

@@ -45,6 +45,7 @@ class RecoveryLog {
   struct Open {
     Failure failure;
     std::int64_t reported_step = 0;  // Lags by up to a heartbeat.
+    bool rolled_back = false;        // The job had no survivor.
     bool announced = false;
     std::optional<absl::Duration> restarted_after;  // The failure's detection.
   };
