@@ -21,6 +21,7 @@ _at_start = set(sys.modules)
 import ast  # noqa: E402
 import runpy  # noqa: E402
 import site  # noqa: E402
+import time  # noqa: E402
 from collections.abc import Callable, Iterator  # noqa: E402
 from importlib.machinery import PathFinder, SourceFileLoader  # noqa: E402
 from typing import Any  # noqa: E402
@@ -35,6 +36,7 @@ LIBRARIES = {
 LATE_IMPORTS = {"torch": ["torch._dynamo"]}
 DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri", "/dev/accel", "/dev/vfio")
 MOST_FILES = 200
+STORE_WAIT = 10.0  # Seconds, after which torch does its own waiting.
 
 Import = tuple[str, tuple[str, ...]]  # A module, and the names that are taken from it.
 
@@ -145,6 +147,34 @@ def set_oom_score(value: str) -> str:
         file.seek(0)
         file.write(value)
     return before
+
+
+def await_listener(host: str, port: int) -> None:
+    import socket  # torch has imported it.
+
+    deadline = time.monotonic() + STORE_WAIT
+    while time.monotonic() < deadline:
+        try:
+            return socket.create_connection((host, port), timeout=1).close()
+        except ConnectionRefusedError:
+            time.sleep(0.01)
+        except OSError:
+            return
+
+
+def poll_for_torch_store() -> None:
+    """torch sleeps for about 0.5 s if it dials rank 0's store too soon, as warm ranks often do."""
+    rendezvous: Any = sys.modules.get("torch.distributed.rendezvous")
+    if not (create := getattr(rendezvous, "_create_c10d_store", None)):
+        return
+    reserved = os.getenv("MASTER_PORT")  # Polling any other port might connect it to itself.
+
+    def create_when_served(hostname: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        if rank != 0 and str(port) == reserved:
+            await_listener(hostname, port)
+        return create(hostname, port, rank, *args, **kwargs)
+
+    rendezvous._create_c10d_store = create_when_served
 
 
 class Standby:
@@ -267,6 +297,7 @@ class Standby:
         if not self._is_as_if_fresh():
             self._start_afresh()
         os.putenv, os.unsetenv = self._guard(os.putenv), self._guard(os.unsetenv)
+        poll_for_torch_store()
         sys.orig_argv = self._command
         sys.path[:0] = [self._folder] if self._folder else []
         if self._is_module:
