@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from hosts import ROUTER, Host
-from watched import Watched, reserve_port
+from watched import Watched, eventually, reserve_port
 
 BIN = Path(__file__).resolve().parents[2] / "build/bin"
 VARIABLES = {
@@ -17,6 +17,7 @@ VARIABLES = {
     "MUSTER_HOSTING": "provided",
     # So that large blocks go back to the system when they are freed, and only a leak shows.
     "MALLOC_MMAP_THRESHOLD_": 65536,
+    "MALLOC_ARENA_MAX": 1,  # Short-lived threads would take each arena to its own peak.
 }
 
 
@@ -24,8 +25,18 @@ def training(steps: int, *flags: object) -> list[object]:
     return [BIN / "fashion-mnist", "--json", "--steps", steps, *flags]
 
 
+def feeds_a_learner(pid: int) -> bool:
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # It has ended.
+            if (thread / "comm").read_text() == "muster-feed\n":
+                return True
+    return False
+
+
 def memory_of(pid: int) -> int:
     """Its own pages, in KiB: the least in some samples, as a step or a checkpoint holds more."""
+    # Results for a learner that has died are kept until the call to it times out.
+    eventually(lambda: not feeds_a_learner(pid), "its feeds had ended")
     samples = []
     for _ in range(20):
         samples.append(int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0]))
