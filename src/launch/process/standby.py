@@ -155,7 +155,8 @@ def await_listener(host: str, port: int) -> None:
     deadline = time.monotonic() + STORE_WAIT
     while time.monotonic() < deadline:
         try:
-            return socket.create_connection((host, port), timeout=1).close()
+            socket.create_connection((host, port), timeout=1).close()
+            return
         except ConnectionRefusedError:
             time.sleep(0.01)
         except OSError:
