@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,19 @@ struct StateBuffer {
   Array array;
   std::vector<std::int64_t> shape;  // Empty means one dimension.
   bool scalar = false;  // Its one element has no dimensions in a checkpoint's safetensors file.
+
+  // For a part of a tensor that a replica's ranks share: that tensor's shape, and the index of this
+  // part's first element. A checkpoint then opens with any number of ranks. Ranks that give the
+  // same part say that either copy will do.
+  std::vector<std::int64_t> global_shape;
+  std::vector<std::int64_t> offset;
+
+  // The CUDA device on which the array lies. Muster copies on a stream of its own, so the device
+  // must have finished writing the state whenever the program calls Muster, or save() returns.
+  std::optional<int> device;
+
+  // A step may change it before its commit, so a checkpoint or a learner gets a copy from before.
+  bool changes_in_step = false;
 };
 
 // Everything that a step changes and later steps depend on: weights, optimizer moments, counters.
@@ -48,8 +62,11 @@ struct StateCallbacks {
   // memory, one is received there. load() gets them all.
   bool in_place = false;
   // True: what save() gives between two steps stays valid and unchanged until the next attempt
-  // ends. Muster then sends it to a newcomer from where it lies, and otherwise from a copy.
+  // ends. Muster then sends and writes it while that attempt runs, and otherwise waits or copies.
   bool lasting = false;
+  // Optional. It gets the buffers that are about to arrive and have no memory yet, and returns
+  // those for which it has some, as on a device. That must last until load() or the next save().
+  std::function<absl::StatusOr<State>(const State&)> allocate;
 };
 
 }  // namespace muster

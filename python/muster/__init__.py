@@ -21,6 +21,7 @@ from muster._errors import (
 from muster._job import Job, init, is_initialized, shutdown
 from muster._native import core as _core_module
 from muster._replica import Replica
+from muster._sharded import ShardedArray
 from muster._state import Checkpoint, load_checkpoint
 from muster._step import Step
 from muster._store import Store
@@ -48,6 +49,7 @@ __all__ = [
     "Placement",
     "Reading",
     "Replica",
+    "ShardedArray",
     "Step",
     "Store",
     "Work",

@@ -71,18 +71,18 @@ def to_bytes(array: Any) -> bytes:
     return ctypes.string_at(start_of(host) or 0, host.nbytes)
 
 
-def exported(array: Any) -> Any:
-    """A view of the array, with Muster's name for its type if the view does not tell that."""
+def exported(array: Any) -> tuple[Any, str | None]:
+    """A view of the array, and Muster's name for its type if the view does not tell that."""
     library = library_of(array)
-    if library is None or start_of(array) is None or type_of(array) in _PLAIN_TYPES.values():
-        return array
+    is_dense = start_of(array) is not None or (library == "torch" and array.is_cuda)
+    if library is None or not is_dense or type_of(array) in _PLAIN_TYPES.values():
+        return array, None
     module, name = sys.modules[library], type_of(array)
     if name.startswith("complex") and name not in _OTHER_TYPES:  # Safetensors lacks these.
-        return array[..., None].view(array.real.dtype)
+        return array[..., None].view(array.real.dtype), None
     if library == "numpy" and name not in _OTHER_TYPES and array.dtype.kind not in "fV":
-        return array  # The extension module says why it takes no strings or dates.
-    bits = array.view(getattr(module, f"uint{8 * array.itemsize}"))
-    return (bits, _OTHER_TYPES[name]) if name in _OTHER_TYPES else bits
+        return array, None  # The extension module says why it takes no strings or dates.
+    return array.view(getattr(module, f"uint{8 * array.itemsize}")), _OTHER_TYPES.get(name)
 
 
 def from_memory(library: str, dtype: str, shape: list[int], memory: Any) -> Any:

@@ -9,7 +9,8 @@ from typing_extensions import Never, disjoint_base
 
 from muster._arguments import Algorithm
 from muster._errors import MusterError
-from muster._state import Callbacks, StridedArrays
+from muster._state import Buffers, Callbacks, StridedArrays
+from muster._state_buffers import Lent
 
 _Options: TypeAlias = Mapping[str, object]
 _Result = TypeVar("_Result")
@@ -217,7 +218,6 @@ class Replica(_Handle):
     def restore_inputs(self) -> bool: ...
     def resume(self) -> _Attempt | None: ...
     def discard(self) -> None: ...
-    def preserve(self, address: int, size: int, /) -> None: ...
     def preserve_all(self) -> None: ...
     def open_quorum_end(self) -> int: ...
     def commit(self) -> bool: ...
@@ -232,10 +232,14 @@ class Replica(_Handle):
     def leave(self) -> bool: ...
 
 create_replica: Callable[
-    [dict[str, object], dict[str, object], Callbacks | StridedArrays | None, _Options], Replica
+    [dict[str, Lent], dict[str, Lent], Callbacks | StridedArrays | None, _Options], Replica
 ]
-read_checkpoint: Callable[[str], tuple[dict[str, tuple[Any, str, list[int]]], int]]
-write_checkpoint: Callable[[str, int, dict[str, object]], None]
+read_checkpoint: Callable[[str], tuple[Buffers, int]]
+write_checkpoint: Callable[[str, int, dict[str, Lent]], None]
+find_checkpoints: Callable[[str], list[tuple[int, str]]]
+list_directories: Callable[[str], list[str]]
+remove_checkpoint: Callable[[str], None]
+run_checkpoint_command: Callable[[list[str]], int]
 is_signal_pending: Callable[[], bool]
 stack_signal: Callable[[], int]
 stack_file: Callable[[], int]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from muster._arrays import from_memory, library_of, on_host, to_bytes, type_of
+from muster._sharded import ShardedArray, local_of, with_local
 
 # From an array's library, type, name and shape. The type is None if its buffer's is meant.
 MakeArray = Callable[[str, str | None, str, list[int]], Any]
@@ -29,7 +30,9 @@ def leaves(tree: object, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
 
 
-def _array_outline(array: Any, library: str, path: str, arrays: dict[str, Any]) -> object:
+def _array_outline(leaf: Any, library: str, path: str, arrays: dict[str, Any]) -> object:
+    """A sharded one has the outline of the whole, so that either opens as the other."""
+    array = local_of(leaf)
     if library == "torch" and array.layout != sys.modules["torch"].strided:
         entries = array.detach().to_sparse()
         parts = outline({"indices": entries._indices(), "values": entries._values()}, path, arrays)
@@ -38,17 +41,18 @@ def _array_outline(array: Any, library: str, path: str, arrays: dict[str, Any]) 
     name = f"saved/{path}"  # Apart from the replica's buffers, which may have the same paths.
     while name in arrays:
         name += "'"
-    arrays[name] = on_host(array)
+    converted = array if library == "torch" else on_host(array)
+    arrays[name] = with_local(leaf, converted)
     if library == "numpy" and isinstance(array, sys.modules["numpy"].generic):
         library = "scalar"
-    return [f"{library}:{type_of(arrays[name])}", [name, list(array.shape)]]
+    return [f"{library}:{type_of(converted)}", [name, list(leaf.shape)]]
 
 
 def outline(tree: Any, path: str, arrays: dict[str, Any]) -> object:
     """JSON for `tree`. Its arrays go into `arrays`."""
     if tree is None or type(tree) in (bool, int, float, str):
         return tree
-    if library := library_of(tree):
+    if library := library_of(local_of(tree)):
         return _array_outline(tree, library, path, arrays)
     if isinstance(tree, int | float | str):
         return tree
@@ -119,7 +123,10 @@ def restore(whole: Any, array: MakeArray, like: object = None) -> Any:
 def encode(tree: object) -> bytes:
     """A line of JSON, and then the arrays' bytes."""
     arrays: dict[str, Any] = {}
-    head = outline(tree, "", arrays), {name: each.nbytes for name, each in arrays.items()}
+    whole = outline(tree, "", arrays)
+    if any(isinstance(each, ShardedArray) for each in arrays.values()):
+        raise TypeError("a ShardedArray can be in a replica's state, but cannot be sent")
+    head = whole, {name: each.nbytes for name, each in arrays.items()}
     return b"".join([json.dumps(head).encode(), b"\n", *map(to_bytes, arrays.values())])
 
 

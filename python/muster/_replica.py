@@ -22,14 +22,14 @@ from muster._arguments import (
     seconds,
     texts,
 )
-from muster._arrays import address_of, exported, pinned
+from muster._arrays import address_of
 from muster._errors import FailureError, InvalidArgumentError, MusterError
 from muster._kept_work import KeptWork
 from muster._lifetime import Resource, report_exit_status
 from muster._loop_exit import LoopExit
 from muster._native import core
 from muster._shared_work import SharedWork
-from muster._state import Callbacks, InPlace, StridedArrays, flatten, is_strided
+from muster._state import Callbacks, InPlace, StridedArrays, flatten, is_strided, lend_for_good
 from muster._step import Step
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class Replica(Resource["_core.Replica"]):
             so that healing needs no memory for a second copy.
         checkpoint_dir: A folder that all replicas share. The loop resumes from its newest complete
             checkpoint. The default is `MUSTER_CHECKPOINT_DIR`, or else a folder that `muster run`
-            provides for the one run. `~` is expanded, and a URL is refused.
+            provides for the one run. `~` is expanded, and `s3://` or `gs://` opens with fsspec.
         checkpoint_every: The steps between two checkpoints.
         checkpoint_interval: Muster also writes a checkpoint after this long, or after 150 times
             what the last one cost if that is longer.
@@ -157,10 +157,6 @@ class Replica(Resource["_core.Replica"]):
         if any(map(is_strided, arrays.values())):
             self._access = StridedArrays(arrays)
             arrays, in_place = {}, True
-        arrays, changing = (
-            {name: exported(pinned(each)) for name, each in part.items()}
-            for part in (arrays, changing)
-        )
         options = {
             "coordinator": coordinator,
             "rank": rank,
@@ -190,7 +186,8 @@ class Replica(Resource["_core.Replica"]):
         }
         report_exit_status()
         _events.start()
-        super().__init__(core.create_replica(arrays, changing, self._access, options))
+        lent = lend_for_good(arrays), lend_for_good(changing)
+        super().__init__(core.create_replica(*lent, self._access, options))
         _allow_stack_capture()
         self._rank = self._handle.rank
         self._world_size = self._handle.world_size

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "call.h"
@@ -30,6 +31,8 @@ class ArrayView {
   enum class Alignment : bool { kOfType, kAny };
   ArrayView(nb::handle object, Access access, absl::string_view what,
             Alignment alignment = Alignment::kOfType);
+  // Of memory that Python has described, as it is on a device.
+  ArrayView(nb::object owner, Array array) : capsule_(std::move(owner)), array_(array) {}
   ArrayView(const ArrayView&) = delete;
   ArrayView& operator=(const ArrayView&) = delete;
   ~ArrayView() = default;

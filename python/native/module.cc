@@ -9,8 +9,10 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   muster::python::BindMemory(module);
   muster::python::BindEvents(module);
   muster::python::BindCollectives(module);
+  muster::python::BindCheckpoints(module);
   muster::python::BindCoordination(module);
   muster::python::BindJob(module);
   muster::python::BindReplica(module);
   muster::python::BindTorchft(module);
+  muster::python::UseFsspecForUrls();
 }

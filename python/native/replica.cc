@@ -5,9 +5,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <deque>
-#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,15 +15,12 @@
 
 #include "arrays.h"
 #include "base/posix.h"
-#include "base/random.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "bindings.h"
 #include "handle.h"
 #include "options.h"
 #include "protocol/quorum/kept_work.h"
-#include "state/checkpoint/folder.h"
-#include "state/checkpoint/reader.h"
+#include "state.h"
 #include "worker/replica/signal_delay.h"
 #include "worker/replica/stack_dump.h"
 #include "worker/replica/step_loop.h"
@@ -35,56 +30,6 @@ namespace muster::python {
 namespace {
 
 using Access = ArrayView::Access;
-
-// An array of a type that Python cannot export comes as (its bits as integers, the type's name).
-State Borrow(const nb::dict& arrays, Access access, std::deque<ArrayView>& views) {
-  State state;
-  for (const auto [key, value] : arrays) {
-    const std::string name = BytesOfText(key);
-    const bool typed = nb::isinstance<nb::tuple>(value);
-    const ArrayView& view =
-        views.emplace_back(typed ? nb::object(value[0]) : nb::borrow(value), access,
-                           "the state's " + Quoted(name), ArrayView::Alignment::kAny);
-    Array array = view.array();
-    if (typed) {
-      const auto* type = std::ranges::find(kDataTypes, BytesOfText(value[1]), &DataTypeInfo::name);
-      if (type == kDataTypes.end() || type->size != SizeOf(array.type)) {
-        Raise(absl::InvalidArgumentError("the state's " + Quoted(name) + " is no array"));
-      }
-      array.type = static_cast<DataType>(type - kDataTypes.begin());
-    }
-    state.push_back({name, array, view.shape(), view.shape().empty()});
-  }
-  return state;
-}
-
-// By name: (bytes, the type's name, shape).
-nb::dict BuffersOf(const ReceivedState& received) {
-  nb::dict buffers;
-  for (const StateBuffer& buffer : received.state) {
-    buffers[TextOf(buffer.name)] = nb::make_tuple(Memory{buffer.array, received.memory},
-                                                  NameOf(buffer.array.type), buffer.shape);
-  }
-  return buffers;
-}
-
-nb::tuple ReadStored(nb::handle given) {
-  const std::string path = BytesOfText(given);
-  const StoredState stored = Blocking([&] { return ReadCheckpoint(path); });
-  return nb::make_tuple(BuffersOf(stored.contents), stored.step);
-}
-
-// It removes none of those that are there.
-void WriteStored(nb::handle given, std::int64_t step, const nb::dict& arrays) {
-  const std::string path = BytesOfText(given);
-  std::deque<ArrayView> views;
-  const State state = Borrow(arrays, Access::kRead, views);
-  Blocking([&]() -> absl::Status {
-    MUSTER_ASSIGN_OR_RETURN(const CheckpointFolder folder,
-                            CheckpointFolder::Open(path, {}, std::numeric_limits<int>::max()));
-    return folder.Write({step, RandomId()}, state);
-  });
-}
 
 struct Loop {
   Replica replica;
@@ -107,7 +52,8 @@ class PythonReplica {
     StateCallbacks callbacks = {
         .save = [this] { return Save(); },
         .load = [this](const ReceivedState& received) { return Load(received); },
-        .lasting = true};
+        .lasting = true,
+        .allocate = [this](const State& wanted) { return Allocate(wanted); }};
     read("in_place", callbacks.in_place);
     saved_access_ = callbacks.in_place ? Access::kWrite : Access::kRead;
     loop_.emplace("replica", Loop{Blocking([&] {
@@ -127,7 +73,7 @@ class PythonReplica {
       saved_ = &saved;
       const absl::Cleanup forget = [&] {
         saved_ = nullptr;
-        // A learner may be sent that state until the attempt ends.
+        // A learner or a checkpoint may be sent that state until the attempt ends.
         if (own.step == nullptr || !own.step->serves_state()) {
           released.swap(served_);
         } else if (!saved.empty()) {
@@ -193,6 +139,17 @@ class PythonReplica {
     return state;
   }
 
+  // The callbacks hold on to what they give.
+  absl::StatusOr<State> Allocate(const State& wanted) {
+    State state;
+    MUSTER_RETURN_IF_ERROR(RunLocked([&] {
+      std::deque<ArrayView> views;
+      const nb::object given = callbacks_().attr("allocate")(BuffersOf({wanted}));
+      state = Borrow(nb::cast<nb::dict>(given), Access::kWrite, views);
+    }));
+    return state;
+  }
+
   absl::Status Load(const ReceivedState& received) {
     return RunLocked(
         [&] { callbacks_().attr("load")(BuffersOf(received), TextOf(received.checkpoint)); });
@@ -238,12 +195,6 @@ bool RestoreInputs(PythonReplica& self) {
   bool restored = false;
   self.CallStep([&](StepLoop& step) { restored = step.RestoreInputs(); });
   return restored;
-}
-
-void Preserve(PythonReplica& self, std::uintptr_t address, std::size_t bytes) {
-  // NOLINTNEXTLINE(*-int-to-ptr): it is only compared.
-  const Array array = std::span(reinterpret_cast<std::uint8_t*>(address), bytes);
-  self.OnStep([&](StepLoop& step) { step.Preserve(array); });
 }
 
 void BindKeptWork(nb::module_& module) {
@@ -376,9 +327,7 @@ void BindReplica(nb::module_& module) {
       .def("restore_inputs", RestoreInputs)
       .def("resume", Resume)
       .def("discard", [](Self& self) { self.OnStep([](StepLoop& step) { step.Discard(); }); })
-      .def("preserve", Preserve)
-      .def("preserve_all",
-           [](Self& self) { self.OnStep([](StepLoop& step) { step.Preserve(std::nullopt); }); })
+      .def("preserve_all", [](Self& self) { self.OnStep([](StepLoop& step) { step.Preserve(); }); })
       .def("open_quorum_end", OpenQuorumEnd)
       .def("commit", Commit)
       .def("skip", [](Self& self) { self.CallStep([](Step& step) { step.Skip(); }); })
@@ -404,8 +353,6 @@ void BindReplica(nb::module_& module) {
         return std::make_unique<Self>(state, buffers, callbacks, given);
       },
       nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
-  module.def("read_checkpoint", ReadStored);
-  module.def("write_checkpoint", WriteStored);
   module.def("is_signal_pending", [] { return SignalDelay::pending() != 0; });
   BindKeptWork(module);
   module.def("stack_signal", StackSignal);

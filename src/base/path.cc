@@ -13,6 +13,7 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/strip.h>
 
 #include "base/posix.h"
 #include "base/text.h"
@@ -58,8 +59,7 @@ absl::StatusOr<std::filesystem::path> ParseLocalPath(absl::string_view text) {
     return refuse(" has a control character; if it comes from a file, check its line endings");
   }
   if (const std::optional<absl::string_view> scheme = SchemeOf(text)) {
-    return refuse(" is a URL (", *scheme,
-                  "://), and Muster writes only to file systems; give a local or mounted path");
+    return refuse(" is a URL (", *scheme, "://); give a local or mounted path");
   }
 
   std::string expanded(text);
@@ -78,5 +78,19 @@ absl::StatusOr<std::filesystem::path> ParseLocalPath(absl::string_view text) {
   return refuse(" is relative to a working directory that cannot be found (", error.message(),
                 "); give the whole path");
 }
+
+absl::StatusOr<std::filesystem::path> ParsePathOrUrl(absl::string_view text) {
+  const std::optional<absl::string_view> scheme = SchemeOf(text);
+  if (!scheme || std::ranges::any_of(text, absl::ascii_iscntrl)) return ParseLocalPath(text);
+  absl::string_view rest = Trim(text).substr(scheme->size() + 2);
+  absl::ConsumePrefix(&rest, "/");
+  const std::string lower = absl::AsciiStrToLower(*scheme);
+  if (lower == "file") return ParseLocalPath(absl::StrCat("/", absl::StripPrefix(rest, "/")));
+  while (absl::ConsumeSuffix(&rest, "/")) continue;
+  if (rest.empty()) return absl::InvalidArgumentError(Quoted(text) + " names no bucket or folder");
+  return absl::StrCat(lower, "://", rest);
+}
+
+bool IsUrl(const std::filesystem::path& path) { return SchemeOf(path.native()).has_value(); }
 
 }  // namespace muster

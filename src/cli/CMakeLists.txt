@@ -1,9 +1,14 @@
 # The `muster` command. command.h says how to add a subcommand.
 muster_view(view cli .)
 
+# The Python package runs `muster checkpoint` itself, as only it can open a URL.
+muster_library(commands
+  SOURCES checkpoint.cc command.cc parser.cc
+  USES checkpoint
+  PRIVATE CLI11::CLI11)
+
 add_executable(muster_cli
   bench.cc
-  command.cc
   completion.cc
   coordinator_flags.cc
   dashboard.cc
@@ -13,7 +18,6 @@ add_executable(muster_cli
   job_choice.cc
   lighthouse.cc
   main.cc
-  parser.cc
   restart.cc
   run.cc
   serve.cc
@@ -21,10 +25,10 @@ add_executable(muster_cli
 )
 target_include_directories(muster_cli PRIVATE "${view}")
 target_link_libraries(muster_cli PRIVATE
-  CLI11::CLI11
   muster_base
   muster_client
   muster_collective
+  muster_commands
   muster_doctor
   muster_launch
   muster_placement

@@ -139,6 +139,7 @@ int ParseAndRun(const Command& root, std::span<const std::string> arguments);
 
 // One function for each subcommand, defined in a file of its own.
 Command BenchCommand();
+Command CheckpointCommand();
 Command CompletionCommand();
 Command DashboardCommand();
 Command DoctorCommand();

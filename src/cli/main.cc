@@ -24,8 +24,8 @@ Command RootCommand() {
           .summary = "Keeps distributed training running when its processes die",
           .footer = kFooter,
           .subcommands = {RunCommand(), ServeCommand(), LighthouseCommand(), StatusCommand(),
-                          DashboardCommand(), DrainCommand(), RestartCommand(), DoctorCommand(),
-                          EnvCommand(), BenchCommand(), CompletionCommand()}};
+                          DashboardCommand(), DrainCommand(), RestartCommand(), CheckpointCommand(),
+                          DoctorCommand(), EnvCommand(), BenchCommand(), CompletionCommand()}};
 }
 
 }  // namespace muster::cli

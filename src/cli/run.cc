@@ -57,7 +57,7 @@ absl::StatusOr<std::uint64_t> ParseSeed(absl::string_view text) {
 
 absl::StatusOr<std::string> ParseCheckpointDir(absl::string_view text) {
   if (absl::EqualsIgnoreCase(Trim(text), "none")) return "none";
-  return ParseLocalPath(text);
+  return ParsePathOrUrl(text);
 }
 
 // Its failure is its answer, which another start would only repeat.

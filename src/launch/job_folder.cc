@@ -11,8 +11,8 @@
 
 #include "base/path.h"
 #include "base/posix.h"
-#include "state/checkpoint/files.h"
-#include "state/checkpoint/parts.h"
+#include "state/checkpoint/directories.h"
+#include "state/checkpoint/file_store.h"
 #include "state/checkpoint/stop_record.h"
 
 namespace muster::launch {
@@ -21,6 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::optional<Checkpoint> NewestIn(const fs::path& folder) {
+  if (IsUrl(folder)) return std::nullopt;  // Only a worker can look there.
   const auto found = FindCheckpoints(folder).value_or(std::vector<Checkpoint>());
   const auto newest = std::ranges::find_if(found, &Checkpoint::complete);
   return newest == found.end() ? std::nullopt : std::optional(*newest);
@@ -48,7 +49,7 @@ void JobFolder::Note(const fs::path& folder, std::uint64_t run) {
   uses_default_ |= IsDefault(folder);
   // A restarted worker passes through the earlier stages, in which it locks nothing.
   if (last_.empty() || run != 0) last_ = folder;
-  if (run == 0 || std::exchange(locked_, folder) == folder) return;
+  if (run == 0 || IsUrl(folder) || std::exchange(locked_, folder) == folder) return;
   (first_lock_ ? last_lock_ : first_lock_) = FolderLock::Take(folder, run).value_or(nullptr);
 }
 
@@ -68,7 +69,7 @@ std::string JobFolder::Close(Ending ending) {
   first_lock_.reset();
   last_lock_.reset();
   const bool is_default = IsDefault(last_);
-  if (ending == Ending::kClean && !last_.empty()) StopRecord::Remove(last_);
+  if (ending == Ending::kClean && !last_.empty() && !IsUrl(last_)) StopRecord::Remove(last_);
   if (ending == Ending::kClean && uses_default_) {
     std::error_code error;  // Other nodes may be removing it too.
     fs::remove_all(default_, error);
@@ -82,10 +83,11 @@ std::string JobFolder::Close(Ending ending) {
         QuotedPath(rescued_), QuotedPath(last_));
   }
   if (last_.empty()) return "";
+  if (IsUrl(last_)) return "the checkpoints are in " + QuotedPath(last_);
   const std::optional<Checkpoint> newest = NewestIn(last_);
   if (newest && ending == Ending::kClean) {
     return "the final state is in " +
-           QuotedPath(newest->shards == 1 ? last_ / newest->parts[0].Name() : last_);
+           QuotedPath(newest->directories.size() == 1 ? newest->directories[0] : last_);
   }
   const bool has_default = uses_default_ && access(default_.c_str(), F_OK) == 0;
   if (!newest && (!has_default || last_ == default_)) {

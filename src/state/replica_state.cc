@@ -6,6 +6,7 @@
 #include <absl/strings/str_cat.h>
 
 #include "base/status.h"
+#include "state/region.h"
 
 namespace muster {
 
@@ -85,7 +86,7 @@ absl::Status ReplicaState::OpenIncoming() {
     }
     lent = image_.buffers();
   }
-  incoming_.emplace(fixed_.buffers(), std::move(lent));
+  incoming_.emplace(fixed_.buffers(), std::move(lent), callbacks_ ? callbacks_->allocate : nullptr);
   return absl::OkStatus();
 }
 
@@ -94,8 +95,13 @@ absl::StatusOr<State> ReplicaState::Allocate(const State& layout, absl::string_v
   State wanted = layout;
   State ours;
   for (StateBuffer& buffer : wanted) {
-    if (buffer.shape.empty()) buffer.shape = {static_cast<std::int64_t>(buffer.array.count)};
-    if (IsFixed(buffer)) ours.push_back(buffer);
+    FillInShape(buffer);
+    if (!IsFixed(buffer)) continue;
+    const auto own =
+        std::ranges::lower_bound(fixed_.buffers(), buffer.name, {}, &StateBuffer::name);
+    const bool fits =
+        own != fixed_.buffers().end() && own->name == buffer.name && CanReceive(*own, buffer);
+    ours.push_back(fits ? *own : buffer);
   }
   if (const absl::Status error = StateImage::Create(wanted, kDescribe).status(); !error.ok()) {
     return absl::DataLossError(error.message());
@@ -103,7 +109,8 @@ absl::StatusOr<State> ReplicaState::Allocate(const State& layout, absl::string_v
   MUSTER_ASSIGN_OR_RETURN(const StateImage theirs, StateImage::Create(std::move(ours), kDescribe));
   MUSTER_RETURN_IF_ERROR(fixed_.CheckLayout(theirs.layout(), source));
   MUSTER_ASSIGN_OR_RETURN(State state, incoming_->Allocate(std::move(wanted)));
-  MUSTER_ASSIGN_OR_RETURN(image_, StateImage::Create(state));
+  // The program may have given tied weights the same memory.
+  MUSTER_ASSIGN_OR_RETURN(image_, StateImage::Create(state, StateImage::Use::kRead));
   return state;
 }
 

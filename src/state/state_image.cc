@@ -2,50 +2,22 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 #include <optional>
 #include <utility>
 
-#include <absl/strings/escaping.h>
-#include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
 #include <absl/strings/str_split.h>
-#include <absl/strings/strip.h>
-#include <xxhash.h>
-#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
-#include <xxh_x86dispatch.h>  // The same hashes, from the widest vectors that the processor has.
-#endif
 
 #include "base/array_bytes.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "state/xxh3.h"
 
 namespace muster {
 namespace {
 
-absl::Status BadBuffer(const StateBuffer& buffer, absl::string_view problem) {
-  return absl::InvalidArgumentError(
-      absl::StrFormat("the state's buffer %s %s", Quoted(buffer.name), problem));
-}
-
-// What the shape holds, unless that is absurd.
-std::optional<std::size_t> ElementsOf(const StateBuffer& buffer) {
-  const std::size_t size = SizeOf(buffer.array.type);
-  std::uint64_t bytes = size;
-  for (const std::int64_t extent : buffer.shape) {
-    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) return std::nullopt;
-  }
-  return bytes <= StateImage::kMaxBytes ? std::optional(bytes / size) : std::nullopt;
-}
-
-absl::Status CheckBuffer(const StateBuffer& buffer) {
-  if (buffer.name.empty()) return BadBuffer(buffer, "has no name");
-  if (SizeOf(buffer.array.type) == 0) return BadBuffer(buffer, "has an unknown type");
-  if (buffer.scalar && buffer.array.count != 1) return BadBuffer(buffer, "is no scalar");
-  if (ElementsOf(buffer) == buffer.array.count) return absl::OkStatus();
-  return BadBuffer(buffer, absl::StrFormat("has %d elements, which its shape [%s] does not hold",
-                                           buffer.array.count, absl::StrJoin(buffer.shape, ", ")));
-}
+constexpr std::size_t kPrefixBytes = 256;
 
 // Two stripes that land on the same memory would spoil each other's checksums.
 absl::Status CheckDisjoint(State state) {
@@ -63,36 +35,6 @@ absl::Status CheckDisjoint(State state) {
 
 }  // namespace
 
-absl::string_view TakeUpTo(absl::string_view& text, char end) {
-  const absl::string_view taken = text.substr(0, text.find(end));
-  text.remove_prefix(std::min(taken.size() + 1, text.size()));
-  return taken;
-}
-
-std::string DescribeBuffer(const StateBuffer& buffer) {
-  const std::string& name = buffer.name;
-  return absl::StrFormat(
-      "%s[%s] \"%s\"", NameOf(buffer.array.type), absl::StrJoin(buffer.shape, ","),
-      Printable(name) == name ? absl::Utf8SafeCEscape(name) : absl::CEscape(name));
-}
-
-std::optional<StateBuffer> ParseBuffer(absl::string_view text) {
-  const auto* type = std::ranges::find(kDataTypes, TakeUpTo(text, '['), &DataTypeInfo::name);
-  if (type == kDataTypes.end()) return std::nullopt;
-  StateBuffer buffer;
-  buffer.array.type = static_cast<DataType>(type - kDataTypes.begin());
-  for (const absl::string_view extent : absl::StrSplit(TakeUpTo(text, ']'), ',')) {
-    if (!absl::SimpleAtoi(extent, &buffer.shape.emplace_back())) return std::nullopt;
-  }
-  const std::optional<std::size_t> count = ElementsOf(buffer);
-  if (!count || !absl::ConsumePrefix(&text, " \"") || !absl::ConsumeSuffix(&text, "\"") ||
-      !absl::CUnescape(text, &buffer.name) || buffer.name.empty()) {
-    return std::nullopt;
-  }
-  buffer.array.count = *count;
-  return buffer;
-}
-
 absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
   std::ranges::sort(state, {}, &StateBuffer::name);
   const auto twice = std::ranges::adjacent_find(state, {}, &StateBuffer::name);
@@ -100,13 +42,14 @@ absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
 
   StateImage image;
   for (StateBuffer& buffer : state) {
-    if (buffer.shape.empty()) buffer.shape = {static_cast<std::int64_t>(buffer.array.count)};
+    FillInShape(buffer);
     MUSTER_RETURN_IF_ERROR(CheckBuffer(buffer));
     absl::StrAppend(&image.layout_, DescribeBuffer(buffer), "\n");
     if (image.layout_.size() > kMaxLayoutBytes) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "the state's names and shapes take more than %s", HumanBytes(kMaxLayoutBytes)));
     }
+    image.first_blocks_.push_back(image.blocks_.size());
     if (use == Use::kDescribe) continue;
     if (buffer.array.data == nullptr && buffer.array.count > 0) return BadBuffer(buffer, "is null");
     const std::span<std::byte> bytes = BytesOf(buffer.array);
@@ -115,6 +58,7 @@ absl::StatusOr<StateImage> StateImage::Create(State state, Use use) {
     }
     image.bytes_ += bytes.size();
   }
+  image.first_blocks_.push_back(image.blocks_.size());
   if (use == Use::kReadAndWrite) MUSTER_RETURN_IF_ERROR(CheckDisjoint(state));
   image.buffers_ = std::move(state);
   return image;
@@ -151,24 +95,56 @@ std::uint64_t StateImage::Checksum(std::size_t block, std::span<const std::byte>
 }
 
 std::uint64_t StateImage::PrefixHash(std::size_t block, std::span<const std::byte> bytes) {
-  constexpr std::size_t kPrefixBytes = 256;
   return XXH3_64bits_withSeed(bytes.data(), std::min(bytes.size(), kPrefixBytes), block);
 }
 
-std::uint64_t StateImage::Hash() const {
-  std::uint64_t hash = XXH3_64bits(layout_.data(), layout_.size());
-  for (std::size_t block = 0; block < blocks_.size(); ++block) hash += Checksum(block);
-  return hash;
+absl::StatusOr<std::uint64_t> StateImage::PrefixHash(std::size_t block) const {
+  Scratch scratch;
+  MUSTER_ASSIGN_OR_RETURN(const auto prefix, Read(block, scratch, kPrefixBytes));
+  return PrefixHash(block, prefix);
 }
 
-std::vector<std::uint64_t> StateImage::HashBuffers() const {
+absl::StatusOr<std::uint64_t> StateImage::Hash() const {
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<std::uint64_t> hashes, HashBuffers());
+  return std::reduce(hashes.begin(), hashes.end());
+}
+
+absl::StatusOr<std::vector<std::uint64_t>> StateImage::HashBuffers() const {
   std::vector<std::uint64_t> hashes;
+  Scratch scratch;
   for (const absl::string_view line : absl::StrSplit(layout_, '\n', absl::SkipEmpty())) {
-    const std::span<std::byte> bytes = BytesOf(buffers_[hashes.size()].array);
-    hashes.push_back(
-        XXH3_64bits_withSeed(bytes.data(), bytes.size(), XXH3_64bits(line.data(), line.size())));
+    const std::size_t first = FirstBlock(hashes.size());
+    // The seed keeps two buffers from changing places unseen.
+    const std::uint64_t seed = XXH3_64bits(line.data(), line.size());
+    std::uint64_t hash = seed;
+    for (std::size_t block = first; block < FirstBlock(hashes.size() + 1); ++block) {
+      MUSTER_ASSIGN_OR_RETURN(const auto bytes, Read(block, scratch));
+      hash += Checksum(seed + (block - first), bytes);
+    }
+    hashes.push_back(hash);
   }
   return hashes;
+}
+
+const StateBuffer& StateImage::BufferOf(std::size_t block) const {
+  return buffers_[std::ranges::upper_bound(first_blocks_, block) - first_blocks_.begin() - 1];
+}
+
+std::uint64_t StateImage::OffsetOf(std::size_t block) const {
+  return blocks_[block].data() - BytesOf(BufferOf(block).array).data();
+}
+
+absl::StatusOr<std::span<const std::byte>> StateImage::Read(std::size_t block, Scratch& scratch,
+                                                            std::size_t most) const {
+  const std::size_t size = std::min(most, blocks_[block].size());
+  if (!OnDevice(block)) return std::span<const std::byte>(blocks_[block].first(size));
+  scratch.resize(size);
+  MUSTER_RETURN_IF_ERROR(ReadBuffer(BufferOf(block), OffsetOf(block), scratch));
+  return std::span<const std::byte>(scratch);
+}
+
+absl::Status StateImage::Write(std::size_t block, std::span<const std::byte> bytes) const {
+  return WriteBuffer(BufferOf(block), OffsetOf(block), bytes);
 }
 
 }  // namespace muster

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,22 +10,17 @@
 #include <absl/strings/string_view.h>
 
 #include "muster/state.h"
+#include "state/state_buffer.h"
 
 namespace muster {
-
-// A buffer's type, shape and name, as in `f32[2,3] "weights"`. Checkpoints store this form.
-std::string DescribeBuffer(const StateBuffer& buffer);
-std::optional<StateBuffer> ParseBuffer(absl::string_view text);  // It gets no memory.
-
-// Takes the text up to the next `end`, and drops that too.
-absl::string_view TakeUpTo(absl::string_view& text, char end);
 
 // A replica's buffers in the order of their names, cut into blocks. It does not own the memory.
 class StateImage {
  public:
   static constexpr std::size_t kBlockBytes = std::size_t{256} << 10U;
-  static constexpr std::uint64_t kMaxBytes = std::uint64_t{1} << 60U;  // So that sums fit.
   static constexpr std::size_t kMaxLayoutBytes = std::size_t{64} << 20U;
+
+  using Scratch = std::vector<std::byte>;
 
   // To describe a state takes no memory, and its image has no blocks.
   enum class Use : std::uint8_t { kDescribe, kRead, kReadAndWrite };
@@ -35,8 +29,18 @@ class StateImage {
   static absl::StatusOr<StateImage> Create(State state, Use use = Use::kReadAndWrite);
 
   const State& buffers() const { return buffers_; }  // With their shapes filled in.
-  std::span<const std::span<std::byte>> blocks() const { return blocks_; }
   std::uint64_t bytes() const { return bytes_; }
+
+  // Those on a device are only addresses.
+  std::span<const std::span<std::byte>> blocks() const { return blocks_; }
+  bool OnDevice(std::size_t block) const { return BufferOf(block).device.has_value(); }
+  std::size_t FirstBlock(std::size_t buffer) const { return first_blocks_[buffer]; }
+
+  // The block where it lies, or else in `scratch`.
+  absl::StatusOr<std::span<const std::byte>> Read(std::size_t block, Scratch& scratch) const {
+    return Read(block, scratch, kBlockBytes);
+  }
+  absl::Status Write(std::size_t block, std::span<const std::byte> bytes) const;
 
   // A line of DescribeBuffer() for each.
   const std::string& layout() const { return layout_; }
@@ -50,19 +54,25 @@ class StateImage {
 
   // Of one block, and of its position.
   static std::uint64_t Checksum(std::size_t block, std::span<const std::byte> bytes);
-  std::uint64_t Checksum(std::size_t block) const { return Checksum(block, blocks_[block]); }
   // The same for the block's first 256 bytes, which tells most blocks that differ for next to
   // nothing.
   static std::uint64_t PrefixHash(std::size_t block, std::span<const std::byte> bytes);
-  std::uint64_t PrefixHash(std::size_t block) const { return PrefixHash(block, blocks_[block]); }
-  std::uint64_t Hash() const;
-  std::vector<std::uint64_t> HashBuffers() const;  // Each with its name, type and shape.
+  absl::StatusOr<std::uint64_t> PrefixHash(std::size_t block) const;
+  absl::StatusOr<std::uint64_t> Hash() const;
+  // Each with its name, type and shape.
+  absl::StatusOr<std::vector<std::uint64_t>> HashBuffers() const;
 
  private:
   StateImage() = default;
 
+  const StateBuffer& BufferOf(std::size_t block) const;
+  std::uint64_t OffsetOf(std::size_t block) const;
+  absl::StatusOr<std::span<const std::byte>> Read(std::size_t block, Scratch& scratch,
+                                                  std::size_t most) const;
+
   State buffers_;
   std::vector<std::span<std::byte>> blocks_;
+  std::vector<std::size_t> first_blocks_;  // Of each buffer, and then the number of blocks.
   std::uint64_t bytes_ = 0;
   std::string layout_;
 };

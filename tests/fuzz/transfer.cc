@@ -147,7 +147,7 @@ std::vector<Input> Seeds() {
   Holder holder;
   const StateImage& state = holder.Fill(kLayout, 'b');
   const std::string stripe = LittleEndian(0, 4) + LittleEndian(1, 4);
-  const std::string request = stripe + LittleEndian(state.PrefixHash(0)) + LittleEndian(0) +
+  const std::string request = stripe + LittleEndian(state.PrefixHash(0).value()) + LittleEndian(0) +
                               LittleEndian(1, 2);  // The first block is wanted after all.
   std::vector<Input> seeds = {{{kServe, 0, request}}, {{kFollow, 0, LogOfAStep()}}};
   for (std::uint8_t option = 0; option < 2; ++option) {

@@ -6,7 +6,7 @@
 
 #include <gtest/gtest.h>
 
-#include "state/transfer/served_snapshot.h"
+#include "state/transfer/snapshot.h"
 
 namespace muster {
 namespace {
@@ -46,13 +46,14 @@ TEST_P(SpillTest, BytesComeBackWhereverTheyLayAndTheBudgetHolds) {
 TEST_P(SpillTest, ASnapshotStaysAsItWasWhileTheProgramChangesItsMemory) {
   const std::vector<std::byte> before = Noise((2 * kChunk) + 1000);
   std::vector<std::byte> memory = before;
+  const std::span all(reinterpret_cast<std::uint8_t*>(memory.data()), memory.size());
   const auto image = StateImage::Create(
-      {{"w", std::span(reinterpret_cast<std::uint8_t*>(memory.data()), memory.size())}});
+      {{.name = "count", .array = all.first(10), .changes_in_step = true}, {"w", all.subspan(10)}});
   ASSERT_TRUE(image.ok());
-  ServedSnapshot snapshot(*image, budget_);
+  Snapshot snapshot(*image, budget_);
   snapshot.Expect(0, 1);
   snapshot.CopyAhead(absl::ZeroDuration());
-  snapshot.Preserve(std::span(memory).first(10));
+  snapshot.CopyThoseThatChangeInStep();
   std::ranges::fill(std::span(memory).first(10), std::byte{});
 
   std::vector<std::byte> sent;

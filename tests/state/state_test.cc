@@ -114,13 +114,14 @@ TEST(StateImageTest, ALayoutReadsBackWhateverTheNames) {
 
 TEST(StateImageTest, TheHashSeesEveryByteAndIgnoresTheOrderOfBuffers) {
   Model model(1);
-  const std::uint64_t before = model.Image().Hash();
+  const std::uint64_t before = model.Image().Hash().value();
   EXPECT_EQ(StateImage::Create(
                 {{"counter", model.counter}, {"weights", model.weights}, {"none", model.empty}})
-                ->Hash(),
+                ->Hash()
+                .value(),
             before);
   model.weights.back() += 1;
-  EXPECT_NE(model.Image().Hash(), before);
+  EXPECT_NE(model.Image().Hash().value(), before);
 }
 
 TEST(TransferTest, StripesFromAnyNumberOfSourcesMakeTheWholeState) {

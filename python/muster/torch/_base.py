@@ -13,6 +13,7 @@ from torch import nn
 from muster import _replica
 from muster._sampling import number_rivals
 from muster.torch import _discovery
+from muster.torch._hints import StateHints
 from muster.torch._names import Stateful
 from muster.torch._seeds import Seeds
 from muster.torch._shards import most_sharded, sum_over_shards
@@ -56,6 +57,7 @@ class TorchReplica(_replica.Replica):
         assert self._callbacks is not None
         # They must not hold the replica, which is freed when it is dropped.
         callbacks = weakref.proxy(self._callbacks)
+        self._callbacks.hints = StateHints(state.objects)
         self._callbacks.set(
             state.save,
             lambda theirs: state.load(theirs, callbacks.source),

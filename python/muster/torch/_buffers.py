@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from muster._arrays import start_of, to_bytes
+from muster._arrays import to_bytes
 from muster._errors import FailureError
 from muster._step import Step
 from muster.torch._shards import is_sharded, local, sharded_as
@@ -153,12 +153,6 @@ class Buffers:
         if self._places:
             self._before.write(self._checked())
         self._in_step = False
-
-    def preserve(self, step: Step) -> None:
-        """A learner is being sent them, and the forward pass is about to change them."""
-        for each in self._live():
-            if start := start_of(each):
-                step._handle("step").preserve(start, each.nbytes)
 
     def agree(self, step: Step, is_first: bool) -> None:
         """With zeros from all the others, a sum has the bits of the member that `is_first`."""

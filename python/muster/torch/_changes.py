@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from muster._arrays import library_of
 from muster._errors import FailureError
 from muster._outline import leaves
+from muster._sharded import local_of
 from muster.torch._objects import Objects
 from muster.torch._optimizers import differ, goes_by_steps, plain, some_of
 from muster.torch._trees import portable
@@ -25,7 +26,7 @@ _MOST_SETTINGS = 1000
 
 
 def _plain_values(state: object) -> dict[str, object]:
-    values = {path: leaf for path, leaf in leaves(state) if not library_of(leaf)}
+    values = {path: leaf for path, leaf in leaves(state) if not library_of(local_of(leaf))}
     return dict(sorted(values.items())) if len(values) <= _MOST_SETTINGS else {}
 
 

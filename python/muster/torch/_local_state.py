@@ -5,11 +5,8 @@ Each rank keeps checkpoints of that in a folder of its own, inside the job's.
 
 from __future__ import annotations
 
-import re
-import shutil
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from muster import _events
@@ -22,15 +19,10 @@ _FORMAT = 1
 _SPARE_TIME = 0.01
 
 
-def _checkpoints(folder: Path) -> list[tuple[int, Path]]:
-    found = ((re.match(r"step-(\d+)-", each.name), each) for each in folder.glob("step-*"))
-    return sorted((int(match[1]), path) for match, path in found if match)
-
-
 class LocalCheckpoints:
     def __init__(self, folder: str, rank: int, shards: int, save: Callable[[], object]) -> None:
-        self._job, self._rank, self._shards = Path(folder), rank, shards
-        self._own = self._job / f"local-{rank}"
+        self._job, self._rank, self._shards = folder, rank, shards
+        self._own = f"{folder}/local-{rank}"
         self._arrays = Callbacks(lambda: {"format": _FORMAT, "state": save()}, id).save
         self._written: int | None = None
         self._due = 0.0
@@ -42,26 +34,28 @@ class LocalCheckpoints:
             return
         self._written = rounds
         try:
-            before = _checkpoints(self._own)
-            core.write_checkpoint(str(self._own), rounds, self._arrays())
+            before = core.find_checkpoints(self._own)
+            core.write_checkpoint(self._own, rounds, self._arrays())
             # The job's checkpoint of the round before may not be complete yet.
-            wanted = {step for step, _ in _checkpoints(self._job)} | {rounds - 1}
+            wanted = {step for step, _ in core.find_checkpoints(self._job)} | {rounds - 1}
             for step, path in before:
                 if step >= rounds or step not in wanted:
-                    shutil.rmtree(path)
-        except (MusterError, OSError) as error:
+                    core.remove_checkpoint(path)
+        except MusterError as error:
             _events.logger.warning("rank %d could not save its optimizer: %s", self._rank, error)
         self._due = began + (time.monotonic() - began) / _SPARE_TIME
 
     def read(self, rounds: int) -> tuple[Any, bool] | None:
         """The nearest state, a peer's if this rank has none, and whether it is the very one."""
-        peers = sorted(
-            each
-            for each in self._job.glob("local-*")
-            if each.name[6:].isdecimal() and (int(each.name[6:]) - self._rank) % self._shards == 0
-        )
+        peers = [
+            f"{self._job}/{name}"
+            for name in core.list_directories(self._job)
+            if name.startswith("local-") and name[6:].isdecimal()
+            if (int(name[6:]) - self._rank) % self._shards == 0
+        ]
         for folder in [self._own, *peers]:
-            for step, path in sorted(_checkpoints(folder), key=lambda each: abs(each[0] - rounds)):
+            found = sorted(core.find_checkpoints(folder))
+            for step, path in sorted(found, key=lambda each: abs(each[0] - rounds)):
                 try:
                     stored = load_checkpoint(path).state
                 except MusterError as error:

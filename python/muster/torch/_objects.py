@@ -17,7 +17,7 @@ from muster.torch._shards import is_sharded, local, sharded_as
 from muster.torch._trees import conform, load_module, portable
 
 # Before a commit, a program may change counters and small tables, but not copies of its model.
-_SMALL_TENSOR = 1 << 16
+SMALL_TENSOR = 1 << 16
 
 
 def _is_plain_optimizer(each: object) -> bool:
@@ -136,7 +136,7 @@ class Rollback:
         with self.committed_rates():
             for name in objects.others:
                 if name not in self._states:
-                    self._states[name] = portable(objects.save(name), _SMALL_TENSOR)
+                    self._states[name] = portable(objects.save(name), SMALL_TENSOR)
             for name, named in objects.optimizers.items():
                 if name not in self._groups:
                     self._groups[name] = portable(named.groups(), math.inf)

@@ -1,11 +1,15 @@
 """Gets at this rank's part of a tensor that FSDP2 has sharded, and treats any other as whole."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from muster._sharded import ShardedArray
 
 
 def _dtensor_class() -> Any:
@@ -29,6 +33,20 @@ def sharded_as(like: Any, part: Tensor) -> Tensor:
     return _dtensor_class().from_local(
         part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def _offset(shape: torch.Size, mesh: Any, placements: Any) -> tuple[int, ...]:
+    utilities = importlib.import_module("torch.distributed.tensor._utils")
+    sizes, offset = utilities.compute_local_shape_and_global_offset(shape, mesh, placements)
+    return tuple(start if all(sizes) else 0 for start in offset)
+
+
+def placed_as(like: Any, part: Tensor) -> Any:
+    """`part`, with its place in the whole if `like` is sharded. A partial sum has no place."""
+    if not is_sharded(like) or any(each.is_partial() for each in like.placements):
+        return part
+    return ShardedArray(part, like.shape, _offset(like.shape, like.device_mesh, like.placements))
 
 
 def most_sharded(tensors: Iterable[Tensor]) -> Any:

@@ -73,8 +73,6 @@ class Step:
         if training.has_phases:
             self._state.frozen_before_step = self._state.frozen()
         self._buffers.remember()
-        if step._serves_state:
-            self._buffers.preserve(step)
         self._state.rollback.keep_rates()
         training.samples.take()
         training.attributes.before_work = None

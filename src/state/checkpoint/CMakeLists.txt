@@ -1,5 +1,6 @@
 muster_library(checkpoint
-  SOURCES files.cc folder.cc folder_lock.cc manifest.cc part_files.cc parts.cc pruning.cc
-          reader.cc safetensors.cc snapshot.cc stop_record.cc writer.cc
+  SOURCES directories.cc export.cc folder.cc folder_lock.cc local_file_store.cc lock_file.cc
+          manifest.cc names.cc part_writer.cc pruning.cc reader.cc resharding.cc safetensors.cc
+          stop_record.cc file_store.cc stored_checkpoint.cc writer.cc
   USES state
   PRIVATE PkgConfig::xxhash)

@@ -1,26 +1,17 @@
 #include "state/checkpoint/folder.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
-#include <cstdio>
-#include <filesystem>
-#include <mutex>
-#include <set>
-#include <system_error>
+#include <utility>
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
 
 #include "base/limits.h"
 #include "base/log.h"
-#include "base/path.h"
 #include "base/random.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "state/checkpoint/files.h"
-#include "state/checkpoint/part_files.h"
-#include "state/checkpoint/parts.h"
+#include "state/checkpoint/directories.h"
+#include "state/checkpoint/file_store.h"
+#include "state/checkpoint/part_writer.h"
 #include "state/checkpoint/pruning.h"
 
 namespace muster {
@@ -28,63 +19,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// All that a checkpoint needs of a file system: some that are mounted from object stores lack it.
-absl::Status TryWriting(const fs::path& folder) {
-  MUSTER_RETURN_IF_ERROR(CreateDirectories(folder));
-  const fs::path first = folder / absl::StrCat(".muster-trial-", RandomToken());
-  const fs::path second = first.native() + "-renamed";
-  const absl::Cleanup erase = [&] {
-    Erase(first);
-    Erase(second);
-  };
-  if (mkdir(first.c_str(), 0777) != 0) return FileError("cannot write in", folder);
-  MUSTER_RETURN_IF_ERROR(WriteNewFile(first / Part::kDataFile, "trial"));
-  if (std::rename(first.c_str(), second.c_str()) != 0) {
-    return FileError("cannot rename a folder in", folder);
-  }
-  return SyncDirectory(folder);
+void Warn(const absl::Status& status) {
+  if (!status.ok()) LogWarning(status.message());
 }
 
-// Gives the manifest's buffers the memory that `allocate` offers.
-absl::Status AllocateBuffers(Manifest& manifest,
-                             absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) {
-  State wanted;
-  for (const Manifest::Entry& entry : manifest.entries) wanted.push_back(entry.buffer);
-  std::ranges::sort(wanted, {}, &StateBuffer::name);
-  MUSTER_ASSIGN_OR_RETURN(State given, allocate(wanted));
-  std::ranges::sort(given, {}, &StateBuffer::name);
-  for (Manifest::Entry& entry : manifest.entries) {
-    Array& array = entry.buffer.array;
-    const auto found = std::ranges::lower_bound(given, entry.buffer.name, {}, &StateBuffer::name);
-    if (found == given.end() || found->name != entry.buffer.name ||
-        found->array.type != array.type || found->array.count != array.count ||
-        (found->array.data == nullptr && array.count > 0)) {
-      return absl::InternalError("there is no room for the buffer " + Quoted(entry.buffer.name));
-    }
-    array.data = found->array.data;
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Verify(const fs::path& folder, const Part& part) {
-  MUSTER_ASSIGN_OR_RETURN(const Manifest manifest, InspectPart(folder, part));
-  return ReadData(folder, manifest);
-}
-
-absl::Status WriteUnlessThere(const fs::path& folder, const Part& part, Snapshot& state) {
-  const fs::path path = folder / part.Name();
-  if (absl::Status there = Verify(folder, part); !absl::IsDataLoss(there)) return there;
-
-  TempPart temp_part;
-  MUSTER_RETURN_IF_ERROR(temp_part.Begin(folder, part));
-  MUSTER_RETURN_IF_ERROR(temp_part.Fill(part, state));
-  absl::Status published = temp_part.Publish(path);
-  if (!absl::IsAlreadyExists(published)) return published;
-
-  // Either another writer was quicker, or a damaged one is in the way.
-  if (absl::Status there = Verify(folder, part); !absl::IsDataLoss(there)) return there;
-  if (HoldsOnlyOurFiles(path)) MUSTER_RETURN_IF_ERROR(Discard(path));
-  return temp_part.Publish(path);
+// Of a state that nobody changes meanwhile.
+absl::StatusOr<std::unique_ptr<Snapshot>> SnapshotOf(const State& state) {
+  MUSTER_ASSIGN_OR_RETURN(StateImage image, StateImage::Create(state, StateImage::Use::kRead));
+  return std::make_unique<Snapshot>(std::move(image), nullptr);
 }
 
 }  // namespace
@@ -99,111 +41,180 @@ absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const std::string& path,
     return absl::InvalidArgumentError(
         absl::StrFormat("there is no shard %d of %d", shard.index, shard.count));
   }
-  const absl::StatusOr<fs::path> parsed = ParseLocalPath(path);
-  const absl::Status prepared = parsed.ok() ? TryWriting(*parsed) : parsed.status();
-  if (!prepared.ok()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the checkpoint folder is of no use: ", prepared.message()));
-  }
+  const absl::StatusOr<fs::path> parsed = ParseStorePath(path);
   CheckpointFolder folder;
-  folder.path_ = *parsed;
+  folder.path_ = parsed.value_or(fs::path());
   folder.shard_ = shard;
   folder.kept_ = kept;
-  return folder;
+  const absl::Status prepared = parsed.ok() ? folder.TryWriting() : parsed.status();
+  if (prepared.ok()) return folder;
+  return absl::InvalidArgumentError(
+      absl::StrCat("the checkpoint folder is of no use: ", prepared.message()));
+}
+
+absl::Status CheckpointFolder::TryWriting() {
+  FileStore& store = StoreOf(path_);
+  MUSTER_RETURN_IF_ERROR(store.CreateDirectories(path_));
+  fs::path trial = path_ / absl::StrCat(".muster-trial-", RandomToken());
+  const fs::path file = trial / FileName().Format();
+  absl::Status status = store.CreateDirectories(trial);
+  if (status.ok()) status = store.Put(file, "trial");
+  if (status.ok()) {
+    links_ = store.Link(file, trial / FileName{FileName::Kind::kData}.Format()).ok();
+    const fs::path renamed = trial.native() + "-renamed";
+    renames_ = store.RenameDirectory(trial, renamed).ok();
+    if (renames_) trial = renamed;
+  }
+  Discard(trial).IgnoreError();
+  return status.ok() ? store.SyncDirectory(path_) : status;
 }
 
 absl::StatusOr<std::vector<CheckpointId>> CheckpointFolder::List() const {
   MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(path_));
-  const auto newest = std::ranges::find_if(found, &Checkpoint::complete);
-  if (newest == found.end()) {
-    if (!found.empty()) {
-      LogWarning(absl::StrFormat("no checkpoint in %s has all its shards: step %d has %d of %d",
-                                 QuotedPath(path_), found[0].id.step, found[0].parts.size(),
-                                 found[0].shards));
-    }
-    return std::vector<CheckpointId>();
-  }
-  if (newest->shards != shard_.count) {
-    return absl::FailedPreconditionError(absl::StrFormat(
-        "the checkpoint of step %d in %s was written with %d ranks per replica, and this job has "
-        "%d. Use the same number, or another folder",
-        newest->id.step, QuotedPath(path_), newest->shards, shard_.count));
-  }
-  absl::Status inspected = InspectPart(path_, {newest->id, shard_}).status();
-  if (absl::IsFailedPrecondition(inspected)) return inspected;
-
   std::vector<CheckpointId> ids;
   for (const Checkpoint& checkpoint : found) {
-    if (checkpoint.complete() && checkpoint.shards == newest->shards) ids.push_back(checkpoint.id);
+    if (checkpoint.complete && (ids.empty() || ids.back() != checkpoint.id))
+      ids.push_back(checkpoint.id);
+  }
+  if (ids.empty() && !found.empty() && !IsBeingWritten(path_, found[0].id)) {
+    LogWarning(absl::StrFormat("no checkpoint in %s is complete: step %d lacks some of its parts",
+                               QuotedPath(path_), found[0].id.step));
   }
   return ids;
 }
 
+std::vector<Checkpoint> CheckpointFolder::Copies(CheckpointId id) const {
+  std::vector<Checkpoint> found = FindCheckpoints(path_).value_or(std::vector<Checkpoint>());
+  std::erase_if(found, [&](const Checkpoint& each) { return each.id != id || !each.complete; });
+  return found;
+}
+
 CheckpointFolder::Presence CheckpointFolder::Find(CheckpointId id) const {
-  // The temporary parts first, so that one which is published meanwhile is found under its new
-  // name.
-  const std::vector<Part> temp_parts = SweepTempParts(path_).value_or(std::vector<Part>());
-  const std::vector<Checkpoint> found = FindCheckpoints(path_).value_or(std::vector<Checkpoint>());
-  const auto checkpoint = std::ranges::find(found, id, &Checkpoint::id);
-  if (checkpoint != found.end() && checkpoint->complete()) return Presence::kThere;
-  return std::ranges::count(temp_parts, id, &Part::id) > 0 ? Presence::kUnderWay
-                                                           : Presence::kAbsent;
+  // The writers first, so that one which finishes meanwhile is not missed.
+  const bool is_under_way = IsBeingWritten(path_, id);
+  if (!Copies(id).empty()) return Presence::kThere;
+  return is_under_way ? Presence::kUnderWay : Presence::kAbsent;
 }
 
 std::string CheckpointFolder::PathOf(CheckpointId id) const {
-  return path_ / Part{id, shard_}.Name();
+  const std::vector<Checkpoint> copies = Copies(id);
+  return copies.empty() ? path_ / DirectoryName{id}.Format() : copies[0].directories[0];
 }
 
-absl::Status CheckpointFolder::Read(
-    CheckpointId id, absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) const {
-  const auto unless_pruned = [&](absl::Status status) {
-    std::error_code error;
-    if (!absl::IsDataLoss(status) || fs::exists(PathOf(id), error) || error) return status;
-    return absl::NotFoundError(QuotedPath(PathOf(id)) + " is no longer there");
-  };
+std::optional<absl::Time> CheckpointFolder::WrittenAt(CheckpointId id) const {
+  const std::vector<Checkpoint> copies = Copies(id);
+  if (copies.empty()) return std::nullopt;
+  const absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(copies[0]);
+  return stored.ok() ? stored->WrittenAt() : std::nullopt;
+}
+
+absl::Status CheckpointFolder::Read(CheckpointId id, Allocate allocate) const {
   // Now, since one that comes during the read is a live writer's.
-  const std::vector<Checkpoint> found = FindCheckpoints(path_).value_or(std::vector<Checkpoint>());
-
-  absl::StatusOr<Manifest> manifest = InspectPart(path_, {id, shard_});
-  MUSTER_RETURN_IF_ERROR(unless_pruned(manifest.status()));
-  MUSTER_RETURN_IF_ERROR(AllocateBuffers(*manifest, allocate));
-  MUSTER_RETURN_IF_ERROR(unless_pruned(ReadData(path_, *manifest)));
-
-  const std::lock_guard lock(passed_over_->mutex);
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(path_));
+  absl::Status status = absl::DataLossError("");
   for (const Checkpoint& checkpoint : found) {
-    if (checkpoint.id > id) passed_over_->ids.insert(checkpoint.id);
+    if (checkpoint.id != id || !checkpoint.complete || !absl::IsDataLoss(status)) continue;
+    absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(checkpoint);
+    status = stored.ok() ? ReadState(*stored, shard_, allocate) : stored.status();
   }
-  passed_over_->ids.erase(id);
+  if (absl::IsDataLoss(status) && (status.message().empty() || Copies(id).empty()))
+    return absl::NotFoundError(QuotedPath(PathOf(id)) + " is no longer there");
+
+  const std::lock_guard lock(learnt_->mutex);
+  if (absl::IsDataLoss(status)) learnt_->damaged.insert(id);
+  MUSTER_RETURN_IF_ERROR(status);
+  for (const Checkpoint& checkpoint : found) {
+    if (checkpoint.id > id) learnt_->passed_over.insert(checkpoint.id);
+  }
+  learnt_->passed_over.erase(id);
   return absl::OkStatus();
 }
 
-absl::Status CheckpointFolder::Write(CheckpointId id, const State& state) const {
-  Snapshot snapshot(state);
-  return Write(id, snapshot);
+std::set<CheckpointId> CheckpointFolder::PassedOver() const {
+  const std::lock_guard lock(learnt_->mutex);
+  return learnt_->passed_over;
 }
 
-absl::Status CheckpointFolder::Write(CheckpointId id, Snapshot& state) const {
-  if (id.step < 0) return absl::InvalidArgumentError("a checkpoint's step cannot be negative");
-  const Part part = {id, shard_};
-  const auto warn = [](const absl::Status& status) {
-    if (!status.ok()) LogWarning(status.message());
-  };
-  MUSTER_RETURN_IF_ERROR(CreateDirectories(path_));
-  warn(RemoveLeftovers(path_, part));
-  MUSTER_RETURN_IF_ERROR(WriteUnlessThere(path_, part, state));
-  MUSTER_RETURN_IF_ERROR(SyncDirectory(path_));
+absl::Status CheckpointFolder::Write(CheckpointId id, const State& state,
+                                     std::optional<std::uint64_t> attempt) const {
+  MUSTER_ASSIGN_OR_RETURN(const std::unique_ptr<Snapshot> snapshot, SnapshotOf(state));
+  const Part part = {.id = id, .shard = shard_, .attempt = attempt.value_or(RandomId())};
+  return Write(part, *snapshot, [](Phase /*phase*/) {}).status();
+}
 
-  std::unique_lock lock(passed_over_->mutex);
-  const std::set<CheckpointId> passed_over = passed_over_->ids;
-  lock.unlock();
-  warn(RemoveOldCheckpoints(path_, part, kept_, passed_over));
-  return absl::OkStatus();
+absl::StatusOr<std::uint64_t> CheckpointFolder::Write(const Part& part, Snapshot& state,
+                                                      const Observer& observer) const {
+  if (part.id.step < 0) return absl::InvalidArgumentError("a checkpoint's step cannot be negative");
+  FileStore& store = StoreOf(path_);
+  MUSTER_RETURN_IF_ERROR(store.CreateDirectories(path_));
+  MUSTER_ASSIGN_OR_RETURN(const std::unique_ptr<LockFile> announced, AnnounceWrite(path_, part));
+  observer(Phase::kHashing);
+  PartWriter writer(part, state);
+  MUSTER_RETURN_IF_ERROR(writer.Hash());
+  observer(Phase::kPlanning);
+  if (links_ && state.image().bytes() >= kLargeState) ReuseUnchanged(part.id, writer);
+  observer(Phase::kWriting);
+  if (shard_.index == 0) Warn(RemoveLeftovers(path_, announced->StorageTime()));
+
+  const std::string name = DirectoryName{.id = part.id, .attempt = part.attempt}.Format();
+  const fs::path directory = path_ / (renames_ ? DirectoryName::kDraftPrefix + name : name);
+  MUSTER_RETURN_IF_ERROR(writer.Write(directory));
+  // Two may both be last, and the other may have renamed it already.
+  const absl::Status synced = store.SyncDirectory(directory);
+  if (!absl::IsNotFound(synced)) MUSTER_RETURN_IF_ERROR(synced);
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<FileName> manifests, ListManifests(directory));
+  if (HasAllParts(manifests)) {
+    if (renames_) MUSTER_RETURN_IF_ERROR(Publish(directory, part.id));
+    MUSTER_RETURN_IF_ERROR(store.SyncDirectory(path_));
+    Warn(RemoveOldCheckpoints(path_, part.id, kept_, PassedOver()));
+  } else if (part.shard.count * part.writer.count == 1) {
+    return absl::AbortedError("something has removed the new files from " + QuotedPath(path_));
+  }
+  return writer.written_bytes();
+}
+
+void CheckpointFolder::ReuseUnchanged(CheckpointId id, PartWriter& writer) const {
+  const std::set<CheckpointId> passed_over = PassedOver();
+  const std::vector<Checkpoint> found = FindCheckpoints(path_).value_or(std::vector<Checkpoint>());
+  const auto last = std::ranges::find_if(found, [&](const Checkpoint& each) {
+    return each.complete && each.id.step < id.step && !passed_over.contains(each.id);
+  });
+  if (last == found.end()) return;
+  if (const std::lock_guard lock(learnt_->mutex); learnt_->damaged.contains(last->id)) return;
+  absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(*last);
+  if (!stored.ok() || stored->shards() != shard_.count) return;
+  if (const auto shard = stored->ReadShard(shard_.index); shard.ok()) writer.Reuse(**shard);
+}
+
+absl::Status CheckpointFolder::Publish(const fs::path& draft, CheckpointId id) const {
+  const fs::path path = path_ / DirectoryName{id}.Format();
+  absl::Status renamed = StoreOf(path).RenameDirectory(draft, path);
+  if (absl::IsAlreadyExists(renamed)) {
+    // Either another attempt was quicker, or a damaged one is in the way.
+    absl::StatusOr<StoredCheckpoint> there = StoredCheckpoint::Open({id, {path}});
+    renamed = there.ok() ? there->Verify() : there.status();
+    if (absl::IsDataLoss(renamed)) {
+      if (HoldsOnlyOurFiles(path)) Warn(Discard(path));
+      renamed = StoreOf(path).RenameDirectory(draft, path);
+    }
+  }
+  Discard(draft).IgnoreError();
+  return absl::IsNotFound(renamed) && !Copies(id).empty() ? absl::OkStatus() : renamed;
 }
 
 bool CheckpointFolder::DiscardIfOther(CheckpointId id, const State& state) const {
-  const absl::StatusOr<Manifest> manifest = InspectPart(path_, {id, shard_});
-  return manifest.ok() && Differs(*manifest, state) && HoldsOnlyOurFiles(PathOf(id)) &&
-         Discard(PathOf(id)).ok();
+  bool discarded = false;
+  for (const Checkpoint& checkpoint : Copies(id)) {
+    absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(checkpoint);
+    if (!stored.ok() || stored->shards() != shard_.count) continue;
+    const absl::StatusOr<const StoredShard*> shard = stored->ReadShard(shard_.index);
+    const absl::StatusOr<std::unique_ptr<Snapshot>> snapshot = SnapshotOf(state);
+    if (!shard.ok() || !snapshot.ok()) continue;
+    PartWriter own({}, **snapshot);
+    discarded |= own.Hash().ok() && !own.Matches(**shard) && HoldsOnlyOurFiles(stored->path()) &&
+                 Discard(stored->path()).ok();
+  }
+  return discarded;
 }
 
 }  // namespace muster

@@ -2,75 +2,92 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
+#include <absl/time/time.h>
 
 #include "muster/state.h"
-#include "state/checkpoint/parts.h"
-#include "state/checkpoint/snapshot.h"
+#include "state/checkpoint/names.h"
+#include "state/checkpoint/resharding.h"
+#include "state/transfer/snapshot.h"
 
 namespace muster {
+
+class PartWriter;
 
 // One shard's view of a folder of checkpoints, which other processes may read and write meanwhile.
 // Thread-safe. Copies share what they have learnt.
 class CheckpointFolder {
  public:
-  // Creates it, and tries a write there. InvalidArgument: the message names the cause.
+  // Creates it, and tries what it can do. InvalidArgument: the message names the cause.
   static absl::StatusOr<CheckpointFolder> Open(const std::string& path, Shard shard, int kept);
 
-  // Those of which every shard is there, damaged or not, the newest first.
-  // FailedPrecondition: the newest has another number of shards, or a later release's format.
+  // Those that are complete, damaged or not, the newest first.
   absl::StatusOr<std::vector<CheckpointId>> List() const;
 
-  // Whether every shard of it is there, or else some process is writing one.
+  // Whether it is complete, or else some process is writing a part of it.
   enum class Presence : std::uint8_t { kAbsent, kUnderWay, kThere };
   Presence Find(CheckpointId id) const;
 
   const std::filesystem::path& path() const { return path_; }
-  std::uint64_t shards() const { return shard_.count; }
+  Shard shard() const { return shard_; }
 
-  // The directory of this shard's files.
-  std::string PathOf(CheckpointId id) const;
+  std::string PathOf(CheckpointId id) const;  // Its directory.
+  std::optional<absl::Time> WrittenAt(CheckpointId id) const;
 
-  // `allocate` gets names, types and shapes with null data, in the order of the names. It returns
-  // the same buffers with memory, in any order; its error is passed on unchanged. After an error
-  // that memory holds anything. Interruptible.
+  // As ReadState(). After an error the memory holds anything. Interruptible.
   //
   // A success means that the job resumes from `id`: the newer checkpoints that are there now will
   // not count among those kept.
   //   DataLoss: damaged or unreadable. The message names the file and the cause.
   //   NotFound: it was pruned meanwhile, so there is a newer one. List() again.
-  //   FailedPrecondition: it has a later release's format.
-  absl::Status Read(CheckpointId id,
-                    absl::FunctionRef<absl::StatusOr<State>(const State&)> allocate) const;
+  //   FailedPrecondition: it has a later release's format, or cannot be resharded.
+  absl::Status Read(CheckpointId id, Allocate allocate) const;
 
-  // Atomic and durable; then prunes. A failure leaves nothing behind, and costs no checkpoint. If a
-  // good one with this id is there already, it stays. Interruptible.
-  absl::Status Write(CheckpointId id, Snapshot& state) const;
-  absl::Status Write(CheckpointId id, const State& state) const;
+  // The first has nothing to do with the state, and the second nothing with the storage.
+  enum class Phase : std::uint8_t { kPreparing, kHashing, kPlanning, kWriting };
+  using Observer = std::function<void(Phase)>;
 
-  // Removes this shard's part of that checkpoint if it holds another state, and says if it has.
+  // Durable. The part that comes last makes the checkpoint complete, in one step, and then prunes.
+  // A failure costs no checkpoint. If a good one with this id is there already, it stays. Gives the
+  // bytes of the state that it had to write. Interruptible.
+  absl::StatusOr<std::uint64_t> Write(const Part& part, Snapshot& state,
+                                      const Observer& observer) const;
+  // All of this shard. The other shards must give the same `attempt`.
+  absl::Status Write(CheckpointId id, const State& state,
+                     std::optional<std::uint64_t> attempt = std::nullopt) const;
+
+  // Removes that checkpoint if it holds another state for this shard, and says if it has.
   bool DiscardIfOther(CheckpointId id, const State& state) const;
 
  private:
-  // Checkpoints that are damaged in some shard, or of another history.
-  struct PassedOver {
+  struct Learnt {
     std::mutex mutex;
-    std::set<CheckpointId> ids;
+    std::set<CheckpointId> damaged;
+    std::set<CheckpointId> passed_over;  // They are damaged in some shard, or of another history.
   };
 
   CheckpointFolder() = default;
 
+  absl::Status TryWriting();
+  std::vector<Checkpoint> Copies(CheckpointId id) const;  // The complete ones.
+  std::set<CheckpointId> PassedOver() const;
+  void ReuseUnchanged(CheckpointId id, PartWriter& writer) const;
+  absl::Status Publish(const std::filesystem::path& draft, CheckpointId id) const;
+
   std::filesystem::path path_;
   Shard shard_;
   int kept_ = 1;
-  std::shared_ptr<PassedOver> passed_over_ = std::make_shared<PassedOver>();
+  bool renames_ = false;
+  bool links_ = false;
+  std::shared_ptr<Learnt> learnt_ = std::make_shared<Learnt>();
 };
 
 }  // namespace muster

@@ -2,88 +2,91 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <system_error>
+#include <string>
 #include <vector>
 
-#include <absl/strings/str_format.h>
+#include <absl/strings/strip.h>
+#include <absl/time/clock.h>
 
-#include "base/log.h"
 #include "base/status.h"
-#include "state/checkpoint/files.h"
-#include "state/checkpoint/part_files.h"
+#include "state/checkpoint/directories.h"
+#include "state/checkpoint/file_store.h"
+#include "state/checkpoint/stored_checkpoint.h"
 
 namespace muster {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Whether some shard neither has its part nor is writing it. The temporary parts were listed first,
-// so one that has been published since is found under its new name.
-bool IsOrphaned(const fs::path& folder, const Checkpoint& checkpoint,
-                const std::vector<Part>& temp_parts) {
-  for (int index = 0; index < checkpoint.shards; ++index) {
-    const Part part = {checkpoint.id, {index, checkpoint.shards}};
-    std::error_code error;
-    if (std::ranges::count(temp_parts, part) == 0 && !fs::exists(folder / part.Name(), error) &&
-        !error) {
-      return true;
-    }
-  }
-  return false;
-}
+constexpr absl::string_view kWriterPrefix = ".muster-writer-";
 
-bool HoldsOtherFiles(const fs::path& folder, const Checkpoint& checkpoint) {
-  return std::ranges::any_of(checkpoint.parts, [&](const Part& part) {
-    const fs::path path = folder / part.Name();
-    std::error_code unused;
-    return !HoldsOnlyOurFiles(path) && fs::exists(path, unused);  // Or another shard removed it.
-  });
+bool MayBeAlive(const LockFile::Found& lock, absl::Time storage_time) {
+  return LockFile::Examine(lock, storage_time).holder != LockFile::Holder::kDead;
 }
 
 }  // namespace
 
-absl::Status RemoveLeftovers(const fs::path& folder, const Part& next) {
-  EmptyTrash(folder);
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<Part> temp_parts, SweepTempParts(folder));
-  if (next.shard.count == 1) return absl::OkStatus();
+absl::StatusOr<std::unique_ptr<LockFile>> AnnounceWrite(const fs::path& folder, const Part& part) {
+  return LockFile::Take(folder, kWriterPrefix,
+                        DirectoryName{.id = part.id, .attempt = part.attempt}.Format());
+}
 
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(folder));
-  absl::Status status;
-  for (const Checkpoint& checkpoint : found) {
-    const Part own = {checkpoint.id, next.shard};
-    const fs::path path = folder / own.Name();
-    if (checkpoint.complete() || checkpoint.id.step >= next.id.step ||
-        checkpoint.shards != next.shard.count || !HoldsOnlyOurFiles(path) ||
-        !IsOrphaned(folder, checkpoint, temp_parts)) {
-      continue;
+bool IsBeingWritten(const fs::path& folder, CheckpointId id) {
+  return std::ranges::any_of(LockFile::List(folder, kWriterPrefix), [&](const auto& lock) {
+    const std::optional<DirectoryName> name = DirectoryName::Parse(lock.label);
+    return name && name->id == id && MayBeAlive(lock, absl::Now());
+  });
+}
+
+// A writer announces itself before it makes a directory, and goes only after its manifest has come.
+// Hence the order of the listings.
+absl::Status RemoveLeftovers(const fs::path& folder, absl::Time storage_time) {
+  EmptyTrash(folder);
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<std::string> directories, ListDirectories(folder));
+  std::set<std::string> live;
+  for (const LockFile::Found& lock : LockFile::List(folder, kWriterPrefix)) {
+    if (live.contains(lock.label)) continue;
+    if (MayBeAlive(lock, storage_time)) {
+      live.insert(lock.label);
+    } else {
+      StoreOf(folder).Remove(lock.path);
     }
-    LogWarning(absl::StrFormat(
-        "removing %s: not every shard of that checkpoint was written. If this repeats, check that "
-        "all ranks share the folder",
-        QuotedPath(path)));
-    status.Update(Discard(path));
+  }
+  // The caller has announced itself, so the listing has failed.
+  if (live.empty()) return absl::OkStatus();
+
+  absl::Status status;
+  for (const std::string& directory : directories) {
+    absl::string_view label = directory;
+    const bool is_draft = absl::ConsumePrefix(&label, DirectoryName::kDraftPrefix);
+    if (live.contains(std::string(label))) continue;
+    if (!is_draft) {
+      if (!DirectoryName::Parse(label).value_or(DirectoryName()).attempt) continue;
+      MUSTER_ASSIGN_OR_RETURN(const auto manifests, ListManifests(folder / directory));
+      if (HasAllParts(manifests)) continue;
+    }
+    if (HoldsOnlyOurFiles(folder / directory)) status.Update(Discard(folder / directory));
   }
   return status;
 }
 
-absl::Status RemoveOldCheckpoints(const fs::path& folder, const Part& written, int kept,
+absl::Status RemoveOldCheckpoints(const fs::path& folder, CheckpointId written, int kept,
                                   const std::set<CheckpointId>& passed_over) {
-  MUSTER_ASSIGN_OR_RETURN(std::vector<Checkpoint> found, FindCheckpoints(folder));
-  std::erase_if(found, [&](const Checkpoint& checkpoint) {
-    return checkpoint.shards != written.shard.count || checkpoint.id.step > written.id.step;
-  });
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(folder));
   const auto sound = [&](const Checkpoint& checkpoint) {
-    return checkpoint.complete() && !passed_over.contains(checkpoint.id) &&
-           std::ranges::all_of(checkpoint.parts,
-                               [&](const Part& part) { return InspectPart(folder, part).ok(); });
+    if (!checkpoint.complete || passed_over.contains(checkpoint.id)) return false;
+    absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(checkpoint);
+    return stored.ok() && stored->ReadShards().ok();
   };
-  const auto newest = std::ranges::find(found, written.id, &Checkpoint::id);
-  if (newest == found.end() || !sound(*newest)) return absl::OkStatus();
-  // Another shard may have renamed its part, and not yet have flushed the name.
-  if (written.shard.count > 1) MUSTER_RETURN_IF_ERROR(SyncDirectory(folder));
+  // Most often there is nothing to remove, and then no manifest needs reading.
+  const auto is_older = [&](const Checkpoint& each) { return each.id.step < written.step; };
+  if (std::ranges::count_if(found, is_older) < kept ||
+      std::ranges::none_of(found, [&](auto& each) { return each.id == written && sound(each); })) {
+    return absl::OkStatus();
+  }
 
   // By steps, so that two writers of one step never remove each other's work.
-  std::int64_t oldest_kept = written.id.step;
+  std::int64_t oldest_kept = written.step;
   int steps = 1;
   absl::Status status;
   for (const Checkpoint& checkpoint : found) {
@@ -92,8 +95,8 @@ absl::Status RemoveOldCheckpoints(const fs::path& folder, const Part& written, i
       if (!sound(checkpoint)) continue;
       oldest_kept = checkpoint.id.step;
       ++steps;
-    } else if (!HoldsOtherFiles(folder, checkpoint)) {
-      for (const Part& part : checkpoint.parts) status.Update(Discard(folder / part.Name()));
+    } else if (std::ranges::all_of(checkpoint.directories, HoldsOnlyOurFiles)) {
+      for (const fs::path& directory : checkpoint.directories) status.Update(Discard(directory));
     }
   }
   return status;

@@ -3,60 +3,62 @@
 #include <filesystem>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include <absl/strings/str_format.h>
 
 #include "base/log.h"
 #include "base/path.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "state/checkpoint/part_files.h"
+#include "state/checkpoint/resharding.h"
 #include "state/transfer/receive_buffers.h"
 
 namespace muster {
-namespace {
 
 namespace fs = std::filesystem;
 
-absl::StatusOr<StoredState> ReadPart(const fs::path& folder, const Part& part) {
-  const fs::path path = folder / part.Name();
-  if (part.shard.count > 1) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s is one of %d shards, which only a job with as many ranks per replica can read",
-        QuotedPath(path), part.shard.count));
+absl::StatusOr<std::vector<Checkpoint>> CheckpointsAt(const std::string& path) {
+  MUSTER_ASSIGN_OR_RETURN(fs::path given, ParseStorePath(path));
+  if (!IsUrl(given)) given = given.lexically_normal();
+  if (!given.has_filename() || FileName::Parse(given.filename().native()))
+    given = given.parent_path();
+  const std::optional<DirectoryName> name = DirectoryName::Parse(given.filename().native());
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Checkpoint> found,
+                          FindCheckpoints(name ? given.parent_path() : given));
+  if (name) {
+    std::erase_if(found,
+                  [&](auto& each) { return std::ranges::count(each.directories, given) == 0; });
   }
-  MUSTER_ASSIGN_OR_RETURN(Manifest manifest, InspectPart(folder, part));
-  State state;
-  for (const Manifest::Entry& entry : manifest.entries) state.push_back(entry.buffer);
-  ReceiveBuffers memory({}, {});
-  MUSTER_ASSIGN_OR_RETURN(state, memory.Allocate(std::move(state)));
-  for (std::size_t i = 0; i < state.size(); ++i) manifest.entries[i].buffer = state[i];
-  MUSTER_RETURN_IF_ERROR(ReadData(folder, manifest));
-  return StoredState{part.id.step, {std::move(state), memory.memory(), path}};
+  if (!found.empty()) return found;
+  return absl::InvalidArgumentError("there is no checkpoint in " + QuotedPath(given));
 }
 
-}  // namespace
+absl::Status UseNewest(const std::string& path,
+                       absl::FunctionRef<absl::Status(StoredCheckpoint&)> use) {
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, CheckpointsAt(path));
+  absl::Status status = absl::InvalidArgumentError(
+      QuotedPath(found[0].directories[0]) + " is not complete, and there is no other checkpoint");
+  for (const Checkpoint& checkpoint : found) {
+    if (!checkpoint.complete) continue;
+    if (absl::IsDataLoss(status))
+      LogWarning(absl::StrFormat("%s; trying step %d", status.message(), checkpoint.id.step));
+    absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(checkpoint);
+    status = stored.ok() ? use(*stored) : stored.status();
+    if (!absl::IsDataLoss(status)) break;
+  }
+  return status;
+}
 
 absl::StatusOr<StoredState> ReadCheckpoint(const std::string& path) {
-  MUSTER_ASSIGN_OR_RETURN(fs::path given, ParseLocalPath(path));
-  given = given.lexically_normal();
-  if (!given.has_filename() || given.filename() == Part::kDataFile) given = given.parent_path();
-  if (const std::optional<Part> part = Part::FromName(given.filename().native())) {
-    return ReadPart(given.parent_path(), *part);
-  }
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, FindCheckpoints(given));
-  absl::StatusOr<StoredState> read =
-      absl::InvalidArgumentError("there is no checkpoint in " + QuotedPath(given));
-  for (const Checkpoint& checkpoint : found) {
-    if (!checkpoint.complete()) continue;
-    if (absl::IsDataLoss(read.status())) {
-      LogWarning(
-          absl::StrFormat("%s; trying step %d", read.status().message(), checkpoint.id.step));
-    }
-    read = ReadPart(given, checkpoint.parts[0]);
-    if (!absl::IsDataLoss(read.status())) break;
-  }
+  StoredState read;
+  MUSTER_RETURN_IF_ERROR(UseNewest(path, [&](StoredCheckpoint& stored) {
+    read = {stored.id().step, {.checkpoint = stored.path()}};
+    return ReadState(stored, {}, [&](const State& layout) -> absl::StatusOr<State> {
+      ReceiveBuffers buffers({}, {});
+      MUSTER_ASSIGN_OR_RETURN(read.contents.state, buffers.Allocate(layout));
+      read.contents.memory = buffers.memory();
+      return read.contents.state;
+    });
+  }));
   return read;
 }
 

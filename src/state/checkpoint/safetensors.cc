@@ -1,20 +1,16 @@
 #include "state/checkpoint/safetensors.h"
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <cstring>
 #include <set>
-#include <utility>
 
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
 #include <absl/strings/str_replace.h>
 
-#include "base/status.h"
 #include "base/text.h"
-#include "state/state_image.h"
 
 namespace muster {
 namespace {
@@ -41,23 +37,12 @@ std::string KeyOf(const std::string& name, std::set<std::string>& taken) {
 
 }  // namespace
 
-absl::StatusOr<State> InSafetensorsOrder(State state) {
-  MUSTER_ASSIGN_OR_RETURN(const StateImage image,
-                          StateImage::Create(std::move(state), StateImage::Use::kRead));
-  state = image.buffers();
-  std::ranges::sort(state, [](const StateBuffer& a, const StateBuffer& b) {
-    const std::size_t left = SizeOf(a.array.type);
-    const std::size_t right = SizeOf(b.array.type);
-    return left != right ? left > right : a.name < b.name;
-  });
-  return state;
-}
-
 absl::StatusOr<std::string> SafetensorsHeader(const State& state, std::int64_t step) {
   std::set<std::string> taken = {kMetadataKey};
   for (const StateBuffer& buffer : state) taken.insert(buffer.name);
 
-  std::string json = absl::StrFormat(R"({"%s":{"step":"%d"})", kMetadataKey, step);
+  // Transformers refuses a file whose metadata names no format.
+  std::string json = absl::StrFormat(R"({"%s":{"format":"pt","step":"%d"})", kMetadataKey, step);
   std::uint64_t offset = 0;
   for (const StateBuffer& buffer : state) {
     const std::uint64_t end = offset + buffer.array.bytes();

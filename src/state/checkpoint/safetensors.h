@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include <absl/status/statusor.h>
@@ -9,9 +11,11 @@
 
 namespace muster {
 
-// Makes every shape explicit, and sorts so that each buffer is aligned for its type with no
-// padding, which the format forbids. InvalidArgument: the message names the buffer.
-absl::StatusOr<State> InSafetensorsOrder(State state);
+// So that each is aligned for its type with no padding, which the format forbids.
+void SortForSafetensors(auto& items, const auto& type_of) {
+  std::ranges::stable_sort(items, std::greater(),
+                           [&](const auto& item) { return SizeOf(type_of(item)); });
+}
 
 // All that comes before the buffers in a safetensors file, which has them in the order given.
 // InvalidArgument: it would be longer than the format allows.

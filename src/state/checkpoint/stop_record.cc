@@ -1,39 +1,31 @@
 #include "state/checkpoint/stop_record.h"
 
-#include <unistd.h>
-
-#include <cstdio>
-#include <fstream>
+#include <sstream>
 #include <string>
 
-#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
 
-#include "base/random.h"
 #include "base/status.h"
-#include "state/checkpoint/files.h"
+#include "state/checkpoint/file_store.h"
 
 namespace muster {
 namespace {
 
 constexpr const char* kFile = "stopped.txt";
 constexpr const char* kFirstLine = "1 muster-stopped";
+constexpr std::uint64_t kMaxBytes = 4096;
 
 }  // namespace
 
 absl::Status StopRecord::Write(const std::filesystem::path& folder) const {
   if (Read(folder) == *this) return absl::OkStatus();
-  const std::filesystem::path temp_file = folder / (".muster-new-" + RandomToken());
-  const absl::Cleanup remove = [&] { unlink(temp_file.c_str()); };
   const std::string text = absl::StrFormat("%s\nstep %d of %d\n", kFirstLine, step, total_steps);
-  MUSTER_RETURN_IF_ERROR(WriteNewFile(temp_file, text));
-  const std::filesystem::path path = folder / kFile;
-  if (std::rename(temp_file.c_str(), path.c_str()) != 0) return FileError("cannot write", path);
-  return SyncDirectory(folder);
+  MUSTER_RETURN_IF_ERROR(StoreOf(folder).Put(folder / kFile, text));
+  return StoreOf(folder).SyncDirectory(folder);
 }
 
 std::optional<StopRecord> StopRecord::Read(const std::filesystem::path& folder) {
-  std::ifstream file(folder / kFile);
+  std::istringstream file(ReadText(folder / kFile, kMaxBytes).value_or(""));
   std::string first;
   std::string word;
   StopRecord record;
@@ -43,7 +35,7 @@ std::optional<StopRecord> StopRecord::Read(const std::filesystem::path& folder) 
 }
 
 void StopRecord::Remove(const std::filesystem::path& folder) {
-  if (Read(folder)) unlink((folder / kFile).c_str());
+  if (Read(folder)) StoreOf(folder).Remove(folder / kFile);
 }
 
 }  // namespace muster

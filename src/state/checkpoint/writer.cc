@@ -7,8 +7,8 @@
 #include <condition_variable>
 #include <ctime>
 #include <exception>
+#include <limits>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <utility>
 
@@ -22,16 +22,16 @@
 #include "base/time.h"
 #include "muster/interrupt.h"
 #include "net/fork_guard.h"
-#include "state/checkpoint/files.h"
-#include "state/checkpoint/snapshot.h"
+#include "state/checkpoint/file_store.h"
+#include "state/transfer/snapshot.h"
 
 namespace muster {
 namespace {
 
 // So little is copied at once, as it takes less time than to make the files.
 constexpr std::uint64_t kSmallState = std::uint64_t{4} << 20U;
-// A step may wait this long for the disk, and as long again if that sees the end of it.
-constexpr absl::Duration kTimeForDisk = absl::Seconds(1);
+// To learn what is unchanged, and so needs no copy, a step may wait this long for the storage.
+constexpr absl::Duration kTimeToPlan = absl::Seconds(1);
 
 absl::Duration ThreadTime() {
   timespec used = {};
@@ -52,21 +52,47 @@ absl::Status Caught(const Call& call) {
 }  // namespace
 
 struct CheckpointWriter::Impl {
+  using Phase = CheckpointFolder::Phase;
+
   explicit Impl(CheckpointFolder destination) : folder(std::move(destination)) {}
 
-  void Run(CheckpointId id, absl::Time started) {
+  void Run(const Part& part, const std::shared_ptr<Snapshot>& state, absl::Time started,
+           absl::Duration within) {
     pthread_setname_np(pthread_self(), "muster-save");
     const InterruptScope scope([this] { return stopping.load(); });
-    const absl::Status status = Caught([&] { return folder.Write(id, *snapshot); });
-    snapshot->Release();
+    const auto observer = [&](Phase next) {
+      if (next == Phase::kWriting && within != absl::InfiniteDuration() &&
+          state->bytes_to_copy() > kSmallState && CanCopy(*state)) {
+        // Early, as the program's work on the state is a part of that time.
+        state->CopyAhead(std::max(started + within * 2 / 3 - MonotonicNow(), absl::ZeroDuration()));
+      }
+      phase = next;
+    };
+    std::uint64_t bytes = 0;
+    const absl::Status status = Caught([&]() -> absl::Status {
+      MUSTER_ASSIGN_OR_RETURN(bytes, folder.Write(part, *state, observer));
+      return absl::OkStatus();
+    });
+    state->Abandon(absl::CancelledError("the write has ended"));
     background = ThreadTime() / std::max(1U, std::thread::hardware_concurrency());
-    if (status.ok()) {
-      LogInfo(absl::StrFormat("wrote the checkpoint of step %d, %s in %s, to %s", id.step,
-                              HumanBytes(snapshot->bytes()),
-                              HumanDuration(MonotonicNow() - started),
-                              QuotedPath(folder.PathOf(id))));
-    }
-    Finish(id, status);
+    if (status.ok()) LogWritten(part, bytes, state->image().bytes(), MonotonicNow() - started);
+    if (IsStateChanged(status)) overlaps = false;
+    Finish(part.id, status);
+  }
+
+  void LogWritten(const Part& part, std::uint64_t bytes, std::uint64_t all, absl::Duration took) {
+    const bool is_alone = part.writer.count * part.shard.count == 1;
+    LogInfo(absl::StrFormat(
+        "wrote %sthe checkpoint of step %d, %s%s in %s, to %s",
+        part.writer.count > 1 ? "its share of " : "", part.id.step, HumanBytes(bytes),
+        bytes < all ? " of " + HumanBytes(all) : "", HumanDuration(took),
+        QuotedPath(is_alone ? folder.PathOf(part.id) : folder.path().native())));
+  }
+
+  // The program needs room too, and so may each other writer on this host.
+  bool CanCopy(const Snapshot& state) const {
+    const std::uint64_t bytes = state.bytes_to_copy();
+    return bytes <= kSmallState || bytes <= AvailableMemory() / (2 + 2 * folder.shard().count);
   }
 
   void Finish(CheckpointId id, const absl::Status& status) {
@@ -80,20 +106,20 @@ struct CheckpointWriter::Impl {
     finished.notify_all();
   }
 
-  // Returns once the write has no more use for the program's memory.
-  void AwaitState(absl::Time started, Copy copy) {
-    while (const std::uint64_t unread = snapshot->unread()) {
-      const absl::Duration waited = MonotonicNow() - started;
-      const double left = static_cast<double>(unread) / static_cast<double>(snapshot->bytes());
-      const bool slow = waited >= kTimeForDisk && waited * left > kTimeForDisk * (1 - left);
-      // The program needs room too, and so may each other writer on this host.
-      const bool wanted = snapshot->bytes() <= kSmallState ||
-                          (slow && unread <= AvailableMemory() / (2 + 2 * folder.shards()));
-      if (copy == Copy::kIfQuicker && wanted && snapshot->CopyUnread()) return;
+  void Detach(Snapshot& state) const {
+    const absl::Time began = MonotonicNow();
+    while (state.bytes_to_copy() > kSmallState) {
+      const absl::Duration waited = MonotonicNow() - began;
+      const Phase now = phase;
+      const bool is_planned =
+          now == Phase::kWriting || (now != Phase::kHashing && waited > kTimeToPlan);
+      if (is_planned && CanCopy(state)) break;
       const absl::Duration pause =
-          std::clamp(waited / 20, absl::Microseconds(200), kTimeForDisk / 10);
-      if (!SleepInterruptibly(pause).ok()) return snapshot->Release();
+          std::clamp(waited / 20, absl::Microseconds(200), absl::Milliseconds(100));
+      if (const absl::Status error = SleepInterruptibly(pause); !error.ok())
+        return state.Abandon(error);
     }
+    state.Detach();
   }
 
   absl::Status AwaitIdle() {
@@ -105,7 +131,9 @@ struct CheckpointWriter::Impl {
   }
 
   const CheckpointFolder folder;
-  std::optional<Snapshot> snapshot;
+  std::weak_ptr<Snapshot> attached;  // Until the write ends, or needs the program's memory no more.
+  std::atomic<Phase> phase = Phase::kPreparing;
+  std::atomic<bool> overlaps = true;
   absl::Duration foreground;
   absl::Duration background;  // The thread's, while it is busy.
   std::thread thread;
@@ -134,18 +162,36 @@ bool CheckpointWriter::forked() const { return generation_ != ForkGeneration(); 
 
 bool CheckpointWriter::busy() const { return !forked() && impl_->busy; }
 
-void CheckpointWriter::Start(CheckpointId id, const State& state, Copy copy) {
+void CheckpointWriter::Start(const Part& part, const StateImage& state, absl::Duration within) {
   if (forked() || !impl_->AwaitIdle().ok()) return;
   const absl::Time started = MonotonicNow();
   impl_->busy = true;
+  impl_->phase = Impl::Phase::kPreparing;
+  const bool detaches = !impl_->overlaps || state.bytes() <= kSmallState;
   const absl::Status status = Caught([&] {
-    impl_->snapshot.emplace(state);
-    impl_->thread = std::thread(&Impl::Run, impl_.get(), id, started);
+    auto snapshot = std::make_shared<Snapshot>(
+        state, std::make_shared<MemoryBudget>(std::numeric_limits<std::int64_t>::max()));
+    snapshot->Expect(0, 1);
+    snapshot->CopyThoseThatChangeInStep();
+    if (!detaches) MUSTER_RETURN_IF_ERROR(snapshot->Sample());
+    impl_->attached = snapshot;
+    impl_->thread =
+        std::thread(&Impl::Run, impl_.get(), part, std::move(snapshot), started, within);
     return absl::OkStatus();
   });
-  if (!status.ok()) return impl_->Finish(id, status);
-  impl_->AwaitState(started, copy);
   impl_->foreground = MonotonicNow() - started;
+  if (!status.ok()) return impl_->Finish(part.id, status);
+  if (detaches) Detach();
+}
+
+bool CheckpointWriter::reads_state() const { return !forked() && !impl_->attached.expired(); }
+
+void CheckpointWriter::Detach() {
+  const auto snapshot = forked() ? nullptr : std::exchange(impl_->attached, {}).lock();
+  if (!snapshot) return;
+  const absl::Time began = MonotonicNow();
+  impl_->Detach(*snapshot);
+  impl_->foreground += MonotonicNow() - began;
 }
 
 absl::Duration CheckpointWriter::cost() const {

@@ -6,13 +6,13 @@
 #include <absl/status/status.h>
 #include <absl/time/time.h>
 
-#include "muster/state.h"
 #include "state/checkpoint/folder.h"
+#include "state/state_image.h"
 
 namespace muster {
 
-// Writes one checkpoint at a time in the background, and logs how each went. For one thread's use.
-// In a forked child it writes nothing, and may be destroyed.
+// Writes one part at a time in the background, from where the state lies, and logs how each went.
+// For one thread at a time. In a forked child it writes nothing, and may be destroyed.
 class CheckpointWriter {
  public:
   explicit CheckpointWriter(CheckpointFolder folder);
@@ -22,17 +22,22 @@ class CheckpointWriter {
 
   bool busy() const;
 
-  // The caller may change the state once this returns. It is written from where it lies, and only
-  // a small state, or a slow disk with memory to spare, makes this copy what is left. While busy()
-  // this first waits. An interrupt ends the write.
-  enum class Copy : bool { kNever, kIfQuicker };
-  void Start(CheckpointId id, const State& state, Copy copy = Copy::kIfQuicker);
+  // The state must stay as it is until Detach(), which is expected `within` that time. Whatever the
+  // storage will not have taken by then is copied ahead, if there is memory to spare. While busy()
+  // this first waits.
+  void Start(const Part& part, const StateImage& state, absl::Duration within);
 
-  // What the last whole write took from training: the wait in Start(), and its share of the cores.
+  bool reads_state() const;
+  // Copies what is left, or with no memory for that waits for the storage. An interrupt ends the
+  // write.
+  void Detach();
+
+  // What the last whole write took from training: the waits for it, and its share of the cores.
   absl::Duration cost() const;
 
   // For the write under way. Gives the last one's result, or OK if there was none. Interruptible,
-  // and the write then goes on.
+  // and the write then goes on. IsStateChanged() is true if the program did not keep the rule
+  // above, and from then on Start() detaches at once.
   absl::Status Wait();
 
  private:

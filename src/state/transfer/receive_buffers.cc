@@ -7,11 +7,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include <absl/strings/str_format.h>
 
+#include "base/status.h"
 #include "base/text.h"
+#include "state/region.h"
+#include "state/state_buffer.h"
 
 namespace muster {
 namespace {
@@ -47,7 +51,8 @@ std::shared_ptr<void> MapZeros(std::size_t bytes) {
 
 }  // namespace
 
-ReceiveBuffers::ReceiveBuffers(const State& fixed, State lent) {
+ReceiveBuffers::ReceiveBuffers(const State& fixed, State lent, Allocator allocator)
+    : allocator_(std::move(allocator)) {
   // The largest first, so that a view does not displace the whole that it is part of.
   std::ranges::sort(lent, [](const StateBuffer& a, const StateBuffer& b) {
     return a.array.bytes() != b.array.bytes() ? a.array.bytes() > b.array.bytes() : a.name < b.name;
@@ -59,7 +64,27 @@ ReceiveBuffers::ReceiveBuffers(const State& fixed, State lent) {
   }
 }
 
+const ReceiveBuffers::Slot* ReceiveBuffers::Find(const StateBuffer& buffer) const {
+  const auto slot = slots_.find(buffer.name);
+  return slot != slots_.end() && CanReceive(slot->second.buffer, buffer) ? &slot->second : nullptr;
+}
+
+absl::Status ReceiveBuffers::AskProgram(const State& layout) {
+  State wanted = layout;
+  std::erase_if(wanted, [this](const StateBuffer& buffer) { return Find(buffer) != nullptr; });
+  if (!allocator_ || wanted.empty()) return absl::OkStatus();
+  absl::StatusOr<State> given = allocator_(wanted);
+  // No other source would cure this, which is what the code tells the caller.
+  if (!given.ok()) return absl::FailedPreconditionError(given.status().message());
+  for (StateBuffer& buffer : *given) {
+    FillInShape(buffer);
+    slots_[buffer.name] = {.buffer = buffer};
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<State> ReceiveBuffers::Allocate(State layout) {
+  MUSTER_RETURN_IF_ERROR(AskProgram(layout));
   const auto limit = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   absl::Status too_large = absl::FailedPreconditionError(absl::StrFormat(
       "the job's state does not fit in this host's memory, %s in all", HumanBytes(limit)));
@@ -68,11 +93,9 @@ absl::StatusOr<State> ReceiveBuffers::Allocate(State layout) {
   std::vector<StateBuffer*> unplaced;
   std::size_t total = 0;
   for (StateBuffer& buffer : layout) {
-    const auto slot = slots_.find(buffer.name);
-    if (slot != slots_.end() && slot->second.buffer.array.type == buffer.array.type &&
-        slot->second.buffer.shape == buffer.shape) {
-      buffer.array = slot->second.buffer.array;
-      used.insert(*slot);
+    if (const Slot* slot = Find(buffer)) {
+      buffer = slot->buffer;
+      used.emplace(buffer.name, *slot);
       continue;
     }
     if (buffer.array.count > limit) return too_large;

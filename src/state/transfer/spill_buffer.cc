@@ -83,6 +83,7 @@ absl::Status SpillBuffer::AddChunk() {
     if (memory != MAP_FAILED) {
       // Or a data loader that is forked meanwhile would keep these pages for as long as it lives.
       madvise(memory, kChunk, MADV_DONTFORK);
+      madvise(memory, kChunk, MADV_HUGEPAGE);
       chunks_.push_back(static_cast<std::byte*>(memory));
       return absl::OkStatus();
     }

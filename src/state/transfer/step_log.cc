@@ -199,8 +199,8 @@ absl::Status Reader::Parse(Source& source, int stripe) {
       source.results.clear();
       usual_bytes_ = std::max(usual_bytes_, entry.bytes);
       source.log.DropBefore(source.parsed);
-    } else if (source.step && entry.kind == Entry::Kind::kResult &&
-               entry.bytes <= StateImage::kMaxBytes && source.results.size() < kMostResults) {
+    } else if (source.step && entry.kind == Entry::Kind::kResult && entry.bytes <= kMaxStateBytes &&
+               source.results.size() < kMostResults) {
       source.results.push_back({entry, source.parsed});
       source.parsed += StripeStart(entry.bytes, stripe + 1, sources_.size()) -
                        StripeStart(entry.bytes, stripe, sources_.size());

@@ -102,8 +102,7 @@ class Fetch final : public StripeStream {
       case Stage::kMark:
         return OnMark();
       case Stage::kBlock:
-        if (TakeIfRight(healer_.received)) break;
-        return absl::DataLossError(absl::StrFormat("block %d arrived damaged", block()));
+        return OnBlock();
     }
     return absl::OkStatus();
   }
@@ -123,7 +122,9 @@ class Fetch final : public StripeStream {
     }
     MUSTER_RETURN_IF_ERROR(state().CheckLayout(layout, source));
     wanted_.assign(stripe_.Size(state()), 1);
-    for (; index_ < wanted_.size(); ++index_) prefix_hashes_.push_back(state().PrefixHash(block()));
+    for (; index_ < wanted_.size(); ++index_) {
+      MUSTER_ASSIGN_OR_RETURN(prefix_hashes_.emplace_back(), state().PrefixHash(block()));
+    }
     stage_ = Stage::kPassBegun;
     Send(std::as_bytes(std::span(prefix_hashes_)));
     return absl::OkStatus();
@@ -132,21 +133,36 @@ class Fetch final : public StripeStream {
   absl::Status OnMark() {
     if (mark_.tag() == kBlockFollows) {
       if (healer_.options.before_block) healer_.options.before_block();
-      Await(Stage::kBlock, state().blocks()[block()]);
-    } else if (mark_.tag() != kPrefixMatched || second_pass_) {
-      return absl::DataLossError(absl::StrFormat("it did not send block %d", block()));
-    } else if (!TakeIfRight(healer_.skipped)) {
-      AwaitBlockFrom(index_ + 1);
+      arriving_ = state().blocks()[block()];
+      if (state().OnDevice(block())) {
+        scratch_.resize(arriving_.size());
+        arriving_ = scratch_;
+      }
+      Await(Stage::kBlock, arriving_);
+      return absl::OkStatus();
     }
+    if (mark_.tag() != kPrefixMatched || second_pass_) {
+      return absl::DataLossError(absl::StrFormat("it did not send block %d", block()));
+    }
+    MUSTER_ASSIGN_OR_RETURN(const auto own, state().Read(block(), scratch_));
+    TakeIfRight(own, healer_.skipped);
+    AwaitBlockFrom(index_ + 1);
     return absl::OkStatus();
   }
 
-  // If the block in memory has the source's checksum, adds it to `bytes` and moves on.
-  bool TakeIfRight(std::uint64_t& bytes) {
-    if (mark_.value() != state().Checksum(block())) return false;
-    wanted_[index_] = 0;
-    bytes += state().blocks()[block()].size();
+  absl::Status OnBlock() {
+    if (!TakeIfRight(arriving_, healer_.received))
+      return absl::DataLossError(absl::StrFormat("block %d arrived damaged", block()));
+    if (state().OnDevice(block())) MUSTER_RETURN_IF_ERROR(state().Write(block(), arriving_));
     AwaitBlockFrom(index_ + 1);
+    return absl::OkStatus();
+  }
+
+  // If `content` has the source's checksum, the block is no longer wanted, and counts in `bytes`.
+  bool TakeIfRight(std::span<const std::byte> content, std::uint64_t& bytes) {
+    if (mark_.value() != StateImage::Checksum(block(), content)) return false;
+    wanted_[index_] = 0;
+    bytes += content.size();
     return true;
   }
 
@@ -162,6 +178,8 @@ class Fetch final : public StripeStream {
   Stage stage_ = Stage::kRequest;
   std::string layout_;
   Header mark_;
+  std::span<std::byte> arriving_;
+  StateImage::Scratch scratch_;
 };
 
 // By block, and shared by all of a source's connections: however many heal, each is hashed once.
@@ -243,9 +261,8 @@ class StateInPlace final : public ServedState {
   explicit StateInPlace(const StateImage& image) : image_(image) {}
 
   const StateImage& image() const override { return image_; }
-  absl::StatusOr<std::span<const std::byte>> Read(std::size_t block,
-                                                  Scratch& /*scratch*/) override {
-    return std::span<const std::byte>(image_.blocks()[block]);
+  absl::StatusOr<std::span<const std::byte>> Read(std::size_t block, Scratch& scratch) override {
+    return image_.Read(block, scratch);
   }
 
  private:

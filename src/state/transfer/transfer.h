@@ -58,7 +58,7 @@ absl::StatusOr<std::uint64_t> FetchState(Destination destination,
 // Where a source finds its blocks. The image's own memory is touched only through this.
 class ServedState {
  public:
-  using Scratch = std::vector<std::byte>;
+  using Scratch = StateImage::Scratch;
 
   virtual ~ServedState() = default;
   virtual const StateImage& image() const = 0;

@@ -1,14 +1,32 @@
 #include "worker/replica/checkpoint_plan.h"
 
+#include <algorithm>
+
 #include "base/limits.h"
+#include "state/checkpoint/part_writer.h"
 
 namespace muster {
 namespace {
 
 // Training for every second of a checkpoint's cost. The margin over 100 is for the comparison.
 constexpr int kTrainingPerCost = 150;
+// More would gain little, and every reader opens every writer's files.
+constexpr int kMostWriters = 64;
+constexpr int kMostParts = 1024;
+constexpr int kMaxIncomplete = 2;
 
 }  // namespace
+
+bool CheckpointPlan::NoteIncomplete(bool lost_a_member) {
+  requested_ = next_alone_ = true;
+  return !lost_a_member && ++incomplete_ == kMaxIncomplete;
+}
+
+int CheckpointPlan::MostWriters(std::uint64_t shard_bytes, int shards, int members) const {
+  if (next_alone_ || incomplete_ >= kMaxIncomplete) return 1;
+  const int most = std::max(1, std::min({members, kMostWriters, kMostParts / shards}));
+  return static_cast<int>(std::clamp<std::uint64_t>(shard_bytes / (kLargeState / 2), 1, most));
+}
 
 bool CheckpointPlan::IsNewInterval(std::int64_t step) const {
   return step / options_.every != stored_step_ / options_.every;
@@ -34,21 +52,27 @@ CheckpointPlan::Proposal CheckpointPlan::ProposalFor(std::int64_t step, int posi
           .since_last = now - last_};
 }
 
-CheckpointPlan::Turn CheckpointPlan::Decide(std::int64_t step, const Proposal& own,
+bool CheckpointPlan::IsWorthIt(const Proposal& all) {
+  return all.needed || all.since_last >= kTrainingPerCost * all.cost;
+}
+
+CheckpointPlan::Turn CheckpointPlan::Decide(std::int64_t step, int position, const Proposal& own,
                                             const Proposal& all, absl::Time now) {
   cost_ = all.cost;
-  if (!all.needed && all.since_last < kTrainingPerCost * all.cost) return Turn::kNobody;
+  if (!IsWorthIt(all)) return Turn::kNobody;
   stored_step_ = step;
   last_ = now;
-  requested_ = false;
+  requested_ = next_alone_ = false;
   failures_ = all.failures;
-  wrote_last_ = own.priority == all.priority;
+  shared_last_ = all.most_writers > 1;
+  wrote_last_ = shared_last_ ? position < all.most_writers : own.priority == all.priority;
   return wrote_last_ ? Turn::kOwn : Turn::kOther;
 }
 
 bool CheckpointPlan::NoteResult(bool written, absl::Duration cost) {
   cost_ = cost;
-  failures_ = written ? 0 : failures_ + 1;
+  // One member tries at once what several could not do, and it is that try which counts.
+  failures_ = written ? 0 : failures_ + (shared_last_ ? 0 : 1);
   own_failures_ = written ? 0 : own_failures_ + 1;
   return failures_ < kMaxFailures;
 }

@@ -24,6 +24,7 @@ class CheckpointPlan {
     std::int64_t failures = 0;          // In a row, if the last write was this member's.
     absl::Duration cost;                // Of that write.
     absl::Duration since_last;
+    std::int64_t most_writers = 1;  // Of this field, the least is taken.
   };
 
   CheckpointPlan(const Options& options, absl::Time now) : options_(options), last_(now) {}
@@ -31,12 +32,21 @@ class CheckpointPlan {
   void NoteStored(std::int64_t step) { stored_step_ = step; }
   void Request() { requested_ = true; }
 
+  // The members have shared a write that has not become a checkpoint. One then writes the next.
+  // Returns true when that has happened too often with nobody lost, so that they share no more.
+  bool NoteIncomplete(bool lost_a_member);
+  void NoteComplete() { incomplete_ = 0; }
+  int MostWriters(std::uint64_t shard_bytes, int shards, int members) const;
+
   // Whether to ask for a checkpoint of `step`.
   bool Wants(std::int64_t step, absl::Time now) const;
   Proposal ProposalFor(std::int64_t step, int position, absl::Time now) const;
 
+  static bool IsWorthIt(const Proposal& all);
+  // Several writers are the first members.
   enum class Turn : std::uint8_t { kNobody, kOther, kOwn };
-  Turn Decide(std::int64_t step, const Proposal& own, const Proposal& all, absl::Time now);
+  Turn Decide(std::int64_t step, int position, const Proposal& own, const Proposal& all,
+              absl::Time now);
   // After a write of its own. False if the job must fail.
   [[nodiscard]] bool NoteResult(bool written, absl::Duration cost);
 
@@ -49,6 +59,10 @@ class CheckpointPlan {
   absl::Time last_;
   absl::Duration cost_;
   bool requested_ = false;
+
+  bool shared_last_ = false;
+  bool next_alone_ = false;
+  int incomplete_ = 0;  // Shared writes in a row.
 
   bool wrote_last_ = false;
   std::int64_t failures_ = 0;

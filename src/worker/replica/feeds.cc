@@ -42,7 +42,7 @@ struct Feeds::Running {
   }
 
   absl::Status Run(Listener& listener, Rendezvous rendezvous, absl::Duration timeout,
-                   std::shared_ptr<ServedSnapshot> snapshot) {
+                   std::shared_ptr<Snapshot> snapshot) {
     const TransferOptions options = {timeout, cancellation.get()};
     rendezvous.cancellation = cancellation.get();
     rendezvous.purpose = Purpose::kStepLog;
@@ -67,15 +67,16 @@ struct Feeds::Running {
 Feeds::Feeds() = default;
 Feeds::~Feeds() = default;
 
-void Feeds::Start(const std::vector<Feed>& feeds, const StateImage& state, int rank, int shard,
-                  Listener& listener, const QuorumLinks::Options& options) {
+void Feeds::Start(const std::vector<Feed>& feeds, const StateImage& state, absl::Duration within,
+                  int rank, int shard, Listener& listener, const QuorumLinks::Options& options) {
   Detach();
   ForgetEnded();
   if (running_.empty()) budget_ = std::make_shared<MemoryBudget>(MemoryFor(state.bytes()));
-  const auto snapshot = std::make_shared<ServedSnapshot>(state, budget_);
+  const auto snapshot = std::make_shared<Snapshot>(state, budget_);
   snapshot_ = snapshot;
   for (const Feed& feed : feeds) snapshot->Expect(feed.stripe, feed.stripes);
-  snapshot->CopyAhead(last_attempt_);
+  snapshot->CopyThoseThatChangeInStep();
+  snapshot->CopyAhead(within);
   for (const Feed& feed : feeds) {
     absl::StatusOr<std::shared_ptr<Cancellation>> cancellation = Cancellation::Create();
     if (!cancellation.ok() || shard >= std::ssize(feed.addresses)) continue;
@@ -96,15 +97,6 @@ void Feeds::Start(const std::vector<Feed>& feeds, const StateImage& state, int r
       running.ended = true;
     });
   }
-}
-
-void Feeds::NoteAttempt() {
-  const absl::Time now = MonotonicNow();
-  last_attempt_ = std::max(now - std::exchange(attempt_began_, now), absl::ZeroDuration());
-}
-
-void Feeds::Preserve(std::span<const std::byte> memory) {
-  if (const auto snapshot = snapshot_.lock()) snapshot->Preserve(memory);
 }
 
 void Feeds::Detach() {

@@ -10,7 +10,7 @@
 
 #include "muster/listener.h"
 #include "protocol/quorum/messages.h"
-#include "state/transfer/served_snapshot.h"
+#include "state/transfer/snapshot.h"
 #include "state/transfer/step_log.h"
 #include "worker/replica/quorum_links.h"
 
@@ -25,15 +25,13 @@ class Feeds {
   Feeds& operator=(const Feeds&) = delete;
   ~Feeds();
 
-  // Between steps. The memory of `state` is in use until Detach(). `listener` must outlive this.
-  void Start(const std::vector<Feed>& feeds, const StateImage& state, int rank, int shard,
-             Listener& listener, const QuorumLinks::Options& options);
-
-  void NoteAttempt();  // Before each, and before Start().
+  // Between steps. The memory of `state` is in use until Detach(), which is expected `within` that
+  // time. `listener` must outlive this.
+  void Start(const std::vector<Feed>& feeds, const StateImage& state, absl::Duration within,
+             int rank, int shard, Listener& listener, const QuorumLinks::Options& options);
 
   bool reads_state() const { return !snapshot_.expired(); }
-  void Preserve(std::span<const std::byte> memory);  // The program is about to change that.
-  void Detach();                                     // Or anything.
+  void Detach();
 
   bool empty() const { return running_.empty(); }
   // On the thread that has the links. The list of feeds changes only while no call is under way.
@@ -47,11 +45,9 @@ class Feeds {
  private:
   struct Running;
 
-  absl::Time attempt_began_ = absl::InfiniteFuture();
-  absl::Duration last_attempt_;
   std::list<Running> running_;
   std::shared_ptr<MemoryBudget> budget_;
-  std::weak_ptr<ServedSnapshot> snapshot_;
+  std::weak_ptr<Snapshot> snapshot_;
 };
 
 }  // namespace muster

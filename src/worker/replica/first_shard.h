@@ -81,6 +81,8 @@ class FirstShardRole final : public ShardRole {
   absl::StatusOr<Outcome> Vote(bool skip, bool stop, bool writing);
   bool IsComparisonDue(bool stop) const;
   absl::Status Review();
+  absl::Status WriteCheckpoint(const CheckpointPlan::Proposal& own,
+                               const CheckpointPlan::Proposal& all);
   absl::StatusOr<std::optional<QuorumLinks::Comparison>> Compare(bool hashes,
                                                                  CheckpointPlan::Proposal proposal);
   absl::StatusOr<std::uint64_t> HashState();

@@ -104,7 +104,7 @@ absl::Status FirstShardRole::Enter() {
     MUSTER_ASSIGN_OR_RETURN(initial_hash_, HashState());
     gradient_commits_ = 0;
   }
-  if (checkpoints_ && position_ == 0) checkpoints_->CheckOthersWrite();
+  if (checkpoints_ && position_ == 0) checkpoints_->CheckExpected(/*in_new_quorum=*/true);
   session_.machine()->Entered();
   return absl::OkStatus();
 }

@@ -5,6 +5,7 @@
 
 #include <absl/strings/str_format.h>
 
+#include "base/random.h"
 #include "base/status.h"
 #include "base/time.h"
 #include "worker/replica/first_shard.h"
@@ -51,8 +52,8 @@ absl::StatusOr<MemberMachine::Outcome> FirstShardRole::Vote(bool skip, bool stop
       late_.clear();
       resumed_ = false;
       review_ = *tally;
-      // A slow disk makes checkpoints rarer, and the last one is for the coordinator to ask for.
-      review_->save &= !tally->writing && !tally->vote.stop && step_ + 1 != total_steps_;
+      // A slow disk makes checkpoints rarer.
+      review_->save &= !tally->writing;
       session_.machine()->HeardAllVotes(MonotonicNow(), tally->vote);
     }
     MUSTER_RETURN_IF_ERROR(LeaveOnError(tally.status()));
@@ -83,16 +84,20 @@ bool FirstShardRole::IsComparisonDue(bool stop) const {
 // What the last vote asked for, now that the update is applied.
 absl::Status FirstShardRole::Review() {
   const std::optional<QuorumLinks::Ballot> review = std::exchange(review_, std::nullopt);
-  if (!review || !(review->compare || review->save) || !executor_.linked()) return absl::OkStatus();
-  const Version version = *applied_version_;
-  step_ = version.step;
-  const bool saves = review->save && checkpoints_;
-  const CheckpointPlan::Proposal own =
-      saves ? checkpoints_->plan().ProposalFor(step_, position_, MonotonicNow())
-            : CheckpointPlan::Proposal{};
-  const bool hashes =
+  if (!review || !executor_.linked()) return absl::OkStatus();
+  if (checkpoints_ && position_ == 0 && !review->writing)
+    checkpoints_->CheckExpected(/*in_new_quorum=*/false);
+  if (!review->compare && !review->save) return absl::OkStatus();
+  step_ = applied_version_->step;
+  const bool is_last = review->vote.stop || step_ == total_steps_;
+  const bool saves = is_last ? !review->writing : review->save;
+  CheckpointPlan::Proposal own;
+  if (saves && checkpoints_)
+    own = checkpoints_->plan().ProposalFor(step_, position_, MonotonicNow());
+  own.needed |= is_last;
+  const bool can_hash =
       context_.options.hash_interval > 0 && (executor_.links().size() > 1 || initial_hash_);
-  MUSTER_ASSIGN_OR_RETURN(const auto all, Compare(hashes, own));
+  MUSTER_ASSIGN_OR_RETURN(const auto all, Compare(can_hash && review->compare, own));
   if (!all) return absl::OkStatus();
   if (initial_hash_ && gradient_commits_ >= kCommitsToChange) {
     LeaveQuorum(
@@ -102,12 +107,30 @@ absl::Status FirstShardRole::Review() {
              "is not what the program trains. Change the arrays in place, as `w -= g` does and "
              "`w = w - g` does not, and remove any checkpoints of this run",
              executor_.BufferNames(), gradient_commits_)});
-  } else if (saves) {
-    const auto turn = checkpoints_->plan().Decide(step_, own, all->proposal, MonotonicNow());
-    if (turn == CheckpointPlan::Turn::kOwn) return checkpoints_->Write(version);
-    if (turn == CheckpointPlan::Turn::kOther) checkpoints_->NoteOthersWrite(version);
+    return absl::OkStatus();
   }
-  return absl::OkStatus();
+  // Several writers compare their states in the background. The last checkpoint is otherwise for
+  // the coordinator to ask for.
+  const bool is_shared = all->proposal.most_writers > 1;
+  if (!saves || (is_last && !is_shared)) return absl::OkStatus();
+  if (!is_shared && !review->compare && executor_.links().size() > 1 &&
+      CheckpointPlan::IsWorthIt(all->proposal)) {
+    MUSTER_ASSIGN_OR_RETURN(const auto agreed, Compare(can_hash, {}));
+    if (!agreed) return absl::OkStatus();
+  }
+  return checkpoints_ ? WriteCheckpoint(own, all->proposal) : absl::OkStatus();
+}
+
+absl::Status FirstShardRole::WriteCheckpoint(const CheckpointPlan::Proposal& own,
+                                             const CheckpointPlan::Proposal& all) {
+  const auto writers = static_cast<int>(all.most_writers);
+  const auto turn = checkpoints_->plan().Decide(step_, position_, own, all, MonotonicNow());
+  if (turn == CheckpointPlan::Turn::kNobody) return absl::OkStatus();
+  if (turn == CheckpointPlan::Turn::kOther)
+    return checkpoints_->WatchOthersWrite(*applied_version_, writers > 1);
+  if (writers == 1) return checkpoints_->Write(*applied_version_, {}, RandomId());
+  return checkpoints_->Write(*applied_version_, {position_, writers},
+                             executor_.links().generation());
 }
 
 // Empty unless the members' states agree, and this one has then left the quorum.
@@ -116,6 +139,11 @@ absl::StatusOr<std::optional<QuorumLinks::Comparison>> FirstShardRole::Compare(
   QuorumLinks::Comparison own = {.proposal = proposal};
   if (hashes) {
     MUSTER_ASSIGN_OR_RETURN(own.hash, HashState());
+  }
+  // Here, as only a hash tells the state's size. With none, the members' states may well differ.
+  if (checkpoints_ && context_.options.hash_interval > 0) {
+    own.proposal.most_writers = checkpoints_->plan().MostWriters(
+        executor_.state_bytes(), executor_.shard().count, executor_.links().size());
   }
   const absl::StatusOr<QuorumLinks::Comparison> all = executor_.links().Compare(step_, own);
   MUSTER_RETURN_IF_ERROR(LeaveOnError(all.status()));

@@ -194,16 +194,18 @@ absl::StatusOr<QuorumLinks::Comparison> QuorumLinks::Compare(std::int64_t step,
   const auto hash = std::bit_cast<std::int64_t>(own.hash.value_or(0));
   const CheckpointPlan::Proposal& proposal = own.proposal;
   MUSTER_ASSIGN_OR_RETURN(
-      const auto all, Most(communicator_, step,
-                           std::array{own.hash ? hash : kNeutral, own.hash ? ~hash : kNeutral,
-                                      Flag(proposal.needed), proposal.priority, proposal.failures,
-                                      absl::ToInt64Microseconds(proposal.cost),
-                                      absl::ToInt64Microseconds(proposal.since_last)}));
-  const auto [high, low, needed, priority, failures, cost, since_last] = all;
-  return Comparison{.hash = std::bit_cast<std::uint64_t>(high),
-                    .differ = !AllAgree(high, low),
-                    .proposal = {needed != 0, priority, failures, absl::Microseconds(cost),
-                                 absl::Microseconds(since_last)}};
+      const auto all,
+      Most(
+          communicator_, step,
+          std::array{own.hash ? hash : kNeutral, own.hash ? ~hash : kNeutral, Flag(proposal.needed),
+                     proposal.priority, proposal.failures, absl::ToInt64Microseconds(proposal.cost),
+                     absl::ToInt64Microseconds(proposal.since_last), ~proposal.most_writers}));
+  const auto [high, low, needed, priority, failures, cost, since_last, writers] = all;
+  return Comparison{
+      .hash = std::bit_cast<std::uint64_t>(high),
+      .differ = !AllAgree(high, low),
+      .proposal = {needed != 0, priority, failures, absl::Microseconds(cost),
+                   absl::Microseconds(since_last), std::clamp<std::int64_t>(~writers, 1, size())}};
 }
 
 absl::StatusOr<std::vector<std::size_t>> QuorumLinks::FindDifferences(

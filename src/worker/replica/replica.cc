@@ -15,6 +15,8 @@
 #include "base/status.h"
 #include "coordinator/server/free_ports.h"
 #include "rpc/grpc/grpc_support.h"
+#include "state/checkpoint/file_store.h"
+#include "state/state_buffer.h"
 #include "worker/replica/signal_delay.h"
 #include "worker/replica/stack_dump.h"
 #include "worker/replica/step_loop.h"
@@ -29,6 +31,9 @@ absl::Status CheckOptions(const Replica::Options& options) {
   }
   if (options.hash_interval < 0) {
     return absl::InvalidArgumentError("hash_interval must not be negative");
+  }
+  for (const StateBuffer& buffer : options.buffers) {
+    if (buffer.device) return BadBuffer(buffer, "changes in a step, so it must be in host memory");
   }
   if (options.checkpoint_every < 1) {
     return absl::InvalidArgumentError(
@@ -100,8 +105,9 @@ absl::StatusOr<CheckpointRoot> ChooseCheckpointRoot(const Replica::Options& opti
   const bool is_default = !given && supervised;
   if (is_default) given = GetEnv(source = "MUSTER_JOB_DIR");
   if (!given) return CheckpointRoot{};
-  const absl::StatusOr<std::filesystem::path> path = ParseLocalPath(*given);
+  const absl::StatusOr<std::filesystem::path> path = ParseStorePath(*given);
   MUSTER_RETURN_IF_ERROR(WithContext(path.status(), source));
+  if (IsUrl(*path)) return CheckpointRoot{*path};
   // So that "saved", "saved/" and "./saved" are known to be one.
   std::error_code error;
   const std::filesystem::path canonical = std::filesystem::weakly_canonical(*path / "", error);
@@ -125,7 +131,8 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
                                                            const Replica::Options& options) {
   MUSTER_RETURN_IF_ERROR(CheckOptions(options));
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
-  state.insert(state.end(), options.buffers.begin(), options.buffers.end());
+  for (const StateBuffer& buffer : options.buffers)
+    state.emplace_back(buffer).changes_in_step = true;
   const auto role = std::make_shared<ShardRole*>();
   if (callbacks) CountAsOwnWork(*callbacks, role);
   // A mistake in the state should show at once, and not after a wait for the coordinator.

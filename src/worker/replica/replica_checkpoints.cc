@@ -1,7 +1,5 @@
 #include "worker/replica/replica_checkpoints.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -11,10 +9,11 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/path.h"
+#include "base/random.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "base/time.h"
-#include "state/checkpoint/files.h"
+#include "state/checkpoint/file_store.h"
 #include "worker/replica/shard_executor.h"
 
 namespace muster {
@@ -66,9 +65,8 @@ absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optio
       (spoilt ? LogWarning : LogDebug)(absl::StrFormat(
           "rank %d loaded step %d from the checkpoint %s", options_.rank, id->step, path));
       loaded_ = *id;
-      struct stat info = {};
-      if (stat(folder_.PathOf(*id).c_str(), &info) == 0) {
-        const absl::Duration age = absl::Now() - absl::TimeFromTimespec(info.st_mtim);
+      if (const std::optional<absl::Time> written = folder_.WrittenAt(*id)) {
+        const absl::Duration age = absl::Now() - *written;
         newest_ = {id->step, MonotonicNow() - std::max(age, absl::ZeroDuration())};
       }
       plan_.NoteStored(id->step);
@@ -128,27 +126,59 @@ absl::Status ReplicaCheckpoints::Lock(std::uint64_t run) {
   return absl::OkStatus();
 }
 
-absl::Status ReplicaCheckpoints::Write(const Version& version) {
-  expected_.reset();
-  writing_ = version.step;
-  return use_disk_({kWrite, IdOf(version)}).status();
+absl::Status ReplicaCheckpoints::Write(const Version& version, Shard writer,
+                                       std::uint64_t attempt) {
+  expects_shared_ = writer.count > 1;
+  expected_ = expects_shared_ ? std::optional(IdOf(version)) : std::nullopt;
+  writing_ = {kWrite, IdOf(version), attempt, writer};
+  return use_disk_(*writing_).status();
 }
 
-void ReplicaCheckpoints::NoteOthersWrite(const Version& version) { expected_ = IdOf(version); }
+absl::Status ReplicaCheckpoints::WatchOthersWrite(const Version& version, bool is_shared) {
+  expected_ = IdOf(version);
+  expects_shared_ = is_shared;
+  // A program may store a part of its own when save() is called, as DiLoCo does.
+  return use_disk_({kWatch, IdOf(version)}).status();
+}
 
-void ReplicaCheckpoints::CheckOthersWrite() {
-  if (!expected_) return;
+void ReplicaCheckpoints::CheckExpected(bool in_new_quorum) {
+  using enum CheckpointFolder::Presence;
+  // A lone writer that is still a member sees to its own failure.
+  if (!expected_ || !(in_new_quorum || expects_shared_)) return;
   const CheckpointFolder::Presence presence = folder_.Find(*expected_);
-  if (presence == CheckpointFolder::Presence::kAbsent) plan_.Request();
-  if (presence != CheckpointFolder::Presence::kUnderWay) expected_.reset();
+  if (presence == kUnderWay && in_new_quorum) return;
+  expected_.reset();
+  if (presence == kThere) {
+    if (expects_shared_) plan_.NoteComplete();
+  } else if (!expects_shared_) {
+    plan_.Request();
+  } else if (plan_.NoteIncomplete(in_new_quorum)) {
+    LogWarning(absl::StrFormat(
+        "the members' shares of a checkpoint have twice not come together in %s, so one member "
+        "writes each from now on. To share the work, give all nodes the same storage",
+        QuotedPath(folder_.path())));
+  }
 }
 
 absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Flush() {
-  const std::optional<std::int64_t> step = std::exchange(writing_, std::nullopt);
-  if (!step) return DiskResult{};
+  const std::optional<shard::UseDisk> write = std::exchange(writing_, std::nullopt);
+  if (!write) return DiskResult{};
   MUSTER_ASSIGN_OR_RETURN(DiskResult result, use_disk_({kFlush}));
-  if (result.error.ok()) newest_ = {*step, MonotonicNow()};
+  if (IsStateChanged(result.error)) plan_.Request();
+  if (!result.error.ok()) return result;
+  newest_ = {write->id.step, MonotonicNow()};
+  if (write->writer.count == 1) CheckShardsMeet(write->id);
   return result;
+}
+
+void ReplicaCheckpoints::CheckShardsMeet(CheckpointId id) {
+  if (folder_.shard().count == 1 || has_seen_all_shards_) return;
+  has_seen_all_shards_ = folder_.Find(id) == CheckpointFolder::Presence::kThere;
+  if (has_seen_all_shards_) return;
+  LogError(absl::StrFormat(
+      "step %d has no checkpoint, as the ranks of a replica do not see each other's files in %s. "
+      "Give them a checkpoint folder on storage that their nodes share",
+      id.step, QuotedPath(folder_.path())));
 }
 
 // It goes by the folder, as an earlier write may have failed, or another member may have made it.
@@ -164,7 +194,8 @@ absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Save(const Version& versio
     const absl::Duration waited = MonotonicNow() - start;
     if (waited >=
         (presence == kAbsent ? std::min(turns, kMaxTurns) * kTurn : options_.write_timeout)) {
-      MUSTER_ASSIGN_OR_RETURN(result, use_disk_({kWriteNow, IdOf(version)}));
+      MUSTER_ASSIGN_OR_RETURN(result, use_disk_({kWriteNow, IdOf(version), RandomId()}));
+      if (result.error.ok()) CheckShardsMeet(IdOf(version));
       break;
     }
     MUSTER_RETURN_IF_ERROR(SleepInterruptibly(std::max(absl::Milliseconds(5), waited / 10)));
@@ -189,7 +220,8 @@ absl::Status ReplicaCheckpoints::SaveAnywhere(const Version& version, int turns,
   if (result.error.ok()) return absl::OkStatus();
   const std::vector<std::string> places = RescueFolders(run, options_.stage);
   for (std::uint32_t place = 0; place < places.size(); ++place) {
-    MUSTER_ASSIGN_OR_RETURN(result, use_disk_({kRescue, IdOf(version), place, run}));
+    MUSTER_ASSIGN_OR_RETURN(result,
+                            use_disk_({kRescue, IdOf(version), RandomId(), {}, place, run}));
     if (!result.error.ok()) continue;
     MUSTER_ASSIGN_OR_RETURN(const std::filesystem::path path, ParseLocalPath(places[place]));
     LogWarning(absl::StrFormat("rank %d has saved step %d in %s instead; move it to %s to resume",

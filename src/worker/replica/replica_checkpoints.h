@@ -61,10 +61,11 @@ class ReplicaCheckpoints {
   absl::Status Lock(std::uint64_t run);
   void Unlock() { lock_.reset(); }
 
-  // Between steps, once the members have agreed on the state.
-  absl::Status Write(const Version& version);  // In the background.
-  void NoteOthersWrite(const Version& version);
-  void CheckOthersWrite();  // In a new quorum, as its writer may have died.
+  // In the background. Several writers must give the same `attempt`.
+  absl::Status Write(const Version& version, Shard writer, std::uint64_t attempt);
+  absl::Status WatchOthersWrite(const Version& version, bool is_shared);
+  // Asks for another if that has not come. Without a new quorum, no member is still writing.
+  void CheckExpected(bool in_new_quorum);
   bool writing() const { return writing_.has_value(); }
   // Waits for this replica's write. Gives the error of one that failed.
   absl::StatusOr<DiskResult> Flush();
@@ -77,6 +78,8 @@ class ReplicaCheckpoints {
   absl::Status SaveAnywhere(const Version& version, int turns, std::uint64_t run);
 
  private:
+  void CheckShardsMeet(CheckpointId id);
+
   const CheckpointFolder folder_;
   const Options options_;
   const UseDisk use_disk_;
@@ -86,7 +89,9 @@ class ReplicaCheckpoints {
   std::vector<CheckpointId> rejected_;
   std::optional<CheckpointId> loaded_;
   std::optional<CheckpointId> expected_;
-  std::optional<std::int64_t> writing_;  // The step.
+  bool expects_shared_ = false;
+  std::optional<shard::UseDisk> writing_;
+  bool has_seen_all_shards_ = false;
   std::optional<Newest> newest_;
 };
 

@@ -129,12 +129,27 @@ absl::StatusOr<shard::Linked> ShardExecutor::Link(const shard::Enter& enter,
 
 absl::StatusOr<shard::Hashed> ShardExecutor::Execute(shard::Hash /*command*/) {
   MUSTER_RETURN_IF_ERROR(Capture());
+  MUSTER_ASSIGN_OR_RETURN(const std::uint64_t hash, state_.image().Hash());
   // The factor tells the shards apart in the sum, and loses no bit as it is odd.
-  return shard::Hashed{state_.image().Hash() * (2 * static_cast<std::uint64_t>(shard_.index) + 1)};
+  return shard::Hashed{hash * (2 * static_cast<std::uint64_t>(shard_.index) + 1)};
 }
 
 absl::Status ShardExecutor::Capture() {
   return std::exchange(captured_, true) ? absl::OkStatus() : state_.Capture();
+}
+
+bool ShardExecutor::reads_state() const {
+  return feeds_.reads_state() || (writer_ && writer_->reads_state());
+}
+
+void ShardExecutor::Detach() {
+  feeds_.Detach();
+  if (writer_) writer_->Detach();
+}
+
+void ShardExecutor::ForgetCapture() {
+  captured_ = false;
+  if (writer_) writer_->Detach();
 }
 
 void ShardExecutor::ForgetState() {
@@ -162,8 +177,11 @@ std::string ShardExecutor::BufferNames() const {
 
 absl::StatusOr<shard::Difference> ShardExecutor::Execute(shard::FindDifference /*command*/) {
   if (!links_) return shard::Difference{};
-  const auto positions = links_->FindDifferences(captured_ ? state_.image().HashBuffers()
-                                                           : std::vector<std::uint64_t>());
+  std::vector<std::uint64_t> hashes;
+  if (captured_) {
+    MUSTER_ASSIGN_OR_RETURN(hashes, state_.image().HashBuffers());
+  }
+  const auto positions = links_->FindDifferences(hashes);
   MUSTER_RETURN_IF_ERROR(CheckLinks(positions.status()).status());
   return shard::Difference{positions.ok() ? NamesOf(state_.buffers(), *positions) : ""};
 }
@@ -264,10 +282,12 @@ absl::Status ShardExecutor::BeginAttempt(const shard::BeginStep& begin) {
   const std::uint64_t last_bytes = std::exchange(reduced_bytes_, 0);
   if (replays_) learner_->set_warms_up(begin.role == shard::Role::kWarmUp);
   reduction_failed_ = false;
-  feeds_.NoteAttempt();
+  const absl::Time now = MonotonicNow();
+  last_attempt_ = std::max(now - std::exchange(attempt_began_, now), absl::ZeroDuration());
   if (!begin.feeds.empty()) {
     MUSTER_RETURN_IF_ERROR(Capture());
-    feeds_.Start(begin.feeds, state_.image(), rank(), shard_.index, *listener_, link_options());
+    feeds_.Start(begin.feeds, state_.image(), last_attempt_, rank(), shard_.index, *listener_,
+                 link_options());
     if (irreversible_) NoteIrreversible();
     if (!state_.lasting()) feeds_.Detach();
   }
@@ -291,6 +311,7 @@ std::shared_ptr<const Cancellation> ShardExecutor::attempt_end() const {
 
 void ShardExecutor::NoteIrreversible() {
   irreversible_ = true;
+  if (writer_) writer_->Detach();
   feeds_.EndAll(absl::FailedPreconditionError("the program changes its state before each commit"));
 }
 
@@ -318,7 +339,6 @@ absl::StatusOr<GatheredBytes> ShardExecutor::AllgatherBytes(std::span<const std:
 
 absl::StatusOr<shard::DiskResult> ShardExecutor::Execute(const shard::UseDisk& command) {
   using enum shard::UseDisk::Kind;
-  using Copy = CheckpointWriter::Copy;
   if (!writer_) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "rank %d has no checkpoint_dir, although its replica's first rank has", rank()));
@@ -330,22 +350,32 @@ absl::StatusOr<shard::DiskResult> ShardExecutor::Execute(const shard::UseDisk& c
     if (!folder_->DiscardIfOther(command.id, state_.buffers())) return shard::DiskResult{};
     return shard::DiskResult{absl::DataLossError("it held another state than the agreed one")};
   }
-  if (kind == kWrite || kind == kWriteNow) {
-    writer_->Start(command.id, state_.buffers(), kind == kWrite ? Copy::kIfQuicker : Copy::kNever);
-  }
+  if (kind == kWrite || kind == kWriteNow) StartWrite(command);
   shard::DiskResult result;
-  if (kind != kWrite) result.error = kind == kRescue ? Rescue(command) : writer_->Wait();
+  if (kind != kWrite && kind != kWatch)
+    result.error = kind == kRescue ? Rescue(command) : writer_->Wait();
   MUSTER_RETURN_IF_ERROR(PastInterrupt());
   return result;
 }
 
+void ShardExecutor::StartWrite(const shard::UseDisk& command) {
+  const bool in_background = command.kind == shard::UseDisk::Kind::kWrite;
+  const bool overlaps = in_background && state_.lasting() && !irreversible_;
+  // The step that has just ended is the best guess at the next.
+  const absl::Duration step = std::max(MonotonicNow() - attempt_began_, absl::ZeroDuration());
+  writer_->Start({command.id, shard_, command.writer, command.attempt}, state_.image(),
+                 overlaps ? step : absl::InfiniteDuration());
+  if (in_background && !overlaps) writer_->Detach();
+}
+
 absl::StatusOr<shard::DiskResult> ShardExecutor::Read(CheckpointId id) {
   ForgetState();
-  const std::string source = "the checkpoint " + Printable(folder_->PathOf(id));
+  const std::string path = folder_->PathOf(id);
+  const std::string source = "the checkpoint " + Printable(path);
   const absl::Status result =
       folder_->Read(id, [&](const State& layout) { return state_.MakeRoom(layout, source); });
   if (absl::IsDataLoss(result) || absl::IsNotFound(result)) return shard::DiskResult{result};
-  MUSTER_RETURN_IF_ERROR(result.ok() ? state_.Load(source, folder_->PathOf(id)) : result);
+  MUSTER_RETURN_IF_ERROR(result.ok() ? state_.Load(source, path) : result);
   return shard::DiskResult{};
 }
 
@@ -355,7 +385,7 @@ absl::Status ShardExecutor::Rescue(const shard::UseDisk& command) {
   mkdir(path.c_str(), 0700);  // Other users may share the place.
   const absl::Cleanup remove_if_empty = [&] { rmdir(path.c_str()); };
   MUSTER_ASSIGN_OR_RETURN(const CheckpointFolder folder, CheckpointFolder::Open(path, shard_, 1));
-  return folder.Write(command.id, state_.buffers());
+  return folder.Write(command.id, state_.buffers(), command.attempt);
 }
 
 void ShardExecutor::Unlink() {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -45,8 +46,13 @@ class ShardExecutor {
   bool writing() const { return writer_ && writer_->busy(); }
   absl::Duration write_cost() const { return writer_->cost(); }
 
+  std::uint64_t state_bytes() const { return state_.image().bytes(); }  // When last seen.
+
+  // A checkpoint or a feed is reading the program's memory.
+  bool reads_state() const;
+  void Detach();  // The program is about to change that.
   // The program is about to run, so what its save() gave last is no longer the state.
-  void ForgetCapture() { captured_ = false; }
+  void ForgetCapture();
   // The program may still be running, so these are to be read where they have been copied to.
   absl::Status MoveBuffers(const State& buffers) { return state_.Move(buffers); }
   // It has the size of one of the state's buffers or more than any, and is not all zeros.
@@ -109,6 +115,7 @@ class ShardExecutor {
   absl::Status Allreduce(Communicator& links, Array array, const ReduceOptions& options);
   absl::StatusOr<shard::Transferred> Heal();
   absl::StatusOr<shard::DiskResult> Read(CheckpointId id);
+  void StartWrite(const shard::UseDisk& command);
   absl::Status Rescue(const shard::UseDisk& command);
 
   ReplicaState state_;
@@ -119,6 +126,8 @@ class ShardExecutor {
   const Shard shard_;
   const Transport transport_;
   const absl::Duration timeout_;
+  absl::Time attempt_began_ = absl::InfiniteFuture();
+  absl::Duration last_attempt_;
 
   std::optional<CheckpointFolder> folder_;
   std::optional<CheckpointWriter> writer_;

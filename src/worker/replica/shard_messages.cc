@@ -94,6 +94,12 @@ void Table(Is<shard::UseDisk> auto& use, auto& wire, Codec& codec) {
   MUSTER_FIELD(tag, use.id.tag);
   MUSTER_FIELD(place, use.place);
   MUSTER_FIELD(run, use.run);
+  MUSTER_FIELD(writer, use.writer.index);
+  MUSTER_FIELD(writers, use.writer.count);
+  MUSTER_FIELD(attempt, use.attempt);
+  codec.Require(
+      use.writer.index >= 0 && use.writer.index < use.writer.count && use.writer.count <= kMaxRanks,
+      "writer of a checkpoint");
   codec.Require(use.kind <= shard::UseDisk::Kind::kCheck, "use of the disk");
   RequireStep(use.id.step, codec);
 }

@@ -11,7 +11,7 @@
 #include <absl/strings/string_view.h>
 
 #include "protocol/quorum/member_machine.h"
-#include "state/checkpoint/folder.h"
+#include "state/checkpoint/names.h"
 #include "state/transfer/step_log.h"
 
 // What the ranks of one replica say to each other. Each brings its program's Call to the first
@@ -143,11 +143,14 @@ struct UseDisk {
     kFlush,     // Wait for that, and give its result.
     kWriteNow,  // Both, so that no copy is made.
     kRescue,    // The same, in the rescue folder `place` of `run`.
+    kWatch,     // Others write it. The program's save() is called all the same.
     kCheck,     // Discard it if it holds another state, which is then an error.
   };
 
   Kind kind = Kind::kRead;
   CheckpointId id;
+  std::uint64_t attempt = 0;  // These two are as in a Part.
+  Shard writer;
   std::uint32_t place = 0;
   std::uint64_t run = 0;
 };

@@ -8,7 +8,7 @@
 
 #include "base/limits.h"
 #include "base/log.h"
-#include "state/checkpoint/parts.h"
+#include "state/checkpoint/names.h"
 
 namespace muster {
 

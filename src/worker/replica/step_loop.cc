@@ -15,7 +15,7 @@
 #include "base/status.h"
 #include "base/time.h"
 #include "base/wait.h"
-#include "state/checkpoint/files.h"
+#include "state/checkpoint/file_store.h"
 
 namespace muster {
 namespace {
@@ -67,8 +67,6 @@ absl::StatusOr<Step*> StepLoop::Next(std::int64_t total_steps) {
   held_ = irreversible_;
   reduced_gradient_ = false;
   if (!irreversible_) buffers_.Remember();
-  for (const StateBuffer& buffer : serves_state() ? options_.buffers : State())
-    executor_->feeds().Preserve(BytesOf(buffer.array));
   return this;
 }
 
@@ -158,9 +156,9 @@ void StepLoop::Discard() {
   if (CheckOpen("Discard") && !failed_ && !learner_) failed_ = discarded_ = true;
 }
 
-void StepLoop::Preserve(std::optional<Array> array) {
+void StepLoop::Preserve() {
   const std::lock_guard lock(mutex_);
-  array ? executor_->feeds().Preserve(BytesOf(*array)) : executor_->feeds().Detach();
+  executor_->Detach();
 }
 
 absl::Status StepLoop::CheckNext(std::int64_t total_steps) {
@@ -222,7 +220,7 @@ absl::StatusOr<Replica::Handover> StepLoop::Leave() {
 
 void StepLoop::HoldState(bool held) {
   DelaySaves(held);
-  if (held) Preserve(std::nullopt);
+  if (held) Preserve();
 }
 
 void StepLoop::DelaySaves(bool delayed) {
@@ -307,6 +305,7 @@ template <typename Answer>
 std::optional<Answer> StepLoop::Call(shard::Call call) {
   if (end_) return std::nullopt;
   call.leave_after_step = WantsToLeave();
+  executor_->ForgetCapture();
   call.writing = executor_->writing();
   call.irreversible = irreversible_;
   call.stop = std::exchange(stop_wanted_, false);
@@ -316,7 +315,6 @@ std::optional<Answer> StepLoop::Call(shard::Call call) {
     LogWarning("SIGUSR1 asks for a checkpoint, but the replica has no checkpoint_dir");
   }
   updating_ = 0;
-  executor_->ForgetCapture();
   const absl::StatusOr<shard::Answer> answer = role_->Call(std::move(call));
   if (!answer.ok()) {
     GiveUp(answer.status());
@@ -335,6 +333,7 @@ void StepLoop::End(shard::End end) {
   failed_ = true;
   executor_->Unlink();
   executor_->feeds().EndAll(absl::CancelledError("its loop has ended"));
+  executor_->Detach();
   if (end.status.ok() && total_steps_) {
     std::optional<StopRecord> stop;
     // A program that ends its loop for a signal means to be resumed.
@@ -505,7 +504,7 @@ bool StepLoop::EndStep(shard::EndStep end) {
   // Kept work says nothing of a member's speed, and an average is right only for equal shares.
   end.micro_batches = attempt_.resumed || has_averaged_ ? 0 : micro_batches_.value_or(0);
   end.work = WorkTime();
-  executor_->feeds().Detach();
+  executor_->Detach();
   // Until the outcome is known, the state must be that of the last commit, if it can be.
   if (!irreversible_) buffers_.Restore();
   if (discarded_) {

@@ -69,10 +69,10 @@ class StepLoop final : public Step {
   // start that the others are not going to make. Its next attempt is in the same quorum.
   void Discard();
 
-  // While a learner is being sent the state from where it lies, the program must call this before
-  // it changes any of that. With no array, it may change all.
-  bool serves_state() const { return executor_->feeds().reads_state(); }
-  void Preserve(std::optional<Array> array);
+  // While the state goes to a learner or a checkpoint from where it lies, the program must call
+  // this before it changes any of that.
+  bool serves_state() const { return executor_->reads_state(); }
+  void Preserve();
   void DelaySaves(bool delayed);  // HoldState() without that.
   // It is one, or feeds one. A call that a lone member could spare itself is then still needed.
   bool has_learners() const { return learner_ || !executor_->feeds().empty(); }

@@ -1,1 +1,3 @@
-muster_test(checkpoint_test SOURCES folder_test.cc LINKS muster_checkpoint)
+muster_test(checkpoint_test
+  SOURCES folder_test.cc object_store_test.cc resharding_test.cc writer_test.cc
+  LINKS muster_checkpoint)

@@ -6,12 +6,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <future>
-#include <map>
 #include <numeric>
 #include <string>
 #include <vector>
 
-#include "state/checkpoint/writer.h"
+#include "state/checkpoint/folder_fixture.h"
 #include "support/status.h"
 #include "support/temp_dir.h"
 
@@ -25,42 +24,10 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-using Contents = std::map<std::string, std::string>;
-
-std::string Key(const StateBuffer& buffer) {
-  return buffer.name + " " + NameOf(buffer.array.type) + testing::PrintToString(buffer.shape);
-}
-
-absl::StatusOr<Contents> ReadAll(const CheckpointFolder& folder, CheckpointId id) {
-  Contents contents;
-  MUSTER_RETURN_IF_ERROR(folder.Read(id, [&](State layout) -> absl::StatusOr<State> {
-    for (StateBuffer& buffer : layout) {
-      buffer.array.data = (contents[Key(buffer)] = std::string(buffer.array.bytes(), '?')).data();
-    }
-    return layout;
-  }));
-  return contents;
-}
-
-std::vector<std::int64_t> Steps(const CheckpointFolder& folder) {
-  std::vector<std::int64_t> steps;
-  const std::vector<CheckpointId> ids = folder.List().value();
-  steps.reserve(ids.size());
-  for (const CheckpointId id : ids) steps.push_back(id.step);
-  return steps;
-}
-
-class CheckpointFolderTest : public testing::Test {
+class CheckpointFolderTest : public FolderFixture {
  protected:
-  CheckpointFolder Open(Shard shard = {}, int kept = 2) const {
-    return CheckpointFolder::Open(dir_ / "new/folder", shard, kept).value();
-  }
   State state() { return {{"weights", weights_}}; }
-  std::ptrdiff_t Entries() const {
-    return std::distance(fs::directory_iterator(dir_ / "new/folder"), {});
-  }
 
-  TempDir dir_;
   std::array<float, 3> weights_ = {1, 2, 3};
 };
 
@@ -75,15 +42,10 @@ TEST_F(CheckpointFolderTest, EveryTypeShapeAndNameComesBack) {
   for (const char* name : {"__metadata__", "a \"b\"\\\n", "\xff\xfe", "\\xff\\xfe", "é/.."}) {
     state.push_back({name, {bytes.data(), 1, DataType::kUint8}, {1}});
   }
-  Contents expected;
-  for (const StateBuffer& buffer : state) {
-    const auto* first = static_cast<const char*>(buffer.array.data);
-    expected[Key(buffer)] = {first, first + buffer.array.bytes()};
-  }
 
   ASSERT_OK(Open().Write({7, 9}, state));
 
-  EXPECT_TRUE(ReadAll(Open(), {7, 9}).value() == expected);
+  EXPECT_TRUE(ReadAll(Open(), {7, 9}).value() == ContentsOf(state));
 }
 
 TEST_F(CheckpointFolderTest, NoChangedOrMissingByteGoesUnnoticed) {
@@ -148,27 +110,26 @@ TEST_F(CheckpointFolderTest, OnlyOneOfAnotherStateIsDiscarded) {
 TEST_F(CheckpointFolderTest, OneThatLacksAShardIsNotListedAndPrunesNothing) {
   const CheckpointFolder first = Open({0, 2}, /*kept=*/1);
   const CheckpointFolder second = Open({1, 2}, /*kept=*/1);
-  ASSERT_OK(first.Write({1, 1}, state()));
+  ASSERT_OK(first.Write({1, 1}, state(), /*attempt=*/5));
   EXPECT_THAT(Steps(first), IsEmpty());
-  ASSERT_OK(second.Write({1, 1}, state()));
+  ASSERT_OK(second.Write({1, 1}, state(), /*attempt=*/5));
   // The same step of two histories makes no whole.
-  ASSERT_OK(first.Write({2, 1}, state()));
-  ASSERT_OK(second.Write({2, 2}, state()));
+  ASSERT_OK(first.Write({2, 1}, state(), /*attempt=*/6));
+  ASSERT_OK(second.Write({2, 2}, state(), /*attempt=*/6));
   EXPECT_THAT(Steps(first), ElementsAre(1));
 
-  for (const CheckpointFolder* each : {&first, &second}) ASSERT_OK(each->Write({3, 2}, state()));
+  for (const CheckpointFolder* each : {&first, &second}) ASSERT_OK(each->Write({3, 2}, state(), 7));
   EXPECT_THAT(Steps(second), ElementsAre(3));
-  EXPECT_EQ(Entries(), 2);
-  EXPECT_THAT(Open().List(), StatusIs(StatusCode::kFailedPrecondition,
-                                      HasSubstr("2 ranks per replica, and this job has 1")));
+  EXPECT_EQ(Entries(), 1);
 }
 
 TEST_F(CheckpointFolderTest, SeveralWritersOfTheSameStepsAllSucceed) {
   std::vector<std::future<absl::Status>> writers;
   writers.reserve(4);
   for (int writer = 0; writer < 4; ++writer) {
-    writers.push_back(
-        std::async(std::launch::async, [&] { return Open().Write({5, 1}, state()); }));
+    writers.push_back(std::async(std::launch::async, [&] {
+      return Open().Write({5, 1}, state());
+    }));
   }
   for (auto& writer : writers) EXPECT_OK(writer.get());
   EXPECT_OK(ReadAll(Open(), {5, 1}));
@@ -184,16 +145,6 @@ TEST_F(CheckpointFolderTest, APathThatIsNoFolderIsRefusedByName) {
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("the path is empty")));
   EXPECT_THAT(CheckpointFolder::Open(dir_.path(), {}, 0),
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("must be kept")));
-}
-
-TEST_F(CheckpointFolderTest, TheWriterStoresTheStateAsItWasAtTheStart) {
-  ASSERT_OK(Open().Write({1, 1}, state()));
-  CheckpointWriter writer(Open());
-  writer.Start({2, 1}, state());
-  std::ranges::fill(weights_, 0.0F);
-  EXPECT_OK(writer.Wait());
-  EXPECT_FALSE(writer.busy());
-  EXPECT_EQ(ReadAll(Open(), {2, 1}).value(), ReadAll(Open(), {1, 1}).value());
 }
 
 }  // namespace
