@@ -1,9 +1,11 @@
 """Checkpoints that the members write together, and that open with any number of ranks."""
 
+import glob
 import json
 import os
 import random
 import re
+import select
 import signal
 import struct
 import sys
@@ -32,6 +34,10 @@ def train(start, build):
 @pytest.fixture
 def command(start, build):
     return lambda *words: start(build / "bin/muster", "checkpoint", *words)
+
+
+def children(job):
+    return map(int, Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split())
 
 
 def sizes_in(checkpoint):
@@ -80,9 +86,12 @@ def test_kills_during_a_shared_write_always_resume_right(train, command, build, 
         listed = command("list", folder).finish()[1].splitlines()[1:]
         return [int(line.split()[0]) for line in listed if "MiB" in line]
 
+    def files():  # Unlike pathlib's, this glob lets a directory go while it looks.
+        return set(glob.glob("*step-*/state.writer-*", root_dir=folder, include_hidden=True))
+
     def await_a_write(job):
-        before = set(folder.glob("*step-*/state.writer-*"))
-        while not set(folder.glob("*step-*/state.writer-*")) - before:
+        before = files()
+        while not files() - before:
             assert job.poll() is None, job.finish()
             time.sleep(0.001)
         time.sleep(draw.uniform(0, 0.05))  # The moment of the kill.
@@ -92,13 +101,16 @@ def test_kills_during_a_shared_write_always_resume_right(train, command, build, 
         assert [job.line(), job.line()] == [f"began at {reached}"] * 2
         await_a_write(job)
         if life % 2:  # The survivor must then write one by itself.
-            children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-            ranks = {each: Path(f"/proc/{each}/environ").read_bytes() for each in children}
+            ranks = {each: Path(f"/proc/{each}/environ").read_bytes() for each in children(job)}
             victim = f"\0MUSTER_RANK={draw.randrange(2)}\0".encode()
-            os.kill(int(next(pid for pid in ranks if victim in ranks[pid])), signal.SIGKILL)
+            os.kill(next(pid for pid in ranks if victim in ranks[pid]), signal.SIGKILL)
             assert job.line().startswith("began at")
             await_a_write(job)
+        workers = [os.pidfd_open(pid) for pid in children(job)]
         job.kill()
+        for worker in workers:  # One that is flushing a file takes a while to go.
+            select.select([worker], [], [])
+            os.close(worker)
         assert "passes over" not in job.finish()[2]
         reached = max(complete_steps(), default=0)
         # Where nothing can be renamed, a dead job's lock holds until it has been silent for long.
@@ -142,7 +154,7 @@ def test_weights_that_are_swapped_in_a_step_never_reach_a_checkpoint(run, tmp_pa
 @pytest.mark.parametrize("state", ["{'w': part}", "(lambda: {'w': part}, load)"])
 def test_a_sharded_array_resumes_on_other_numbers_of_ranks(run, command, tmp_path, state):
     program = f"""
-        count = int(os.environ["MUSTER_RANKS_PER_REPLICA"])
+        count = int(os.environ["WORLD_SIZE"])
         begin, end = 5 * RANK // count, 5 * (RANK + 1) // count
         columns = np.arange(10.0).reshape(2, 5)[:, begin:end]
         part = muster.ShardedArray(np.zeros(columns.shape), (2, 5), (0, begin))
@@ -157,8 +169,7 @@ def test_a_sharded_array_resumes_on_other_numbers_of_ranks(run, command, tmp_pat
                 part.local[:] += columns
     """
     for steps, ranks in enumerate((2, 3, 1, 2), 1):
-        variables = {"STEPS": steps, "MUSTER_RANKS_PER_REPLICA": ranks}
-        job = run(program, f"--ranks-per-replica={ranks}", workers=ranks, **variables).ends()
+        job = run(program, f"--ranks-per-replica={ranks}", workers=ranks, STEPS=steps).ends()
         assert re.findall(r"step (\d)", job.out) == [str(steps - 1)] * ranks
     expected = (4 * np.arange(10.0).reshape(2, 5)).tolist()
     assert muster.load_checkpoint(tmp_path / "saved").state["w"].tolist() == expected

@@ -99,9 +99,10 @@ Input ShardSeed() {
   for (const shard::Message& message : std::vector<shard::Message>{
            shard::Enter{.quorum = quorum, .round = 1, .addresses = {"a:2"}},
            shard::Heartbeat{true, 3}, shard::LinksAborted{1, "why"}, shard::Transfer{},
-           shard::UseDisk{shard::UseDisk::Kind::kRescue, {4, 7}, 1, 9}, shard::BeginStep{3, true},
-           MemberMachine::Outcome::kSkip, shard::End{JobFinishedError(4), 4}, shard::Hello{"a:2"},
-           shard::Call{shard::Next{10}}, shard::Call{shard::EndStep{.skip = true}, fault},
+           shard::UseDisk{shard::UseDisk::Kind::kRescue, {4, 7}, 3, {1, 2}, 1, 9},
+           shard::BeginStep{3, true}, MemberMachine::Outcome::kSkip,
+           shard::End{JobFinishedError(4), 4}, shard::Hello{"a:2"}, shard::Call{shard::Next{10}},
+           shard::Call{shard::EndStep{.skip = true}, fault},
            shard::Call{shard::Leave{Departure::kError}}, shard::Transferred{fault, 8, 4, true},
            shard::DiskResult{absl::DataLossError("why")},
            shard::Goodbye{absl::AbortedError("why")}}) {

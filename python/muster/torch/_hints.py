@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from muster._state_buffers import device_of
 from muster.torch._names import plain_name
@@ -43,23 +42,19 @@ class StateHints:
 
     def allocate(self, name: str, dtype: str, shape: Sequence[int]) -> Any:
         owner, path = _split(name)
+        kind = getattr(torch, dtype)
         if owner in self._objects.optimizers and path.startswith("state/"):
-            parameter, _, key = path.removeprefix("state/").rpartition("/")
-            if key != "step" and parameter in self._trained:
-                return _moment_of(self._trained[parameter], getattr(torch, dtype), shape)
-        # Of tied weights, only the first name has been lent.
-        tied = self._in_modules.get((owner, path))
-        if tied is None or device_of(local(tied)) is None:
+            # An optimizer that has yet to step has no place for what it keeps of each weight.
+            trained, _, key = path.removeprefix("state/").rpartition("/")
+            parameter = self._trained.get(trained) if key != "step" else None
+        else:  # Of tied weights, only the first name has been lent.
+            parameter = self._in_modules.get((owner, path))
+        if parameter is None or list(parameter.shape) != list(shape):
             return None
-        fits = tied.dtype == getattr(torch, dtype) and list(tied.shape) == list(shape)
-        return placed_as(tied, local(tied)) if fits else None
-
-
-def _moment_of(parameter: nn.Parameter, dtype: torch.dtype, shape: Sequence[int]) -> Any:
-    """An optimizer that has yet to step has no place for what it keeps of each weight."""
-    part: Tensor = local(parameter)
-    on_device = device_of(part) is not None
-    if list(parameter.shape) != list(shape) or not (on_device or is_sharded(parameter)):
+        part = local(parameter)
+        if device_of(part) is not None:
+            is_tied = owner in self._objects.modules and part.dtype == kind
+            return placed_as(parameter, part if is_tied else torch.empty_like(part, dtype=kind))
+        if is_sharded(parameter):
+            return placed_as(parameter, torch.empty(part.shape, dtype=kind, device="cpu"))
         return None
-    device = part.device if on_device else "cpu"
-    return placed_as(parameter, torch.empty(part.shape, dtype=dtype, device=device))

@@ -41,6 +41,8 @@ def _own_part(theirs: Any, like: Any) -> Tensor | None:
         if part.shape != own.local.shape and part.shape == like.shape:
             places = zip(own.offset, own.local.shape, strict=True)
             return part[tuple(slice(start, start + size) for start, size in places)].clone()
+        if isinstance(theirs, ShardedArray) and theirs.offset != own.offset:
+            return None
     return part if part.shape == local(like).shape else None
 
 

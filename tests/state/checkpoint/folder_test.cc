@@ -147,5 +147,19 @@ TEST_F(CheckpointFolderTest, APathThatIsNoFolderIsRefusedByName) {
               StatusIs(StatusCode::kInvalidArgument, HasSubstr("must be kept")));
 }
 
+// Its files must never change: users have checkpoints like it. It has two writers, a file of an
+// earlier checkpoint's, and the name that it gets where directories cannot be renamed.
+TEST_F(CheckpointFolderTest, OneOfFormat2Opens) {
+  const CheckpointFolder folder = Open();
+  fs::copy("tests/state/checkpoint/checkpoints/format-2", folder.path(),
+           fs::copy_options::recursive);
+  std::vector<std::int64_t> base(40);
+  std::iota(base.begin(), base.end(), 0);
+  std::array<std::int64_t, 3> head = {4, 5, 6};
+  std::array<float, 1> rate = {0.25};
+  EXPECT_EQ(ReadAll(folder, {2, 0x51d7}).value(),
+            ContentsOf({{"base", base, {5, 8}}, {"head", head}, {"rate", rate}}));
+}
+
 }  // namespace
 }  // namespace muster::test
