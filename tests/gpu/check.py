@@ -13,11 +13,19 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import stand_in
+
 HERE = Path(__file__).resolve().parent
 
 
 class CheckError(Exception):
     pass
+
+
+def variables(device):
+    if device == "stand-in":  # JAX cannot run on it.
+        return stand_in.environment(gpus=4) | {"CHECK_DEVICE": "cuda", "JAX_PLATFORMS": "cpu"}
+    return {"CHECK_DEVICE": device, "JAX_PLATFORMS": device, "OMP_NUM_THREADS": "1"}
 
 
 class Jobs:
@@ -37,7 +45,7 @@ class Jobs:
             job = subprocess.Popen(
                 [*launcher, sys.executable, HERE / program, *map(str, arguments)],
                 cwd=self.folder,
-                env={**os.environ, "CHECK_DEVICE": self.args.device, "OMP_NUM_THREADS": "1"},
+                env=os.environ | variables(self.args.device),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -189,7 +197,12 @@ def run_check(args, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(CHECKS | MEASUREMENTS)}")
-    parser.add_argument("--device", default="cuda", help="cpu runs the drills alone, with Gloo")
+    parser.add_argument(
+        "--device",
+        default="cuda",
+        choices=["cuda", "stand-in", "cpu"],
+        help="the stand-in times nothing, and cpu runs the drills alone, with Gloo",
+    )
     parser.add_argument("--logs", type=Path, default=Path("build/gpu-logs"))
     parser.add_argument("--timeout", type=int, default=150, help="seconds for each job")
     parser.add_argument("--jobs", type=int, default=max(2, os.cpu_count() // 3))
@@ -201,7 +214,8 @@ def main():
         sys.exit(f"{sys.executable} has no torch that sees a GPU")
     args.logs.mkdir(parents=True, exist_ok=True)
 
-    wanted = args.names or (DRILLS if args.device == "cpu" else CHECKS | MEASUREMENTS)
+    by_device = {"cuda": CHECKS | MEASUREMENTS, "stand-in": CHECKS, "cpu": DRILLS}
+    wanted = args.names or by_device[args.device]
     skipped = {name: lacks for name in wanted if (lacks := LACKING.get(name.split("-")[0]))}
     for name, lacks in skipped.items():
         print(f"skipped {name}, which needs {', '.join(lacks)}", flush=True)

@@ -1,4 +1,4 @@
-"""Sets a torch worker up to share the one GPU."""
+"""Gives a torch worker a GPU, which it shares if the machine has too few."""
 
 import hashlib
 import os
@@ -12,7 +12,7 @@ os.environ |= {"NCCL_HOSTID": f"rank-{RANK}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
 ON_GPU = os.environ["CHECK_DEVICE"] == "cuda"
-DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+DEVICE = torch.device(f"cuda:{RANK % torch.cuda.device_count()}" if ON_GPU else "cpu")
 BACKENDS = {"links": "muster", "group": "nccl" if ON_GPU else "gloo"}
 if ON_GPU:
     torch.cuda.set_device(DEVICE)

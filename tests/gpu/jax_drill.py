@@ -17,7 +17,6 @@ args = parser.parse_args()
 
 # Or the first worker would take three quarters of the one GPU.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-jax.config.update("jax_platforms", os.environ["CHECK_DEVICE"])
 jax.config.update("jax_enable_x64", True)
 data = jax.random.normal(jax.random.key(0), (101, 16, 9))
 
