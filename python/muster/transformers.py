@@ -328,7 +328,7 @@ class Trainer(transformers.Trainer):
 
     Args:
         args: As for Transformers' own.
-        muster_options: Options of `muster.Replica`, such as `checkpoint_dir`.
+        muster_options: Options of `muster.Replica`, such as `checkpoint_dir`, and `backend`.
         kwargs: As for Transformers' own.
     """
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import muster.torch
-from muster.torch import Replica, Sampler, _buckets, _process_group, _replica
+from muster.torch import Replica, Sampler, _process_group
 from threads import on_ranks
 
 torch.manual_seed(0)
@@ -56,26 +56,9 @@ def accumulate(count):
     return body
 
 
-class LateCopy(_buckets.Bucket):
-    """As a device's bucket: the links reduce a copy, which is not there when first asked for."""
-
-    def seal(self, count):
-        super().seal(count)
-        self.copy, self.asked = self.flat.clone(), False
-
-    def on_host(self, step, wait):
-        ready, self.asked = self.asked or wait, True
-        return self.copy if ready else None
-
-    def to_device(self):
-        self.flat.copy_(self.copy)
-
-
 @pytest.mark.parametrize("count", [2, 3, 7])
-@pytest.mark.parametrize("way", ["links", "no overlap", "staged", "gloo", "exact", "quantized"])
-def test_the_gradient_is_the_whole_batchs_however_unequal_the_shares(way, count, monkeypatch):
-    if way == "staged":
-        monkeypatch.setattr(_replica, "Bucket", LateCopy)
+@pytest.mark.parametrize("way", ["links", "no overlap", "gloo", "exact", "quantized"])
+def test_the_gradient_is_the_whole_batchs_however_unequal_the_shares(way, count):
     options = {"overlap": way != "no overlap", "backend": "gloo" if way == "gloo" else "muster"}
     results = one_step(
         3, accumulate(count), exact=way == "exact", quantized=way == "quantized", **options
@@ -287,10 +270,9 @@ def test_nccls_watchdog_neither_sleeps_nor_ends_the_process_after_an_error(monke
             self.settings = settings()
 
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Group, raising=False)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "1")
     before = settings()
-    group = _process_group._nccl_backend(None, 0, 2, torch.device("cuda"), datetime.timedelta(1))
+    group = _process_group._nccl_backend(None, 0, 2, datetime.timedelta(1))
     assert group.settings == ["0", "0", "0"]
     assert settings() == before  # The script's own groups keep theirs.
 

@@ -59,7 +59,7 @@ class Accelerator(accelerate.Accelerator):
 
     Args:
         args: As for Accelerate's.
-        muster_options: Options of `muster.Replica`, such as `checkpoint_dir`.
+        muster_options: Options of `muster.Replica`, such as `checkpoint_dir`, and `backend`.
         kwargs: As for Accelerate's.
     """
 

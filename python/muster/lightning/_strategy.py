@@ -68,7 +68,7 @@ class MusterStrategy(ParallelStrategy):
     """What `strategy="muster"` stands for: DDP, with workers that may die.
 
     Args:
-        options: Options of `muster.Replica`, such as `checkpoint_dir`.
+        options: Options of `muster.Replica`, such as `checkpoint_dir`, and `backend`.
     """
 
     strategy_name = "muster"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ _FIRST_BUCKET_BYTES = 1 << 20
 _EXACT_TERMS_PER_MICRO_BATCH = 8
 # The bits of an exact sum depend on its room for terms, so this is the same for most steps.
 _LEAST_EXACT_MICRO_BATCHES = 128
+_ALIGNMENT = 512
 
 
 def gradient_type(parameter: Tensor) -> torch.dtype:
@@ -63,6 +63,8 @@ def group(parameters: Sequence[nn.Parameter], limit: int) -> Iterator[list[nn.Pa
 class Bucket:
     """The sum of some parameters' gradients, in the memory of their device."""
 
+    is_staged = lacks_host_memory = False
+
     def __init__(self, parameters: list[nn.Parameter], has_sum: bool = True) -> None:
         self.parameters = parameters
         parts = [local(each) for each in parameters]
@@ -78,11 +80,9 @@ class Bucket:
         self.flat, self._mean = _real(total).view(-1), _real(mean).view(-1)
         self._views = split(total)
         self._gradients = list(map(sharded_as, parameters, split(mean)))
-        self._device = None if self.flat.is_cpu else self.flat.device
         self.clear()
 
     def clear(self) -> None:
-        self._streams: set[torch.Stream] = set()  # Each hook runs on its forward pass's.
         self.used = [0] * len(self.parameters)  # How many gradients each has had.
         self.is_whole = True  # No result has been copied over it.
         self.await_all()
@@ -102,21 +102,18 @@ class Bucket:
         else:
             torch.mul(gradient, 1 / count, out=view)
         self.used[slot] += 1
-        if self._device is not None:
-            self._streams.add(torch.accelerator.current_stream(self._device))
 
     def seal(self, count: int) -> None:
         """After the last `add`. The current stream then sees all of them."""
-        if self._streams:
-            current = torch.accelerator.current_stream(self._device)
-            for stream in self._streams - {current}:
-                current.wait_stream(stream)
         for view, used in zip(self._views, self.used, strict=True):
             if not used:
                 view.zero_()
 
+    def to_host(self) -> None:
+        """After `seal`, if Muster's links are to reduce it."""
+
     def on_host(self, step: Step, wait: bool) -> object | None:
-        """What Muster's links reduce in place, once it is ready."""
+        """What the links reduce in place, once it is ready."""
         return self.flat
 
     def keep(self, step: Step, host: object) -> None:
@@ -151,19 +148,34 @@ def _copy_streams(device: torch.device) -> tuple[torch.Stream, torch.Stream]:
     return torch.Stream(device), torch.Stream(device)
 
 
-class StagedBucket(Bucket):
-    """A device's bucket, which goes through pinned host memory."""
+class DeviceBucket(Bucket):
+    """Several streams may write it, and the links reduce a copy in pinned host memory."""
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        super().__init__(parameters)
-        self._host = torch.empty_like(self.flat, device="cpu", pin_memory=True)
-        self._out, self._back = _copy_streams(self.flat.device)
-        self._copied: Any = None
-        self.flat.record_stream(self._out)  # A step that fails may leave its copy behind.
+    is_staged = lacks_host_memory = True
+
+    def clear(self) -> None:
+        super().clear()
+        self._streams: set[torch.Stream] = set()  # Each hook runs on its forward pass's.
+
+    def _current_stream(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self.flat.device)
+
+    def add(self, slot: int, gradient: Tensor, count: int) -> None:
+        super().add(slot, gradient, count)
+        self._streams.add(self._current_stream())
 
     def seal(self, count: int) -> None:
+        current = self._current_stream()
+        for stream in self._streams - {current}:
+            current.wait_stream(stream)
         super().seal(count)
-        self._out.wait_stream(torch.accelerator.current_stream(self._device))
+
+    def use_host_memory(self, pinned: Tensor) -> None:
+        self._host, self.lacks_host_memory = pinned.view(self.flat.dtype), False
+        self._out, self._back = _copy_streams(self.flat.device)
+
+    def to_host(self) -> None:
+        self._out.wait_stream(self._current_stream())
         with self._out:
             self._host.copy_(self.flat, non_blocking=True)
         self._copied = self._out.record_event()
@@ -171,7 +183,7 @@ class StagedBucket(Bucket):
     def on_host(self, step: Step, wait: bool) -> object | None:
         if wait:
             self._copied.synchronize()
-        return self._host if self._copied.query() else None
+        return self._host if wait or self._copied.query() else None
 
     def keep(self, step: Step, host: object) -> None:
         """The device still has it."""
@@ -180,11 +192,29 @@ class StagedBucket(Bucket):
         self.is_whole = False
         with self._back:
             self.flat.copy_(self._host, non_blocking=True)
-        torch.accelerator.current_stream(self._device).wait_stream(self._back)
+        self._current_stream().wait_stream(self._back)
 
 
-def bucket_for_links(parameters: list[nn.Parameter]) -> Bucket:
-    return (Bucket if local(parameters[0]).is_cpu else StagedBucket)(parameters)
+def make_bucket(parameters: list[nn.Parameter]) -> Bucket:
+    return (Bucket if local(parameters[0]).is_cpu else DeviceBucket)(parameters)
+
+
+def pin_host_memory(buckets: Sequence[Bucket]) -> None:
+    """torch rounds each pinned allocation up to a power of two, so the buckets share a few."""
+    sizes = {
+        each: -(-each.flat.nbytes // _ALIGNMENT) * _ALIGNMENT
+        for each in buckets
+        if isinstance(each, DeviceBucket)
+    }
+    wanted = sum(sizes.values())
+    spaces: list[Tensor] = []  # What is left of each allocation.
+    for bucket in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        size = sizes[bucket]
+        if (at := next((i for i, each in enumerate(spaces) if len(each) >= size), -1)) < 0:
+            bits = max(wanted.bit_length() - 1, (size - 1).bit_length())
+            spaces.append(torch.empty(1 << bits, dtype=torch.uint8, device="cpu", pin_memory=True))
+        bucket.use_host_memory(spaces[at][: bucket.flat.nbytes])
+        spaces[at], wanted = spaces[at][size:], wanted - size
 
 
 class ExactBucket(Bucket):

@@ -15,17 +15,18 @@ from muster.torch._shards import is_sharded, local, sharded_as
 class _Copy:
     """Room for tensors on their own devices, which reaches the host in one copy for each device."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: list[Tensor], pinned: bool = False) -> None:
         # Each starts at a multiple of 16 bytes, the longest element.
         words = [2 * -(-each.numel() * each.element_size() // 16) for each in tensors]
         starts = [0, *itertools.accumulate(words)]
-        self.host = torch.zeros(starts[-1], dtype=torch.int64, device="cpu")
+        self.host = torch.zeros(starts[-1], dtype=torch.int64, device="cpu", pin_memory=pinned)
         self.parts: list[Tensor] = []
         self._mirrors: list[tuple[Tensor, Tensor]] = []  # A part of `host`, and a device's copy.
         for run in _runs([each.device for each in tensors]):
             on_host = self.host[starts[run.start] : starts[run.stop]]
-            flat = on_host.to(tensors[run.start].device)
-            if not flat.is_cpu:
+            flat = on_host
+            if not tensors[run.start].is_cpu:
+                flat = torch.zeros_like(on_host, device=tensors[run.start].device)
                 self._mirrors.append((on_host, flat))
             for each, part in zip(tensors[run], flat.split(words[run]), strict=True):
                 self.parts.append(part.view(each.dtype)[: each.numel()].view(each.shape))
@@ -44,11 +45,16 @@ class _Copy:
 
     def to_host(self) -> None:
         for on_host, flat in self._mirrors:
-            on_host.copy_(flat)
+            on_host.copy_(flat, non_blocking=True)
 
     def to_devices(self) -> None:
         for on_host, flat in self._mirrors:
-            flat.copy_(on_host, non_blocking=True)  # Pageable memory has been read on return.
+            flat.copy_(on_host, non_blocking=True)
+
+    def mark(self) -> list[torch.Event]:
+        """Once these have passed, the copies so far have ended, and `host` may be used."""
+        devices = dict.fromkeys(flat.device for _, flat in self._mirrors)
+        return [torch.accelerator.current_stream(each).record_event() for each in devices]
 
 
 def _runs(keys: list[object]) -> list[slice]:
@@ -71,6 +77,8 @@ class Buffers:
         # Not the tensors, since a module may replace those.
         self._places = {(module, key): name for _, name, module, key in dense}
         self._exact = exact and bool(dense)
+        self.on_device = not all(each.is_cpu for each in self._live())
+        self._copied: list[torch.Event] | None = None  # While the members are agreeing.
         self._at_loop = _Copy([])
         self._before = self._after = _Copy([])
         self._in_step = self._is_first = self._has_first = False
@@ -96,7 +104,7 @@ class Buffers:
 
     def remember(self) -> None:
         if self._places and not self._before.parts:
-            self._before, self._after = _Copy(self._live()), _Copy(self._live())
+            self._before, self._after = _Copy(self._live()), _Copy(self._live(), self.on_device)
         if self._places:
             self._before.read(self._checked())
         for device, event in self._events.items():
@@ -122,7 +130,8 @@ class Buffers:
         if self._exact:
             if self._has_first:
                 self._after.write(self._unversioned())
-            self.agree(step, is_first)
+            self.start_agreeing(step, is_first)
+            self.agree(step)
             if not step._call_failed:
                 self.apply()
         self._has_first = False
@@ -160,19 +169,28 @@ class Buffers:
             if start := start_of(each):
                 step._handle("step").preserve(start, each.nbytes)
 
-    def agree(self, step: Step, is_first: bool) -> None:
-        """With zeros from all the others, a sum has the bits of the member that `is_first`."""
+    def start_agreeing(self, step: Step, is_first: bool) -> None:
+        """All are to get the buffers of the member that `is_first`. It waits for no device."""
+        self._copied = None
         if not self._places:
             return
         self._is_first = is_first and not step.learner
         if self._is_first:
             self._after.read(self._checked())
-        else:
-            self._after.host.zero_()
         if step.members > 1 or step._has_learners:
             if self._is_first:
                 self._after.to_host()
-            step.allreduce(self._after.host)
+            self._copied = self._after.mark()
+
+    def agree(self, step: Step) -> None:
+        """With zeros from all the others, a sum has the bits of the first member."""
+        if self._copied is None:
+            return
+        for event in self._copied:
+            event.synchronize()
+        if not self._is_first:
+            self._after.host.zero_()
+        step.allreduce(self._after.host)
 
     def apply(self) -> None:
         if self._places:

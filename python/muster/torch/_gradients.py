@@ -15,9 +15,8 @@ from muster import _events
 from muster._errors import FailureError, InvalidArgumentError
 from muster._step import Step
 from muster.torch._buckets import Bucket, group
+from muster.torch._data_plane import DataPlane, GroupError
 from muster.torch._placeholders import Placeholders
-from muster.torch._process_group import GroupError
-from muster.torch._reducers import NativeReducer, ProcessGroupReducer
 from muster.torch._sameness import Sameness, warn_if_same
 from muster.torch._shards import is_sharded, local, most_sharded, sum_over_shards
 from muster.torch._sparse import SparseGradients, sparse_parameters
@@ -92,7 +91,7 @@ class Gradients:
         names: Mapping[nn.Parameter, str],
         make_bucket: Callable[[list[nn.Parameter]], Bucket],
         bucket_bytes: int,
-        reducer: NativeReducer | ProcessGroupReducer,
+        plane: DataPlane,
         overlap: bool,
     ) -> None:
         self._modules, self._names = modules, names
@@ -101,7 +100,7 @@ class Gradients:
         self._sharded = most_sharded(sorted(self._own, key=names.__getitem__))
         self._make_bucket = make_bucket
         self._bucket_bytes = bucket_bytes
-        self._reducer = reducer
+        self._plane = plane
         self._overlap = overlap
         self._unbucketed = sparse_parameters(modules)
         self._sparse = SparseGradients(names)
@@ -130,7 +129,7 @@ class Gradients:
     ) -> None:
         for parameter in self._parameters:
             parameter.grad = None
-        self._drop_layouts(set() if self._reducer.begin(step) else self._in_use)
+        self._drop_layouts(set() if self._plane.enter(step) else self._in_use)
         self._in_use = set()
         self._step, self._wants_exchange, self._on_first = step, wants_exchange, on_first
         self._earlier: dict[nn.Parameter, Tensor] = {}  # What earlier phases have left in `.grad`.
@@ -138,6 +137,7 @@ class Gradients:
         self.exchanges = False  # Some member's `wants_exchange`.
         self.skipped = False  # By a member that had not reduced yet.
         self.had_any = False
+        self._owes_wait = False
         self._sameness = Sameness()
         self._begin_phase(step.active_members)  # One micro-batch each, unless `expect` says more.
 
@@ -147,8 +147,7 @@ class Gradients:
         self._started = 0
         self._weights = _Weights(self._sharded)
         self._sparse.terms, self._sparse.micro_batch = [], 0
-        self._reducer.keeps = False
-        self._planned = self.reduced = False
+        self._planned = self.reduced = self._keeps = False
         self._choose_layout()
 
     def end(self) -> None:
@@ -170,7 +169,8 @@ class Gradients:
         self._drop_layouts(set())
         while self._hooks:
             self._hooks.popitem()[1].remove()
-        self._reducer.close()
+        self._plane.begin([])
+        self._plane.close()
 
     def _find_trainable(self) -> tuple[bool, ...]:
         return tuple([each.requires_grad for each in self._parameters])
@@ -189,6 +189,7 @@ class Gradients:
         self._trainable = trainable = self._find_trainable()
         if trainable not in self._layouts:
             self._buckets = []
+            self._plane.begin([])
             self._layout = _Layout([], Placeholders([], []))
             if not self._in_use and len(self._layouts) == 1:  # So that memory holds only one.
                 self._drop_layouts(set())
@@ -206,19 +207,18 @@ class Gradients:
         self._buckets = self._layout.buckets
         for bucket in self._buckets:
             bucket.clear()
+        self._plane.begin(self._buckets)
 
     def _has_begun(self) -> bool:
         return self.reduced or bool(self._sparse.terms) or any(any(b.used) for b in self._buckets)
 
     def next_phase(self, applied: set[nn.Parameter]) -> None:
         """The gradients of the parameters `applied` have been used, and the others add up."""
-        assert self._step is not None
         self._earlier = {}
         for parameter in self._parameters:
             if parameter.grad is not None and parameter not in applied:
                 self._earlier[parameter] = parameter.grad.clone()
             parameter.grad = None
-        self._reducer.begin(self._step)
         self._begin_phase(self._count)
 
     def expect(self, count: int) -> None:
@@ -234,11 +234,14 @@ class Gradients:
 
     def keep(self, keeps: bool) -> None:
         """Whether `reduce` may be asked to keep the sums."""
-        self._reducer.keeps = keeps
+        self._plane.keep(keeps)
+        self._keeps = keeps
 
     def go_on(self, step: Step) -> None:
         """With the sums that `reduce` has kept, in a new quorum."""
-        self._reducer.begin(step)
+        self._plane.enter(step)
+        self._plane.begin(self._buckets)
+        self._plane.keep(self._keeps)
 
     def count_passes(self, count: int) -> None:
         """The program may be about to loop over its share by itself."""
@@ -306,7 +309,7 @@ class Gradients:
         while self._started < len(self._buckets) - 1 and not self._buckets[self._started].awaited:
             bucket = self._buckets[self._started]
             bucket.seal(self._count)
-            self._reducer.start(step, bucket)
+            self._plane.start(step, bucket)
             self._started += 1
 
     def _give_up_overlap(self) -> None:
@@ -319,8 +322,11 @@ class Gradients:
                 self.veto_reason,
             )
 
-    def reduce(self, skips: bool = False, agree: Callable[[bool], bool] | None = None) -> None:
-        """With `agree`, which asks all shards, a failure may leave the sums as they were."""
+    def reduce(self, skips: bool, agree: Callable[[bool], bool] | None, waits: bool) -> None:
+        """With `agree`, which asks all shards, a failure may leave the sums as they were.
+
+        Unless it `waits`, the device may still be reducing, and `wait` must come before the vote.
+        """
         step = self._step
         if step is None or self.reduced:
             return
@@ -338,7 +344,7 @@ class Gradients:
             bucket.seal(self._count)
         tally = error = None
         try:
-            self._reducer.finish(step, rest)
+            self._plane.finish(step, rest)
             tally = self._tally(step, weight, skips)
         except GroupError as caught:
             error = caught
@@ -347,28 +353,41 @@ class Gradients:
                 self.reduced = False
                 return
             tally = None
-        try:
-            if error is not None:
-                raise error
-            # The device is still busy, so the time that this takes is hidden.
-            self._hand_out_mean(step, tally)
-            self._reducer.wait(step)
-        except GroupError as caught:
-            self._failures_alone += caught.alone
-            if self._failures_alone == _MOST_FAILURES_ALONE:
-                raise FailureError(f"{caught}, on this member alone, again and again") from caught
-            self.veto_reason = str(caught)
-            self._hand_out_zeros()
+        if error is not None:
+            self._fail(error)
             return
-        self._failures_alone = 0
+        if not waits:
+            self._plane.zero_if_failed()
+        # The device is still busy, so the time that this takes is hidden.
+        self._hand_out_mean(step, tally)
+        self._owes_wait = True
+        if waits or self.skipped:  # After a skip, the members make no more calls.
+            self.wait()
+
+    def wait(self) -> None:
+        if self._owes_wait and self._step is not None:
+            self._owes_wait = False
+            try:
+                self._plane.wait(self._step)
+            except GroupError as error:
+                self._fail(error)
+            else:
+                self._failures_alone = 0
+
+    def _fail(self, error: GroupError) -> None:
+        self._failures_alone += error.alone
+        if self._failures_alone == _MOST_FAILURES_ALONE:
+            raise FailureError(f"{error}, on this member alone, again and again") from error
+        self.veto_reason = str(error)
+        self._hand_out_zeros()
 
     def _undo(self, step: Step) -> bool:
-        if self.veto_reason or not all(each.is_whole for each in self._buckets):
+        if self.veto_reason:
             return False
         self._started = 0
         for bucket in self._buckets:
             bucket.await_all()
-        return self._reducer.undo(step)
+        return self._plane.undo(step)
 
     def _check_frozen(self) -> None:
         for parameter, was_trainable in zip(self._parameters, self._trainable, strict=True):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
 import select
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from muster._step import Step
+from muster.torch._data_plane import GroupError
+from muster.torch._gossip_store import GossipStore
 
 _WATCH_SECONDS = 0.05
 # A launch that takes longer is itself waiting for a lost member, and only an abort can end it.
@@ -31,80 +33,56 @@ _NCCL_SETTINGS = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     # Or the monitor dumps a trace, sleeps for 8 minutes, and ends the process.
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    # Or a wait that is meant for a stream holds up the backward pass.
+    "TORCH_NCCL_BLOCKING_WAIT": "0",
 }
+_settings_lock = threading.Lock()
 
 
-class GroupError(Exception):
-    """A process group has failed, so the step must be redone."""
-
-    alone = False  # This member's failed, and no other's had.
-
-
-class _GossipStore(dist.Store):
-    """A store whose keys spread over Muster's links, so that no member has to serve one."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._changed = threading.Condition()
-        self._values: dict[str, bytes] = {}
-        self._unsent: dict[str, str] = {}
-        self._closed = False
-
-    def set(self, key: str, value: bytes | str) -> None:
-        with self._changed:
-            self._values[key] = value.encode() if isinstance(value, str) else bytes(value)
-            self._unsent[key] = self._values[key].hex()
-
-    def check(self, keys: Sequence[str]) -> bool:
-        return all(key in self._values for key in keys)
-
-    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or self.check(keys))
-        if not self.check(keys):
-            raise GroupError("the quorum ended while its process group was connecting")
-
-    def get(self, key: str) -> bytes:
-        self.wait([key])
-        return self._values[key]
-
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
-
-    def spread(self, step: Step) -> None:
-        with self._changed:
-            unsent, self._unsent = self._unsent, {}
-        parts = step._use("spread").allgather_bytes(json.dumps(unsent))
-        with self._changed:
-            for part in parts:
-                self._values |= {key: bytes.fromhex(text) for key, text in json.loads(part).items()}
-            self._changed.notify_all()
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+@contextlib.contextmanager
+def _nccl_settings() -> Iterator[None]:
+    with _settings_lock:
+        before = {name: os.environ.get(name) for name in _NCCL_SETTINGS}
+        os.environ.update(_NCCL_SETTINGS)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                os.environ.pop(name, None)
+                if value is not None:
+                    os.environ[name] = value
 
 
-def _nccl_backend(
-    store: _GossipStore, rank: int, size: int, device: torch.device, timeout: timedelta
-) -> Any:
-    torch.cuda.set_device(device)
+def _nccl_backend(store: GossipStore, rank: int, size: int, timeout: timedelta) -> Any:
+    """It connects later, on the device that is current then."""
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()
     options._timeout = timeout
     options.config.blocking = False  # Or it could not be aborted while it connects.
-    # torch's second implementation would otherwise choose a device by the rank.
-    binding = {"device_id": device} if kind.__name__ == "ProcessGroupNCCL2" else {}
-    before = {name: os.environ.get(name) for name in _NCCL_SETTINGS}
-    os.environ.update(_NCCL_SETTINGS)
-    try:
-        return kind(store, rank, size, options, **binding)
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
+    if kind.__name__ == "ProcessGroupNCCL2":
+        # Or its constructor would connect, on a device that it chose by the rank.
+        options.enable_reconfigure = True
+    with _nccl_settings():
+        return kind(store, rank, size, options)
+
+
+def _is_reconfigurable(backend: Any) -> bool:
+    return type(backend).__name__ == "ProcessGroupNCCL2"
+
+
+class Backends:
+    """What outlasts a quorum's group, such as a backend that torch can reconfigure."""
+
+    def __init__(self, name: str, device: torch.device, timeout: float) -> None:
+        self.name, self.device, self.timeout = name, device, timeout
+        self.idle: list[tuple[GossipStore, Any]] = []
+
+    def close(self) -> None:
+        while self.idle:
+            # It might wait for a lost member.
+            ending = threading.Thread(target=self.idle.pop()[1].shutdown, daemon=True)
+            ending.start()
+            ending.join(_ABORT_SECONDS)
 
 
 class QuorumGroup:
@@ -114,91 +92,144 @@ class QuorumGroup:
     a lost member.
     """
 
-    def __init__(self, name: str, device: torch.device, timeout: timedelta, step: Step) -> None:
-        self.quorum = step.quorum
-        self.on_stream = name == "nccl"  # A wait for a reduction holds up a stream, not the host.
-        self.store = _GossipStore()
+    def __init__(self, backends: Backends, connect_seconds: float, step: Step) -> None:
+        self._quorum = step.quorum
+        # A wait for a reduction holds up a stream, and not the host.
+        self.on_stream = backends.name == "nccl"
+        self._backend: Any
+        self.store, self._backend = backends.idle.pop() if backends.idle else (GossipStore(), None)
+        self.store.open()
         self.connected: Future[None] = Future()
         self.error: BaseException | None = None
-        self._backend: Any = None
+        self.timed_out = False  # In connecting.
+        self._backends, self._device = backends, backends.device
         self._works: deque[Any] = deque()
+        if self.on_stream:
+            # It waits for each reduction as that starts, since torch refuses to after an abort.
+            self._results = torch.cuda.Stream(self._device)
+            self._ended = torch.cuda.Event()
+            self._aborted = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
         self._launching = threading.Lock()
         self._closed = threading.Event()
         quorum_end = step._handle("watch").open_quorum_end()
         self._watcher = threading.Thread(target=self._watch, args=[quorum_end], daemon=True)
-        place = step.member_index, step.members, device, timeout
+        place = step.member_index, step.members, connect_seconds
         threading.Thread(target=self._connect, args=place, daemon=True).start()
         self._watcher.start()
 
     def start_allreduce(self, tensor: Tensor) -> None:
+        """After the work of the current stream."""
         with self._launching:
-            if self.error is None:
-                try:
-                    self._works.append(self._backend.allreduce([tensor]))
-                except RuntimeError as error:
-                    self.error = error
+            try:
+                if self.error is None:
+                    self._works.append(work := self._backend.allreduce([tensor]))
+                    if self.on_stream:
+                        with self._results:
+                            work.wait()
+            except RuntimeError as error:
+                self.error = error
 
     def make_stream_wait(self) -> None:
-        try:
-            for work in self._works:
-                work.wait()
-        except RuntimeError as error:
-            self.error = error
+        """The current stream goes on once the reductions have ended, or have been aborted."""
+        self._ended.record(self._results)
+        torch.cuda.current_stream(self._device).wait_event(self._ended)
+
+    def zero_if_failed(self, tensors: Sequence[Tensor]) -> None:
+        """After `make_stream_wait`. The device reads the flag only when it comes to that copy."""
+        aborted = self._aborted.to(self._device, non_blocking=True)
+        # So that `poll` reports any abort that the device has seen.
+        self._ended.record(torch.cuda.current_stream(self._device))
+        for each in tensors:
+            each.masked_fill_(aborted, 0)
 
     def poll(self) -> bool:
         """Whether all reductions have ended, or one has failed."""
+        if self.on_stream and not self._ended.query():
+            return self.error is not None
         try:
             while self._works and self._works[0].is_completed():
                 self._works.popleft().wait()
         except RuntimeError as error:
             self.error = error
-        return not self._works or self.error is not None
+        return self._has_failed() or not self._works
 
     def close(self) -> bool:
         """Returns whether a reduction may still write to its tensor."""
-        unfinished = bool(self._works)
-        # Gloo cannot be aborted, and neither kind can be at every point of connecting.
-        abortable = self.connected.done() and (self.on_stream or not unfinished)
+        unfinished = bool(self._works) and not self.on_stream  # Gloo cannot be aborted.
+        if self.on_stream:
+            self.make_stream_wait()
+        waits = self.connected.done() and not unfinished
         self._closed.set()
-        self._watcher.join(_ABORT_SECONDS if abortable else _WATCH_SECONDS)
+        self._watcher.join(_ABORT_SECONDS if waits else _WATCH_SECONDS)
         return unfinished and self._watcher.is_alive()
 
-    def _connect(self, rank: int, size: int, device: torch.device, timeout: timedelta) -> None:
+    def _connect(self, rank: int, size: int, seconds: float) -> None:
+        timeout, began = timedelta(seconds=self._backends.timeout), time.monotonic()
         try:
             if self.on_stream:
-                self._backend = _nccl_backend(self.store, rank, size, device, timeout)
+                torch.cuda.set_device(self._device)
+                # The program's stream must not come to wait for a group that never connects.
+                torch.cuda.set_stream(torch.cuda.Stream())
+                self._backend = self._backend or _nccl_backend(self.store, rank, size, timeout)
             else:
                 self._backend = dist.ProcessGroupGloo(self.store, rank, size, timeout)
-            self._backend.allreduce([torch.zeros(1, device=device)]).wait()  # It connects lazily.
+            if _is_reconfigurable(self._backend):
+                self._reconfigure(rank, size, timedelta(seconds=seconds))
+            else:  # It connects lazily.
+                self._backend.allreduce([torch.zeros(1, device=self._device)]).wait()
         except Exception as error:
+            self.timed_out = time.monotonic() - began >= seconds
             self.error = error
+            if _is_reconfigurable(self._backend):
+                self._backend = None
         self.connected.set_result(None)
+
+    def _reconfigure(self, rank: int, size: int, timeout: timedelta) -> None:
+        if not self._backend.supports_reconfigure:
+            raise GroupError("this torch was built with an NCCL that cannot revoke a communicator")
+        self.store.set(f"handle/{rank}", self._backend.get_reconfigure_handle())
+        distributed: Any = torch._C._distributed_c10d
+        options = distributed.ReconfigureOptions()
+        options.uuid, options.timeout = self._quorum % 2**63, timeout
+        options.handles = [self.store.get(f"handle/{each}").decode() for each in range(size)]
+        self._backend.reconfigure(options).wait()
 
     def _watch(self, quorum_end: int) -> None:
         with open(quorum_end, "rb") as file:
             ended = select.poll()
             ended.register(file, select.POLLIN)
-            while not (ended.poll(1000 * _WATCH_SECONDS) or self._has_ended()):
+            while not (
+                ended.poll(1000 * _WATCH_SECONDS) or self._closed.is_set() or self._has_failed()
+            ):
                 pass
         locked = self._launching.acquire(timeout=_LAUNCH_SECONDS)
         # Before the abort, after which a reduction may seem to have succeeded.
         self.error = self.error or GroupError("its quorum has ended")
+        if self.on_stream:
+            self._aborted.fill_(True)
         if locked:
             self._launching.release()
         self.store.close()
-        while self._backend is None and not self.connected.done():
-            time.sleep(_WATCH_SECONDS)
-        if self._backend is not None:
-            self._backend.abort()
+        self._abort()
         self._closed.wait()
-        self.connected.result()
+        if _is_reconfigurable(self._backend):
+            self._backends.idle.append((self.store, self._backend))
         self._backend = None  # Its destructor may wait for a lost member too.
         self._works.clear()
 
-    def _has_ended(self) -> bool:
+    def _abort(self) -> None:
+        # An abort misses a communicator that torch has yet to make, and any in `reconfigure`.
+        while not self.connected.done():
+            if (backend := self._backend) is not None and not _is_reconfigurable(backend):
+                backend.abort()
+            wait([self.connected], _WATCH_SECONDS)
+        if self._backend is not None:
+            self._backend.abort()
+
+    def _has_failed(self) -> bool:
         if self.on_stream and self.connected.done() and self.error is None:
             # NCCL's own timeout, or a broken connection between members that are alive.
             state = self._backend.get_error().name
             if state != "SUCCESS":
                 self.error = GroupError(f"NCCL reports {state}")
-        return self.error is not None or self._closed.is_set()
+        return self.error is not None

@@ -6,36 +6,31 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from muster import _replica
-from muster._arguments import at_least, choice, flag, seconds
+from muster._arguments import at_least, flag
 from muster._errors import FailureError, InvalidArgumentError
 from muster._outline import leaves
 from muster.torch import _discovery
 from muster.torch._attributes import Attributes
 from muster.torch._base import TorchReplica
-from muster.torch._buckets import Bucket, ExactBucket, bucket_for_links
+from muster.torch._buckets import ExactBucket, make_bucket
 from muster.torch._buffers import Buffers
 from muster.torch._data import BatchSource
 from muster.torch._gradients import Gradients
 from muster.torch._names import Stateful, buffer_names, by_class, object_names, parameters_of
 from muster.torch._objects import Objects
-from muster.torch._reducers import NativeReducer, ProcessGroupReducer
+from muster.torch._plane_choice import Backend, data_plane
 from muster.torch._shards import local
 from muster.torch._state import State
 from muster.torch._step import Step, Training
 from muster.torch._weight_samples import WeightSamples
-
-_BACKENDS = ("muster", "gloo", "nccl")
-_LONGEST_TIMEOUT = 365 * 86400.0
 
 
 def _trained_modules(model: nn.Module, others: Sequence[Stateful]) -> list[nn.Module]:
@@ -70,7 +65,7 @@ def _exact_threads() -> int:
 class Replica(TorchReplica):
     """A `muster.Replica` for a PyTorch model. It takes the place of DistributedDataParallel.
 
-    `exact`, `quantized` and a `backend` other than "muster" cannot be combined.
+    `exact`, `quantized` and a process group as the `backend` cannot be combined.
 
     Args:
         model: The model itself, not wrapped in DDP.
@@ -80,8 +75,9 @@ class Replica(TorchReplica):
         exact: Adds gradients in fixed point, so that the weights are the same with any number of
             workers and any failures.
         quantized: Sends 8 bits for each element of a gradient.
-        backend: What averages the gradients: Muster's own collectives, or a process group of
-            torch's, `"nccl"` or `"gloo"`.
+        backend: What averages the gradients: Muster's own collectives, `"muster"`, or a process
+            group of torch's, `"nccl"` or `"gloo"`. `"auto"` is NCCL where each member's model is on
+            a GPU of its own, and otherwise Muster's.
         overlap: Whether reductions start during the last backward pass of a step.
         bucket_bytes: The size of the gradients in one reduction. The first bucket has 1 MiB.
         seed: Seeds torch, NumPy and `random` for each micro-batch, together with the step's number
@@ -96,7 +92,7 @@ class Replica(TorchReplica):
         *others: Stateful,
         exact: bool = False,
         quantized: bool = False,
-        backend: Literal["muster", "gloo", "nccl"] = "muster",
+        backend: Backend = "auto",
         overlap: bool = True,
         bucket_bytes: int = 8 << 20,
         seed: int | Literal["auto"] | None = "auto",
@@ -106,26 +102,15 @@ class Replica(TorchReplica):
         modules = _trained_modules(model, others) if isinstance(model, nn.Module) else []
         devices = [local(p).device for each in modules for p in each.parameters()]
         devices = devices or [torch.device("cpu")]
-        kind = _BACKENDS[choice("backend", backend, {n: i for i, n in enumerate(_BACKENDS)})]
-        if flag("exact", exact) + flag("quantized", quantized) + (kind != "muster") > 1:
-            raise InvalidArgumentError("choose at most one of exact, quantized and another backend")
-        on_one_gpu = len(set(devices)) == 1 and devices[0].type == "cuda"
-        if kind == "nccl" and not (dist.is_nccl_available() and on_one_gpu):
-            raise InvalidArgumentError(
-                'backend="nccl" needs a model on one GPU, and a torch with NCCL'
-            )
-        limit = seconds("collective_timeout", options.get("collective_timeout", 300.0))
-        timeout = timedelta(seconds=min(limit, _LONGEST_TIMEOUT))
+        exact, quantized = flag("exact", exact), flag("quantized", quantized)
         self._make_gradients = functools.partial(
             Gradients,
-            make_bucket=ExactBucket if exact else bucket_for_links if kind == "muster" else Bucket,
+            make_bucket=ExactBucket if exact else make_bucket,
             bucket_bytes=at_least("bucket_bytes", bucket_bytes, 1),
-            reducer=NativeReducer(quantized)
-            if kind == "muster"
-            else ProcessGroupReducer(kind, devices[0], timeout),
+            plane=data_plane(backend, devices, options, exact=exact, quantized=quantized),
             overlap=flag("overlap", overlap),
         )
-        self._model, self._others, self._exact = model, list(others), bool(exact)
+        self._model, self._others, self._exact = model, list(others), exact
         self._attempt: Step | None = None
         super().__init__(model, devices, seed, options)
 

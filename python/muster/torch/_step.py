@@ -267,7 +267,9 @@ class Step:
             check_no_sync_batch_norm(self._training.sync_batch_norms)
             if not self._loops:
                 self._buffers.check_unchanged()
-        gradients.reduce(skips or self._training.skipping == step.number, agree)
+        # The buffers may change until the vote, and one wait for the device can cover their copy.
+        waits = not self._buffers.on_device
+        gradients.reduce(skips or self._training.skipping == step.number, agree, waits)
         if not gradients.reduced:
             return
         if gradients.skipped and not step._is_skipped:
@@ -380,13 +382,15 @@ class Step:
         if skips and not step._call_failed:
             self._training.skipping = step.number
         self._reduce(skips)
+        self._buffers.start_agreeing(step, step._leads)
+        self._gradients.wait()
         if not (reason := self._gradients.veto_reason) and not step._is_skipped:
             self._exchange(skips)
         if reason := reason or state.data.veto_reason(self._changes):
             self.veto(reason)
             return False
         skips |= step._is_skipped or any(each["skips"] for each in self._changes)
-        self._buffers.agree(step, step._leads)
+        self._buffers.agree(step)
         self._end()
         if skips and not (self._gradients.exchanges or self._has_changes()):
             step.skip()

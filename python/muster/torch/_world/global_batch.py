@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from muster._outline import decode, encode
 from muster.torch._buffers import Buffers
+from muster.torch._data_plane import DataPlane
 from muster.torch._names import buffer_names
 from muster.torch._world.attributes import Key
 from muster.torch._world.channel import Supply
@@ -27,13 +28,16 @@ _Values = Mapping[str, Tensor]  # Of buffers, by name.
 class GlobalBatch:
     """It is one round, unless it has to *pause* for other rounds, such as an evaluation's."""
 
-    def __init__(self, states: States, channel: StepChannel, modules: dict[str, Any]) -> None:
+    def __init__(
+        self, states: States, channel: StepChannel, modules: dict[str, Any], plane: DataPlane
+    ) -> None:
         self._states, self._world, self._channel = states, states.world, channel
         self._names: dict[tuple[nn.Module, str], str] = buffer_names(modules)
         self._buffers = Buffers(self._names, [states.device], exact=False)
         self.with_buffers = list(dict.fromkeys(module for module, _ in self._names))
-        self.gradients = Gradients(list(modules.values()), self._world.size)
+        self.gradients = Gradients(list(modules.values()), self._world.size, plane)
         channel.before_exchange = self.gradients.before_exchange
+        channel.on_quorum.append(self.gradients.enter)
         self.is_reduced = False  # Since this was last set to False.
         self.follows_publishing = False  # No attribute has changed since the ranks' last round.
         self._earlier: list[Round] = []  # Those that have ended in a pause.
@@ -150,13 +154,14 @@ class GlobalBatch:
     def try_reduce(self, report_of: Supply) -> list[bytes] | None:
         """Once this worker has every gradient of its ranks. None: it may have more ranks now."""
         step, rank = self._channel.step, self._world.rank
-        note = self.gradients.reduce(step)
         if self._first_buffers is not None:
             for module, first in zip(self.with_buffers, self._first_buffers, strict=True):
                 for name, buffer in module._buffers.items():
                     if buffer is not None and buffer is not first[name]:
                         buffer.copy_(first[name])
-        self._buffers.agree(step, step.member_index == 0)
+        self._buffers.start_agreeing(step, step.member_index == 0)
+        note = self.gradients.reduce(step)
+        self._buffers.agree(step)
         own = b"" if note is None else encode(note)
 
         def supply(each: int) -> bytes:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from muster import _events
 from muster._step import Step
-from muster.torch._buckets import Bucket, bucket_for_links, group
-from muster.torch._reducers import NativeReducer
+from muster.torch._buckets import Bucket, group, make_bucket
+from muster.torch._data_plane import DataPlane, GroupError
 from muster.torch._sparse import sparse_parameters
 
 _BUCKET_BYTES = 8 << 20
@@ -20,11 +21,11 @@ _BUCKET_BYTES = 8 << 20
 class Gradients:
     """Each rank that this worker runs adds to `.grad`. The buckets only get copies."""
 
-    def __init__(self, modules: list[nn.Module], size: int) -> None:
+    def __init__(self, modules: list[nn.Module], size: int, plane: DataPlane) -> None:
         self._parameters = list(dict.fromkeys(p for each in modules for p in each.parameters()))
         self._sparse = sparse_parameters(modules)
         self._size = size
-        self._reducer = NativeReducer(quantized=False)
+        self._plane = plane
         self._trained: list[nn.Parameter] = []
         self._trainable: list[bool] = []
         self._buckets: list[Bucket] = []
@@ -39,7 +40,16 @@ class Gradients:
         self._early: tuple[Step, int] | None = None  # With the quorum that has buckets under way.
         self._is_stale = False
 
+    def enter(self, step: Step) -> None:
+        """At the start of a quorum."""
+        if self._plane.enter(step):
+            self._make_buckets()
+
     def close(self) -> None:
+        self._remove_hooks()
+        self._plane.close()
+
+    def _remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -50,17 +60,22 @@ class Gradients:
             self._earlier = {p: p.grad.clone() for p in self._trained if p.grad is not None}
             self.discard()
         if step is not None and self._overlaps and self._hooks and not self._sums:
-            self._restart(step)
+            self._restart()
             self._early = step, step.quorum
 
     def _lay_out(self) -> None:
         if (trainable := [each.requires_grad for each in self._parameters]) == self._trainable:
             return
-        self.close()
-        self._trainable, self._buckets = trainable, []
+        self._trainable = trainable
         self._trained = [each for each in self._parameters if each.requires_grad]
+        self._make_buckets()
+
+    def _make_buckets(self) -> None:
+        self._remove_hooks()
+        self._buckets = []
+        self._plane.begin([])
         dense = [each for each in self._trained if each not in self._sparse]
-        self._buckets = list(map(bucket_for_links, group(dense, _BUCKET_BYTES)))
+        self._buckets = list(map(make_bucket, group(dense, _BUCKET_BYTES)))
         self._places = {
             parameter: (index, slot)
             for index, bucket in enumerate(self._buckets)
@@ -69,8 +84,8 @@ class Gradients:
         if len(self._buckets) > 1 and self._size > 1:
             self._hooks = [p.register_post_accumulate_grad_hook(self._on_gradient) for p in dense]
 
-    def _restart(self, step: Step) -> None:
-        self._reducer.begin(step)
+    def _restart(self) -> None:
+        self._plane.begin(self._buckets)
         self._started = 0
         for bucket in self._buckets:
             bucket.clear()
@@ -96,7 +111,7 @@ class Gradients:
     def _start_next(self, step: Step) -> None:
         bucket = self._buckets[self._started]
         bucket.seal(self._size)
-        self._reducer.start(step, bucket)
+        self._plane.start(step, bucket)
         self._started += 1
 
     def before_exchange(self) -> None:
@@ -109,7 +124,7 @@ class Gradients:
             if step.quorum == quorum and any(any(each.used) for each in self._buckets):
                 while self._started < len(self._buckets) - 1:
                     self._start_next(step)
-                self._reducer.start_queued(step, wait=True)
+                self._plane.flush(step)
 
     def discard(self) -> None:
         for parameter in self._trained:
@@ -133,9 +148,19 @@ class Gradients:
         self.before_backward()
         self.set_aside(is_last=True)
         if self._early != (step, step.quorum):
-            self._restart(step)
+            self._restart()
             self._is_stale = False
         self._early = None
+        while not self._reduce_rest(step):
+            self._restart()
+        if len(self._sums) == len(self._trained) and not (self._sparse or self._is_stale):
+            return None
+        unused = [index for index, each in enumerate(self._trained) if each not in self._sums]
+        sparse = [(i, self._sums.get(p)) for i, p in enumerate(self._trained) if p in self._sparse]
+        return self._is_stale, unused, sparse
+
+    def _reduce_rest(self, step: Step) -> bool:
+        """False: a process group has failed among live workers, who now use the links."""
         rest = self._buckets[self._started :]
         for bucket in rest:
             for slot, parameter in enumerate(bucket.parameters):
@@ -143,12 +168,16 @@ class Gradients:
                     total = self._sums[parameter].to(parameter.device)
                     bucket.add(slot, total.to_dense(), self._size)
             bucket.seal(self._size)
-        self._reducer.finish(step, rest)
-        if len(self._sums) == len(self._trained) and not (self._sparse or self._is_stale):
-            return None
-        unused = [index for index, each in enumerate(self._trained) if each not in self._sums]
-        sparse = [(i, self._sums.get(p)) for i, p in enumerate(self._trained) if p in self._sparse]
-        return self._is_stale, unused, sparse
+        try:
+            self._plane.finish(step, rest)
+            self._plane.wait(step)
+        except GroupError as error:
+            if not step._call_failed:
+                _events.logger.warning("%s, so the gradients go through host memory", error)
+                if self._plane.close():
+                    self._make_buckets()
+                return False
+        return True
 
     @torch.no_grad()
     def hand_out(self, notes: Sequence[Any]) -> bool:

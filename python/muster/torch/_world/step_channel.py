@@ -22,7 +22,7 @@ class StepChannel(Channel):
     ) -> None:
         super().__init__(replica.rank, replica.world_size, list(range(replica.world_size)))
         self._handle, self._total, self._start = replica._handle, total, start
-        self._on_quorum = on_quorum
+        self.on_quorum = [on_quorum]
         self.before_exchange: Callable[[], None] = lambda: None
         self.step = Step(replica, (0, 0, 0, 0, -1, False, False, False, False, False, False, False))
         self.starts: dict[int, int] = {}  # Which of its rank's processes each worker is.
@@ -109,7 +109,8 @@ class StepChannel(Channel):
 
     def _sync(self, keeps_claims: bool) -> bool:
         """The first thing in a quorum. Returns whether that still holds."""
-        self._on_quorum(self.step)
+        for call in self.on_quorum:
+            call(self.step)
         own = [self.rank, self._start, self._exchanges, self.hosted if keeps_claims else []]
         workers = [json.loads(each) for each in self._handle.allgather_bytes(json.dumps(own))]
         if self._handle.call_failed():

@@ -15,6 +15,7 @@ from muster._replica import Replica
 from muster.torch._attributes import Attributes
 from muster.torch._base import refuse_options
 from muster.torch._names import Stateful
+from muster.torch._plane_choice import data_plane
 from muster.torch._world.data import RankData
 from muster.torch._world.global_batch import GlobalBatch
 from muster.torch._world.job_state import JobState
@@ -47,6 +48,10 @@ class Training:
         given = [each for each in others if each is not None]
         check_objects(model, given)
         refuse_options(options, "buffers", "in_place", "initial_step", "ranks_per_replica")
+        modules = [each for each in (model, *given) if isinstance(each, nn.Module)]
+        devices = [p.device for each in modules for p in each.parameters()]
+        options = dict(options)
+        plane = data_plane(options.pop("backend", "auto"), devices, options, has_learners=False)
         self.state = JobState(states, model, given)
         self._attributes = Attributes(self.state.objects.modules)
         self._first_step = step
@@ -71,10 +76,9 @@ class Training:
         self.channel = StepChannel(
             self._replica, max(total, step), self._world.start, self._attributes.share
         )
-        modules = [each for each in (model, *given) if isinstance(each, nn.Module)]
         named = self.state.named.items()
         trained = {name: each for name, each in named if any(each is m for m in modules)}
-        self.batch = GlobalBatch(states, self.channel, trained)
+        self.batch = GlobalBatch(states, self.channel, trained, plane)
 
     def join(self, expects_state: bool = False) -> bool:
         """Returns whether the job has begun already. The framework must then restore `state`.
