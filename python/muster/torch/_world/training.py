@@ -14,6 +14,7 @@ from muster._errors import FailureError, JobFinished, Left
 from muster._replica import Replica
 from muster.torch._attributes import Attributes
 from muster.torch._base import refuse_options
+from muster.torch._hints import StateHints
 from muster.torch._names import Stateful
 from muster.torch._plane_choice import data_plane
 from muster.torch._world.data import RankData
@@ -73,6 +74,8 @@ class Training:
         if self._replica.ranks_per_replica > 1:
             self._replica._close_after_error()
             raise refuse("a framework with --ranks-per-replica", "; use muster.torch.Replica")
+        assert self._replica._callbacks is not None
+        self._replica._callbacks.hints = StateHints(self.state.objects)
         self.channel = StepChannel(
             self._replica, max(total, step), self._world.start, self._attributes.share
         )
