@@ -1,5 +1,6 @@
 """`muster.jax`. tests/interop/jax_test has JAX's own clients against `muster serve`."""
 
+import json
 import os
 import socket
 import subprocess
@@ -70,3 +71,38 @@ def test_nnx_and_linen_end_on_the_bits_of_one_worker_although_one_of_two_is_kill
     assert (status, set(out.splitlines())) == (0, set(alone.output().splitlines())), log
     assert (out.count("linen"), "differ" in log) == (2, False), log
     assert all((tmp_path / fault).exists() for fault in faults)
+
+
+WHAT_JAX_IS_TOLD = """
+import importlib, json, os, sys
+import jax
+from jax._src import xla_bridge
+import muster.jax
+
+before = dict(os.environ)
+for variables in json.loads(sys.argv[1]):
+    os.environ.clear()
+    os.environ.update(before | variables)
+    jax.config.update("jax_cuda_visible_devices", "all")
+    importlib.reload(muster.jax)
+    devices = xla_bridge._options_from_jax_configs("cuda").get("visible_devices")
+    print(json.dumps([devices, os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")]))
+"""
+
+
+def test_each_worker_of_a_node_gets_its_own_gpus(start, newest_jax):
+    python, variables = newest_jax
+    four = {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}
+    second = {**four, "LOCAL_RANK": "1"}
+    cases = [
+        ({**second, "LOCAL_WORLD_SIZE": "4"}, [[1], None]),
+        ({**second, "LOCAL_WORLD_SIZE": "2"}, [[2, 3], None]),
+        ({**four, "LOCAL_RANK": "5", "LOCAL_WORLD_SIZE": "8"}, [[1], "false"]),
+        ({**four, "SLURM_LOCALID": "2", "SLURM_STEP_TASKS_PER_NODE": "4(x12),3"}, [[2], None]),
+        ({**second, "LOCAL_WORLD_SIZE": "4", "JAX_LOCAL_DEVICE_IDS": "0,3"}, [[0, 3], None]),
+        ({**second, "LOCAL_WORLD_SIZE": "4", "CUDA_VISIBLE_DEVICES": "5"}, [[0], "false"]),
+        ({**four, "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}, [None, None]),
+    ]
+    given = json.dumps([each for each, _ in cases])
+    out = start(python, "-c", WHAT_JAX_IS_TOLD, given, **variables).output()
+    assert list(map(json.loads, out.splitlines())) == [told for _, told in cases]

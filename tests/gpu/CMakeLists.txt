@@ -1,3 +1,5 @@
+muster_pytest(test_*.py)
+
 # It has the name of CUDA's driver, so that torch finds it when it opens that.
 file(GLOB sources CONFIGURE_DEPENDS stand_in/*.cc)
 add_library(gpu_stand_in SHARED ${sources})

@@ -6,9 +6,9 @@ import os
 import torch
 
 from faults import RANK
+from nccl_settings import sharing_for_nccl
 
-# NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-os.environ |= {"NCCL_HOSTID": f"rank-{RANK}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+os.environ |= sharing_for_nccl(RANK)
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
 ON_GPU = os.environ["CHECK_DEVICE"] == "cuda"

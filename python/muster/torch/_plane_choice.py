@@ -83,7 +83,7 @@ class _SwitchingPlane(DataPlane):
         if self._chosen is None:
             self._chosen = self._links
             if self._group is not None and not step.learner and self._group.has_group:
-                if self._asks:
+                if self._asks and not step.failed:
                     step.wait()
                 if not (self._sources[0] or step._call_failed):
                     self._chosen = self._group
