@@ -115,6 +115,11 @@ def preemption(jobs):
     return {}
 
 
+def state_memory(jobs):
+    run = partial(jobs.run, 2, "state_memory.py", flags=["--max-restarts=0"])
+    return run(5) | run(6)
+
+
 def adapter(*arguments):
     """frameworks.py starts four jobs by itself, and ends any that hangs."""
 
@@ -161,6 +166,7 @@ DRILLS = {
 }
 CHECKS = DRILLS | {
     **{f"{name}-float16": adapter(name, "--half") for name in FRAMEWORKS},
+    "state-memory": state_memory,
     "two-devices": once(2, "streams.py", "links", "two_devices"),
     **{
         f"{backend}-{case.replace('_', '-')}": once(2, "streams.py", backend, case)
