@@ -50,7 +50,7 @@ class Step {
   std::uint64_t quorum() const { return quorum_; }
 
   // This member's part of 0 .. count-1. The members' parts cover it exactly once. They are equal,
-  // unless a member has stayed slower than the others, and any may be empty.
+  // unless `shares_by_speed` is set, and any may be empty.
   virtual std::ranges::iota_view<std::int64_t, std::int64_t> Share(std::int64_t count) const = 0;
 
   // Reduces in place over the members. A failure leaves the array unspecified, and shows in
@@ -180,8 +180,9 @@ class Replica {
 
     // A new process gets the state while the others train, as a learner. Otherwise they wait.
     bool heal_in_background = true;
-    // A member that stays slower gets a smaller Share(). Otherwise shares are always equal.
-    bool shares_by_speed = true;
+    // A member that stays slower gets a smaller Share(). The program must then weight each member's
+    // result by its share, and not divide by members().
+    bool shares_by_speed = false;
   };
 
   // Connects to the coordinator. The memory in `state` must outlive the replica, and may be

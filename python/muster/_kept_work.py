@@ -44,9 +44,9 @@ class KeptWork:
         """All of this member's micro-batches in this attempt, with those that it has kept first."""
         plan = self._plan_of(step)
         if plan is None or plan.total != count:
-            return step.share(count)
+            return step._share(count)
         self._objection = None
-        own = step.share(plan.missing)
+        own = step._share(plan.missing)
         return tuple(plan.share_with(own.start, own.stop))
 
     def note_gather(self, step: Step) -> None:

@@ -107,8 +107,8 @@ class Replica(Resource["_core.Replica"]):
         leave_timeout: How long Muster delays such a signal while nothing makes progress.
         heal_in_background: Whether a new process gets the state while the others train, as a
             learner. Otherwise they wait for it.
-        shares_by_speed: Whether a member that stays slower gets fewer micro-batches. Otherwise the
-            shares are always equal.
+        shares_by_speed: Whether a member that stays slower gets fewer micro-batches. By default it
+            does in the loops whose mean Muster takes, and not in one over `Step.share`.
     """
 
     _exit_order = 1
@@ -141,7 +141,7 @@ class Replica(Resource["_core.Replica"]):
         leave_on_sigterm: bool = True,
         leave_timeout: Duration = 120.0,
         heal_in_background: bool = True,
-        shares_by_speed: bool = True,
+        shares_by_speed: bool | None = None,
     ) -> None:
         arrays: dict[str, object] = {}
         self._callbacks: Callbacks | None = None
@@ -157,6 +157,9 @@ class Replica(Resource["_core.Replica"]):
         if any(map(is_strided, arrays.values())):
             self._access = StridedArrays(arrays)
             arrays, in_place = {}, True
+        self._shares_by_speed = (
+            None if shares_by_speed is None else flag("shares_by_speed", shares_by_speed)
+        )
         options = {
             "coordinator": coordinator,
             "rank": rank,
@@ -182,7 +185,7 @@ class Replica(Resource["_core.Replica"]):
             "leave_on_sigterm": flag("leave_on_sigterm", leave_on_sigterm),
             "leave_timeout": seconds("leave_timeout", leave_timeout),
             "heal_in_background": flag("heal_in_background", heal_in_background),
-            "shares_by_speed": flag("shares_by_speed", shares_by_speed),
+            "shares_by_speed": self._shares_by_speed is not False,
         }
         report_exit_status()
         _events.start()

@@ -106,10 +106,14 @@ class Step:
     def share(self, count: int) -> range:
         """Returns this member's part of `range(count)`. The parts cover it exactly once.
 
-        They are equal, unless a member has stayed slower than the others, and any may be empty.
+        They are equal, unless the replica has `shares_by_speed=True`, and any may be empty.
         """
+        return self._share(count, self._replica._shares_by_speed is True)
+
+    def _share(self, count: int, by_speed: bool = True) -> range:
+        """Only a loop that weights each member's result by its share may have them by speed."""
         self._has_begun = True
-        return range(*self._handle("share").share(count))
+        return range(*self._handle("share").share(count, by_speed))
 
     def allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
         """Reduces `array` in place over the members.

@@ -237,7 +237,8 @@ nb::list AllgatherBytes(PythonReplica& self, nb::handle data) {
   return all;
 }
 
-nb::tuple Share(PythonReplica& self, std::int64_t count) {
+nb::tuple Share(PythonReplica& self, std::int64_t count, bool by_speed) {
+  if (!by_speed) self.step().KeepSharesEqual();
   const auto share = self.step().Share(count);
   return nb::make_tuple(*share.begin(), *share.begin() + std::ssize(share));
 }

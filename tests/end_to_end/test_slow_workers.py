@@ -12,7 +12,7 @@ def test_a_slow_member_gets_fewer_micro_batches_and_gets_them_back(run):
     job = run(
         """
         phase = 0
-        for step in muster.Replica({"w": w}).steps(1_000_000):
+        for step in muster.Replica({"w": w}, shares_by_speed=True).steps(1_000_000):
             share = step.share(12)
             time.sleep(len(share) * (0.08 if RANK == 1 and not phase else 0.02))
             counts = np.zeros(3)
@@ -29,15 +29,16 @@ def test_a_slow_member_gets_fewer_micro_batches_and_gets_them_back(run):
     assert re.search(r"rank 1 .* times as", job.log)
 
 
-def test_an_average_over_the_members_keeps_their_shares_equal(run):
+@pytest.mark.parametrize(("by_speed", "op", "members"), [(True, "average", 1), (None, "sum", 3)])
+def test_a_mean_of_the_members_means_keeps_their_shares_equal(run, by_speed, op, members):
     run(
-        """
-        for step in muster.Replica({"w": w}).steps(25):
+        f"""
+        for step in muster.Replica({{"w": w}}, shares_by_speed={by_speed}).steps(25):
             share = step.share(12)
             time.sleep(len(share) * (0.06 if RANK == 1 else 0.01))
             mean = np.array([np.mean(share)])
-            step.allreduce(mean, "average")
-            assert step.failed or mean[0] == 5.5
+            step.allreduce(mean, "{op}")
+            assert step.failed or mean[0] / {members} == 5.5
             step.commit()
         """,
         workers=3,

@@ -82,7 +82,7 @@ void StepLoop::Open(shard::BeginStep begin) {
   quorum_ = attempt_.quorum;
   quorum_end_ = executor_->attempt_end();
   step_open_ = true;
-  failed_ = redone_ = discarded_ = has_result_ = has_averaged_ = false;
+  failed_ = redone_ = discarded_ = has_result_ = needs_equal_shares_ = false;
   micro_batches_.reset();
   waited_ = {};
   kept_.Clear();
@@ -432,7 +432,7 @@ void StepLoop::NoteResult(const absl::Status& result) {
 }
 
 void StepLoop::NoteReduction(Array array, const ReduceOptions& options) {
-  has_averaged_ |= options.op == ReduceOp::kAverage;
+  needs_equal_shares_ |= options.op == ReduceOp::kAverage;
   if (attempt_.watches_gradients && !reduced_gradient_ && step_open_) {
     reduced_gradient_ = executor_->LooksLikeGradient(array);
   }
@@ -502,7 +502,7 @@ bool StepLoop::EndStep(shard::EndStep end) {
   using enum MemberMachine::Outcome;
   step_open_ = false;
   // Kept work says nothing of a member's speed, and an average is right only for equal shares.
-  end.micro_batches = attempt_.resumed || has_averaged_ ? 0 : micro_batches_.value_or(0);
+  end.micro_batches = attempt_.resumed || needs_equal_shares_ ? 0 : micro_batches_.value_or(0);
   end.work = WorkTime();
   executor_->Detach();
   // Until the outcome is known, the state must be that of the last commit, if it can be.

@@ -58,6 +58,8 @@ class StepLoop final : public Step {
   bool call_failed() const { return failed_; }  // Unlike failed(), it does not look for news.
   bool leads() const;                           // This member's buffers are those that count.
 
+  void KeepSharesEqual() { needs_equal_shares_ = true; }  // This attempt is not to be timed.
+
   // Before a reduction of work that is to outlive its failure. The memory must stay valid until the
   // attempt ends or goes on.
   void KeepInput(Array array);
@@ -132,7 +134,7 @@ class StepLoop final : public Step {
   mutable std::optional<std::int64_t> micro_batches_;
   mutable absl::Time work_began_;
   absl::Duration waited_;
-  bool has_averaged_ = false;
+  bool needs_equal_shares_ = false;
 
   bool step_open_ = false;
   std::optional<Fault> fault_;  // Why the open attempt cannot commit.
