@@ -24,8 +24,8 @@ class CheckError(Exception):
 
 def variables(device):
     if device == "stand-in":  # JAX cannot run on it.
-        return stand_in.environment(gpus=4) | {"CHECK_DEVICE": "cuda", "JAX_PLATFORMS": "cpu"}
-    return {"CHECK_DEVICE": device, "JAX_PLATFORMS": device, "OMP_NUM_THREADS": "1"}
+        return stand_in.environment(gpus=4) | {"JAX_PLATFORMS": "cpu"}
+    return {"JAX_PLATFORMS": "cuda", "OMP_NUM_THREADS": "1"}
 
 
 class Jobs:
@@ -62,6 +62,9 @@ class Jobs:
         # healing.py's workers start with their own learning rates, so their scripts do differ.
         if re.search(r"(?<!script )differ(?!ent)", self.log.read_text().lower()):
             raise CheckError("the replicas' states differed")
+        # A fall back on the links would pass every check of NCCL.
+        if ("not NCCL" in self.log.read_text()) != bool({"shared", "--half"} & set(arguments)):
+            raise CheckError("the gradients took the wrong way")
         values = {}
         for line in report.read_text().splitlines():
             name, value = line.split(": ", 1)
@@ -144,7 +147,7 @@ def lacking(**oldest):
 
 
 FRAMEWORKS = "trainer", "lightning", "accelerate"
-DRILLS = {
+CHECKS = {
     **{f"{name}-float32": adapter(name) for name in FRAMEWORKS},
     "links-drill": drill(3, "kill_drill.py", "links", "--faults=0:kill,2:freeze"),
     "group-drill": drill(3, "kill_drill.py", "group", "--faults=0:kill,2:freeze"),
@@ -152,20 +155,21 @@ DRILLS = {
         3, "kill_drill.py", "group", "--sync", "--faults=0:kill,2:freeze"
     ),
     "group-drill-while-connecting": drill(3, "kill_drill.py", "group", "--faults=1:connecting"),
+    "shared-gpu-drill": drill(2, "kill_drill.py", "shared", "--faults=0:kill"),
+    "fsdp-links-drill": drill(4, "kill_drill.py", "links", "--fsdp", "--faults=1:kill", shards=2),
     "fsdp-drill": drill(4, "kill_drill.py", "group", "--fsdp", "--faults=1:kill", shards=2),
     "exact-mode": exact_mode,
     "preemption": preemption,
     "quantized-drill": drill(2, "mixed_precision.py", "quantized", "--faults=0:kill"),
     "diloco-drill": drill(2, "diloco_drill.py", "--faults=0:kill"),
     "jax-drill": drill(2, "jax_drill.py", "--faults=0:kill"),
-}
-CHECKS = DRILLS | {
     **{f"{name}-float16": adapter(name, "--half") for name in FRAMEWORKS},
     "two-devices": once(2, "streams.py", "links", "two_devices"),
     **{
-        f"{backend}-{case.replace('_', '-')}": once(2, "streams.py", backend, case)
-        for backend in ("links", "group")
-        for case in ("side_streams", "other_stream", "blocking_copies")
+        f"{way}-streams": once(
+            2, "streams.py", way, "side_streams", "other_stream", "blocking_copies"
+        )
+        for way in ("links", "group")
     },
 }
 # These have the GPU to themselves, as they time something.
@@ -200,8 +204,8 @@ def main():
     parser.add_argument(
         "--device",
         default="cuda",
-        choices=["cuda", "stand-in", "cpu"],
-        help="the stand-in times nothing, and cpu runs the drills alone, with Gloo",
+        choices=["cuda", "stand-in"],
+        help="the stand-in leaves out the measurements",
     )
     parser.add_argument("--logs", type=Path, default=Path("build/gpu-logs"))
     parser.add_argument("--timeout", type=int, default=150, help="seconds for each job")
@@ -214,8 +218,7 @@ def main():
         sys.exit(f"{sys.executable} has no torch that sees a GPU")
     args.logs.mkdir(parents=True, exist_ok=True)
 
-    by_device = {"cuda": CHECKS | MEASUREMENTS, "stand-in": CHECKS, "cpu": DRILLS}
-    wanted = args.names or by_device[args.device]
+    wanted = args.names or (CHECKS | MEASUREMENTS if args.device == "cuda" else CHECKS)
     skipped = {name: lacks for name in wanted if (lacks := LACKING.get(name.split("-")[0]))}
     for name, lacks in skipped.items():
         print(f"skipped {name}, which needs {', '.join(lacks)}", flush=True)

@@ -15,6 +15,7 @@ import stand_in
 import streams
 from members import HANG_SECONDS, await_true, on_gpus
 from muster.torch import Replica, _gossip_store, _group_plane, _process_group
+from muster.torch._backend_tensors import Operands
 from muster.torch._buffers import Buffers
 from muster.torch._plane_choice import data_plane
 from muster.torch._world.gradients import Gradients as AdapterGradients
@@ -167,10 +168,15 @@ def test_a_bucket_is_reduced_after_every_stream_that_wrote_it(case, backend):
 @pytest.mark.parametrize("slow", ["to_host", "to_device", "collectives"])
 def test_the_mean_is_used_only_once_it_has_arrived(slow, backend):
     def program(_, options):
-        model = weights(6)
-        streams.train(model, lambda f: sum((each * f).sum() for each in model), 2, options)
+        model = weights(4)
 
-    stand_in.set_latency(**{slow: SLOW})
+        def loss_of(factor):
+            if factor >= 4:  # Not for the first step's many copies.
+                stand_in.set_latency(**{slow: SLOW})
+            return sum((each * factor).sum() for each in model)
+
+        streams.train(model, loss_of, 3, options)
+
     on_gpus(2, program, backend=backend)
 
 
@@ -178,6 +184,18 @@ def test_the_hooks_of_two_devices_take_turns(caplog):
     stand_in.set_latency(operators=1e-5)
     on_gpus(1, lambda _, options: streams.two_devices(options, "cuda:1"))
     assert (stand_in.counters().collectives, caplog.text) == (0, "")
+
+
+def test_a_result_of_the_distributed_backend_is_written_after_its_streams_work():
+    output, operands = torch.zeros(1, device="cuda"), Operands()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stand_in.delay(SLOW)
+        output.fill_(1)
+        operands.write(output).fill_(2)
+    operands.finish()
+    torch.cuda.synchronize()
+    assert output.item() == 2
 
 
 def test_staging_has_its_own_streams_and_overlaps_both_ways(monkeypatch):
@@ -436,7 +454,7 @@ def late_peer(monkeypatch):
     def use(hold):
         def held_get(store, key):
             value = get(store, key)
-            if torch.cuda.current_device() == 1 and not key.startswith("handle/"):
+            if torch.cuda.current_device() == 1 and not key.startswith("member/"):
                 hold(store)
             return value
 
@@ -487,6 +505,13 @@ def test_a_group_that_is_slow_to_connect_gets_more_time(late_peer):
     late_peer(miss_the_first)
     counts, mean = counts_of_a_step(2, lambda _: weights())
     assert (mean, len(stores), counts.collectives) == ({5}, 2, 2)
+
+
+def test_the_links_take_over_if_nccl_never_connects(late_peer, caplog):
+    late_peer(lambda store: store.wait(["no such key"]))
+    counts, mean = counts_of_a_step(2, lambda _: weights(), collective_timeout=1)
+    assert (mean, counts.collectives) == ({5}, 0)
+    assert "not NCCL, as the process group failed" in caplog.text
 
 
 def test_an_adapter_repeats_on_the_links_what_nccl_has_failed_to_reduce(stall_rank_1, caplog):

@@ -11,11 +11,9 @@ from nccl_settings import sharing_for_nccl
 os.environ |= sharing_for_nccl(RANK)
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
-ON_GPU = os.environ["CHECK_DEVICE"] == "cuda"
-DEVICE = torch.device(f"cuda:{RANK % torch.cuda.device_count()}" if ON_GPU else "cpu")
-BACKENDS = {"links": "muster", "group": "nccl" if ON_GPU else "gloo"}
-if ON_GPU:
-    torch.cuda.set_device(DEVICE)
+DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
+BACKENDS = {"links": "muster", "group": "auto"}
+torch.cuda.set_device(DEVICE)
 
 
 def digest(tensors):

@@ -33,16 +33,11 @@ CASES = {
 FIRST_SCALE = 2.0**20  # So large that some steps overflow.
 
 
-def is_on_gpu():
-    return os.environ["CHECK_DEVICE"] == "cuda"
-
-
 def work(program, setup, folder, on_muster):
     """Returns the weights and the loss's scale."""
-    if setup.gpu:
-        os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-        # In float16 the workers are seen to share their GPU, so they use the links.
-        os.environ |= {} if setup.half else sharing_for_nccl(os.environ["RANK"])
+    os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    # In float16 the workers are seen to share their GPU, so they use the links.
+    os.environ |= {} if setup.half else sharing_for_nccl(os.environ["RANK"])
     scalers, make = [], torch.amp.GradScaler.__init__
 
     def make_scaler(self, *args, **kwargs):
@@ -52,7 +47,7 @@ def work(program, setup, folder, on_muster):
 
     torch.amp.GradScaler.__init__ = make_scaler
     weights = program(folder, on_muster, setup=setup)
-    assert not setup.gpu or torch.cuda.max_memory_allocated() > 48 << 20
+    assert torch.cuda.max_memory_allocated() > 48 << 20
     return weights, min((each.get_scale() for each in scalers), default=None)
 
 
@@ -68,7 +63,6 @@ def compare(outcome, expected, half):
     """Returns the largest error in a weight."""
     # The job would survive this, at the cost of a new quorum.
     assert "out of step" not in outcome.output, "the workers' calls were not in the same order"
-    assert ("not NCCL" in outcome.output) == (half and is_on_gpu()), "it used the wrong backend"
     wanted, wanted_scale = expected.results[0]
     errors = []
     for weights, scale in outcome.results.values():
@@ -90,7 +84,7 @@ def main():
     parser.add_argument("framework", choices=PROGRAMS)
     parser.add_argument("--half", action="store_true")
     args = parser.parse_args()
-    setup = programs.Setup(is_on_gpu(), args.half, large=True)
+    setup = programs.Setup(True, args.half, large=True)
     program = functools.partial(work, PROGRAMS[args.framework], setup)
     # A sum of three depends on its order, and float16 would magnify that.
     size = 2 if args.half else 3

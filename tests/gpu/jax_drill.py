@@ -15,7 +15,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--faults", type=Faults)
 args = parser.parse_args()
 
-# Or the first worker would take three quarters of the one GPU.
+# Other checks share the GPU.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 jax.config.update("jax_enable_x64", True)
 data = jax.random.normal(jax.random.key(0), (101, 16, 9))

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 
 import torch
 import torch.distributed as dist
@@ -10,29 +11,32 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import muster.torch
-from device import BACKENDS, DEVICE, digest
+from device import BACKENDS, digest
 from faults import Faults, report
 
 MICRO_BATCHES = 6
 
 parser = argparse.ArgumentParser()
-parser.add_argument("backend", choices=BACKENDS)
+parser.add_argument("backend", choices=[*BACKENDS, "shared"])
 parser.add_argument("--faults", type=Faults)
 parser.add_argument("--sync", action="store_true", help="wait for the device, as timing code does")
 parser.add_argument("--fsdp", action="store_true")
 args = parser.parse_args()
+if args.backend == "shared":  # Muster must notice that NCCL would refuse these workers.
+    del os.environ["NCCL_HOSTID"]
+    torch.cuda.set_device(0)
 
 # In float64, rounding stays far below the effect of one lost or repeated micro-batch.
 torch.set_default_dtype(torch.float64)
 torch.manual_seed(0)
-data = torch.randn(101, 16, 33).to(DEVICE)
+data = torch.randn(101, 16, 33).cuda()
 norm = nn.LayerNorm if args.fsdp else nn.BatchNorm1d
 layers = [nn.Linear(32, 256, bias=False), norm(256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh()]
-reference = nn.Sequential(*layers, nn.Linear(256, 1)).to(DEVICE)
+reference = nn.Sequential(*layers, nn.Linear(256, 1)).cuda()
 model = copy.deepcopy(reference)
 if args.fsdp:
-    dist.init_process_group(BACKENDS["group"])
-    fully_shard(model, mesh=init_device_mesh(DEVICE.type, (dist.get_world_size(),)))
+    dist.init_process_group("nccl")
+    fully_shard(model, mesh=init_device_mesh("cuda", (dist.get_world_size(),)))
 
 
 def optimizer_for(model):
@@ -45,7 +49,7 @@ def loss_of(model, number, index, shard):
 
 
 optimizer, steps = optimizer_for(model), 0
-options = {"backend": BACKENDS[args.backend], "bucket_bytes": 1024, "hash_interval": 5}
+options = {"backend": BACKENDS.get(args.backend, "auto"), "bucket_bytes": 1024, "hash_interval": 5}
 with muster.torch.Replica(model, optimizer, **options) as replica:
     for step in replica.steps(10**6):
         if args.faults.strike(step):
@@ -53,7 +57,7 @@ with muster.torch.Replica(model, optimizer, **options) as replica:
         for index in step.micro_batches(MICRO_BATCHES):
             loss_of(model, step.number, index, replica.shard).backward()
             if args.sync:
-                torch.get_device_module(DEVICE).synchronize()
+                torch.cuda.synchronize()
         if step.commit():
             optimizer.step()
             steps = step.number + 1

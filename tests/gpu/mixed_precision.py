@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import muster.torch
-from device import BACKENDS, DEVICE, ON_GPU, digest
+from device import BACKENDS, DEVICE, digest
 from faults import RANK, Faults, report
 
 WAYS = {
@@ -35,12 +35,12 @@ model = nn.Sequential(*layers).to(DEVICE, memory_format=torch.channels_last)
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)
 scaler = torch.amp.GradScaler(DEVICE.type, init_scale=256.0, growth_interval=100)
 sampler = muster.torch.Sampler(data, 16, micro_batches=6)
-loader = DataLoader(data, batch_sampler=sampler, pin_memory=ON_GPU)
+loader = DataLoader(data, batch_sampler=sampler, pin_memory=True)
 
 
 def loss_of(images, targets):
     images, targets = (each.to(DEVICE, non_blocking=True) for each in (images, targets))
-    with torch.autocast(DEVICE.type, torch.float16, enabled=ON_GPU):
+    with torch.autocast(DEVICE.type, torch.float16):
         return (model(images).float().softmax(1) - targets).square().mean()
 
 

@@ -79,7 +79,7 @@ def fresh(make):
 
 dist.init_process_group("nccl", device_id=DEVICE)
 for make in (transformer, convnet):
-    times = {"DDP": [], "nccl": [], "muster": []}
+    times = {"DDP": [], "auto": [], "muster": []}
     for _ in range(TURNS):
         times["DDP"].append(under_ddp(*fresh(make)))
         for backend in BACKENDS.values():

@@ -98,4 +98,5 @@ def blocking_copies(options):
 if __name__ == "__main__":
     from device import BACKENDS
 
-    globals()[sys.argv[2]]({"backend": BACKENDS[sys.argv[1]]})
+    for case in sys.argv[2:]:
+        globals()[case]({"backend": BACKENDS[sys.argv[1]]})

@@ -79,9 +79,11 @@ class GroupPlane(DataPlane):
         limit = min(self._connect_seconds, self._backends.timeout)
         group = self._group = None if step.learner else QuorumGroup(self._backends, limit, step)
         self._quorum, self.error = step.quorum, None
+        deadline = time.monotonic() + self._backends.timeout
         try:
             while not self._has_connected(step, group):
-                pass
+                if group is not None and time.monotonic() > deadline:
+                    group.error = GroupError("it has not connected within collective_timeout")
         except GroupError as error:
             self.error = error
             is_short = limit < self._backends.timeout and group is not None and group.timed_out

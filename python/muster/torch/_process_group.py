@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -175,7 +175,11 @@ class QuorumGroup:
                 self._backend = dist.ProcessGroupGloo(self.store, rank, size, timeout)
             if _is_reconfigurable(self._backend):
                 self._reconfigure(rank, size, timedelta(seconds=seconds))
-            else:  # It connects lazily.
+            else:
+                if self.on_stream:
+                    # An abort can reach the communicator only until torch first waits for it.
+                    self._backend.eager_connect_single_device(self._device)
+                    self._gather(rank, size, "has begun")
                 self._backend.allreduce([torch.zeros(1, device=self._device)]).wait()
         except Exception as error:
             self.timed_out = time.monotonic() - began >= seconds
@@ -187,12 +191,15 @@ class QuorumGroup:
     def _reconfigure(self, rank: int, size: int, timeout: timedelta) -> None:
         if not self._backend.supports_reconfigure:
             raise GroupError("this torch was built with an NCCL that cannot revoke a communicator")
-        self.store.set(f"handle/{rank}", self._backend.get_reconfigure_handle())
         distributed: Any = torch._C._distributed_c10d
         options = distributed.ReconfigureOptions()
         options.uuid, options.timeout = self._quorum % 2**63, timeout
-        options.handles = [self.store.get(f"handle/{each}").decode() for each in range(size)]
+        options.handles = self._gather(rank, size, self._backend.get_reconfigure_handle())
         self._backend.reconfigure(options).wait()
+
+    def _gather(self, rank: int, size: int, text: str) -> list[str]:
+        self.store.set(f"member/{rank}", text)
+        return [self.store.get(f"member/{each}").decode() for each in range(size)]
 
     def _watch(self, quorum_end: int) -> None:
         with open(quorum_end, "rb") as file:
@@ -210,21 +217,16 @@ class QuorumGroup:
         if locked:
             self._launching.release()
         self.store.close()
-        self._abort()
+        # torch lets no abort through while it waits for NCCL to connect. Its other waits are in
+        # the store, which has been closed.
+        self.connected.result()
+        if self._backend is not None:
+            self._backend.abort()
         self._closed.wait()
         if _is_reconfigurable(self._backend):
             self._backends.idle.append((self.store, self._backend))
         self._backend = None  # Its destructor may wait for a lost member too.
         self._works.clear()
-
-    def _abort(self) -> None:
-        # An abort misses a communicator that torch has yet to make, and any in `reconfigure`.
-        while not self.connected.done():
-            if (backend := self._backend) is not None and not _is_reconfigurable(backend):
-                backend.abort()
-            wait([self.connected], _WATCH_SECONDS)
-        if self._backend is not None:
-            self._backend.abort()
 
     def _has_failed(self) -> bool:
         if self.on_stream and self.connected.done() and self.error is None:
