@@ -23,13 +23,14 @@ struct Message {
     kHello,   // `number` is its launch. The answer is a kStage for each earlier stage, and kHello.
     kFolder,  // Checkpoints go to `text`. `number` is the job's run once it has claimed that.
     kLoop,    // `number` is 1 while it has a state that it could save.
-    kProgress,  // A checkpoint is being written.
-    kUnsaved,   // It is to stop, and can save step `number` once the program calls it again.
-    kSaved,     // Step `number` has a checkpoint.
-    kRescued,   // A state that could not go to its own folder is in `text`.
-    kStage,     // A stage has finished, whose checkpoints are below `text`.
-    kMain,      // The program saves the job's result in rank 0's place.
-    kExit,      // The process exits with the status `number`.
+    kProgress,   // A checkpoint is being written.
+    kUnsaved,    // It is to stop, and can save step `number` once the program calls it again.
+    kSaved,      // Step `number` has a checkpoint.
+    kRescued,    // A state that could not go to its own folder is in `text`.
+    kStage,      // A stage has finished, whose checkpoints are below `text`.
+    kMain,       // The program saves the job's result in rank 0's place.
+    kExit,       // The process exits with the status `number`.
+    kShardLost,  // Another rank of its replica has died or is silent, as `text` says.
     // To the program.
     kSignal,  // As if it had been sent the signal `number`.
     kSave,    // It is about to be killed, although it handles the signal itself.

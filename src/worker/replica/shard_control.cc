@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "base/wait.h"
+#include "worker/replica/supervisor_link.h"
 
 namespace muster {
 namespace {
@@ -190,6 +191,7 @@ absl::Status ShardControl::Accept(std::size_t peer, shard::Message message) {
 }
 
 absl::Status ShardControl::Lost(const Other& other, absl::string_view how) const {
+  SupervisorLink::NoteShardLost(absl::StrFormat("rank %d %s", other.rank, how));
   return Blame(absl::AbortedError(absl::StrFormat(
                    "rank %d %s, and its replica cannot go on without it", other.rank, how)),
                other.rank);

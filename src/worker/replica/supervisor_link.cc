@@ -52,6 +52,10 @@ void SupervisorLink::NoteExit(int status) {
 
 void SupervisorLink::NoteMain() { SendIfOpen({Kind::kMain}); }
 
+void SupervisorLink::NoteShardLost(const std::string& how) {
+  SendIfOpen({Kind::kShardLost, 0, how});
+}
+
 SupervisorLink::SupervisorLink(LaunchId launch) : process_(getpid()) {
   const std::optional<std::string> address = GetEnv(local::kAddressVariable);
   if (launch == LaunchId{} || !address) return;

@@ -24,6 +24,8 @@ class SupervisorLink {
   static void NoteExit(int status);
   // This process saves the job's result, so the job can succeed without rank 0.
   static void NoteMain();
+  // The program may be blocked in a call to the rank that is lost, and then only a kill ends it.
+  static void NoteShardLost(const std::string& how);
 
   void Send(const local::Message& message) const;
 
