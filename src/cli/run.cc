@@ -34,6 +34,7 @@ On several hosts, which share your home folder or have the same MUSTER_TOKEN:
   srun --nodes 3 --ntasks-per-node 1 muster run -n 8 -- ./train
   muster run -n 8 --nnodes 3 --node-rank 0 --coordinator host0:29510 -- ./train
   muster run -n 8 --coordinator host0:29510 -- ./train      Add this host to the running job
+  srun --nodes 4 --ntasks-per-node 1 muster run -n 8 --ranks-per-replica 16 -- ./train
   muster run -- ./train      In a Kubeflow pod, whose PET_ variables give the rest
 
 A worker that exits with status 0 is done. Any other is restarted. One that has failed 5 times in
@@ -117,7 +118,7 @@ Command RunCommand() {
       std::move(workers),
       IntFlag("--ranks-per-replica", "R",
               "How many workers share one copy of the state (default 1)", options.ranks_per_replica,
-              1, agents::kMaxWorkers),
+              1, agents::kMaxRanksPerReplica),
       EitherFlag("--restart", "failed|all",
                  "Which workers restart after a failure (default failed)", options.restart_all,
                  false, true),

@@ -3,8 +3,9 @@ muster_library(launch
           node_placement.cc run_job.cc worker_count.cc worker_variables.cc
           output/console.cc output/lines.cc output/output_forwarder.cc
           policy/drill.cc policy/exit.cc policy/exit_summary.cc policy/shard_group.cc
-          policy/recovery_log.cc policy/restart_policy.cc policy/run_summary.cc
-          policy/supervised_replica.cc policy/supervisor.cc policy/supervisor_events.cc
+          policy/recovery_log.cc policy/replica_nodes.cc policy/restart_policy.cc
+          policy/run_summary.cc policy/supervised_replica.cc policy/supervisor.cc
+          policy/supervisor_events.cc policy/supervisor_nodes.cc
           process/child_processes.cc process/orphan_reaper.cc
           process/programs.cc process/reserved_port.cc process/signals.cc process/spawn.cc
           process/standbys.cc

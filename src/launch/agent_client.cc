@@ -144,8 +144,10 @@ void AgentClient::Take(const agents::Admission& admission) {
 
 void AgentClient::Take(const agents::HeartbeatResponse& response) {
   // One that was not asked for may come during a poll.
-  if (response.plan != state_.response.plan || response.drained != state_.response.drained)
+  if (response.plan != state_.response.plan || response.drained != state_.response.drained ||
+      response.replica != state_.response.replica) {
     eventfd_write(wake_, 1);
+  }
   state_.response = response;
   updates_.job = response.job;
 }

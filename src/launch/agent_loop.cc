@@ -70,7 +70,7 @@ int AgentLoop::Run() {
     status = 128 + interrupted_by_;
   } else if (!outcome.ok()) {
     Log(LogError, std::string(outcome.status().message()));
-    if (options_.restart_all) Report(Stage::kGaveUp, std::string(outcome.status().message()));
+    if (others_depend_on_it()) Report(Stage::kGaveUp, std::string(outcome.status().message()));
   }
   children_.reset();
   client_->Leave({.vacates = interrupted_by_ != 0 || !outcome.ok()});
@@ -110,8 +110,14 @@ Standbys::Variables AgentLoop::VariablesOf(ReplicaId rank, int attempt) const {
                        console_.is_terminal(),
                        programs_.address(),
                        folder_.default_path()};
-  if (options_.ranks_per_replica > 1)
+  if (options_.shape().spans_nodes()) {
+    start.master =
+        ToDial(options_.first_shard() == 0 ? OwnAddress(replica_ports_[0]) : replica_plan_.master);
+    // The same on all its nodes, of which some may be new.
+    if (!options_.restart_all) start.restarts = heartbeat_.part.start;
+  } else if (options_.ranks_per_replica > 1) {
     start.master = {kLoopback, replica_ports_[options_.ReplicaOf(rank)].number};
+  }
   Standbys::Variables variables = WorkerVariables(options_, placement_, start);
   if (placement_.is_private) variables["MUSTER_TLS_CA"] = "";
   return variables;
@@ -208,15 +214,15 @@ void AgentLoop::HandleSignals(Supervisor& supervisor) {
 // Events go first: what a worker told the coordinator happened before its exit.
 void AgentLoop::HandleChanges(Supervisor& supervisor, FailureDetector& pauses) {
   std::vector<ChildProcesses::Change> changes = children_->Reap();
-  if (!changes.empty()) {
-    programs_.Pump(*children_, folder_);
-    client_->CatchUp();
-  }
+  if (!changes.empty()) programs_.Pump(*children_, folder_);
+  const std::optional<std::string> shard_lost = programs_.TakeShardLoss();
+  if (!changes.empty() || shard_lost) client_->CatchUp();
   const AgentClient::Updates updates = client_->TakeUpdates();
   if (pauses.NoteRunning(Now()) > absl::ZeroDuration() || updates.returned) supervisor.OnTimeLost();
   if (!programs_.refusal().ok()) supervisor.StopAll(programs_.refusal());
   for (const auto& [time, event] : updates.events) supervisor.OnEvent(time, event);
   FollowCoordinator(supervisor, updates);
+  if (shard_lost) supervisor.OnShardLost(*shard_lost);
   for (ChildProcesses::Change& change : changes) {
     const ReplicaId rank{options_.first_rank() + Raw(change.rank)};
     if (change.kind == ChildProcesses::Change::Kind::kExited) {

@@ -50,12 +50,16 @@ class AgentLoop final : public SupervisorEnv {
   absl::Time SavingAt() override { return programs_.saving_at(); }
   JobStatus Status() override { return client_->job(); }
   void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) override;
+  void ReportPart(const agents::ReplicaPart& part) override;
   absl::Status RestartAll(const std::string& reason) override {
     return BeginRestart(attempt_ + 1, reason);
   }
 
  private:
   ReplicaId Local(ReplicaId rank) const { return ReplicaId{options_.LocalRank(rank)}; }
+  bool others_depend_on_it() const {
+    return options_.restart_all || options_.shape().spans_nodes();
+  }
 
   // While workers run.
   Standbys::Variables VariablesOf(ReplicaId rank, int attempt) const;
@@ -83,6 +87,8 @@ class AgentLoop final : public SupervisorEnv {
   void WatchCoordinator();
   absl::Status Await(absl::Duration timeout, const std::function<std::string()>& waiting_for);
   void Report(agents::Stage stage, const std::string& reason = "");
+  std::string OwnAddress(const ReservedPort& port) const;
+  std::optional<HostPort> ToDial(const std::string& address) const;
   void Linger(int status);
 
   RunOptions options_;
@@ -108,6 +114,8 @@ class AgentLoop final : public SupervisorEnv {
   ReservedPort job_port_;
   std::optional<HostPort> master_;
   std::vector<ReservedPort> replica_ports_;
+  agents::AgentHeartbeat heartbeat_;
+  agents::ReplicaPlan replica_plan_;  // The one that the supervisor has.
   bool outage_logged_ = false;
   bool daemon_failed_ = false;
 

@@ -171,15 +171,37 @@ absl::Status AgentLoop::Register() {
 }
 
 void AgentLoop::Report(Stage stage, const std::string& reason) {
-  agents::AgentHeartbeat heartbeat = {.attempt = attempt_, .stage = stage, .reason = reason};
-  if (job_port_.socket.valid()) {
-    // Loopback stands for the coordinator's node.
-    const std::optional<SocketAddress> coordinator = client_->state().coordinator;
-    const auto own = coordinator ? SourceAddressToward(*coordinator) : absl::UnknownError("");
-    heartbeat.master =
-        HostPort{own.ok() ? own->host_port().host : kLoopback, job_port_.number}.ToString();
-  }
-  client_->Report(std::move(heartbeat));
+  heartbeat_ = {.attempt = attempt_,
+                .stage = stage,
+                .reason = reason,
+                .master = OwnAddress(job_port_),
+                // Each attempt's supervisor counts its replica's starts anew.
+                .part = stage == Stage::kReady ? agents::ReplicaPart() : heartbeat_.part};
+  client_->Report(heartbeat_);
+}
+
+void AgentLoop::ReportPart(const agents::ReplicaPart& part) {
+  heartbeat_.part = part;
+  heartbeat_.part.master = OwnAddress(replica_ports_[0]);
+  client_->Report(heartbeat_);
+}
+
+// For the other nodes, or empty without a port. Loopback stands for the coordinator's node.
+std::string AgentLoop::OwnAddress(const ReservedPort& port) const {
+  if (!port.socket.valid()) return "";
+  const std::optional<SocketAddress> coordinator = client_->state().coordinator;
+  const auto own = coordinator ? SourceAddressToward(*coordinator) : absl::UnknownError("");
+  return HostPort{own.ok() ? own->host_port().host : kLoopback, port.number}.ToString();
+}
+
+// Of some node's OwnAddress().
+std::optional<HostPort> AgentLoop::ToDial(const std::string& address) const {
+  absl::StatusOr<HostPort> parsed = HostPort::Parse(address);
+  if (!parsed.ok()) return std::nullopt;
+  const std::optional<SocketAddress> coordinator = client_->state().coordinator;
+  if (IsLoopbackHost(parsed->host) && coordinator && !IsOwnAddress(*coordinator))
+    parsed->host = coordinator->host_port().host;
+  return *std::move(parsed);
 }
 
 absl::Status AgentLoop::AwaitStart() {
@@ -203,14 +225,7 @@ absl::Status AgentLoop::AwaitStart() {
     return plan.waiting.empty() ? "waiting for the other hosts" : plan.waiting;
   }));
   MUSTER_RETURN_IF_ERROR(verdict);
-  master_.reset();
-  if (const absl::StatusOr<HostPort> master = HostPort::Parse(state.response.plan.master);
-      master.ok()) {
-    master_ = *master;
-    if (IsLoopbackHost(master->host) && state.coordinator && !IsOwnAddress(*state.coordinator)) {
-      master_->host = state.coordinator->host_port().host;
-    }
-  }
+  master_ = ToDial(state.response.plan.master);
   return absl::OkStatus();
 }
 
@@ -228,7 +243,7 @@ absl::StatusOr<int> AgentLoop::RunAttempts() {
       if (!restarting_all_) MUSTER_RETURN_IF_ERROR(AwaitOtherNodes());
       if (restarting_all_) continue;
     }
-    if (options_.restart_all && !supervisor.error().ok()) {
+    if (others_depend_on_it() && !supervisor.error().ok()) {
       Report(Stage::kGaveUp, std::string(supervisor.error().message()));
     }
     if (!options_.restart_all && interrupted_by_ == 0 && supervisor.error().ok()) AwaitResult();
@@ -315,6 +330,8 @@ void AgentLoop::FollowCoordinator(Supervisor& supervisor, const AgentClient::Upd
   if (const absl::Status overdue = CheckTimeouts(supervisor, state); !overdue.ok()) {
     return supervisor.StopAll(overdue);
   }
+  replica_plan_ = state.response.replica;
+  supervisor.OnPlan(state.outage.ok() ? std::optional(replica_plan_) : std::nullopt);
   if (!updates.job) return;
   // One in this process loses no event.
   if (state.coordinator) supervisor.OnStatus(*updates.job);

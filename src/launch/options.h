@@ -9,6 +9,7 @@
 #include <absl/time/time.h>
 
 #include "base/ids.h"
+#include "protocol/agents/job_shape.h"
 #include "protocol/quorum/options.h"
 
 namespace muster::launch {
@@ -44,14 +45,22 @@ struct RunOptions {
   int node = 0;
   int nodes = 1;
 
-  int replicas() const { return workers / ranks_per_replica; }
+  agents::JobShape shape() const { return {workers, ranks_per_replica}; }
+  int replicas() const { return shape().replicas_per_node(); }
   int first_rank() const { return node * workers; }
-  int world_size() const { return std::max(nodes, node + 1) * workers; }
+  int first_replica() const { return Raw(shape().FirstReplica(node)); }
+  int first_shard() const { return first_rank() - first_replica(); }
+  int local_shards() const { return workers / replicas(); }  // Of each replica.
+  int world_size() const { return std::max(nodes * workers, first_replica() + shape().span()); }
   bool has_other_nodes() const { return world_size() > workers; }
-  bool owns(ReplicaId rank) const { return Raw(rank) >= first_rank() && LocalRank(rank) < workers; }
+  bool has_replicas_elsewhere() const { return world_size() > shape().span(); }
+  // Whether this node has a part in that rank's replica.
+  bool owns(ReplicaId rank) const {
+    return Raw(rank) >= first_replica() && ReplicaOf(rank) < replicas();
+  }
   int LocalRank(ReplicaId rank) const { return Raw(rank) - first_rank(); }
   // Its index among this node's.
-  int ReplicaOf(ReplicaId rank) const { return LocalRank(rank) / ranks_per_replica; }
+  int ReplicaOf(ReplicaId rank) const { return (Raw(rank) - first_replica()) / ranks_per_replica; }
 };
 
 }  // namespace muster::launch

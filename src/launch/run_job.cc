@@ -34,9 +34,11 @@ void OpenMissingStreams() {
 }
 
 absl::Status Validate(const RunOptions& options) {
-  if (options.workers % options.ranks_per_replica != 0) {
+  if (!options.shape().is_valid()) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "-n is %d, which is no multiple of --ranks-per-replica (%d); -n counts processes",
+        "-n is %d, which is no multiple of --ranks-per-replica (%d) and does not divide it; -n "
+        "counts this host's processes, and either a host has whole replicas or a replica has whole "
+        "hosts",
         options.workers, options.ranks_per_replica));
   }
   MUSTER_RETURN_IF_ERROR(CheckTimeouts({{"--drill-interval", options.drill.interval}}));
@@ -65,9 +67,15 @@ absl::Status Validate(const RunOptions& options, const NodePlacement& placement,
   if (std::int64_t{placement.nodes} * options.workers > kMaxRanks) {
     return absl::InvalidArgumentError(absl::StrFormat("a job has at most %d ranks", kMaxRanks));
   }
+  if (const int nodes = options.shape().nodes_per_replica(); placement.nodes % nodes != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "with -n %d, a replica of %d ranks has %d hosts, but the job starts with %d; --nnodes must "
+        "be a multiple of %d",
+        options.workers, options.ranks_per_replica, nodes, placement.nodes, nodes));
+  }
   QuorumOptions quorum = options.quorum;
   quorum.expected_replicas = placement.nodes * options.workers;
-  const int replicas = placement.nodes * options.replicas();
+  const int replicas = quorum.expected_replicas / options.ranks_per_replica;
   if (options.ranks_per_replica > 1 && placement.nodes > 0 && quorum.min_replicas > replicas) {
     return absl::InvalidArgumentError(
         absl::StrFormat("--min-replicas is %d, but -n %d with --ranks-per-replica %d makes only %d",

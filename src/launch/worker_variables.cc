@@ -28,6 +28,7 @@ Variables TorchrunVariables(const RunOptions& options, const NodePlacement& plac
   const bool sharded = size > 1;
   const std::string torch_rank = Text(sharded ? rank % size : rank);
   const std::string torch_size = Text(sharded ? size : options.world_size());
+  const int local_size = sharded ? options.local_shards() : options.workers;
   const int most_restarts =
       options.max_restarts.value_or(options.restart_all ? RunOptions::kDefaultRestartsOfAll : 0);
   Variables variables = {
@@ -37,9 +38,9 @@ Variables TorchrunVariables(const RunOptions& options, const NodePlacement& plac
       {"ROLE_WORLD_SIZE", torch_size},
       {"ROLE_NAME", "default"},
       {"LOCAL_RANK", Text(options.LocalRank(start.rank))},  // It picks a device.
-      {"LOCAL_WORLD_SIZE", Text(sharded ? size : options.workers)},
-      {"GROUP_RANK", Text(sharded ? 0 : options.node)},
-      {"GROUP_WORLD_SIZE", Text(sharded ? 1 : options.world_size() / options.workers)},
+      {"LOCAL_WORLD_SIZE", Text(local_size)},
+      {"GROUP_RANK", Text(sharded ? options.first_shard() / local_size : options.node)},
+      {"GROUP_WORLD_SIZE", Text((sharded ? size : options.world_size()) / local_size)},
       {"MASTER_ADDR", start.master ? start.master->host : ""},
       {"MASTER_PORT", start.master ? Text(start.master->port) : ""},
       {"TORCHELASTIC_RUN_ID",

@@ -19,7 +19,23 @@ absl::StatusOr<std::vector<ReplicaId>> DrainHost(const std::string& typed) {
     const int node = static_cast<int>(hosts.size());
     hosts.push_back({node, name, agents::NodeState::kPresent, ReplicaId{node}, /*workers=*/1});
   }
-  return ChooseReplicas({.hosts = {typed}}, JobStatus(), hosts, /*min_replicas=*/0);
+  const auto chosen = ChooseReplicas({.hosts = {typed}}, JobStatus(), hosts, /*min_replicas=*/0);
+  if (!chosen.ok()) return chosen.status();
+  return chosen->replicas;
+}
+
+TEST(DrainTest, OfAReplicaOnSeveralHostsARankMeansAllAndAHostOnlyItself) {
+  std::vector<agents::NodeStatus> hosts;
+  for (const int node : {0, 1, 2, 3}) {
+    hosts.push_back({node, "", agents::NodeState::kPresent, ReplicaId{2 * node}, /*workers=*/2});
+  }
+  const JobStatus job = {.ranks_per_replica = 4};
+  const ChosenReplicas by_rank = ChooseReplicas({.ranks = {ReplicaId{7}}}, job, hosts, 0).value();
+  EXPECT_THAT(by_rank.replicas, ElementsAre(ReplicaId{4}));
+  EXPECT_THAT(by_rank.nodes, ElementsAre(2, 3));
+  const ChosenReplicas by_node = ChooseReplicas({.nodes = {3}}, job, hosts, 0).value();
+  EXPECT_THAT(by_node.replicas, ElementsAre(ReplicaId{4}));
+  EXPECT_THAT(by_node.nodes, ElementsAre(3));
 }
 
 TEST(DrainTest, AHostIsFoundWithOrWithoutItsDomain) {

@@ -1,5 +1,5 @@
-muster_test(launch_policy_test SOURCES shard_group_test.cc lines_test.cc supervisor_test.cc
-  LINKS muster_launch LABEL logic)
+muster_test(launch_policy_test SOURCES shard_group_test.cc lines_test.cc replica_nodes_test.cc
+  supervisor_test.cc LINKS muster_launch LABEL logic)
 
 add_executable(counting_worker counting_worker.cc)
 target_link_libraries(counting_worker PRIVATE muster_worker)

@@ -18,7 +18,9 @@ namespace muster::launch {
 class FakeJob final : public SupervisorEnv {
  public:
   explicit FakeJob(int workers, RunOptions options = {})
-      : launches_(workers), supervisor(WithWorkers(std::move(options), workers), *this) {
+      : launches_((options.node + 1) * workers),
+        last_launch_(1000 * options.node),
+        supervisor(WithWorkers(std::move(options), workers), *this) {
     Tick();
     Take();
   }
@@ -139,6 +141,8 @@ class FakeJob final : public SupervisorEnv {
     actions_.push_back(absl::StrCat("confirm ", Raw(rank), restarting ? " restart" : " final"));
   }
 
+  void ReportPart(const agents::ReplicaPart& reported) override { part = reported; }
+
   absl::Status RestartAll(const std::string& reason) override {
     actions_.push_back("restart all: " + reason);
     return absl::OkStatus();
@@ -153,11 +157,12 @@ class FakeJob final : public SupervisorEnv {
   absl::Time now_;
   absl::Time wake_at_;
   std::vector<LaunchId> launches_;
-  std::uint64_t last_launch_ = 0;
+  std::uint64_t last_launch_;
   std::vector<std::string> actions_;
 
  public:
   JobStatus status;
+  agents::ReplicaPart part;
   absl::Status start_error;
   int first_that_cannot_start = 0;
   std::set<int> dying;

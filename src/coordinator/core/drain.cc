@@ -1,6 +1,7 @@
 #include "coordinator/core/drain.h"
 
 #include <algorithm>
+#include <utility>
 
 #include <absl/container/btree_map.h>
 #include <absl/container/btree_set.h>
@@ -15,36 +16,43 @@
 namespace muster {
 namespace {
 
-// A replica that is running, or that an agent would start again.
+// A replica that is running, or that an agent would start again, on one of its nodes.
 struct Candidate {
   int node = -1;
   std::string host;
   std::string name;
 };
 
-absl::btree_map<ReplicaId, Candidate> Candidates(const JobStatus& job,
-                                                 const std::vector<agents::NodeStatus>& hosts) {
-  absl::btree_map<ReplicaId, Candidate> candidates;
+using Candidates = absl::btree_multimap<ReplicaId, Candidate>;
+
+ReplicaId FirstRankOf(ReplicaId rank, const JobStatus& job) {
+  return ReplicaId{Raw(rank) / job.ranks_per_replica * job.ranks_per_replica};
+}
+
+Candidates FindCandidates(const JobStatus& job, const std::vector<agents::NodeStatus>& hosts) {
+  Candidates candidates;
   for (const agents::NodeStatus& host : hosts) {
     for (int i = 0; host.state != agents::NodeState::kLeft && i < host.workers;
          i += job.ranks_per_replica) {
-      candidates[ReplicaId{Raw(host.first_rank) + i}] = {host.node, host.name};
+      candidates.emplace(FirstRankOf(ReplicaId{Raw(host.first_rank) + i}, job),
+                         Candidate{host.node, host.name});
     }
   }
   for (const ReplicaStatus& replica : job.replicas) {
     const bool running =
         replica.activity != Activity::kGone && replica.activity != Activity::kFinished;
-    if (!running && !candidates.contains(replica.replica)) continue;
-    Candidate& candidate = candidates[replica.replica];
-    candidate.name = replica.name;
-    if (candidate.host.empty()) candidate.host = replica.host;
+    if (running && !candidates.contains(replica.replica))
+      candidates.emplace(replica.replica, Candidate());
+    for (auto [at, end] = candidates.equal_range(replica.replica); at != end; ++at) {
+      at->second.name = replica.name;
+      if (at->second.host.empty()) at->second.host = replica.host;
+    }
   }
   return candidates;
 }
 
 // The name by which the job knows `typed`, which may lack its domain or have one too many.
-absl::StatusOr<std::string> FullName(const std::string& typed,
-                                     const absl::btree_map<ReplicaId, Candidate>& candidates) {
+absl::StatusOr<std::string> FullName(const std::string& typed, const Candidates& candidates) {
   absl::btree_set<std::string> names;
   for (const auto& [replica, candidate] : candidates) {
     if (absl::EqualsIgnoreCase(candidate.host, typed)) return typed;
@@ -91,28 +99,30 @@ absl::Status CheckSupervised(const absl::btree_set<ReplicaId>& chosen, const Job
 
 }  // namespace
 
-absl::StatusOr<std::vector<ReplicaId>> ChooseReplicas(const agents::OperatorRequest& request,
-                                                      const JobStatus& job,
-                                                      const std::vector<agents::NodeStatus>& hosts,
-                                                      int min_replicas) {
+absl::StatusOr<ChosenReplicas> ChooseReplicas(const agents::OperatorRequest& request,
+                                              const JobStatus& job,
+                                              const std::vector<agents::NodeStatus>& hosts,
+                                              int min_replicas) {
   using enum agents::OperatorRequest::Action;
-  if (request.action == kStacks) return ChooseForStacks(job);
-  const absl::btree_map<ReplicaId, Candidate> candidates = Candidates(job, hosts);
+  if (request.action == kStacks) return ChosenReplicas{ChooseForStacks(job)};
+  const Candidates candidates = FindCandidates(job, hosts);
   absl::btree_set<ReplicaId> chosen;
+  absl::btree_set<int> nodes;
   const auto choose = [&](const std::string& what, const auto& matches) {
     bool any = false;
     for (const auto& [replica, candidate] : candidates) {
       if (!matches(candidate)) continue;
       chosen.insert(replica);
+      nodes.insert(candidate.node);
       any = true;
     }
     return any ? absl::OkStatus() : absl::NotFoundError("the job has no " + what);
   };
   for (const ReplicaId rank : request.ranks) {
-    const ReplicaId first_rank{Raw(rank) / job.ranks_per_replica * job.ranks_per_replica};
-    if (!candidates.contains(first_rank))
-      return absl::NotFoundError(absl::StrCat("the job has no rank ", Raw(rank)));
-    chosen.insert(first_rank);
+    auto [at, end] = candidates.equal_range(FirstRankOf(rank, job));
+    if (at == end) return absl::NotFoundError(absl::StrCat("the job has no rank ", Raw(rank)));
+    chosen.insert(at->first);
+    for (; at != end; ++at) nodes.insert(at->second.node);
   }
   for (const int node : request.nodes) {
     MUSTER_RETURN_IF_ERROR(choose(absl::StrCat("host number ", node),
@@ -131,20 +141,20 @@ absl::StatusOr<std::vector<ReplicaId>> ChooseReplicas(const agents::OperatorRequ
   }
   if (chosen.empty()) return absl::InvalidArgumentError("name a rank, a replica or a host");
 
-  std::vector<ReplicaId> replicas(chosen.begin(), chosen.end());
+  ChosenReplicas result = {{chosen.begin(), chosen.end()}, std::move(nodes)};
   if (request.action == kRestart) {
     MUSTER_RETURN_IF_ERROR(CheckSupervised(chosen, job));
-    return replicas;
+    return result;
   }
   const auto staying = std::ranges::count_if(job.replicas, [&](const ReplicaStatus& replica) {
     return replica.connected && !replica.evicted && !replica.draining &&
            !chosen.contains(replica.replica);
   });
-  if (staying >= min_replicas || request.force) return replicas;
+  if (staying >= min_replicas || request.force) return result;
   return absl::FailedPreconditionError(
       absl::StrFormat("without %s, the job would have %d of the %d replicas that it needs; --force "
                       "drains all the same",
-                      HumanRanks(replicas), staying, min_replicas));
+                      HumanRanks(result.replicas), staying, min_replicas));
 }
 
 }  // namespace muster

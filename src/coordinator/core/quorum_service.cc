@@ -272,9 +272,13 @@ absl::StatusOr<std::vector<ReplicaId>> QuorumService::Operate(
   if (agents_.restarts_all() && request.action != kStacks) {
     return absl::FailedPreconditionError("a job with --restart all cannot go on without a worker");
   }
+  JobStatus job = machine_.status();
+  // The agents know it before any worker has come.
+  if (job.replicas.empty()) job.ranks_per_replica = std::max(agents_.ranks_per_replica(), 1);
   MUSTER_ASSIGN_OR_RETURN(
-      std::vector<ReplicaId> replicas,
-      ChooseReplicas(request, machine_.status(), agents_.status(), options_.quorum.min_replicas));
+      const ChosenReplicas chosen,
+      ChooseReplicas(request, job, agents_.status(), options_.quorum.min_replicas));
+  const std::vector<ReplicaId>& replicas = chosen.replicas;
   if (request.action != kDrain) {
     const auto act = request.action == kRestart ? &JobMachine::Restart : &JobMachine::AskForStacks;
     Submit([this, act, replicas](absl::Time now) {
@@ -283,7 +287,9 @@ absl::StatusOr<std::vector<ReplicaId>> QuorumService::Operate(
     return replicas;
   }
   // The agents first, so that none restarts a worker that has left.
-  Submit([this, replicas](absl::Time now) { ApplyEffects(now, agents_.Drain(replicas)); });
+  Submit([this, chosen](absl::Time now) {
+    ApplyEffects(now, agents_.Drain(chosen.replicas, chosen.nodes));
+  });
   Submit([this, replicas](absl::Time now) { ApplyEffects(now, machine_.Drain(now, replicas)); });
   return replicas;
 }

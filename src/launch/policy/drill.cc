@@ -23,7 +23,7 @@ constexpr absl::Duration kMaxWaitForVictim = absl::Seconds(10);
 Drill::Drill(const RunOptions& options, SupervisorEnv& env)
     : options_(options),
       fewest_(options.quorum.shrink_only ? options.quorum.min_replicas
-                                         : static_cast<int>(!options.has_other_nodes())),
+                                         : static_cast<int>(!options.has_replicas_elsewhere())),
       env_(env),
       random_(options_.drill.seed),
       startup_grace_(options.replicas()) {
@@ -82,8 +82,8 @@ void Drill::Draw(std::span<const SupervisedReplica> replicas) {
   std::vector<ReplicaId> ranks;
   for (const SupervisedReplica& replica : replicas) {
     if (!replica.is_active()) continue;
-    for (int shard = 0; shard < options_.ranks_per_replica; ++shard) {
-      ranks.push_back(ReplicaId{Raw(replica.rank) + shard});
+    for (int shard = 0; shard < options_.local_shards(); ++shard) {
+      ranks.push_back(ReplicaId{Raw(replica.rank) + options_.first_shard() + shard});
     }
   }
   victim_.reset();

@@ -9,10 +9,11 @@
 namespace muster::launch {
 
 absl::StatusOr<LaunchId> ShardGroup::Start() {
-  *this = ShardGroup(first_rank_, size(), *env_);
-  MUSTER_ASSIGN_OR_RETURN(const LaunchId launch, env_->Start(first_rank_));
-  ranks_[0].running = true;
-  for (int shard = 1; shard < size() && !failed_at_; ++shard) {
+  *this = ShardGroup(first_rank_, *options_, *env_);
+  const int first = options_->first_shard();
+  MUSTER_ASSIGN_OR_RETURN(const LaunchId launch, env_->Start(RankOf(first)));
+  ranks_[first].running = true;
+  for (int shard = first + 1; shard < first + options_->local_shards() && !failed_at_; ++shard) {
     const absl::Status status = env_->Start(RankOf(shard)).status();
     ranks_[shard].running = status.ok();
     if (!status.ok()) OnExit(shard, {.start_error = std::string(status.message())}, {});
@@ -54,6 +55,12 @@ void ShardGroup::Kill() {
   Signal(SIGKILL);
 }
 
+void ShardGroup::Fail(absl::Duration exit_timeout) {
+  if (failed_at_) return;
+  failed_at_ = env_->Now();
+  kill_at_ = *failed_at_ + exit_timeout;
+}
+
 std::optional<Exit> ShardGroup::OnExit(int shard, const Exit& exit, absl::Duration exit_timeout) {
   Rank& rank = ranks_[shard];
   rank.running = false;
@@ -61,10 +68,7 @@ std::optional<Exit> ShardGroup::OnExit(int shard, const Exit& exit, absl::Durati
     Exit& failure = failures_.emplace_back(exit);
     failure.shard = shard;
     if (rank.killed && rank.stopped_at) failure.symptom = "was stopped";
-    if (!failed_at_) {
-      failed_at_ = env_->Now();
-      kill_at_ = *failed_at_ + exit_timeout;
-    }
+    Fail(exit_timeout);
   }
   Tick();
   if (std::ranges::any_of(ranks_, &Rank::running)) return std::nullopt;
@@ -76,11 +80,11 @@ std::optional<Exit> ShardGroup::OnExit(int shard, const Exit& exit, absl::Durati
 // A dying process closes its sockets before its parent hears of it, so a sibling that fails for
 // lack of it may well be seen first. The order of the exits therefore only breaks ties.
 int ShardGroup::BlameScore(const Exit& exit) const {
-  if (!exit.symptom.empty()) return 2;
-  if (ranks_[exit.shard].killed && exit.signal == SIGKILL) return 0;
+  if (!exit.symptom.empty()) return kBlameForSymptom;
+  if (ranks_[exit.shard].killed && exit.signal == SIGKILL) return kNoBlame;
   // An uncaught error and a closed socket raise these two. Others come from outside, or from a bug.
   const int signal = exit.fatal_signal();
-  return signal == 0 || signal == SIGABRT || signal == SIGPIPE ? 1 : 3;
+  return signal == 0 || signal == SIGABRT || signal == SIGPIPE ? kBlameForError : kBlameForSignal;
 }
 
 void ShardGroup::OnStopped(int shard) {

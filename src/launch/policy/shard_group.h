@@ -7,19 +7,25 @@
 #include <absl/time/time.h>
 
 #include "base/ids.h"
+#include "launch/options.h"
 #include "launch/policy/exit.h"
 #include "launch/policy/supervisor_env.h"
 
 namespace muster::launch {
 
-// The processes of one replica, which start and die together. It shows them to the supervisor as
-// one replica, and works out which of them was at fault. A shard is a rank less the first.
+// This node's processes of one replica, which start and die together. It shows them to the
+// supervisor as one replica, and works out which of them was at fault. A shard is a rank less the
+// first.
 class ShardGroup {
  public:
-  ShardGroup(ReplicaId first_rank, int size, SupervisorEnv& env)
-      : first_rank_(first_rank), env_(&env), ranks_(size) {}
+  // Both references must outlive it.
+  ShardGroup(ReplicaId first_rank, const RunOptions& options, SupervisorEnv& env)
+      : first_rank_(first_rank),
+        options_(&options),
+        env_(&env),
+        ranks_(options.ranks_per_replica) {}
 
-  // Returns the first shard's launch. If a later rank cannot start, that is the group's first
+  // Returns the launch of its first rank. If a later rank cannot start, that is the group's first
   // failure.
   absl::StatusOr<LaunchId> Start();
 
@@ -28,10 +34,14 @@ class ShardGroup {
   bool SignalHandlers(int signal) const;
   void Resume() const;  // Continues the ranks that are not known to be stopped.
   void Kill();
+  // The replica has failed. Its ranks have `exit_timeout` from the first call to exit by
+  // themselves.
+  void Fail(absl::Duration exit_timeout);
 
   // Returns the replica's exit once all ranks have gone: a clean one, or that of the rank at fault.
   // After a failure, the others have `exit_timeout` to exit by themselves.
   std::optional<Exit> OnExit(int shard, const Exit& exit, absl::Duration exit_timeout);
+  int BlameScore(const Exit& exit) const;
   void OnStopped(int shard);
   void OnContinued(int shard);
 
@@ -56,11 +66,11 @@ class ShardGroup {
   };
 
   ReplicaId RankOf(int shard) const { return ReplicaId{Raw(first_rank_) + shard}; }
-  int BlameScore(const Exit& exit) const;
 
   ReplicaId first_rank_;
+  const RunOptions* options_;
   SupervisorEnv* env_;
-  std::vector<Rank> ranks_;
+  std::vector<Rank> ranks_;     // By shard. Those of other nodes never run.
   std::vector<Exit> failures_;  // In the order of their exits.
   std::optional<absl::Time> failed_at_;
   absl::Time kill_at_ = absl::InfiniteFuture();

@@ -25,9 +25,11 @@ bool AnotherHoldsState(const SupervisedReplica& replica,
 }
 
 RecoveryLog::Failure FailureOf(const SupervisedReplica& replica, const Exit& exit, absl::Time now) {
-  if (replica.left_at && exit.fatal_signal() == SIGTERM) {
-    return {
-        .what = "left on SIGTERM", .began = *replica.left_at, .shard = exit.shard, .orderly = true};
+  if (replica.left_at && (exit.fatal_signal() == SIGTERM || exit.symptom == kLeftWithHost)) {
+    return {.what = exit.symptom == kLeftWithHost ? kLeftWithHost : "left on SIGTERM",
+            .began = *replica.left_at,
+            .shard = exit.shard,
+            .orderly = true};
   }
   RecoveryLog::Failure failure = {.what = DescribeExit(exit),
                                   .began = replica.shards.failed_at().value_or(now),

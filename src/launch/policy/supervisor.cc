@@ -46,10 +46,10 @@ Supervisor::Supervisor(const RunOptions& options, SupervisorEnv& env, RunSummary
       drill_(options_, env),
       summary_(std::move(summary)) {
   for (int index = 0; index < options.replicas(); ++index) {
-    const ReplicaId first_rank{options.first_rank() + index * options.ranks_per_replica};
-    replicas_.push_back(
-        {.rank = first_rank, .shards = ShardGroup(first_rank, options.ranks_per_replica, env)});
+    const ReplicaId first_rank{options.first_replica() + index * options.ranks_per_replica};
+    replicas_.push_back({.rank = first_rank, .shards = ShardGroup(first_rank, options_, env)});
   }
+  if (options.shape().spans_nodes()) nodes_.emplace(options_, env);
 }
 
 void Supervisor::OnExit(ReplicaId rank, const Exit& exit) {
@@ -59,14 +59,19 @@ void Supervisor::OnExit(ReplicaId rank, const Exit& exit) {
   if (!job.failure.ok()) On(event::Failed{job.failure});
 
   SupervisedReplica& replica = replicas_[ReplicaOf(rank)];
-  absl::Duration exit_timeout = replica.killed ? kTimeToDump : absl::ZeroDuration();
-  // In these cases the other ranks may be saving their shards.
-  if (job.finished || replica.left_at) exit_timeout = options_.grace_period;
-  if (ending_) exit_timeout = absl::InfiniteDuration();
-  if (replica.drilled) exit_timeout = absl::ZeroDuration();
-  if (const std::optional<Exit> last = replica.shards.OnExit(ShardOf(rank), exit, exit_timeout)) {
-    OnReplicaExit(replica, *last, job);
-  }
+  const std::optional<Exit> last =
+      replica.shards.OnExit(ShardOf(rank), exit, ExitTimeout(replica, job));
+  if (last) nodes_ ? OnPartExit(*last, job) : OnReplicaExit(replica, *last, job);
+}
+
+// How long a replica's ranks have to exit by themselves, once one has failed.
+absl::Duration Supervisor::ExitTimeout(const SupervisedReplica& replica,
+                                       const JobStatus& job) const {
+  if (replica.drilled) return absl::ZeroDuration();
+  // In these cases they may be saving their shards.
+  if (ending_) return absl::InfiniteDuration();
+  if (job.finished || replica.left_at) return options_.grace_period;
+  return replica.killed ? kTimeToDump : absl::ZeroDuration();
 }
 
 void Supervisor::OnReplicaExit(SupervisedReplica& replica, const Exit& exit, const JobStatus& job) {
@@ -142,8 +147,8 @@ void Supervisor::PlanRestart(SupervisedReplica& replica, const Exit& exit, const
   const absl::Duration backoff = policy.NextLongDelay();
   replica.phase = Phase::kBackingOff;
   replica.start_at = env_.Now() + backoff;
-  const bool alone =
-      std::ranges::none_of(replicas_, &SupervisedReplica::is_active) && !options_.has_other_nodes();
+  const bool alone = std::ranges::none_of(replicas_, &SupervisedReplica::is_active) &&
+                     !options_.has_replicas_elsewhere();
   recoveries_.Close(replica.rank,
                     alone || !trains_ || job.finished
                         ? "was not restarted"
@@ -207,7 +212,8 @@ void Supervisor::ResumeWorkers() {
 }
 
 absl::Time Supervisor::Tick() {
-  absl::Time wake_at = ending_ ? absl::InfiniteFuture() : TickJob();
+  absl::Time wake_at = nodes_ ? TickNodes() : absl::InfiniteFuture();
+  if (!ending_) wake_at = std::min(wake_at, TickJob());
   for (SupervisedReplica& replica : replicas_) wake_at = std::min(wake_at, TickReplica(replica));
   if (ending_) return std::min(wake_at, TickEnding());
   return std::min({wake_at, TickDrill(), recoveries_.Tick()});
@@ -224,7 +230,7 @@ absl::Time Supervisor::TickJob() {
   const bool has_begun = job.total_steps > 0 || job.quorum != QuorumId{};
   trains_ |= has_begun;
   const bool is_early = now < began_ + options_.quorum.join_timeout;
-  others_go_on_ = options_.has_other_nodes() && !job.finished &&
+  others_go_on_ = options_.has_replicas_elsewhere() && !job.finished &&
                   (job.held_below || job.held_above || (job.quorum == QuorumId{} && is_early));
 
   std::vector<ReplicaId> running;
@@ -261,9 +267,12 @@ absl::Time Supervisor::TickReplica(SupervisedReplica& replica) {
   const auto is_planned = [&] {
     return replica.phase == Phase::kDue || (replica.phase == Phase::kBackingOff && trains_);
   };
-  if (is_planned() && env_.Now() >= replica.start_at) Start(replica);
+  if (is_planned() && env_.Now() >= replica.start_at) {
+    if (nodes_ && !nodes_->AskToStart()) return AwaitNodes();
+    Start(replica);
+  }
   if (is_planned()) return replica.start_at;
-  if (!replica.running()) return absl::InfiniteFuture();
+  if (!replica.running() || (nodes_ && !nodes_->runs())) return absl::InfiniteFuture();
   const absl::Time kill_at =
       replica.killed ? replica.kill_at
                      : std::max(replica.kill_at, env_.SavingAt() + options_.grace_period);
@@ -287,7 +296,7 @@ absl::Time Supervisor::TickStopped(SupervisedReplica& replica, absl::Time stoppe
   const absl::Time due = since + options_.quorum.heartbeat_timeout;
   if (env_.Now() < due) return due;
   const JobStatus job = env_.Status();
-  const bool alone = replicas_.size() == 1 && !options_.has_other_nodes();
+  const bool alone = replicas_.size() == 1 && !options_.has_replicas_elsewhere();
   const bool needed = replica.joined && !job.finished && !job.held_below && !job.held_above &&
                       !AnotherHoldsState(replica, replicas_, job);
   // It may be in a debugger. A job that trains goes back to its checkpoint in the end.
@@ -341,7 +350,14 @@ absl::Time Supervisor::TickEnding() {
 
 void Supervisor::Start(SupervisedReplica& replica) {
   const bool first = replica.launch == LaunchId{};
-  const absl::StatusOr<LaunchId> launch = replica.shards.Start();
+  absl::StatusOr<LaunchId> launch = replica.shards.Start();
+  const Exit refusal = {.start_error = std::string(launch.status().message()),
+                        .shard = options_.first_shard()};
+  if (nodes_) {
+    const LaunchId shared = nodes_->OnStart(launch.value_or(LaunchId{}));
+    if (launch.ok()) launch = shared;
+    if (!launch.ok()) nodes_->OnExit(refusal, kBlameForSymptom);
+  }
   replica = {.rank = replica.rank,
              .shards = std::move(replica.shards),
              .phase = launch.ok() ? Phase::kRunning : Phase::kDone,
@@ -354,7 +370,7 @@ void Supervisor::Start(SupervisedReplica& replica) {
     AskToStop(SIGTERM);
   } else {
     // The program may be in the middle of a rebuild, which is no reason to lose the job.
-    replica.exit = {.start_error = std::string(launch.status().message())};
+    replica.exit = refusal;
     recoveries_.OnFailure(replica.rank, FailureOf(replica, replica.exit, env_.Now()));
     PlanRestart(replica, replica.exit, env_.Status());
     env_.ConfirmExit(replica.rank, replica.launch, replica.phase == Phase::kDue);
@@ -377,6 +393,7 @@ void Supervisor::KillHung(SupervisedReplica& replica, const std::string& symptom
 }
 
 void Supervisor::CancelRestart(SupervisedReplica& replica) {
+  if (nodes_) nodes_->Withdraw();
   if (replica.running() || std::exchange(replica.phase, Phase::kDone) != Phase::kDue) return;
   // Or the last holder of the state would wait to hand it over.
   env_.ConfirmExit(replica.rank, replica.launch, /*restarting=*/false);
@@ -420,7 +437,7 @@ JobFolder::Ending Supervisor::Conclude(const absl::Status& error) {
 // Before the first quorum nobody holds the state, and a node that was drained leaves it to the
 // rest.
 bool Supervisor::GoesOnElsewhere(const JobStatus& job) const {
-  const bool drained_early = job.quorum == QuorumId{} && options_.has_other_nodes() &&
+  const bool drained_early = job.quorum == QuorumId{} && options_.has_replicas_elsewhere() &&
                              std::ranges::all_of(replicas_, &SupervisedReplica::drained);
   return !job.finished && (job.held_below || job.held_above || drained_early);
 }
@@ -487,6 +504,7 @@ void Supervisor::Drain(ReplicaId rank) {
 }
 
 bool Supervisor::needs_coordinator() const {
+  if (nodes_ && !ending_ && replicas_.front().phase == Phase::kDue) return true;
   return any_connected_ && !ending_ &&
          std::ranges::any_of(replicas_, [](const SupervisedReplica& replica) {
            return replica.running() && !replica.connected;

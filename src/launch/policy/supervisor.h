@@ -13,6 +13,7 @@
 #include "launch/policy/exit.h"
 #include "launch/policy/exit_summary.h"
 #include "launch/policy/recovery_log.h"
+#include "launch/policy/replica_nodes.h"
 #include "launch/policy/restart_policy.h"
 #include "launch/policy/run_summary.h"
 #include "launch/policy/supervised_replica.h"
@@ -31,6 +32,10 @@ class Supervisor {
 
   // Makes up for the events that were lost while the coordinator was out of reach.
   void OnStatus(const JobStatus& job);
+
+  // These two matter only to a replica that spans nodes. Without the coordinator there is no plan.
+  void OnPlan(const std::optional<agents::ReplicaPlan>& plan);
+  void OnShardLost(const std::string& reason);  // One of its ranks here cannot reach another.
 
   // The replica with that first rank is to leave, and is not restarted. Safe to repeat.
   void Drain(ReplicaId rank);
@@ -59,7 +64,7 @@ class Supervisor {
   // Call it after each batch of the calls above. Returns when it is next due.
   absl::Time Tick();
   bool done() const;
-  bool needs_coordinator() const;         // A restarted worker has yet to reach it.
+  bool needs_coordinator() const;         // A restart has yet to reach it.
   bool is_joining(ReplicaId rank) const;  // It has reached the coordinator, but taken no step.
   bool awaits_first_quorum() const { return any_connected_ && !any_quorum_; }
   const absl::Status& error() const { return exit_summary_.error(); }
@@ -88,6 +93,9 @@ class Supervisor {
   void Start(SupervisedReplica& replica);
   void KillHung(SupervisedReplica& replica, const std::string& symptom = "hung");
   void SignalAll(int signal);
+  absl::Duration ExitTimeout(const SupervisedReplica& replica, const JobStatus& job) const;
+  void EndWithOtherNodes(const JobStatus& job);
+  void OnPartExit(Exit exit, const JobStatus& job);
   void OnReplicaExit(SupervisedReplica& replica, const Exit& exit, const JobStatus& job);
   void PlanRestart(SupervisedReplica& replica, const Exit& exit, const JobStatus& job);
   void FailBecauseOf(const SupervisedReplica& replica);
@@ -100,6 +108,8 @@ class Supervisor {
   // Each does what is due, and returns when it next has work.
   absl::Time TickReplica(SupervisedReplica& replica);
   absl::Time TickStopped(SupervisedReplica& replica, absl::Time stopped_at);
+  absl::Time TickNodes();
+  absl::Time AwaitNodes();
   absl::Time TickDrill();
   absl::Time TickJob();
   absl::Time TickEnding();
@@ -114,6 +124,12 @@ class Supervisor {
   ExitSummary exit_summary_;
   RunSummary summary_;
   std::vector<ReplicaId> missing_;  // At the end: those that did not get there.
+
+  // If this node's only replica spans several.
+  std::optional<ReplicaNodes> nodes_;
+  std::string shard_lost_;
+  std::string awaited_;  // As last logged.
+  absl::Time others_ran_at_ = absl::InfinitePast();
 
   bool any_connected_ = false;
   bool any_quorum_ = false;

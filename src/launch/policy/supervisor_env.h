@@ -7,6 +7,7 @@
 #include <absl/time/time.h>
 
 #include "base/ids.h"
+#include "protocol/agents/messages.h"
 #include "protocol/quorum/events.h"
 
 namespace muster::launch {
@@ -43,6 +44,9 @@ class SupervisorEnv {
   // As in QuorumService.
   virtual JobStatus Status() = 0;
   virtual void ConfirmExit(ReplicaId rank, LaunchId launch, bool restarting) = 0;
+
+  // Tells the other nodes of this one's replica. It fills in `master`.
+  virtual void ReportPart(const agents::ReplicaPart& part) = 0;
 
   // Under `--restart all`: has every node stop its workers. An error says which limit is reached.
   virtual absl::Status RestartAll(const std::string& reason) = 0;

@@ -123,6 +123,9 @@ void Programs::Note(Program& program, const local::Message& message, JobFolder& 
     case Kind::kMain:
       program.is_main = true;
       break;
+    case Kind::kShardLost:
+      shard_loss_ = message.text;
+      break;
     case Kind::kExit:
       program.status = static_cast<std::uint8_t>(message.number);
       if (program.status == 0) program.stages_of_exited = program.stages.size();

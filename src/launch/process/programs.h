@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -38,6 +39,8 @@ class Programs {
   bool Signal(ReplicaId rank, int signal, bool stops);
   bool AskToSave() const;
   absl::Time saving_at() const { return saving_at_; }
+  // If one of them has lost another rank of its replica since the last call: its error.
+  std::optional<std::string> TakeShardLoss() { return std::exchange(shard_loss_, std::nullopt); }
 
   // A wrapper may hide how its program ended, as `python train.py | tee log` does.
   void Amend(ReplicaId rank, Exit& exit) const;
@@ -72,6 +75,7 @@ class Programs {
   std::map<int, Peer> peers_;
   std::vector<Program> programs_;
   absl::Status refusal_;
+  std::optional<std::string> shard_loss_;
   absl::Time saving_at_ = absl::InfinitePast();
   std::uint64_t saved_step_ = 0;
 };

@@ -1,3 +1,3 @@
 muster_library(agents
-  SOURCES agent_machine.cc
+  SOURCES agent_machine.cc replica_plan.cc
   USES quorum)

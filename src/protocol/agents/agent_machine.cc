@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
 
 #include "base/limits.h"
 #include "base/text.h"
@@ -18,6 +19,7 @@ using Change = event::NodeChanged::Kind;
 
 // For a node whose stream has dropped to dial again.
 constexpr absl::Duration kTimeToReturn = absl::Seconds(2);
+constexpr std::size_t kMostWaitsShown = 8;
 
 std::string FlagsOf(const AgentRegistration& registration) {
   return absl::StrFormat("-n %d --ranks-per-replica %d --restart %s", registration.workers,
@@ -47,6 +49,11 @@ std::string HumanHosts(const std::vector<int>& nodes) {
   numbers.reserve(nodes.size());
   for (const int node : nodes) numbers.push_back(ReplicaId{node});
   return HumanRanks(numbers).replace(0, 4, "host");
+}
+
+std::string WaitOfReplica(ReplicaId replica, int ranks, const ReplicaPlan& plan) {
+  return absl::StrFormat("waiting for %s, to start the replica of ranks %d-%d",
+                         HumanHosts(plan.absent), Raw(replica), Raw(replica) + ranks - 1);
 }
 
 Effects AgentMachine::Receive(absl::Time now, ConnectionId from, const AgentMessage& message) {
@@ -151,6 +158,7 @@ void AgentMachine::ForgetEndedRun(const AgentRegistration& registration) {
   agents_.clear();
   shape_.reset();
   plan_ = announced_ = {};
+  replica_plans_.clear();
 }
 
 // Also fills in what the node has left open.
@@ -172,7 +180,8 @@ absl::Status AgentMachine::CheckShape(AgentRegistration& registration) const {
     return absl::InvalidArgumentError(
         "the coordinator does not know how many hosts the job starts with; give --nnodes");
   }
-  if (registration.node < 0) registration.node = ChooseNode(registration.workers);
+  const JobShape shape = {registration.workers, registration.ranks_per_replica};
+  if (registration.node < 0) registration.node = ChooseNode(shape);
   const std::int64_t processes = std::int64_t{registration.nodes} * registration.workers;
   // A node that is added may well count itself.
   const bool is_initial = !job_.started() && registration.node < known;
@@ -182,8 +191,13 @@ absl::Status AgentMachine::CheckShape(AgentRegistration& registration) const {
         registration.nodes, registration.workers, processes,
         world != 0 ? world : known * registration.workers));
   }
-  if (std::max<std::int64_t>(registration.node + 1, registration.nodes) * registration.workers >
-      kMaxRanks) {
+  if (!shape_ && registration.nodes % shape.nodes_per_replica() != 0) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the job starts with %d hosts, which do not make whole replicas of %d hosts each",
+        registration.nodes, shape.nodes_per_replica()));
+  }
+  const int past_own = shape.FirstNode(registration.node) + shape.nodes_per_replica();
+  if (std::max<std::int64_t>(past_own, registration.nodes) * registration.workers > kMaxRanks) {
     return absl::InvalidArgumentError(absl::StrFormat("a job has at most %d ranks", kMaxRanks));
   }
   if (registration.restart_all &&
@@ -195,12 +209,14 @@ absl::Status AgentMachine::CheckShape(AgentRegistration& registration) const {
 }
 
 // The number of a node that is out of reach is not given away, since its workers may be running.
-int AgentMachine::ChooseNode(int workers) const {
+int AgentMachine::ChooseNode(const JobShape& shape) const {
+  if (const std::optional<int> missed = FindMissedNode()) return *missed;
   // After a restart, one that sat out the last quorum is known only from the job's size.
   const auto& processes = job_.replica_table().processes();
-  const int past_known =
-      std::max(job_.replica_table().world_size() / workers,
-               processes.empty() ? 0 : Raw(processes.rbegin()->first) / workers + 1);
+  const int past_known = std::max(
+      job_.replica_table().world_size() / shape.workers,
+      processes.empty() ? 0
+                        : shape.FirstNode(processes.rbegin()->first) + shape.nodes_per_replica());
   // A program may end on one node before another has come, whose ranks are then still to run.
   const bool awaits_nodes = !job_.started() && !Absent().empty();
   for (int node = in_first_agent_ && !agents_.contains(0) ? 1 : 0;; ++node) {
@@ -211,6 +227,22 @@ int AgentMachine::ChooseNode(int workers) const {
       return node;
     }
   }
+}
+
+// One that the rest of its replica is waiting for. Its workers, if it has any, are of no use alone.
+std::optional<int> AgentMachine::FindMissedNode() const {
+  const auto waits = [](const auto& agent) {
+    return agent.second.known.present &&
+           agent.second.known.part.state == ReplicaPart::State::kReady;
+  };
+  for (const auto& [first, plan] : replica_plans_) {
+    if (plan.start == 0 || !std::ranges::any_of(AgentsOf(FirstRank(first)), waits)) continue;
+    for (const int node : plan.absent) {
+      const auto agent = agents_.find(node);
+      if (agent == agents_.end() || agent->second.state != NodeState::kPresent) return node;
+    }
+  }
+  return std::nullopt;
 }
 
 void AgentMachine::Handle(int /*node*/, Agent& agent, const AgentRegistration& /*registration*/) {
@@ -230,12 +262,28 @@ void AgentMachine::Handle(int node, Agent& agent, const AgentHeartbeat& heartbea
     Restart(heartbeat.attempt, heartbeat.stage == Stage::kStopping ? heartbeat.reason : "");
   }
   if (changed) Replan();
+  if (changed || heartbeat.part != agent.known.part) {
+    if (heartbeat.part.exit != agent.known.part.exit) agent.known.exit_heard = ++exits_heard_;
+    agent.known.present = heartbeat.stage != Stage::kDone && heartbeat.stage != Stage::kGaveUp;
+    agent.known.part = heartbeat.part;
+    agent.known.gave_up = heartbeat.stage == Stage::kGaveUp ? heartbeat.reason : "";
+    ReplanReplica(node);
+  }
   SendHeartbeatResponse(node, agent);
 }
 
 void AgentMachine::Handle(int node, Agent& agent, const ExitReport& report) {
-  if (NodeOf(report.replica) != node) return;
-  effects_.exits.emplace_back(report).vacates |= agent.drained.contains(report.replica);
+  // Any node of a replica may say this, since a replica's state dies with any of its shards.
+  if (layout().FirstNode(report.replica) != layout().FirstNode(node)) return;
+  ExitReport& exit = effects_.exits.emplace_back(report);
+  exit.vacates |= agent.drained.contains(report.replica);
+  // The job must not wait for a restart that lacks a node.
+  const auto plan = replica_plans_.find(layout().FirstNode(node));
+  if (exit.restarting && plan != replica_plans_.end() && !plan->second.absent.empty() &&
+      !restarts_all()) {
+    exit.restarting = false;
+    exit.vacates = true;
+  }
   if (!report.restarting) agent.retired.insert(report.replica);
 }
 
@@ -249,7 +297,7 @@ void AgentMachine::Handle(int node, Agent& agent, const AgentLeave& leave) {
 
 void AgentMachine::ReportExits(int node, const Agent& agent, bool restarting, bool vacates) {
   for (int rank = 0; rank < shape_->workers; rank += shape_->ranks_per_replica) {
-    effects_.exits.push_back({ReplicaId{Raw(FirstRank(node)) + rank},
+    effects_.exits.push_back({ReplicaId{Raw(layout().FirstReplica(node)) + rank},
                               LaunchId{Raw(agent.registration.incarnation)}, restarting, vacates});
   }
 }
@@ -258,6 +306,8 @@ void AgentMachine::Depart(int node, Agent& agent, NodeState state) {
   Detach(agent);
   agent.state = state;
   agent.heartbeat.reset();
+  agent.known.present = false;
+  ReplanReplica(node);
   const event::NodeChanged change = {node, agent.registration.name,
                                      state == NodeState::kLost ? Change::kLost : Change::kLeft};
   effects_.events.emplace_back(change);
@@ -331,13 +381,35 @@ void AgentMachine::ReplanAttempt() {
   plan_.clean = plan_.done;
 }
 
+void AgentMachine::ReplanReplica(int node) {
+  if (!layout().spans_nodes()) return;
+  const int first = layout().FirstNode(node);
+  std::vector<KnownPart> nodes(layout().nodes_per_replica());
+  for (const auto& [number, agent] : AgentsOf(FirstRank(first)))
+    nodes[number - first] = agent.known;
+  for (int number = first; KnownPart & known : nodes) known.node = number++;
+  const ReplicaPlan plan = PlanReplica(nodes);
+  if (std::exchange(replica_plans_[first], plan) != plan) replanned_.insert(first);
+}
+
+bool AgentMachine::OtherReplicasRun(int node) const {
+  return std::ranges::any_of(replica_plans_, [&](const auto& plan) {
+    return plan.first != layout().FirstNode(node) && (plan.second.running || plan.second.ready);
+  });
+}
+
 void AgentMachine::SendHeartbeatResponse(int node, const Agent& agent) {
   if (!agent.connection || !agent.heartbeat) return;
-  effects_.send.emplace_back(*agent.connection,
-                             HeartbeatResponse{agent.heartbeat->number,
-                                               plan_,
-                                               job_.status(FirstRank(node), shape_->workers),
-                                               {agent.drained.begin(), agent.drained.end()}});
+  HeartbeatResponse response = {agent.heartbeat->number,
+                                plan_,
+                                job_.status(layout().FirstReplica(node), layout().span()),
+                                {agent.drained.begin(), agent.drained.end()}};
+  if (layout().spans_nodes()) {
+    response.replica = replica_plans_.at(layout().FirstNode(node));
+    response.replica.others_run =
+        agent.known.part.state == ReplicaPart::State::kReady && OtherReplicasRun(node);
+  }
+  effects_.send.emplace_back(*agent.connection, std::move(response));
 }
 
 Effects AgentMachine::End() {
@@ -346,32 +418,51 @@ Effects AgentMachine::End() {
     announced_ = plan_;
     for (const auto& [node, agent] : agents_) SendHeartbeatResponse(node, agent);
   }
+  for (const int first : std::exchange(replanned_, {})) {
+    for (const auto& [node, agent] : AgentsOf(FirstRank(first))) SendHeartbeatResponse(node, agent);
+  }
   return std::exchange(effects_, {});
 }
 
-Effects AgentMachine::Drain(const std::vector<ReplicaId>& replicas) {
-  absl::btree_set<int> nodes;
-  for (const ReplicaId replica : replicas) {
-    const auto agent = shape_ ? agents_.find(NodeOf(replica)) : agents_.end();
-    if (agent == agents_.end() || agent->second.state == NodeState::kLeft) continue;
-    agent->second.drained.insert(replica);
-    nodes.insert(agent->first);
+Effects AgentMachine::Drain(const std::vector<ReplicaId>& replicas,
+                            const absl::btree_set<int>& nodes) {
+  for (auto& [node, agent] : agents_) {
+    if (!nodes.contains(node) || agent.state == NodeState::kLeft) continue;
+    const ReplicaId first = layout().FirstReplica(node);
+    agent.drained.insert(
+        std::ranges::lower_bound(replicas, first),
+        std::ranges::lower_bound(replicas, ReplicaId{Raw(first) + layout().span()}));
+    SendHeartbeatResponse(node, agent);
   }
-  for (const int node : nodes) SendHeartbeatResponse(node, agents_.at(node));
   return End();
 }
 
 bool AgentMachine::IsDrained(ReplicaId replica) const {
-  const auto agent = shape_ ? agents_.find(NodeOf(replica)) : agents_.end();
-  return agent != agents_.end() && agent->second.drained.contains(replica) &&
-         !agent->second.retired.contains(replica);
+  return shape_ && std::ranges::any_of(AgentsOf(replica), [&](const auto& agent) {
+           return agent.second.drained.contains(replica) && !agent.second.retired.contains(replica);
+         });
+}
+
+std::string AgentMachine::waiting() const {
+  if (agents_.empty()) return "";
+  if (!plan_.waiting.empty()) return plan_.waiting;
+  std::vector<std::string> waits;
+  for (const auto& [first, plan] : replica_plans_) {
+    if (plan.running || plan.absent.empty() ||
+        std::ssize(plan.absent) == layout().nodes_per_replica() ||
+        waits.size() == kMostWaitsShown) {
+      continue;
+    }
+    waits.push_back(WaitOfReplica(FirstRank(first), shape_->ranks_per_replica, plan));
+  }
+  return absl::StrJoin(waits, "; ");
 }
 
 std::vector<NodeStatus> AgentMachine::status() const {
   std::vector<NodeStatus> all;
   for (const auto& [node, agent] : agents_) {
     const bool draining = agent.state == NodeState::kPresent &&
-                          std::ssize(agent.drained) == shape_->workers / shape_->ranks_per_replica;
+                          std::ssize(agent.drained) == layout().replicas_per_node();
     all.push_back({node, agent.registration.name, draining ? NodeState::kDraining : agent.state,
                    FirstRank(node), shape_->workers});
     if (agent.state != NodeState::kPresent) continue;
@@ -396,8 +487,9 @@ std::optional<Event> AgentMachine::ShareOf(const Event& event, int node) const {
   const auto* formed = std::get_if<event::QuorumFormed>(&event);
   if (formed == nullptr) return event;
   const auto own = [&](const std::vector<ReplicaId>& ranks) {
-    return std::vector(std::ranges::lower_bound(ranks, FirstRank(node)),
-                       std::ranges::lower_bound(ranks, FirstRank(node + 1)));
+    const ReplicaId first = layout().FirstReplica(node);
+    return std::vector(std::ranges::lower_bound(ranks, first),
+                       std::ranges::lower_bound(ranks, ReplicaId{Raw(first) + layout().span()}));
   };
   return event::QuorumFormed{formed->quorum,       formed->step,        own(formed->members),
                              own(formed->healing), own(formed->spares), formed->stage,
@@ -412,7 +504,7 @@ Effects AgentMachine::ForwardEvents(const std::vector<Event>& events) {
     const bool first_commit =
         commit != nullptr && std::exchange(committed_, commit->quorum) != commit->quorum;
     if (const std::optional<ReplicaId> subject = SubjectOf(event); subject && !first_commit) {
-      shares[NodeOf(*subject)].push_back(event);
+      for (const auto& [node, agent] : AgentsOf(*subject)) shares[node].push_back(event);
       continue;
     }
     // Only the first node logs these, or each would have a line for every other.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <ranges>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,7 +12,9 @@
 #include <absl/time/time.h>
 
 #include "base/failure_detector.h"
+#include "protocol/agents/job_shape.h"
 #include "protocol/agents/messages.h"
+#include "protocol/agents/replica_plan.h"
 #include "protocol/quorum/job_machine.h"
 
 namespace muster::agents {
@@ -41,12 +44,15 @@ class AgentMachine {
   // Passes the events on, each to the nodes that it concerns.
   [[nodiscard]] Effects ForwardEvents(const std::vector<Event>& events);
 
-  // Has their nodes restart these replicas no more.
-  [[nodiscard]] Effects Drain(const std::vector<ReplicaId>& replicas);
+  // Has those of `nodes` that have a part in these replicas, which ascend, restart them no more. A
+  // replica's other nodes wait for successors.
+  [[nodiscard]] Effects Drain(const std::vector<ReplicaId>& replicas,
+                              const absl::btree_set<int>& nodes);
 
   bool IsDrained(ReplicaId replica) const;  // And its process may still be running.
   bool restarts_all() const { return shape_ && shape_->restart_all; }
-  std::string waiting() const { return agents_.empty() ? "" : plan_.waiting; }
+  int ranks_per_replica() const { return shape_ ? shape_->ranks_per_replica : 0; }  // If known.
+  std::string waiting() const;
   std::vector<NodeStatus> status() const;
 
   // The nodes that are present, or that the job starts with and that have not come yet.
@@ -62,6 +68,7 @@ class AgentMachine {
     absl::btree_set<ReplicaId> drained;
     bool done = false;                   // Its workers have all ended cleanly.
     absl::btree_set<ReplicaId> retired;  // It starts these no more.
+    KnownPart known;                     // It outlasts the connection.
   };
 
   void Admit(absl::Time now, ConnectionId from, AgentRegistration registration);
@@ -70,7 +77,8 @@ class AgentMachine {
   std::vector<int> Absent() const;
   void ReportExits(int node, const Agent& agent, bool restarting, bool vacates);
   absl::Status CheckShape(AgentRegistration& registration) const;
-  int ChooseNode(int workers) const;
+  int ChooseNode(const JobShape& shape) const;
+  std::optional<int> FindMissedNode() const;
   void Handle(int node, Agent& agent, const AgentRegistration& registration);
   void Handle(int node, Agent& agent, const AgentHeartbeat& heartbeat);
   void Handle(int node, Agent& agent, const ExitReport& report);
@@ -81,10 +89,18 @@ class AgentMachine {
   void Replan();
   void ReplanAttempt();
   void ReplanEnd();
+  void ReplanReplica(int node);
+  bool OtherReplicasRun(int node) const;
   void SendHeartbeatResponse(int node, const Agent& agent);
   Effects End();
   ReplicaId FirstRank(int node) const { return ReplicaId{node * shape_->workers}; }
-  int NodeOf(ReplicaId rank) const { return Raw(rank) / shape_->workers; }
+  JobShape layout() const { return {shape_->workers, shape_->ranks_per_replica}; }
+  // The known agents that have a part in the replica with this rank.
+  auto AgentsOf(ReplicaId rank) const {
+    const int first = layout().FirstNode(rank);
+    return std::ranges::subrange(agents_.lower_bound(first),
+                                 agents_.lower_bound(first + layout().nodes_per_replica()));
+  }
   std::optional<Event> ShareOf(const Event& event, int node) const;
 
   const QuorumOptions rules_;
@@ -95,6 +111,9 @@ class AgentMachine {
   absl::btree_map<ConnectionId, int> connections_;
   Plan plan_;
   Plan announced_;
+  absl::btree_map<int, ReplicaPlan> replica_plans_;  // By each replica's first node.
+  absl::btree_set<int> replanned_;                   // Those of them that are yet to be sent.
+  std::uint64_t exits_heard_ = 0;
   QuorumId committed_ = {};  // The last quorum whose first commit was passed on.
   FailureDetector detector_{rules_.heartbeat_timeout};
   Effects effects_;
@@ -102,5 +121,8 @@ class AgentMachine {
 
 // "host 3" or "hosts 0-2, 5", from ascending numbers.
 std::string HumanHosts(const std::vector<int>& nodes);
+
+// "waiting for host 3, to start the replica of ranks 2-3".
+std::string WaitOfReplica(ReplicaId replica, int ranks, const ReplicaPlan& plan);
 
 }  // namespace muster::agents

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -19,6 +20,7 @@
 namespace muster::agents {
 
 inline constexpr int kMaxWorkers = 1024;  // Of one node.
+inline constexpr int kMaxRanksPerReplica = 16384;
 
 // The first message of each connection.
 struct AgentRegistration {
@@ -36,6 +38,34 @@ struct AgentRegistration {
 
 enum class Stage : std::uint8_t { kReady, kRunning, kStopping, kDone, kGaveUp };
 
+// How a node's ranks of a replica have ended: cleanly, or as the one of them at fault.
+struct PartExit {
+  int shard = 0;
+  int status = 0;
+  int signal = 0;
+  std::string symptom;
+  int stages = 0;
+  int blame = 0;  // Of several nodes' failures, the one with the most is the cause.
+  bool drilled = false;
+
+  bool failed() const { return status != 0 || signal != 0 || !symptom.empty(); }
+  bool operator==(const PartExit&) const = default;
+};
+
+// A node's part of a replica that spans several. The first node starts its ranks once all are
+// ready, and the others start theirs when they hear of that.
+struct ReplicaPart {
+  enum class State : std::uint8_t { kIdle, kReady, kRunning };
+
+  int start = 0;               // How often the replica has started. The rest is of the last time.
+  State state = State::kIdle;  // kReady is for the next time.
+  LaunchId launch = {};        // Shard 0's.
+  std::string master;          // From the first node: what shard 0 may listen on.
+  std::optional<PartExit> exit;
+
+  bool operator==(const ReplicaPart&) const = default;
+};
+
 // The agent's whole state. Each is answered by a HeartbeatResponse.
 struct AgentHeartbeat {
   std::uint64_t number = 0;
@@ -43,6 +73,7 @@ struct AgentHeartbeat {
   Stage stage = Stage::kReady;
   std::string reason;  // Why it is stopping, or gave up.
   std::string master;  // From node 0: what its rank 0 may listen on, as "host:port".
+  ReplicaPart part;
 };
 
 // The process started as `launch`, and all its children, have exited. Safe to repeat.
@@ -81,11 +112,30 @@ struct Plan {
   bool operator==(const Plan&) const = default;
 };
 
+// How all the nodes of a replica stand.
+struct ReplicaPlan {
+  int start = 0;  // The latest. The next six are of that one.
+  LaunchId launch = {};
+  std::string master;
+  bool running = false;          // Some node's ranks have yet to end.
+  bool first_succeeded = false;  // The first node's ranks have ended cleanly.
+  std::optional<PartExit> failure;
+  std::vector<int> lost;  // The nodes whose ranks neither run nor are known to have ended.
+
+  bool ready = false;       // All nodes are, for the next start.
+  std::vector<int> absent;  // The nodes that the next start lacks.
+  std::string gave_up;      // The error with which one of those has gone.
+  bool others_run = false;  // Another replica does. This is told only to a node that is ready.
+
+  bool operator==(const ReplicaPlan&) const = default;
+};
+
 struct HeartbeatResponse {
   std::uint64_t number = 0;  // Of the last AgentHeartbeat that was heard.
   Plan plan;
-  JobStatus job;  // Of this node's ranks.
+  JobStatus job;  // Of this node's replicas.
   std::vector<ReplicaId> drained;
+  ReplicaPlan replica;  // If this node's spans several.
 };
 
 // After AlreadyExists, a node may try again: the one that has its number may have died.

@@ -1,10 +1,12 @@
 #include "rpc/codec/agent_codec.h"
 
 #include <array>
+#include <csignal>
 #include <limits>
 #include <utility>
 
 #include "muster/v1/agent.pb.h"
+#include "protocol/agents/job_shape.h"
 #include "rpc/codec/shared_tables.h"
 
 namespace muster::tables {
@@ -77,8 +79,34 @@ void Table(Is<agents::AgentRegistration> auto& agent, auto& wire, Codec& codec) 
   codec.RequireWithin(agent.nodes, 0, kMaxRanks, "number of nodes");
   codec.Require(agent.incarnation != Incarnation{}, "incarnation");
   codec.RequireWithin(agent.workers, 1, agents::kMaxWorkers, "number of workers");
-  codec.Require(agent.ranks_per_replica >= 1 && agent.workers % agent.ranks_per_replica == 0,
+  codec.Require(agent.workers >= 1 && agent.ranks_per_replica >= 1 &&
+                    agent.ranks_per_replica <= agents::kMaxRanksPerReplica &&
+                    agents::JobShape{agent.workers, agent.ranks_per_replica}.is_valid(),
                 "number of ranks per replica");
+}
+
+void Table(Is<agents::PartExit> auto& exit, auto& wire, Codec& codec) {
+  MUSTER_FIELD(shard, exit.shard);
+  MUSTER_FIELD(status, exit.status);
+  MUSTER_FIELD(signal, exit.signal);
+  MUSTER_FIELD(symptom, Cut(exit.symptom));
+  MUSTER_FIELD(stages, exit.stages);
+  MUSTER_FIELD(blame, exit.blame);
+  MUSTER_FIELD(drilled, exit.drilled);
+  codec.RequireWithin(exit.shard, 0, agents::kMaxRanksPerReplica - 1, "shard");
+  codec.RequireWithin(exit.signal, 0, NSIG - 1, "signal");
+  codec.RequireWithin(exit.stages, 0, kMaxStages, "number of stages");
+}
+
+void Table(Is<agents::ReplicaPart> auto& part, auto& wire, Codec& codec) {
+  MUSTER_FIELD(start, part.start);
+  MUSTER_FIELD(state, part.state);
+  MUSTER_FIELD(launch, part.launch);
+  MUSTER_FIELD(master, part.master);
+  MUSTER_OPTIONAL(exit, part.exit);
+  codec.RequireWithin(part.start, 0, kMostAttempts, "number of starts");
+  codec.Require(part.state <= agents::ReplicaPart::State::kRunning, "state of a replica");
+  RequireAddress(part.master, codec);
 }
 
 void Table(Is<agents::AgentHeartbeat> auto& heartbeat, auto& wire, Codec& codec) {
@@ -87,9 +115,10 @@ void Table(Is<agents::AgentHeartbeat> auto& heartbeat, auto& wire, Codec& codec)
   MUSTER_FIELD(stage, heartbeat.stage);
   MUSTER_FIELD(reason, Cut(heartbeat.reason));
   MUSTER_FIELD(master, heartbeat.master);
+  MUSTER_FIELD(part, heartbeat.part);
   codec.RequireWithin(heartbeat.attempt, 0, kMostAttempts, "attempt");
   codec.Require(heartbeat.stage <= agents::Stage::kGaveUp, "stage");
-  codec.Require(heartbeat.master.size() <= kMaxAddressBytes, "length of an address");
+  RequireAddress(heartbeat.master, codec);
 }
 
 void Table(Is<agents::ExitReport> auto& report, auto& wire, Codec& codec) {
@@ -127,6 +156,24 @@ void Table(Is<agents::Admission> auto& admission, auto& wire, Codec& codec) {
   codec.Require(admission.rules.Validate().ok(), "set of rules");
 }
 
+void Table(Is<agents::ReplicaPlan> auto& plan, auto& wire, Codec& codec) {
+  MUSTER_FIELD(start, plan.start);
+  MUSTER_FIELD(launch, plan.launch);
+  MUSTER_FIELD(master, plan.master);
+  MUSTER_FIELD(running, plan.running);
+  MUSTER_FIELD(first_succeeded, plan.first_succeeded);
+  MUSTER_OPTIONAL(failure, plan.failure);
+  MUSTER_FIELD(lost, plan.lost);
+  MUSTER_FIELD(ready, plan.ready);
+  MUSTER_FIELD(absent, plan.absent);
+  MUSTER_FIELD(gave_up, Cut(plan.gave_up));
+  MUSTER_FIELD(others_run, plan.others_run);
+  codec.RequireWithin(plan.start, 0, kMostAttempts, "number of starts");
+  for (const auto* nodes : {&plan.lost, &plan.absent}) {
+    for (const int node : *nodes) codec.RequireWithin(node, 0, kMaxRanks - 1, "node");
+  }
+}
+
 void Table(Is<agents::HeartbeatResponse> auto& response, auto& wire, Codec& codec) {
   MUSTER_FIELD(number, response.number);
   MUSTER_FIELD(attempt, response.plan.attempt);
@@ -139,6 +186,7 @@ void Table(Is<agents::HeartbeatResponse> auto& response, auto& wire, Codec& code
   MUSTER_FIELD(clean, response.plan.clean);
   MUSTER_FIELD(job, response.job);
   MUSTER_FIELD(drained, response.drained);
+  MUSTER_FIELD(replica, response.replica);
   codec.RequireWithin(response.plan.attempt, 0, kMostAttempts + 1, "attempt");
 }
 

@@ -25,6 +25,8 @@ class AgentMachineTest : public testing::Test {
   struct Heard {
     int node = -1;
     Plan plan;
+    ReplicaPlan replica;
+    std::vector<ReplicaId> drained;
     absl::Status refusal;
     std::vector<Event> events;
   };
@@ -59,12 +61,16 @@ class AgentMachineTest : public testing::Test {
   void Take(const Effects& effects) {
     fresh_starts_ += effects.fresh_start ? 1 : 0;
     for (const ExitReport& exit : effects.exits) exits_.push_back(Raw(exit.replica));
+    if (!effects.exits.empty()) last_exit_ = effects.exits.back();
     for (const auto& [connection, sent] : effects.send) {
       const AgentUpdate update = DecodeAgentUpdate(std::string(Encode(sent))).value();
       Heard& heard = heard_[static_cast<int>(Raw(connection))];
       if (const auto* admission = std::get_if<Admission>(&update)) heard.node = admission->node;
-      if (const auto* heartbeat_response = std::get_if<HeartbeatResponse>(&update))
-        heard.plan = heartbeat_response->plan;
+      if (const auto* response = std::get_if<HeartbeatResponse>(&update)) {
+        heard.plan = response->plan;
+        heard.replica = response->replica;
+        heard.drained = response->drained;
+      }
       if (const auto* refusal = std::get_if<Refusal>(&update)) heard.refusal = refusal->error;
       if (const auto* event = std::get_if<Event>(&update)) heard.events.push_back(*event);
     }
@@ -81,6 +87,7 @@ class AgentMachineTest : public testing::Test {
   AgentMachine agents_{{}, job_};
   std::map<int, Heard> heard_;
   std::vector<int> exits_;
+  ExitReport last_exit_;
   int fresh_starts_ = 0;
 };
 
@@ -189,13 +196,90 @@ TEST_F(AgentMachineTest, ANewCoordinatorLearnsTheAttemptAndRestartsNothing) {
   EXPECT_EQ(fresh_starts_, 0);
 }
 
+// Two replicas of two nodes each, in their first start. Node N has connection N + 1.
+class SpanningReplicaTest : public AgentMachineTest {
+ protected:
+  using enum ReplicaPart::State;
+
+  SpanningReplicaTest() {
+    for (int node = 0; node < 4; ++node) {
+      Join(node + 1, node);
+      Tell(node + 1, {.start = 1, .state = kRunning, .launch = LaunchId{7}, .master = "h:1"});
+    }
+  }
+
+  int Join(int host, int node) {
+    Say(host, AgentRegistration{.node = node,
+                                .nodes = 4,
+                                .incarnation = Incarnation(host),
+                                .workers = 2,
+                                .ranks_per_replica = 4});
+    return heard_[host].node;
+  }
+
+  void Tell(int host, const ReplicaPart& part) {
+    Say(host, AgentHeartbeat{.stage = Stage::kRunning, .master = "h:1", .part = part});
+  }
+
+  void Lose(int host) {
+    agents_.Disconnected(now_, ConnectionId(host));
+    Pass(2);
+  }
+};
+
+TEST_F(SpanningReplicaTest, AFailureIsToldAtOnceAndOnlyToTheNodesOfItsReplica) {
+  const PartExit exit = {.shard = 3, .signal = 9, .blame = 3};
+  Tell(4, {.start = 1, .exit = exit});
+  EXPECT_EQ(heard_[3].replica.failure, exit);
+  EXPECT_TRUE(heard_[3].replica.running);
+  EXPECT_EQ(heard_[1].replica.failure, std::nullopt);
+  Take(agents_.ForwardEvents({event::Evicted{.replica = ReplicaId{4}, .launch = {}}}));
+  for (const int host : {1, 2, 3, 4}) EXPECT_EQ(heard_[host].events.size(), host > 2 ? 1 : 0);
+}
+
+TEST_F(SpanningReplicaTest, AnyNodeConfirmsAnExitAndTheJobAwaitsNoRestartThatLacksANode) {
+  Say(2, ExitReport{ReplicaId{4}, LaunchId{7}, /*restarting=*/true});
+  EXPECT_THAT(exits_, IsEmpty());
+  Say(4, ExitReport{ReplicaId{4}, LaunchId{7}, /*restarting=*/true});
+  EXPECT_EQ(std::pair(last_exit_.restarting, last_exit_.vacates), std::pair(true, false));
+  Lose(3);
+  Say(4, ExitReport{ReplicaId{4}, LaunchId{7}, /*restarting=*/true});
+  EXPECT_EQ(std::pair(last_exit_.restarting, last_exit_.vacates), std::pair(false, true));
+}
+
+TEST_F(SpanningReplicaTest, ALostNodesNumberIsGivenAgainOnceTheRestOfItsReplicaWait) {
+  Lose(3);
+  EXPECT_THAT(heard_[4].replica.lost, ElementsAre(2));
+  EXPECT_EQ(Join(5, -1), 4);
+  Tell(4, {.start = 1, .state = kReady, .exit = PartExit{.signal = 9}});
+  EXPECT_TRUE(heard_[4].replica.others_run);
+  EXPECT_THAT(agents_.waiting(), HasSubstr("host 2, to start the replica of ranks 4-7"));
+  EXPECT_EQ(Join(6, -1), 2);
+  Tell(6, {.state = kReady});
+  EXPECT_EQ(std::pair(heard_[6].replica.start, heard_[6].replica.ready), std::pair(1, false));
+  Tell(6, {.start = 1, .state = kReady});
+  EXPECT_TRUE(heard_[6].replica.ready);
+}
+
+TEST_F(SpanningReplicaTest, ADrainOfOneNodeLeavesTheOtherInTheJob) {
+  Take(agents_.Drain({ReplicaId{4}}, {3}));
+  EXPECT_THAT(heard_[4].drained, ElementsAre(ReplicaId{4}));
+  EXPECT_THAT(States(), ElementsAre("present", "present", "present", "draining"));
+  EXPECT_TRUE(agents_.IsDrained(ReplicaId{4}));
+  EXPECT_FALSE(agents_.IsDrained(ReplicaId{0}));
+}
+
 TEST_F(AgentMachineTest, ItOutlivesWhateverDecodes) {
   const std::vector<AgentMessage> messages = {
       AgentRegistration{.node = 1, .nodes = 2, .incarnation = Incarnation{1}, .workers = 2},
       AgentRegistration{
           .nodes = 2, .incarnation = Incarnation{2}, .workers = 2, .restart_all = true},
+      AgentRegistration{
+          .nodes = 2, .incarnation = Incarnation{3}, .workers = 2, .ranks_per_replica = 4},
       AgentHeartbeat{.attempt = 1, .stage = Stage::kDone, .master = "h:1"},
-      ExitReport{ReplicaId{2}, LaunchId{1}}, AgentLeave{}};
+      AgentHeartbeat{.part = {1, ReplicaPart::State::kReady, LaunchId{1}, "h:1", PartExit{1, 1}}},
+      ExitReport{ReplicaId{2}, LaunchId{1}},
+      AgentLeave{}};
   std::mt19937 random(8);
   int admitted = 0;
   for (int round = 0; round < 300; ++round) {
