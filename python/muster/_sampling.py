@@ -41,6 +41,7 @@ class SampleOrder(abc.ABC):
         self._shuffle = flag("shuffle", shuffle)
         self._seed = None if seed is None else operator.index(seed)
         self._job_seed = 0
+        self._shards: int | None = None  # Once a step has read it.
         self._shards_in_length: int | None = None
         self._order: tuple[int, Any] | None = None
         self._dataset = dataset
@@ -50,8 +51,12 @@ class SampleOrder(abc.ABC):
     def __len__(self) -> int:
         """The steps in one epoch, rounded up."""
         # There may be no replica yet. `Positions.place` checks this.
-        self._shards_in_length = int(os.environ.get("MUSTER_RANKS_PER_REPLICA", "").strip() or 1)
+        self._shards_in_length = self._shards or self._guess_shards()
         return -(-self._size // (self.batch_size * self.micro_batches * self._shards_in_length))
+
+    def _guess_shards(self) -> int:
+        """How many ranks of a replica get a batch of their own."""
+        return int(os.environ.get("MUSTER_RANKS_PER_REPLICA", "").strip() or 1)
 
     @abc.abstractmethod
     def _permutation(self, seed: int) -> Any:
@@ -159,8 +164,10 @@ class Positions:
         if order._shards_in_length not in (None, shards):
             raise FailureError(
                 f"the sampler's length was taken as if a replica had {order._shards_in_length} "
-                f"ranks, and it has {shards}; set MUSTER_RANKS_PER_REPLICA"
+                f"ranks with batches of their own, and it has {shards}; set "
+                "MUSTER_RANKS_PER_REPLICA, and take the length after the model has been sharded"
             )
+        order._shards = shards
         order._job_seed = job_seed
         if order not in (first := self._first_orders or []):  # The loop has made it.
             same = (o for o in first if o._dataset is order._dataset and o._kind() == order._kind())

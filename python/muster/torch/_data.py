@@ -48,11 +48,10 @@ class BatchSource:
         self,
         seeds: Seeds,
         data: DataState,
-        shards: int,
         note_progress: Callable[[], None],
         exact: bool = False,
     ) -> None:
-        self._seeds, self._data, self._shards = seeds, data, shards
+        self._seeds, self._data = seeds, data
         self._note_progress, self._exact = note_progress, exact
         self._open: dict[object, Any] = {}  # By loader or stream, the one in use last.
 
@@ -63,9 +62,9 @@ class BatchSource:
         if isinstance(loader, Stream):
             return loader.micro_batches, self._from_stream(loader)
         seeds = self._seeds
-        opened = self._keep(loader, lambda: SampledLoader(loader, seeds, self._shards, self._exact))
+        opened = self._keep(loader, lambda: SampledLoader(loader, seeds, self._exact))
         count = opened.sampler.micro_batches
-        first = self._data.positions.place(opened.sampler, seeds.order, self._shards, step)
+        first = self._data.positions.place(opened.sampler, seeds.order, seeds.data_ranks, step)
         return count, opened.open(Place(step, share(count), first, (seeds.seed, seeds.order)))
 
     def _keep(self, key: object, make: Callable[[], Any]) -> Any:
@@ -91,9 +90,8 @@ class BatchSource:
             start = progress.shards[shard]
             if shard not in readers or not readers[shard].move_to(start):
                 readers.pop(shard, None)
-                plan = Plan(
-                    seed, progress.epoch, shard, stream.shuffle, self._seeds.shard, self._shards
-                )
+                part = self._seeds.data_rank, self._seeds.data_ranks
+                plan = Plan(seed, progress.epoch, shard, stream.shuffle, *part)
                 source = stream._source(shard, len(progress.shards))
                 readers[shard] = Reader(source, plan, start, self._note_progress)
             found = readers[shard].batch(skipped)

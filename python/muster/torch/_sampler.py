@@ -15,14 +15,16 @@ from muster._sampling import SampleOrder
 from muster.torch import _workers
 from muster.torch._batches import checksum
 from muster.torch._seeds import Seeds
+from muster.torch._tensor_parallel import batches_in_process
 
 
 class Sampler(SampleOrder):
     """The `batch_sampler` of a `DataLoader` that is given to `Step.batches`.
 
     The epochs' samples form one stream, of which each step takes the next `micro_batches` batches
-    of `batch_size`. In a replica of several ranks, each rank gets a batch for each micro-batch.
-    Its length, and so the loader's, is the number of steps in an epoch.
+    of `batch_size`. In a replica of several ranks, each rank gets a batch for each micro-batch,
+    and the ranks of a tensor-parallel group get the same one. Its length, and so the loader's, is
+    the number of steps in an epoch.
 
     Args:
         dataset: The loader's dataset. The sampler uses only its length.
@@ -56,6 +58,9 @@ class Sampler(SampleOrder):
         batch = (step * self.micro_batches + micro_batch) * shards + shard
         return self._batch_at(self._offset + batch * self.batch_size)
 
+    def _guess_shards(self) -> int:
+        return batches_in_process(super()._guess_shards())
+
     def _permutation(self, seed: int) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
         return torch.randperm(self._size, generator=generator, device="cpu")
@@ -85,9 +90,9 @@ def sampler_of(loader: object) -> Sampler:
 class SampledLoader:
     """Reads ahead for as long as the member's share stays the same."""
 
-    def __init__(self, loader: DataLoader[Any], seeds: Seeds, shards: int, exact: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], seeds: Seeds, exact: bool) -> None:
         self.sampler = sampler_of(loader)
-        self._loader, self._seeds, self._shards = loader, seeds, shards
+        self._loader, self._seeds, self._shards = loader, seeds, seeds.data_ranks
         self._unchecked = exact
         self._batches: Iterator[Any] = iter(())
         self._due: Place | None = None
@@ -124,7 +129,7 @@ class SampledLoader:
         seeds, sampler, loader, shards = self._seeds, self.sampler, self._loader, self._shards
         sampler._batches = (
             _workers.seeded(
-                sampler.samples(step, index, seeds.shard, shards),
+                sampler.samples(step, index, seeds.data_rank, shards),
                 seeds.of("load", step, index),
                 loader,
             )

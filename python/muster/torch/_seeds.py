@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from muster._seeds import host_preserved, mix, seed_host
+from muster.torch._shards import most_sharded
+from muster.torch._tensor_parallel import data_parallel_place, first_ranks_seed
 
 # torch's seed is random, and almost surely larger, unless the program has set one.
 _LARGEST_CHOSEN_SEED = 2**32
@@ -26,6 +29,16 @@ class Seeds:
         self.used = False  # The job's steps have loops over micro-batches.
         self.new_seed: int | None = None  # For the members to take on at the next commit.
         self.rank = self.shard = 0
+        # The ranks of a tensor-parallel group have one batch, and so one of these.
+        self.data_rank, self.data_ranks = 0, 1
+
+    def place(self, model: nn.Module, rank: int, shards: int) -> None:
+        """Every rank of the replica must call it."""
+        self.rank, self.shard = rank, rank % shards
+        self.data_rank, self.data_ranks = data_parallel_place(model.modules(), self.shard, shards)
+        if self.data_ranks < shards:
+            self._own = first_ranks_seed(most_sharded(model.parameters()), self._own)
+            self.seed = self.order = self._own
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed, "order": self.order, "used": self.used}
@@ -47,7 +60,7 @@ class Seeds:
 
     def of(self, *key: int | str) -> int | None:
         """The seed of this rank's part of some work."""
-        return None if self.wanted is None else mix(self.seed, *key, self.shard)
+        return None if self.wanted is None else mix(self.seed, *key, self.data_rank)
 
     def set(self, *key: int | str) -> None:
         self._set(self.of(*key))
