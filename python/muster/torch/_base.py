@@ -40,7 +40,7 @@ class TorchReplica(_replica.Replica):
         self._devices = devices
         self._seeds = Seeds(seed, devices)
         super().__init__((dict, id), in_place=True, **options)
-        self._seeds.rank, self._seeds.shard = self.rank, self.shard
+        self._seeds.place(model, self.rank, self.ranks_per_replica)
         self._sharded = most_sharded(model.parameters())
         if self.ranks_per_replica == 1:
             try:

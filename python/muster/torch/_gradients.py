@@ -21,6 +21,7 @@ from muster.torch._reducers import NativeReducer, ProcessGroupReducer
 from muster.torch._sameness import Sameness, warn_if_same
 from muster.torch._shards import is_sharded, local, most_sharded, sum_over_shards
 from muster.torch._sparse import SparseGradients, sparse_parameters
+from muster.torch._tensor_parallel import placed_like
 
 # Weights are added as multiples of this, so that their sum does not depend on the members.
 _WEIGHT_UNIT = 2.0**-20
@@ -275,6 +276,7 @@ class Gradients:
             with self._lock:
                 step._has_begun = self.had_any = True
                 self._on_first()
+        gradient = placed_like(parameter, gradient)
         place = self._layout.places.get(id(parameter))
         if place is None and parameter not in self._unbucketed:
             return  # It was frozen when the phase began, and `reduce` will find its gradient.

@@ -233,7 +233,7 @@ class DiLoCo(TorchReplica):
             self._write_local
         )  # Every member saves, to compare, before a checkpoint.
         self._use(state, given, [])
-        self._source = BatchSource(self._seeds, state.data, self.ranks_per_replica, lambda: None)
+        self._source = BatchSource(self._seeds, state.data, lambda: None)
         return state
 
     def _local_state(self) -> object:

@@ -157,9 +157,7 @@ class Replica(TorchReplica):
             state,
             self._make_gradients(modules, objects.names),
             buffers,
-            BatchSource(
-                self._seeds, state.data, self.ranks_per_replica, self._note_progress, self._exact
-            ),
+            BatchSource(self._seeds, state.data, self._note_progress, self._exact),
             Attributes(objects.modules),
             WeightSamples(sampled[:1] + sampled[len(sampled) // 2 :][:1]),
             scalers,
