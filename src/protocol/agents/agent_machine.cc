@@ -236,7 +236,9 @@ std::optional<int> AgentMachine::FindMissedNode() const {
            agent.second.known.part.state == ReplicaPart::State::kReady;
   };
   for (const auto& [first, plan] : replica_plans_) {
-    if (plan.start == 0 || !std::ranges::any_of(AgentsOf(FirstRank(first)), waits)) continue;
+    // One that the job starts with may yet come by itself.
+    const bool has_begun = plan.start > 0 || job_.started();
+    if (!has_begun || !std::ranges::any_of(AgentsOf(FirstRank(first)), waits)) continue;
     for (const int node : plan.absent) {
       const auto agent = agents_.find(node);
       if (agent == agents_.end() || agent->second.state != NodeState::kPresent) return node;
