@@ -101,6 +101,7 @@ bench: ## Measure speed and recovery, beside the peers
 	python3 bench/training/goodput.py
 	python3 bench/training/frameworks.py
 	python3 bench/training/healing.py
+	python3 bench/training/checkpoints.py
 	python3 bench/training/encryption.py
 	python3 bench/coordination.py
 	python3 bench/lighthouse.py

@@ -36,6 +36,14 @@ TEST(LocalPathTest, MakesOtherPathsAbsoluteAndKeepsTheirOddNames) {
   }
 }
 
+TEST(PathOrUrlTest, TakesAUrlAsPeopleAndPathlibSpellIt) {
+  for (const char* text : {"s3://bucket/run", " S3://bucket/run// ", "s3:/bucket/run"})
+    EXPECT_EQ(ParsePathOrUrl(text).value().native(), "s3://bucket/run") << text;
+  EXPECT_EQ(ParsePathOrUrl("file:///tmp/x").value(), "/tmp/x");
+  EXPECT_THAT(ParsePathOrUrl("gs://"), IsRefusedFor("names no bucket"));
+  EXPECT_THAT(ParsePathOrUrl("gs://bucket\r"), IsRefusedFor("line endings"));
+}
+
 TEST(LocalPathTest, RefusesAUrlByItsScheme) {
   for (const char* text : {"s3://b/x", "s3:/b/x", " s3://b", "simplecache::s3://b/x"}) {
     EXPECT_THAT(ParseLocalPath(text), IsRefusedFor("s3://), and Muster writes only")) << text;

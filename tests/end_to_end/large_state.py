@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import numpy as np
 
@@ -25,6 +26,9 @@ for step in muster.Replica(state, checkpoint_dir=folder, checkpoint_every=every)
     if first is None:
         check(first := step.number)
         print("began at", first, flush=True)
+    if str(step.number) == os.environ.get("LONG_STEP"):
+        print("in the long step", flush=True)
+        time.sleep(10_000)
     if step.commit():
         for array in trained:
             array += 1

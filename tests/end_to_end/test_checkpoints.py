@@ -99,7 +99,7 @@ def test_a_lock_from_another_host_counts_only_while_it_is_fresh(run, tmp_path):
 
 @pytest.mark.parametrize(
     ("where", "says"),
-    [("s3://bucket/run", "URL"), ("gs:/bucket/run", "URL"), ("program0.py/saved", "of no use")],
+    [("nonsense:/bucket/run", "nonsense://bucket/run"), ("program0.py/saved", "of no use")],
 )
 def test_a_folder_that_cannot_work_is_refused_at_the_start(run, tmp_path, where, says):
     assert says in run(LOOP, workers=0, WHERE=where).ends(1).log

@@ -122,6 +122,33 @@ def test_kills_during_a_shared_write_always_resume_right(train, command, build, 
     assert all(each.name.startswith("step-") for each in folder.iterdir() if each.is_dir())
 
 
+def test_a_signal_in_a_long_step_has_all_members_write(train, tmp_path):
+    job = train(2, 10**6, 10**6, flags=["--grace-period=10m"], TRAINED=8, LONG_STEP=2)
+    assert sorted(job.line() for _ in range(4))[2:] == ["in the long step"] * 2
+    job.terminate()
+    status, _, log = job.finish()
+    assert (status, sizes_in(max(tmp_path.glob("saved/step-*")))) == (143, [32, 32]), log
+    assert muster.load_checkpoint(tmp_path / "saved").step == 2
+
+
+def test_members_that_all_leave_after_a_step_all_write(run, tmp_path):
+    job = run(
+        """
+        replica = muster.Replica({"w": (w := np.zeros(1 << 23))}, checkpoint_dir="saved")
+        try:
+            for step in replica.steps(9):
+                if step.number == 2:
+                    replica.leave_after_step()
+                if step.commit():
+                    w += 1
+        except muster.Left:
+            pass
+        """
+    ).ends(1)
+    assert sizes_in(max(tmp_path.glob("saved/step-*"))) == [32, 32], job.log
+    assert (muster.load_checkpoint(tmp_path / "saved").state["w"] == 3).all()
+
+
 def test_members_that_each_have_a_folder_of_their_own_still_get_checkpoints(train, tmp_path):
     job = train(2, 10**6, 1, folder="node-{MUSTER_RANK}", TRAINED=8)
     while "one member writes each from now on" not in (line := job.stderr.readline()):

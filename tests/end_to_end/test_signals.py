@@ -66,7 +66,7 @@ def test_a_save_callback_is_called_while_the_step_goes_on(run):
 def test_every_rank_of_a_replica_saves_its_shard(run):
     job = run(LONG_STEP, NEVER, "--ranks-per-replica=2", workers=4)
     job.await_files(*(f"there{rank}" for rank in range(4))).signal().ends(143)
-    assert len(list(job.folder.glob("muster-*/step-000000030-*"))) == 2
+    assert len(list(job.folder.glob("muster-*/step-000000030-*/manifest.shard-*"))) == 2
 
 
 def test_the_grace_period_waits_for_an_evaluation_that_stands_before_the_save(run):

@@ -73,6 +73,7 @@ def test_a_python_replica_takes_every_option_and_shows_its_true_default():
     parameters = inspect.signature(muster.Replica).parameters
     defaults = defaults_of("replica")
     del defaults["runtime_handles_sigint"]  # The package works that out.
+    assert defaults.pop("shares_by_speed") == 0  # In Python, it depends on the loop.
     for name, default in defaults.items():
         shown = parameters[name].default
         if isinstance(shown, str):

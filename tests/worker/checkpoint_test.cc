@@ -212,6 +212,14 @@ TEST_F(CheckpointTest, OneThatComesWhileAnOlderIsReadIsReadToo) {
   EXPECT_EQ(model.Digest(), ToyModel::DigestAfter(9));
 }
 
+TEST_F(CheckpointTest, AUrlIsRefusedWithoutPython) {
+  Replica::Options options;
+  options.checkpoint_dir = "s3://bucket/run";
+  ToyModel model(0);
+  EXPECT_THAT(Replica::Create(model.state(), options),
+              StatusIs(StatusCode::kInvalidArgument, HasSubstr("only the Python package opens")));
+}
+
 // Its files must never change: users have checkpoints like it.
 TEST_F(CheckpointTest, OneOfFormat1Opens) {
   std::filesystem::copy("checkpoints/format-1", dir_.path(),

@@ -47,7 +47,7 @@ class FileStore {
 
   // In any order. A directory that does not exist has none.
   virtual absl::StatusOr<std::vector<Entry>> List(const Path& directory) = 0;
-  // By the storage's clock. Empty if it is not there.
+  // By the storage's clock. Empty if it is not there, and infinite if the storage is out of reach.
   virtual std::optional<absl::Time> Modified(const Path& file) = 0;
   virtual absl::StatusOr<std::unique_ptr<InputFile>> Open(const Path& file) = 0;
 

@@ -114,7 +114,8 @@ LockFile::~LockFile() {
 }
 
 absl::Time LockFile::StorageTime() const {
-  return StoreOf(path_).Modified(path_).value_or(absl::Now());
+  const absl::Time touched = StoreOf(path_).Modified(path_).value_or(absl::InfiniteFuture());
+  return touched == absl::InfiniteFuture() ? absl::Now() : touched;
 }
 
 std::vector<LockFile::Found> LockFile::List(const fs::path& folder, absl::string_view prefix) {

@@ -211,7 +211,10 @@ absl::StatusOr<shard::Answer> FirstShardRole::AdvanceToStep(const shard::Call& c
   if (call.stop) session_.machine()->Stop(MonotonicNow());
   if (next == nullptr) {
     if (follower_) MUSTER_RETURN_IF_ERROR(follower_->Stop());
-    session_.machine()->RequestLeave(std::get<shard::Leave>(call.kind).departure);
+    const Departure departure = std::get<shard::Leave>(call.kind).departure;
+    if (departure == Departure::kAsked && leaves_now())
+      MUSTER_RETURN_IF_ERROR(WriteShareOnLeaving());
+    session_.machine()->RequestLeave(departure);
   }
   if (call.fault) LeaveQuorum(*call.fault);
   if (!call.writing) MUSTER_RETURN_IF_ERROR(NoteWrite());

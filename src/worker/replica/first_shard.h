@@ -81,6 +81,8 @@ class FirstShardRole final : public ShardRole {
   absl::StatusOr<Outcome> Vote(bool skip, bool stop, bool writing);
   bool IsComparisonDue(bool stop) const;
   absl::Status Review();
+  int MostWriters();
+  absl::Status WriteShareOnLeaving();
   absl::Status WriteCheckpoint(const CheckpointPlan::Proposal& own,
                                const CheckpointPlan::Proposal& all);
   absl::StatusOr<std::optional<QuorumLinks::Comparison>> Compare(bool hashes,
@@ -97,7 +99,10 @@ class FirstShardRole final : public ShardRole {
   std::optional<std::int64_t> total_steps_;
   std::int64_t step_ = 0;
   std::uint64_t round_ = 0;
-  int position_ = 0;  // In the last quorum that it entered.
+  // Of the last quorum that it entered.
+  int position_ = 0;
+  int members_ = 1;
+  std::uint64_t generation_ = 0;
   // What the program's memory holds, even once the machine has ended and forgotten that.
   std::optional<Version> applied_version_;
   std::uint64_t run_ = 0;

@@ -75,6 +75,7 @@ absl::Status FirstShardRole::Enter() {
   }
   if (enter.quorum == nullptr) return absl::OkStatus();  // The job has just ended.
   position_ = enter.position;
+  members_ = 1;
   late_.clear();
   late_hash_.reset();
   run_ = enter.quorum->header.run;
@@ -94,6 +95,10 @@ absl::Status FirstShardRole::Enter() {
   if (executor_.linked() && executor_.links().anyone_heals())
     MUSTER_RETURN_IF_ERROR(Heal(*enter.quorum, state_bytes));
   if (executor_.linked()) MUSTER_RETURN_IF_ERROR(AwaitMembers(*enter.quorum, state_bytes));
+  if (executor_.linked()) {
+    members_ = executor_.links().size();
+    generation_ = executor_.links().generation();
+  }
   if (!executor_.linked()) late_hash_.reset();
   if (!executor_.linked() || late_hash_) return absl::OkStatus();
   if (IsFresh(base)) {

@@ -45,6 +45,7 @@ absl::StatusOr<MemberMachine::Outcome> FirstShardRole::Vote(bool skip, bool stop
                 .compare = IsComparisonDue(stop),
                 .save = checkpoints_ && !writing && checkpoints_->plan().Wants(step_ + 1, now),
                 .writing = writing,
+                .stays = !context_.wants_to_leave(),
                 .wants_survey = balancer_.WantsSurvey(now),
                 .survey = balancer_.Survey()});
     if (tally.ok()) {
@@ -87,9 +88,9 @@ absl::Status FirstShardRole::Review() {
   if (!review || !executor_.linked()) return absl::OkStatus();
   if (checkpoints_ && position_ == 0 && !review->writing)
     checkpoints_->CheckExpected(/*in_new_quorum=*/false);
-  if (!review->compare && !review->save) return absl::OkStatus();
+  if (!review->compare && !review->save && review->stays) return absl::OkStatus();
   step_ = applied_version_->step;
-  const bool is_last = review->vote.stop || step_ == total_steps_;
+  const bool is_last = review->vote.stop || step_ == total_steps_ || !review->stays;
   const bool saves = is_last ? !review->writing : review->save;
   CheckpointPlan::Proposal own;
   if (saves && checkpoints_)
@@ -129,8 +130,23 @@ absl::Status FirstShardRole::WriteCheckpoint(const CheckpointPlan::Proposal& own
   if (turn == CheckpointPlan::Turn::kOther)
     return checkpoints_->WatchOthersWrite(*applied_version_, writers > 1);
   if (writers == 1) return checkpoints_->Write(*applied_version_, {}, RandomId());
-  return checkpoints_->Write(*applied_version_, {position_, writers},
-                             executor_.links().generation());
+  return checkpoints_->Write(*applied_version_, {position_, writers}, generation_);
+}
+
+// With no comparisons, the members' states may well differ.
+int FirstShardRole::MostWriters() {
+  if (!checkpoints_ || context_.options.hash_interval == 0) return 1;
+  return checkpoints_->plan().MostWriters(executor_.state_bytes(), executor_.shard().count,
+                                          members_);
+}
+
+// When the whole job is stopped in a step, its members cannot agree on anything more. But they most
+// likely have the same state and choose the same writers, and otherwise the last one writes it all.
+absl::Status FirstShardRole::WriteShareOnLeaving() {
+  const int writers = MostWriters();
+  if (writers == 1 || position_ >= writers || !applied_version_ || IsFresh(*applied_version_))
+    return absl::OkStatus();
+  return checkpoints_->SaveShare(*applied_version_, {position_, writers}, generation_);
 }
 
 // Empty unless the members' states agree, and this one has then left the quorum.
@@ -140,11 +156,7 @@ absl::StatusOr<std::optional<QuorumLinks::Comparison>> FirstShardRole::Compare(
   if (hashes) {
     MUSTER_ASSIGN_OR_RETURN(own.hash, HashState());
   }
-  // Here, as only a hash tells the state's size. With none, the members' states may well differ.
-  if (checkpoints_ && context_.options.hash_interval > 0) {
-    own.proposal.most_writers = checkpoints_->plan().MostWriters(
-        executor_.state_bytes(), executor_.shard().count, executor_.links().size());
-  }
+  own.proposal.most_writers = MostWriters();  // Here, as a hash shows the state's size.
   const absl::StatusOr<QuorumLinks::Comparison> all = executor_.links().Compare(step_, own);
   MUSTER_RETURN_IF_ERROR(LeaveOnError(all.status()));
   if (!all.ok()) return std::nullopt;

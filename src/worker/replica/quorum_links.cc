@@ -175,16 +175,18 @@ absl::StatusOr<QuorumLinks::Entry> QuorumLinks::AwaitAll(std::uint64_t state_byt
 absl::StatusOr<QuorumLinks::Ballot> QuorumLinks::Vote(std::int64_t step, const Ballot& own) {
   std::vector<std::int64_t> survey = own.survey;
   MUSTER_ASSIGN_OR_RETURN(
-      const auto all, Most(communicator_, step,
-                           std::array{Flag(own.vote.change), Flag(own.vote.skip),
-                                      Flag(own.vote.stop), ~own.vote.feed_serial, Flag(own.compare),
-                                      Flag(own.save), Flag(own.writing), Flag(own.wants_survey)},
-                           survey));
-  const auto [change, skip, stop, feed_serial, compare, save, writing, wants_survey] = all;
+      const auto all,
+      Most(communicator_, step,
+           std::array{Flag(own.vote.change), Flag(own.vote.skip), Flag(own.vote.stop),
+                      ~own.vote.feed_serial, Flag(own.compare), Flag(own.save), Flag(own.writing),
+                      Flag(own.stays), Flag(own.wants_survey)},
+           survey));
+  const auto [change, skip, stop, feed_serial, compare, save, writing, stays, wants_survey] = all;
   return Ballot{{change != 0, skip != 0, stop != 0, ~feed_serial},
                 compare != 0,
                 save != 0,
                 writing != 0,
+                stays != 0,
                 wants_survey != 0,
                 std::move(survey)};
 }

@@ -39,6 +39,7 @@ class QuorumLinks {
     bool compare = false;  // The members are to compare their states after this step,
     bool save = false;     // and then one may write a checkpoint.
     bool writing = false;
+    bool stays = false;  // After this step.
     bool wants_survey = false;
     std::vector<std::int64_t> survey;  // As ShareBalancer has it.
   };

@@ -130,6 +130,7 @@ absl::Status ReplicaCheckpoints::Write(const Version& version, Shard writer,
                                        std::uint64_t attempt) {
   expects_shared_ = writer.count > 1;
   expected_ = expects_shared_ ? std::optional(IdOf(version)) : std::nullopt;
+  if (expects_shared_) last_shared_ = expected_;
   writing_ = {kWrite, IdOf(version), attempt, writer};
   return use_disk_(*writing_).status();
 }
@@ -203,6 +204,15 @@ absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Save(const Version& versio
   if (result.error.ok())
     supervisor_.Send({Notice::kSaved, static_cast<std::uint64_t>(version.step)});
   return result;
+}
+
+absl::Status ReplicaCheckpoints::SaveShare(const Version& version, Shard writer,
+                                           std::uint64_t attempt) {
+  MUSTER_RETURN_IF_ERROR(Flush().status());
+  const CheckpointId id = IdOf(version);
+  if (last_shared_ == id || folder_.Find(id) == CheckpointFolder::Presence::kThere)
+    return absl::OkStatus();
+  return use_disk_({kWriteNow, id, attempt, writer}).status();
 }
 
 // A member with a damaged state may have written it while the others' hashes were missing.

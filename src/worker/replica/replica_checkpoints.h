@@ -73,6 +73,8 @@ class ReplicaCheckpoints {
   // Returns once `version` has a checkpoint, or else gives the error of the write. So many `turns`
   // of other members come first. Interruptible.
   absl::StatusOr<DiskResult> Save(const Version& version, int turns);
+  // Returns once this writer's share is written, or has failed.
+  absl::Status SaveShare(const Version& version, Shard writer, std::uint64_t attempt);
   absl::Status ReplaceIfOther(const Version& version);  // For a state that members agree on.
   // The same, but for a state that would otherwise be lost it tries other places too.
   absl::Status SaveAnywhere(const Version& version, int turns, std::uint64_t run);
@@ -91,6 +93,7 @@ class ReplicaCheckpoints {
   std::optional<CheckpointId> expected_;
   bool expects_shared_ = false;
   std::optional<shard::UseDisk> writing_;
+  std::optional<CheckpointId> last_shared_;
   bool has_seen_all_shards_ = false;
   std::optional<Newest> newest_;
 };
