@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import select
 import threading
 
@@ -127,7 +126,7 @@ def test_a_new_member_replays_steps_while_the_others_train_and_all_then_use_nccl
     def train(options, drops_out):
         """Returns how many steps it has replayed, or None if it has dropped out."""
         model, replayed, collectives = weights(), 0, None
-        ballast = nn.ParameterList([nn.Parameter(torch.rand(16 * MIB), requires_grad=False)])
+        ballast = nn.ParameterList([nn.Parameter(torch.rand(32 * MIB), requires_grad=False)])
         with replica_that_may_crash(model, ballast, **options) as replica:
             for step in replica.steps(10**6):
                 if step.number and not step.learner and drops_out(replayed):
@@ -141,17 +140,21 @@ def test_a_new_member_replays_steps_while_the_others_train_and_all_then_use_nccl
                     collectives = collectives or stand_in.counters().collectives
                     if stand_in.counters().collectives > collectives + 9:
                         step.stop()
+                if has_given_up.is_set():
+                    step.stop()
                 stand_in.delay(SLOW)
             return replayed
         return None
 
     def program(rank, options):
         # No step is replayed for a state that happens to arrive at once.
-        for _ in range(10):
+        for _ in range(5):
             if (replayed := train(options, lambda count: rank == 2 and not count)) is not None:
                 return replayed
-        os.abort()  # The others would train for ever.
+        has_given_up.set()
+        return 0
 
+    has_given_up = threading.Event()
     assert on_gpus(3, program)[2] > 0
 
 
@@ -199,19 +202,21 @@ def test_a_result_of_the_distributed_backend_is_written_after_its_streams_work()
 
 
 def test_staging_has_its_own_streams_and_overlaps_both_ways(monkeypatch):
-    before_last_reduction = []
+    copied_back = []  # When each reduction that the host waits for begins.
     allreduce = muster.Step.allreduce
 
     def note(step, array, *args, **kwargs):
         if isinstance(array, torch.Tensor) and step.number == 2:
-            before_last_reduction[:] = stand_in.counters().copies_to_device
+            copied_back.append(len(stand_in.counters().copies_to_device))
         allreduce(step, array, *args, **kwargs)
 
     def body(step, model):
         def in_last_hook(_):
             assert len(stand_in.counters().copies_to_host) == 3 or step.number != 2
 
-        with model[0].register_hook(in_last_hook):
+        # The first two copies have then arrived when the third begins, and that one may have.
+        arrive = model[1].register_hook(lambda _: torch.cuda.synchronize())
+        with arrive, model[0].register_hook(in_last_hook):
             backward(model, 1.0)
 
     monkeypatch.setattr(muster.Step, "allreduce", note)
@@ -222,7 +227,7 @@ def test_staging_has_its_own_streams_and_overlaps_both_ways(monkeypatch):
     )
     assert (len(out), len(back), len(out | back | {0})) == (1, 1, 3)
     assert [each.pinned for each in counts.copies] == [True] * 8
-    assert len(before_last_reduction) == 3
+    assert copied_back in ([3], [2, 3])
 
 
 def test_staging_pins_little_more_than_the_gradients_take():
@@ -398,17 +403,21 @@ def test_gradients_are_zeros_if_a_peer_is_lost_while_the_device_still_reduces(st
     assert on_gpus(2, program)[0][1:] == [({3}, True), ({0}, False), ({4}, True)]
 
 
-def test_no_member_commits_before_its_device_has_the_mean():
-    def program(rank, options):
+def test_an_abort_after_a_commit_leaves_that_steps_gradients_alone():
+    def program(_, options):
+        seen = []
         with Replica(model := with_buffer(weights(1)), **options) as replica:
-            for step in replica.steps(1):
+            for attempt, step in enumerate(replica.steps(3)):
+                if attempt == 2:
+                    step.veto("this aborts the group")
+                    continue
+                stand_in.set_latency(to_device=0.5 * (attempt == 1))
                 run_step(step, model)
                 assert step.commit()
-                with torch.cuda.stream(torch.cuda.Stream()):
-                    return values(model)
+                seen.append(model[0].grad.clone())
+        return [each[0].item() for each in seen]
 
-    stand_in.set_latency(collectives=SLOW)
-    assert on_gpus(1, program) == [{2}]
+    assert on_gpus(1, program) == [pytest.approx([2, 3, 4])]
 
 
 @both_planes
