@@ -1,5 +1,4 @@
-#ifndef MUSTER_TESTS_GPU_STAND_IN_COUNTERS_H_
-#define MUSTER_TESTS_GPU_STAND_IN_COUNTERS_H_
+#pragma once
 
 #include <atomic>
 #include <cstdint>
@@ -37,5 +36,3 @@ inline Counters& Counts() {
 }
 
 }  // namespace muster::stand_in
-
-#endif  // MUSTER_TESTS_GPU_STAND_IN_COUNTERS_H_

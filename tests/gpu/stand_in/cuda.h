@@ -1,6 +1,5 @@
 // The little that the stand-in needs of CUDA 13's declarations.
-#ifndef MUSTER_TESTS_GPU_STAND_IN_CUDA_H_
-#define MUSTER_TESTS_GPU_STAND_IN_CUDA_H_
+#pragma once
 
 #include <array>
 #include <cstddef>
@@ -50,5 +49,3 @@ struct PointerAttributes {
 }  // namespace muster::stand_in
 
 extern "C" int cudaDeviceSynchronize();  // NOLINT(readability-identifier-naming)
-
-#endif  // MUSTER_TESTS_GPU_STAND_IN_CUDA_H_

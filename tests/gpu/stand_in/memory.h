@@ -1,5 +1,4 @@
-#ifndef MUSTER_TESTS_GPU_STAND_IN_MEMORY_H_
-#define MUSTER_TESTS_GPU_STAND_IN_MEMORY_H_
+#pragma once
 
 #include <cstddef>
 #include <cstdint>
@@ -20,5 +19,3 @@ inline std::byte* HostAddress(const void* address) {
 }
 
 }  // namespace muster::stand_in
-
-#endif  // MUSTER_TESTS_GPU_STAND_IN_MEMORY_H_

@@ -1,5 +1,4 @@
-#ifndef MUSTER_TESTS_GPU_STAND_IN_PEERS_H_
-#define MUSTER_TESTS_GPU_STAND_IN_PEERS_H_
+#pragma once
 
 #include <atomic>
 #include <cstddef>
@@ -48,5 +47,3 @@ class Peers {
 };
 
 }  // namespace muster::stand_in
-
-#endif  // MUSTER_TESTS_GPU_STAND_IN_PEERS_H_

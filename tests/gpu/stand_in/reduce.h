@@ -1,5 +1,4 @@
-#ifndef MUSTER_TESTS_GPU_STAND_IN_REDUCE_H_
-#define MUSTER_TESTS_GPU_STAND_IN_REDUCE_H_
+#pragma once
 
 #include <cstddef>
 
@@ -16,5 +15,3 @@ void Reduce(Type type, Reduction reduction, const std::byte* terms, int ranks, s
             std::byte* result);
 
 }  // namespace muster::stand_in
-
-#endif  // MUSTER_TESTS_GPU_STAND_IN_REDUCE_H_

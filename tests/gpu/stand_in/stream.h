@@ -1,5 +1,4 @@
-#ifndef MUSTER_TESTS_GPU_STAND_IN_STREAM_H_
-#define MUSTER_TESTS_GPU_STAND_IN_STREAM_H_
+#pragma once
 
 #include <condition_variable>
 #include <cstdint>
@@ -76,5 +75,3 @@ bool HostQuery(const Event& event);
 void NoteLaunch();
 
 }  // namespace muster::stand_in
-
-#endif  // MUSTER_TESTS_GPU_STAND_IN_STREAM_H_
