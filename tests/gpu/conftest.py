@@ -7,12 +7,9 @@ import stand_in
 HANG_SECONDS = 90
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def idle_stand_in():
-    """Inside a process on the stand-in, each test begins with idle devices and no counts."""
-    if not stand_in.is_active():
-        yield
-        return
+    """Inside a process on the stand-in, a test begins with idle devices and no counts."""
     import torch
 
     # A thread that waits for a device cannot be interrupted.

@@ -21,6 +21,7 @@ from muster.torch._world.gradients import Gradients as AdapterGradients
 
 MIB = 1 << 20
 SLOW = 0.03  # Seconds, in which the host gets far ahead of a stream.
+pytestmark = pytest.mark.usefixtures("idle_stand_in")
 both_planes = pytest.mark.parametrize("backend", ["auto", "muster"])
 
 
@@ -100,6 +101,18 @@ def test_the_links_serve_what_nccl_cannot(devices, options, warning, caplog):
     assert (mean, counts.collectives, counts.communicators) == ({5}, 0, 0)
     assert caplog.text.count("through host memory") == bool(warning)
     assert (warning or "") in caplog.text
+
+
+def test_the_backend_is_chosen_for_where_the_model_is_when_the_loop_begins():
+    def program(_, options):
+        with Replica(model := weights(device="cuda:2"), **options) as replica:
+            model.cuda()
+            for step in replica.steps(1):
+                run_step(step, model)
+                assert step.commit()
+            return values(model)
+
+    assert (on_gpus(2, program), stand_in.counters().collectives > 0) == ([{2}] * 2, True)
 
 
 def test_the_links_take_over_if_nccl_cannot_connect(monkeypatch, caplog):
@@ -345,6 +358,26 @@ def test_work_is_kept_if_a_peer_is_lost_before_the_last_backward_pass(backend):
         return done, step.commit(), values(model)
 
     assert outlive(weights, body, backend=backend) == [([0, 1, 2, 3], True, {1.5})]
+
+
+def test_a_member_that_drops_its_kept_work_stays_in_step_with_one_that_has_vetoed():
+    def program(rank, options):
+        outcomes = []
+        with Replica(model := weights(), **options) as replica:
+            for attempt, step in enumerate(replica.steps(1)):
+                if (rank, attempt) == (1, 0):
+                    assert entered.wait(HANG_SECONDS)
+                    step.veto("a test")
+                    continue
+                for _ in step.micro_batches(2):
+                    entered.set()
+                    await_true(lambda: attempt or step.failed)  # noqa: B023
+                    backward(model, 1.0)
+                outcomes.append(step.commit())
+        return outcomes
+
+    entered = threading.Event()
+    assert on_gpus(2, program) == [[False, True], [True]]
 
 
 def test_an_aborted_reduction_cannot_spoil_the_next_attempt():

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import muster.torch
+import stand_in
 from device import BACKENDS, digest
 from faults import Faults, report
 
@@ -54,12 +55,20 @@ with muster.torch.Replica(model, optimizer, **options) as replica:
     for step in replica.steps(10**6):
         if args.faults.strike(step):
             continue
+        counts_waits = stand_in.is_active() and step.number == 2 and not step._has_learners
+        if counts_waits:
+            stand_in.reset()
         for index in step.micro_batches(MICRO_BATCHES):
             loss_of(model, step.number, index, replica.shard).backward()
+            if counts_waits:
+                stand_in.delay(0.3)  # So that the host has something to wait for.
             if args.sync:
                 torch.cuda.synchronize()
         if step.commit():
             optimizer.step()
+            if counts_waits and args.backend == "group" and not args.sync:
+                report("host waits in a step", waits := stand_in.counters().host_waits)
+                assert waits == 1, waits
             steps = step.number + 1
             args.faults.committed(step)
 

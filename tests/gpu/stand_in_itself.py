@@ -11,6 +11,8 @@ from torch import nn
 
 import stand_in
 
+pytestmark = pytest.mark.usefixtures("idle_stand_in")
+
 
 def test_a_stream_runs_later_and_only_a_wait_orders_two():
     value, side = torch.zeros(1, device="cuda"), torch.cuda.Stream()

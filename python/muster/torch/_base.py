@@ -66,7 +66,7 @@ class TorchReplica(_replica.Replica):
         if self.ranks_per_replica == 1:
             return condition
         if dist.is_initialized() and dist.get_world_size() == self.ranks_per_replica:
-            failures = torch.tensor(int(not condition), device=self._devices[0])
+            failures = torch.full((), int(not condition), device=self._devices[0])
             dist.all_reduce(failures)
             return not failures.item()
         if self._sharded is None:

@@ -41,7 +41,7 @@ def data_plane(
         raise InvalidArgumentError("choose at most one of exact, quantized and another backend")
     if exact or quantized or name == "muster":
         return LinksPlane(quantized)
-    device, *others = dict.fromkeys(devices) or [torch.device("cpu")]
+    device, *others = list(dict.fromkeys(devices)) or [torch.device("cpu")]
     suits_nccl = not others and device.type == "cuda" and dist.is_nccl_available()
     if name == "nccl" and not suits_nccl:
         raise InvalidArgumentError('backend="nccl" needs a model on one GPU, and a torch with NCCL')
@@ -67,13 +67,16 @@ class _SwitchingPlane(DataPlane):
         self._links, self._group = LinksPlane(), group
         self._asks = has_learners and group is not None  # Only a learner's sources know of it.
         self._sources = array.array("i", [0])
+        self._asked: tuple[int, int] | None = None  # In which quorum and step.
         self._chosen: DataPlane | None = None
 
     def enter(self, step: Step) -> bool:
         in_use = self._enter_group(step)
-        if self._asks:
+        # A member that drops its kept work enters again, while the others go on.
+        if self._asks and (step.learner or self._asked != (step.quorum, step.number)):
+            self._asked = None if step.learner else (step.quorum, step.number)
             self._sources = array.array("i", [step._has_learners])
-            step.start_allreduce(self._sources)
+            (step.allreduce if step._resumed else step.start_allreduce)(self._sources)
         return in_use
 
     def _enter_group(self, step: Step) -> bool:

@@ -47,6 +47,11 @@ def _trained_modules(model: nn.Module, others: Sequence[Stateful]) -> list[nn.Mo
     return trained
 
 
+def _devices_of(modules: Sequence[nn.Module]) -> list[torch.device]:
+    devices = [local(p).device for each in modules for p in each.parameters()]
+    return devices or [torch.device("cpu")]
+
+
 def _has_other_weights(each: Stateful) -> bool:
     """As a moving average has, and an optimizer that has weights of its own for evaluations."""
     if isinstance(each, Optimizer):
@@ -100,14 +105,16 @@ class Replica(TorchReplica):
     ) -> None:
         _discovery.check_others(others)
         modules = _trained_modules(model, others) if isinstance(model, nn.Module) else []
-        devices = [local(p).device for each in modules for p in each.parameters()]
-        devices = devices or [torch.device("cpu")]
+        devices = _devices_of(modules)
         exact, quantized = flag("exact", exact), flag("quantized", quantized)
+        self._make_plane = functools.partial(
+            data_plane, backend, options=options, exact=exact, quantized=quantized
+        )
+        self._make_plane(devices)  # It checks the arguments.
         self._make_gradients = functools.partial(
             Gradients,
             make_bucket=ExactBucket if exact else make_bucket,
             bucket_bytes=at_least("bucket_bytes", bucket_bytes, 1),
-            plane=data_plane(backend, devices, options, exact=exact, quantized=quantized),
             overlap=flag("overlap", overlap),
         )
         self._model, self._others, self._exact = model, list(others), exact
@@ -140,7 +147,9 @@ class Replica(TorchReplica):
         sampled = [each for each in model.parameters() if each.requires_grad][::-1]
         return Training(
             state,
-            self._make_gradients(modules, objects.names),
+            self._make_gradients(
+                modules, objects.names, plane=self._make_plane(_devices_of(modules))
+            ),
             buffers,
             BatchSource(
                 self._seeds, state.data, self.ranks_per_replica, self._note_progress, self._exact
