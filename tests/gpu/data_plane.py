@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import os
 import select
 import threading
 
@@ -22,6 +21,7 @@ from muster.torch._world.gradients import Gradients as AdapterGradients
 
 MIB = 1 << 20
 SLOW = 0.03  # Seconds, in which the host gets far ahead of a stream.
+pytestmark = pytest.mark.usefixtures("idle_stand_in")
 both_planes = pytest.mark.parametrize("backend", ["auto", "muster"])
 
 
@@ -103,6 +103,18 @@ def test_the_links_serve_what_nccl_cannot(devices, options, warning, caplog):
     assert (warning or "") in caplog.text
 
 
+def test_the_backend_is_chosen_for_where_the_model_is_when_the_loop_begins():
+    def program(_, options):
+        with Replica(model := weights(device="cuda:2"), **options) as replica:
+            model.cuda()
+            for step in replica.steps(1):
+                run_step(step, model)
+                assert step.commit()
+            return values(model)
+
+    assert (on_gpus(2, program), stand_in.counters().collectives > 0) == ([{2}] * 2, True)
+
+
 def test_the_links_take_over_if_nccl_cannot_connect(monkeypatch, caplog):
     monkeypatch.setenv("NCCL_NET", "none")
     counts, mean = counts_of_a_step(2, lambda _: weights())
@@ -127,7 +139,7 @@ def test_a_new_member_replays_steps_while_the_others_train_and_all_then_use_nccl
     def train(options, drops_out):
         """Returns how many steps it has replayed, or None if it has dropped out."""
         model, replayed, collectives = weights(), 0, None
-        ballast = nn.ParameterList([nn.Parameter(torch.rand(16 * MIB), requires_grad=False)])
+        ballast = nn.ParameterList([nn.Parameter(torch.rand(32 * MIB), requires_grad=False)])
         with replica_that_may_crash(model, ballast, **options) as replica:
             for step in replica.steps(10**6):
                 if step.number and not step.learner and drops_out(replayed):
@@ -141,17 +153,21 @@ def test_a_new_member_replays_steps_while_the_others_train_and_all_then_use_nccl
                     collectives = collectives or stand_in.counters().collectives
                     if stand_in.counters().collectives > collectives + 9:
                         step.stop()
+                if has_given_up.is_set():
+                    step.stop()
                 stand_in.delay(SLOW)
             return replayed
         return None
 
     def program(rank, options):
         # No step is replayed for a state that happens to arrive at once.
-        for _ in range(10):
+        for _ in range(5):
             if (replayed := train(options, lambda count: rank == 2 and not count)) is not None:
                 return replayed
-        os.abort()  # The others would train for ever.
+        has_given_up.set()
+        return 0
 
+    has_given_up = threading.Event()
     assert on_gpus(3, program)[2] > 0
 
 
@@ -199,19 +215,21 @@ def test_a_result_of_the_distributed_backend_is_written_after_its_streams_work()
 
 
 def test_staging_has_its_own_streams_and_overlaps_both_ways(monkeypatch):
-    before_last_reduction = []
+    copied_back = []  # When each reduction that the host waits for begins.
     allreduce = muster.Step.allreduce
 
     def note(step, array, *args, **kwargs):
         if isinstance(array, torch.Tensor) and step.number == 2:
-            before_last_reduction[:] = stand_in.counters().copies_to_device
+            copied_back.append(len(stand_in.counters().copies_to_device))
         allreduce(step, array, *args, **kwargs)
 
     def body(step, model):
         def in_last_hook(_):
             assert len(stand_in.counters().copies_to_host) == 3 or step.number != 2
 
-        with model[0].register_hook(in_last_hook):
+        # The first two copies have then arrived when the third begins, and that one may have.
+        arrive = model[1].register_hook(lambda _: torch.cuda.synchronize())
+        with arrive, model[0].register_hook(in_last_hook):
             backward(model, 1.0)
 
     monkeypatch.setattr(muster.Step, "allreduce", note)
@@ -222,7 +240,7 @@ def test_staging_has_its_own_streams_and_overlaps_both_ways(monkeypatch):
     )
     assert (len(out), len(back), len(out | back | {0})) == (1, 1, 3)
     assert [each.pinned for each in counts.copies] == [True] * 8
-    assert len(before_last_reduction) == 3
+    assert copied_back in ([3], [2, 3])
 
 
 def test_staging_pins_little_more_than_the_gradients_take():
@@ -342,6 +360,26 @@ def test_work_is_kept_if_a_peer_is_lost_before_the_last_backward_pass(backend):
     assert outlive(weights, body, backend=backend) == [([0, 1, 2, 3], True, {1.5})]
 
 
+def test_a_member_that_drops_its_kept_work_stays_in_step_with_one_that_has_vetoed():
+    def program(rank, options):
+        outcomes = []
+        with Replica(model := weights(), **options) as replica:
+            for attempt, step in enumerate(replica.steps(1)):
+                if (rank, attempt) == (1, 0):
+                    assert entered.wait(HANG_SECONDS)
+                    step.veto("a test")
+                    continue
+                for _ in step.micro_batches(2):
+                    entered.set()
+                    await_true(lambda: attempt or step.failed)  # noqa: B023
+                    backward(model, 1.0)
+                outcomes.append(step.commit())
+        return outcomes
+
+    entered = threading.Event()
+    assert on_gpus(2, program) == [[False, True], [True]]
+
+
 def test_an_aborted_reduction_cannot_spoil_the_next_attempt():
     def program(rank, options):
         with Replica(model := weights(2), bucket_bytes=1, **options) as replica:
@@ -398,17 +436,21 @@ def test_gradients_are_zeros_if_a_peer_is_lost_while_the_device_still_reduces(st
     assert on_gpus(2, program)[0][1:] == [({3}, True), ({0}, False), ({4}, True)]
 
 
-def test_no_member_commits_before_its_device_has_the_mean():
-    def program(rank, options):
+def test_an_abort_after_a_commit_leaves_that_steps_gradients_alone():
+    def program(_, options):
+        seen = []
         with Replica(model := with_buffer(weights(1)), **options) as replica:
-            for step in replica.steps(1):
+            for attempt, step in enumerate(replica.steps(3)):
+                if attempt == 2:
+                    step.veto("this aborts the group")
+                    continue
+                stand_in.set_latency(to_device=0.5 * (attempt == 1))
                 run_step(step, model)
                 assert step.commit()
-                with torch.cuda.stream(torch.cuda.Stream()):
-                    return values(model)
+                seen.append(model[0].grad.clone())
+        return [each[0].item() for each in seen]
 
-    stand_in.set_latency(collectives=SLOW)
-    assert on_gpus(1, program) == [{2}]
+    assert on_gpus(1, program) == [pytest.approx([2, 3, 4])]
 
 
 @both_planes
