@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "base/time.h"
 #include "base/wait.h"
+#include "muster/communicator.h"
 #include "worker/replica/supervisor_link.h"
 
 namespace muster {
@@ -103,6 +104,7 @@ void ShardControl::Run() {
   {
     const std::lock_guard lock(mutex_);
     if (!failure_.ok()) return;  // This rank has quit.
+    if (BlamedRank(error)) SupervisorLink::NoteShardLost(std::string(error.message()));
     Fail(error, error);
   }
   options_.on_failure(error);
@@ -191,7 +193,6 @@ absl::Status ShardControl::Accept(std::size_t peer, shard::Message message) {
 }
 
 absl::Status ShardControl::Lost(const Other& other, absl::string_view how) const {
-  SupervisorLink::NoteShardLost(absl::StrFormat("rank %d %s", other.rank, how));
   return Blame(absl::AbortedError(absl::StrFormat(
                    "rank %d %s, and its replica cannot go on without it", other.rank, how)),
                other.rank);
