@@ -116,6 +116,7 @@ def run_steps(trainer: Any, data: dict[int, DataShard]) -> None:
 
 
 def train(config: Any) -> None:
+    init_logger()
     check(config)
     # A graph's replay would skip the hooks by which Muster collects the gradients.
     config.training.disable_accelerator_graphs = True
@@ -135,5 +136,4 @@ def train(config: Any) -> None:
 
 
 if __name__ == "__main__":
-    init_logger()
     train(ConfigLoader().load())

@@ -37,7 +37,7 @@ def use_cpu() -> None:
         set_factor(module, factor)
         module.set_force_sum_reduction_for_comms(True)
 
-    FSDPModule.set_gradient_divide_factor = set_factor_for_gloo  # type: ignore[assignment]
+    FSDPModule.set_gradient_divide_factor = set_factor_for_gloo
     from torchtitan.models.common.attention import FlexInnerAttention
 
     FlexInnerAttention._compiled_flex_attn = attend
@@ -96,7 +96,6 @@ def main() -> None:
     use_cpu()
     import titan
 
-    titan.init_logger()
     with tempfile.TemporaryDirectory() as assets:
         save_tokenizer(assets)
         titan.train(recipe(args, assets))

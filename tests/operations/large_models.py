@@ -30,6 +30,12 @@ def test_tensor_parallelism_gives_a_plain_loops_weights_through_a_kill(rig, mesh
     assert "with 1 failure and 1 heal" in job.log
 
 
+def test_the_ranks_that_share_a_batch_are_found_on_every_mesh(rig):
+    checks = HERE.parent / "frameworks/torch_meshes.py"
+    run = rig.start(os.environ["TORCH_PYTHON"], "-m", "pytest", checks)
+    assert run.wait() == 0, "\n".join(run.out)
+
+
 class Titan:
     """The debug model, from the same weights in every run."""
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -152,7 +153,8 @@ def test_a_replica_of_three_hosts_returns_after_each_of_many_faults(rig):
     server = rig.serve(*serve)
     runs = rig.hosts(6, address, "--ranks-per-replica=3", workers=1)
     for _ in range(20):
-        nodes = choices.sample(choices.choice([range(3), range(3, 6)]), choices.choice([1, 1, 2, 3]))
+        replica = choices.choice([range(3), range(3, 6)])
+        nodes = choices.sample(replica, choices.choice([1, 1, 2, 3]))
         pids = [await_members(run, 2)["pid"] for run in runs]
         fault = choices.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
         hits_hosts = fault != signal.SIGSTOP and choices.random() < 0.6
@@ -173,3 +175,32 @@ def test_a_replica_of_three_hosts_returns_after_each_of_many_faults(rig):
         runs[nodes[0]].await_record(lambda r, old=old: r["event"] == "commit" and r["pid"] != old)
     assert rig.finish(*runs) == list(range(6))
     assert "rollback" not in server.log
+
+
+def test_two_hosts_that_are_added_become_a_replica(rig, hosts):
+    runs = start_all(rig, hosts[:2], None)
+    await_members(runs[1], 1)
+    runs.append(start(rig, hosts[2], None))
+    runs[2].await_log("waiting for host 3, to start the replica of ranks 2-3")
+    runs.append(start(rig, hosts[3], None))
+    await_members(runs[3], 2)
+    assert rig.finish(*runs) == [0, 1, 2, 3]
+
+
+STAGES = """
+import numpy as np, muster
+total = np.zeros(1)
+for stage in range(30):
+    with muster.Replica({"total": total}) as replica:
+        for step in replica.steps(2):
+            part = np.array([float(len(step.share(4)))])
+            step.allreduce(part)
+            if step.commit():
+                total += part
+print(total[0])
+"""
+
+
+def test_the_end_of_a_stage_is_not_taken_for_the_loss_of_a_rank(rig, hosts):
+    runs = start_all(rig, hosts, (sys.executable, "-c", STAGES), "--max-restarts=0")
+    assert [(run.wait(), run.out) for run in runs] == [(0, ["240.0"])] * 4

@@ -1,4 +1,4 @@
-"""sharded_worker.py FOLDER MESH DATA STEPS: as worker.py, for a model that is sharded over a replica.
+"""sharded_worker.py FOLDER MESH DATA STEPS: as worker.py, for a sharded model.
 
 MESH names the dimensions, of two ranks each: "dp" for FSDP2, and "tp" for tensor parallelism. DATA
 is "sampler" or "stream". At the end, each rank compares its weights with those of a plain loop.

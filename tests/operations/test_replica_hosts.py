@@ -14,8 +14,8 @@ SHOW = (
 )
 # It never calls Muster, as a rank that is blocked in another library does not.
 BLOCKED = (
-    'echo "{\\"pid\\": $$, \\"port\\": $MASTER_PORT, \\"restarts\\": $TORCHELASTIC_RESTART_COUNT}"; '
-    "exec sleep 600"
+    'echo "{\\"pid\\": $$, \\"port\\": $MASTER_PORT, '
+    '\\"restarts\\": $TORCHELASTIC_RESTART_COUNT}"; exec sleep 600'
 )
 
 

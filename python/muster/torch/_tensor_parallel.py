@@ -23,7 +23,7 @@ def _fsdp_ranks(modules: Iterable[nn.Module]) -> set[int]:
     for module in modules:
         if not hasattr(type(module), "_get_fsdp_state"):
             continue
-        state = module._get_fsdp_state()  # type: ignore[operator]
+        state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         for group in filter(None, groups):
             ranks.update(group.mesh_info.mesh.mesh.flatten().tolist())
@@ -34,7 +34,7 @@ def _model_parallel_lines(modules: list[nn.Module]) -> set[tuple[int, ...]]:
     """The ranks along each dimension of the parameters' meshes that is not for data parallelism."""
     parameters: Iterable[Any] = (p for each in modules for p in each.parameters(recurse=False))
     meshes = {p.device_mesh for p in parameters if is_sharded(p)}
-    if not meshes:
+    if not (meshes and dist.is_initialized()):
         return set()
     averaged = _fsdp_ranks(modules)
     lines = {
