@@ -31,6 +31,8 @@ std::string WaitingFor(const std::vector<int>& nodes) {
   return absl::StrFormat("waiting for %s to start", HumanHosts(nodes));
 }
 
+bool IsActive(const ReplicaPlan& replica) { return replica.running || replica.ready; }
+
 // The one replica that an event is about, if no other node needs it.
 std::optional<ReplicaId> SubjectOf(const Event& event) {
   if (IsOneOf<event::Quarantined>(event)) return std::nullopt;
@@ -391,12 +393,18 @@ void AgentMachine::ReplanReplica(int node) {
     nodes[number - first] = agent.known;
   for (int number = first; KnownPart & known : nodes) known.node = number++;
   const ReplicaPlan plan = PlanReplica(nodes);
-  if (std::exchange(replica_plans_[first], plan) != plan) replanned_.insert(first);
+  const ReplicaPlan before = std::exchange(replica_plans_[first], plan);
+  if (before != plan) replanned_.insert(first);
+  // Those that lack a node wait for as long as another replica runs.
+  if (IsActive(before) == IsActive(plan) || OtherReplicasRun(node)) return;
+  for (const auto& [other, others_plan] : replica_plans_) {
+    if (!others_plan.absent.empty()) replanned_.insert(other);
+  }
 }
 
 bool AgentMachine::OtherReplicasRun(int node) const {
   return std::ranges::any_of(replica_plans_, [&](const auto& plan) {
-    return plan.first != layout().FirstNode(node) && (plan.second.running || plan.second.ready);
+    return plan.first != layout().FirstNode(node) && IsActive(plan.second);
   });
 }
 

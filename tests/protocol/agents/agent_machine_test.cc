@@ -261,6 +261,15 @@ TEST_F(SpanningReplicaTest, ALostNodesNumberIsGivenAgainOnceTheRestOfItsReplicaW
   EXPECT_TRUE(heard_[6].replica.ready);
 }
 
+TEST_F(SpanningReplicaTest, ANodeThatWaitsHearsAtOnceThatTheLastReplicaHasEnded) {
+  Lose(3);
+  Tell(4, {.start = 1, .state = kReady, .exit = PartExit{.signal = 9}});
+  Tell(1, {.start = 1, .exit = PartExit()});
+  EXPECT_TRUE(heard_[4].replica.others_run);
+  Tell(2, {.start = 1, .exit = PartExit()});
+  EXPECT_FALSE(heard_[4].replica.others_run);
+}
+
 TEST_F(SpanningReplicaTest, ADrainOfOneNodeLeavesTheOtherInTheJob) {
   Take(agents_.Drain({ReplicaId{4}}, {3}));
   EXPECT_THAT(heard_[4].drained, ElementsAre(ReplicaId{4}));
