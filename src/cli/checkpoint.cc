@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -48,19 +49,20 @@ absl::StatusOr<std::string> Summarize(const Checkpoint& checkpoint) {
 }
 
 absl::Status List(const Arguments& arguments) {
-  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, CheckpointsAt(arguments.path));
+  MUSTER_ASSIGN_OR_RETURN(std::vector<Checkpoint> found, CheckpointsAt(arguments.path));
+  std::ranges::reverse(found);
   std::string table = "STEP       SIZE       SHARDS  WRITERS  WRITTEN              NAME\n";
-  for (auto each = found.rbegin(); each != found.rend(); ++each) {
+  for (const Checkpoint& each : found) {
     const absl::StatusOr<std::string> row =
-        each->complete ? Summarize(*each) : NameOf(*each) + " is not complete";
-    absl::StrAppendFormat(&table, "%-10d %s\n", each->id.step,
+        each.complete ? Summarize(each) : NameOf(each) + " is not complete";
+    absl::StrAppendFormat(&table, "%-10d %s\n", each.id.step,
                           row.value_or(std::string(row.status().message())));
   }
   return PrintResult(table);
 }
 
 absl::Status Verify(const Arguments& arguments) {
-  MUSTER_ASSIGN_OR_RETURN(std::vector<Checkpoint> found, CheckpointsAt(arguments.path));
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<Checkpoint> found, CheckpointsAt(arguments.path));
   int checked = 0;
   int failed = 0;
   for (const Checkpoint& checkpoint : found) {

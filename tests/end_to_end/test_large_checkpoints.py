@@ -160,8 +160,8 @@ def test_weights_that_are_swapped_in_a_step_never_reach_a_checkpoint(run, tmp_pa
     job = run(
         """
         w, average = np.zeros(1 << 23), np.full(1 << 23, -1.0)
-        replica = muster.Replica({"w": w}, checkpoint_dir="saved", checkpoint_every=2, checkpoints_kept=9)
-        for step in replica.steps(9):
+        options = {"checkpoint_dir": "saved", "checkpoint_every": 2, "checkpoints_kept": 9}
+        for step in muster.Replica({"w": w}, **options).steps(9):
             if step.number % 2 == 0:
                 w[:] = average
                 time.sleep(0.2)  # An evaluation.

@@ -37,8 +37,9 @@ def test_each_run_goes_on_from_the_last_and_a_plain_model_loads_it(train, start,
             check = """if True:
                 import muster, safetensors.torch, torch
                 expected = dict(torch.load("plain-0.pt"))
-                torch.testing.assert_close(safetensors.torch.load_file("model.safetensors"), expected)
-                torch.testing.assert_close(muster.load_checkpoint("saved").state["model"], expected)
+                assert_close = torch.testing.assert_close
+                assert_close(safetensors.torch.load_file("model.safetensors"), expected)
+                assert_close(muster.load_checkpoint("saved").state["model"], expected)
             """
             start(python, "-c", check, **variables).output()
 

@@ -51,7 +51,9 @@ class Meter:
         device = (torch.cuda.max_memory_allocated() - self._others - self._size()) // MIB
         on_device = torch.cuda.max_memory_reserved() - self._reserved if ON_STAND_IN else 0
         host = max(0, resident("VmHWM") - self._host - on_device) // MIB
-        report(f"{what}, rank {RANK}", f"{seconds:.2f} s, {device} MiB on the GPU, {host} on the host")
+        report(
+            f"{what}, rank {RANK}", f"{seconds:.2f} s, {device} MiB on the GPU, {host} on the host"
+        )
         assert device < LIMIT and (host < LIMIT or not limits_host), (what, device, host)
 
 

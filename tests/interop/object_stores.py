@@ -14,6 +14,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
+
 from testbed import await_condition
 
 PROGRAM = Path(__file__).parents[1] / "end_to_end/large_state.py"

@@ -1,4 +1,4 @@
-"""What a replica's objects tell about the arrays of its state, which Muster knows by their names."""
+"""What a replica's objects tell about the arrays of its state, by their buffers' names."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def _own_part(theirs: Any, like: Any) -> Tensor | None:
 def conform(theirs: Any, own: Any, parameter: Tensor | None = None) -> Any:
     """Gives what has arrived the meshes, devices and classes of this replica's own state."""
     part = _part_of(theirs)
-    like = own if isinstance(own, Tensor) else parameter
+    like: Any = own if isinstance(own, Tensor) else parameter
     if is_sharded(like) and isinstance(part, Tensor):
         # A moment that was saved whole has its parameter's shape.
         is_meant = part is not theirs or like is own or (part.ndim and part.shape == like.shape)

@@ -1,5 +1,6 @@
 #include "state/checkpoint/export.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <memory>
 #include <set>
@@ -61,7 +62,9 @@ absl::StatusOr<Exported> ExportCheckpoint(StoredCheckpoint& stored, const fs::pa
     return absl::InvalidArgumentError(QuotedPath(file) +
                                       " is there already; give a new file's name");
   MUSTER_ASSIGN_OR_RETURN(std::vector<Tensor> tensors, Choose(stored, only));
-  SortForSafetensors(tensors, [](const Tensor& each) { return each.stored.buffer.array.type; });
+  std::ranges::sort(tensors, {}, [](const Tensor& each) {
+    return std::pair(SafetensorsRank(each.stored.buffer), each.name);
+  });
   State named;
   for (const Tensor& tensor : tensors) named.emplace_back(tensor.stored.buffer).name = tensor.name;
   MUSTER_ASSIGN_OR_RETURN(const std::string header, SafetensorsHeader(named, stored.id().step));

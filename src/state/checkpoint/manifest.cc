@@ -66,8 +66,9 @@ bool ParseHead(int format, absl::string_view& text, Manifest& manifest) {
 
 bool ParseEntry(absl::string_view line, Manifest& manifest) {
   std::optional<StateBuffer> buffer = ParseBuffer(line);
-  if (buffer) manifest.entries.push_back({*std::move(buffer)});
-  return buffer.has_value();
+  if (!buffer) return false;
+  manifest.entries.push_back({*std::move(buffer)});
+  return true;
 }
 
 // Its one file has the buffers whole, and one after the other.

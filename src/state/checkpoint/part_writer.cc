@@ -169,7 +169,9 @@ absl::Status PartWriter::WriteData(const fs::path& directory, bool is_whole) {
   for (Piece& piece : pieces_) {
     if (piece.is_own && !piece.is_reused) fresh.push_back(&piece);
   }
-  SortForSafetensors(fresh, [&](const Piece* piece) { return BufferOf(*piece).array.type; });
+  std::ranges::sort(fresh, {}, [&](const Piece* piece) {
+    return std::pair(SafetensorsRank(BufferOf(*piece)), piece);
+  });
   State excerpts;
   for (auto first = fresh.begin(); first != fresh.end();) {
     auto last = first;

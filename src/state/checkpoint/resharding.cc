@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -146,7 +147,7 @@ absl::StatusOr<std::vector<WholeBuffer>> ListWholeBuffers(StoredCheckpoint& stor
       }
     }
   }
-  std::ranges::stable_sort(buffers, {}, [](const auto& each) { return each.buffer.name; });
+  std::ranges::sort(buffers, {}, [](auto& each) { return std::tie(each.buffer.name, each.shard); });
   return buffers;
 }
 

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <functional>
 #include <string>
 
 #include <absl/status/statusor.h>
@@ -11,10 +9,10 @@
 
 namespace muster {
 
-// So that each is aligned for its type with no padding, which the format forbids.
-void SortForSafetensors(auto& items, const auto& type_of) {
-  std::ranges::stable_sort(items, std::greater(),
-                           [&](const auto& item) { return SizeOf(type_of(item)); });
+// In rising order of this, each buffer is aligned for its type with no padding, which the format
+// forbids.
+inline int SafetensorsRank(const StateBuffer& buffer) {
+  return -static_cast<int>(SizeOf(buffer.array.type));
 }
 
 // All that comes before the buffers in a safetensors file, which has them in the order given.

@@ -127,9 +127,8 @@ TEST_F(CheckpointFolderTest, SeveralWritersOfTheSameStepsAllSucceed) {
   std::vector<std::future<absl::Status>> writers;
   writers.reserve(4);
   for (int writer = 0; writer < 4; ++writer) {
-    writers.push_back(std::async(std::launch::async, [&] {
-      return Open().Write({5, 1}, state());
-    }));
+    writers.push_back(
+        std::async(std::launch::async, [&] { return Open().Write({5, 1}, state()); }));
   }
   for (auto& writer : writers) EXPECT_OK(writer.get());
   EXPECT_OK(ReadAll(Open(), {5, 1}));
