@@ -48,6 +48,8 @@ def _own_part(theirs: Any, like: Any) -> Tensor | None:
 
 def conform(theirs: Any, own: Any, parameter: Tensor | None = None) -> Any:
     """Gives what has arrived the meshes, devices and classes of this replica's own state."""
+    if is_sharded(theirs):  # It is this replica's own, which `overwrite` has filled.
+        return theirs
     part = _part_of(theirs)
     like = own if isinstance(own, Tensor) else parameter
     if is_sharded(like) and isinstance(part, Tensor):
