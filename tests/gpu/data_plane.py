@@ -76,12 +76,21 @@ def counts_of_a_step(count, make, body=run_step, **options):
     return found[2], means[0]
 
 
+def give_the_host_cause_to_wait(step):
+    if step.number == 2:
+        stand_in.delay(1.0)
+
+
 # Which data plane a job gets.
 
 
 def test_a_model_on_one_gpu_uses_nccl_and_waits_for_its_device_once():
-    stand_in.set_latency(collectives=SLOW)
-    counts, mean = counts_of_a_step(2, lambda _: weights(), bucket_bytes=1)
+    def body(step, model):
+        for index in step.micro_batches(2):
+            backward(model, step.number + index + 1.5)
+            give_the_host_cause_to_wait(step)
+
+    counts, mean = counts_of_a_step(2, lambda _: weights(), body, bucket_bytes=1)
     assert (mean, counts.collectives, counts.copies) == ({5}, 2 * 4, [])
     assert counts.host_waits == 2  # One for each member.
 
@@ -265,7 +274,7 @@ def test_buffers_cost_each_member_one_copy_and_no_further_wait():
     def body(step, model):
         for _ in step.micro_batches(2):
             model(torch.eye(8, device="cuda")).sum().backward()
-            stand_in.delay(SLOW)
+            give_the_host_cause_to_wait(step)
 
     counts, _ = counts_of_a_step(2, batch_norms, body)
     # A byte tells the device whether its reductions were aborted.

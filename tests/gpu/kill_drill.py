@@ -61,7 +61,7 @@ with muster.torch.Replica(model, optimizer, **options) as replica:
         for index in step.micro_batches(MICRO_BATCHES):
             loss_of(model, step.number, index, replica.shard).backward()
             if counts_waits:
-                stand_in.delay(0.3)  # So that the host has something to wait for.
+                stand_in.delay(0.5)  # So that the host has something to wait for.
             if args.sync:
                 torch.cuda.synchronize()
         if step.commit():

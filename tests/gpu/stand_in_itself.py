@@ -57,7 +57,7 @@ def test_copies_waits_and_memory_are_counted():
     value.copy_(pinned, non_blocking=True)
     with stand_in.held():
         event = torch.cuda.current_stream().record_event()
-        assert not (event.query() or event.query())
+        assert not any(event.query() for _ in range(10))
     del value
     torch.cuda.empty_cache()
     after = stand_in.counters()

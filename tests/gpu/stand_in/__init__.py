@@ -109,7 +109,7 @@ class Copy:
 class Counters:
     """What this process has done since `reset`.
 
-    A host wait is a `synchronize`, a copy that blocks, or a second query in a row of an event that
+    A host wait is a `synchronize`, a copy that blocks, or ten queries in a row of an event that
     is not ready. A thread's waits count as one if it has queued no work between them.
 
     Memory is what torch's allocators have taken from CUDA, on all devices. It includes their

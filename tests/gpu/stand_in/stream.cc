@@ -40,6 +40,9 @@ std::array<std::atomic<double>, 5> latencies;
 // A thread that launches nothing, such as torch's watchdog, holds no work up by waiting.
 thread_local bool has_launched_since_wait = false;
 thread_local Event last_unready;
+thread_local int unready_queries = 0;  // Of that event, in a row.
+// torch's allocator also queries an event again and again, but goes on with its work in between.
+constexpr int kQueriesOfAWait = 10;
 
 void NoteWait() {
   if (std::exchange(has_launched_since_wait, false)) ++Counts().host_waits;
@@ -178,7 +181,10 @@ void HostWait(const Event& event) {
 
 bool HostQuery(const Event& event) {
   if (event.stream == nullptr || event.stream->HasReached(event.position)) return true;
-  if (event.stream == last_unready.stream && event.position == last_unready.position) NoteWait();
+  if (event.stream != last_unready.stream || event.position != last_unready.position) {
+    unready_queries = 0;
+  }
+  if (++unready_queries == kQueriesOfAWait) NoteWait();
   last_unready = event;
   return false;
 }
