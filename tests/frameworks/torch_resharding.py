@@ -33,6 +33,9 @@ if rows:
 optimizer, plain_optimizer = (
     torch.optim.AdamW(each.parameters(), 0.01, eps=1e-3, foreach=False) for each in (model, plain)
 )
+if rows == 3:  # It has moments already, as after reading a checkpoint and before a heal.
+    model(data[0]).sum().backward()
+    optimizer.step()
 for step in muster.torch.Replica(model, optimizer, checkpoint_dir="saved").steps(steps):
     for _ in step.micro_batches(1):
         model(data[step.number]).square().mean().backward()

@@ -7,7 +7,7 @@ from pathlib import Path
 import stand_in
 
 HERE = Path(__file__).parent
-FILES = ["stand_in_itself.py", "data_plane.py"]
+FILES = ["stand_in_itself.py", "data_plane.py", "device_state.py"]
 
 
 def test_in_one_interpreter(start, root, build):
