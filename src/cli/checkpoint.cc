@@ -11,6 +11,7 @@
 #include "cli/command.h"
 #include "state/checkpoint/export.h"
 #include "state/checkpoint/reader.h"
+#include "state/checkpoint/resharding.h"
 
 namespace muster::cli {
 namespace {
@@ -69,7 +70,8 @@ absl::Status Verify(const Arguments& arguments) {
     std::string outcome = "not complete";
     if (checkpoint.complete) {
       absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(checkpoint);
-      const absl::Status status = stored.ok() ? stored->Verify() : stored.status();
+      absl::Status status = stored.ok() ? stored->Verify() : stored.status();
+      if (status.ok()) status = ListWholeBuffers(*stored).status();
       // A running job removes its old ones.
       if (!status.ok() &&
           absl::IsInvalidArgument(CheckpointsAt(checkpoint.directories[0]).status()))

@@ -14,6 +14,7 @@
 #include "state/checkpoint/directories.h"
 #include "state/checkpoint/file_store.h"
 #include "state/checkpoint/stop_record.h"
+#include "state/checkpoint/stored_checkpoint.h"
 
 namespace muster::launch {
 namespace {
@@ -22,9 +23,19 @@ namespace fs = std::filesystem;
 
 std::optional<Checkpoint> NewestIn(const fs::path& folder) {
   if (IsUrl(folder)) return std::nullopt;  // Only a worker can look there.
-  const auto found = FindCheckpoints(folder).value_or(std::vector<Checkpoint>());
-  const auto newest = std::ranges::find_if(found, &Checkpoint::complete);
-  return newest == found.end() ? std::nullopt : std::optional(*newest);
+  std::optional<Checkpoint> newest;
+  absl::Time newest_at = absl::InfinitePast();
+  for (const Checkpoint& each : FindCheckpoints(folder).value_or(std::vector<Checkpoint>())) {
+    if (newest && each.id.step < newest->id.step) break;
+    absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(each);
+    if (!each.complete || !stored.ok() || !stored->ReadShard(0).ok()) continue;
+    // A step is written again if its first checkpoint turns out to be damaged.
+    const absl::Time written = stored->WrittenAt().value_or(absl::InfinitePast());
+    if (newest && written <= newest_at) continue;
+    newest = each;
+    newest_at = written;
+  }
+  return newest;
 }
 
 }  // namespace
@@ -92,7 +103,7 @@ std::string JobFolder::Close(Ending ending) {
   const bool has_default = uses_default_ && access(default_.c_str(), F_OK) == 0;
   if (!newest && (!has_default || last_ == default_)) {
     return is_default ? "no checkpoint was written"
-                      : "there is no checkpoint in " + QuotedPath(last_);
+                      : "there is no usable checkpoint in " + QuotedPath(last_);
   }
   const std::string what =
       newest ? absl::StrFormat("step %d is saved in %s", newest->id.step, QuotedPath(last_))

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+import muster
+
 LOOP = """
 for step in muster.Replica({"w": w}, checkpoint_dir=os.environ.get("WHERE", "saved")).steps(20):
     if step.commit():
@@ -230,3 +232,22 @@ def test_a_stop_record_of_format_1_is_read(run, root, tmp_path):
 def test_a_job_that_was_stopped_early_can_be_run_on(run):
     run(LOOP.replace("w += 1", "w += 1\n        if w[0] == 7: break")).ends()
     assert run(LOOP).ends().results == {0: 20, 1: 20}
+
+
+def test_a_renamed_checkpoint_can_be_read_and_no_job_silently_starts_over_beside_it(run, tmp_path):
+    run(LOOP, workers=0).ends()
+    (saved,) = tmp_path.glob("saved/step-*")
+    assert "is itself the checkpoint of step 20" in run(LOOP, workers=0, WHERE=saved).ends(1).log
+    best = saved.rename(tmp_path / "saved/best")
+    assert muster.load_checkpoint(best).step == 20
+    assert saved.name in run(LOOP, workers=0, WHERE=best).ends(1).log
+    assert f"unless you rename it to {saved.name}" in run(LOOP, workers=0).ends().log
+
+
+def test_the_last_line_names_no_damaged_checkpoint(run, tmp_path):
+    run(LOOP, workers=1).ends()
+    (good,) = tmp_path.glob("saved/step-*")
+    shutil.copytree(good, good.with_name("step-000000020-" + "f" * 16))
+    assert good.name in run(LOOP, workers=1).ends().last_line
+    (good / "state.safetensors").unlink()
+    assert "no usable checkpoint" in run(LOOP, workers=1).ends(1).last_line

@@ -204,6 +204,17 @@ def test_a_sharded_array_resumes_on_other_numbers_of_ranks(run, command, tmp_pat
     assert list(read_safetensors(tmp_path / "out.safetensors").values()) == [expected]
 
 
+def test_offsets_that_do_not_add_up_are_reported_at_the_first_checkpoint(run, command):
+    program = """
+        state = {"w": muster.ShardedArray(w, 8, RANK)}
+        for step in muster.Replica(state, checkpoint_dir="saved").steps(1):
+            step.commit()
+    """
+    assert "check their offsets" in run(program, "--ranks-per-replica=2").ends().log
+    status, out, _ = command("verify", "saved").finish()
+    assert (status, "check their offsets" in out) == (1, True)
+
+
 def test_a_part_that_does_not_fit_its_array_is_refused():
     with pytest.raises(muster.InvalidArgumentError, match=r"\(3,\) does not fit at \(2,\)"):
         muster.ShardedArray(np.zeros(3), 4, 2)

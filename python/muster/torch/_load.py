@@ -15,7 +15,7 @@ from muster.torch._state import RECORD, check_format
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, *others: Stateful) -> int:
-    """Loads a checkpoint into a plain model, and returns the number of steps that it holds.
+    """Loads a checkpoint into a model, and returns the number of steps that it holds.
 
     Args:
         path: As in `muster.load_checkpoint`.

@@ -23,6 +23,33 @@ void Warn(const absl::Status& status) {
   if (!status.ok()) LogWarning(status.message());
 }
 
+std::optional<Checkpoint> AsCheckpoint(const fs::path& directory) {
+  return IdentifyCheckpoint(directory).value_or(std::nullopt);
+}
+
+// The job would otherwise start from the beginning.
+absl::Status CheckIsNoCheckpoint(const fs::path& folder) {
+  const std::optional<Checkpoint> checkpoint = AsCheckpoint(folder);
+  // Earlier releases took it, and wrote their checkpoints inside.
+  if (!checkpoint || !FindCheckpoints(folder).value_or(std::vector<Checkpoint>()).empty())
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s is itself the checkpoint of step %d. To go on from it, give a folder in which it is the "
+      "newest, under the name %s",
+      QuotedPath(folder), checkpoint->id.step, DirectoryName{checkpoint->id}.Format()));
+}
+
+void WarnOfRenamed(const fs::path& folder) {
+  for (const std::string& name : ListDirectories(folder).value_or(std::vector<std::string>())) {
+    if (name.starts_with('.') || DirectoryName::Parse(name)) continue;
+    if (const std::optional<Checkpoint> checkpoint = AsCheckpoint(folder / name)) {
+      return LogWarning(
+          absl::StrFormat("the job does not resume from %s, unless you rename it to %s",
+                          QuotedPath(folder / name), DirectoryName{checkpoint->id}.Format()));
+    }
+  }
+}
+
 // Of a state that nobody changes meanwhile.
 absl::StatusOr<std::unique_ptr<Snapshot>> SnapshotOf(const State& state) {
   MUSTER_ASSIGN_OR_RETURN(StateImage image, StateImage::Create(state, StateImage::Use::kRead));
@@ -46,7 +73,8 @@ absl::StatusOr<CheckpointFolder> CheckpointFolder::Open(const std::string& path,
   folder.path_ = parsed.value_or(fs::path());
   folder.shard_ = shard;
   folder.kept_ = kept;
-  const absl::Status prepared = parsed.ok() ? folder.TryWriting() : parsed.status();
+  absl::Status prepared = parsed.ok() ? CheckIsNoCheckpoint(*parsed) : parsed.status();
+  if (prepared.ok()) prepared = folder.TryWriting();
   if (prepared.ok()) return folder;
   return absl::InvalidArgumentError(
       absl::StrCat("the checkpoint folder is of no use: ", prepared.message()));
@@ -76,6 +104,7 @@ absl::StatusOr<std::vector<CheckpointId>> CheckpointFolder::List() const {
     if (checkpoint.complete && (ids.empty() || ids.back() != checkpoint.id))
       ids.push_back(checkpoint.id);
   }
+  if (found.empty()) WarnOfRenamed(path_);
   if (ids.empty() && !found.empty() && !IsBeingWritten(path_, found[0].id)) {
     LogWarning(absl::StrFormat("no checkpoint in %s is complete: step %d lacks some of its parts",
                                QuotedPath(path_), found[0].id.step));
@@ -167,10 +196,20 @@ absl::StatusOr<std::uint64_t> CheckpointFolder::Write(const Part& part, Snapshot
     if (renames_) MUSTER_RETURN_IF_ERROR(Publish(directory, part.id));
     MUSTER_RETURN_IF_ERROR(store.SyncDirectory(path_));
     Warn(RemoveOldCheckpoints(path_, part.id, kept_, PassedOver()));
+    if (shard_.count > 1 && !learnt_->has_checked_parts.exchange(true)) Warn(CheckParts(part.id));
   } else if (part.shard.count * part.writer.count == 1) {
     return absl::AbortedError("something has removed the new files from " + QuotedPath(path_));
   }
   return writer.written_bytes();
+}
+
+// The job itself would never notice wrong offsets, as each rank reads back its own part.
+absl::Status CheckpointFolder::CheckParts(CheckpointId id) const {
+  for (const Checkpoint& checkpoint : Copies(id)) {
+    MUSTER_ASSIGN_OR_RETURN(StoredCheckpoint stored, StoredCheckpoint::Open(checkpoint));
+    MUSTER_RETURN_IF_ERROR(ListWholeBuffers(stored).status());
+  }
+  return absl::OkStatus();
 }
 
 void CheckpointFolder::ReuseUnchanged(CheckpointId id, PartWriter& writer) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -69,6 +70,7 @@ class CheckpointFolder {
 
  private:
   struct Learnt {
+    std::atomic<bool> has_checked_parts = false;
     std::mutex mutex;
     std::set<CheckpointId> damaged;
     std::set<CheckpointId> passed_over;  // They are damaged in some shard, or of another history.
@@ -79,6 +81,7 @@ class CheckpointFolder {
   absl::Status TryWriting();
   std::vector<Checkpoint> Copies(CheckpointId id) const;  // The complete ones.
   std::set<CheckpointId> PassedOver() const;
+  absl::Status CheckParts(CheckpointId id) const;
   void ReuseUnchanged(CheckpointId id, PartWriter& writer) const;
   absl::Status Publish(const std::filesystem::path& draft, CheckpointId id) const;
 

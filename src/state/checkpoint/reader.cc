@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <system_error>
 #include <utility>
 
 #include <absl/strings/str_format.h>
@@ -21,6 +22,8 @@ absl::StatusOr<std::vector<Checkpoint>> CheckpointsAt(const std::string& path) {
   if (!IsUrl(given)) given = given.lexically_normal();
   if (!given.has_filename() || FileName::Parse(given.filename().native()))
     given = given.parent_path();
+  if (std::error_code unused; !IsUrl(given) && fs::is_regular_file(given, unused))
+    return absl::InvalidArgumentError(QuotedPath(given) + " is a file; a checkpoint is a folder");
   const std::optional<DirectoryName> name = DirectoryName::Parse(given.filename().native());
   MUSTER_ASSIGN_OR_RETURN(std::vector<Checkpoint> found,
                           FindCheckpoints(name ? given.parent_path() : given));
@@ -29,6 +32,8 @@ absl::StatusOr<std::vector<Checkpoint>> CheckpointsAt(const std::string& path) {
                   [&](auto& each) { return std::ranges::count(each.directories, given) == 0; });
   }
   if (!found.empty()) return found;
+  MUSTER_ASSIGN_OR_RETURN(const std::optional<Checkpoint> renamed, IdentifyCheckpoint(given));
+  if (renamed) return std::vector{*renamed};
   return absl::InvalidArgumentError("there is no checkpoint in " + QuotedPath(given));
 }
 

@@ -34,11 +34,10 @@ bool IsPart(const StateBuffer& buffer) {
 }
 
 absl::Status CannotReshard(const StoredCheckpoint& stored, int ranks, absl::string_view why) {
-  return absl::FailedPreconditionError(
-      absl::StrFormat("the checkpoint %s was written with %d ranks per replica, and cannot be read "
-                      "with %d: %s. Use "
-                      "the same number, or another folder",
-                      QuotedPath(stored.path()), stored.shards(), ranks, why));
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "the checkpoint %s was written with %d ranks per replica, and cannot be read with %d: %s. "
+      "Resume with the same number, or get its arrays with `muster checkpoint export`",
+      QuotedPath(stored.path()), stored.shards(), ranks, why));
 }
 
 // The stored parts that hold `target` between them, each of its elements once.

@@ -27,6 +27,14 @@ absl::StatusOr<std::unique_ptr<InputFile>> OpenWithSize(const fs::path& path, st
       path, absl::StrFormat("it has %d bytes, and its manifest says %d", file->size(), bytes));
 }
 
+absl::StatusOr<Manifest> ReadManifest(const fs::path& path) {
+  MUSTER_ASSIGN_OR_RETURN(const std::string text, ReadText(path, Manifest::kMaxBytes));
+  absl::StatusOr<Manifest> manifest = ParseManifest(text);
+  if (absl::IsDataLoss(manifest.status())) return DamageError(path, manifest.status().message());
+  if (!manifest.ok()) return WithContext(manifest.status(), "cannot read " + QuotedPath(path));
+  return manifest;
+}
+
 // So that a reader takes no more memory than the files fill, and leaves none of it unwritten.
 absl::Status CheckChunks(StoredShard& shard) {
   std::vector<std::uint64_t> used(shard.files.size());
@@ -44,6 +52,13 @@ absl::Status CheckChunks(StoredShard& shard) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::optional<Checkpoint>> IdentifyCheckpoint(const fs::path& directory) {
+  MUSTER_ASSIGN_OR_RETURN(const std::vector<FileName> names, ListManifests(directory));
+  if (names.empty()) return std::nullopt;
+  MUSTER_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(directory / names[0].Format()));
+  return Checkpoint{manifest.id, {directory}, HasAllParts(names)};
+}
 
 absl::StatusOr<StoredCheckpoint> StoredCheckpoint::Open(const Checkpoint& checkpoint) {
   StoredCheckpoint stored;
@@ -90,20 +105,17 @@ absl::StatusOr<std::vector<const StoredShard*>> StoredCheckpoint::ReadShards() {
 absl::Status StoredCheckpoint::AddPart(const FileName& name, int index, StoredShard& shard) const {
   MUSTER_RETURN_IF_ERROR(CheckInterrupt());
   const fs::path path = shard.directory / name.Format();
-  MUSTER_ASSIGN_OR_RETURN(const std::string text, ReadText(path, Manifest::kMaxBytes));
-  absl::StatusOr<Manifest> manifest = ParseManifest(text);
-  if (absl::IsDataLoss(manifest.status())) return DamageError(path, manifest.status().message());
-  if (!manifest.ok()) return WithContext(manifest.status(), "cannot read " + QuotedPath(path));
-  if (manifest->id != id())
-    return DamageError(path, "it belongs in " + DirectoryName{manifest->id}.Format());
-  if (manifest->shard != Shard{index, shards_} || manifest->writer != name.writer)
+  MUSTER_ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(path));
+  if (manifest.id != id())
+    return DamageError(path, "it belongs in " + DirectoryName{manifest.id}.Format());
+  if (manifest.shard != Shard{index, shards_} || manifest.writer != name.writer)
     return DamageError(path, "it is another shard's or writer's");
 
   // Several writers may refer to one file.
   std::map<FileName, std::size_t> known;
   for (const Manifest::File& file : shard.files) known.emplace(file.name, known.size());
   std::vector<std::size_t> files;
-  for (const Manifest::File& file : manifest->files) {
+  for (const Manifest::File& file : manifest.files) {
     const auto [place, is_new] = known.emplace(file.name, known.size());
     files.push_back(place->second);
     if (is_new) {
@@ -113,7 +125,7 @@ absl::Status StoredCheckpoint::AddPart(const FileName& name, int index, StoredSh
     if (shard.files[files.back()] != file)
       return DamageError(path, "it disagrees with another about " + file.name.Format());
   }
-  for (const auto& [buffer, chunks] : manifest->entries) {
+  for (const auto& [buffer, chunks] : manifest.entries) {
     Manifest::Entry& entry =
         shard.entries.try_emplace(buffer.name, Manifest::Entry{buffer}).first->second;
     if (DescribeBuffer(entry.buffer) != DescribeBuffer(buffer))

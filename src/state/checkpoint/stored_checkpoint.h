@@ -32,6 +32,10 @@ struct StoredShard {
   }
 };
 
+// The checkpoint that `directory` is, under any name, by its manifest. Empty if it has none.
+absl::StatusOr<std::optional<Checkpoint>> IdentifyCheckpoint(
+    const std::filesystem::path& directory);
+
 // The files of a complete checkpoint. Whatever moves data is interruptible.
 //   DataLoss: damaged or unreadable. The message names the file and the cause.
 //   FailedPrecondition: it has a later release's format.
