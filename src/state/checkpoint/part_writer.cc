@@ -67,20 +67,29 @@ const StateBuffer& PartWriter::BufferOf(const Piece& piece) const {
   return state_.image().buffers()[piece.buffer];
 }
 
+std::size_t PartWriter::FirstBlockOf(const Piece& piece) const {
+  return state_.image().FirstBlock(piece.buffer) + (piece.chunk.begin / kBlock);
+}
+
 absl::StatusOr<std::uint64_t> PartWriter::Read(const Piece& piece, OutputFile* output) {
   MUSTER_RETURN_IF_ERROR(CheckInterrupt());
   Checksum checksum;
-  std::size_t block = state_.image().FirstBlock(piece.buffer) + (piece.chunk.begin / kBlock);
-  for (std::uint64_t done = 0; done < piece.chunk.bytes; done += kBlock) {
-    MUSTER_ASSIGN_OR_RETURN(const std::span<const std::byte> bytes, state_.Read(block++, scratch_));
-    checksum.Add(bytes);
-    if (output != nullptr) MUSTER_RETURN_IF_ERROR(output->Append(bytes));
+  const auto add = [&](std::span<const std::byte> bytes) { checksum.Add(bytes); };
+  std::size_t block = FirstBlockOf(piece);
+  for (std::uint64_t done = 0; done < piece.chunk.bytes; done += kBlock, ++block) {
+    if (output == nullptr) {
+      MUSTER_RETURN_IF_ERROR(state_.Visit(block, scratch_, add));
+      continue;
+    }
+    MUSTER_ASSIGN_OR_RETURN(const std::span<const std::byte> bytes, state_.Read(block, scratch_));
+    add(bytes);
+    MUSTER_RETURN_IF_ERROR(output->Append(bytes));
   }
   return checksum.value();
 }
 
 void PartWriter::Release(const Piece& piece) {
-  std::size_t block = state_.image().FirstBlock(piece.buffer) + (piece.chunk.begin / kBlock);
+  std::size_t block = FirstBlockOf(piece);
   for (std::uint64_t done = 0; done < piece.chunk.bytes; done += kBlock) state_.NoteSent(block++);
 }
 

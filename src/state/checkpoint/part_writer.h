@@ -42,6 +42,8 @@ class PartWriter {
   };
 
   const StateBuffer& BufferOf(const Piece& piece) const;
+  std::size_t FirstBlockOf(const Piece& piece) const;
+  // Gives its checksum. `output` may be null.
   absl::StatusOr<std::uint64_t> Read(const Piece& piece, OutputFile* output);
   void Release(const Piece& piece);
   absl::Status WriteFiles(const std::filesystem::path& directory);

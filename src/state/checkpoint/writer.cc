@@ -63,8 +63,7 @@ struct CheckpointWriter::Impl {
     const auto observer = [&](Phase next) {
       if (next == Phase::kWriting && within != absl::InfiniteDuration() &&
           state->bytes_to_copy() > kSmallState && CanCopy(*state)) {
-        // Early, as the program's work on the state is a part of that time.
-        state->CopyAhead(std::max(started + within * 2 / 3 - MonotonicNow(), absl::ZeroDuration()));
+        state->CopyAhead(std::max(started + within - MonotonicNow(), absl::ZeroDuration()));
       }
       phase = next;
     };

@@ -113,22 +113,29 @@ void Snapshot::Abandon(absl::Status why) {
   Detach();
 }
 
-absl::StatusOr<std::span<const std::byte>> Snapshot::Read(std::size_t block, Scratch& scratch) {
-  const std::span<const std::byte> own = image_.blocks()[block];
-  scratch.resize(own.size());
+absl::Status Snapshot::Visit(std::size_t block, Scratch& scratch, Visitor visit) {
   const std::shared_lock lock(reading_);
   const std::int64_t place = blocks_[block].place;
   if (place == kGone)
     return error_.ok() ? absl::DataLossError("it asked for a block that it has had") : error_;
-  if (place != kInPlace) {
-    MUSTER_RETURN_IF_ERROR(copies_.Read(place, scratch));
-  } else if (image_.OnDevice(block)) {
-    MUSTER_RETURN_IF_ERROR(image_.Read(block, scratch).status());
+  std::span<const std::byte> bytes;
+  if (place == kInPlace) {
+    MUSTER_ASSIGN_OR_RETURN(bytes, image_.Read(block, scratch));
   } else {
-    std::ranges::copy(own, scratch.begin());
+    scratch.resize(image_.blocks()[block].size());
+    MUSTER_RETURN_IF_ERROR(copies_.Read(place, scratch));
+    bytes = scratch;
   }
+  visit(bytes);
   const std::optional<std::uint64_t>& sample = blocks_[block].sample;
-  if (sample && sample != StateImage::PrefixHash(block, scratch)) return StateChangedError();
+  return !sample || sample == StateImage::PrefixHash(block, bytes) ? absl::OkStatus()
+                                                                   : StateChangedError();
+}
+
+absl::StatusOr<std::span<const std::byte>> Snapshot::Read(std::size_t block, Scratch& scratch) {
+  MUSTER_RETURN_IF_ERROR(Visit(block, scratch, [&](std::span<const std::byte> bytes) {
+    if (bytes.data() != scratch.data()) scratch.assign(bytes.begin(), bytes.end());
+  }));
   return std::span<const std::byte>(scratch);
 }
 

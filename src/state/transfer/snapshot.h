@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
@@ -44,6 +45,10 @@ class Snapshot final : public ServedState {
 
   std::uint64_t copied_bytes() const { return copies_.end(); }
   std::uint64_t bytes_to_copy() const;  // By a Detach() now.
+
+  // As Read(), but with no copy. The program may be waiting, so `visit` must not.
+  using Visitor = absl::FunctionRef<void(std::span<const std::byte>)>;
+  absl::Status Visit(std::size_t block, Scratch& scratch, Visitor visit);
 
   const StateImage& image() const override { return image_; }
   absl::StatusOr<std::span<const std::byte>> Read(std::size_t block, Scratch& scratch) override;

@@ -143,6 +143,7 @@ bool ShardExecutor::reads_state() const {
 }
 
 void ShardExecutor::Detach() {
+  if (attempt_began_) last_attempt_ = MonotonicNow() - *std::exchange(attempt_began_, std::nullopt);
   feeds_.Detach();
   if (writer_) writer_->Detach();
 }
@@ -282,8 +283,7 @@ absl::Status ShardExecutor::BeginAttempt(const shard::BeginStep& begin) {
   const std::uint64_t last_bytes = std::exchange(reduced_bytes_, 0);
   if (replays_) learner_->set_warms_up(begin.role == shard::Role::kWarmUp);
   reduction_failed_ = false;
-  const absl::Time now = MonotonicNow();
-  last_attempt_ = std::max(now - std::exchange(attempt_began_, now), absl::ZeroDuration());
+  attempt_began_ = MonotonicNow();
   if (!begin.feeds.empty()) {
     MUSTER_RETURN_IF_ERROR(Capture());
     feeds_.Start(begin.feeds, state_.image(), last_attempt_, rank(), shard_.index, *listener_,
@@ -361,10 +361,8 @@ absl::StatusOr<shard::DiskResult> ShardExecutor::Execute(const shard::UseDisk& c
 void ShardExecutor::StartWrite(const shard::UseDisk& command) {
   const bool in_background = command.kind == shard::UseDisk::Kind::kWrite;
   const bool overlaps = in_background && state_.lasting() && !irreversible_;
-  // The step that has just ended is the best guess at the next.
-  const absl::Duration step = std::max(MonotonicNow() - attempt_began_, absl::ZeroDuration());
   writer_->Start({command.id, shard_, command.writer, command.attempt}, state_.image(),
-                 overlaps ? step : absl::InfiniteDuration());
+                 overlaps ? last_attempt_ : absl::InfiniteDuration());
   if (in_background && !overlaps) writer_->Detach();
 }
 

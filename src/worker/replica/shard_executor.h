@@ -126,8 +126,8 @@ class ShardExecutor {
   const Shard shard_;
   const Transport transport_;
   const absl::Duration timeout_;
-  absl::Time attempt_began_ = absl::InfiniteFuture();
-  absl::Duration last_attempt_;
+  std::optional<absl::Time> attempt_began_;
+  absl::Duration last_attempt_;  // Until its Detach(), as the best guess at the next.
 
   std::optional<CheckpointFolder> folder_;
   std::optional<CheckpointWriter> writer_;
