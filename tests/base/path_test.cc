@@ -46,7 +46,7 @@ TEST(PathOrUrlTest, TakesAUrlAsPeopleAndPathlibSpellIt) {
 
 TEST(LocalPathTest, RefusesAUrlByItsScheme) {
   for (const char* text : {"s3://b/x", "s3:/b/x", " s3://b", "simplecache::s3://b/x"}) {
-    EXPECT_THAT(ParseLocalPath(text), IsRefusedFor("s3://), and Muster writes only")) << text;
+    EXPECT_THAT(ParseLocalPath(text), IsRefusedFor("s3://); give a local")) << text;
   }
   EXPECT_THAT(ParseLocalPath("file:///tmp/x"), IsRefusedFor("is a URL (file://)"));
 }

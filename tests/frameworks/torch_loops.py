@@ -459,4 +459,4 @@ def test_a_loaders_length_is_the_steps_of_an_epoch(monkeypatch):
     assert [epoch for epoch, _ in epochs] == [0] * 5 + [1] * 4 + [2] * 2
     assert [number for number, (_, starts) in enumerate(epochs) if starts] == [0, 5, 9]
     monkeypatch.setenv("MUSTER_RANKS_PER_REPLICA", "2")
-    assert len(loader) == 3
+    assert (len(loader), len(Sampler(range(50), 4, 3))) == (5, 3)  # The first knows its ranks.
