@@ -7,7 +7,8 @@ set(layers muster_checkpoint muster_placement muster_collective muster_server mu
 if(MUSTER_FUZZ)
   # It needs only these few files of the worker's layer, of the example and of the tests' support.
   set(borrowed src/worker/replica/shard_control.cc
-    src/worker/replica/shard_messages.cc tests/support/temp_dir.cc
+    src/worker/replica/shard_messages.cc src/worker/replica/supervisor_link.cc
+    src/worker/replica/signal_delay.cc src/worker/replica/stack_dump.cc tests/support/temp_dir.cc
     examples/fashion_mnist/dataset.cc examples/fashion_mnist/file_reader.cc)
   list(TRANSFORM borrowed PREPEND "${PROJECT_SOURCE_DIR}/")
   add_executable(muster_fuzz libfuzzer.cc ${sources} ${borrowed})

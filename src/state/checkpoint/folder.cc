@@ -30,7 +30,7 @@ std::optional<Checkpoint> AsCheckpoint(const fs::path& directory) {
 // The job would otherwise start from the beginning.
 absl::Status CheckIsNoCheckpoint(const fs::path& folder) {
   const std::optional<Checkpoint> checkpoint = AsCheckpoint(folder);
-  // Earlier releases took it, and wrote their checkpoints inside.
+  // A folder that has checkpoints inside it as well resumes from those.
   if (!checkpoint || !FindCheckpoints(folder).value_or(std::vector<Checkpoint>()).empty())
     return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrFormat(
