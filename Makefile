@@ -91,6 +91,7 @@ format: ## Reformat the C++ and Python code
 bench: ## Measure speed and recovery, beside the peers
 	@scripts/install-packages build python test bench interop operations
 	@$(build_everything)
+	python3 bench/wide/run.py
 	python3 bench/collectives/compare.py
 	python3 bench/collectives/resources.py
 	python3 bench/collectives/slow_network.py

@@ -8,3 +8,7 @@ target_link_libraries(store_client PRIVATE muster_client)
 # The replicas of lighthouse.py.
 add_executable(lighthouse_load EXCLUDE_FROM_ALL lighthouse_load.cc)
 target_link_libraries(lighthouse_load PRIVATE muster_torchft)
+
+# All that the suites of wide/run.py start.
+add_custom_target(wide_programs)
+add_dependencies(wide_programs muster_cli bare_loop muster_rank store_client)
