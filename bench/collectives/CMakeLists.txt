@@ -1,6 +1,6 @@
 # The programs that this folder's scripts start. The scripts build them; `all` does not.
 
-set(MUSTER_MPICH "" CACHE PATH "Where the MPICH that is measured is installed")
+set(MUSTER_PEERS "" CACHE PATH "The folder in which scripts/install-peers installs")
 
 function(muster_bench_program name source)
   add_executable(${name} EXCLUDE_FROM_ALL ${source})
@@ -23,11 +23,16 @@ if(MUSTER_GLOO)
   target_compile_options(gloo_peer PRIVATE ${fastest})
 endif()
 
-if(EXISTS "${MUSTER_MPICH}/lib/libmpi.so")
-  muster_bench_program(mpich_peer mpi_peer.cc "${MUSTER_MPICH}/lib/libmpi.so")
-  target_include_directories(mpich_peer SYSTEM PRIVATE "${MUSTER_MPICH}/include")
-  target_compile_definitions(mpich_peer PRIVATE MPICH_SKIP_MPICXX)
-endif()
+function(muster_mpich_program name prefix)
+  if(EXISTS "${prefix}/lib/libmpi.so")
+    muster_bench_program(${name} mpi_peer.cc "${prefix}/lib/libmpi.so")
+    target_include_directories(${name} SYSTEM PRIVATE "${prefix}/include")
+    target_compile_definitions(${name} PRIVATE MPICH_SKIP_MPICXX)
+  endif()
+endfunction()
+
+muster_mpich_program(mpich_peer "${MUSTER_PEERS}/mpich")
+muster_mpich_program(intel_peer "${MUSTER_PEERS}/intel-mpi")
 
 # Debian's openmpi-bin has the compiler wrapper without the headers, which is fatal to FindMPI.
 execute_process(COMMAND mpicxx --showme:incdirs OUTPUT_VARIABLE mpi_headers ERROR_QUIET)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times Muster's collectives beside Open MPI's, MPICH's, Gloo's and a bare loop on this host.
+"""Times Muster's collectives on this host, beside Intel MPI, Open MPI, MPICH, Gloo and a bare loop.
 
 A heat tries every setting of the peers. Then each round starts Muster and the settings that are
 still in afresh, in a new order. The result is a Markdown table for each operation, and a plot.
@@ -10,7 +10,6 @@ import dataclasses
 import json
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 
 import contenders
@@ -25,26 +24,29 @@ from cases import (
     parse_size,
     whole_number,
 )
-from contenders import MPICH, Contender, Field
+from contenders import INSTALLED, INTEL, MPICH, Contender, Field
 from programs import CORES, PROGRAMS, ROOT, BenchError, build, log, output_of, run_script
 from reno import reno_by_default
-from report import OTHER_SIZES, SIZES, Row, print_rows, row_of
+from report import OTHER_SIZES, SIZES, Row, print_rows, rows_of
 from tournament import Tournament
 
 HERE = Path(__file__).resolve().parent
 TARGET_OF = {
     "muster": "muster_cli",
+    "intel": "intel_peer",
     "openmpi": "openmpi_peer",
     "mpich": "mpich_peer",
     "gloo": "gloo_peer",
     "bare": "bare_loop",
 }
 SETTINGS_OF = {
+    "intel": contenders.intel_mpi,
     "openmpi": contenders.open_mpi,
     "mpich": contenders.mpich,
     "gloo": contenders.gloo,
     "bare": contenders.bare_loop,
 }
+PREFIX_OF = {"intel": INTEL, "mpich": MPICH}  # Of those that scripts/install-peers installs.
 
 
 def parse_variable(text: str) -> dict[str, str]:
@@ -91,16 +93,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def prepare(names: Sequence[str], must_build: bool) -> list[str]:
     """Those of the contenders that can run."""
-    if "mpich" in names and must_build:
-        try:
-            output_of(ROOT / "scripts" / "install-peers", "mpich")
-        except BenchError as error:
-            log(str(error))
-    if "mpich" in names and not (MPICH / "installed").exists():
-        print("MPICH is left out, as `scripts/install-peers mpich` has not installed it.\n")
-        names = [name for name in names if name != "mpich"]
+    for peer, prefix in PREFIX_OF.items():
+        if peer in names and must_build:
+            try:
+                output_of(ROOT / "scripts" / "install-peers", prefix.name)
+            except BenchError as error:
+                log(str(error))
+        if peer in names and not (prefix / "installed").exists():
+            print(f"{prefix.name} is left out, as `scripts/install-peers` has not installed it.\n")
+            names = [name for name in names if name != peer]
     if must_build:
-        build([TARGET_OF[name] for name in names], f"-DMUSTER_MPICH={MPICH}")
+        build([TARGET_OF[name] for name in names], f"-DMUSTER_PEERS={INSTALLED}")
     for name in names:
         if name != "muster" and not (PROGRAMS / TARGET_OF[name]).exists():
             raise BenchError(f"{TARGET_OF[name]} is not built yet; leave out --no-build")
@@ -132,11 +135,19 @@ def print_heading(names: Sequence[str], arguments: argparse.Namespace, network: 
         " setting. A ratio is\nthe best peer's time over Muster's in one round; the bare loop is no"
         f" peer. Medians of {arguments.rounds} rounds."
     )
+    print("Where Muster's arrays are ordinary, only the peers on ordinary memory count.")
+    if "intel" in names:
+        version = output_of(INTEL / "bin" / "mpiexec.hydra", "--version").partition("Version ")[2]
+        print(f"Intel MPI is {version.split()[0]}.")
+        if "shm" in arguments.transport and not contenders.intel_heap_is_shared():
+            print(
+                "With I_MPI_SHM_HEAP=1 and its proxy, it still uses ordinary memory on this host."
+            )
     if "openmpi" in names:
         print(f"Open MPI is {output_of('mpirun', '--version').splitlines()[0].split()[-1]}.")
     if "mpich" in names:
         print(f"MPICH is {output_of(MPICH / 'bin' / 'mpichversion', '--version').split()[-1]}.")
-    if network:
+    if "tcp" in arguments.transport:
         print(network)
     if "broadcast" in arguments.operations:
         print(f"A broadcast's root {'is rank 0' if arguments.fixed_root else 'rotates'}.")
@@ -166,14 +177,15 @@ def main() -> None:
         for ranks in arguments.ranks
         for transport in arguments.transport
     ]
-    tournaments = [Tournament(each, cases, entrants(each, names, arguments)) for each in fields]
 
-    with reno_by_default() if "tcp" in arguments.transport else nullcontext("") as network:
-        if network:
+    # For shared memory too, as the MPIs' launchers listen on every interface.
+    with reno_by_default() as network:
+        if "tcp" in arguments.transport:
             log(network)
+        tournaments = [Tournament(each, cases, entrants(each, names, arguments)) for each in fields]
         play(tournaments, arguments)
 
-    rows = [row_of(each, case) for each in tournaments for case in cases if each.times[case]]
+    rows = [row for each in tournaments for row in rows_of(each)]
     print_heading(names, arguments, network)
     print_rows(rows)
     for each in tournaments:

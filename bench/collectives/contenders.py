@@ -1,8 +1,9 @@
 """The libraries, the settings that each is tried with, and how each is started."""
 
+import functools
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,10 +22,14 @@ from programs import (
 )
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-MPICH = CACHE / "muster" / "peers" / "mpich"  # Where scripts/install-peers puts it.
+INSTALLED = CACHE / "muster" / "peers"  # Where scripts/install-peers puts them.
+MPICH, INTEL = INSTALLED / "mpich", INSTALLED / "intel-mpi"
 
-OURS, OPEN_MPI, BARE = "Muster", "Open MPI", "Bare loop"
-PEERS = (OPEN_MPI, "MPICH", "Gloo")
+OURS, OPEN_MPI, INTEL_MPI, BARE = "Muster", "Open MPI", "Intel MPI", "Bare loop"
+# With these, the caller's arrays are in shared memory.
+OURS_SHARED, INTEL_SHARED, BARE_SHARED = (f"{each}, shared" for each in (OURS, INTEL_MPI, BARE))
+ORDINARY_PEERS = (INTEL_MPI, OPEN_MPI, "MPICH", "Gloo")
+PEERS = (*ORDINARY_PEERS, INTEL_SHARED)
 
 # The peers allocate a buffer for each large call. This keeps glibc from giving it back.
 HEAP_KEPT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 * GIB)}
@@ -182,12 +187,16 @@ def open_mpi(where: Field) -> Iterator[Contender]:
     )
 
 
-def mpich(where: Field) -> Iterator[Contender]:
-    command: Command = [
-        *(MPICH / "bin" / "mpiexec.hydra", "-launcher", "fork"),
-        *("-hosts", "127.0.0.1", "-localhost", "127.0.0.1"),
-        *("-n", str(where.ranks), PROGRAMS / "mpich_peer"),
+def hydra(prefix: Path, ranks: int) -> Command:
+    """The launcher of MPICH and of Intel MPI."""
+    return [
+        *(prefix / "bin" / "mpiexec.hydra", "-launcher", "fork"),
+        *("-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-n", str(ranks)),
     ]
+
+
+def mpich(where: Field) -> Iterator[Contender]:
+    command: Command = [*hydra(MPICH, where.ranks), PROGRAMS / "mpich_peer"]
     base = HEAP_KEPT | {"MPIR_CVAR_ENABLE_HEAVY_YIELD": str(int(where.crowded))}
     # MPICH then leaves even the ranks of one host to its network library.
     remote = base | {"MPIR_CVAR_NOLOCAL": "1"}
@@ -206,6 +215,83 @@ def mpich(where: Field) -> Iterator[Contender]:
         forced = {f"MPIR_CVAR_{call}_POSIX_INTRA_ALGORITHM": "release_gather" for call in calls}
         settings = dict.fromkeys(("allreduce", "broadcast"), "release_gather")
         yield Contender("MPICH", settings, command, base | local | forced)
+
+
+# For each operation, Intel MPI's name for it and how many algorithms it has.
+INTEL_PRESETS = {
+    "allreduce": ("ALLREDUCE", 32),
+    "broadcast": ("BCAST", 22),
+    "allgather": ("ALLGATHER", 6),
+    "reduce-scatter": ("REDUCE_SCATTER_BLOCK", 4),
+    "all-to-all": ("ALLTOALL", 18),
+}
+USUAL_PRESETS = (2, 4, 8, 13)
+# Recursive doubling, Rabenseifner's and the ring. Some others use shared memory on any fabric.
+TCP_PRESETS = (1, 2, 8)
+
+
+def intel_presets(default: Contender, numbers: Iterable[int]) -> Iterator[Contender]:
+    for number in numbers:
+        operations = [each for each in default.settings if number <= INTEL_PRESETS[each][1]]
+        forced = {f"I_MPI_ADJUST_{INTEL_PRESETS[each][0]}": str(number) for each in operations}
+        yield replace(
+            default,
+            settings=dict.fromkeys(operations, f"preset {number}"),
+            environment={**default.environment, **forced},
+            basic=number in USUAL_PRESETS,
+        )
+
+
+def intel_default(where: Field) -> Contender:
+    base = HEAP_KEPT | {
+        "I_MPI_ROOT": str(INTEL),
+        "LD_LIBRARY_PATH": str(INTEL / "lib"),
+        "I_MPI_PIN": "0",  # The ranks bind themselves, by the same code as Muster's.
+        "I_MPI_FABRICS": "shm",
+    }
+    if where.crowded:
+        base |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
+    processor = Path("/proc/cpuinfo").read_text()
+    if where.transport == "tcp":
+        base |= {"I_MPI_FABRICS": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+        base |= {"FI_PROVIDER_PATH": str(INTEL / "lib")}
+        base |= {"I_MPI_COLL_INTRANODE": "pt2pt"}  # Or small calls would still use shared memory.
+    elif "GenuineIntel" not in processor and " avx2 " in processor:
+        base |= {"I_MPI_SHM": "bdw_avx2"}  # On other makers' processors it would copy with SSE.
+    command: Command = [*hydra(INTEL, where.ranks), PROGRAMS / "intel_peer"]
+    return Contender(INTEL_MPI, everywhere("default"), command, base, basic=True)
+
+
+def with_shared_heap(intel: Contender) -> Contender:
+    """The proxy makes malloc take from a heap that every rank has mapped."""
+    *launcher, program = intel.command
+    proxy = ("-genv", "LD_PRELOAD", INTEL / "lib" / "libmpi_shm_heap_proxy.so")
+    return replace(
+        intel,
+        library=INTEL_SHARED,
+        command=[*launcher, *proxy, program],
+        environment={**intel.environment, "I_MPI_SHM_HEAP": "1"},
+    )
+
+
+@functools.cache
+def intel_heap_is_shared() -> bool:
+    """On some processors Intel MPI ignores the setting, and says nothing."""
+    intel = with_shared_heap(intel_default(Field(2, "shm")))
+    (result,) = results_in(run_together([[*intel.command, "--probe-heap"]], intel.environment))
+    return bool(result["shared"])
+
+
+def intel_mpi(where: Field) -> Iterator[Contender]:
+    yield (default := intel_default(where))
+    if where.transport == "tcp":
+        yield from intel_presets(replace(default, settings={"allreduce": ""}), TCP_PRESETS)
+        return
+    numbers = USUAL_PRESETS if where.crowded else range(1, 33)
+    yield from intel_presets(default, numbers)
+    if intel_heap_is_shared():
+        yield (shared := with_shared_heap(default))
+        yield from intel_presets(shared, numbers)
 
 
 def gloo(where: Field) -> Iterator[Contender]:

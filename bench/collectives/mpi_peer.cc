@@ -1,11 +1,15 @@
-// Times the collectives of Open MPI or MPICH, whichever it is built with.
+// Times the collectives of the MPI that it is built with.
 //
-//   mpirun -n 2 --bind-to none PROGRAM [--counted] CASE...
+//   mpirun -n 2 --bind-to none PROGRAM [--counted] [--probe-heap] CASE...
 //
 // --counted takes MPI_Reduce_scatter for MPI_Reduce_scatter_block, which has other algorithms.
+// --probe-heap prints whether a large array lies in shared memory.
 
+#include <cstdint>
 #include <cstdlib>
+#include <fstream>
 #include <initializer_list>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -71,12 +75,30 @@ int FromLauncher(std::initializer_list<const char*> names) {
   Fail("start this program with mpirun");
 }
 
+bool IsShared(const void* data) {
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    std::uintptr_t begin = 0;
+    std::uintptr_t end = 0;
+    char dash = 0;
+    std::string permissions;
+    std::istringstream(line) >> std::hex >> begin >> dash >> end >> permissions;
+    if (begin <= address && address < end) return permissions.ends_with('s');
+  }
+  return false;
+}
+
 void Run(const Arguments& arguments) {
   const int rank = FromLauncher({"OMPI_COMM_WORLD_RANK", "PMI_RANK"});
   const int ranks = FromLauncher({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"});
   // Before MPI_Init, so that its buffers are first touched from the processor that will use them.
   cli::BindToProcessor(rank, ranks);
   MPI_Init(nullptr, nullptr);
+  if (rank == 0 && arguments.Has("--probe-heap")) {
+    const std::vector<float> array(1 << 22);
+    std::cout << R"({"shared":)" << std::boolalpha << IsShared(array.data()) << "}\n";
+  }
   MpiGroup group(ranks, arguments.Has("--counted"));
   TimeCases(group, arguments, rank, ranks);
   MPI_Finalize();

@@ -14,17 +14,30 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from cases import TRANSPORTS, human_size
-from contenders import BARE, OPEN_MPI, OURS, PEERS
+from contenders import (
+    BARE,
+    BARE_SHARED,
+    INTEL_MPI,
+    INTEL_SHARED,
+    OPEN_MPI,
+    OURS,
+    OURS_SHARED,
+    PEERS,
+)
 from report import DEFAULT, Row
 
 # Marker, colour and fill. The shapes differ, so that colour is not needed to tell them apart.
 STYLES = {
     OURS: ("o", "#0072b2", "full"),
+    OURS_SHARED: ("o", "#0072b2", "none"),
+    INTEL_MPI: ("v", "#e69f00", "full"),
+    INTEL_SHARED: ("v", "#e69f00", "none"),
     OPEN_MPI: ("s", "#d55e00", "full"),
     DEFAULT: ("s", "#d55e00", "none"),
     "MPICH": ("^", "#009e73", "full"),
     "Gloo": ("D", "#cc79a7", "full"),
     BARE: ("x", "#555555", "full"),
+    BARE_SHARED: ("+", "#555555", "full"),
 }
 SLOWEST = 1 / 8  # Anything slower is drawn here.
 
@@ -37,7 +50,7 @@ def speeds_of(row: Row) -> dict[str, float]:
 
 def marks(library: str, x: Sequence[float], y: Sequence[int]) -> Line2D:
     marker, colour, fill = STYLES[library]
-    size, layer = (8, 4) if library == OURS else (5.5, 3)
+    size, layer = (8, 4) if library in (OURS, OURS_SHARED) else (5.5, 3)
     return Line2D(
         x,
         y,
@@ -73,6 +86,7 @@ def draw(axes: Axes, rows: Sequence[Row], fastest: float) -> None:
 
 def main() -> None:
     rows = [Row(**fields) for fields in json.loads(Path(sys.argv[1]).read_text())]
+    rows = [row for row in rows if not row.shared]  # Each has the times of both kinds of array.
     ranks = list(dict.fromkeys(row.ranks for row in rows))
     transports = list(dict.fromkeys(row.transport for row in rows))
     lines = len({(row.operation, row.size) for row in rows})
@@ -89,7 +103,7 @@ def main() -> None:
             else:
                 axes.set_axis_off()
     shown = [marks(each, [], []) for each in STYLES if any(each in r.microseconds for r in rows)]
-    figure.legend(handles=shown, loc="outside upper center", ncols=len(STYLES), frameon=False)
+    figure.legend(handles=shown, loc="outside upper center", ncols=5, frameon=False)
     figure.supxlabel("Speed relative to the fastest peer (further right is faster)", size=10)
     figure.savefig(sys.argv[2], metadata={"Date": None})
 

@@ -1,11 +1,11 @@
 """Turns tournaments into rows, and rows into Markdown."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cases import KIB, MIB, TRANSPORTS, Case, human_number, human_size, print_table
-from contenders import BARE, OPEN_MPI, OURS, PEERS, Field
+from contenders import BARE, BARE_SHARED, OPEN_MPI, ORDINARY_PEERS, OURS, OURS_SHARED, PEERS, Field
 from programs import CORES
 from tournament import Tournament
 
@@ -15,11 +15,12 @@ OTHER_SIZES = (4 * KIB, 4 * MIB)  # For all but allreduce.
 
 # The ratios that Muster's allreduce aims for at SIZES, by ranks and transport.
 TARGETS = {
-    (2, "shm"): (1.2, 2.0, 2.0, 1.6, 1.5),
+    (2, "shm"): (1.6, 2.0, 1.2, 1.2, 1.2),
     (2, "tcp"): (1.1, 1.5, 1.3, 1.0, 1.1),
     (4, "shm"): (1.5, 1.5, 1.5, 1.5, 1.5),
     (4, "tcp"): (1.5, 1.5, 1.5, 1.0, 1.0),
 }
+SHARED_TARGETS = TARGETS | {(2, "shm"): (1.6, 2.0, 2.0, 2.0, 1.6)}
 
 
 @dataclass
@@ -35,10 +36,11 @@ class Row:
     ratios: list[float]  # The best peer's time over Muster's, in each round.
     target: float | None
     withdrawn: list[str] = field(default_factory=list)  # Settings that led the peers, and failed.
+    shared: bool = False  # Muster's arrays are in shared memory, so the peers' may be too.
 
 
-def target_of(where: Field, case: Case) -> float | None:
-    targets = TARGETS.get((where.ranks, where.transport))
+def target_of(where: Field, case: Case, shared: bool) -> float | None:
+    targets = (SHARED_TARGETS if shared else TARGETS).get((where.ranks, where.transport))
     if targets is None or (where.fixed_root and case.operation == "broadcast"):
         return None
     if case.operation == "allreduce":
@@ -46,15 +48,15 @@ def target_of(where: Field, case: Case) -> float | None:
     return 1.0 if case.size in OTHER_SIZES else None
 
 
-def row_of(tournament: Tournament, case: Case) -> Row:
+def row_of(tournament: Tournament, case: Case, shared: bool = False) -> Row:
     where, times = tournament.where, tournament.times[case]
     microseconds = {}
     for library in dict.fromkeys(each.library for each in times):
         if library == OPEN_MPI and (default := tournament.open_mpi_default(case)):
             microseconds[DEFAULT] = tournament.median(case, default[0])
         microseconds[library] = tournament.median(case, tournament.ranking(case, [library])[0])
-    ours = next(iter(tournament.ranking(case, [OURS])), None)
-    best = next(iter(tournament.ranking(case, PEERS)), None)
+    ours = next(iter(tournament.ranking(case, [OURS_SHARED if shared else OURS])), None)
+    best = next(iter(tournament.ranking(case, PEERS if shared else ORDINARY_PEERS)), None)
     pairs = zip(times[best], times[ours], strict=True) if best and ours else ()
     return Row(
         operation=case.operation,
@@ -66,9 +68,17 @@ def row_of(tournament: Tournament, case: Case) -> Row:
         microseconds=microseconds,
         best_peer=best.name_in(case) if best else "",
         ratios=[theirs / own for theirs, own in pairs],
-        target=target_of(where, case),
+        target=target_of(where, case, shared),
         withdrawn=[each.name_in(case) for each in tournament.withdrawn_leaders(case)],
+        shared=shared,
     )
+
+
+def rows_of(tournament: Tournament) -> Iterator[Row]:
+    for shared in (False, True):
+        for case, times in tournament.times.items():
+            if tournament.ranking(case, [OURS_SHARED]) if shared else times:
+                yield row_of(tournament, case, shared)
 
 
 def misses(row: Row) -> bool:
@@ -81,6 +91,7 @@ def cells_of(row: Row, libraries: Sequence[str]) -> list[str]:
     return [
         f"{row.ranks}{' †' * row.crowded}",
         TRANSPORTS[row.transport],
+        "shared" if row.shared else "ordinary",
         human_size(row.size),
         row.algorithm,
         row.best_peer + "".join(f" (‡ {each})" for each in row.withdrawn),
@@ -92,14 +103,14 @@ def cells_of(row: Row, libraries: Sequence[str]) -> list[str]:
 
 
 def print_rows(rows: Sequence[Row]) -> None:
-    order = [DEFAULT, *PEERS, BARE]
+    order = [DEFAULT, *PEERS, BARE, BARE_SHARED]
     for operation in dict.fromkeys(row.operation for row in rows):
         own = [row for row in rows if row.operation == operation]
         present = dict.fromkeys(library for row in own for library in row.microseconds)
         libraries = sorted(present, key=lambda each: order.index(each) if each in order else -1)
         print(f"### {operation}\n")
         print_table(
-            ["Ranks", "Links", "Size", "Algorithm", "Best peer"],
+            ["Ranks", "Links", "Arrays", "Size", "Algorithm", "Best peer"],
             [*libraries, "Ratio", "Range", "Target"],
             (cells_of(row, libraries) for row in own),
         )

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from cases import Case
-from contenders import OPEN_MPI, PEERS, Contender, Field
+from contenders import OPEN_MPI, ORDINARY_PEERS, PEERS, Contender, Field
 from programs import BenchError, log
 
 # How many of the peers' settings go on, by the number of rounds that have been run: none for the
@@ -104,12 +104,14 @@ class Tournament:
         for case, entrants in self.times.items():
             ranking = self.ranking(case, PEERS)
             staying = {*ranking[:places], *self.open_mpi_default(case)}
+            staying.update(self.ranking(case, ORDINARY_PEERS)[:places])
             for library in PEERS:
                 staying.update(self.ranking(case, [library])[:1])
             if self._rounds == 0:
-                # One slow run must not put out a setting that is known to do well.
+                # One slow run must not put out a setting that is known to do well. On a virtual
+                # machine, a run whose cores happen to share no cache takes four times as long.
                 fastest = min((self.median(case, each) for each in ranking), default=0)
-                near = [each for each in ranking if self.median(case, each) < 2 * fastest]
+                near = [each for each in ranking if self.median(case, each) < 5 * fastest]
                 staying.update(each for each in near if each.basic)
             for contender in set(ranking) - staying:
                 del entrants[contender]

@@ -9,9 +9,9 @@ import pytest
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench" / "collectives"))
 
 from cases import Case
-from contenders import BARE, OPEN_MPI, OURS, Contender, Field, open_mpi
+from contenders import BARE, INTEL_SHARED, OPEN_MPI, OURS, OURS_SHARED, Contender, Field, open_mpi
 from programs import BenchError
-from report import DEFAULT, misses, print_rows, row_of
+from report import DEFAULT, misses, print_rows, row_of, rows_of
 from tournament import Tournament
 
 CASE = Case("allreduce", 4096)
@@ -65,9 +65,21 @@ def test_the_ratio_is_against_the_fastest_peer_and_not_the_bare_loop():
     assert row.microseconds == {OURS: 2, BARE: 1, DEFAULT: 90, OPEN_MPI: 3, "Gloo": 50}
 
 
+def test_a_peer_on_shared_arrays_counts_only_against_musters_shared_arrays():
+    heap = [entrant(INTEL_SHARED, f"preset {time}", time) for time in range(3, 9)]
+    # The heat finds the ordinary settings in the wrong order.
+    ordinary = entrant(OPEN_MPI, "best", 20, 10), entrant(OPEN_MPI, "other", 19)
+    ours = entrant(OURS, "default", 2), entrant(OURS_SHARED, "default", 1)
+    rows = rows_of(play(*ours, *heap, *ordinary))
+    assert [(row.shared, row.best_peer, row.ratios[0]) for row in rows] == [
+        (False, "Open MPI: best", 5),
+        (True, "Intel MPI, shared: preset 3", 3),
+    ]
+
+
 def test_a_usual_best_setting_survives_a_slow_heat():
     others = [entrant(OPEN_MPI, f"other {number}", 10) for number in range(6)]
-    usual = entrant(OPEN_MPI, "heap kept", 19, 8, basic=True)
+    usual = entrant(OPEN_MPI, "heap kept", 39, 8, basic=True)
     assert row_of(play(*others, usual), CASE).best_peer == "Open MPI: heap kept"
 
 
