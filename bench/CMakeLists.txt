@@ -1,5 +1,6 @@
 add_subdirectory(collectives)
 add_subdirectory(scale)
+add_subdirectory(wide/workers)
 
 # The native contender of coordination.py.
 add_executable(store_client EXCLUDE_FROM_ALL store_client.cc)
@@ -8,7 +9,3 @@ target_link_libraries(store_client PRIVATE muster_client)
 # The replicas of lighthouse.py.
 add_executable(lighthouse_load EXCLUDE_FROM_ALL lighthouse_load.cc)
 target_link_libraries(lighthouse_load PRIVATE muster_torchft)
-
-# All that the suites of wide/run.py start.
-add_custom_target(wide_programs)
-add_dependencies(wide_programs muster_cli bare_loop muster_rank store_client)

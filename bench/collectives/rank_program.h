@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <optional>
@@ -20,6 +21,16 @@ namespace muster::bench {
 [[noreturn]] inline void Fail(const std::string& message) {
   std::cerr << message + "\n";
   std::_Exit(EXIT_FAILURE);
+}
+
+// `field` is one of /proc/self/status, such as "VmRSS:".
+inline double ResidentBytes(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  double kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == field && status >> kibibytes) return kibibytes * 1024;
+  }
+  Fail("/proc/self/status has no " + field);
 }
 
 class Arguments {
@@ -74,7 +85,8 @@ inline void TimeCases(cli::BenchGroup& group, const Arguments& arguments, int ra
     }
     if (rank != 0) continue;
     std::cout << R"({"operation":")" << NameOf(what.operation) << R"(","bytes":)"
-              << workload.bytes() << R"(,"median_us":)" << *median << "}\n"
+              << workload.bytes() << R"(,"median_us":)" << *median << R"(,"peak_bytes":)"
+              << ResidentBytes("VmHWM:") << "}\n"
               << std::flush;
   }
 }

@@ -28,6 +28,7 @@ SYSTEMS = ("muster", "torchrun")
 # The kill is halfway between two checkpoints, as on average. By the last step, a replacement has
 # joined. Short steps need more of them for a steady mean.
 KILL_AND_LAST_STEP = {"tiny": (2025, 3025), "small": (75, 99), "medium": (75, 85)}
+SHAPES = {"tiny": "32,2,32", "small": "384,6,64", "medium": "768,6,64"}
 FIRST_TIMED = 24
 
 
@@ -45,7 +46,9 @@ def first_times(lines: list[str]) -> dict[int, float]:
     return times
 
 
-def train(python: str, system: str, workers: int, worker: Command) -> dict[int, float]:
+def train(
+    python: str, system: str, workers: int, worker: Command, environment: dict[str, str]
+) -> dict[int, float]:
     launcher: Command = [MUSTER, "run", "-n", str(workers), "--", python]
     if system == "torchrun":
         flags = ["--standalone", "--local-addr=127.0.0.1", "--max-restarts=1"]
@@ -53,9 +56,9 @@ def train(python: str, system: str, workers: int, worker: Command) -> dict[int, 
     with tempfile.TemporaryDirectory() as folder:
         program = [HERE / "frameworks_worker.py", *worker, "--folder", folder]
         run_together(
-            [[*launcher, *program]], ENVIRONMENT | {"MUSTER_CHECKPOINT_DIR": folder + "/m"}
+            [[*launcher, *program]], environment | {"MUSTER_CHECKPOINT_DIR": folder + "/m"}
         )
-        if not Path(folder, "killed").exists():
+        if "--kill-at" in worker and not Path(folder, "killed").exists():
             raise BenchError(f"no worker was killed under {system}")
         return first_times(Path(folder, "steps").read_text().splitlines())
 
@@ -92,13 +95,14 @@ def main() -> None:
         kill_at, steps = KILL_AND_LAST_STEP[model]
         worker: Command = [
             framework,
-            f"--model={model}",
+            f"--model={SHAPES[model]}",
             f"--steps={steps}",
-            f"--kill-at={kill_at}",
+            *("--kill-at", str(kill_at)),
         ]
         runs: dict[str, list[Figures]] = {system: [] for system in SYSTEMS}
         for _, system in itertools.product(range(args.rounds), SYSTEMS):
-            runs[system].append(figures_of(train(python, system, args.workers, worker), kill_at))
+            times = train(python, system, args.workers, worker, ENVIRONMENT)
+            runs[system].append(figures_of(times, kill_at))
             log(f"{framework}, {model}, {system}: {runs[system][-1]}")
         cells = []
         for field, unit in enumerate(("", " s", " s")):

@@ -16,13 +16,11 @@ from torch.utils.data import DataLoader
 
 SAVE_EVERY = 50
 BATCH = 4
-# Width, layers and tokens.
-MODELS = {"tiny": (32, 2, 32), "small": (384, 6, 64), "medium": (768, 6, 64)}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("framework", choices=["trainer", "lightning", "accelerate"])
 parser.add_argument("--folder", type=Path, required=True)
-parser.add_argument("--model", choices=MODELS, required=True)
+parser.add_argument("--model", metavar="WIDTH,LAYERS,TOKENS", required=True)
 parser.add_argument("--steps", type=int, required=True)
 parser.add_argument("--kill-at", type=int, help="the step in which rank 1 dies")
 args = parser.parse_args()
@@ -56,6 +54,7 @@ def with_trainer(model: Any, rows: list[Any]) -> None:
         per_device_train_batch_size=BATCH,
         save_steps=SAVE_EVERY,
         ddp_find_unused_parameters=False,
+        optim="adamw_torch_fused",
         use_cpu=True,
         disable_tqdm=True,
     )
@@ -65,6 +64,7 @@ def with_trainer(model: Any, rows: list[Any]) -> None:
 
 def with_lightning(model: Any, rows: list[Any]) -> None:
     import lightning
+    from lightning.pytorch.strategies import DDPStrategy
 
     if ON_MUSTER:
         import muster.lightning  # noqa: F401
@@ -90,7 +90,7 @@ def with_lightning(model: Any, rows: list[Any]) -> None:
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=int(os.environ["WORLD_SIZE"]),
-        strategy="muster" if ON_MUSTER else "ddp",
+        strategy="muster" if ON_MUSTER else DDPStrategy(gradient_as_bucket_view=True),
         max_steps=args.steps,
         logger=False,
         enable_progress_bar=False,
@@ -102,12 +102,15 @@ def with_lightning(model: Any, rows: list[Any]) -> None:
 
 
 def with_accelerate(model: Any, rows: list[Any]) -> None:
+    from accelerate import DistributedDataParallelKwargs
+
     if ON_MUSTER:
         from muster.accelerate import Accelerator
     else:
         from accelerate import Accelerator  # type: ignore[no-redef]
 
-    accelerator = Accelerator(cpu=True)
+    views = [] if ON_MUSTER else [DistributedDataParallelKwargs(gradient_as_bucket_view=True)]
+    accelerator = Accelerator(cpu=True, kwargs_handlers=views)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     loader = DataLoader(rows, BATCH, shuffle=True)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
@@ -132,7 +135,7 @@ def main() -> None:
         # Without the prefix, restarted workers dial the addresses of dead ones.
         own = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
         dist.init_process_group("gloo", store=own, rank=rank, world_size=size)
-    width, layers, tokens = MODELS[args.model]
+    width, layers, tokens = map(int, args.model.split(","))
     torch.manual_seed(0)
     sizes = {"n_embd": width, "n_layer": layers, "n_positions": tokens, "n_head": width // 32}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=256, **sizes))

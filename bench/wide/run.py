@@ -14,10 +14,12 @@ from pathlib import Path
 import gaps
 import suite
 from cases import add_list, one_of
+from compare import TARGET_OF, prepare
 from programs import BUILD, BenchError, build, log, run_script, running
 from suite import Cell
 
-SUITES = sorted({each.stem for each in suite.HERE.glob("*.py")} - {"run", "suite", "gaps"})
+HELPERS = {"run", "suite", "gaps", "interfaces"}
+SUITES = sorted({each.stem for each in suite.HERE.glob("*.py")} - HELPERS)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -67,6 +69,7 @@ def main() -> None:
     failed = []
     if not arguments.show:
         if not arguments.no_build:
+            prepare(list(TARGET_OF), must_build=True)
             build(["wide_programs"])
         arguments.results.parent.mkdir(parents=True, exist_ok=True)
         if not arguments.append:
