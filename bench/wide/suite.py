@@ -64,7 +64,7 @@ class Options:
     only: str
 
     def wants(self, cell: Cell) -> bool:
-        return all(part.strip() in f"{cell},".lower() for part in self.only.lower().split("+"))
+        return all(part in f"{cell},".lower() for part in self.only.lower().split("+"))
 
     def random(self, purpose: str) -> random.Random:
         """Its draws do not depend on which other cells run."""
