@@ -214,6 +214,7 @@ enum muster_algorithm {
   MUSTER_ALGORITHM_LOG_SCATTER = 6,
   MUSTER_ALGORITHM_TREE = 7,
   MUSTER_ALGORITHM_PER_HOST = 8,
+  MUSTER_ALGORITHM_SHARED = 9,  // Only in records.
 };
 enum muster_call_state {
   MUSTER_CALL_RUNNING = 0,
@@ -313,6 +314,11 @@ muster_code muster_communicator_send_receive(muster_communicator* communicator, 
                                              size_t input_count, int32_t input_type, int32_t to,
                                              void* output, size_t output_count, int32_t output_type,
                                              int32_t from, muster_work** work);
+
+// Zeros that the other ranks of this host can reach, so that an allreduce adds them up where they
+// lie. Freeing takes NULL too, and refuses any other pointer that it did not give.
+muster_code muster_shared_allocate(size_t bytes, void** out);
+muster_code muster_shared_free(void* memory);
 
 int muster_work_done(const muster_work* work);
 // The call's result. An interrupt aborts the communicator.

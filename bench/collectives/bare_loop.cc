@@ -1,7 +1,7 @@
 // Times an allreduce with no framing, timeouts, fixed order or way to fail: a practical limit for
 // any library on this host.
 //
-//   bare_loop --ranks=N --transport=tcp|shm allreduce:BYTES...
+//   bare_loop --ranks=N --transport=tcp|shm [--shared] allreduce:BYTES...
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -18,6 +18,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdint>
+#include <memory_resource>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -72,7 +73,7 @@ struct Staging {
   alignas(64) std::array<float, kChunk> floats;
 };
 
-class SharedMemoryGroup final : public BareGroup {
+class SharedMemoryGroup : public BareGroup {
  public:
   SharedMemoryGroup(const Place& place, Staging* staging)
       : BareGroup(place), current_(staging), other_(staging + place.ranks) {}
@@ -111,6 +112,7 @@ class SharedMemoryGroup final : public BareGroup {
     });
   }
 
+ protected:
   // Publishes this rank's staging, and calls `read` for each peer that has done the same.
   template <typename Read>
   void Meet(const Read& read) {
@@ -122,9 +124,49 @@ class SharedMemoryGroup final : public BareGroup {
     }
   }
 
+ private:
   Staging* current_;
   Staging* other_;
   std::uint64_t stage_ = 0;
+};
+
+// The arrays themselves are shared. Each rank adds one part of them all, and writes every copy.
+class SharedArrayGroup final : public SharedMemoryGroup {
+ public:
+  SharedArrayGroup(const Place& place, Staging* staging, Floats arrays)
+      : SharedMemoryGroup(place, staging), arrays_(arrays) {}
+
+  Floats Of(int rank) const {
+    const std::size_t room = arrays_.size() / place_.ranks;
+    return arrays_.subspan(rank * room, room);
+  }
+
+  bool Sum(Floats data) override {
+    if (data.data() < arrays_.data() || data.data() >= arrays_.data() + arrays_.size()) {
+      return SharedMemoryGroup::Sum(data);
+    }
+    const auto start = static_cast<std::size_t>(data.data() - Of(place_.rank).data());
+    const std::size_t end = start + (data.size() * (place_.rank + 1) / place_.ranks);
+    Meet([](int /*peer*/) {});
+    for (std::size_t at = start + (data.size() * place_.rank / place_.ranks); at < end;
+         at += kSmall) {
+      const Floats sum = Of(place_.rank).subspan(at, std::min(kSmall, end - at));
+      for (int peer = 2; peer < place_.ranks; ++peer) Add(sum, &Of(place_.rank ^ peer)[at]);
+      AddToBoth(sum, &Of(place_.rank ^ 1)[at]);
+      for (int peer = 2; peer < place_.ranks; ++peer) {
+        std::ranges::copy(sum, &Of(place_.rank ^ peer)[at]);
+      }
+    }
+    Meet([](int /*peer*/) {});
+    return true;
+  }
+
+ private:
+  static void AddToBoth(Floats sum, float* __restrict part) {
+    for (std::size_t i = 0; i < sum.size(); ++i) part[i] = sum[i] += part[i];
+  }
+
+  Floats arrays_;
 };
 
 class TcpGroup final : public BareGroup {
@@ -248,6 +290,21 @@ Place ForkRanks(int ranks) {
   std::_Exit(EXIT_SUCCESS);
 }
 
+template <typename T>
+std::span<T> MapShared(std::size_t count) {
+  void* memory =
+      mmap(nullptr, sizeof(T) * count, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) Fail("cannot map shared memory");
+  return {static_cast<T*>(memory), count};
+}
+
+class PageAligned final : public std::pmr::monotonic_buffer_resource {
+  using monotonic_buffer_resource::monotonic_buffer_resource;
+  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
+    return monotonic_buffer_resource::do_allocate(bytes, 4096);
+  }
+};
+
 void Run(const Arguments& arguments) {
   const int ranks = arguments.Number("--ranks");
   if (ranks < 2 || !std::has_single_bit(static_cast<unsigned>(ranks))) {
@@ -260,12 +317,20 @@ void Run(const Arguments& arguments) {
     TimeCases(group, arguments, place.rank, ranks);
     return;
   }
-  void* memory = mmap(nullptr, sizeof(Staging) * 2 * ranks, PROT_READ | PROT_WRITE,
-                      MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) Fail("cannot map shared memory");
+  auto* const staging = MapShared<Staging>(2 * static_cast<std::size_t>(ranks)).data();
+  if (!arguments.Has("--shared")) {
+    const Place place = ForkRanks(ranks);
+    SharedMemoryGroup group(place, staging);
+    TimeCases(group, arguments, place.rank, ranks);
+    return;
+  }
+  std::size_t bytes = 1 << 20;
+  for (const cli::BenchCase& what : arguments.cases()) bytes += what.bytes;
+  const Floats arrays = MapShared<float>(std::bit_ceil(bytes) / sizeof(float) * ranks);
   const Place place = ForkRanks(ranks);
-  SharedMemoryGroup group(place, static_cast<Staging*>(memory));
-  TimeCases(group, arguments, place.rank, ranks);
+  SharedArrayGroup group(place, staging, arrays);
+  PageAligned memory(group.Of(place.rank).data(), group.Of(place.rank).size_bytes());
+  TimeCases(group, arguments, place.rank, ranks, &memory);
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // One rank of Muster, for what `muster bench` cannot measure: ranks on other hosts, memory and CPU
 // time. Start it once for each rank, with an empty folder to meet in.
 //
-//   muster_rank --rank=R --ranks=N --folder=DIR --host=IP --transport=tcp|shm [--quantized] CASE...
+//   muster_rank --rank=R --ranks=N --folder=DIR --host=IP --transport=tcp|shm CASE...
+//   muster_rank ... [--quantized] [--shared] CASE...
 //   muster_rank ... --memory CASE
 //   muster_rank ... --connect
 //   muster_rank ... --wait-seconds=S
@@ -143,7 +144,9 @@ void MeasureWaiting(const Arguments& arguments) {
 void MeasureTime(const Arguments& arguments, int rank, int ranks) {
   Communicator communicator = Connect(arguments);
   cli::MusterGroup group(communicator);
-  for (const cli::BenchCase& what : arguments.cases()) {
+  cli::SharedMemory shared;
+  for (cli::BenchCase what : arguments.cases()) {
+    if (arguments.Has("--shared")) what.memory = &shared;
     const absl::StatusOr<cli::Timing> timing = group.Time(what);
     Check(timing.status());
     if (rank != 0) continue;

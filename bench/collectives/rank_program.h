@@ -64,8 +64,10 @@ class Arguments {
   std::vector<cli::BenchCase> cases_;
 };
 
-inline void TimeCases(cli::BenchGroup& group, const Arguments& arguments, int rank, int ranks) {
-  for (const cli::BenchCase& what : arguments.cases()) {
+inline void TimeCases(cli::BenchGroup& group, const Arguments& arguments, int rank, int ranks,
+                      std::pmr::memory_resource* memory = std::pmr::new_delete_resource()) {
+  for (cli::BenchCase what : arguments.cases()) {
+    what.memory = memory;
     cli::Workload workload(what, rank, ranks);
     const std::optional<double> median = cli::MedianMicroseconds(group, workload);
     if (!median) {

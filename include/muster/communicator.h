@@ -40,6 +40,7 @@ enum class Algorithm : std::uint8_t {
   kLogScatter,
   kTree,
   kPerHost,
+  kShared,  // Only in records: an allreduce of a SharedArray. It cannot be asked for.
 };
 
 // As MUSTER_ALGORITHM spells it, such as "log-scatter".

@@ -160,7 +160,7 @@ function recent_calls(communicator::Communicator)
     return map(records) do bytes
         record = IOBuffer(bytes)
         began = read(record, Cdouble)
-        algorithm = get(ALGORITHMS, read(record, Int32) + 1, :unknown)
+        algorithm = get((ALGORITHMS..., :shared), read(record, Int32) + 1, :unknown)
         state = CALL_STATES[read(record, Int32)+1]
         (; call=readuntil(record, '\0'), algorithm, began, state)
     end

@@ -22,6 +22,7 @@ from muster._job import Job, init, is_initialized, shutdown
 from muster._native import core as _core_module
 from muster._replica import Replica
 from muster._sharded import ShardedArray
+from muster._shared_array import shared_array
 from muster._state import Checkpoint, load_checkpoint
 from muster._step import Step
 from muster._store import Store
@@ -58,6 +59,7 @@ __all__ = [
     "init",
     "is_initialized",
     "load_checkpoint",
+    "shared_array",
     "shutdown",
 ]
 

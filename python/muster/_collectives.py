@@ -77,7 +77,7 @@ class CallRecord(NamedTuple):
     """
 
     call: str
-    algorithm: Algorithm
+    algorithm: Algorithm | Literal["shared"]
     began: float
     state: _CallState
 

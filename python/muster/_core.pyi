@@ -123,6 +123,7 @@ class ScaledSum(_Native):
     def clear(self) -> None: ...
 
 create_scaled_sum: Callable[[list[int], int], ScaledSum]
+allocate_shared: Callable[[int], memoryview]
 
 @disjoint_base
 class Store(_Handle):

@@ -13,6 +13,7 @@
 #include "handle.h"
 #include "muster/communicator.h"
 #include "muster/exact_sum.h"
+#include "muster/shared_array.h"
 #include "net/acceptor.h"
 #include "options.h"
 
@@ -174,6 +175,10 @@ void BindCollectives(nb::module_& module) {
     return self.Get().address();
   });
   module.def("bind", Bind);
+  module.def("allocate_shared", [](std::size_t bytes) {
+    std::byte* const memory = Unwrap(AllocateShared(bytes));
+    return Memory{{memory, bytes, DataType::kUint8}, {memory, FreeShared}};
+  });
   BindCommunicator(module);
   BindExactSum(module);
   BindScaledSum(module);

@@ -3,6 +3,7 @@
 #include "capi/call.h"
 #include "muster/communicator.h"
 #include "muster/exact_sum.h"
+#include "muster/shared_array.h"
 #include "muster/listener.h"
 
 namespace capi = muster::capi;
@@ -121,6 +122,23 @@ muster_code muster_communicator_recent_calls(const muster_communicator* communic
 }
 
 void muster_communicator_free(muster_communicator* communicator) { capi::Free(communicator); }
+
+muster_code muster_shared_allocate(size_t bytes, void** out) {
+  return capi::Run([&]() -> absl::Status {
+    MUSTER_REQUIRE(out);
+    *out = nullptr;
+    MUSTER_ASSIGN_OR_RETURN(*out, muster::AllocateShared(bytes));
+    return absl::OkStatus();
+  });
+}
+
+muster_code muster_shared_free(void* memory) {
+  return capi::Run([&] {
+    if (memory == nullptr || muster::FreeShared(memory)) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        "the memory is not from muster_shared_allocate(), or has been freed");
+  });
+}
 
 muster_code muster_exact_sum_create(size_t size, int64_t max_terms, int32_t fraction_bits,
                                     muster_exact_sum** out) {

@@ -88,6 +88,7 @@ struct Bench {
   int ranks = 2;
   std::vector<std::size_t> sizes;  // In bytes.
   Transport transport = Transport::kAuto;
+  bool shared = false;
   bool json = false;
 };
 
@@ -121,6 +122,8 @@ absl::Status RunRank(const Bench& bench, Listener& listener, const Communicator:
   }
   MusterGroup group(communicator);
   BenchCase what = bench.what;
+  SharedMemory shared;
+  if (bench.shared) what.memory = &shared;
   for (const std::size_t bytes : bench.sizes) {
     what.bytes = bytes;
     MUSTER_ASSIGN_OR_RETURN(const Timing timing, group.Time(what));
@@ -184,6 +187,8 @@ Command OperationCommand(Operation operation, const std::string& summary) {
   if (operation == Operation::kAllreduce) {
     flags.push_back(SwitchFlag("--quantized", "Time an average that sends 8 bits for each element",
                                bench->what.quantized));
+    flags.push_back(SwitchFlag("--shared", "Time arrays that Muster allocates in shared memory",
+                               bench->shared));
   } else if (operation == Operation::kBroadcast) {
     flags.push_back(SwitchFlag("--fixed-root", "Send from rank 0, not from each rank in turn",
                                bench->what.fixed_root));

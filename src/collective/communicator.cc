@@ -11,6 +11,7 @@
 #include "collective/algorithms/allgather_bytes.h"
 #include "collective/algorithms/data_movement.h"
 #include "collective/algorithms/reduction.h"
+#include "collective/algorithms/shared_allreduce.h"
 #include "collective/arguments.h"
 #include "collective/async_queue.h"
 #include "collective/group.h"
@@ -70,6 +71,13 @@ class Communicator::Impl {
     return engine.Finish();
   }
 
+  std::optional<HeapPlace> SharedPlace(const Reduction& reduction) const {
+    const bool serves = reduction.bytes() >= kLeastSharedBytes &&
+                        reduction.receiver == Reduction::kEveryRank && subgroup.size() > 1 &&
+                        subgroup.shares_memory() && group->settings().algorithm == Algorithm::kAuto;
+    return serves ? FindInHeap({reduction.input, reduction.bytes()}) : std::nullopt;
+  }
+
   absl::Status Reduce(const Call& call, const Arguments& arguments, const Reduction& reduction) {
     const bool quantized = call.mode == Mode::kQuantized && subgroup.size() > 1;
     const Algorithm chosen = quantized
@@ -78,6 +86,9 @@ class Communicator::Impl {
     return Run(call, arguments, chosen, [&](Algorithm algorithm) {
       if (quantized) return AllreduceQuantized(subgroup, reduction);
       if (algorithm == Algorithm::kPerHost) return group->AllreducePerHost(reduction);
+      if (const std::optional<HeapPlace> place = SharedPlace(reduction)) {
+        return AllreduceShared(engine, subgroup, reduction, *place, algorithm);
+      }
       return muster::Reduce(subgroup, algorithm, reduction);
     });
   }

@@ -98,6 +98,7 @@ Purpose PurposeOf(int connection) {
 }  // namespace
 
 const char* NameOf(Algorithm algorithm) {
+  if (algorithm == Algorithm::kShared) return "shared";
   const auto index = static_cast<std::size_t>(algorithm);
   return index < kAlgorithms.size() ? kAlgorithms[index] : "unknown";
 }

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <memory_resource>
 #include <span>
 #include <vector>
 
@@ -34,6 +35,7 @@ struct BenchCase {
   std::size_t bytes = 0;    // The longer of a rank's input and output.
   bool fixed_root = false;  // A root that never waits lets successive broadcasts overlap.
   bool quantized = false;
+  std::pmr::memory_resource* memory = std::pmr::new_delete_resource();  // For the buffers.
 };
 
 // One rank of a library. A call returns whether it succeeded, so false if the library lacks it.
@@ -179,8 +181,8 @@ class Workload {
   int ranks_;
   int root_ = 0;  // Of the last broadcast.
   std::size_t part_ = 0;
-  std::vector<float> input_;
-  std::vector<float> output_;
+  std::pmr::vector<float> input_{what_.memory};
+  std::pmr::vector<float> output_{what_.memory};
 };
 
 }  // namespace muster::cli

@@ -60,6 +60,7 @@ class Subgroup {
   int size() const { return size_; }
   int rank() const { return rank_; }
   const Tuning& tuning() const { return tuning_; }
+  bool shares_memory() const { return topology_.link_kind == LinkKind::kSharedMemory; }
 
   void set_topology(const Topology& topology) {
     topology_ = topology;

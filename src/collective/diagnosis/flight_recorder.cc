@@ -29,6 +29,13 @@ void FlightRecorder::Begin(const FrameHeader& label, Algorithm algorithm) {
   begun_.store(index + 1, std::memory_order_release);
 }
 
+void FlightRecorder::Amend(Algorithm algorithm) {
+  auto& stamp = entries_[(begun_.load(std::memory_order_relaxed) - 1) % kEntries].back();
+  const std::uint64_t time = stamp.load(std::memory_order_relaxed) >> kTimeShift;
+  stamp.store((time << kTimeShift) | static_cast<std::uint64_t>(algorithm),
+              std::memory_order_release);
+}
+
 std::vector<CallRecord> FlightRecorder::Read() const {
   struct Copy {
     FrameHeader header;

@@ -16,6 +16,8 @@ class FlightRecorder {
  public:
   void Begin(const FrameHeader& label, Algorithm algorithm);
 
+  void Amend(Algorithm algorithm);  // Of the call that began last.
+
   // For all that has begun.
   void Complete() {
     completed_.store(begun_.load(std::memory_order_relaxed), std::memory_order_release);

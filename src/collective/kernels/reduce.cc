@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
@@ -154,6 +155,7 @@ struct Job {
   std::size_t begin = 0;
   std::size_t end = 0;
   int divisor = 1;
+  std::byte* copy = nullptr;
 };
 
 template <ReduceOp kOp, typename D>
@@ -181,6 +183,14 @@ HWY_INLINE std::size_t ReduceVectors(D d, const Job job, std::size_t i) {
   return i;
 }
 
+template <typename Format, typename D, typename V>
+HWY_INLINE void StoreFour(D d, V v0, V v1, V v2, V v3, std::byte* to, std::size_t i) {
+  Format::Store(d, v0, to, i);
+  Format::Store(d, v1, to, i + hn::Lanes(d));
+  Format::Store(d, v2, to, i + (2 * hn::Lanes(d)));
+  Format::Store(d, v3, to, i + (3 * hn::Lanes(d)));
+}
+
 // The same for sums, four vectors at a time. Operands mostly lie in another core's cache, and with
 // fewer instructions for each line the processor fetches more lines at once.
 template <typename Format, typename D, typename Range>
@@ -206,16 +216,15 @@ HWY_INLINE std::size_t SumByFours(D d, const Range operands, const Job job, std:
         v3 = Finished<ReduceOp::kSum>(d, v3, job.divisor);
       }
     }
-    Format::Store(d, v0, job.result, i);
-    Format::Store(d, v1, job.result, i + n);
-    Format::Store(d, v2, job.result, i + (2 * n));
-    Format::Store(d, v3, job.result, i + (3 * n));
+    StoreFour<Format>(d, v0, v1, v2, v3, job.result, i);
+    if (job.copy != nullptr) StoreFour<Format>(d, v0, v1, v2, v3, job.copy, i);
   }
   return i;
 }
 
+// This and the kernels that call it return the element up to which they have written the copy.
 template <ReduceOp kOp, typename Format>
-HWY_NOINLINE void ReduceAs(const Job& job) {
+HWY_NOINLINE std::size_t ReduceAs(const Job& job) {
   using T = typename Format::Lane;
   const hn::ScalableTag<T> wide;
   std::size_t i = job.begin;
@@ -225,16 +234,16 @@ HWY_NOINLINE void ReduceAs(const Job& job) {
     i = all.size() == 2 ? SumByFours<Format>(wide, std::array{all[0], all[1]}, job, i)
                         : SumByFours<Format>(wide, all, job, i);
   }
-  i = ReduceVectors<kOp, Format>(wide, job, i);
-  ReduceVectors<kOp, Format>(hn::CappedTag<T, 1>(), job, i);
+  ReduceVectors<kOp, Format>(hn::CappedTag<T, 1>(), job, ReduceVectors<kOp, Format>(wide, job, i));
+  return i;
 }
 
 template <typename Format>
-void ReduceFloats(ReduceOp op, const Job& job) {
+std::size_t ReduceFloats(ReduceOp op, const Job& job) {
   if (op == ReduceOp::kSum) return ReduceAs<ReduceOp::kSum, Format>(job);
   if (op == ReduceOp::kMax) return ReduceAs<ReduceOp::kMax, Format>(job);
   if (op == ReduceOp::kMin) return ReduceAs<ReduceOp::kMin, Format>(job);
-  ReduceAs<ReduceOp::kProduct, Format>(job);
+  return ReduceAs<ReduceOp::kProduct, Format>(job);
 }
 
 // Not every instruction set multiplies every width, and none divides.
@@ -258,26 +267,34 @@ void DivideIntegers(const Job& job) {
 }
 
 template <typename T>
-void ReduceIntegers(ReduceOp op, const Job& job) {
+std::size_t ReduceIntegers(ReduceOp op, const Job& job) {
   // Unsigned arithmetic wraps, and gives the same bits.
   using Unsigned = std::make_unsigned_t<T>;
   if (op == ReduceOp::kMax) return ReduceAs<ReduceOp::kMax, Plain<T>>(job);
   if (op == ReduceOp::kMin) return ReduceAs<ReduceOp::kMin, Plain<T>>(job);
-  if (op == ReduceOp::kProduct) return MultiplyIntegers<Unsigned>(job);
-  ReduceAs<ReduceOp::kSum, Plain<Unsigned>>(job);
-  if (job.divisor != 1) DivideIntegers<T>(job);
+  if (op == ReduceOp::kProduct) {
+    MultiplyIntegers<Unsigned>(job);
+    return job.begin;
+  }
+  const std::size_t copied = ReduceAs<ReduceOp::kSum, Plain<Unsigned>>(job);
+  if (job.divisor == 1) return copied;
+  DivideIntegers<T>(job);
+  return job.begin;
 }
 
 void ReduceOnTarget(const ReduceSpec& spec, Operands operands, std::byte* result, std::size_t begin,
-                    std::size_t end) {
+                    std::size_t end, std::byte* copy) {
   // By DataType's number.
   static constexpr std::array kKernels = {
       ReduceIntegers<std::uint8_t>,  ReduceFloats<Plain<float>>,   ReduceFloats<Plain<double>>,
       ReduceIntegers<std::int64_t>,  ReduceFloats<Float16>,        ReduceFloats<BFloat16>,
       ReduceIntegers<std::int8_t>,   ReduceIntegers<std::int32_t>, ReduceIntegers<std::uint32_t>,
       ReduceIntegers<std::uint64_t>, ReduceIntegers<std::int16_t>, ReduceIntegers<std::uint16_t>};
-  kKernels[static_cast<std::size_t>(spec.type)](spec.op,
-                                                {operands, result, begin, end, spec.divisor});
+  const std::size_t copied = kKernels[static_cast<std::size_t>(spec.type)](
+      spec.op, {operands, result, begin, end, spec.divisor, copy});
+  if (copy == nullptr) return;
+  const std::size_t width = SizeOf(spec.type);
+  std::memcpy(copy + (copied * width), result + (copied * width), (end - copied) * width);
 }
 
 template <typename From, typename To, typename D>
@@ -320,10 +337,10 @@ HWY_EXPORT(NarrowOnTarget);
 }  // namespace
 
 void ReduceElements(const ReduceSpec& spec, std::span<const std::byte* const> operands,
-                    std::byte* result, std::size_t begin, std::size_t end) {
+                    std::byte* result, std::size_t begin, std::size_t end, std::byte* copy) {
   if (begin >= end) return;
   const DefaultFloatModes modes;
-  HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(spec, operands, result, begin, end);
+  HWY_DYNAMIC_DISPATCH(ReduceOnTarget)(spec, operands, result, begin, end, copy);
 }
 
 void Widen(DataType type, const std::byte* from, std::byte* to, std::size_t count) {

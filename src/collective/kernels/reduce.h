@@ -41,8 +41,10 @@ struct ReduceSpec {
 // For each element i from `begin` to `end`:
 //   result[i] = ((operands[0][i] op operands[1][i]) op operands[2][i] ...) / divisor
 // `result` may be one of the operands. 16-bit floats are folded as float32, and rounded at the end.
+// `copy`, if given, gets the result too, and may be an operand as well.
 void ReduceElements(const ReduceSpec& spec, std::span<const std::byte* const> operands,
-                    std::byte* result, std::size_t begin, std::size_t end);
+                    std::byte* result, std::size_t begin, std::size_t end,
+                    std::byte* copy = nullptr);
 
 // From f16 or bf16 to float32, and back to the nearest value, or the even one of two.
 void Widen(DataType type, const std::byte* from, std::byte* to, std::size_t count);

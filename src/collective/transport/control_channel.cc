@@ -4,7 +4,9 @@
 #include <cstring>
 
 #include "base/text.h"
+#include "collective/transport/file_passing.h"
 #include "net/byte_order.h"
+#include "net/socket.h"
 
 namespace muster {
 namespace {
@@ -44,6 +46,11 @@ void ControlChannel::Write(std::span<const std::byte> message) const {
 }
 
 void ControlChannel::Wake() const { Write({&kWake, 1}); }
+
+// It needs no message of its own, as a wake-up that nobody needed does no harm.
+bool ControlChannel::SendHeap(const UniqueFd& file) const {
+  return passes_files_ && SendWithFile(fd(), {&kWake, 1}, file) == 1;
+}
 
 void ControlChannel::SendHeartbeat() const { Write({&kHeartbeat, 1}); }
 
@@ -94,8 +101,15 @@ void ControlChannel::RequestBlame(absl::Duration timeout) const {
   Write(bytes);
 }
 
+Connection::Moved ControlChannel::Receive(std::span<std::byte> bytes) {
+  if (!passes_files_) return connection_.Receive(bytes);
+  const ssize_t count = ReceiveWithFile(fd(), bytes, heap_);
+  if (count > 0) return static_cast<std::size_t>(count);
+  return count < 0 && ShouldRetry(errno) ? Connection::Moved(0) : std::nullopt;
+}
+
 void ControlChannel::Read(const PeerProgress& own) {
-  const Connection::Moved moved = connection_.Receive(std::span(unread_).subspan(filled_));
+  const Connection::Moved moved = Receive(std::span(unread_).subspan(filled_));
   ended_ |= !moved;
   if (moved.value_or(0) == 0) return;
   heard_ = true;

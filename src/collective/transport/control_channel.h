@@ -42,7 +42,8 @@ struct PeerProgress {
 class ControlChannel {
  public:
   explicit ControlChannel(Connection connection) : connection_(std::move(connection)) {}
-  explicit ControlChannel(UniqueFd socket) : connection_(std::move(socket)) {}
+  explicit ControlChannel(UniqueFd unix_socket)
+      : connection_(std::move(unix_socket)), passes_files_(true) {}
 
   int fd() const { return connection_.fd(); }
   pollfd Watch() const { return connection_.Watch(POLLIN); }  // Before the next Read().
@@ -52,6 +53,11 @@ class ControlChannel {
   void SendHeartbeat() const;
   bool TakeSetup(std::span<std::byte> message);  // False until Read() has had all of it.
   bool TakeHeartbeat() { return std::exchange(heartbeat_, false); }
+
+  // On a unix socket. False if it could not be sent.
+  bool SendHeap(const UniqueFd& file) const;
+  // Once Read() has had it. It is not valid if this process had no room for the descriptor.
+  std::optional<UniqueFd> TakeHeap() { return std::exchange(heap_, std::nullopt); }
 
   // These two may be called from any thread.
   void Wake() const;
@@ -84,6 +90,7 @@ class ControlChannel {
 
   void Write(std::span<const std::byte> message) const;
   void Answer(const PeerProgress& own) const;
+  Connection::Moved Receive(std::span<std::byte> bytes);
 
   // Each returns the length of the first message, or zero if it is not whole or is the last.
   std::size_t Parse(std::span<const std::byte> bytes, const PeerProgress& own);
@@ -92,6 +99,7 @@ class ControlChannel {
   std::size_t ParsePeerProgress(std::span<const std::byte> bytes);
 
   mutable Connection connection_;  // Sending changes nothing that this class shows.
+  bool passes_files_ = false;
   bool heard_ = false;
   bool ended_ = false;
   bool heartbeat_ = false;
@@ -103,6 +111,7 @@ class ControlChannel {
   bool answered_ = false;
   bool asked_ = false;
 
+  std::optional<UniqueFd> heap_;
   std::optional<PeerProgress> peer_progress_;
   std::optional<absl::Duration> blame_request_;
   std::optional<CloseReason> close_reason_;

@@ -92,6 +92,7 @@ class FrameHeader {
     return header;
   }
 
+  std::uint64_t number() const { return LoadLittleEndian<std::uint64_t>(&bytes_[kNumber]); }
   Call call() const;
   bool plausible() const;  // Whether any rank could have made that call.
 

@@ -4,10 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "collective/transport/frame.h"
+#include "collective/transport/shared_heap.h"
 #include "muster/communicator.h"
 
 namespace muster {
@@ -61,6 +63,13 @@ class Link {
   // Says which processor this rank waits on. True if the peer last waited on another of this
   // host's.
   virtual bool RunsApartFrom(int /*processor*/) { return false; }
+
+  // In shared memory, an end can offer the peer its array for one call. An offer stands beside the
+  // frames, so a peer with an ordinary array need never look at it. It unblocks a receiving end.
+  virtual void Offer(const FrameHeader& /*label*/, HeapPlace /*place*/) {}
+  virtual void WithdrawOffer() {}
+  virtual std::optional<HeapPlace> PeersOffer(const FrameHeader& /*label*/) const { return {}; }
+  virtual bool HasFrame() const { return false; }
 };
 
 }  // namespace muster

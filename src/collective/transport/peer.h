@@ -7,6 +7,7 @@
 #include "collective/transport/control_channel.h"
 #include "collective/transport/link.h"
 #include "collective/transport/peer_queue.h"
+#include "collective/transport/shared_heap.h"
 
 namespace muster {
 
@@ -15,6 +16,12 @@ struct Channels {
   int position = 0;
   std::unique_ptr<ControlChannel> control;
   std::unique_ptr<Link> link;
+};
+
+// A peer's array, as this rank has it mapped.
+struct OfferedArray {
+  std::byte* elements = nullptr;
+  bool writable = false;
 };
 
 // Another rank that this one has had to do with. Its channels are null until they have been opened.
@@ -29,6 +36,10 @@ struct Peer : Channels {
 
   bool in_call = false;  // Whether the current call has used the queue.
   PeerQueue queue;
+
+  bool has_own_heap = false;  // This process's has been sent to it.
+  PeerHeap heap;
+  OfferedArray offered;
 
   bool ended() const { return control != nullptr && control->ended(); }
 

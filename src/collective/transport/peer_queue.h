@@ -47,6 +47,8 @@ class PeerQueue {
     uncut_ = cut ? payload.size() : 0;
   }
 
+  void StopExpecting() { expecting_ = false; }
+
   // Each moves at most one frame of a long message, so that no queue starves another.
   Io PumpOut(Link& link) {
     Io io = Io::kBlocked;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <absl/status/status.h>
+#include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
 #include "collective/diagnosis/failure.h"
@@ -91,6 +92,14 @@ class ProgressEngine {
   }
   void Release();  // Gives back every lent payload.
 
+  // Offers every other rank an array of this process's heap, and waits for theirs. False if any has
+  // none to offer: nothing has then been posted or taken, and the call can go on by frames.
+  absl::StatusOr<bool> ExchangeOffers(HeapPlace own, std::size_t bytes);
+  const OfferedArray& offered(int by) const { return peer_table_.Find(by)->offered; }
+  // Fails unless all that has been read from the peers' arrays so far was theirs.
+  absl::Status CheckOffers();
+  void WithdrawOffers();
+
   // Returns when another communicator's links are open, and fails like Await().
   absl::Status AwaitLinks(LinkOpener& opener);
 
@@ -123,6 +132,9 @@ class ProgressEngine {
 
   void Queue(int to, std::span<const std::byte> payload, bool cut);
   Pass Pump(std::size_t unsent);
+  bool CanOffer();
+  Pass LookForOffers();
+  absl::Status MapOffer(Peer& peer, std::size_t bytes);
   bool Pause(std::size_t unsent);
   absl::Status Sleep(std::size_t unsent, Pass& pass);
   absl::Status PollUntil(absl::Time deadline);
@@ -133,6 +145,7 @@ class ProgressEngine {
   CallContext context_;
   FrameHeader label_;
   std::vector<Peer*> in_call_;
+  bool awaits_offers_ = false;
   SpinWait spin_wait_;
   std::atomic<std::int64_t> timeout_nanoseconds_ = 0;
   absl::Status failure_;

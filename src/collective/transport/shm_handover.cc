@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdint>
-#include <cstring>
 #include <optional>
 #include <string>
 #include <utility>
@@ -16,6 +15,7 @@
 #include "base/random.h"
 #include "base/status.h"
 #include "base/wait.h"
+#include "collective/transport/file_passing.h"
 #include "net/byte_order.h"
 #include "net/fork_guard.h"
 #include "net/socket.h"
@@ -36,57 +36,22 @@ std::string SocketName(const FdAddress& fd_address) {
          absl::BytesToHexString({reinterpret_cast<const char*>(fd_address.data()), kNameBytes});
 }
 
-// The fd address and the sender's position, with room for one descriptor.
-class FdMessage {
- public:
-  FdMessage() = default;
-  FdMessage(const FdMessage&) = delete;
-  FdMessage& operator=(const FdMessage&) = delete;
-  ~FdMessage() = default;
+// The fd address, and the sender's position.
+using FdMessage = std::array<std::byte, sizeof(FdAddress) + sizeof(std::uint32_t)>;
 
-  bool Send(const UniqueFd& socket, const FdAddress& fd_address, int from, const UniqueFd& file) {
-    std::memcpy(bytes_.data(), fd_address.data(), fd_address.size());
-    StoreLittleEndian(&bytes_[fd_address.size()], static_cast<std::uint32_t>(from));
-    cmsghdr* rights = CMSG_FIRSTHDR(&message_);
-    *rights = {.cmsg_len = kRightsBytes, .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    const int fd = file.get();
-    std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-    return sendmsg(socket.get(), &message_, MSG_NOSIGNAL) == std::ssize(bytes_);
+// The result has no file if this process had no room for another descriptor.
+std::optional<ReceivedFd> ReceiveFd(UniqueFd socket, const FdAddress& fd_address) {
+  FdMessage message = {};
+  std::optional<UniqueFd> file;
+  if (ReceiveWithFile(socket.get(), message, file) != std::ssize(message) || !file ||
+      CRYPTO_memcmp(message.data(), fd_address.data(), fd_address.size()) != 0) {
+    return std::nullopt;
   }
-
-  // The result has no file if this process had no room for another descriptor.
-  std::optional<ReceivedFd> Receive(UniqueFd socket, const FdAddress& fd_address) {
-    const ssize_t count = recvmsg(socket.get(), &message_, MSG_CMSG_CLOEXEC);
-    const cmsghdr* rights = count > 0 ? CMSG_FIRSTHDR(&message_) : nullptr;
-    int fd = -1;
-    if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == kRightsBytes) {
-      std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
-    } else if ((message_.msg_flags & MSG_CTRUNC) == 0) {
-      return std::nullopt;
-    }
-    UniqueFd file(fd);
-    if (count != std::ssize(bytes_) ||
-        CRYPTO_memcmp(bytes_.data(), fd_address.data(), fd_address.size()) != 0) {
-      return std::nullopt;
-    }
-    return ReceivedFd{
-        .from = static_cast<int>(LoadLittleEndian<std::uint32_t>(&bytes_[fd_address.size()])),
-        .socket = std::move(socket),
-        .file = std::move(file)};
-  }
-
- private:
-  // Without padding, so that the kernel has no room to install a second descriptor.
-  static constexpr std::size_t kRightsBytes = CMSG_LEN(sizeof(int));
-
-  std::array<std::byte, sizeof(FdAddress) + sizeof(std::uint32_t)> bytes_ = {};
-  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof(int))> rights_ = {};
-  iovec part_ = {bytes_.data(), bytes_.size()};
-  msghdr message_ = {.msg_iov = &part_,
-                     .msg_iovlen = 1,
-                     .msg_control = rights_.data(),
-                     .msg_controllen = kRightsBytes};
-};
+  return ReceivedFd{
+      .from = static_cast<int>(LoadLittleEndian<std::uint32_t>(&message[fd_address.size()])),
+      .socket = std::move(socket),
+      .file = *std::move(file)};
+}
 
 }  // namespace
 
@@ -110,7 +75,7 @@ absl::StatusOr<std::vector<ReceivedFd>> FdListener::Collect() {
       if (silent_.size() == kMaxSilent) silent_.erase(silent_.begin());
       silent_.push_back(std::move(socket));
     } else if (std::optional<ReceivedFd> received_fd =
-                   FdMessage().Receive(std::move(socket), fd_address_)) {
+                   ReceiveFd(std::move(socket), fd_address_)) {
       received_fds.push_back(*std::move(received_fd));
     }
   };
@@ -149,7 +114,10 @@ absl::StatusOr<UniqueFd> ReachFdListener(const FdAddress& fd_address) {
 
 absl::Status SendFd(const UniqueFd& socket, const FdAddress& fd_address, int from,
                     const UniqueFd& file) {
-  if (FdMessage().Send(socket, fd_address, from, file)) return absl::OkStatus();
+  FdMessage message = {};
+  std::ranges::copy(fd_address, message.begin());
+  StoreLittleEndian(&message[fd_address.size()], static_cast<std::uint32_t>(from));
+  if (SendWithFile(socket.get(), message, file) == std::ssize(message)) return absl::OkStatus();
   // The limit also counts the descriptors that all of a user's processes have on their way.
   if (errno == ETOOMANYREFS) return ErrnoError("cannot pass shared memory (see ulimit -n)", EMFILE);
   return ErrnoError("cannot pass shared memory over a unix socket");

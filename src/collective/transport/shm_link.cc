@@ -35,6 +35,13 @@ struct alignas(kApart) SlotHead {
 constexpr std::uint32_t kWakeOnFrame = 1;
 constexpr std::uint32_t kWakeOnRoom = 2;
 
+struct alignas(kApart) ArrayOffer {
+  std::atomic<std::uint64_t> call;  // Its number, from one. Written last, and zero to withdraw it.
+  FrameHeader label;
+  std::uint64_t offset;
+  std::uint64_t whole;
+};
+
 struct EndState {
   // How many of the other end's frames this one is done with, and the buffer given back for each.
   alignas(kApart) Word released;
@@ -52,6 +59,7 @@ struct End {
   SlotHead& head(std::uint64_t frame) { return slots[frame % kSlots].head; }
 
   EndState state;
+  ArrayOffer offer;
   std::array<Slot, kSlots> slots;
 };
 
@@ -168,6 +176,27 @@ class ShmLink final : public Link {
     }
     const std::uint32_t there = peer_.state.processor.load(std::memory_order_relaxed);
     return there != 0 && there != here;
+  }
+
+  void Offer(const FrameHeader& label, HeapPlace place) override {
+    ArrayOffer& offer = own_.offer;
+    offer.label = label;
+    offer.offset = place.offset;
+    offer.whole = place.whole ? 1 : 0;
+    offer.call.store(label.number() + 1);
+    WakePeer(kWakeOnFrame);
+  }
+
+  void WithdrawOffer() override { own_.offer.call.store(0); }
+
+  std::optional<HeapPlace> PeersOffer(const FrameHeader& label) const override {
+    const ArrayOffer& offer = peer_.offer;
+    if (offer.call.load() != label.number() + 1 || offer.label != label) return std::nullopt;
+    return HeapPlace{offer.offset, offer.whole != 0};
+  }
+
+  bool HasFrame() const override {
+    return Count(peer_.head(released_ + 1).frame.load()) == Count(released_ + 1);
   }
 
  private:

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+
+#include <absl/status/status.h>
+
+#include "collective/algorithms/reduction.h"
+#include "collective/transport/progress_engine.h"
+#include "collective/transport/shared_heap.h"
+
+namespace muster {
+
+// Below this, a frame that holds all the elements takes less than the second meeting of the ranks.
+inline constexpr std::size_t kLeastSharedBytes = 2048;
+
+// An allreduce among all of the engine's ranks, of an array at `place` in this process's heap. If
+// all have such arrays, each rank folds its chunk where the operands lie. If not, it is `fallback`.
+absl::Status AllreduceShared(ProgressEngine& engine, Subgroup& all, const Reduction& reduction,
+                             HeapPlace place, Algorithm fallback);
+
+}  // namespace muster
