@@ -255,7 +255,8 @@ void AgentMachine::Handle(int /*node*/, Agent& agent, const AgentRegistration& /
 
 void AgentMachine::Handle(int node, Agent& agent, const AgentHeartbeat& heartbeat) {
   const bool changed = !agent.heartbeat || agent.heartbeat->attempt != heartbeat.attempt ||
-                       agent.heartbeat->stage != heartbeat.stage;
+                       agent.heartbeat->stage != heartbeat.stage ||
+                       agent.heartbeat->master != heartbeat.master;
   agent.heartbeat = heartbeat;
   agent.done = heartbeat.stage == Stage::kDone;
   if (node == 0 && !heartbeat.master.empty()) plan_.master = heartbeat.master;

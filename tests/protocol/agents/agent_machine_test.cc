@@ -104,6 +104,17 @@ TEST_F(AgentMachineTest, TheNumberOfAHostThatLeftIsGivenAgainButNotThatOfALostOn
   EXPECT_EQ(Arrive(6, 1), 1);
 }
 
+TEST_F(AgentMachineTest, WorkersMayStartAsSoonAsTheFirstHostHasGivenItsAddress) {
+  for (const int host : {1, 2}) {
+    Arrive(host, host - 1);
+    Say(host, AgentHeartbeat{});  // As it comes with the registration.
+  }
+  EXPECT_FALSE(heard_[1].plan.go);
+  Stand(1, 0, Stage::kReady);
+  EXPECT_TRUE(heard_[1].plan.go);
+  EXPECT_TRUE(heard_[2].plan.go);
+}
+
 TEST_F(AgentMachineTest, AHostWhoseProgramHasEndedKeepsItsNumberUntilTheOthersHaveCome) {
   EXPECT_EQ(Arrive(1, -1), 0);
   Say(1, AgentLeave{});
