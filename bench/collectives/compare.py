@@ -24,7 +24,7 @@ from cases import (
     parse_size,
     whole_number,
 )
-from contenders import INSTALLED, INTEL, MPICH, Contender, Field
+from contenders import INSTALLED, INTEL, MPICH, OURS_SHARED, Contender, Field
 from programs import CORES, PROGRAMS, ROOT, BenchError, build, log, output_of, run_script
 from reno import reno_by_default
 from report import OTHER_SIZES, SIZES, Row, print_rows, rows_of
@@ -113,6 +113,8 @@ def prepare(names: Sequence[str], must_build: bool) -> list[str]:
 def entrants(where: Field, names: Sequence[str], arguments: argparse.Namespace) -> list[Contender]:
     variants: list[dict[str, str]] = [{}, *arguments.also]
     ours = [contenders.muster(each) for each in variants if "muster" in names]
+    if ours:
+        ours += contenders.on_shared_arrays(ours[0], OURS_SHARED, where)
     others = [each for name in names if name != "muster" for each in SETTINGS_OF[name](where)]
     return [each for each in ours + others if each.basic or not arguments.basic]
 

@@ -83,8 +83,9 @@ class Contender:
     def _measure_ours(self, where: Field, cases: Sequence[Case], limit: float) -> Iterator[Result]:
         for operation, group in itertools.groupby(cases, lambda case: case.operation):
             sizes = ",".join(str(case.size) for case in group)
-            command = [*self.command, operation, f"-n{where.ranks}", f"--bytes={sizes}", "--json"]
-            command += [f"--transport={where.transport}"]
+            program, verb, *flags = self.command
+            command = [program, verb, operation, *flags, f"-n{where.ranks}", f"--bytes={sizes}"]
+            command += ["--json", f"--transport={where.transport}"]
             command += ["--fixed-root"] * (where.fixed_root and operation == "broadcast")
             yield from results_in(run_together([command], self.environment, limit))
 
@@ -98,12 +99,19 @@ def muster(variables: Mapping[str, str]) -> Contender:
     return Contender(name, everywhere("default"), [MUSTER, "bench"], variables, basic=True)
 
 
+def on_shared_arrays(contender: Contender, library: str, where: Field) -> Iterator[Contender]:
+    """They serve only an allreduce within a host."""
+    if where.transport == "shm":
+        command, settings = [*contender.command, "--shared"], {"allreduce": "default"}
+        yield replace(contender, library=library, command=command, settings=settings)
+
+
 def bare_loop(where: Field) -> Iterator[Contender]:
     if where.ranks.bit_count() == 1:
         flags = [f"--ranks={where.ranks}", f"--transport={where.transport}"]
-        yield Contender(
-            BARE, {"allreduce": "default"}, [PROGRAMS / "bare_loop", *flags], basic=True
-        )
+        command: Command = [PROGRAMS / "bare_loop", *flags]
+        yield (plain := Contender(BARE, {"allreduce": "default"}, command, basic=True))
+        yield from on_shared_arrays(plain, BARE_SHARED, where)
 
 
 def mca(**parameters: object) -> dict[str, str]:

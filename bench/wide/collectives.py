@@ -13,7 +13,7 @@ from dataclasses import replace
 import suite
 from cases import KIB, MIB, OPERATIONS, TRANSPORTS, Case
 from compare import SETTINGS_OF
-from contenders import BARE, ORDINARY_PEERS, Contender, Field, muster
+from contenders import BARE, BARE_SHARED, ORDINARY_PEERS, PEERS, Contender, Field, muster
 from interfaces import ENVIRONMENT, collectives_worker, muster_run, through_mpi4py, torch
 from namespaces import isolate, run
 from programs import results_in, run_together
@@ -66,10 +66,10 @@ def ours(interface: str, where: Field, cases: Sequence[Case], *flags: str) -> Co
     )
 
 
-def peers(where: Field, from_python: bool) -> Iterator[Contender]:
+def peers(where: Field, from_python: bool, libraries: Sequence[str]) -> Iterator[Contender]:
     for settings in SETTINGS_OF.values():
         for each in settings(where):
-            if not each.basic or each.library not in (*ORDINARY_PEERS, BARE):
+            if not each.basic or each.library not in libraries:
                 continue
             if not from_python:
                 yield each
@@ -82,18 +82,22 @@ def play(options: Options, where: Field, cells: Cells, *flags: str) -> None:
     """`flags` are for Muster."""
     cases = list(dict.fromkeys(case for _, case in cells))
     own = {interface: ours(interface, where, cases, *flags) for interface, _ in cells}
-    rivals = list(peers(where, "Python" in own)) if cells else []
+    libraries = {"": (*ORDINARY_PEERS, BARE), "--shared": (*PEERS, BARE_SHARED)}.get(
+        "".join(flags), ORDINARY_PEERS
+    )
+    rivals = list(peers(where, "Python" in own, libraries)) if cells else []
     tournament = Tournament(where, cases, [*own.values(), *rivals])
     for _ in range(options.rounds):
         tournament.run_round()
     for (interface, case), cell in cells.items():
         best = {OURS: own[interface]}
-        for library in (*ORDINARY_PEERS, *([] if flags else [BARE])):
+        for library in libraries:
             name = f"mpi4py on {library}" if interface == "Python" else library
             if ranking := tournament.ranking(case, [library]):
                 best[name] = ranking[0]
         times = tournament.times[case]
-        cell.report({name: [x / 1e6 for x in times[each]] for name, each in best.items()}, [BARE])
+        seconds = {name: [x / 1e6 for x in times[each]] for name, each in best.items()}
+        cell.report(seconds, limits=[BARE, BARE_SHARED])
 
 
 def play_torch(options: Options, cells: dict[str, Cells]) -> None:
@@ -122,9 +126,8 @@ def weigh(options: Options, where: Field, cells: Cells) -> None:
     """All of a rank's resident memory at its peak, with its array and its libraries."""
     for (interface, case), cell in cells.items():
         contenders = {OURS: ours(interface, where, [case])}
-        for each in peers(where, interface == "Python"):
-            if each.library != BARE:
-                contenders.setdefault(each.library, each)
+        for each in peers(where, interface == "Python", ORDINARY_PEERS):
+            contenders.setdefault(each.library, each)
         calls = {
             name: functools.partial(peak_bytes, each, where, case)
             for name, each in contenders.items()
@@ -146,6 +149,11 @@ def measure(options: Options) -> None:
         large = cases_of(options, ["allreduce"], [MIB, 64 * MIB])
         weigh(options, where, wanted(options, f"memory of {feature}", ["C", "Python"], large, "B"))
     play_torch(options, in_torch)
+
+    for interfaces in (NATIVE, ["Python"]):
+        sums = cases_of(options, ["allreduce"], SIZES)
+        cells = wanted(options, "{} of shared arrays", interfaces, sums)
+        play(options, Field(RANKS, "shm"), cells, "--shared")
 
     # The peers send all 32 bits, as they have nothing else.
     run(f"tc qdisc add dev lo root tbf rate {SLOW_MEGABITS}mbit burst 256kb latency 50ms")

@@ -70,7 +70,7 @@ def main() -> None:
     if not arguments.show:
         if not arguments.no_build:
             prepare(list(TARGET_OF), must_build=True)
-            build(["wide_programs"])
+            build(["wide_programs"], "-DMUSTER_BENCHMARKING=ON")
         arguments.results.parent.mkdir(parents=True, exist_ok=True)
         if not arguments.append:
             arguments.results.write_text("")

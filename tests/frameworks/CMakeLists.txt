@@ -27,8 +27,13 @@ add_library(muster_python_for_frameworks MODULE ${sources} "${nanobind}/src/nb_c
 target_include_directories(muster_python_for_frameworks SYSTEM PRIVATE
   "${headers}" "${nanobind}/include" "${nanobind}/ext/robin_map/include")
 target_link_libraries(muster_python_for_frameworks PRIVATE ${links})
-# It is only for tests, and optimizing it takes longer than it saves.
-target_compile_options(muster_python_for_frameworks PRIVATE -O0 -w -fvisibility=hidden)
+# For the tests, optimizing it takes longer than it saves.
+option(MUSTER_BENCHMARKING "Optimize the Python module of the frameworks' Python too" OFF)
+target_compile_options(muster_python_for_frameworks PRIVATE
+  $<$<NOT:$<BOOL:${MUSTER_BENCHMARKING}>>:-O0> -w -fno-strict-aliasing -fvisibility=hidden)
+if(TARGET wide_programs)
+  add_dependencies(wide_programs muster_python muster_python_for_frameworks)
+endif()
 muster_export_only(muster_python_for_frameworks "PyInit_*")
 set_target_properties(muster_python_for_frameworks PROPERTIES
   OUTPUT_NAME _core PREFIX "" SUFFIX "${suffix}" MUSTER_OWN_HEADERS ON EXPORT_COMPILE_COMMANDS OFF

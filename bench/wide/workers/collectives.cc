@@ -1,6 +1,8 @@
 // Times the collectives through the C interface.
 //
-//   muster run -n 2 -- collectives_c [--quantized] CASE...
+//   muster run -n 2 -- collectives_c [--quantized] [--shared] CASE...
+
+#include <memory_resource>
 
 #include "../../collectives/rank_program.h"
 #include "muster.h"
@@ -54,6 +56,18 @@ class CGroup final : public cli::BenchGroup {
   muster_communicator* own_;
 };
 
+class SharedMemory final : public std::pmr::memory_resource {
+  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
+    void* memory = nullptr;
+    if (muster_shared_allocate(bytes, &memory) != MUSTER_OK) Fail(muster_error_message());
+    return memory;
+  }
+  void do_deallocate(void* memory, std::size_t /*bytes*/, std::size_t /*alignment*/) override {
+    muster_shared_free(memory);
+  }
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+};
+
 void Run(const Arguments& arguments) {
   muster_job* job = nullptr;
   muster_communicator* communicator = nullptr;
@@ -65,7 +79,9 @@ void Run(const Arguments& arguments) {
     Fail(muster_error_message());
   }
   CGroup group(communicator);
-  TimeCases(group, arguments, rank, ranks);
+  SharedMemory shared;
+  TimeCases(group, arguments, rank, ranks,
+            arguments.Has("--shared") ? &shared : std::pmr::new_delete_resource());
   muster_job_free(job);
   muster_communicator_free(communicator);
 }

@@ -9,9 +9,16 @@ const BATCH_SECONDS = 0.01
 "The call, which takes a root; the array that it writes; and what a first call from rank 0 leaves."
 function prepare(comm, operation, count)
     rank, ranks = comm.rank, comm.world_size
-    total, part = ranks * (ranks + 1) ÷ 2, cld(count, ranks)
+    part = cld(count, ranks)
     input = pattern(rank + 1, operation == "allgather" ? part : part * ranks)
+    "--shared" in ARGS && (input = copyto!(Muster.shared_array(Float32, length(input)), input))
     output = zeros(Float32, operation == "reduce-scatter" ? part : part * ranks)
+    return prepare(comm, operation, input, output, part)
+end
+
+function prepare(comm, operation, input, output, part)
+    rank, ranks = comm.rank, comm.world_size
+    total = ranks * (ranks + 1) ÷ 2
     parts(first) = reduce(vcat, pattern(each, part, first) for each in 1:ranks)
     if operation == "allreduce" && "--quantized" in ARGS
         average = pattern(total / ranks, length(input))

@@ -1,4 +1,4 @@
-"""Times the collectives from Python: [--quantized] [--rounds=N] LIBRARY[,LIBRARY]... CASE...
+"""Times the collectives from Python: [FLAG]... LIBRARY[,LIBRARY]... CASE...
 
 A library is `muster` or `mpi4py`, on NumPy's arrays; or a backend of torch's, which is `gloo`,
 `muster/shm` or `muster/tcp`. Several take turns on each case.
@@ -20,6 +20,7 @@ Floats = NDArray[np.float32]
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--quantized", action="store_true")
+parser.add_argument("--shared", action="store_true")
 parser.add_argument("--rounds", type=int, default=1)
 parser.add_argument("libraries")
 parser.add_argument("cases", nargs="*")
@@ -143,7 +144,11 @@ class Torch:
     def calls(self, input: Floats, output: Floats, root: int) -> dict[str, Call]:
         dist, group, is_root = self._dist, self._group, self.rank == root
         given, result = self._torch.from_numpy(input), self._torch.from_numpy(output)
-        inputs, outputs = (list(x.chunk(self.ranks)) if is_root else None for x in (given, result))
+        # Each with a storage of its own, as a program's tensors are.
+        inputs, outputs = (
+            list(map(self._torch.from_numpy, np.array_split(each, self.ranks))) if is_root else None
+            for each in (input, output)
+        )
 
         def bound(function: Callable[..., Any], *arguments: object) -> Call:
             return partial(function, *arguments, group=group)
@@ -192,6 +197,9 @@ def measure(library: Library, operation: str, size: int) -> float:
     rank, ranks = library.rank, library.ranks
     part = -(-size // 4 // ranks)
     input = pattern(rank + 1, part if operation in ("allgather", "gather") else part * ranks)
+    if args.shared:
+        shared = sys.modules["muster"].shared_array(len(input))
+        shared[:], input = input, shared
     output = input
     if operation not in ("allreduce", "async-allreduce", "reduce", "broadcast", "send"):
         output = np.zeros(part if operation.endswith("scatter") else part * ranks, np.float32)
