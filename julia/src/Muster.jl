@@ -22,6 +22,7 @@ include("shared_array.jl")
 include("detection.jl")
 include("job.jl")
 include("replica.jl")
+include("precompile.jl")
 
 __init__() = atexit(close_at_exit)
 

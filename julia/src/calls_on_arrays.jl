@@ -25,9 +25,9 @@ returns `array`. It must be contiguous, and of floats or integers; or be an [`Ex
 With `order=:fast` the bits may depend on the hosts. `quantized` sends 8 bits for each element.
 """
 function allreduce!(
-    communicator::Communicator, array::AbstractArray{T}, op=+;
+    communicator::Communicator, array::AbstractArray{T}, op::F=+;
     order::Symbol=:fixed, quantized::Bool=false, async::Bool=false,
-) where {T}
+) where {T,F}
     type, number = reduction(array, op)
     flags = choice("order", order, (:fixed, :fast)) + 2quantized
     return perform(communicator, async, array) do own, work
@@ -40,8 +40,8 @@ end
 
 "The root's array gets what [`allreduce!`](@ref) would give. The others' are only read."
 function reduce!(
-    communicator::Communicator, array::AbstractArray{T}, op=+; root::Integer, async::Bool=false
-) where {T}
+    communicator::Communicator, array::AbstractArray{T}, op::F=+; root::Integer, async::Bool=false
+) where {T,F}
     type, number = reduction(array, op)
     return perform(communicator, async, array) do own, work
         @checked muster_communicator_reduce(
@@ -53,9 +53,9 @@ end
 
 "`output` gets this rank's [`chunk`](@ref) of what [`allreduce!`](@ref) would give."
 function reduce_scatter!(
-    communicator::Communicator, input::AbstractArray{T}, output::AbstractArray, op=+;
+    communicator::Communicator, input::AbstractArray{T}, output::AbstractArray, op::F=+;
     async::Bool=false,
-) where {T}
+) where {T,F}
     type, number = common_type(input, output), last(reduction(input, op))
     return perform(communicator, async, input, output) do own, work
         @checked muster_communicator_reduce_scatter(

@@ -3,27 +3,31 @@ const TYPES = (
     UInt8, Float32, Float64, Int64, Float16, Union{}, Int8, Int32, UInt32, UInt64, Int16, UInt16,
     Bool,
 )
-const OPS = ((+, :sum), (max, :max), (min, :min), (*, :product), (:average,))
+const OPS = ((+, :sum), (max, :max), (min, :min), (*, :product), (:average, :average))
 const TRANSPORTS = (:auto, :tcp, :shm)
 const ALGORITHMS = (:auto, :direct, :star, :scatter, :ring, :log, :log_scatter, :tree, :per_host)
 const CALL_STATES = (:running, :completed, :failed)
 
 is_bfloat16(T::Type) = isprimitivetype(T) && nameof(T) == :BFloat16 && sizeof(T) == 2
 
+Base.@assume_effects :foldable function position_of(T::Type)
+    return findfirst(==(is_bfloat16(T) ? Union{} : T), TYPES)
+end
+
 "Muster's number for the elements of an array that it can use in place."
 function type_number(array::AbstractArray, what::AbstractString)::Int32
     if !(array isa StridedArray && strides(array) == Base.size_to_strides(1, size(array)...))
         throw(ArgumentError("$what is a $(typeof(array)); Muster needs contiguous host memory"))
     end
-    number = findfirst(==(is_bfloat16(eltype(array)) ? Union{} : eltype(array)), TYPES)
+    number = position_of(eltype(array))
     isnothing(number) || return number - 1
     throw(ArgumentError("$what has elements of type $(eltype(array)), which Muster does not take"))
 end
 
-function reduction(array::AbstractArray, op)::Tuple{Int32,Int32}
+function reduction(array::AbstractArray, op::F)::Tuple{Int32,Int32} where {F}
     type = type_number(array, "the array")
     eltype(array) == Bool && throw(ArgumentError("a reduction takes floats and integers, not Bool"))
-    number = findfirst(names -> op in names, OPS)
+    number = findfirst(map(names -> op === names[1] || op === names[2], OPS))
     isnothing(number) && throw(ArgumentError("op is $(repr(op)); use +, *, min, max or :average"))
     return (type, number - 1)
 end

@@ -14,10 +14,16 @@ const EXIT_ORDER = (:communicator, :replica, :job, :client, :service)
 const HANDLES = WeakKeyDict{Handle,Nothing}()
 
 "Calls `make` with the place for a new object. If it is `held`, it gets no finalizer yet."
-function Handle(make, kind::Symbol; state=nothing, held::Bool=false)
+function Handle(make::F, kind::Symbol; state=nothing, held::Bool=false) where {F}
     out = Ref(C_NULL)
     make(out)
-    handle = Handle(out[], kind, state, Threads.SpinLock(), 0, false, false)
+    return adopt(out[], kind, state, held)
+end
+
+Base.@nospecializeinfer function adopt(
+    pointer::Ptr{Cvoid}, kind::Symbol, @nospecialize(state), held::Bool
+)
+    handle = Handle(pointer, kind, state, Threads.SpinLock(), 0, false, false)
     held || finalizer(free, handle)
     kind in EXIT_ORDER && (HANDLES[handle] = nothing)
     return handle
@@ -47,7 +53,7 @@ is_in_use(state) = false
 abort_unfinished(state, pointer::Ptr{Cvoid}) = nothing
 
 "Calls `body` with the pointer. With `alone`, a second such call meanwhile is an error."
-function use(body, handle::Handle; alone::Bool=false)
+function use(body::F, handle::Handle; alone::Bool=false) where {F}
     problem = @lock handle.lock begin
         if handle.closed
             "is closed"
@@ -105,7 +111,7 @@ end
 "What holds a `Handle`. It is freed by `close`, by its finalizer, or when Julia exits."
 abstract type Resource end
 
-use(body, resource::Resource; alone::Bool=false) = use(body, resource.handle; alone)
+use(body::F, resource::Resource; alone::Bool=false) where {F} = use(body, resource.handle; alone)
 Base.close(resource::Resource) = close(resource.handle)
 Base.isopen(resource::Resource) = !resource.handle.closed
 

@@ -34,6 +34,12 @@ function symbol(name::Symbol)
     return Libdl.dlsym(LIBRARY[], name)
 end
 
+"`found` keeps it for the next call."
+function symbol(name::Symbol, found::Ref{Ptr{Cvoid}})
+    found[] == C_NULL && (found[] = symbol(name))
+    return found[]
+end
+
 "`@direct name(argument::Type...)::Result` calls a function of muster.h that does not wait."
 macro direct(call)
     return esc(foreign_call(call, ()))
@@ -52,7 +58,7 @@ function foreign_call(typed_call::Expr, options::Tuple)
     pointer = gensym(:pointer)
     by_pointer = Expr(:call, Expr(:$, pointer), call.args[2:end]...)
     ccall_macro = Expr(:macrocall, Symbol("@ccall"), nothing, options..., :($by_pointer::$result))
-    return :(let $pointer = symbol($(QuoteNode(call.args[1])))
+    return :(let $pointer = symbol($(QuoteNode(call.args[1])), $(Ref(C_NULL)))
         $ccall_macro
     end)
 end
@@ -79,8 +85,9 @@ MusterError(message::AbstractString) = MusterError(:failed_precondition, message
 
 Base.showerror(io::IO, error::MusterError) = print(io, "MusterError: ", error.message)
 
-function check_code(number::Cint)
-    number == 0 && return nothing
+check_code(number::Cint) = number == 0 ? nothing : throw_error(number)
+
+@noinline function throw_error(number::Cint)
     code = get(CODES, number, :unknown)
     code == :interrupted && throw(InterruptException())
     message = unsafe_string(@direct muster_error_message()::Cstring)
@@ -109,21 +116,30 @@ end
 Calls `use` with an options struct of type `T`. It has the library's defaults, except for those of
 `fields` that are not `nothing`.
 """
-function with_options(use, ::Type{T}, init::Symbol; fields...) where {T}
+function with_options(use::F, ::Type{T}, init::Symbol; fields...) where {F,T}
     options = T()
     @ccall $(symbol(init))(options::Ref{T}, sizeof(T)::Csize_t)::Cvoid
-    texts = String[]
-    for (name, value) in fields
-        if value isa AbstractString
-            value = Base.unsafe_convert(Cstring, last(push!(texts, String(value))))
-        end
-        isnothing(value) || setproperty!(options, name, value)
-    end
+    texts = set_fields!(options, values(fields))
     return GC.@preserve texts use(options)
 end
 
+"Returns the strings that `options` then points to."
+Base.@nospecializeinfer function set_fields!(@nospecialize(options), @nospecialize(fields))
+    texts = String[]
+    for number in 1:nfields(fields)
+        value = getfield(fields, number)
+        if value isa AbstractString
+            value = Base.unsafe_convert(Cstring, last(push!(texts, String(value))))
+        end
+        isnothing(value) || setproperty!(options, fieldname(typeof(fields), number)::Symbol, value)
+    end
+    return texts
+end
+
 function choice(name::String, value::Symbol, choices::Tuple)::Int32
-    value in choices && return findfirst(==(value), choices) - 1
+    for number in 1:length(choices)
+        choices[number] === value && return number - 1
+    end
     throw(ArgumentError("$name is $(repr(value)); use $(join(repr.(choices), ", ", " or "))"))
 end
 

@@ -51,7 +51,7 @@ mutable struct Replica <: Resource
     const handle::Handle
     const rank::Int
     const world_size::Int
-    const containers::Tuple
+    const containers::Vector{Any}  # The state, and the buffers.
     const places::Vector{Pair{String,Ptr{Cvoid}}}
     attempts::Int
     left::Bool
@@ -60,14 +60,16 @@ end
 
 const Container = Union{NamedTuple,Tuple,AbstractDict}
 
+const Named = Vector{Pair{String,AbstractArray}}
+
 "Names each array of nested containers by its path."
-function flatten(tree, path::String="", found=Pair{String,AbstractArray}[])
+Base.@nospecializeinfer function flatten(@nospecialize(tree), path::String="", found::Named=Named())
     if tree isa Container
-        for (key, child) in pairs(tree)
-            flatten(child, isempty(path) ? "$key" : "$path/$key", found)
+        for (key, child) in children_of(tree)::Vector{Pair{String,Any}}
+            flatten(child, isempty(path) ? key : "$path/$key", found)
         end
     elseif tree isa AbstractArray && !isempty(path)
-        push!(found, path => tree)
+        push!(found, Pair{String,AbstractArray}(path, tree))
     else
         what = isempty(path) ? "the state" : "the state's $(repr(path))"
         throw(ArgumentError("$what is a $(typeof(tree)); give a named tuple or dict of arrays"))
@@ -75,57 +77,107 @@ function flatten(tree, path::String="", found=Pair{String,AbstractArray}[])
     return found
 end
 
-function places_in(containers::Tuple)
-    return Pair{String,Ptr{Cvoid}}[
-        name => pointer(array) for tree in containers for (name, array) in flatten(tree)
-    ]
+children_of(tree::AbstractDict) = Pair{String,Any}[Pair{String,Any}("$k", v) for (k, v) in tree]
+
+Base.@nospecializeinfer function children_of(@nospecialize(tree::Union{NamedTuple,Tuple}))
+    child(at) = Pair{String,Any}(string(fieldname(typeof(tree), at)), getfield(tree, at))
+    return Pair{String,Any}[child(at) for at in 1:nfields(tree)]
 end
 
+const Places = Vector{Pair{String,Ptr{Cvoid}}}
+
+function places_in(replica::Replica)
+    places = Places()
+    for tree in replica.containers, (name, array) in flatten(tree)
+        push!(places, name => Ptr{Cvoid}(pointer(array))::Ptr{Cvoid})
+    end
+    return places
+end
+
+"Given how many of `places` have matched, how many do with the arrays of `tree`; or -1."
+function count_unmoved(places::Places, count::Int, tree::Container)::Int
+    return foldl((count, child) -> count_unmoved(places, count, child), values(tree); init=count)
+end
+
+function count_unmoved(places::Places, count::Int, array::StridedArray)
+    return 0 <= count < length(places) && last(places[count+1]) == pointer(array) ? count + 1 : -1
+end
+
+count_unmoved(::Places, ::Int, _) = -1
+
 function Replica(state; buffers=(;), transport::Symbol=:auto, hosting::Symbol=:auto, keywords...)
-    for name in keys(keywords)
-        known = name in fieldnames(ReplicaOptions) && name != :struct_size
+    return new_replica(Any[state, buffers], transport, hosting, values(keywords))
+end
+
+# Compiled once, with the package, and not for each shape of state in each new process.
+Base.@nospecializeinfer function new_replica(
+    containers::Vector{Any}, transport::Symbol, hosting::Symbol, @nospecialize(keywords)
+)
+    for at in 1:nfields(keywords)
+        name = fieldname(typeof(keywords), at)::Symbol
+        known = hasfield(ReplicaOptions, name) && name != :struct_size
         known || throw(ArgumentError("a Replica has no keyword `$name`"))
     end
-    # Other languages' arrays are row-major, so the same memory has the reverse shape there.
-    parts = [
-        (; name, array, changes, shape=reverse!(Int64[size(array)...]))
-        for (changes, group) in (false => state, true => buffers) for (name, array) in flatten(group)
-    ]
-    described = map(parts) do (; name, array, changes, shape)
-        type = type_number(array, "the state's $(repr(name))")
-        text = Base.unsafe_convert(Cstring, name)
-        Buffer(text, pointer(array), length(array), type, changes, pointer(shape), length(shape))
+    described, kept = Buffer[], Any[]
+    for (changes, tree) in zip((false, true), containers), (name, array) in flatten(tree)
+        buffer, shape = buffer_for(name, array, changes)::Tuple{Buffer,Vector{Int64}}
+        push!(described, buffer)
+        push!(kept, name, array, shape)
     end
+    given = Ref{Any}(keywords)  # So that the closure's type does not depend on them.
     handle = with_options(
         ReplicaOptions, :muster_replica_options_init;
         transport=choice("transport", transport, TRANSPORTS),
-        hosting=choice("hosting", hosting, HOSTINGS), runtime_handles_sigint=1, keywords...,
+        hosting=choice("hosting", hosting, HOSTINGS), runtime_handles_sigint=1,
     ) do options
-        Handle(:replica; state=parts) do out
-            @checked muster_replica_create(
-                Buffer[described...]::Ptr{Buffer}, length(described)::Csize_t,
-                options::Ref{ReplicaOptions}, out::Ref{Ptr{Cvoid}},
-            )
-        end
+        create_replica(options, set_fields!(options, given[]), described, kept)
     end
-    return use(handle) do own
+    replica = use(handle) do own
         rank = @direct muster_replica_rank(own::Ptr{Cvoid})::Int32
         world_size = @direct muster_replica_world_size(own::Ptr{Cvoid})::Int32
-        containers = (state, buffers)
-        Replica(handle, rank, world_size, containers, places_in(containers), 0, false, false)
+        Replica(handle, rank, world_size, containers, Places(), 0, false, false)
+    end
+    append!(replica.places, places_in(replica))
+    return replica
+end
+
+function buffer_for(name::String, array::AbstractArray, changes::Bool)
+    type = type_number(array, "the state's $(repr(name))")
+    # Other languages' arrays are row-major, so the same memory has the reverse shape there.
+    shape, text = reverse!(Int64[size(array)...]), Base.unsafe_convert(Cstring, name)
+    data, count = pointer(array), length(array)
+    return Buffer(text, data, count, type, changes, pointer(shape), length(shape)), shape
+end
+
+function create_replica(options, texts, described, kept)
+    return GC.@preserve texts Handle(:replica; state=kept) do out
+        @checked muster_replica_create(
+            described::Ptr{Buffer}, length(described)::Csize_t, options::Ref{ReplicaOptions},
+            out::Ref{Ptr{Cvoid}},
+        )
     end
 end
 
 describe(replica::Replica) = "rank $(replica.rank) of $(replica.world_size)"
 
 "For the calls in which the library reads or writes the state."
-function use_state(body, replica::Replica)
-    places = places_in(replica.containers)
-    if places != replica.places && !issetequal(places, replica.places)
+function use_state(body::F, replica::Replica) where {F}
+    count = 0
+    for tree in replica.containers
+        count = count_unmoved(replica.places, count, tree)::Int
+    end
+    count == length(replica.places) || check_places(replica)
+    return use(body, replica; alone=true)
+end
+
+"By name, as a dict may only have changed its order."
+function check_places(replica::Replica)
+    places = places_in(replica)
+    if !issetequal(places, replica.places)
         name = repr(first(first(symdiff(places, replica.places))))
         throw(MusterError("the state's $name was replaced or resized; change it in place, with .="))
     end
-    return use(body, replica; alone=true)
+    return copy!(replica.places, places)
 end
 
 """
@@ -179,11 +231,13 @@ function steps(body, replica::Replica, total::Integer)
         end
         replica.finished = true
     catch
-        isopen(replica) && use(replica) do own
-            @checked muster_replica_fail(own::Ptr{Cvoid}, "its step loop threw"::Cstring)
-        end
+        isopen(replica) && fail!(replica, "its step loop threw")
         rethrow()
     end
+end
+
+function fail!(replica::Replica, reason::String)
+    use(own -> @checked(muster_replica_fail(own::Ptr{Cvoid}, reason::Cstring)), replica)
 end
 
 "This member's part of `1:count`. The members' parts cover it exactly once."
@@ -197,7 +251,7 @@ function share(step::Step, count::Integer)
     return (first[]+1):stop[]
 end
 
-function allreduce!(step::Step, array::AbstractArray{T}, op=+) where {T}
+function allreduce!(step::Step, array::AbstractArray{T}, op::F=+) where {T,F}
     type, number = reduction(array, op)
     use(replica_of(step); alone=true) do own
         @checked muster_step_allreduce(

@@ -100,7 +100,9 @@ end
 Makes `call(pointer, place for the work)`, which uses `arrays`. Returns the last of them, or with
 `async` a `Work` that will.
 """
-function perform(call, communicator::Communicator, async::Bool, arrays...)
+function perform(
+    call::F, communicator::Communicator, async::Bool, arrays::Vararg{AbstractArray,N}
+) where {F,N}
     return use(communicator; alone=true) do own
         started = communicator.handle.state::Started
         drop_finished!(started)

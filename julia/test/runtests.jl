@@ -145,6 +145,14 @@ Muster.get_local_process_id(::SiteDetector) = parse(Int, ENV["SITE_SLOT"])
         @test_throws "\"layer/w\" was replaced" steps(Replica(nested), 2) do step
             commit!(step) && (nested[:layer][:w] += [1.0])
         end
+        swapped = Dict(:a => [1.0], :b => [2.0])
+        @test_throws "was replaced" steps(Replica(swapped), 2) do step
+            commit!(step) && ((swapped[:a], swapped[:b]) = (swapped[:b], swapped[:a]))
+        end
+        reordered = Dict("$number" => [0.0] for number in 1:9)
+        order = collect(keys(reordered))
+        steps(step -> (sizehint!(reordered, 1000); commit!(step)), Replica(reordered), 2)
+        @test collect(keys(reordered)) != order
         attempts, once = [], Replica((;))
         @test_throws "step 0 has ended" steps(s -> commit!(first(push!(attempts, s))), Replica((;)), 2)
         steps(commit!, once, 1)
