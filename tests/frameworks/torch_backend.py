@@ -62,6 +62,8 @@ def collectives(group):
     dist.all_to_all_single(mixed, own(6), [RANK + 1] * SIZE, [1, 2, 3], group)
     found.append(gathered := [torch.empty(2) for _ in range(SIZE)] if RANK == 0 else None)
     dist.gather(own(2), gathered, 0, group)
+    found.append(with_own := [torch.zeros(2), own(2), torch.zeros(2)])
+    dist.gather(with_own[1], with_own if RANK == 1 else None, 1, group)
 
     found.append(received := torch.empty(1 << 18))
     sending = dist.isend(own(1 << 18), (RANK + 1) % SIZE, group)
@@ -80,6 +82,30 @@ def a_coalesced_work_covers_all_its_calls(group, device):
         dist.all_reduce(second, group=group)
     manager.wait()
     assert (first[-1], second.tolist()) == (3, [3, 6])
+
+
+def a_list_may_have_strided_tensors():
+    table, column = torch.zeros(2, SIZE), torch.zeros(2, 2)[:, 0]
+    columns = list(table.unbind(1)) if RANK == 2 else None
+    dist.gather(own(2), columns, 2)
+    assert RANK != 2 or table.tolist() == [[0, 1, 2], [1, 2, 3]]
+    dist.scatter(column, columns, 2)
+    assert_close(column, own(2))
+
+
+def a_list_that_does_not_fit_is_refused_and_other_roots_fail_the_call():
+    with pytest.raises(
+        ValueError, match=r"3 elements of torch\.float32, but this rank's own has 2"
+    ):
+        dist.scatter(own(2), [own(2), own(3), own(2)], RANK)
+    with pytest.raises(ValueError, match=r"6 rows cannot be split as \[3, 3\] among 3 ranks"):
+        dist.all_to_all_single(own(6), own(6), None, [3, 3])
+    for call in (dist.gather, dist.scatter):
+        for root in (RANK, (RANK + 1) % SIZE):
+            group = dist.new_group()
+            with pytest.raises(dist.DistBackendError, match="out of step"):
+                call(own(2), list(own(SIZE, 2)) if root == RANK else None, root, group)
+                dist.barrier(group)
 
 
 def train_sparse(group):
@@ -119,6 +145,8 @@ assert_close(collectives(OURS), collectives(GLOO), atol=0, rtol=0)
 assert_close(train_sparse(OURS), train_sparse(GLOO))
 assert isinstance(OURS, muster.torch.ProcessGroup) and OURS.name() == "muster"
 assert WorkResult(dist.barrier(async_op=True).get_future_result().wait()) == WorkResult.SUCCESS
+a_list_may_have_strided_tensors()
+a_list_that_does_not_fit_is_refused_and_other_roots_fail_the_call()
 with pytest.raises(ValueError, match=r"no ReduceOp\.BOR for torch\.float32"):
     dist.all_reduce(own(1), dist.ReduceOp.BOR)
 

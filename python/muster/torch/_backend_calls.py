@@ -20,6 +20,7 @@ from muster._errors import DeadlineError, InvalidArgumentError, MusterError
 from muster.torch import _backend_inbox
 from muster.torch._backend_inbox import Inbox
 from muster.torch._backend_links import Links, Rendezvous
+from muster.torch._backend_parts import gather_parts, scatter_parts
 from muster.torch._backend_queues import Call, CallQueue
 from muster.torch._backend_reductions import reduction, sum_sparse
 from muster.torch._backend_tensors import Operands, lengths
@@ -172,8 +173,8 @@ class GroupCalls:
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Options = None) -> Work:
         operands, root = Operands(), _root(opts)
         own = operands.read(_only(inputs))
-        whole = operands.write(*self._each(_only(outputs))) if root == self._rank else None
-        return self._start("gather", opts, operands, lambda comm: comm.gather(own, whole, root))
+        parts = list(map(operands.write, self._each(_only(outputs)))) if root == self._rank else []
+        return self._start("gather", opts, operands, gather_parts(own, parts, root))
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Options = None) -> Work:
         operands, root = Operands(), _root(opts)
@@ -183,8 +184,8 @@ class GroupCalls:
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Options = None) -> Work:
         operands, root = Operands(), _root(opts)
         own = operands.write(_only(outputs))
-        whole = operands.read(*self._each(_only(inputs))) if root == self._rank else None
-        return self._start("scatter", opts, operands, lambda comm: comm.scatter(whole, own, root))
+        parts = list(map(operands.read, self._each(_only(inputs)))) if root == self._rank else []
+        return self._start("scatter", opts, operands, scatter_parts(parts, own, root))
 
     def _reduce_scatter(
         self, operands: Operands, output: Tensor, inputs: Tensors, opts: Options
@@ -229,10 +230,14 @@ class GroupCalls:
         return self._start("all_to_all", opts, operands, lambda comm: comm.all_to_all(*arguments))
 
     def _parts(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
-        rows = rows or [len(tensor) // self._size] * self._size
-        if sum(rows) != len(tensor):
-            raise InvalidArgumentError(f"{len(tensor)} rows cannot be split as {rows}")
-        return lengths(self._each(tensor.split(list(rows))))
+        count = len(tensor)
+        rows = rows or [count // self._size] * self._size
+        if sum(rows) != count or min(rows) < 0 or len(rows) != self._size:
+            raise InvalidArgumentError(
+                f"{count} rows cannot be split as {rows} among {self._size} ranks"
+            )
+        width = lengths([tensor])[0] // max(count, 1)
+        return [each * width for each in rows]
 
     def all_to_all_single(
         self,

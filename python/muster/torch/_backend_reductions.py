@@ -78,8 +78,11 @@ _BOOL = {
 }
 
 
+_NAMES = {int(each): name for name, each in dist.ReduceOp.RedOpType.__members__.items()}
+
+
 def _name(op: dist.ReduceOp) -> str:
-    return str(getattr(op, "op", op).name)
+    return str(_NAMES[int(getattr(op, "op", op))])  # Its `name` is a search through all of them.
 
 
 def reduction(op: dist.ReduceOp, dtype: torch.dtype) -> Reduction:

@@ -56,7 +56,8 @@ class Operands:
             self.results += tensors
         lazy = first.is_conj() or first.is_neg()
         if len(tensors) == 1 and first.is_cpu and first.is_contiguous() and not lazy:
-            flat = first.detach().as_strided([first.numel()], [1])
+            if (flat := first.detach()).stride() != (1,):
+                flat = flat.as_strided([first.numel()], [1])
         else:
             flat = self._stage(tensors, read, write)
         if flat.dtype in NUMBERS:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import math
 import re
 import threading
@@ -45,6 +46,7 @@ class Task:
     ) -> None:
         self.name, self.results, self.timeout = name, results, timeout
         self.source = -1
+        self.succeeded = False  # As `state` would say, but with no lock.
         # A task that has no timeout of its own is ended by this, when a wait reaches `timeout`.
         self.expire: Callable[[Task], None] | None = None
         self.state: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -60,6 +62,7 @@ class Task:
             thread.join()
         if error is None:
             self.state.set_result(None)
+            self.succeeded = True
         else:
             self.state.set_exception(error)
 
@@ -118,6 +121,13 @@ def _outcome(state: concurrent.futures.Future[None]) -> int:
     return int(WorkResult.TIMEOUT if timed_out else WorkResult.COMM_ERROR)
 
 
+@functools.cache
+def _succeeded() -> torch.futures.Future[int]:
+    future = torch.futures.Future()
+    future.set_result(int(WorkResult.SUCCESS))
+    return future
+
+
 class Work(dist.Work):
     """torch's view of a task."""
 
@@ -128,6 +138,8 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Raises the call's error. If `timeout` runs out it raises too, and the call goes on."""
         task = self._task
+        if task.succeeded:
+            return True
         if timeout:
             if not task.ends_within(timeout.total_seconds()):
                 raise dist.DistBackendError(f"{task.name} timed out: it goes on after {timeout}")
@@ -176,6 +188,8 @@ class Work(dist.Work):
 
     def get_future_result(self) -> torch.futures.Future[int]:
         """It starts no timeout, because torch's flight recorder asks for that of every call."""
+        if self._task.succeeded:
+            return _succeeded()
         future = torch.futures.Future()
         self._task.state.add_done_callback(lambda state: future.set_result(_outcome(state)))
         return future
