@@ -107,7 +107,6 @@ bench: ## Measure speed and recovery, beside the peers
 	python3 bench/coordination.py
 	python3 bench/lighthouse.py
 	python3 bench/scale/measure.py
-	PYTHONPATH=build/python "$$(scripts/python-env)" bench/python_overhead.py
 
 soak: ## Train in full with every worker count and transport, and then through 2,000 faults
 	@scripts/install-packages build demo interop

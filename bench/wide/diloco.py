@@ -14,7 +14,7 @@ from setting import enter
 from suite import Cell, Options
 
 SYNC_EVERY = 10
-MODELS = ((3, 100), (100, 64), (5, 1200))  # Layers, and their width.
+MODELS = ((3, 100), (100, 64), (4, 900))  # Layers, and their width.
 
 
 def measure(options: Options) -> None:

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Times what a replica does with its state: an empty step, hashing, healing and checkpoints.
+"""Times what a replica does with its state: steps, hashing, healing and checkpoints.
 
-Healing is all of a new replica's wait for its first step, and so is a load. A write is all that a
-lone replica does after its last step. The peers' files have no checksums, while Muster's do.
+The first step is timed from before the replica is made, and so are healing and a load, which
+therefore include it. A write is all that a lone replica does after its last step. The peers' files
+have no checksums, while Muster's do.
 """
 
 import argparse
@@ -55,20 +56,16 @@ def replicas(interface: str, shape: Shape, ranks: int, folder: str, **flags: int
     return sorted(results_in(output), key=lambda each: each["rank"])
 
 
-def healing(interface: str, shape: Shape) -> Figures:
-    source, healer = replicas(interface, shape, 2, "none", holders=1, steps=STEPS)
-    extra = max(source["extra"], healer["extra"])
-    return {("healing", interface): healer["first"], ("memory of healing", interface): extra}
-
-
-def stepping(interface: str, shape: Shape) -> Figures:
-    plain, hashed = (
-        replicas(interface, shape, 2, "none", holders=2, steps=steps, hash_interval=interval)[0]
-        for steps, interval in ((20 * STEPS, 100), (STEPS, 1))
-    )
+def in_a_pair(interface: str, shape: Shape) -> Figures:
+    _, plain = replicas(interface, shape, 2, "none", holders=2, steps=20 * STEPS)
+    _, hashed = replicas(interface, shape, 2, "none", holders=2, steps=STEPS, hash_interval=1)
+    source, healer = replicas(interface, shape, 2, "none", holders=1, steps=3)
     return {
+        ("first step", interface): plain["first"],
         ("empty step", interface): plain["step"],
         ("hashing", interface): hashed["step"] - plain["step"],
+        ("healing", interface): healer["first"],
+        ("memory of healing", interface): max(source["extra"], healer["extra"]),
     }
 
 
@@ -90,15 +87,14 @@ def peers(part: str, shape: Shape) -> Figures:
         results = results_in(run_together([[*launcher, *worker]], ENVIRONMENT))
     results.sort(key=lambda each: each["seconds"])  # The slower rank's stays.
     figures = {(each["feature"], each["peer"]): each["seconds"] for each in results}
-    if part == "heal":
+    if part == "pair":
         figures["healing", BARE] = heal(loopback(2), shape.size // 512 * 512, 0)[0]["plain"]
     return figures
 
 
 # Muster's run, the part of state_peers.py that does the same, and the features that they measure.
 RUNS = (
-    (stepping, "hash", ("empty step", "hashing")),
-    (healing, "heal", ("healing", "memory of healing")),
+    (in_a_pair, "pair", ("first step", "empty step", "hashing", "healing", "memory of healing")),
     (checkpointing, "files", ("checkpoint write", "checkpoint load", "memory of checkpoints")),
 )
 

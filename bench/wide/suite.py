@@ -64,7 +64,7 @@ class Options:
     only: str
 
     def wants(self, cell: Cell) -> bool:
-        return all(part in f"{cell},".lower() for part in self.only.lower().split("+"))
+        return all(part in f"{cell},".lower() for part in self.only.lower().split("&"))
 
     def random(self, purpose: str) -> random.Random:
         """Its draws do not depend on which other cells run."""
@@ -98,7 +98,7 @@ def new_parser(description: str | None, rounds: int | None) -> argparse.Argument
         "--only",
         default="",
         metavar="TEXT",
-        help='the cells whose "feature, interface, input" has this; TEXT+TEXT needs both',
+        help='the cells whose "feature, interface, input" has this; TEXT&TEXT needs both',
     )
     return parser
 

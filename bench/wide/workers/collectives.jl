@@ -2,7 +2,7 @@
 
 using Muster
 
-include("flags.jl")
+include("common.jl")
 
 const BATCH_SECONDS = 0.01
 
@@ -51,15 +51,6 @@ function median_seconds(call, comm)
         calls *= floor(Int, min(BATCH_SECONDS / seconds, 8))
     end
     return sort([time_batch(call, comm, calls) for _ in 1:3])[2] / calls
-end
-
-function bind_to_processor(rank, ranks)
-    allowed = Ref{UInt128}()
-    @ccall(sched_getaffinity(0::Cint, 16::Csize_t, allowed::Ref{UInt128})::Cint) == 0 || return
-    cores = filter(core -> isodd(allowed[] >> core), 0:127)
-    length(cores) < ranks && return
-    allowed[] = UInt128(1) << cores[rank+1]
-    @ccall sched_setaffinity(0::Cint, 16::Csize_t, allowed::Ref{UInt128})::Cint
 end
 
 Muster.initialize()

@@ -24,7 +24,7 @@ parser.add_argument("--shared", action="store_true")
 parser.add_argument("--rounds", type=int, default=1)
 parser.add_argument("libraries")
 parser.add_argument("cases", nargs="*")
-args = parser.parse_args()
+args = parser.parse_intermixed_args()
 
 
 class Library(Protocol):

@@ -2,7 +2,7 @@
 
 using Muster
 
-include("flags.jl")
+include("common.jl")
 
 function add_up!(total, sum, term, terms)
     empty!(sum)

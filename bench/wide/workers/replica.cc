@@ -83,6 +83,8 @@ void Run(const Arguments& arguments) {
     cli::Pattern(holds ? 1 : -1).Fill(array);
     loop.state.push_back({.name = std::to_string(loop.state.size()), .array = array});
   }
+  // Or the ranks' few short steps may all run on one processor.
+  if (arguments.Number("--holders") > 1) cli::BindToProcessor(job.rank(), job.world_size());
 
   const double before = ResidentBytes("VmRSS:");
   Check(job.Barrier("ready", absl::Minutes(1)));

@@ -2,13 +2,13 @@
 
 using Muster
 
-include("flags.jl")
+include("common.jl")
 
 resident(kind) = 1024 * parse(Int, match(kind * r":\s*(\d+)", read("/proc/self/status", String))[1])
 
 function train(state, holds, times, gradient)
-    hash_interval = number(Symbol("hash-interval"))
-    replica = Muster.Replica(state; initial_step=Int(holds), hash_interval, heal_in_background=false)
+    initial_step, hash_interval = Int(holds), number(Symbol("hash-interval"))
+    replica = Muster.Replica(state; initial_step, hash_interval, heal_in_background=false)
     steps(replica, number(:steps)) do step
         push!(times, time())
         allreduce!(step, gradient)
@@ -20,6 +20,7 @@ end
 Muster.initialize()
 holds, right = Muster.process_id() < number(:holders), pattern(1, number(:count))
 state = Dict("$each" => (holds ? 1 : -1) .* right for each in 1:number(:arrays))
+number(:holders) > 1 && bind_to_processor(Muster.process_id(), Muster.num_processes())
 before, times = resident("VmRSS"), Float64[]
 barrier("ready"; timeout=60)
 began = time()

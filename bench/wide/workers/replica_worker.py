@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import muster
-from timing import emit, resident_bytes
+from timing import bind_to_processor, emit, resident_bytes
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--way")
@@ -33,6 +33,8 @@ if args.way == "torch":
     make = muster.torch.Replica
     state = torch.nn.ParameterList(torch.nn.Parameter(torch.from_numpy(x), False) for x in arrays)
     arrays = [each.numpy() for each in state]
+if args.holders > 1:
+    bind_to_processor(job.rank, job.world_size)
 
 before, times, gradient = resident_bytes("VmRSS"), [], np.zeros(4, np.float32)
 job.barrier("ready", timeout=60)

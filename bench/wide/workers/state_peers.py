@@ -1,6 +1,6 @@
-"""What the peers take for the work of replica_worker.py: hash|heal|files ARRAYS COUNT FOLDER.
+"""What the peers take for the work of replica_worker.py: pair|files ARRAYS COUNT FOLDER.
 
-It prints the seconds by feature and peer. `hash` and `heal` run on two ranks, as replicas would.
+It prints the seconds by feature and peer. `pair` runs on two ranks, as replicas would.
 """
 
 import os
@@ -40,16 +40,13 @@ def seconds_to_restore(call: Call) -> float:
     return seconds
 
 
-def hashing() -> Figures:
+def pair() -> Figures:
+    import torch
+    import torch.distributed as dist
     import xxhash
 
     times = [seconds_for(lambda: [xxhash.xxh3_64_digest(x) for x in arrays]) for _ in range(15)]
     yield "hashing", "xxhash", statistics.median(times)
-
-
-def healing() -> Figures:
-    import torch
-    import torch.distributed as dist
 
     dist.init_process_group("gloo")
 
@@ -112,5 +109,5 @@ def files() -> Figures:
         yield "checkpoint load", name, seconds_to_restore(partial(read, folder / name))
 
 
-for feature, peer, seconds in {"hash": hashing, "heal": healing, "files": files}[part]():
+for feature, peer, seconds in {"pair": pair, "files": files}[part]():
     emit(feature=feature, peer=peer, seconds=seconds)
