@@ -166,4 +166,4 @@ def measure(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    suite.run(measure, __doc__)
+    suite.run(measure, __doc__, rounds=7)

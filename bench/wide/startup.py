@@ -62,8 +62,8 @@ def import_seconds(module: str, before: str) -> float:
 def measure(options: Options) -> None:
     isolate()
     for interface in ("C", "Python", "torch", "Julia"):
-        most = options.near(20 if interface in ("C", "Python") else 10)
-        for ranks in (2, most):
+        # Many ranks of the others would only show how long torch and Julia take to load.
+        for ranks in (2, options.near(20)) if interface in ("C", "Python") else (2,):
             if options.wants(cell := Cell("start-up", interface, f"{ranks} ranks", ranks)):
                 for launch in launches(interface, 2).values():
                     seconds_for(launch)  # Compiles the modules, and reads the files.

@@ -31,8 +31,8 @@ if args.way == "torch":
     import muster.torch
 
     make = muster.torch.Replica
-    state = torch.nn.ParameterList(torch.nn.Parameter(torch.from_numpy(x), False) for x in arrays)
-    arrays = [each.numpy() for each in state]
+    state = torch.nn.ParameterList(torch.nn.Parameter(torch.tensor(x), False) for x in arrays)
+    arrays = list(state)
 if args.holders > 1:
     bind_to_processor(job.rank, job.world_size)
 
