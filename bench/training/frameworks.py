@@ -49,7 +49,10 @@ def first_times(lines: list[str]) -> dict[int, float]:
 def train(
     python: str, system: str, workers: int, worker: Command, environment: dict[str, str]
 ) -> dict[int, float]:
-    launcher: Command = [MUSTER, "run", "-n", str(workers), "--", python]
+    killed = "--kill-at" in worker
+    # A standby's imports take a core for some seconds, which would be most of a short run.
+    standby = f"--standby={'on' if killed else 'off'}"
+    launcher: Command = [MUSTER, "run", "-n", str(workers), standby, "--", python]
     if system == "torchrun":
         flags = ["--standalone", "--local-addr=127.0.0.1", "--max-restarts=1"]
         launcher = [python, "-m", "torch.distributed.run", *flags, f"--nproc-per-node={workers}"]
@@ -58,7 +61,7 @@ def train(
         run_together(
             [[*launcher, *program]], environment | {"MUSTER_CHECKPOINT_DIR": folder + "/m"}
         )
-        if "--kill-at" in worker and not Path(folder, "killed").exists():
+        if killed and not Path(folder, "killed").exists():
             raise BenchError(f"no worker was killed under {system}")
         return first_times(Path(folder, "steps").read_text().splitlines())
 
