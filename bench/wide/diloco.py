@@ -23,7 +23,8 @@ def measure(options: Options) -> None:
         widths = [options.near(width, str(each)) for each in range(options.near(layers) + 1)]
         count = sum((inputs + 3) * outputs for inputs, outputs in itertools.pairwise(widths))
         input = f"{count:,} parameters in {4 * len(widths) - 4} tensors"
-        if not options.wants(cell := Cell(f"{method} step", "torch", input, count)):
+        size = count if layers < 10 else None  # The deep one's cost is in its many tensors.
+        if not options.wants(cell := Cell(f"{method} step", "torch", input, size)):
             continue
         numbers = map(str, (options.rounds, SYNC_EVERY, *widths))
         worker = [python, str(suite.WORKERS / "diloco_worker.py"), method, *numbers]
