@@ -20,6 +20,7 @@
 
 #include "cli/bench/group.h"
 #include "muster/communicator.h"
+#include "muster/shared_array.h"
 #include "rank_program.h"
 
 namespace muster::bench {
@@ -144,9 +145,8 @@ void MeasureWaiting(const Arguments& arguments) {
 void MeasureTime(const Arguments& arguments, int rank, int ranks) {
   Communicator communicator = Connect(arguments);
   cli::MusterGroup group(communicator);
-  cli::SharedMemory shared;
   for (cli::BenchCase what : arguments.cases()) {
-    if (arguments.Has("--shared")) what.memory = &shared;
+    if (arguments.Has("--shared")) what.memory = SharedMemoryResource();
     const absl::StatusOr<cli::Timing> timing = group.Time(what);
     Check(timing.status());
     if (rank != 0) continue;

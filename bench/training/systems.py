@@ -18,6 +18,14 @@ class Attempt(NamedTuple):
     members: int
 
 
+def alone(work: Workload) -> Iterator[Attempt]:
+    for step in itertools.count():
+        work.optimizer.zero_grad()
+        work.backward(work.model, step)
+        work.update()
+        yield Attempt(True, step + 1, (step + 1) * BATCH, 1)
+
+
 def with_muster(work: Workload, micro_batches: int, **options: Any) -> Iterator[Attempt]:
     import muster.torch
 

@@ -1,8 +1,9 @@
 """The models that the training benchmarks use, on random data that lies in memory."""
 
+import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +19,12 @@ def cnn() -> nn.Module:
     return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
 
 
-def perceptron(width: int) -> nn.Module:
-    hidden = [nn.Linear(28 * 28, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(width, 10))
+def perceptron(width: int, layers: int = 2) -> nn.Module:
+    hidden = [nn.Linear(width if layer else 28 * 28, width) for layer in range(layers)]
+    for each in hidden if layers > 2 else ():  # Or a deep one's gradients would vanish.
+        nn.init.kaiming_normal_(each.weight)
+    parts = itertools.chain.from_iterable((each, nn.ReLU()) for each in hidden)
+    return nn.Sequential(nn.Flatten(), *parts, nn.Linear(width, 10))
 
 
 def transformer() -> nn.Module:
@@ -58,10 +62,10 @@ def resnet18() -> nn.Module:
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10))
 
 
-MODELS: dict[str, Callable[[], nn.Module]] = {
+MODELS: dict[str, Callable[..., nn.Module]] = {
+    "perceptron": perceptron,
     "cnn": cnn,
     "mlp": lambda: perceptron(512),
-    "wide-mlp": lambda: perceptron(2048),
     "transformer": transformer,
     "resnet18": resnet18,
 }
@@ -73,21 +77,31 @@ class Workload:
     `extra_mib` adds state that has no gradient. Each update changes every 64 KiB of it.
     """
 
-    def __init__(self, name: str, pace: float = 0, extra_mib: int = 0) -> None:
+    def __init__(
+        self,
+        name: str,
+        pace: float = 0,
+        extra_mib: int = 0,
+        *,
+        sizes: Sequence[int] = (),
+        batch: int = BATCH,
+        fused: bool = False,
+    ) -> None:
         torch.set_num_threads(1)
         # Adam's moments would decay to denormals, which make later steps slower than earlier ones.
         torch.set_flush_denormal(True)
         torch.manual_seed(0)
-        self.model = MODELS[name]()
-        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-4)
+        self.model = MODELS[name](*sizes)
+        adam = functools.partial(torch.optim.AdamW, fused=True) if fused else torch.optim.Adam
+        self.optimizer = adam(self.model.parameters(), 1e-4)
         self.extra = nn.ParameterList(
             nn.Parameter(torch.ones(1 << 20), requires_grad=False) for _ in range(extra_mib // 4)
         )
         self.pace = pace
         self.micro_batches = 0  # That this process has computed.
         self._backward_time = 0.0
-        self._images = torch.rand(STORED_BATCHES, BATCH, 1, 28, 28)
-        self._labels = torch.randint(10, (STORED_BATCHES, BATCH))
+        self._images = torch.rand(STORED_BATCHES, batch, 1, 28, 28)
+        self._labels = torch.randint(10, (STORED_BATCHES, batch))
 
     def backward(self, model: nn.Module, batch: int) -> None:
         """`model` is this one's, or a wrapper of it."""

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <memory_resource>
 #include <type_traits>
 
 #include <absl/status/statusor.h>
@@ -14,6 +15,9 @@ absl::StatusOr<std::byte*> AllocateShared(std::size_t bytes);
 
 // Returns false, and does nothing, for what AllocateShared() did not give or is freed already.
 bool FreeShared(void* memory);
+
+// The two, for containers such as std::pmr::vector.
+std::pmr::memory_resource* SharedMemoryResource();
 
 // An array that the other ranks of this host can reach, so that an allreduce adds it up where it
 // lies. It is an ordinary array for every other purpose, and belongs to no communicator.

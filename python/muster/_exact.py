@@ -19,23 +19,23 @@ class ScaledSum:
 
     def __init__(self, sizes: Sequence[int], max_terms: int) -> None:
         self.max_terms = max_terms
-        self._sum = core.create_scaled_sum(list(sizes), max_terms)
+        self.native = core.create_scaled_sum(list(sizes), max_terms)
 
     def add(self, tensor: int, values: object) -> None:
         """`values` are of float32, and as many as that tensor has."""
-        self._sum.add(tensor, values)
+        self.native.add(tensor, values)
 
     def aligned(self, step: Step) -> memoryview:
         """Agrees on the scales with the other members. Returns the integers for `allreduce`."""
-        scales = bytearray(own := memoryview(self._sum.scales()))
+        scales = bytearray(own := memoryview(self.native.scales()))
         step.allreduce(scales, "max")
         if not step._call_failed:  # Otherwise they may be anything.
             own[:] = scales
-        return memoryview(self._sum.aligned_sums()).cast("q")
+        return memoryview(self.native.aligned_sums()).cast("q")
 
     def read(self, out: object, divisor: float) -> None:
         """Fills float32 or float64 with all tensors end to end, each sum over `divisor`."""
-        self._sum.read(out, divisor)
+        self.native.read(out, divisor)
 
     def clear(self) -> None:
-        self._sum.clear()
+        self.native.clear()

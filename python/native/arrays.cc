@@ -9,6 +9,8 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 
+#include "tensors.h"
+
 namespace muster::python {
 namespace {
 
@@ -72,6 +74,26 @@ struct VersionedTensor {
 bool IsHostMemory(std::int32_t device) {
   return device == nb::device::cpu::value || device == nb::device::cuda_host::value ||
          device == nb::device::rocm_host::value;
+}
+
+// Returns what is wrong, or null.
+const char* ReadTensor(const nb::dlpack::dltensor& tensor, Array& array) {
+  if (!IsHostMemory(tensor.device.device_type)) return "is on a device; move it to host memory";
+  const std::optional<DataType> type = TypeOf(Kind{tensor.dtype.code}, tensor.dtype.bits);
+  if (!type || tensor.dtype.lanes != 1) {
+    return "has elements of a type that Muster does not take: it takes floats of 16 to 64 bits, "
+           "integers and bools";
+  }
+  std::int64_t count = 1;
+  bool contiguous = true;
+  for (auto i = static_cast<std::size_t>(tensor.ndim); i-- > 0;) {
+    contiguous &= tensor.strides == nullptr || tensor.shape[i] == 1 || tensor.strides[i] == count;
+    count *= tensor.shape[i];
+  }
+  if (!contiguous && count != 0) return kNotContiguous;
+  array = {static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+           static_cast<std::size_t>(count), *type};
+  return nullptr;
 }
 
 nb::object ExportDlpack(nb::handle object, absl::string_view what, bool writable) {
@@ -156,23 +178,15 @@ std::string ArrayView::ReadDlpack(Access access) {
     return "has a __dlpack__ that returns no DLPack capsule";
   }
 
-  if (!IsHostMemory(tensor->device.device_type)) return "is on a device; move it to host memory";
-  const std::optional<DataType> type = TypeOf(Kind{tensor->dtype.code}, tensor->dtype.bits);
-  if (!type || tensor->dtype.lanes != 1) {
-    return "has elements of a type that Muster does not take: it takes floats of 16 to 64 bits, "
-           "integers and bools";
-  }
   shape_ = {tensor->shape, static_cast<std::size_t>(tensor->ndim)};
-  std::int64_t count = 1;
-  bool contiguous = true;
-  for (std::size_t i = shape_.size(); i-- > 0;) {
-    contiguous &= tensor->strides == nullptr || shape_[i] == 1 || tensor->strides[i] == count;
-    count *= shape_[i];
-  }
-  if (!contiguous && count != 0) return kNotContiguous;
-  array_ = {static_cast<std::byte*>(tensor->data) + tensor->byte_offset,
-            static_cast<std::size_t>(count), *type};
-  return "";
+  const char* const flaw = ReadTensor(*tensor, array_);
+  return flaw != nullptr ? flaw : "";
+}
+
+std::optional<Array> PlainTensor(nb::handle object) {
+  const std::optional<nb::dlpack::dltensor> tensor = DescribeTensor(object);
+  Array array;
+  return tensor && ReadTensor(*tensor, array) == nullptr ? std::optional(array) : std::nullopt;
 }
 
 void CheckReducible(const ArrayView& view, absl::string_view what) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -51,6 +52,9 @@ class ArrayView {
   Array array_;
   std::span<const std::int64_t> shape_;
 };
+
+// The elements of a torch tensor that an ArrayView would take, if they are quick to find.
+std::optional<Array> PlainTensor(nb::handle object);
 
 // Muster's memory, which Python sees as writable bytes and keeps alive.
 struct Memory {

@@ -141,8 +141,8 @@ void BindExactSum(nb::module_& module) {
   });
 }
 
-template <typename Element>
-Memory MemoryOf(const std::shared_ptr<std::vector<Element>>& elements) {
+template <typename Vector>
+Memory MemoryOf(const std::shared_ptr<Vector>& elements) {
   return {*elements, elements};
 }
 
@@ -164,7 +164,7 @@ void BindScaledSum(nb::module_& module) {
       });
   module.def("create_scaled_sum",
              [](const std::vector<std::size_t>& sizes, std::int64_t max_terms) {
-               return Unwrap(ScaledSum::Create(sizes, max_terms));
+               return Unwrap(ScaledSum::Create(sizes, max_terms, SharedMemoryResource()));
              });
 }
 

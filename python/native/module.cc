@@ -11,6 +11,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   muster::python::BindCollectives(module);
   muster::python::BindCheckpoints(module);
   muster::python::BindCoordination(module);
+  muster::python::BindGradients(module);
   muster::python::BindJob(module);
   muster::python::BindReplica(module);
   muster::python::BindTorchft(module);

@@ -23,6 +23,7 @@
 #include "launch/process/child_processes.h"
 #include "launch/process/signals.h"
 #include "muster/listener.h"
+#include "muster/shared_array.h"
 
 namespace muster::cli {
 namespace {
@@ -122,8 +123,7 @@ absl::Status RunRank(const Bench& bench, Listener& listener, const Communicator:
   }
   MusterGroup group(communicator);
   BenchCase what = bench.what;
-  SharedMemory shared;
-  if (bench.shared) what.memory = &shared;
+  if (bench.shared) what.memory = SharedMemoryResource();
   for (const std::size_t bytes : bench.sizes) {
     what.bytes = bytes;
     MUSTER_ASSIGN_OR_RETURN(const Timing timing, group.Time(what));

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from muster._errors import FailureError
 from muster._exact import ScaledSum
+from muster._native import core
+from muster._shared_array import shared_array
 from muster._step import Step
 from muster.torch._shards import local, sharded_as
 
@@ -20,6 +23,9 @@ _EXACT_TERMS_PER_MICRO_BATCH = 8
 # The bits of an exact sum depend on its room for terms, so this is the same for most steps.
 _LEAST_EXACT_MICRO_BATCHES = 128
 _ALIGNMENT = 512
+# The most elements that Muster adds itself. It has one thread, and holds the interpreter lock.
+_MOST_BESIDE_THREADS = 1 << 16
+_MOST_ALONE = 1 << 22
 
 
 def gradient_type(parameter: Tensor) -> torch.dtype:
@@ -74,24 +80,42 @@ class Bucket:
         def split(flat: Tensor) -> list[Tensor]:
             return [a.view(b.shape) for a, b in zip(flat.split(sizes), parts, strict=True)]
 
-        mean = parts[0].new_empty(sum(sizes), dtype=dtype)
         self._widens = has_sum and sum_type(dtype) != dtype
-        total = torch.empty_like(mean, dtype=sum_type(dtype)) if self._widens else mean
+        is_shared = has_sum and parts[0].is_cpu
+        allocate = shared_array if is_shared else parts[0].new_empty
+        total = allocate(sum(sizes), dtype=sum_type(dtype) if self._widens else dtype)
+        mean = torch.empty_like(total, dtype=dtype) if self._widens else total
         self.flat, self._mean = _real(total).view(-1), _real(mean).view(-1)
         self._views = split(total)
         self._gradients = list(map(sharded_as, parameters, split(mean)))
+        self.used = array.array("q", [0] * len(sizes))  # How many gradients each has had.
+        self.awaited = bytearray(len(sizes))  # In the last micro-batch.
+        self.slots = core.Slots(sizes, self.used, self.awaited)
+        if is_shared and not dtype.is_complex:
+            most = _MOST_ALONE if torch.get_num_threads() == 1 else _MOST_BESIDE_THREADS
+            self.slots.add_to_floats(self.flat, most)
         self.clear()
 
     def clear(self) -> None:
-        self.used = [0] * len(self.parameters)  # How many gradients each has had.
+        self.used[:] = array.array("q", bytes(8 * len(self.used)))
         self.is_whole = True  # No result has been copied over it.
         self.await_all()
 
     def await_all(self) -> None:
-        self.awaited = set(range(len(self.parameters)))  # In the last micro-batch.
+        self.awaited[:] = b"\1" * len(self.awaited)
+        self.slots.sealed = False
+
+    @property
+    def is_full(self) -> bool:
+        return 1 not in self.awaited
 
     def add(self, slot: int, gradient: Tensor, count: int) -> None:
         """`count` is the number of micro-batches in the whole step."""
+        if not self.slots.add(slot, gradient, count):
+            self._add_by_torch(slot, gradient, count)
+            self.used[slot] += 1
+
+    def _add_by_torch(self, slot: int, gradient: Tensor, count: int) -> None:
         view = self._views[slot]
         if self._widens and not self.used[slot]:
             view.copy_(gradient)
@@ -101,13 +125,14 @@ class Bucket:
             view.add_(gradient, alpha=1 / count)
         else:
             torch.mul(gradient, 1 / count, out=view)
-        self.used[slot] += 1
 
     def seal(self, count: int) -> None:
         """After the last `add`. The current stream then sees all of them."""
-        for view, used in zip(self._views, self.used, strict=True):
-            if not used:
-                view.zero_()
+        self.slots.sealed = True
+        if 0 in self.used:
+            for view, used in zip(self._views, self.used, strict=True):
+                if not used:
+                    view.zero_()
 
     def to_host(self) -> None:
         """After `seal`, if Muster's links are to reduce it."""
@@ -160,8 +185,8 @@ class DeviceBucket(Bucket):
     def _current_stream(self) -> torch.Stream:
         return torch.accelerator.current_stream(self.flat.device)
 
-    def add(self, slot: int, gradient: Tensor, count: int) -> None:
-        super().add(slot, gradient, count)
+    def _add_by_torch(self, slot: int, gradient: Tensor, count: int) -> None:
+        super()._add_by_torch(slot, gradient, count)
         self._streams.add(self._current_stream())
 
     def seal(self, count: int) -> None:
@@ -227,6 +252,7 @@ class ExactBucket(Bucket):
 
     def clear(self) -> None:
         super().clear()
+        self.slots.add_to_exact(None)  # Until the step's number of micro-batches is known.
         if self._sum is not None:
             self._sum.clear()
 
@@ -239,10 +265,10 @@ class ExactBucket(Bucket):
         if self._sum is None or self._sum.max_terms != max_terms:
             self._sum = ScaledSum([_real(each).numel() for each in self._views], max_terms)
         self._count = count
+        self.slots.add_to_exact(self._sum.native)
         return self._sum
 
-    def add(self, slot: int, gradient: Tensor, count: int) -> None:
-        self.used[slot] += 1
+    def _add_by_torch(self, slot: int, gradient: Tensor, count: int) -> None:
         values = _real(gradient)
         high = values.to("cpu", torch.float32).contiguous()
         self._sum_of(count).add(slot, high)
@@ -251,6 +277,7 @@ class ExactBucket(Bucket):
             self._sum_of(count).add(slot, low.float().contiguous())
 
     def seal(self, count: int) -> None:
+        self.slots.sealed = True
         self._sum_of(count)
 
     def on_host(self, step: Step, wait: bool) -> object | None:

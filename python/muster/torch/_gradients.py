@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from muster import _events
 from muster._errors import FailureError, InvalidArgumentError
+from muster._native import core
 from muster._step import Step
 from muster.torch._buckets import Bucket, group
 from muster.torch._data_plane import DataPlane, GroupError
@@ -72,12 +74,21 @@ class _Layout:
     """The buckets of the parameters that are trainable at one time."""
 
     def __init__(self, buckets: list[Bucket], placeholders: Placeholders) -> None:
-        self.buckets, self.placeholders = buckets, placeholders
+        self.buckets = buckets
         self.places = {
             id(parameter): (index, slot)
             for index, bucket in enumerate(buckets)
             for slot, parameter in enumerate(bucket.parameters)
         }
+        self.watch(placeholders)
+
+    def watch(self, placeholders: Placeholders) -> None:
+        self.placeholders = placeholders
+        self.native_places = core.Places()
+        for bucket in self.buckets:
+            for slot, parameter in enumerate(bucket.parameters):
+                if parameter not in placeholders:
+                    self.native_places.add(parameter, bucket.slots, slot)
 
 
 class Gradients:
@@ -111,6 +122,8 @@ class Gradients:
         self._trainable: tuple[bool, ...] = ()
         self._watches_all = True  # Until a step has shown that the script leaves `.grad` alone.
         self._hooks: dict[int, Any] = {}
+        # Open from a gradient that `_on_gradient` has added, until anything else happens.
+        self._collector = core.Collector()
         self._step: Step | None = None
         self._wants_exchange: Callable[[], bool] | None = None
         self._on_first: Callable[[], None] | None = None  # For an attempt's first gradient.
@@ -143,6 +156,7 @@ class Gradients:
         self._begin_phase(step.active_members)  # One micro-batch each, unless `expect` says more.
 
     def _begin_phase(self, count: int) -> None:
+        self._collector.close()
         self._count = count
         self._last = True
         self._started = 0
@@ -152,6 +166,7 @@ class Gradients:
         self._choose_layout()
 
     def end(self) -> None:
+        self._collector.close()
         self._step = self._wants_exchange = self._on_first = None
         self._layout.placeholders.clear()
 
@@ -161,11 +176,11 @@ class Gradients:
             self._watches_all = False
             for trainable, layout in self._layouts.items():
                 layout.placeholders.close()
-                layout.placeholders = Placeholders([], [])
-                if trainable == self._trainable:
-                    layout.placeholders = self._placeholders()
+                is_current = trainable == self._trainable
+                layout.watch(self._placeholders() if is_current else Placeholders([], []))
 
     def close(self) -> None:
+        self._collector.close()
         self._step = self._wants_exchange = self._on_first = None
         self._drop_layouts(set())
         while self._hooks:
@@ -195,11 +210,10 @@ class Gradients:
             if not self._in_use and len(self._layouts) == 1:  # So that memory holds only one.
                 self._drop_layouts(set())
             trained = list(itertools.compress(self._parameters, trainable))
+            hook = functools.partial(self._collector.collect, self._on_gradient, self._on_full)
             for each in trained:
                 if id(each) not in self._hooks:
-                    self._hooks[id(each)] = each.register_post_accumulate_grad_hook(
-                        self._on_gradient
-                    )
+                    self._hooks[id(each)] = each.register_post_accumulate_grad_hook(hook)
             dense = [each for each in trained if each not in self._unbucketed]
             buckets = [self._make_bucket(each) for each in group(dense, self._bucket_bytes)]
             self._layouts[trainable] = _Layout(buckets, self._placeholders())
@@ -250,6 +264,7 @@ class Gradients:
             self._count, self._last, self._weights.counts_passes = count, False, True
 
     def next_micro_batch(self, index: int, last: bool) -> None:
+        self._collector.close()
         self._weights.next_micro_batch()
         self._sparse.micro_batch = index
         self._last = last
@@ -257,12 +272,14 @@ class Gradients:
     def backward(self, loss: Tensor, weight: float) -> None:
         if not 0 <= weight <= _MAX_WEIGHT:
             raise InvalidArgumentError(f"weight is {weight}; it must be from 0 to 2**24")
+        self._collector.close()
         self._weights.weighing = True
         # A mean over no items is NaN. FSDP has already mixed it with the other shards'.
         self._discarding = weight == 0 and self._sharded is None
         try:
             (loss * weight).backward()
         finally:
+            self._collector.close()
             self._weights.weighing = self._discarding = False
         self._weights.give(weight)
 
@@ -303,18 +320,27 @@ class Gradients:
             bucket.add(slot, gradient if plain else local(gradient), self._count)
             self._weights.on_gradient()
             if self._last and self._overlap:
-                bucket.awaited.discard(slot)
+                bucket.awaited[slot] = 0
                 self._start_ready(step)
+            if step.number:  # The first step's gradients are also checked for sameness.
+                places = self._layout.native_places
+                self._collector.open(places, self._count, self._last and self._overlap)
+
+    def _on_full(self) -> None:
+        assert self._step is not None
+        with self._lock:
+            self._start_ready(self._step)
 
     def _start_ready(self, step: Step) -> None:
         # All members must start them in the same order. Nothing is left to overlap with the last.
-        while self._started < len(self._buckets) - 1 and not self._buckets[self._started].awaited:
+        while self._started < len(self._buckets) - 1 and self._buckets[self._started].is_full:
             bucket = self._buckets[self._started]
             bucket.seal(self._count)
             self._plane.start(step, bucket)
             self._started += 1
 
     def _give_up_overlap(self) -> None:
+        self._collector.close()
         if self._overlap:
             self._overlap = False
             self.veto_reason = "a parameter got a second gradient after its first had been sent"
@@ -332,6 +358,7 @@ class Gradients:
         step = self._step
         if step is None or self.reduced:
             return
+        self._collector.close()
         self.reduced = True
         self._layout.placeholders.clear()
         if self.skipped:

@@ -53,6 +53,9 @@ class Placeholders:
             )
             self._hooks += [each.register_forward_hook(self._watch_output) for each in sharded]
 
+    def __contains__(self, parameter: nn.Parameter) -> bool:
+        return id(parameter) in self._parameters
+
     def put(self, parameter: nn.Parameter) -> None:
         """In place of its gradient, if it is one of those watched."""
         parameter.grad = self._parameters.get(id(parameter), (None, None))[1]

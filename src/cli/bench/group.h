@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory_resource>
-#include <new>
 #include <optional>
 #include <span>
 #include <vector>
@@ -12,22 +10,8 @@
 
 #include "method.h"
 #include "muster/communicator.h"
-#include "muster/shared_array.h"
 
 namespace muster::cli {
-
-// What AllocateShared() gives.
-class SharedMemory final : public std::pmr::memory_resource {
-  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
-    const absl::StatusOr<std::byte*> memory = AllocateShared(bytes);
-    if (!memory.ok()) throw std::bad_alloc();
-    return *memory;
-  }
-  void do_deallocate(void* memory, std::size_t /*bytes*/, std::size_t /*alignment*/) override {
-    FreeShared(memory);
-  }
-  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
-};
 
 struct Timing {
   std::size_t bytes = 0;

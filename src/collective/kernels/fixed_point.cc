@@ -53,7 +53,7 @@ Magnitudes MagnitudesOnTarget(const float* values, std::size_t count, float floo
 // then in single steps for the remainder, which is exact. Returns how many values it added.
 template <class Doubles>
 std::size_t AddWholeVectors(Doubles doubles, const float* values, std::size_t count,
-                            int fraction_bits, std::uint64_t* sums) {
+                            int fraction_bits, bool replace, std::uint64_t* sums) {
   const hn::Rebind<float, Doubles> floats;
   const hn::RebindToUnsigned<Doubles> words;
   const std::size_t lanes = hn::Lanes(doubles);
@@ -67,16 +67,31 @@ std::size_t AddWholeVectors(Doubles doubles, const float* values, std::size_t co
     // The shift drops the bits of the high bias.
     const auto steps = hn::Add(hn::ShiftLeft<32>(hn::BitCast(words, high)),
                                hn::Sub(hn::BitCast(words, low), hn::BitCast(words, low_bias)));
-    hn::StoreU(hn::Add(hn::LoadU(words, sums + i), steps), words, sums + i);
+    hn::StoreU(replace ? steps : hn::Add(hn::LoadU(words, sums + i), steps), words, sums + i);
   }
   return i;
 }
 
-void AddOnTarget(const float* values, std::size_t count, int fraction_bits, std::uint64_t* sums) {
+void AddOnTarget(const float* values, std::size_t count, int fraction_bits, bool replace,
+                 std::uint64_t* sums) {
   const std::size_t done =
-      AddWholeVectors(hn::ScalableTag<double>(), values, count, fraction_bits, sums);
+      AddWholeVectors(hn::ScalableTag<double>(), values, count, fraction_bits, replace, sums);
   AddWholeVectors(hn::CappedTag<double, 1>(), values + done, count - done, fraction_bits,
-                  sums + done);
+                  replace, sums + done);
+}
+
+void ReadOnTarget(const std::int64_t* sums, std::size_t count, double unit, float* values) {
+  std::size_t i = 0;
+#if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128  // These never round to infinity.
+  const hn::ScalableTag<double> doubles;
+  const hn::RebindToSigned<decltype(doubles)> words;
+  const hn::Rebind<float, decltype(doubles)> floats;
+  for (; i + hn::Lanes(doubles) <= count; i += hn::Lanes(doubles)) {
+    const auto wide = hn::ConvertTo(doubles, hn::LoadU(words, sums + i));
+    hn::StoreU(hn::DemoteTo(floats, hn::Mul(wide, hn::Set(doubles, unit))), floats, values + i);
+  }
+#endif
+  for (; i < count; ++i) values[i] = static_cast<float>(static_cast<double>(sums[i]) * unit);
 }
 
 }  // namespace
@@ -89,6 +104,7 @@ namespace {
 
 HWY_EXPORT(MagnitudesOnTarget);
 HWY_EXPORT(AddOnTarget);
+HWY_EXPORT(ReadOnTarget);
 
 }  // namespace
 
@@ -98,7 +114,21 @@ Magnitudes MagnitudesOf(std::span<const float> values, float floor) {
 
 void AddFixedPoint(std::span<const float> values, int fraction_bits, std::int64_t* sums) {
   auto* const words = reinterpret_cast<std::uint64_t*>(sums);
-  HWY_DYNAMIC_DISPATCH(AddOnTarget)(values.data(), values.size(), fraction_bits, words);
+  HWY_DYNAMIC_DISPATCH(AddOnTarget)(values.data(), values.size(), fraction_bits, false, words);
+}
+
+void ToFixedPoint(std::span<const float> values, int fraction_bits, std::int64_t* sums) {
+  auto* const words = reinterpret_cast<std::uint64_t*>(sums);
+  HWY_DYNAMIC_DISPATCH(AddOnTarget)(values.data(), values.size(), fraction_bits, true, words);
+}
+
+void FromFixedPoint(std::span<const std::int64_t> sums, double unit, float* values) {
+  HWY_DYNAMIC_DISPATCH(ReadOnTarget)(sums.data(), sums.size(), unit, values);
+}
+
+void FromFixedPoint(std::span<const std::int64_t> sums, double unit, double* values) {
+  std::ranges::transform(sums, values,
+                         [unit](std::int64_t sum) { return static_cast<double>(sum) * unit; });
 }
 
 }  // namespace muster

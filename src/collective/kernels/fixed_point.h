@@ -16,4 +16,11 @@ Magnitudes MagnitudesOf(std::span<const float> values, float floor);
 // integer must fit in 64 bits. Sums wrap.
 void AddFixedPoint(std::span<const float> values, int fraction_bits, std::int64_t* sums);
 
+// The same, as if each sum were zero.
+void ToFixedPoint(std::span<const float> values, int fraction_bits, std::int64_t* sums);
+
+// Each sum as a double, times `unit`.
+void FromFixedPoint(std::span<const std::int64_t> sums, double unit, float* values);
+void FromFixedPoint(std::span<const std::int64_t> sums, double unit, double* values);
+
 }  // namespace muster

@@ -50,7 +50,8 @@ double ValueOfCounts(std::int64_t counts) {
 }  // namespace
 
 absl::StatusOr<ScaledSum> ScaledSum::Create(const std::vector<std::size_t>& sizes,
-                                            std::int64_t max_terms) {
+                                            std::int64_t max_terms,
+                                            std::pmr::memory_resource* memory) {
   MUSTER_RETURN_IF_ERROR(
       CheckRange("the number of terms in an exact sum", max_terms, 1, kMaxTerms));
   ScaledSum sum;
@@ -60,7 +61,7 @@ absl::StatusOr<ScaledSum> ScaledSum::Create(const std::vector<std::size_t>& size
   }
   sum.term_bits_ = 63 - static_cast<int>(std::bit_width(static_cast<std::uint64_t>(max_terms - 1)));
   sum.scales_ = std::make_shared<std::vector<std::uint8_t>>(sizes.size() * kScales);
-  sum.sums_ = std::make_shared<std::vector<std::int64_t>>(sum.size_);
+  sum.sums_ = std::make_shared<Sums>(sum.size_, memory);
   return sum;
 }
 
@@ -68,10 +69,10 @@ int ScaledSum::FractionBits(int scale) const {
   return term_bits_ - ((scale + 1) * kExponentsPerScale - kExponentBias);
 }
 
-std::int64_t* ScaledSum::SumsAt(std::size_t tensor, int scale) {
+std::pair<std::int64_t*, bool> ScaledSum::SumsAt(std::size_t tensor, int scale) {
   auto& [size, first, parts] = tensors_[tensor];
   const auto part = std::ranges::find(parts, scale, &Part::scale);
-  if (part != parts.end()) return sums_->data() + part->offset;
+  if (part != parts.end()) return {sums_->data() + part->offset, false};
   (*scales_)[tensor * kScales + scale] = 1;
   const std::size_t offset = parts.empty() ? first : sums_->size();
   if (!parts.empty()) {
@@ -80,7 +81,7 @@ std::int64_t* ScaledSum::SumsAt(std::size_t tensor, int scale) {
     sums_->resize(offset + size);
   }
   parts.push_back({scale, offset});
-  return sums_->data() + offset;
+  return {sums_->data() + offset, true};
 }
 
 absl::Status ScaledSum::Add(std::size_t tensor, std::span<const float> values) {
@@ -95,11 +96,12 @@ absl::Status ScaledSum::Add(std::size_t tensor, std::span<const float> values) {
     const int scale = std::isfinite(largest) ? ScaleOf(largest) : kNotFinite;
     const int bits = FractionBits(scale);
     const double bound = std::ldexp(1.0, kLeastBits - bits);
-    std::int64_t* const sums = SumsAt(tensor, scale);
+    const auto [sums, is_new] = SumsAt(tensor, scale);
     if (scale != kNotFinite && smallest >= bound) {
-      AddFixedPoint(values, bits, sums);
+      (is_new ? ToFixedPoint : AddFixedPoint)(values, bits, sums);
       return absl::OkStatus();
     }
+    if (is_new) std::fill_n(sums, values.size(), 0);
     std::vector<float> taken(values.begin(), values.end());
     rest.assign(taken.size(), 0);
     for (std::size_t i = 0; i < taken.size(); ++i) {
@@ -131,8 +133,8 @@ void ScaledSum::Align() {
         std::copy_n(sums, size, others.data() + others.size() - size);
       }
     }
-    if (own.empty() || own[0].scale == parts[0].scale) continue;
-    if (const std::int64_t* sums = own_sums(parts[0].scale)) {
+    if (!own.empty() && own[0].scale == parts[0].scale) continue;
+    if (const std::int64_t* sums = own.empty() ? nullptr : own_sums(parts[0].scale)) {
       std::copy_n(sums, size, sums_->data() + first);
     } else {
       std::fill_n(sums_->data() + first, size, 0);
@@ -149,11 +151,8 @@ void ScaledSum::ReadTensor(const Tensor& tensor, double divisor, Real* values) c
     return std::ldexp(1 / divisor, -FractionBits(part.scale));
   };
   if (tensor.parts.size() == 1 && tensor.parts[0].scale != kNotFinite) {
-    const std::int64_t* sums = sums_->data() + tensor.offset;
-    std::transform(sums, sums + tensor.size, values, [step = unit(tensor.parts[0])](auto sum) {
-      return static_cast<Real>(static_cast<double>(sum) * step);
-    });
-    return;
+    return FromFixedPoint({sums_->data() + tensor.offset, tensor.size}, unit(tensor.parts[0]),
+                          values);
   }
   std::vector<double> totals(tensor.size);
   for (const Part& part : tensor.parts) {
@@ -185,8 +184,8 @@ absl::Status ScaledSum::Read(Array values, double divisor) const {
 
 void ScaledSum::Clear() {
   // Whoever still has the old ones, such as a reduction, keeps them as they are.
-  if (sums_.use_count() > 1) sums_ = std::make_shared<std::vector<std::int64_t>>();
-  sums_->assign(size_, 0);
+  if (sums_.use_count() > 1) sums_ = std::make_shared<Sums>(sums_->get_allocator());
+  sums_->resize(size_);
   std::ranges::fill(*scales_, 0);
   for (Tensor& tensor : tensors_) tensor.parts.clear();
 }

@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <memory_resource>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <absl/status/status.h>
@@ -31,8 +33,10 @@ class ScaledSum {
  public:
   // `max_terms` is the most that all ranks together add to one tensor between Clear()s.
   static constexpr std::int64_t kMaxTerms = (std::int64_t{1} << 21) - 1;
-  static absl::StatusOr<ScaledSum> Create(const std::vector<std::size_t>& sizes,
-                                          std::int64_t max_terms);
+  using Sums = std::pmr::vector<std::int64_t>;
+  static absl::StatusOr<ScaledSum> Create(
+      const std::vector<std::size_t>& sizes, std::int64_t max_terms,
+      std::pmr::memory_resource* memory = std::pmr::new_delete_resource());
 
   // InvalidArgument: there is no such tensor, or it has another size.
   absl::Status Add(std::size_t tensor, std::span<const float> values);
@@ -44,7 +48,7 @@ class ScaledSum {
   void Align();
 
   // Valid from Align() to the next Clear().
-  std::shared_ptr<std::vector<std::int64_t>> sums() const { return sums_; }
+  std::shared_ptr<Sums> sums() const { return sums_; }
 
   // All tensors end to end, each sum over `divisor`. Infinities and NaNs add as floats do.
   // InvalidArgument: `values` has another size, or is neither of float32 nor of float64.
@@ -65,7 +69,8 @@ class ScaledSum {
 
   ScaledSum() = default;
 
-  std::int64_t* SumsAt(std::size_t tensor, int scale);
+  // And whether they are new, and so may hold anything.
+  std::pair<std::int64_t*, bool> SumsAt(std::size_t tensor, int scale);
   int FractionBits(int scale) const;
   template <typename Real>
   void ReadTensor(const Tensor& tensor, double divisor, Real* values) const;
@@ -74,7 +79,7 @@ class ScaledSum {
   std::size_t size_ = 0;
   int term_bits_ = 0;  // What `max_terms` leaves of an integer.
   std::shared_ptr<std::vector<std::uint8_t>> scales_;
-  std::shared_ptr<std::vector<std::int64_t>> sums_;
+  std::shared_ptr<Sums> sums_;  // Only those of the tensors' parts mean anything.
 };
 
 }  // namespace muster

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <new>
 #include <tuple>
 #include <utility>
 
@@ -149,7 +150,24 @@ class Heap {
   std::map<std::uint64_t, std::uint64_t> taken_;  // Where each run of the file begins, and ends.
 };
 
+class HeapResource final : public std::pmr::memory_resource {
+  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
+    const absl::StatusOr<std::byte*> memory = AllocateShared(bytes);
+    if (!memory.ok()) throw std::bad_alloc();
+    return *memory;
+  }
+  void do_deallocate(void* memory, std::size_t /*bytes*/, std::size_t /*alignment*/) override {
+    FreeShared(memory);
+  }
+  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+};
+
 }  // namespace
+
+std::pmr::memory_resource* SharedMemoryResource() {
+  static auto* const resource = new HeapResource;  // Never freed, like the heap.
+  return resource;
+}
 
 absl::StatusOr<std::byte*> AllocateShared(std::size_t bytes) { return Heap::Get().Allocate(bytes); }
 bool FreeShared(void* memory) { return Heap::Get().Free(static_cast<std::byte*>(memory)); }

@@ -40,7 +40,7 @@ std::vector<float> Mean(const std::vector<std::size_t>& sizes, const std::vector
     *sum.scales() = scales;
     sum.Align();
   }
-  std::vector<std::int64_t>& total = *sums[0].sums();
+  ScaledSum::Sums& total = *sums[0].sums();
   for (std::size_t rank = 1; rank < ranks; ++rank) {
     std::ranges::transform(total, *sums[rank].sums(), total.begin(), std::plus<>());
   }

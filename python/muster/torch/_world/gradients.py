@@ -101,10 +101,10 @@ class Gradients:
             if self._is_stale or step.quorum != quorum:
                 return
             bucket.add(slot, parameter.grad.detach().to_dense(), self._size)
-            bucket.awaited.discard(slot)
+            bucket.awaited[slot] = 0
             # All workers start them in the same order. Nothing is left to overlap with the last.
             while self._started < len(self._buckets) - 1:
-                if self._buckets[self._started].awaited:
+                if not self._buckets[self._started].is_full:
                     break
                 self._start_next(step)
 
