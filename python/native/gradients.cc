@@ -1,6 +1,5 @@
 // What happens to each gradient of a torch model on the CPU. A backward pass makes thousands, and
-// Python would take longer over a small one than torch does. Nothing here lets go of the interpreter
-// lock, which is what guards the buckets.
+// Python would take longer over a small one than torch does. The interpreter lock guards the buckets.
 
 #include <nanobind/stl/vector.h>
 
@@ -145,6 +144,7 @@ class Collector {
 
   // The hook of every parameter. The callbacks are arguments, so that no cycle hides in here.
   void Collect(nb::handle otherwise, nb::handle on_full, nb::handle parameter) const {
+    const nb::object keep = owner_;  // torch may let another thread close this.
     const Places::Place* const place = places_ != nullptr ? places_->Find(parameter) : nullptr;
     if (place == nullptr || !place->slots->Add(place->slot, nb::getattr(parameter, grad_), count_)) {
       otherwise(parameter);

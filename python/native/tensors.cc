@@ -1,5 +1,6 @@
 #include "tensors.h"
 
+#include <algorithm>
 #include <cstdint>
 
 namespace muster::python {
@@ -19,7 +20,6 @@ struct ExchangeApi {
 struct Torch {
   PyObject* tensor = nullptr;
   PyObject* parameter = nullptr;
-  PyObject* is_neg = nullptr;
   const ExchangeApi* api = nullptr;
 };
 
@@ -37,7 +37,6 @@ const Torch* FindTorch() {
     if (api->major == 1 && api->describe != nullptr) torch.api = api;
   }
   torch.parameter = nb::object(module.attr("nn").attr("Parameter")).release().ptr();
-  torch.is_neg = nb::object(tensor.attr("is_neg")).release().ptr();
   torch.tensor = tensor.release().ptr();
   return FindTorch();
 }
@@ -53,8 +52,11 @@ std::optional<nb::dlpack::dltensor> DescribeTensor(nb::handle object) {
     PyErr_Clear();
     return std::nullopt;
   }
-  // DLPack cannot say that a negation is pending.
-  if (tensor.data == nullptr || nb::handle(torch->is_neg)(object).is(nb::bool_(true))) {
+  // DLPack cannot say that a negation is pending. That is so for the imaginary parts of a conjugate,
+  // which lie apart, so only a single one could pass for contiguous.
+  const bool single = std::all_of(tensor.shape, tensor.shape + tensor.ndim,
+                                  [](std::int64_t length) { return length == 1; });
+  if (tensor.data == nullptr || (single && nb::cast<bool>(object.attr("is_neg")()))) {
     return std::nullopt;
   }
   return tensor;

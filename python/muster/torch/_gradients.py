@@ -16,7 +16,7 @@ from muster import _events
 from muster._errors import FailureError, InvalidArgumentError
 from muster._native import core
 from muster._step import Step
-from muster.torch._buckets import Bucket, group
+from muster.torch._buckets import Bucket, group, keep_freed_memory
 from muster.torch._data_plane import DataPlane, GroupError
 from muster.torch._placeholders import Placeholders
 from muster.torch._sameness import Sameness, warn_if_same
@@ -106,6 +106,7 @@ class Gradients:
         plane: DataPlane,
         overlap: bool,
     ) -> None:
+        keep_freed_memory()
         self._modules, self._names = modules, names
         self._own = {p for each in modules for p in each.parameters()}
         self._parameters: list[nn.Parameter] = []

@@ -68,7 +68,7 @@ ExactSum::ExactSum(const Options& options)
 absl::Status ExactSum::Add(std::span<const float> values, std::size_t offset) {
   MUSTER_RETURN_IF_ERROR(CheckFits(values.size(), offset, size()));
   if (values.empty()) return absl::OkStatus();
-  if (!(MagnitudesOf(values, 0).largest < limit_)) {
+  if (!(MagnitudesOf(values, {}).largest < limit_)) {
     const auto refused =
         std::ranges::find_if(values, [&](float value) { return !(std::abs(value) < limit_); });
     return RefusedValueError(*refused, offset + (refused - values.begin()), limit_);

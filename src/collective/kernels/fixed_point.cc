@@ -17,18 +17,20 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Magnitudes order as their bits do, with NaN last. Returns how many values it has looked at.
+// Returns how many values it has looked at.
 template <class Floats>
-std::size_t ScanWholeVectors(Floats floats, const float* values, std::size_t count, float floor,
-                             std::int32_t& smallest, std::int32_t& largest) {
+std::size_t ScanWholeVectors(Floats floats, const float* values, std::size_t count,
+ MagnitudeRange range,                              std::int32_t& smallest, std::int32_t& largest) {
   const hn::RebindToSigned<Floats> words;
   const std::size_t lanes = hn::Lanes(floats);
-  const auto least = hn::BitCast(words, hn::Set(floats, floor));
+  const auto least = hn::Set(words, range.least);
+  const auto last = hn::Set(words, range.last);
   auto low = hn::Set(words, smallest);
   auto high = hn::Set(words, largest);
   std::size_t i = 0;
   for (; i + lanes <= count; i += lanes) {
-    const auto bits = hn::BitCast(words, hn::Abs(hn::LoadU(floats, values + i)));
+    const auto any = hn::BitCast(words, hn::Abs(hn::LoadU(floats, values + i)));
+    const auto bits = hn::IfThenZeroElse(hn::Gt(any, last), any);
     low = hn::Min(low, hn::IfThenElse(hn::Lt(bits, least), low, bits));
     high = hn::Max(high, bits);
   }
@@ -37,12 +39,12 @@ std::size_t ScanWholeVectors(Floats floats, const float* values, std::size_t cou
   return i;
 }
 
-Magnitudes MagnitudesOnTarget(const float* values, std::size_t count, float floor) {
+Magnitudes MagnitudesOnTarget(const float* values, std::size_t count, MagnitudeRange range) {
   auto smallest = std::bit_cast<std::int32_t>(std::numeric_limits<float>::infinity());
   std::int32_t largest = 0;
   const std::size_t done =
-      ScanWholeVectors(hn::ScalableTag<float>(), values, count, floor, smallest, largest);
-  ScanWholeVectors(hn::CappedTag<float, 1>(), values + done, count - done, floor, smallest,
+      ScanWholeVectors(hn::ScalableTag<float>(), values, count, range, smallest, largest);
+  ScanWholeVectors(hn::CappedTag<float, 1>(), values + done, count - done, range, smallest,
                    largest);
   return {std::bit_cast<float>(smallest), std::bit_cast<float>(largest)};
 }
@@ -53,15 +55,21 @@ Magnitudes MagnitudesOnTarget(const float* values, std::size_t count, float floo
 // then in single steps for the remainder, which is exact. Returns how many values it added.
 template <class Doubles>
 std::size_t AddWholeVectors(Doubles doubles, const float* values, std::size_t count,
-                            int fraction_bits, bool replace, std::uint64_t* sums) {
+                            int fraction_bits, MagnitudeRange range, bool replace, std::uint64_t* sums) {
   const hn::Rebind<float, Doubles> floats;
+  const hn::Rebind<std::int32_t, Doubles> halves;
+  const auto least = hn::Set(halves, range.least);
+  const auto last = hn::Set(halves, range.last);
   const hn::RebindToUnsigned<Doubles> words;
   const std::size_t lanes = hn::Lanes(doubles);
   const auto high_bias = hn::Set(doubles, std::ldexp(1.5, 52 + 32 - fraction_bits));
   const auto low_bias = hn::Set(doubles, std::ldexp(1.5, 52 - fraction_bits));
   std::size_t i = 0;
   for (; i + lanes <= count; i += lanes) {
-    const auto value = hn::PromoteTo(doubles, hn::LoadU(floats, values + i));
+    const auto any = hn::LoadU(floats, values + i);
+    const auto bits = hn::BitCast(halves, hn::Abs(any));
+    const auto outside = hn::RebindMask(floats, hn::Or(hn::Lt(bits, least), hn::Gt(bits, last)));
+    const auto value = hn::PromoteTo(doubles, hn::IfThenZeroElse(outside, any));
     const auto high = hn::Add(value, high_bias);
     const auto low = hn::Add(hn::Sub(value, hn::Sub(high, high_bias)), low_bias);
     // The shift drops the bits of the high bias.
@@ -72,12 +80,12 @@ std::size_t AddWholeVectors(Doubles doubles, const float* values, std::size_t co
   return i;
 }
 
-void AddOnTarget(const float* values, std::size_t count, int fraction_bits, bool replace,
+void AddOnTarget(const float* values, std::size_t count, int fraction_bits, MagnitudeRange range, bool replace,
                  std::uint64_t* sums) {
   const std::size_t done =
-      AddWholeVectors(hn::ScalableTag<double>(), values, count, fraction_bits, replace, sums);
+      AddWholeVectors(hn::ScalableTag<double>(), values, count, fraction_bits, range, replace, sums);
   AddWholeVectors(hn::CappedTag<double, 1>(), values + done, count - done, fraction_bits,
-                  replace, sums + done);
+                  range, replace, sums + done);
 }
 
 void ReadOnTarget(const std::int64_t* sums, std::size_t count, double unit, float* values) {
@@ -108,18 +116,15 @@ HWY_EXPORT(ReadOnTarget);
 
 }  // namespace
 
-Magnitudes MagnitudesOf(std::span<const float> values, float floor) {
-  return HWY_DYNAMIC_DISPATCH(MagnitudesOnTarget)(values.data(), values.size(), floor);
+Magnitudes MagnitudesOf(std::span<const float> values, MagnitudeRange range) {
+  return HWY_DYNAMIC_DISPATCH(MagnitudesOnTarget)(values.data(), values.size(), range);
 }
 
-void AddFixedPoint(std::span<const float> values, int fraction_bits, std::int64_t* sums) {
+void AddFixedPoint(std::span<const float> values, int fraction_bits, std::int64_t* sums,
+                   MagnitudeRange range, bool replaced) {
   auto* const words = reinterpret_cast<std::uint64_t*>(sums);
-  HWY_DYNAMIC_DISPATCH(AddOnTarget)(values.data(), values.size(), fraction_bits, false, words);
-}
-
-void ToFixedPoint(std::span<const float> values, int fraction_bits, std::int64_t* sums) {
-  auto* const words = reinterpret_cast<std::uint64_t*>(sums);
-  HWY_DYNAMIC_DISPATCH(AddOnTarget)(values.data(), values.size(), fraction_bits, true, words);
+  HWY_DYNAMIC_DISPATCH(AddOnTarget)
+  (values.data(), values.size(), fraction_bits, range, replaced, words);
 }
 
 void FromFixedPoint(std::span<const std::int64_t> sums, double unit, float* values) {

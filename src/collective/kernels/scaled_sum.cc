@@ -1,6 +1,7 @@
 #include "collective/kernels/scaled_sum.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -89,29 +90,24 @@ absl::Status ScaledSum::Add(std::size_t tensor, std::span<const float> values) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the exact sum has no tensor %d of %d elements", tensor, values.size()));
   }
-  std::vector<float> rest;
-  while (true) {
-    const auto [smallest, largest] = MagnitudesOf(values, kLeastThatTrains);
+  for (MagnitudeRange rest;;) {
+    const auto [smallest, largest] = MagnitudesOf(values, rest.From(kLeastThatTrains));
     if (largest == 0) return absl::OkStatus();
     const int scale = std::isfinite(largest) ? ScaleOf(largest) : kNotFinite;
+    const auto [sums, is_new] = SumsAt(tensor, scale);
+    if (scale == kNotFinite) {
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        sums[i] = (is_new ? 0 : sums[i]) + CountOf(values[i]);
+      }
+      rest = rest.Below(std::numeric_limits<float>::infinity());
+      continue;
+    }
     const int bits = FractionBits(scale);
     const double bound = std::ldexp(1.0, kLeastBits - bits);
-    const auto [sums, is_new] = SumsAt(tensor, scale);
-    if (scale != kNotFinite && smallest >= bound) {
-      (is_new ? ToFixedPoint : AddFixedPoint)(values, bits, sums);
-      return absl::OkStatus();
-    }
-    if (is_new) std::fill_n(sums, values.size(), 0);
-    std::vector<float> taken(values.begin(), values.end());
-    rest.assign(taken.size(), 0);
-    for (std::size_t i = 0; i < taken.size(); ++i) {
-      if (scale == kNotFinite) sums[i] += CountOf(taken[i]);
-      if (scale == kNotFinite ? std::isfinite(taken[i]) : std::abs(taken[i]) < bound) {
-        std::swap(taken[i], rest[i]);
-      }
-    }
-    if (scale != kNotFinite) AddFixedPoint(taken, bits, sums);
-    values = rest;
+    const bool takes_all = smallest >= bound;
+    AddFixedPoint(values, bits, sums, takes_all ? rest : rest.From(static_cast<float>(bound)), is_new);
+    if (takes_all) return absl::OkStatus();
+    rest = rest.Below(static_cast<float>(bound));
   }
 }
 
@@ -154,16 +150,21 @@ void ScaledSum::ReadTensor(const Tensor& tensor, double divisor, Real* values) c
     return FromFixedPoint({sums_->data() + tensor.offset, tensor.size}, unit(tensor.parts[0]),
                           values);
   }
-  std::vector<double> totals(tensor.size);
-  for (const Part& part : tensor.parts) {
-    const std::int64_t* sums = sums_->data() + part.offset;
-    const double step = unit(part);
-    for (std::size_t i = 0; i < tensor.size; ++i) {
-      totals[i] +=
-          part.scale == kNotFinite ? ValueOfCounts(sums[i]) : static_cast<double>(sums[i]) * step;
+  constexpr std::size_t kBlock = 1024;
+  for (std::size_t at = 0; at < tensor.size; at += kBlock) {
+    const std::size_t count = std::min(kBlock, tensor.size - at);
+    std::array<double, kBlock> totals = {};
+    for (const Part& part : tensor.parts) {
+      const std::int64_t* sums = sums_->data() + part.offset + at;
+      const double step = unit(part);
+      for (std::size_t i = 0; i < count; ++i) {
+        totals[i] +=
+            part.scale == kNotFinite ? ValueOfCounts(sums[i]) : static_cast<double>(sums[i]) * step;
+      }
     }
+    std::transform(totals.begin(), totals.begin() + count, values + at,
+                   [](double total) { return static_cast<Real>(total); });
   }
-  std::ranges::transform(totals, values, [](double total) { return static_cast<Real>(total); });
 }
 
 absl::Status ScaledSum::Read(Array values, double divisor) const {
