@@ -5,7 +5,7 @@ set_target_properties(collective_world PROPERTIES MUSTER_OWN_HEADERS ON)
 set_source_files_properties(oracle.cc PROPERTIES COMPILE_OPTIONS -O2)
 
 muster_test(contract_test SOURCES allreduce_test.cc contract_test.cc kernel_test.cc quantized_test.cc
-  LINKS collective_world hwy::hwy)
+  shared_array_test.cc LINKS collective_world hwy::hwy)
 muster_test(communicator_test
   SOURCES arguments_test.cc communicator_test.cc connect_test.cc control_channel_test.cc
           cost_model_test.cc diagnosis_test.cc frame_test.cc hostile_peer_test.cc

@@ -1,6 +1,8 @@
 // One rank is played by the test, through real authenticated links, and breaks the protocol.
 
+#include <sys/mman.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -20,6 +22,7 @@
 #include "collective/algorithms/topology.h"
 #include "collective/transport/connect.h"
 #include "collective/transport/frame.h"
+#include "muster/shared_array.h"
 #include "net/byte_order.h"
 #include "support/status.h"
 #include "support/temp_dir.h"
@@ -60,6 +63,7 @@ class HostilePeerTest : public testing::TestWithParam<Links> {
   }
 
   Communicator& honest() { return world_.communicator(0); }
+  const Channels& peer() const { return peers_[0]; }
   int control() const { return peers_[0].control->fd(); }
 
  private:
@@ -67,6 +71,43 @@ class HostilePeerTest : public testing::TestWithParam<Links> {
   std::vector<Channels> peers_;
 };
 INSTANTIATE_TEST_SUITE_P(, HostilePeerTest, testing::Values(Links::kTcp, Links::kShm), LinksName);
+
+class HostileOfferTest : public HostilePeerTest {
+ protected:
+  absl::Status AllreduceWith(const UniqueFd& heap, std::uint64_t offset) {
+    if (heap.valid()) {
+      EXPECT_TRUE(peer().control->SendHeap(heap));
+    }
+    const Call call = {.number = 1,
+                       .operation = Operation::kAllreduce,
+                       .type = DataType::kFloat32,
+                       .count = kBytes / sizeof(float)};
+    peer().link->Offer({call, 0}, {offset, true});
+    return honest().Allreduce(SharedArray<float>::Create(call.count).value());
+  }
+
+  static auto Refused() {
+    return AllOf(StatusIs(StatusCode::kDataLoss, HasSubstr("offered a shared array")), Blames(1));
+  }
+
+  static constexpr std::size_t kBytes = 8192;
+  const UniqueFd heap_ = CreateSegmentFile(2 * kBytes).value();
+};
+INSTANTIATE_TEST_SUITE_P(, HostileOfferTest, testing::Values(Links::kShm), LinksName);
+
+TEST_P(HostileOfferTest, NeedsAFile) { EXPECT_THAT(AllreduceWith({}, 0), Refused()); }
+TEST_P(HostileOfferTest, MustBeAligned) { EXPECT_THAT(AllreduceWith(heap_, 1), Refused()); }
+TEST_P(HostileOfferTest, MustEndInItsFile) {
+  EXPECT_THAT(AllreduceWith(heap_, kBytes + 4), Refused());
+}
+TEST_P(HostileOfferTest, MayNotWrapAround) {
+  EXPECT_THAT(AllreduceWith(heap_, UINT64_MAX - 3), Refused());
+}
+TEST_P(HostileOfferTest, NeedsAFileThatCannotShrink) {
+  const UniqueFd unsealed(memfd_create("unsealed", 0));
+  ASSERT_EQ(ftruncate(unsealed.get(), kBytes), 0);
+  EXPECT_THAT(AllreduceWith(unsealed, 0), Refused());
+}
 
 TEST_P(HostilePeerTest, AnotherCallNumberIsOutOfStep) {
   Send({{.number = 9, .operation = Operation::kBarrier}, 0});

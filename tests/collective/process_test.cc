@@ -1,5 +1,9 @@
 #include "support/process.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstddef>
@@ -7,13 +11,17 @@
 #include <future>
 #include <optional>
 #include <random>
+#include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_join.h>
 #include <gmock/gmock.h>
 
+#include "collective/transport/shared_heap.h"
+#include "muster/shared_array.h"
 #include "support/status.h"
 #include "support/wait.h"
 #include "trial.h"
@@ -37,9 +45,10 @@ class PeerProcessTest : public testing::TestWithParam<Links> {
     const std::string mode =
         trial ? absl::StrJoin({static_cast<int>(trial->operation), static_cast<int>(trial->count),
                                trial->root, static_cast<int>(algorithm),
-                               static_cast<int>(trial->type), static_cast<int>(trial->quantized)},
+                               static_cast<int>(trial->type), static_cast<int>(trial->quantized),
+ static_cast<int>(trial->memory)},
                               ",")
-              : "barrier";
+              : mode_without_trial_;
     std::vector<std::string> command = {COLLECTIVE_RANK_PATH, mode,
                                         absl::StrCat(static_cast<int>(GetParam())),
                                         absl::StrCat(victim)};
@@ -80,6 +89,7 @@ class PeerProcessTest : public testing::TestWithParam<Links> {
 
   std::optional<World> world_;
   std::optional<Process> victim_;
+  std::string mode_without_trial_ = "barrier";
   int victim_rank_ = 0;
   std::string address_;
   std::function<absl::Status(Communicator&)> call_;
@@ -121,6 +131,57 @@ TEST_P(PeerProcessTest, EveryRankSeesAKillInEachKindOfAllreduce) {
     }
     kill_during({.count = 200'000, .quantized = true}, size, Algorithm::kScatter);
   }
+}
+
+class SharedArrayProcessTest : public PeerProcessTest {};
+INSTANTIATE_TEST_SUITE_P(, SharedArrayProcessTest, testing::Values(Links::kShm), LinksName);
+
+TEST_P(SharedArrayProcessTest, EveryRankSeesAKill) {
+  for (const int size : {2, 3, 5}) {
+    for (const Memory memory : {Memory::kShared, Memory::kSharedOrPart, Memory::kAny}) {
+      Start(Trial{.count = 100'000, .seed = 3, .memory = memory}, size, size / 2);
+      EXPECT_THAT(SignalAfter(size, SIGKILL), Each(Blames(victim_rank_)));
+    }
+  }
+}
+
+// The victim writes the second half of the survivor's array from its start to its end, and the
+// survivor leaves that half alone. So the test can see how far the victim has got.
+TEST_P(SharedArrayProcessTest, ARankFrozenInMidWriteTouchesNothingLaterAndFailsItself) {
+  mode_without_trial_ = "ones";
+  const auto array = SharedArray<float>::Create(kLongSharedCount).value();
+  PeerHeap first_pages;
+  first_pages.set_file(UniqueFd(dup(HeapFile().get())));
+  ASSERT_TRUE(Eventually([&] {
+    Start(std::nullopt, 2, 1);
+    std::ranges::fill(array, 1);
+    const std::span<const std::byte> bytes = std::as_bytes(std::span(array));
+    const volatile float* const seen = reinterpret_cast<float*>(
+        first_pages.Map(FindInHeap(bytes)->offset, bytes.size()).value());
+    Pending call([&] { return survivor(0).Allreduce(array); });
+    while (seen[kLongSharedCount / 2] == 1) std::this_thread::yield();
+    victim_->Signal(SIGSTOP);
+    siginfo_t stopped = {};
+    waitid(P_PID, victim_->pid(), &stopped, WSTOPPED | WNOWAIT);
+    const bool in_mid_write = seen[kLongSharedCount - 1] == 1;
+    if (in_mid_write) call.AwaitSleep();
+    survivor(0).Abort(absl::AbortedError("it took too long"));
+    return !call.Get().ok() && in_mid_write;
+  }));
+  std::ranges::fill(array, 7);
+  victim_->Signal(SIGCONT);
+  EXPECT_EQ(victim_->Wait(), 1) << "it has the survivor's last frame, but must not trust its sums";
+  EXPECT_EQ(std::ranges::count(array, 7), kLongSharedCount);
+}
+
+TEST_P(SharedArrayProcessTest, AStoppedRankIsNamedByEveryRanksTimeout) {
+  Start(Trial{.count = 300'000, .memory = Memory::kShared});
+  ASSERT_ALL_OK(OnSurvivors([this](int rank) { return call_(survivor(rank)); }));
+  for (int rank = 0; rank < victim_rank_; ++rank) survivor(rank).set_timeout(absl::Seconds(1));
+  const std::vector<absl::Status> errors = SignalAfter(2, SIGSTOP);
+  EXPECT_THAT(errors, Each(StatusIs(StatusCode::kDeadlineExceeded, HasSubstr(address_))));
+  victim_->Signal(SIGCONT);
+  EXPECT_EQ(victim_->Wait(), 1);
 }
 
 TEST_P(PeerProcessTest, AKillIsSeenByARankThatIsWaitingForSomeoneElse) {

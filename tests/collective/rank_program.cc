@@ -2,10 +2,12 @@
 // prints "connected", and then either passes a barrier and exits or repeats a call until that
 // fails.
 //
-//   collective_rank barrier|OPERATION,COUNT,ROOT,ALGORITHM,TYPE,QUANTIZED LINKS RANK ADDRESS...
+//   collective_rank barrier|ones|OPERATION,COUNT,ROOT,ALGORITHM,TYPE,QUANTIZED,MEMORY
+//                   LINKS RANK ADDRESS...
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -13,8 +15,22 @@
 #include <absl/strings/str_split.h>
 
 #include "muster/communicator.h"
+#include "muster/shared_array.h"
 #include "trial.h"
 #include "world.h"
+
+namespace {
+
+int SumOnes(muster::Communicator& comm) {
+  const auto ones = muster::SharedArray<float>::Create(muster::test::kLongSharedCount).value();
+  while (true) {
+    std::ranges::fill(ones, 1);
+    if (!comm.Allreduce(ones).ok()) return 1;
+    if (std::ranges::count(ones, comm.world_size()) != std::ssize(ones)) return 2;
+  }
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   using muster::Communicator;
@@ -37,13 +53,15 @@ int main(int argc, char** argv) {
   std::cout << "connected\n" << std::flush;
 
   if (mode == "barrier") _exit(comm.Barrier().ok() ? 0 : 1);  // Without the destructor.
+  if (mode == "ones") return SumOnes(comm);
   const auto call = muster::test::Prepare({.operation = static_cast<muster::Operation>(number(0)),
                                            .count = static_cast<std::size_t>(number(1)),
                                            .type = static_cast<muster::DataType>(number(4)),
                                            .root = number(2),
-                                           .quantized = number(5) != 0},
+                                           .quantized = number(5) != 0,
+ .memory = static_cast<muster::test::Memory>(number(6))},
                                           comm.world_size());
-  while (call(comm).ok()) {
-  }
-  return 1;
+  absl::Status status;
+  while (status.ok()) status = call(comm);
+  return absl::IsInternal(status) ? 2 : 1;  // A wrong result, or a failure.
 }

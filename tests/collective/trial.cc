@@ -5,11 +5,13 @@
 #include <functional>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include <absl/strings/str_format.h>
 
 #include "base/status.h"
+#include "muster/shared_array.h"
 #include "oracle.h"
 
 namespace muster::test {
@@ -94,8 +96,27 @@ class CallChecker {
       return Compare(data, comm.rank() == root_ ? reduced_ : inputs_[comm.rank()]);
     }
     if (trial_.quantized) return comm.Allreduce(data.array(), {.op = trial_.op, .quantized = true});
-    MUSTER_RETURN_IF_ERROR(comm.Allreduce(data.array(), {.op = trial_.op, .order = trial_.order}));
+    MUSTER_RETURN_IF_ERROR(Allreduce(comm, data));
     return Compare(data, reduced_);
+  }
+
+  absl::Status Allreduce(Communicator& comm, Values& data) const {
+    const ReduceOptions options = {.op = trial_.op, .order = trial_.order};
+    const auto choices = static_cast<unsigned>(trial_.memory);
+    const auto drawn = choices == 0 ? 2 : std::mt19937(trial_.seed + comm.rank())() % choices;
+    if (drawn == 2) return comm.Allreduce(data.array(), options);
+
+    constexpr std::uint8_t kUntouched = 0x5a;
+    const std::size_t margin = drawn * 24;
+    const std::size_t bytes = data.array().bytes();
+    MUSTER_ASSIGN_OR_RETURN(const auto all, SharedArray<std::uint8_t>::Create(bytes + (2 * margin)));
+    std::ranges::fill(all, kUntouched);
+    std::copy_n(reinterpret_cast<std::uint8_t*>(data.data()), bytes, all.data() + margin);
+    MUSTER_RETURN_IF_ERROR(comm.Allreduce({all.data() + margin, data.size(), data.type()}, options));
+    std::copy_n(all.data() + margin, bytes, reinterpret_cast<std::uint8_t*>(data.data()));
+    std::fill_n(all.data() + margin, bytes, kUntouched);
+    const bool kept = std::cmp_equal(std::ranges::count(all, kUntouched), all.size());
+    return kept ? absl::OkStatus() : absl::InternalError("it wrote outside its part of the array");
   }
 
   absl::Status ToParts(Communicator& comm) const {

@@ -28,6 +28,11 @@ inline constexpr std::array kOperations = {
     Operation::kVariableAllToAll,  Operation::kSend,
     Operation::kBarrier,           Operation::kSplit};
 
+// Where an allreduce's array lies. Where there is a choice, each rank draws its own.
+enum class Memory : std::uint8_t { kOrdinary, kShared, kSharedOrPart, kAny };
+
+inline constexpr std::size_t kLongSharedCount = 4'000'000;
+
 // One call on random values.
 struct Trial {
   Operation operation = Operation::kAllreduce;
@@ -39,6 +44,7 @@ struct Trial {
   bool in_place = false;  // Where the call allows it.
   std::uint64_t seed = 0;
   bool quantized = false;  // Its result is not compared.
+  Memory memory = Memory::kOrdinary;
 
   std::string ToString() const;
 };

@@ -18,7 +18,7 @@ def _dtensor_class() -> Any:
 
 
 def is_sharded(tensor: object) -> bool:
-    return isinstance(tensor, _dtensor_class())
+    return type(tensor) is not Tensor and isinstance(tensor, _dtensor_class())
 
 
 def local(tensor: Any) -> Tensor:

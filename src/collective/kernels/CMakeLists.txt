@@ -4,7 +4,5 @@ muster_library(kernels
   PRIVATE hwy::hwy)
 
 # A fused multiply-add rounds once where other processors round twice, and ranks must agree.
-set_source_files_properties(quantize.cc reduce.cc scaled_sum.cc
+set_source_files_properties(accumulate.cc quantize.cc reduce.cc scaled_sum.cc
   PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-# Below this level, GCC leaves loops of unknown length scalar.
-set_source_files_properties(accumulate.cc PROPERTIES COMPILE_OPTIONS -O3)
