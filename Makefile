@@ -95,9 +95,9 @@ bench: ## Measure speed and recovery, beside the peers
 	python3 bench/collectives/compare.py
 	python3 bench/collectives/resources.py
 	python3 bench/collectives/slow_network.py
+	python3 bench/collectives/many_ranks.py
 	python3 bench/recovery.py
 	python3 bench/failover.py
-	python3 bench/training/throughput.py
 	python3 bench/training/kills.py
 	python3 bench/training/goodput.py
 	python3 bench/training/frameworks.py

@@ -214,7 +214,8 @@ enum muster_algorithm {
   MUSTER_ALGORITHM_LOG_SCATTER = 6,
   MUSTER_ALGORITHM_TREE = 7,
   MUSTER_ALGORITHM_PER_HOST = 8,
-  MUSTER_ALGORITHM_SHARED = 9,  // Only in records.
+  MUSTER_ALGORITHM_HALVING = 9,
+  MUSTER_ALGORITHM_SHARED = 10,  // Only in records.
 };
 enum muster_call_state {
   MUSTER_CALL_RUNNING = 0,
@@ -469,6 +470,9 @@ muster_code muster_step_share(const muster_replica* replica, int64_t count, int6
 // A peer's failure shows in the commit, not here.
 muster_code muster_step_allreduce(muster_replica* replica, void* data, size_t count, int32_t type,
                                   int32_t op);
+// `flags` is any of muster_allreduce_flag, joined with |.
+muster_code muster_step_allreduce_with(muster_replica* replica, void* data, size_t count,
+                                       int32_t type, int32_t op, uint32_t flags);
 // Apply the update if `committed` is not zero, and otherwise leave the state alone.
 muster_code muster_step_commit(muster_replica* replica, int* committed);
 muster_code muster_step_skip(muster_replica* replica);

@@ -1,8 +1,9 @@
 // One rank of Muster, for what `muster bench` cannot measure: ranks on other hosts, memory and CPU
 // time. Start it once for each rank, with an empty folder to meet in.
 //
-//   muster_rank --rank=R --ranks=N --folder=DIR --host=IP --transport=tcp|shm CASE...
-//   muster_rank ... [--quantized] [--shared] CASE...
+//   muster_rank --rank=R --ranks=N --folder=DIR --host=IP --transport=auto|tcp|shm CASE...
+//   muster_rank ... [--quantized] [--shared] [--fast] CASE...
+//   muster_rank ... --round-us=T --mbit=M --ranks-per-host=N CASE...
 //   muster_rank ... --memory CASE
 //   muster_rank ... --connect
 //   muster_rank ... --wait-seconds=S
@@ -12,6 +13,7 @@
 #include <ctime>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <string>
 #include <utility>
 
@@ -19,6 +21,7 @@
 #include <absl/time/clock.h>
 
 #include "cli/bench/group.h"
+#include "collective/algorithms/cost_model.h"
 #include "muster/communicator.h"
 #include "muster/shared_array.h"
 #include "rank_program.h"
@@ -52,9 +55,10 @@ Communicator::Options Meet(const Arguments& arguments, const Listener& listener)
   std::ofstream(temporary) << listener.address();
   std::filesystem::rename(temporary, folder / arguments.Text("--rank"));
 
-  const bool tcp = arguments.Text("--transport") == "tcp";
+  const std::map<std::string, Transport> transports = {
+{"auto", Transport::kAuto}, {"tcp", Transport::kTcp}, {"shm", Transport::kSharedMemory}};
   Communicator::Options options = {.rank = arguments.Number("--rank"),
-                                   .transport = tcp ? Transport::kTcp : Transport::kSharedMemory};
+                                   .transport = transports.at(arguments.Text("--transport"))};
   for (int rank = 0; rank < arguments.Number("--ranks"); ++rank) {
     options.addresses.push_back(AwaitAddress(folder / std::to_string(rank)));
   }
@@ -142,16 +146,34 @@ void MeasureWaiting(const Arguments& arguments) {
   absl::PrintF("{\"idle_seconds\":%f,\"waiting_seconds\":%f}\n", seconds[0], seconds[1]);
 }
 
+// In nanoseconds, on the network that the arguments describe.
+double Predicted(const Arguments& arguments, const cli::BenchCase& what, Algorithm algorithm) {
+  const int ranks = arguments.Number("--ranks");
+  const int per_host = arguments.Number("--ranks-per-host");
+  Topology topology = {ranks, LinkKind::kNetwork, ranks / per_host, per_host};
+  topology.network.round = 1e3 * arguments.Number("--round-us");
+  topology.network.byte = 8e3 / arguments.Number("--mbit");
+  const Task task = {.operation = Operation::kAllreduce,
+                     .bytes = what.bytes,
+                     .any_order = arguments.Has("--fast"),
+                     .quantized = what.quantized};
+  return Cost(topology, task, algorithm).value_or(0);
+}
+
 void MeasureTime(const Arguments& arguments, int rank, int ranks) {
   Communicator communicator = Connect(arguments);
-  cli::MusterGroup group(communicator);
+  cli::MusterGroup group(communicator, arguments.Has("--fast") ? ReduceOrder::kFast : ReduceOrder::kFixed);
   for (cli::BenchCase what : arguments.cases()) {
     if (arguments.Has("--shared")) what.memory = SharedMemoryResource();
     const absl::StatusOr<cli::Timing> timing = group.Time(what);
     Check(timing.status());
     if (rank != 0) continue;
-    absl::PrintF("{\"bytes\":%d,\"ranks\":%d,\"median_us\":%f,\"algorithm\":\"%s\"}\n",
+    absl::PrintF("{\"bytes\":%d,\"ranks\":%d,\"median_us\":%f,\"algorithm\":\"%s\"",
                  timing->bytes, ranks, timing->microseconds, NameOf(timing->algorithm));
+    if (arguments.Has("--round-us")) {
+      absl::PrintF(",\"predicted_us\":%f", Predicted(arguments, what, timing->algorithm) / 1000);
+    }
+    absl::PrintF("}\n");
   }
 }
 

@@ -85,15 +85,14 @@ def add_namespace(stack: ExitStack, role: str) -> str:
     return name
 
 
-def add_host(stack: ExitStack, router: str, number: int, megabits: int) -> Host:
+def add_host(stack: ExitStack, router: str, number: int, megabits: int, burst_kib: int) -> Host:
     host = Host(add_namespace(stack, str(number)), f"10.0.{number}.2")
     port, gateway = f"port{number}", f"10.0.{number}.1"
     run(f"ip -n {router} link add {port} type veth peer name eth0 netns {host.namespace}")
     for name, device, address in ((router, port, gateway), (host.namespace, "eth0", host.address)):
         run(f"ip -n {name} address add {address}/24 dev {device}")
         run(f"ip -n {name} link set {device} up")
-        # The burst holds a few offloaded packets, which tbf would otherwise cut up.
-        limit = f"tbf rate {megabits}mbit burst 256kb latency 50ms"
+        limit = f"tbf rate {megabits}mbit burst {burst_kib}kb latency 50ms"
         run(f"tc -n {name} qdisc add dev {device} root {limit}")
     run(f"ip -n {host.namespace} route add default via {gateway}")
     return host
@@ -113,8 +112,11 @@ def add_delay(stack: ExitStack, router: str, hosts: int, milliseconds: int) -> N
 
 
 @contextmanager
-def network(hosts: int, megabits: int, delay_ms: int) -> Iterator[list[Host]]:
-    """A packet from one host to another is delayed once, so a round trip takes twice `delay_ms`."""
+def network(hosts: int, megabits: int, delay_ms: int, burst_kib: int = 256) -> Iterator[list[Host]]:
+    """A packet from one host to another is delayed once, so a round trip takes twice `delay_ms`.
+
+    The usual burst holds a few offloaded packets, which tbf would otherwise cut up.
+    """
     with ExitStack() as stack:
         router = add_namespace(stack, "router")
         # Delayed packets come from a device that no route to their source uses.
@@ -123,7 +125,7 @@ def network(hosts: int, megabits: int, delay_ms: int) -> Iterator[list[Host]]:
             " && echo 0 >conf/all/rp_filter && echo 0 >conf/default/rp_filter"
         )
         output_of("ip", "netns", "exec", router, "sh", "-c", script)
-        made = [add_host(stack, router, number, megabits) for number in range(hosts)]
+        made = [add_host(stack, router, number, megabits, burst_kib) for number in range(hosts)]
         if delay_ms:
             add_delay(stack, router, hosts, delay_ms)
         yield made

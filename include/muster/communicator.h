@@ -40,6 +40,7 @@ enum class Algorithm : std::uint8_t {
   kLogScatter,
   kTree,
   kPerHost,
+  kHalving,
   kShared,  // Only in records: an allreduce of a SharedArray. It cannot be asked for.
 };
 

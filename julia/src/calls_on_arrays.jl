@@ -29,7 +29,7 @@ function allreduce!(
     order::Symbol=:fixed, quantized::Bool=false, async::Bool=false,
 ) where {T}
     type, number = reduction(array, op)
-    flags = choice("order", order, (:fixed, :fast)) + 2quantized
+    flags = allreduce_flags(order, quantized)
     return perform(communicator, async, array) do own, work
         @checked muster_communicator_allreduce_with(
             own::Ptr{Cvoid}, array::Ptr{T}, length(array)::Csize_t, type::Int32, number::Int32,
@@ -184,3 +184,6 @@ function scatter!(
 ) where {T}
     return call_scatter(communicator, something(input, T[]), output, root, async)
 end
+
+allreduce_flags(order::Symbol, quantized::Bool) =
+    choice("order", order, (:fixed, :fast)) + 2quantized

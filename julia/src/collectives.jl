@@ -5,7 +5,9 @@ const TYPES = (
 )
 const OPS = ((+, :sum), (max, :max), (min, :min), (*, :product), (:average,))
 const TRANSPORTS = (:auto, :tcp, :shm)
-const ALGORITHMS = (:auto, :direct, :star, :scatter, :ring, :log, :log_scatter, :tree, :per_host)
+const ALGORITHMS = (
+    :auto, :direct, :star, :scatter, :ring, :log, :log_scatter, :tree, :per_host, :halving,
+)
 const CALL_STATES = (:running, :completed, :failed)
 
 is_bfloat16(T::Type) = isprimitivetype(T) && nameof(T) == :BFloat16 && sizeof(T) == 2

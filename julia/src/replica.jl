@@ -197,11 +197,15 @@ function share(step::Step, count::Integer)
     return (first[]+1):stop[]
 end
 
-function allreduce!(step::Step, array::AbstractArray{T}, op=+) where {T}
+function allreduce!(
+    step::Step, array::AbstractArray{T}, op=+; order::Symbol=:fixed, quantized::Bool=false
+) where {T}
     type, number = reduction(array, op)
+    flags = allreduce_flags(order, quantized)
     use(replica_of(step); alone=true) do own
-        @checked muster_step_allreduce(
-            own::Ptr{Cvoid}, array::Ptr{T}, length(array)::Csize_t, type::Int32, number::Int32
+        @checked muster_step_allreduce_with(
+            own::Ptr{Cvoid}, array::Ptr{T}, length(array)::Csize_t, type::Int32, number::Int32,
+            flags::UInt32,
         )
     end
     return array

@@ -151,3 +151,15 @@ end
     julia = `$(Base.julia_cmd()) --project=$(Base.active_project()) --threads=3`
     @test run(ignorestatus(`$julia -e $script`)).exitcode == status
 end
+
+@testset "shared arrays" begin
+    results = at_once(world(2)) do own
+        array = vec(Muster.shared_array(Float32, 40, 50))
+        GC.gc()
+        allreduce!(own, array .+= own.rank + 1)
+        (array, last(recent_calls(own)).algorithm)
+    end
+    @test results == fill((fill(3.0f0, 2000), :shared), 2)
+    @test_throws ArgumentError Muster.shared_array(String, 1)
+    @test_throws MusterError Muster.shared_array(UInt8, 2^60)
+end

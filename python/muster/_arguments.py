@@ -14,6 +14,7 @@ Order: TypeAlias = Literal["fixed"] | Literal["fast"]
 Algorithm: TypeAlias = (
     Literal["auto"]
     | Literal["direct", "star", "scatter", "ring", "log", "log-scatter", "tree", "per-host"]
+    | Literal["halving"]
 )
 Transport: TypeAlias = Literal["auto"] | Literal["tcp"] | Literal["shm"]
 Hosting: TypeAlias = Literal["auto"] | Literal["hosted"] | Literal["provided"]
@@ -31,6 +32,7 @@ ALGORITHMS: Mapping[str, int] = {
     "log-scatter": 6,
     "tree": 7,
     "per-host": 8,
+    "halving": 9,
 }
 TRANSPORTS: Mapping[str, int] = {"auto": 0, "tcp": 1, "shm": 2}
 HOSTINGS: Mapping[str, int] = {"auto": 0, "hosted": 1, "provided": 2}

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from muster._arguments import OPS, Op, choice, flag
+from muster._arguments import OPS, ORDERS, Op, Order, choice, flag
 from muster._arrays import pinned
 from muster._errors import FailureError
 from muster._outline import encode
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from muster import _core
     from muster._replica import Replica
     from muster._store import Value
+
+
+def _options(op: Op, order: Order, quantized: bool) -> tuple[int, int, bool]:
+    return choice("op", op, OPS), choice("order", order, ORDERS), flag("quantized", quantized)
 
 
 class _NoLinks:
@@ -115,22 +119,20 @@ class Step:
         self._has_begun = True
         return range(*self._handle("share").share(count, by_speed))
 
-    def allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
+    def allreduce(self, array: object, op: Op = "sum", *, order: Order = "fixed", quantized: bool = False) -> None:
         """Reduces `array` in place over the members.
 
-        `op` and `quantized` are as in `Communicator.allreduce`. If a peer fails, this call does not
-        raise: the array's contents are unspecified, and `commit` returns False.
+        The options are those of `Communicator.allreduce`. If a peer fails, this call does not raise:
+        the array's contents are unspecified, and `commit` returns False.
         """
-        self._use("allreduce").allreduce(array, choice("op", op, OPS), flag("quantized", quantized))
+        self._use("allreduce").allreduce(array, *_options(op, order, quantized))
 
-    def start_allreduce(self, array: object, op: Op = "sum", *, quantized: bool = False) -> None:
-        """Starts an `allreduce`, with the same `op` and `quantized`, in the background.
+    def start_allreduce(self, array: object, op: Op = "sum", *, order: Order = "fixed", quantized: bool = False) -> None:
+        """Starts an `allreduce`, with the same options, in the background.
 
         Leave the array alone until `wait` returns or the step ends.
         """
-        self._use("start_allreduce").start_allreduce(
-            pinned(array), choice("op", op, OPS), flag("quantized", quantized)
-        )
+        self._use("start_allreduce").start_allreduce(pinned(array), *_options(op, order, quantized))
 
     def wait(self) -> None:
         """Waits for the reductions that `start_allreduce` started."""

@@ -216,16 +216,18 @@ void BindKeptWork(nb::module_& module) {
       });
 }
 
-void Allreduce(PythonReplica& self, nb::handle array, std::uint8_t op, bool quantized) {
+void Allreduce(PythonReplica& self, nb::handle array, std::uint8_t op, std::uint8_t order,
+               bool quantized) {
   const ArrayView view(array, Access::kWrite, "the array");
   CheckReducible(view, "the array");
   self.CallStep([&](Step& step) {
-    step.Allreduce(view.array(), {.op = ReduceOp{op}, .quantized = quantized});
+    step.Allreduce(view.array(), {ReduceOp{op}, ReduceOrder{order}, quantized});
   });
 }
 
-void StartAllreduce(PythonReplica& self, nb::handle array, std::uint8_t op, bool quantized) {
-  self.StartAllreduce(array, {.op = ReduceOp{op}, .quantized = quantized});
+void StartAllreduce(PythonReplica& self, nb::handle array, std::uint8_t op, std::uint8_t order,
+                    bool quantized) {
+  self.StartAllreduce(array, {ReduceOp{op}, ReduceOrder{order}, quantized});
 }
 
 nb::list AllgatherBytes(PythonReplica& self, nb::handle data) {
@@ -311,8 +313,8 @@ void BindReplica(nb::module_& module) {
       .def("leak", &Self::Leak)
       .def("next", Next)
       .def("share", Share)
-      .def("allreduce", Allreduce, nb::arg().none(), nb::arg(), nb::arg())
-      .def("start_allreduce", StartAllreduce, nb::arg().none(), nb::arg(), nb::arg())
+      .def("allreduce", Allreduce, nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("start_allreduce", StartAllreduce, nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("wait", [](Self& self) { self.CallStep([](Step& step) { step.Wait(); }); })
       .def("allgather_bytes", AllgatherBytes, nb::arg().none())
       .def("failed", Failed)

@@ -38,4 +38,15 @@ absl::StatusOr<Array> ArrayOf(void* data, std::size_t count, std::int32_t type, 
   return Array(data, count, known);
 }
 
+absl::StatusOr<ReduceOptions> OptionsOf(std::int32_t op, std::uint32_t flags) {
+  if ((flags & ~std::uint32_t{MUSTER_FAST_ORDER | MUSTER_QUANTIZED}) != 0) {
+    return absl::InvalidArgumentError(absl::StrCat("flags cannot be ", flags));
+  }
+  MUSTER_ASSIGN_OR_RETURN(const ReduceOp known, OpOf(op));
+  using enum ReduceOrder;
+  return ReduceOptions{.op = known,
+                       .order = (flags & MUSTER_FAST_ORDER) != 0 ? kFast : kFixed,
+                       .quantized = (flags & MUSTER_QUANTIZED) != 0};
+}
+
 }  // namespace muster::capi

@@ -47,8 +47,10 @@ inline absl::StatusOr<ReduceOp> OpOf(std::int32_t op) {
   return EnumOf("op", op, ReduceOp::kAverage);
 }
 
+absl::StatusOr<ReduceOptions> OptionsOf(std::int32_t op, std::uint32_t flags);
+
 constexpr Transport LastOf(Transport /*any*/) { return Transport::kSharedMemory; }
-constexpr Algorithm LastOf(Algorithm /*any*/) { return Algorithm::kPerHost; }
+constexpr Algorithm LastOf(Algorithm /*any*/) { return Algorithm::kHalving; }
 constexpr Hosting LastOf(Hosting /*any*/) { return Hosting::kProvided; }
 
 // An option that is not set is NULL if it is text, -1 if it is a number, and zero if a duration.

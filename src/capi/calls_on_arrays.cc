@@ -57,17 +57,6 @@ absl::StatusOr<Counts> CountsOf(const muster_communicator* communicator,
   return Counts(std::in_place, counts, counts + communicator->object.world_size());
 }
 
-absl::StatusOr<ReduceOptions> OptionsOf(std::int32_t op, std::uint32_t flags) {
-  if ((flags & ~std::uint32_t{MUSTER_FAST_ORDER | MUSTER_QUANTIZED}) != 0) {
-    return absl::InvalidArgumentError(absl::StrCat("flags cannot be ", flags));
-  }
-  MUSTER_ASSIGN_OR_RETURN(const ReduceOp known, capi::OpOf(op));
-  using enum muster::ReduceOrder;
-  return ReduceOptions{.op = known,
-                       .order = (flags & MUSTER_FAST_ORDER) != 0 ? kFast : kFixed,
-                       .quantized = (flags & MUSTER_QUANTIZED) != 0};
-}
-
 }  // namespace
 
 muster_code muster_communicator_allreduce(muster_communicator* communicator, void* data,
@@ -81,7 +70,7 @@ muster_code muster_communicator_allreduce_with(muster_communicator* communicator
   const auto call = [](Communicator& own, Array array, const ReduceOptions& options) {
     return own.Allreduce(array, options);
   };
-  return Perform(communicator, work, call, capi::ArrayOf(data, count, type), OptionsOf(op, flags));
+  return Perform(communicator, work, call, capi::ArrayOf(data, count, type), capi::OptionsOf(op, flags));
 }
 
 muster_code muster_communicator_reduce(muster_communicator* communicator, void* data, size_t count,

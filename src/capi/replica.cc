@@ -131,11 +131,16 @@ muster_code muster_step_share(const muster_replica* replica, int64_t count, int6
 
 muster_code muster_step_allreduce(muster_replica* replica, void* data, size_t count, int32_t type,
                                   int32_t op) {
+  return muster_step_allreduce_with(replica, data, count, type, op, 0);
+}
+
+muster_code muster_step_allreduce_with(muster_replica* replica, void* data, size_t count,
+                                       int32_t type, int32_t op, uint32_t flags) {
   return OnStep(replica, [&](Step& step) -> absl::Status {
     MUSTER_ASSIGN_OR_RETURN(const muster::Array array, capi::ArrayOf(data, count, type));
-    MUSTER_ASSIGN_OR_RETURN(const auto known, capi::OpOf(op));
+    MUSTER_ASSIGN_OR_RETURN(const auto options, capi::OptionsOf(op, flags));
     if (!CanReduce(array.type)) return absl::InvalidArgumentError("the type must be a number's");
-    step.Allreduce(array, known);
+    step.Allreduce(array, options);
     return absl::OkStatus();
   });
 }

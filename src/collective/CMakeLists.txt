@@ -1,6 +1,7 @@
 muster_library(collective
   SOURCES arguments.cc async_queue.cc communicator.cc group.cc settings.cc
           algorithms/allgather_bytes.cc algorithms/cost_model.cc algorithms/data_movement.cc
+          algorithms/halving_allreduce.cc
           algorithms/reduction.cc algorithms/ring_allreduce.cc algorithms/scatter_allreduce.cc
           algorithms/shared_allreduce.cc algorithms/topology.cc
           diagnosis/failure.cc diagnosis/flight_recorder.cc diagnosis/stall_diagnoser.cc

@@ -72,24 +72,22 @@ class Communicator::Impl {
   }
 
   std::optional<HeapPlace> SharedPlace(const Reduction& reduction) const {
-    const bool serves = reduction.bytes() >= kLeastSharedBytes &&
+    const bool serves = reduction.bytes() >= kLeastSharedBytes && !reduction.quantized &&
                         reduction.receiver == Reduction::kEveryRank && subgroup.size() > 1 &&
-                        subgroup.shares_memory() && group->settings().algorithm == Algorithm::kAuto;
+                        IsFullMesh(subgroup.size()) && subgroup.shares_memory() &&
+                        group->settings().algorithm == Algorithm::kAuto;
     return serves ? FindInHeap({reduction.input, reduction.bytes()}) : std::nullopt;
   }
 
   absl::Status Reduce(const Call& call, const Arguments& arguments, const Reduction& reduction) {
-    const bool quantized = call.mode == Mode::kQuantized && subgroup.size() > 1;
-    const Algorithm chosen = quantized
-                                 ? Algorithm::kScatter
-                                 : subgroup.Choose(reduction.AsTask(call.mode == Mode::kFast));
-    return Run(call, arguments, chosen, [&](Algorithm algorithm) {
-      if (quantized) return AllreduceQuantized(subgroup, reduction);
-      if (algorithm == Algorithm::kPerHost) return group->AllreducePerHost(reduction);
-      if (const std::optional<HeapPlace> place = SharedPlace(reduction)) {
-        return AllreduceShared(engine, subgroup, reduction, *place, algorithm);
-      }
-      return muster::Reduce(subgroup, algorithm, reduction);
+    const bool fast = call.mode == Mode::kFast || call.mode == Mode::kFastQuantized;
+    return Run(call, arguments, subgroup.Choose(reduction.AsTask(fast)), [&](Algorithm algorithm) {
+      const auto by_frames = [&] {
+        return algorithm >= Algorithm::kPerHost ? group->AllreduceInSegments(reduction, algorithm)
+                                                : muster::Reduce(subgroup, algorithm, reduction);
+      };
+      const std::optional<HeapPlace> place = SharedPlace(reduction);
+      return place ? AllreduceShared(engine, subgroup, reduction, *place, by_frames) : by_frames();
     });
   }
 
@@ -98,11 +96,13 @@ class Communicator::Impl {
   [[gnu::flatten]] absl::Status Allreduce(const Array& array, const ReduceOptions& options) {
     Call call = CallOn(array, Operation::kAllreduce);
     call.op = options.op;
-    if (options.order == ReduceOrder::kFast) call.mode = Mode::kFast;
-    if (options.quantized) call.mode = Mode::kQuantized;
-    return Reduce(call, Check().Elements("data", array).Reducible(array, options),
-                  Reduction::InPlace(ReduceSpec::Of(array.type, options.op, subgroup.size()),
-                                     array.count, static_cast<std::byte*>(array.data)));
+    const bool fast = options.order == ReduceOrder::kFast;
+    if (fast) call.mode = Mode::kFast;
+    if (options.quantized) call.mode = fast ? Mode::kFastQuantized : Mode::kQuantized;
+    Reduction reduction = Reduction::InPlace(ReduceSpec::Of(array.type, options.op, subgroup.size()),
+                                             array.count, static_cast<std::byte*>(array.data));
+    reduction.quantized = options.quantized && subgroup.size() > 1;
+    return Reduce(call, Check().Elements("data", array).Reducible(array, options), reduction);
   }
 
   // `send` and `receive` are null for a half that the call does not have.

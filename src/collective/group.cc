@@ -273,30 +273,36 @@ absl::Status Group::OpenFirstLinks(Group& part, LinkOpener::Options options,
   return absl::OkStatus();
 }
 
-absl::Status Group::AllreducePerHost(const Reduction& reduction) {
+absl::Status Group::AllreduceInSegments(const Reduction& reduction, Algorithm algorithm) {
   const bool widens = reduction.spec.widens();
   const ReduceSpec spec = widens ? reduction.spec.Widened() : reduction.spec;
-  const std::size_t length = Tuning::kMostStaged / SizeOf(spec.type);
+  const std::size_t length = Tuning::SegmentBytes(widens) / SizeOf(spec.type);
   for (std::size_t k = 0; k < PiecesPerChunk(reduction.count, 1, length); ++k) {
     const Chunk segment = PieceOf({.end = reduction.count}, length, k);
-    std::byte* const output = reduction.Output(all_, segment).data();
-    const std::size_t bytes = segment.size() * SizeOf(spec.type);
-    std::byte* const values = widens ? widened_.Take(bytes) : output;
-    if (widens) Widen(reduction.spec.type, output, values, segment.size());
-
-    const Reduction within = Reduction::InPlace(spec.Partial(), segment.size(), values, 0);
-    MUSTER_RETURN_IF_ERROR(Reduce(*host_, host_->Choose(within.AsTask(true)), within));
-    if (first_ranks_) {
-      const Reduction among = Reduction::InPlace(spec, segment.size(), values);
-      MUSTER_RETURN_IF_ERROR(
-          Reduce(*first_ranks_, first_ranks_->Choose(among.AsTask(true)), among));
-      if (widens) Narrow(reduction.spec.type, values, output, segment.size());
-    }
     const Bytes result = reduction.Output(all_, segment);
+    std::byte* const values = widens ? widened_.Take(2 * result.size()) : result.data();
+    if (widens) Widen(reduction.spec.type, result.data(), values, segment.size());
+    Reduction part = Reduction::InPlace(spec, segment.size(), values);
+    part.quantized = reduction.quantized;
+
+    const bool per_host = algorithm == Algorithm::kPerHost;
+    MUSTER_RETURN_IF_ERROR(per_host ? ReduceToFirstRanks(part) : Reduce(all_, algorithm, part));
+    if (widens && (!per_host || first_ranks_)) {
+      Narrow(reduction.spec.type, values, result.data(), segment.size());
+    }
+    if (!per_host) continue;
     MUSTER_RETURN_IF_ERROR(
         Broadcast(*host_, host_->Choose({Operation::kBroadcast, result.size()}), result, 0));
   }
   return absl::OkStatus();
+}
+
+absl::Status Group::ReduceToFirstRanks(const Reduction& reduction) {
+  const Reduction within =
+      Reduction::InPlace(reduction.spec.Partial(), reduction.count, reduction.output, 0);
+  MUSTER_RETURN_IF_ERROR(Reduce(*host_, host_->Choose(within.AsTask(true)), within));
+  if (!first_ranks_) return absl::OkStatus();
+  return Reduce(*first_ranks_, first_ranks_->Choose(reduction.AsTask(true)), reduction);
 }
 
 }  // namespace muster

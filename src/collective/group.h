@@ -40,8 +40,8 @@ class Group {
   // An algorithm for allgathers and barriers that needs only the first links.
   Algorithm BootstrapAlgorithm() const;
 
-  // Reduces within each host, then among the hosts' first ranks, and broadcasts within each host.
-  absl::Status AllreducePerHost(const Reduction& reduction);
+  // By kHalving, or by kPerHost: within each host, then among the hosts' first ranks, and back.
+  absl::Status AllreduceInSegments(const Reduction& reduction, Algorithm algorithm);
 
  private:
   Group(std::shared_ptr<const Settings> settings, std::shared_ptr<Cancellation> abort,
@@ -52,6 +52,8 @@ class Group {
   absl::StatusOr<int> FindHost(std::optional<FdListener>& fd_listener,
                                std::vector<FdAddress>& fd_addresses);
   void FormSubgroups(std::vector<RankLocation> locations);
+
+  absl::Status ReduceToFirstRanks(const Reduction& reduction);
 
   absl::Status OpenFirstLinks(Group& part, LinkOpener::Options options,
                               std::span<const FdAddress> fd_addresses);

@@ -29,7 +29,7 @@ constexpr int kLargestFullMesh = 8;
 // By the numbers of the enumerators.
 constexpr std::array kTransports = {"auto", "tcp", "shm"};
 constexpr std::array kAlgorithms = {"auto", "direct",      "star", "scatter", "ring",
-                                    "log",  "log-scatter", "tree", "per-host"};
+                                    "log",  "log-scatter", "tree", "per-host", "halving"};
 
 absl::Status Validate(const Communicator::Options& options) {
   const std::ptrdiff_t world = std::ssize(options.addresses);
@@ -47,7 +47,7 @@ absl::Status Validate(const Communicator::Options& options) {
                                                       Communicator::kMaxConnections,
                                                       options.connections));
   }
-  if (options.transport > Transport::kSharedMemory || options.algorithm > Algorithm::kPerHost) {
+  if (options.transport > Transport::kSharedMemory || options.algorithm > Algorithm::kHalving) {
     return absl::InvalidArgumentError("the transport or the algorithm is unknown");
   }
   std::vector<int> names = options.rank_names;

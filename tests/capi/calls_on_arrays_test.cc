@@ -40,6 +40,17 @@ muster_call_record LastCall(const muster_communicator* communicator) {
   return record;
 }
 
+TEST(SharedMemoryTest, IsZerosAndCanBeFreedOnce) {
+  void* memory = nullptr;
+  ASSERT_EQ(muster_shared_allocate(8, &memory), MUSTER_OK);
+  EXPECT_EQ(*static_cast<std::int64_t*>(memory), 0);
+  EXPECT_EQ(muster_shared_free(memory), MUSTER_OK);
+  EXPECT_EQ(muster_shared_free(memory), MUSTER_INVALID_ARGUMENT);
+  EXPECT_EQ(muster_shared_allocate(SIZE_MAX, &memory), MUSTER_RESOURCE_EXHAUSTED);
+  EXPECT_EQ(memory, nullptr);
+  EXPECT_EQ(muster_shared_free(memory), MUSTER_OK);
+}
+
 class WorldTest : public testing::Test {
  protected:
   void SetUp() override {

@@ -91,7 +91,7 @@ TEST(AllreduceTest, ARanksRoundingModeChangesNothingAndIsKept) {
 
 TEST(AllreduceTest, TheFastOrderGivesEveryRankTheSameBitsFromRunToRun) {
   const std::vector<Values> inputs = DrawInputs(6, DataType::kFloat32, 5'000, 1);
-  for (const Algorithm algorithm : {Algorithm::kTree, Algorithm::kPerHost}) {
+  for (const Algorithm algorithm : {Algorithm::kTree, Algorithm::kPerHost, Algorithm::kHalving}) {
     std::vector<Values> results;
     for (int run = 0; run < 2; ++run) {
       World world(6, Links::kMixed);

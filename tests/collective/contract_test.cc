@@ -75,7 +75,7 @@ INSTANTIATE_TEST_SUITE_P(
     , AlgorithmTest,
     testing::Combine(testing::Values(Algorithm::kAuto, Algorithm::kDirect, Algorithm::kStar,
                                      Algorithm::kScatter, Algorithm::kRing, Algorithm::kLog,
-                                     Algorithm::kLogScatter, Algorithm::kTree, Algorithm::kPerHost),
+                                     Algorithm::kLogScatter, Algorithm::kTree, Algorithm::kPerHost, Algorithm::kHalving),
                      AllLinks()),
     [](const auto& each) {
       return absl::StrReplaceAll(NameOf(std::get<0>(each.param)), {{"-", "_"}}) + "_" +

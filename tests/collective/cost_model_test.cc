@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include <gmock/gmock.h>
@@ -49,9 +50,36 @@ TEST(CostModelTest, ManyRanksTakeLogarithmicRoundsForLittleAndARingForMuch) {
 TEST(CostModelTest, TreesAndHostsAreUsedOnlyWhereAnyOrderWillDo) {
   EXPECT_EQ(ForAllreduce(Cluster(100'000, 1), 48, true), Algorithm::kTree);
   EXPECT_EQ(ForAllreduce(Cluster(128, 8), kMiB, true), Algorithm::kPerHost);
-  for (const Algorithm algorithm : {Algorithm::kTree, Algorithm::kPerHost}) {
+  for (const Algorithm algorithm : {Algorithm::kTree, Algorithm::kPerHost, Algorithm::kHalving}) {
     EXPECT_NE(Choose(Cluster(128, 8), {Operation::kAllreduce, 48}, algorithm), algorithm);
   }
+}
+
+TEST(CostModelTest, ABucketOfAThousandReplicasCostsLittleMoreThanItsBytes) {
+  constexpr double kBytesAlone = 2 * 8 * kMiB * 0.8;
+  const Task bucket = {Operation::kAllreduce, 8 * kMiB, true};
+  EXPECT_GT(*Cost(Cluster(1000, 1), bucket, Algorithm::kRing), kBytesAlone + 50e6);
+  for (const auto& [topology, algorithm] : {std::pair(Cluster(1000, 1), Algorithm::kHalving),
+                                            std::pair(Cluster(125, 8), Algorithm::kPerHost)}) {
+    EXPECT_EQ(Choose(topology, bucket, Algorithm::kAuto), algorithm);
+    EXPECT_LT(*Cost(topology, bucket, algorithm), 1.4 * kBytesAlone);
+  }
+}
+
+TEST(CostModelTest, AQuantizedAllreduceScattersOnlyAmongFew) {
+  const auto choose = [](const Topology& topology, std::size_t bytes, bool any_order) {
+    return Choose(topology, {Operation::kAllreduce, bytes, any_order, false, true}, Algorithm::kAuto);
+  };
+  for (std::size_t bytes = 4; bytes < (std::size_t{1} << 42); bytes *= 8) {
+    EXPECT_EQ(choose(Cluster(8, 1), bytes, true), Algorithm::kScatter);
+    EXPECT_EQ(choose({.ranks = 2}, bytes, false), Algorithm::kScatter);
+    for (const int hosts : {9, 64, 1000}) {
+      EXPECT_EQ(choose(Cluster(hosts, 1), bytes, false), Algorithm::kLogScatter);
+      EXPECT_GT(choose(Cluster(hosts, 1), bytes, true), Algorithm::kScatter);
+    }
+  }
+  EXPECT_EQ(choose(Cluster(64, 1), 8 * kMiB, true), Algorithm::kHalving);
+  EXPECT_EQ(choose(Cluster(2, 4), 8 * kMiB, true), Algorithm::kPerHost);
 }
 
 TEST(CostModelTest, EveryTaskHasAnAlgorithmAndOnlyThreeEverLinkOneRankWithAllOfMany) {

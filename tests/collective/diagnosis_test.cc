@@ -73,7 +73,7 @@ TEST_P(DiagnosisTest, NoRankCompletesACollectiveThatAnotherMakesDifferently) {
 }
 
 TEST(AnyOrderDiagnosisTest, NoRankCompletesATreeOrPerHostAllreduceOfAnotherLength) {
-  for (const Algorithm algorithm : {Algorithm::kTree, Algorithm::kPerHost}) {
+  for (const Algorithm algorithm : {Algorithm::kTree, Algorithm::kPerHost, Algorithm::kHalving}) {
     for (const int odd_rank : {0, 3, 4}) {
       World world = Forced(5, Links::kMixed, algorithm);
       EXPECT_THAT(WithOneOdd(world, odd_rank, {.count = 40, .type = DataType::kInt32},

@@ -46,7 +46,7 @@ class PeerProcessTest : public testing::TestWithParam<Links> {
         trial ? absl::StrJoin({static_cast<int>(trial->operation), static_cast<int>(trial->count),
                                trial->root, static_cast<int>(algorithm),
                                static_cast<int>(trial->type), static_cast<int>(trial->quantized),
- static_cast<int>(trial->memory)},
+ static_cast<int>(trial->memory), static_cast<int>(trial->order)},
                               ",")
               : mode_without_trial_;
     std::vector<std::string> command = {COLLECTIVE_RANK_PATH, mode,
@@ -130,6 +130,9 @@ TEST_P(PeerProcessTest, EveryRankSeesAKillInEachKindOfAllreduce) {
       kill_during({.count = 4'000, .type = DataType::kInt32}, size, algorithm);
     }
     kill_during({.count = 200'000, .quantized = true}, size, Algorithm::kScatter);
+    for (const Algorithm algorithm : {Algorithm::kLogScatter, Algorithm::kHalving}) {
+      kill_during({.count = 50'000, .order = ReduceOrder::kFast, .quantized = true}, size, algorithm);
+    }
   }
 }
 
@@ -204,6 +207,13 @@ TEST_P(PeerProcessTest, AStoppedRankIsNamedByEveryRanksTimeout) {
 
   victim_->Signal(SIGCONT);
   EXPECT_EQ(victim_->Wait(), 1) << "it should fail too, and not by SIGPIPE";
+}
+
+TEST_P(PeerProcessTest, AStoppedRankIsNamedInAHalving) {
+  Start(Trial{.count = 100'000, .type = DataType::kInt32}, 6, 5, Algorithm::kHalving);
+  ASSERT_ALL_OK(OnSurvivors([this](int rank) { return call_(survivor(rank)); }));
+  for (int rank = 0; rank < victim_rank_; ++rank) survivor(rank).set_timeout(absl::Seconds(1));
+  EXPECT_THAT(SignalAfter(2, SIGSTOP), Each(Blames(victim_rank_)));
 }
 
 TEST_P(PeerProcessTest, ARankThatExitsWithStatusZeroCompletesItsCallAndFailsTheNext) {

@@ -2,7 +2,7 @@
 // prints "connected", and then either passes a barrier and exits or repeats a call until that
 // fails.
 //
-//   collective_rank barrier|ones|OPERATION,COUNT,ROOT,ALGORITHM,TYPE,QUANTIZED,MEMORY
+//   collective_rank barrier|ones|OPERATION,COUNT,ROOT,ALGORITHM,TYPE,QUANTIZED,MEMORY,ORDER
 //                   LINKS RANK ADDRESS...
 
 #include <unistd.h>
@@ -57,6 +57,7 @@ int main(int argc, char** argv) {
   const auto call = muster::test::Prepare({.operation = static_cast<muster::Operation>(number(0)),
                                            .count = static_cast<std::size_t>(number(1)),
                                            .type = static_cast<muster::DataType>(number(4)),
+                                           .order = static_cast<muster::ReduceOrder>(number(7)),
                                            .root = number(2),
                                            .quantized = number(5) != 0,
  .memory = static_cast<muster::test::Memory>(number(6))},

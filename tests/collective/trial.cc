@@ -95,7 +95,7 @@ class CallChecker {
       MUSTER_RETURN_IF_ERROR(comm.Reduce(data.array(), root_, trial_.op));
       return Compare(data, comm.rank() == root_ ? reduced_ : inputs_[comm.rank()]);
     }
-    if (trial_.quantized) return comm.Allreduce(data.array(), {.op = trial_.op, .quantized = true});
+    if (trial_.quantized) return comm.Allreduce(data.array(), {trial_.op, trial_.order, true});
     MUSTER_RETURN_IF_ERROR(Allreduce(comm, data));
     return Compare(data, reduced_);
   }

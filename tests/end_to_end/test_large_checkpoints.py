@@ -204,6 +204,17 @@ def test_a_sharded_array_resumes_on_other_numbers_of_ranks(run, command, tmp_pat
     assert list(read_safetensors(tmp_path / "out.safetensors").values()) == [expected]
 
 
+@pytest.mark.parametrize("steps", [1, 10**9])
+def test_a_replica_whose_ranks_do_not_share_the_folder_fails(run, steps):
+    program = f"""
+        options = dict(checkpoint_dir=f"node{{RANK}}", checkpoint_every=5, shutdown_timeout=2)
+        for step in muster.Replica({{"w": w}}, **options).steps({steps}):
+            step.commit()
+    """
+    job = run(program, "--ranks-per-replica=2").ends(1)
+    assert "do not see each other's files" in job.log
+
+
 def test_offsets_that_do_not_add_up_are_reported_at_the_first_checkpoint(run, command):
     program = """
         state = {"w": muster.ShardedArray(w, 8, RANK)}

@@ -88,3 +88,15 @@ def test_a_work_keeps_the_memory_of_a_tensor_that_is_given_other_memory(world):
     assert alive() is not None
     second.allreduce(np.ones(4))
     assert work.wait() and alive() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+def test_a_shared_array_of_one_of_torchs_types_is_a_tensor(world, at_once, dtype):
+    def reduce(own):
+        tensor = muster.shared_array((100, 30), dtype)
+        own.allreduce(tensor.add_(own.rank + 1))
+        return tensor, own.recent_calls()[-1].algorithm
+
+    for tensor, algorithm in at_once(reduce, world(2)):
+        assert torch.equal(tensor, torch.full((100, 30), 3, dtype=dtype))
+        assert (tensor.dtype, algorithm) == (dtype, "shared")

@@ -427,3 +427,100 @@ def test_a_mistake_is_named(body, message):
     ):
         for step in replica.steps(1):
             body(step, model, optimizer)
+
+
+class Mixed(nn.Module):
+    """Parameters of every kind that a bucket adds by itself, and of some that it leaves to torch."""
+
+    def __init__(self):
+        super().__init__()
+        kinds = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64]
+        sizes = [1, 37, 300_001]
+        self.all = nn.ParameterList(torch.ones(n, dtype=kind) for n in sizes for kind in kinds)
+        self.transposed = nn.Parameter(torch.ones(3, 5).T)
+        self.imaginary = nn.Parameter(torch.ones(1))
+        self.sometimes = nn.Parameter(torch.ones(9))
+
+    def forward(self, number, index):
+        def ramp(p):
+            return (torch.arange(p.numel()).view(p.shape) % 7 + number + index).to(p.dtype)
+
+        terms = [(p * ramp(p)).real.float().sum() for p in [*self.all, self.transposed]]
+        # Its gradient is a tensor whose negation is pending.
+        terms.append((torch.complex(torch.ones(1), self.imaginary).conj() * 3j).real.sum())
+        if index == number:
+            terms.append(self.sometimes.sum())
+        return sum(terms)
+
+
+@pytest.mark.parametrize("options", [{}, {"exact": True}, {"overlap": False}])
+@pytest.mark.parametrize("weighs", [False, True])
+def test_the_steps_after_the_first_have_the_same_means(options, weighs):
+    def weight(index):
+        return [1, 0, 5, 2][index] if weighs else 1
+
+    def program(rank, place):
+        model, means = Mixed(), []
+        with Replica(model, bucket_bytes=1 << 20, **options, **place) as replica:
+            for step in replica.steps(5):
+                for index in step.micro_batches(4):
+                    loss = model(step.number, index)
+                    step.backward(loss, weight(index)) if weighs else loss.backward()
+                assert step.commit()
+                means.append(gradients(model))
+        return means
+
+    for means in on_ranks(2, program):
+        for number, found in enumerate(means):
+            expected = expected_gradients(
+                Mixed(),
+                lambda model, number=number: sum(
+                    model(number, i) * weight(i) / sum(map(weight, range(4)))
+                    for i in range(4)
+                    if weight(i)
+                ),
+            )
+            assert_close(found, expected)
+
+
+def test_few_gradients_of_a_later_step_pass_through_python(monkeypatch):
+    seen = []
+    original = muster.torch._gradients.Gradients._on_gradient
+    monkeypatch.setattr(
+        muster.torch._gradients.Gradients,
+        "_on_gradient",
+        lambda self, parameter: (seen.append(self._step.number), original(self, parameter))[1],
+    )
+
+    def program(rank, place):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
+        with Replica(model, **place) as replica:
+            for step in replica.steps(3):
+                model(DATA[0]).sum().backward()
+                step.commit()
+
+    on_ranks(1, program)
+    assert seen.count(0) == 40
+    assert seen.count(2) <= 2
+
+
+@pytest.mark.parametrize("mistake", ["a second gradient", "a late backward pass"])
+def test_a_later_step_notices_a_gradient_for_a_bucket_that_has_gone(mistake):
+    def program(rank, place):
+        model, redone = copy.deepcopy(MLP), []
+        with Replica(model, bucket_bytes=16, **place) as replica:
+            for step in replica.steps(3):
+                for _ in step.micro_batches(2):
+                    for _ in range(1 + (step.number == 2 and mistake == "a second gradient")):
+                        model(DATA[0]).sum().backward()
+                if step.number == 2 and mistake == "a late backward pass":
+                    with pytest.raises(muster.FailureError, match="came after step 2"):
+                        model[0](DATA[0]).sum().backward()
+                if not step.commit():
+                    redone.append(step.number)
+        return redone, gradients(model)
+
+    for redone, found in on_ranks(2, program):
+        if mistake == "a second gradient":
+            assert redone == [2]
+            assert_close(found, expected_gradients(MLP, lambda model: 2 * model(DATA[0]).sum()))

@@ -125,7 +125,7 @@ def test_data_moves_to_where_it_belongs(on_all, dtype):
 
 
 @pytest.mark.parametrize(
-    "algorithm", ["direct", "star", "scatter", "ring", "log", "log-scatter", "tree", "per-host"]
+    "algorithm", ["direct", "star", "scatter", "ring", "log", "log-scatter", "tree", "per-host", "halving"]
 )
 def test_no_algorithm_writes_an_array_that_is_only_read(world, at_once, tmp_path, algorithm):
     sealed = unwritable(np.arange(300_000, dtype="i4"), tmp_path)
@@ -282,3 +282,32 @@ def test_a_step_takes_every_operation_and_type():
         with pytest.raises(ValueError, match="bool"):
             step.allreduce(np.ones(2, bool))
         assert step.commit()
+
+
+def test_shared_arrays_are_reduced_where_they_lie_to_the_same_bits(world, at_once):
+    rows = inputs("f4", 5000)
+
+    def reduce(own):
+        ordinary, shared = rows[own.rank].copy(), muster.shared_array([50, 100])
+        assert not shared.any()
+        shared = shared.reshape(-1)  # Only the view keeps the memory.
+        shared[:] = ordinary
+        own.allreduce(ordinary)
+        own.start.allreduce(shared).wait()
+        return shared.tobytes() == ordinary.tobytes(), own.recent_calls()[-1].algorithm
+
+    assert at_once(reduce, world(SIZE)) == [(True, "shared")] * SIZE
+
+
+def test_a_shared_array_takes_shapes_and_types_as_numpy_does():
+    for shape, dtype in [(3, float), ((), "i1"), ((2, 0), np.float16), (np.int64(2), "c8")]:
+        ours, theirs = muster.shared_array(shape, dtype), np.zeros(shape, dtype)
+        assert (ours.shape, ours.dtype, ours.flags.writeable) == (theirs.shape, theirs.dtype, True)
+    with pytest.raises(ValueError, match="negative"):
+        muster.shared_array((2, -1))
+    with pytest.raises(ValueError, match="Python objects"):
+        muster.shared_array(2, object)
+    with pytest.raises(TypeError):
+        muster.shared_array(1e6)
+    with pytest.raises(muster.MusterError, match="cannot allocate a shared array"):
+        muster.shared_array((10**10, 10**10))

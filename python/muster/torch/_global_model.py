@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from muster._errors import FailureError, InvalidArgumentError
+from muster._shared_array import shared_array
 from muster._step import Step
 from muster.torch._names import parameter_names, plain_name
 from muster.torch._shards import local
@@ -37,7 +38,7 @@ class Fragment:
         self.weight = 0  # The micro-batches that this member has had since the last average.
         self._pairs = pairs  # The parameters first.
         sizes = [pair.shared.numel() for pair in pairs]
-        self._flat = torch.empty(sum(sizes), dtype=torch.float32, device="cpu")
+        self._flat = shared_array(sum(sizes), torch.float32)
         parts = zip(self._flat.split(sizes), pairs, strict=True)
         self._distances = [part.view(pair.shared.shape) for part, pair in parts]
         self._trained = sum(p.shared.numel() for p in pairs if isinstance(p.shared, nn.Parameter))
@@ -72,7 +73,7 @@ class Fragment:
     def send(self, step: Step, quantized: bool) -> None:
         self._total[0] = self._measure()
         step.start_allreduce(self._total)
-        step.start_allreduce(self._flat[: self._trained], quantized=quantized)
+        step.start_allreduce(self._flat[: self._trained], order="fast", quantized=quantized)
         if self._trained < len(self._flat):  # Beside a counter, 8 bits would leave no statistics.
             step.start_allreduce(self._flat[self._trained :])
 

@@ -49,7 +49,7 @@ class LinksPlane(DataPlane):
             host = bucket.on_host(step, wait=True)
             self._prepare(step, bucket, host)
             # It also waits for those that were started.
-            step.allreduce(host, quantized=self._is_lossy(bucket))
+            step.allreduce(host, order="fast", quantized=self._is_lossy(bucket))
             self._send_back(step)
 
     def undo(self, step: Step) -> bool:
@@ -67,7 +67,7 @@ class LinksPlane(DataPlane):
         while self._copying and (host := self._copying[0].on_host(step, wait)) is not None:
             self._started.append(bucket := self._copying.popleft())
             self._prepare(step, bucket, host)
-            step.start_allreduce(host, quantized=self._is_lossy(bucket))
+            step.start_allreduce(host, order="fast", quantized=self._is_lossy(bucket))
 
     def _prepare(self, step: Step, bucket: Bucket, host: object) -> None:
         # A large bucket may get no copy, so a member that is gone already must not spoil it.

@@ -22,7 +22,8 @@ struct Timing {
 // A communicator, as the benchmarks call it.
 class MusterGroup final : public BenchGroup {
  public:
-  explicit MusterGroup(Communicator& communicator) : communicator_(communicator) {}
+  explicit MusterGroup(Communicator& communicator, ReduceOrder order = ReduceOrder::kFixed)
+      : communicator_(communicator), order_(order) {}
 
   absl::StatusOr<Timing> Time(const BenchCase& what) {
     Workload workload(what, communicator_.rank(), communicator_.world_size());
@@ -43,9 +44,9 @@ class MusterGroup final : public BenchGroup {
   bool Max(double& value) override {
     return communicator_.Allreduce(std::span(&value, 1), ReduceOp::kMax).ok();
   }
-  bool Sum(Floats data) override { return communicator_.Allreduce(data).ok(); }
+  bool Sum(Floats data) override { return communicator_.Allreduce(data, {.order = order_}).ok(); }
   bool QuantizedAverage(Floats data) override {
-    const ReduceOptions options = {.op = ReduceOp::kAverage, .quantized = true};
+    const ReduceOptions options = {ReduceOp::kAverage, order_, true};
     return communicator_.Allreduce(data, options).ok();
   }
   bool Broadcast(Floats data, int root) override {
@@ -63,6 +64,7 @@ class MusterGroup final : public BenchGroup {
 
  private:
   Communicator& communicator_;
+  const ReduceOrder order_;
 };
 
 }  // namespace muster::cli

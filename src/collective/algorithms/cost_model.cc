@@ -7,6 +7,7 @@
 #include <limits>
 #include <utility>
 
+#include "collective/kernels/quantize.h"
 #include "collective/settings.h"
 #include "collective/transport/link.h"
 
@@ -16,22 +17,17 @@ namespace {
 // Within a machine, links among this many ranks are cheap to open.
 constexpr int kMostLinkedLocally = 16;
 
-// In nanoseconds. A frame's and a byte's price covers both its sending and its receiving.
-struct Prices {
-  double round;
-  double frame;
-  double byte;
-};
-
-// By LinkKind.
-constexpr std::array<Prices, 3> kPrices = {
-    {{200, 60, 0.1}, {1500, 4000, 0.2}, {25'000, 4000, 0.8}}};
+constexpr Prices kSharedMemoryPrices = {200, 60, 0.1};
+constexpr Prices kLoopbackPrices = {1500, 4000, 0.2};
 
 // A round among ranks that share processors waits for a switch between them.
 constexpr double kCrowdedRound = 1500;
 
 // How much longer a byte takes on a network link that several flows share.
 constexpr double kCompetingFlows = 1.05;
+
+// The same within a machine, for rounds that each pass over the array and not over a piece of it.
+constexpr double kOutOfCache = 1.5;
 
 struct Traffic {
   double frames = 0;
@@ -73,7 +69,32 @@ struct Shape {
   double part;
 };
 
+double Segments(const Task& task) {
+  return Shape::Pieces(static_cast<double>(task.bytes) * (task.widens ? 2 : 1),
+                       Tuning::SegmentBytes(task.widens));
+}
+
+// `bytes` is the array's length on the wire.
+std::optional<Load> HalvingLoad(const Shape& s, const Task& task, double bytes) {
+  if (!task.any_order) return std::nullopt;
+  const double rounds = 2 * s.log * Segments(task);
+  const double sent = 2 * bytes * s.peers / s.n;
+  return Load{rounds, {rounds + std::floor(sent / static_cast<double>(s.tuning.ring_piece_bytes)), sent}};
+}
+
+std::optional<Load> QuantizedLoad(const Shape& s, const Task& task, Algorithm algorithm) {
+  const double bytes = s.bytes / (task.widens ? 2 : 4) * QuantizedBytes(kQuantizedBlock) / kQuantizedBlock;
+  if (algorithm == Algorithm::kHalving) return HalvingLoad(s, task, bytes);
+  if (algorithm == Algorithm::kScatter) {
+    return Load{2, {2 * s.peers * Shape::Pieces(bytes, kLinkCapacity), 2 * bytes * s.peers / s.n}};
+  }
+  if (algorithm != Algorithm::kLogScatter) return std::nullopt;
+  const double rounds = 2 * s.log * Shape::Pieces(bytes, Tuning::kMostStaged);
+  return Load{rounds, {rounds, ((s.log / 2) + 1) * bytes}};
+}
+
 std::optional<Load> ReductionLoad(const Shape& s, const Task& task, Algorithm algorithm) {
+  if (task.quantized) return QuantizedLoad(s, task, algorithm);
   const bool scatters = task.operation == Operation::kReduceScatter;
   const double phases = scatters ? 1 : 2;
   const double wanted = scatters ? s.part : s.bytes;
@@ -108,6 +129,8 @@ std::optional<Load> ReductionLoad(const Shape& s, const Task& task, Algorithm al
       const double edges = 2 * s.peers / s.n;
       return Load{2 * s.log, {s.log, 2 * s.log * bytes}, {{edges, edges * bytes}}};
     }
+    case Algorithm::kHalving:
+      return HalvingLoad(s, task, widening * s.bytes);
     default:
       return std::nullopt;
   }
@@ -152,13 +175,13 @@ std::optional<double> PerHostCost(const Topology& topology, const Task& task) {
   if (!task.any_order || topology.hosts == 1 || topology.hosts == topology.ranks)
     return std::nullopt;
   const std::size_t all = task.bytes * (task.widens ? 2 : 1);
-  const std::size_t bytes = std::min(all, Tuning::kMostStaged);
+  const std::size_t bytes = std::min(all, Tuning::SegmentBytes(task.widens));
   const Topology host = {.ranks = topology.largest_host, .crowding = topology.crowding};
   const Topology first_ranks = {
-      .ranks = topology.hosts, .link_kind = topology.link_kind, .hosts = topology.hosts};
+      .ranks = topology.hosts, .link_kind = topology.link_kind, .hosts = topology.hosts, .network = topology.network};
   const double segments = bytes == 0 ? 1 : static_cast<double>(all) / static_cast<double>(bytes);
   return segments * (Cheapest(host, {Operation::kReduce, bytes}) +
-                     Cheapest(first_ranks, {Operation::kAllreduce, bytes, true}) +
+                     Cheapest(first_ranks, {Operation::kAllreduce, bytes, true, false, task.quantized}) +
                      Cheapest(host, {Operation::kBroadcast, bytes}));
 }
 
@@ -185,11 +208,15 @@ std::optional<double> Cost(const Topology& topology, const Task& task, Algorithm
                                        : MovementLoad(shape, task.operation, algorithm);
   if (!load) return std::nullopt;
 
-  Prices prices = kPrices[static_cast<std::size_t>(topology.link_kind)];
+  const std::array by_link_kind = {kSharedMemoryPrices, kLoopbackPrices, topology.network};
+  Prices prices = by_link_kind[static_cast<std::size_t>(topology.link_kind)];
   if (topology.crowding > 1) prices.round = std::max(prices.round, kCrowdedRound);
   // A host's ranks share its network card, and their flows compete. A ring leaves each host once.
   if (topology.link_kind == LinkKind::kNetwork && algorithm != Algorithm::kRing) {
     prices.byte *= topology.largest_host * (topology.ranks > 2 ? kCompetingFlows : 1);
+  }
+  if (topology.link_kind != LinkKind::kNetwork && algorithm == Algorithm::kHalving) {
+    prices.byte *= kOutOfCache;
   }
   const auto time = [&prices](Traffic traffic) {
     return (traffic.frames * prices.frame) + (traffic.bytes * prices.byte);
@@ -205,10 +232,12 @@ Algorithm Choose(const Topology& topology, const Task& task, Algorithm preferred
 
   Algorithm best = Algorithm::kAuto;
   std::pair<bool, double> least = {true, std::numeric_limits<double>::infinity()};
-  for (auto each = Algorithm::kDirect; each <= Algorithm::kPerHost;
+  for (auto each = Algorithm::kDirect; each <= Algorithm::kHalving;
        each = static_cast<Algorithm>(static_cast<int>(each) + 1)) {
     const std::optional<double> cost = Cost(topology, task, each);
-    if (!cost) continue;
+    // Halving would quantize again in each round, and links this slow have longer rounds than priced.
+    const bool logarithmic = each == Algorithm::kLogScatter || each == Algorithm::kHalving;
+    if (!cost || (task.quantized && logarithmic && MayLinkOneWithAll(topology))) continue;
     // Whole nanoseconds, so that a tie goes to the earlier algorithm.
     const std::pair rating(LinksOneWithAll(each) && !MayLinkOneWithAll(topology),
                            std::round(*cost));
@@ -219,7 +248,7 @@ Algorithm Choose(const Topology& topology, const Task& task, Algorithm preferred
   }
   // Between two ranks these are one exchange, but the ring's order lets them swap every buffer.
   const bool swaps_buffers = topology.ranks == 2 && topology.link_kind == LinkKind::kSharedMemory &&
-                             task.operation == Operation::kAllreduce && !task.widens;
+                             task.operation == Operation::kAllreduce && !task.widens && !task.quantized;
   return best == Algorithm::kScatter && swaps_buffers ? Algorithm::kRing : best;
 }
 

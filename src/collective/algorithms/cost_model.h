@@ -20,8 +20,12 @@ enum class LinkKind : std::uint8_t { kSharedMemory, kLoopback, kNetwork };
 struct Tuning {
   static constexpr std::size_t kKiB = 1024;
 
-  // The most that an algorithm of logarithmic rounds holds, and that a per-host one takes at once.
+  // The most that an algorithm of logarithmic rounds holds.
   static constexpr std::size_t kMostStaged = 4096 * kKiB;
+
+  // What `per-host` and `halving` take at once, as float32 if it is widened. A rank may have to
+  // stage a quarter of a plain segment, and a host's other ranks wait idle for all of it.
+  static constexpr std::size_t SegmentBytes(bool widens) { return (widens ? 1 : 8) * kMostStaged; }
 
   std::size_t piece_bytes = 0;  // Of a frame that is folded with one from every other rank.
   std::size_t depth = 1;        // How many such pieces are sent ahead.
@@ -46,6 +50,13 @@ struct Tuning {
   }
 };
 
+// In nanoseconds. A frame's and a byte's price covers both its sending and its receiving.
+struct Prices {
+  double round;
+  double frame;
+  double byte;
+};
+
 // What the model knows of the ranks that make a call.
 struct Topology {
   int ranks = 1;
@@ -53,6 +64,7 @@ struct Topology {
   int hosts = 1;         // Sets of ranks that share memory.
   int largest_host = 1;  // In ranks.
   double crowding = 1;   // Ranks for each processor, on the machine where that is most; at least 1.
+  Prices network = {25'000, 4000, 0.8};
 };
 
 struct Task {
@@ -62,6 +74,7 @@ struct Task {
   std::size_t bytes = 0;  // Of the longer array.
   bool any_order = false;
   bool widens = false;  // Its partial results are twice as long as its elements.
+  bool quantized = false;
 
   bool operator==(const Task&) const = default;
 };

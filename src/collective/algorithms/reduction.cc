@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "collective/algorithms/data_movement.h"
+#include "collective/algorithms/quantized_pieces.h"
 
 namespace muster {
 namespace {
@@ -119,6 +120,33 @@ absl::Status ReduceAfterExchanging(Subgroup& subgroup, const Reduction& reductio
   });
 }
 
+// The same for blocks of 8-bit values, with the bits that scattering them gives.
+absl::Status ExchangeQuantized(Subgroup& subgroup, const Reduction& reduction) {
+  const int size = subgroup.size();
+  const std::size_t most = Tuning::kMostStaged / static_cast<std::size_t>(size);
+  const std::size_t length = std::max(most / kQuantizedBlock, std::size_t{1}) * kQuantizedBlock;
+  for (std::size_t k = 0; k < PiecesPerChunk(reduction.count, size, length); ++k) {
+    const auto piece = [&](int rank) {
+      return PieceOf(ChunkOf(reduction.count, size, rank), length, k);
+    };
+    const std::size_t wide_bytes = piece(0).size() * sizeof(float);
+    const std::size_t part_bytes = QuantizedBytes(piece(0).size());
+    std::byte* const wide = subgroup.Stage(wide_bytes + RotatedBytes(subgroup, part_bytes));
+    const auto part = [&](int j) {
+      return wide + wide_bytes + (static_cast<std::size_t>(j) * part_bytes);
+    };
+    const QuantizedPieces arithmetic(subgroup, reduction, wide);
+    for (int j = 1; j < size; ++j) arithmetic.Encode(piece(subgroup.After(j)), part(j));
+    MUSTER_RETURN_IF_ERROR(ExchangeRotated(subgroup, part(0), part_bytes));
+    const int own = subgroup.rank();
+    arithmetic.Fold(
+        piece(own), [&](int other) { return part((own - other + size) % size); }, part(own));
+    MUSTER_RETURN_IF_ERROR(Allgather(subgroup, Algorithm::kLog, {part(own), part_bytes}, part(0)));
+    for (int rank = 0; rank < size; ++rank) arithmetic.Decode(part(rank), piece(rank));
+  }
+  return absl::OkStatus();
+}
+
 // Up a binomial tree to rank 0, and down again. Only where any order will do.
 absl::Status AllreduceInTree(Subgroup& subgroup, const Reduction& reduction) {
   const bool widens = reduction.spec.widens();
@@ -166,7 +194,10 @@ absl::Status Reduce(Subgroup& subgroup, Algorithm algorithm, const Reduction& re
     case Algorithm::kLog:
       return ReduceAfterGathering(subgroup, reduction);
     case Algorithm::kLogScatter:
-      return ReduceAfterExchanging(subgroup, reduction);
+      return reduction.quantized ? ExchangeQuantized(subgroup, reduction)
+                                 : ReduceAfterExchanging(subgroup, reduction);
+    case Algorithm::kHalving:
+      return AllreduceByHalving(subgroup, reduction);
     case Algorithm::kTree:
       return AllreduceInTree(subgroup, reduction);
     default:

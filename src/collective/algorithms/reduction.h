@@ -23,6 +23,7 @@ struct Reduction {
   int receiver = kEveryRank;  // Or a root.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;  // For the elements that this rank wants. It may be their input.
+  bool quantized = false;       // An allreduce of f32, f16 or bf16 that sends blocks of 8-bit values.
 
   static Reduction InPlace(const ReduceSpec& spec, std::size_t count, std::byte* data,
                            int receiver = kEveryRank) {
@@ -54,7 +55,8 @@ struct Reduction {
     return {.operation = operation,
             .bytes = bytes(),
             .any_order = receiver == kEveryRank && (fast || !spec.rounds()),
-            .widens = spec.widens()};
+            .widens = spec.widens(),
+            .quantized = quantized};
   }
 };
 
@@ -69,14 +71,14 @@ inline std::size_t PiecesPerChunk(std::size_t count, int ranks, std::size_t leng
   return std::max<std::size_t>((ChunkOf(count, ranks, 0).size() + length - 1) / length, 1);
 }
 
-// By any algorithm that the cost model gives for it, but kPerHost.
+// By any algorithm that the cost model gives for it, but kPerHost. kHalving takes only a
+// segment: no 16-bit floats, and for a quantized one no more than it may stage.
 absl::Status Reduce(Subgroup& subgroup, Algorithm algorithm, const Reduction& reduction);
 
 // The two that work in a pipeline of pieces, for any length.
 absl::Status ReduceByScattering(Subgroup& subgroup, const Reduction& reduction);
 absl::Status ReduceAroundRing(Subgroup& subgroup, const Reduction& reduction);
 
-// An allreduce of f32, f16 or bf16 that scatters blocks of 8-bit values.
-absl::Status AllreduceQuantized(Subgroup& subgroup, const Reduction& reduction);
+absl::Status AllreduceByHalving(Subgroup& subgroup, const Reduction& reduction);
 
 }  // namespace muster

@@ -1,10 +1,10 @@
 // Rank c takes every rank's values for chunk c, folds them, and sends the result on.
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "base/status.h"
+#include "collective/algorithms/quantized_pieces.h"
 #include "collective/algorithms/reduction.h"
 #include "collective/kernels/quantize.h"
 
@@ -104,15 +104,13 @@ class ExactStages : public Pipeline<ExactStages> {
                                   : nullptr;
 };
 
-// The owner adds the others' quantized values to its own exact ones, and quantizes the sum. It too
-// takes the result from those blocks, so all ranks have the same bits.
 class QuantizedStages : public Pipeline<QuantizedStages> {
  public:
   using Pipeline::Pipeline;
 
   void Scatter(std::size_t k) {
     for (const int other : subgroup_.others())
-      subgroup_.Post(other, Encode(Values(Piece(other, k)), other, k));
+      subgroup_.Post(other, arithmetic_.Encode(Piece(other, k), Slot(other, k)));
   }
 
   absl::Status ReduceAndPost(std::size_t k) {
@@ -120,19 +118,11 @@ class QuantizedStages : public Pipeline<QuantizedStages> {
     for (const int other : subgroup_.others())
       subgroup_.Expect(other, QuantizedBytes(piece.size()));
     MUSTER_RETURN_IF_ERROR(subgroup_.Await(kUnsent));
-    const float* sums = Values(piece);
-    for (const int other : subgroup_.others()) {
-      Dequantize(subgroup_.payload(other), piece.size(), sums, floats());
-      sums = floats();
-    }
+    const ConstBytes blocks = arithmetic_.Fold(
+        piece, [&](int other) { return subgroup_.payload(other); }, Slot(subgroup_.rank(), k));
     subgroup_.Release();
-    if (reduction_.spec.divisor != 1) {
-      ReduceElements(reduction_.spec.Widened(), std::array<const std::byte*, 1>{wide_}, wide_, 0,
-                     piece.size());
-    }
-    const ConstBytes blocks = Encode(sums, subgroup_.rank(), k);
     for (const int other : subgroup_.others()) subgroup_.Post(other, blocks);
-    Decode(blocks.data(), piece);
+    arithmetic_.Decode(blocks.data(), piece);
     return absl::OkStatus();
   }
 
@@ -140,51 +130,32 @@ class QuantizedStages : public Pipeline<QuantizedStages> {
     for (const int other : subgroup_.others())
       subgroup_.Expect(other, QuantizedBytes(Piece(other, k).size()));
     MUSTER_RETURN_IF_ERROR(subgroup_.Await(kUnsent));
-    for (const int other : subgroup_.others()) Decode(subgroup_.payload(other), Piece(other, k));
+    for (const int other : subgroup_.others())
+      arithmetic_.Decode(subgroup_.payload(other), Piece(other, k));
     subgroup_.Release();
     return absl::OkStatus();
   }
 
  private:
-  float* floats() const { return reinterpret_cast<float*>(wide_); }
-
-  const float* Values(Chunk piece) const {
-    const std::byte* input = reduction_.Input(piece).data();
-    if (!reduction_.spec.widens()) return reinterpret_cast<const float*>(input);
-    Widen(reduction_.spec.type, input, wide_, piece.size());
-    return floats();
-  }
-
-  // Into the slot for piece `k` of the chunk of `rank`.
-  ConstBytes Encode(const float* values, int rank, std::size_t k) const {
+  // For piece `k` of the chunk of `rank`.
+  std::byte* Slot(int rank, std::size_t k) const {
     const std::size_t slot = (static_cast<std::size_t>(rank) * slots_) + (k % slots_);
-    std::byte* blocks = wide_ + (length_ * sizeof(float)) + (slot * QuantizedBytes(length_));
-    const std::size_t count = Piece(rank, k).size();
-    Quantize(values, count, blocks);
-    return {blocks, QuantizedBytes(count)};
-  }
-
-  void Decode(const std::byte* blocks, Chunk piece) const {
-    std::byte* output = reduction_.Output(subgroup_, piece).data();
-    const bool widens = reduction_.spec.widens();
-    Dequantize(blocks, piece.size(), nullptr, widens ? floats() : reinterpret_cast<float*>(output));
-    if (widens) Narrow(reduction_.spec.type, wide_, output, piece.size());
+    return wide_ + (length_ * sizeof(float)) + (slot * QuantizedBytes(length_));
   }
 
   // One piece as float32, and then the slots.
   std::byte* const wide_ =
       subgroup_.Stage((length_ * sizeof(float)) + (static_cast<std::size_t>(subgroup_.size()) *
                                                    slots_ * QuantizedBytes(length_)));
+  const QuantizedPieces arithmetic_{subgroup_, reduction_, wide_};
 };
 
 }  // namespace
 
 absl::Status ReduceByScattering(Subgroup& subgroup, const Reduction& reduction) {
-  const std::size_t length = subgroup.tuning().piece_bytes / reduction.width();
-  return ExactStages(subgroup, reduction, length).Run();
-}
-
-absl::Status AllreduceQuantized(Subgroup& subgroup, const Reduction& reduction) {
+  if (!reduction.quantized) {
+    return ExactStages(subgroup, reduction, subgroup.tuning().piece_bytes / reduction.width()).Run();
+  }
   // Whole blocks, so that the result does not depend on the pieces.
   constexpr std::size_t kAllPieces = 512 * Tuning::kKiB;
   const std::size_t length =

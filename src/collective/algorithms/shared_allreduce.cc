@@ -66,14 +66,14 @@ absl::Status AllreduceInPlace(ProgressEngine& engine, Subgroup& all, const Reduc
 }  // namespace
 
 absl::Status AllreduceShared(ProgressEngine& engine, Subgroup& all, const Reduction& reduction,
-                             HeapPlace place, Algorithm fallback) {
+                             HeapPlace place, absl::FunctionRef<absl::Status()> fallback) {
   absl::Cleanup take_back = [&] {
     engine.WithdrawOffers();
     if (place.whole) RelocateShared(reduction.output);
   };
   MUSTER_ASSIGN_OR_RETURN(const bool all_offered, engine.ExchangeOffers(place, reduction.bytes()));
   MUSTER_RETURN_IF_ERROR(all_offered ? AllreduceInPlace(engine, all, reduction, place.whole)
-                                     : Reduce(all, fallback, reduction));
+                                     : fallback());
   std::move(take_back).Cancel();
   return absl::OkStatus();
 }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
 
 #include "collective/algorithms/reduction.h"
@@ -16,6 +17,6 @@ inline constexpr std::size_t kLeastSharedBytes = 2048;
 // An allreduce among all of the engine's ranks, of an array at `place` in this process's heap. If
 // all have such arrays, each rank folds its chunk where the operands lie. If not, it is `fallback`.
 absl::Status AllreduceShared(ProgressEngine& engine, Subgroup& all, const Reduction& reduction,
-                             HeapPlace place, Algorithm fallback);
+                             HeapPlace place, absl::FunctionRef<absl::Status()> fallback);
 
 }  // namespace muster

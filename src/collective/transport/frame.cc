@@ -14,7 +14,7 @@ const char* Lookup(const std::array<const char*, kCount>& names, Enum value) {
 
 std::string Arguments(const Call& call) {
   constexpr std::array kOps = {"sum", "max", "min", "product", "average"};
-  constexpr std::array kModes = {"", ", in any order", ", quantized"};
+  constexpr std::array kModes = {"", ", in any order", ", quantized", ", quantized, in any order"};
   const std::string elements = absl::StrCat(call.count, " ", NameOf(call.type));
   const std::string reduction = absl::StrCat(Lookup(kOps, call.op), " of ", elements);
   switch (call.operation) {
@@ -76,7 +76,7 @@ Call FrameHeader::call() const {
 bool FrameHeader::plausible() const {
   const Call claimed = call();
   return claimed.operation <= Operation::kReceive && SizeOf(claimed.type) != 0 &&
-         claimed.op <= ReduceOp::kAverage && claimed.mode <= Mode::kQuantized;
+         claimed.op <= ReduceOp::kAverage && claimed.mode <= Mode::kFastQuantized;
 }
 
 }  // namespace muster

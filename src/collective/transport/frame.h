@@ -33,7 +33,7 @@ enum class Operation : std::uint8_t {
 };
 
 // How an allreduce may stray from the fixed order. The numbers travel in frames.
-enum class Mode : std::uint8_t { kExact = 0, kFast = 1, kQuantized = 2 };
+enum class Mode : std::uint8_t { kExact = 0, kFast = 1, kQuantized = 2, kFastQuantized = 3 };
 
 // What ranks must agree on.
 struct Call {

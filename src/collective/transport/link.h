@@ -69,7 +69,7 @@ class Link {
   virtual void Offer(const FrameHeader& /*label*/, HeapPlace /*place*/) {}
   virtual void WithdrawOffer() {}
   virtual std::optional<HeapPlace> PeersOffer(const FrameHeader& /*label*/) const { return {}; }
-  virtual bool HasFrame() const { return false; }
+  virtual bool HasFrameOtherThan(const FrameHeader& /*header*/) const { return false; }
 };
 
 }  // namespace muster

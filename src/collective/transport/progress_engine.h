@@ -92,6 +92,7 @@ class ProgressEngine {
   }
   void Release();  // Gives back every lent payload.
 
+  // Among ranks that are all linked through shared memory.
   // Offers every other rank an array of this process's heap, and waits for theirs. False if any has
   // none to offer: nothing has then been posted or taken, and the call can go on by frames.
   absl::StatusOr<bool> ExchangeOffers(HeapPlace own, std::size_t bytes);

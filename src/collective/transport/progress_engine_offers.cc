@@ -12,15 +12,12 @@
 
 namespace muster {
 
-// A rank that lacks a link acts as if its array were ordinary.
+// A rank that cannot pass its heap on acts as if its array were ordinary.
 bool ProgressEngine::CanOffer() {
-  const std::span<Peer* const> peers = peer_table_.peers();
-  return std::ssize(peers) == peer_table_.settings().size() - 1 &&
-         std::ranges::all_of(peers, [](Peer* peer) {
-           if (peer->link == nullptr) return false;
-           peer->has_own_heap = peer->has_own_heap || peer->control->SendHeap(HeapFile());
-           return peer->has_own_heap;
-         });
+  return std::ranges::all_of(peer_table_.peers(), [](Peer* peer) {
+    peer->has_own_heap = peer->has_own_heap || peer->control->SendHeap(HeapFile());
+    return peer->has_own_heap;
+  });
 }
 
 absl::StatusOr<bool> ProgressEngine::ExchangeOffers(HeapPlace own, std::size_t bytes) {
@@ -44,12 +41,12 @@ absl::StatusOr<bool> ProgressEngine::ExchangeOffers(HeapPlace own, std::size_t b
   return true;
 }
 
-// A rank posts a frame only if it has no offer to make, or has seen all the offers, or has seen such
-// a frame. So an offer that is lacking once a frame has come will never be made.
+// An empty frame is from a rank that has had all offers, and done its part. Any other is from one that
+// has no offer to make, or has seen such a frame: so an offer that is lacking then will never be made.
 ProgressEngine::Pass ProgressEngine::LookForOffers() {
   Pass pass;
-  const bool frame_came =
-      std::ranges::any_of(in_call_, [](const Peer* peer) { return peer->link->HasFrame(); });
+  const bool frame_came = std::ranges::any_of(
+      in_call_, [this](const Peer* peer) { return peer->link->HasFrameOtherThan(label_); });
   for (Peer* peer : in_call_) {
     if (!peer->queue.expecting()) continue;
     if (peer->link->PeersOffer(label_)) {

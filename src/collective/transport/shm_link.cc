@@ -195,8 +195,9 @@ class ShmLink final : public Link {
     return HeapPlace{offer.offset, offer.whole != 0};
   }
 
-  bool HasFrame() const override {
-    return Count(peer_.head(released_ + 1).frame.load()) == Count(released_ + 1);
+  bool HasFrameOtherThan(const FrameHeader& header) const override {
+    const SlotHead& head = peer_.head(released_ + 1);
+    return Count(head.frame.load()) == Count(released_ + 1) && head.header != header;
   }
 
  private:

@@ -62,7 +62,7 @@ FirstShardRole::FirstShardRole(Context context, const Bootstrap& bootstrap)
   checkpoints_.emplace(
       *executor_.folder(),
       ReplicaCheckpoints::Options{executor_.rank(), context_.stage.number(),
-                                  options.shutdown_timeout, plan},
+                                  options.shutdown_timeout, plan, context_.has_default_folder},
       [this](const shard::UseDisk& command) {
         return DoOwnWork([&] { return shards_.Run(command); });
       },

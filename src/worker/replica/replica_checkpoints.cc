@@ -22,6 +22,9 @@ namespace {
 using Notice = local::Message::Kind;
 using enum shard::UseDisk::Kind;
 
+// NFS may show an old listing of a folder for so long.
+constexpr absl::Duration kLongestCachedListing = absl::Seconds(60);
+
 CheckpointId IdOf(const Version& version) {
   return {.step = version.step, .tag = version.origin + Raw(version.quorum)};
 }
@@ -37,7 +40,8 @@ ReplicaCheckpoints::ReplicaCheckpoints(CheckpointFolder folder, const Options& o
       options_(options),
       use_disk_(std::move(use_disk)),
       supervisor_(supervisor),
-      plan_(options.plan, MonotonicNow()) {}
+      plan_(options.plan, MonotonicNow()),
+      wait_for_shards_(std::min(options.write_timeout, kLongestCachedListing)) {}
 
 absl::StatusOr<std::optional<Version>> ReplicaCheckpoints::LoadNewest(std::optional<Version> own,
                                                                       std::int64_t total_steps) {
@@ -167,19 +171,35 @@ absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Flush() {
   MUSTER_ASSIGN_OR_RETURN(DiskResult result, use_disk_({kFlush}));
   if (IsStateChanged(result.error)) plan_.Request();
   if (!result.error.ok()) return result;
-  newest_ = {write->id.step, MonotonicNow()};
-  if (write->writer.count == 1) CheckShardsMeet(write->id);
+  if (write->writer.count == 1) result.error = CheckShardsMeet(write->id, absl::ZeroDuration());
+  if (result.error.ok()) newest_ = {write->id.step, MonotonicNow()};
   return result;
 }
 
-void ReplicaCheckpoints::CheckShardsMeet(CheckpointId id) {
-  if (folder_.shard().count == 1 || has_seen_all_shards_) return;
-  has_seen_all_shards_ = folder_.Find(id) == CheckpointFolder::Presence::kThere;
-  if (has_seen_all_shards_) return;
-  LogError(absl::StrFormat(
+// Any whole checkpoint shows that they do, as it has a part from each.
+absl::Status ReplicaCheckpoints::CheckShardsMeet(CheckpointId id, absl::Duration patience) {
+  if (folder_.shard().count == 1 || has_seen_all_shards_) return absl::OkStatus();
+  unseen_.push_back(id);
+  const auto is_there = [&](auto each) {
+    return folder_.Find(each) == CheckpointFolder::Presence::kThere;
+  };
+  const absl::Time deadline =
+      MonotonicNow() + (options_.is_default_folder ? absl::ZeroDuration() : patience);
+  while (!(has_seen_all_shards_ = std::ranges::any_of(unseen_, is_there)) &&
+         MonotonicNow() < deadline) {
+    wait_for_shards_ = absl::ZeroDuration();
+    MUSTER_RETURN_IF_ERROR(SleepInterruptibly(absl::Milliseconds(100)));
+  }
+  if (has_seen_all_shards_) return absl::OkStatus();
+  const std::string why = absl::StrFormat(
       "step %d has no checkpoint, as the ranks of a replica do not see each other's files in %s. "
       "Give them a checkpoint folder on storage that their nodes share",
-      id.step, QuotedPath(folder_.path())));
+      id.step, QuotedPath(folder_.path()));
+  LogError(why);
+  if (!options_.is_default_folder) return absl::FailedPreconditionError(why);
+  // Nobody has asked for these checkpoints, so the job goes on without them.
+  unseen_.clear();
+  return absl::OkStatus();
 }
 
 // It goes by the folder, as an earlier write may have failed, or another member may have made it.
@@ -196,7 +216,7 @@ absl::StatusOr<shard::DiskResult> ReplicaCheckpoints::Save(const Version& versio
     if (waited >=
         (presence == kAbsent ? std::min(turns, kMaxTurns) * kTurn : options_.write_timeout)) {
       MUSTER_ASSIGN_OR_RETURN(result, use_disk_({kWriteNow, IdOf(version), RandomId()}));
-      if (result.error.ok()) CheckShardsMeet(IdOf(version));
+      if (result.error.ok()) result.error = CheckShardsMeet(IdOf(version), wait_for_shards_);
       break;
     }
     MUSTER_RETURN_IF_ERROR(SleepInterruptibly(std::max(absl::Milliseconds(5), waited / 10)));

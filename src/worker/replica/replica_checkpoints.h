@@ -30,6 +30,7 @@ class ReplicaCheckpoints {
     int stage = 0;
     absl::Duration write_timeout;  // For another member's write that is under way.
     CheckpointPlan::Options plan;
+    bool is_default_folder = false;
   };
 
   // `supervisor` must outlive it.
@@ -80,13 +81,14 @@ class ReplicaCheckpoints {
   absl::Status SaveAnywhere(const Version& version, int turns, std::uint64_t run);
 
  private:
-  void CheckShardsMeet(CheckpointId id);
+  absl::Status CheckShardsMeet(CheckpointId id, absl::Duration patience);
 
   const CheckpointFolder folder_;
   const Options options_;
   const UseDisk use_disk_;
   const SupervisorLink& supervisor_;
   CheckpointPlan plan_;
+  absl::Duration wait_for_shards_;  // At a write that is waited for, and only once.
   std::unique_ptr<FolderLock> lock_;
   std::vector<CheckpointId> rejected_;
   std::optional<CheckpointId> loaded_;
@@ -95,6 +97,7 @@ class ReplicaCheckpoints {
   std::optional<shard::UseDisk> writing_;
   std::optional<CheckpointId> last_shared_;
   bool has_seen_all_shards_ = false;
+  std::vector<CheckpointId> unseen_;  // Written until then.
   std::optional<Newest> newest_;
 };
 
