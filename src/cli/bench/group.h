@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory_resource>
-#include <new>
 #include <optional>
 #include <span>
 #include <vector>
@@ -12,22 +10,8 @@
 
 #include "method.h"
 #include "muster/communicator.h"
-#include "muster/shared_array.h"
 
 namespace muster::cli {
-
-// What AllocateShared() gives.
-class SharedMemory final : public std::pmr::memory_resource {
-  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
-    const absl::StatusOr<std::byte*> memory = AllocateShared(bytes);
-    if (!memory.ok()) throw std::bad_alloc();
-    return *memory;
-  }
-  void do_deallocate(void* memory, std::size_t /*bytes*/, std::size_t /*alignment*/) override {
-    FreeShared(memory);
-  }
-  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
-};
 
 struct Timing {
   std::size_t bytes = 0;
@@ -38,7 +22,8 @@ struct Timing {
 // A communicator, as the benchmarks call it.
 class MusterGroup final : public BenchGroup {
  public:
-  explicit MusterGroup(Communicator& communicator) : communicator_(communicator) {}
+  explicit MusterGroup(Communicator& communicator, ReduceOrder order = ReduceOrder::kFixed)
+      : communicator_(communicator), order_(order) {}
 
   absl::StatusOr<Timing> Time(const BenchCase& what) {
     Workload workload(what, communicator_.rank(), communicator_.world_size());
@@ -59,9 +44,9 @@ class MusterGroup final : public BenchGroup {
   bool Max(double& value) override {
     return communicator_.Allreduce(std::span(&value, 1), ReduceOp::kMax).ok();
   }
-  bool Sum(Floats data) override { return communicator_.Allreduce(data).ok(); }
+  bool Sum(Floats data) override { return communicator_.Allreduce(data, {.order = order_}).ok(); }
   bool QuantizedAverage(Floats data) override {
-    const ReduceOptions options = {.op = ReduceOp::kAverage, .quantized = true};
+    const ReduceOptions options = {ReduceOp::kAverage, order_, true};
     return communicator_.Allreduce(data, options).ok();
   }
   bool Broadcast(Floats data, int root) override {
@@ -79,6 +64,7 @@ class MusterGroup final : public BenchGroup {
 
  private:
   Communicator& communicator_;
+  const ReduceOrder order_;
 };
 
 }  // namespace muster::cli

@@ -1,6 +1,7 @@
 #include "collective/kernels/scaled_sum.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -50,7 +51,8 @@ double ValueOfCounts(std::int64_t counts) {
 }  // namespace
 
 absl::StatusOr<ScaledSum> ScaledSum::Create(const std::vector<std::size_t>& sizes,
-                                            std::int64_t max_terms) {
+                                            std::int64_t max_terms,
+                                            std::pmr::memory_resource* memory) {
   MUSTER_RETURN_IF_ERROR(
       CheckRange("the number of terms in an exact sum", max_terms, 1, kMaxTerms));
   ScaledSum sum;
@@ -60,7 +62,7 @@ absl::StatusOr<ScaledSum> ScaledSum::Create(const std::vector<std::size_t>& size
   }
   sum.term_bits_ = 63 - static_cast<int>(std::bit_width(static_cast<std::uint64_t>(max_terms - 1)));
   sum.scales_ = std::make_shared<std::vector<std::uint8_t>>(sizes.size() * kScales);
-  sum.sums_ = std::make_shared<std::vector<std::int64_t>>(sum.size_);
+  sum.sums_ = std::make_shared<Sums>(sum.size_, memory);
   return sum;
 }
 
@@ -68,10 +70,10 @@ int ScaledSum::FractionBits(int scale) const {
   return term_bits_ - ((scale + 1) * kExponentsPerScale - kExponentBias);
 }
 
-std::int64_t* ScaledSum::SumsAt(std::size_t tensor, int scale) {
+std::pair<std::int64_t*, bool> ScaledSum::SumsAt(std::size_t tensor, int scale) {
   auto& [size, first, parts] = tensors_[tensor];
   const auto part = std::ranges::find(parts, scale, &Part::scale);
-  if (part != parts.end()) return sums_->data() + part->offset;
+  if (part != parts.end()) return {sums_->data() + part->offset, false};
   (*scales_)[tensor * kScales + scale] = 1;
   const std::size_t offset = parts.empty() ? first : sums_->size();
   if (!parts.empty()) {
@@ -80,7 +82,7 @@ std::int64_t* ScaledSum::SumsAt(std::size_t tensor, int scale) {
     sums_->resize(offset + size);
   }
   parts.push_back({scale, offset});
-  return sums_->data() + offset;
+  return {sums_->data() + offset, true};
 }
 
 absl::Status ScaledSum::Add(std::size_t tensor, std::span<const float> values) {
@@ -88,28 +90,24 @@ absl::Status ScaledSum::Add(std::size_t tensor, std::span<const float> values) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the exact sum has no tensor %d of %d elements", tensor, values.size()));
   }
-  std::vector<float> rest;
-  while (true) {
-    const auto [smallest, largest] = MagnitudesOf(values, kLeastThatTrains);
+  for (MagnitudeRange rest;;) {
+    const auto [smallest, largest] = MagnitudesOf(values, rest.From(kLeastThatTrains));
     if (largest == 0) return absl::OkStatus();
     const int scale = std::isfinite(largest) ? ScaleOf(largest) : kNotFinite;
+    const auto [sums, is_new] = SumsAt(tensor, scale);
+    if (scale == kNotFinite) {
+      for (std::size_t i = 0; i < values.size(); ++i) {
+        sums[i] = (is_new ? 0 : sums[i]) + CountOf(values[i]);
+      }
+      rest = rest.Below(std::numeric_limits<float>::infinity());
+      continue;
+    }
     const int bits = FractionBits(scale);
     const double bound = std::ldexp(1.0, kLeastBits - bits);
-    std::int64_t* const sums = SumsAt(tensor, scale);
-    if (scale != kNotFinite && smallest >= bound) {
-      AddFixedPoint(values, bits, sums);
-      return absl::OkStatus();
-    }
-    std::vector<float> taken(values.begin(), values.end());
-    rest.assign(taken.size(), 0);
-    for (std::size_t i = 0; i < taken.size(); ++i) {
-      if (scale == kNotFinite) sums[i] += CountOf(taken[i]);
-      if (scale == kNotFinite ? std::isfinite(taken[i]) : std::abs(taken[i]) < bound) {
-        std::swap(taken[i], rest[i]);
-      }
-    }
-    if (scale != kNotFinite) AddFixedPoint(taken, bits, sums);
-    values = rest;
+    const bool takes_all = smallest >= bound;
+    AddFixedPoint(values, bits, sums, takes_all ? rest : rest.From(static_cast<float>(bound)), is_new);
+    if (takes_all) return absl::OkStatus();
+    rest = rest.Below(static_cast<float>(bound));
   }
 }
 
@@ -131,8 +129,8 @@ void ScaledSum::Align() {
         std::copy_n(sums, size, others.data() + others.size() - size);
       }
     }
-    if (own.empty() || own[0].scale == parts[0].scale) continue;
-    if (const std::int64_t* sums = own_sums(parts[0].scale)) {
+    if (!own.empty() && own[0].scale == parts[0].scale) continue;
+    if (const std::int64_t* sums = own.empty() ? nullptr : own_sums(parts[0].scale)) {
       std::copy_n(sums, size, sums_->data() + first);
     } else {
       std::fill_n(sums_->data() + first, size, 0);
@@ -149,22 +147,24 @@ void ScaledSum::ReadTensor(const Tensor& tensor, double divisor, Real* values) c
     return std::ldexp(1 / divisor, -FractionBits(part.scale));
   };
   if (tensor.parts.size() == 1 && tensor.parts[0].scale != kNotFinite) {
-    const std::int64_t* sums = sums_->data() + tensor.offset;
-    std::transform(sums, sums + tensor.size, values, [step = unit(tensor.parts[0])](auto sum) {
-      return static_cast<Real>(static_cast<double>(sum) * step);
-    });
-    return;
+    return FromFixedPoint({sums_->data() + tensor.offset, tensor.size}, unit(tensor.parts[0]),
+                          values);
   }
-  std::vector<double> totals(tensor.size);
-  for (const Part& part : tensor.parts) {
-    const std::int64_t* sums = sums_->data() + part.offset;
-    const double step = unit(part);
-    for (std::size_t i = 0; i < tensor.size; ++i) {
-      totals[i] +=
-          part.scale == kNotFinite ? ValueOfCounts(sums[i]) : static_cast<double>(sums[i]) * step;
+  constexpr std::size_t kBlock = 1024;
+  for (std::size_t at = 0; at < tensor.size; at += kBlock) {
+    const std::size_t count = std::min(kBlock, tensor.size - at);
+    std::array<double, kBlock> totals = {};
+    for (const Part& part : tensor.parts) {
+      const std::int64_t* sums = sums_->data() + part.offset + at;
+      const double step = unit(part);
+      for (std::size_t i = 0; i < count; ++i) {
+        totals[i] +=
+            part.scale == kNotFinite ? ValueOfCounts(sums[i]) : static_cast<double>(sums[i]) * step;
+      }
     }
+    std::transform(totals.begin(), totals.begin() + count, values + at,
+                   [](double total) { return static_cast<Real>(total); });
   }
-  std::ranges::transform(totals, values, [](double total) { return static_cast<Real>(total); });
 }
 
 absl::Status ScaledSum::Read(Array values, double divisor) const {
@@ -185,8 +185,8 @@ absl::Status ScaledSum::Read(Array values, double divisor) const {
 
 void ScaledSum::Clear() {
   // Whoever still has the old ones, such as a reduction, keeps them as they are.
-  if (sums_.use_count() > 1) sums_ = std::make_shared<std::vector<std::int64_t>>();
-  sums_->assign(size_, 0);
+  if (sums_.use_count() > 1) sums_ = std::make_shared<Sums>(sums_->get_allocator());
+  sums_->resize(size_);
   std::ranges::fill(*scales_, 0);
   for (Tensor& tensor : tensors_) tensor.parts.clear();
 }
