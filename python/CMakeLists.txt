@@ -4,7 +4,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 # The stable ABI is used where pip asks for it: from Python 3.12 on.
 nanobind_add_module(muster_python STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP
-  native/arrays.cc native/call.cc native/calls_on_arrays.cc native/checkpoints.cc
+  native/arrays.cc native/call.cc native/calls_on_arrays.cc native/checkpoints.cc native/flat_arrays.cc
   native/collectives.cc native/communicator.cc native/coordination.cc native/events.cc native/job.cc
   native/module.cc native/replica.cc native/state.cc native/torchft.cc native/url_file_store.cc)
 target_link_libraries(muster_python PRIVATE muster_commands muster_worker)

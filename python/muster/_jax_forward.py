@@ -15,6 +15,7 @@ import numpy as np
 
 from muster import _jax_nnx
 from muster._errors import FailureError
+from muster._jax_flat import Workspace
 from muster._jax_leaves import describe, is_key, is_number, names_of, on_devices, to_device
 from muster._jax_merging import (
     Rule,
@@ -26,7 +27,7 @@ from muster._jax_merging import (
     rule_of,
 )
 from muster._jax_random import folded
-from muster._jax_reductions import ExactMean, Mean
+from muster._jax_reductions import ExactMean, Mean, model_of
 from muster._step import Step
 
 
@@ -222,10 +223,10 @@ class Evaluation(Snapshot):
 class ForwardPasses(Snapshot):
     """One loop over micro-batches. Call `seed` before each, `collect` after it, then `merge`."""
 
-    def __init__(self, tree: object, outsiders: Snapshot | None) -> None:
+    def __init__(self, tree: object, outsiders: Snapshot | None, space: Workspace) -> None:
         super().__init__(tree)
         nnx = self._nnx
-        self._outsiders = outsiders
+        self._outsiders, self._space = outsiders, space
         streams = set(self._rows(nnx.RngState))
         fixed = set(self._rows(nnx.Param, nnx.optimizer.OptState)) - self._normalized
         fixed |= set(range(len(self._leaves))) - set(self._rows(nnx.Variable))
@@ -283,7 +284,7 @@ class ForwardPasses(Snapshot):
                 for (row, rule), value in zip(rules.items(), values, strict=True)
             ]
 
-        mean = (ExactMean if exact else Mean)(term({}), count)
+        mean = (ExactMean if exact else Mean)(self._space, model_of(self._space, term({})), count)
         for changes in self._changes:
             mean.add(term(changes))
         return {

@@ -1,13 +1,19 @@
 """The leaves of pytrees: their names, their types, and their way to and from the devices."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from muster._errors import FailureError, InvalidArgumentError
+
+_AVAL, _SHARDING, _COMMITTED = map(operator.attrgetter, ("aval", "sharding", "committed"))
+_IS_DELETED = operator.methodcaller("is_deleted")
 
 
 def is_key(leaf: Any) -> bool:
@@ -17,6 +23,10 @@ def is_key(leaf: Any) -> bool:
 
 def is_number(leaf: object) -> bool:
     return type(leaf) in (bool, int, float)
+
+
+def type_of(leaf: Any) -> Any:
+    return np.asarray(leaf).dtype if is_number(leaf) else getattr(leaf, "dtype", None)
 
 
 def describe(leaf: Any) -> str:
@@ -63,6 +73,46 @@ def check_leaves(leaves: Sequence[Any], structure: Any, what: str) -> None:
                 f"{what} has a {type(leaf).__name__} at {name(index)}; a leaf must be an array, a "
                 "bool, an int or a float"
             )
+
+
+@functools.cache
+def _is_on_device(kind: type) -> bool:
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
+def partition(leaves: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """JAX's arrays, and the other leaves. No Python code runs for each of them."""
+    if all(map(_is_on_device, set(map(type, leaves)))):
+        return leaves, []
+    mask = list(map(_is_on_device, map(type, leaves)))
+    others = itertools.compress(leaves, map(operator.not_, mask))
+    return list(itertools.compress(leaves, mask)), list(others)
+
+
+def any_deleted(arrays: Iterable[Any]) -> bool:
+    return any(map(_IS_DELETED, arrays))
+
+
+class Signature(NamedTuple):
+    """All about some leaves but their values. If it is equal, they would pass the same checks."""
+
+    kinds: list[type]
+    others: list[tuple[Any, Any]]
+    avals: list[Any]
+    shardings: list[Any]
+    committed: list[bool]
+
+
+def signature_of(leaves: Sequence[Any]) -> Signature | None:
+    """None if an array is deleted. It is quick to make, and to compare with a recent one."""
+    arrays, others = partition(leaves)
+    if any_deleted(arrays):
+        return None
+    return Signature(
+        list(map(type, leaves)),
+        [(getattr(leaf, "shape", ()), type_of(leaf)) for leaf in others],
+        *(list(map(attribute, arrays)) for attribute in (_AVAL, _SHARDING, _COMMITTED)),
+    )
 
 
 def flatten(tree: object, what: str) -> tuple[list[Any], Any]:

@@ -1,9 +1,8 @@
-"""Reduces pytrees over the members, by way of host memory. A tree's structure never travels."""
+"""Reduces pytrees over the members, in a flat host array for each type."""
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,201 +12,172 @@ from numpy.typing import NDArray
 from muster._arguments import Op
 from muster._errors import InvalidArgumentError, OutOfRangeError
 from muster._exact import ScaledSum
-from muster._jax_leaves import (
-    devices_of,
-    flatten,
-    is_number,
-    names_of,
-    on_devices,
-    start_copies,
-    to_device,
-)
+from muster._jax_flat import Packing, Term, Workspace
+from muster._jax_leaves import check_leaves, signature_of
 from muster._step import Step
 
 _RESULT = "the function's result"
 _FLOAT32_PARTS = 3  # So many hold the bits of a float64.
+# A CPU adds several terms in one pass, which saves memory traffic and dispatches.
+_TERMS_HELD = 4
+_BYTES_HELD = 256 << 20
 
 
-@functools.cache
-def _summed_as(dtype: Any, for_mean: bool) -> Any:
-    """The type in which such values are added, or None if they have no sum."""
-    if dtype == jax.dtypes.float0:  # The gradient of an integer, which has no bytes.
-        return dtype
-    if jnp.issubdtype(dtype, jnp.inexact):
-        is_short = dtype.itemsize < (4 if for_mean else 2)
-        return np.dtype(np.float32) if is_short else dtype
-    if jnp.issubdtype(dtype, jnp.integer) and not for_mean:
-        return dtype if dtype.kind in "iu" else np.dtype(np.int8)
-    is_countable = jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_
-    return np.dtype(np.float32) if is_countable and for_mean else None
+class Model(NamedTuple):
+    """A tree without its values."""
+
+    packing: Packing
+    structure: Any
 
 
-@functools.cache
-def _elements_of(dtype: Any) -> tuple[str, int]:
-    """The reductions' type for it, and how many of those one value has."""
-    if dtype == jax.dtypes.float0:
-        return "float32", 0
-    return (np.finfo(dtype).dtype.name, 2) if dtype.kind == "c" else (dtype.name, 1)
+def _flatten(space: Workspace, tree: object, what: str, for_mean: bool) -> tuple[Model, list[Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return Model(space.packing(leaves, structure, what, for_mean), structure), leaves
 
 
-def _type_of(leaf: Any) -> Any:
-    return np.asarray(leaf).dtype if is_number(leaf) else leaf.dtype
+def model_of(space: Workspace, tree: object) -> Model:
+    """For a mean of such trees."""
+    return _flatten(space, tree, _RESULT, for_mean=True)[0]
 
 
-def _shape_of(leaf: Any) -> tuple[int, ...]:
-    return getattr(leaf, "shape", ())
+def is_alone(step: Step) -> bool:
+    """Whether nobody needs a reduction's values, not even the check that the state changes."""
+    if step.members > 1 or step._has_learners:
+        return False
+    return not step._handle("allreduce").watches_gradients()
 
 
-class _Flat:
-    """Room for a tree's leaves, end to end in one host array for each type."""
-
-    def __init__(self, tree: object, what: str, for_mean: bool) -> None:
-        self.leaves, self.structure = flatten(tree, what)
-        self._for_mean = for_mean
-        self.types = [
-            np.dtype(float)
-            if for_mean and is_number(leaf)
-            else _summed_as(_type_of(leaf), for_mean)
-            for leaf in self.leaves
-        ]
-        self.spans: list[tuple[str, slice]] = []
-        sizes: dict[str, int] = {}
-        for index, (leaf, dtype) in enumerate(zip(self.leaves, self.types, strict=True)):
-            if dtype is None:
-                raise InvalidArgumentError(
-                    f"{what} has {_type_of(leaf)} at {names_of(tree)[index]!r}, which has no sum"
-                )
-            group, width = _elements_of(dtype)
-            start = sizes.get(group, 0)
-            sizes[group] = start + width * math.prod(_shape_of(leaf))
-            self.spans.append((group, slice(start, sizes[group])))
-        self.arrays = {group: np.empty(sizes[group], jnp.dtype(group)) for group in sorted(sizes)}
-        self._parts = [
-            self.arrays[group][span].view(dtype).reshape(_shape_of(leaf))
-            if dtype.itemsize
-            else None
-            for leaf, dtype, (group, span) in zip(self.leaves, self.types, self.spans, strict=True)
-        ]
-
-    def fill(self, leaves: Sequence[Any]) -> None:
-        start_copies(leaves)
-        for leaf, part in zip(leaves, self._parts, strict=True):
-            if part is not None:
-                part[...] = np.asarray(leaf)
-
-    def clear(self) -> None:
-        for array in self.arrays.values():
-            array.fill(0)
-
-    def reduce(self, step: Step, op: Op, quantized: bool) -> None:
-        for name, array in self.arrays.items():
-            step.allreduce(array, op, quantized=quantized and "float" in name and name != "float64")
-
-    def tree(self) -> Any:
-        """The arrays' contents, in leaves like the tree's. They may share the arrays' memory."""
-        leaves = []
-        for model, part in zip(self.leaves, self._parts, strict=True):
-            if part is None or is_number(model):
-                leaves.append(model if part is None else part.item())
-                continue
-            is_fraction = self._for_mean and part.dtype != model.dtype
-            if not is_fraction or jnp.issubdtype(model.dtype, jnp.inexact):
-                part = part.astype(model.dtype, copy=False)
-            leaves.append(to_device(part, model) if isinstance(model, jax.Array) else part[()])
-        return jax.tree.unflatten(self.structure, leaves)
+def _reduce(step: Step, arrays: Mapping[str, Any], op: Op, quantized: bool) -> None:
+    for name, array in arrays.items():
+        step.allreduce(array, op, quantized=quantized and "float" in name and name != "float64")
 
 
-def allreduce(step: Step, tree: object, op: Op, quantized: bool) -> Any:
-    flat = _Flat(tree, "the tree", for_mean=False)
-    if op not in ("sum", "average") and any(dtype.kind == "c" for dtype in flat.types):
+def _clear(arrays: Mapping[str, Any]) -> None:
+    for array in arrays.values():
+        array.fill(0)
+
+
+def _wait(term: Term) -> None:
+    for leaves in term.groups:
+        jax.block_until_ready(leaves)
+
+
+def _finish_alone(
+    step: Step, model: Model, terms: list[Term], count: int | None = None, op: Op = "sum"
+) -> Any:
+    packing = model.packing
+    # For the errors of a wrong call.
+    _reduce(step, {name: np.empty(0, jnp.dtype(name)) for name in packing.sizes}, op, False)
+    leaves = packing.finish(terms, count)
+    # A step that has not been computed must not commit: a signal could not save its state, and an
+    # error would spoil it. The device is busy with the sum while the commit goes on.
+    for term in terms:
+        _wait(term)
+    return jax.tree.unflatten(model.structure, leaves)
+
+
+def allreduce(space: Workspace, step: Step, tree: object, op: Op, quantized: bool) -> Any:
+    model, leaves = _flatten(space, tree, "the tree", for_mean=False)
+    packing, terms = model.packing, [model.packing.term(leaves)]
+    if op not in ("sum", "average") and packing.has_complex:
         raise InvalidArgumentError(f"op is {op!r}; complex numbers take 'sum' or 'average'")
-    flat.fill(flat.leaves)
-    flat.reduce(step, op, quantized)
-    return flat.tree()
+    if is_alone(step) and quantized is False:
+        return _finish_alone(step, model, terms, op=op)
+    packing.write(terms, arrays := space.arrays(packing))
+    _reduce(step, arrays, op, quantized)
+    return jax.tree.unflatten(model.structure, space.read(packing, arrays, None))
 
 
-def weighted_mean(step: Step, tree: object, weight: float, quantized: bool) -> Any:
+def weighted_mean(
+    space: Workspace, step: Step, tree: object, weight: float, quantized: bool
+) -> Any:
     if not 0 <= weight < math.inf:
         raise InvalidArgumentError(f"weight is {weight}; it must be finite, and not negative")
-    flat = _Flat(tree, "the tree", for_mean=True)
+    model, leaves = _flatten(space, tree, "the tree", for_mean=True)
+    packing = model.packing
+    if is_alone(step) and weight and quantized is False:
+        return _finish_alone(step, model, [packing.term(leaves)])
     weights = np.array([weight])
     step.allreduce(weights)
+    arrays = space.arrays(packing)
     # After a failure the total may be anything.
     if 0 < weight <= (total := float(weights[0])):
-        flat.fill(flat.leaves)
-        for array in flat.arrays.values():
+        packing.write([packing.term(leaves)], arrays)
+        for array in arrays.values():
             array *= weight / total
     else:
-        flat.clear()
-    flat.reduce(step, "sum", quantized)
-    return flat.tree()
-
-
-def _sums(lefts: list[Any], rights: list[Any]) -> list[Any]:
-    wide = [left.astype(_summed_as(left.dtype, True)) for left in lefts]
-    return [left + right.astype(left.dtype) for left, right in zip(wide, rights, strict=True)]
-
-
-# The first term is the program's, and only a sum is Muster's to overwrite.
-_first_sums, _later_sums = jax.jit(_sums), jax.jit(_sums, donate_argnums=0)
+        _clear(arrays)
+    _reduce(step, arrays, "sum", quantized)
+    return jax.tree.unflatten(model.structure, space.read(packing, arrays, None))
 
 
 class Mean:
     """The mean of `count` trees like `model`, of which each member adds some."""
 
-    def __init__(self, model: object, count: int) -> None:
-        self._flat = _Flat(model, _RESULT, for_mean=True)
-        self._shapes = list(map(_shape_of, self._flat.leaves))
+    def __init__(self, space: Workspace, model: Model, count: int) -> None:
+        self._space, self._model, self._packing = space, model, model.packing
         self._count = count
-        self._terms = 0
-        self._totals: list[Any] = []
-
-    def model(self) -> Any:
-        """A tree to make a like mean from."""
-        return jax.tree.unflatten(self._flat.structure, self._flat.leaves)
+        self._added = 0
+        self._total: Term | None = None  # Muster's own to overwrite, unlike the terms.
+        self._terms: list[Term] = []
+        # An accelerator has less memory to spare, and takes long to compile for each number.
+        is_on_cpu = all(group.is_on_cpu for group in self._packing.groups)
+        self._most_held = min(_TERMS_HELD, _BYTES_HELD // (self._packing.nbytes + 1)) * is_on_cpu
 
     def wait(self) -> None:
-        jax.block_until_ready(self._totals)
+        for term in self._summands():
+            _wait(term)
 
     def add(self, tree: object) -> None:
-        leaves, structure = flatten(tree, _RESULT)
-        if structure != self._flat.structure or list(map(_shape_of, leaves)) != self._shapes:
+        leaves, structure = jax.tree.flatten(tree)
+        fitting: list[Any] | None = leaves
+        if signature_of(leaves) != self._packing.signature:
+            check_leaves(leaves, structure, _RESULT)
+            fitting = self._packing.conform(leaves)
+        if fitting is None or structure != self._model.structure:
             raise InvalidArgumentError(
                 "the function's results for two micro-batches differ in structure or shape"
             )
-        self._add(leaves)
-        self._terms += 1
+        self._added += 1
+        self._add(self._packing.term(fitting))
 
     def result(self, step: Step) -> Any:
-        if self._terms:
-            self._flat.fill(self._totals)
+        terms, self._total, self._terms = self._summands(), None, []
+        if terms and is_alone(step):
+            return _finish_alone(step, self._model, terms, self._count)
+        arrays = self._space.arrays(self._packing)
+        if terms:
+            # XLA flushes tiny sums to zero, and one member's bits must not depend on a learner.
+            self._packing.write(terms, arrays, on_host=step.members > 1)
         else:
-            self._flat.clear()
-        self._totals = []
-        self._flat.reduce(step, "sum", quantized=False)
-        # Last, because a sum of 16-bit floats is mostly exact, whoever has added which.
-        for array in self._flat.arrays.values():
-            array /= self._count
-        return self._flat.tree()
+            _clear(arrays)
+        del terms
+        _reduce(step, arrays, "sum", quantized=False)
+        # Divides last, because a sum of 16-bit floats is mostly exact, whoever has added which.
+        return self._tree(arrays, self._count)
 
-    def _add(self, leaves: list[Any]) -> None:
-        totals, types = self._totals, self._flat.types
-        if not self._terms:
-            for leaf, dtype in zip(leaves, types, strict=True):
-                totals.append(leaf if isinstance(leaf, jax.Array) else np.array(leaf, dtype))
-            return
-        rows = []
-        for row, (total, leaf) in enumerate(zip(totals, leaves, strict=True)):
-            if isinstance(total, jax.Array):
-                rows.append(row)
-                if devices_of(leaf) != devices_of(total):
-                    leaves[row] = jax.device_put(leaf, total.sharding)
-            elif total.dtype.itemsize:
-                total += np.asarray(leaf, total.dtype)
-        add = _first_sums if self._terms == 1 else _later_sums
-        sums = on_devices(add, [totals[row] for row in rows], [leaves[row] for row in rows])
-        for row, total in zip(rows, sums, strict=True):
-            totals[row] = total
+    def _tree(self, arrays: Mapping[str, Any], count: int | None) -> Any:
+        leaves = self._space.read(self._packing, arrays, count)
+        return jax.tree.unflatten(self._model.structure, leaves)
+
+    def _summands(self) -> list[Term]:
+        return [self._total, *self._terms] if self._total else self._terms
+
+    def _add(self, term: Term) -> None:
+        if earlier := self._summands():
+            for own, total in zip(term.host, earlier[-1].host, strict=True):
+                if own.itemsize:
+                    own += total
+            earlier[-1].host.clear()
+        self._terms.append(term)
+        # The last of all terms is added when the sum is divided.
+        if len(self._terms) > self._most_held and 1 < self._added < self._count:
+            totals = self._total.groups if self._total else [[] for _ in term.groups]
+            sums = [
+                group.add(totals[index], [each.groups[index] for each in self._terms])
+                for index, group in enumerate(self._packing.groups)
+            ]
+            self._total, self._terms = Term(sums, term.host), []
 
 
 def _float32_parts(values: NDArray[Any]) -> list[NDArray[np.float32]]:
@@ -230,32 +200,43 @@ def _float32_parts(values: NDArray[Any]) -> list[NDArray[np.float32]]:
 class ExactMean(Mean):
     """Its bits do not depend on who has added which."""
 
-    def __init__(self, model: object, count: int) -> None:
-        super().__init__(model, count)
-        self._spans = {
-            name: [span for group, span in self._flat.spans if group == name]
-            for name in self._flat.arrays
+    def __init__(self, space: Workspace, model: Model, count: int) -> None:
+        super().__init__(space, model, count)
+        self._slots = {
+            name: [slot for slot in self._packing.slots if slot.array == name]
+            for name in self._packing.sizes
         }
         self._sums = {
             name: ScaledSum(
-                [span.stop - span.start for span in spans],
+                [slot.stop - slot.start for slot in slots],
                 count * (1 if name == "float32" else _FLOAT32_PARTS),
             )
-            for name, spans in self._spans.items()
+            for name, slots in self._slots.items()
         }
 
+    def wait(self) -> None:
+        self._take(keep=0)
+
     def result(self, step: Step) -> Any:
+        self._take(keep=0)
+        arrays = self._space.arrays(self._packing)
         for name, total in self._sums.items():
             step.allreduce(total.aligned(step))
             if step._call_failed:
-                self._flat.clear()
+                _clear(arrays)
                 break
-            total.read(self._flat.arrays[name], self._count)
-        return self._flat.tree()
+            total.read(arrays[name], self._count)
+        return self._tree(arrays, None)
 
-    def _add(self, leaves: list[Any]) -> None:
-        self._flat.fill(leaves)
-        for name, total in self._sums.items():
-            for tensor, span in enumerate(self._spans[name]):
-                for part in _float32_parts(self._flat.arrays[name][span]):
-                    total.add(tensor, part)
+    def _add(self, term: Term) -> None:
+        self._terms.append(term)
+        # The device goes on with this micro-batch while the host adds the one before.
+        self._take(keep=min(self._most_held, 1))
+
+    def _take(self, keep: int) -> None:
+        while len(self._terms) > keep:
+            self._packing.write([self._terms.pop(0)], arrays := self._space.arrays(self._packing))
+            for name, total in self._sums.items():
+                for tensor, slot in enumerate(self._slots[name]):
+                    for part in _float32_parts(arrays[name][slot.start : slot.stop]):
+                        total.add(tensor, part)

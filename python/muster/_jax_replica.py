@@ -15,9 +15,11 @@ import numpy as np
 from muster import _jax_layout, _jax_reductions, _replica, _step
 from muster._arguments import Op
 from muster._errors import FailureError, InvalidArgumentError
+from muster._jax_flat import Workspace
 from muster._jax_forward import Evaluation, ForwardPasses, Snapshot
 from muster._jax_nnx import Optimizers, outside_variables
 from muster._jax_random import Sampler, generators_preserved, key_of
+from muster._jax_reductions import Model
 from muster._jax_repeats import RepeatCheck
 from muster._jax_state import State
 from muster._seeds import mix, seed_host
@@ -46,13 +48,15 @@ class Step:
         step: _step.Step,
         is_first: bool,
         mapped: set[object],
-        models: dict[object, object],
+        models: dict[object, Model],
+        space: Workspace,
     ) -> None:
         self._state = state
         self._step = step
         self._is_first = is_first  # This process has committed no step.
         self._mapped = mapped  # The code of the functions that `map` has checked.
         self._models = models  # What each `mean_over` last gave in this quorum, in shapes alone.
+        self._space = space
         self._loops = 0  # Over micro-batches or items, which have ended.
         self._index: int | None = None  # Of the micro-batch or the item that is running.
         self._has_micro_batches = False
@@ -110,7 +114,7 @@ class Step:
         check = RepeatCheck() if step.number == 0 and min(total, self.members) > 1 else None
         calls = [(index, True) for index in share]
         if not share and not check and place in self._models:
-            mean = kind(self._models[place], total)
+            mean = kind(self._space, self._models[place], total)
         elif check or not share:
             calls.insert(int(0 in share), (0, False))
         is_first_loop = not (self._has_micro_batches or self._is_shared_by_hand or check)
@@ -120,7 +124,7 @@ class Step:
         def more() -> list[tuple[int, bool]] | None:
             """The calls that fall to this member after a failure. None once the loop is over."""
             nonlocal share
-            if mean:
+            if mean and not _jax_reductions.is_alone(step):
                 mean.wait()
             # No reduction begins before all members have ended, so a death before that spoils none.
             step.allreduce(array.array("b", [0]))
@@ -142,9 +146,10 @@ class Step:
                 if check and index == 0:
                     check.add(term)
                 if mean is None and (counts or not share):
-                    mean = kind(term, total)
+                    model = _jax_reductions.model_of(self._space, term)
+                    mean = kind(self._space, model, total)
                     if not share:
-                        self._models[place] = mean.model()
+                        self._models[place] = model
                 if mean and counts:
                     mean.add(term)
                 del term
@@ -161,7 +166,7 @@ class Step:
         floats of up to 32 bits.
         """
         self._is_shared_by_hand = True
-        result: _Tree = _jax_reductions.allreduce(self._step, tree, op, quantized)
+        result: _Tree = _jax_reductions.allreduce(self._space, self._step, tree, op, quantized)
         return result
 
     def mean(self, tree: _Tree, weight: float, *, quantized: bool = False) -> _Tree:
@@ -171,7 +176,9 @@ class Step:
         zero, so is the mean. `quantized` is as in `allreduce`.
         """
         self._is_shared_by_hand = True
-        result: _Tree = _jax_reductions.weighted_mean(self._step, tree, float(weight), quantized)
+        result: _Tree = _jax_reductions.weighted_mean(
+            self._space, self._step, tree, float(weight), quantized
+        )
         return result
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -267,7 +274,9 @@ class Step:
         """`calls` has each index, and whether that call counts. `more` may give further ones."""
         self._has_micro_batches, self._is_merging = True, self._state.has_objects
         outsiders = self._outsiders() if self._is_first else None
-        passes = ForwardPasses(self._state.tree(), outsiders) if self._is_merging else None
+        passes = None
+        if self._is_merging:
+            passes = ForwardPasses(self._state.tree(), outsiders, self._space)
         try:
             with generators_preserved():
                 while calls is not None:
@@ -354,14 +363,15 @@ class Replica(_replica.Replica):
         self._state.begin()
         is_first = True  # Until a step has committed.
         mapped: set[object] = set()
-        models: dict[object, object] = {}
+        models: dict[object, Model] = {}
+        space = Workspace()
         with contextlib.closing(self._attempts(total)) as attempts:
             for step in attempts:
                 optimizers = Optimizers() if is_first else None
                 self._state.begin_attempt(step.number)
                 if step._starts_quorum:  # Other shapes than the members' would have ended the last.
                     models.clear()
-                yield Step(self._state, step, is_first, mapped, models), self._state.tree()
+                yield Step(self._state, step, is_first, mapped, models, space), self._state.tree()
                 self._state.end_attempt()
                 if optimizers and step._applied:
                     optimizers.check(self._state.leaves)

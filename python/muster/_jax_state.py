@@ -11,7 +11,17 @@ from muster import _jax_layout, _jax_nnx
 from muster._errors import FailureError, InvalidArgumentError
 from muster._events import logger
 from muster._jax_host import HostArrays
-from muster._jax_leaves import check_leaves, describe, flatten, is_number, names_of
+from muster._jax_leaves import (
+    Signature,
+    any_deleted,
+    check_leaves,
+    describe,
+    flatten,
+    is_number,
+    names_of,
+    partition,
+    signature_of,
+)
 from muster._jax_random import own_seed
 from muster._jax_settings import Settings
 from muster._jax_stale import StaleStateGuard
@@ -46,6 +56,7 @@ class State:
         self._first_structure = self._structure
         self._attributes: dict[str, Any] = {}
         self._replaced = [False] * len(self._parts)
+        self._checked: Signature | None = None  # Of the last update's leaves.
 
     def tree(self) -> Any:
         return jax.tree.unflatten(self._outer_structure, self._parts)
@@ -57,10 +68,11 @@ class State:
 
     def begin_attempt(self, step: int) -> None:
         self.positions.begin(step)
-        self._host_arrays.protect(self.leaves)
+        self._host_arrays.protect(partition(self.leaves)[1])
 
     def check_intact(self) -> None:
-        check_leaves(self.leaves, self._structure, "the state")
+        if any_deleted(partition(self.leaves)[0]):
+            check_leaves(self.leaves, self._structure, "the state")
 
     def commit(self, step: int) -> None:
         self._committed, self._is_assigned = step, False
@@ -157,7 +169,7 @@ class State:
         # One at a time, so that a device frees each old array that the program does not hold.
         for index, name in enumerate(self._names):
             self.leaves[index] = _jax_layout.revive(saved, name, self.leaves[index])
-        self._attributes = saved["attributes"]
+        self._attributes, self._checked = saved["attributes"], None
         self._structure = self._structure_with(self._attributes)
         self._fill_parts()
 
@@ -175,8 +187,27 @@ class State:
 
     def _advance(self, tree: object) -> None:
         """A restarted process must be able to take any later state into its initial one."""
-        leaves, structure = flatten(tree, "the new state")
+        leaves, structure = jax.tree.flatten(tree)
+        signature = signature_of(leaves)
+        is_checked = signature is not None and signature == self._checked
+        if not is_checked:
+            check_leaves(leaves, structure, "the new state")
         attributes = self._attributes if structure == self._structure else self._changes_in(tree)
+        if not is_checked:
+            self._check_fit(leaves)
+        if guard := self._guard:
+            guard.check(dict(zip(self._names, leaves, strict=True)))
+        self._guard, self._has_trained, self._checked = None, True, signature
+        self.leaves, self._structure, self._attributes = leaves, structure, attributes
+        if not self.has_objects:
+            self._parts = list(leaves)
+            return
+        parts = jax.tree.leaves(tree, _jax_nnx.is_object)
+        for index, (old, new) in enumerate(zip(self._parts, parts, strict=True)):
+            self._replaced[index] |= old is not new and _jax_nnx.is_object(old)
+        self._parts = parts
+
+    def _check_fit(self, leaves: list[Any]) -> None:
         for name, before, after in zip(self._names, self.leaves, leaves, strict=True):
             if is_number(before) or is_number(after):  # jit makes an array of a Python number.
                 fits = np.shape(before) == np.shape(after)
@@ -187,17 +218,6 @@ class State:
                     f"the new state's {name!r} is {describe(after)}, and it was "
                     f"{describe(before)}; a leaf must keep the shape and type that it starts with"
                 )
-        if guard := self._guard:
-            guard.check(dict(zip(self._names, leaves, strict=True)))
-        self._guard, self._has_trained = None, True
-        self.leaves, self._structure, self._attributes = leaves, structure, attributes
-        if not self.has_objects:
-            self._parts = list(leaves)
-            return
-        parts = jax.tree.leaves(tree, _jax_nnx.is_object)
-        for index, (old, new) in enumerate(zip(self._parts, parts, strict=True)):
-            self._replaced[index] |= old is not new and _jax_nnx.is_object(old)
-        self._parts = parts
 
     def _changes_in(self, tree: object) -> dict[str, Any]:
         """The modules' plain values that are not the first ones. All else must be as it was."""

@@ -24,12 +24,13 @@ from muster._arguments import (
 )
 from muster._arrays import address_of
 from muster._errors import FailureError, InvalidArgumentError, MusterError
+from muster._in_place import InPlace
 from muster._kept_work import KeptWork
 from muster._lifetime import Resource, report_exit_status
 from muster._loop_exit import LoopExit
 from muster._native import core
 from muster._shared_work import SharedWork
-from muster._state import Callbacks, InPlace, StridedArrays, flatten, is_strided, lend_for_good
+from muster._state import Callbacks, StridedArrays, flatten, is_strided, lend_for_good
 from muster._step import Step
 
 if TYPE_CHECKING:

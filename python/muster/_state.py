@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol
 from muster import _events
 from muster._arrays import (
     TYPES,
-    address_of,
     describe,
     from_memory,
     library_of,
@@ -78,26 +77,6 @@ def _check_fit(own: object, theirs: object) -> None:
     for path, leaf in leaves(theirs):
         if path in arrays and library_of(leaf) and not _is_same_kind(arrays[path], leaf):
             raise _mismatch(path, describe(arrays[path]), describe(leaf))
-
-
-class InPlace:
-    """Watches that a program's containers still hold the arrays that its replica uses."""
-
-    def __init__(self, *trees: Mapping[str, object]) -> None:
-        self._trees = trees
-        self._arrays = self._list()  # Held, so that no other object can come to have their ids.
-        self._addresses = [(path, address_of(array)) for path, array in self._arrays]
-
-    def _list(self) -> list[tuple[str, object]]:
-        return [(path, local_of(leaf)) for tree in self._trees for path, leaf in leaves(tree)]
-
-    def check(self) -> None:
-        addresses = [(path, address_of(array)) for path, array in self._list()]
-        if addresses != self._addresses and (changed := set(addresses) ^ set(self._addresses)):
-            raise FailureError(
-                f"the state's {min(changed)[0]!r} was replaced, added or removed; change arrays "
-                "in place, or give the state as callbacks"
-            )
 
 
 def is_strided(leaf: Any) -> bool:

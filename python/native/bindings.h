@@ -14,8 +14,10 @@ void BindCollectives(nb::module_& module);
 void BindCallsOnArrays(nb::module_& module, nb::class_<PythonCommunicator>& communicator);
 void BindCheckpoints(nb::module_& module);
 void BindCoordination(nb::module_& module);
+void BindFlatArrays(nb::module_& module);
 void BindJob(nb::module_& module);
 void BindReplica(nb::module_& module);
+void BindState(nb::module_& module);
 void BindTorchft(nb::module_& module);
 
 void UseFsspecForUrls();

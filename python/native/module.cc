@@ -11,8 +11,10 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   muster::python::BindCollectives(module);
   muster::python::BindCheckpoints(module);
   muster::python::BindCoordination(module);
+  muster::python::BindFlatArrays(module);
   muster::python::BindJob(module);
   muster::python::BindReplica(module);
+  muster::python::BindState(module);
   muster::python::BindTorchft(module);
   muster::python::UseFsspecForUrls();
 }

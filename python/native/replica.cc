@@ -318,6 +318,7 @@ void BindReplica(nb::module_& module) {
       .def("failed", Failed)
       .def("call_failed", CallFailed)
       .def("redone", [](Self& self) { return self.step().redone(); })
+      .def("watches_gradients", [](Self& self) { return self.step().attempt().watches_gradients; })
       .def("mark_irreversible",
            [](Self& self) { self.OnStep([](Step& step) { step.MarkIrreversible(); }); })
       .def("hold_state",

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "bindings.h"
 
 namespace muster::python {
 namespace {
@@ -51,7 +52,46 @@ StateBuffer BorrowOne(const std::string& name, nb::handle value, ArrayView::Acce
   return buffer;
 }
 
+// Whether `container` has the very objects of the tuple `contents`: a mapping's keys and values by
+// turns, or a sequence's items.
+bool Holds(nb::handle container, nb::handle contents) {
+  const Py_ssize_t size = PyTuple_Size(contents.ptr());
+  if (size < 0) throw nb::python_error();
+  Py_ssize_t seen = 0;
+  const auto is_next = [&](PyObject* object) {
+    return seen < size && PyTuple_GetItem(contents.ptr(), seen++) == object;
+  };
+  if (PyDict_CheckExact(container.ptr())) {
+    // This way reads none of the objects, each of which would be a cache miss.
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(container.ptr(), &at, &key, &value) != 0;) {
+      if (!is_next(key) || !is_next(value)) return false;
+    }
+  } else if (PyList_Check(container.ptr()) || PyTuple_Check(container.ptr())) {
+    for (const nb::handle item : container) {
+      if (!is_next(item.ptr())) return false;
+    }
+  } else {
+    for (const nb::handle pair : container.attr("items")()) {
+      for (const nb::handle item : pair) {
+        if (!is_next(item.ptr())) return false;
+      }
+    }
+  }
+  return seen == size;
+}
+
+bool HoldSame(const nb::list& containers, const nb::list& contents) {
+  for (std::size_t i = 0; i < containers.size(); ++i) {
+    if (!Holds(nb::object(containers[i]), nb::object(contents[i]))) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+void BindState(nb::module_& module) { module.def("hold_same", HoldSame); }
 
 State Borrow(const nb::dict& arrays, ArrayView::Access access, std::deque<ArrayView>& views) {
   State state;

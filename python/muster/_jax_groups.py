@@ -1,0 +1,208 @@
+"""Leaves that lie on the same devices, which one computation adds, packs or unpacks."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from muster._jax_leaves import devices_of
+from muster._native import core
+
+
+class Slot(NamedTuple):
+    """Where a leaf lies in the flat host arrays."""
+
+    array: str  # Named after the type of its elements.
+    start: int
+    stop: int
+    dtype: Any  # In which the leaf is added.
+
+    def view(self, arrays: Mapping[str, Any]) -> Any:
+        return arrays[self.array][self.start : self.stop].view(self.dtype)
+
+
+class _Run(NamedTuple):
+    """Leaves that lie end to end, and move between host and devices as one array."""
+
+    slot: Slot
+    columns: list[int]  # Their positions in the group.
+
+
+def _is_whole(leaf: Any) -> bool:
+    """Whether each device has all of it. To pack any other leaf would gather it."""
+    sharding = leaf.sharding
+    if isinstance(sharding, NamedSharding):
+        return bool(sharding.is_fully_replicated)
+    return len(sharding.device_set) == 1
+
+
+def group_of(leaf: Any) -> object:
+    """Equal for the leaves of one group. None for one that the host has to deal with."""
+    if not isinstance(leaf, jax.Array) or leaf.dtype == jax.dtypes.float0:
+        return None
+    if leaf.sharding.memory_kind != next(iter(leaf.devices())).default_memory().kind:
+        return None
+    return devices_of(leaf), leaf.committed, _is_whole(leaf)
+
+
+def _is_readable(leaf: Any) -> bool:
+    try:
+        return memoryview(leaf).c_contiguous
+    except BufferError:
+        return False
+
+
+def _divided(total: Any, count: Any) -> Any:
+    if jnp.iscomplexobj(total):
+        return jax.lax.complex(_divided(total.real, count), _divided(total.imag, count))
+    return total / count.astype(total.dtype)
+
+
+class Group:
+    """A *term* is a list of the group's leaves. Terms are always added in their order.
+
+    It holds no array of the program's.
+    """
+
+    def __init__(self, leaves: Sequence[Any], slots: Sequence[Slot], types: Sequence[Any]) -> None:
+        """`types` are those of the results."""
+        first = leaves[0]
+        self._is_whole = _is_whole(first)
+        self._runs = self._runs_of(slots)
+        self._device = None if first.committed else next(iter(first.devices()))
+        self._count: tuple[int, Any] | None = None
+        self._is_on_cpu = all(device.platform == "cpu" for device in first.devices())
+        # Then the host reads a sum where it lies, and perhaps the terms too.
+        self._has_readable_sums = (
+            self._is_on_cpu
+            and len(first.devices()) == 1
+            and all(slot.dtype.kind in "fiu" for slot in slots)
+        )
+        self._has_readable_terms = self._has_readable_sums and all(
+            leaf.dtype == slot.dtype and _is_readable(leaf)
+            for leaf, slot in zip(leaves, slots, strict=True)
+        )
+
+        shardings = [leaf.sharding for leaf in leaves]
+        self._replicated = first.sharding
+        if isinstance(first.sharding, NamedSharding):
+            self._replicated = NamedSharding(first.sharding.mesh, PartitionSpec())
+        self._shardings = [self._replicated] * len(self._runs) if self._is_whole else shardings
+        self._shapes = [leaf.shape for leaf in leaves]
+        self._compile(slots, types, {"out_shardings": shardings} if first.committed else {})
+
+    def _runs_of(self, slots: Sequence[Slot]) -> list[_Run]:
+        runs: list[_Run] = []
+        latest: dict[object, int] = {}  # By type.
+        for column, slot in enumerate(slots):
+            at = latest.get(slot.dtype)
+            if self._is_whole and at is not None and runs[at].slot.stop == slot.start:
+                runs[at].columns.append(column)
+                runs[at] = runs[at]._replace(slot=runs[at].slot._replace(stop=slot.stop))
+            else:
+                latest[slot.dtype] = len(runs)
+                runs.append(_Run(slot, [column]))
+        return runs
+
+    def _compile(self, slots: Sequence[Slot], types: Sequence[Any], placed: dict[str, Any]) -> None:
+        runs, shapes, is_whole = self._runs, self._shapes, self._is_whole
+
+        def add(total: list[Any], terms: list[list[Any]]) -> list[Any]:
+            columns = zip(*filter(None, [total, *terms]), strict=True)
+            return [
+                functools.reduce(jax.lax.add, [leaf.astype(slot.dtype) for leaf in column])
+                for column, slot in zip(columns, slots, strict=True)
+            ]
+
+        def pack(term: list[Any]) -> list[Any]:
+            sums = add(term, [])
+            if not is_whole:
+                return sums
+            return [jnp.concatenate([sums[each].ravel() for each in run.columns]) for run in runs]
+
+        def finish(terms: list[list[Any]], count: Any) -> list[Any]:
+            # Without the copy, a result could be an argument itself.
+            return [
+                (jnp.copy(total) if count is None else _divided(total, count)).astype(dtype)
+                for total, dtype in zip(add([], terms), types, strict=True)
+            ]
+
+        def unpack(parts: list[Any], count: Any) -> tuple[list[Any], Any]:
+            sums = list(parts)
+            if is_whole:
+                sums = [None] * len(shapes)
+                for run, part in zip(runs, parts, strict=True):
+                    stop = 0
+                    for column in run.columns:
+                        start, stop = stop, stop + math.prod(shapes[column])
+                        sums[column] = jax.lax.slice(part, [start], [stop]).reshape(shapes[column])
+            return finish([sums], count), jnp.zeros(())
+
+        self._add, self._pack = jax.jit(add, donate_argnums=0), jax.jit(pack)
+        self._finish = jax.jit(finish, **placed)
+        self._unpack = jax.jit(unpack, **{name: (each, None) for name, each in placed.items()})
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self._is_on_cpu
+
+    def add(self, total: list[Any], terms: list[list[Any]]) -> list[Any]:
+        """`total` is empty, or an earlier result, which this overwrites."""
+        with self._placement():
+            sums: list[Any] = self._add(total, terms)
+        return sums
+
+    def finish(self, terms: list[list[Any]], count: int | None) -> list[Any]:
+        """New leaves with the terms' sum, over any `count`."""
+        with self._placement():
+            leaves: list[Any] = self._finish(terms, self._divisor(count))
+        return leaves
+
+    def write(self, terms: list[list[Any]], arrays: Mapping[str, Any], on_host: bool) -> None:
+        """Puts the terms' sum into the flat arrays. With `on_host`, the host may do the adding."""
+        is_readable = self._has_readable_terms and (on_host or len(terms) == 1)
+        if not is_readable and (self._has_readable_sums or len(terms) > 1):
+            terms = [self.add([], terms)]
+        if is_readable or (self._has_readable_sums and all(map(_is_readable, terms[0]))):
+            for slot, columns in self._runs:
+                leaves = [list(map(term.__getitem__, columns)) for term in terms]
+                core.sum_into(slot.view(arrays), leaves)
+            return
+        with self._placement():
+            parts = self._pack(terms[0])
+        for run, part in zip(self._runs, jax.device_get(parts), strict=True):
+            run.slot.view(arrays)[:] = part.reshape(-1)
+
+    def read(self, arrays: Mapping[str, Any], count: int | None) -> tuple[list[Any], Any]:
+        """As `finish`, from the flat arrays. Those are in use until the second result is ready."""
+        parts = [run.slot.view(arrays) for run in self._runs]
+        if not self._is_whole:
+            parts = list(map(np.reshape, parts, self._shapes))
+        with self._placement():
+            parts = jax.device_put(parts, None if self._device else self._shardings)
+            leaves, done = self._unpack(parts, self._divisor(count))
+        return leaves, done
+
+    def _divisor(self, count: int | None) -> Any:
+        """An argument, because XLA would multiply by a constant's reciprocal, and round twice."""
+        if count is None:
+            return None
+        if self._count is None or self._count[0] != count:
+            self._count = count, jax.device_put(np.int32(count))
+        return self._count[1]
+
+    @contextlib.contextmanager
+    def _placement(self) -> Iterator[None]:
+        """Results lie where the leaves do, whatever mesh or default device the program has set."""
+        has_mesh = not jax.sharding.get_abstract_mesh().empty
+        with (
+            jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
+            jax.default_device(self._device),
+        ):
+            yield
