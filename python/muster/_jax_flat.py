@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from muster._errors import InvalidArgumentError
-from muster._jax_groups import Group, Slot, group_of
+from muster._jax_groups import Group, Result, Slot, group_of
 from muster._jax_leaves import (
     Signature,
     check_leaves,
@@ -22,6 +22,7 @@ from muster._jax_leaves import (
 )
 
 _PACKINGS_KEPT = 32
+_QUICK_SUM = 1 << 20  # Bytes. To wait for such a sum costs less than to ask each of its terms.
 
 
 @functools.cache
@@ -54,6 +55,10 @@ class Term(NamedTuple):
 
     groups: list[list[Any]]
     host: list[Any]  # Copies, because the program may change its own.
+
+
+def wait_for(terms: Sequence[Term]) -> None:
+    jax.block_until_ready([term.groups for term in terms])
 
 
 class _HostLeaf(NamedTuple):
@@ -117,8 +122,15 @@ class Packing:
         order = [*(row for some in self._rows for row in some), *(each.row for each in self._host)]
         self._positions = np.argsort(order).tolist()
 
+    def fits(self, leaves: Sequence[Any]) -> bool:
+        """Whether `term` takes them as they are."""
+        assert self.signature
+        if jax.device_count() > 1:
+            return signature_of(leaves) == self.signature
+        return signature_of(leaves, placed=False) == self.signature.unplaced()
+
     def conform(self, leaves: list[Any]) -> list[Any] | None:
-        """Leaves of another signature, as `term` takes them. None if their shapes differ."""
+        """Leaves that do not fit, as `term` takes them. None if their shapes differ."""
         if list(map(_shape_of, leaves)) != self._shapes:
             return None
         leaves = list(leaves)
@@ -142,16 +154,16 @@ class Packing:
             if total.itemsize:
                 each.slot.view(arrays)[:] = total.reshape(-1)
 
-    def finish(self, terms: Sequence[Term], count: int | None) -> list[Any]:
-        """The leaves that `write` and `read` would give, with no way through the host."""
+    def finish(self, terms: Sequence[Term], count: int | None) -> Result:
+        """What `write` and `read` would give, with no way through the host."""
         found = [
             group.finish([term.groups[index] for term in terms], count)
             for index, group in enumerate(self.groups)
         ]
-        return self._leaves(found, terms[-1].host, count)
+        return self._result(found, terms[-1].host, count)
 
-    def read(self, arrays: Mapping[str, Any], count: int | None) -> tuple[list[Any], list[Any]]:
-        """New leaves with the arrays' values over any `count`, and what to wait for before reuse."""
+    def read(self, arrays: Mapping[str, Any], count: int | None) -> Result:
+        """New leaves with the arrays' values, over any `count`."""
         found = [group.read(arrays, count) for group in self.groups]
         host = [
             each.slot.view(arrays).reshape(self._shapes[each.row]).copy()
@@ -159,12 +171,13 @@ class Packing:
             else np.zeros(self._shapes[each.row], each.slot.dtype)
             for each in self._host
         ]
-        return self._leaves([each for each, _ in found], host, count), [done for _, done in found]
+        return self._result(found, host, count)
 
-    def _leaves(self, groups: list[list[Any]], host: list[Any], count: int | None) -> list[Any]:
-        leaves: list[Any] = []
+    def _result(self, groups: list[Result], host: list[Any], count: int | None) -> Result:
+        leaves, done = [], []
         for some in groups:
-            leaves += some
+            leaves += some.leaves
+            done += some.done
         for each, total in zip(self._host, host, strict=True):
             if count is not None and total.itemsize:
                 for part in (total.real, total.imag) if total.dtype.kind == "c" else (total,):
@@ -174,7 +187,7 @@ class Packing:
                 continue
             total = total.astype(each.dtype, copy=False)
             leaves.append(total[()] if each.sharding is None else to_device(total, each))
-        return list(map(leaves.__getitem__, self._positions))
+        return Result(list(map(leaves.__getitem__, self._positions)), done)
 
 
 def _allocate(size: int, dtype: Any) -> Any:
@@ -189,7 +202,8 @@ class Workspace:
     def __init__(self) -> None:
         self._packings: list[Packing] = []  # The latest first.
         self._arrays: dict[str, Any] = {}
-        self._readers: list[Any] = []
+        self._readers: list[Any] = []  # Until they are ready, a device uses the arrays.
+        self._sums: list[Any] = []  # Those that `finish` has not waited for.
 
     def packing(self, leaves: Sequence[Any], structure: Any, what: str, for_mean: bool) -> Packing:
         signature: Signature | None = signature_of(leaves)
@@ -216,3 +230,21 @@ class Workspace:
     def read(self, packing: Packing, arrays: Mapping[str, Any], count: int | None) -> list[Any]:
         leaves, self._readers = packing.read(arrays, count)
         return leaves
+
+    def finish(self, packing: Packing, terms: Sequence[Term], count: int | None) -> list[Any]:
+        leaves, done = packing.finish(terms, count)
+        if packing.nbytes < _QUICK_SUM:
+            self._sums += done
+        else:
+            wait_for(terms)  # The device has the sum to work on while the step commits.
+        return leaves
+
+    def wait(self) -> None:
+        """Returns once all that has been reduced has been computed."""
+        sums, self._sums = self._sums, []
+        for done in sums:
+            done.block_until_ready()
+
+    def forget(self) -> None:
+        """For a new attempt."""
+        self._sums = []

@@ -27,7 +27,7 @@ from muster._jax_merging import (
     rule_of,
 )
 from muster._jax_random import folded
-from muster._jax_reductions import ExactMean, Mean, model_of
+from muster._jax_reductions import ExactMean, Mean
 from muster._step import Step
 
 
@@ -284,7 +284,8 @@ class ForwardPasses(Snapshot):
                 for (row, rule), value in zip(rules.items(), values, strict=True)
             ]
 
-        mean = (ExactMean if exact else Mean)(self._space, model_of(self._space, term({})), count)
+        mean = (ExactMean if exact else Mean)(self._space, count)
+        mean.begin(mean.model_of(term({})))
         for changes in self._changes:
             mean.add(term(changes))
         return {

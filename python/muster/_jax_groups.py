@@ -1,9 +1,8 @@
 """Leaves that lie on the same devices, which one computation adds, packs or unpacks."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +24,11 @@ class Slot(NamedTuple):
 
     def view(self, arrays: Mapping[str, Any]) -> Any:
         return arrays[self.array][self.start : self.stop].view(self.dtype)
+
+
+class Result(NamedTuple):
+    leaves: list[Any]
+    done: list[Any]  # Arrays that are ready when the leaves are, which the program may donate.
 
 
 class _Run(NamedTuple):
@@ -77,10 +81,10 @@ class Group:
         self._runs = self._runs_of(slots)
         self._device = None if first.committed else next(iter(first.devices()))
         self._count: tuple[int, Any] | None = None
-        self._is_on_cpu = all(device.platform == "cpu" for device in first.devices())
+        self.is_on_cpu = all(device.platform == "cpu" for device in first.devices())
         # Then the host reads a sum where it lies, and perhaps the terms too.
         self._has_readable_sums = (
-            self._is_on_cpu
+            self.is_on_cpu
             and len(first.devices()) == 1
             and all(slot.dtype.kind in "fiu" for slot in slots)
         )
@@ -95,7 +99,8 @@ class Group:
             self._replicated = NamedSharding(first.sharding.mesh, PartitionSpec())
         self._shardings = [self._replicated] * len(self._runs) if self._is_whole else shardings
         self._shapes = [leaf.shape for leaf in leaves]
-        self._compile(slots, types, {"out_shardings": shardings} if first.committed else {})
+        placed = {"out_shardings": (shardings, None)} if first.committed else {}
+        self._compile(slots, types, placed)
 
     def _runs_of(self, slots: Sequence[Slot]) -> list[_Run]:
         runs: list[_Run] = []
@@ -126,12 +131,13 @@ class Group:
                 return sums
             return [jnp.concatenate([sums[each].ravel() for each in run.columns]) for run in runs]
 
-        def finish(terms: list[list[Any]], count: Any) -> list[Any]:
+        def finish(terms: list[list[Any]], count: Any) -> tuple[list[Any], Any]:
             # Without the copy, a result could be an argument itself.
-            return [
+            leaves = [
                 (jnp.copy(total) if count is None else _divided(total, count)).astype(dtype)
                 for total, dtype in zip(add([], terms), types, strict=True)
             ]
+            return leaves, jnp.zeros(())
 
         def unpack(parts: list[Any], count: Any) -> tuple[list[Any], Any]:
             sums = list(parts)
@@ -142,27 +148,20 @@ class Group:
                     for column in run.columns:
                         start, stop = stop, stop + math.prod(shapes[column])
                         sums[column] = jax.lax.slice(part, [start], [stop]).reshape(shapes[column])
-            return finish([sums], count), jnp.zeros(())
+            return finish([sums], count)
 
         self._add, self._pack = jax.jit(add, donate_argnums=0), jax.jit(pack)
-        self._finish = jax.jit(finish, **placed)
-        self._unpack = jax.jit(unpack, **{name: (each, None) for name, each in placed.items()})
-
-    @property
-    def is_on_cpu(self) -> bool:
-        return self._is_on_cpu
+        self._finish, self._unpack = jax.jit(finish, **placed), jax.jit(unpack, **placed)
 
     def add(self, total: list[Any], terms: list[list[Any]]) -> list[Any]:
         """`total` is empty, or an earlier result, which this overwrites."""
-        with self._placement():
-            sums: list[Any] = self._add(total, terms)
+        sums: list[Any] = self._run(self._add, total, terms)
         return sums
 
-    def finish(self, terms: list[list[Any]], count: int | None) -> list[Any]:
+    def finish(self, terms: list[list[Any]], count: int | None) -> Result:
         """New leaves with the terms' sum, over any `count`."""
-        with self._placement():
-            leaves: list[Any] = self._finish(terms, self._divisor(count))
-        return leaves
+        leaves, done = self._run(self._finish, terms, self._divisor(count))
+        return Result(leaves, [done])
 
     def write(self, terms: list[list[Any]], arrays: Mapping[str, Any], on_host: bool) -> None:
         """Puts the terms' sum into the flat arrays. With `on_host`, the host may do the adding."""
@@ -174,35 +173,31 @@ class Group:
                 leaves = [list(map(term.__getitem__, columns)) for term in terms]
                 core.sum_into(slot.view(arrays), leaves)
             return
-        with self._placement():
-            parts = self._pack(terms[0])
-        for run, part in zip(self._runs, jax.device_get(parts), strict=True):
+        parts = jax.device_get(self._run(self._pack, terms[0]))
+        for run, part in zip(self._runs, parts, strict=True):
             run.slot.view(arrays)[:] = part.reshape(-1)
 
-    def read(self, arrays: Mapping[str, Any], count: int | None) -> tuple[list[Any], Any]:
-        """As `finish`, from the flat arrays. Those are in use until the second result is ready."""
+    def read(self, arrays: Mapping[str, Any], count: int | None) -> Result:
+        """As `finish`, from the flat arrays, which are in use until it is done."""
         parts = [run.slot.view(arrays) for run in self._runs]
         if not self._is_whole:
             parts = list(map(np.reshape, parts, self._shapes))
-        with self._placement():
-            parts = jax.device_put(parts, None if self._device else self._shardings)
-            leaves, done = self._unpack(parts, self._divisor(count))
-        return leaves, done
+        parts = self._run(jax.device_put, parts, None if self._device else self._shardings)
+        leaves, done = self._run(self._unpack, parts, self._divisor(count))
+        return Result(leaves, [done])
 
     def _divisor(self, count: int | None) -> Any:
         """An argument, because XLA would multiply by a constant's reciprocal, and round twice."""
         if count is None:
             return None
         if self._count is None or self._count[0] != count:
-            self._count = count, jax.device_put(np.int32(count))
+            self._count = count, self._run(jax.device_put, np.int32(count))
         return self._count[1]
 
-    @contextlib.contextmanager
-    def _placement(self) -> Iterator[None]:
+    def _run(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Results lie where the leaves do, whatever mesh or default device the program has set."""
-        has_mesh = not jax.sharding.get_abstract_mesh().empty
-        with (
-            jax.set_mesh(None) if has_mesh else contextlib.nullcontext(),
-            jax.default_device(self._device),
-        ):
-            yield
+        with jax.default_device(self._device):
+            if jax.sharding.get_abstract_mesh().empty:
+                return function(*arguments)
+            with jax.set_mesh(None):
+                return function(*arguments)

@@ -80,13 +80,17 @@ def _is_on_device(kind: type) -> bool:
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
-def partition(leaves: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    """JAX's arrays, and the other leaves. No Python code runs for each of them."""
-    if all(map(_is_on_device, set(map(type, leaves)))):
+def _partition(leaves: Sequence[Any], kinds: list[type]) -> tuple[Sequence[Any], Sequence[Any]]:
+    if all(map(_is_on_device, set(kinds))):
         return leaves, []
-    mask = list(map(_is_on_device, map(type, leaves)))
+    mask = list(map(_is_on_device, kinds))
     others = itertools.compress(leaves, map(operator.not_, mask))
     return list(itertools.compress(leaves, mask)), list(others)
+
+
+def partition(leaves: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """JAX's arrays, and the other leaves. No Python code runs for each of them."""
+    return _partition(leaves, list(map(type, leaves)))
 
 
 def any_deleted(arrays: Iterable[Any]) -> bool:
@@ -99,20 +103,33 @@ class Signature(NamedTuple):
     kinds: list[type]
     others: list[tuple[Any, Any]]
     avals: list[Any]
-    shardings: list[Any]
-    committed: list[bool]
+    placement: tuple[list[Any], list[bool]] | None
+
+    def unplaced(self) -> "Signature":
+        return Signature(self.kinds, self.others, self.avals, None)
 
 
-def signature_of(leaves: Sequence[Any]) -> Signature | None:
-    """None if an array is deleted. It is quick to make, and to compare with a recent one."""
-    arrays, others = partition(leaves)
+def signature_of(leaves: Sequence[Any], placed: bool = True) -> Signature | None:
+    """None if an array is deleted. The placement takes longer to find than all the rest."""
+    kinds = list(map(type, leaves))
+    arrays, others = _partition(leaves, kinds)
     if any_deleted(arrays):
         return None
     return Signature(
-        list(map(type, leaves)),
+        kinds,
         [(getattr(leaf, "shape", ()), type_of(leaf)) for leaf in others],
-        *(list(map(attribute, arrays)) for attribute in (_AVAL, _SHARDING, _COMMITTED)),
+        list(map(_AVAL, arrays)),
+        (list(map(_SHARDING, arrays)), list(map(_COMMITTED, arrays))) if placed else None,
     )
+
+
+def leaves_as(structure: Any, tree: object) -> list[Any] | None:
+    """Quicker than `flatten`. A result may have subtrees for leaves, which its signature shows."""
+    try:
+        leaves: list[Any] = structure.flatten_up_to(tree)
+    except ValueError:
+        return None
+    return leaves
 
 
 def flatten(tree: object, what: str) -> tuple[list[Any], Any]:

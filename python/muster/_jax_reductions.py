@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from muster._arguments import Op
 from muster._errors import InvalidArgumentError, OutOfRangeError
 from muster._exact import ScaledSum
-from muster._jax_flat import Packing, Term, Workspace
-from muster._jax_leaves import check_leaves, signature_of
+from muster._jax_flat import Packing, Term, Workspace, wait_for
+from muster._jax_leaves import flatten, leaves_as
 from muster._step import Step
 
 _RESULT = "the function's result"
@@ -35,11 +35,6 @@ def _flatten(space: Workspace, tree: object, what: str, for_mean: bool) -> tuple
     return Model(space.packing(leaves, structure, what, for_mean), structure), leaves
 
 
-def model_of(space: Workspace, tree: object) -> Model:
-    """For a mean of such trees."""
-    return _flatten(space, tree, _RESULT, for_mean=True)[0]
-
-
 def is_alone(step: Step) -> bool:
     """Whether nobody needs a reduction's values, not even the check that the state changes."""
     if step.members > 1 or step._has_learners:
@@ -57,23 +52,8 @@ def _clear(arrays: Mapping[str, Any]) -> None:
         array.fill(0)
 
 
-def _wait(term: Term) -> None:
-    for leaves in term.groups:
-        jax.block_until_ready(leaves)
-
-
-def _finish_alone(
-    step: Step, model: Model, terms: list[Term], count: int | None = None, op: Op = "sum"
-) -> Any:
-    packing = model.packing
-    # For the errors of a wrong call.
-    _reduce(step, {name: np.empty(0, jnp.dtype(name)) for name in packing.sizes}, op, False)
-    leaves = packing.finish(terms, count)
-    # A step that has not been computed must not commit: a signal could not save its state, and an
-    # error would spoil it. The device is busy with the sum while the commit goes on.
-    for term in terms:
-        _wait(term)
-    return jax.tree.unflatten(model.structure, leaves)
+def _finish_alone(space: Workspace, model: Model, terms: list[Term], count: int | None) -> Any:
+    return jax.tree.unflatten(model.structure, space.finish(model.packing, terms, count))
 
 
 def allreduce(space: Workspace, step: Step, tree: object, op: Op, quantized: bool) -> Any:
@@ -82,7 +62,9 @@ def allreduce(space: Workspace, step: Step, tree: object, op: Op, quantized: boo
     if op not in ("sum", "average") and packing.has_complex:
         raise InvalidArgumentError(f"op is {op!r}; complex numbers take 'sum' or 'average'")
     if is_alone(step) and quantized is False:
-        return _finish_alone(step, model, terms, op=op)
+        empty = {name: np.empty(0, jnp.dtype(name)) for name in packing.sizes}
+        _reduce(step, empty, op, quantized)  # For the errors of a wrong call.
+        return _finish_alone(space, model, terms, None)
     packing.write(terms, arrays := space.arrays(packing))
     _reduce(step, arrays, op, quantized)
     return jax.tree.unflatten(model.structure, space.read(packing, arrays, None))
@@ -95,10 +77,10 @@ def weighted_mean(
         raise InvalidArgumentError(f"weight is {weight}; it must be finite, and not negative")
     model, leaves = _flatten(space, tree, "the tree", for_mean=True)
     packing = model.packing
-    if is_alone(step) and weight and quantized is False:
-        return _finish_alone(step, model, [packing.term(leaves)])
     weights = np.array([weight])
     step.allreduce(weights)
+    if is_alone(step) and weight and quantized is False:
+        return _finish_alone(space, model, [packing.term(leaves)], None)
     arrays = space.arrays(packing)
     # After a failure the total may be anything.
     if 0 < weight <= (total := float(weights[0])):
@@ -112,39 +94,55 @@ def weighted_mean(
 
 
 class Mean:
-    """The mean of `count` trees like `model`, of which each member adds some."""
+    """The mean of `count` like trees, of which each member adds some.
 
-    def __init__(self, space: Workspace, model: Model, count: int) -> None:
-        self._space, self._model, self._packing = space, model, model.packing
-        self._count = count
+    A member that adds none must `begin` with a model, for the shapes of the result.
+    """
+
+    def __init__(self, space: Workspace, count: int) -> None:
+        self._space, self._count = space, count
+        self.has_begun = False
         self._added = 0
         self._total: Term | None = None  # Muster's own to overwrite, unlike the terms.
         self._terms: list[Term] = []
+
+    def model_of(self, tree: object) -> Model:
+        return _flatten(self._space, tree, _RESULT, for_mean=True)[0]
+
+    def begin(self, model: Model) -> None:
+        self._model, self._packing, self.has_begun = model, model.packing, True
         # An accelerator has less memory to spare, and takes long to compile for each number.
         is_on_cpu = all(group.is_on_cpu for group in self._packing.groups)
         self._most_held = min(_TERMS_HELD, _BYTES_HELD // (self._packing.nbytes + 1)) * is_on_cpu
 
     def wait(self) -> None:
-        for term in self._summands():
-            _wait(term)
+        wait_for(self._summands())
 
     def add(self, tree: object) -> None:
-        leaves, structure = jax.tree.flatten(tree)
-        fitting: list[Any] | None = leaves
-        if signature_of(leaves) != self._packing.signature:
-            check_leaves(leaves, structure, _RESULT)
-            fitting = self._packing.conform(leaves)
-        if fitting is None or structure != self._model.structure:
+        if self.has_begun:
+            leaves = self._leaves_of(tree)
+        else:
+            model, leaves = _flatten(self._space, tree, _RESULT, for_mean=True)
+            self.begin(model)
+        self._added += 1
+        self._add(self._packing.term(leaves))
+
+    def _leaves_of(self, tree: object) -> list[Any]:
+        leaves = leaves_as(self._model.structure, tree)
+        if leaves is not None and self._packing.fits(leaves):
+            return leaves
+        leaves, structure = flatten(tree, _RESULT)
+        fitting = self._packing.conform(leaves) if structure == self._model.structure else None
+        if fitting is None:
             raise InvalidArgumentError(
                 "the function's results for two micro-batches differ in structure or shape"
             )
-        self._added += 1
-        self._add(self._packing.term(fitting))
+        return fitting
 
     def result(self, step: Step) -> Any:
         terms, self._total, self._terms = self._summands(), None, []
         if terms and is_alone(step):
-            return _finish_alone(step, self._model, terms, self._count)
+            return _finish_alone(self._space, self._model, terms, self._count)
         arrays = self._space.arrays(self._packing)
         if terms:
             # XLA flushes tiny sums to zero, and one member's bits must not depend on a learner.
@@ -200,8 +198,8 @@ def _float32_parts(values: NDArray[Any]) -> list[NDArray[np.float32]]:
 class ExactMean(Mean):
     """Its bits do not depend on who has added which."""
 
-    def __init__(self, space: Workspace, model: Model, count: int) -> None:
-        super().__init__(space, model, count)
+    def begin(self, model: Model) -> None:
+        super().begin(model)
         self._slots = {
             name: [slot for slot in self._packing.slots if slot.array == name]
             for name in self._packing.sizes
@@ -209,7 +207,7 @@ class ExactMean(Mean):
         self._sums = {
             name: ScaledSum(
                 [slot.stop - slot.start for slot in slots],
-                count * (1 if name == "float32" else _FLOAT32_PARTS),
+                self._count * (1 if name == "float32" else _FLOAT32_PARTS),
             )
             for name, slots in self._slots.items()
         }

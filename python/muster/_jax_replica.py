@@ -110,11 +110,11 @@ class Step:
         total, argument = self._work(count)
         kind = _jax_reductions.ExactMean if exact else _jax_reductions.Mean
         step, place = self._step, (self._loops, _code_of(function))
-        share, mean = step._replica._kept.share(step, total), None
+        share, mean = step._replica._kept.share(step, total), kind(self._space, total)
         check = RepeatCheck() if step.number == 0 and min(total, self.members) > 1 else None
         calls = [(index, True) for index in share]
         if not share and not check and place in self._models:
-            mean = kind(self._space, self._models[place], total)
+            mean.begin(self._models[place])
         elif check or not share:
             calls.insert(int(0 in share), (0, False))
         is_first_loop = not (self._has_micro_batches or self._is_shared_by_hand or check)
@@ -124,7 +124,7 @@ class Step:
         def more() -> list[tuple[int, bool]] | None:
             """The calls that fall to this member after a failure. None once the loop is over."""
             nonlocal share
-            if mean and not _jax_reductions.is_alone(step):
+            if not _jax_reductions.is_alone(step):
                 mean.wait()
             # No reduction begins before all members have ended, so a death before that spoils none.
             step.allreduce(array.array("b", [0]))
@@ -145,17 +145,14 @@ class Step:
                     continue  # The program may have data for each of its own calls, and no more.
                 if check and index == 0:
                     check.add(term)
-                if mean is None and (counts or not share):
-                    model = _jax_reductions.model_of(self._space, term)
-                    mean = kind(self._space, model, total)
-                    if not share:
-                        self._models[place] = model
-                if mean and counts:
+                if counts:
                     mean.add(term)
+                elif not (share or mean.has_begun):
+                    self._models[place] = mean.model_of(term)
+                    mean.begin(self._models[place])
                 del term
         if check:
             check.judge(self._step)
-        assert mean is not None
         result: _Tree = mean.result(self._step)
         return result
 
@@ -233,6 +230,8 @@ class Step:
             )
         if self._state.has_objects and self._is_shared_by_hand and not self._has_micro_batches:
             Snapshot(self._state.tree(), self._state.leaves).check_unused()
+        # After a commit, an error in the step would spoil the state, and a signal's save would wait.
+        self._space.wait()
         if committed := self._step.commit():
             self._state.commit(self._step.number)
         return committed
@@ -369,6 +368,7 @@ class Replica(_replica.Replica):
             for step in attempts:
                 optimizers = Optimizers() if is_first else None
                 self._state.begin_attempt(step.number)
+                space.forget()
                 if step._starts_quorum:  # Other shapes than the members' would have ended the last.
                     models.clear()
                 yield Step(self._state, step, is_first, mapped, models, space), self._state.tree()

@@ -18,6 +18,7 @@ from muster._jax_leaves import (
     describe,
     flatten,
     is_number,
+    leaves_as,
     names_of,
     partition,
     signature_of,
@@ -68,7 +69,8 @@ class State:
 
     def begin_attempt(self, step: int) -> None:
         self.positions.begin(step)
-        self._host_arrays.protect(partition(self.leaves)[1])
+        if self._checked is None or self._checked.others:
+            self._host_arrays.protect(partition(self.leaves)[1])
 
     def check_intact(self) -> None:
         if any_deleted(partition(self.leaves)[0]):
@@ -187,14 +189,14 @@ class State:
 
     def _advance(self, tree: object) -> None:
         """A restarted process must be able to take any later state into its initial one."""
-        leaves, structure = jax.tree.flatten(tree)
-        signature = signature_of(leaves)
-        is_checked = signature is not None and signature == self._checked
-        if not is_checked:
-            check_leaves(leaves, structure, "the new state")
-        attributes = self._attributes if structure == self._structure else self._changes_in(tree)
-        if not is_checked:
+        structure, attributes, placed = self._structure, self._attributes, jax.process_count() > 1
+        leaves = leaves_as(structure, tree) if self._checked else None
+        if leaves is None or (signature := signature_of(leaves, placed)) != self._checked:
+            leaves, structure = flatten(tree, "the new state")
+            if structure != self._structure:
+                attributes = self._changes_in(tree)
             self._check_fit(leaves)
+            signature = signature_of(leaves, placed)
         if guard := self._guard:
             guard.check(dict(zip(self._names, leaves, strict=True)))
         self._guard, self._has_trained, self._checked = None, True, signature
