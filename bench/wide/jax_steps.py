@@ -57,9 +57,10 @@ def run_worker(script: str, workers: int, options: Options, **task: Any) -> dict
 
 
 def measure_step(case: Case, options: Options) -> None:
-    # Each block has an inner width of its own, so the model's size stays near the typical one.
-    inner = [options.near(case.width, f"block {index}") for index in range(BLOCKS)]
-    size = 2 * case.width * sum(inner)
+    # The seed changes the blocks' inner widths, and not the model's size.
+    drawn = options.near(case.width, "inner width")
+    inner = [drawn, 2 * case.width - drawn] * (BLOCKS // 2)
+    size = 2 * (case.width + 1) * sum(inner)
     shown = f"{size / 1e6:.1f}M" if size > 1e6 else f"{size / 1e3:.0f}k"
     feature = f"{case.feature} of {case.workers} worker{'s' * (case.workers > 1)}"
     if options.wants(cell := Cell(feature, "JAX", f"{shown} parameters", size, goal=case.goal)):

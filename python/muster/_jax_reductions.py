@@ -1,5 +1,6 @@
 """Reduces pytrees over the members, in a flat host array for each type."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -33,6 +34,15 @@ class Model(NamedTuple):
 def _flatten(space: Workspace, tree: object, what: str, for_mean: bool) -> tuple[Model, list[Any]]:
     leaves, structure = jax.tree.flatten(tree)
     return Model(space.packing(leaves, structure, what, for_mean), structure), leaves
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Has glibc keep the terms' pages for the next step, which would else fault each in again.
+
+    It keeps twice as much as the largest block, below 32 MiB, that has been freed: see mallopt(3).
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def is_alone(step: Step) -> bool:
@@ -114,6 +124,8 @@ class Mean:
         # An accelerator has less memory to spare, and takes long to compile for each number.
         is_on_cpu = all(group.is_on_cpu for group in self._packing.groups)
         self._most_held = min(_TERMS_HELD, _BYTES_HELD // (self._packing.nbytes + 1)) * is_on_cpu
+        if self._most_held:
+            _keep_freed_memory()
 
     def wait(self) -> None:
         wait_for(self._summands())
