@@ -20,6 +20,7 @@ from muster._jax_leaves import (
     to_device,
     type_of,
 )
+from muster._shared_array import shared_array
 
 _PACKINGS_KEPT = 32
 _QUICK_SUM = 1 << 20  # Bytes. To wait for such a sum costs less than to ask each of its terms.
@@ -154,6 +155,11 @@ class Packing:
             if total.itemsize:
                 each.slot.view(arrays)[:] = total.reshape(-1)
 
+    def readable(self, term: Term) -> list[Any] | None:
+        """All its leaves, if the host can read them as they lie, in the types of their slots."""
+        is_one_group = len(self.groups) == 1 and not self._host
+        return term.groups[0] if is_one_group and self.groups[0].has_readable_terms else None
+
     def finish(self, terms: Sequence[Term], count: int | None) -> Result:
         """What `write` and `read` would give, with no way through the host."""
         found = [
@@ -190,12 +196,6 @@ class Packing:
         return Result(list(map(leaves.__getitem__, self._positions)), done)
 
 
-def _allocate(size: int, dtype: Any) -> Any:
-    """Aligned, so that a CPU device reads it where it lies."""
-    memory = np.empty(size * dtype.itemsize + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][: size * dtype.itemsize].view(dtype)
-
-
 class Workspace:
     """What a replica's reductions keep from step to step: the packings, and the flat arrays."""
 
@@ -204,6 +204,11 @@ class Workspace:
         self._arrays: dict[str, Any] = {}
         self._readers: list[Any] = []  # Until they are ready, a device uses the arrays.
         self._sums: list[Any] = []  # Those that `finish` has not waited for.
+
+    @functools.cached_property
+    def inner(self) -> "Workspace":
+        """For a reduction that runs while another one has the arrays."""
+        return Workspace()
 
     def packing(self, leaves: Sequence[Any], structure: Any, what: str, for_mean: bool) -> Packing:
         signature: Signature | None = signature_of(leaves)
@@ -224,7 +229,7 @@ class Workspace:
             done.block_until_ready()
         for name, size in packing.sizes.items():
             if name not in self._arrays or len(self._arrays[name]) < size:
-                self._arrays[name] = _allocate(size, jnp.dtype(name))
+                self._arrays[name] = shared_array(size, jnp.dtype(name))
         return {name: self._arrays[name][:size] for name, size in packing.sizes.items()}
 
     def read(self, packing: Packing, arrays: Mapping[str, Any], count: int | None) -> list[Any]:

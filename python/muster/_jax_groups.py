@@ -88,7 +88,7 @@ class Group:
             and len(first.devices()) == 1
             and all(slot.dtype.kind in "fiu" for slot in slots)
         )
-        self._has_readable_terms = self._has_readable_sums and all(
+        self.has_readable_terms = self._has_readable_sums and all(
             leaf.dtype == slot.dtype and _is_readable(leaf)
             for leaf, slot in zip(leaves, slots, strict=True)
         )
@@ -165,7 +165,7 @@ class Group:
 
     def write(self, terms: list[list[Any]], arrays: Mapping[str, Any], on_host: bool) -> None:
         """Puts the terms' sum into the flat arrays. With `on_host`, the host may do the adding."""
-        is_readable = self._has_readable_terms and (on_host or len(terms) == 1)
+        is_readable = self.has_readable_terms and (on_host or len(terms) == 1)
         if not is_readable and (self._has_readable_sums or len(terms) > 1):
             terms = [self.add([], terms)]
         if is_readable or (self._has_readable_sums and all(map(_is_readable, terms[0]))):
@@ -182,8 +182,10 @@ class Group:
         parts = [run.slot.view(arrays) for run in self._runs]
         if not self._is_whole:
             parts = list(map(np.reshape, parts, self._shapes))
-        parts = self._run(jax.device_put, parts, None if self._device else self._shardings)
-        leaves, done = self._run(self._unpack, parts, self._divisor(count))
+        if not self._device:
+            parts = self._run(jax.device_put, parts, self._shardings)
+        with jax.transfer_guard_host_to_device("allow"):  # jit is much quicker than device_put.
+            leaves, done = self._run(self._unpack, parts, self._divisor(count))
         return Result(leaves, [done])
 
     def _divisor(self, count: int | None) -> Any:

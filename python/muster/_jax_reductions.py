@@ -115,6 +115,7 @@ class Mean:
         self._added = 0
         self._total: Term | None = None  # Muster's own to overwrite, unlike the terms.
         self._terms: list[Term] = []
+        self._arrays: dict[str, Any] | None = None  # Once they have the sum.
 
     def model_of(self, tree: object) -> Model:
         return _flatten(self._space, tree, _RESULT, for_mean=True)[0]
@@ -127,8 +128,17 @@ class Mean:
         if self._most_held:
             _keep_freed_memory()
 
-    def wait(self) -> None:
-        wait_for(self._summands())
+    def prepare(self, step: Step) -> None:
+        """Does all of `result` that needs no other member. More terms may still be added."""
+        if self._arrays is not None or not self.has_begun or (self._added and is_alone(step)):
+            return
+        wait_for(terms := self._summands())
+        self._arrays = self._space.arrays(self._packing)
+        if terms:
+            # XLA flushes tiny sums to zero, and one member's bits must not depend on a learner.
+            self._packing.write(terms, self._arrays, on_host=step.members > 1)
+        else:
+            _clear(self._arrays)
 
     def add(self, tree: object) -> None:
         if self.has_begun:
@@ -136,7 +146,7 @@ class Mean:
         else:
             model, leaves = _flatten(self._space, tree, _RESULT, for_mean=True)
             self.begin(model)
-        self._added += 1
+        self._added, self._arrays = self._added + 1, None
         self._add(self._packing.term(leaves))
 
     def _leaves_of(self, tree: object) -> list[Any]:
@@ -152,16 +162,10 @@ class Mean:
         return fitting
 
     def result(self, step: Step) -> Any:
-        terms, self._total, self._terms = self._summands(), None, []
-        if terms and is_alone(step):
-            return _finish_alone(self._space, self._model, terms, self._count)
-        arrays = self._space.arrays(self._packing)
-        if terms:
-            # XLA flushes tiny sums to zero, and one member's bits must not depend on a learner.
-            self._packing.write(terms, arrays, on_host=step.members > 1)
-        else:
-            _clear(arrays)
-        del terms
+        self.prepare(step)
+        if (arrays := self._arrays) is None:
+            return _finish_alone(self._space, self._model, self._summands(), self._count)
+        self._total, self._terms = None, []
         _reduce(step, arrays, "sum", quantized=False)
         # Divides last, because a sum of 16-bit floats is mostly exact, whoever has added which.
         return self._tree(arrays, self._count)
@@ -224,7 +228,7 @@ class ExactMean(Mean):
             for name, slots in self._slots.items()
         }
 
-    def wait(self) -> None:
+    def prepare(self, step: Step) -> None:
         self._take(keep=0)
 
     def result(self, step: Step) -> Any:
@@ -245,7 +249,12 @@ class ExactMean(Mean):
 
     def _take(self, keep: int) -> None:
         while len(self._terms) > keep:
-            self._packing.write([self._terms.pop(0)], arrays := self._space.arrays(self._packing))
+            wait_for([term := self._terms.pop(0)])
+            if list(self._sums) == ["float32"] and (leaves := self._packing.readable(term)):
+                for tensor, leaf in enumerate(leaves):
+                    self._sums["float32"].add(tensor, leaf)
+                continue
+            self._packing.write([term], arrays := self._space.arrays(self._packing))
             for name, total in self._sums.items():
                 for tensor, slot in enumerate(self._slots[name]):
                     for part in _float32_parts(arrays[name][slot.start : slot.stop]):

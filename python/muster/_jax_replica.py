@@ -124,8 +124,7 @@ class Step:
         def more() -> list[tuple[int, bool]] | None:
             """The calls that fall to this member after a failure. None once the loop is over."""
             nonlocal share
-            if not _jax_reductions.is_alone(step):
-                mean.wait()
+            mean.prepare(step)
             # No reduction begins before all members have ended, so a death before that spoils none.
             step.allreduce(array.array("b", [0]))
             if not (keeps and step._call_failed and step._replica._resume(step, total, share)):
@@ -275,7 +274,7 @@ class Step:
         outsiders = self._outsiders() if self._is_first else None
         passes = None
         if self._is_merging:
-            passes = ForwardPasses(self._state.tree(), outsiders, self._space)
+            passes = ForwardPasses(self._state.tree(), outsiders, self._space.inner)
         try:
             with generators_preserved():
                 while calls is not None:
