@@ -44,7 +44,7 @@ def test_torchrun(start, root, frameworks):
     expect_one_runtime(output, "torchrun", ["127.0.0.1"] * 2, ["0", "1"])
 
 
-@pytest.mark.parametrize("checks", ["jax_trees.py", "jax_resuming.py"])
+@pytest.mark.parametrize("checks", ["jax_trees.py", "jax_means.py", "jax_resuming.py"])
 def test_the_step_loop_takes_pytrees(start, root, newest_jax, checks):
     python, variables = newest_jax
     start(python, "-m", "pytest", root / "tests/frameworks" / checks, **variables).output()

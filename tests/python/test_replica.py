@@ -1,4 +1,5 @@
-from collections import OrderedDict, namedtuple
+import sys
+from collections import OrderedDict, UserDict, namedtuple
 
 import numpy as np
 import pytest
@@ -172,6 +173,43 @@ def test_misuse_raises():
     ]:
         with pytest.raises(kind, match=text):
             muster.Replica(state, **options)
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict, UserDict])
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda state: state.update(w=state["w"].copy()), "w"),
+        (lambda state: state.update(z=state.pop("w")), "w"),
+        (lambda state: state.update(z=np.zeros(1)), "z"),
+        (lambda state: state.pop("w"), "w"),
+        (lambda state: state["more"].pop(), "more/1/0/v"),
+        (lambda state: state["more"].append(np.zeros(1)), "more/2"),
+        (lambda state: state["more"].reverse(), "more/0"),
+        (lambda state: state["more"][1][0].update(v=np.zeros(1)), "more/1/0/v"),
+    ],
+)
+def test_a_change_to_any_container_is_noticed_unless_it_has_the_same_arrays(kind, change, name):
+    state = kind(more=[np.zeros(1), (kind(v=np.zeros(1)),)], w=np.zeros(1))
+    with pytest.raises(RuntimeError, match=f"'{name}' was replaced, added or removed"):
+        for step in muster.Replica(state).steps(3):
+            if step.number == 1:
+                state["more"] = list(state.pop("more"))
+            elif step.number == 2:
+                change(state)
+            step.commit()
+    assert step.number == 2
+
+
+def test_a_step_makes_no_python_call_for_each_array():
+    def calls_in_a_step(count):
+        state, calls = {index: [np.zeros(1)] for index in range(count)}, []
+        for step in muster.Replica(state).steps(3):
+            sys.setprofile((lambda *call: calls.append(call)) if step.number == 1 else None)
+            step.commit()
+        return len(calls)
+
+    assert 0 < calls_in_a_step(1) == calls_in_a_step(100)
 
 
 def test_a_checkpoint_is_read_with_no_job(tmp_path):
