@@ -12,6 +12,7 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   muster::python::BindCheckpoints(module);
   muster::python::BindCoordination(module);
   muster::python::BindFlatArrays(module);
+  muster::python::BindGradients(module);
   muster::python::BindJob(module);
   muster::python::BindReplica(module);
   muster::python::BindState(module);
