@@ -42,6 +42,20 @@ def test_arrays_are_reduced_in_place(ranks, at_once, wrap, dtype):
         np.testing.assert_array_equal(result, base * [[rank + 1], [6]])
 
 
+def test_three_ranks_agree_on_whether_all_their_arrays_are_shared(world, at_once):
+    """A rank can be at work before a third one's offer has reached the second."""
+
+    def reduce(own):
+        shared, ordinary = muster.shared_array(2500), np.zeros(2500, "f")
+        for call in range(3000):
+            values = ordinary if call % 30 == own.rank else shared
+            values[:] = own.rank + call
+            own.allreduce(values)
+            assert (values == 3 * call + 3).all()
+
+    at_once(reduce, world(3, transport="shm"))
+
+
 def test_other_buffers_scalars_and_empty_arrays(ranks, at_once):
     def reduce(own):
         plain, foreign = array.array("d", [own.rank]), (ctypes.c_float * 1)(own.rank)

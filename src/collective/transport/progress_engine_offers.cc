@@ -38,18 +38,22 @@ absl::StatusOr<bool> ProgressEngine::ExchangeOffers(HeapPlace own, std::size_t b
     peer->queue.StopExpecting();
   }
   MUSTER_RETURN_IF_ERROR(awaited);
-  if (!all_offered) return false;
+  if (!all_offered) {
+    WithdrawOffers();
+    return false;
+  }
   for (Peer* peer : in_call_) MUSTER_RETURN_IF_ERROR(MapOffer(*peer, bytes));
   recorder_.Amend(Algorithm::kShared);
   return true;
 }
 
-// A rank posts a frame only if it has no offer to make, or has seen all the offers, or has seen such
-// a frame. So an offer that is lacking once a frame has come will never be made.
+// A rank posts a frame with no offer standing only if it has none to make, or has seen such a frame.
+// Any other frame proves nothing, as a third rank's offer reaches its peers one by one.
 ProgressEngine::Pass ProgressEngine::LookForOffers() {
   Pass pass;
-  const bool frame_came =
-      std::ranges::any_of(in_call_, [](const Peer* peer) { return peer->link->HasFrame(); });
+  const bool frame_came = std::ranges::any_of(in_call_, [&](const Peer* peer) {
+    return peer->link->HasFrame() && !peer->link->PeersOffer(label_);
+  });
   for (Peer* peer : in_call_) {
     if (!peer->queue.expecting()) continue;
     if (peer->link->PeersOffer(label_)) {
