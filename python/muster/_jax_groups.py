@@ -65,7 +65,8 @@ def _is_readable(leaf: Any) -> bool:
 def _divided(total: Any, count: Any) -> Any:
     if jnp.iscomplexobj(total):
         return jax.lax.complex(_divided(total.real, count), _divided(total.imag, count))
-    return total / count.astype(total.dtype)
+    # Given one divisor for all elements, XLA may multiply by its reciprocal, and so round twice.
+    return total / jnp.where(jnp.isnan(total), 1, count.astype(total.dtype))
 
 
 class Group:
@@ -189,7 +190,7 @@ class Group:
         return Result(leaves, [done])
 
     def _divisor(self, count: int | None) -> Any:
-        """An argument, because XLA would multiply by a constant's reciprocal, and round twice."""
+        """An argument, so that another count needs no compilation."""
         if count is None:
             return None
         if self._count is None or self._count[0] != count:

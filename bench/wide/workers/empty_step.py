@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 import numpy as np
-from step_rounds import Loop, time_loops
 
 import muster
+from step_rounds import Loop, time_loops
 
 FOREVER = 10**9
 

@@ -12,9 +12,9 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
-from step_rounds import Loop, time_loops
 
 import muster.jax
+from step_rounds import Loop, time_loops
 
 MICRO_BATCHES, BATCH_SIZE, FOREVER = 4, 32, 10**9
 OPTIMIZER = optax.adamw(1e-4)
