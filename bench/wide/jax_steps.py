@@ -9,7 +9,7 @@ import socket
 from typing import Any, NamedTuple
 
 import suite
-from programs import MUSTER, ROOT, output_of, results_in, run_together
+from programs import MUSTER, ROOT, Command, output_of, results_in, run_together
 from setting import ENVIRONMENT
 from suite import Cell, Options
 
@@ -51,8 +51,8 @@ def free_address() -> str:
 def run_worker(script: str, workers: int, options: Options, **task: Any) -> dict[str, list[float]]:
     python = output_of(ROOT / "scripts/python-env", "--frameworks").strip()
     task |= {"seed": options.seed, "rounds": options.rounds}
-    launcher = [MUSTER, "run", f"-n{workers}", f"--min-replicas={workers}", "--max-restarts=0"]
-    command = [*launcher, "--", python, suite.WORKERS / script, json.dumps(task)]
+    flags = [f"-n{workers}", f"--min-replicas={workers}", "--max-restarts=0"]
+    command: Command = [MUSTER, "run", *flags, "--", python, suite.WORKERS / script, json.dumps(task)]
     return results_in(run_together([command], {**ENVIRONMENT, "JAX_PLATFORMS": "cpu"}))[0]
 
 

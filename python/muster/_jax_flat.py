@@ -23,7 +23,6 @@ from muster._jax_leaves import (
 from muster._shared_array import shared_array
 
 _PACKINGS_KEPT = 32
-_QUICK_SUM = 1 << 20  # Bytes. To wait for such a sum costs less than to ask each of its terms.
 
 
 @functools.cache
@@ -56,10 +55,6 @@ class Term(NamedTuple):
 
     groups: list[list[Any]]
     host: list[Any]  # Copies, because the program may change its own.
-
-
-def wait_for(terms: Sequence[Term]) -> None:
-    jax.block_until_ready([term.groups for term in terms])
 
 
 class _HostLeaf(NamedTuple):
@@ -203,7 +198,7 @@ class Workspace:
         self._packings: list[Packing] = []  # The latest first.
         self._arrays: dict[str, Any] = {}
         self._readers: list[Any] = []  # Until they are ready, a device uses the arrays.
-        self._sums: list[Any] = []  # Those that `finish` has not waited for.
+        self._sums: list[Any] = []  # Until they are ready, a device works on `finish`.
 
     @functools.cached_property
     def inner(self) -> "Workspace":
@@ -238,10 +233,7 @@ class Workspace:
 
     def finish(self, packing: Packing, terms: Sequence[Term], count: int | None) -> list[Any]:
         leaves, done = packing.finish(terms, count)
-        if packing.nbytes < _QUICK_SUM:
-            self._sums += done
-        else:
-            wait_for(terms)  # The device has the sum to work on while the step commits.
+        self._sums += done
         return leaves
 
     def wait(self) -> None:

@@ -95,10 +95,10 @@ class Group:
         )
 
         shardings = [leaf.sharding for leaf in leaves]
-        self._replicated = first.sharding
-        if isinstance(first.sharding, NamedSharding):
-            self._replicated = NamedSharding(first.sharding.mesh, PartitionSpec())
-        self._shardings = [self._replicated] * len(self._runs) if self._is_whole else shardings
+        replicated = first.sharding
+        if isinstance(replicated, NamedSharding):
+            replicated = NamedSharding(replicated.mesh, PartitionSpec())
+        self._shardings = [replicated] * len(self._runs) if self._is_whole else shardings
         self._shapes = [leaf.shape for leaf in leaves]
         placed = {"out_shardings": (shardings, None)} if first.committed else {}
         self._compile(slots, types, placed)
@@ -170,6 +170,7 @@ class Group:
         if not is_readable and (self._has_readable_sums or len(terms) > 1):
             terms = [self.add([], terms)]
         if is_readable or (self._has_readable_sums and all(map(_is_readable, terms[0]))):
+            jax.block_until_ready(terms)  # So that a device's error shows as itself.
             for slot, columns in self._runs:
                 leaves = [list(map(term.__getitem__, columns)) for term in terms]
                 core.sum_into(slot.view(arrays), leaves)
@@ -183,7 +184,7 @@ class Group:
         parts = [run.slot.view(arrays) for run in self._runs]
         if not self._is_whole:
             parts = list(map(np.reshape, parts, self._shapes))
-        if not self._device:
+        if self._device is None:
             parts = self._run(jax.device_put, parts, self._shardings)
         with jax.transfer_guard_host_to_device("allow"):  # jit is much quicker than device_put.
             leaves, done = self._run(self._unpack, parts, self._divisor(count))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from muster._arguments import Op
 from muster._errors import InvalidArgumentError, OutOfRangeError
 from muster._exact import ScaledSum
-from muster._jax_flat import Packing, Term, Workspace, wait_for
+from muster._jax_flat import Packing, Term, Workspace
 from muster._jax_leaves import flatten, leaves_as
 from muster._step import Step
 
@@ -132,9 +132,8 @@ class Mean:
         """Does all of `result` that needs no other member. More terms may still be added."""
         if self._arrays is not None or not self.has_begun or (self._added and is_alone(step)):
             return
-        wait_for(terms := self._summands())
         self._arrays = self._space.arrays(self._packing)
-        if terms:
+        if terms := self._summands():
             # XLA flushes tiny sums to zero, and one member's bits must not depend on a learner.
             self._packing.write(terms, self._arrays, on_host=step.members > 1)
         else:
@@ -229,10 +228,9 @@ class ExactMean(Mean):
         }
 
     def prepare(self, step: Step) -> None:
-        self._take(keep=0)
+        """`add` has done it all."""
 
     def result(self, step: Step) -> Any:
-        self._take(keep=0)
         arrays = self._space.arrays(self._packing)
         for name, total in self._sums.items():
             step.allreduce(total.aligned(step))
@@ -243,19 +241,12 @@ class ExactMean(Mean):
         return self._tree(arrays, None)
 
     def _add(self, term: Term) -> None:
-        self._terms.append(term)
-        # The device goes on with this micro-batch while the host adds the one before.
-        self._take(keep=min(self._most_held, 1))
-
-    def _take(self, keep: int) -> None:
-        while len(self._terms) > keep:
-            wait_for([term := self._terms.pop(0)])
-            if list(self._sums) == ["float32"] and (leaves := self._packing.readable(term)):
-                for tensor, leaf in enumerate(leaves):
-                    self._sums["float32"].add(tensor, leaf)
-                continue
-            self._packing.write([term], arrays := self._space.arrays(self._packing))
-            for name, total in self._sums.items():
-                for tensor, slot in enumerate(self._slots[name]):
-                    for part in _float32_parts(arrays[name][slot.start : slot.stop]):
-                        total.add(tensor, part)
+        if list(self._sums) == ["float32"] and (leaves := self._packing.readable(term)):
+            for tensor, leaf in enumerate(jax.block_until_ready(leaves)):
+                self._sums["float32"].add(tensor, leaf)
+            return
+        self._packing.write([term], arrays := self._space.arrays(self._packing))
+        for name, total in self._sums.items():
+            for tensor, slot in enumerate(self._slots[name]):
+                for part in _float32_parts(arrays[name][slot.start : slot.stop]):
+                    total.add(tensor, part)

@@ -229,7 +229,7 @@ class Step:
             )
         if self._state.has_objects and self._is_shared_by_hand and not self._has_micro_batches:
             Snapshot(self._state.tree(), self._state.leaves).check_unused()
-        # After a commit, an error in the step would spoil the state, and a signal's save would wait.
+        # After the commit, a device's error would spoil the state, and a save would have to wait.
         self._space.wait()
         if committed := self._step.commit():
             self._state.commit(self._step.number)

@@ -117,6 +117,21 @@ def test_a_result_shares_no_memory_with_a_term_or_with_a_later_result(members):
         assert found == ([{0}, {1}, {2}],) * 2
 
 
+def test_an_exact_mean_is_done_with_a_term_before_the_next_call():
+    def body(rank, step):
+        terms = []
+
+        def term(index):
+            for each in terms:
+                each.delete()
+            terms[:] = [jnp.float32(index)]
+            return terms[0]
+
+        return step.mean_over(4, term, exact=True)
+
+    assert alone(body) == 1.5
+
+
 def test_a_learner_gets_the_results_of_a_member_that_was_alone(caplog, monkeypatch):
     is_alone, load = threading.Event(), _jax_state.State.load
 
@@ -162,12 +177,11 @@ def test_a_member_that_is_alone_is_told_that_its_state_does_not_change():
         train(jnp.zeros(4), 200, update)
 
 
-@pytest.mark.parametrize("size", [4, 1 << 18])
-def test_a_step_commits_only_once_its_terms_have_been_computed(size):
+def test_a_step_commits_only_once_its_terms_have_been_computed():
     @jax.jit
     def slow(value):
         turned = jax.lax.fori_loop(0, 300, lambda _, each: jnp.sin(each), jnp.full(10**5, value))
-        return jnp.full(size, turned.sum())
+        return turned.sum()
 
     with muster.jax.Replica({}, hash_interval=0) as replica:
         for step, state in replica.steps(2):  # The first one compiles, which gives it time.

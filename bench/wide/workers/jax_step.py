@@ -95,9 +95,7 @@ class Training:
         mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
         whole, split = PartitionSpec(), PartitionSpec("data")
 
-        @functools.partial(jax.jit, donate_argnums=0)
-        @jax.shard_map(mesh=mesh, in_specs=(whole, split), out_specs=whole, check_vma=False)
-        def train(state: Any, batches: Any) -> Any:
+        def own_step(state: Any, batches: Any) -> Any:
             total = jax.grad(loss)(state[0], batches[0])
             for batch in batches[1:]:
                 total = added(total, state[0], batch)
@@ -108,6 +106,8 @@ class Training:
             host, sharding = np.array(array), NamedSharding(mesh, spec)
             return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
 
+        specs = {"in_specs": (whole, split), "out_specs": whole, "check_vma": False}
+        train = jax.jit(jax.shard_map(own_step, mesh=mesh, **specs), donate_argnums=0)
         state = jax.tree.map(functools.partial(spread, whole), self._first_state())
         batches = spread(split, [self._batch] * MICRO_BATCHES)
         while True:

@@ -1,10 +1,11 @@
 """Times step loops by turns, in one process."""
 
-import json
 import random
 import time
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
+
+from timing import emit
 
 Loop = Generator[Any, None, None]  # It yields after each step.
 
@@ -34,6 +35,6 @@ def time_loops(
     for _ in range(task["rounds"]):
         for name in order.sample(list(loops), len(loops)):
             figures[name].append(seconds(loops[name], steps))
-    print(json.dumps(figures), flush=True)
+    emit(**figures)
     for loop in loops.values():
         loop.close()
