@@ -52,7 +52,8 @@ def run_worker(script: str, workers: int, options: Options, **task: Any) -> dict
     python = output_of(ROOT / "scripts/python-env", "--frameworks").strip()
     task |= {"seed": options.seed, "rounds": options.rounds}
     flags = [f"-n{workers}", f"--min-replicas={workers}", "--max-restarts=0"]
-    command: Command = [MUSTER, "run", *flags, "--", python, suite.WORKERS / script, json.dumps(task)]
+    worker: Command = [python, suite.WORKERS / script, json.dumps(task)]
+    command: Command = [MUSTER, "run", *flags, "--", *worker]
     return results_in(run_together([command], {**ENVIRONMENT, "JAX_PLATFORMS": "cpu"}))[0]
 
 

@@ -1,5 +1,6 @@
 """Checks that each way of `muster.jax` to a sum gives the same tree. test_jax.py runs them."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -130,6 +131,33 @@ def test_an_exact_mean_is_done_with_a_term_before_the_next_call():
         return step.mean_over(4, term, exact=True)
 
     assert alone(body) == 1.5
+
+
+@pytest.mark.parametrize("members", [2, 3])
+def test_survivors_keep_a_sum_that_they_have_already_written(members, monkeypatch):
+    calls, written = [], threading.Semaphore(0)
+    prepare = _jax_reductions.Mean.prepare
+    monkeypatch.setattr(
+        _jax_reductions.Mean, "prepare", lambda *both: prepare(*both) or written.release()
+    )
+
+    def program(rank, make):
+        def term(index):
+            if rank == 1:
+                assert all(written.acquire(timeout=100) for _ in range(members - 1))
+                raise ZeroDivisionError
+            calls.append(index)
+            return jnp.full(3000, 2.0**index), np.float32(index)
+
+        def update(step, state):
+            return step.mean_over(8, term)
+
+        with contextlib.suppress(ZeroDivisionError):
+            first = jnp.zeros(3000), np.float32(0)
+            return train(first, 2, update, make, initial_step=1, hash_interval=0)
+
+    for mean, host in on_replicas(members, program)[::2]:
+        assert (set(mean.tolist()), host, sorted(calls)) == ({255 / 8}, 3.5, list(range(8)))
 
 
 def test_a_learner_gets_the_results_of_a_member_that_was_alone(caplog, monkeypatch):
