@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from muster._errors import InvalidArgumentError
+from muster._exact import ScaledSum
 from muster._jax_groups import Group, Result, Slot, group_of
 from muster._jax_leaves import (
     Signature,
@@ -197,6 +198,7 @@ class Workspace:
     def __init__(self) -> None:
         self._packings: list[Packing] = []  # The latest first.
         self._arrays: dict[str, Any] = {}
+        self.spare_sums: dict[tuple[Packing, int], dict[str, ScaledSum]] = {}
         self._readers: list[Any] = []  # Until they are ready, a device uses the arrays.
         self._sums: list[Any] = []  # Until they are ready, a device works on `finish`.
 
@@ -235,6 +237,12 @@ class Workspace:
         leaves, done = packing.finish(terms, count)
         self._sums += done
         return leaves
+
+    def keep_sums(self, packing: Packing, count: int, sums: dict[str, ScaledSum]) -> None:
+        """Of an exact mean. New ones would take longer to fault in than the terms take to add."""
+        kept = {key: each for key, each in self.spare_sums.items() if key[0] is not packing}
+        self.spare_sums = {key: each for key, each in kept.items() if key[0] in self._packings}
+        self.spare_sums[packing, count] = sums
 
     def wait(self) -> None:
         """Returns once all that has been reduced has been computed."""

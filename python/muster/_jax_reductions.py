@@ -219,7 +219,10 @@ class ExactMean(Mean):
             name: [slot for slot in self._packing.slots if slot.array == name]
             for name in self._packing.sizes
         }
-        self._sums = {
+        spare = self._space.spare_sums.pop((self._packing, self._count), {})
+        for total in spare.values():
+            total.clear()
+        self._sums = spare or {
             name: ScaledSum(
                 [slot.stop - slot.start for slot in slots],
                 self._count * (1 if name == "float32" else _FLOAT32_PARTS),
@@ -238,6 +241,7 @@ class ExactMean(Mean):
                 _clear(arrays)
                 break
             total.read(arrays[name], self._count)
+        self._space.keep_sums(self._packing, self._count, self._sums)
         return self._tree(arrays, None)
 
     def _add(self, term: Term) -> None:

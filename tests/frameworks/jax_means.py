@@ -118,7 +118,7 @@ def test_a_result_shares_no_memory_with_a_term_or_with_a_later_result(members):
         assert found == ([{0}, {1}, {2}],) * 2
 
 
-def test_an_exact_mean_is_done_with_a_term_before_the_next_call():
+def test_an_exact_mean_is_done_with_a_term_before_the_next_call_and_starts_from_zero():
     def body(rank, step):
         terms = []
 
@@ -128,9 +128,9 @@ def test_an_exact_mean_is_done_with_a_term_before_the_next_call():
             terms[:] = [jnp.float32(index)]
             return terms[0]
 
-        return step.mean_over(4, term, exact=True)
+        return [step.mean_over(count, term, exact=True) for count in (4, 4, 2)]
 
-    assert alone(body) == 1.5
+    assert alone(body) == [1.5, 1.5, 0.5]
 
 
 @pytest.mark.parametrize("members", [2, 3])
