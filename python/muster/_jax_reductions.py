@@ -1,9 +1,9 @@
-"""Reduces pytrees over the members, by way of host memory. A tree's structure never travels."""
+"""Reduces pytrees over the members, in a flat host array for each type."""
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,201 +13,184 @@ from numpy.typing import NDArray
 from muster._arguments import Op
 from muster._errors import InvalidArgumentError, OutOfRangeError
 from muster._exact import ScaledSum
-from muster._jax_leaves import (
-    devices_of,
-    flatten,
-    is_number,
-    names_of,
-    on_devices,
-    start_copies,
-    to_device,
-)
+from muster._jax_flat import Packing, Term, Workspace
+from muster._jax_leaves import flatten, leaves_as
 from muster._step import Step
 
 _RESULT = "the function's result"
 _FLOAT32_PARTS = 3  # So many hold the bits of a float64.
+# A CPU adds several terms in one pass, which saves memory traffic and dispatches.
+_TERMS_HELD = 4
+_BYTES_HELD = 256 << 20
+
+
+class Model(NamedTuple):
+    """A tree without its values."""
+
+    packing: Packing
+    structure: Any
+
+
+def _flatten(space: Workspace, tree: object, what: str, for_mean: bool) -> tuple[Model, list[Any]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return Model(space.packing(leaves, structure, what, for_mean), structure), leaves
 
 
 @functools.cache
-def _summed_as(dtype: Any, for_mean: bool) -> Any:
-    """The type in which such values are added, or None if they have no sum."""
-    if dtype == jax.dtypes.float0:  # The gradient of an integer, which has no bytes.
-        return dtype
-    if jnp.issubdtype(dtype, jnp.inexact):
-        is_short = dtype.itemsize < (4 if for_mean else 2)
-        return np.dtype(np.float32) if is_short else dtype
-    if jnp.issubdtype(dtype, jnp.integer) and not for_mean:
-        return dtype if dtype.kind in "iu" else np.dtype(np.int8)
-    is_countable = jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_
-    return np.dtype(np.float32) if is_countable and for_mean else None
+def _keep_freed_memory() -> None:
+    """Has glibc keep the terms' pages for the next step, which would else fault each in again.
+
+    It keeps twice as much as the largest block, below 32 MiB, that has been freed: see mallopt(3).
+    """
+    np.empty(31 << 20, np.uint8)
 
 
-@functools.cache
-def _elements_of(dtype: Any) -> tuple[str, int]:
-    """The reductions' type for it, and how many of those one value has."""
-    if dtype == jax.dtypes.float0:
-        return "float32", 0
-    return (np.finfo(dtype).dtype.name, 2) if dtype.kind == "c" else (dtype.name, 1)
+def is_alone(step: Step) -> bool:
+    """Whether nobody needs a reduction's values, not even the check that the state changes."""
+    if step.members > 1 or step._has_learners:
+        return False
+    return not step._handle("allreduce").watches_gradients()
 
 
-def _type_of(leaf: Any) -> Any:
-    return np.asarray(leaf).dtype if is_number(leaf) else leaf.dtype
+def _reduce(step: Step, arrays: Mapping[str, Any], op: Op, quantized: bool) -> None:
+    for name, array in arrays.items():
+        step.allreduce(array, op, quantized=quantized and "float" in name and name != "float64")
 
 
-def _shape_of(leaf: Any) -> tuple[int, ...]:
-    return getattr(leaf, "shape", ())
+def _clear(arrays: Mapping[str, Any]) -> None:
+    for array in arrays.values():
+        array.fill(0)
 
 
-class _Flat:
-    """Room for a tree's leaves, end to end in one host array for each type."""
-
-    def __init__(self, tree: object, what: str, for_mean: bool) -> None:
-        self.leaves, self.structure = flatten(tree, what)
-        self._for_mean = for_mean
-        self.types = [
-            np.dtype(float)
-            if for_mean and is_number(leaf)
-            else _summed_as(_type_of(leaf), for_mean)
-            for leaf in self.leaves
-        ]
-        self.spans: list[tuple[str, slice]] = []
-        sizes: dict[str, int] = {}
-        for index, (leaf, dtype) in enumerate(zip(self.leaves, self.types, strict=True)):
-            if dtype is None:
-                raise InvalidArgumentError(
-                    f"{what} has {_type_of(leaf)} at {names_of(tree)[index]!r}, which has no sum"
-                )
-            group, width = _elements_of(dtype)
-            start = sizes.get(group, 0)
-            sizes[group] = start + width * math.prod(_shape_of(leaf))
-            self.spans.append((group, slice(start, sizes[group])))
-        self.arrays = {group: np.empty(sizes[group], jnp.dtype(group)) for group in sorted(sizes)}
-        self._parts = [
-            self.arrays[group][span].view(dtype).reshape(_shape_of(leaf))
-            if dtype.itemsize
-            else None
-            for leaf, dtype, (group, span) in zip(self.leaves, self.types, self.spans, strict=True)
-        ]
-
-    def fill(self, leaves: Sequence[Any]) -> None:
-        start_copies(leaves)
-        for leaf, part in zip(leaves, self._parts, strict=True):
-            if part is not None:
-                part[...] = np.asarray(leaf)
-
-    def clear(self) -> None:
-        for array in self.arrays.values():
-            array.fill(0)
-
-    def reduce(self, step: Step, op: Op, quantized: bool) -> None:
-        for name, array in self.arrays.items():
-            step.allreduce(array, op, quantized=quantized and "float" in name and name != "float64")
-
-    def tree(self) -> Any:
-        """The arrays' contents, in leaves like the tree's. They may share the arrays' memory."""
-        leaves = []
-        for model, part in zip(self.leaves, self._parts, strict=True):
-            if part is None or is_number(model):
-                leaves.append(model if part is None else part.item())
-                continue
-            is_fraction = self._for_mean and part.dtype != model.dtype
-            if not is_fraction or jnp.issubdtype(model.dtype, jnp.inexact):
-                part = part.astype(model.dtype, copy=False)
-            leaves.append(to_device(part, model) if isinstance(model, jax.Array) else part[()])
-        return jax.tree.unflatten(self.structure, leaves)
+def _finish_alone(space: Workspace, model: Model, terms: list[Term], count: int | None) -> Any:
+    return jax.tree.unflatten(model.structure, space.finish(model.packing, terms, count))
 
 
-def allreduce(step: Step, tree: object, op: Op, quantized: bool) -> Any:
-    flat = _Flat(tree, "the tree", for_mean=False)
-    if op not in ("sum", "average") and any(dtype.kind == "c" for dtype in flat.types):
+def allreduce(space: Workspace, step: Step, tree: object, op: Op, quantized: bool) -> Any:
+    model, leaves = _flatten(space, tree, "the tree", for_mean=False)
+    packing, terms = model.packing, [model.packing.term(leaves)]
+    if op not in ("sum", "average") and packing.has_complex:
         raise InvalidArgumentError(f"op is {op!r}; complex numbers take 'sum' or 'average'")
-    flat.fill(flat.leaves)
-    flat.reduce(step, op, quantized)
-    return flat.tree()
+    if is_alone(step) and quantized is False:
+        empty = {name: np.empty(0, jnp.dtype(name)) for name in packing.sizes}
+        _reduce(step, empty, op, quantized)  # For the errors of a wrong call.
+        return _finish_alone(space, model, terms, None)
+    packing.write(terms, arrays := space.arrays(packing))
+    _reduce(step, arrays, op, quantized)
+    return jax.tree.unflatten(model.structure, space.read(packing, arrays, None))
 
 
-def weighted_mean(step: Step, tree: object, weight: float, quantized: bool) -> Any:
+def weighted_mean(
+    space: Workspace, step: Step, tree: object, weight: float, quantized: bool
+) -> Any:
     if not 0 <= weight < math.inf:
         raise InvalidArgumentError(f"weight is {weight}; it must be finite, and not negative")
-    flat = _Flat(tree, "the tree", for_mean=True)
+    model, leaves = _flatten(space, tree, "the tree", for_mean=True)
+    packing = model.packing
     weights = np.array([weight])
     step.allreduce(weights)
+    if is_alone(step) and weight and quantized is False:
+        return _finish_alone(space, model, [packing.term(leaves)], None)
+    arrays = space.arrays(packing)
     # After a failure the total may be anything.
     if 0 < weight <= (total := float(weights[0])):
-        flat.fill(flat.leaves)
-        for array in flat.arrays.values():
+        packing.write([packing.term(leaves)], arrays)
+        for array in arrays.values():
             array *= weight / total
     else:
-        flat.clear()
-    flat.reduce(step, "sum", quantized)
-    return flat.tree()
-
-
-def _sums(lefts: list[Any], rights: list[Any]) -> list[Any]:
-    wide = [left.astype(_summed_as(left.dtype, True)) for left in lefts]
-    return [left + right.astype(left.dtype) for left, right in zip(wide, rights, strict=True)]
-
-
-# The first term is the program's, and only a sum is Muster's to overwrite.
-_first_sums, _later_sums = jax.jit(_sums), jax.jit(_sums, donate_argnums=0)
+        _clear(arrays)
+    _reduce(step, arrays, "sum", quantized)
+    return jax.tree.unflatten(model.structure, space.read(packing, arrays, None))
 
 
 class Mean:
-    """The mean of `count` trees like `model`, of which each member adds some."""
+    """The mean of `count` like trees, of which each member adds some.
 
-    def __init__(self, model: object, count: int) -> None:
-        self._flat = _Flat(model, _RESULT, for_mean=True)
-        self._shapes = list(map(_shape_of, self._flat.leaves))
-        self._count = count
-        self._terms = 0
-        self._totals: list[Any] = []
+    A member that adds none must `begin` with a model, for the shapes of the result.
+    """
 
-    def model(self) -> Any:
-        """A tree to make a like mean from."""
-        return jax.tree.unflatten(self._flat.structure, self._flat.leaves)
+    def __init__(self, space: Workspace, count: int) -> None:
+        self._space, self._count = space, count
+        self.has_begun = False
+        self._added = 0
+        self._total: Term | None = None  # Muster's own to overwrite, unlike the terms.
+        self._terms: list[Term] = []
+        self._arrays: dict[str, Any] | None = None  # Once they have the sum.
 
-    def wait(self) -> None:
-        jax.block_until_ready(self._totals)
+    def model_of(self, tree: object) -> Model:
+        return _flatten(self._space, tree, _RESULT, for_mean=True)[0]
+
+    def begin(self, model: Model) -> None:
+        self._model, self._packing, self.has_begun = model, model.packing, True
+        # An accelerator has less memory to spare, and takes long to compile for each number.
+        is_on_cpu = all(group.is_on_cpu for group in self._packing.groups)
+        self._most_held = min(_TERMS_HELD, _BYTES_HELD // (self._packing.nbytes + 1)) * is_on_cpu
+        if self._most_held:
+            _keep_freed_memory()
+
+    def prepare(self, step: Step) -> None:
+        """Does all of `result` that needs no other member. More terms may still be added."""
+        if self._arrays is not None or not self.has_begun or (self._added and is_alone(step)):
+            return
+        self._arrays = self._space.arrays(self._packing)
+        if terms := self._summands():
+            # XLA flushes tiny sums to zero, and one member's bits must not depend on a learner.
+            self._packing.write(terms, self._arrays, on_host=step.members > 1)
+        else:
+            _clear(self._arrays)
 
     def add(self, tree: object) -> None:
+        if self.has_begun:
+            leaves = self._leaves_of(tree)
+        else:
+            model, leaves = _flatten(self._space, tree, _RESULT, for_mean=True)
+            self.begin(model)
+        self._added, self._arrays = self._added + 1, None
+        self._add(self._packing.term(leaves))
+
+    def _leaves_of(self, tree: object) -> list[Any]:
+        leaves = leaves_as(self._model.structure, tree)
+        if leaves is not None and self._packing.fits(leaves):
+            return leaves
         leaves, structure = flatten(tree, _RESULT)
-        if structure != self._flat.structure or list(map(_shape_of, leaves)) != self._shapes:
+        fitting = self._packing.conform(leaves) if structure == self._model.structure else None
+        if fitting is None:
             raise InvalidArgumentError(
                 "the function's results for two micro-batches differ in structure or shape"
             )
-        self._add(leaves)
-        self._terms += 1
+        return fitting
 
     def result(self, step: Step) -> Any:
-        if self._terms:
-            self._flat.fill(self._totals)
-        else:
-            self._flat.clear()
-        self._totals = []
-        self._flat.reduce(step, "sum", quantized=False)
-        # Last, because a sum of 16-bit floats is mostly exact, whoever has added which.
-        for array in self._flat.arrays.values():
-            array /= self._count
-        return self._flat.tree()
+        self.prepare(step)
+        if (arrays := self._arrays) is None:
+            return _finish_alone(self._space, self._model, self._summands(), self._count)
+        self._total, self._terms = None, []
+        _reduce(step, arrays, "sum", quantized=False)
+        # Divides last, because a sum of 16-bit floats is mostly exact, whoever has added which.
+        return self._tree(arrays, self._count)
 
-    def _add(self, leaves: list[Any]) -> None:
-        totals, types = self._totals, self._flat.types
-        if not self._terms:
-            for leaf, dtype in zip(leaves, types, strict=True):
-                totals.append(leaf if isinstance(leaf, jax.Array) else np.array(leaf, dtype))
-            return
-        rows = []
-        for row, (total, leaf) in enumerate(zip(totals, leaves, strict=True)):
-            if isinstance(total, jax.Array):
-                rows.append(row)
-                if devices_of(leaf) != devices_of(total):
-                    leaves[row] = jax.device_put(leaf, total.sharding)
-            elif total.dtype.itemsize:
-                total += np.asarray(leaf, total.dtype)
-        add = _first_sums if self._terms == 1 else _later_sums
-        sums = on_devices(add, [totals[row] for row in rows], [leaves[row] for row in rows])
-        for row, total in zip(rows, sums, strict=True):
-            totals[row] = total
+    def _tree(self, arrays: Mapping[str, Any], count: int | None) -> Any:
+        leaves = self._space.read(self._packing, arrays, count)
+        return jax.tree.unflatten(self._model.structure, leaves)
+
+    def _summands(self) -> list[Term]:
+        return [self._total, *self._terms] if self._total else self._terms
+
+    def _add(self, term: Term) -> None:
+        if earlier := self._summands():
+            for own, total in zip(term.host, earlier[-1].host, strict=True):
+                if own.itemsize:
+                    own += total
+            earlier[-1].host.clear()
+        self._terms.append(term)
+        # The last of all terms is added when the sum is divided.
+        if len(self._terms) > self._most_held and 1 < self._added < self._count:
+            totals = self._total.groups if self._total else [[] for _ in term.groups]
+            sums = [
+                group.add(totals[index], [each.groups[index] for each in self._terms])
+                for index, group in enumerate(self._packing.groups)
+            ]
+            self._total, self._terms = Term(sums, term.host), []
 
 
 def _float32_parts(values: NDArray[Any]) -> list[NDArray[np.float32]]:
@@ -230,32 +213,44 @@ def _float32_parts(values: NDArray[Any]) -> list[NDArray[np.float32]]:
 class ExactMean(Mean):
     """Its bits do not depend on who has added which."""
 
-    def __init__(self, model: object, count: int) -> None:
-        super().__init__(model, count)
-        self._spans = {
-            name: [span for group, span in self._flat.spans if group == name]
-            for name in self._flat.arrays
+    def begin(self, model: Model) -> None:
+        super().begin(model)
+        self._slots = {
+            name: [slot for slot in self._packing.slots if slot.array == name]
+            for name in self._packing.sizes
         }
-        self._sums = {
+        spare = self._space.spare_sums.pop((self._packing, self._count), {})
+        for total in spare.values():
+            total.clear()
+        self._sums = spare or {
             name: ScaledSum(
-                [span.stop - span.start for span in spans],
-                count * (1 if name == "float32" else _FLOAT32_PARTS),
+                [slot.stop - slot.start for slot in slots],
+                self._count * (1 if name == "float32" else _FLOAT32_PARTS),
             )
-            for name, spans in self._spans.items()
+            for name, slots in self._slots.items()
         }
 
+    def prepare(self, step: Step) -> None:
+        """`add` has done it all."""
+
     def result(self, step: Step) -> Any:
+        arrays = self._space.arrays(self._packing)
         for name, total in self._sums.items():
             step.allreduce(total.aligned(step))
             if step._call_failed:
-                self._flat.clear()
+                _clear(arrays)
                 break
-            total.read(self._flat.arrays[name], self._count)
-        return self._flat.tree()
+            total.read(arrays[name], self._count)
+        self._space.keep_sums(self._packing, self._count, self._sums)
+        return self._tree(arrays, None)
 
-    def _add(self, leaves: list[Any]) -> None:
-        self._flat.fill(leaves)
+    def _add(self, term: Term) -> None:
+        if list(self._sums) == ["float32"] and (leaves := self._packing.readable(term)):
+            for tensor, leaf in enumerate(jax.block_until_ready(leaves)):
+                self._sums["float32"].add(tensor, leaf)
+            return
+        self._packing.write([term], arrays := self._space.arrays(self._packing))
         for name, total in self._sums.items():
-            for tensor, span in enumerate(self._spans[name]):
-                for part in _float32_parts(self._flat.arrays[name][span]):
+            for tensor, slot in enumerate(self._slots[name]):
+                for part in _float32_parts(arrays[name][slot.start : slot.stop]):
                     total.add(tensor, part)

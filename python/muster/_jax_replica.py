@@ -15,9 +15,11 @@ import numpy as np
 from muster import _jax_layout, _jax_reductions, _replica, _step
 from muster._arguments import Op
 from muster._errors import FailureError, InvalidArgumentError
+from muster._jax_flat import Workspace
 from muster._jax_forward import Evaluation, ForwardPasses, Snapshot
 from muster._jax_nnx import Optimizers, outside_variables
 from muster._jax_random import Sampler, generators_preserved, key_of
+from muster._jax_reductions import Model
 from muster._jax_repeats import RepeatCheck
 from muster._jax_state import State
 from muster._seeds import mix, seed_host
@@ -46,13 +48,15 @@ class Step:
         step: _step.Step,
         is_first: bool,
         mapped: set[object],
-        models: dict[object, object],
+        models: dict[object, Model],
+        space: Workspace,
     ) -> None:
         self._state = state
         self._step = step
         self._is_first = is_first  # This process has committed no step.
         self._mapped = mapped  # The code of the functions that `map` has checked.
         self._models = models  # What each `mean_over` last gave in this quorum, in shapes alone.
+        self._space = space
         self._loops = 0  # Over micro-batches or items, which have ended.
         self._index: int | None = None  # Of the micro-batch or the item that is running.
         self._has_micro_batches = False
@@ -106,11 +110,11 @@ class Step:
         total, argument = self._work(count)
         kind = _jax_reductions.ExactMean if exact else _jax_reductions.Mean
         step, place = self._step, (self._loops, _code_of(function))
-        share, mean = step._replica._kept.share(step, total), None
+        share, mean = step._replica._kept.share(step, total), kind(self._space, total)
         check = RepeatCheck() if step.number == 0 and min(total, self.members) > 1 else None
         calls = [(index, True) for index in share]
         if not share and not check and place in self._models:
-            mean = kind(self._models[place], total)
+            mean.begin(self._models[place])
         elif check or not share:
             calls.insert(int(0 in share), (0, False))
         is_first_loop = not (self._has_micro_batches or self._is_shared_by_hand or check)
@@ -120,8 +124,7 @@ class Step:
         def more() -> list[tuple[int, bool]] | None:
             """The calls that fall to this member after a failure. None once the loop is over."""
             nonlocal share
-            if mean:
-                mean.wait()
+            mean.prepare(step)
             # No reduction begins before all members have ended, so a death before that spoils none.
             step.allreduce(array.array("b", [0]))
             if not (keeps and step._call_failed and step._replica._resume(step, total, share)):
@@ -141,16 +144,14 @@ class Step:
                     continue  # The program may have data for each of its own calls, and no more.
                 if check and index == 0:
                     check.add(term)
-                if mean is None and (counts or not share):
-                    mean = kind(term, total)
-                    if not share:
-                        self._models[place] = mean.model()
-                if mean and counts:
+                if counts:
                     mean.add(term)
+                elif not (share or mean.has_begun):
+                    self._models[place] = mean.model_of(term)
+                    mean.begin(self._models[place])
                 del term
         if check:
             check.judge(self._step)
-        assert mean is not None
         result: _Tree = mean.result(self._step)
         return result
 
@@ -161,7 +162,7 @@ class Step:
         floats of up to 32 bits.
         """
         self._is_shared_by_hand = True
-        result: _Tree = _jax_reductions.allreduce(self._step, tree, op, quantized)
+        result: _Tree = _jax_reductions.allreduce(self._space, self._step, tree, op, quantized)
         return result
 
     def mean(self, tree: _Tree, weight: float, *, quantized: bool = False) -> _Tree:
@@ -171,7 +172,9 @@ class Step:
         zero, so is the mean. `quantized` is as in `allreduce`.
         """
         self._is_shared_by_hand = True
-        result: _Tree = _jax_reductions.weighted_mean(self._step, tree, float(weight), quantized)
+        result: _Tree = _jax_reductions.weighted_mean(
+            self._space, self._step, tree, float(weight), quantized
+        )
         return result
 
     def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
@@ -226,6 +229,8 @@ class Step:
             )
         if self._state.has_objects and self._is_shared_by_hand and not self._has_micro_batches:
             Snapshot(self._state.tree(), self._state.leaves).check_unused()
+        # After the commit, a device's error would spoil the state, and a save would have to wait.
+        self._space.wait()
         if committed := self._step.commit():
             self._state.commit(self._step.number)
         return committed
@@ -267,7 +272,9 @@ class Step:
         """`calls` has each index, and whether that call counts. `more` may give further ones."""
         self._has_micro_batches, self._is_merging = True, self._state.has_objects
         outsiders = self._outsiders() if self._is_first else None
-        passes = ForwardPasses(self._state.tree(), outsiders) if self._is_merging else None
+        passes = None
+        if self._is_merging:
+            passes = ForwardPasses(self._state.tree(), outsiders, self._space.inner)
         try:
             with generators_preserved():
                 while calls is not None:
@@ -354,14 +361,16 @@ class Replica(_replica.Replica):
         self._state.begin()
         is_first = True  # Until a step has committed.
         mapped: set[object] = set()
-        models: dict[object, object] = {}
+        models: dict[object, Model] = {}
+        space = Workspace()
         with contextlib.closing(self._attempts(total)) as attempts:
             for step in attempts:
                 optimizers = Optimizers() if is_first else None
                 self._state.begin_attempt(step.number)
+                space.forget()
                 if step._starts_quorum:  # Other shapes than the members' would have ended the last.
                     models.clear()
-                yield Step(self._state, step, is_first, mapped, models), self._state.tree()
+                yield Step(self._state, step, is_first, mapped, models, space), self._state.tree()
                 self._state.end_attempt()
                 if optimizers and step._applied:
                     optimizers.check(self._state.leaves)
