@@ -1,6 +1,5 @@
 """Reduces pytrees over the members, in a flat host array for each type."""
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from muster._arguments import Op
+from muster._arguments import Op, Order
+from muster._allocator import keep_freed_memory
 from muster._errors import InvalidArgumentError, OutOfRangeError
 from muster._exact import ScaledSum
 from muster._jax_flat import Packing, Term, Workspace
@@ -36,15 +36,6 @@ def _flatten(space: Workspace, tree: object, what: str, for_mean: bool) -> tuple
     return Model(space.packing(leaves, structure, what, for_mean), structure), leaves
 
 
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Has glibc keep the terms' pages for the next step, which would else fault each in again.
-
-    It keeps twice as much as the largest block, below 32 MiB, that has been freed: see mallopt(3).
-    """
-    np.empty(31 << 20, np.uint8)
-
-
 def is_alone(step: Step) -> bool:
     """Whether nobody needs a reduction's values, not even the check that the state changes."""
     if step.members > 1 or step._has_learners:
@@ -52,9 +43,10 @@ def is_alone(step: Step) -> bool:
     return not step._handle("allreduce").watches_gradients()
 
 
-def _reduce(step: Step, arrays: Mapping[str, Any], op: Op, quantized: bool) -> None:
+def _reduce(step: Step, arrays: Mapping[str, Any], op: Op, quantized: bool, order: Order = "fast") -> None:
     for name, array in arrays.items():
-        step.allreduce(array, op, quantized=quantized and "float" in name and name != "float64")
+        is_lossy = quantized and "float" in name and name != "float64"
+        step.allreduce(array, op, order=order, quantized=is_lossy)
 
 
 def _clear(arrays: Mapping[str, Any]) -> None:
@@ -76,7 +68,7 @@ def allreduce(space: Workspace, step: Step, tree: object, op: Op, quantized: boo
         _reduce(step, empty, op, quantized)  # For the errors of a wrong call.
         return _finish_alone(space, model, terms, None)
     packing.write(terms, arrays := space.arrays(packing))
-    _reduce(step, arrays, op, quantized)
+    _reduce(step, arrays, op, quantized, "fixed")
     return jax.tree.unflatten(model.structure, space.read(packing, arrays, None))
 
 
@@ -126,7 +118,7 @@ class Mean:
         is_on_cpu = all(group.is_on_cpu for group in self._packing.groups)
         self._most_held = min(_TERMS_HELD, _BYTES_HELD // (self._packing.nbytes + 1)) * is_on_cpu
         if self._most_held:
-            _keep_freed_memory()
+            keep_freed_memory()
 
     def prepare(self, step: Step) -> None:
         """Does all of `result` that needs no other member. More terms may still be added."""

@@ -24,7 +24,7 @@ def shared_array(shape: int | Iterable[int], dtype: Any = "float32") -> Any:
     sizes = [operator.index(each) for each in lengths]
     if min(sizes, default=0) < 0:
         raise InvalidArgumentError(f"shape is {shape!r}; no length may be negative")
-    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+    if type(dtype) is getattr(sys.modules.get("torch"), "dtype", None):
         memory = _allocate(sizes, dtype.itemsize)
         return from_memory("torch", str(dtype).removeprefix("torch."), sizes, memory)
     numpy = importlib.import_module("numpy")

@@ -71,12 +71,12 @@ class Communicator::Impl {
     return engine.Finish();
   }
 
-  std::optional<HeapPlace> SharedPlace(const Reduction& reduction) const {
-    const bool serves = reduction.bytes() >= kLeastSharedBytes && !reduction.quantized &&
-                        reduction.receiver == Reduction::kEveryRank && subgroup.size() > 1 &&
-                        IsFullMesh(subgroup.size()) && subgroup.shares_memory() &&
-                        group->settings().algorithm == Algorithm::kAuto;
-    return serves ? FindInHeap({reduction.input, reduction.bytes()}) : std::nullopt;
+  // The same on every rank.
+  bool MayShareArrays(const Reduction& reduction) const {
+    return reduction.bytes() >= kLeastSharedBytes && !reduction.quantized &&
+           reduction.receiver == Reduction::kEveryRank && subgroup.size() > 1 &&
+           IsFullMesh(subgroup.size()) && subgroup.shares_memory() &&
+           group->settings().algorithm == Algorithm::kAuto;
   }
 
   absl::Status Reduce(const Call& call, const Arguments& arguments, const Reduction& reduction) {
@@ -86,8 +86,8 @@ class Communicator::Impl {
         return algorithm >= Algorithm::kPerHost ? group->AllreduceInSegments(reduction, algorithm)
                                                 : muster::Reduce(subgroup, algorithm, reduction);
       };
-      const std::optional<HeapPlace> place = SharedPlace(reduction);
-      return place ? AllreduceShared(engine, subgroup, reduction, *place, by_frames) : by_frames();
+      return MayShareArrays(reduction) ? AllreduceShared(engine, subgroup, reduction, by_frames)
+                                       : by_frames();
     });
   }
 

@@ -75,6 +75,25 @@ TEST(SharedArrayTest, KeepsTheContractWhicheverRanksHaveOne) {
   }
 }
 
+// By some algorithms, one rank sends nothing until it has heard from all others.
+TEST(SharedArrayTest, AnyOneRankMayBeTheOnlyOneWithOrWithoutOne) {
+  World world = Connected(5, Links::kShm);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    world.communicator(rank).set_timeout(absl::Seconds(20));
+  }
+  for (int odd = 0; odd < 2 * world.size(); ++odd) {
+    for (const std::size_t count : {600, 4'000, 200'000}) {
+      ASSERT_ALL_OK(world.Run([&](Communicator& comm) {
+        if ((comm.rank() == odd / 2) == (odd % 2 == 0)) return SumOnes(comm, count);
+        const SharedArray<float> ones = Filled(count, 1);
+        absl::Status status = comm.Allreduce(ones);
+        EXPECT_TRUE(AllAre(ones, 5));
+        return status;
+      }));
+    }
+  }
+}
+
 TEST(SharedArrayTest, AnAlgorithmThatIsAskedForIsTaken) {
   World world = Forced(2, Links::kShm, Algorithm::kRing);
   ASSERT_TRUE(KeepsTheContract(world, {.count = kCount, .memory = Memory::kShared}));

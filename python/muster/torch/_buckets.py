@@ -220,15 +220,6 @@ class DeviceBucket(Bucket):
         self._current_stream().wait_stream(self._back)
 
 
-def keep_freed_memory() -> None:
-    """Gradients are freed one by one, and glibc would give each back and fault it in again.
-
-    It keeps twice the largest block of up to 32 MiB that has been freed, unless the user has set a
-    limit. The block is never touched.
-    """
-    bytes(31 << 20)
-
-
 def make_bucket(parameters: list[nn.Parameter]) -> Bucket:
     return (Bucket if local(parameters[0]).is_cpu else DeviceBucket)(parameters)
 

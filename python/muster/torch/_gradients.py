@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from muster import _events
+from muster._allocator import keep_freed_memory
 from muster._errors import FailureError, InvalidArgumentError
 from muster._native import core
 from muster._step import Step
-from muster.torch._buckets import Bucket, group, keep_freed_memory
+from muster.torch._buckets import Bucket, group
 from muster.torch._data_plane import DataPlane, GroupError
 from muster.torch._placeholders import Placeholders
 from muster.torch._sameness import Sameness, warn_if_same

@@ -6,11 +6,13 @@
 
 #include "collective/algorithms/shared_allreduce.h"
 
+#include <optional>
 #include <utility>
 
 #include <absl/cleanup/cleanup.h>
 
 #include "base/status.h"
+#include "collective/transport/shared_heap.h"
 
 namespace muster {
 namespace {
@@ -66,7 +68,13 @@ absl::Status AllreduceInPlace(ProgressEngine& engine, Subgroup& all, const Reduc
 }  // namespace
 
 absl::Status AllreduceShared(ProgressEngine& engine, Subgroup& all, const Reduction& reduction,
-                             HeapPlace place, absl::FunctionRef<absl::Status()> fallback) {
+                             absl::FunctionRef<absl::Status()> fallback) {
+  const std::optional<HeapPlace> found = FindInHeap({reduction.input, reduction.bytes()});
+  if (!found) {
+    engine.DeclineOffers();
+    return fallback();
+  }
+  const HeapPlace place = *found;
   absl::Cleanup take_back = [&] {
     engine.WithdrawOffers();
     if (place.whole) RelocateShared(reduction.output);

@@ -7,16 +7,15 @@
 
 #include "collective/algorithms/reduction.h"
 #include "collective/transport/progress_engine.h"
-#include "collective/transport/shared_heap.h"
 
 namespace muster {
 
 // Below this, a frame that holds all the elements takes less than the second meeting of the ranks.
 inline constexpr std::size_t kLeastSharedBytes = 2048;
 
-// An allreduce among all of the engine's ranks, of an array at `place` in this process's heap. If
-// all have such arrays, each rank folds its chunk where the operands lie. If not, it is `fallback`.
+// An allreduce among all of the engine's ranks. If all have shared arrays,
+// each rank folds its chunk where the operands lie. If not, it is `fallback`.
 absl::Status AllreduceShared(ProgressEngine& engine, Subgroup& all, const Reduction& reduction,
-                             HeapPlace place, absl::FunctionRef<absl::Status()> fallback);
+                             absl::FunctionRef<absl::Status()> fallback);
 
 }  // namespace muster

@@ -64,12 +64,13 @@ class Link {
   // host's.
   virtual bool RunsApartFrom(int /*processor*/) { return false; }
 
-  // In shared memory, an end can offer the peer its array for one call. An offer stands beside the
-  // frames, so a peer with an ordinary array need never look at it. It unblocks a receiving end.
+  // In shared memory, an end can offer the peer its array for one call, or decline to. That stands
+  // beside the frames, so a peer that declines need never look at it. It unblocks a receiving end.
   virtual void Offer(const FrameHeader& /*label*/, HeapPlace /*place*/) {}
+  virtual void Decline(const FrameHeader& /*label*/) {}
   virtual void WithdrawOffer() {}
   virtual std::optional<HeapPlace> PeersOffer(const FrameHeader& /*label*/) const { return {}; }
-  virtual bool HasFrameOtherThan(const FrameHeader& /*header*/) const { return false; }
+  virtual bool PeerDeclines(const FrameHeader& /*label*/) const { return false; }
 };
 
 }  // namespace muster

@@ -158,8 +158,7 @@ absl::Status ProgressEngine::Sleep(std::size_t unsent, Pass& pass) {
     if (std::optional<Failure> failure = diagnoser.Review()) return Fail(*failure);
     for (Peer* peer : in_call_) {
       if (peer->link == nullptr) continue;
-      peer->link->Watch(peer->queue.unsent() != 0, peer->queue.expecting() || awaits_offers_,
-                        peer_table_.watched());
+      peer->link->Watch(peer->queue.unsent() != 0, peer->queue.expecting(), peer_table_.watched());
     }
     pass = Pump(unsent);
     // Polled even after a move, or wake-ups that were not needed would pile up unread.

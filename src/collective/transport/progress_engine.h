@@ -93,9 +93,10 @@ class ProgressEngine {
   void Release();  // Gives back every lent payload.
 
   // Among ranks that are all linked through shared memory.
-  // Offers every other rank an array of this process's heap, and waits for theirs. False if any has
-  // none to offer: nothing has then been posted or taken, and the call can go on by frames.
+  // Offers every other rank an array of this process's heap, and waits for theirs. False if any
+  // declines: nothing has then been posted or taken, and the call can go on by frames.
   absl::StatusOr<bool> ExchangeOffers(HeapPlace own, std::size_t bytes);
+  void DeclineOffers();  // In its place, for an ordinary array. It does not wait.
   const OfferedArray& offered(int by) const { return peer_table_.Find(by)->offered; }
   // Fails unless all that has been read from the peers' arrays so far was theirs.
   absl::Status CheckOffers();

@@ -21,7 +21,10 @@ bool ProgressEngine::CanOffer() {
 }
 
 absl::StatusOr<bool> ProgressEngine::ExchangeOffers(HeapPlace own, std::size_t bytes) {
-  if (!CanOffer()) return false;
+  if (!CanOffer()) {
+    DeclineOffers();
+    return false;
+  }
   for (Peer* peer : peer_table_.peers()) {
     peer->link->Offer(label_, own);
     Expect(peer->position, 0);  // So that a stall is blamed on those that have not offered.
@@ -41,24 +44,25 @@ absl::StatusOr<bool> ProgressEngine::ExchangeOffers(HeapPlace own, std::size_t b
   return true;
 }
 
-// An empty frame is from a rank that has had all offers, and done its part. Any other is from one that
-// has no offer to make, or has seen such a frame: so an offer that is lacking then will never be made.
+void ProgressEngine::DeclineOffers() {
+  for (Peer* peer : peer_table_.peers()) peer->link->Decline(label_);
+}
+
+// Every rank hears of a refusal at first hand, so all come to the same end.
 ProgressEngine::Pass ProgressEngine::LookForOffers() {
   Pass pass;
-  const bool frame_came = std::ranges::any_of(
-      in_call_, [this](const Peer* peer) { return peer->link->HasFrameOtherThan(label_); });
   for (Peer* peer : in_call_) {
     if (!peer->queue.expecting()) continue;
+    if (peer->link->PeerDeclines(label_)) return {.moved = true};
     if (peer->link->PeersOffer(label_)) {
       peer->queue.StopExpecting();
       pass.moved = true;
-    } else if (!frame_came) {
-      if (peer->ended())
-        return {.moved = true, .complete = false, .fault = Io::kClosed, .faulty = peer};
+    } else if (peer->ended()) {
+      return {.moved = true, .complete = false, .fault = Io::kClosed, .faulty = peer};
+    } else {
       pass.complete = false;
     }
   }
-  pass.moved |= pass.complete;
   return pass;
 }
 

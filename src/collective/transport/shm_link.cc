@@ -36,7 +36,8 @@ constexpr std::uint32_t kWakeOnFrame = 1;
 constexpr std::uint32_t kWakeOnRoom = 2;
 
 struct alignas(kApart) ArrayOffer {
-  std::atomic<std::uint64_t> call;  // Its number, from one. Written last, and zero to withdraw it.
+  // The call's number plus one, written last. Its complement declines, and zero withdraws.
+  std::atomic<std::uint64_t> call;
   FrameHeader label;
   std::uint64_t offset;
   std::uint64_t whole;
@@ -187,6 +188,11 @@ class ShmLink final : public Link {
     WakePeer(kWakeOnFrame);
   }
 
+  void Decline(const FrameHeader& label) override {
+    own_.offer.call.store(~label.number());
+    WakePeer(kWakeOnFrame);
+  }
+
   void WithdrawOffer() override { own_.offer.call.store(0); }
 
   std::optional<HeapPlace> PeersOffer(const FrameHeader& label) const override {
@@ -195,9 +201,8 @@ class ShmLink final : public Link {
     return HeapPlace{offer.offset, offer.whole != 0};
   }
 
-  bool HasFrameOtherThan(const FrameHeader& header) const override {
-    const SlotHead& head = peer_.head(released_ + 1);
-    return Count(head.frame.load()) == Count(released_ + 1) && head.header != header;
+  bool PeerDeclines(const FrameHeader& label) const override {
+    return peer_.offer.call.load() == ~label.number();
   }
 
  private:
