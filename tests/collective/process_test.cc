@@ -142,7 +142,7 @@ INSTANTIATE_TEST_SUITE_P(, SharedArrayProcessTest, testing::Values(Links::kShm),
 TEST_P(SharedArrayProcessTest, EveryRankSeesAKill) {
   for (const int size : {2, 3, 5}) {
     for (const Memory memory : {Memory::kShared, Memory::kSharedOrPart, Memory::kAny}) {
-      Start(Trial{.count = 100'000, .seed = 3, .memory = memory}, size, size / 2);
+      Start(Trial{.count = 100'000, .memory = memory}, size, size / 2);
       EXPECT_THAT(SignalAfter(size, SIGKILL), Each(Blames(victim_rank_)));
     }
   }
