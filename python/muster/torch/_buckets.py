@@ -270,7 +270,7 @@ class ExactBucket(Bucket):
 
     def _add_by_torch(self, slot: int, gradient: Tensor, count: int) -> None:
         values = _real(gradient)
-        high = values.to("cpu", torch.float32).contiguous()
+        high = values.to("cpu", torch.float32).resolve_neg().contiguous()
         self._sum_of(count).add(slot, high)
         if self._is_wide:
             low = (values.cpu() - high).nan_to_num_(0, 0, 0)
