@@ -17,7 +17,7 @@ foreach(layer IN ITEMS base net placement
                        collective/kernels collective
                        state state/checkpoint
                        protocol/quorum protocol/store protocol/agents protocol/status
-                       rpc/grpc rpc/codec rpc/client
+                       rpc/stream rpc/grpc rpc/codec rpc/client
                        coordinator/storage coordinator/core coordinator/compat/xla
                        coordinator/compat/torchft coordinator/server
                        worker launch cli/doctor cli capi)

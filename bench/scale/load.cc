@@ -9,6 +9,7 @@
 #include <iostream>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -105,8 +106,11 @@ class StoreClients final : public Load {
 
   void OnOpened(int /*rank*/) override {}
 
-  absl::Status OnMessage(int rank, const std::string& bytes) override {
-    MUSTER_ASSIGN_OR_RETURN(const auto message, session::DecodeServiceMessage(bytes));
+  absl::Status OnMessage(int rank, std::string bytes) override {
+    MUSTER_ASSIGN_OR_RETURN(const auto whole,
+                            session::Reader<session::ServiceMessage>().Add(std::move(bytes)));
+    if (!whole) return session::Malformed();
+    const session::ServiceMessage& message = *whole;
     if (const auto* register_response = std::get_if<session::HelloResponse>(&message)) {
       interval_ = register_response->heartbeat_timeout / 5;
       Send(rank, {.body = session::Hello{{rank, Incarnation{1}}, /*attempt=*/1}});
@@ -165,7 +169,7 @@ class Members final : public Load {
     Drive(rank);
   }
 
-  absl::Status OnMessage(int rank, const std::string& bytes) override {
+  absl::Status OnMessage(int rank, std::string bytes) override {
     v1::CoordinatorMessage wire;
     if (!wire.ParseFromString(bytes)) return absl::DataLossError("a message is malformed");
     MUSTER_ASSIGN_OR_RETURN(const CoordinatorMessage message, Decode(wire));

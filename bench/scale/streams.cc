@@ -1,16 +1,17 @@
 #include "streams.h"
 
+#include <sys/epoll.h>
+
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <deque>
-#include <list>
 #include <optional>
 #include <set>
+#include <span>
 #include <utility>
 
 #include <absl/strings/str_cat.h>
-#include <grpcpp/channel.h>
-#include <grpcpp/generic/generic_stub.h>
 
 #include "base/release.h"
 #include "base/status.h"
@@ -18,27 +19,22 @@
 #include "net/certificates.h"
 #include "net/encryption.h"
 #include "net/keys.h"
+#include "net/socket.h"
 #include "net/token.h"
-#include "rpc/grpc/channel.h"
-#include "rpc/grpc/completion_queue_pool.h"
-#include "rpc/grpc/grpc_support.h"
-#include "rpc/grpc/grpc_types.h"
+#include "rpc/stream/frames.h"
 
 namespace muster {
 
+// A ClientStream would take a second descriptor, and could not be waited for with the others.
 class Streams::Impl {
  public:
   Impl(const SocketAddress& address, const char* method, int count, Handler& handler)
-      : address_(address), method_(method), count_(count), handler_(handler) {}
-  Impl(const Impl&) = delete;
-  Impl& operator=(const Impl&) = delete;
-
-  ~Impl() {
-    for (Stream& stream : streams_) stream.context.TryCancel();
-    queue_.Shutdown();
-    void* tag = nullptr;
-    for (bool ok = false; queue_.Next(&tag, &ok);) {
+      : address_(address), count_(count), handler_(handler) {
+    const std::string token = FindToken().value().secret;
+    if (EncryptionOfProcess() == Encryption::kAlways) {
+      tls_.emplace(ClientTls{AuthorityOf(token), {}, kCoordinatorName});
     }
+    opening_ = {Release(), method, DeriveHexKey(token, tls_ ? kTlsCallKey : kPlainCallKey)};
   }
 
   absl::Status Run(const std::function<bool()>& done) {
@@ -46,26 +42,29 @@ class Streams::Impl {
     while (!done()) {
       if (MonotonicNow() >= deadline)
         return absl::DeadlineExceededError("the coordinator is stuck");
-      while (std::ssize(streams_) < count_ && opening_ < kMostOpening) Open();
+      while (std::ssize(streams_) < count_ && unanswered_ < kMostUnanswered) {
+        MUSTER_RETURN_IF_ERROR(Dial());
+      }
       while (!timers_.empty() && timers_.begin()->first <= MonotonicNow()) {
         const int index = timers_.extract(timers_.begin()).value().second;
         streams_[index].timer = absl::InfiniteFuture();
-        if (!streams_[index].cut) handler_.OnTime(index);
+        if (streams_[index].connection.valid()) handler_.OnTime(index);
       }
-      void* tag = nullptr;
-      bool ok = false;
-      const absl::Time due = timers_.empty() ? deadline : timers_.begin()->first;
-      if (queues_.Next(&tag, &ok, due) == grpc::CompletionQueue::GOT_EVENT) {
-        MUSTER_RETURN_IF_ERROR(Complete(*static_cast<Tag*>(tag), ok));
+      std::array<epoll_event, 256> events;
+      const int ready =
+          epoll_wait(epoll_.get(), events.data(), events.size(),
+                     PollTimeout(timers_.empty() ? deadline : timers_.begin()->first));
+      for (const epoll_event& event : std::span(events).first(std::max(ready, 0))) {
+        const int index = static_cast<int>(event.data.u32);
+        MUSTER_RETURN_IF_ERROR(WithContext(Advance(index), absl::StrCat("connection ", index)));
       }
     }
     return absl::OkStatus();
   }
 
   void Send(int index, absl::Cord message) {
-    Stream& stream = streams_[index];
-    stream.unsent.push_back(std::move(message));
-    if (stream.unsent.size() == 1) Write(stream);
+    streams_[index].writer.Add(FrameKind::kMessage, std::move(message));
+    Flush(index);
   }
 
   void WakeAt(int index, absl::Time time) {
@@ -75,89 +74,81 @@ class Streams::Impl {
     timers_.emplace(time, index);
   }
 
-  void Cut(int index) {
-    streams_[index].cut = true;
-    streams_[index].context.TryCancel();
-  }
+  void Cut(int index) { streams_[index].connection = {}; }
 
  private:
   static constexpr absl::Duration kWaitTimeout = absl::Minutes(2);
   // One thread plays them all, and must find time for the heartbeats of those that are open.
-  static constexpr int kMostOpening = 256;
-
-  struct Tag {
-    enum class Kind : std::uint8_t { kOpened, kRead, kWritten };
-    Kind kind;
-    int stream;
-  };
+  static constexpr int kMostUnanswered = 256;
 
   struct Stream {
-    explicit Stream(int index)
-        : opened{Tag::Kind::kOpened, index},
-          read{Tag::Kind::kRead, index},
-          written{Tag::Kind::kWritten, index} {}
-
-    Tag opened;
-    Tag read;
-    Tag written;
-    std::optional<grpc::GenericStub> stub;
-    grpc::ClientContext context;
-    std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
-    grpc::ByteBuffer received;
-    std::list<absl::Cord> unsent;
+    Connection connection;
+    FrameReader reader;
+    FrameWriter writer;
     absl::Time timer = absl::InfiniteFuture();
+    std::uint32_t events = EPOLLOUT;
+    bool open = false;
     bool answered = false;
-    bool cut = false;
   };
 
-  void Open() {
-    Stream& stream = streams_.emplace_back(static_cast<int>(streams_.size()));
-    stream.context.AddMetadata(kReleaseKey, Release());
-    static const std::string token = FindToken().value().secret;
-    static const std::optional<ClientTls> tls =
-        EncryptionOfProcess() == Encryption::kAlways
-            ? std::optional(ClientTls{AuthorityOf(token), {}, kCoordinatorName})
-            : std::nullopt;
-    stream.context.AddMetadata(kCredentialKey,
-                               DeriveHexKey(token, tls ? kTlsCallKey : kPlainCallKey));
-    stream.call = stream.stub.emplace(ChannelTo(address_, tls))
-                      .PrepareCall(&stream.context, method_, queues_.Enter());
-    stream.call->StartCall(&stream.opened);
-    ++opening_;
+  absl::Status Dial() {
+    MUSTER_ASSIGN_OR_RETURN(UniqueFd socket, StartConnect(address_));
+    Stream& stream = streams_.emplace_back(Stream{Connection(std::move(socket))});
+    if (tls_) stream.connection.StartTls(tls_->Connect(kStreamAlpn));
+    Watch(EPOLL_CTL_ADD, static_cast<int>(streams_.size()) - 1);
+    ++unanswered_;
+    return absl::OkStatus();
   }
 
-  static void Write(Stream& stream) {
-    stream.call->Write(ToByteBuffer(stream.unsent.front()), &stream.written);
+  void Watch(int operation, int index) {
+    epoll_event event = {streams_[index].events, {.u32 = static_cast<std::uint32_t>(index)}};
+    epoll_ctl(epoll_.get(), operation, streams_[index].connection.fd(), &event);
   }
 
-  absl::Status Complete(const Tag& tag, bool ok) {
-    Stream& stream = streams_[tag.stream];
-    if (stream.cut) return absl::OkStatus();
-    if (!ok) return absl::UnavailableError(absl::StrCat("connection ", tag.stream, " has ended"));
-    if (tag.kind == Tag::Kind::kWritten) {
-      stream.unsent.pop_front();
-      if (!stream.unsent.empty()) Write(stream);
+  void Flush(int index) {
+    Stream& stream = streams_[index];
+    stream.writer.Flush(stream.connection);
+    const std::uint32_t events = stream.writer.frames() > 0 ? EPOLLIN | EPOLLOUT : EPOLLIN;
+    if (std::exchange(stream.events, events) != events) Watch(EPOLL_CTL_MOD, index);
+  }
+
+  absl::Status Advance(int index) {
+    Stream& stream = streams_[index];
+    Flush(index);
+    if (!stream.open) {
+      MUSTER_RETURN_IF_ERROR(ConnectError(stream.connection.fd()));
+      const std::optional<bool> done = tls_ ? stream.connection.Handshake() : true;
+      if (!done) return absl::UnavailableError("the TLS handshake failed");
+      if (!*done) return absl::OkStatus();
+      stream.open = true;
+      stream.writer.Add(FrameKind::kOpen, opening_.Serialize());
+      handler_.OnOpened(index);
+      Flush(index);
       return absl::OkStatus();
     }
-    if (tag.kind == Tag::Kind::kOpened) {
-      handler_.OnOpened(tag.stream);
-    } else {
-      if (!std::exchange(stream.answered, true)) --opening_;
-      MUSTER_RETURN_IF_ERROR(handler_.OnMessage(tag.stream, TakeBytes(stream.received)));
-    }
-    stream.call->Read(&stream.received, &stream.read);
+    do {
+      using Progress = FrameReader::Progress;
+      MUSTER_ASSIGN_OR_RETURN(const Progress progress,
+                              stream.reader.Read(stream.connection, SIZE_MAX));
+      if (progress == Progress::kClosed) return absl::UnavailableError("it has ended");
+      if (progress != Progress::kWhole) continue;
+      std::string body = stream.reader.TakeBody();
+      if (stream.reader.kind() != FrameKind::kMessage) return absl::AbortedError(body);
+      if (!std::exchange(stream.answered, true)) --unanswered_;
+      MUSTER_RETURN_IF_ERROR(handler_.OnMessage(index, std::move(body)));
+    } while (stream.reader.has_more(stream.connection));
     return absl::OkStatus();
   }
 
   const SocketAddress address_;
-  const char* const method_;
   const int count_;
   Handler& handler_;
-  grpc::CompletionQueue queue_;
+  std::optional<TlsClient> tls_;
+  Opening opening_;
+  const UniqueFd epoll_{epoll_create1(EPOLL_CLOEXEC)};
   std::deque<Stream> streams_;
-  CompletionQueuePool queues_{queue_};
   std::set<std::pair<absl::Time, int>> timers_;
-  int opening_ = 0;
+  int unanswered_ = 0;
 };
 
 Streams::Streams(const SocketAddress& address, const char* method, int count, Handler& handler)

@@ -12,14 +12,14 @@
 
 namespace muster {
 
-// Many gRPC streams, each on a connection of its own, all served by the thread that calls Run().
+// Many streams, each on a connection of its own, all served by the thread that calls Run().
 class Streams {
  public:
   class Handler {
    public:
     virtual ~Handler() = default;
     virtual void OnOpened(int stream) = 0;
-    virtual absl::Status OnMessage(int stream, const std::string& bytes) = 0;
+    virtual absl::Status OnMessage(int stream, std::string bytes) = 0;
     virtual void OnTime(int stream) = 0;
   };
 

@@ -43,7 +43,9 @@ def seconds(name: str, duration: Duration | None, *, optional: bool) -> float | 
 def seconds(name: str, duration: object, *, optional: bool = False) -> float | None:
     if duration is None and optional:
         return None
-    if isinstance(duration, datetime.timedelta):
+    if type(duration) is float:  # The test for any other number is slow.
+        value = duration
+    elif isinstance(duration, datetime.timedelta):
         value = duration.total_seconds()
     elif isinstance(duration, float | int | numbers.Real) and not isinstance(duration, bool):
         value = float(duration)

@@ -92,7 +92,7 @@ class CoordinationClient(Resource["_core.Client"]):
         heartbeat_interval: If it is given, this times `max_missed_heartbeats` replaces
             `heartbeat_timeout`.
         max_missed_heartbeats: How many such intervals the service may be silent for.
-        compression: Whether to compress messages of 1 KiB or more with gzip.
+        compression: Whether to compress messages of 1 KiB or more that go to another host.
         shutdown_on_destruction: Whether dropping the client shuts it down. Otherwise that counts as
             this rank's failure.
         poll_for_errors: Whether to hear of another rank's failure as it happens.

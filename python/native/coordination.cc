@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "arrays.h"
+#include "base/huge_pages.h"
 #include "bindings.h"
 #include "handle.h"
 #include "member.h"
@@ -16,8 +17,14 @@ namespace {
 
 using StoreHandle = Handle<Store>;
 
-nb::object BytesOrNone(const std::optional<std::string>& value) {
-  return value ? nb::object(BytesOf(*value)) : nb::none();
+nb::bytes TakeBytes(std::string& value) {
+  nb::bytes bytes = BytesOf(value);
+  KeepForReuse(std::move(value));
+  return bytes;
+}
+
+nb::object BytesOrNone(std::optional<std::string> value) {
+  return value ? nb::object(TakeBytes(*value)) : nb::none();
 }
 
 void SetMany(const StoreHandle& self, const nb::dict& given, bool overwrite) {
@@ -39,10 +46,10 @@ nb::list GetMany(const StoreHandle& self, const nb::list& given, double seconds)
   Unwrap(RequestSizeCheck::CheckCount(given.size()));
   std::vector<std::string> keys;
   for (const nb::handle key : given) keys.push_back(BytesOfText(key));
-  const std::vector<std::string> found =
+  std::vector<std::string> found =
       self.Call([&](const Store& store) { return store.GetMany(keys, absl::Seconds(seconds)); });
   nb::list values;
-  for (const std::string& value : found) values.append(BytesOf(value));
+  for (std::string& value : found) values.append(TakeBytes(value));
   return values;
 }
 
@@ -80,9 +87,9 @@ nb::tuple CompareAndSet(const StoreHandle& self, nb::handle given, nb::handle be
   };
   const auto expected = before.is_none() ? std::nullopt : std::optional(copy(before));
   std::string desired = copy(after);
-  const Store::Exchange exchange = self.Call(
+  Store::Exchange exchange = self.Call(
       [&](const Store& store) { return store.CompareAndSet(key, expected, std::move(desired)); });
-  return nb::make_tuple(exchange.done, BytesOrNone(exchange.value));
+  return nb::make_tuple(exchange.done, BytesOrNone(std::move(exchange.value)));
 }
 
 Handle<CoordinationService> StartService(const nb::dict& given) {

@@ -7,6 +7,7 @@
 
 #include <absl/strings/str_cat.h>
 
+#include "base/huge_pages.h"
 #include "base/release.h"
 #include "muster/interrupt.h"
 #include "muster/logging.h"
@@ -90,4 +91,8 @@ const char* muster_list_item(const muster_list* list, size_t index, size_t* size
   return item != nullptr ? item->c_str() : nullptr;
 }
 
-void muster_list_free(muster_list* list) { delete list; }
+void muster_list_free(muster_list* list) {
+  if (list == nullptr) return;
+  for (std::string& item : list->object) muster::KeepForReuse(std::move(item));
+  delete list;
+}

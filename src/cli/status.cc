@@ -21,7 +21,7 @@
 #include "cli/job_choice.h"
 #include "protocol/status/json.h"
 #include "rpc/client/probe.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/stream/client_stream.h"
 
 namespace muster::cli {
 namespace {

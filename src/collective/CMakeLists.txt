@@ -9,7 +9,7 @@ muster_library(collective
           transport/peer_table.cc transport/shared_heap.cc
           transport/progress_engine.cc transport/progress_engine_offers.cc
           transport/shm_handover.cc transport/shm_link.cc
-          transport/shm_segment.cc transport/spin_wait.cc transport/tcp_link.cc
+          transport/shm_segment.cc transport/tcp_link.cc
   USES kernels net
   PRIVATE OpenSSL::Crypto)
 

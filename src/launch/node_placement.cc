@@ -15,7 +15,7 @@
 #include "placement/detectors.h"
 #include "placement/signs.h"
 #include "rpc/client/probe.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/stream/client_stream.h"
 #include "worker/bootstrap/hosting.h"
 
 namespace muster::launch {

@@ -6,7 +6,7 @@
 
 #include "net/tls.h"
 
-// gRPC, browsers and curl know no pre-shared keys. So the token gives the private key of an
+// Browsers and curl know no pre-shared keys. So the token gives the private key of an
 // authority: a coordinator signs its own certificate with that, and its clients trust no other.
 namespace muster {
 

@@ -84,6 +84,7 @@ class Connection::Tls {
 
   void TuneForBulk() {
     const std::lock_guard lock(mutex_);
+    bulk_ = true;
     SSL_set_read_ahead(ssl_.get(), 1);
     unsent_.reserve(kSendBatchBytes + (kSendBatchBytes / 16));
   }
@@ -98,15 +99,14 @@ class Connection::Tls {
   // Bytes count as sent once all their records are the kernel's, so none is ever left behind here.
   Moved Send(std::span<const iovec> parts) {
     const std::lock_guard lock(mutex_);
-    if (encrypted_ == 0) {
-      for (const iovec& part : parts) {
-        const std::size_t bytes = std::min(part.iov_len, kSendBatchBytes - encrypted_);
-        if (!Encrypt(part.iov_base, bytes)) return std::nullopt;
-        encrypted_ += bytes;
-      }
+    if ((encrypted_ == 0 && !EncryptBatch(parts)) || !Flush()) {
+      encrypted_ = 0;  // Or the next call would report them as sent.
+      return std::nullopt;
     }
-    if (!Flush()) return std::nullopt;
-    return unsent_.empty() ? std::exchange(encrypted_, 0) : 0;
+    if (!unsent_.empty()) return 0;
+    // A server's thousands of connections must not each keep a batch's memory.
+    if (!bulk_ && encrypted_ < kSendBatchBytes) unsent_.shrink_to_fit();
+    return std::exchange(encrypted_, 0);
   }
 
   bool SendWhole(std::span<const std::byte> message) {
@@ -178,6 +178,14 @@ class Connection::Tls {
     ERR_clear_error();
   }
 
+  bool EncryptBatch(std::span<const iovec> parts) {
+    return std::ranges::all_of(parts, [this](const iovec& part) {
+      const std::size_t bytes = std::min(part.iov_len, kSendBatchBytes - encrypted_);
+      encrypted_ += bytes;
+      return Encrypt(part.iov_base, bytes);
+    });
+  }
+
   bool Encrypt(const void* bytes, std::size_t size) {
     if (size == 0) return true;
     records_ += 1 + (size / SSL3_RT_MAX_PLAIN_LENGTH);
@@ -212,6 +220,7 @@ class Connection::Tls {
   std::size_t encrypted_ = 0;  // How many of the caller's bytes they hold.
   std::uint64_t records_ = 0;  // Under the current key.
 
+  bool bulk_ = false;
   bool buffered_ = false;  // OpenSSL holds bytes that may be all that the next Receive() needs.
   bool ended_ = false;     // Nothing more can be received.
   bool damaged_ = false;

@@ -80,6 +80,18 @@ absl::StatusOr<TlsIdentity> ReadIdentity(const TlsFiles& files) {
   return identity;
 }
 
+// If OpenSSL finds a part of it too weak, every handshake fails.
+void UseIdentity(SSL_CTX* context, const TlsIdentity& identity) {
+  const std::vector<Owned<X509>> chain = CertificatesIn(identity.chain);
+  if (chain.empty()) return;
+  SSL_CTX_use_certificate(context, chain.front().get());
+  for (const Owned<X509>& link : std::span(chain).subspan(1)) {
+    SSL_CTX_add1_chain_cert(context, link.get());
+  }
+  SSL_CTX_use_PrivateKey(context, KeyIn(identity.key).get());
+  ERR_clear_error();
+}
+
 // Takes fields off the front of a TLS message. Once one is cut short, all are empty.
 class Fields {
  public:
@@ -176,14 +188,8 @@ TlsServer::TlsServer(const ServerTls& tls)
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_RENEGOTIATION);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
-  // If OpenSSL finds one of these too weak, every handshake fails.
-  const std::vector<Owned<X509>> chain = CertificatesIn(tls.identity.chain);
-  SSL_CTX_use_certificate(context, chain.front().get());
-  for (const Owned<X509>& link : std::span(chain).subspan(1)) {
-    SSL_CTX_add1_chain_cert(context, link.get());
-  }
-  SSL_CTX_use_PrivateKey(context, KeyIn(tls.identity.key).get());
-  ERR_clear_error();
+  SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);  // Most connections are idle.
+  UseIdentity(context, tls.identity);
   if (!tls.client_authority.empty()) {
     SSL_CTX_set_verify(context, SSL_VERIFY_PEER, [](int /*valid*/, X509_STORE_CTX*) { return 1; });
   }
@@ -207,6 +213,47 @@ std::string TlsServer::ChainShownTo(const SSL* ssl) {
   char* text = nullptr;
   const long size = BIO_get_mem_data(sink.get(), &text);
   return {text, static_cast<std::size_t>(size)};
+}
+
+TlsClient::TlsClient(const ClientTls& tls)
+    : context_(SSL_CTX_new(TLS_client_method()), SSL_CTX_free), server_name_(tls.server_name) {
+  SSL_CTX* const context = context_.get();
+  RequireOpenSsl(context != nullptr, "allocate");
+  SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
+  SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
+  X509_STORE* const trusted = SSL_CTX_get_cert_store(context);
+  X509_STORE_set_flags(trusted, X509_V_FLAG_PARTIAL_CHAIN);  // An authority need not be a root.
+  for (const Owned<X509>& authority : CertificatesIn(tls.authority)) {
+    X509_STORE_add_cert(trusted, authority.get());
+  }
+  UseIdentity(context, tls.identity);
+}
+
+Owned<SSL> TlsClient::Connect(absl::string_view protocol) const {
+  Owned<SSL> ssl(SSL_new(context_.get()), SSL_free);
+  RequireOpenSsl(ssl != nullptr, "allocate");
+  SSL_set_connect_state(ssl.get());
+  const std::string offer = static_cast<char>(protocol.size()) + std::string(protocol);
+  SSL_set_alpn_protos(ssl.get(), reinterpret_cast<const unsigned char*>(offer.data()),
+                      static_cast<unsigned>(offer.size()));
+  X509_VERIFY_PARAM* const checks = SSL_get0_param(ssl.get());
+  if (X509_VERIFY_PARAM_set1_ip_asc(checks, server_name_.c_str()) != 1) {
+    // An empty name would turn the check off.
+    RequireOpenSsl(
+        !server_name_.empty() && X509_VERIFY_PARAM_set1_host(checks, server_name_.c_str(), 0) == 1,
+        "check a server's name");
+    SSL_set_tlsext_host_name(ssl.get(), server_name_.c_str());
+  }
+  ERR_clear_error();
+  return ssl;
+}
+
+TlsClient::Verdict TlsClient::VerdictOf(const SSL* ssl) {
+  const long result = SSL_get_verify_result(ssl);
+  if (result == X509_V_ERR_HOSTNAME_MISMATCH || result == X509_V_ERR_IP_ADDRESS_MISMATCH) {
+    return Verdict::kOtherName;
+  }
+  return result == X509_V_OK ? Verdict::kNone : Verdict::kUntrusted;
 }
 
 std::optional<std::size_t> HandshakeRecordBytes(absl::string_view header) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -68,6 +69,22 @@ class TlsServer {
 
  private:
   Owned<SSL_CTX> context_;
+};
+
+// Makes the client's end of connections, whose handshake fails unless the server's certificate is
+// for `server_name` and is signed by `authority`. Thread-safe.
+class TlsClient {
+ public:
+  enum class Verdict : std::uint8_t { kNone, kUntrusted, kOtherName };
+
+  explicit TlsClient(const ClientTls& tls);
+
+  Owned<SSL> Connect(absl::string_view protocol) const;  // Which it offers by ALPN.
+  static Verdict VerdictOf(const SSL* ssl);              // What was wrong with the certificate.
+
+ private:
+  Owned<SSL_CTX> context_;
+  std::string server_name_;
 };
 
 // The size of the TLS record that starts with these kTlsHeaderBytes, if they start a handshake.

@@ -103,5 +103,18 @@ TEST(HugePagesTest, AStringTakesWhatItHasRoomForWithoutMoving) {
   }
 }
 
+TEST(HugePagesTest, AKeptStringServesOnlyASizeThatItFitsAndComesBackEmpty) {
+  constexpr std::size_t kBytes = 1 << 20;
+  std::string first(kBytes, 'x');
+  const void* const start = first.data();
+  KeepForReuse(std::move(first));
+  for (const std::size_t other : {kBytes / 2, kBytes + 1}) {
+    EXPECT_NE(StringWithRoomFor(other).data(), start);
+  }
+  const std::string second = StringWithRoomFor(kBytes - 1);
+  EXPECT_EQ(second.data(), start);
+  EXPECT_TRUE(second.empty());
+}
+
 }  // namespace
 }  // namespace muster

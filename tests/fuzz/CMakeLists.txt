@@ -1,6 +1,6 @@
-set(sources checkpoint.cc handshake.cc http.cc idx.cc json.cc launcher.cc links.cc mutate.cc
-  packing.cc secrets.cc storage.cc target.cc transfer.cc wire.cc wire_store.cc wire_torchft.cc
-  wire_training.cc)
+set(sources checkpoint.cc frames.cc handshake.cc http.cc idx.cc json.cc launcher.cc links.cc
+  mutate.cc packing.cc secrets.cc storage.cc target.cc transfer.cc wire.cc wire_store.cc
+  wire_torchft.cc wire_training.cc)
 set(layers muster_checkpoint muster_placement muster_collective muster_server muster_state
   nlohmann_json::nlohmann_json PkgConfig::xxhash ZLIB::ZLIB)
 

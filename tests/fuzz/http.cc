@@ -162,14 +162,15 @@ bool FirstBytes(const Input& input) {
     sorted.set_value(protocol);
   };
   const ProtocolMux mux(
-      UniqueFd(dup(listener.get())), Cancellation::Create().value(),
-      {true, true, [](int /*socket*/, const SocketAddress& /*peer*/) { return true; }, serve});
+      UniqueFd(dup(listener.get())), ProtocolMux::Waits::Create().value(),
+      {true, true, true, [](int /*socket*/, const SocketAddress& /*peer*/) { return true; },
+       serve});
   const ProtocolMux::Protocol protocol = sorted.get_future().get();
   Require(!protocol.tls || bytes.starts_with('\x16'), "plain text passed for TLS");
   for (const std::string& offered : OfferedProtocols(bytes)) {
     Require(absl::StrContains(bytes, offered), "a protocol comes from outside the hello");
   }
-  return protocol.tls && !protocol.http;
+  return protocol.tls && protocol.kind != ProtocolMux::Kind::kHttp;
 }
 
 bool Run(const Input& input) {

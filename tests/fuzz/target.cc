@@ -43,10 +43,10 @@ std::string Join(const Input& input) {
 }
 
 std::span<const Target> Targets() {
-  static const std::array targets = {CheckpointTarget(), HandshakeTarget(), HttpTarget(),
-                                     IdxTarget(),        LauncherTarget(),  LinksTarget(),
-                                     PackingTarget(),    SecretsTarget(),   StorageTarget(),
-                                     TransferTarget(),   WireTarget()};
+  static const std::array targets = {CheckpointTarget(), FramesTarget(),   HandshakeTarget(),
+                                     HttpTarget(),       IdxTarget(),      LauncherTarget(),
+                                     LinksTarget(),      PackingTarget(),  SecretsTarget(),
+                                     StorageTarget(),    TransferTarget(), WireTarget()};
   return targets;
 }
 

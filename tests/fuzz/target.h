@@ -36,6 +36,7 @@ struct Target {
 };
 
 Target CheckpointTarget();
+Target FramesTarget();
 Target HandshakeTarget();
 Target HttpTarget();
 Target IdxTarget();

@@ -55,10 +55,10 @@ bool ToClient(const Piece& piece) {
     return report.ok();
   }
   if (piece.kind % kClientKinds == kAnswer) {
-    const auto message = session::DecodeServiceMessage(piece.body);
+    const auto message = ReadWhole<session::ServiceMessage>({absl::Cord(piece.body)});
     if (!message.ok()) return false;
-    const std::string again(session::Encode(*message));
-    Require(session::Encode(session::DecodeServiceMessage(again).value()) == again,
+    const session::Messages again = session::Encode(*message);
+    Require(session::Encode(ReadWhole<session::ServiceMessage>(again).value()) == again,
             "an answer changed when it was sent again");
     return true;
   }
@@ -134,8 +134,9 @@ std::vector<Piece> ClientSeeds() {
                               .ranks = std::make_shared<std::vector<store::RankInfo>>(1)};
   std::vector<Piece> seeds = {
       {kReport, 0, std::string(session::Encode(report))},
-      {kAnswer, 0, std::string(session::Encode(session::Answer{2, reply}))},
-      {kAnswer, 0, std::string(session::Encode(session::HelloResponse{1, absl::Seconds(5), 1}))}};
+      {kAnswer, 0, std::string(session::Encode(session::Answer{2, reply}).front())},
+      {kAnswer, 0,
+       std::string(session::Encode(session::HelloResponse{1, absl::Seconds(5), 1}).front())}};
   for (const agents::AgentUpdate& update : std::vector<agents::AgentUpdate>{
            agents::Admission{0, 2}, agents::HeartbeatResponse{1, {.master = "a:1"}, job, ranks},
            Event(event::QuorumFormed{QuorumId{1}, 3, ranks}), Event(event::RolledBack{5, 3}),

@@ -8,6 +8,7 @@
 #include "protocol/quorum/last_quorum.h"
 #include "protocol/status/report.h"
 #include "protocol/store/store_machine.h"
+#include "rpc/codec/session.h"
 
 // The parts of the target "wire". Each piece after the first is a message or some other event,
 // which goes through its decoder and then to a state machine.
@@ -39,6 +40,18 @@ bool ToManager(const Input& input);
 std::vector<Input> TrainingSeeds();  // For the coordinator, and then for a member.
 std::vector<Input> StoreSeeds();
 std::vector<Input> TorchftSeeds();
+
+// If it waits for values that `messages` lacks, it gets up to a few short ones.
+template <typename Whole>
+absl::StatusOr<Whole> ReadWhole(const session::Messages& messages) {
+  session::Reader<Whole> reader;
+  for (std::size_t i = 0; i < messages.size() + 8; ++i) {
+    auto whole = reader.Add(i < messages.size() ? std::string(messages[i]) : "value");
+    if (!whole.ok()) return whole.status();
+    if (*whole) return **std::move(whole);
+  }
+  return session::Malformed();
+}
 
 // Shows it in every way that `muster status` and the pages do.
 void RequireShowable(const status::Report& report);

@@ -4,7 +4,7 @@
 #include "base/limits.h"
 #include "coordinator/compat/xla/methods.h"
 #include "fuzz/wire.h"
-#include "rpc/codec/call_assembler.h"
+#include "rpc/codec/call_screen.h"
 #include "rpc/codec/record_codec.h"
 #include "rpc/codec/session.h"
 #include "xla/coordination.pb.h"
@@ -76,15 +76,16 @@ class Service {
   };
 
   bool Native(const store::Caller& caller, const std::string& bytes) {
-    const absl::StatusOr<session::Call> call = session::DecodeCall(bytes);
-    session::CallAssembler assembler;
-    const std::size_t half = bytes.size() / 2;
-    auto assembled = assembler.Add({bytes.substr(0, half)});
-    if (assembled.ok()) assembled = assembler.Add({bytes.substr(half), /*last=*/true});
-    Require(assembled.ok() == call.ok(), "a call is taken only whole, or only in parts");
+    const auto call = ReadWhole<session::Call>({absl::Cord(bytes)});
+    const absl::Status screened = session::CallScreen().Check(bytes);
+    session::CallScreen halves;
+    Require((halves.Check(bytes.substr(0, bytes.size() / 2)).ok() && halves.Check(bytes).ok()) ==
+                screened.ok(),
+            "a call is taken only whole, or only in parts");
     if (!call.ok()) return false;
-    const std::string again(session::Encode(**assembled).front());
-    Require(session::Encode(session::DecodeCall(again).value()).front() == again,
+    RequireOk(screened);
+    const session::Messages again = session::Encode(*call);
+    Require(session::Encode(ReadWhole<session::Call>(again).value()) == again,
             "a call changed when it was sent again");
     if (const auto* request = std::get_if<store::Request>(&call->body)) {
       Submit({.query = {caller, *request}},
@@ -119,8 +120,9 @@ class Service {
       Require(!call.empty(), "a call was answered twice");
       const auto& [method, query] = call.mapped();
       if (method == nullptr) {
-        const std::string bytes(session::Encode(session::Answer{Raw(id), reply}));
-        RequireOk(session::DecodeServiceMessage(bytes).status());
+        RequireOk(
+            ReadWhole<session::ServiceMessage>(session::Encode(session::Answer{Raw(id), reply}))
+                .status());
       } else if (reply.status.ok()) {
         method->encode(query, reply, 1).IgnoreError();
       } else {
@@ -193,6 +195,7 @@ bool ToStore(const Input& input, const std::vector<store::Record>& stored) {
 
 std::vector<Input> StoreSeeds() {
   const auto value = std::make_shared<const std::string>("1");
+  const auto large = std::make_shared<const std::string>(session::kLargeValueBytes, 'v');
   const store::Barrier barrier = {"b", 0, absl::Seconds(1), {0, 1}};
   Input current = XlaSeed<xla::wire::Current>(0);
   current.push_back({kXla, 14, XlaRequest<xla::wire::Current::ReportError>(1)});
@@ -203,6 +206,7 @@ std::vector<Input> StoreSeeds() {
            Native(0, store::PollForError{}),
            Native(1, store::Get{{"a/b"}}),
            Native(0, store::Set{{{"a/b", value}}}, 3),
+           Native(0, store::Set{{{"a/d", large}}}, 3),
            Native(0, store::Add{"a/b", 1}, 4),
            Native(0, store::CompareAndSet{"a/c", nullptr, value}, 5),
            Native(1, store::List{"a"}),

@@ -1,11 +1,8 @@
-"""Just enough of HTTP/2, gRPC and protobuf to send what no client of Muster's would."""
+"""Just enough of HTTP/2, gRPC and protobuf to send what no real client would."""
 
-import hmac
-import re
 import socket
 import struct
 from collections import deque
-from pathlib import Path
 from urllib.parse import unquote
 
 from watched import TIMEOUT
@@ -19,10 +16,6 @@ WIDEST = 2**31 - 1
 OK, INVALID_ARGUMENT, NOT_FOUND = 0, 3, 5
 RESOURCE_EXHAUSTED, FAILED_PRECONDITION, UNAUTHENTICATED = 8, 9, 16
 FINE = (OK, "")
-
-OWN_TOKEN = Path("~/.muster/token").expanduser()
-_PROJECT = (Path(__file__).resolve().parents[2] / "CMakeLists.txt").read_text()
-RELEASE = re.search(r"project\(Muster VERSION (\S+)", _PROJECT)[1]
 
 
 def varint(number):
@@ -110,28 +103,24 @@ class Call:
 
 
 class Connection:
-    def __init__(self, server, window=WIDEST):
-        """With a `window` of zero it reads no message."""
+    def __init__(self, server):
         self._socket = socket.create_connection(("127.0.0.1", server.port), TIMEOUT)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._input = server.rig.stack.enter_context(self._socket.makefile("rb"))
         server.rig.stack.enter_context(self._socket)
-        token = server.rig.variables.get("MUSTER_TOKEN") or OWN_TOKEN.read_text().strip()
-        self.key = hmac.digest(token.encode(), b"muster calls without tls", "sha256").hex()
         self.calls = {}
         self.settings = {FIRST_WINDOW: 65535, LONGEST_FRAME: 16384}
         self.goaway = None
         self._credit = 65535
         self._table = deque()
         self._socket.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
-        self.send_frame(SETTINGS, 0, 0, struct.pack(">HI", FIRST_WINDOW, window))
+        self.send_frame(SETTINGS, 0, 0, struct.pack(">HI", FIRST_WINDOW, WIDEST))
         self.send_frame(WINDOW_UPDATE, 0, 0, struct.pack(">I", WIDEST - 65535))
         self.read_frame()
 
     def call(self, path, **metadata):
         headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "localhost"}
-        headers |= {"content-type": "application/grpc", "te": "trailers", "muster-release": RELEASE}
-        headers |= {"muster-credential": self.key}
+        headers |= {"content-type": "application/grpc", "te": "trailers"}
         headers |= {name.replace("_", "-"): value for name, value in metadata.items()}
         block = b"".join(b"\0" + _text(name) + _text(value) for name, value in headers.items())
         call = Call(self, 2 * len(self.calls) + 1)

@@ -1,7 +1,7 @@
 """A node's session with the store, without the checks of Muster's own client."""
 
-from capped import MIB
-from raw_grpc import RESOURCE_EXHAUSTED, Connection, field, field_head, fixed64, parse, prefix
+from raw_grpc import RESOURCE_EXHAUSTED, field, field_head, fixed64, parse
+from raw_stream import Stream, header
 
 SESSION = "/muster.v1.Coordination/Session"
 NEVER = 2**63 - 1
@@ -23,9 +23,14 @@ def value(data):
     return field_head(15, len(data)), data
 
 
+def following(place):
+    """A value that comes as the next message."""
+    return field(15, b"") + field(23, place)
+
+
 class Session:
-    def __init__(self, server, node=0, **metadata):
-        self.stream = Connection(server).call(SESSION, **metadata)
+    def __init__(self, server, node=0):
+        self.stream = Stream(server, SESSION)
         self.stream.receive()  # The welcome.
         self.stream.send(field(2, field(1, node) + fixed64(2, node + 1) + field(3, 1)))
         self._last_id = 1
@@ -37,26 +42,16 @@ class Session:
         return field(1, self._last_id) + field(21, self.answers_read)
 
     def post(self, *pieces):
-        if sum(map(len, pieces)) < MIB // 2:
-            self.stream.send(b"".join([self.head(), *pieces]))
-            return
-        for piece in (self.head(), *pieces):
-            for start in range(0, len(piece), MIB):
-                self.post_part(memoryview(piece)[start : start + MIB])
-        self.post_part(b"", last=True)
+        self.stream.send(self.head(), *pieces)
 
     def post_many(self, count, *pieces):
         calls = [b"".join([self.head(), *pieces]) for _ in range(count)]
-        self.stream.write(b"".join(prefix(len(call)) + call for call in calls))
-
-    def post_part(self, data, last=False):
-        inner = field(2, int(last)) + field_head(1, len(data))
-        self.stream.send(field_head(3, len(inner) + len(data)) + inner, data)
+        self.stream.write(b"".join(header(len(call)) + call for call in calls))
 
     def answer(self):
         """The code and message of the next."""
         while (answer := self.stream.receive()).get(1, 1) == 1:
-            pass  # Each part is answered as a heartbeat.
+            pass  # A long call is answered with heartbeats.
         self.answers_read += 1
         error = parse(answer.get(5, b""))
         return error.get(1, 0), error.get(2, b"").decode()

@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import pytest
 from capped import KIB, MIB, ROOM, STACK
-from raw_grpc import MOST_STREAMS, Connection
+from raw_grpc import MOST_STREAMS, Connection, field
+from raw_stream import PREFACE
 
 from watched import TIMEOUT, eventually
 
@@ -90,15 +91,16 @@ def test_grpc_clients_are_told_how_many_calls_they_may_make(rig):
 @pytest.mark.heavy
 def test_the_calls_of_a_grpc_connection(rig):
     server = rig.serve(room=384 * MIB)
-    connection, lead = Connection(server), "/muster.v1.Coordination/Lead"
+    connection, get = Connection(server), "/tensorflow.CoordinationService/GetKeyValue"
     for _ in range(16_384 // 256):  # In turns, or both ends would wait to write.
-        for call in [connection.call(lead) for _ in range(256)]:
-            call.receive()
+        for _ in range(256):
+            connection.call(get).send(field(1, b"absent"), end=True)
+        assert Connection(server).ask("/grpc.health.v1.Health/Check", b"") == (0, "")
     with (
         server.refusing("gRPC: one more than 16,384 calls of a connection"),
         suppress(ConnectionError),
     ):
-        assert connection.call(lead).outcome()[0] is None
+        assert connection.call(get).outcome()[0] is None
     assert server.status()["members"] == []
 
 
@@ -106,6 +108,7 @@ def test_the_calls_of_a_grpc_connection(rig):
 def test_silent_connections_are_closed(rig):
     server = rig.serve(room=4 * ROOM, heartbeat_timeout="5s")
     silent = [dial(server) for _ in range(300)]
+    silent[0].sendall(PREFACE)
     http, idle = dial(server), Connection(server)
     assert is_served(http)
     await_close(http)

@@ -1,12 +1,12 @@
-"""More calls than one of a service's completion queues takes, and more clients than suit it."""
+"""Thousands of clients, more calls than one of gRPC's queues takes, and more than suit a job."""
 
 import signal
 
-from capped import MIB
+from capped import KIB, MIB
 from raw_grpc import FINE, Connection, field
 from raw_session import BARRIER, REGISTER, Session, key
 
-CROWD = 2200  # Beyond Lanes::kCallsPerLane.
+CROWD = 2200  # Beyond CompletionQueuePool::kCallsPerQueue.
 
 
 def assert_stops(server):
@@ -15,13 +15,15 @@ def assert_stops(server):
 
 
 def test_a_crowd_passes_a_barrier(rig):
-    server = rig.serve(f"--nodes={CROWD}", room=256 * MIB)
+    server = rig.serve(f"--nodes={CROWD}", room=CROWD * 8 * KIB)
     sessions = [Session(server, node) for node in range(CROWD)]
     for call in ([REGISTER], [BARRIER, key(b"all")]):
         for session in sessions:
             session.post(*call)
         assert [session.answer() for session in sessions] == [FINE] * CROWD
     assert "too many" not in server.program.log
+    for session in sessions:
+        session.stream.hang_up()
     assert_stops(server)
 
 

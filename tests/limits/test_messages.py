@@ -1,4 +1,4 @@
-"""The size of one gRPC message: as sent, as announced, and as it would be once unpacked."""
+"""The size of one message: as sent, as announced, and as it would be once unpacked."""
 
 import gzip
 import struct
@@ -12,7 +12,6 @@ from raw_grpc import (
     INVALID_ARGUMENT,
     NOT_FOUND,
     OK,
-    RELEASE,
     UNAUTHENTICATED,
     Connection,
     field,
@@ -21,6 +20,7 @@ from raw_grpc import (
     prefix,
 )
 from raw_session import SESSION, SET, Session, assert_over, key, value
+from raw_stream import END, OPEN, OTHER_RELEASE, PACKED, RELEASE, Stream, header
 
 PARTICIPATE = "/muster.v1.Coordinator/Participate"
 SUPERVISE = "/muster.v1.Agents/Supervise"
@@ -29,11 +29,13 @@ INSERT = "/tensorflow.CoordinationService/InsertKeyValue"
 TRY_GET = "/tensorflow.CoordinationService/TryGetKeyValue"
 HEARTBEAT = "/torchft.LighthouseService/Heartbeat"
 
-LIMITS = {
+OWN_LIMITS = {
     "a replica": (PARTICIPATE, 64 * KIB, "64 KiB"),
     "a host": (SUPERVISE, 64 * KIB, "64 KiB"),
-    "the store": (SESSION, MIB + KIB, "1 MiB"),
+    "the store": (SESSION, 288 * MIB, "288 MiB"),
     "a drain": (DRAIN, 64 * KIB, "64 KiB"),
+}
+LIMITS = {
     "JAX, without a value": (TRY_GET, 16 * MIB, "16 MiB"),
     "JAX, with a value": (INSERT, 272 * MIB, str(272 * MIB)),
     "torchft": (HEARTBEAT, 4 * MIB, "4 MiB"),
@@ -56,6 +58,19 @@ def test_one_byte_too_many(rig, whose):
     assert_unchanged(server)
 
 
+@pytest.mark.parametrize("whose", OWN_LIMITS)
+def test_one_byte_too_many_on_a_stream(rig, whose):
+    method, most, named = OWN_LIMITS[whose]
+    server = rig.serve()
+    with server.refusing(f"Stream: a message of {whose}, 1 byte over {most // KIB:,} KiB"):
+        assert_over(Stream(server, method).send(zeros(most + 1)).outcome(), named)
+    packed = zlib.compress(bytes(min(most + 1, MIB)))
+    with server.refusing(f"Stream: a message of {whose}, 1 byte too long once unpacked"):
+        stream = Stream(server, method).write(header(most + 1, PACKED, len(packed)), packed)
+        assert_over(stream.outcome(), named)
+    assert_unchanged(server)
+
+
 def test_an_announced_length_takes_no_memory(rig):
     server = rig.serve()
     connection = Connection(server)
@@ -64,7 +79,11 @@ def test_an_announced_length_takes_no_memory(rig):
         for call in calls:
             call.write(prefix(2**32 - 1), bytes(KIB), end=True)
         codes = [call.outcome()[0] for call in calls]
-    assert codes == [OK] * 3 + [INVALID_ARGUMENT] * 4  # To a stream, the client has just left.
+    assert codes == [INVALID_ARGUMENT] * 3
+    with server.refusing("Stream: the longest message announced to each method, and not sent"):
+        for method, most, _ in OWN_LIMITS.values():
+            stream = Stream(server, method).write(header(most), field(1, 1))
+            assert stream.hang_up().outcome() == FINE  # The client has just left.
     assert_unchanged(server)
 
 
@@ -74,12 +93,19 @@ def test_a_client_of_another_release_is_refused_unread(rig, release):
     others = ("Probe", "Status", "Lead", "OpenXlaRuntime")
     paths = [PARTICIPATE, SUPERVISE, DRAIN, SESSION]
     for path in paths + [f"/muster.v1.Coordination/{name}" for name in others]:
-        code, message = Connection(server).call(path, muster_release=release).outcome()
-        assert (code, release in message, RELEASE in message) == (FAILED_PRECONDITION, True, True)
+        stream = Stream(server, path, release)
+        stream.outcome()
+        assert (stream.messages, stream.last) == ([], (OTHER_RELEASE, RELEASE.encode()))
+    assert_unchanged(server)
+
+
+def test_a_release_that_calls_by_grpc_is_told_why_it_cannot(rig):
+    server = rig.serve()
+    for path in (PARTICIPATE, SUPERVISE, DRAIN, SESSION, "/muster.v1.Coordination/Probe"):
+        assert_over(Connection(server).call(path).outcome(), "same release", FAILED_PRECONDITION)
     # JAX and torchft know nothing of Muster's releases.
     for path, expected in ((TRY_GET, NOT_FOUND), (HEARTBEAT, OK)):
-        call = Connection(server).call(path, muster_release=release)
-        assert call.send(field(1, b"replica"), end=True).outcome()[0] == expected
+        assert Connection(server).ask(path, field(1, b"replica"))[0] == expected
     assert_unchanged(server)
 
 
@@ -87,12 +113,12 @@ def test_a_strangers_message_is_not_taken_in(rig):
     rig.variables["MUSTER_TOKEN"] = "secret"
     server = rig.serve()
     connection = Connection(server)
-    connection.key = ""
-    with server.refusing("gRPC: 4 GiB sent to each method, without the token"):
+    with server.refusing("4 GiB sent to each method, without the token"):
+        for method, _, _ in OWN_LIMITS.values():
+            outcome = Stream(server, method, key="").send(zeros(2**32 - 1)).outcome()
+            assert_over(outcome, "token", UNAUTHENTICATED)
         outcomes = [connection.ask(path, zeros(2**32 - 1)) for path, _, _ in LIMITS.values()]
-    for outcome in outcomes[:4]:
-        assert_over(outcome, "token", UNAUTHENTICATED)
-    assert all("--allow" in message for _, message in outcomes[4:]), outcomes
+    assert all("--allow" in message for _, message in outcomes), outcomes
     assert server.status()["members"] == []
 
 
@@ -128,16 +154,38 @@ def test_damaged_packing_is_refused(rig, encoding):
 @pytest.mark.parametrize("encoding", PACKERS)
 def test_a_message_within_the_limit_is_unpacked(rig, encoding):
     server, pack = rig.serve(), PACKERS[encoding]
-    session = Session(server, grpc_encoding=encoding)
-    call = b"".join([session.head(), SET, key(b"native"), *value(bytes(MIB))])
-    session.stream.send(pack(call), compressed=True)
-    assert session.answer() == FINE
     request = pack(field(1, field(1, b"jax") + field(2, bytes(MIB))))
     assert send_packed(server, INSERT, request, encoding) == FINE
-    assert send_packed(server, PARTICIPATE, pack(registration(1, 2)), encoding) == FINE
-    status = server.status()
-    assert status["store"]["keys"] == 2
-    assert [member["rank"] for member in status["members"]] == [1]
+    assert server.status()["store"]["keys"] == 1
+
+
+def test_a_packed_message_on_a_stream_is_unpacked(rig):
+    server = rig.serve()
+    session = Session(server)
+    call = b"".join([session.head(), SET, key(b"native"), *value(bytes(MIB))])
+    for piece in map(zlib.compress, (call[:MIB], call[MIB:])):
+        session.stream.write(header(len(call), PACKED, len(piece)), piece)
+    assert session.answer() == FINE
+    assert server.status()["store"]["keys"] == 1
+
+
+def test_a_frame_that_is_malformed_is_refused(rig):
+    server = rig.serve()
+    packed, piece = zlib.compress(bytes(KIB)), zlib.compress(bytes(MIB))
+    for frames, why in [
+        (header(0, kind=0), "malformed"),
+        (header(0, kind=END + 1), "malformed"),
+        (header(1, length=2), "malformed"),
+        (header(KIB, PACKED, 2**32 - 1), "malformed"),
+        (header(MIB + 1, PACKED, len(piece)) + piece + header(1), "malformed"),
+        (header(0, OPEN), "out of place"),
+        (header(KIB - 1, PACKED, len(packed)) + packed, "damaged"),
+        (header(KIB + 1, PACKED, len(packed)) + packed, "damaged"),
+        (header(KIB, PACKED, len(packed) + 1) + packed + b"x", "damaged"),
+    ]:
+        assert_over(Stream(server, SESSION).write(frames).outcome(), why, INVALID_ARGUMENT)
+    assert_over(Stream(server, "x" * 8 * KIB).outcome(), "8 KiB")
+    assert_unchanged(server)
 
 
 def test_a_value_of_jax(rig):
@@ -183,18 +231,19 @@ def registration(rank, world_size):
 )
 def test_a_job_that_is_too_large(rig, what, path, message):
     server = rig.serve()
-    with server.refusing(f"gRPC: {what}"):
-        call = Connection(server).call(path).send(message)
-        call.outcome()
-    assert b"world size" in call.received or b"out of range" in call.received
+    with server.refusing(f"Stream: {what}"):
+        stream = Stream(server, path).send(message)
+        stream.outcome()
+    assert b"world size" in stream.messages[-1] or b"out of range" in stream.messages[-1]
     assert_unchanged(server)
 
 
 def test_a_replica_that_reads_nothing(rig):
     server = rig.serve()
-    heartbeat = prefix(2) + field(2, b"")
-    with server.refusing("gRPC: a replica that leaves 1,025 messages unread"):
-        call = Connection(server, window=0).call(PARTICIPATE).send(registration(0, 2))
-        code, _ = call.write(heartbeat * 1025).outcome()
-    assert code != OK
+    heartbeats = (header(2) + field(2, b"")) * 1000
+    with server.refusing("Stream: a replica that leaves 1,025 messages unread"):
+        stream = Stream(server, PARTICIPATE).send(registration(0, 2))
+        with pytest.raises(ConnectionError):
+            for _ in range(10_000):  # The kernel holds some megabytes of the answers.
+                stream.socket.sendall(heartbeats)
     assert not any(member["connected"] for member in server.status()["members"])

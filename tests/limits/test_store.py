@@ -2,10 +2,10 @@
 
 import pytest
 from capped import KIB, MIB, ROOM, zeros
-from raw_grpc import FINE, field
-from raw_session import BARRIER, GET, REGISTER, SET, TRY_GET, Session, assert_over, key, value
+from raw_grpc import FINE, INVALID_ARGUMENT, field
+from raw_session import BARRIER, GET, REGISTER, SET, TRY_GET, Session, assert_over, following, key, value
 
-BULK_ROOM = 128 * MIB  # gRPC reads ahead of a fast sender, and malloc leaves gaps where it did.
+BULK_ROOM = 128 * MIB  # A large message grows in steps, and malloc leaves gaps.
 
 
 def assert_holds(server, keys):
@@ -35,31 +35,34 @@ def test_a_key_or_a_name(rig):
     assert_holds(server, 1)
 
 
-def test_a_value(rig):
+@pytest.mark.parametrize("place", ["in its call", "after its call"])
+def test_a_value(rig, place):
     server = rig.serve()
-    session = Session(server)
-    with server.refusing("Store: a value of 256 MiB + 1"):
-        session.post(SET, key(b"k"), *value(zeros(256 * MIB + 1)))
+    session, large = Session(server), zeros(256 * MIB + 1)
+    with server.refusing(f"Store: a value of 256 MiB + 1, {place}"):
+        if place == "in its call":
+            session.post(SET, key(b"k"), *value(large))
+        else:
+            session.post(SET, key(b"k"), following(0))
+            session.stream.send(large)
         assert_over(session.stream.outcome(), "256 MiB")
     assert_holds(server, 0)
 
 
 def test_the_bytes_of_a_call(rig):
     server = rig.serve(room=136 * MIB + BULK_ROOM)
-    session, half = Session(server), value(zeros(136 * MIB))
+    session, half = Session(server), zeros(136 * MIB)
     with server.refusing("Store: a call of 272 MiB + 1"):
-        session.post(SET, key(b""), *half, key(b"k"), *half)
-        assert_over(session.stream.outcome(), "272 MiB")
+        session.post(SET, key(b""), following(0), key(b"k"), following(1))
+        assert_over(session.stream.send(half).send(half).outcome(), "272 MiB")
     assert_holds(server, 0)
 
 
-def test_a_call_that_never_ends(rig):
-    server = rig.serve(room=288 * MIB + BULK_ROOM)
-    session, part = Session(server), field(99, bytes(MIB - 8))  # Of no known kind.
-    with server.refusing("Store: a call that never ends"):
-        while not session.stream.ended:
-            session.post_part(part)
-    assert_over(session.stream.outcome(), "272 MiB")
+def test_a_value_for_a_place_that_its_call_lacks(rig):
+    server = rig.serve()
+    session = Session(server)
+    session.post(SET, key(b"k"), following(1))
+    assert_over(session.stream.send(b"value").outcome(), "malformed", INVALID_ARGUMENT)
     assert_holds(server, 0)
 
 

@@ -126,6 +126,11 @@ TEST_F(ConnectionTest, ARepeatedRecordIsDamageAndAClosedConnectionIsNot) {
   EXPECT_TRUE(far_.SendWhole(message) && ReceiveWhole(near_, message));
 }
 
+TEST_F(ConnectionTest, NoBytesCountAsSentOnceASendHasFailed) {
+  far_ = {};
+  for (const std::size_t size : {100, 1}) EXPECT_EQ(near_.Send(Bytes(size)), std::nullopt);
+}
+
 TEST_F(ConnectionTest, ChangesItsKeyLongBeforeItIsWornOut) {
   static int updates = 0;
   SSL_set_msg_callback(far_.ssl(), [](int /*sent*/, int /*version*/, int type, const void* bytes,

@@ -13,7 +13,7 @@
 #include "muster/v1/coordinator.pb.h"
 #include "rpc/codec/methods.h"
 #include "rpc/codec/quorum_codec.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/stream/client_stream.h"
 
 namespace muster {
 namespace {
@@ -28,6 +28,7 @@ bool Follow(ClientStream& stream, const RegisterRequest& registration, Version& 
   for (Event event = stream.Next(MonotonicNow()); event != Event::kNone;
        event = stream.Next(MonotonicNow())) {
     if (event == Event::kEnded) return false;
+    if (event == Event::kPartial) continue;
     if (event == Event::kOpened) {
       Send(stream, registration);
       Send(stream, Join{.number = 1, .version = Version{.origin = 1}, .total_steps = 1'000'000});

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ def current_job() -> Job | None:
     return _job._current if _job.is_initialized() else None
 
 
+@functools.lru_cache(maxsize=256)
 def _path(key: str) -> str:
     """One part of a path, even for a key that is empty or has slashes."""
     return "=" + quote(key, safe="")
@@ -78,7 +80,10 @@ class Store(dist.Store):
             self._keys.set_many(dict(zip(map(_path, keys), values, strict=True)))
 
     def get(self, key: str) -> bytes:
-        return self._await([key], self.timeout)[0]
+        try:
+            return self._keys.get(_path(key), self.timeout or math.inf)
+        except DeadlineError as error:
+            raise _timeout_error([key], self.timeout) from error
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
         return self._await(keys, self.timeout)

@@ -11,6 +11,7 @@
 #include <absl/status/statusor.h>
 #include <absl/time/time.h>
 
+#include "base/spin_wait.h"
 #include "collective/diagnosis/failure.h"
 #include "collective/diagnosis/flight_recorder.h"
 #include "collective/settings.h"
@@ -18,7 +19,6 @@
 #include "collective/transport/link_opener.h"
 #include "collective/transport/peer.h"
 #include "collective/transport/peer_table.h"
-#include "collective/transport/spin_wait.h"
 #include "muster/cancellation.h"
 
 namespace muster {

@@ -1,7 +1,7 @@
 muster_library(server
   SOURCES coordination_service.cc coordinator_daemon.cc coordinator_server.cc native_methods.cc
-          free_ports.cc port.cc protocol_mux.cc session_method.cc store_session.cc
-          torchft_servers.cc xla_runtime_method.cc
+          free_ports.cc health_service.cc port.cc protocol_mux.cc session_method.cc
+          store_session.cc torchft_servers.cc xla_runtime_method.cc
           ../http/access.cc ../http/coordinator_pages.cc ../http/http.cc ../http/http_server.cc
           ../http/lighthouse_pages.cc
   WITH ../http

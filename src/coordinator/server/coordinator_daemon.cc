@@ -12,6 +12,7 @@
 #include "base/time.h"
 #include "base/wait.h"
 #include "coordinator/http/coordinator_pages.h"
+#include "coordinator/server/health_service.h"
 #include "coordinator/server/native_methods.h"
 #include "coordinator/storage/state_directory.h"
 #include "net/socket.h"
@@ -79,11 +80,12 @@ void CoordinatorDaemon::TellClients(const absl::Status& why) {
   // Anyone may read this.
   std::string text = absl::StrCat("its state belongs to another job; give this job its own ",
                                   election_ ? "--etcd-prefix" : "--state-dir");
-  const auto rpc = std::make_shared<RpcService>();
-  rpc->AddMethod(
-      {.admit = [text](ServerCall& /*call*/) { return absl::PermissionDeniedError(text); }});
+  const auto refusal = [text](const SocketAddress& /*peer*/) {
+    return absl::PermissionDeniedError(text);
+  };
   ServerOptions server = options_.coordinator.server;
-  auto port = OpenPort(server, {{rpc}, StandbyPages(server, [text] { return text; })});
+  auto port =
+      OpenPort(server, Port::Refusing(refusal, StandbyPages(server, [text] { return text; })));
   if (!port.ok()) return;
   standby_ = *std::move(port);
   refusing_until_ = MonotonicNow() + kTimeToTellClients;
@@ -167,8 +169,13 @@ absl::Status CoordinatorDaemon::StandBy() {
     return "this coordinator stands by: " + standby_reason_;
   };
   ServerOptions server = options_.coordinator.server;
-  MUSTER_ASSIGN_OR_RETURN(standby_,
-                          OpenPort(server, {{StandbyService(server)}, StandbyPages(server, why)}));
+  const auto refusal = [](const SocketAddress& /*peer*/) {
+    return absl::UnavailableError("it stands by; give the addresses of all the job's coordinators");
+  };
+  Port::Services services = Port::Refusing(refusal, StandbyPages(server, why));
+  services.rpc.push_back(HealthService([] { return false; }));
+  AddStandbyMethods(server, *services.streams);
+  MUSTER_ASSIGN_OR_RETURN(standby_, OpenPort(server, std::move(services)));
   return absl::OkStatus();
 }
 

@@ -11,6 +11,7 @@
 #include "coordinator/compat/xla/xla_adapter.h"
 #include "coordinator/http/coordinator_pages.h"
 #include "coordinator/http/lighthouse_pages.h"
+#include "coordinator/server/health_service.h"
 #include "coordinator/server/native_methods.h"
 #include "net/certificates.h"
 #include "net/socket.h"
@@ -82,7 +83,8 @@ Port::Services MakeServices(QuorumService& quorum_service, StoreService& store_s
           quorum_service, options, report,
           lighthouse ? LighthousePages(*lighthouse, options.token, admits) : nullptr,
           is_torchft_job)};
-  services.rpc.push_back(NativeService(quorum_service, store_service, options, report));
+  services.streams = NativeService(quorum_service, store_service, options, report);
+  services.rpc.push_back(HealthService([&quorum_service] { return quorum_service.health().ok(); }));
   services.rpc.push_back(MakeXlaAdapter(store_service, admits));
   if (lighthouse) services.rpc.push_back(lighthouse);
   return services;

@@ -11,7 +11,6 @@
 #include <absl/strings/str_cat.h>
 
 #include "base/log.h"
-#include "base/release.h"
 #include "base/status.h"
 #include "coordinator/core/store_service.h"
 #include "coordinator/server/session_method.h"
@@ -26,7 +25,6 @@
 #include "rpc/codec/quorum_codec.h"
 #include "rpc/codec/report_codec.h"
 #include "rpc/codec/shared_tables.h"
-#include "rpc/grpc/grpc_support.h"
 
 namespace muster {
 namespace {
@@ -36,7 +34,7 @@ constexpr std::size_t kMaxMessageBytes = std::size_t{64} << 10U;
 // One replica's stream.
 class MemberStream final : public StreamHandler, public QuorumService::Connection {
  public:
-  MemberStream(QuorumService& quorum_service, StoreService& store_service, ServerCall& stream)
+  MemberStream(QuorumService& quorum_service, StoreService& store_service, ServerStream& stream)
       : quorum_service_(quorum_service),
         store_service_(store_service),
         stream_(stream),
@@ -45,7 +43,7 @@ class MemberStream final : public StreamHandler, public QuorumService::Connectio
   MemberStream& operator=(const MemberStream&) = delete;
   ~MemberStream() override { quorum_service_.Detach(id_); }
 
-  bool OnMessage(const std::string& bytes) override {
+  bool OnMessage(std::string bytes) override {
     v1::MemberMessage wire;
     if (!wire.ParseFromString(bytes)) return false;
     const absl::StatusOr<MemberMessage> message = Decode(wire);
@@ -80,7 +78,7 @@ class MemberStream final : public StreamHandler, public QuorumService::Connectio
 
   QuorumService& quorum_service_;
   StoreService& store_service_;
-  ServerCall& stream_;
+  ServerStream& stream_;
   std::atomic<int> first_rank_ = 0;
   std::atomic<int> ranks_ = 0;
   std::atomic<int> stages_ = 0;  // With its own.
@@ -91,13 +89,13 @@ class MemberStream final : public StreamHandler, public QuorumService::Connectio
 // That of one node's agent.
 class AgentStream final : public StreamHandler, public QuorumService::AgentConnection {
  public:
-  AgentStream(QuorumService& quorum_service, ServerCall& stream)
+  AgentStream(QuorumService& quorum_service, ServerStream& stream)
       : quorum_service_(quorum_service), stream_(stream), id_(quorum_service.Attach(*this)) {}
   AgentStream(const AgentStream&) = delete;
   AgentStream& operator=(const AgentStream&) = delete;
   ~AgentStream() override { quorum_service_.Detach(id_); }
 
-  bool OnMessage(const std::string& bytes) override {
+  bool OnMessage(std::string bytes) override {
     const auto message = agents::DecodeAgentMessage(bytes);
     if (!message.ok()) {
       Send(Refusal{message.status()});
@@ -112,26 +110,26 @@ class AgentStream final : public StreamHandler, public QuorumService::AgentConne
 
  private:
   QuorumService& quorum_service_;
-  ServerCall& stream_;
+  ServerStream& stream_;
   const ConnectionId id_;
 };
 
 // Keeps a stream open for as long as the server lasts, and echoes what comes.
 class EchoStream final : public StreamHandler {
  public:
-  explicit EchoStream(ServerCall& stream) : stream_(stream) {}
+  explicit EchoStream(ServerStream& stream) : stream_(stream) {}
 
-  bool OnMessage(const std::string& bytes) override {
+  bool OnMessage(std::string bytes) override {
     stream_.Send(absl::Cord(bytes));
     return true;
   }
 
  private:
-  ServerCall& stream_;
+  ServerStream& stream_;
 };
 
-RpcMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
-  const auto open = [term = std::move(term)](ServerCall& stream) {
+StreamMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
+  const auto open = [term = std::move(term)](ServerStream& stream) {
     if (const std::optional<std::uint64_t> number = term()) {
       v1::Term wire;
       wire.set_number(*number);
@@ -139,46 +137,45 @@ RpcMethod LeadMethod(std::function<std::optional<std::uint64_t>()> term) {
     }
     return std::make_unique<EchoStream>(stream);
   };
-  return {.path = kLeadMethod, .open = open, .max_message_bytes = 16, .max_unsent_messages = 4};
+  return {.name = kLeadMethod, .open = open, .max_message_bytes = 16, .max_unsent_messages = 4};
 }
 
-// Anyone may call it, so it reads nothing.
-RpcMethod HealthMethod(std::function<bool()> serving) {
-  const auto open = [serving = std::move(serving)](ServerCall& stream) {
-    stream.Send(absl::Cord(serving() ? kServing : kNotServing));
-    return nullptr;
-  };
-  return {.path = kHealthMethod, .open = open};
-}
-
-RpcMethod OperateMethod(QuorumService& quorum_service) {
-  const auto respond = [&quorum_service](const ServerCallPtr& call, absl::string_view bytes) {
+StreamMethod OperateMethod(QuorumService& quorum_service) {
+  const auto respond = [&quorum_service](const SocketAddress& /*peer*/,
+                                         const std::string& bytes) -> absl::StatusOr<std::string> {
     MUSTER_ASSIGN_OR_RETURN(
         const auto request,
         (tables::FromBytes<agents::OperatorRequest, v1::OperatorRequest>(bytes)));
     MUSTER_ASSIGN_OR_RETURN(const std::vector<ReplicaId> replicas, quorum_service.Operate(request));
     v1::Chosen answer;
     tables::Codec().Write(replicas, *answer.mutable_replicas());
-    call->Finish(absl::Cord(answer.SerializeAsString()));
-    return absl::OkStatus();
+    return answer.SerializeAsString();
   };
-  return {.path = kOperateMethod, .handle = respond, .max_message_bytes = kMaxMessageBytes};
+  return {
+      .name = kOperateMethod, .open = AnswerOnce(respond), .max_message_bytes = kMaxMessageBytes};
 }
 
-absl::Status CheckCredential(const ServerCall& call, const ServerOptions& options) {
-  const std::string shown = call.Metadata(kCredentialKey);
-  if (!shown.empty() && !call.has_tls() && !MayBePlain(call.peer())) {
+absl::Status CheckTls(const StreamRequest& request, const ServerOptions& options) {
+  if (!options.tls) return absl::OkStatus();
+  if (request.tls) return CheckClientCertificate(*options.tls, request.certificates);
+  return absl::PermissionDeniedError(
+      "the coordinator requires TLS; set MUSTER_TLS_CA to the authority that signed its "
+      "certificate");
+}
+
+absl::Status CheckCredential(const StreamRequest& request, const ServerOptions& options) {
+  if (!request.key.empty() && !request.tls && !MayBePlain(request.peer)) {
     return absl::PermissionDeniedError(
         "the coordinator requires encryption; give every host the same MUSTER_ENCRYPTION");
   }
   // A key that has travelled in the clear is worth nothing inside TLS.
-  const std::string key = DeriveHexKey(options.token, call.has_tls() ? kTlsCallKey : kPlainCallKey);
-  if (KeysMatch(shown, key)) return absl::OkStatus();
+  const std::string key = DeriveHexKey(options.token, request.tls ? kTlsCallKey : kPlainCallKey);
+  if (KeysMatch(request.key, key)) return absl::OkStatus();
   return absl::UnauthenticatedError(absl::StrCat("the token is wrong: ", kSameTokenAdvice));
 }
 
-absl::Status CheckJob(const ServerCall& call, const ServerOptions& options) {
-  const std::string job = call.Metadata(kJobKey);
+absl::Status CheckJob(const StreamRequest& request, const ServerOptions& options) {
+  const std::string& job = request.job;
   if (options.job && job != *options.job) {
     return absl::PermissionDeniedError(
         "the coordinator is another job's, or the ranks differ in their world size");
@@ -199,17 +196,13 @@ class Gate {
  public:
   explicit Gate(ServerOptions options) : options_(std::move(options)) {}
 
-  absl::Status Check(ServerCall& call, Callers callers) {
-    if (options_.tls) MUSTER_RETURN_IF_ERROR(call.CheckTls(*options_.tls));
-    if (absl::Status other = CheckRelease("the client", call.Metadata(kReleaseKey)); !other.ok()) {
-      call.Close(other, Release());
-      return other;
-    }
+  absl::Status Check(const StreamRequest& request, Callers callers) {
+    MUSTER_RETURN_IF_ERROR(CheckTls(request, options_));
     if (callers == Callers::kAnyone) return absl::OkStatus();
-    absl::Status status = CheckCredential(call, options_);
-    if (status.ok() && callers == Callers::kRanks) status = CheckJob(call, options_);
+    absl::Status status = CheckCredential(request, options_);
+    if (status.ok() && callers == Callers::kRanks) status = CheckJob(request, options_);
     // Otherwise the job would only seem to wait for that host.
-    const std::string host = status.ok() ? "" : call.peer().host_port().host;
+    const std::string host = status.ok() ? "" : request.peer.host_port().host;
     if (!status.ok() && callers == Callers::kRanks && named_.size() < kMostNamed &&
         named_.insert(host).second) {
       LogWarning(absl::StrCat("refused a process at ", host, ": ", status.message()));
@@ -224,27 +217,29 @@ class Gate {
   std::set<std::string> named_;
 };
 
-RpcMethod Guarded(RpcMethod method, const std::shared_ptr<Gate>& gate, Callers callers) {
-  method.admit = [gate, callers](ServerCall& call) { return gate->Check(call, callers); };
+StreamMethod Guarded(StreamMethod method, const std::shared_ptr<Gate>& gate, Callers callers) {
+  method.admit = [gate, callers](const StreamRequest& request) {
+    return gate->Check(request, callers);
+  };
   return method;
 }
 
 }  // namespace
 
-std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
-                                          StoreService& store_service, const ServerOptions& options,
-                                          const std::function<status::Report()>& report) {
-  const auto participate = [&quorum_service, &store_service](ServerCall& stream) {
+StreamService NativeService(QuorumService& quorum_service, StoreService& store_service,
+                            const ServerOptions& options,
+                            const std::function<status::Report()>& report) {
+  const auto participate = [&quorum_service, &store_service](ServerStream& stream) {
     return std::make_unique<MemberStream>(quorum_service, store_service, stream);
   };
-  const auto supervise = [&quorum_service](ServerCall& stream) {
+  const auto supervise = [&quorum_service](ServerStream& stream) {
     return std::make_unique<AgentStream>(quorum_service, stream);
   };
-  const auto probe = [standalone = options.standalone](ServerCall& stream) {
+  const auto probe = [standalone = options.standalone](ServerStream& stream) {
     stream.Send(session::Encode(status::Report{.standalone = standalone}));
     return nullptr;
   };
-  const auto status = [&quorum_service, report](ServerCall& stream) {
+  const auto status = [&quorum_service, report](ServerStream& stream) {
     const absl::Status health = quorum_service.health();
     if (health.ok()) stream.Send(session::Encode(report()));
     if (!health.ok()) stream.Close(absl::UnavailableError(health.message()));
@@ -253,38 +248,37 @@ std::shared_ptr<RpcService> NativeService(QuorumService& quorum_service,
   const auto term = [&quorum_service, number = quorum_service.report().term] {
     return quorum_service.health().ok() ? std::optional(number) : std::nullopt;
   };
-  auto service = std::make_shared<RpcService>();
-  const auto add = [&, gate = std::make_shared<Gate>(options)](Callers callers, RpcMethod method) {
-    service->AddMethod(Guarded(std::move(method), gate, callers));
+  StreamService service;
+  const auto add = [&, gate = std::make_shared<Gate>(options)](Callers callers,
+                                                               StreamMethod method) {
+    service.methods.push_back(Guarded(std::move(method), gate, callers));
   };
-  add(Callers::kRanks, {.path = kParticipateMethod,
+  add(Callers::kRanks, {.name = kParticipateMethod,
                         .open = participate,
                         .max_message_bytes = kMaxMessageBytes,
                         .max_unsent_messages = 1024});
   // Each of a node's workers may bring a few events at once, and each event a heartbeat response.
-  add(Callers::kRanks, {.path = kSuperviseMethod,
+  add(Callers::kRanks, {.name = kSuperviseMethod,
                         .open = supervise,
                         .max_message_bytes = kMaxMessageBytes,
                         .max_unsent_messages = 16 * agents::kMaxWorkers});
   add(Callers::kRanks, LeadMethod(term));
-  add(Callers::kRanks, SessionMethod(store_service, *service));
+  add(Callers::kRanks, SessionMethod(store_service, service));
   add(Callers::kRanks, XlaRuntimeMethod(options.bind.host));
-  add(Callers::kOperators, {.path = kStatusMethod, .open = status});
+  add(Callers::kOperators, {.name = kStatusMethod, .open = status});
   add(Callers::kOperators, OperateMethod(quorum_service));
-  add(Callers::kAnyone, {.path = kProbeMethod, .open = probe});
-  service->AddMethod(HealthMethod([&quorum_service] { return quorum_service.health().ok(); }));
+  add(Callers::kAnyone, {.name = kProbeMethod, .open = probe});
   return service;
 }
 
-std::shared_ptr<RpcService> StandbyService(const ServerOptions& options) {
-  auto service = std::make_shared<RpcService>();
-  service->AddMethod(Guarded(LeadMethod([] { return std::nullopt; }),
-                             std::make_shared<Gate>(options), Callers::kRanks));
-  service->AddMethod(HealthMethod([] { return false; }));
-  service->AddMethod({.admit = [](ServerCall& /*call*/) {
-    return absl::UnavailableError("it stands by; give the addresses of all the job's coordinators");
-  }});
-  return service;
+void AddStandbyMethods(const ServerOptions& options, StreamService& service) {
+  const auto stand_by = [](ServerStream& stream) {
+    stream.Send({});
+    return nullptr;
+  };
+  service.methods.push_back(Guarded(LeadMethod([] { return std::nullopt; }),
+                                    std::make_shared<Gate>(options), Callers::kRanks));
+  service.methods.push_back({.name = kStandByMethod, .open = stand_by});
 }
 
 }  // namespace muster

@@ -27,6 +27,7 @@ namespace {
 constexpr absl::Duration kTimeToDrain = absl::Seconds(2);
 // Enough for all the workers of a few nodes that were left out, which start together.
 constexpr int kRefusalsExplainedPerSecond = 128;
+constexpr absl::Duration kTimeForStrangers = absl::Seconds(2);
 
 void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
   const auto set = [&](const char* name, absl::Duration time) {
@@ -48,13 +49,16 @@ void SetLimits(grpc::ServerBuilder& builder, const Port::Options& options) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
 }
 
-// A gRPC server, and perhaps an HTTP server, that are handed their connections.
+// A server for each protocol.
 class ServerSet {
  public:
-  // `options` must outlive it.
+  // `options` must outlive it. `streams` may be null.
   ServerSet(const Port::Options& options, Port::Services services,
+            std::unique_ptr<StreamServer> streams,
             void (*set_limits)(grpc::ServerBuilder&, const Port::Options&))
-      : services_(std::move(services.rpc)), tls_(options.tls ? &*options.tls : nullptr) {
+      : services_(std::move(services.rpc)),
+        tls_(options.tls ? &*options.tls : nullptr),
+        streams_(std::move(streams)) {
     grpc::ServerBuilder builder;
     set_limits(builder, options);
     const auto accept = [&](std::shared_ptr<grpc::ServerCredentials> credentials) {
@@ -75,15 +79,22 @@ class ServerSet {
   ~ServerSet() {
     http_.reset();
     const absl::Time deadline = MonotonicNow() + kTimeToDrain;
+    if (streams_) streams_->Drain(deadline);
     for (const auto& service : services_) service->Drain(deadline);
+    streams_.reset();
     server_->Shutdown(std::chrono::system_clock::now());
     for (const auto& service : services_) service->Stop();
   }
 
   bool has_http() const { return http_.has_value(); }
+  bool has_streams() const { return streams_ != nullptr; }
 
   void Serve(int listener, UniqueFd fd, const SocketAddress& peer, ProtocolMux::Protocol protocol) {
-    if (protocol.http) return http_->Serve(std::move(fd), peer, protocol.tls ? tls_ : nullptr);
+    using Kind = ProtocolMux::Kind;
+    if (protocol.kind == Kind::kStream) return streams_->Serve(std::move(fd), peer, protocol.tls);
+    if (protocol.kind == Kind::kHttp) {
+      return http_->Serve(std::move(fd), peer, protocol.tls ? tls_ : nullptr);
+    }
     for (const auto& service : services_) service->OnConnection(fd.get(), peer);
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
     connection.listener_fd = listener;
@@ -103,6 +114,7 @@ class ServerSet {
 
   std::vector<std::shared_ptr<RpcService>> services_;
   const ServerTls* tls_;
+  std::unique_ptr<StreamServer> streams_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> plain_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> secure_;
   std::unique_ptr<grpc::Server> server_;
@@ -121,35 +133,37 @@ std::string OutsideAllow(const SocketAddress& peer, Port::Audience audience) {
 // A stranger is told why it is refused by a server of its own, since gRPC's limits hold for a whole
 // server. This one takes in no message, and hangs up soon.
 void SetStrangersLimits(grpc::ServerBuilder& builder, const Port::Options& /*options*/) {
-  constexpr int kMilliseconds = 2000;
   builder.SetMaxReceiveMessageSize(0);
   for (const char* limit : {GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, GRPC_ARG_MAX_CONNECTION_AGE_MS,
                             GRPC_ARG_MAX_CONNECTION_AGE_GRACE_MS}) {
-    builder.AddChannelArgument(limit, kMilliseconds);
+    builder.AddChannelArgument(limit,
+                               static_cast<int>(absl::ToInt64Milliseconds(kTimeForStrangers)));
   }
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 8);
 }
 
 Port::Services StrangersServices(Port::Audience audience) {
-  const auto rpc = std::make_shared<RpcService>();
-  rpc->AddMethod({.admit = [audience](ServerCall& call) {
-    return absl::PermissionDeniedError(OutsideAllow(call.peer(), audience));
-  }});
-  return {{rpc}, [audience](const HttpRequest& request) {
-            return HttpResponse{403, OutsideAllow(request.peer, audience) + "\n"};
-          }};
+  Port::Services services = Port::Refusing(
+      [audience](const SocketAddress& peer) {
+        return absl::PermissionDeniedError(OutsideAllow(peer, audience));
+      },
+      [audience](const HttpRequest& request) {
+        return HttpResponse{403, OutsideAllow(request.peer, audience) + "\n"};
+      });
+  services.streams->time_to_open = kTimeForStrangers;
+  return services;
 }
 
-class GrpcPort final : public Port {
+class MuxedPort final : public Port {
  public:
-  GrpcPort(UniqueFd listener, std::shared_ptr<Cancellation> stop, Options options,
-           Services services)
+  MuxedPort(UniqueFd listener, ProtocolMux::Waits waits, Options options, Services services,
+            std::unique_ptr<StreamServer> streams)
       : options_(std::move(options)),
         listener_fd_(listener.get()),
-        servers_(options_, std::move(services), SetLimits),
-        mux_(std::move(listener), std::move(stop),
-             {servers_.has_http(), options_.tls.has_value(),
-              std::bind_front(&GrpcPort::Opens, this), std::bind_front(&GrpcPort::Serve, this)}) {
+        servers_(options_, std::move(services), std::move(streams), SetLimits),
+        mux_(std::move(listener), std::move(waits),
+             {servers_.has_http(), servers_.has_streams(), options_.tls.has_value(),
+              std::bind_front(&MuxedPort::Opens, this), std::bind_front(&MuxedPort::Serve, this)}) {
     const absl::StatusOr<SocketAddress> bound = LocalAddress(listener_fd_);
     if (options_.listing && bound.ok()) listing_.emplace(*options_.listing, *bound);
   }
@@ -177,8 +191,13 @@ class GrpcPort final : public Port {
   void Serve(UniqueFd fd, const SocketAddress& peer, ProtocolMux::Protocol protocol) {
     CloseIfUnreachable(fd.get(), options_.allowed_silence);
     if (Admits(peer)) return servers_.Serve(listener_fd_, std::move(fd), peer, protocol);
-    if (!reject_server_)
-      reject_server_.emplace(options_, StrangersServices(options_.audience), SetStrangersLimits);
+    if (!reject_server_) {
+      Services services = StrangersServices(options_.audience);
+      auto streams = StreamServer::Start(*std::move(services.streams), options_.tls);
+      if (!streams.ok()) return;
+      reject_server_.emplace(options_, std::move(services), *std::move(streams),
+                             SetStrangersLimits);
+    }
     reject_server_->Serve(listener_fd_, std::move(fd), peer, protocol);
   }
 
@@ -199,13 +218,26 @@ class GrpcPort final : public Port {
 
 }  // namespace
 
+Port::Services Port::Refusing(const std::function<absl::Status(const SocketAddress& peer)>& why,
+                              HttpHandler http) {
+  const auto rpc = std::make_shared<RpcService>();
+  rpc->AddMethod({.admit = [why](ServerCall& call) { return why(call.peer()); }});
+  const auto refuse = [why](const StreamRequest& request) { return why(request.peer); };
+  return {{rpc}, std::move(http), StreamService{{{.admit = refuse}}}};
+}
+
 absl::StatusOr<std::unique_ptr<Port>> Port::Open(UniqueFd listener, Options options,
                                                  Services services) {
   MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
   PrepareGrpc();
-  MUSTER_ASSIGN_OR_RETURN(std::shared_ptr<Cancellation> stop, Cancellation::Create());
-  return std::make_unique<GrpcPort>(std::move(listener), std::move(stop), std::move(options),
-                                    std::move(services));
+  MUSTER_ASSIGN_OR_RETURN(ProtocolMux::Waits waits, ProtocolMux::Waits::Create());
+  std::unique_ptr<StreamServer> streams;
+  if (services.streams) {
+    MUSTER_ASSIGN_OR_RETURN(streams,
+                            StreamServer::Start(*std::move(services.streams), options.tls));
+  }
+  return std::make_unique<MuxedPort>(std::move(listener), std::move(waits), std::move(options),
+                                     std::move(services), std::move(streams));
 }
 
 }  // namespace muster

@@ -1,5 +1,6 @@
 #include "coordinator/server/session_method.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -15,14 +16,19 @@
 #include "base/time.h"
 #include "coordinator/core/heartbeat_load.h"
 #include "coordinator/server/store_session.h"
-#include "rpc/codec/call_assembler.h"
 #include "rpc/codec/methods.h"
 #include "rpc/codec/session.h"
 
 namespace muster {
 namespace {
 
-constexpr std::size_t kMaxMessageBytes = session::kPartBytes + 1024;
+// The client counts the answers to these as signs of life, by a timeout of its own.
+constexpr absl::Duration kLongestBeat = absl::Milliseconds(50);
+
+// Above what a client may leave unread, with its large values.
+constexpr std::size_t kMaxUnsentMessages =
+    2 *
+    (StoreSession::kMaxUnreadAnswers + StoreSession::kMaxUnreadBytes / session::kLargeValueBytes);
 
 // The sessions of one service, and which stream each is on. For the service's thread.
 class SessionTable {
@@ -33,7 +39,8 @@ class SessionTable {
 
   // A client may be back before its old stream is seen to have dropped. That one must then neither
   // bring more calls nor be taken for the client's death.
-  absl::Status Attach(const session::Hello& hello, std::uint64_t answers_read, ServerCall& stream) {
+  absl::Status Attach(const session::Hello& hello, std::uint64_t answers_read,
+                      ServerStream& stream) {
     if (hello.resume && !entries_.contains(KeyOf(hello))) {
       return absl::AbortedError(absl::StrCat("the connection was down for over ",
                                              HumanDuration(session::kTimeToReconnect)));
@@ -53,7 +60,7 @@ class SessionTable {
   }
 
   // Null if the session has ended, or has moved to another stream.
-  StoreSession* Find(const session::Hello& hello, const ServerCall& stream) const {
+  StoreSession* Find(const session::Hello& hello, const ServerStream& stream) const {
     const auto entry = entries_.find(KeyOf(hello));
     if (entry == entries_.end() || entry->second.stream != &stream) return nullptr;
     return entry->second.session.get();
@@ -100,7 +107,7 @@ class SessionTable {
   struct Entry {
     std::unique_ptr<StoreSession> session;
     std::uint64_t attempt = 0;
-    ServerCall* stream = nullptr;
+    ServerStream* stream = nullptr;
   };
 
   static Key KeyOf(const session::Hello& hello) {
@@ -116,11 +123,12 @@ class SessionTable {
 
 class SessionStream final : public StreamHandler {
  public:
-  SessionStream(SessionTable& table, ServerCall& stream) : table_(table), stream_(stream) {
+  SessionStream(SessionTable& table, ServerStream& stream) : table_(table), stream_(stream) {
     const StoreService& store_service = table_.store_service();
     stream_.Send(Encode(session::HelloResponse{store_service.incarnation(),
                                                store_service.options().heartbeat_timeout,
-                                               store_service.identity()}));
+                                               store_service.identity()})
+                     .front());
   }
 
   SessionStream(const SessionStream&) = delete;
@@ -132,10 +140,11 @@ class SessionStream final : public StreamHandler {
     }
   }
 
-  bool OnMessage(const std::string& message) override {
-    const absl::Status status = Handle(message);
-    if (!status.ok()) stream_.Close(status);
-    return status.ok();
+  bool OnMessage(std::string message) override { return GoesOn(Handle(std::move(message))); }
+
+  bool OnPartial(absl::string_view start, std::size_t size) override {
+    BeatForClient();
+    return GoesOn(reader_.Screen(start, size));
   }
 
   bool Drain() override {
@@ -143,18 +152,27 @@ class SessionStream final : public StreamHandler {
     if (table_.store_service().identity() != 0) {
       stream_.Close(absl::UnavailableError("it is stopping, and another may take its place"));
     } else {
-      stream_.Send(Encode(session::Closing{}));
+      stream_.Send(Encode(session::Closing{}).front());
     }
     return true;
   }
 
  private:
-  absl::Status Handle(const std::string& message) {
-    MUSTER_ASSIGN_OR_RETURN(session::Call call, session::DecodeCall(message));
+  bool GoesOn(const absl::Status& status) {
+    if (!status.ok()) stream_.Close(status);
+    return status.ok();
+  }
+
+  absl::Status Handle(std::string message) {
+    MUSTER_ASSIGN_OR_RETURN(std::optional<session::Call> whole, reader_.Add(std::move(message)));
+    if (!whole) {
+      BeatForClient();
+      return absl::OkStatus();
+    }
+    session::Call& call = *whole;
     if (!hello_) return Greet(call);
     StoreSession* const session = table_.Find(*hello_, stream_);
     if (session == nullptr) return absl::AbortedError("the session is no longer on this stream");
-    if (auto* part = std::get_if<session::Part>(&call.body)) return Assemble(*part, *session);
     if (!std::holds_alternative<session::Leave>(call.body)) return session->Handle(std::move(call));
     table_.Detach(*hello_, absl::ZeroDuration());
     return absl::OkStatus();
@@ -170,30 +188,34 @@ class SessionStream final : public StreamHandler {
     return absl::OkStatus();
   }
 
-  absl::Status Assemble(session::Part& part, StoreSession& session) {
-    // The client's own heartbeats wait behind the parts, which may take long on a slow link.
-    session.Heartbeat();
-    MUSTER_ASSIGN_OR_RETURN(std::optional<session::Call> call, assembler_.Add(std::move(part)));
-    return call ? session.Handle(*std::move(call)) : absl::OkStatus();
+  // The client's own heartbeats wait behind a large call, which may take long on a slow link.
+  void BeatForClient() {
+    const absl::Time now = MonotonicNow();
+    if (now < next_beat_) return;
+    next_beat_ =
+        now + std::min(kLongestBeat, table_.store_service().options().heartbeat_timeout / 10);
+    if (StoreSession* session = hello_ ? table_.Find(*hello_, stream_) : nullptr)
+      session->Heartbeat();
   }
 
   SessionTable& table_;
-  ServerCall& stream_;
+  ServerStream& stream_;
   std::optional<session::Hello> hello_;
-  session::CallAssembler assembler_;
+  session::Reader<session::Call> reader_;
+  absl::Time next_beat_ = absl::InfinitePast();
 };
 
 }  // namespace
 
-RpcMethod SessionMethod(StoreService& store_service, RpcService& service) {
+StreamMethod SessionMethod(StoreService& store_service, StreamService& service) {
   const auto table = std::make_shared<SessionTable>(store_service);
-  service.AddTick([table] { return table->Expire(); });
+  service.ticks.emplace_back([table] { return table->Expire(); });
   return {
-      .path = kSessionMethod,
+      .name = kSessionMethod,
       .open =
-          [table](ServerCall& stream) { return std::make_unique<SessionStream>(*table, stream); },
-      .max_message_bytes = kMaxMessageBytes,
-      .max_unsent_messages = 2 * StoreSession::kMaxUnreadAnswers};
+          [table](ServerStream& stream) { return std::make_unique<SessionStream>(*table, stream); },
+      .max_message_bytes = session::kMaxCallBytes,
+      .max_unsent_messages = kMaxUnsentMessages};
 }
 
 }  // namespace muster

@@ -12,7 +12,11 @@
 namespace muster {
 namespace {
 
-constexpr std::size_t kMaxUnreadBytes = std::size_t{1} << 30U;
+std::size_t SizeOf(const session::Messages& messages) {
+  std::size_t bytes = 0;
+  for (const absl::Cord& message : messages) bytes += message.size();
+  return bytes;
+}
 
 }  // namespace
 
@@ -23,11 +27,11 @@ StoreSession::~StoreSession() {
   for (const auto& [id, call] : pending) store_service_.Abandon(call);
 }
 
-void StoreSession::Attach(ServerCall& stream, std::uint64_t answers_read) {
+void StoreSession::Attach(ServerStream& stream, std::uint64_t answers_read) {
   const std::lock_guard lock(mutex_);
   stream_ = &stream;
   Forget(answers_read);
-  for (const absl::Cord& message : unread_) Send(message);
+  for (const session::Messages& answer : unread_) Send(answer);
 }
 
 void StoreSession::Detach() {
@@ -136,21 +140,20 @@ absl::Status StoreSession::CheckRoom() const {
 
 void StoreSession::Forget(std::uint64_t answers_read) {
   for (; answers_read_ < answers_read && !unread_.empty(); ++answers_read_) {
-    unread_bytes_ -= unread_.front().size();
+    unread_bytes_ -= SizeOf(unread_.front());
     unread_.pop_front();
   }
 }
 
 void StoreSession::Answer(std::uint64_t id, const store::Reply& reply) {
   unread_.push_back(Encode(session::Answer{id, reply}));
-  unread_bytes_ += unread_.back().size();
+  unread_bytes_ += SizeOf(unread_.back());
   Send(unread_.back());
 }
 
-void StoreSession::Send(const absl::Cord& message) {
+void StoreSession::Send(const session::Messages& messages) {
   if (stream_ == nullptr) return;
-  if (message.size() > session::kPartBytes) stream_->Send(Encode(session::Bulk{}));
-  stream_->Send(message);
+  for (const absl::Cord& message : messages) stream_->Send(message);
 }
 
 }  // namespace muster

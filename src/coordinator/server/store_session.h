@@ -2,16 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
+#include <list>
+#include <map>
 #include <mutex>
-#include <unordered_map>
 
 #include <absl/status/status.h>
-#include <absl/strings/cord.h>
 
 #include "coordinator/core/store_service.h"
 #include "rpc/codec/session.h"
-#include "rpc/grpc/service.h"
+#include "rpc/stream/stream_server.h"
 
 namespace muster {
 
@@ -21,6 +20,7 @@ class StoreSession {
  public:
   static constexpr std::size_t kMaxPendingCalls = 4096;
   static constexpr std::size_t kMaxUnreadAnswers = 4 * kMaxPendingCalls;
+  static constexpr std::size_t kMaxUnreadBytes = std::size_t{1} << 30U;
 
   StoreSession(StoreService& store_service, const session::Hello& hello, std::uint64_t answers_read)
       : store_service_(store_service),
@@ -32,7 +32,7 @@ class StoreSession {
   ~StoreSession();  // Frees its waits.
 
   // Answers go to `stream` from now on, beginning with those that the client has not read.
-  void Attach(ServerCall& stream, std::uint64_t answers_read);
+  void Attach(ServerStream& stream, std::uint64_t answers_read);
   void Detach();
 
   // An error should end the stream.
@@ -49,7 +49,7 @@ class StoreSession {
   absl::Status CheckRoom() const;
   void Forget(std::uint64_t answers_read);
   void Answer(std::uint64_t id, const store::Reply& reply);
-  void Send(const absl::Cord& message);
+  void Send(const session::Messages& messages);
 
   StoreService& store_service_;
   const store::Caller caller_;
@@ -58,10 +58,10 @@ class StoreSession {
   // Answers take the store service's lock and then this one, so the store service is never called
   // with it.
   mutable std::mutex mutex_;
-  ServerCall* stream_ = nullptr;
+  ServerStream* stream_ = nullptr;
   bool registered_ = false;
-  std::unordered_map<std::uint64_t, store::CallId> pending_;  // By the client's number.
-  std::deque<absl::Cord> unread_;
+  std::map<std::uint64_t, store::CallId> pending_;  // By the client's number.
+  std::list<session::Messages> unread_;             // An empty deque would take 600 bytes.
   std::size_t unread_bytes_ = 0;
   std::uint64_t answers_read_ = 0;
 };

@@ -80,24 +80,22 @@ class Runtime {
 
 }  // namespace
 
-RpcMethod XlaRuntimeMethod(std::string host) {
-  const auto respond = [host = std::move(host),
-                        current = std::make_shared<std::unique_ptr<Runtime>>()](
-                           const ServerCallPtr& call, absl::string_view bytes) {
+StreamMethod XlaRuntimeMethod(std::string host) {
+  const auto respond =
+      [host = std::move(host), current = std::make_shared<std::unique_ptr<Runtime>>()](
+          const SocketAddress& peer, const std::string& bytes) -> absl::StatusOr<std::string> {
     v1::XlaRuntimeRequest request;
-    if (!request.ParseFromString(std::string(bytes)))
-      return absl::InvalidArgumentError("it is malformed");
+    if (!request.ParseFromString(bytes)) return absl::InvalidArgumentError("it is malformed");
     std::unique_ptr<Runtime>& runtime = *current;
     if (!runtime || runtime->round() != request.round()) {
       MUSTER_ASSIGN_OR_RETURN(runtime, Runtime::Start(host, request));
     }
-    runtime->Admit(call->peer());
+    runtime->Admit(peer);
     v1::XlaRuntime answer;
     answer.set_port(runtime->number());
-    call->Finish(absl::Cord(answer.SerializeAsString()));
-    return absl::OkStatus();
+    return answer.SerializeAsString();
   };
-  return {.path = kXlaRuntimeMethod, .handle = respond, .max_message_bytes = 1024};
+  return {.name = kXlaRuntimeMethod, .open = AnswerOnce(respond), .max_message_bytes = 1024};
 }
 
 }  // namespace muster

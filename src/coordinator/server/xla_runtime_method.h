@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "rpc/grpc/service.h"
+#include "rpc/stream/stream_server.h"
 
 namespace muster {
 
@@ -12,6 +12,6 @@ namespace muster {
 // XLA's clients cannot show the token, and each would take the place of its rank's own client. So
 // they get ranks and a store apart from the job's, and a node is admitted once a rank has asked
 // from it. There is one such service at a time, and a new round replaces it.
-RpcMethod XlaRuntimeMethod(std::string host);
+StreamMethod XlaRuntimeMethod(std::string host);
 
 }  // namespace muster

@@ -14,7 +14,7 @@
 #include "net/token.h"
 #include "protocol/store/options.h"
 #include "rpc/client/store_link.h"
-#include "rpc/grpc/grpc_support.h"
+#include "rpc/stream/fork_check.h"
 
 namespace muster {
 namespace {
@@ -58,7 +58,7 @@ absl::Status CheckNodes(const std::vector<int>& nodes) {
 }  // namespace
 
 absl::StatusOr<CoordinationClient> CoordinationClient::Create(Options options) {
-  MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
+  MUSTER_RETURN_IF_ERROR(CheckNotForked());
   MUSTER_RETURN_IF_ERROR(Validate(options));
   MUSTER_RETURN_IF_ERROR(ClientTlsOfProcess().status());
   MUSTER_ASSIGN_OR_RETURN(const Token token, FindToken(options.token));

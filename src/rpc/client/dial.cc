@@ -12,7 +12,7 @@ namespace {
 
 // Keeps the most telling of the addresses' errors.
 void NoteFailure(const ClientStream& stream, Dialed& dialed) {
-  const absl::Status status = stream.status();
+  const absl::Status& status = stream.status();
   dialed.refused &= stream.refused();
   if (IsRefusal(status) || (absl::IsUnimplemented(status) && !IsRefusal(dialed.status))) {
     dialed.status = status;
@@ -46,7 +46,7 @@ Dialed DialFirst(const std::vector<SocketAddress>& addresses, const ClientStream
 
   Dialed dialed = {.refused = true};
   while (!streams.empty() && MonotonicNow() < deadline && wanted()) {
-    // Each stream has a queue of its own, so they are looked at in turn.
+    // They are looked at in turn.
     const absl::Duration turn = absl::Milliseconds(streams.size() == 1 ? 20 : 2);
     for (std::unique_ptr<ClientStream>& stream : streams) {
       const ClientStream::Event event = stream->Next(std::min(deadline, MonotonicNow() + turn));

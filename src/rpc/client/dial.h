@@ -9,7 +9,7 @@
 #include <absl/time/time.h>
 
 #include "net/address.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/stream/client_stream.h"
 
 namespace muster {
 

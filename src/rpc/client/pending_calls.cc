@@ -59,9 +59,9 @@ void PendingCalls::Refuse(const absl::Status& error) {
   }
 }
 
-std::vector<absl::Cord> PendingCalls::Send(session::Call call) {
+session::Messages PendingCalls::Send(session::Call call) {
   call.answers_read = answers_read_;
-  std::vector<absl::Cord> messages = Encode(call);
+  session::Messages messages = Encode(call);
   if (stream_ != nullptr) {
     for (const absl::Cord& message : messages) stream_->Send(message);
   }

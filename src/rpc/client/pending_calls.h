@@ -5,13 +5,11 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <vector>
 
 #include <absl/status/statusor.h>
-#include <absl/strings/cord.h>
 
 #include "rpc/codec/session.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/stream/client_stream.h"
 
 namespace muster {
 
@@ -50,11 +48,11 @@ class PendingCalls {
 
  private:
   struct Entry {
-    std::vector<absl::Cord> messages;
+    session::Messages messages;
     Waiter* waiter = nullptr;
   };
 
-  std::vector<absl::Cord> Send(session::Call call);
+  session::Messages Send(session::Call call);
   void Wake(Entry& entry, absl::StatusOr<store::Reply> outcome);
 
   ClientStream* stream_ = nullptr;

@@ -54,9 +54,7 @@ absl::StatusOr<Reading> Probe(const SocketAddress& address, absl::Duration timeo
 bool StandsBy(const HostPort& address, absl::Duration timeout) {
   const absl::StatusOr<std::vector<SocketAddress>> numbers = Resolve(address);
   if (!numbers.ok()) return false;
-  const Dialed dialed =
-      DialFirst(*numbers, {.method = kHealthMethod}, timeout, [] { return true; });
-  return dialed.status.ok() && dialed.first_message == kNotServing;
+  return DialFirst(*numbers, {.method = kStandByMethod}, timeout, [] { return true; }).status.ok();
 }
 
 absl::StatusOr<Reading> FetchReport(const std::vector<HostPort>& coordinators,

@@ -6,7 +6,6 @@
 #include "base/time.h"
 #include "rpc/client/dial.h"
 #include "rpc/client/leader_watch.h"
-#include "rpc/grpc/channel.h"
 
 namespace muster {
 

@@ -24,6 +24,11 @@ store::Value Share(std::string value) {
   return std::make_shared<const std::string>(std::move(value));
 }
 
+// Each value of a reply is its alone, and the codec has not made it const.
+std::string Take(const store::Value& value) {
+  return std::move(const_cast<std::string&>(*value));  // NOLINT(*-const-cast)
+}
+
 absl::StatusOr<std::vector<std::optional<std::string>>> ValuesOf(
     const absl::StatusOr<store::Reply>& reply, std::size_t count) {
   if (!reply.ok()) return reply.status();
@@ -33,7 +38,7 @@ absl::StatusOr<std::vector<std::optional<std::string>>> ValuesOf(
   }
   std::vector<std::optional<std::string>> values(count);
   for (std::size_t i = 0; i < count; ++i) {
-    if (const store::Value& value = reply->entries[i].value) values[i] = *value;
+    if (const store::Value& value = reply->entries[i].value) values[i] = Take(value);
   }
   return values;
 }
@@ -107,7 +112,7 @@ absl::StatusOr<std::vector<Store::Entry>> Store::List(const std::string& directo
     if (!value || !key.starts_with(prefix_)) {
       return absl::InternalError("the coordinator listed a key that is not in the directory");
     }
-    entries.emplace_back(key.substr(prefix_.size()), *value);
+    entries.emplace_back(key.substr(prefix_.size()), Take(value));
   }
   return entries;
 }

@@ -35,6 +35,10 @@ absl::Status StatusOf(const absl::StatusOr<store::Reply>& reply) {
   return reply.ok() ? reply->status : reply.status();
 }
 
+bool BringsBytes(ClientStream::Event event) {
+  return event == ClientStream::Event::kMessage || event == ClientStream::Event::kPartial;
+}
+
 absl::Status NotConnected() {
   return absl::FailedPreconditionError("the client is not connected; call Connect() first");
 }
@@ -185,7 +189,7 @@ absl::StatusOr<store::Reply> StoreLink::Ask(store::Request request,
 absl::Status StoreLink::Await(Lock& lock, Waiter& waiter, absl::Time deadline) {
   const absl::Time turn_ends = std::min(deadline, MonotonicNow() + kCallersTurn);
   while (!waiter.outcome && !state_.pumping && state_.pending.stream() != nullptr &&
-         Pump(lock, turn_ends) == ClientStream::Event::kMessage && MonotonicNow() < turn_ends) {
+         BringsBytes(Pump(lock, turn_ends, &spin_)) && state_.last_heard < turn_ends) {
   }
   if (state_.pending.has_waiters() && !state_.pumping) changed_.notify_all();
   while (!waiter.outcome && MonotonicNow() < deadline) {
@@ -201,7 +205,7 @@ absl::StatusOr<store::Reply> StoreLink::Withdraw(Lock& lock, std::uint64_t id, W
   const absl::Time limit = MonotonicNow() + options_.rpc_timeout;
   for (bool connected = state_.pending.stream() != nullptr; connected && !waiter.outcome;) {
     connected = Await(lock, waiter, std::min(limit, MonotonicNow() + kTimeToWithdraw)).ok() &&
-                state_.bulk_coming && MonotonicNow() < limit;
+                state_.answer_coming && MonotonicNow() < limit;
   }
   if (!waiter.outcome) {
     state_.pending.Release(id);
@@ -252,9 +256,10 @@ Dialed StoreLink::Dial() {
 }
 
 absl::Status StoreLink::Greet(ClientStream& stream, const std::string& hello_response) {
-  const absl::StatusOr<session::ServiceMessage> message =
-      session::DecodeServiceMessage(hello_response);
-  const auto* response = message.ok() ? std::get_if<session::HelloResponse>(&*message) : nullptr;
+  state_.reader = {};
+  const auto message = state_.reader.Add(hello_response);
+  const auto* response =
+      message.ok() && *message ? std::get_if<session::HelloResponse>(&**message) : nullptr;
   if (response == nullptr) return absl::InternalError("it did not begin as a coordinator does");
   if (state_.registered && response->incarnation != state_.hello_response.incarnation) {
     if (state_.hello_response.identity == 0 ||
@@ -298,7 +303,7 @@ absl::Status StoreLink::Follow(Lock& lock) {
   }
   absl::Status why = state_.pending.stream()->status();
   state_.pending.Detach();
-  state_.bulk_coming = false;
+  state_.answer_coming = false;
   return why;
 }
 
@@ -326,36 +331,35 @@ void StoreLink::NoteOutage(const absl::Status& why, bool refused) {
 void StoreLink::CheckSilence() {
   const absl::Time now = MonotonicNow();
   detector_.NoteRunning(now);
-  const absl::Duration limit =
-      state_.bulk_coming ? std::max(heartbeat_timeout_, options_.rpc_timeout) : heartbeat_timeout_;
   // Until the rank has registered, the call's own deadline bounds the wait, if it has one.
   const bool watched = state_.registered || (one_attempt_ && state_.service);
-  if (!watched || now - detector_.SilentSince(state_.last_heard) < limit) return;
+  if (!watched || now - detector_.SilentSince(state_.last_heard) < heartbeat_timeout_) return;
   Fail(Named(absl::StatusCode::kUnavailable,
-             absl::StrCat("has been silent for ", HumanDuration(limit),
+             absl::StrCat("has been silent for ", HumanDuration(heartbeat_timeout_),
                           state_.outage.ok() ? "" : ": ", state_.outage.message())));
 }
 
-ClientStream::Event StoreLink::Pump(Lock& lock, absl::Time deadline) {
+ClientStream::Event StoreLink::Pump(Lock& lock, absl::Time deadline, SpinWait* spin) {
   ClientStream& stream = *state_.pending.stream();
   state_.pumping = true;
   lock.unlock();
-  const ClientStream::Event event = stream.Next(deadline);
-  absl::StatusOr<session::ServiceMessage> message;
-  if (event == ClientStream::Event::kMessage) {
-    message = session::DecodeServiceMessage(stream.TakeMessage());
-  }
+  const ClientStream::Event event = stream.Next(deadline, spin);
+  absl::StatusOr<std::optional<session::ServiceMessage>> message =
+      event == ClientStream::Event::kMessage ? state_.reader.Add(stream.TakeMessage())
+                                             : std::nullopt;
   lock.lock();
   state_.pumping = false;
-  if (event != ClientStream::Event::kMessage) return event;
+  if (!BringsBytes(event)) return event;
 
   state_.last_heard = MonotonicNow();
-  state_.bulk_coming = message.ok() && std::holds_alternative<session::Bulk>(*message);
+  state_.answer_coming = message.ok() && !*message;
+  if (state_.answer_coming) return event;
   if (!message.ok()) {
     End(Named(absl::StatusCode::kInternal, "sent a malformed message"));
-  } else if (auto* answer = std::get_if<session::Answer>(&*message)) {
+    stream.Cancel();
+  } else if (auto* answer = std::get_if<session::Answer>(&**message)) {
     Receive(std::move(*answer));
-  } else if (std::holds_alternative<session::Closing>(*message)) {
+  } else if (std::holds_alternative<session::Closing>(**message)) {
     if (state_.registered) End(Named(absl::StatusCode::kUnavailable, "has shut down"));
     stream.CloseGently();
   }

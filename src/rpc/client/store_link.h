@@ -13,6 +13,7 @@
 #include <absl/time/time.h>
 
 #include "base/failure_detector.h"
+#include "base/spin_wait.h"
 #include "muster/coordination_client.h"
 #include "protocol/store/calls.h"
 #include "rpc/client/dial.h"
@@ -58,7 +59,8 @@ class StoreLink final : private Reconnector {
     bool started = false;
     store::Caller caller;
     PendingCalls pending;
-    bool pumping = false;  // Some thread is in the stream's Next().
+    session::Reader<session::ServiceMessage> reader;  // For the thread that is pumping.
+    bool pumping = false;                             // Some thread is in the stream's Next().
     absl::Time callers_turn_until = absl::InfinitePast();
 
     // The calls whose answers change the link. Zero for none.
@@ -77,7 +79,7 @@ class StoreLink final : private Reconnector {
     std::optional<SocketAddress> service;
     session::HelloResponse hello_response;
     std::uint64_t attempts = 0;
-    bool bulk_coming = false;
+    bool answer_coming = false;  // The start of one has come.
     bool said_waiting = false;
     absl::Time last_heard;
     absl::Time refused_since = absl::InfiniteFuture();
@@ -105,7 +107,7 @@ class StoreLink final : private Reconnector {
   void CheckSilence();
 
   // On either, with the lock.
-  ClientStream::Event Pump(Lock& lock, absl::Time deadline);
+  ClientStream::Event Pump(Lock& lock, absl::Time deadline, SpinWait* spin = nullptr);
   void Receive(session::Answer answer);
   void Fail(const absl::Status& error);
   void Refuse(const absl::Status& error);
@@ -124,6 +126,7 @@ class StoreLink final : private Reconnector {
   std::condition_variable changed_;
   State state_;
   FailureDetector detector_;
+  SpinWait spin_;  // For the caller that is pumping.
   std::unordered_map<std::string, Rounds> barriers_;
   std::jthread callback_thread_;
 };

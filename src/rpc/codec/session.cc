@@ -1,63 +1,48 @@
 #include "rpc/codec/session.h"
 
 #include <algorithm>
-#include <array>
 #include <memory>
+#include <type_traits>
 #include <utility>
-
-#include <google/protobuf/io/coded_stream.h>
-#include <google/protobuf/wire_format_lite.h>
 
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/variants.h"
 #include "muster/v1/coordination.pb.h"
+#include "rpc/codec/call_screen.h"
 #include "rpc/codec/tables.h"
 
 namespace muster::session {
 namespace {
 
-using google::protobuf::internal::WireFormatLite;
-using google::protobuf::io::CodedOutputStream;
 using tables::FromMicros;
 
-// A field may be appended to an encoded message, which spares a large value every copy.
-void AppendField(absl::Cord& message, int field, const absl::Cord& value) {
-  std::array<std::uint8_t, 16> header = {};
-  std::uint8_t* end = WireFormatLite::WriteTagToArray(
-      field, WireFormatLite::WIRETYPE_LENGTH_DELIMITED, header.data());
-  end = CodedOutputStream::WriteVarint64ToArray(value.size(), end);
-  message.Append(absl::string_view(reinterpret_cast<const char*>(header.data()),
-                                   static_cast<std::size_t>(end - header.data())));
-  message.Append(value);
-}
+// A smaller call cannot hold enough fields to take much memory when it is parsed.
+constexpr std::size_t kLargestUnscreened = std::size_t{1} << 20U;
 
+// Leaves the first of `messages` for `wire`.
 template <typename Wire>
-absl::Cord WithValues(Wire& wire, const std::vector<store::Value>& values) {
-  constexpr std::size_t kLargestCopy = 4096;
-  const auto is_large = [](const store::Value& value) {
-    return value && value->size() > kLargestCopy;
-  };
-  const auto first_large = std::ranges::find_if(values, is_large);
-  for (auto value = values.begin(); value != first_large; ++value) {
-    wire.add_values(*value ? **value : std::string());
+void PutValue(const store::Value& value, Wire& wire, Messages& messages) {
+  if (value && value->size() >= kLargeValueBytes) {
+    wire.add_following(wire.values_size());
+    wire.add_values();
+    messages.push_back(absl::MakeCordFromExternal(*value, [owner = value] {}));
+  } else if (value) {
+    wire.add_values(*value);
+  } else {
+    wire.add_values();
   }
-  absl::Cord message(wire.SerializeAsString());
-  for (auto value = first_large; value != values.end(); ++value) {
-    AppendField(message, Wire::kValuesFieldNumber,
-                *value ? absl::MakeCordFromExternal(**value, [owner = *value] {}) : absl::Cord());
-  }
-  return message;
 }
 
+// The string is not made const, so that its last owner may move it out.
 store::Value TakeValue(std::string* bytes) {
-  return std::make_shared<const std::string>(std::move(*bytes));
+  return std::make_shared<std::string>(std::move(*bytes));
 }
 
-// Fills in a request, but for its values, which it collects.
+// Fills in a request.
 struct RequestWriter {
   v1::SessionCall& wire;
-  std::vector<store::Value>& values;
+  Messages& messages;
 
   void operator()(const store::Register& call) {
     wire.mutable_registration()->set_rank_count(call.ranks);
@@ -70,7 +55,7 @@ struct RequestWriter {
     wire.mutable_set()->set_overwrite(call.overwrite);
     for (const store::Entry& entry : call.entries) {
       wire.add_keys(entry.key);
-      values.push_back(entry.value);
+      PutValue(entry.value, wire, messages);
     }
   }
 
@@ -98,8 +83,8 @@ struct RequestWriter {
   void operator()(const store::CompareAndSet& call) {
     wire.mutable_compare_and_set();
     wire.add_keys(call.key);
-    values.push_back(call.desired);
-    if (call.expected) values.push_back(call.expected);
+    PutValue(call.desired, wire, messages);
+    if (call.expected) PutValue(call.expected, wire, messages);
   }
 
   void operator()(const store::Barrier& call) {
@@ -120,16 +105,6 @@ struct RequestWriter {
   void operator()(const store::CancelBarrier& /*call*/) {}
   void operator()(const store::Watch& /*call*/) {}
 };
-
-absl::Cord EncodePart(const absl::Cord& data, bool last) {
-  v1::SessionCall::Part flag;
-  flag.set_last(last);
-  absl::Cord part(flag.SerializeAsString());
-  AppendField(part, v1::SessionCall::Part::kDataFieldNumber, data);
-  absl::Cord message;
-  AppendField(message, v1::SessionCall::kPartFieldNumber, part);
-  return message;
-}
 
 absl::StatusOr<store::Request> OneKeyRequestFrom(v1::SessionCall& wire) {
   if (wire.keys_size() != 1) return Malformed();
@@ -172,15 +147,15 @@ absl::StatusOr<store::Request> RequestFrom(v1::SessionCall& wire) {
   return call;
 }
 
-void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, std::vector<store::Value>& values) {
+void PutAnswer(const Answer& answer, v1::SessionAnswer& wire, Messages& messages) {
   const store::Reply& reply = answer.reply;
   wire.set_id(answer.id);
   if (!reply.status.ok()) tables::Put(reply.status, *wire.mutable_error());
   wire.set_number(reply.number);
   for (const store::Entry& entry : reply.entries) {
-    if (!entry.value) wire.add_missing(static_cast<std::uint32_t>(values.size()));
+    if (!entry.value) wire.add_missing(wire.values_size());
     wire.add_keys(entry.key);
-    values.push_back(entry.value);
+    PutValue(entry.value, wire, messages);
   }
   for (const auto& [first, last] : reply.missing.ranges) {
     wire.mutable_awaited()->set_count(reply.missing.count);
@@ -228,61 +203,7 @@ absl::StatusOr<ServiceMessage> AnswerFrom(v1::SessionAnswer& wire) {
   return Answer{wire.id(), std::move(reply)};
 }
 
-}  // namespace
-
-std::vector<absl::Cord> Encode(const Call& call) {
-  v1::SessionCall wire;
-  std::vector<store::Value> values;
-  wire.set_id(call.id);
-  wire.set_answers_read(call.answers_read);
-  wire.set_oldest_write(call.oldest_write);
-  std::visit(Overloaded{[&](const Hello& hello) {
-                          wire.mutable_hello()->set_rank(hello.caller.rank);
-                          wire.mutable_hello()->set_incarnation(Raw(hello.caller.incarnation));
-                          wire.mutable_hello()->set_attempt(hello.attempt);
-                          wire.mutable_hello()->set_resume(hello.resume);
-                          wire.mutable_hello()->set_rejoin(hello.rejoin);
-                        },
-                        [&](const Part& part) {
-                          wire.mutable_part()->set_data(part.data);
-                          wire.mutable_part()->set_last(part.last);
-                        },
-                        [&](const Abandon&) { wire.mutable_abandon(); },
-                        [&](const Leave&) { wire.mutable_leave(); },
-                        [&](const store::Request& request) {
-                          std::visit(RequestWriter{wire, values}, request);
-                        }},
-             call.body);
-  const absl::Cord whole = WithValues(wire, values);
-  if (whole.size() <= kPartBytes || wire.has_part()) return {whole};
-  std::vector<absl::Cord> parts;
-  for (std::size_t offset = 0; offset < whole.size(); offset += kPartBytes) {
-    parts.push_back(
-        EncodePart(whole.Subcord(offset, kPartBytes), offset + kPartBytes >= whole.size()));
-  }
-  return parts;
-}
-
-absl::Cord Encode(const ServiceMessage& message) {
-  v1::SessionAnswer wire;
-  std::vector<store::Value> values;
-  std::visit(
-      Overloaded{[&](const HelloResponse& hello_response) {
-                   wire.mutable_hello_response()->set_incarnation(hello_response.incarnation);
-                   wire.mutable_hello_response()->set_identity(hello_response.identity);
-                   wire.mutable_hello_response()->set_heartbeat_timeout_micros(
-                       absl::ToInt64Microseconds(hello_response.heartbeat_timeout));
-                 },
-                 [&](const Answer& answer) { PutAnswer(answer, wire, values); },
-                 [&](const Bulk&) { wire.mutable_bulk(); },
-                 [&](const Closing&) { wire.mutable_closing(); }},
-      message);
-  return WithValues(wire, values);
-}
-
-absl::StatusOr<Call> DecodeCall(const std::string& bytes) {
-  v1::SessionCall wire;
-  if (!wire.ParseFromString(bytes)) return Malformed();
+absl::StatusOr<Call> Decode(v1::SessionCall& wire) {
   Call call = {
       .id = wire.id(), .answers_read = wire.answers_read(), .oldest_write = wire.oldest_write()};
   if (wire.has_hello()) {
@@ -291,8 +212,6 @@ absl::StatusOr<Call> DecodeCall(const std::string& bytes) {
                       hello.attempt(),
                       hello.resume(),
                       hello.rejoin()};
-  } else if (wire.has_part()) {
-    call.body = Part{std::move(*wire.mutable_part()->mutable_data()), wire.part().last()};
   } else if (wire.has_abandon()) {
     call.body = Abandon{};
   } else if (wire.has_leave()) {
@@ -303,16 +222,113 @@ absl::StatusOr<Call> DecodeCall(const std::string& bytes) {
   return call;
 }
 
-absl::StatusOr<ServiceMessage> DecodeServiceMessage(const std::string& bytes) {
-  v1::SessionAnswer wire;
-  if (!wire.ParseFromString(bytes)) return Malformed();
+absl::StatusOr<ServiceMessage> Decode(v1::SessionAnswer& wire) {
   if (wire.has_id()) return AnswerFrom(wire);
-  if (wire.has_bulk()) return Bulk{};
   if (wire.has_closing()) return Closing{};
   if (!wire.has_hello_response()) return Malformed();
   return HelloResponse{wire.hello_response().incarnation(),
                        FromMicros(wire.hello_response().heartbeat_timeout_micros()),
                        wire.hello_response().identity()};
 }
+
+template <typename Whole>
+using WireOf = std::conditional_t<std::is_same_v<Whole, Call>, v1::SessionCall, v1::SessionAnswer>;
+
+}  // namespace
+
+Messages Encode(const Call& call) {
+  v1::SessionCall wire;
+  Messages messages(1);
+  wire.set_id(call.id);
+  wire.set_answers_read(call.answers_read);
+  wire.set_oldest_write(call.oldest_write);
+  std::visit(Overloaded{[&](const Hello& hello) {
+                          wire.mutable_hello()->set_rank(hello.caller.rank);
+                          wire.mutable_hello()->set_incarnation(Raw(hello.caller.incarnation));
+                          wire.mutable_hello()->set_attempt(hello.attempt);
+                          wire.mutable_hello()->set_resume(hello.resume);
+                          wire.mutable_hello()->set_rejoin(hello.rejoin);
+                        },
+                        [&](const Abandon&) { wire.mutable_abandon(); },
+                        [&](const Leave&) { wire.mutable_leave(); },
+                        [&](const store::Request& request) {
+                          std::visit(RequestWriter{wire, messages}, request);
+                        }},
+             call.body);
+  messages.front() = wire.SerializeAsString();
+  return messages;
+}
+
+Messages Encode(const ServiceMessage& message) {
+  v1::SessionAnswer wire;
+  Messages messages(1);
+  std::visit(
+      Overloaded{[&](const HelloResponse& hello_response) {
+                   wire.mutable_hello_response()->set_incarnation(hello_response.incarnation);
+                   wire.mutable_hello_response()->set_identity(hello_response.identity);
+                   wire.mutable_hello_response()->set_heartbeat_timeout_micros(
+                       absl::ToInt64Microseconds(hello_response.heartbeat_timeout));
+                 },
+                 [&](const Answer& answer) { PutAnswer(answer, wire, messages); },
+                 [&](const Closing&) { wire.mutable_closing(); }},
+      message);
+  messages.front() = wire.SerializeAsString();
+  return messages;
+}
+
+template <typename Whole>
+struct Reader<Whole>::Unfinished {
+  CallScreen screen;
+  WireOf<Whole> wire;  // Empty until the first message is whole.
+  int values_read = 0;
+  std::size_t batch_bytes = 0;
+
+  bool awaits_value() const { return values_read < wire.following_size(); }
+};
+
+template <typename Whole>
+Reader<Whole>::Reader() = default;
+template <typename Whole>
+Reader<Whole>::Reader(Reader&&) noexcept = default;
+template <typename Whole>
+Reader<Whole>& Reader<Whole>::operator=(Reader&&) noexcept = default;
+template <typename Whole>
+Reader<Whole>::~Reader() = default;
+
+template <typename Whole>
+absl::Status Reader<Whole>::Screen(absl::string_view start, std::size_t size) {
+  if (unfinished_ && unfinished_->awaits_value()) {
+    return CheckValueOfCall(size, unfinished_->batch_bytes);
+  }
+  if (!std::is_same_v<Whole, Call> || size <= kLargestUnscreened) return absl::OkStatus();
+  if (!unfinished_) unfinished_ = std::make_unique<Unfinished>();
+  return unfinished_->screen.Check(start);
+}
+
+template <typename Whole>
+absl::StatusOr<std::optional<Whole>> Reader<Whole>::Add(std::string message) {
+  MUSTER_RETURN_IF_ERROR(Screen(message, message.size()));
+  if (unfinished_ && unfinished_->awaits_value()) {
+    WireOf<Whole>& wire = unfinished_->wire;
+    const std::uint32_t place = wire.following(unfinished_->values_read++);
+    if (std::cmp_greater_equal(place, wire.values_size())) return Malformed();
+    unfinished_->batch_bytes += message.size();
+    *wire.mutable_values(static_cast<int>(place)) = std::move(message);
+    if (unfinished_->awaits_value()) return std::nullopt;
+    return Decode(std::exchange(unfinished_, nullptr)->wire);
+  }
+  unfinished_.reset();
+  WireOf<Whole> wire;
+  if (!wire.ParseFromString(message)) return Malformed();
+  if (wire.following().empty()) return Decode(wire);
+  unfinished_ = std::make_unique<Unfinished>();
+  for (const std::string& key : wire.keys()) unfinished_->batch_bytes += key.size();
+  for (const std::string& value : wire.values()) unfinished_->batch_bytes += value.size();
+  unfinished_->wire.Swap(&wire);
+  return std::nullopt;
+}
+
+template class Reader<Call>;
+template class Reader<ServiceMessage>;
 
 }  // namespace muster::session

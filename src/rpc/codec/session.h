@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <variant>
-#include <vector>
 
+#include <absl/container/inlined_vector.h>
 #include <absl/status/statusor.h>
 #include <absl/strings/cord.h>
 #include <absl/time/time.h>
@@ -17,7 +19,8 @@
 // them.
 namespace muster::session {
 
-inline constexpr std::size_t kPartBytes = std::size_t{1} << 20U;
+// A value of this size follows its call or answer as a message of its own.
+inline constexpr std::size_t kLargeValueBytes = std::size_t{16} << 10U;
 inline constexpr std::size_t kMaxKeysPerCall = std::size_t{1} << 20U;
 // A batch, and the few bytes that frame each of its keys and values.
 inline constexpr std::size_t kMaxCallBytes = store::kMaxBatchBytes + 16 * kMaxKeysPerCall;
@@ -34,17 +37,12 @@ struct Hello {
   bool rejoin = false;
 };
 
-struct Part {
-  std::string data;
-  bool last = false;
-};
-
 struct Abandon {};
 struct Leave {};
 
 struct Call {
   std::uint64_t id = 0;
-  std::variant<Hello, Part, Abandon, Leave, store::Request> body;
+  std::variant<Hello, Abandon, Leave, store::Request> body;
   std::uint64_t answers_read = 0;
   std::uint64_t oldest_write = 0;
 };
@@ -60,19 +58,38 @@ struct Answer {
   store::Reply reply;
 };
 
-struct Bulk {};
 struct Closing {};
 
-using ServiceMessage = std::variant<HelloResponse, Answer, Bulk, Closing>;
+using ServiceMessage = std::variant<HelloResponse, Answer, Closing>;
 
-// One message, or several parts. They share large values with `call`.
-std::vector<absl::Cord> Encode(const Call& call);
-absl::Cord Encode(const ServiceMessage& message);
+// One message, and then one for each large value, which they share.
+using Messages = absl::InlinedVector<absl::Cord, 1>;
+Messages Encode(const Call& call);
+Messages Encode(const ServiceMessage& message);
 
 inline absl::Status Malformed() { return absl::InvalidArgumentError("the message is malformed"); }
 
-// Malformed(): the bytes are not such a message.
-absl::StatusOr<Call> DecodeCall(const std::string& bytes);
-absl::StatusOr<ServiceMessage> DecodeServiceMessage(const std::string& bytes);
+// Reads what Encode() gives. `Whole` is Call or ServiceMessage. After an error, the stream must
+// end.
+//   ResourceExhausted: the message names the limit. InvalidArgument: it is malformed.
+template <typename Whole>
+class Reader {
+ public:
+  Reader();
+  Reader(Reader&&) noexcept;
+  Reader& operator=(Reader&&) noexcept;
+  ~Reader();
+
+  // Gives it once its last message has come.
+  absl::StatusOr<std::optional<Whole>> Add(std::string message);
+
+  // May refuse the next message, of `size` bytes, by the start that has come of it.
+  absl::Status Screen(absl::string_view start, std::size_t size);
+
+ private:
+  struct Unfinished;
+
+  std::unique_ptr<Unfinished> unfinished_;  // Null for small ones, and between two.
+};
 
 }  // namespace muster::session

@@ -1,7 +1,7 @@
 muster_library(grpc
-  SOURCES channel.cc client_stream.cc completion_queue_pool.cc compression.cc grpc_support.cc
+  SOURCES channel.cc completion_queue_pool.cc compression.cc grpc_support.cc
           service.cc unary_client.cc
-  USES net
+  USES stream
   PUBLIC grpc_libraries absl::cord
   PRIVATE ZLIB::ZLIB)
 # Later releases use abseil's log, whose settings belong to the program.

@@ -11,9 +11,7 @@
 namespace muster {
 
 std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address,
-                                         const std::optional<ClientTls>& tls,
-                                         absl::Duration handshake_timeout) {
-  // Above an announcement of kMaxRanks members, and the store's largest answer.
+                                         const std::optional<ClientTls>& tls) {
   constexpr int kMaxMessageBytes = 512 << 20;
   PrepareGrpc();
   MarkUninheritedTo(address);
@@ -27,9 +25,6 @@ std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address,
   // No server of ours compresses, and gRPC would unpack an answer of any size.
   arguments.SetInt(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
   if (tls) {
-    // Despite its name, this is the time that an attempt has.
-    arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS,
-                     static_cast<int>(absl::ToInt64Milliseconds(handshake_timeout)));
     arguments.SetSslTargetNameOverride(
         tls->server_name.empty() ? HostPort{address.name(), address.host_port().port}.ToString()
                                  : tls->server_name);

@@ -3,9 +3,6 @@
 #include <memory>
 #include <optional>
 
-#include <absl/time/time.h>
-
-#include "base/wait.h"
 #include "net/address.h"
 #include "net/tls.h"
 
@@ -19,15 +16,9 @@ namespace muster {
 // ping too. A fixed one also bounds how far it reads ahead.
 inline constexpr int kFixedWindowBytes = 4 << 20;
 
-inline constexpr absl::Duration kLongestHandshake = absl::Seconds(20);  // gRPC's own.
-
 // A connection of its own, never by a proxy. Make a new one for each attempt, so that gRPC's
 // backoff delays none.
 std::shared_ptr<grpc::Channel> ChannelTo(const SocketAddress& address,
-                                         const std::optional<ClientTls>& tls = std::nullopt,
-                                         absl::Duration handshake_timeout = kLongestHandshake);
-
-// The pauses between those attempts.
-inline Backoff DialBackoff() { return {absl::Milliseconds(5), absl::Milliseconds(500)}; }
+                                         const std::optional<ClientTls>& tls = std::nullopt);
 
 }  // namespace muster

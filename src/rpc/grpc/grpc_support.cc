@@ -15,6 +15,7 @@
 #include <grpc/support/log.h>
 
 #include "base/log.h"
+#include "rpc/stream/fork_check.h"
 
 #ifdef __SANITIZE_THREAD__
 // gRPC and abseil are not instrumented, so ThreadSanitizer sees their allocations and system calls
@@ -55,12 +56,7 @@ void PrepareGrpc() {
   });
 }
 
-absl::Status CheckGrpcIsUsable() {
-  if (!inherited) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      "this process was forked from one that was using a coordinator, so it cannot use one; fork "
-      "first, or start it afresh (in Python, with the \"spawn\" start method)");
-}
+absl::Status CheckGrpcIsUsable() { return inherited ? ForkedError() : absl::OkStatus(); }
 
 std::optional<SocketAddress> ParsePeer(absl::string_view uri) {
   std::uint32_t port = 0;

@@ -13,7 +13,7 @@
 #include "base/huge_pages.h"
 #include "base/time.h"
 
-// Between gRPC's buffers and clock, and those of the native streams.
+// Between gRPC's buffers and clock, and Muster's.
 namespace muster {
 
 // Large chunks are shared and not copied, so one value can be on its way to many readers.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
-#include <deque>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -11,7 +10,6 @@
 #include <unordered_set>
 #include <utility>
 
-#include <grpc/grpc_security_constants.h>
 #include <grpcpp/alarm.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/impl/rpc_service_method.h>
@@ -141,7 +139,6 @@ class RpcService::Call final : public ServerCall {
     call->self_ = call;
     loop.calls_.insert(call.get());
     if (route.method.handle) {
-      // A stream's end shows as a failed read, but a unary call reads only once.
       call->context_.AsyncNotifyWhenDone(&call->ended_tag_);
       ++call->tags_due_;
     }
@@ -156,96 +153,43 @@ class RpcService::Call final : public ServerCall {
 
   // The call may be gone after this.
   void Complete(const Tag& tag, bool ok) {
-    if (&tag != &written_tag_) --tags_due_;
+    --tags_due_;
     if (tag.on_complete != nullptr) (this->*tag.on_complete)(ok);
     if (tags_due_ > 0) return;
     loop_.queues_.Leave(queue_);
     loop_.calls_.erase(this);
-    if (awaited_) loop_.NoteDone(1);
+    if (closing_) loop_.NoteDone(1);
     std::exchange(self_, nullptr).reset();
   }
 
-  void Drain() {
-    if (handler_ && handler_->Drain()) MakeDrainWait();
-  }
-
-  // A unary call's client has gone, or its deadline has come.
+  // The client has gone, or its deadline has come.
   void Abandon(bool expired) {
     loop_.deadlines_.erase({deadline_, this});
     const std::function<void()> on_abandoned = std::exchange(on_abandoned_, nullptr);
-    if (closing()) return;
+    if (closing_) return;
     Close(expired ? explain_() : absl::CancelledError(), "");
     if (on_abandoned) on_abandoned();
   }
 
   const SocketAddress& peer() const override { return *peer_; }
 
-  std::string Metadata(const char* key) const override {
-    const auto entry = context_.client_metadata().find(key);
-    if (entry == context_.client_metadata().end()) return "";
-    return {entry->second.data(), entry->second.size()};
+  void Finish(absl::Cord answer) override {
+    if (!BeginClosing()) return;
+    stream_.WriteAndFinish(ToByteBuffer(answer), {}, grpc::Status::OK, &finished_tag_);
   }
 
-  std::string Property(const char* name) const {
-    std::string text;
-    const std::shared_ptr<const grpc::AuthContext> facts = context_.auth_context();
-    if (facts == nullptr) return text;
-    for (const grpc::string_ref& value : facts->FindPropertyValues(name))
-      text.append(value.data(), value.size());
-    return text;
-  }
-
-  bool has_tls() const override {
-    return Property(GRPC_TRANSPORT_SECURITY_TYPE_PROPERTY_NAME) == GRPC_SSL_TRANSPORT_SECURITY_TYPE;
-  }
-
-  absl::Status CheckTls(const ServerTls& tls) const override {
-    if (!has_tls()) {
-      return absl::PermissionDeniedError(
-          "the coordinator requires TLS; set MUSTER_TLS_CA to the authority that signed its "
-          "certificate");
-    }
-    return CheckClientCertificate(tls, Property(GRPC_X509_PEM_CERT_PROPERTY_NAME) +
-                                           Property(GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME));
-  }
-
-  void Send(absl::Cord message) override {
-    const std::lock_guard lock(mutex_);
-    if (closing_) return;
-    if (unsent_.size() == method().max_unsent_messages) return Cancel();
-    unsent_bytes_ += message.size();
-    unsent_.push_back(std::move(message));
-    Flush();
-  }
-
-  void Finish(absl::Cord last_message) override {
-    const std::lock_guard lock(mutex_);
-    if (closing_) return;
-    unsent_bytes_ += last_message.size();
-    unsent_.push_back(std::move(last_message));
-    BeginClosing(grpc::Status::OK);
-  }
-
-  void Close(const absl::Status& status, const std::string& details) override {
-    const std::lock_guard lock(mutex_);
-    if (!closing_) BeginClosing(ToGrpcStatus(status, details));
-  }
-
-  void Cancel() override { context_.TryCancel(); }
-
-  std::size_t unsent_bytes() const override {
-    const std::lock_guard lock(mutex_);
-    return unsent_bytes_;
+  void Close(const absl::Status& error, const std::string& details) override {
+    if (BeginClosing()) stream_.Finish(ToGrpcStatus(error, details), &finished_tag_);
   }
 
   absl::Time deadline() const override { return deadline_; }
 
   void OnAbandoned(std::function<void()> on_abandoned) override {
-    if (!closing()) on_abandoned_ = std::move(on_abandoned);
+    if (!closing_) on_abandoned_ = std::move(on_abandoned);
   }
 
   void OnDeadline(std::function<absl::Status()> explain) override {
-    if (closing() || deadline_ == absl::InfiniteFuture()) return;
+    if (closing_ || deadline_ == absl::InfiniteFuture()) return;
     explain_ = std::move(explain);
     loop_.deadlines_.emplace(deadline_, this);
   }
@@ -253,13 +197,11 @@ class RpcService::Call final : public ServerCall {
  private:
   const RpcMethod& method() const { return route_.method; }
 
-  bool closing() const {
-    const std::lock_guard lock(mutex_);
-    return closing_.has_value();
-  }
-
-  void MakeDrainWait() {
-    if (!awaited_.exchange(true)) ++loop_.under_way_;
+  // Whether this is the first to end the call, for which Drain() then waits.
+  bool BeginClosing() {
+    if (closing_.exchange(true)) return false;
+    ++loop_.under_way_;
+    return true;
   }
 
   void OnArrived(bool ok) {
@@ -270,10 +212,10 @@ class RpcService::Call final : public ServerCall {
     Await(loop_, route_);
     arrived_ = true;
     const absl::Status refusal = Admit();
-    if (refusal.ok() && method().open) handler_ = method().open(*this);
-    if (!refusal.ok() || (!handler_ && !method().handle)) return Close(refusal, "");
+    if (!refusal.ok() || !method().handle) return Close(refusal, "");
     deadline_ = DeadlineOf(context_);
-    Read();
+    ++tags_due_;
+    stream_.Read(&received_, &read_tag_);
   }
 
   absl::Status Admit() {
@@ -282,22 +224,10 @@ class RpcService::Call final : public ServerCall {
     return method().admit ? method().admit(*this) : absl::OkStatus();
   }
 
-  void Read() {
-    ++tags_due_;
-    stream_.Read(&received_, &read_tag_);
-  }
-
   void OnRead(bool ok) {
-    if (!handler_) {
-      const absl::Status error =
-          ok ? HandleRequest() : absl::InvalidArgumentError("the call came without a request");
-      if (!error.ok()) Close(error, "");
-    } else if (ok && HandleMessage()) {
-      Read();
-    } else {
-      handler_.reset();
-      Close(absl::OkStatus(), "");
-    }
+    const absl::Status error =
+        ok ? HandleRequest() : absl::InvalidArgumentError("the call came without a request");
+    if (!error.ok()) Close(error, "");
   }
 
   absl::Status HandleRequest() {
@@ -307,46 +237,10 @@ class RpcService::Call final : public ServerCall {
     return method().handle(self_, request);
   }
 
-  bool HandleMessage() {
-    const absl::StatusOr<std::string> message =
-        TakeMessage(received_, method().max_message_bytes, method().screen);
-    if (!message.ok()) Close(message.status(), "");
-    return message.ok() && handler_->OnMessage(*message);
-  }
-
   // It comes on another queue than the arrival, and so may overtake that.
   void OnEnded(bool /*ok*/) {
     ended_ = true;
     if (arrived_) Abandon(/*expired=*/false);
-  }
-
-  void OnWritten(bool ok) {
-    const std::lock_guard lock(mutex_);
-    busy_ = false;
-    unsent_bytes_ = ok ? unsent_bytes_ - unsent_.front().size() : 0;
-    unsent_.pop_front();
-    if (!ok) unsent_.clear();
-    Flush();
-  }
-
-  // The caller of these two holds the lock.
-  void BeginClosing(const grpc::Status& status) {
-    MakeDrainWait();  // It may still hold its last word, such as the end of the job.
-    closing_ = status;
-    Flush();
-  }
-
-  // gRPC allows one write or finish at a time.
-  void Flush() {
-    if (busy_ || (unsent_.empty() && !closing_)) return;
-    busy_ = true;
-    if (unsent_.empty()) {
-      stream_.Finish(*closing_, &finished_tag_);
-    } else if (unsent_.size() == 1 && closing_ && closing_->ok()) {
-      stream_.WriteAndFinish(ToByteBuffer(unsent_.front()), {}, *closing_, &finished_tag_);
-    } else {
-      stream_.Write(ToByteBuffer(unsent_.front()), &written_tag_);
-    }
   }
 
   Loop& loop_;
@@ -356,29 +250,21 @@ class RpcService::Call final : public ServerCall {
   grpc::GenericServerAsyncReaderWriter stream_{&context_};
   Tag arrived_tag_ = {this, &Call::OnArrived};
   Tag read_tag_ = {this, &Call::OnRead};
-  Tag written_tag_ = {this, &Call::OnWritten};
   Tag finished_tag_ = {this, nullptr};
   Tag ended_tag_ = {this, &Call::OnEnded};
 
   // For the service's thread alone.
   ServerCallPtr self_;
-  int tags_due_ =
-      2;  // The arrival and the finish, at first. Every write is over before the finish.
+  int tags_due_ = 2;  // The arrival and the finish, at first.
   bool arrived_ = false;
   bool ended_ = false;
   std::optional<SocketAddress> peer_;
   grpc::ByteBuffer received_;
-  std::unique_ptr<StreamHandler> handler_;  // Set while a stream is being read.
   absl::Time deadline_;
   std::function<void()> on_abandoned_;
   std::function<absl::Status()> explain_;
 
-  mutable std::mutex mutex_;
-  std::deque<absl::Cord> unsent_;
-  std::size_t unsent_bytes_ = 0;
-  std::optional<grpc::Status> closing_;
-  bool busy_ = false;
-  std::atomic<bool> awaited_ = false;
+  std::atomic<bool> closing_ = false;
 };
 
 void RpcService::Loop::Start() {
@@ -389,9 +275,6 @@ void RpcService::Loop::Start() {
 }
 
 void RpcService::Loop::Drain(absl::Time deadline) {
-  Post([this] {
-    for (Call* call : calls_) call->Drain();
-  });
   std::unique_lock lock(mutex_);
   while (under_way_ > 0 && MonotonicNow() < deadline) WaitUntil(idle_, lock, deadline);
 }

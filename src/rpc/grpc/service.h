@@ -13,7 +13,6 @@
 #include <absl/time/time.h>
 
 #include "net/address.h"
-#include "net/tls.h"
 #include "rpc/grpc/compression.h"
 
 namespace grpc {
@@ -22,26 +21,19 @@ class ServerBuilder;
 
 namespace muster {
 
-// The server's end of one call, which is a stream of bytes each way or one request and its answer.
+// The server's end of one unary call.
 class ServerCall {
  public:
   virtual ~ServerCall() = default;
 
   virtual const SocketAddress& peer() const = 0;
-  virtual std::string Metadata(const char* key) const = 0;  // Empty if the client sent none.
-  virtual bool has_tls() const = 0;
-  // PermissionDenied: the client does not speak TLS, or lacks the certificate that `tls` asks for.
-  virtual absl::Status CheckTls(const ServerTls& tls) const = 0;
 
-  // These are thread-safe. None blocks or calls the handler, and the first that ends a call counts.
-  virtual void Send(absl::Cord message) = 0;
-  virtual void Finish(absl::Cord last_message) = 0;
-  virtual void Close(const absl::Status& status, const std::string& details) = 0;
-  void Close(const absl::Status& status) { Close(status, ""); }  // After what was sent.
-  virtual void Cancel() = 0;                                     // At once.
-  virtual std::size_t unsent_bytes() const = 0;
+  // These are thread-safe. None blocks or calls the handler, and the first counts.
+  virtual void Finish(absl::Cord answer) = 0;
+  virtual void Close(const absl::Status& error, const std::string& details) = 0;
+  void Close(const absl::Status& error) { Close(error, ""); }
 
-  // The rest is for a unary call, on the service's thread.
+  // The rest is for the service's thread.
 
   // A little before the client's own, on MonotonicNow()'s clock. Infinite if it gave none.
   virtual absl::Time deadline() const = 0;
@@ -54,35 +46,18 @@ class ServerCall {
 
 using ServerCallPtr = std::shared_ptr<ServerCall>;
 
-// What a method does with one stream, which outlives it. Its destruction says that the stream has
-// ended.
-class StreamHandler {
- public:
-  virtual ~StreamHandler() = default;
-
-  // Returns whether to read on.
-  virtual bool OnMessage(const std::string& message) = 0;
-
-  // The server is shutting down. Returns whether it should wait for this stream to end.
-  virtual bool Drain() { return false; }
-};
-
-// It has `open` for a stream or `handle` for a unary call. With neither, it only refuses.
 struct RpcMethod {
   std::string path;  // Empty stands for every method that no service of the server has.
-  // May refuse a call before any message of it is taken in. Null admits all.
+  // May end a call before its request is taken in. Null admits all.
   std::function<absl::Status(ServerCall&)> admit;
-  // With a null handler, nothing is read and the stream is closed after what was sent.
-  std::function<std::unique_ptr<StreamHandler>(ServerCall&)> open;
-  // Answers now or later. An error ends the call.
+  // Answers now or later. An error ends the call. Null if `admit` ends them all.
   std::function<absl::Status(const ServerCallPtr&, absl::string_view request)> handle;
 
   std::size_t max_message_bytes = std::size_t{4} << 20U;  // gRPC's usual limit, and torchft's.
-  std::size_t max_unsent_messages = 1;  // A client that lets more pile up is cut off.
   Screen screen = nullptr;
 };
 
-// Serves gRPC methods whose messages are bytes. It runs all their callbacks on one thread.
+// Serves unary gRPC methods whose messages are bytes. It runs all their callbacks on one thread.
 class RpcService {
  public:
   RpcService();

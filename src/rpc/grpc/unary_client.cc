@@ -13,6 +13,7 @@
 #include "base/time.h"
 #include "rpc/grpc/grpc_support.h"
 #include "rpc/grpc/grpc_types.h"
+#include "rpc/stream/client_stream.h"
 
 namespace muster {
 namespace {

@@ -16,7 +16,7 @@
 #include "net/this_host.h"
 #include "placement/port_agreement.h"
 #include "rpc/client/probe.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/stream/client_stream.h"
 #include "worker/bootstrap/coordinator_search.h"
 #include "worker/bootstrap/retry_deadline.h"
 

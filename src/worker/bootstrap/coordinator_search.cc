@@ -12,7 +12,7 @@
 #include "base/wait.h"
 #include "net/socket.h"
 #include "rpc/client/probe.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/stream/client_stream.h"
 
 namespace muster {
 namespace {

@@ -23,7 +23,7 @@
 #include "base/wait.h"
 #include "net/acceptor.h"
 #include "rpc/client/xla_runtime.h"
-#include "rpc/grpc/grpc_support.h"
+#include "rpc/stream/fork_check.h"
 #include "worker/bootstrap/bootstrap.h"
 #include "worker/bootstrap/peer_addresses.h"
 #include "worker/job/address_exchange.h"
@@ -235,7 +235,7 @@ class Job::Impl {
 };
 
 absl::StatusOr<Job> Job::Initialize(const Options& options) {
-  MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
+  MUSTER_RETURN_IF_ERROR(CheckNotForked());
   if (Phase none = Phase::kNoJob; !process_phase.compare_exchange_strong(none, Phase::kStarting)) {
     return absl::FailedPreconditionError(
         "this process has a Job already; use that one, or shut it down first");

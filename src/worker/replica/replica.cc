@@ -14,7 +14,7 @@
 #include "base/posix.h"
 #include "base/status.h"
 #include "coordinator/server/free_ports.h"
-#include "rpc/grpc/grpc_support.h"
+#include "rpc/stream/fork_check.h"
 #include "state/checkpoint/file_store.h"
 #include "state/state_buffer.h"
 #include "worker/replica/signal_delay.h"
@@ -130,7 +130,7 @@ absl::StatusOr<std::unique_ptr<StepLoop>> StepLoop::Create(State state,
                                                            std::optional<StateCallbacks> callbacks,
                                                            const Replica::Options& options) {
   MUSTER_RETURN_IF_ERROR(CheckOptions(options));
-  MUSTER_RETURN_IF_ERROR(CheckGrpcIsUsable());
+  MUSTER_RETURN_IF_ERROR(CheckNotForked());
   for (const StateBuffer& buffer : options.buffers)
     state.emplace_back(buffer).changes_in_step = true;
   const auto role = std::make_shared<ShardRole*>();

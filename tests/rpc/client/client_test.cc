@@ -1,4 +1,5 @@
 #include <future>
+#include <list>
 #include <string>
 #include <utility>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "base/release.h"
 #include "base/time.h"
 #include "coordinator/server/port.h"
+#include "coordinator/server/protocol_mux.h"
 #include "muster/coordination_client.h"
 #include "muster/coordination_service.h"
 #include "net/certificates.h"
@@ -16,7 +18,6 @@
 #include "rpc/client/first_shard_lookup.h"
 #include "rpc/client/member_session.h"
 #include "rpc/client/probe.h"
-#include "rpc/grpc/grpc_support.h"
 #include "support/forwarder.h"
 #include "support/status.h"
 #include "support/wait.h"
@@ -126,35 +127,46 @@ TEST(ClientTest, TheWrongTokenOrCountIsRefusedAtOnce) {
 
 TEST(ClientTest, AServerThatLacksTheTokenIsToldNothingAndIsNotBelieved) {
   class Listening final : public StreamHandler {
-    bool OnMessage(const std::string& /*message*/) override {
+    bool OnMessage(std::string /*message*/) override {
       ADD_FAILURE() << "the impostor was sent a message";
       return true;
     }
   };
   ASSERT_OK_AND_ASSIGN(UniqueFd listener, ListenTcp({.host = "127.0.0.1"}));
   const SocketAddress address = LocalAddress(listener.get()).value();
-  const auto service = std::make_shared<RpcService>();
-  service->AddMethod({.path = "/a/b", .open = [](ServerCall& call) {
-                        EXPECT_EQ(call.Metadata(kCredentialKey), "");
-                        call.Send(absl::Cord("an answer"));
-                        return std::make_unique<Listening>();
-                      }});
-  ASSERT_OK_AND_ASSIGN(const auto port, Port::Open(std::move(listener),
-                                                   {.max_message_bytes = 1024,
-                                                    .tls = ServerTls{IdentityOf("a guess")}},
-                                                   {{service}}));
+  const StreamMethod method = {.name = "/a/b",
+                               .admit =
+                                   [](const StreamRequest& request) {
+                                     EXPECT_EQ(request.key, "");
+                                     return absl::OkStatus();
+                                   },
+                               .open =
+                                   [](ServerStream& stream) {
+                                     stream.Send(absl::Cord("an answer"));
+                                     return std::make_unique<Listening>();
+                                   },
+                               .max_message_bytes = 1024};
+  ASSERT_OK_AND_ASSIGN(
+      const auto port,
+      Port::Open(std::move(listener), {.tls = ServerTls{IdentityOf("a guess")}},
+                 {.rpc = {std::make_shared<RpcService>()}, .streams = {{{method}}}}));
   EXPECT_FALSE(AskOnce(address, "/a/b", {"the token"}, "a request", kLong).ok());
 }
 
 TEST(ClientTest, ACoordinatorOfAnotherReleaseIsNamedAndNotTriedAgain) {
   ASSERT_OK_AND_ASSIGN(UniqueFd listener, ListenTcp({.host = "127.0.0.1"}));
   const HostPort address = LocalAddress(listener.get())->host_port();
-  const auto service = std::make_shared<RpcService>();
-  service->AddMethod({.admit = [](ServerCall& call) {
-    call.Close(absl::FailedPreconditionError("another release"), "9.9.9");
-    return absl::CancelledError();
-  }});
-  ASSERT_OK_AND_ASSIGN(const auto port, Port::Open(std::move(listener), {}, {{service}}));
+  std::list<Connection> callers;
+  const auto refuse = [&](UniqueFd socket, const SocketAddress& /*peer*/,
+                          ProtocolMux::Protocol /*protocol*/) {
+    FrameWriter writer;
+    writer.Add(FrameKind::kOtherRelease, absl::Cord("9.9.9"));
+    writer.Flush(callers.emplace_back(std::move(socket)));
+  };
+  const ProtocolMux port(std::move(listener), ProtocolMux::Waits::Create().value(),
+                         {.streams = true,
+                          .opens = [](int /*socket*/, const SocketAddress&) { return true; },
+                          .serve = refuse});
   const auto names_both =
       StatusIs(StatusCode::kFailedPrecondition,
                AllOf(HasSubstr("the coordinator runs Muster 9.9.9"), HasSubstr(Release())));
@@ -288,7 +300,11 @@ TEST(ClientTest, DestructionShutsDownIfAsked) {
 
 TEST(ClientTest, CompressedValuesArriveWhole) {
   Cluster cluster({.ranks = 2});
-  cluster.ConnectAll([](Options& options) { options.compression = options.node_id == 0; });
+  const Forwarder elsewhere(cluster.address().port);
+  cluster.ConnectAll([&](Options& options) {
+    options.address = elsewhere.address();
+    options.compression = options.node_id == 0;
+  });
   const std::string value(3 << 20, 'x');
   ASSERT_OK(cluster[0].store().Set("large", value));
   EXPECT_TRUE(cluster[1].store().Get("large", kLong).value() == value);

@@ -9,6 +9,7 @@
 #include <gmock/gmock.h>
 
 #include "rpc/client/cluster.h"
+#include "support/forwarder.h"
 #include "support/status.h"
 #include "support/wait.h"
 
@@ -130,9 +131,13 @@ TEST(FullStoreTest, RefusesUntilSomethingIsDeleted) {
 
 TEST(StoreSizesTest, KeepsValuesWholeAroundEveryChangeOfEncoding) {
   Cluster cluster({.ranks = 2});
-  cluster.ConnectAll([](auto& options) { options.compression = options.node_id == 1; });
+  const Forwarder elsewhere(cluster.address().port);
+  cluster.ConnectAll([&](auto& options) {
+    options.compression = options.node_id == 1;
+    if (options.compression) options.address = elsewhere.address();
+  });
   std::mt19937 random(1);
-  for (const int size : {1023, 4096, 4097, (1 << 20) - 20, 1 << 20, (3 << 20) + 1}) {
+  for (const int size : {1023, 4097, 16383, 16384, (1 << 20) - 20, 1 << 20, (3 << 20) + 1}) {
     std::string value(size, '\0');
     for (char& byte : value) byte = static_cast<char>(random() % 7);
     for (const int rank : {0, 1}) {
@@ -141,6 +146,8 @@ TEST(StoreSizesTest, KeepsValuesWholeAroundEveryChangeOfEncoding) {
       EXPECT_TRUE(cluster[1 - rank].store().GetMany({"a", "b", "c", "d"}, kLong).value() ==
                   expected)
           << size;
+      EXPECT_TRUE(cluster[rank].store().CompareAndSet("b", value, value + "z")->value ==
+                  value + "z");
       ASSERT_OK(cluster[rank].store().Delete("b"));
     }
   }

@@ -1,1 +1,1 @@
-muster_test(grpc_test SOURCES foreign_peer_test.cc service_test.cc LINKS muster_server)
+muster_test(grpc_test SOURCES foreign_peer_test.cc LINKS muster_server)

@@ -11,7 +11,7 @@
 #include "base/time.h"
 #include "base/wait.h"
 #include "coordinator/compat/torchft/codec.h"
-#include "rpc/grpc/client_stream.h"
+#include "rpc/stream/client_stream.h"
 
 namespace muster::torchft {
 namespace {

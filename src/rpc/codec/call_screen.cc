@@ -1,4 +1,4 @@
-#include "rpc/codec/call_assembler.h"
+#include "rpc/codec/call_screen.h"
 
 #include <string>
 #include <utility>
@@ -6,11 +6,11 @@
 #include <absl/strings/str_cat.h>
 #include <google/protobuf/wire_format_lite.h>
 
-#include "base/huge_pages.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "muster/v1/coordination.pb.h"
+#include "rpc/codec/session.h"
 
 namespace muster::session {
 namespace {
@@ -27,18 +27,13 @@ absl::Status TooLarge() { return Over("a call", HumanBytes(store::kMaxBatchBytes
 
 }  // namespace
 
-absl::StatusOr<std::optional<Call>> CallAssembler::Add(Part part) {
-  if (parts_.size() + part.data.size() > kMaxCallBytes) return TooLarge();
-  MUSTER_RETURN_IF_ERROR(Scan(part.data));
-  parts_.Append(std::move(part.data));
-  if (!part.last) return std::nullopt;
-  std::string whole = StringWithRoomFor(parts_.size());
-  for (const absl::string_view run : parts_.Chunks()) whole.append(run.data(), run.size());
-  *this = {};
-  return DecodeCall(whole);
+absl::Status CheckValueOfCall(std::size_t bytes, std::size_t batch_bytes) {
+  if (bytes > store::kMaxValueBytes) return Over("a value", HumanBytes(store::kMaxValueBytes));
+  return batch_bytes + bytes > store::kMaxBatchBytes ? TooLarge() : absl::OkStatus();
 }
 
-absl::Status CallAssembler::Scan(absl::string_view bytes) {
+absl::Status CallScreen::Check(absl::string_view start) {
+  absl::string_view bytes = start.substr(std::exchange(checked_, start.size()));
   while (to_skip_ < bytes.size()) {
     bytes.remove_prefix(std::exchange(to_skip_, 0));
     const auto byte = static_cast<std::uint8_t>(bytes.front());
@@ -54,7 +49,7 @@ absl::Status CallAssembler::Scan(absl::string_view bytes) {
   return absl::OkStatus();
 }
 
-absl::Status CallAssembler::TakeNumber(std::uint64_t number) {
+absl::Status CallScreen::TakeNumber(std::uint64_t number) {
   const auto type_of = [](std::uint64_t tag) { return tag & WireFormatLite::kTagTypeMask; };
   if (const std::uint64_t tag = std::exchange(tag_, 0); tag != 0) {
     if (type_of(tag) == WireFormatLite::WIRETYPE_LENGTH_DELIMITED) to_skip_ = number;
@@ -72,20 +67,21 @@ absl::Status CallAssembler::TakeNumber(std::uint64_t number) {
   return absl::OkStatus();
 }
 
-absl::Status CallAssembler::Count(std::uint64_t field, std::uint64_t length) {
+absl::Status CallScreen::Count(std::uint64_t field, std::uint64_t length) {
   const bool is_key = field == v1::SessionCall::kKeysFieldNumber;
   const bool is_value = field == v1::SessionCall::kValuesFieldNumber;
-  if (is_value && length > store::kMaxValueBytes) {
-    return Over("a value", HumanBytes(store::kMaxValueBytes));
-  }
+  if (is_value) MUSTER_RETURN_IF_ERROR(CheckValueOfCall(length, batch_bytes_));
   if (length > kMaxCallBytes) return TooLarge();
   if (is_key && ++keys_ > kMaxKeysPerCall) {
     return Over("a call", absl::StrCat(kMaxKeysPerCall, " keys"));
   }
   if (is_key || is_value) batch_bytes_ += length;
-  if (field == v1::SessionCall::kRanksFieldNumber) ranks_bytes_ += length;
+  if (field == v1::SessionCall::kRanksFieldNumber ||
+      field == v1::SessionCall::kFollowingFieldNumber) {
+    packed_bytes_ += length;
+  }
   if (batch_bytes_ > store::kMaxBatchBytes) return TooLarge();
-  return ranks_bytes_ > std::size_t{16} * kMaxRanks ? Malformed() : absl::OkStatus();
+  return packed_bytes_ > std::size_t{16} * kMaxRanks ? Malformed() : absl::OkStatus();
 }
 
 }  // namespace muster::session

@@ -1,4 +1,4 @@
-#include "collective/transport/spin_wait.h"
+#include "base/spin_wait.h"
 
 #include <sched.h>
 
