@@ -56,7 +56,7 @@ def listens(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def observe(server: Watched, clients: list[object]) -> Figures:
+def observe(server: Watched, clients: list[object], idles: bool) -> Figures:
     empty = kib_of(server, "VmRSS")
     with Watched(clients) as load:
         start = load.await_record(lambda _: True, 0)["seconds"]
@@ -64,30 +64,31 @@ def observe(server: Watched, clients: list[object]) -> Figures:
         again = statistics.median(
             load.await_record(lambda _: True, line)["seconds"] for line in range(1, 6)
         )
-        busy = cpu_seconds_of(server)
-        idle = load.await_record(lambda record: record["phase"] == "idle", 0)["seconds"]
-        idle_load = (cpu_seconds_of(server) - busy) / idle
+        busy, idle_load = cpu_seconds_of(server), math.nan
+        if idles:
+            idle = load.await_record(lambda record: record["phase"] == "idle", 0)["seconds"]
+            idle_load = (cpu_seconds_of(server) - busy) / idle
         return Figures(start, again, start_memory, kib_of(server, "VmHWM") - empty, idle_load)
 
 
-def torch_python() -> Path:
+def torch_python() -> str:
     peers = subprocess.check_output([ROOT / "scripts/install-peers", "torch"], text=True)
-    return Path(peers.strip()) / "torch/bin/python"
+    return f"{peers.strip()}/torch/bin/python"
 
 
-def measure(kind: str, count: int, heartbeat_timeout: str) -> Figures:
+def measure(kind: str, count: int, heartbeat_timeout: str, python: str, idles: bool) -> Figures:
+    """`python` has torch. Only if it `idles` does it wait for the idle load."""
     with ExitStack() as stack:
         if kind == "tcpstore":
-            python = torch_python()
             server = stack.enter_context(Watched([python, PEER, "serve"]))
             port = server.await_record(lambda _: True, 0)["port"]
-            return observe(server, [python, PEER, port, count])
+            return observe(server, [python, PEER, port, count], idles)
         port = reserve_port(stack)
         address = f"127.0.0.1:{port}"
         flags = ("--bind", address, "--nodes", count, "--heartbeat-timeout", heartbeat_timeout)
         server = stack.enter_context(Watched([BUILD / "bin/muster", "serve", *flags]))
         eventually(lambda: listens(port), "the coordinator listened")
-        return observe(server, [BUILD / "bench/scale/scale_load", address, kind, count])
+        return observe(server, [BUILD / "bench/scale/scale_load", address, kind, count], idles)
 
 
 def print_connections(runs: dict[int, list[Figures]]) -> None:
@@ -136,14 +137,13 @@ def main() -> None:
     if most_files < max(args.clients) + 100:
         parser.error(f"the limit on open files is {most_files}; see ulimit -Hn")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    if "tcpstore" in args.kinds:
-        torch_python()  # While it can still be downloaded.
+    python = torch_python() if "tcpstore" in args.kinds else ""  # While it can be downloaded.
     isolate()  # TCPStore asks the name server about each client, which then fails at once.
 
     runs: dict[str, dict[int, list[Figures]]] = defaultdict(lambda: defaultdict(list))
     for count in args.clients * args.rounds:
         for kind in args.kinds:
-            runs[kind][count].append(measure(kind, count, args.heartbeat_timeout))
+            runs[kind][count].append(measure(kind, count, args.heartbeat_timeout, python, True))
     for kind in args.kinds:
         print("\n" + TITLES[kind])
         print_connections(runs[kind])
