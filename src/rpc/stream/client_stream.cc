@@ -93,9 +93,11 @@ ClientStream::Event ClientStream::Next(absl::Time deadline, SpinWait* spin) {
       const std::lock_guard lock(mutex_);
       Flush();
     }
-    const bool looks =
-        stage_ == Stage::kOpen && (reader_.has_more(connection_) ||
-                                   (spin != nullptr && spin->Pause(/*awaits_other_cores=*/false)));
+    bool looks = stage_ == Stage::kOpen && reader_.has_more(connection_);
+    if (!looks && spin != nullptr) {
+      looks = stage_ == Stage::kOpen && spin->Pause(/*awaits_other_cores=*/false);
+      if (!looks || spin->core_is_shared()) spin = nullptr;  // Others have more use for it.
+    }
     if (looks || Await(std::min(deadline, open_by_))) {
       const Event event = stage_ == Stage::kConnecting    ? Connect()
                           : stage_ == Stage::kHandshaking ? Handshake()

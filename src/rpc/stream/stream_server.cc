@@ -398,7 +398,9 @@ std::span<const epoll_event> EpollServer::Wait(absl::Time deadline) {
   int count = 0;
   if (std::exchange(in_burst_, false) && !has_news_) {
     spin_.Reset();
-    while (count == 0 && spin_.Pause(/*awaits_other_cores=*/false)) count = wait(0);
+    while (count == 0 && spin_.Pause(/*awaits_other_cores=*/false) && !spin_.core_is_shared()) {
+      count = wait(0);
+    }
   }
   if (count == 0) count = wait(PollTimeout(deadline));
   return std::span(events_).first(std::max(count, 0));
