@@ -37,7 +37,7 @@ class CoordinationClient {
     std::optional<absl::Duration> heartbeat_interval;
     int max_missed_heartbeats = 10;
 
-    bool compression = false;  // gzip, for large messages.
+    bool compression = false;  // Of large messages to another host.
     bool shutdown_on_destruction = true;
     bool poll_for_errors = true;  // Hear of another node's failure as it happens.
 

@@ -191,6 +191,7 @@ absl::Status StoreLink::Await(Lock& lock, Waiter& waiter, absl::Time deadline) {
   while (!waiter.outcome && !state_.pumping && state_.pending.stream() != nullptr &&
          BringsBytes(Pump(lock, turn_ends, &spin_)) && state_.last_heard < turn_ends) {
   }
+  if (state_.watching) state_.pending.stream()->Wake();
   if (state_.pending.has_waiters() && !state_.pumping) changed_.notify_all();
   while (!waiter.outcome && MonotonicNow() < deadline) {
     MUSTER_RETURN_IF_ERROR(WaitInterruptibly(waiter.settled, lock, deadline));
@@ -297,9 +298,17 @@ absl::Status StoreLink::Follow(Lock& lock) {
       WaitUntil(changed_, lock, std::min(next_beat, now + kCallersTurn));
       continue;
     }
-    const ClientStream::Event event = Pump(lock, next_beat);
+    const ClientStream::Event event = Pump(lock, absl::InfinitePast());
     if (event == ClientStream::Event::kEnded) break;
-    if (event == ClientStream::Event::kNone) CheckSilence();
+    if (event != ClientStream::Event::kNone) continue;
+    CheckSilence();
+    // It leaves the stream free while it waits, so that the next caller reads its own answer too.
+    ClientStream& stream = *state_.pending.stream();
+    state_.watching = true;
+    lock.unlock();
+    stream.AwaitWork(next_beat);
+    lock.lock();
+    state_.watching = false;
   }
   absl::Status why = state_.pending.stream()->status();
   state_.pending.Detach();

@@ -61,6 +61,7 @@ class StoreLink final : private Reconnector {
     PendingCalls pending;
     session::Reader<session::ServiceMessage> reader;  // For the thread that is pumping.
     bool pumping = false;                             // Some thread is in the stream's Next().
+    bool watching = false;                            // The link's thread is in its AwaitWork().
     absl::Time callers_turn_until = absl::InfinitePast();
 
     // The calls whose answers change the link. Zero for none.

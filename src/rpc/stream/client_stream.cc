@@ -111,6 +111,15 @@ ClientStream::Event ClientStream::Next(absl::Time deadline, SpinWait* spin) {
   return Event::kEnded;
 }
 
+void ClientStream::AwaitWork(absl::Time deadline) {
+  std::unique_lock lock(mutex_);
+  if (!open_) return;
+  std::array<pollfd, 2> entries = {connection_.Watch(has_unsent_ ? POLLIN | POLLOUT : POLLIN),
+                                   {wake_.get(), POLLIN, 0}};
+  lock.unlock();
+  WaitReadyUninterruptibly(entries, deadline);
+}
+
 void ClientStream::Dial() {
   absl::StatusOr<UniqueFd> socket = StartConnect(address_);
   if (!socket.ok()) {
@@ -222,7 +231,7 @@ void ClientStream::Send(absl::Cord message) {
   writer_.Add(packs ? FrameKind::kPacked : FrameKind::kMessage, std::move(message));
   if (has_unsent_) return;  // Next() knows.
   Flush();
-  if (has_unsent_) eventfd_write(wake_.get(), 1);
+  if (has_unsent_) Wake();
 }
 
 void ClientStream::CloseGently() {
@@ -234,8 +243,10 @@ void ClientStream::CloseGently() {
 
 void ClientStream::Cancel() {
   cancelled_ = true;
-  eventfd_write(wake_.get(), 1);
+  Wake();
 }
+
+void ClientStream::Wake() { eventfd_write(wake_.get(), 1); }
 
 void ClientStream::Flush() {
   writer_.Flush(connection_);

@@ -63,7 +63,12 @@ class ClientStream {
   const absl::Status& status() const { return status_; }     // After kEnded: why. Never OK.
   bool refused() const { return refused_; }  // After kEnded: whether nothing listens on the port.
 
+  // For one more thread: waits until Next() may have work, which another is free to do meanwhile.
+  // It needs a Wake() if that other leaves before Next() has given kNone.
+  void AwaitWork(absl::Time deadline);
+
   // These are thread-safe, and never block.
+  void Wake();
   void Send(absl::Cord message);  // Dropped unless the stream is open.
   void CloseGently();             // Once all that was sent has gone.
   void Cancel();
