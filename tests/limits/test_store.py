@@ -3,7 +3,18 @@
 import pytest
 from capped import KIB, MIB, ROOM, zeros
 from raw_grpc import FINE, INVALID_ARGUMENT, field
-from raw_session import BARRIER, GET, REGISTER, SET, TRY_GET, Session, assert_over, following, key, value
+from raw_session import (
+    BARRIER,
+    GET,
+    REGISTER,
+    SET,
+    TRY_GET,
+    Session,
+    assert_over,
+    following,
+    key,
+    value,
+)
 
 BULK_ROOM = 128 * MIB  # A large message grows in steps, and malloc leaves gaps.
 

@@ -89,7 +89,9 @@ def serve(calls: Calls) -> None:
             emit(seconds=mean_seconds(lambda: barrier(next(names)), int(count)))
             continue
         put(KEY, value := os.urandom(int(size)))
-        seconds = mean_seconds((lambda: get(KEY)) if operation == "get" else put_and_get, int(count))
+        seconds = mean_seconds(
+            (lambda: get(KEY)) if operation == "get" else put_and_get, int(count)
+        )
         if get(KEY) != value:
             sys.exit("the store gave back another value")
         emit(seconds=seconds)
