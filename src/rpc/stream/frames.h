@@ -78,7 +78,7 @@ class FrameReader {
   std::size_t preface_read_ = 0;
   std::size_t header_read_ = 0;
   std::array<std::byte, kFrameHeaderBytes> header_ = {};
-  FrameKind kind_ = {};
+  FrameKind kind_ = FrameKind::kOpen;
   std::size_t payload_left_ = 0;
   std::string packed_;
 
