@@ -215,8 +215,8 @@ enum muster_algorithm {
   MUSTER_ALGORITHM_TREE = 7,
   MUSTER_ALGORITHM_PER_HOST = 8,
   MUSTER_ALGORITHM_HALVING = 9,
-  MUSTER_ALGORITHM_SHARED = 10,  // Only in records.
 };
+enum { MUSTER_ALGORITHM_SHARED = 10 };  // Only in records. It cannot be asked for.
 enum muster_call_state {
   MUSTER_CALL_RUNNING = 0,
   MUSTER_CALL_COMPLETED = 1,

@@ -52,7 +52,9 @@ def measure(trial: Trial, hosts: list[Host], arguments: argparse.Namespace) -> R
 def main() -> None:
     parser = new_parser(__doc__, rounds=3)
     parser.add_argument("--bytes", type=parse_size, default="1MiB", help="default: %(default)s")
-    parser.add_argument("-n", "--ranks", type=int, choices=range(8, 132, 4), default=64, metavar="N")
+    parser.add_argument(
+        "-n", "--ranks", type=int, choices=range(8, 132, 4), default=64, metavar="N"
+    )
     parser.add_argument("--mbit", type=whole_number(10, 100_000), default=50, help="default: 50")
     parser.add_argument("--delay-ms", type=whole_number(1, 500), default=10, help="default: 10")
     arguments = parser.parse_args()
@@ -78,7 +80,9 @@ def main() -> None:
         predicted = float(rounds[0]["predicted_us"]) / 1000
         figures = [human_number(taken), human_number(predicted), f"{taken / predicted:.2f}"]
         rows.append([trial.name, rounds[0]["algorithm"], str(trial.ranks_per_host), *figures])
-    print_table(["Call", "Algorithm"], ["Ranks on a host", "Milliseconds", "Predicted", "Ratio"], rows)
+    print_table(
+        ["Call", "Algorithm"], ["Ranks on a host", "Milliseconds", "Predicted", "Ratio"], rows
+    )
 
 
 if __name__ == "__main__":

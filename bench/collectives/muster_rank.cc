@@ -56,7 +56,7 @@ Communicator::Options Meet(const Arguments& arguments, const Listener& listener)
   std::filesystem::rename(temporary, folder / arguments.Text("--rank"));
 
   const std::map<std::string, Transport> transports = {
-{"auto", Transport::kAuto}, {"tcp", Transport::kTcp}, {"shm", Transport::kSharedMemory}};
+      {"auto", Transport::kAuto}, {"tcp", Transport::kTcp}, {"shm", Transport::kSharedMemory}};
   Communicator::Options options = {.rank = arguments.Number("--rank"),
                                    .transport = transports.at(arguments.Text("--transport"))};
   for (int rank = 0; rank < arguments.Number("--ranks"); ++rank) {
@@ -95,28 +95,18 @@ void MeasureConnecting(const Arguments& arguments) {
     absl::PrintF("{\"median_us\":%f}\n", microseconds[microseconds.size() / 2]);
 }
 
-// `field` is one of /proc/self/status, such as "VmRSS:".
-double BytesOf(const std::string& field) {
-  std::ifstream status("/proc/self/status");
-  double kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == field && status >> kibibytes) return kibibytes * 1024;
-  }
-  Fail("/proc/self/status has no " + field);
-}
-
 void MeasureMemory(const Arguments& arguments, int rank, int ranks) {
   // A page is resident once it is touched, so small calls are repeated to go round every ring.
   constexpr std::size_t kBytesToMove = 64 << 20;
   cli::Workload workload(arguments.cases().at(0), rank, ranks);
-  const double before = BytesOf("VmRSS:");
+  const double before = ResidentBytes("VmRSS:");
   Communicator communicator = Connect(arguments);
   cli::MusterGroup group(communicator);
   const std::size_t calls = std::min<std::size_t>(kBytesToMove / workload.bytes(), 1 << 14);
   bool right = true;
   for (std::size_t call = 0; right && call < calls + ranks; ++call) right = workload.Call(group);
   if (!right || !workload.CallAndCheck(group)) Fail(group.Failure().ToString());
-  std::array extra = {BytesOf("VmHWM:") - before};
+  std::array extra = {ResidentBytes("VmHWM:") - before};
   Check(communicator.Allreduce(extra, ReduceOp::kMax));
   if (rank == 0) absl::PrintF("{\"extra_bytes\":%.0f}\n", extra[0]);
 }
@@ -162,14 +152,15 @@ double Predicted(const Arguments& arguments, const cli::BenchCase& what, Algorit
 
 void MeasureTime(const Arguments& arguments, int rank, int ranks) {
   Communicator communicator = Connect(arguments);
-  cli::MusterGroup group(communicator, arguments.Has("--fast") ? ReduceOrder::kFast : ReduceOrder::kFixed);
+  cli::MusterGroup group(communicator,
+                         arguments.Has("--fast") ? ReduceOrder::kFast : ReduceOrder::kFixed);
   for (cli::BenchCase what : arguments.cases()) {
     if (arguments.Has("--shared")) what.memory = SharedMemoryResource();
     const absl::StatusOr<cli::Timing> timing = group.Time(what);
     Check(timing.status());
     if (rank != 0) continue;
-    absl::PrintF("{\"bytes\":%d,\"ranks\":%d,\"median_us\":%f,\"algorithm\":\"%s\"",
-                 timing->bytes, ranks, timing->microseconds, NameOf(timing->algorithm));
+    absl::PrintF("{\"bytes\":%d,\"ranks\":%d,\"median_us\":%f,\"algorithm\":\"%s\"", timing->bytes,
+                 ranks, timing->microseconds, NameOf(timing->algorithm));
     if (arguments.Has("--round-us")) {
       absl::PrintF(",\"predicted_us\":%f", Predicted(arguments, what, timing->algorithm) / 1000);
     }

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from muster._arguments import Op, Order
 from muster._allocator import keep_freed_memory
+from muster._arguments import Op, Order
 from muster._errors import InvalidArgumentError, OutOfRangeError
 from muster._exact import ScaledSum
 from muster._jax_flat import Packing, Term, Workspace
@@ -43,7 +43,9 @@ def is_alone(step: Step) -> bool:
     return not step._handle("allreduce").watches_gradients()
 
 
-def _reduce(step: Step, arrays: Mapping[str, Any], op: Op, quantized: bool, order: Order = "fast") -> None:
+def _reduce(
+    step: Step, arrays: Mapping[str, Any], op: Op, quantized: bool, order: Order = "fast"
+) -> None:
     for name, array in arrays.items():
         is_lossy = quantized and "float" in name and name != "float64"
         step.allreduce(array, op, order=order, quantized=is_lossy)

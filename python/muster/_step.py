@@ -119,7 +119,9 @@ class Step:
         self._has_begun = True
         return range(*self._handle("share").share(count, by_speed))
 
-    def allreduce(self, array: object, op: Op = "sum", *, order: Order = "fixed", quantized: bool = False) -> None:
+    def allreduce(
+        self, array: object, op: Op = "sum", *, order: Order = "fixed", quantized: bool = False
+    ) -> None:
         """Reduces `array` in place over the members.
 
         The options are those of `Communicator.allreduce`. If a peer fails, this call does not raise:
@@ -127,7 +129,9 @@ class Step:
         """
         self._use("allreduce").allreduce(array, *_options(op, order, quantized))
 
-    def start_allreduce(self, array: object, op: Op = "sum", *, order: Order = "fixed", quantized: bool = False) -> None:
+    def start_allreduce(
+        self, array: object, op: Op = "sum", *, order: Order = "fixed", quantized: bool = False
+    ) -> None:
         """Starts an `allreduce`, with the same options, in the background.
 
         Leave the array alone until `wait` returns or the step ends.

@@ -1,5 +1,6 @@
 // What happens to each gradient of a torch model on the CPU. A backward pass makes thousands, and
-// Python would take longer over a small one than torch does. The interpreter lock guards the buckets.
+// Python would take longer over a small one than torch does. The interpreter lock guards the
+// buckets.
 
 #include <nanobind/stl/vector.h>
 
@@ -28,7 +29,8 @@ std::span<T> SpanOf(const ArrayView& view) {
   return {static_cast<T*>(view.array().data), view.array().count};
 }
 
-// A bucket's parameters, and the sum of each one's gradients. `used` and `awaited` are the Bucket's.
+// A bucket's parameters, and the sum of each one's gradients. `used` and `awaited` are the
+// Bucket's.
 class Slots {
  public:
   Slots(std::vector<std::size_t> sizes, nb::handle used, nb::handle awaited)
@@ -146,7 +148,8 @@ class Collector {
   void Collect(nb::handle otherwise, nb::handle on_full, nb::handle parameter) const {
     const nb::object keep = owner_;  // torch may let another thread close this.
     const Places::Place* const place = places_ != nullptr ? places_->Find(parameter) : nullptr;
-    if (place == nullptr || !place->slots->Add(place->slot, nb::getattr(parameter, grad_), count_)) {
+    if (place == nullptr ||
+        !place->slots->Add(place->slot, nb::getattr(parameter, grad_), count_)) {
       otherwise(parameter);
       return;
     }

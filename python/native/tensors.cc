@@ -52,8 +52,8 @@ std::optional<nb::dlpack::dltensor> DescribeTensor(nb::handle object) {
     PyErr_Clear();
     return std::nullopt;
   }
-  // DLPack cannot say that a negation is pending. That is so for the imaginary parts of a conjugate,
-  // which lie apart, so only a single one could pass for contiguous.
+  // DLPack cannot say that a negation is pending. That is so for the imaginary parts of a
+  // conjugate, which lie apart, so only a single one could pass for contiguous.
   const bool single = std::all_of(tensor.shape, tensor.shape + tensor.ndim,
                                   [](std::int64_t length) { return length == 1; });
   if (tensor.data == nullptr || (single && nb::cast<bool>(object.attr("is_neg")()))) {

@@ -70,7 +70,8 @@ muster_code muster_communicator_allreduce_with(muster_communicator* communicator
   const auto call = [](Communicator& own, Array array, const ReduceOptions& options) {
     return own.Allreduce(array, options);
   };
-  return Perform(communicator, work, call, capi::ArrayOf(data, count, type), capi::OptionsOf(op, flags));
+  return Perform(communicator, work, call, capi::ArrayOf(data, count, type),
+                 capi::OptionsOf(op, flags));
 }
 
 muster_code muster_communicator_reduce(muster_communicator* communicator, void* data, size_t count,

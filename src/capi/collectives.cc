@@ -3,8 +3,8 @@
 #include "capi/call.h"
 #include "muster/communicator.h"
 #include "muster/exact_sum.h"
-#include "muster/shared_array.h"
 #include "muster/listener.h"
+#include "muster/shared_array.h"
 
 namespace capi = muster::capi;
 using muster::Communicator;

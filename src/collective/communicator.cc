@@ -99,8 +99,9 @@ class Communicator::Impl {
     const bool fast = options.order == ReduceOrder::kFast;
     if (fast) call.mode = Mode::kFast;
     if (options.quantized) call.mode = fast ? Mode::kFastQuantized : Mode::kQuantized;
-    Reduction reduction = Reduction::InPlace(ReduceSpec::Of(array.type, options.op, subgroup.size()),
-                                             array.count, static_cast<std::byte*>(array.data));
+    Reduction reduction =
+        Reduction::InPlace(ReduceSpec::Of(array.type, options.op, subgroup.size()), array.count,
+                           static_cast<std::byte*>(array.data));
     reduction.quantized = options.quantized && subgroup.size() > 1;
     return Reduce(call, Check().Elements("data", array).Reducible(array, options), reduction);
   }

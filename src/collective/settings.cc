@@ -28,7 +28,7 @@ constexpr int kLargestFullMesh = 8;
 
 // By the numbers of the enumerators.
 constexpr std::array kTransports = {"auto", "tcp", "shm"};
-constexpr std::array kAlgorithms = {"auto", "direct",      "star", "scatter", "ring",
+constexpr std::array kAlgorithms = {"auto", "direct",      "star", "scatter",  "ring",
                                     "log",  "log-scatter", "tree", "per-host", "halving"};
 
 absl::Status Validate(const Communicator::Options& options) {

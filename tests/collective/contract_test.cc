@@ -71,16 +71,18 @@ class AlgorithmTest : public testing::TestWithParam<std::tuple<Algorithm, Links>
   static Links links() { return std::get<1>(GetParam()); }
 };
 
-INSTANTIATE_TEST_SUITE_P(
-    , AlgorithmTest,
-    testing::Combine(testing::Values(Algorithm::kAuto, Algorithm::kDirect, Algorithm::kStar,
-                                     Algorithm::kScatter, Algorithm::kRing, Algorithm::kLog,
-                                     Algorithm::kLogScatter, Algorithm::kTree, Algorithm::kPerHost, Algorithm::kHalving),
-                     AllLinks()),
-    [](const auto& each) {
-      return absl::StrReplaceAll(NameOf(std::get<0>(each.param)), {{"-", "_"}}) + "_" +
-             LinksName({std::get<1>(each.param), 0});
-    });
+INSTANTIATE_TEST_SUITE_P(, AlgorithmTest,
+                         testing::Combine(testing::Values(Algorithm::kAuto, Algorithm::kDirect,
+                                                          Algorithm::kStar, Algorithm::kScatter,
+                                                          Algorithm::kRing, Algorithm::kLog,
+                                                          Algorithm::kLogScatter, Algorithm::kTree,
+                                                          Algorithm::kPerHost, Algorithm::kHalving),
+                                          AllLinks()),
+                         [](const auto& each) {
+                           return absl::StrReplaceAll(NameOf(std::get<0>(each.param)),
+                                                      {{"-", "_"}}) +
+                                  "_" + LinksName({std::get<1>(each.param), 0});
+                         });
 
 TEST_P(AlgorithmTest, KeepsTheContractForAnyCallOfUpToSixteenRanks) {
   std::map<int, World> worlds;

@@ -68,7 +68,8 @@ TEST(CostModelTest, ABucketOfAThousandReplicasCostsLittleMoreThanItsBytes) {
 
 TEST(CostModelTest, AQuantizedAllreduceScattersOnlyAmongFew) {
   const auto choose = [](const Topology& topology, std::size_t bytes, bool any_order) {
-    return Choose(topology, {Operation::kAllreduce, bytes, any_order, false, true}, Algorithm::kAuto);
+    return Choose(topology, {Operation::kAllreduce, bytes, any_order, false, true},
+                  Algorithm::kAuto);
   };
   for (std::size_t bytes = 4; bytes < (std::size_t{1} << 42); bytes *= 8) {
     EXPECT_EQ(choose(Cluster(8, 1), bytes, true), Algorithm::kScatter);

@@ -46,7 +46,7 @@ class PeerProcessTest : public testing::TestWithParam<Links> {
         trial ? absl::StrJoin({static_cast<int>(trial->operation), static_cast<int>(trial->count),
                                trial->root, static_cast<int>(algorithm),
                                static_cast<int>(trial->type), static_cast<int>(trial->quantized),
- static_cast<int>(trial->memory), static_cast<int>(trial->order)},
+                               static_cast<int>(trial->memory), static_cast<int>(trial->order)},
                               ",")
               : mode_without_trial_;
     std::vector<std::string> command = {COLLECTIVE_RANK_PATH, mode,
@@ -131,7 +131,8 @@ TEST_P(PeerProcessTest, EveryRankSeesAKillInEachKindOfAllreduce) {
     }
     kill_during({.count = 200'000, .quantized = true}, size, Algorithm::kScatter);
     for (const Algorithm algorithm : {Algorithm::kLogScatter, Algorithm::kHalving}) {
-      kill_during({.count = 50'000, .order = ReduceOrder::kFast, .quantized = true}, size, algorithm);
+      kill_during({.count = 50'000, .order = ReduceOrder::kFast, .quantized = true}, size,
+                  algorithm);
     }
   }
 }
@@ -159,8 +160,8 @@ TEST_P(SharedArrayProcessTest, ARankFrozenInMidWriteTouchesNothingLaterAndFailsI
     Start(std::nullopt, 2, 1);
     std::ranges::fill(array, 1);
     const std::span<const std::byte> bytes = std::as_bytes(std::span(array));
-    const volatile float* const seen = reinterpret_cast<float*>(
-        first_pages.Map(FindInHeap(bytes)->offset, bytes.size()).value());
+    const volatile float* const seen =
+        reinterpret_cast<float*>(first_pages.Map(FindInHeap(bytes)->offset, bytes.size()).value());
     Pending call([&] { return survivor(0).Allreduce(array); });
     while (seen[kLongSharedCount / 2] == 1) std::this_thread::yield();
     victim_->Signal(SIGSTOP);

@@ -107,14 +107,16 @@ TEST(QuantizedTest, LogarithmicRoundsGiveTheSameBitsThroughSeveralPieces) {
 }
 
 // As a fraction of the manual's bound, for magnitudes that do not vary along the array.
-double WorstErrorInAnyOrder(const std::vector<Values>& inputs, const Values& result, double divisor) {
+double WorstErrorInAnyOrder(const std::vector<Values>& inputs, const Values& result,
+                            double divisor) {
   const double rounds = std::ceil(std::log2(inputs.size()));
   return ErrorInBlock(inputs, result, divisor, 0, result.size(), 250 / (rounds + 1));
 }
 
 TEST(QuantizedTest, InAnyOrderStaysWithinItsOwnBound) {
   for (const Algorithm algorithm : {Algorithm::kHalving, Algorithm::kPerHost}) {
-    for (const auto& [ranks, count] : {std::pair(3, 0), {3, 1}, {5, 400'001}, {13, 777}, {16, 9'001}}) {
+    for (const auto& [ranks, count] :
+         {std::pair(3, 0), {3, 1}, {5, 400'001}, {13, 777}, {16, 9'001}}) {
       for (const DataType type : {DataType::kFloat32, DataType::kBFloat16}) {
         std::mt19937 random(count);
         std::vector<Values> inputs(ranks, Values(type, count));
@@ -132,7 +134,8 @@ TEST(QuantizedTest, InAnyOrderStaysWithinItsOwnBound) {
 TEST(QuantizedTest, ManyRanksOpenNoFurtherLink) {
   World world = Connected(20, Links::kTcp);
   const auto sockets = [] {
-    return std::ranges::count_if(OpenFiles(), [](const auto& file) { return file.second.starts_with("socket:"); });
+    return std::ranges::count_if(
+        OpenFiles(), [](const auto& file) { return file.second.starts_with("socket:"); });
   };
   const auto before = sockets();
   for (const ReduceOrder order : {ReduceOrder::kFixed, ReduceOrder::kFast}) {

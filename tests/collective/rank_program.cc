@@ -60,7 +60,7 @@ int main(int argc, char** argv) {
                                            .order = static_cast<muster::ReduceOrder>(number(7)),
                                            .root = number(2),
                                            .quantized = number(5) != 0,
- .memory = static_cast<muster::test::Memory>(number(6))},
+                                           .memory = static_cast<muster::test::Memory>(number(6))},
                                           comm.world_size());
   absl::Status status;
   while (status.ok()) status = call(comm);

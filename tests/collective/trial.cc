@@ -109,10 +109,12 @@ class CallChecker {
     constexpr std::uint8_t kUntouched = 0x5a;
     const std::size_t margin = drawn * 24;
     const std::size_t bytes = data.array().bytes();
-    MUSTER_ASSIGN_OR_RETURN(const auto all, SharedArray<std::uint8_t>::Create(bytes + (2 * margin)));
+    MUSTER_ASSIGN_OR_RETURN(const auto all,
+                            SharedArray<std::uint8_t>::Create(bytes + (2 * margin)));
     std::ranges::fill(all, kUntouched);
     std::copy_n(reinterpret_cast<std::uint8_t*>(data.data()), bytes, all.data() + margin);
-    MUSTER_RETURN_IF_ERROR(comm.Allreduce({all.data() + margin, data.size(), data.type()}, options));
+    MUSTER_RETURN_IF_ERROR(
+        comm.Allreduce({all.data() + margin, data.size(), data.type()}, options));
     std::copy_n(all.data() + margin, bytes, reinterpret_cast<std::uint8_t*>(data.data()));
     std::fill_n(all.data() + margin, bytes, kUntouched);
     const bool kept = std::cmp_equal(std::ranges::count(all, kUntouched), all.size());

@@ -15,8 +15,9 @@
 namespace muster::test {
 
 inline constexpr std::array kAlgorithms = {
-    Algorithm::kDirect, Algorithm::kStar,       Algorithm::kScatter, Algorithm::kRing,
-    Algorithm::kLog,    Algorithm::kLogScatter, Algorithm::kTree,    Algorithm::kPerHost, Algorithm::kHalving};
+    Algorithm::kDirect, Algorithm::kStar,    Algorithm::kScatter,
+    Algorithm::kRing,   Algorithm::kLog,     Algorithm::kLogScatter,
+    Algorithm::kTree,   Algorithm::kPerHost, Algorithm::kHalving};
 
 // With kSend, every rank sends to the one `root` + 1 steps on.
 inline constexpr std::array kOperations = {

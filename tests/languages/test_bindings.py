@@ -57,7 +57,7 @@ def test_pythons_choices_have_the_headers_numbers(enum):
 
 @pytest.mark.parametrize("enum", ["algorithm", "transport", "hosting"])
 def test_julias_choices_are_in_the_headers_order(enum):
-    names = re.findall(r":(\w+)", re.search(rf"const {enum.upper()}S = .*", JULIA)[0])
+    names = re.findall(r":(\w+)", re.search(rf"const {enum.upper()}S = \([^)]*", JULIA)[0])
     assert {name.replace("_", "-"): i for i, name in enumerate(names)} == numbers_of(enum)
 
 

@@ -125,7 +125,8 @@ def test_data_moves_to_where_it_belongs(on_all, dtype):
 
 
 @pytest.mark.parametrize(
-    "algorithm", ["direct", "star", "scatter", "ring", "log", "log-scatter", "tree", "per-host", "halving"]
+    "algorithm",
+    ["direct", "star", "scatter", "ring", "log", "log-scatter", "tree", "per-host", "halving"],
 )
 def test_no_algorithm_writes_an_array_that_is_only_read(world, at_once, tmp_path, algorithm):
     sealed = unwritable(np.arange(300_000, dtype="i4"), tmp_path)

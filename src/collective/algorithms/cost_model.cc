@@ -79,11 +79,13 @@ std::optional<Load> HalvingLoad(const Shape& s, const Task& task, double bytes) 
   if (!task.any_order) return std::nullopt;
   const double rounds = 2 * s.log * Segments(task);
   const double sent = 2 * bytes * s.peers / s.n;
-  return Load{rounds, {rounds + std::floor(sent / static_cast<double>(s.tuning.ring_piece_bytes)), sent}};
+  return Load{rounds,
+              {rounds + std::floor(sent / static_cast<double>(s.tuning.ring_piece_bytes)), sent}};
 }
 
 std::optional<Load> QuantizedLoad(const Shape& s, const Task& task, Algorithm algorithm) {
-  const double bytes = s.bytes / (task.widens ? 2 : 4) * QuantizedBytes(kQuantizedBlock) / kQuantizedBlock;
+  const double bytes =
+      s.bytes / (task.widens ? 2 : 4) * QuantizedBytes(kQuantizedBlock) / kQuantizedBlock;
   if (algorithm == Algorithm::kHalving) return HalvingLoad(s, task, bytes);
   if (algorithm == Algorithm::kScatter) {
     return Load{2, {2 * s.peers * Shape::Pieces(bytes, kLinkCapacity), 2 * bytes * s.peers / s.n}};
@@ -177,12 +179,15 @@ std::optional<double> PerHostCost(const Topology& topology, const Task& task) {
   const std::size_t all = task.bytes * (task.widens ? 2 : 1);
   const std::size_t bytes = std::min(all, Tuning::SegmentBytes(task.widens));
   const Topology host = {.ranks = topology.largest_host, .crowding = topology.crowding};
-  const Topology first_ranks = {
-      .ranks = topology.hosts, .link_kind = topology.link_kind, .hosts = topology.hosts, .network = topology.network};
+  const Topology first_ranks = {.ranks = topology.hosts,
+                                .link_kind = topology.link_kind,
+                                .hosts = topology.hosts,
+                                .network = topology.network};
   const double segments = bytes == 0 ? 1 : static_cast<double>(all) / static_cast<double>(bytes);
-  return segments * (Cheapest(host, {Operation::kReduce, bytes}) +
-                     Cheapest(first_ranks, {Operation::kAllreduce, bytes, true, false, task.quantized}) +
-                     Cheapest(host, {Operation::kBroadcast, bytes}));
+  return segments *
+         (Cheapest(host, {Operation::kReduce, bytes}) +
+          Cheapest(first_ranks, {Operation::kAllreduce, bytes, true, false, task.quantized}) +
+          Cheapest(host, {Operation::kBroadcast, bytes}));
 }
 
 bool IsReduction(Operation operation) {
@@ -235,7 +240,8 @@ Algorithm Choose(const Topology& topology, const Task& task, Algorithm preferred
   for (auto each = Algorithm::kDirect; each <= Algorithm::kHalving;
        each = static_cast<Algorithm>(static_cast<int>(each) + 1)) {
     const std::optional<double> cost = Cost(topology, task, each);
-    // Halving would quantize again in each round, and links this slow have longer rounds than priced.
+    // Halving would quantize again in each round, and links this slow have longer rounds than
+    // priced.
     const bool logarithmic = each == Algorithm::kLogScatter || each == Algorithm::kHalving;
     if (!cost || (task.quantized && logarithmic && MayLinkOneWithAll(topology))) continue;
     // Whole nanoseconds, so that a tie goes to the earlier algorithm.
@@ -248,7 +254,8 @@ Algorithm Choose(const Topology& topology, const Task& task, Algorithm preferred
   }
   // Between two ranks these are one exchange, but the ring's order lets them swap every buffer.
   const bool swaps_buffers = topology.ranks == 2 && topology.link_kind == LinkKind::kSharedMemory &&
-                             task.operation == Operation::kAllreduce && !task.widens && !task.quantized;
+                             task.operation == Operation::kAllreduce && !task.widens &&
+                             !task.quantized;
   return best == Algorithm::kScatter && swaps_buffers ? Algorithm::kRing : best;
 }
 

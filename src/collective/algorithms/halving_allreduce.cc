@@ -110,7 +110,8 @@ absl::Status HalveQuantized(Subgroup& subgroup, const Reduction& reduction) {
   const Boundaries boundaries = {reduction.count, kQuantizedBlock, subgroup.size()};
   const QuantizedWire wire = {reduction, subgroup.Stage(QuantizedBytes(reduction.count))};
   MUSTER_RETURN_IF_ERROR(Halve(subgroup, boundaries, subgroup.tuning().ring_piece_bytes / 2, wire));
-  const ConstBytes own = wire.Encode({boundaries(subgroup.rank()), boundaries(subgroup.rank() + 1)});
+  const ConstBytes own =
+      wire.Encode({boundaries(subgroup.rank()), boundaries(subgroup.rank() + 1)});
   MUSTER_RETURN_IF_ERROR(Allgather(subgroup, Algorithm::kLog, own, wire.blocks,
                                    [&](int rank) { return QuantizedBytes(boundaries(rank)); }));
   Dequantize(wire.blocks, reduction.count, nullptr, wire.At({}));

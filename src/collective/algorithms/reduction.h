@@ -23,7 +23,7 @@ struct Reduction {
   int receiver = kEveryRank;  // Or a root.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;  // For the elements that this rank wants. It may be their input.
-  bool quantized = false;       // An allreduce of f32, f16 or bf16 that sends blocks of 8-bit values.
+  bool quantized = false;  // An allreduce of f32, f16 or bf16 that sends blocks of 8-bit values.
 
   static Reduction InPlace(const ReduceSpec& spec, std::size_t count, std::byte* data,
                            int receiver = kEveryRank) {

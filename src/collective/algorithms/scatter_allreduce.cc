@@ -154,7 +154,8 @@ class QuantizedStages : public Pipeline<QuantizedStages> {
 
 absl::Status ReduceByScattering(Subgroup& subgroup, const Reduction& reduction) {
   if (!reduction.quantized) {
-    return ExactStages(subgroup, reduction, subgroup.tuning().piece_bytes / reduction.width()).Run();
+    return ExactStages(subgroup, reduction, subgroup.tuning().piece_bytes / reduction.width())
+        .Run();
   }
   // Whole blocks, so that the result does not depend on the pieces.
   constexpr std::size_t kAllPieces = 512 * Tuning::kKiB;

@@ -1,5 +1,6 @@
 // Rank c folds chunk c of all the arrays, and writes the result into each. An array that is only
-// part of an allocation cannot be relocated, so no peer writes it, and its rank fetches the results.
+// part of an allocation cannot be relocated, so no peer writes it, and its rank fetches the
+// results.
 //
 // A rank whose call fails withdraws its offer, and then relocates its array. So a peer that was
 // frozen meanwhile writes to pages that nobody has, and sees afterwards that what it read is void.

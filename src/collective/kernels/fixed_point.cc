@@ -20,7 +20,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 // Returns how many values it has looked at.
 template <class Floats>
 std::size_t ScanWholeVectors(Floats floats, const float* values, std::size_t count,
- MagnitudeRange range,                              std::int32_t& smallest, std::int32_t& largest) {
+                             MagnitudeRange range, std::int32_t& smallest, std::int32_t& largest) {
   const hn::RebindToSigned<Floats> words;
   const std::size_t lanes = hn::Lanes(floats);
   const auto least = hn::Set(words, range.least);
@@ -55,7 +55,8 @@ Magnitudes MagnitudesOnTarget(const float* values, std::size_t count, MagnitudeR
 // then in single steps for the remainder, which is exact. Returns how many values it added.
 template <class Doubles>
 std::size_t AddWholeVectors(Doubles doubles, const float* values, std::size_t count,
-                            int fraction_bits, MagnitudeRange range, bool replace, std::uint64_t* sums) {
+                            int fraction_bits, MagnitudeRange range, bool replace,
+                            std::uint64_t* sums) {
   const hn::Rebind<float, Doubles> floats;
   const hn::Rebind<std::int32_t, Doubles> halves;
   const auto least = hn::Set(halves, range.least);
@@ -80,12 +81,12 @@ std::size_t AddWholeVectors(Doubles doubles, const float* values, std::size_t co
   return i;
 }
 
-void AddOnTarget(const float* values, std::size_t count, int fraction_bits, MagnitudeRange range, bool replace,
-                 std::uint64_t* sums) {
-  const std::size_t done =
-      AddWholeVectors(hn::ScalableTag<double>(), values, count, fraction_bits, range, replace, sums);
-  AddWholeVectors(hn::CappedTag<double, 1>(), values + done, count - done, fraction_bits,
-                  range, replace, sums + done);
+void AddOnTarget(const float* values, std::size_t count, int fraction_bits, MagnitudeRange range,
+                 bool replace, std::uint64_t* sums) {
+  const std::size_t done = AddWholeVectors(hn::ScalableTag<double>(), values, count, fraction_bits,
+                                           range, replace, sums);
+  AddWholeVectors(hn::CappedTag<double, 1>(), values + done, count - done, fraction_bits, range,
+                  replace, sums + done);
 }
 
 void ReadOnTarget(const std::int64_t* sums, std::size_t count, double unit, float* values) {

@@ -12,7 +12,9 @@ struct MagnitudeRange {
   std::int32_t least = 0;
   std::int32_t last = INT32_MAX;
 
-  MagnitudeRange From(float magnitude) const { return {std::bit_cast<std::int32_t>(magnitude), last}; }
+  MagnitudeRange From(float magnitude) const {
+    return {std::bit_cast<std::int32_t>(magnitude), last};
+  }
   MagnitudeRange Below(float magnitude) const {
     return {least, std::bit_cast<std::int32_t>(magnitude) - 1};
   }

@@ -105,7 +105,8 @@ absl::Status ScaledSum::Add(std::size_t tensor, std::span<const float> values) {
     const int bits = FractionBits(scale);
     const double bound = std::ldexp(1.0, kLeastBits - bits);
     const bool takes_all = smallest >= bound;
-    AddFixedPoint(values, bits, sums, takes_all ? rest : rest.From(static_cast<float>(bound)), is_new);
+    AddFixedPoint(values, bits, sums, takes_all ? rest : rest.From(static_cast<float>(bound)),
+                  is_new);
     if (takes_all) return absl::OkStatus();
     rest = rest.Below(static_cast<float>(bound));
   }

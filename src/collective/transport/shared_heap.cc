@@ -53,7 +53,8 @@ class Heap {
   absl::StatusOr<std::byte*> Allocate(std::size_t bytes) {
     // Private first, as only then does the kernel refuse more than the host could ever hold.
     errno = ENOMEM;
-    void* const address = bytes < kLargestHeap ? MapPrivate(nullptr, WholePages(bytes)) : MAP_FAILED;
+    void* const address =
+        bytes < kLargestHeap ? MapPrivate(nullptr, WholePages(bytes)) : MAP_FAILED;
     if (address == MAP_FAILED) {
       return absl::ResourceExhaustedError(
           ErrnoError(absl::StrCat("cannot allocate a shared array of ", HumanBytes(bytes)))

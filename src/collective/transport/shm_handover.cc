@@ -74,8 +74,7 @@ absl::StatusOr<std::vector<ReceivedFd>> FdListener::Collect() {
     if (!IsReady({.fd = socket.get(), .events = POLLIN})) {
       if (silent_.size() == kMaxSilent) silent_.erase(silent_.begin());
       silent_.push_back(std::move(socket));
-    } else if (std::optional<ReceivedFd> received_fd =
-                   ReceiveFd(std::move(socket), fd_address_)) {
+    } else if (std::optional<ReceivedFd> received_fd = ReceiveFd(std::move(socket), fd_address_)) {
       received_fds.push_back(*std::move(received_fd));
     }
   };
