@@ -18,7 +18,11 @@ def shared_array(shape: int | Iterable[int], dtype: Any = "float32") -> Any:
     """Returns zeros in memory that the other ranks of this host can reach.
 
     An `allreduce` adds such arrays up where they lie, which is about twice as fast. For every other
-    purpose it is an ordinary array: torch's if `dtype` is one of torch's, and otherwise NumPy's.
+    purpose it is an ordinary array.
+
+    Args:
+        shape: A length, or one for each dimension.
+        dtype: One of torch's types gives a tensor, and any other an array of NumPy's.
     """
     lengths = shape if isinstance(shape, Iterable) else [shape]
     sizes = [operator.index(each) for each in lengths]

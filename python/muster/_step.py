@@ -124,15 +124,15 @@ class Step:
     ) -> None:
         """Reduces `array` in place over the members.
 
-        The options are those of `Communicator.allreduce`. If a peer fails, this call does not raise:
-        the array's contents are unspecified, and `commit` returns False.
+        `op`, `order` and `quantized` are as in `Communicator.allreduce`. If a peer fails, this call
+        does not raise: the array's contents are unspecified, and `commit` returns False.
         """
         self._use("allreduce").allreduce(array, *_options(op, order, quantized))
 
     def start_allreduce(
         self, array: object, op: Op = "sum", *, order: Order = "fixed", quantized: bool = False
     ) -> None:
-        """Starts an `allreduce`, with the same options, in the background.
+        """Starts an `allreduce`, with the same `op`, `order` and `quantized`, in the background.
 
         Leave the array alone until `wait` returns or the step ends.
         """

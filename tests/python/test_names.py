@@ -5,7 +5,7 @@ import re
 
 _SCOPE = re.compile(r"namespace ?([\w:]*) \{$")
 _TYPE = re.compile(
-    r"(?:class|struct|enum class) (?:\[\[\w+\]\] |alignas\(\w+\) )?([\w:]+)\b[^;]*\{"
+    r"(?:class|struct|enum class) (?:\[\[\w+\]\] |alignas\(\w+\) )?([\w:]+(?:<\w+>::\w+)?)\b[^;]*\{"
 )
 
 

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <new>
@@ -23,6 +24,9 @@ namespace {
 
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 constexpr std::uint64_t kLargestHeap = std::uint64_t{1} << 46;
+
+// Until then an allreduce needs neither the heap nor its lock.
+std::atomic<bool> has_allocated = false;
 
 std::size_t WholePages(std::size_t bytes) {
   static const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
@@ -170,13 +174,17 @@ std::pmr::memory_resource* SharedMemoryResource() {
   return resource;
 }
 
-absl::StatusOr<std::byte*> AllocateShared(std::size_t bytes) { return Heap::Get().Allocate(bytes); }
+absl::StatusOr<std::byte*> AllocateShared(std::size_t bytes) {
+  has_allocated = true;
+  return Heap::Get().Allocate(bytes);
+}
+
 bool FreeShared(void* memory) { return Heap::Get().Free(static_cast<std::byte*>(memory)); }
 void RelocateShared(std::byte* array) { Heap::Get().Relocate(array); }
 const UniqueFd& HeapFile() { return Heap::Get().file(); }
 
 std::optional<HeapPlace> FindInHeap(std::span<const std::byte> memory) {
-  return Heap::Get().Find(memory);
+  return has_allocated ? Heap::Get().Find(memory) : std::nullopt;
 }
 
 absl::StatusOr<std::byte*> PeerHeap::Map(std::uint64_t offset, std::size_t bytes) {
