@@ -46,7 +46,7 @@ def models(options: Options) -> Iterator[tuple[str, str, dict[str, Any]]]:
 
 
 def measure(options: Options) -> None:
-    program: Command = [enter() / "python", suite.WORKERS / "torch_steps.py"]
+    program: Command = [enter() / "python", suite.WORKERS / "torch_step.py"]
     paths = f"{ENVIRONMENT['PYTHONPATH']}:{HERE}"
     environment = {**ENVIRONMENT, "PYTHONPATH": paths, "RUST_LOG": "off"}
     for kind, text, workload in models(options):

@@ -430,7 +430,7 @@ def test_a_mistake_is_named(body, message):
 
 
 class Mixed(nn.Module):
-    """Parameters of every kind that a bucket adds by itself, and of some that it leaves to torch."""
+    """Parameters that a bucket adds by itself, and some that it leaves to torch."""
 
     def __init__(self):
         super().__init__()

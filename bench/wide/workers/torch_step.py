@@ -1,4 +1,4 @@
-"""One rank of the suite of the same name: RANK RANKS PLAN"""
+"""One rank of the suite torch_steps: RANK RANKS PLAN"""
 
 import contextlib
 import functools
