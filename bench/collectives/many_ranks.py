@@ -2,7 +2,8 @@
 """Times allreduce among many ranks on a slow network, beside what the cost model predicts.
 
 The model is given that network's delay and rate. Each host is a network namespace, so it needs
-root, and says so and does nothing without it.
+root, and says so and does nothing without it. The rate is low because this host forwards every
+packet: two cores manage about 600 Mbit/s for all links together.
 """
 
 import argparse
@@ -51,11 +52,11 @@ def measure(trial: Trial, hosts: list[Host], arguments: argparse.Namespace) -> R
 
 def main() -> None:
     parser = new_parser(__doc__, rounds=3)
-    parser.add_argument("--bytes", type=parse_size, default="1MiB", help="default: %(default)s")
+    parser.add_argument("--bytes", type=parse_size, default="128KiB", help="default: %(default)s")
     parser.add_argument(
         "-n", "--ranks", type=int, choices=range(8, 132, 4), default=64, metavar="N"
     )
-    parser.add_argument("--mbit", type=whole_number(10, 100_000), default=50, help="default: 50")
+    parser.add_argument("--mbit", type=whole_number(1, 100_000), default=4, help="default: 4")
     parser.add_argument("--delay-ms", type=whole_number(1, 500), default=10, help="default: 10")
     arguments = parser.parse_args()
     if reason := obstacle():
@@ -65,7 +66,7 @@ def main() -> None:
         build(["delay_line", "muster_rank"])
     results: dict[Trial, list[Result]] = {trial: [] for trial in TRIALS}
     # A larger burst would let a short round pass the limit untouched.
-    with network(arguments.ranks, arguments.mbit, arguments.delay_ms, burst_kib=16) as hosts:
+    with network(arguments.ranks, arguments.mbit, arguments.delay_ms, burst_kib=4) as hosts:
         for number in range(1, arguments.rounds + 1):
             log(f"round {number} of {arguments.rounds}")
             for trial in TRIALS:

@@ -17,7 +17,7 @@ from muster._native import core
 def shared_array(shape: int | Iterable[int], dtype: Any = "float32") -> Any:
     """Returns zeros in memory that the other ranks of this host can reach.
 
-    An `allreduce` adds such arrays up where they lie, which is about twice as fast. For every other
+    An `allreduce` adds such arrays up where they lie, which is much faster. For every other
     purpose it is an ordinary array.
 
     Args:
